@@ -1,0 +1,45 @@
+"""The failures that users see. Each message names its cause and stands without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DdpsaError(Exception):
+    """Base of every error raised on purpose."""
+
+
+class InputError(DdpsaError):
+    """A scenario, file, model or argument cannot be used. The command exits with 2."""
+
+
+class RunError(DdpsaError):
+    """A run started and could not go on. The command exits with 1."""
+
+
+class StalledError(RunError):
+    """A round will never end."""
+
+
+class InvariantViolation(RunError):
+    """A run broke a named invariant."""
+
+    def __init__(self, invariant: str, round: int, detail: str) -> None:
+        super().__init__(invariant, round, detail)
+        self.invariant, self.round, self.detail = invariant, round, detail
+
+    def __str__(self) -> str:
+        return f"Invariant {self.invariant!r} is broken in round {self.round}: {self.detail}"
+
+
+class Interrupted(DdpsaError):
+    """The run was asked to stop and did so between two rounds."""
+
+
+def describe(error: BaseException) -> str:
+    return str(error) if isinstance(error, DdpsaError) else f"{type(error).__name__}: {error}"
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing when no choice is close."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
