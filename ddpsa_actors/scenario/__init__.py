@@ -1,0 +1,1 @@
+"""The scenario schema, and loading a file into it. Never imports torch."""

@@ -1,0 +1,19 @@
+"""The scenarios that ship with the package."""
+
+from pathlib import Path
+
+_FOLDER = Path(__file__).resolve().parent / "bundled"
+
+
+def bundled() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_FOLDER.glob("*.toml"), key=lambda path: path.stem)}
+
+
+def headline(path: Path) -> str:
+    """The comment on a bundled file's first line."""
+    return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def portable_text(path: Path) -> str:
+    """The file with the path of its bundled data made absolute, so that a copy runs from any folder."""
+    return path.read_text(encoding="utf-8").replace('"data/', f'"{_FOLDER.as_posix()}/data/')

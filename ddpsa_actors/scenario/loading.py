@@ -1,0 +1,144 @@
+"""From a file, a bundled name or a mapping, through `extends` and overrides, to a Scenario."""
+
+import copy
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ddpsa_actors.errors import InputError, did_you_mean
+from ddpsa_actors.scenario import catalog
+from ddpsa_actors.scenario.explain import explain
+from ddpsa_actors.scenario.idle import given, idle_keys, without
+from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
+from ddpsa_actors.scenario.schema import Scenario
+
+Settings = dict[str, Any]
+Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
+
+MAX_FILE_BYTES = 10_000_000
+_PATH_KEYS = (
+    "data.path",
+    "model.factory",
+    "actors.client",
+    "actors.server",
+    "actors.parameter_server",
+    "observe.own_invariants",
+)
+
+
+def load_scenario(source: Source, overrides: Mapping[str, Any] | None = None) -> Scenario:
+    """Reads and checks a scenario.
+
+    `source` is a path, a bundled name, a mapping shaped like the file, or another Scenario.
+    `overrides` maps dotted keys to values, as `--set` does: `{"training.rounds": 50}`.
+    """
+    if isinstance(source, Scenario):
+        if not overrides:
+            return source
+        source = source.settings()
+    if isinstance(source, Mapping):
+        own, inherited = _layers(copy.deepcopy(dict(source)), Path.cwd(), ())
+    else:
+        own, inherited = _read(_locate(os.fspath(source), Path.cwd()), ())
+    changes = _anchored(_nested(overrides or {}), Path.cwd())
+    written = _merged(inherited, own)
+    settings = _merged(written, changes)
+    # An idle key is a mistake only where someone wrote it beside the mode that ignores it.
+    mistakes = {key for key in idle_keys(written) if given(own, key) is not None}
+    harmless = {key for key in idle_keys(settings) if key not in mistakes and given(changes, key) is None}
+    try:
+        return Scenario.model_validate({"clipping": {}} | without(settings, harmless))
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """Splits `table.key=value`. The value is TOML; anything else is taken as a bare string."""
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"--set {text!r} must look like table.key=value.")
+    try:
+        return key.strip(), tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key.strip(), value.strip()
+
+
+def _locate(name: str, folder: Path) -> Path:
+    path = folder / os.path.expanduser(name)
+    if os.path.isfile(path):
+        return path.resolve()
+    bundled = catalog.bundled()
+    if found := bundled.get(name.removesuffix(".toml")):
+        return found
+    hint = did_you_mean(name, bundled) or " `ddpsa scenarios` lists the bundled ones."
+    raise InputError(f"{name!r} is neither a scenario file nor a bundled scenario.{hint}")
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> tuple[Settings, Settings]:
+    if path in extended_by:
+        raise InputError(f"extends goes in a circle: {' -> '.join(p.name for p in (*extended_by, path))}.")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes, the limit for a scenario file.")
+    try:
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"{path} cannot be read as TOML: {error}") from None
+    return _layers(settings, path.parent, (*extended_by, path))
+
+
+def _layers(settings: Settings, folder: Path, chain: tuple[Path, ...]) -> tuple[Settings, Settings]:
+    """A file's own settings, and those it inherits."""
+    base = settings.pop("extends", None)
+    inherited: Settings = {}
+    if base is not None:
+        if not isinstance(base, str):
+            raise InputError(f"extends must be one path or bundled name, not {base!r}.")
+        parent, ancestors = _read(_locate(base, folder), chain)
+        inherited = _merged(ancestors, parent)
+    return _anchored(settings, folder), inherited
+
+
+def _anchored(settings: Settings, folder: Path) -> Settings:
+    """Makes paths absolute, so that they survive being inherited by a file in another folder."""
+
+    def anchor(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchor(item) for item in value]
+        return str(folder / os.path.expanduser(value)) if isinstance(value, str | os.PathLike) else value
+
+    for dotted in _PATH_KEYS:
+        if (value := given(settings, dotted)) is not None:
+            table, key = dotted.split(".")
+            settings[table][key] = anchor(value)
+    return settings
+
+
+def _merged(base: Settings, changes: Settings) -> Settings:
+    """Tables merge key by key. Other values, `faults` too, are replaced."""
+    for rivals in (BUDGET_KEYS, COHORT_KEYS):
+        if any(given(changes, key) is not None for key in rivals):
+            base = without(base, set(rivals))
+    merged = dict(base)
+    for name, content in changes.items():
+        both_tables = isinstance(content, dict) and isinstance(base.get(name), dict)
+        merged[name] = base[name] | content if both_tables else content
+    return merged
+
+
+def _nested(overrides: Mapping[str, Any]) -> Settings:
+    nested: Settings = {}
+    for dotted, value in overrides.items():
+        table, _, key = dotted.partition(".")
+        if not key:
+            nested[table] = copy.deepcopy(value)
+        elif isinstance(nested.setdefault(table, {}), dict):
+            nested[table][key.strip('"')] = value
+        else:
+            raise InputError(f"{dotted} cannot be set: {table} is not a table.")
+    return nested

@@ -1,0 +1,33 @@
+"""What the parties are called, in scenarios, messages and records."""
+
+import re
+
+from ddpsa_actors.errors import InputError
+
+PARAMETER_SERVER = "parameter-server"
+
+
+def client_name(index: int) -> str:
+    return f"client-{index}"
+
+
+def server_name(index: int) -> str:
+    return f"server-{index}"
+
+
+def role_of(name: str) -> str:
+    """'client', 'server' or 'parameter-server'."""
+    return name if name == PARAMETER_SERVER else name.rpartition("-")[0]
+
+
+def index_of(name: str) -> int:
+    return int(name.rpartition("-")[2])
+
+
+def require_actor(name: str, key: str, clients: int, servers: int) -> None:
+    numbered = re.fullmatch(r"(client|server)-(0|[1-9][0-9]{0,9})", name)
+    counts = {"client": clients, "server": servers}
+    if name == PARAMETER_SERVER or (numbered and int(numbered[2]) < counts[numbered[1]]):
+        return
+    ranges = [f"{role}-0 to {role}-{count - 1}" for role, count in counts.items() if count]
+    raise InputError(f"{key}: there is no {name!r}. The actors are {', '.join(ranges)} and {PARAMETER_SERVER}.")

@@ -1,0 +1,193 @@
+"""Combinations of keys that mean nothing, each with the reason that the user is given."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.scenario.idle import given, idle_keys
+from ddpsa_actors.scenario.names import require_actor, role_of
+
+if TYPE_CHECKING:
+    from ddpsa_actors.scenario.schema import Scenario
+
+BUDGET_KEYS = ("privacy.epsilon_per_round", "privacy.noise_multiplier", "privacy.epsilon_total")
+COHORT_KEYS = ("federation.client_rate", "federation.clients_per_round")
+
+Rules = Iterator[tuple[object, str]]
+"""Pairs of (broken, message)."""
+
+_REQUIRED_WHEN = {
+    "data.path": ("data.source", {"csv", "npz", "idx"}),
+    "data.target": ("data.source", {"csv"}),
+    "data.bounds": ("data.scale", {"bounds"}),
+    "model.factory": ("model.kind", {"custom"}),
+    "sharing.threshold": ("sharing.scheme", {"shamir"}),
+}
+
+
+def refuse_meaningless(scenario: Scenario) -> None:
+    for rules in (_keys, _data, _stopping, _budget, _privacy, _faults, _expectations):
+        _enforce(rules(scenario))
+    if scenario.data.partition != "column":
+        refuse_unfit_federation(scenario, scenario.federation.clients)
+
+
+def refuse_unfit_federation(scenario: Scenario, clients: int) -> None:
+    """The rules that need the number of clients, which may only be known once the data is read."""
+    _enforce(_federation(scenario, clients))
+    for number, fault in enumerate(scenario.faults):
+        for name in (fault.actor, *(fault.peers or ())):
+            require_actor(name, f"faults[{number}]", clients, scenario.servers)
+    for name in scenario.observe.clients:
+        if role_of(name) != "client":
+            raise InputError(f"observe.clients: {name!r} is not a client's name, such as 'client-0'.")
+        require_actor(name, "observe.clients", clients, scenario.servers)
+
+
+def _enforce(rules: Rules) -> None:
+    for broken, message in rules:
+        if broken:
+            raise InputError(message)
+
+
+def _keys(scenario: Scenario) -> Rules:
+    settings = scenario.settings()
+    for reason in idle_keys(settings).values():
+        yield True, reason
+    for key, (switch, modes) in _REQUIRED_WHEN.items():
+        mode = given(settings, switch)
+        yield mode in modes and given(settings, key) is None, f'{key} is required when {switch} is "{mode}".'
+    for rivals in (BUDGET_KEYS, COHORT_KEYS):
+        chosen = [key for key in rivals if given(settings, key) is not None]
+        yield len(chosen) > 1, f"{' and '.join(chosen)} contradict each other. Keep one."
+
+
+def _data(scenario: Scenario) -> Rules:
+    data = scenario.data
+    yield (not math.isclose(sum(data.split), 1, abs_tol=1e-6), f"data.split adds up to {sum(data.split):g}, not 1.")
+    yield data.split[0] == 0, "data.split leaves no records for training."
+
+    yield (
+        data.source == "csv" and data.partition == "column" and data.client_column is None,
+        'data.client_column is required when data.partition is "column".',
+    )
+    yield (data.separator == data.decimal, 'data.separator and data.decimal are the same. Try data.separator = ";".')
+    yield (
+        data.scale == "standard" and data.split[1] == 0,
+        'data.scale = "standard" takes its statistics from the validation split, and data.split has none.',
+    )
+    intervals = data.bounds.values() if isinstance(data.bounds, dict) else [data.bounds] if data.bounds else []
+    for low, high in intervals:
+        yield low >= high, f"data.bounds: [{low:g}, {high:g}] must be [low, high] with low < high."
+
+
+def _stopping(scenario: Scenario) -> Rules:
+    stopping, task = scenario.stopping, scenario.data.task
+    yield (
+        stopping.model_fields_set and not scenario.stops_early,
+        "[stopping] has no effect without stopping.target or stopping.patience.",
+    )
+    yield (
+        "min_improvement" in stopping.model_fields_set and stopping.patience is None,
+        "stopping.min_improvement has no effect without stopping.patience.",
+    )
+    yield (
+        scenario.stops_early and scenario.data.split[1] == 0,
+        "[stopping] reads the validation split, and data.split has none.",
+    )
+    yield (
+        stopping.metric == ("accuracy" if task == "regression" else "r2"),
+        f'stopping.metric = "{stopping.metric}" does not exist for {task}.',
+    )
+
+
+def _budget(scenario: Scenario) -> Rules:
+    privacy, method = scenario.privacy, scenario.clipping.method
+    if privacy.mechanism == "none":
+        return
+    yield (
+        method == "none",
+        "Noise without clipping protects nothing, because no bound limits what one unit can change. "
+        'Choose a clipping.method, or set privacy.mechanism = "none".',
+    )
+    per_round = "epsilon_per_round" if privacy.mechanism == "laplace" else "noise_multiplier"
+    yield (
+        getattr(privacy, per_round) is None and privacy.epsilon_total is None,
+        f'No privacy budget: set privacy.{per_round} or privacy.epsilon_total, or privacy.mechanism = "none".',
+    )
+    yield (
+        method == "median" and privacy.epsilon_total is not None and not privacy.nominal,
+        "Median clipping reads its bound from private records, so privacy.epsilon_total would not hold. "
+        'Use clipping.method = "private-quantile", or accept a nominal figure with privacy.nominal = true.',
+    )
+    yield (
+        privacy.mechanism == "gaussian" and privacy.delta == 0,
+        "The Gaussian mechanism has no pure guarantee: set privacy.delta above 0, for example 1e-5.",
+    )
+
+
+def _privacy(scenario: Scenario) -> Rules:
+    privacy, median = scenario.privacy, scenario.clipping.method == "median"
+    yield (
+        privacy.mechanism == "laplace" and scenario.clip_norm == "l2",
+        "Laplace noise is scaled to an L1 bound, and an L2 bound does not limit the L1 norm to the same figure. "
+        'Set clipping.norm = "l1" or privacy.mechanism = "gaussian".',
+    )
+    yield (
+        median and privacy.noise != "local",
+        f'privacy.noise = "{privacy.noise}" needs one bound common to all clients, and median clipping gives '
+        'each its own. Use clipping.method = "private-quantile" or "static".',
+    )
+    yield (
+        median and privacy.unit == "client",
+        'With privacy.unit = "client" a client has one update, whose median is itself, so nothing is clipped. '
+        'Use clipping.method = "private-quantile" or "static".',
+    )
+    yield (
+        privacy.noise == "distributed" and scenario.sharing.scheme == "none",
+        "Distributed noise needs secret sharing: without it the parameter server sees each update with only "
+        'a part of the noise. Choose a sharing.scheme, or set privacy.noise = "local".',
+    )
+
+
+def _faults(scenario: Scenario) -> Rules:
+    for number, fault in enumerate(scenario.faults):
+        where = f"faults[{number}]"
+        yield fault.rounds and fault.from_round, f"{where}: give rounds or from_round, not both."
+        yield fault.kind == "delay" and fault.delay_ms is None, f"{where}: a delay needs delay_ms."
+        yield fault.actor in (fault.peers or ()), f"{where}: {fault.actor} is among its own peers."
+        for key, kinds in {"after_messages": ["crash"], "delay_ms": ["delay"], "peers": ["delay", "partition"]}.items():
+            ignored = getattr(fault, key) is not None and fault.kind not in kinds
+            yield ignored, f"{where}.{key} has no effect on a {fault.kind}."
+
+
+def _expectations(scenario: Scenario) -> Rules:
+    for path, expectation in scenario.expect.items():
+        yield not expectation.model_dump(exclude_none=True), f'expect."{path}" needs min, max or equals.'
+
+
+def _federation(scenario: Scenario, clients: int) -> Rules:
+    federation, minimum = scenario.federation, scenario.min_clients(clients)
+    cohort = federation.clients_per_round or clients
+    threshold = scenario.sharing.threshold or 0
+    yield (
+        threshold > scenario.servers,
+        f"sharing.threshold is {threshold}, but federation.servers is {scenario.servers}.",
+    )
+    yield cohort > clients, f"federation.clients_per_round is {cohort}, but there are only {clients} clients."
+    if scenario.privacy.noise == "distributed":
+        partial = cohort < clients or federation.client_rate < 1 or scenario.network.client_dropout > 0
+        yield (
+            partial and federation.min_clients is None,
+            "With client sampling or dropout, distributed noise needs federation.min_clients: "
+            "the fewest clients whose parts must still add up to enough noise.",
+        )
+        yield (
+            scenario.privacy.colluding_clients >= minimum,
+            f"privacy.colluding_clients ({scenario.privacy.colluding_clients}) must be below "
+            f"federation.min_clients ({minimum}), or no honest client's noise is left in the sum.",
+        )
+    yield minimum > cohort, f"federation.min_clients is {minimum}, but a round has at most {cohort} clients."

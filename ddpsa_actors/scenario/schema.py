@@ -1,0 +1,84 @@
+"""A whole scenario: its tables, and the defaults that depend on other keys."""
+
+from typing import Annotated, Any, Self
+
+import tomli_w
+from pydantic import Field, model_validator
+
+from ddpsa_actors.scenario import idle, refusals, tables
+
+
+class Scenario(tables.Table):
+    """Everything that decides a run. Make one with `load_scenario`."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Every random draw derives from it."""
+    data: tables.Data = tables.Data()
+    model: tables.Model = tables.Model()
+    federation: tables.Federation = tables.Federation()
+    training: tables.Training = tables.Training()
+    stopping: tables.Stopping = tables.Stopping()
+    clipping: tables.Clipping
+    privacy: tables.Privacy = tables.Privacy()
+    sharing: tables.Sharing = tables.Sharing()
+    network: tables.Network = tables.Network()
+    faults: list[tables.Fault] = Field(default_factory=list)
+    actors: tables.Actors = tables.Actors()
+    observe: tables.Observe = tables.Observe()
+    expect: dict[str, tables.Expectation] = Field(default_factory=dict)
+    """Dotted paths into the summary, each with what must hold there."""
+
+    @model_validator(mode="after")
+    def _refuse_meaningless(self) -> Self:
+        refusals.refuse_meaningless(self)
+        return self
+
+    @property
+    def servers(self) -> int:
+        return 0 if self.sharing.scheme == "none" else self.federation.servers
+
+    @property
+    def clip_per(self) -> str:
+        whole = self.clipping.method == "static" or self.privacy.unit == "client"
+        return self.clipping.per or ("model" if whole else "layer")
+
+    @property
+    def clip_norm(self) -> str:
+        return self.clipping.norm or ("l2" if self.privacy.mechanism == "gaussian" else "l1")
+
+    @property
+    def stops_early(self) -> bool:
+        return self.stopping.target is not None or self.stopping.patience is not None
+
+    def min_clients(self, clients: int) -> int:
+        if self.federation.min_clients is not None:
+            return self.federation.min_clients
+        return clients if self.privacy.noise == "distributed" else min(2, clients)
+
+    def settings(self) -> dict[str, Any]:
+        """The keys that were given, as a file would hold them."""
+        return self.model_dump(exclude_unset=True, exclude_none=True)
+
+    def to_toml(self) -> str:
+        """A file that spells out the defaults too, so that it means the same in every release."""
+        settings = self.model_dump(exclude_none=True)
+        settings["clipping"] |= {"per": self.clip_per, "norm": self.clip_norm}
+        unused = set(idle.idle_keys(settings))
+        if self.federation.clients_per_round:
+            unused.add("federation.client_rate")
+        if self.stopping.patience is None:
+            unused.add("stopping.min_improvement")
+        if not self.stops_early:
+            unused.add("stopping.metric")
+        kept = idle.without(settings, unused)
+        return tomli_w.dumps({table: content for table, content in kept.items() if content not in ({}, [])})
+
+
+def file_schema() -> dict[str, Any]:
+    """The JSON Schema of a file. One that extends another may leave out what it inherits."""
+    schema = Scenario.model_json_schema()
+    schema["properties"]["extends"] = {"type": "string", "description": "A file or bundled name to inherit from."}
+    del schema["required"], schema["$defs"]["Clipping"]["required"]
+    complete = {"required": ["clipping"], "properties": {"clipping": {"required": ["method"]}}}
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return dialect | schema | {"anyOf": [{"required": ["extends"]}, complete]}

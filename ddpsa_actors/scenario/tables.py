@@ -1,0 +1,240 @@
+"""The tables of a scenario file: each key with its type, range, default and meaning."""
+
+import os
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+MAX_CLIENTS = 1_000_000
+MAX_SERVERS = 100
+MAX_ROUNDS = 1_000_000_000
+
+Count = Annotated[int, Field(ge=1, le=10**12)]
+Round = Annotated[int, Field(ge=1, le=MAX_ROUNDS)]
+Positive = Annotated[float, Field(gt=0)]
+Chance = Annotated[float, Field(ge=0, le=1)]
+Rate = Annotated[float, Field(gt=0, le=1)]
+Milliseconds = Annotated[float, Field(ge=0, le=1e12)]
+Budget = Annotated[float, Field(ge=1e-9, le=1e12)]
+Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
+FilePath = Annotated[str, BeforeValidator(lambda p: os.fspath(p) if isinstance(p, os.PathLike) else p)]
+Reference = Annotated[str, Field(pattern=r"^.+\.py:[A-Za-z_][\w.]*$")]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class Data(Table):
+    source: Literal["synthetic", "csv", "npz", "idx"] = "synthetic"
+    """The paper's task, a table, NumPy arrays, or an MNIST-style folder."""
+    samples: Count = 10_000
+    """How many synthetic points to draw."""
+    path: FilePath | None = None
+    """The file or folder, relative to the scenario file."""
+    target: str | None = None
+    """The CSV column to predict."""
+    task: Literal["regression", "classification"] = "regression"
+    """Squared error on numbers, or cross-entropy on labels."""
+    split: Annotated[list[Chance], Field(min_length=3, max_length=3)] = [0.6, 0.2, 0.2]
+    """Shares of the records for training, validation and test."""
+    partition: Literal["iid", "dirichlet", "column"] = "iid"
+    """How training records are dealt to clients."""
+    alpha: Annotated[float, Field(ge=1e-3, le=1e9)] = 0.5
+    """Dirichlet concentration; smaller is more skewed."""
+    client_column: str | None = None
+    """The CSV column whose distinct values become clients, in sorted order."""
+    scale: Literal["none", "bounds", "standard"] = "none"
+    """Scales features to [-1, 1] by `bounds`, or by the validation split's mean and deviation."""
+    bounds: Interval | dict[str, Interval] | None = None
+    """Public [low, high] for all features, or a table of them by CSV column."""
+    categories: list[str] = []
+    """CSV columns to one-hot encode even though they hold digits."""
+    ignore: list[str] = []
+    """CSV columns to leave out."""
+    separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] = ","
+    """The character between CSV cells."""
+    decimal: Literal[".", ","] = "."
+    """The CSV decimal mark."""
+    encoding: str = "utf-8"
+    """The CSV text encoding, such as "cp1252" or "utf-16"."""
+    header_row: Count = 1
+    """The CSV row that holds the column names, counting from 1."""
+
+
+class Model(Table):
+    kind: Literal["linear", "mlp", "cnn", "custom"] = "linear"
+    """A built-in model, or the one that `factory` returns."""
+    hidden: Annotated[list[Count], Field(min_length=1, max_length=1000)] = [256]
+    """Widths of the MLP's hidden layers."""
+    factory: Reference | None = None
+    """`file.py:function`, called with no arguments. This runs the file's code."""
+
+
+class Federation(Table):
+    clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 3
+    """How many clients hold training records."""
+    servers: Annotated[int, Field(ge=2, le=MAX_SERVERS)] = 3
+    """How many intermediate servers hold shares."""
+    min_clients: Annotated[int, Field(ge=0)] | None = None
+    """No smaller sum is released. Default: 2; 1 with one client; all with distributed noise."""
+    client_rate: Rate = 1.0
+    """Each client's chance of being in a round's cohort."""
+    clients_per_round: Count | None = None
+    """A cohort of fixed size, in place of `client_rate`."""
+    deadline_ms: Annotated[float, Field(ge=0.001, le=1e12)] = 1000.0
+    """Virtual time that clients get to deliver their shares."""
+
+
+class Training(Table):
+    rounds: Round = 1000
+    """Rounds to run, aborted ones included."""
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """The parameter server's optimizer."""
+    learning_rate: Positive = 0.001
+    """The optimizer's step size."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """SGD momentum."""
+    sample_rate: Rate = 1.0
+    """Each record's chance of being in a round's (or a local step's) batch."""
+    local_steps: Count = 1
+    """SGD steps that a client takes per round under client-level privacy."""
+    local_learning_rate: Positive = 0.1
+    """The size of those steps."""
+    evaluate_every: Count = 1
+    """Rounds between readings of the validation split."""
+    checkpoint_every: Count = 100
+    """Rounds between checkpoints."""
+    device: Literal["cpu", "cuda"] = "cpu"
+    """Where gradients are computed."""
+    threads: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Torch threads. Sums differ in their last bits with the count, so the scenario fixes it."""
+    memory_gb: Positive = 16.0
+    """A run estimated to need more memory is refused before it starts."""
+
+
+class Stopping(Table):
+    metric: Literal["loss", "r2", "accuracy"] = "loss"
+    """The validation figure to watch."""
+    target: float | None = None
+    """Stop once the metric is this good."""
+    patience: Count | None = None
+    """Stop after this many validation readings in a row without improvement."""
+    min_improvement: Annotated[float, Field(ge=0)] = 0.0
+    """A smaller gain does not count as improvement."""
+
+
+class Clipping(Table):
+    method: Literal["median", "static", "private-quantile", "none"]
+    """How bounds are chosen. "median" is the paper's and carries no formal guarantee."""
+    bound: Annotated[float, Field(ge=1e-30, le=1e30)] = 1.0
+    """Each group's static bound, or where a private quantile starts."""
+    quantile: Chance = 0.5
+    """The quantile of the norms that the bound follows."""
+    rate: Annotated[float, Field(gt=0, le=20)] = 0.5
+    """How fast a private quantile moves: C <- C exp(-rate (unclipped fraction - quantile))."""
+    budget_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """The part of the budget that a private quantile's votes use."""
+    per: Literal["layer", "tensor", "model"] | None = None
+    """What gets its own bound. Default: "model" for static or client-level clipping, else "layer"."""
+    norm: Literal["l1", "l2"] | None = None
+    """Default: "l2" with the Gaussian mechanism, else "l1"."""
+
+
+class Privacy(Table):
+    mechanism: Literal["laplace", "gaussian", "none"] = "laplace"
+    """The distribution of the noise."""
+    epsilon_per_round: Budget | None = None
+    """Laplace budget of one round, before amplification by sampling."""
+    noise_multiplier: Annotated[float, Field(ge=1e-3, le=1e9)] | None = None
+    """Gaussian deviation over the sensitivity of the whole joint release."""
+    epsilon_total: Annotated[float, Field(ge=1e-4, le=1e5)] | None = None
+    """Budget of the whole run; the noise is calibrated to it."""
+    nominal: bool = False
+    """Accepts that `epsilon_total` does not hold under median clipping."""
+    delta: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """0 means pure differential privacy; the Gaussian mechanism needs more."""
+    noise: Literal["local", "distributed", "central"] = "local"
+    """Each client adds a whole draw, each adds a part, or the parameter server adds one."""
+    unit: Literal["record", "client"] = "record"
+    """What is clipped and protected."""
+    colluding_clients: Annotated[int, Field(ge=0)] = 1
+    """Distributed noise stays sufficient when this many clients reveal their parts."""
+
+
+class Sharing(Table):
+    scheme: Literal["additive", "seeded", "shamir", "none"] = "additive"
+    """With "none", clients send their updates straight to the parameter server."""
+    threshold: Annotated[int, Field(ge=2)] | None = None
+    """Servers needed to open a Shamir sharing."""
+    digits: Annotated[int, Field(ge=0, le=18)] = 10
+    """Decimal places kept by the fixed-point encoding."""
+
+
+class Network(Table):
+    latency_ms: Milliseconds = 20.0
+    """Time that every message takes."""
+    jitter_ms: Milliseconds = 0.0
+    """Each message takes up to this much longer, uniformly."""
+    loss: Chance = 0.0
+    """Each message's chance of being lost."""
+    duplicate: Chance = 0.0
+    """Each message's chance of arriving twice."""
+    bandwidth_mbps: Annotated[float, Field(ge=1e-9)] | None = None
+    """Megabits a second on each link. Default: unlimited."""
+    client_dropout: Chance = 0.0
+    """Each client's chance, each round, of crashing before its last send."""
+    calm_from_round: Round | None = None
+    """Jitter, loss, duplication and dropout end when this round begins."""
+
+
+class Fault(Table):
+    kind: Literal["crash", "delay", "partition"]
+    """The actor goes down, its messages take longer, or its links are cut."""
+    actor: str
+    """`client-0`, `server-0`, `parameter-server` and so on."""
+    rounds: Annotated[list[Round], Field(min_length=1)] | None = None
+    """The rounds in which the fault holds. Default: all."""
+    from_round: Round | None = None
+    """In place of `rounds`: from this round on, for good."""
+    after_messages: Annotated[int, Field(ge=0)] | None = None
+    """A crashing actor first sends this many messages in the round. Default: 0."""
+    delay_ms: Milliseconds | None = None
+    """How much longer a delayed actor's messages take."""
+    peers: Annotated[list[str], Field(min_length=1)] | None = None
+    """Limits a delay or partition to the links with these actors. Default: all."""
+
+    def holds_in(self, round: int) -> bool:
+        return round in self.rounds if self.rounds else round >= (self.from_round or 1)
+
+    def reaches(self, peer: str) -> bool:
+        return self.peers is None or peer in self.peers
+
+
+class Actors(Table):
+    client: Reference | None = None
+    """`file.py:Class`, a subclass of `Client` to run in its place."""
+    server: Reference | None = None
+    """Likewise for `Server`."""
+    parameter_server: Reference | None = None
+    """Likewise for `ParameterServer`."""
+
+
+class Observe(Table):
+    clients: list[str] = ["client-0"]
+    """Clients whose bounds, norms, clipping bias and noise are recorded each round."""
+    invariants: bool = False
+    """Has the built-in invariants judge the run."""
+    own_invariants: list[Reference] = []
+    """`file.py:Class` for each further `Invariant` that judges the run."""
+
+
+class Expectation(Table):
+    min: float | None = None
+    """The figure is at least this."""
+    max: float | None = None
+    """The figure is at most this."""
+    equals: bool | float | str | list[str] | None = None
+    """The value is exactly this."""

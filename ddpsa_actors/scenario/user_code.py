@@ -1,0 +1,58 @@
+"""Loads the functions and classes that a scenario names as `file.py:name`, and names them again."""
+
+import hashlib
+import importlib.util
+import inspect
+import sys
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from ddpsa_actors.errors import InputError, describe, did_you_mean
+
+
+def source_file(reference: str) -> Path:
+    return Path(reference.rpartition(":")[0])
+
+
+def load_reference(reference: str, key: str) -> Any:
+    path, name = source_file(reference), reference.rpartition(":")[2]
+    if not path.is_file():
+        raise InputError(f"{key}: the file {path} does not exist.")
+    # Keyed by content, so that a file runs once however often it is named, and again once it is edited.
+    module_name = "ddpsa_user_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
+    if module_name not in sys.modules:
+        _execute(path, module_name, key)
+    module = sys.modules[module_name]
+    try:
+        return attrgetter(name)(module)
+    except AttributeError:
+        raise InputError(f"{key}: {path} has no {name!r}.{did_you_mean(name, vars(module))}") from None
+
+
+def load_subclass(reference: str, key: str, base: type[Any]) -> type[Any]:
+    found = load_reference(reference, key)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise InputError(f"{key}: {reference} is not a subclass of {base.__name__}.")
+    return found
+
+
+def reference_to(kind: type[Any]) -> str | None:
+    """None for a class that no file can name, such as one defined in a function or a notebook."""
+    module = inspect.getmodule(kind)
+    file = getattr(module, "__file__", None)
+    return f"{file}:{kind.__qualname__}" if file and "<locals>" not in kind.__qualname__ else None
+
+
+def _execute(path: Path, module_name: str, key: str) -> None:
+    spec = importlib.util.spec_from_file_location(module_name, path)
+    assert spec is not None
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # As for a script, the file may import its neighbours.
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    except Exception as error:
+        del sys.modules[module_name]
+        raise InputError(f"{key}: running {path} failed with {describe(error)}") from error
+    finally:
+        sys.path.remove(str(path.parent))
