@@ -1,0 +1,57 @@
+"""An actor owns its state, and learns things from its mailbox only."""
+
+import logging
+from collections.abc import Iterable
+from typing import ClassVar
+
+from ddpsa_actors.runtime.logs import log
+from ddpsa_actors.runtime.messages import Message
+from ddpsa_actors.runtime.network import Network
+
+
+class Actor:
+    remembers: ClassVar[tuple[str, ...]] = ()
+    """The attributes that a checkpoint keeps."""
+
+    def __init__(self, name: str, network: Network) -> None:
+        self.name = name
+        self.outbox: list[tuple[str, Message]] = []
+        self._clock = network.clock
+        self._taps = network.taps
+
+    async def receive(self, sender: str, message: Message) -> None:
+        """Handles one message. An alarm arrives here too, from the actor itself."""
+        raise NotImplementedError
+
+    @property
+    def now(self) -> int:
+        """Virtual time, in microseconds."""
+        return self._clock.now
+
+    def send(self, recipient: str, message: Message) -> None:
+        self.outbox.append((recipient, message))
+
+    def broadcast(self, recipients: Iterable[str], message: Message) -> None:
+        for recipient in recipients:
+            self.send(recipient, message)
+
+    def set_alarm(self, at: int, message: Message) -> None:
+        """Has `message` delivered to this actor at a virtual time, in place of its earlier alarm."""
+        self._clock.set_alarm(self.name, at, message)
+
+    def cancel_alarm(self) -> None:
+        self._clock.alarms.pop(self.name, None)
+
+    def ignore(self, message: Message, reason: str) -> None:
+        """Drops a message, and has it counted."""
+        self.log(logging.DEBUG, "message ignored", message.round, kind=type(message).__name__, reason=reason)
+        for tap in self._taps.ignored:
+            tap(self.name, message, reason)
+
+    def report(self, reading: object) -> None:
+        """Shows a reading to the observers. No other actor sees it."""
+        for tap in self._taps.measured:
+            tap(self.name, reading)
+
+    def log(self, level: int, event: str, round: int, **fields: object) -> None:
+        log(level, event, actor=self.name, round=round, time_ms=self.now / 1000, **fields)

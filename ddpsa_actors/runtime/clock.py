@@ -1,0 +1,37 @@
+"""Virtual time: a queue of envelopes and alarms that jumps to whatever is due next."""
+
+import heapq
+
+from ddpsa_actors.errors import StalledError
+from ddpsa_actors.runtime.messages import Envelope, Message
+
+
+class Clock:
+    remembers = ("now", "in_flight", "alarms", "_times")
+
+    def __init__(self) -> None:
+        self.now = 0
+        self.in_flight: dict[int, list[Envelope]] = {}
+        self.alarms: dict[str, Envelope] = {}
+        self._times: list[int] = []
+
+    def schedule(self, envelope: Envelope) -> None:
+        if (due := self.in_flight.get(envelope.arrives_at)) is None:
+            due = self.in_flight[envelope.arrives_at] = []
+            heapq.heappush(self._times, envelope.arrives_at)
+        due.append(envelope)
+
+    def set_alarm(self, actor: str, at: int, message: Message) -> None:
+        self.alarms[actor] = Envelope(actor, actor, message, self.now, max(at, self.now))
+
+    def advance(self) -> tuple[list[Envelope], list[Envelope]]:
+        """Moves to the next event. Returns the messages due then, in the order sent, and the alarms."""
+        upcoming = [alarm.arrives_at for alarm in self.alarms.values()] + self._times[:1]
+        if not upcoming:
+            raise StalledError("no message is in flight and no alarm is set")
+        self.now = min(upcoming)
+        if self._times and self._times[0] == self.now:
+            # Alarms wait for the next call, so a message that arrives at a deadline has met it.
+            return self.in_flight.pop(heapq.heappop(self._times)), []
+        ringing = sorted(actor for actor, alarm in self.alarms.items() if alarm.arrives_at == self.now)
+        return [], [self.alarms.pop(actor) for actor in ringing]

@@ -1,0 +1,99 @@
+"""The network model: decides whether, when and how often each message arrives."""
+
+from ddpsa_actors.runtime.clock import Clock
+from ddpsa_actors.runtime.faults import Faults
+from ddpsa_actors.runtime.messages import HEADER_BYTES, Envelope, Message, microseconds
+from ddpsa_actors.runtime.observer import Taps
+from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.scenario.schema import Scenario
+
+
+class Network:
+    remembers = ("_tallies",)
+
+    def __init__(self, scenario: Scenario, streams: Streams, taps: Taps) -> None:
+        self.clock = Clock()
+        self.taps = taps
+        self._model = model = scenario.network
+        self._streams = streams
+        self._faults = Faults(scenario, streams)
+        self._latency = microseconds(model.latency_ms)
+        self._is_random = bool(model.jitter_ms or model.loss or model.duplicate)
+        self._has_faults = bool(scenario.faults or model.client_dropout)
+        self._tallies: dict[int, dict[str, int]] = {}
+
+    def send(self, sender: str, recipient: str, message: Message) -> None:
+        now = self.clock.now
+        arrives_at = now + self._latency
+        if self._model.bandwidth_mbps:
+            arrives_at += round(8 * (HEADER_BYTES + message.payload_bytes) / self._model.bandwidth_mbps)
+        envelope = Envelope(sender, recipient, message, now, arrives_at)
+        if self._has_faults or self._is_random:
+            self._send_unreliably(envelope)
+            return
+        for tap in self.taps.sent:
+            tap(envelope)
+        self.clock.schedule(envelope)
+
+    def next_mail(self) -> dict[str, list[Envelope]]:
+        """Advances the clock and returns what each actor gets at that instant."""
+        arrivals, alarms = self.clock.advance()
+        mail = {alarm.recipient: [alarm] for alarm in alarms}
+        for envelope in arrivals:
+            if self._has_faults and self._is_down(envelope.recipient, envelope.message.round):
+                self._lose(envelope, "recipient down")
+                continue
+            mail.setdefault(envelope.recipient, []).append(envelope)
+            for tap in self.taps.delivered:
+                tap(envelope)
+        return mail
+
+    def _send_unreliably(self, envelope: Envelope) -> None:
+        sender, recipient, round = envelope.sender, envelope.recipient, envelope.message.round
+        if self._is_down(sender, round):
+            return
+        self._count(sender, round)
+        delayed = envelope.arrives_at + self._faults.delay(sender, recipient, round)
+        is_lost, jitters = self._draw_journey(envelope)
+        copies = [envelope._replace(arrives_at=delayed + jitter) for jitter in jitters]
+        for tap in self.taps.sent:
+            tap(copies[0])
+        if self._faults.is_cut(sender, recipient, round):
+            self._lose(copies[0], "partition")
+        elif is_lost:
+            self._lose(copies[0], "network loss")
+        else:
+            for copy in copies:
+                self.clock.schedule(copy)
+
+    def _draw_journey(self, envelope: Envelope) -> tuple[bool, list[int]]:
+        """Whether the message is lost, and the jitter of each copy."""
+        round = envelope.message.round
+        if not self._is_random or self._faults.is_calm(round):
+            return False, [0]
+        # Labelled by what the message is, not by when it is sent, so that a fault changes no other draw.
+        label = f"link/{envelope.sender}/{envelope.recipient}/{round}/{type(envelope.message).__name__}"
+        lost, doubled, *jitters = self._streams.chances(f"{label}/{self._count(label, round)}")
+        copies = 2 if doubled < self._model.duplicate else 1
+        return lost < self._model.loss, [microseconds(u * self._model.jitter_ms) for u in jitters[:copies]]
+
+    def _is_down(self, actor: str, round: int) -> bool:
+        limit = self._faults.sends_before_crash(actor, round)
+        if limit is None or self._tallies.get(round, {}).get(actor, 0) < limit:
+            return False
+        if self._count(f"down/{actor}", round) == 1:
+            for tap in self.taps.crashed:
+                tap(actor, round)
+        return True
+
+    def _count(self, what: str, round: int) -> int:
+        if round not in self._tallies:
+            recent = {past: tally for past, tally in self._tallies.items() if past >= round - 2}
+            self._tallies = recent | {round: {}}
+        tally = self._tallies[round]
+        tally[what] = tally.get(what, 0) + 1
+        return tally[what]
+
+    def _lose(self, envelope: Envelope, reason: str) -> None:
+        for tap in self.taps.lost:
+            tap(envelope, reason)

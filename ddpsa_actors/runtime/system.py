@@ -1,0 +1,93 @@
+"""Runs each actor as a task on its own mailbox, and moves the clock whenever all of them are idle."""
+
+from collections.abc import Callable
+
+import anyio
+from anyio.abc import TaskGroup
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
+
+from ddpsa_actors.errors import InvariantViolation, RunError, describe
+from ddpsa_actors.runtime.actor import Actor
+from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.runtime.network import Network
+
+# A waiting task takes about 10 kB. Past this many, those without mail end, and start again with their next.
+_MAX_WAITING_TASKS = 10_000
+
+
+class ActorSystem:
+    def __init__(self, network: Network, create: Callable[[str], Actor]) -> None:
+        self.network = network
+        self.actors: dict[str, Actor] = {}
+        self._create = create
+        self._mailboxes: dict[str, MemoryObjectSendStream[list[Envelope]]] = {}
+        self._failures: dict[str, RunError] = {}
+        self._busy = 0
+        self._all_idle: anyio.Event
+
+    def actor(self, name: str) -> Actor:
+        """Actors are created on first use, so clients that are never sampled cost nothing."""
+        if name not in self.actors:
+            self.actors[name] = self._create(name)
+        return self.actors[name]
+
+    async def run(self, is_finished: Callable[[], bool]) -> None:
+        """Delivers mail, instant by instant. `is_finished` is asked whenever every actor is idle."""
+        failure = None
+        async with anyio.create_task_group() as tasks:
+            try:
+                while not is_finished():
+                    await self._deliver(self.network.next_mail(), tasks)
+            except (Exception, KeyboardInterrupt) as error:
+                failure = error  # Raised outside the task group, which would wrap it in an exception group.
+            finally:
+                self._close_mailboxes(keep=())
+        if failure is not None:
+            raise failure
+
+    async def _deliver(self, mail: dict[str, list[Envelope]], tasks: TaskGroup) -> None:
+        if not mail:
+            return
+        if len(self._mailboxes) > _MAX_WAITING_TASKS + len(mail) and not mail.keys() <= self._mailboxes.keys():
+            self._close_mailboxes(keep=tuple(mail))
+        self._busy, self._all_idle = len(mail), anyio.Event()
+        for name, envelopes in mail.items():
+            if name not in self._mailboxes:
+                self._mailboxes[name], inbox = anyio.create_memory_object_stream[list[Envelope]](1)
+                tasks.start_soon(self._live, self.actor(name), inbox)
+            self._mailboxes[name].send_nowait(envelopes)
+        await self._all_idle.wait()
+        # Outboxes are emptied in the order of the mail, so the event loop's order decides nothing.
+        for name in mail:
+            if name in self._failures:
+                raise self._failures.pop(name)
+            outbox = self.actors[name].outbox
+            for recipient, message in outbox:
+                self.network.send(name, recipient, message)
+            outbox.clear()
+
+    async def _live(self, actor: Actor, inbox: MemoryObjectReceiveStream[list[Envelope]]) -> None:
+        with inbox:
+            async for envelopes in inbox:
+                await self._handle(actor, envelopes)
+                envelopes.clear()  # A waiting task must not keep payloads alive.
+                self._busy -= 1
+                if not self._busy:
+                    self._all_idle.set()
+
+    async def _handle(self, actor: Actor, envelopes: list[Envelope]) -> None:
+        for envelope in envelopes:
+            try:
+                await actor.receive(envelope.sender, envelope.message)
+            except InvariantViolation as violation:  # An observer's finding, not this actor's failure.
+                self._failures[actor.name] = violation
+                return
+            except Exception as error:
+                failure = RunError(f"{actor.name} failed in round {envelope.message.round}: {describe(error)}")
+                failure.__cause__ = error
+                self._failures[actor.name] = failure
+                return
+
+    def _close_mailboxes(self, keep: tuple[str, ...]) -> None:
+        for name in self._mailboxes.keys() - keep:
+            self._mailboxes.pop(name).close()

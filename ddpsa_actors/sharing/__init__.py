@@ -1,0 +1,1 @@
+"""Fixed-point encoding and secret sharing. Integers in, integers out."""

@@ -1,0 +1,46 @@
+"""Fixed point: real numbers to ring elements and back, with no way to wrap around unnoticed."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.errors import RunError
+from ddpsa_actors.sharing.rings import Ring
+
+
+@dataclass(frozen=True)
+class FixedPoint:
+    ring: Ring
+    digits: int
+    summands: int
+    """The most updates that one sum can hold. Each gets an equal part of the ring."""
+
+    @property
+    def step(self) -> float:
+        return 10.0**-self.digits
+
+    def encode(self, values: Floats) -> Words:
+        with np.errstate(over="ignore"):
+            scaled = np.multiply(values, 10.0**self.digits, dtype=np.float64)
+        np.rint(scaled, out=scaled)
+        limit = (self.ring.modulus - 1) // 2 // self.summands
+        # Python compares a float with an int exactly, and NaN fails the comparison.
+        if not (float(scaled.max()) <= limit and float(scaled.min()) >= -limit):
+            raise RunError(self._too_large(float(np.abs(values).max()), limit))
+        return self.ring.from_signed(scaled.astype(np.int64))
+
+    def decode(self, elements: Words) -> Floats:
+        return self.ring.to_signed(elements) / 10.0**self.digits
+
+    def _too_large(self, largest: float, limit: int) -> str:
+        if not math.isfinite(largest):
+            return "its update is not finite, so it cannot be encoded. Lower training.learning_rate, or clip."
+        fitting = math.floor(math.log10(limit / largest))
+        advice = f"Lower sharing.digits to {fitting} or less" if fitting >= 0 else "No lower sharing.digits fits it"
+        return (
+            f"an update of size {largest:.3g} could wrap the ring: with {self.digits} digits and "
+            f"{self.summands} clients the limit is {limit * self.step:.3g}. {advice}; "
+            "if training is diverging, lower training.learning_rate."
+        )

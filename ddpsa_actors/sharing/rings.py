@@ -1,0 +1,104 @@
+"""Modular arithmetic on arrays of 64-bit words."""
+
+from typing import Protocol
+
+import numpy as np
+
+from ddpsa_actors.arrays import Ints, Words
+
+_HALF = np.uint64(32)
+_LOW_HALF = np.uint64(2**32 - 1)
+
+
+class Ring(Protocol):
+    modulus: int
+
+    def reduce(self, words: Words) -> Words:
+        """Ring elements from arbitrary words; uniform words give uniform elements."""
+
+    def add(self, left: Words, right: Words) -> Words: ...
+
+    def subtract(self, left: Words, right: Words) -> Words: ...
+
+    def scale(self, elements: Words, factor: int) -> Words: ...
+
+    def total(self, rows: Words) -> Words:
+        """The sum over the first axis."""
+
+    def from_signed(self, integers: Ints) -> Words: ...
+
+    def to_signed(self, elements: Words) -> Ints:
+        """The representatives nearest to zero."""
+
+
+class WordRing:
+    """Integers modulo 2^64, which is what unsigned machine arithmetic does."""
+
+    modulus = 2**64
+
+    def reduce(self, words: Words) -> Words:
+        return words
+
+    def add(self, left: Words, right: Words) -> Words:
+        return left + right
+
+    def subtract(self, left: Words, right: Words) -> Words:
+        return left - right
+
+    def scale(self, elements: Words, factor: int) -> Words:
+        return elements * np.uint64(factor % self.modulus)
+
+    def total(self, rows: Words) -> Words:
+        return rows.sum(axis=0, dtype=np.uint64)
+
+    def from_signed(self, integers: Ints) -> Words:
+        return integers.view(np.uint64)
+
+    def to_signed(self, elements: Words) -> Ints:
+        return elements.view(np.int64)
+
+
+class PrimeField:
+    """Integers modulo 2^64 - 59, the largest 64-bit prime, so Shamir has the range of additive sharing.
+
+    Subtracting the prime is adding 59 and letting the word wrap, and 2^64 itself is 59.
+    """
+
+    modulus = 2**64 - 59
+    _PRIME = np.uint64(modulus)
+    _GAP = np.uint64(59)
+
+    def reduce(self, words: Words) -> Words:
+        return words + self._GAP * (words >= self._PRIME)
+
+    def add(self, left: Words, right: Words) -> Words:
+        wrapped = left + right
+        return wrapped + self._GAP * ((wrapped < left) | (wrapped >= self._PRIME))
+
+    def subtract(self, left: Words, right: Words) -> Words:
+        return left - right - self._GAP * (left < right)
+
+    def scale(self, elements: Words, factor: int) -> Words:
+        high, low = _wide_product(elements, factor % self.modulus)
+        carry, folded = _wide_product(high, int(self._GAP))
+        return self.add(self.add(self.reduce(low), self.reduce(folded)), carry * self._GAP)
+
+    def total(self, rows: Words) -> Words:
+        # Half-words can be summed over 2^32 rows before a word overflows.
+        high, low = (rows >> _HALF).sum(axis=0), (rows & _LOW_HALF).sum(axis=0)
+        return self.add(self.add(high << _HALF, (high >> _HALF) * self._GAP), low)
+
+    def from_signed(self, integers: Ints) -> Words:
+        return integers.view(np.uint64) - self._GAP * (integers < 0)
+
+    def to_signed(self, elements: Words) -> Ints:
+        return (elements + self._GAP * (elements > self._PRIME // np.uint64(2))).view(np.int64)
+
+
+def _wide_product(words: Words, factor: int) -> tuple[Words, Words]:
+    """The high and low words of a 128-bit product."""
+    factor_high, factor_low = np.uint64(factor >> 32), np.uint64(factor % 2**32)
+    high, low = words >> _HALF, words & _LOW_HALF
+    middle = high * factor_low + (low * factor_low >> _HALF)
+    other_middle = low * factor_high + (middle & _LOW_HALF)
+    return high * factor_high + (middle >> _HALF) + (other_middle >> _HALF), words * np.uint64(factor)
