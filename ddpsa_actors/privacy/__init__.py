@@ -1,0 +1,1 @@
+"""Norms to bounds and clip factors, noise, and the ledger. No actors, no I/O."""

@@ -1,0 +1,142 @@
+"""Who was charged for which rounds, and the statement of privacy that follows from it."""
+
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context
+from typing import Any
+
+from ddpsa_actors.privacy.accounting import accountants, epsilon
+from ddpsa_actors.privacy.guarantee import OBSERVERS, Guarantee
+
+_CURVE_POINTS = 12
+_NOT_COVERED = "Validation and test rows, instrument readings and the run folder (it holds the seed) are not private."
+
+
+@dataclass(frozen=True)
+class PrivacyStatement:
+    """The `privacy` object of a summary."""
+
+    guaranteed: bool
+    epsilon: float | None
+    """The total for the worst client against the observer in `against`; None where none holds."""
+    delta: float
+    nominal_epsilon: float | None
+    """The plain sum of Laplace budgets per round. It holds only if `guaranteed`."""
+    unit: str
+    against: str | None
+    observers: dict[str, float | None]
+    mechanism: str
+    noise: str | None
+    epsilon_per_round: float | None
+    noise_multiplier: float | None
+    sampling_rate: float | None
+    """The rate that amplifies the headline figure."""
+    rounds_charged: int
+    accountants: dict[str, float]
+    curve: list[list[Any]]
+    """Pairs of [round, epsilon so far]."""
+    notes: list[str]
+
+
+class Ledger:
+    """Every round is the same release, so a client's account is a count of rounds."""
+
+    remembers = ("accounts", "rounds", "worst", "_curve")
+
+    def __init__(self, guarantee: Guarantee) -> None:
+        self.guarantee = guarantee
+        self.accounts: dict[str, tuple[int, int]] = {}
+        """For each client, the rounds charged and the last of them."""
+        self.rounds = 0
+        self.worst = 0
+        self._curve: dict[int, int] = {}
+        self._marks = _evenly_spaced(guarantee.scenario.training.rounds)
+
+    @classmethod
+    def planned(cls, guarantee: Guarantee) -> "Ledger":
+        """The most that a run can spend: some client sends in every round."""
+        ledger = cls(guarantee)
+        ledger.rounds = ledger.worst = guarantee.scenario.training.rounds
+        ledger._curve = {mark: mark for mark in ledger._marks}
+        return ledger
+
+    def charge(self, client: str, round: int) -> None:
+        """Called whenever a client sends anything, whatever becomes of the round."""
+        count, last = self.accounts.get(client, (0, 0))
+        if round != last:
+            self.accounts[client] = (count + 1, round)
+            self.worst = max(self.worst, count + 1)
+
+    def close_round(self, round: int) -> None:
+        self.rounds = round
+        if round in self._marks:
+            self._curve[round] = round if self.guarantee.client_sampling_amplifies else self.worst
+
+    def rounds_charged(self, client: str | None = None) -> int:
+        """For one client, or for the worst."""
+        scenario = self.guarantee.scenario
+        if scenario.stops_early:
+            return scenario.training.rounds  # The stopping round depends on the data.
+        if self.guarantee.client_sampling_amplifies:
+            return self.rounds
+        return self.worst if client is None else self.accounts.get(client, (0, 0))[0]
+
+    def by_client(self) -> dict[str, dict[str, Any]]:
+        """Each client that sent anything. Among many different counts, one is rounded up to save time."""
+        counts = {client: self.rounds_charged(client) for client in self.accounts}
+        priced = sorted(set(counts.values()))
+        if len(priced) > _CURVE_POINTS and self.guarantee.privacy.delta:
+            priced = _evenly_spaced(priced[-1])
+        prices = {count: self._epsilon(next(p for p in priced if p >= count)) for count in set(counts.values())}
+        return {client: {"rounds": count, "epsilon": prices[count]} for client, count in counts.items()}
+
+    def statement(self) -> PrivacyStatement:
+        guarantee, rounds = self.guarantee, self.rounds_charged()
+        privacy, release = guarantee.privacy, guarantee.release
+        laplace_level = release.level if release and release.mechanism == "laplace" else None
+        holding = release if guarantee.holds else None
+        return PrivacyStatement(
+            guaranteed=guarantee.holds,
+            epsilon=self._epsilon(rounds),
+            delta=privacy.delta,
+            nominal_epsilon=laplace_level and laplace_level * rounds,
+            unit=privacy.unit,
+            against=guarantee.against if holding else None,
+            observers={observer: self._epsilon(rounds, observer) for observer in OBSERVERS},
+            mechanism=privacy.mechanism,
+            noise=privacy.noise if release else None,
+            epsilon_per_round=laplace_level,
+            noise_multiplier=release.noise_per_sensitivity if release else None,
+            sampling_rate=release.sampling_rate if release else None,
+            rounds_charged=rounds,
+            accountants=dict(accountants(holding, rounds, privacy.delta)) if holding else {},
+            curve=[[mark, self._epsilon(count)] for mark, count in self._curve.items()] if holding else [],
+            notes=[self._verdict(), _NOT_COVERED],
+        )
+
+    def _epsilon(self, rounds: int, observer: str | None = None) -> float | None:
+        release = self.guarantee.release_for(observer or self.guarantee.against)
+        return epsilon(release, rounds, self.guarantee.privacy.delta) if release else None
+
+    def _verdict(self) -> str:
+        privacy = self.guarantee.privacy
+        if privacy.mechanism == "none":
+            return "No noise is added, so there is no formal guarantee."
+        if not self.guarantee.holds:
+            return (
+                "Median clipping carries no formal guarantee: the bound is read from private records and sets "
+                "the noise. A nominal or per-round epsilon does not hold."
+            )
+        covered = "training record" if privacy.unit == "record" else "client's training data"
+        return (
+            f"The guarantee covers replacing one {covered} with nothing; "
+            "swapping it for another doubles the sensitivity."
+        )
+
+
+def _evenly_spaced(last: int) -> list[int]:
+    return sorted({-(-last * point // _CURVE_POINTS) for point in range(1, _CURVE_POINTS + 1)})
+
+
+def rounded_up(epsilon: float) -> str:
+    """Four digits, never rounded down to a figure that does not hold."""
+    return f"{float(Context(prec=4, rounding=ROUND_CEILING).create_decimal(f'{epsilon:.12g}')):g}"

@@ -1,0 +1,29 @@
+"""Noise of scale 1, one row per actor, each from that actor's own stream for the round."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.runtime.streams import Streams, uniforms
+
+
+def standard_noise(
+    mechanism: str, parts: int, streams: Streams, purpose: str, actors: Sequence[int], round: int, length: int
+) -> Floats:
+    """Any `parts` of the rows add up to one standard Laplace or Gaussian draw."""
+    if mechanism == "laplace" and parts > 1:
+        # A Laplace draw is a difference of two exponentials, and each of those is a sum of Gammas.
+        generators = (streams.generator(purpose, actor, round) for actor in actors)
+        return np.array([np.subtract(*each.standard_gamma(1 / parts, (2, length))) for each in generators])
+    words = streams.words(purpose, actors, round, length)
+    noise = uniforms(words)
+    if mechanism == "laplace":
+        np.log(noise, out=noise)
+        noise.view(np.uint64)[...] ^= words << np.uint64(63)  # The sign is a bit that `uniforms` left unused.
+        return noise
+    from scipy.special import ndtri
+
+    ndtri(noise, out=noise)
+    noise /= np.sqrt(parts)
+    return noise
