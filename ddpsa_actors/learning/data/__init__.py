@@ -1,0 +1,1 @@
+"""From a source to each client's records. NumPy only."""

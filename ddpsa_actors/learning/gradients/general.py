@@ -1,0 +1,37 @@
+"""Per-record gradients for any parameter: by torch.func, or one record at a time."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from ddpsa_actors.learning.losses import Loss
+
+Parameters = dict[str, nn.Parameter]
+
+
+def vectorised(
+    model: nn.Module, loss: Loss, wanted: Parameters, x: Tensor, y: Tensor
+) -> tuple[Tensor, dict[str, Tensor]]:
+    def one_loss(parameters: dict[str, Tensor], record: Tensor, target: Tensor) -> Tensor:
+        return loss(torch.func.functional_call(model, parameters, (record[None],)), target[None])[0]
+
+    each_record = torch.vmap(torch.func.grad_and_value(one_loss), (None, 0, 0), randomness="different")
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        gradients, losses = each_record({name: each.detach() for name, each in wanted.items()}, x, y)
+    return losses, gradients
+
+
+def looped(model: nn.Module, loss: Loss, wanted: Parameters, x: Tensor, y: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    gradients = {name: each.new_zeros(len(x), *each.shape) for name, each in wanted.items()}
+    losses = []
+    for row in range(len(x)):
+        value = loss(model(x[row : row + 1].clone()), y[row : row + 1])[0]
+        losses.append(value.detach())
+        if value.requires_grad:
+            found = torch.autograd.grad(value, list(wanted.values()), allow_unused=True)
+            for name, gradient in zip(wanted, found, strict=True):
+                if gradient is not None:
+                    gradients[name][row] = gradient.to_dense()
+    return torch.stack(losses), gradients

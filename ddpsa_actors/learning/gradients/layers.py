@@ -1,0 +1,99 @@
+"""The layers with a tuned path: per-record gradients from a layer's inputs and its backprops."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ddpsa_actors.learning.gradients.pieces import Dense, Lookup, Outer, Piece
+
+Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
+# Patches of this many values stay in the processor's cache until they are multiplied.
+_PATCH_VALUES = 1 << 18
+
+
+class Rule(NamedTuple):
+    forward: Callable[[Any, Tensor], Tensor]
+    """The stock forward, on parameters that autograd does not follow."""
+    is_batched: Callable[[Any, Tensor], bool]
+    weight: Callable[[Any, Tensor, Tensor], Piece]
+    bias: Callable[[Tensor], Piece] | None = None
+
+
+def rule_for(layer: nn.Module) -> Rule | None:
+    """None unless the layer is stock: a subclass, a patch or a computed weight could mean anything."""
+    own = dict(layer.named_parameters(recurse=False))
+    stock = {name for name in ("weight", "bias") if getattr(layer, name, None) is not None}
+    if "forward" in vars(layer) or own.keys() != stock or getattr(layer, "scale_grad_by_freq", False):
+        return None
+    return _RULES.get(type(layer))
+
+
+def _detached(layer: nn.Linear | Convolution) -> tuple[Tensor, Tensor | None]:
+    return layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
+
+
+def _linear_weight(layer: nn.Linear, inputs: Tensor, backprops: Tensor) -> Piece:
+    if inputs.ndim == 2:
+        return Outer(backprops, inputs)
+    inputs, backprops = inputs.flatten(1, -2), backprops.flatten(1, -2)
+    return Dense(torch.bmm(backprops.mT, inputs).flatten(1))
+
+
+def _linear_bias(backprops: Tensor) -> Piece:
+    return Dense(backprops if backprops.ndim == 2 else backprops.flatten(1, -2).sum(1))
+
+
+def _convolution_weight(layer: Convolution, inputs: Tensor, backprops: Tensor) -> Piece:
+    """A convolution is a linear layer on patches: one small matrix product per record and group."""
+    records, groups, axes = len(inputs), layer.groups, len(layer.kernel_size)
+    if any(padding := layer._reversed_padding_repeated_twice):
+        inputs = functional.pad(inputs, padding, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
+    # With channels last, a patch is copied in long runs.
+    patches = inputs.unflatten(1, (groups, -1)).movedim(2, -1).contiguous()
+    for axis, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
+        patches = patches.unfold(2 + axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+    patches = patches.movedim(2 + axes, -1)  # [records, groups, *positions, *kernel, channels]
+    backprops = backprops.flatten(2).unflatten(1, (groups, -1))  # [records, groups, filters, positions]
+
+    gradients = inputs.new_empty(records, *layer.weight.shape)
+    step = records if inputs.is_cuda else max(1, _PATCH_VALUES // patches[0].numel())
+    for start in range(0, records, step):
+        rows = slice(start, start + step)
+        product = backprops[rows] @ patches[rows].reshape(-1, groups, backprops.shape[-1], layer.weight[0].numel())
+        gradients[rows] = product.reshape(len(product), layer.out_channels, *layer.kernel_size, -1).movedim(-1, 2)
+    return Dense(gradients.flatten(1))
+
+
+def _embedding_weight(layer: nn.Embedding, tokens: Tensor, backprops: Tensor) -> Piece:
+    tokens = tokens.reshape(len(tokens), -1).long()
+    backprops = backprops.reshape(*tokens.shape, layer.embedding_dim)
+    if layer.padding_idx is not None:
+        backprops = backprops.masked_fill((tokens == layer.padding_idx)[..., None], 0)
+    return Lookup(backprops, tokens, layer.num_embeddings)
+
+
+_CONVOLUTION = Rule(
+    forward=lambda layer, inputs: layer._conv_forward(inputs, *_detached(layer)),
+    is_batched=lambda layer, inputs: inputs.ndim == len(layer.kernel_size) + 2,
+    weight=_convolution_weight,
+    bias=lambda backprops: Dense(backprops.flatten(2).sum(2)),
+)
+_RULES: dict[type[nn.Module], Rule] = {
+    nn.Linear: Rule(
+        forward=lambda layer, inputs: functional.linear(inputs, *_detached(layer)),
+        is_batched=lambda layer, inputs: inputs.ndim >= 2,
+        weight=_linear_weight,
+        bias=_linear_bias,
+    ),
+    nn.Conv1d: _CONVOLUTION,
+    nn.Conv2d: _CONVOLUTION,
+    nn.Conv3d: _CONVOLUTION,
+    nn.Embedding: Rule(
+        forward=lambda layer, tokens: functional.embedding(tokens, layer.weight.detach()),
+        is_batched=lambda layer, tokens: tokens.ndim >= 1,
+        weight=_embedding_weight,
+    ),
+}

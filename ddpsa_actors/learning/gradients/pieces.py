@@ -1,0 +1,94 @@
+"""One parameter's gradients for a batch of records, each kind in its most compact form."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Piece(Protocol):
+    def norms(self, order: int) -> Tensor:
+        """[records]"""
+
+    def sums(self, factors: Tensor, rows: slice) -> Tensor:
+        """[clients, parameter size]: the records in `rows`, weighted by factors [clients, records each]."""
+
+    def erase(self, records: Tensor) -> "Piece":
+        """A copy in which the masked records are zero; a factor of zero would leave their NaNs."""
+
+
+def row_norms(rows: Tensor, order: int) -> Tensor:
+    return rows.abs().sum(1) if order == 1 else torch.linalg.vector_norm(rows, dim=1)
+
+
+def _erased(rows: Tensor, records: Tensor) -> Tensor:
+    return rows.masked_fill(records[:, None], 0)
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Written out: [records, parameter size]."""
+
+    gradients: Tensor
+
+    def norms(self, order: int) -> Tensor:
+        return row_norms(self.gradients, order)
+
+    def sums(self, factors: Tensor, rows: slice) -> Tensor:
+        return torch.bmm(factors[:, None], self.gradients[rows].reshape(*factors.shape, -1))[:, 0]
+
+    def erase(self, records: Tensor) -> "Dense":
+        return Dense(_erased(self.gradients, records))
+
+
+@dataclass(frozen=True)
+class Outer:
+    """A linear layer's: each gradient is an outer product, so its norm is a product of two norms."""
+
+    backprops: Tensor
+    inputs: Tensor
+
+    def norms(self, order: int) -> Tensor:
+        return row_norms(self.backprops, order) * row_norms(self.inputs, order)
+
+    def sums(self, factors: Tensor, rows: slice) -> Tensor:
+        weighted = self.backprops[rows].reshape(*factors.shape, -1) * factors[..., None]
+        return torch.bmm(weighted.mT, self.inputs[rows].reshape(*factors.shape, -1)).flatten(1)
+
+    def erase(self, records: Tensor) -> "Outer":
+        return Outer(_erased(self.backprops, records), _erased(self.inputs, records))
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """An embedding's: a record touches only the table rows of its tokens."""
+
+    backprops: Tensor
+    """[records, tokens, width]"""
+    tokens: Tensor
+    table_rows: int
+
+    def norms(self, order: int) -> Tensor:
+        # A token that occurs twice in a record adds to one table row before the norm is taken.
+        touched, slot = torch.unique(self._keys(self.tokens), return_inverse=True)
+        merged = self._gather(self.backprops, slot, len(touched))
+        powers = row_norms(merged, order) ** order
+        return powers.new_zeros(len(self.tokens)).index_add_(0, touched // self.table_rows, powers) ** (1 / order)
+
+    def sums(self, factors: Tensor, rows: slice) -> Tensor:
+        clients = len(factors)
+        weighted = self.backprops[rows] * factors.reshape(-1, 1, 1)
+        keys = self._keys(self.tokens[rows].reshape(clients, -1))
+        return self._gather(weighted, keys, clients * self.table_rows).reshape(clients, -1)
+
+    def erase(self, records: Tensor) -> "Lookup":
+        return Lookup(self.backprops.masked_fill(records[:, None, None], 0), self.tokens, self.table_rows)
+
+    def _keys(self, tokens: Tensor) -> Tensor:
+        """Gives each row of `tokens` its own copy of the table."""
+        return (tokens + self.table_rows * torch.arange(len(tokens), device=tokens.device)[:, None]).reshape(-1)
+
+    @staticmethod
+    def _gather(vectors: Tensor, slots: Tensor, count: int) -> Tensor:
+        return vectors.new_zeros(count, vectors.shape[-1]).index_add_(0, slots, vectors.flatten(0, 1))

@@ -1,0 +1,117 @@
+"""Finds out, on a few records, the fastest way to a model's per-record gradients that is right."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ddpsa_actors.errors import InputError, describe
+from ddpsa_actors.learning.gradients import general
+from ddpsa_actors.learning.gradients.pieces import Dense
+from ddpsa_actors.learning.gradients.safety import agree, refuse_unsafe_behaviour, refuse_unsafe_layers
+from ddpsa_actors.learning.gradients.tuned import Tapped, TunedLayer, tapped_pass, tunable_layers
+from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.losses import Loss
+from ddpsa_actors.learning.torch_state import random_state, seed_torch
+from ddpsa_actors.runtime.logs import log
+
+TRIAL_RECORDS = 5
+
+
+@dataclass(frozen=True)
+class Strategy:
+    tuned: list[TunedLayer]
+    can_vectorise: bool
+    """Whether torch.func handles the parameters that no tuned layer covers."""
+    is_random: bool
+    changes_input: bool
+    values_per_record: int
+    """Roughly how many numbers a pass holds for each record."""
+
+
+def choose_strategy(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: Tensor) -> Strategy:
+    refuse_unsafe_layers(model)
+    weights = layout.weights()
+    try:
+        seed_torch(0, x.device)
+        for parameter in layout.parameters.values():  # Weights of zero would hide what the trials look for.
+            parameter.detach().add_(torch.randn_like(parameter), alpha=0.01)
+        refuse_unsafe_behaviour(model, x)
+        return _by_trial(model, layout, loss, x, y)
+    except InputError:
+        raise
+    except Exception as error:
+        # The loop is right for any model. If the error is real, a client meets it and is named.
+        log(logging.WARNING, "the model failed a trial; using a one-record loop", cause=describe(error))
+        return Strategy([], can_vectorise=False, is_random=True, changes_input=True, values_per_record=layout.size)
+    finally:
+        layout.load(weights)
+
+
+def _by_trial(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: Tensor) -> Strategy:
+    state = random_state(x.device)
+    scratch = x.clone()
+    activations = _activations_per_record(model, scratch)
+    is_random = not torch.equal(state, random_state(x.device))
+    # Two sizes and two orders, so that neither a sequence length nor a sort passes for the batch.
+    layers = [each.layer for each in _row_per_record(model, loss, tunable_layers(model), x[:3].flip(0), y[:3].flip(0))]
+    tapped = _row_per_record(model, loss, layers, x, y)
+    one_by_one = torch.cat([loss(model(x[row, None].clone()), y[row, None]) for row in range(len(x))])
+    if not is_random and not agree(one_by_one.detach(), loss(model(x.clone()), y).detach()):
+        tapped = []  # The loss depends on the size of the batch.
+    pieces = {name: piece for each in tapped for name, piece in each.pieces(layout.dtype).items()}
+    if is_random and len(pieces) < len(layout.parameters):
+        tapped, pieces = [], {}  # Two passes would draw two different masks for one record.
+    rest = {name: each for name, each in layout.parameters.items() if name not in pieces}
+    written_out = [name for name in layout.parameters if name in rest or isinstance(pieces[name], Dense)]
+    return Strategy(
+        tuned=[each.layer for each in tapped],
+        can_vectorise=bool(rest) and _can_vectorise(model, loss, rest, x, y, is_random),
+        is_random=is_random,
+        changes_input=scratch._version > 0,
+        values_per_record=3 * activations + 2 * sum(layout.parameters[name].numel() for name in written_out),
+    )
+
+
+def _activations_per_record(model: nn.Module, x: Tensor) -> int:
+    counts = [x.numel()]
+
+    def count(module: nn.Module, inputs: object, outputs: object) -> None:
+        first = outputs[0] if isinstance(outputs, tuple) else outputs
+        counts.append(first.numel() if isinstance(first, Tensor) else 0)
+
+    hooks = [module.register_forward_hook(count) for module in model.modules()]
+    try:
+        model(x)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return sum(counts) // len(x)
+
+
+def _row_per_record(model: nn.Module, loss: Loss, layers: list[TunedLayer], x: Tensor, y: Tensor) -> list[Tapped]:
+    """The layers whose row i belongs to record i alone: weighting a record's loss scales just that row."""
+    weights = 2.0 ** torch.arange(len(x), device=x.device)
+    passes = []
+    for weighting in (None, weights):
+        seed_torch(0, x.device)
+        passes.append(tapped_pass(model, loss, layers, x.clone(), y, weighting)[1])
+    weighted = {each.layer.module: each.backprops.reshape(len(x), -1) for each in passes[1]}
+    return [
+        each
+        for each in passes[0]
+        if each.layer.module in weighted
+        and agree(each.backprops.reshape(len(x), -1), weighted[each.layer.module] / weights[:, None])
+    ]
+
+
+def _can_vectorise(
+    model: nn.Module, loss: Loss, rest: general.Parameters, x: Tensor, y: Tensor, is_random: bool
+) -> bool:
+    try:
+        _, gradients = general.vectorised(model, loss, rest, x[:2].clone(), y[:2])
+    except Exception:  # Control flow on values, or an operation that has no batching rule.
+        return False
+    _, expected = general.looped(model, loss, rest, x[:2], y[:2])
+    return is_random or all(agree(gradients[name], expected[name]) for name in rest)

@@ -1,0 +1,44 @@
+"""A model's trainable parameters as one flat vector."""
+
+from functools import reduce
+from itertools import accumulate, groupby, pairwise
+
+import torch
+from torch import Tensor, nn
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.privacy.clipping import Group
+
+
+class Layout:
+    """Frozen parameters are left out. A tied parameter is in once, with the first layer that owns it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        for name, parameter in self.parameters.items():
+            if nn.parameter.is_lazy(parameter):
+                raise InputError(f"Parameter {name!r} has no shape yet. Call the model once before handing it over.")
+            if not parameter.is_floating_point():
+                raise InputError(f"Parameter {name!r} is {parameter.dtype}; only real numbers can be shared.")
+        ends = [0, *accumulate(parameter.numel() for parameter in self.parameters.values())]
+        if not ends[-1]:
+            raise InputError("The model has no trainable parameters.")
+        self.spans = dict(zip(self.parameters, (slice(*pair) for pair in pairwise(ends)), strict=True))
+        self.size = ends[-1]
+        self.dtype = reduce(torch.promote_types, (each.dtype for each in self.parameters.values()), torch.float32)
+
+    def groups(self, per: str) -> list[Group]:
+        def group_name(tensor: str) -> str:
+            return tensor if per == "tensor" else (per == "layer" and tensor.rpartition(".")[0]) or "model"
+
+        members = [(name, list(tensors)) for name, tensors in groupby(self.spans, group_name)]
+        return [Group(name, slice(self.spans[own[0]].start, self.spans[own[-1]].stop)) for name, own in members]
+
+    def weights(self) -> Floats:
+        return torch.cat([each.detach().reshape(-1).to("cpu", self.dtype) for each in self.parameters.values()]).numpy()
+
+    def load(self, weights: Floats) -> None:
+        for name, parameter in self.parameters.items():
+            source: Tensor = torch.from_numpy(weights[self.spans[name]].reshape(parameter.shape))
+            parameter.detach().copy_(source)

@@ -1,0 +1,117 @@
+"""The clients' records and the model, and what a batch of clients computes from them."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ddpsa_actors.arrays import Floats, Ints, blocks
+from ddpsa_actors.learning.clipped_sums import Clipped, clipped_sums
+from ddpsa_actors.learning.gradients.engine import GradientEngine
+from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.learning.torch_state import seed_torch
+from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.runtime.streams import Streams, uniforms
+from ddpsa_actors.scenario.names import index_of
+from ddpsa_actors.scenario.schema import Scenario
+
+# A batch's updates are written out together, so their size limits it too.
+_VALUES_PER_BATCH = 1 << 20
+_CLIENTS_PER_BATCH = 1024
+
+
+class Learner:
+    def __init__(self, scenario: Scenario, problem: Problem) -> None:
+        self._training = scenario.training
+        self._is_client_level = scenario.privacy.unit == "client"
+        self._streams = Streams(scenario.seed)
+        self._watched = {index_of(name) for name in scenario.observe.clients}
+        self._dataset = problem.dataset
+        self.x, self.y = problem.tensors(problem.dataset.train)
+        self.engine = GradientEngine(copy.deepcopy(problem.model).to(self.x.device), problem.loss, self.x, self.y)
+        self._loaded: Floats | None = None
+
+    def batches(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
+        """Which clients are computed together. Sums differ bitwise with the batch, so only the cohort decides."""
+        most = min(_CLIENTS_PER_BATCH, _VALUES_PER_BATCH // self.engine.layout.size)
+        if self.engine.strategy.is_random or self._is_client_level or most <= 1:
+            return [(client,) for client in cohort]
+        members = np.array(cohort, np.int64)
+        members = members[np.argsort(-self._dataset.sizes[members], kind="stable")]  # Equal sizes make one block.
+        drawn = np.cumsum(self._dataset.sizes[members]) * self._training.sample_rate
+        batches, start = [], 0
+        while start < len(members):
+            room = self.engine.chunk_records + (drawn[start - 1] if start else 0)
+            stop = min(start + most, max(start + 1, int(np.searchsorted(drawn, room, side="right"))))
+            batches.append(tuple(members[start:stop].tolist()))
+            start = stop
+        return batches
+
+    def clipped(
+        self, clients: Sequence[int], round: int, weights: Floats, clipper: Clipper, bounds: Floats | None
+    ) -> Clipped:
+        watched = [row for row, client in enumerate(clients) if client in self._watched]
+        if self._is_client_level:
+            (client,) = clients
+            return self._clipped_update(client, round, weights, clipper, bounds)
+        return self._gradient_sums(clients, round, 0, weights, clipper, bounds, watched)
+
+    def _gradient_sums(
+        self,
+        clients: Sequence[int],
+        round: int,
+        step: int,
+        weights: Floats,
+        clipper: Clipper,
+        bounds: Floats | None = None,
+        watched: Sequence[int] = (),
+    ) -> Clipped:
+        def seed_pass(start: int) -> None:
+            seed_torch(self._streams.integer(f"torch/{clients[0]}/{round}/{step}/{start}"), self.x.device)
+
+        if weights is not self._loaded:
+            self.engine.layout.load(weights)
+            self._loaded = weights
+        rows, sizes = self._draw(clients, round, step)
+        return clipped_sums(self.engine, clipper, (self.x[rows], self.y[rows]), sizes, bounds, watched, seed_pass)
+
+    def _draw(self, clients: Sequence[int], round: int, step: int) -> tuple[slice | Tensor, Ints]:
+        """The rows that each client uses: all of its own, or a Poisson sample of them."""
+        members = np.array(clients)
+        starts, sizes = self._dataset.starts[members], self._dataset.sizes[members]
+        ends, rate = starts + sizes, self._training.sample_rate
+        if rate == 1 and (starts[1:] == ends[:-1]).all():
+            return slice(int(starts[0]), int(ends[-1])), sizes
+        rows, counts = [], []
+        for block in blocks(sizes):
+            own = starts[block.clients, None] + np.arange(block.size)
+            chosen = np.ones(own.shape, bool)
+            if rate < 1:
+                chosen = (
+                    uniforms(self._streams.words(f"sample/{step}", clients[block.clients], round, block.size)) < rate
+                )
+            rows.append(own[chosen])
+            counts.append(chosen.sum(axis=1))
+        return torch.from_numpy(np.concatenate(rows)).to(self.x.device), np.concatenate(counts)
+
+    def _clipped_update(
+        self, client: int, round: int, weights: Floats, clipper: Clipper, bounds: Floats | None
+    ) -> Clipped:
+        """DP-FedAvg: local SGD, then the way back to the global model is clipped as one unit."""
+        training, unclipping = self._training, replace(clipper, method="none")
+        expected_batch = training.sample_rate * max(1, self._dataset.sizes[client])
+        update, non_finite = np.zeros((1, len(weights))), np.zeros(1)
+        for step in range(training.local_steps):
+            found = self._gradient_sums([client], round, step, weights - update[0] if step else weights, unclipping)
+            update += training.local_learning_rate / expected_batch * found.sums
+            non_finite += found.non_finite
+            if step == 0:
+                losses = found.loss_sums, found.loss_counts
+        one, norms = np.ones(1, np.int64), clipper.norms(update)
+        own_bounds = np.full((1, len(norms)), np.inf if bounds is None else bounds)
+        lengths = [group.span.stop - group.span.start for group in clipper.groups]
+        sums = update * np.repeat(clipper.factors(norms, own_bounds, one)[:, 0], lengths)
+        return Clipped(sums, own_bounds, norms, one, *losses, non_finite, {0: update[0]})
