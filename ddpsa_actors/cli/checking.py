@@ -1,0 +1,43 @@
+"""`ddpsa check`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ddpsa_actors.cli import options, terminal
+from ddpsa_actors.errors import InputError
+
+
+def check(
+    scenario: options.ScenarioName,
+    examples: Annotated[int, typer.Option(min=1, metavar="N", help="How many schedules to try.")] = 200,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where to write a failing scenario. Default: NAME-failure.toml.")
+    ] = None,
+    overrides: options.Overrides = None,
+    as_json: options.Json = False,
+) -> None:
+    """Search fault schedules for a broken invariant, and write the smallest failure as a scenario."""
+    loaded = options.scenario_from(scenario, overrides)
+    if out and (out.exists() or not out.parent.is_dir()):
+        raise InputError(f"--out must be a new file in an existing folder, and {out} is not.")
+    terminal.configure_logs()
+    from ddpsa_actors import testing
+    from ddpsa_actors.simulation.files import unused_path, write_atomically
+
+    with terminal.working("Schedules", examples) as advance:
+        report = testing.check(loaded, examples=examples, on_example=lambda: advance(advance=1))
+    violations, failures = [], []
+    for each in report.violations:
+        path = out or unused_path(Path(f"{options.short_name(scenario)}-failure.toml"))
+        write_atomically(path, each.to_toml().encode())
+        violations.append(
+            {"invariant": each.invariant, "round": each.round, "detail": each.detail, "scenario": str(path)}
+        )
+        failures.append(f"{each.invariant}: {each.detail}\nReplay it with: ddpsa run {path}")
+    if as_json:
+        terminal.print_json({"examples": report.examples, "violations": violations})
+    else:
+        print(f"Tried {report.examples:,} schedules. {'An' if violations else 'No'} invariant was broken.")
+    terminal.exit_if(failures)

@@ -1,0 +1,50 @@
+"""Commands that answer without training: `budget`, `scenarios` and `schema`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from ddpsa_actors.cli import options, terminal
+from ddpsa_actors.errors import InputError, did_you_mean
+from ddpsa_actors.scenario import catalog
+
+
+def budget(scenario: options.ScenarioName, overrides: options.Overrides = None, as_json: options.Json = False) -> None:
+    """Show the noise and the epsilon of a scenario, without training."""
+    loaded = options.scenario_from(scenario, overrides)
+    from ddpsa_actors.cli.wording import budget_rows
+    from ddpsa_actors.learning.budget import budget
+
+    privacy = asdict(budget(loaded))
+    if as_json:
+        terminal.print_json(privacy)
+    else:
+        terminal.print_table(budget_rows(privacy))
+
+
+def scenarios(
+    name: Annotated[str | None, typer.Argument(help="A bundled scenario to print.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the bundled scenarios, or print one."""
+    bundled = catalog.bundled()
+    if name is None:
+        rows = [(each, catalog.headline(path)) for each, path in bundled.items()]
+        if as_json:
+            terminal.print_json([{"name": each, "description": headline} for each, headline in rows])
+        else:
+            terminal.print_table(rows)
+    elif name not in bundled:
+        raise InputError(f"There is no bundled scenario {name!r}.{did_you_mean(name, bundled)}")
+    elif as_json:
+        terminal.print_json({"name": name, "text": catalog.portable_text(bundled[name])})
+    else:
+        print(catalog.portable_text(bundled[name]), end="")
+
+
+def schema(as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True) -> None:
+    """Print the JSON Schema of scenario files."""
+    from ddpsa_actors.scenario.schema import file_schema
+
+    terminal.print_json(file_schema())

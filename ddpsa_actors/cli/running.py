@@ -1,0 +1,72 @@
+"""`ddpsa run` and `ddpsa resume`."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ddpsa_actors.cli import options, terminal
+from ddpsa_actors.cli.options import LogFormat, LogLevel
+from ddpsa_actors.runtime.observer import Observer
+
+if TYPE_CHECKING:
+    from ddpsa_actors.simulation.result import Result
+
+
+def run(
+    scenario: options.ScenarioName,
+    out: options.Out = None,
+    overrides: options.Overrides = None,
+    overwrite: options.Overwrite = False,
+    trace: Annotated[bool, typer.Option("--trace", help="Write one line per message to trace.jsonl.")] = False,
+    as_json: options.Json = False,
+    log_level: options.Level = LogLevel.warning,
+    log_format: options.Format = LogFormat.console,
+) -> None:
+    """Run a scenario and write a run folder."""
+    loaded = options.scenario_from(scenario, overrides)
+    terminal.configure_logs(log_level, log_format)
+    from ddpsa_actors import api
+    from ddpsa_actors.simulation.files import unused_path
+
+    folder = out or unused_path(Path("runs", options.short_name(scenario)))
+    _watch(partial(api.run, loaded, out=folder, overwrite=overwrite, trace=trace), as_json)
+
+
+def resume(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of an interrupted run.")],
+    as_json: options.Json = False,
+    log_level: options.Level = LogLevel.warning,
+    log_format: options.Format = LogFormat.console,
+) -> None:
+    """Continue an interrupted run from its checkpoint."""
+    terminal.configure_logs(log_level, log_format)
+    from ddpsa_actors import api
+
+    _watch(partial(api.resume, folder), as_json)
+
+
+class _RoundProgress(Observer):
+    def __init__(self, advance: terminal.Advance) -> None:
+        self._advance = advance
+
+    def started(self, simulation: Any) -> None:
+        self._advance(completed=simulation.round, total=simulation.scenario.training.rounds)
+
+    def round_ended(self, record: dict[str, Any]) -> None:
+        loss = (record["validation"] or {}).get("loss")
+        self._advance(completed=record["round"], **({} if loss is None else {"note": f"validation loss {loss:.3g}"}))
+
+
+def _watch(start: Callable[..., "Result"], as_json: bool) -> None:
+    from ddpsa_actors.cli.wording import run_rows
+
+    with terminal.working("Rounds") as advance, terminal.stop_on_interrupt() as stop:
+        result = start(observers=[_RoundProgress(advance)], stop=stop)
+    if as_json:
+        terminal.print_json(result.summary)
+    else:
+        terminal.print_table([*run_rows(result.summary), ("Folder", str(result.folder))])
+    terminal.exit_if(result.failures)

@@ -1,0 +1,103 @@
+"""Output, logs, progress and Ctrl-C. Results go to stdout, and everything else to stderr."""
+
+import json
+import logging
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from ddpsa_actors.cli.options import LogFormat, LogLevel
+
+Advance = Callable[..., None]
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> None:
+    """Users' text is never read as markup, and a pipe gets lines that are not wrapped."""
+    table = Table(box=None, show_header=bool(header), pad_edge=False)
+    rows = list(rows)
+    for name in header or [""] * len(rows[0]):
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def exit_if(failures: Sequence[str]) -> None:
+    for failure in failures:
+        print(f"Failed: {failure}", file=sys.stderr)
+    if failures:
+        raise typer.Exit(1)
+
+
+@contextmanager
+def working(label: str, total: int | None = None) -> Iterator[Advance]:
+    """Shows a progress bar on a terminal, and keeps whatever the user's code prints off stdout.
+
+    Yields a function that takes rich's `advance`, `completed`, `total` and `note`.
+    """
+    console = Console(stderr=True)
+    columns = (
+        TextColumn(label),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}"),
+    )
+    bar = Progress(*columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal)
+    with redirect_stdout(sys.stderr), bar:
+        task = bar.add_task(label, total=total, note="")
+        yield lambda **fields: bar.update(task, **fields)
+
+
+@contextmanager
+def stop_on_interrupt() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM asks for a clean stop. A second one does not wait."""
+    stop = threading.Event()
+
+    def on_signal(number: int, frame: object) -> None:
+        if stop.is_set():
+            raise SystemExit(130)
+        stop.set()
+
+    previous = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr)  # Looked up each time: the progress bar replaces it.
+
+
+def configure_logs(level: LogLevel = LogLevel.warning, format: LogFormat = LogFormat.console) -> None:
+    import structlog
+
+    from ddpsa_actors.runtime.logs import LOGGER
+
+    as_text = structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty())
+    renderer = structlog.processors.JSONRenderer() if format == "json" else as_text
+    formatter = structlog.stdlib.ProcessorFormatter
+    handler = _StderrHandler()
+    handler.setFormatter(
+        formatter(processors=[structlog.stdlib.add_log_level, formatter.remove_processors_meta, renderer])
+    )
+    LOGGER.handlers, LOGGER.propagate = [handler], False
+    LOGGER.setLevel(level.upper())

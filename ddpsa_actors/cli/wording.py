@@ -1,0 +1,74 @@
+"""Results in words. No epsilon appears without saying whether it holds."""
+
+from typing import Any
+
+from ddpsa_actors.privacy.guarantee import OBSERVERS
+from ddpsa_actors.privacy.ledger import rounded_up
+
+Rows = list[tuple[str, str]]
+
+
+def run_rows(summary: dict[str, Any]) -> Rows:
+    rounds, traffic, timing = summary["rounds"], summary["traffic"], summary["timing"]
+    stopped = f"; stopped at the validation {rounds['stopped_by']}" if rounds["stopped_by"] else ""
+    partial = f" ({rounds['with_clients_left_out']:,} without some clients)" if rounds["with_clients_left_out"] else ""
+    rows = [("Rounds", f"{rounds['completed']:,} completed{partial}, {rounds['aborted']:,} aborted{stopped}")]
+    split = "test" if summary["test"] else "validation"
+    if summary[split]:
+        rows.append(
+            (split.capitalize(), ", ".join(f"{name} {figure(value)}" for name, value in summary[split].items()))
+        )
+    if summary["non_finite_records"]:
+        rows.append(
+            ("Warning", f"{summary['non_finite_records']:,} record gradients were not finite and counted as zero")
+        )
+    return [
+        *rows,
+        *privacy_rows(summary["privacy"]),
+        (
+            "Traffic",
+            f"{traffic['values_per_client_round']:,} values per client per round, {traffic['bytes']:,} bytes in all",
+        ),
+        (
+            "Time",
+            f"{timing['wall_seconds']:.1f} s ({1000 * timing['seconds_per_round']:,.2f} ms a round); "
+            f"{timing['virtual_seconds']:,.1f} s of virtual time",
+        ),
+        ("Digest", summary["digest"]),
+    ]
+
+
+def privacy_rows(privacy: dict[str, Any]) -> Rows:
+    if privacy["guaranteed"]:
+        cost = f"epsilon {rounded_up(privacy['epsilon'])}, delta {privacy['delta']:g}"
+        headline = f"{cost} per {privacy['unit']}, against {OBSERVERS[privacy['against']]}"
+    elif privacy["nominal_epsilon"] is not None:
+        headline = f"none guaranteed; the nominal epsilon of {rounded_up(privacy['nominal_epsilon'])} does not hold"
+    else:
+        headline = "none guaranteed"
+    return [("Privacy", headline), *(("", note) for note in privacy["notes"])]
+
+
+def budget_rows(privacy: dict[str, Any]) -> Rows:
+    rows = privacy_rows(privacy)
+    if privacy["mechanism"] == "none":
+        return rows
+    level = f"multiplier {privacy['noise_multiplier']:.4g}"
+    if privacy["epsilon_per_round"]:
+        caveat = " before sampling" if privacy["sampling_rate"] < 1 else ""
+        level += f", epsilon {rounded_up(privacy['epsilon_per_round'])} a round{caveat}"
+        level += "" if privacy["guaranteed"] else " (nominal; it does not hold)"
+    rows.append(("Noise", f"{privacy['noise']} {privacy['mechanism'].capitalize()}, {level}"))
+    rows.append(("Rounds", f"{privacy['rounds_charged']:,}, at sampling rate {privacy['sampling_rate']:.4g}"))
+    if privacy["guaranteed"]:
+        rows.append(
+            ("Accountants", ", ".join(f"{name} {rounded_up(each)}" for name, each in privacy["accountants"].items()))
+        )
+        for number, (observer, epsilon) in enumerate(privacy["observers"].items()):
+            holds = "no guarantee" if epsilon is None else f"epsilon {rounded_up(epsilon)}"
+            rows.append(("" if number else "Observers", f"{holds} against {OBSERVERS[observer]}"))
+    return rows
+
+
+def figure(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.6g}"

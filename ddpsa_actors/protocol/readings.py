@@ -1,0 +1,87 @@
+"""Instrument readings: what observers are shown from inside the actors. None of it is in a message."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.learning.clipped_sums import Clipped
+from ddpsa_actors.learning.optimizer import OptimizerState
+from ddpsa_actors.sharing.schemes import Payload, Shares
+
+
+class Batch(NamedTuple):
+    """Clients whose work for a round is done together. Every array of theirs has one row per client."""
+
+    clients: Sequence[int]
+    round: int
+    weights: Floats
+    bounds: Floats | None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    batch: Batch
+    clipped: Clipped
+    exact: Floats
+    noisy: Floats
+    shares: Shares
+
+
+class Update(NamedTuple):
+    """One client's work for one round."""
+
+    prepared: Prepared
+    row: int
+
+    @property
+    def round(self) -> int:
+        return self.prepared.batch.round
+
+    @property
+    def bounds(self) -> Floats:
+        return self.prepared.clipped.bounds[self.row]
+
+    @property
+    def norms(self) -> Floats:
+        """[groups, units], before clipping."""
+        clipped = self.prepared.clipped
+        start = clipped.units[: self.row].sum()
+        return clipped.norms[:, start : start + clipped.units[self.row]]
+
+    @property
+    def exact(self) -> Floats:
+        """The clipped sum, and the votes if any, before noise."""
+        return self.prepared.exact[self.row]
+
+    @property
+    def noisy(self) -> Floats:
+        return self.prepared.noisy[self.row]
+
+    @property
+    def noise(self) -> Floats:
+        return self.noisy - self.exact
+
+    @property
+    def shares(self) -> list[Payload]:
+        """One for each server."""
+        return [of_server[self.row] for of_server in self.prepared.shares]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a round ended, and the parameter server's state after it."""
+
+    round: int
+    cohort: tuple[str, ...]
+    weights: Floats
+    bounds: Floats | None
+    optimizer: OptimizerState
+    included: tuple[str, ...] = ()
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why each missing client is missing."""
+    abort_reason: str | None = None
+    total: Floats | None = None
+    """The decoded sum of the included clients' noisy updates."""
+    released: Floats | None = None
+    """That sum with central noise, if there is any."""

@@ -1,0 +1,89 @@
+"""An intermediate server: collect shares, say whose it holds, and sum one set of them once."""
+
+import logging
+from typing import ClassVar
+
+from ddpsa_actors.arrays import Words
+from ddpsa_actors.protocol.messages import Deadline, Holdings, Opening, Share, ShareSum, SumRequest
+from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.runtime.actor import Actor
+from ddpsa_actors.runtime.messages import Message
+from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
+from ddpsa_actors.sharing.schemes import Payload
+
+
+class Server(Actor):
+    remembers: ClassVar[tuple[str, ...]] = ("round", "cohort", "shares", "has_reported", "has_summed")
+
+    def __init__(self, name: str, network: Network, setup: Setup) -> None:
+        super().__init__(name, network)
+        assert setup.scheme is not None
+        self.setup, self.scheme = setup, setup.scheme
+        self.begin(0)
+
+    def begin(self, round: int) -> None:
+        self.round = round
+        self.cohort: tuple[str, ...] | None = None
+        self.shares: dict[str, Payload] = {}
+        self.has_reported = self.has_summed = False
+        self.cancel_alarm()
+
+    async def receive(self, sender: str, message: Message) -> None:
+        if message.round > self.round:  # Any message starts its round: a share may overtake the opening.
+            self.begin(message.round)
+        match message:
+            case _ if message.round < self.round:
+                self.ignore(message, "late")
+            case Share():
+                self.on_share(sender, message)
+            case Opening():
+                self.on_opening(message)
+            case Deadline():
+                self.report_holdings()
+            case SumRequest():
+                self.on_request(message)
+            case _:
+                self.ignore(message, "unexpected")
+
+    def on_opening(self, opening: Opening) -> None:
+        if self.cohort is not None:
+            self.ignore(opening, "repeated")
+            return
+        self.cohort = opening.clients
+        self.set_alarm(opening.due, Deadline(self.round))
+        self.report_if_complete()
+
+    def on_share(self, client: str, share: Share) -> None:
+        if client in self.shares:
+            self.ignore(share, "repeated")
+        elif self.has_reported:
+            self.ignore(share, "late")
+        else:
+            self.shares[client] = share.payload
+            self.report_if_complete()
+
+    def report_if_complete(self) -> None:
+        if self.cohort is not None and len(self.shares) >= len(self.cohort):
+            self.report_holdings()
+
+    def report_holdings(self) -> None:
+        self.has_reported = True
+        self.cancel_alarm()
+        held = tuple(client for client in self.cohort or () if client in self.shares)
+        self.send(PARAMETER_SERVER, Holdings(self.round, held))
+        self.log(logging.DEBUG, "holdings reported", self.round, clients=len(held))
+
+    def on_request(self, request: SumRequest) -> None:
+        # Two sums over different sets would give away their difference, and a small set its members.
+        clients = set(request.clients)
+        if self.has_summed:
+            self.ignore(request, "repeated")
+        elif len(clients) < self.setup.min_clients or not clients <= self.shares.keys():
+            self.ignore(request, "unexpected")
+        else:
+            self.send(PARAMETER_SERVER, ShareSum(self.round, self.sum_of(clients)))
+            self.has_summed, self.shares = True, {}
+
+    def sum_of(self, clients: set[str]) -> Words:
+        return self.scheme.add([share for client, share in self.shares.items() if client in clients])

@@ -1,0 +1,1 @@
+"""Builds the actors from a scenario and runs them; run folders and checkpoints."""

@@ -1,0 +1,37 @@
+"""Which class plays each role."""
+
+from dataclasses import dataclass, fields
+
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.protocol.client import Client
+from ddpsa_actors.protocol.parameter_server import ParameterServer
+from ddpsa_actors.protocol.server import Server
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import load_subclass
+
+
+@dataclass(frozen=True)
+class Cast:
+    """Subclasses to run in place of the stock actors."""
+
+    client: type[Client] = Client
+    server: type[Server] = Server
+    parameter_server: type[ParameterServer] = ParameterServer
+
+    def __post_init__(self) -> None:
+        for role in fields(self):
+            given, stock = getattr(self, role.name), getattr(Cast, role.name)
+            if not (isinstance(given, type) and issubclass(given, stock)):
+                raise InputError(f"Cast.{role.name} must be a subclass of {stock.__name__}, not {given!r}.")
+
+    def replacements(self) -> dict[str, type]:
+        return {role: kind for role, kind in vars(self).items() if kind is not getattr(Cast, role)}
+
+
+def cast_for(scenario: Scenario, given: Cast | None) -> Cast:
+    """The caller's classes, then the scenario's, then the stock ones."""
+    named = {
+        role: load_subclass(reference, f"actors.{role}", getattr(Cast, role))
+        for role, reference in scenario.actors.model_dump(exclude_none=True).items()
+    }
+    return Cast(**(named | (given.replacements() if given else {})))

@@ -1,0 +1,130 @@
+"""One federation, from its first round to its last."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any, cast
+
+from ddpsa_actors.errors import RunError, StalledError
+from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.torch_state import reproducible
+from ddpsa_actors.privacy.ledger import Ledger
+from ddpsa_actors.protocol.parameter_server import ParameterServer
+from ddpsa_actors.protocol.readings import Outcome
+from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.protocol.workshop import Workshop
+from ddpsa_actors.runtime.actor import Actor
+from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.runtime.observer import Observer, Taps
+from ddpsa_actors.runtime.system import ActorSystem
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.cast import Cast, cast_for
+from ddpsa_actors.simulation.gauges import Gauges
+from ddpsa_actors.simulation.stopping import StoppingRule
+from ddpsa_actors.simulation.traffic import TrafficMeter
+from ddpsa_actors.simulation.workbench import Workbench
+
+# A round with this many times the events that the protocol needs is going in circles.
+_PATIENCE = 100
+
+
+class Simulation:
+    remembers = ("round", "completed", "partial", "outcomes_hash", "round_seconds")
+
+    def __init__(
+        self, scenario: Scenario, workbench: Workbench, observers: Iterable[Observer] = (), actors: Cast | None = None
+    ) -> None:
+        self.scenario, self.workbench = scenario, workbench
+        self.cast = cast_for(scenario, actors)
+        self.setup = Setup(scenario, workbench.problem.dataset.sizes, Layout(workbench.problem.model))
+        self.ledger = Ledger(self.setup.plan.guarantee)
+        self.traffic = TrafficMeter(self.ledger)
+        self.gauges = Gauges(self.setup)
+        self.stopping = StoppingRule(scenario.stopping)
+        self.network = Network(scenario, self.setup.streams, Taps([self.traffic, self.gauges, *observers]))
+        self.steps = self.cast.client.steps(self.setup, workbench.learner)
+        batches_of = lru_cache(maxsize=1)(workbench.learner.batches)
+        self.workshop = Workshop(self.steps.prepare, lambda round: batches_of(self.setup.cohort(round)))
+        self.system = ActorSystem(self.network, self._create_actor)
+        self.parameter_server = cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
+        self.round = self.completed = self.partial = 0
+        self.outcomes_hash = b""
+        self.round_seconds = 0.0
+
+    @property
+    def is_finished(self) -> bool:
+        return self.round >= self.scenario.training.rounds or self.stopping.reason is not None
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.outcomes_hash + self.parameter_server.weights.tobytes()).hexdigest()
+
+    async def run(self, between_rounds: Callable[[], None] = lambda: None) -> None:
+        most_events = _PATIENCE * (self.setup.clients + 10) * (len(self.setup.servers) + 2)
+        events, mark = 0, time.perf_counter()
+
+        def after_event() -> bool:
+            nonlocal events, mark
+            events += 1
+            if self.gauges.outcome is not None:
+                self._close_round(self.gauges.outcome)
+                events, previous, mark = 0, mark, time.perf_counter()
+                self.round_seconds += mark - previous
+                between_rounds()
+            elif events > most_events:
+                raise StalledError(f"it is still going after {most_events:,} events")
+            return self.is_finished
+
+        for tap in self.network.taps.started:
+            tap(self)
+        try:
+            with reproducible(self.scenario.training):
+                await self.system.run(after_event)
+        except StalledError as stall:
+            raise StalledError(f"Round {self.round + 1} will never end: {stall}.") from None
+
+    def _create_actor(self, name: str) -> Actor:
+        match role_of(name):
+            case "client":
+                return self.cast.client(name, self.network, self.setup, self.workshop)
+            case "server":
+                return self.cast.server(name, self.network, self.setup)
+            case "parameter-server":
+                return self.cast.parameter_server(name, self.network, self.setup)
+        raise RunError(f"A message was sent to {name!r}, and there is no such actor.")
+
+    def _close_round(self, outcome: Outcome) -> None:
+        self.round += 1
+        is_completed = outcome.abort_reason is None
+        self.completed += is_completed
+        self.partial += is_completed and bool(outcome.left_out)
+        result = {
+            "round": outcome.round,
+            "status": "completed" if is_completed else "aborted",
+            "included": list(outcome.included),
+        }
+        self.outcomes_hash = hashlib.sha256(self.outcomes_hash + json.dumps(result).encode()).digest()
+        validation = None
+        if is_completed and self.round % self.scenario.training.evaluate_every == 0:
+            validation = self.workbench.evaluator.metrics(outcome.weights, "validation")
+        if validation and self.scenario.stops_early:
+            self.stopping.consider(validation)
+        record = result | {
+            "left_out": outcome.left_out,
+            "reason": outcome.abort_reason,
+            "virtual_seconds": self.network.clock.now / 1e6,
+            "validation": validation,
+            **self.gauges.close_round(self.round),
+            "traffic": self.traffic.close_round(),
+        }
+        self.ledger.close_round(self.round)
+        for tap in self.network.taps.round_ended:
+            tap(record)
+
+    def stateful_parts(self) -> dict[str, Any]:
+        """Everything but the actors whose `remembers` a checkpoint keeps."""
+        parts = {"ledger": self.ledger, "traffic": self.traffic, "gauges": self.gauges, "stopping": self.stopping}
+        return {"simulation": self, **parts, "network": self.network, "clock": self.network.clock}

@@ -1,0 +1,35 @@
+"""Property-test the protocol: strategies, invariants, and the classes to subclass for your own actors."""
+
+from ddpsa_actors.errors import InvariantViolation
+from ddpsa_actors.protocol import messages
+from ddpsa_actors.protocol.client import Client, ClientSteps
+from ddpsa_actors.protocol.parameter_server import ParameterServer
+from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.protocol.server import Server
+from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.testing.invariant import Invariant
+from ddpsa_actors.testing.judging import INVARIANTS, assert_invariants
+from ddpsa_actors.testing.search import CheckReport, check
+from ddpsa_actors.testing.strategies import fault_schedules, federations, networks, scenarios, troubled
+
+__all__ = [
+    "INVARIANTS",
+    "Cast",
+    "CheckReport",
+    "Client",
+    "ClientSteps",
+    "Invariant",
+    "InvariantViolation",
+    "Outcome",
+    "ParameterServer",
+    "Server",
+    "Update",
+    "assert_invariants",
+    "check",
+    "fault_schedules",
+    "federations",
+    "messages",
+    "networks",
+    "scenarios",
+    "troubled",
+]

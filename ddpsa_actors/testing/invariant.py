@@ -1,0 +1,57 @@
+"""An invariant is an observer that can object."""
+
+import hashlib
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ddpsa_actors.errors import InvariantViolation
+from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.simulation.simulation import Simulation
+
+
+class Invariant(Observer):
+    """Subclass it, give it a `name`, override any hooks, and call `require`. Each run gets a new instance."""
+
+    name: ClassVar[str] = ""
+
+    def started(self, simulation: Simulation) -> None:
+        self.simulation = simulation
+        self.setup = simulation.setup
+        self.new_round()
+
+    @property
+    def round(self) -> int:
+        """The round in progress."""
+        return self.simulation.parameter_server.round
+
+    def new_round(self) -> None:
+        """Called before each round: the place to forget the last."""
+
+    def on_update(self, client: str, update: Update) -> None:
+        """A client has computed its update."""
+
+    def on_outcome(self, outcome: Outcome) -> None:
+        """The parameter server has completed or aborted the round."""
+
+    def require(self, holds: object, otherwise: str) -> None:
+        if not holds:
+            raise InvariantViolation(self.name or type(self).__name__, self.round, otherwise)
+
+    def measured(self, actor: str, reading: object) -> None:
+        if isinstance(reading, Update):
+            self.on_update(actor, reading)
+        elif isinstance(reading, Outcome):
+            self.on_outcome(reading)
+
+    def round_ended(self, record: dict[str, Any]) -> None:
+        self.new_round()
+
+
+def fingerprint(*values: Any) -> bytes:
+    """Stands in for arrays and byte strings, so that an invariant need not keep them."""
+    digest = hashlib.blake2b(digest_size=16)
+    for value in values:
+        digest.update(value.tobytes() if isinstance(value, np.ndarray) else repr(value).encode())
+    return digest.digest()

@@ -1,0 +1,110 @@
+"""Searches fault schedules around a scenario for a broken invariant, and shrinks what it finds."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import hypothesis
+import tomli_w
+from hypothesis import HealthCheck, Phase, Verbosity
+
+from ddpsa_actors.errors import InvariantViolation, RunError
+from ddpsa_actors.learning.problem import Supplied
+from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import reference_to
+from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.simulation.workbench import prepare_workbench
+from ddpsa_actors.testing.invariant import Invariant
+from ddpsa_actors.testing.judging import judge
+from ddpsa_actors.testing.strategies import shortened, troubled
+
+_ROUNDS_AS_WRITTEN = 10
+
+
+@dataclass(frozen=True)
+class Violation:
+    invariant: str
+    round: int | None
+    detail: str
+    scenario: Scenario
+    """The smallest scenario found that breaks it."""
+
+    def to_toml(self) -> str:
+        """A file on which `ddpsa run` meets the same violation."""
+        return f"# Breaks the invariant {self.invariant!r}. Replay it with `ddpsa run`.\n" + tomli_w.dumps(
+            self.scenario.settings()
+        )
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    examples: int
+    """Schedules tried, up to the first that failed."""
+    violations: list[Violation]
+
+
+def check(
+    scenario: Source,
+    *,
+    examples: int = 200,
+    actors: Cast | None = None,
+    invariants: Iterable[type[Invariant]] = (),
+    on_example: Callable[[], None] = lambda: None,
+) -> CheckReport:
+    """Tries the scenario's own first rounds, then generated schedules. The scenario's seed fixes the search."""
+    base, own = load_scenario(scenario), list(invariants)
+    workbench = prepare_workbench(base, Supplied())
+    tried, found = 0, list[Violation]()
+
+    def attempt(candidate: Scenario) -> None:
+        nonlocal tried
+        if not found:
+            tried += 1
+            on_example()
+        try:
+            judge(candidate, workbench, actors, own)
+        except RunError as error:
+            found[:] = [_violation(error, _replayable(candidate, actors, own))]
+            raise _Found from None
+
+    @hypothesis.seed(base.seed)
+    @hypothesis.settings(
+        max_examples=max(1, examples - 1),
+        database=None,
+        deadline=None,
+        phases=[Phase.generate, Phase.shrink],
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        verbosity=Verbosity.quiet,
+    )
+    @hypothesis.given(troubled(base, len(workbench.problem.dataset.sizes)))
+    def search(candidate: Scenario) -> None:
+        attempt(candidate)
+
+    with suppress(_Found):
+        attempt(load_scenario(shortened(base, min(base.training.rounds, _ROUNDS_AS_WRITTEN))))
+        if examples > 1:
+            search()
+    return CheckReport(tried, found)
+
+
+class _Found(Exception):
+    """Tells Hypothesis that an example failed. It ends on the smallest, which is thus the last one kept."""
+
+
+def _violation(error: RunError, scenario: Scenario) -> Violation:
+    if not isinstance(error, InvariantViolation):
+        return Violation("no-actor-fails", None, str(error), scenario)
+    return Violation(error.invariant, error.round, error.detail, scenario)
+
+
+def _replayable(scenario: Scenario, actors: Cast | None, invariants: list[type[Invariant]]) -> Scenario:
+    """The scenario, naming the caller's classes wherever a file can name them."""
+    roles = actors.replacements() if actors else {}
+    named = {
+        f"actors.{role}": reference_to(kind) for role, kind in roles.items() if scenario.servers or role != "server"
+    }
+    own = [*scenario.observe.own_invariants, *filter(None, map(reference_to, invariants))]
+    overrides = {key: value for key, value in (named | {"observe.own_invariants": own}).items() if value}
+    return load_scenario(scenario, overrides | {"observe.invariants": True})

@@ -1,0 +1,128 @@
+"""Hypothesis strategies. Each shrinks toward a small federation on a perfect network without faults."""
+
+from typing import Any
+
+from hypothesis import strategies as st
+
+from ddpsa_actors.scenario.loading import Settings, load_scenario
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, server_name
+from ddpsa_actors.scenario.schema import Scenario
+
+TROUBLED_ROUNDS = 3
+CALM_ROUNDS = 2
+_TARGETED_CLIENTS = 8
+_SCHEMES = ("additive", "seeded", "shamir", "none")
+
+
+@st.composite
+def federations(
+    draw: st.DrawFn, schemes: tuple[str, ...] = _SCHEMES, max_clients: int = 6, max_servers: int = 5
+) -> Scenario:
+    """Small scenarios on the synthetic task, over sharing schemes, cohorts and privacy modes."""
+    clients, scheme = draw(st.integers(1, max_clients)), draw(st.sampled_from(schemes))
+    federation: Settings = {"clients": clients}
+    sharing: Settings = {"scheme": scheme}
+    if scheme != "none":
+        federation["servers"] = draw(st.integers(2, max_servers))
+    if scheme == "shamir":
+        sharing["threshold"] = draw(st.integers(2, federation["servers"]))
+    federation |= draw(st.sampled_from([{}, {}, {"client_rate": 0.7}, {"clients_per_round": max(1, clients - 1)}]))
+    federation["min_clients"] = draw(st.integers(0, federation.get("clients_per_round", clients)))
+    settings = {
+        "seed": draw(st.integers(0, 2**16)),
+        "data": {"samples": 6 * clients, "split": [1, 0, 0]},
+        "model": draw(st.sampled_from([{}, {"kind": "mlp", "hidden": [2]}])),
+        "federation": federation,
+        "sharing": sharing,
+        "training": {"rounds": TROUBLED_ROUNDS + CALM_ROUNDS, "sample_rate": draw(st.sampled_from([1.0, 0.5]))},
+    }
+    return load_scenario(settings | draw(_privacy_modes(federation["min_clients"], scheme != "none")))
+
+
+@st.composite
+def _privacy_modes(draw: st.DrawFn, min_clients: int, is_shared: bool) -> Settings:
+    method = draw(st.sampled_from(["static", "median", "private-quantile", "none"]))
+    laplace, none = {"epsilon_per_round": 1.0}, {"mechanism": "none"}
+    gaussian = {"mechanism": "gaussian", "noise_multiplier": 1.0, "delta": 1e-5}
+    privacy: Settings = dict(draw(st.sampled_from([none] if method == "none" else [laplace, gaussian, none])))
+    if method != "median":
+        privacy["unit"] = draw(st.sampled_from(["record", "client"]))
+    if method != "median" and privacy.get("mechanism") != "none":
+        privacy["noise"] = draw(
+            st.sampled_from(["local", "central"] + ["distributed"] * (is_shared and min_clients > 0))
+        )
+    if privacy.get("noise") == "distributed":
+        privacy["colluding_clients"] = draw(st.integers(0, min_clients - 1))
+    return {"clipping": {"method": method}, "privacy": privacy}
+
+
+def networks(deadline_ms: float = 1000.0, rounds: int = TROUBLED_ROUNDS) -> st.SearchStrategy[Settings]:
+    """[network] tables that misbehave for `rounds` rounds and are calm after that."""
+    chances = st.sampled_from([0.05, 0.2, 0.5, 1.0])
+    optional: dict[str, st.SearchStrategy[Any]] = {
+        "jitter_ms": st.sampled_from([deadline_ms * part for part in (0.1, 0.5, 1.0, 3.0)]),
+        "loss": st.sampled_from([0.02, 0.05, 0.2]),
+        "duplicate": chances,
+        "client_dropout": chances,
+        "bandwidth_mbps": st.sampled_from([100.0, 0.01]),
+    }
+    latency = st.sampled_from([deadline_ms * part for part in (0.02, 0.0, 0.25, 0.5)])
+    return st.fixed_dictionaries({"latency_ms": latency, "calm_from_round": st.just(rounds + 1)}, optional=optional)
+
+
+def fault_schedules(
+    clients: int, servers: int, deadline_ms: float = 1000.0, latency_ms: float = 20.0, rounds: int = TROUBLED_ROUNDS
+) -> st.SearchStrategy[list[Settings]]:
+    """Lists of [[faults]] in the first `rounds` rounds. Delays crowd around the deadlines."""
+    actors = [
+        *map(client_name, range(min(clients, _TARGETED_CLIENTS))),
+        *map(server_name, range(servers)),
+        PARAMETER_SERVER,
+    ]
+    slack = [step * deadline_ms - hops * latency_ms for step in (1, 2, 4) for hops in (2, 1, 3, 0, -2)]
+    edges = [round(delay + nudge, 3) for delay in slack for nudge in (0, 0.001) if delay >= 0]
+    delays = st.sampled_from(edges) | st.integers(0, 50).map(lambda tenths: tenths * deadline_ms / 10)
+    round_numbers = st.integers(1, rounds)
+
+    @st.composite
+    def faults(draw: st.DrawFn) -> Settings:
+        kind, actor = draw(st.sampled_from(["crash", "delay", "partition"])), draw(st.sampled_from(actors))
+        fault: Settings = {"kind": kind, "actor": actor}
+        if draw(st.integers(0, 7)) == 7:
+            fault["from_round"] = draw(round_numbers)
+        else:
+            fault["rounds"] = sorted(draw(st.sets(round_numbers, min_size=1)))
+        if kind == "crash":
+            most_sends = clients + 2 * servers if actor == PARAMETER_SERVER else max(2, servers)
+            return fault | {"after_messages": draw(st.integers(0, most_sends))}
+        if peers := draw(
+            st.lists(st.sampled_from([each for each in actors if each != actor]), max_size=2, unique=True)
+        ):
+            fault["peers"] = peers
+        return fault | ({"delay_ms": draw(delays)} if kind == "delay" else {})
+
+    return st.lists(faults(), max_size=6)
+
+
+@st.composite
+def troubled(draw: st.DrawFn, scenario: Scenario, clients: int | None = None) -> Scenario:
+    """The scenario, cut to a few rounds, with a drawn network and fault schedule in place of its own.
+
+    Pass `clients` when the scenario takes their number from its data.
+    """
+    clients, deadline = clients or scenario.federation.clients, scenario.federation.deadline_ms
+    network = draw(st.just({"latency_ms": min(scenario.network.latency_ms, deadline / 2)}) | networks(deadline))
+    faults = draw(fault_schedules(clients, scenario.servers, deadline, network["latency_ms"]))
+    settings = shortened(scenario, TROUBLED_ROUNDS + CALM_ROUNDS) | {"network": network, "faults": faults}
+    return load_scenario(settings, {"federation.min_clients": scenario.min_clients(clients)})
+
+
+def scenarios(schemes: tuple[str, ...] = _SCHEMES) -> st.SearchStrategy[Scenario]:
+    """Any small federation, under any trouble."""
+    return federations(schemes).flatmap(troubled)
+
+
+def shortened(scenario: Scenario, rounds: int) -> Settings:
+    """The scenario's settings for exactly `rounds` rounds, without what only suits the full run."""
+    settings = {table: content for table, content in scenario.settings().items() if table not in ("stopping", "expect")}
+    return settings | {"training": settings.get("training", {}) | {"rounds": rounds}}
