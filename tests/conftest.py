@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def fashion_mnist():
+    if not os.path.isdir(FASHION_MNIST):
+        pytest.skip("set FASHION_MNIST to a folder of the IDX files")
+    return FASHION_MNIST
+
+
+@pytest.fixture
+def ddpsa(capsys, monkeypatch):
+    """Runs the command in this process."""
+    from support import Finished
+
+    from ddpsa_actors.cli.main import main
+
+    def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["ddpsa", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exited:
+            main()
+        return Finished(exited.value.code, *capsys.readouterr())
+
+    return run

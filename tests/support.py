@@ -1,0 +1,111 @@
+"""Small scenarios, a recording observer, and references that share no code with the product."""
+
+import json
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+import ddpsa_actors
+from ddpsa_actors import Observer, load_scenario
+from ddpsa_actors.testing import Outcome, Update
+
+COMMAND = [sys.executable, "-m", "ddpsa_actors"]
+SMALL = {
+    "data": {"samples": 300},
+    "training": {"rounds": 3},
+    "clipping": {"method": "static"},
+    "privacy": {"epsilon_per_round": 1.0},
+}
+NO_NOISE = {"privacy.mechanism": "none"}
+UNPROTECTED = NO_NOISE | {"clipping.method": "none"}
+GAUSSIAN = {"privacy.mechanism": "gaussian", "privacy.noise_multiplier": 2.0, "privacy.delta": 1e-5}
+SCHEMES = {
+    "additive": {},
+    "seeded": {"sharing.scheme": "seeded"},
+    "shamir": {"sharing.scheme": "shamir", "sharing.threshold": 2},
+    "none": {"sharing.scheme": "none"},
+}
+
+
+class Finished(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def small(overrides=None):
+    return load_scenario(SMALL, overrides)
+
+
+class Recording(Observer):
+    def __init__(self):
+        self.updates, self.outcomes, self.mail = {}, [], []
+
+    def measured(self, actor, reading):
+        if isinstance(reading, Update):
+            self.updates[actor, reading.round] = reading
+        elif isinstance(reading, Outcome):
+            self.outcomes.append(reading)
+
+    def delivered(self, envelope):
+        self.mail.append(envelope)
+
+    def messages(self, kind):
+        return [envelope for envelope in self.mail if isinstance(envelope.message, kind)]
+
+
+def recorded(overrides=None, **options):
+    recording = Recording()
+    recording.result = ddpsa_actors.run(small(overrides), observers=[recording], **options)
+    return recording
+
+
+class Dot(nn.Module):
+    """With `dot_loss`, a record's gradient is the record itself, cut into the given layers."""
+
+    def __init__(self, *widths):
+        super().__init__()
+        self.widths = widths
+        self.layers = nn.ModuleList(nn.Linear(width, 1, bias=False, dtype=torch.float64) for width in widths)
+
+    def forward(self, x):
+        return sum(layer(part) for layer, part in zip(self.layers, x.split(self.widths, dim=1), strict=True))
+
+
+def dot_loss(outputs, targets):
+    return outputs
+
+
+def with_gradients(gradients, owners, overrides=None, widths=None, **options):
+    """Runs the whole protocol on records whose gradients are `gradients` in every round."""
+    x = np.array(gradients, dtype=float).reshape(len(owners), -1)
+    settings = {"data.split": [1, 0, 0], "data.partition": "column"} | (overrides or {})
+    model = Dot(*(widths or [x.shape[1]]))
+    return recorded(settings, model=model, loss=dot_loss, data=(x, np.zeros(len(x)), np.array(owners)), **options)
+
+
+def one_record_loop(model, loss, x, y):
+    """For each record, a list of flat gradients, one per trainable tensor."""
+    parameters = [each for each in model.parameters() if each.requires_grad]
+    gradients = []
+    for row in range(len(x)):
+        model.zero_grad()
+        loss(model(x[row : row + 1].clone()), y[row : row + 1]).sum().backward()
+        found = [torch.zeros_like(each) if each.grad is None else each.grad.to_dense() for each in parameters]
+        gradients.append([each.flatten().double().cpu().numpy().copy() for each in found])
+    return gradients
+
+
+def crash(actor, rounds, after_messages=0):
+    return {"kind": "crash", "actor": actor, "rounds": rounds, "after_messages": after_messages}
+
+
+def delay(actor, rounds, delay_ms, **more):
+    return {"kind": "delay", "actor": actor, "rounds": rounds, "delay_ms": delay_ms, **more}

@@ -1,0 +1,156 @@
+import json
+import math
+import statistics
+from pathlib import Path
+
+import dp_accounting
+import pytest
+from dp_accounting.pld.privacy_loss_distribution import from_laplace_mechanism
+from support import GAUSSIAN, SCHEMES, crash, small
+
+import ddpsa_actors
+from ddpsa_actors import budget, load_scenario
+from ddpsa_actors.privacy.ledger import rounded_up
+
+
+@pytest.mark.parametrize(
+    ("noise", "rate", "rounds", "expected"),
+    [
+        ({"mechanism": "gaussian", "noise_multiplier": 1.1}, 256 / 60000, 14063, {"pld": 2.382, "rdp": 2.597}),
+        ({"mechanism": "gaussian", "noise_multiplier": 1.622}, 0.05, 400, {"pld": 2.997, "rdp": 3.287}),
+        ({"epsilon_per_round": 0.1}, 1, 2270, {"pld": 30.21, "basic": 227, "advanced": 46.74}),
+        ({"epsilon_per_round": 1}, 0.1, 100, {"pld": 4.152}),
+    ],
+)
+def test_reference_figures_come_out_of_the_budget_command(ddpsa, noise, rate, rounds, expected):
+    keys = {f"privacy.{key}": value for key, value in noise.items()}
+    keys |= {"privacy.delta": 1e-5, "training.sample_rate": rate, "training.rounds": rounds}
+    privacy = ddpsa("budget", "paper-static", "--json", *(f"--set={key}={value}" for key, value in keys.items())).json
+    assert {name: privacy["accountants"][name] for name in expected} == pytest.approx(expected, rel=4e-4)
+    assert privacy["epsilon"] == min(privacy["accountants"].values())
+    assert privacy["curve"][-1] == [rounds, privacy["epsilon"]]
+    assert privacy["curve"] == sorted(privacy["curve"], key=lambda point: point[1])
+
+
+@pytest.mark.parametrize("target", [0.1, 1, 8, 50])
+@pytest.mark.parametrize("rate", [0.01, 1])
+@pytest.mark.parametrize(("mechanism", "delta"), [("gaussian", 1e-5), ("laplace", 1e-5), ("laplace", 0)])
+def test_calibration_never_overspends_and_wastes_under_two_percent(target, rate, mechanism, delta):
+    keys = {"privacy.mechanism": mechanism, "privacy.epsilon_total": target, "privacy.delta": delta}
+    privacy = budget(small(keys | {"training.sample_rate": rate, "training.rounds": 100}))
+    assert 0.98 * target <= privacy.epsilon <= target
+    if delta:
+        kind = dp_accounting.GaussianDpEvent if mechanism == "gaussian" else dp_accounting.LaplaceDpEvent
+        event = dp_accounting.PoissonSampledDpEvent(rate, kind(privacy.noise_multiplier))
+        accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-4 * max(1, target / 2))
+        spent = accountant.compose(event, 100).get_epsilon(delta)
+    else:
+        spent = 100 * math.log(1 + rate * (math.exp(privacy.epsilon_per_round) - 1))
+    assert 0.98 * target <= spent <= target * (1 + 1e-9)
+
+
+def test_laplace_noise_over_groups_is_no_worse_than_one_draw_at_their_joint_epsilon():
+    whole, groups = from_laplace_mechanism(1), from_laplace_mechanism(4).self_compose(4)
+    for epsilon in (0, 0.25, 0.5, 0.9):
+        assert groups.get_delta_for_epsilon(epsilon) <= whole.get_delta_for_epsilon(epsilon)
+
+
+@pytest.mark.parametrize(
+    ("keys", "against", "observers"),
+    [
+        ({}, "all_servers", [3, 3, 3, 3]),
+        ({"privacy.noise": "distributed"}, "parameter_server_with_clients", [3, 3, 3, None]),
+        (
+            {"privacy.noise": "distributed", "privacy.colluding_clients": 0},
+            "parameter_server_with_clients",
+            [3, 3, 3, None],
+        ),
+        ({"privacy.noise": "central"}, "models", [3, None, None, None]),
+        ({"clipping.method": "median"}, None, [None] * 4),
+        ({"privacy.mechanism": "none"}, None, [None] * 4),
+    ],
+)
+def test_each_observer_gets_its_own_figure(keys, against, observers):
+    privacy = budget(small(keys))
+    assert (privacy.against, list(privacy.observers.values())) == (against, observers)
+    assert privacy.epsilon == privacy.observers.get(against)
+    assert privacy.guaranteed == (against is not None)
+
+
+@pytest.mark.parametrize(
+    ("keys", "draws"),
+    [({}, [4, 4, 3, 1]), (SCHEMES["none"], [4, 1, 1, 1]), ({"privacy.noise": "distributed"}, [4 / 3, 4 / 3, 1, None])],
+)
+def test_gaussian_noise_of_other_clients_counts_against_those_who_see_only_the_sum(keys, draws):
+    privacy = budget(small(GAUSSIAN | keys | {"federation.clients": 5, "federation.min_clients": 4}))
+    expected = [each and dp_accounting.get_epsilon_gaussian(2 * math.sqrt(each / 3), 1e-5) for each in draws]
+    assert list(privacy.observers.values()) == pytest.approx(expected)
+
+
+FEDAVG = {"privacy.unit": "client", "privacy.noise": "central", "federation.min_clients": 0, "federation.clients": 30}
+SAMPLED = FEDAVG | {"federation.client_rate": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("keys", "rate"),
+    [
+        (SAMPLED, 0.1),
+        (SAMPLED | {"training.sample_rate": 0.5}, 0.1),
+        (SAMPLED | {"privacy.unit": "record", "training.sample_rate": 0.5}, 0.5),
+        (SAMPLED | {"privacy.unit": "record"}, 1),
+        (SAMPLED | {"privacy.noise": "local"}, 1),
+        (SAMPLED | {"federation.min_clients": 1}, 1),
+        (SAMPLED | SCHEMES["shamir"] | {"network.loss": 0.1}, 1),
+        (FEDAVG | {"federation.clients_per_round": 3}, 1),
+        (FEDAVG | {"training.sample_rate": 0.5}, 1),
+    ],
+)
+def test_only_secret_poisson_sampling_of_the_unit_amplifies(keys, rate):
+    assert budget(small(keys)).epsilon == pytest.approx(3 * math.log(1 + rate * (math.e - 1)))
+
+
+def test_a_client_pays_for_every_round_in_which_it_sent_anything():
+    faults = [crash("client-0", [1, 2]), crash("client-1", [1, 2], 1), crash("client-1", [3]), crash("client-2", [3])]
+    result = ddpsa_actors.run(small({"faults": faults, "training.rounds": 4}), out="run")
+    assert result.rounds.completed == 1
+    ledger = json.loads(Path("run/ledger.json").read_text())
+    assert {client: account["epsilon"] for client, account in ledger.items()} == {
+        "client-0": 2,
+        "client-1": 3,
+        "client-2": 3,
+    }
+    assert result.privacy.epsilon == 3
+    assert result.privacy.curve == [[1, 1], [2, 2], [3, 2], [4, 3]]
+
+
+def test_all_rounds_are_charged_when_sampling_amplifies_or_a_rule_stops_the_run():
+    assert ddpsa_actors.run(small(SAMPLED | {"training.rounds": 20})).privacy.rounds_charged == 20
+    assert (
+        ddpsa_actors.run(small(SAMPLED | {"training.rounds": 20, "privacy.noise": "local"})).privacy.rounds_charged < 12
+    )
+    stopped = ddpsa_actors.run(small({"training.rounds": 50, "stopping.target": 1e9}))
+    assert (stopped.rounds.completed, stopped.privacy.epsilon) == (1, 50)
+
+
+def test_a_nominal_total_is_split_over_the_rounds_and_called_nominal(ddpsa):
+    arguments = ["budget", "paper-adaptive", "--set=privacy.epsilon_total=50", "--set=privacy.nominal=true"]
+    privacy = ddpsa(*arguments, "--json").json
+    assert (privacy["epsilon"], privacy["nominal_epsilon"], privacy["epsilon_per_round"]) == (None, 50, 0.005)
+    assert all("not hold" in line for line in ddpsa(*arguments).out.splitlines() if "epsilon" in line)
+
+
+def test_a_printed_epsilon_is_never_rounded_down():
+    assert [rounded_up(each) for each in (2.38112, 0.1, 3 * 0.1, 227.0)] == ["2.382", "0.1", "0.3", "227"]
+
+
+def test_sound_adaptive_reaches_the_papers_r2_at_a_total_epsilon_of_a_tenth():
+    results = [ddpsa_actors.run(load_scenario("sound-adaptive", {"seed": seed})) for seed in range(1000, 1020)]
+    assert statistics.median(result.test.r2 for result in results) >= 0.9996
+    assert all(result.privacy.epsilon <= 0.1 and result.privacy.delta == 0 for result in results)
+
+
+@pytest.mark.parametrize(("name", "target"), [("dp-sgd", 1), ("dp-fedavg", 3)])
+def test_the_standard_mechanisms_learn_within_their_budget(name, target):
+    result = ddpsa_actors.run(name)
+    assert result.test.r2 > 0.99
+    assert 0.98 * target <= result.privacy.epsilon <= target

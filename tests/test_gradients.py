@@ -1,0 +1,253 @@
+"""Every gradient path against a loop that calls backward() once per record."""
+
+import copy
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import one_record_loop
+from torch import nn
+from torch.nn import functional
+
+from ddpsa_actors import InputError
+from ddpsa_actors.learning.clipped_sums import clipped_sums
+from ddpsa_actors.learning.gradients.engine import GradientEngine
+from ddpsa_actors.learning.losses import record_loss
+from ddpsa_actors.privacy.clipping import Clipper
+
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+
+
+def wavy_loss(outputs, targets):
+    return torch.sin(outputs.reshape(len(targets), -1) + targets[:, None]).sum(1)
+
+
+class Lambda(nn.Module):
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function = function
+        for name, layer in layers.items():
+            setattr(self, name, layer)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def assert_equals_loop(model, x, sizes=None, per="layer", order=1, chunk=None, y=None, loss=wavy_loss):
+    model, x = model.double().to(DEVICE), (x.double() if x.is_floating_point() else x).to(DEVICE)
+    y = (torch.linspace(0, 1, len(x), dtype=torch.float64) if y is None else y).to(DEVICE)
+    sizes = np.array(sizes or [len(x)])
+    engine = GradientEngine(copy.deepcopy(model), record_loss("regression", loss), x, y)
+    engine.chunk_records = chunk or engine.chunk_records
+    groups = engine.layout.groups(per)
+    found = clipped_sums(engine, Clipper("median", tuple(groups), order), (x, y), sizes, watched=[0])
+
+    gradients = np.array([np.concatenate(record) for record in one_record_loop(model, loss, x, y)])
+    for client, own in enumerate(np.split(gradients, np.cumsum(sizes)[:-1])):
+        for number, group in enumerate(groups):
+            norms = np.linalg.norm(own[:, group.span], order, axis=1)
+            bound = np.median(norms) if len(own) else 0
+            clipped = [
+                each * bound / norm if norm > bound else each
+                for each, norm in zip(own[:, group.span], norms, strict=True)
+            ]
+            np.testing.assert_allclose(found.bounds[client, number], bound, 1e-9, 1e-12)
+            np.testing.assert_allclose(found.sums[client, group.span], np.sum(clipped, axis=0), 1e-8, 1e-11)
+    np.testing.assert_allclose(found.unclipped[0], gradients[: sizes[0]].sum(axis=0), 1e-8, 1e-11)
+    return engine
+
+
+def tuned_names(engine):
+    return {name for layer in engine.strategy.tuned for name in layer.names.values()}
+
+
+@st.composite
+def clipping(draw):
+    torch.manual_seed(draw(st.integers(0, 99)))
+    return {
+        "sizes": draw(st.lists(st.integers(0, 4), min_size=1, max_size=4).filter(any)),
+        "per": draw(st.sampled_from(["layer", "tensor", "model"])),
+        "order": draw(st.sampled_from([1, 2])),
+        "chunk": draw(st.sampled_from([None, 1, 3])),
+    }
+
+
+@settings(max_examples=40)
+@given(clipping(), st.lists(st.integers(1, 5), max_size=2), st.integers(1, 4), st.booleans(), st.booleans())
+def test_linear_layers(options, middle_axes, width, bias, in_place):
+    model = nn.Sequential(nn.Linear(width, 3, bias), nn.LeakyReLU(inplace=in_place), nn.Linear(3, 2))
+    engine = assert_equals_loop(model, torch.randn(sum(options["sizes"]), *middle_axes, width), **options)
+    assert tuned_names(engine) == set(engine.layout.parameters)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@settings(max_examples=80)
+@given(clipping(), st.integers(1, 3), st.data())
+def test_convolutions(options, axes, data):
+    def per_axis(low, high):
+        return tuple(data.draw(st.integers(low, high)) for _ in range(axes))
+
+    groups, padding = data.draw(st.integers(1, 2)), data.draw(st.sampled_from([per_axis(0, 2), "same", "valid"]))
+    layer = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[axes - 1](
+        groups * data.draw(st.integers(1, 2)),
+        groups * data.draw(st.integers(1, 2)),
+        per_axis(1, 3),
+        stride=1 if padding == "same" else per_axis(1, 3),
+        padding=padding,
+        dilation=per_axis(1, 2),
+        groups=groups,
+        bias=data.draw(st.booleans()),
+        padding_mode=data.draw(st.sampled_from(["zeros", "reflect", "replicate", "circular"])),
+    )
+    if axes == 2 and data.draw(st.booleans()):
+        layer = layer.to(memory_format=torch.channels_last)
+    engine = assert_equals_loop(
+        layer, torch.randn(sum(options["sizes"]), layer.in_channels, *per_axis(5, 6)), **options
+    )
+    assert tuned_names(engine) == set(engine.layout.parameters)
+
+
+@settings(max_examples=40)
+@given(clipping(), st.lists(st.integers(1, 5), max_size=2), st.sampled_from([None, 0, -1]), st.booleans())
+def test_embeddings(options, token_axes, padding, sparse):
+    model = nn.Sequential(nn.Embedding(4, 3, padding, sparse=sparse), nn.Linear(3, 2))
+    engine = assert_equals_loop(model, torch.randint(4, (sum(options["sizes"]), *token_axes)), **options)
+    assert tuned_names(engine) == set(engine.layout.parameters)
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return functional.linear(x, 2 * self.weight, self.bias)
+
+
+def hooked():
+    layer = nn.Linear(3, 3)
+    layer.register_forward_hook(lambda module, inputs, outputs: 3 * outputs)
+    layer.register_forward_pre_hook(lambda module, inputs: inputs[0] + 1)
+    return layer
+
+
+def sorted_by_first_value(self, x):
+    order = x[:, 0, 0].argsort()
+    return self.a(x[order])[order.argsort()]
+
+
+def with_one_linear(function):
+    return lambda: Lambda(function, a=nn.Linear(3, 3))
+
+
+AWKWARD = {
+    "layer norm": lambda: nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Linear(4, 1)),
+    "group norm": lambda: nn.Sequential(nn.Conv1d(5, 4, 2), nn.GroupNorm(2, 4), nn.PReLU()),
+    "frozen batch norm": lambda: nn.Sequential(nn.Conv1d(5, 4, 2), nn.BatchNorm1d(4).eval()),
+    "lstm": lambda: Lambda(lambda m, x: m.a(m.rnn(x)[0]), rnn=nn.LSTM(3, 4, batch_first=True), a=nn.Linear(4, 1)),
+    "gru": lambda: Lambda(lambda m, x: m.rnn(x.transpose(0, 1))[1][0], rnn=nn.GRU(3, 4)),
+    "attention": lambda: nn.TransformerEncoderLayer(3, 1, 4, dropout=0, batch_first=True),
+    "subclass": lambda: Doubled(3, 3),
+    "hooks": hooked,
+    "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)),
+    "used twice": with_one_linear(lambda m, x: m.a(m.a(x).tanh())),
+    "weight used outside": with_one_linear(lambda m, x: m.a(x) @ m.a.weight),
+    "time first": with_one_linear(lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1)),
+    "records folded into time": with_one_linear(lambda m, x: m.a(x.reshape(-1, 3)).reshape(x.shape)),
+    "records reversed": with_one_linear(lambda m, x: m.a(x.flip(0)).flip(0)),
+    "records sorted": with_one_linear(sorted_by_first_value),
+    "layer on a constant": with_one_linear(lambda m, x: x * m.a(x.new_ones(5, 3))),
+    "keyword call": with_one_linear(lambda m, x: m.a(input=x)),
+    "writes into its input": with_one_linear(lambda m, x: m.a(x.mul_(2))),
+    "divides by the batch size": with_one_linear(lambda m, x: m.a(x) / len(x)),
+    "unused layer": lambda: Lambda(lambda m, x: m.a(x), a=nn.Linear(3, 3), b=nn.Linear(3, 3)),
+    "branches on values": lambda: Lambda(
+        lambda m, x: torch.stack([m.a(row) if row.sum() > 0 else m.b(row) for row in x]),
+        a=nn.Linear(3, 3),
+        b=nn.Linear(3, 3),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+@settings(max_examples=4)
+@given(options=clipping())
+def test_awkward_models(name, options):
+    # Five time steps, so that a batch of five records could be mistaken for them.
+    options["sizes"] = [*options["sizes"], 5]
+    assert_equals_loop(AWKWARD[name](), torch.randn(sum(options["sizes"]), 5, 3), **options)
+
+
+def test_lstm_on_two_records():
+    model = Lambda(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(3, 4, batch_first=True))
+    assert_equals_loop(model, torch.randn(2, 5, 3))
+
+
+def test_tuned_and_general_layers_work_side_by_side():
+    engine = assert_equals_loop(AWKWARD["layer norm"](), torch.randn(6, 3))
+    assert tuned_names(engine) == {"0.weight", "0.bias", "2.weight", "2.bias"}
+    assert engine.strategy.can_vectorise
+
+
+def test_a_second_use_that_the_trial_never_met_is_still_caught():
+    def rarely_twice(self, x):
+        rare = x[:, :1] > 50
+        return self.a(x) + rare * self.a.weight.sum() if rare.any() else self.a(x)
+
+    x = torch.randn(20, 3)
+    x[1, 0] = 99
+    assert tuned_names(assert_equals_loop(Lambda(rarely_twice, a=nn.Linear(3, 3)), x))
+
+
+def test_tied_weights_count_once_with_their_first_owner():
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+    model[1].weight = model[0].weight
+    engine = assert_equals_loop(model, torch.randint(5, (7, 4)))
+    assert [(group.name, group.span) for group in engine.layout.groups("layer")] == [
+        ("0", slice(0, 15)),
+        ("1", slice(15, 20)),
+    ]
+
+
+def test_frozen_parameters_are_left_out():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+    model[0].requires_grad_(False)
+    model[1].weight.requires_grad_(False)
+    assert list(assert_equals_loop(model, torch.randn(6, 3)).layout.parameters) == ["1.bias"]
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_users_loss_is_taken_record_by_record(reduction):
+    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]).double().to(DEVICE), reduction=reduction)
+    assert_equals_loop(nn.Linear(2, 3), torch.randn(6, 2), y=torch.arange(6) % 3, loss=loss)
+
+
+def counting(self, x):
+    self.seen += x.sum()
+    return self.a(x)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(5)), r"'1' \(BatchNorm1d\).*GroupNorm"),
+        (nn.BatchNorm1d(5, track_running_stats=False).eval(), "normalises over the batch"),
+        (nn.InstanceNorm1d(5, affine=True, track_running_stats=True), "track_running_stats"),
+        (nn.Embedding(5, 3, max_norm=1), "max_norm"),
+        (Lambda(lambda m, x: m.a(x - x.mean(0)), a=nn.Linear(3, 3)), "mixes records"),
+        (Lambda(lambda m, x: m.a(functional.dropout(x.cumsum(0))), a=nn.Linear(3, 3)), "mixes records"),
+        (Lambda(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(3, 4)), "batch_first=True"),
+        (Lambda(counting, a=nn.Linear(3, 3), seen=nn.Buffer(torch.zeros(()))), "buffer 'seen'"),
+        (nn.Linear(3, 3).requires_grad_(False), "no trainable"),
+    ],
+)
+def test_unsafe_models_are_refused(model, message):
+    with pytest.raises(InputError, match=message):
+        GradientEngine(model, wavy_loss, torch.randn(8, 5, 3), torch.zeros(8))
+
+
+@pytest.mark.parametrize(
+    "loss", [nn.MSELoss(), lambda out, y: (out.squeeze(-1) - y) ** 2, lambda out, y: (out - y) ** 2]
+)
+def test_a_users_loss_never_broadcasts_across_records(loss):
+    outputs, targets = torch.randn(6, 1), torch.randn(6)
+    torch.testing.assert_close(record_loss("regression", loss)(outputs, targets), (outputs[:, 0] - targets) ** 2)
