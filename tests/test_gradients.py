@@ -41,7 +41,7 @@ def assert_equals_loop(model, x, sizes=None, per="layer", order=1, chunk=None, y
     y = (torch.linspace(0, 1, len(x), dtype=torch.float64) if y is None else y).to(DEVICE)
     sizes = np.array(sizes or [len(x)])
     engine = GradientEngine(copy.deepcopy(model), record_loss("regression", loss), x, y)
-    engine.chunk_records = chunk or engine.chunk_records
+    engine.chunk_records, engine.kept_chunks = chunk or engine.chunk_records, 2
     groups = engine.layout.groups(per)
     found = clipped_sums(engine, Clipper("median", tuple(groups), order), (x, y), sizes, watched=[0])
 

@@ -20,7 +20,11 @@ STORMY = {
     "training.rounds": 6,
     "federation.clients": 5,
     "network": {"jitter_ms": 300, "duplicate": 0.5, "loss": 0.02, "client_dropout": 0.1},
-    "faults": [delay("client-1", [2, 3, 4, 5, 6], 2500), delay("client-3", [3], 4200), delay("parameter-server", [3], 1500, peers=["client-2"])],
+    "faults": [
+        delay("client-1", [2, 3, 4, 5, 6], 2500),
+        delay("client-3", [3], 4200),
+        delay("parameter-server", [3], 1500, peers=["client-2"]),
+    ],
     "clipping.method": "private-quantile",
     "training.sample_rate": 0.5,
     "observe.invariants": True,

@@ -52,9 +52,10 @@ def clipped_sums(
 
     kept = {}
     if clipper.method == "median":
-        # The bound needs every norm first. Only the last pass is kept; the others are run again.
-        for start in starts:
-            kept = {start: compute(start)}
+        # The bound needs every norm first. Passes that do not fit in memory are run again.
+        for start in starts[: -engine.kept_chunks]:
+            compute(start)
+        kept = {start: compute(start) for start in starts[-engine.kept_chunks :]}
         bounds = clipper.quantile_bounds(norms, sizes)
     else:
         bounds = np.full((len(sizes), len(clipper.groups)), np.inf if common_bounds is None else common_bounds)

@@ -15,7 +15,9 @@ from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.privacy.clipping import Clipper
 
-CHUNK_BYTES = {"cpu": 1 << 28, "cuda": 1 << 31}
+# Small passes reuse memory that is already mapped and cached, which a CPU rewards.
+_PASS_BYTES = {"cpu": 1 << 25, "cuda": 1 << 31}
+_KEPT_BYTES = 1 << 29
 
 
 class GradientEngine:
@@ -28,8 +30,10 @@ class GradientEngine:
         rows = torch.linspace(0, len(x) - 1, TRIAL_RECORDS, dtype=torch.float64).long()
         self.strategy = choose_strategy(model, self.layout, loss, x[rows], y[rows])
         record_bytes = self.strategy.values_per_record * self.layout.dtype.itemsize
-        self.chunk_records = max(1, CHUNK_BYTES[x.device.type] // record_bytes)
+        self.chunk_records = max(1, _PASS_BYTES[x.device.type] // record_bytes)
         """How many records one pass takes."""
+        self.kept_chunks = max(1, _KEPT_BYTES // (record_bytes * self.chunk_records))
+        """How many passes may wait in memory for their bound."""
 
     def input_for(self, x: Tensor) -> Tensor:
         """The records, or a copy if the model would write into them."""

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ddpsa_actors.learning.gradients.pieces import Dense, Lookup, Outer, Piece
+from ddpsa_actors.learning.gradients.pieces import CACHED_VALUES, ChannelsLast, Dense, Lookup, Outer, Piece
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
-# Patches of this many values stay in the processor's cache until they are multiplied.
-_PATCH_VALUES = 1 << 18
+_SHORT_ROW = 16
 
 
 class Rule(NamedTuple):
@@ -52,19 +51,31 @@ def _convolution_weight(layer: Convolution, inputs: Tensor, backprops: Tensor) -
     if any(padding := layer._reversed_padding_repeated_twice):
         inputs = functional.pad(inputs, padding, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
     # With channels last, a patch is copied in long runs.
-    patches = inputs.unflatten(1, (groups, -1)).movedim(2, -1).contiguous()
+    patches = (
+        inputs.unflatten(1, (groups, -1)).movedim(2, -1).flatten(-2).contiguous().unflatten(-1, (inputs.shape[-1], -1))
+    )
     for axis, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
         patches = patches.unfold(2 + axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
     patches = patches.movedim(2 + axes, -1)  # [records, groups, *positions, *kernel, channels]
     backprops = backprops.flatten(2).unflatten(1, (groups, -1))  # [records, groups, filters, positions]
 
-    gradients = inputs.new_empty(records, *layer.weight.shape)
-    step = records if inputs.is_cuda else max(1, _PATCH_VALUES // patches[0].numel())
-    for start in range(0, records, step):
-        rows = slice(start, start + step)
-        product = backprops[rows] @ patches[rows].reshape(-1, groups, backprops.shape[-1], layer.weight[0].numel())
-        gradients[rows] = product.reshape(len(product), layer.out_channels, *layer.kernel_size, -1).movedim(-1, 2)
-    return Dense(gradients.flatten(1))
+    patch_size = layer.weight[0].numel()
+    gradients = inputs.new_empty(*backprops.shape[:3], patch_size)
+    step = records if inputs.is_cuda else max(1, CACHED_VALUES // patches[0].numel())
+    for some_backprops, some_patches, out in zip(
+        *(each.split(step) for each in (backprops, patches, gradients)), strict=True
+    ):
+        torch.matmul(some_backprops, _packed(some_patches).view(len(out), groups, -1, patch_size), out=out)
+    return ChannelsLast(gradients.flatten(1), layer.weight.shape)
+
+
+def _packed(patches: Tensor) -> Tensor:
+    """A contiguous copy. NumPy moves a short kernel row as one item, twice as fast as torch moves its numbers."""
+    width, channels = patches.shape[-2:]
+    if patches.is_cuda or patches.stride()[-2:] != (channels, 1) or width * channels > _SHORT_ROW:
+        return patches.contiguous()
+    rows = patches.flatten(-2).numpy()
+    return torch.from_numpy(rows.view(f"V{rows.shape[-1] * rows.itemsize}").copy().view(rows.dtype))
 
 
 def _embedding_weight(layer: nn.Embedding, tokens: Tensor, backprops: Tensor) -> Piece:

@@ -1,10 +1,13 @@
 """One parameter's gradients for a batch of records, each kind in its most compact form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
+
+CACHED_VALUES = 1 << 17
+"""So many numbers stay in the processor's cache between two operations."""
 
 
 class Piece(Protocol):
@@ -19,7 +22,14 @@ class Piece(Protocol):
 
 
 def row_norms(rows: Tensor, order: int) -> Tensor:
-    return rows.abs().sum(1) if order == 1 else torch.linalg.vector_norm(rows, dim=1)
+    if rows.shape[1] == 1:
+        return rows[:, 0].abs()
+    if order == 2:
+        return torch.linalg.vector_norm(rows, dim=1)
+    if rows.is_cuda or rows.numel() <= CACHED_VALUES:
+        return rows.abs().sum(1)
+    # Torch's own L1 norm is slow, and one large temporary is slower than many that stay in the cache.
+    return torch.cat([part.abs().sum(1) for part in rows.split(max(1, CACHED_VALUES // rows.shape[1]))])
 
 
 def _erased(rows: Tensor, records: Tensor) -> Tensor:
@@ -39,7 +49,18 @@ class Dense:
         return torch.bmm(factors[:, None], self.gradients[rows].reshape(*factors.shape, -1))[:, 0]
 
     def erase(self, records: Tensor) -> "Dense":
-        return Dense(_erased(self.gradients, records))
+        return replace(self, gradients=_erased(self.gradients, records))
+
+
+@dataclass(frozen=True)
+class ChannelsLast(Dense):
+    """A convolution's, written out with input channels last. Only the sums are put in the weight's order."""
+
+    shape: torch.Size
+
+    def sums(self, factors: Tensor, rows: slice) -> Tensor:
+        filters, channels = self.shape[:2]
+        return super().sums(factors, rows).reshape(len(factors), filters, -1, channels).mT.flatten(1)
 
 
 @dataclass(frozen=True)
