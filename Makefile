@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint soak bench
 
 setup: .venv/installed
 
@@ -21,3 +21,15 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: setup
+	SCHEDULES=10000 $(BIN)/pytest -q tests/test_invariants.py -k no_schedule --hypothesis-show-statistics
+
+# The peers pin their own dependencies, so they get their own environment.
+.venv-peers/installed: benchmarks/peers.txt constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --no-compile --constraint constraints.txt --requirement benchmarks/peers.txt
+	touch $@
+
+bench: setup .venv-peers/installed
+	$(BIN)/python -m benchmarks --peers .venv-peers/bin/python

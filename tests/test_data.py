@@ -64,6 +64,7 @@ def test_a_csv_as_people_save_it_reads_like_the_clean_one(text, keys):
         ("\n" + CLEAN.replace("40", ""), {}, "row 4, column 'age': the cell is empty"),
         (CLEAN.replace("40", "40 kg"), {}, "row 3, column 'age': '40 kg' is not a number"),
         (CLEAN.replace("well", "NA"), {}, "row 3, column 'outcome': 'NA' marks a missing value"),
+        (CLEAN.replace("well", "ill."), {}, "also spelled 'ill'"),
         (CLEAN.replace("well", "Ill"), {}, "also spelled 'ill'"),
         (CLEAN + "a,1,east,ill,5\n", {}, "row 5: 5 cells"),
         (CLEAN + "Exported on Monday\n", {}, "row 5: 1 cells"),

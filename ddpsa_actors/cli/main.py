@@ -1,5 +1,6 @@
 """The commands, and the exit code for each kind of failure."""
 
+import io
 import sys
 
 import typer
@@ -26,6 +27,8 @@ for command in (
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="ddpsa")
     except Interrupted as interruption:

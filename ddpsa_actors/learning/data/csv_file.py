@@ -1,6 +1,7 @@
 """Decides what each CSV column is: numbers, a category, the label or the owner. Never guesses."""
 
 import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -93,11 +94,15 @@ def _text(column: Column, is_declared: bool) -> Array:
     for position, cell in enumerate(() if is_declared else column.cells):
         if cell.lower() in _MISSING:
             raise _missing(column, position)
-        if (first := spellings.setdefault(cell.casefold(), cell)) != cell:
+        if (first := spellings.setdefault(_spelling_aside(cell), cell)) != cell:
             raise column.error(
                 position, f"is also spelled {first!r}. Use one spelling, or list the column in data.categories."
             )
     return np.array(column.cells, dtype=object)
+
+
+def _spelling_aside(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".\0").split())
 
 
 def _levels(column: Column, is_declared: bool, advice: str) -> tuple[list[str], Array]:

@@ -1,0 +1,37 @@
+"""The clipped sum by this project, and the plain backward pass that is its floor."""
+
+import numpy as np
+from torch.nn import functional
+
+from benchmarks.contender import Step
+from benchmarks.workloads import image_task
+from ddpsa_actors.learning.clipped_sums import clipped_sums
+from ddpsa_actors.learning.gradients.engine import GradientEngine
+from ddpsa_actors.learning.losses import cross_entropy
+from ddpsa_actors.privacy.clipping import Clipper
+
+
+def plain_backward(kind: str) -> Step:
+    model, x, y = image_task(kind)
+
+    def step() -> float:
+        model.zero_grad()
+        functional.cross_entropy(model(x), y, reduction="sum").backward()
+        return 0.0
+
+    return step
+
+
+def median_per_layer(kind: str) -> Step:
+    return _clipped_sum(kind, "median", "layer", 1, None)
+
+
+def flat_l2(kind: str) -> Step:
+    return _clipped_sum(kind, "static", "model", 2, np.ones(1))
+
+
+def _clipped_sum(kind: str, method: str, per: str, order: int, bounds: np.ndarray | None) -> Step:
+    model, x, y = image_task(kind)
+    engine = GradientEngine(model, cross_entropy, x, y)
+    clipper = Clipper(method, tuple(engine.layout.groups(per)), order)
+    return lambda: clipped_sums(engine, clipper, (x, y), np.array([len(x)]), bounds).sums[0]

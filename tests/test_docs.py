@@ -1,0 +1,49 @@
+"""The examples in the README and the docs work as written."""
+
+import re
+import runpy
+import tomllib
+from pathlib import Path
+
+import pytest
+from support import SMALL
+
+from ddpsa_actors import load_scenario
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(block, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, block in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    ]
+
+
+@pytest.mark.parametrize("block", blocks("toml"))
+def test_a_scenario_example_loads(block):
+    settings = tomllib.loads(block)
+    scenario = load_scenario(settings if "extends" in settings else SMALL | settings)
+    assert settings.keys() - {"extends"} <= scenario.model_fields_set
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_a_python_example_runs(block, capsys):
+    Path("example.py").write_text(block, "utf-8")
+    tests = [value for name, value in runpy.run_path("example.py").items() if name.startswith("test_")]
+    for test in tests:
+        test()
+    assert tests or capsys.readouterr().out
+
+
+def test_the_key_tables_match_the_schema():
+    keys = runpy.run_path(str(ROOT / "docs/keys.py"))
+    assert keys["PAGE"].read_text("utf-8") == keys["page"]()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
