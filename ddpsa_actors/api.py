@@ -6,13 +6,10 @@ import tomllib
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
-
-from torch import nn
+from typing import Unpack
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.losses import Loss
-from ddpsa_actors.learning.problem import Supplied
+from ddpsa_actors.learning.problem import Supplied, SuppliedArguments
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
@@ -26,15 +23,9 @@ from ddpsa_actors.testing.judging import invariants_named_by
 Folder = str | os.PathLike[str]
 
 
-class Options(TypedDict, total=False):
+class Options(SuppliedArguments, total=False):
     """The keyword arguments that starting and resuming have in common."""
 
-    model: nn.Module
-    """Replaces [model]. It is copied, and keeps its weights and dtype."""
-    loss: Loss
-    """Replaces the task's loss: `loss(outputs, targets)`, per record or reduced."""
-    data: Sequence[Any]
-    """Replaces the data source: (x, y) or (x, y, client). [data] still splits, scales and deals it."""
     observers: Sequence[Observer]
     actors: Cast
     stop: threading.Event

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from ddpsa_actors.cli import checking, describing, running
+from ddpsa_actors.cli import checking, describing, running, threats
 from ddpsa_actors.errors import DdpsaError, InputError, Interrupted
 
 app = typer.Typer(
@@ -19,6 +19,8 @@ for command in (
     running.run,
     running.resume,
     checking.check,
+    threats.probe,
+    threats.audit,
     describing.budget,
     describing.scenarios,
     describing.schema,

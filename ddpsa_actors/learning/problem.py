@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -21,6 +21,15 @@ from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
 
 
+class SuppliedArguments(TypedDict, total=False):
+    model: nn.Module
+    """Replaces [model]. It is copied, and keeps its weights and dtype."""
+    loss: Loss
+    """Replaces the task's loss. It is called on batches of one record."""
+    data: Sequence[Any]
+    """Replaces the data source: (x, y) or (x, y, client). [data] still splits, scales and deals it."""
+
+
 @dataclass(frozen=True)
 class Supplied:
     """What a Python caller gives in place of the scenario's own."""
@@ -28,7 +37,6 @@ class Supplied:
     model: nn.Module | None = None
     loss: Loss | None = None
     data: Sequence[Any] | None = None
-    """(x, y) or (x, y, client), as tensors or arrays."""
 
     def names(self) -> list[str]:
         return [name for name, value in vars(self).items() if value is not None]

@@ -52,12 +52,17 @@ class Guarantee:
             and not coupled
         )
 
+    def opens_updates(self, observer: str) -> bool:
+        return observer == "all_servers" or (self.scenario.sharing.scheme == "none" and observer != "models")
+
+    def colluders(self, observer: str) -> int:
+        return self.privacy.colluding_clients if observer == "parameter_server_with_clients" else 0
+
     def release_for(self, observer: str) -> Release | None:
-        unshared = self.scenario.sharing.scheme == "none"
         return self.release_seen(
-            opens_updates=observer == "all_servers" or (unshared and observer != "models"),
+            opens_updates=self.opens_updates(observer),
             sees_protocol=observer != "models",
-            clients=self.privacy.colluding_clients if observer == "parameter_server_with_clients" else 0,
+            clients=self.colluders(observer),
         )
 
     def release_seen(self, *, opens_updates: bool, sees_protocol: bool, clients: int) -> Release | None:

@@ -27,6 +27,7 @@ _PATH_KEYS = (
     "actors.server",
     "actors.parameter_server",
     "observe.own_invariants",
+    "probe.adversary",
 )
 
 

@@ -41,10 +41,15 @@ def refuse_unfit_federation(scenario: Scenario, clients: int) -> None:
     for number, fault in enumerate(scenario.faults):
         for name in (fault.actor, *(fault.peers or ())):
             require_actor(name, f"faults[{number}]", clients, scenario.servers)
-    for name in scenario.observe.clients:
-        if role_of(name) != "client":
-            raise InputError(f"observe.clients: {name!r} is not a client's name, such as 'client-0'.")
-        require_actor(name, "observe.clients", clients, scenario.servers)
+    for number, coalition in enumerate(scenario.coalitions):
+        for name in coalition.members:
+            require_actor(name, f"coalitions[{number}]", clients, scenario.servers)
+    target = scenario.probe.target
+    for key, names in {"observe.clients": scenario.observe.clients, "probe.target": [target] if target else []}.items():
+        for name in names:
+            if role_of(name) != "client":
+                raise InputError(f"{key}: {name!r} is not a client's name, such as 'client-0'.")
+            require_actor(name, key, clients, scenario.servers)
 
 
 def _enforce(rules: Rules) -> None:
@@ -60,6 +65,10 @@ def _keys(scenario: Scenario) -> Rules:
     for key, (switch, modes) in _REQUIRED_WHEN.items():
         mode = given(settings, switch)
         yield mode in modes and given(settings, key) is None, f'{key} is required when {switch} is "{mode}".'
+    yield (
+        scenario.probe.attribute is not None and "attribute" not in scenario.probe.attacks,
+        'probe.attribute has no effect unless probe.attacks lists "attribute".',
+    )
     for rivals in (BUDGET_KEYS, COHORT_KEYS):
         chosen = [key for key in rivals if given(settings, key) is not None]
         yield len(chosen) > 1, f"{' and '.join(chosen)} contradict each other. Keep one."

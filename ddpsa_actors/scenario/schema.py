@@ -25,8 +25,11 @@ class Scenario(tables.Table):
     faults: list[tables.Fault] = Field(default_factory=list)
     actors: tables.Actors = tables.Actors()
     observe: tables.Observe = tables.Observe()
+    coalitions: list[tables.Coalition] = Field(default_factory=list)
+    probe: tables.Probe = tables.Probe()
+    audit: tables.Audit = tables.Audit()
     expect: dict[str, tables.Expectation] = Field(default_factory=dict)
-    """Dotted paths into the summary, each with what must hold there."""
+    """Dotted paths into the summary, or under probe. and audit., each with what must hold there."""
 
     @model_validator(mode="after")
     def _refuse_meaningless(self) -> Self:
@@ -54,6 +57,15 @@ class Scenario(tables.Table):
         if self.federation.min_clients is not None:
             return self.federation.min_clients
         return clients if self.privacy.noise == "distributed" else min(2, clients)
+
+    def expectations(self, command: str) -> dict[str, tables.Expectation]:
+        """Those that "run", "probe" or "audit" answers for."""
+
+        def owner(path: str) -> str:
+            head = path.partition(".")[0]
+            return head if head in ("probe", "audit") else "run"
+
+        return {path: each for path, each in self.expect.items() if owner(path) == command}
 
     def settings(self) -> dict[str, Any]:
         """The keys that were given, as a file would hold them."""

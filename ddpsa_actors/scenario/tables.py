@@ -231,6 +231,33 @@ class Observe(Table):
     """`file.py:Class` for each further `Invariant` that judges the run."""
 
 
+class Coalition(Table):
+    members: Annotated[list[str], Field(min_length=1)]
+    """Any servers, clients and the parameter server. They follow the protocol and pool what they see."""
+    from_round: Round = 1
+    """They see the messages of this round and later ones."""
+
+
+class Probe(Table):
+    rounds: Round | None = None
+    """Rounds to watch. Default: 20, or up to the last one that a fault or coalition names."""
+    trials: Annotated[int, Field(ge=20, le=100_000)] = 1000
+    """Scored trials of the secrecy game."""
+    attacks: list[Literal["inversion", "membership", "attribute", "isolation"]] = []
+    """Any of "inversion", "membership", "attribute" and "isolation", to try on each view."""
+    target: str | None = None
+    """The client to attack. Default: the first outside the coalition."""
+    attribute: str | Annotated[int, Field(ge=0)] | None = None
+    """The column name, or position in a flattened record, for the attribute attack. Default: the first."""
+    adversary: Reference | None = None
+    """`file.py:Class`, an `Adversary` to score on each view."""
+
+
+class Audit(Table):
+    observer: Literal["models", "parameter_server", "parameter_server_with_clients", "all_servers"] | None = None
+    """Default: the strongest that the mode is built to resist."""
+
+
 class Expectation(Table):
     min: float | None = None
     """The figure is at least this."""

@@ -79,7 +79,7 @@ class Result:
             "timing": asdict(self.timing),
             "non_finite_records": self.non_finite_records,
         }
-        failures = unmet(self.scenario.expect, summary)
+        failures = unmet(self.scenario.expectations("run"), summary)
         if not self.rounds.completed:
             failures.insert(0, f"No round completed. The last was aborted because {self.history[-1]['reason']}.")
         return summary | {"failures": failures}

@@ -37,7 +37,7 @@ def read_csv(path: Path, settings: Data, memory_gb: float) -> Table:
 
     features: list[str] = []
     one_hot: set[int] = set()
-    parts = []
+    parts, origins = [], list[str]()
     for name, column in columns.items():
         if name in declared or _is_text(column):
             levels, positions = _levels(column, name in declared, "list it in data.categories or data.ignore")
@@ -52,7 +52,8 @@ def read_csv(path: Path, settings: Data, memory_gb: float) -> Table:
                     :, None
                 ]
             )
-    return Table(np.hstack(parts, dtype=np.float64), y, owners, features, frozenset(one_hot), classes)
+        origins += [name] * parts[-1].shape[1]
+    return Table(np.hstack(parts, dtype=np.float64), y, owners, features, frozenset(one_hot), origins, classes)
 
 
 def _take(columns: dict[str, Column], key: str, name: str | None) -> Column:

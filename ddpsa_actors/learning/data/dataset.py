@@ -37,6 +37,7 @@ class Dataset:
     validation: Records
     test: Records
     features: list[str]
+    columns: list[str]
     classes: list[str]
     owners: list[str]
     """Under a partition by column, the value that each client stands for."""
@@ -74,7 +75,7 @@ def read_table(scenario: Scenario) -> Table:
             raise InputError('The synthetic task is a regression; data.task = "classification" needs other data.')
         require_memory("data.samples", _BYTES_PER_SYNTHETIC_POINT * settings.samples, memory_gb)
         x = Streams(scenario.seed).generator("synthetic").random((settings.samples, 2))
-        return Table(x, x.sum(axis=1) + 1, features=["x1", "x2"])
+        return Table(x, x.sum(axis=1) + 1, features=["x1", "x2"], columns=["x1", "x2"])
     path = Path(settings.path)
     try:
         if settings.source == "idx":
@@ -100,7 +101,15 @@ def build_dataset(scenario: Scenario, table: Table) -> Dataset:
 
     sizes = np.bincount(client_of, minlength=clients)
     return Dataset(
-        records(train), sizes, records(validation), records(test), table.features, table.classes, owners, scaling
+        records(train),
+        sizes,
+        records(validation),
+        records(test),
+        table.features,
+        table.columns,
+        table.classes,
+        owners,
+        scaling,
     )
 
 

@@ -20,6 +20,8 @@ class Table:
     features: list[str] = field(default_factory=list)
     one_hot: frozenset[int] = frozenset()
     """Feature positions that stand for a category's level."""
+    columns: list[str] = field(default_factory=list)
+    """The column that each feature comes from."""
     classes: list[str] = field(default_factory=list)
     own_test_rows: int = 0
     """So many rows at the end are the source's own test set."""

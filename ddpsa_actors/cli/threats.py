@@ -1,0 +1,92 @@
+"""`ddpsa probe` and `ddpsa audit`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ddpsa_actors.cli import options, terminal
+from ddpsa_actors.errors import InputError
+
+Findings = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Also save the findings in this folder.")]
+
+
+def probe(
+    scenario: options.ScenarioName,
+    every: Annotated[
+        bool, typer.Option("--all", help="Try every subset of the servers, with and without the parameter server.")
+    ] = False,
+    out: Findings = None,
+    overwrite: options.Overwrite = False,
+    overrides: options.Overrides = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what each coalition learns from the messages that it really receives."""
+    loaded = options.scenario_from(scenario, overrides)
+    _require_free(out, "probe.json", overwrite)
+    terminal.configure_logs()
+    from ddpsa_actors import threats
+    from ddpsa_actors.simulation.files import write_atomically
+    from ddpsa_actors.threats import wording
+
+    with terminal.working("Probing"):
+        report = threats.probe(loaded, [] if every else None)
+    summary = report.summary
+    _save(out, "probe.json", summary)
+    if out:
+        from ddpsa_actors.threats.pictures import recovered_png
+
+        if overwrite:
+            (out / "recovered.png").unlink(missing_ok=True)
+        if picture := recovered_png(report):
+            write_atomically(out / "recovered.png", picture)
+    if as_json:
+        terminal.print_json(summary)
+    else:
+        terminal.print_table(wording.verdict_rows(summary), wording.VERDICT_HEADER)
+        if attacks := wording.attack_rows(summary):
+            print()
+            terminal.print_table(attacks, wording.ATTACK_HEADER)
+        print(f"\n{wording.probe_note(summary)}")
+    terminal.exit_if(summary["failures"])
+
+
+def audit(
+    scenario: options.ScenarioName,
+    trials: Annotated[int, typer.Option(min=1, metavar="N", help="Scored trials per side.")] = 20_000,
+    out: Findings = None,
+    overwrite: options.Overwrite = False,
+    overrides: options.Overrides = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure a lower bound on one round's epsilon, and hold it against the claim."""
+    loaded = options.scenario_from(scenario, overrides)
+    _require_free(out, "audit.json", overwrite)
+    terminal.configure_logs()
+    from ddpsa_actors import threats
+    from ddpsa_actors.threats import wording
+
+    with terminal.working("Auditing"):
+        summary = threats.audit(loaded, trials).summary
+    _save(out, "audit.json", summary)
+    if as_json:
+        terminal.print_json(summary)
+    else:
+        terminal.print_table(wording.audit_rows(summary))
+    terminal.exit_if(summary["failures"])
+
+
+def _require_free(folder: Path | None, name: str, overwrite: bool) -> None:
+    if folder and folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, not a folder.")
+    if folder and (folder / name).exists() and not overwrite:
+        raise InputError(f"{folder / name} exists. Choose another --out, or replace it with --overwrite.")
+
+
+def _save(folder: Path | None, name: str, summary: dict[str, Any]) -> None:
+    from ddpsa_actors.simulation.files import write_json, writing
+
+    if folder:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / name, summary)

@@ -1,0 +1,126 @@
+"""Gradient inversion: records from an update."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.gradients.tuned import tapped_pass
+from ddpsa_actors.scenario.names import index_of
+from ddpsa_actors.threats.attacks.lab import Lab, unit
+from ddpsa_actors.threats.knowledge import Knowledge
+
+MOST_RECORDS = 8
+_SCORED_RECORDS = 200
+_MATCHING_STEPS = 300
+_SMOOTHNESS = 0.05
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """True records beside the guess that comes closest to each, in the shape of the data."""
+
+    originals: Floats
+    guesses: Floats
+
+
+def invert(knowledge: Knowledge, lab: Lab, target: str) -> tuple[dict[str, Any], Recovered]:
+    if not lab.reference[0].is_floating_point():
+        raise InputError("The inversion attack recovers real-valued records, and these are integers.")
+    count = max(1, min(MOST_RECORDS, int(knowledge.view.record_counts[index_of(target)])))
+    estimates = knowledge.best_estimates(target)
+    if not estimates:
+        guesses, method = lab.reference[0].mean(0, keepdim=True).cpu().numpy(), "nothing to invert"
+    else:
+        round, update = next(iter(estimates.items()))
+        lab.engine.layout.load(knowledge.view.weights_in(round))
+        if spans := _first_linear_layer(lab):
+            guesses, method = _closed_form(update[spans[0]], update[spans[1]], count), "closed form"
+        else:
+            guesses, method = _match_gradient(lab, update, count), "gradient matching"
+    scores, recovered = score_records(lab, target, guesses)
+    return scores | {"method": method}, recovered
+
+
+def score_records(lab: Lab, target: str, guesses: Floats) -> tuple[dict[str, Any], Recovered]:
+    """Cosine similarity to the closest guess, after taking away the average record."""
+    shape = lab.problem.dataset.train.x.shape[1:]
+    originals, decoys, reference = (
+        each[0].reshape(len(each[0]), -1).double().cpu().numpy()
+        for each in (lab.records_of(target, _SCORED_RECORDS), lab.decoys, lab.reference)
+    )
+    average = reference.mean(axis=0)
+    guesses = np.nan_to_num(guesses.reshape(len(guesses), -1), posinf=0, neginf=0)
+    # Rounding in a guess of exactly the average must not pass for a direction.
+    directions = unit(np.where(np.isclose(guesses, average, 1e-5, 1e-7), 0, guesses - average))
+    similarity, by_chance = (unit(each - average) @ directions.T for each in (originals, decoys))
+    best, chance = similarity.max(axis=1), by_chance.max(axis=1)
+    shown = np.argsort(-best, kind="stable")[:MOST_RECORDS]
+    scores = {
+        "score": float(best.mean()),
+        "chance": float(chance.mean()),
+        "chance_spread": float(chance.std() / math.sqrt(len(best))),
+    }
+    closest = guesses[similarity.argmax(axis=1)[shown]]
+    return scores, Recovered(originals[shown].reshape(-1, *shape), closest.reshape(-1, *shape))
+
+
+def _first_linear_layer(lab: Lab) -> tuple[slice, slice] | None:
+    """Where the weight and bias of a linear layer that takes the record itself lie in an update."""
+    engine, (x, y) = lab.engine, lab.reference
+    for layer, inputs, _ in tapped_pass(engine.model, engine.loss, engine.strategy.tuned, x.clone(), y)[1]:
+        if isinstance(layer.module, nn.Linear) and len(layer.names) == 2 and torch.equal(inputs, x.reshape(len(x), -1)):
+            return engine.layout.spans[layer.names["weight"]], engine.layout.spans[layer.names["bias"]]
+    return None
+
+
+def _closed_form(weight: Floats, bias: Floats, count: int) -> Floats:
+    """A unit's weight gradient is its bias gradient times the record; of several, a mixture of them."""
+    rows = weight.reshape(len(bias), -1)
+    if count == 1:
+        return (bias @ rows / (float(bias @ bias) or 1.0))[None]
+    return np.array([rows[each] / bias[each] for each in np.flatnonzero(bias)] or [rows[0]])
+
+
+def _match_gradient(lab: Lab, update: Floats, count: int) -> Floats:
+    """Moves made-up records until their gradient points the way of the update, tensor by tensor."""
+    engine, x = lab.engine, lab.reference[0]
+    low, high, spread = x.min(), x.max(), float(x.std())
+    wanted = [torch.from_numpy(unit(update[span])).to(x) for span in engine.layout.spans.values()]
+    jitter = lab.streams.generator("inversion").normal(0, 0.1 * spread, (count, *x.shape[1:]))
+    records = (x.mean(0) + torch.from_numpy(jitter).to(x)).requires_grad_()
+    targets = _likely_labels(lab, wanted[-1], count)
+    optimizer = torch.optim.Adam([records, *([targets] if targets.requires_grad else [])], lr=0.2 * spread)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _MATCHING_STEPS)
+    for _ in range(_MATCHING_STEPS):
+        loss = engine.loss(engine.model(records * 1), targets).sum()
+        found = torch.autograd.grad(
+            loss, list(engine.layout.parameters.values()), create_graph=True, materialize_grads=True
+        )
+        pairs = zip(found, wanted, strict=True)
+        miss = torch.stack([1 - torch.cosine_similarity(each.flatten(), want, 0) for each, want in pairs]).sum()
+        if records.ndim == 4:  # Images are mostly smooth.
+            miss = miss + _SMOOTHNESS * sum(records.diff(dim=axis).abs().mean() for axis in (2, 3)) / spread
+        optimizer.zero_grad()
+        miss.backward(inputs=optimizer.param_groups[0]["params"])
+        optimizer.step()
+        schedule.step()
+        records.detach().clamp_(low, high)
+    return records.detach().double().cpu().numpy()
+
+
+def _likely_labels(lab: Lab, last_tensor: Tensor, count: int) -> Tensor:
+    """Cross-entropy pulls the last bias down for the classes that are present. A number is left to the search."""
+    y = lab.reference[1]
+    rows = torch.arange(count, device=y.device)
+    if y.is_floating_point():
+        return y[rows % len(y)].clone().requires_grad_()
+    if y[0].numel() == 1 and len(last_tensor) == len(lab.problem.dataset.classes):
+        present = last_tensor.argsort()[: max(1, int((last_tensor < 0).sum()))]
+        return present[rows % len(present)].reshape(count, *y.shape[1:])
+    return y[rows % len(y)]

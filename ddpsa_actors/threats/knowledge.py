@@ -1,0 +1,117 @@
+"""What a view determines: single updates and sums of them, really reconstructed."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.protocol.messages import GlobalModel, PlainUpdate, Share, ShareSum, SumRequest
+from ddpsa_actors.protocol.readings import Outcome
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
+from ddpsa_actors.sharing.schemes import Scheme, Shamir
+from ddpsa_actors.threats.elimination import Form, consequences, evaluate
+from ddpsa_actors.threats.view import ClientRound, View
+
+
+@dataclass(frozen=True)
+class KnownSum:
+    round: int
+    clients: dict[str, int]
+    """Each outsider in the sum, with its weight."""
+    value: Floats
+
+
+class Knowledge:
+    def __init__(self, view: View, outcomes: Mapping[int, Outcome]) -> None:
+        """`outcomes` serves one rule: whoever receives the models counts as learning each released sum."""
+        self.view = view
+        self.observations: dict[int, dict[Form, Any]] = defaultdict(dict)
+        self.updates: dict[ClientRound, Floats] = {}
+        self.routes: dict[ClientRound, str] = {}
+        """How each update was found: "received", "shares" or "elimination"."""
+        self.sums: list[KnownSum] = []
+        self.has_models = any(isinstance(each.message, GlobalModel) for each in view.received)
+        self._read_messages()
+        if self.has_models and PARAMETER_SERVER not in view.members:
+            self._read_models(outcomes)
+        for round, observed in sorted(self.observations.items()):
+            self._solve(round, observed)
+
+    def partial_openings(self) -> dict[ClientRound, tuple[tuple[int, ...], Words]]:
+        """For each update not determined: the servers whose shares are held, and what those open to."""
+        held: dict[ClientRound, dict[int, Words]] = defaultdict(dict)
+        for round, observed in self.observations.items():
+            for (server, clients), value in observed.items():
+                if server is not None and len(clients) == 1 and clients[0] not in self.view.members:
+                    held[clients[0], round][server] = value
+        scheme = self.view.scheme
+        return {
+            key: (tuple(sorted(shares)), open_partly(scheme, shares))
+            for key, shares in held.items()
+            if scheme and key not in self.updates
+        }
+
+    def best_estimates(self, client: str) -> dict[int, Floats]:
+        """By round: the client's update, else a sum that holds it, else whatever its shares open to."""
+        openings = {round: words for (name, round), (_, words) in self.partial_openings().items() if name == client}
+        estimates = {round: self.view.encoding.decode(words) for round, words in openings.items()}
+        estimates |= {each.round: each.value * each.clients[client] for each in self.sums if client in each.clients}
+        estimates |= {round: update for (name, round), update in self.updates.items() if name == client}
+        return dict(sorted(estimates.items()))
+
+    def _read_messages(self) -> None:
+        view, scheme = self.view, self.view.scheme
+        for (client, round), update in view.own_updates.items():
+            self._observe_plain(round, (client,), update)
+        for client, _, plain in view.messages(PlainUpdate):
+            self._observe_plain(plain.round, (client,), plain.payload)
+        if scheme is None:
+            return
+        for client, server, share in view.messages(Share):
+            self.observations[share.round][Form(index_of(server), (client,))] = scheme.expand(share.payload)
+        requests = {(server, request.round): request.clients for _, server, request in view.messages(SumRequest)}
+        for server, _, total in view.messages(ShareSum):
+            if clients := requests.get((server, total.round)):
+                self.observations[total.round].setdefault(Form(index_of(server), clients), total.payload)
+
+    def _read_models(self, outcomes: Mapping[int, Outcome]) -> None:
+        for round, outcome in outcomes.items():
+            if round < self.view.from_round or outcome.total is None or outcome.released is None:
+                continue
+            if np.array_equal(outcome.released, outcome.total):
+                self._observe_plain(round, outcome.included, outcome.total)
+            elif outsiders := [client for client in outcome.included if client not in self.view.members]:
+                # Central noise is in the sum, so it gives no update away exactly.
+                own = sum(self.view.own_updates.get((client, round), 0) for client in outcome.included)
+                self.sums.append(KnownSum(round, dict.fromkeys(outsiders, 1), outcome.released - own))
+
+    def _observe_plain(self, round: int, clients: tuple[str, ...], value: Floats) -> None:
+        encoded = replace(self.view.encoding, summands=1).encode(value) if self.view.scheme else value
+        self.observations[round][Form(None, clients)] = encoded
+
+    def _solve(self, round: int, observed: dict[Form, Any]) -> None:
+        # Single observations go first, so that a recipe uses a sum only where it must.
+        forms = tuple(sorted(observed, key=lambda form: (len(form.clients), form.clients, str(form.server))))
+        values, scheme = [observed[form] for form in forms], self.view.scheme
+        for each in consequences(forms, scheme):
+            if all(client in self.view.members for client in each.secrets):
+                continue
+            value = evaluate(each, values, scheme)
+            value = self.view.encoding.decode(value) if scheme else value
+            if len(each.secrets) > 1:
+                self.sums.append(KnownSum(round, each.secrets, value))
+                continue
+            (client,) = each.secrets
+            uses_sums = any(len(forms[number].clients) > 1 for number in each.recipe)
+            self.updates[client, round] = value
+            self.routes[client, round] = "elimination" if uses_sums else "shares" if scheme else "received"
+
+
+def open_partly(scheme: Scheme, shares: dict[int, Words]) -> Words:
+    """Opens shares as if the missing masks were zero. With sound masks the result is uniform."""
+    if isinstance(scheme, Shamir):
+        return replace(scheme, threshold=len(shares)).reconstruct(shares)
+    return scheme.add(list(shares.values()))

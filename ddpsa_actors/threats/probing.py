@@ -1,0 +1,146 @@
+"""`probe`: watches the first rounds of a run, and works out what each coalition learned."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
+from itertools import combinations
+from typing import Any, Unpack
+
+from ddpsa_actors.errors import InputError, Interrupted
+from ddpsa_actors.learning.data.table import require_memory
+from ddpsa_actors.learning.problem import Supplied, SuppliedArguments
+from ddpsa_actors.learning.torch_state import reproducible
+from ddpsa_actors.scenario.expectations import unmet
+from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, server_name
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import Coalition, Probe
+from ddpsa_actors.scenario.user_code import load_subclass
+from ddpsa_actors.simulation.blocking import run_blocking
+from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.simulation.workbench import prepare_workbench
+from ddpsa_actors.threats.adversary import Adversary, score_adversary
+from ddpsa_actors.threats.attacks.inference import infer_attribute, infer_membership
+from ddpsa_actors.threats.attacks.inversion import Recovered, invert
+from ddpsa_actors.threats.attacks.isolation import isolate
+from ddpsa_actors.threats.attacks.lab import Lab
+from ddpsa_actors.threats.game import SecrecyGame
+from ddpsa_actors.threats.knowledge import Knowledge
+from ddpsa_actors.threats.verdict import Verdict, judge_view
+from ddpsa_actors.threats.view import Truth, Wiretap
+
+CONFIDENCE = 0.99
+_DEFAULT_ROUNDS = 20
+_MOST_SERVERS_FOR_EVERY_SUBSET = 6
+
+
+@dataclass(frozen=True)
+class ProbeReport:
+    rounds: int
+    """How many rounds were watched."""
+    coalitions: list[Verdict]
+    scenario: Scenario = field(repr=False)
+    recovered: dict[int, Recovered] = field(repr=False)
+    """What inversion found, by position in `coalitions`."""
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What `ddpsa probe --json` prints."""
+        found = {
+            "format": 1,
+            "rounds": self.rounds,
+            "delta": self.scenario.privacy.delta,
+            "confidence": CONFIDENCE,
+            "coalitions": [asdict(each) for each in self.coalitions],
+        }
+        return found | {"failures": unmet(self.scenario.expectations("probe"), {"probe": found})}
+
+
+def probe(
+    scenario: Source,
+    coalitions: Sequence[Sequence[str] | dict[str, Any]] | None = None,
+    *,
+    adversary: type[Adversary] | None = None,
+    actors: Cast | None = None,
+    **supplied: Unpack[SuppliedArguments],
+) -> ProbeReport:
+    """`coalitions` replaces the scenario's own: lists of members, or mappings like [[coalitions]].
+
+    With none at all, every subset of the servers is tried, with and without the parameter server.
+    """
+    loaded = load_scenario(scenario)
+    if coalitions is not None:
+        tables = [each if isinstance(each, dict) else {"members": list(each)} for each in coalitions]
+        loaded = load_scenario(loaded.settings() | {"coalitions": tables, "expect": {}})
+    if adversary is None and loaded.probe.adversary:
+        adversary = load_subclass(loaded.probe.adversary, "probe.adversary", Adversary)
+    wiretap = Wiretap()
+    simulation = Simulation(loaded, prepare_workbench(loaded, Supplied(**supplied)), [wiretap], actors)
+    _watch(simulation)
+
+    chosen = loaded.coalitions or _server_coalitions(loaded.servers)
+    game = SecrecyGame(simulation, wiretap.truth, miss_chance=(1 - CONFIDENCE) / len(chosen))
+    verdicts, recovered, lab = [], {}, cache(partial(Lab, simulation))
+    with reproducible(loaded.training):
+        for number, coalition in enumerate(chosen):
+            knowledge = Knowledge(wiretap.view(coalition.members, coalition.from_round), wiretap.truth.outcomes)
+            verdict = judge_view(knowledge, wiretap.truth, simulation.setup, game.play(knowledge))
+            attacks, pictures = _attack(loaded.probe, knowledge, wiretap.truth, lab)
+            scores = score_adversary(adversary, knowledge.view, wiretap.truth, lab) if adversary else None
+            verdicts.append(replace(verdict, attacks=attacks, adversary=scores))
+            if pictures:
+                recovered[number] = pictures
+    return ProbeReport(simulation.round, verdicts, loaded, recovered)
+
+
+def _watch(simulation: Simulation) -> None:
+    """The run is cut short rather than shortened, so that its noise is that of the full run."""
+    scenario, setup = simulation.scenario, simulation.setup
+    named = [max(fault.rounds or [fault.from_round or 1]) for fault in scenario.faults]
+    named += [coalition.from_round for coalition in scenario.coalitions]
+    rounds = min(scenario.training.rounds, scenario.probe.rounds or max([_DEFAULT_ROUNDS, *named]))
+    if late := [each.from_round for each in scenario.coalitions if each.from_round > rounds]:
+        raise InputError(f"A coalition starts in round {late[0]}, but only {rounds} rounds are run and watched.")
+    vectors = rounds * (setup.expected_cohort + 2) * (2 * len(setup.servers) + 4)
+    what = f"Keeping every message of {rounds} rounds (probe.rounds)"
+    require_memory(what, vectors * (8 * setup.plan.length + 300), scenario.training.memory_gb)
+
+    def between_rounds() -> None:
+        if simulation.round >= rounds:
+            raise Interrupted
+
+    with suppress(Interrupted):
+        run_blocking(partial(simulation.run, between_rounds))
+
+
+def _server_coalitions(count: int) -> list[Coalition]:
+    servers, sizes = [server_name(index) for index in range(count)], range(1, count + 1)
+    # One per size takes the last servers, since the very last holds the share that depends on the update.
+    subsets = [servers[-size:] for size in sizes]
+    if count <= _MOST_SERVERS_FOR_EVERY_SUBSET:
+        subsets = [list(subset) for size in sizes for subset in combinations(servers, size)]
+    members = [each for subset in subsets for each in (subset, [*subset, PARAMETER_SERVER])]
+    return [Coalition(members=each) for each in members or [[PARAMETER_SERVER]]]
+
+
+def _attack(
+    settings: Probe, knowledge: Knowledge, truth: Truth, lab: Callable[[], Lab]
+) -> tuple[dict[str, Any], Recovered | None]:
+    view = knowledge.view
+    candidates = [settings.target] if settings.target else map(client_name, range(len(view.record_counts)))
+    target = next((client for client in candidates if client not in view.members), None)
+    results: dict[str, Any] = {}
+    recovered = None
+    if target is None:
+        return results, recovered
+    if "inversion" in settings.attacks:
+        results["inversion"], recovered = invert(knowledge, lab(), target)
+    if "membership" in settings.attacks:
+        results["membership"] = infer_membership(knowledge, lab(), target)
+    if "attribute" in settings.attacks:
+        results["attribute"] = infer_attribute(knowledge, lab(), target, settings.attribute)
+    if "isolation" in settings.attacks:
+        results["isolation"] = isolate(knowledge, truth, target)
+    return {name: {"target": target} | result for name, result in results.items()}, recovered

@@ -1,0 +1,81 @@
+"""What a coalition learned, checked against the truth, and the epsilon that holds against it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.privacy.accounting import epsilon
+from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
+from ddpsa_actors.threats.game import GameResult
+from ddpsa_actors.threats.knowledge import Knowledge
+from ddpsa_actors.threats.mask_flaws import find_leaks
+from ddpsa_actors.threats.view import Truth
+
+# A guess through a flawed mask counts when its error is this small beside the truth.
+_CLOSE = 0.5
+
+
+@dataclass(frozen=True)
+class Verdict:
+    members: list[str]
+    from_round: int
+    learns: str
+    """"nothing", "aggregate" or "updates"."""
+    exposed_clients: list[str]
+    how: list[str]
+    """Of "received", "shares", "elimination", "narrow masks" and "reused masks"."""
+    updates_reconstructed: int
+    largest_error: float | None
+    """Between a reconstructed update and the one that was sent."""
+    flaws: list[str]
+    """Faults seen in the masks, whether or not this coalition gains from them."""
+    epsilon: float | None
+    """For all planned rounds, even if the coalition also sees the models. None where none holds."""
+    game: GameResult | None
+    attacks: dict[str, Any] = field(default_factory=dict)
+    adversary: dict[str, Any] | None = None
+
+
+def judge_view(knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResult | None) -> Verdict:
+    view = knowledge.view
+    errors = {key: float(np.abs(value - truth.noisy[key]).max()) for key, value in knowledge.updates.items()}
+    rounding = setup.clients * setup.encoding.step
+    # A reconstruction counts only if it is right; with a broken actor it may not be.
+    right = [key for key, error in errors.items() if error <= rounding + 1e-9 * np.abs(truth.noisy[key]).max()]
+    exposed, how = {client for client, _ in right}, {knowledge.routes[key] for key in right}
+    leaks = find_leaks(knowledge)
+    for leak in leaks:
+        real = sum(sign * truth.noisy[key] for key, sign in leak.updates.items())
+        if np.linalg.norm(leak.guess - real) <= _CLOSE * np.linalg.norm(real):
+            exposed |= {client for client, _ in leak.updates}
+            how.add(leak.flaw)
+    has_released = PARAMETER_SERVER in view.members and any(
+        outcome.total is not None for round, outcome in truth.outcomes.items() if round >= view.from_round
+    )
+    has_aggregate = knowledge.sums or knowledge.has_models or has_released
+    return Verdict(
+        members=list(view.members),
+        from_round=view.from_round,
+        learns="updates" if exposed else "aggregate" if has_aggregate else "nothing",
+        exposed_clients=sorted(exposed, key=index_of),
+        how=sorted(how),
+        updates_reconstructed=len(right),
+        largest_error=max((errors[key] for key in right), default=None),
+        flaws=sorted({leak.flaw for leak in leaks}),
+        epsilon=_epsilon_against(view.members, bool(leaks or how - {"elimination"}), setup),
+        game=game,
+    )
+
+
+def _epsilon_against(members: tuple[str, ...], has_opened_updates: bool, setup: Setup) -> float | None:
+    guarantee, roles = setup.plan.guarantee, [role_of(name) for name in members]
+    # A guarantee covers rounds that were not watched too, so what the members could open counts as well.
+    could_open = roles.count("server") >= setup.scheme.threshold if setup.scheme else PARAMETER_SERVER in members
+    release = guarantee.release_seen(
+        opens_updates=has_opened_updates or could_open,
+        sees_protocol=PARAMETER_SERVER in members or ("server" in roles and guarantee.client_sampling_amplifies),
+        clients=roles.count("client"),
+    )
+    return epsilon(release, setup.scenario.training.rounds, guarantee.privacy.delta) if release else None

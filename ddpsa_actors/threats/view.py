@@ -1,0 +1,100 @@
+"""What a coalition has: the messages of its members, their own secrets, and public knowledge."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.learning.data.dataset import Records
+from ddpsa_actors.protocol.messages import GlobalModel
+from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.runtime.messages import Envelope, Message
+from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.scenario.names import index_of, role_of
+from ddpsa_actors.sharing.encoding import FixedPoint
+from ddpsa_actors.sharing.schemes import Scheme
+from ddpsa_actors.simulation.simulation import Simulation
+
+ClientRound = tuple[str, int]
+M = TypeVar("M", bound=Message)
+
+
+@dataclass(frozen=True)
+class View:
+    """Holds nothing from which the seed, another party's records or its randomness can be reached."""
+
+    members: tuple[str, ...]
+    from_round: int
+    received: list[Envelope]
+    sent: list[Envelope]
+    own_updates: dict[ClientRound, Floats]
+    """The noisy updates of the members who are clients."""
+    own_records: dict[str, Records]
+    scheme: Scheme | None
+    encoding: FixedPoint
+    record_counts: Ints
+    first_weights: Floats
+
+    def messages(self, kind: type[M]) -> list[tuple[str, str, M]]:
+        """(sender, recipient, message) for each message of a kind that a member received or sent."""
+        return [
+            (each.sender, each.recipient, each.message)
+            for each in (*self.received, *self.sent)
+            if isinstance(each.message, kind)
+        ]
+
+    def weights_in(self, round: int) -> Floats:
+        """The latest model seen by that round, or else the starting one."""
+        seen = {model.round: model.weights for _, _, model in self.messages(GlobalModel) if model.round <= round}
+        return seen[max(seen)] if seen else self.first_weights
+
+
+@dataclass(frozen=True)
+class Truth:
+    """What really happened. It scores guesses, and never makes them."""
+
+    noisy: dict[ClientRound, Floats]
+    exact: dict[ClientRound, Floats]
+    outcomes: dict[int, Outcome]
+
+
+class Wiretap(Observer):
+    """Keeps every message of a run, from which any coalition's view can be cut afterwards."""
+
+    def __init__(self) -> None:
+        self.truth = Truth({}, {}, {})
+        self._delivered: list[Envelope] = []
+        self._sent: list[Envelope] = []
+
+    def started(self, simulation: Any) -> None:
+        self._simulation: Simulation = simulation
+
+    def sent(self, envelope: Envelope) -> None:
+        self._sent.append(envelope)
+
+    def delivered(self, envelope: Envelope) -> None:
+        self._delivered.append(envelope)
+
+    def measured(self, actor: str, reading: object) -> None:
+        if isinstance(reading, Update):
+            self.truth.noisy[actor, reading.round] = reading.noisy.copy()
+            self.truth.exact[actor, reading.round] = reading.exact.copy()
+        elif isinstance(reading, Outcome):
+            self.truth.outcomes[reading.round] = reading
+
+    def view(self, members: Iterable[str], from_round: int = 1) -> View:
+        inside, setup = dict.fromkeys(members), self._simulation.setup
+        dataset = self._simulation.workbench.problem.dataset
+        rows = {name: dataset.rows_of(index_of(name)) for name in inside if role_of(name) == "client"}
+        return View(
+            tuple(inside),
+            from_round,
+            [each for each in self._delivered if each.recipient in inside and each.message.round >= from_round],
+            [each for each in self._sent if each.sender in inside and each.message.round >= from_round],
+            {key: update for key, update in self.truth.noisy.items() if key[0] in inside and key[1] >= from_round},
+            {name: Records(*(array[own].copy() for array in dataset.train)) for name, own in rows.items()},
+            setup.scheme,
+            setup.encoding,
+            setup.record_counts,
+            setup.first_weights,
+        )
