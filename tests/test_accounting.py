@@ -129,7 +129,7 @@ def test_all_rounds_are_charged_when_sampling_amplifies_or_a_rule_stops_the_run(
         ddpsa_actors.run(small(SAMPLED | {"training.rounds": 20, "privacy.noise": "local"})).privacy.rounds_charged < 12
     )
     stopped = ddpsa_actors.run(small({"training.rounds": 50, "stopping.target": 1e9}))
-    assert (stopped.rounds.completed, stopped.privacy.epsilon) == (1, 50)
+    assert (stopped.rounds.completed, stopped.privacy.epsilon, stopped.privacy.curve) == (1, 50, [[1, 50]])
 
 
 def test_a_nominal_total_is_split_over_the_rounds_and_called_nominal(ddpsa):

@@ -40,7 +40,7 @@ def dataset(overrides):
         (CLEAN.replace(",", ";").replace(".", ","), {"separator": ";", "decimal": ","}),
         ("Ward report\n\n" + CLEAN, {"header_row": 3}),
         (CLEAN, {"saved_as": "cp1252", "encoding": "cp1252"}),
-        (CLEAN.replace(",", "\t"), {"saved_as": "utf-16", "encoding": "utf-16", "separator": "\t"}),
+        (CLEAN.replace(",", "\t"), {"saved_as": "utf-16", "encoding": "utf-16", "separator": "\\t"}),
     ],
 )
 def test_a_csv_as_people_save_it_reads_like_the_clean_one(text, keys):

@@ -139,7 +139,14 @@ def with_one_linear(function):
     return lambda: Lambda(function, a=nn.Linear(3, 3))
 
 
+def with_own_derivative(self, x):
+    x = x.clone().requires_grad_()
+    outputs = self.b(self.a(x).tanh())
+    return outputs + torch.autograd.grad(outputs.sum(), x, create_graph=True)[0]
+
+
 AWKWARD = {
+    "differentiates itself": lambda: Lambda(with_own_derivative, a=nn.Linear(3, 3), b=nn.Linear(3, 3)),
     "layer norm": lambda: nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Linear(4, 1)),
     "group norm": lambda: nn.Sequential(nn.Conv1d(5, 4, 2), nn.GroupNorm(2, 4), nn.PReLU()),
     "frozen batch norm": lambda: nn.Sequential(nn.Conv1d(5, 4, 2), nn.BatchNorm1d(4).eval()),
@@ -190,11 +197,11 @@ def test_tuned_and_general_layers_work_side_by_side():
 
 def test_a_second_use_that_the_trial_never_met_is_still_caught():
     def rarely_twice(self, x):
-        rare = x[:, :1] > 50
+        rare = x[:, :1] == 0.125
         return self.a(x) + rare * self.a.weight.sum() if rare.any() else self.a(x)
 
     x = torch.randn(20, 3)
-    x[1, 0] = 99
+    x[1, 0], x[2], x[3] = 0.125, 0, 9  # The trial takes the first, the smallest and the largest.
     assert tuned_names(assert_equals_loop(Lambda(rarely_twice, a=nn.Linear(3, 3)), x))
 
 
@@ -217,7 +224,7 @@ def test_frozen_parameters_are_left_out():
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_a_users_loss_is_taken_record_by_record(reduction):
-    loss = nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]).double().to(DEVICE), reduction=reduction)
+    loss = nn.CrossEntropyLoss(reduction=reduction)
     assert_equals_loop(nn.Linear(2, 3), torch.randn(6, 2), y=torch.arange(6) % 3, loss=loss)
 
 
@@ -236,6 +243,7 @@ def counting(self, x):
         (Lambda(lambda m, x: m.a(x - x.mean(0)), a=nn.Linear(3, 3)), "mixes records"),
         (Lambda(lambda m, x: m.a(functional.dropout(x.cumsum(0))), a=nn.Linear(3, 3)), "mixes records"),
         (Lambda(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(3, 4)), "batch_first=True"),
+        (Lambda(lambda m, x: m.a(x) + np.random.rand(), a=nn.Linear(3, 3)), "could not be replayed"),
         (Lambda(counting, a=nn.Linear(3, 3), seen=nn.Buffer(torch.zeros(()))), "buffer 'seen'"),
         (nn.Linear(3, 3).requires_grad_(False), "no trainable"),
     ],
@@ -251,3 +259,43 @@ def test_unsafe_models_are_refused(model, message):
 def test_a_users_loss_never_broadcasts_across_records(loss):
     outputs, targets = torch.randn(6, 1), torch.randn(6)
     torch.testing.assert_close(record_loss("regression", loss)(outputs, targets), (outputs[:, 0] - targets) ** 2)
+
+
+def test_class_weights_and_binary_labels_work_in_a_users_loss():
+    outputs, labels, weights = torch.randn(6, 2), torch.arange(6) % 2, torch.tensor([1.0, 50.0])
+    weighted = record_loss("classification", nn.CrossEntropyLoss(weights))(outputs, labels)
+    torch.testing.assert_close(weighted, -outputs.log_softmax(1)[range(6), labels] * weights[labels])
+    binary = record_loss("classification", nn.BCEWithLogitsLoss())(outputs[:, :1], labels)
+    torch.testing.assert_close(binary, functional.softplus(outputs[:, 0] * (1 - 2 * labels)))
+
+
+def mostly_full_sequences():
+    tokens = torch.randint(1, 9, (40, 6))
+    tokens[7, 2:] = tokens[23, 4:] = 0
+    return tokens
+
+
+def test_sorting_by_length_is_noticed_when_few_records_are_short():
+    def longest_first(self, tokens):
+        order = (tokens == 0).sum(1).argsort(stable=True)
+        return self.a(tokens[order])[order.argsort()]
+
+    assert_equals_loop(Lambda(longest_first, a=nn.Embedding(9, 3)), mostly_full_sequences())
+
+
+def test_mixing_is_refused_behind_padding_or_a_tuple():
+    trimming = Lambda(lambda m, x: m.a(x[:, : (x != 0).sum(1).max()]).mean(1), a=nn.Embedding(9, 3))
+    with pytest.raises(InputError, match="mixes records"):
+        GradientEngine(trimming, wavy_loss, mostly_full_sequences(), torch.zeros(40))
+    centring = Lambda(lambda m, x: (m.a(m.drop(x - x.mean(0))), x), a=nn.Linear(3, 3), drop=nn.Dropout())
+    loss = record_loss("regression", lambda outputs, targets: wavy_loss(outputs[0], targets))
+    with pytest.raises(InputError, match="mixes records"):
+        GradientEngine(centring, loss, torch.randn(9, 3), torch.zeros(9))
+
+
+def test_a_model_that_may_mix_only_while_training_sees_one_record_at_a_time():
+    for model in (
+        nn.Sequential(nn.Linear(3, 8), nn.RReLU()),
+        Lambda(lambda m, x: m.a(x - m.training * x.mean(0)), a=nn.Linear(3, 3)),
+    ):
+        assert GradientEngine(model, wavy_loss, torch.randn(9, 3), torch.zeros(9)).strategy.tuned == []

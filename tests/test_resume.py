@@ -1,3 +1,4 @@
+import copy
 import errno
 import json
 import os
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from support import COMMAND, GAUSSIAN, SCHEMES, Recording, delay, small
 from torch import nn
 
@@ -171,3 +173,14 @@ def test_a_folder_in_use_cannot_be_resumed():
 
     with pytest.raises(InputError, match="Another process"):
         ddpsa_actors.run(small(), out="run", observers=[Intruder()])
+
+
+def test_changed_code_is_noticed_by_what_it_computes():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1))
+    model.adjacency = nn.Buffer(torch.eye(3).to_sparse())
+    interrupt(small(), 1, model=model)
+    changed = copy.deepcopy(model)
+    changed[1] = nn.Sigmoid()
+    with pytest.raises(InputError, match="behaviour of the model"):
+        ddpsa_actors.resume("run", model=changed)
+    assert ddpsa_actors.resume("run", model=model).rounds.completed == 3

@@ -125,8 +125,8 @@ def test_set_values_are_toml_or_bare_strings(text, value):
 
 @pytest.mark.parametrize("name", bundled())
 def test_a_resolved_scenario_loads_as_itself(name):
-    text = load_scenario(name).to_toml()
-    assert load_scenario(tomllib.loads(text)).to_toml() == text
+    resolved = tomllib.loads(load_scenario(name).to_toml())
+    assert tomllib.loads(load_scenario(resolved).to_toml()) == resolved
 
 
 def test_expectations_report_each_miss():
@@ -137,3 +137,8 @@ def test_expectations_report_each_miss():
         "a.bb is not in the result. Did you mean 'a.b'?",
         "n is null, expected at most 1.",
     ]
+
+
+def test_an_empty_table_removes_inherited_expectations():
+    assert load_scenario("lost-client").expect
+    assert load_scenario({"extends": "lost-client", "expect": {}}).expect == {}

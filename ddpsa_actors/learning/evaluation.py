@@ -46,7 +46,7 @@ class Evaluator:
         except Exception as error:
             raise RunError(f"The model failed on the {split} split: {describe(error)}") from error
         if self._problem.task == "classification":
-            figures = {"loss": loss / len(x), "accuracy": score / y.numel()}
+            figures = {"loss": loss / len(x), "accuracy": score / (int((y >= 0).sum()) or math.nan)}
         else:
             figures = {"loss": loss / len(x), "r2": 1 - score / (self._variation[split] or math.nan)}
         return {name: value if math.isfinite(value) else None for name, value in figures.items()}

@@ -11,6 +11,12 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.clipping import Group
 
 
+def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict as safetensors takes it: dense tensors only, and tied weights as separate copies."""
+    tensors = {name: each for name, each in model.state_dict().items() if isinstance(each, Tensor)}
+    return {name: each.to_dense().cpu().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
+
+
 class Layout:
     """Frozen parameters are left out. A tied parameter is in once, with the first layer that owns it."""
 

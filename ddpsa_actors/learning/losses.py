@@ -1,5 +1,6 @@
 """A loss for each record, whether built in or the user's."""
 
+import copy
 from collections.abc import Callable
 from operator import itemgetter
 
@@ -38,6 +39,9 @@ class _PerRecord:
     """Calls the user's loss on batches of one record, so that no reduction or broadcast can mix records."""
 
     def __init__(self, loss: Loss) -> None:
+        if getattr(loss, "weight", None) is not None and getattr(loss, "reduction", None) == "mean":
+            loss = copy.copy(loss)  # A weighted mean of one record would cancel its class weight.
+            vars(loss)["reduction"] = "none"
         self._loss = loss
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -51,8 +55,8 @@ class _PerRecord:
             return torch.stack([self._of_one(*row) for row in rows])
 
     def _of_one(self, outputs: Tensor, target: Tensor) -> Tensor:
-        if isinstance(outputs, Tensor) and target.is_floating_point() and outputs.numel() == target.numel():
-            target = target.reshape(outputs.shape)  # Torch's losses object to [1, 1] against [1].
+        if isinstance(outputs, Tensor) and outputs.numel() == target.numel():
+            target = target.reshape(outputs.shape).to(outputs.dtype)  # As torch's elementwise losses demand.
         return self._loss(outputs, target).mean()
 
 

@@ -89,5 +89,6 @@ def _supplied_table(data: Sequence[Any], task: str) -> Table:
 
 def _array(values: Any) -> Array:
     if not isinstance(values, Tensor):
-        return np.asarray(values)
+        array = np.asarray(values)
+        return np.array(array.tolist()) if array.dtype == object else array  # As pandas holds text.
     return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)

@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 _PLD_STEP = 1e-4
+_LEAST_LOG_NOISE = -6
 _PLD_MAX_ROUNDS = 1_000_000
 # Numerical calibration aims this far under the target, so that a coarser accountant agrees that it is met.
 _CALIBRATION_MARGIN = 1e-3
@@ -71,7 +72,9 @@ def calibrate(mechanism: str, sampling_rate: float, rounds: int, target: float, 
     while excess(high) > 0:
         low, high = high, high + 0.5
     while excess(low) < 0:
-        low, high = low - 0.5, low
+        if low < _LEAST_LOG_NOISE:
+            return with_noise(low)  # Delta alone nearly pays for the run.
+        low, high = low - max(0.5, -low), low
     found = brentq(excess, low, high, xtol=1e-6) if low < high else high
     while excess(found) > 0:
         found += 1e-3
@@ -118,6 +121,8 @@ def _pld(release: Release, rounds: int, delta: float, rough: float) -> float:
     if width > 500:
         return math.inf
     step = _PLD_STEP * 2 ** max(0, math.ceil(math.log2(max(rough / 8, width))))
+    if rough < 0.05 and width < 1:
+        step /= 8  # The usual grid would be a large part of so small an epsilon.
     return _one_round_pld(release, step).self_compose(rounds).get_epsilon_for_delta(delta)
 
 

@@ -93,6 +93,7 @@ class Ledger:
         guarantee, rounds = self.guarantee, self.rounds_charged()
         privacy, release = guarantee.privacy, guarantee.release
         laplace_level = release.level if release and release.mechanism == "laplace" else None
+        curve = self._curve | {self.rounds: rounds}
         holding = release if guarantee.holds else None
         return PrivacyStatement(
             guaranteed=guarantee.holds,
@@ -109,7 +110,7 @@ class Ledger:
             sampling_rate=release.sampling_rate if release else None,
             rounds_charged=rounds,
             accountants=dict(accountants(holding, rounds, privacy.delta)) if holding else {},
-            curve=[[mark, self._epsilon(count)] for mark, count in self._curve.items()] if holding else [],
+            curve=[[mark, self._epsilon(count)] for mark, count in curve.items()] if holding else [],
             notes=[self._verdict(), _NOT_COVERED],
         )
 

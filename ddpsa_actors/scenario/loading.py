@@ -128,7 +128,8 @@ def _merged(base: Settings, changes: Settings) -> Settings:
     merged = dict(base)
     for name, content in changes.items():
         both_tables = isinstance(content, dict) and isinstance(base.get(name), dict)
-        merged[name] = base[name] | content if both_tables else content
+        is_cleared = name in ("stopping", "expect") and content == {}
+        merged[name] = base[name] | content if both_tables and not is_cleared else content
     return merged
 
 
@@ -136,6 +137,10 @@ def _nested(overrides: Mapping[str, Any]) -> Settings:
     nested: Settings = {}
     for dotted, value in overrides.items():
         table, _, key = dotted.partition(".")
+        if table == "extends":
+            raise InputError("extends cannot be overridden. Name the other scenario instead.")
+        if table != "expect" and "." in key:
+            raise InputError(f"{dotted} cannot be set by itself. Set {dotted.rpartition('.')[0]} as a whole.")
         if not key:
             nested[table] = copy.deepcopy(value)
         elif isinstance(nested.setdefault(table, {}), dict):

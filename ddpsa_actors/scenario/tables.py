@@ -18,6 +18,8 @@ Milliseconds = Annotated[float, Field(ge=0, le=1e12)]
 Budget = Annotated[float, Field(ge=1e-9, le=1e12)]
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 FilePath = Annotated[str, BeforeValidator(lambda p: os.fspath(p) if isinstance(p, os.PathLike) else p)]
+# A shell hands over "\t" as two characters.
+Separator = Annotated[str, Field(pattern=r'^[^"\r\n]$'), BeforeValidator(lambda s: "\t" if s == "\\t" else s)]
 Reference = Annotated[str, Field(pattern=r"^.+\.py:[A-Za-z_][\w.]*$")]
 
 
@@ -54,7 +56,7 @@ class Data(Table):
     """CSV columns to one-hot encode even though they hold digits."""
     ignore: list[str] = []
     """CSV columns to leave out."""
-    separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] = ","
+    separator: Separator = ","
     """The character between CSV cells."""
     decimal: Literal[".", ","] = "."
     """The CSV decimal mark."""

@@ -11,6 +11,7 @@ import safetensors.torch
 from filelock import FileLock, Timeout
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.layout import saved_tensors
 from ddpsa_actors.simulation.checkpoint import Checkpoint
 from ddpsa_actors.simulation.files import PARTIAL_SUFFIX, write_atomically, write_json, writing
 from ddpsa_actors.simulation.result import Result
@@ -94,9 +95,7 @@ class RunFolder:
         return file
 
     def finish(self, simulation: Simulation, result: Result) -> None:
-        # Tied weights share memory, which safetensors refuses, so each name gets its own copy.
-        tensors = {name: each.cpu().contiguous().clone() for name, each in result.model.state_dict().items()}
-        write_atomically(self.path / MODEL, safetensors.torch.save(tensors))
+        write_atomically(self.path / MODEL, safetensors.torch.save(saved_tensors(result.model)))
         write_json(self.path / DATA, simulation.workbench.problem.dataset.description())
         write_json(self.path / LEDGER, simulation.ledger.by_client())
         write_json(self.path / SUMMARY, result.summary)

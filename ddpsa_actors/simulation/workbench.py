@@ -3,12 +3,15 @@
 import hashlib
 from dataclasses import dataclass
 
+import safetensors.torch
+
 from ddpsa_actors.learning.data.table import require_memory
 from ddpsa_actors.learning.evaluation import Evaluator
-from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.gradients.strategy import trial_records
+from ddpsa_actors.learning.layout import Layout, saved_tensors
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.problem import Problem, Supplied, load_problem
-from ddpsa_actors.learning.torch_state import reproducible
+from ddpsa_actors.learning.torch_state import reproducible, seed_torch
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
 
@@ -26,14 +29,27 @@ class Workbench:
 
     def fingerprints(self, scenario: Scenario) -> dict[str, str]:
         """Hashes of what a resumed run must find unchanged."""
-        model = hashlib.sha256()
-        for name, tensor in self.problem.model.state_dict().items():
-            model.update(repr((name, tuple(tensor.shape), tensor.dtype)).encode())
-            model.update(tensor.detach().cpu().double().contiguous().numpy().tobytes())
+        model = hashlib.sha256(safetensors.torch.save(saved_tensors(self.problem.model)))
         references = [scenario.model.factory, *scenario.actors.model_dump().values()]
         files = {source_file(reference) for reference in references if reference}
         code = {f"code in {file}": hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()}
-        return {"input data": self.problem.dataset.fingerprint(), "starting model": model.hexdigest(), **code}
+        return {
+            "input data": self.problem.dataset.fingerprint(),
+            "starting model": model.hexdigest(),
+            **code,
+            "behaviour of the model or loss": self._behaviour(scenario),
+        }
+
+    def _behaviour(self, scenario: Scenario) -> str:
+        """The starting losses of a few records, which tell of changes in code that no fingerprinted file holds."""
+        x, y = trial_records(self.learner.x, self.learner.y)
+        model = self.evaluator.model_with(Layout(self.problem.model).weights())
+        with reproducible(scenario.training):
+            seed_torch(0, x.device)
+            try:
+                return " ".join(f"{loss:.4g}" for loss in self.problem.loss(model(x), y).tolist())
+            except Exception as error:  # The run itself reports it, with the client and the round.
+                return type(error).__name__
 
 
 def prepare_workbench(scenario: Scenario, supplied: Supplied) -> Workbench:

@@ -12,6 +12,8 @@ import numpy as np
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.table import Array, Table, require_memory, sorted_levels
 
+IGNORED_LABEL = -100
+"""Torch's cross-entropy passes over it."""
 _MAX_CLASS_INDEX = 1_000_000
 # The arrays, their shuffled splits and a scaled copy are briefly alive together.
 _COPIES = 4
@@ -41,7 +43,7 @@ def table_of_arrays(x: Array, y: Array, owners: Array | None, task: str, where: 
 def _classes(y: Array, where: str) -> tuple[list[str], Array]:
     if y.dtype.kind == "f" and (y != np.round(y)).any():
         raise InputError(f'{where}: y holds fractions, which are no labels. Set data.task = "regression".')
-    if y.dtype.kind in "US" or y.min() < 0 or y.max() > _MAX_CLASS_INDEX:
+    if y.dtype.kind in "US" or ((y < 0) & (y != IGNORED_LABEL)).any() or y.max() > _MAX_CLASS_INDEX:
         return sorted_levels(y)
     # Indices are kept as they are, since the user's model may have outputs for absent classes.
     return [str(index) for index in range(int(y.max()) + 1)], y.astype(np.int64)

@@ -84,9 +84,9 @@ def _numbers(column: Column, settings: Data, advice: str) -> Array:
     return numbers
 
 
-def _missing(column: Column, position: int) -> InputError:
+def _missing(column: Column, position: int, more: str = "") -> InputError:
     problem = "marks a missing value" if column.cells[position] else "is empty"
-    return column.error(position, f"{problem}. Fill it in or remove the row.")
+    return column.error(position, f"{problem}. Fill it in or remove the row.{more}")
 
 
 def _text(column: Column, is_declared: bool) -> Array:
@@ -94,7 +94,7 @@ def _text(column: Column, is_declared: bool) -> Array:
     spellings: dict[str, str] = {}
     for position, cell in enumerate(() if is_declared else column.cells):
         if cell.lower() in _MISSING:
-            raise _missing(column, position)
+            raise _missing(column, position, " If it is a level of its own, list the column in data.categories.")
         if (first := spellings.setdefault(_spelling_aside(cell), cell)) != cell:
             raise column.error(
                 position, f"is also spelled {first!r}. Use one spelling, or list the column in data.categories."

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ddpsa_actors.arrays import Block, Floats
 from ddpsa_actors.learning.gradients import general
 from ddpsa_actors.learning.gradients.pieces import Dense, Piece
-from ddpsa_actors.learning.gradients.strategy import TRIAL_RECORDS, choose_strategy
+from ddpsa_actors.learning.gradients.strategy import choose_strategy, trial_records
 from ddpsa_actors.learning.gradients.tuned import tapped_pass
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
@@ -27,8 +27,7 @@ class GradientEngine:
         self.model = model
         self.loss = loss
         self.layout = Layout(model)
-        rows = torch.linspace(0, len(x) - 1, TRIAL_RECORDS, dtype=torch.float64).long()
-        self.strategy = choose_strategy(model, self.layout, loss, x[rows], y[rows])
+        self.strategy = choose_strategy(model, self.layout, loss, *trial_records(x, y))
         record_bytes = self.strategy.values_per_record * self.layout.dtype.itemsize
         self.chunk_records = max(1, _PASS_BYTES[x.device.type] // record_bytes)
         """How many records one pass takes."""

@@ -1,11 +1,15 @@
 """Refuses models through which one record could reach another's gradient, or bypass the noise."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import seed_torch
 
 
@@ -23,31 +27,55 @@ def refuse_unsafe_layers(model: nn.Module) -> None:
             raise InputError(f"{name} rewrites the rows that records look up, without noise. Remove max_norm.")
 
 
-def refuse_unsafe_behaviour(model: nn.Module, x: Tensor) -> None:
-    """Tries the model on a few records, to catch what no layer's type gives away."""
+def keeps_records_apart(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> bool:
+    """Tries the model on a few records, and refuses what no layer's type gives away.
 
-    def outputs_for(records: Tensor) -> object:
-        seed_torch(0, x.device)
-        with torch.no_grad():
-            return model(records.clone())
-
+    False if random layers leave it open whether records mix; such a model must see them one at a time.
+    """
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    outputs = outputs_for(x)
+    losses = _seeded_losses(model, loss, x, y)
     for name, buffer in model.named_buffers():
-        if name in before and not agree(before[name], buffer, exactly=True):
+        if name in before and not agree(before[name].to_dense(), buffer.to_dense(), exactly=True):
             raise InputError(
                 f"The model changes its buffer {name!r} as it runs. That state would carry records past the "
                 "noise and between clients; make the forward pass stateless."
             )
-    if not isinstance(outputs, Tensor) or outputs.shape[:1] != x.shape[:1]:
-        return
-    for kept in (0, -1):
-        alone = outputs_for(x[kept].expand_as(x).contiguous())
-        if isinstance(alone, Tensor) and not agree(alone[kept], outputs[kept]):
-            raise InputError(
-                "The model mixes records: one record's output changed when the others in its batch did. Look for "
-                "a statistic over dimension 0, or a recurrent or attention layer without batch_first=True."
-            )
+    if not agree(losses, _seeded_losses(model, loss, x, y)):
+        raise InputError(
+            "The model gives two answers for the same records and torch seed, so a run could not be replayed. "
+            "Draw random numbers with torch, and keep no state between calls."
+        )
+    if not _mixes(model, loss, x, y):
+        return True
+    with evaluating(model):
+        if not _mixes(model, loss, x, y):
+            return False
+    raise InputError(
+        "The model mixes records: one record's loss changed when the others in its batch did. Look for a "
+        "statistic over dimension 0, padding cut to the batch's longest record, or a recurrent or attention "
+        "layer without batch_first=True."
+    )
+
+
+def _mixes(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> bool:
+    among_copies = [_seeded_losses(model, loss, x[row].expand_as(x), y)[row] for row in range(len(x))]
+    return not agree(torch.stack(among_copies), _seeded_losses(model, loss, x, y))
+
+
+def _seeded_losses(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Tensor:
+    seed_torch(0, x.device)
+    return loss(model(x.clone(memory_format=torch.contiguous_format)), y).detach()
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def agree(one: Tensor, other: Tensor, *, exactly: bool = False) -> bool:

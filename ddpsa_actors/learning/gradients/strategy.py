@@ -1,6 +1,7 @@
 """Finds out, on a few records, the fastest way to a model's per-record gradients that is right."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -9,14 +10,14 @@ from torch import Tensor, nn
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.gradients import general
 from ddpsa_actors.learning.gradients.pieces import Dense
-from ddpsa_actors.learning.gradients.safety import agree, refuse_unsafe_behaviour, refuse_unsafe_layers
+from ddpsa_actors.learning.gradients.safety import agree, evaluating, keeps_records_apart, refuse_unsafe_layers
 from ddpsa_actors.learning.gradients.tuned import Tapped, TunedLayer, tapped_pass, tunable_layers
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import random_state, seed_torch
 from ddpsa_actors.runtime.logs import log
 
-TRIAL_RECORDS = 5
+_SURVEYED_RECORDS = 4096
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,16 @@ class Strategy:
     """Roughly how many numbers a pass holds for each record."""
 
 
+def trial_records(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Seven records that differ as much as any, in padding and in size, so that a sort or a trim shows."""
+    surveyed = torch.arange(0, len(x), -(-len(x) // _SURVEYED_RECORDS), device=x.device)
+    values = x[surveyed].reshape(len(surveyed), -1)
+    measures = (values == values[:, -1:]).sum(1), values.abs().sum(1) if x.dtype != torch.bool else values.sum(1)
+    extremes = [int(surveyed[pick(measure)]) for measure in measures for pick in (torch.argmax, torch.argmin)]
+    rows = [*extremes, 0, len(x) // 2, len(x) - 1]
+    return x[rows], y[rows]
+
+
 def choose_strategy(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: Tensor) -> Strategy:
     refuse_unsafe_layers(model)
     weights = layout.weights()
@@ -37,8 +48,7 @@ def choose_strategy(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: 
         seed_torch(0, x.device)
         for parameter in layout.parameters.values():  # Weights of zero would hide what the trials look for.
             parameter.detach().add_(torch.randn_like(parameter), alpha=0.01)
-        refuse_unsafe_behaviour(model, x)
-        return _by_trial(model, layout, loss, x, y)
+        return _by_trial(model, layout, loss, x, y, may_batch=keeps_records_apart(model, loss, x, y))
     except InputError:
         raise
     except Exception as error:
@@ -49,7 +59,7 @@ def choose_strategy(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: 
         layout.load(weights)
 
 
-def _by_trial(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: Tensor) -> Strategy:
+def _by_trial(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: Tensor, may_batch: bool) -> Strategy:
     state = random_state(x.device)
     scratch = x.clone()
     activations = _activations_per_record(model, scratch)
@@ -58,8 +68,10 @@ def _by_trial(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: Tensor
     layers = [each.layer for each in _row_per_record(model, loss, tunable_layers(model), x[:3].flip(0), y[:3].flip(0))]
     tapped = _row_per_record(model, loss, layers, x, y)
     one_by_one = torch.cat([loss(model(x[row, None].clone()), y[row, None]) for row in range(len(x))])
-    if not is_random and not agree(one_by_one.detach(), loss(model(x.clone()), y).detach()):
-        tapped = []  # The loss depends on the size of the batch.
+    if not may_batch or not (is_random or agree(one_by_one.detach(), loss(model(x.clone()), y).detach())):
+        tapped = []  # A record's loss depends on its batch, if only on the size.
+    with evaluating(model) if is_random else nullcontext():
+        tapped = _matching_autograd(model, layout, loss, [each.layer for each in tapped], x, y)
     pieces = {name: piece for each in tapped for name, piece in each.pieces(layout.dtype).items()}
     if is_random and len(pieces) < len(layout.parameters):
         tapped, pieces = [], {}  # Two passes would draw two different masks for one record.
@@ -103,6 +115,30 @@ def _row_per_record(model: nn.Module, loss: Loss, layers: list[TunedLayer], x: T
         for each in passes[0]
         if each.layer.module in weighted
         and agree(each.backprops.reshape(len(x), -1), weighted[each.layer.module] / weights[:, None])
+    ]
+
+
+def _matching_autograd(
+    model: nn.Module, layout: Layout, loss: Loss, layers: list[TunedLayer], x: Tensor, y: Tensor
+) -> list[Tapped]:
+    """The layers whose pieces add up to the ordinary gradient. A model that differentiates itself has none."""
+    seed_torch(0, x.device)
+    tapped = tapped_pass(model, loss, layers, x.clone(), y)[1]
+    if not tapped:
+        return []
+    seed_torch(0, x.device)
+    found = torch.autograd.grad(
+        loss(model(x.clone()), y).sum(), list(layout.parameters.values()), materialize_grads=True
+    )
+    expected = dict(zip(layout.parameters, found, strict=True))
+    ones = torch.ones(1, len(x), dtype=layout.dtype, device=x.device)
+    return [
+        each
+        for each in tapped
+        if all(
+            agree(expected[name].to_dense().reshape(1, -1), piece.sums(ones, slice(None)))
+            for name, piece in each.pieces(layout.dtype).items()
+        )
     ]
 
 
