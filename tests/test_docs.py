@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import shlex
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -47,3 +49,13 @@ def test_the_key_tables_match_the_schema():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_tutorial_runs_from_a_csv_to_a_report(ddpsa):
+    text = (ROOT / "docs/tutorial.md").read_text("utf-8")
+    shutil.copy(ROOT / "scenarios/data/breast-cancer.csv", "patients.csv")
+    for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+ file\n(.*?)```", text, re.DOTALL):
+        Path(name).write_text(content, "utf-8")
+    commands = re.findall(r"^ddpsa (.*)", text, re.MULTILINE)
+    assert [ddpsa(*shlex.split(command, comments=True)).code for command in commands] == [0] * 7
+    assert {page.parent.name for page in Path().glob("*/report.html")} == {"first", "budgets"}

@@ -97,6 +97,10 @@ def test_a_dropout_can_leave_one_outsider_alone_in_a_sum():
     assert (found.exposed_clients, found.updates_reconstructed, found.game.advantage) == (["client-1"], 1, 1)
 
 
+def test_the_games_two_worlds_share_their_aggregate_under_dropouts():
+    assert verdict([PS], {"faults": [crash("client-0", [1, 2, 3], 1)]}).game.interval[0] <= 0
+
+
 def test_verdicts_come_from_the_messages_that_arrived():
     cut = {"kind": "partition", "actor": "client-1", "peers": ["server-0"]}
     assert verdict(SERVERS, {"faults": [cut]}).exposed_clients == ["client-0", "client-2"]

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from ddpsa_actors.cli import checking, describing, running, threats
+from ddpsa_actors.cli import checking, describing, running, studying, threats
 from ddpsa_actors.errors import DdpsaError, InputError, Interrupted
 
 app = typer.Typer(
@@ -21,6 +21,8 @@ for command in (
     checking.check,
     threats.probe,
     threats.audit,
+    studying.sweep,
+    studying.report,
     describing.budget,
     describing.scenarios,
     describing.schema,

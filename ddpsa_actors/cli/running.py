@@ -1,5 +1,6 @@
 """`ddpsa run` and `ddpsa resume`."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,8 @@ import typer
 
 from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.cli.options import LogFormat, LogLevel
+from ddpsa_actors.cli.studying import watch_sweep
+from ddpsa_actors.errors import InputError
 from ddpsa_actors.runtime.observer import Observer
 
 if TYPE_CHECKING:
@@ -27,25 +30,34 @@ def run(
 ) -> None:
     """Run a scenario and write a run folder."""
     loaded = options.scenario_from(scenario, overrides)
+    if loaded.sweep:
+        print("This is one run, without [sweep]. `ddpsa sweep` runs the grid.", file=sys.stderr)
     terminal.configure_logs(log_level, log_format)
     from ddpsa_actors import api
-    from ddpsa_actors.simulation.files import unused_path
 
-    folder = out or unused_path(Path("runs", options.short_name(scenario)))
+    folder = out or options.new_folder(scenario)
     _watch(partial(api.run, loaded, out=folder, overwrite=overwrite, trace=trace), as_json)
 
 
 def resume(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of an interrupted run.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of an interrupted run or sweep.")],
+    workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
     as_json: options.Json = False,
     log_level: options.Level = LogLevel.warning,
     log_format: options.Format = LogFormat.console,
 ) -> None:
-    """Continue an interrupted run from its checkpoint."""
+    """Continue an interrupted run or sweep."""
     terminal.configure_logs(log_level, log_format)
     from ddpsa_actors import api
+    from ddpsa_actors.studies.sweeping import MANIFEST, resume_sweep
 
-    _watch(partial(api.resume, folder), as_json)
+    if (folder / MANIFEST).exists():
+        watch_sweep(partial(resume_sweep, folder, workers=workers, scheduler=scheduler), folder, as_json)
+    elif workers or scheduler:
+        raise InputError(f"--workers and --scheduler are for sweeps, and {folder} holds none.")
+    else:
+        _watch(partial(api.resume, folder), as_json)
 
 
 class _RoundProgress(Observer):
@@ -61,7 +73,7 @@ class _RoundProgress(Observer):
 
 
 def _watch(start: Callable[..., "Result"], as_json: bool) -> None:
-    from ddpsa_actors.cli.wording import run_rows
+    from ddpsa_actors.simulation.wording import run_rows
 
     with terminal.working("Rounds") as advance, terminal.stop_on_interrupt() as stop:
         result = start(observers=[_RoundProgress(advance)], stop=stop)

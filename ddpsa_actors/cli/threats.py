@@ -34,12 +34,12 @@ def probe(
     summary = report.summary
     _save(out, "probe.json", summary)
     if out:
-        from ddpsa_actors.threats.pictures import recovered_png
+        from ddpsa_actors.threats.pictures import RECOVERED, recovered_png
 
         if overwrite:
-            (out / "recovered.png").unlink(missing_ok=True)
+            (out / RECOVERED).unlink(missing_ok=True)
         if picture := recovered_png(report):
-            write_atomically(out / "recovered.png", picture)
+            write_atomically(out / RECOVERED, picture)
     if as_json:
         terminal.print_json(summary)
     else:

@@ -5,7 +5,7 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -20,7 +20,7 @@ Settings = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
 MAX_FILE_BYTES = 10_000_000
-_PATH_KEYS = (
+PATH_KEYS = (
     "data.path",
     "model.factory",
     "actors.client",
@@ -37,22 +37,42 @@ def load_scenario(source: Source, overrides: Mapping[str, Any] | None = None) ->
     `source` is a path, a bundled name, a mapping shaped like the file, or another Scenario.
     `overrides` maps dotted keys to values, as `--set` does: `{"training.rounds": 50}`.
     """
+    if isinstance(source, Scenario) and not overrides:
+        return source
+    layers = read_layers(source, overrides)
+    settings = merged(layers.written, layers.changes)
+    return validated(without(settings, idle_keys(settings).keys() - layers.deliberate(settings)))
+
+
+class Layers(NamedTuple):
+    own: Settings
+    written: Settings
+    """The source's own settings over those that it inherits."""
+    changes: Settings
+
+    def deliberate(self, settings: Settings) -> set[str]:
+        """The idle keys that someone wrote beside the mode that ignores them. Only those are mistakes."""
+        as_written = idle_keys(self.written)
+        return {
+            key
+            for key in idle_keys(settings)
+            if given(self.changes, key) is not None or (key in as_written and given(self.own, key) is not None)
+        }
+
+
+def read_layers(source: Source, overrides: Mapping[str, Any] | None) -> Layers:
     if isinstance(source, Scenario):
-        if not overrides:
-            return source
         source = source.settings()
     if isinstance(source, Mapping):
         own, inherited = _layers(copy.deepcopy(dict(source)), Path.cwd(), ())
     else:
         own, inherited = _read(_locate(os.fspath(source), Path.cwd()), ())
-    changes = _anchored(_nested(overrides or {}), Path.cwd())
-    written = _merged(inherited, own)
-    settings = _merged(written, changes)
-    # An idle key is a mistake only where someone wrote it beside the mode that ignores it.
-    mistakes = {key for key in idle_keys(written) if given(own, key) is not None}
-    harmless = {key for key in idle_keys(settings) if key not in mistakes and given(changes, key) is None}
+    return Layers(own, merged(inherited, own), _anchored(nested(overrides or {}), Path.cwd()))
+
+
+def validated(settings: Settings) -> Scenario:
     try:
-        return Scenario.model_validate({"clipping": {}} | without(settings, harmless))
+        return Scenario.model_validate({"clipping": {}} | settings)
     except ValidationError as error:
         raise InputError(explain(error)) from None
 
@@ -101,7 +121,7 @@ def _layers(settings: Settings, folder: Path, chain: tuple[Path, ...]) -> tuple[
         if not isinstance(base, str):
             raise InputError(f"extends must be one path or bundled name, not {base!r}.")
         parent, ancestors = _read(_locate(base, folder), chain)
-        inherited = _merged(ancestors, parent)
+        inherited = merged(ancestors, parent)
     return _anchored(settings, folder), inherited
 
 
@@ -113,38 +133,43 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
             return [anchor(item) for item in value]
         return str(folder / os.path.expanduser(value)) if isinstance(value, str | os.PathLike) else value
 
-    for dotted in _PATH_KEYS:
-        if (value := given(settings, dotted)) is not None:
-            table, key = dotted.split(".")
-            settings[table][key] = anchor(value)
+    def walk(table: Settings, prefix: str) -> None:
+        for key, value in table.items():
+            # A sweep and its variants name the same keys, deeper down.
+            if f"{prefix}.{key}".endswith(tuple(f".{each}" for each in PATH_KEYS)):
+                table[key] = anchor(value)
+            elif isinstance(value, dict):
+                walk(value, f"{prefix}.{key}")
+
+    walk(settings, "")
     return settings
 
 
-def _merged(base: Settings, changes: Settings) -> Settings:
+def merged(base: Settings, changes: Settings) -> Settings:
     """Tables merge key by key. Other values, `faults` too, are replaced."""
     for rivals in (BUDGET_KEYS, COHORT_KEYS):
         if any(given(changes, key) is not None for key in rivals):
             base = without(base, set(rivals))
-    merged = dict(base)
+    result = dict(base)
     for name, content in changes.items():
         both_tables = isinstance(content, dict) and isinstance(base.get(name), dict)
-        is_cleared = name in ("stopping", "expect") and content == {}
-        merged[name] = base[name] | content if both_tables and not is_cleared else content
-    return merged
+        is_cleared = name in ("stopping", "expect", "sweep") and content == {}
+        result[name] = base[name] | content if both_tables and not is_cleared else content
+    return result
 
 
-def _nested(overrides: Mapping[str, Any]) -> Settings:
-    nested: Settings = {}
+def nested(overrides: Mapping[str, Any]) -> Settings:
+    tables: Settings = {}
     for dotted, value in overrides.items():
         table, _, key = dotted.partition(".")
         if table == "extends":
             raise InputError("extends cannot be overridden. Name the other scenario instead.")
-        if table != "expect" and "." in key:
+        if table not in ("expect", "sweep") and "." in key:
             raise InputError(f"{dotted} cannot be set by itself. Set {dotted.rpartition('.')[0]} as a whole.")
         if not key:
-            nested[table] = copy.deepcopy(value)
-        elif isinstance(nested.setdefault(table, {}), dict):
-            nested[table][key.strip('"')] = value
+            tables[table] = copy.deepcopy(value)
+        elif isinstance(tables.setdefault(table, {}), dict):
+            tables[table][key.strip('"')] = value
         else:
             raise InputError(f"{dotted} cannot be set: {table} is not a table.")
-    return nested
+    return tables

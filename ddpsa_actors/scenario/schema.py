@@ -28,6 +28,8 @@ class Scenario(tables.Table):
     coalitions: list[tables.Coalition] = Field(default_factory=list)
     probe: tables.Probe = tables.Probe()
     audit: tables.Audit = tables.Audit()
+    sweep: dict[str, Any] = Field(default_factory=dict)
+    """Dotted keys with lists of values, and named variants, for `ddpsa sweep`."""
     expect: dict[str, tables.Expectation] = Field(default_factory=dict)
     """Dotted paths into the summary, or under probe. and audit., each with what must hold there."""
 
@@ -73,7 +75,7 @@ class Scenario(tables.Table):
 
     def to_toml(self) -> str:
         """A file that spells out the defaults too, so that it means the same in every release."""
-        settings = self.model_dump(exclude_none=True)
+        settings = self.model_dump(exclude_none=True, exclude={"sweep"})
         settings["clipping"] |= {"per": self.clip_per, "norm": self.clip_norm}
         unused = set(idle.idle_keys(settings))
         if self.federation.clients_per_round:

@@ -19,6 +19,7 @@ from ddpsa_actors.simulation.simulation import Simulation
 
 SCENARIO, CHECKPOINT, ROUNDS, TRACE = "scenario.toml", "checkpoint.safetensors", "rounds.jsonl", "trace.jsonl"
 MODEL, DATA, LEDGER, SUMMARY = "model.safetensors", "data.json", "ledger.json", "summary.json"
+EXCHANGE = "exchange.json"
 _LOCK = ".lock"
 
 
@@ -30,15 +31,17 @@ class RunFolder:
     def resume_command(self) -> str:
         return f"ddpsa resume {shlex.quote(str(self.path))}"
 
-    def require_free(self, overwrite: bool) -> None:
+    def require_free(self, overwrite: bool, marker: str = CHECKPOINT) -> None:
+        """`marker` is the file by which an earlier result of the same kind is known."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, not a folder.")
         taken = [each for each in self.path.glob("*") if each.name != _LOCK and each.suffix != PARTIAL_SUFFIX]
-        if taken and not (self.path / CHECKPOINT).exists():
-            raise InputError(f"{self.path} is not empty and is not a run folder. Choose another --out.")
+        kind = "run" if marker == CHECKPOINT else "sweep"
+        if taken and not (self.path / marker).exists():
+            raise InputError(f"{self.path} is not empty and is not a {kind} folder. Choose another --out.")
         if taken and not overwrite:
             raise InputError(
-                f"{self.path} already holds a run. Choose another --out, replace it with --overwrite, "
+                f"{self.path} already holds a {kind}. Choose another --out, replace it with --overwrite, "
                 f"or continue it with: {self.resume_command}"
             )
 
@@ -63,7 +66,7 @@ class RunFolder:
     def clear(self) -> None:
         """Removes an earlier run's files and no others. The checkpoint marks a run folder, so it goes last."""
         with writing(self.path):
-            for name in (SUMMARY, LEDGER, DATA, MODEL, TRACE, ROUNDS, SCENARIO, CHECKPOINT):
+            for name in (SUMMARY, EXCHANGE, LEDGER, DATA, MODEL, TRACE, ROUNDS, SCENARIO, CHECKPOINT):
                 (self.path / name).unlink(missing_ok=True)
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -98,6 +101,7 @@ class RunFolder:
         write_atomically(self.path / MODEL, safetensors.torch.save(saved_tensors(result.model)))
         write_json(self.path / DATA, simulation.workbench.problem.dataset.description())
         write_json(self.path / LEDGER, simulation.ledger.by_client())
+        write_json(self.path / EXCHANGE, simulation.exchange.sample)
         write_json(self.path / SUMMARY, result.summary)
 
     def _scenario_differs_from(self, text: str) -> bool:

@@ -44,13 +44,13 @@ class Trace(Journal):
     """Who sent what to whom, and its fate. Payloads are left out."""
 
     def delivered(self, envelope: Envelope) -> None:
-        self.add(trace_line(envelope, "delivered"))
+        self.add(_trace_line(envelope, "delivered"))
 
     def lost(self, envelope: Envelope, reason: str) -> None:
-        self.add(trace_line(envelope, reason))
+        self.add(_trace_line(envelope, reason))
 
 
-def trace_line(envelope: Envelope, fate: str) -> dict[str, Any]:
+def _trace_line(envelope: Envelope, fate: str) -> dict[str, Any]:
     return {
         "round": envelope.message.round,
         "kind": type(envelope.message).__name__,

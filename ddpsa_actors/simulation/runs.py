@@ -56,9 +56,10 @@ class Run:
             await self.simulation.run(between_rounds)
             return self._result(None)
 
-    async def start_in(self, folder: RunFolder, overwrite: bool) -> Result:
+    async def start_in(self, folder: RunFolder, overwrite: bool, as_written: Scenario | None = None) -> Result:
+        """`as_written` is the scenario to record, if this one runs on copies of its files."""
         notes = {
-            "scenario": self.simulation.scenario.to_toml(),
+            "scenario": (as_written or self.simulation.scenario).to_toml(),
             "fingerprints": self._fingerprints(),
             "python_only": self._attachments.python_only(),
             "lengths": dict.fromkeys(self._journals, 0),

@@ -22,6 +22,7 @@ from ddpsa_actors.runtime.system import ActorSystem
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.cast import Cast, cast_for
+from ddpsa_actors.simulation.exchange import ExchangeSample
 from ddpsa_actors.simulation.gauges import Gauges
 from ddpsa_actors.simulation.stopping import StoppingRule
 from ddpsa_actors.simulation.traffic import TrafficMeter
@@ -43,8 +44,11 @@ class Simulation:
         self.ledger = Ledger(self.setup.plan.guarantee)
         self.traffic = TrafficMeter(self.ledger)
         self.gauges = Gauges(self.setup)
+        self.exchange = ExchangeSample()
         self.stopping = StoppingRule(scenario.stopping)
-        self.network = Network(scenario, self.setup.streams, Taps([self.traffic, self.gauges, *observers]))
+        self.network = Network(
+            scenario, self.setup.streams, Taps([self.traffic, self.gauges, self.exchange, *observers])
+        )
         self.steps = self.cast.client.steps(self.setup, workbench.learner)
         batches_of = lru_cache(maxsize=1)(workbench.learner.batches)
         self.workshop = Workshop(self.steps.prepare, lambda round: batches_of(self.setup.cohort(round)))
@@ -127,4 +131,10 @@ class Simulation:
     def stateful_parts(self) -> dict[str, Any]:
         """Everything but the actors whose `remembers` a checkpoint keeps."""
         parts = {"ledger": self.ledger, "traffic": self.traffic, "gauges": self.gauges, "stopping": self.stopping}
-        return {"simulation": self, **parts, "network": self.network, "clock": self.network.clock}
+        return {
+            "simulation": self,
+            **parts,
+            "exchange": self.exchange,
+            "network": self.network,
+            "clock": self.network.clock,
+        }

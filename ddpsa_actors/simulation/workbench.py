@@ -32,7 +32,9 @@ class Workbench:
         model = hashlib.sha256(safetensors.torch.save(saved_tensors(self.problem.model)))
         references = [scenario.model.factory, *scenario.actors.model_dump().values()]
         files = {source_file(reference) for reference in references if reference}
-        code = {f"code in {file}": hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()}
+        code = {
+            f"code in {file.name}": hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()
+        }
         return {
             "input data": self.problem.dataset.fingerprint(),
             "starting model": model.hexdigest(),

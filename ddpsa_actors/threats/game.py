@@ -60,14 +60,19 @@ class SecrecyGame:
         return GameResult(2 * right / self._trials - 1, (2 * float(low) - 1, 2 * float(high) - 1), self._trials)
 
     def _most_revealing_round(self, knowledge: Knowledge) -> tuple[int, tuple[str, ...]]:
-        """With its outsiders, the exposed ones first."""
+        """With its outsiders, the exposed and the included ones first."""
         rounds = []
         for round, outcome in self._truth.outcomes.items():
             outsiders = [client for client in outcome.cohort if client not in knowledge.view.members]
-            outsiders.sort(key=lambda client: (client, round) not in knowledge.updates)
+            outsiders.sort(
+                key=lambda client: ((client, round) not in knowledge.updates, client not in outcome.included)
+            )
             is_exposed = bool(outsiders) and (outsiders[0], round) in knowledge.updates
-            rank = len(outsiders) > 1, is_exposed, len(knowledge.observations.get(round, ()))
-            rounds.append((rank, round, tuple(outsiders[:_PLAYERS])))
+            # Unless one is exposed anyway, the pair must be on one side of the sum, or the worlds' sums differ.
+            sides = {client in outcome.included for client in outsiders[:2]}
+            is_playable = len(outsiders) > 1 and (is_exposed or len(sides) == 1)
+            rank = is_playable, is_exposed, len(knowledge.observations.get(round, ()))
+            rounds.append((rank, round, tuple(outsiders[: _PLAYERS if is_playable else 0])))
         return max(rounds)[1:]
 
     def _deal_shares(self, round: int, players: tuple[str, ...]) -> dict[int | None, Any]:

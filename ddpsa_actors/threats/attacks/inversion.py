@@ -16,6 +16,7 @@ from ddpsa_actors.threats.attacks.lab import Lab, unit
 from ddpsa_actors.threats.knowledge import Knowledge
 
 MOST_RECORDS = 8
+_FEW_VALUES = 8
 _SCORED_RECORDS = 200
 _MATCHING_STEPS = 300
 _SMOOTHNESS = 0.05
@@ -56,9 +57,7 @@ def score_records(lab: Lab, target: str, guesses: Floats) -> tuple[dict[str, Any
     )
     average = reference.mean(axis=0)
     guesses = np.nan_to_num(guesses.reshape(len(guesses), -1), posinf=0, neginf=0)
-    # Rounding in a guess of exactly the average must not pass for a direction.
-    directions = unit(np.where(np.isclose(guesses, average, 1e-5, 1e-7), 0, guesses - average))
-    similarity, by_chance = (unit(each - average) @ directions.T for each in (originals, decoys))
+    similarity, by_chance = (_own_part(each, average) @ _own_part(guesses, average).T for each in (originals, decoys))
     best, chance = similarity.max(axis=1), by_chance.max(axis=1)
     shown = np.argsort(-best, kind="stable")[:MOST_RECORDS]
     scores = {
@@ -68,6 +67,15 @@ def score_records(lab: Lab, target: str, guesses: Floats) -> tuple[dict[str, Any
     }
     closest = guesses[similarity.argmax(axis=1)[shown]]
     return scores, Recovered(originals[shown].reshape(-1, *shape), closest.reshape(-1, *shape))
+
+
+def _own_part(records: Floats, average: Floats) -> Floats:
+    """The direction in which each record differs from the average one."""
+    # Rounding in a guess of exactly the average must not pass for a direction.
+    differences = np.where(np.isclose(records, average, 1e-5, 1e-7), 0, records - average)
+    if len(average) > _FEW_VALUES:  # Otherwise a blank guess would resemble every dark image.
+        differences -= np.outer(differences @ unit(average), unit(average))
+    return unit(differences)
 
 
 def _first_linear_layer(lab: Lab) -> tuple[slice, slice] | None:

@@ -1,0 +1,60 @@
+"""`ddpsa sweep` and `ddpsa report`."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ddpsa_actors.cli import options, terminal
+
+
+def sweep(
+    scenario: options.ScenarioName,
+    out: options.Out = None,
+    workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
+    overrides: options.Overrides = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Run the [sweep] grid, and compare its settings over seeds."""
+    from ddpsa_actors.scenario.grid import load_grid
+
+    grid = load_grid(scenario, options.parsed(overrides))
+    terminal.configure_logs()
+    from ddpsa_actors import studies
+
+    folder = out or options.new_folder(scenario)
+    watch_sweep(
+        partial(studies.sweep, grid, folder, overwrite=overwrite, workers=workers, scheduler=scheduler), folder, as_json
+    )
+
+
+def watch_sweep(start: Callable[..., dict[str, Any]], folder: Path, as_json: bool) -> None:
+    from ddpsa_actors.studies.wording import group_table, sweep_note
+
+    with terminal.working("Runs") as advance, terminal.stop_on_interrupt() as stop:
+        summary = start(stop=stop, on_progress=lambda ended, total: advance(completed=ended, total=total))
+    if as_json:
+        terminal.print_json(summary)
+    else:
+        header, rows = group_table(summary)
+        terminal.print_table(rows, header)
+        print(f"\n{sweep_note(summary)}\nFolder: {folder}")
+    terminal.exit_if(summary["failures"])
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run, sweep, probe or audit.")],
+    as_json: options.Json = False,
+) -> None:
+    """Write DIR/report.html, and its figures as files in DIR/figures."""
+    from ddpsa_actors import studies
+
+    page = studies.report(folder)
+    if as_json:
+        terminal.print_json({"report": str(page)})
+    else:
+        print(page)

@@ -1,0 +1,136 @@
+"""Expands [sweep] into one checked scenario per run."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from pydantic import Field, ValidationError
+
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.scenario.explain import explain
+from ddpsa_actors.scenario.idle import given, idle_keys, without
+from ddpsa_actors.scenario.loading import Layers, Settings, Source, merged, nested, read_layers, validated
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import Positive, Round, Table
+
+MAX_RUNS = 10_000
+
+
+class Analysis(Table):
+    """The keys of [sweep] that say what to make of the runs."""
+
+    choose: list[str] = Field(default_factory=list)
+    converged_loss: Positive | None = None
+    loss_at: list[Round] = Field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Cell:
+    variant: str | None
+    values: dict[str, Any]
+    """The swept keys that take effect in this run."""
+    scenario: Scenario
+
+
+@dataclass(frozen=True)
+class Grid:
+    cells: list[Cell]
+    """By variant, then by the keys as written, the last changing fastest."""
+    analysis: Analysis
+
+
+def load_grid(source: Source, overrides: Mapping[str, Any] | None = None) -> Grid:
+    layers = read_layers(source, overrides)
+    table = merged(layers.written, layers.changes).get("sweep")
+    if not table or not isinstance(table, dict):
+        raise InputError("The scenario has no [sweep] table. Add one, or use `ddpsa run`.")
+    axes, variants = dict(table), table.get("variants")
+    analysis = _analysis({key: axes.pop(key) for key in Analysis.model_fields if key in axes})
+    plans = _plans(_axes({key: value for key, value in axes.items() if key != "variants"}), variants)
+    if (count := sum(math.prod(map(len, own.values())) for _, _, own in plans)) > MAX_RUNS:
+        raise InputError(f"The sweep has {count:,} runs; the limit is {MAX_RUNS:,}.")
+
+    cells, idle = [], dict[str, str]()
+    for name, fixed, own in plans:
+        for values in product(*own.values()):
+            cell, ignored = _cell(layers, name, fixed, dict(zip(own, values, strict=True)))
+            cells.append(cell)
+            idle |= ignored
+    for key, reason in idle.items():
+        if all(given(cell.scenario.settings(), key) is None for cell in cells):
+            raise InputError(f"In every run of the sweep, {reason}")
+    for key in analysis.choose:
+        if key == "seed" or not any(key in cell.values for cell in cells):
+            raise InputError(f"sweep.choose: {key!r} is not a swept key other than the seed.")
+    if analysis.model_fields_set and not all(cell.scenario.data.split[1] for cell in cells):
+        raise InputError(f"sweep.{min(analysis.model_fields_set)} reads the validation split, and data.split has none.")
+    return Grid(cells, analysis)
+
+
+def _cell(layers: Layers, variant: str | None, fixed: Settings, point: Settings) -> tuple[Cell, dict[str, str]]:
+    """The run, and the keys that were set on purpose but have no effect in it. --set has the last word."""
+    settings = layers.written
+    for changes in (nested(point), nested(fixed), layers.changes):
+        settings = merged(settings, changes)
+    settings.pop("sweep")
+    idle = idle_keys(settings)
+    on_purpose = {*point, *fixed, *layers.deliberate(settings)}
+    settings = without(settings, set(idle))
+    try:
+        scenario = validated(settings)
+    except InputError as error:
+        raise InputError(f"In the run with {label(variant, point)}: {error}") from None
+    found = {key: given(settings, key) if "." in key else settings.get(key) for key in point}
+    values = {key: value for key, value in found.items() if value is not None}
+    return Cell(variant, values, scenario), {key: reason for key, reason in idle.items() if key in on_purpose}
+
+
+def label(variant: str | None, values: Mapping[str, Any]) -> str:
+    parts = [f"{key.rpartition('.')[2]} {value}" for key, value in values.items()]
+    return ", ".join([variant, *parts] if variant else parts) or "all runs"
+
+
+def _analysis(settings: Settings) -> Analysis:
+    try:
+        return Analysis.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(f"sweep.{explain(error)}") from None
+
+
+def _plans(axes: Settings, variants: Any) -> list[tuple[str | None, Settings, Settings]]:
+    """For each variant: its name, its fixed keys, and its axes."""
+    if variants is None:
+        return [(None, {}, axes)]
+    if not (variants and isinstance(variants, dict) and all(isinstance(each, dict) for each in variants.values())):
+        raise InputError("sweep.variants must hold one table per variant, such as [sweep.variants.adaptive].")
+    return [
+        (
+            name,
+            _dotted({key: value for key, value in keys.items() if key != "grid"}),
+            _with_own(axes, _axes(keys.get("grid", {}))),
+        )
+        for name, keys in variants.items()
+    ]
+
+
+def _with_own(common: Settings, own: Settings) -> Settings:
+    return own | {key: values for key, values in common.items() if key not in own}
+
+
+def _axes(table: Any) -> Settings:
+    axes = _dotted(table) if isinstance(table, dict) else {"grid": None}
+    for key, values in axes.items():
+        if not isinstance(values, list) or not values:
+            raise InputError(f'sweep: "{key}" must be a list of the values to try, not {values!r}.')
+    return axes
+
+
+def _dotted(table: Settings) -> Settings:
+    """TOML nests a dotted key that is not in quotes; both spellings mean the same here."""
+    flat: Settings = {}
+    for key, value in table.items():
+        is_nested = isinstance(value, dict) and "." not in key and value
+        flat |= {f"{key}.{inner}": item for inner, item in value.items()} if is_nested else {key: value}
+    return flat

@@ -1,0 +1,135 @@
+"""Where a sweep's runs happen: in this process, or on Dask workers."""
+
+import logging
+import tempfile
+import threading
+import tomllib
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ddpsa_actors.errors import InputError, Interrupted, describe
+from ddpsa_actors.scenario.loading import load_scenario
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.blocking import run_blocking
+from ddpsa_actors.simulation.files import WriteError, write_atomically
+from ddpsa_actors.simulation.folder import CHECKPOINT, SUMMARY, RunFolder
+from ddpsa_actors.simulation.runs import Attachments, Run
+from ddpsa_actors.studies import parcels
+from ddpsa_actors.testing.judging import invariants_named_by
+
+Ended = Iterator[tuple[Path, str | None]]
+"""Each run's folder as it ends, with its error if it failed."""
+
+# Torch's generator and thread count belong to the process, so a worker with threads takes runs in turn.
+_ONE_RUN_AT_A_TIME = threading.Lock()
+_POLL_SECONDS = 0.1
+
+
+def in_process(runs: Mapping[Path, Scenario], stop: threading.Event) -> Ended:
+    for path, scenario in runs.items():
+        if stop.is_set():
+            raise Interrupted
+        try:
+            _run_into(RunFolder(path), scenario, scenario, stop)
+        except (Interrupted, WriteError):
+            raise
+        except Exception as error:
+            yield path, describe(error)
+        else:
+            yield path, None
+
+
+def on_dask(client: Any, runs: Mapping[Path, Scenario], stop: threading.Event) -> Ended:
+    from distributed import as_completed
+
+    packed: dict[tuple[Path, ...], Any] = {}
+    paths = {}
+    for order, (path, scenario) in enumerate(runs.items()):
+        if (files := parcels.input_files(scenario)) not in packed:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Sending large graph")
+                # As a task, not scattered, the parcel is kept by the scheduler and outlives any worker.
+                packed[files] = client.submit(partial(dict, parcels.pack(files)), pure=False)
+        paths[client.submit(_run_remotely, scenario.to_toml(), packed[files], pure=False, priority=-order)] = path
+    ending = as_completed(paths, loop=client.loop)
+    while paths:
+        if stop.is_set():
+            client.cancel(list(paths))
+            raise Interrupted
+        if not ending.has_ready():
+            stop.wait(_POLL_SECONDS)
+            continue
+        future = next(ending)
+        yield paths[future], _collect(future, RunFolder(paths[future]))
+        del paths[future]
+        future.release()
+
+
+@contextmanager
+def dask_client(workers: int | None, scheduler: str | None) -> Iterator[Any]:
+    """A client of a new cluster on loopback, or of an existing one; None if neither is asked for."""
+    if workers is None and scheduler is None:
+        yield None
+        return
+    if workers is not None and (scheduler is not None or workers < 1):
+        raise InputError("Give either a number of workers from 1 up, or a scheduler's address.")
+    try:
+        from distributed import Client, LocalCluster
+    except ImportError:
+        raise InputError('Workers need Dask. Install this package with its "dask" extra.') from None
+    with ExitStack() as stack:
+        cluster: Any = scheduler
+        if workers is not None:
+            loopback = {
+                "host": "127.0.0.1",
+                "dashboard_address": "127.0.0.1:0",
+                "worker_dashboard_address": "127.0.0.1:0",
+            }
+            sizes = {"n_workers": workers, "threads_per_worker": 1, "processes": True, "memory_limit": 0}
+            cluster = stack.enter_context(LocalCluster(**loopback, **sizes, silence_logs=logging.CRITICAL))
+        try:
+            client = stack.enter_context(Client(cluster, timeout="10s", set_as_default=False))
+        except (OSError, ValueError) as error:
+            raise InputError(f"The Dask scheduler at {scheduler} cannot be reached: {error}") from None
+        yield client
+
+
+def _run_into(folder: RunFolder, scenario: Scenario, as_written: Scenario, stop: threading.Event) -> None:
+    run = Run(scenario, Attachments(observers=invariants_named_by(scenario), stop=stop))
+    if (folder.path / CHECKPOINT).exists():
+        with folder.locked():
+            run_blocking(partial(run.resume_in, folder, folder.load()), stop)
+    else:
+        folder.clear()  # Files from a worker may have arrived in part.
+        run_blocking(partial(run.start_in, folder, False, as_written), stop)
+
+
+def _run_remotely(text: str, parcel: parcels.Parcel) -> dict[str, bytes] | str:
+    """The run folder's files, or the error in words."""
+    with _ONE_RUN_AT_A_TIME, tempfile.TemporaryDirectory() as scratch:
+        inputs, folder = Path(scratch, "inputs"), RunFolder(Path(scratch, "run"))
+        try:
+            scenario = load_scenario(tomllib.loads(text))
+            _run_into(folder, parcels.unpack(parcel, scenario, inputs), scenario, threading.Event())
+        except Exception as error:
+            return describe(error).replace(str(inputs), "")
+        return {file.name: file.read_bytes() for file in folder.path.glob("[!.]*")}
+
+
+def _collect(future: Any, folder: RunFolder) -> str | None:
+    try:
+        files = future.result()
+    except Exception as error:  # The run kept killing its workers, or they lack this package.
+        return describe(error)
+    if isinstance(files, str):
+        return files
+    with folder.locked():
+        folder.clear()
+        # The checkpoint vouches for the journals, and the summary for everything.
+        for name in sorted(files, key=lambda name: (name == SUMMARY, name == CHECKPOINT)):
+            write_atomically(folder.path / name, files[name])
+    return None

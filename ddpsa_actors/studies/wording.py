@@ -1,0 +1,69 @@
+"""A sweep's groups as rows of text. No epsilon appears without saying whether it holds."""
+
+from typing import Any
+
+from ddpsa_actors.privacy.ledger import rounded_up
+from ddpsa_actors.scenario.grid import label
+
+Group = dict[str, Any]
+
+
+def median(group: Group, metric: str) -> Any:
+    return group["metrics"].get(metric, {}).get("median")
+
+
+def headline_metric(groups: list[Group]) -> str | None:
+    names = ("test_accuracy", "test_r2", "validation_accuracy", "validation_r2")
+    return next((name for name in names if any(name in group["metrics"] for group in groups)), None)
+
+
+def group_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    groups, score = summary["groups"], headline_metric(summary["groups"])
+    columns = {"Setting": _name, "Runs": _runs, "Total epsilon": _epsilon}
+    if score:
+        loss = f"{score.partition('_')[0]}_loss"
+        columns[_title(loss)] = lambda group: number(median(group, loss), 3)
+        columns[_title(score)] = lambda group: number(median(group, score), 6)
+        columns["Mean [95%]"] = lambda group: _interval(group["metrics"].get(score))
+    if summary["analysis"]["converged_loss"]:
+        columns["Converged in"] = lambda group: number(median(group, "converged_round"), 6)
+    return list(columns), [[show(group) for show in columns.values()] for group in groups]
+
+
+def sweep_note(summary: dict[str, Any]) -> str:
+    note, settings = "Figures are medians over seeds.", summary["analysis"]
+    if settings["converged_loss"]:
+        note += f" Converged is the first round with a validation loss of {settings['converged_loss']:g} or less."
+    if settings["choose"]:
+        note += f" * marks the best {' and '.join(settings['choose'])} by validation loss."
+    return note + " Each epsilon covers one run; trying many is not charged."
+
+
+def number(value: float | None, digits: int) -> str:
+    return "-" if value is None else f"{value:,.{digits}g}"
+
+
+def _title(metric: str) -> str:
+    return metric.replace("_", " ").capitalize()
+
+
+def _name(group: Group) -> str:
+    return label(group["variant"], group["values"]) + (" *" if group["best"] else "")
+
+
+def _runs(group: Group) -> str:
+    failed = group["runs"] - len(group["folders"])
+    return f"{group['runs']} ({failed} failed)" if failed else str(group["runs"])
+
+
+def _epsilon(group: Group) -> str:
+    if (epsilon := median(group, "epsilon")) is not None:
+        return rounded_up(epsilon) + (f", delta {delta:g}" if (delta := median(group, "delta")) else "")
+    nominal = median(group, "nominal_epsilon_not_guaranteed")
+    return "none holds" if nominal is None else f"none holds (nominal {rounded_up(nominal)})"
+
+
+def _interval(spread: dict[str, Any] | None) -> str:
+    if not spread or spread["low"] is None:
+        return "-"
+    return f"{spread['mean']:.4g} [{spread['low']:.4g}, {spread['high']:.4g}]"
