@@ -48,7 +48,7 @@ def test_isolation_needs_changing_participants_and_fails_under_noise():
         return attacked("isolation", keys | {"training.learning_rate": 1e-6}, [["parameter-server"]])[0]
 
     dropout = {"faults": [crash("client-0", [2])]}
-    assert isolation(UNPROTECTED) | {"target": ""} == {"target": "", "score": 0, "chance": 0, "isolated": False}
+    assert not isolation(UNPROTECTED)["isolated"]
     assert isolation(UNPROTECTED | dropout)["score"] > 0.99
     assert abs(isolation(dropout)["score"]) < 0.1
 
@@ -86,3 +86,10 @@ def test_gradient_matching_recovers_an_image_through_a_cnn(fashion_mnist):
     found = probe(scenario).coalitions[0].attacks["inversion"]
     assert found["method"] == "gradient matching"
     assert found["score"] > 0.8
+
+
+def test_an_attack_takes_the_best_that_the_view_has():
+    keys = UNPROTECTED | {"federation.clients": 360, "training.rounds": 2}
+    assert attacked("inversion", keys | {"faults": [crash("client-0", [1], 1)]})[0]["score"] > 0.999
+    (sampled,) = attacked("inversion", keys | {"federation.clients_per_round": 2})
+    assert (sampled["has_evidence"], sampled["score"]) == (True, pytest.approx(1))

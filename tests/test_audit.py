@@ -1,10 +1,12 @@
+import numpy as np
 import pytest
 from broken_actors import HalvesNoise, SkipsClipping, VotesInTheClear
 from scipy import stats
 from support import GAUSSIAN, NO_NOISE, SCHEMES, small
+from torch import nn
 
 from ddpsa_actors import InputError
-from ddpsa_actors.testing import Cast
+from ddpsa_actors.testing import Cast, Client, ClientSteps
 from ddpsa_actors.threats import audit
 from ddpsa_actors.threats.confidence import rate_at_least, rate_at_most
 
@@ -80,3 +82,22 @@ def test_a_claim_beyond_the_reach_of_the_trials_is_inconclusive(ddpsa):
     assert audit(small({"privacy.epsilon_per_round": 20}), 100).worst_case.verdict == "inconclusive"
     with pytest.raises(InputError, match="Trials must lie between"):
         audit(small(), 10**9)
+
+
+class AlwaysDrops(nn.Linear):
+    def forward(self, x):
+        return super().forward(nn.functional.dropout(x))
+
+
+@pytest.mark.parametrize("model", [nn.Sequential(nn.Dropout(), nn.Linear(2, 1)), AlwaysDrops(2, 1)])
+def test_random_layers_raise_no_false_alarm(model):
+    assert not audit(small(), 500, model=model).violated
+
+
+def test_it_is_the_first_client_that_is_audited():
+    class FirstAddsNone(Client):
+        class steps(ClientSteps):
+            def noise(self, bounds, batch):
+                return super().noise(bounds, batch) * np.array([0, 1, 1])[list(batch.clients), None]
+
+    assert audit(small(), 500, actors=Cast(client=FirstAddsNone)).violated

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from broken_actors import NarrowMasks, ReusesMasks
+from broken_actors import NarrowMasks, ReleasesBelowTheMinimum, ReusesMasks
 from support import SCHEMES, crash, small
 
 import ddpsa_actors
 from ddpsa_actors import InputError, RunError
 from ddpsa_actors.sharing.schemes import Additive, Shamir
-from ddpsa_actors.testing import Cast, messages
+from ddpsa_actors.testing import Cast, Server, messages
 from ddpsa_actors.threats import Adversary, Wiretap, probe
 
 PS = "parameter-server"
@@ -212,3 +212,19 @@ def test_the_bundled_probes_meet_their_expectations(name):
     report = probe(f"threat-{name}")
     assert report.scenario.expect
     assert report.summary["failures"] == []
+
+
+def test_a_probe_of_rounds_that_say_nothing_does_not_pass_for_safety():
+    assert "No round completed" in probe(small(QUICK | {"network.loss": 1})).summary["failures"][0]
+    with pytest.raises(InputError, match="ends with round 1"):
+        verdict({"members": SERVERS, "from_round": 3}, {"stopping.target": 1e9})
+
+
+def test_no_epsilon_stands_beside_an_update_found_with_part_of_the_noise():
+    class SumsAnySet(Server):
+        def on_request(self, request):
+            self.send(PS, messages.ShareSum(self.round, self.sum_of(set(request.clients))))
+
+    keys = {"privacy.noise": "distributed", "faults": [crash("client-2", [2])]}
+    found = verdict([PS, "client-0"], keys, actors=Cast(server=SumsAnySet, parameter_server=ReleasesBelowTheMinimum))
+    assert (found.exposed_clients, found.epsilon) == (["client-1"], None)

@@ -55,6 +55,7 @@ def test_a_run_with_its_probe_and_audit(ddpsa):
     page = Path(ddpsa("report", "<script>").out.strip())
     run = {"epsilon", "loss", "accuracy", "bounds", "norms", "noise", "participation", "traffic", "sequence"}
     assert figures("<script>") == run | {"coalitions", "membership-roc", "audit-roc"}
+    assert "Different scenarios" not in page.read_text("utf-8")
     assert "&lt;script&gt;alert(1)" in page.read_text("utf-8")
     assert "Round 2, the first with a fault" in page.read_text("utf-8")
 
@@ -95,6 +96,8 @@ def test_a_run_with_little_to_draw_still_gets_its_page(keys):
 def test_a_folder_without_results_is_named(ddpsa):
     assert "holds no run" in ddpsa("report", ".").err
     ddpsa_actors.run(small(), out="run")
+    ddpsa("audit", "paper-static", "--trials", 20, "--out", "run")
+    assert "Different scenarios" in report("run").read_text("utf-8")
     Path("run/rounds.jsonl").write_text('{"round": 1')
     assert "rounds.jsonl cannot be read" in ddpsa("report", "run").err
     Path("run/summary.json").unlink()

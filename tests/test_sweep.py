@@ -15,6 +15,7 @@ import ddpsa_actors
 from ddpsa_actors import InputError, Interrupted
 from ddpsa_actors.scenario.grid import load_grid
 from ddpsa_actors.studies import resume_sweep, sweep
+from ddpsa_actors.studies.wording import group_table
 
 
 def swept(table, **tables):
@@ -42,6 +43,7 @@ def test_runs_come_in_grid_order_and_equal_single_runs():
         "median": statistics.median(losses),
         "low": low,
         "high": high,
+        "max": max(losses),
     }
     assert summary["groups"][0]["metrics"]["test_loss"] == pytest.approx(expected)
     assert [float(row["test_loss"]) for row in read_csv("out/runs.csv")] == [result.test.loss for result in alone]
@@ -81,6 +83,7 @@ def test_the_grid_may_supply_what_the_file_lacks_and_set_has_the_last_word():
         ({"seed": [0], "choose": ["clipping.bound"]}, "not a swept key"),
         ({"variants": ["a"]}, "one table per variant"),
         ({"seed": list(range(1000)), "training.rounds": list(range(1, 1000))}, "the limit is 10,000"),
+        ({"privacy.epsilon_per_round": [1, 2], "variants": {"a": {"privacy.epsilon_total": 1}}}, "also fixes it"),
         ({}, "no [sweep] table"),
     ],
 )
@@ -182,3 +185,23 @@ def test_the_bundled_sweeps_expand(name, runs):
 def test_the_papers_variants_are_the_bundled_scenarios():
     cell = next(cell for cell in load_grid("paper").cells if cell.variant == "sound-adaptive")
     assert cell.scenario.to_toml() == ddpsa_actors.load_scenario("sound-adaptive").to_toml()
+
+
+def test_models_in_two_folders_each_get_their_own_neighbours():
+    for width in (2, 32):
+        Path(f"w{width}").mkdir()
+        Path(f"w{width}/widths.py").write_text(f"WIDTH = {width}")
+        Path(f"w{width}/model.py").write_text(
+            "from torch.nn import *\nfrom widths import WIDTH\n"
+            "def build(): return Sequential(Linear(2, WIDTH), Linear(WIDTH, 1))"
+        )
+    summary = sweep(
+        swept({"model.factory": ["w2/model.py:build", "w32/model.py:build"]}, model={"kind": "custom"}), "out"
+    )
+    assert [run["traffic"]["values_per_client_round"] for run in summary["runs"]] == [3 * 9, 3 * 129]
+
+
+def test_the_epsilon_shown_for_a_setting_holds_for_every_seed():
+    summary = sweep(swept({"seed": list(range(5))}, federation={"clients": 10, "clients_per_round": 2}), "out")
+    spent = [run["privacy"]["epsilon"] for run in summary["runs"]]
+    assert float(group_table(summary)[1][0][2]) == max(spent) > statistics.median(spent)

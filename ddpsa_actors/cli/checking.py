@@ -1,5 +1,6 @@
 """`ddpsa check`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +24,8 @@ def check(
     if out and (out.exists() or not out.parent.is_dir()):
         raise InputError(f"--out must be a new file in an existing folder, and {out} is not.")
     terminal.configure_logs()
+    # Hypothesis would leave its cache in the working directory.
+    os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(Path.home() / ".cache" / "ddpsa" / "hypothesis"))
     from ddpsa_actors import testing
     from ddpsa_actors.simulation.files import unused_path, write_atomically
 

@@ -12,10 +12,13 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.explain import explain
 from ddpsa_actors.scenario.idle import given, idle_keys, without
 from ddpsa_actors.scenario.loading import Layers, Settings, Source, merged, nested, read_layers, validated
+from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Positive, Round, Table
 
 MAX_RUNS = 10_000
+Plan = tuple[str | None, Settings, Settings]
+"""A variant's name, its fixed keys, and its axes."""
 
 
 class Analysis(Table):
@@ -58,15 +61,26 @@ def load_grid(source: Source, overrides: Mapping[str, Any] | None = None) -> Gri
             cell, ignored = _cell(layers, name, fixed, dict(zip(own, values, strict=True)))
             cells.append(cell)
             idle |= ignored
+    _refuse_pointless(plans, cells, idle, analysis)
+    return Grid(cells, analysis)
+
+
+def _refuse_pointless(plans: list[Plan], cells: list[Cell], idle: dict[str, str], analysis: Analysis) -> None:
     for key, reason in idle.items():
         if all(given(cell.scenario.settings(), key) is None for cell in cells):
             raise InputError(f"In every run of the sweep, {reason}")
+    for key in {key for _, _, own in plans for key in own}:
+        if all(key in fixed or _is_outbid(key, fixed) for _, fixed, own in plans if key in own):
+            raise InputError(f"sweep: {key} has no effect, because every variant that sweeps it also fixes it.")
     for key in analysis.choose:
         if key == "seed" or not any(key in cell.values for cell in cells):
             raise InputError(f"sweep.choose: {key!r} is not a swept key other than the seed.")
     if analysis.model_fields_set and not all(cell.scenario.data.split[1] for cell in cells):
         raise InputError(f"sweep.{min(analysis.model_fields_set)} reads the validation split, and data.split has none.")
-    return Grid(cells, analysis)
+
+
+def _is_outbid(key: str, fixed: Settings) -> bool:
+    return any(key in rivals and not fixed.keys().isdisjoint(rivals) for rivals in (BUDGET_KEYS, COHORT_KEYS))
 
 
 def _cell(layers: Layers, variant: str | None, fixed: Settings, point: Settings) -> tuple[Cell, dict[str, str]]:
@@ -99,8 +113,7 @@ def _analysis(settings: Settings) -> Analysis:
         raise InputError(f"sweep.{explain(error)}") from None
 
 
-def _plans(axes: Settings, variants: Any) -> list[tuple[str | None, Settings, Settings]]:
-    """For each variant: its name, its fixed keys, and its axes."""
+def _plans(axes: Settings, variants: Any) -> list[Plan]:
     if variants is None:
         return [(None, {}, axes)]
     if not (variants and isinstance(variants, dict) and all(isinstance(each, dict) for each in variants.values())):

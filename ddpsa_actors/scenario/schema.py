@@ -1,5 +1,8 @@
 """A whole scenario: its tables, and the defaults that depend on other keys."""
 
+import hashlib
+import json
+import tomllib
 from typing import Annotated, Any, Self
 
 import tomli_w
@@ -72,6 +75,12 @@ class Scenario(tables.Table):
     def settings(self) -> dict[str, Any]:
         """The keys that were given, as a file would hold them."""
         return self.model_dump(exclude_unset=True, exclude_none=True)
+
+    def fingerprint(self) -> str:
+        """The same for scenarios that train alike, however they are watched."""
+        watching = ("observe", "coalitions", "probe", "audit", "expect")
+        training = {table: content for table, content in tomllib.loads(self.to_toml()).items() if table not in watching}
+        return hashlib.sha256(json.dumps(training, sort_keys=True).encode()).hexdigest()[:16]
 
     def to_toml(self) -> str:
         """A file that spells out the defaults too, so that it means the same in every release."""

@@ -248,7 +248,7 @@ class Probe(Table):
     attacks: list[Literal["inversion", "membership", "attribute", "isolation"]] = []
     """Any of "inversion", "membership", "attribute" and "isolation", to try on each view."""
     target: str | None = None
-    """The client to attack. Default: the first outside the coalition."""
+    """The client to attack. Default: the first outsider of whom the coalition knows most."""
     attribute: str | Annotated[int, Field(ge=0)] | None = None
     """The column name, or position in a flattened record, for the attribute attack. Default: the first."""
     adversary: Reference | None = None

@@ -19,8 +19,9 @@ def load_reference(reference: str, key: str) -> Any:
     path, name = source_file(reference), reference.rpartition(":")[2]
     if not path.is_file():
         raise InputError(f"{key}: the file {path} does not exist.")
-    # Keyed by content, so that a file runs once however often it is named, and again once it is edited.
-    module_name = "ddpsa_user_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]
+    # A file runs once however often it is named, and again once it or a neighbour is edited.
+    neighbours = sorted((str(each), each.stat().st_mtime_ns) for each in path.parent.glob("*.py") if each.is_file())
+    module_name = "ddpsa_user_" + hashlib.sha256(repr((path, path.read_bytes(), neighbours)).encode()).hexdigest()[:16]
     if module_name not in sys.modules:
         _execute(path, module_name, key)
     module = sys.modules[module_name]
@@ -49,6 +50,7 @@ def _execute(path: Path, module_name: str, key: str) -> None:
     assert spec is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # As for a script, the file may import its neighbours.
+    known = set(sys.modules)
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except Exception as error:
@@ -56,3 +58,10 @@ def _execute(path: Path, module_name: str, key: str) -> None:
         raise InputError(f"{key}: running {path} failed with {describe(error)}") from error
     finally:
         sys.path.remove(str(path.parent))
+        # Another folder may have a neighbour of the same name.
+        for name in sys.modules.keys() - known:
+            top = name.partition(".")[0]
+            if top not in known and (
+                (path.parent / f"{top}.py").is_file() or (path.parent / top / "__init__.py").is_file()
+            ):
+                del sys.modules[name]

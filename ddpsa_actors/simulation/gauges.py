@@ -52,6 +52,9 @@ class Gauges(Observer):
             "non_finite_records": dict(sorted(self._non_finite.items())),
             "watched": {name: self._watched[name] for name in self._watched_names if name in self._watched},
         }
+        outcome = self.outcome
+        if self._plan.placement == "central" and outcome and outcome.released is not None and outcome.total is not None:
+            figures["central_noise"] = _length((outcome.released - outcome.total)[: self._plan.parameters])
         self.outcome, self._losses, self._non_finite, self._watched = None, [], {}, {}
         return figures
 

@@ -31,8 +31,7 @@ def metrics_of(summary: Json, folder: Path, analysis: Analysis) -> dict[str, flo
         metrics["converged_round"] = int(reached[0]) if len(reached) else None
     for round in analysis.loss_at:
         metrics[f"validation_loss_at_{round}"] = _finite(losses[round - 1]) if round <= len(losses) else None
-    for key in ("clipping_bias", "noise"):
-        readings = history.over_groups(key)
+    for key, readings in (("clipping_bias", history.over_groups("clipping_bias")), ("noise", history.noise())):
         metrics[key] = _finite(np.nanmean(readings)) if np.isfinite(readings).any() else None
     return metrics | {
         "rounds_completed": summary["rounds"]["completed"],
@@ -55,7 +54,7 @@ def groups_of(runs: list[Json]) -> list[Json]:
             {
                 "variant": distinct[0]["variant"],
                 "values": {key: value for key, value in distinct[0]["values"].items() if key != "seed"},
-                "folders": [run["folder"] for run in distinct if "error" not in run],
+                "folders": [run["folder"] for run in distinct if run["metrics"]],
                 "runs": len(distinct),
                 "metrics": {name: _spread(name, [run["metrics"].get(name) for run in distinct]) for name in names},
             }
@@ -111,7 +110,14 @@ def _spread(name: str, values: list[float | None]) -> Json:
     if mean is not None and len(known) > 1:
         margin = stdtrit(len(known) - 1, 0.975) * statistics.stdev(known) / math.sqrt(len(known))
         low, high = _finite(mean - margin), _finite(mean + margin)
-    return {"count": len(known), "mean": mean, "median": _finite(median), "low": low, "high": high}
+    return {
+        "count": len(known),
+        "mean": mean,
+        "median": _finite(median),
+        "low": low,
+        "high": high,
+        "max": max(known, default=None),
+    }
 
 
 def _finite(value: Any) -> float | None:

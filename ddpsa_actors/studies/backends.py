@@ -27,6 +27,12 @@ Ended = Iterator[tuple[Path, str | None]]
 # Torch's generator and thread count belong to the process, so a worker with threads takes runs in turn.
 _ONE_RUN_AT_A_TIME = threading.Lock()
 _POLL_SECONDS = 0.1
+# Dask's eager heap trimming and its sampling profiler both tax a loop of small rounds.
+_LOCAL_SETTINGS = {
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
 
 
 def in_process(runs: Mapping[Path, Scenario], stop: threading.Event) -> Ended:
@@ -78,6 +84,7 @@ def dask_client(workers: int | None, scheduler: str | None) -> Iterator[Any]:
     if workers is not None and (scheduler is not None or workers < 1):
         raise InputError("Give either a number of workers from 1 up, or a scheduler's address.")
     try:
+        import dask.config
         from distributed import Client, LocalCluster
     except ImportError:
         raise InputError('Workers need Dask. Install this package with its "dask" extra.') from None
@@ -90,6 +97,7 @@ def dask_client(workers: int | None, scheduler: str | None) -> Iterator[Any]:
                 "worker_dashboard_address": "127.0.0.1:0",
             }
             sizes = {"n_workers": workers, "threads_per_worker": 1, "processes": True, "memory_limit": 0}
+            stack.enter_context(dask.config.set(_LOCAL_SETTINGS))
             cluster = stack.enter_context(LocalCluster(**loopback, **sizes, silence_logs=logging.CRITICAL))
         try:
             client = stack.enter_context(Client(cluster, timeout="10s", set_as_default=False))

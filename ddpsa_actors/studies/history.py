@@ -50,3 +50,8 @@ class History:
         if not self.groups:
             return np.full(len(self.records), math.nan)
         return np.sqrt(sum(self.watched(group, key) ** 2 for group in self.groups))
+
+    def noise(self) -> Floats:
+        """The length of the central noise if there is any, or else of the watched client's."""
+        central = self.series(lambda record: record.get("central_noise"))
+        return central if np.isfinite(central).any() else self.over_groups("noise")

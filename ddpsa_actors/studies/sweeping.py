@@ -100,7 +100,7 @@ def _summarise(path: Path, manifest: Json, errors: Mapping[Path, str | None]) ->
             run = {"error": error, "failures": [error], "metrics": {}}
         else:
             run = read_json(folder / SUMMARY)
-            run["metrics"] = analysis.metrics_of(run, folder, settings)
+            run["metrics"] = analysis.metrics_of(run, folder, settings) if run["rounds"]["completed"] else {}
         runs.append(cell | run)
         failures += [f"{label(cell['variant'], cell['values'])}: {each}" for each in run["failures"]]
     groups = analysis.groups_of(runs)

@@ -12,6 +12,11 @@ def median(group: Group, metric: str) -> Any:
     return group["metrics"].get(metric, {}).get("median")
 
 
+def largest(group: Group, metric: str) -> Any:
+    """For epsilon, which must hold for every seed."""
+    return group["metrics"].get(metric, {}).get("max")
+
+
 def headline_metric(groups: list[Group]) -> str | None:
     names = ("test_accuracy", "test_r2", "validation_accuracy", "validation_r2")
     return next((name for name in names if any(name in group["metrics"] for group in groups)), None)
@@ -36,7 +41,7 @@ def sweep_note(summary: dict[str, Any]) -> str:
         note += f" Converged is the first round with a validation loss of {settings['converged_loss']:g} or less."
     if settings["choose"]:
         note += f" * marks the best {' and '.join(settings['choose'])} by validation loss."
-    return note + " Each epsilon covers one run; trying many is not charged."
+    return note + " Epsilon is the largest over seeds and covers one run; trying many is not charged."
 
 
 def number(value: float | None, digits: int) -> str:
@@ -57,9 +62,11 @@ def _runs(group: Group) -> str:
 
 
 def _epsilon(group: Group) -> str:
-    if (epsilon := median(group, "epsilon")) is not None:
-        return rounded_up(epsilon) + (f", delta {delta:g}" if (delta := median(group, "delta")) else "")
-    nominal = median(group, "nominal_epsilon_not_guaranteed")
+    if (epsilon := largest(group, "epsilon")) is not None:
+        return rounded_up(epsilon) + (f", delta {delta:g}" if (delta := largest(group, "delta")) else "")
+    nominal = largest(group, "nominal_epsilon_not_guaranteed")
+    if not group["folders"]:
+        return "-"
     return "none holds" if nominal is None else f"none holds (nominal {rounded_up(nominal)})"
 
 

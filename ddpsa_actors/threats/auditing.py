@@ -62,6 +62,7 @@ class AuditReport:
         """What `ddpsa audit --json` prints."""
         found = {
             "format": 1,
+            "scenario": self.scenario.fingerprint(),
             "observer": self.observer,
             "claimed_epsilon": self.claimed_epsilon,
             "guaranteed": self.guaranteed,

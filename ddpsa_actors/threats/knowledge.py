@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.protocol.messages import GlobalModel, PlainUpdate, Share, ShareSum, SumRequest
 from ddpsa_actors.protocol.readings import Outcome
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
 from ddpsa_actors.sharing.schemes import Scheme, Shamir
 from ddpsa_actors.threats.elimination import Form, consequences, evaluate
 from ddpsa_actors.threats.view import ClientRound, View
@@ -55,12 +56,23 @@ class Knowledge:
         }
 
     def best_estimates(self, client: str) -> dict[int, Floats]:
-        """By round: the client's update, else a sum that holds it, else whatever its shares open to."""
-        openings = {round: words for (name, round), (_, words) in self.partial_openings().items() if name == client}
-        estimates = {round: self.view.encoding.decode(words) for round, words in openings.items()}
-        estimates |= {each.round: each.value * each.clients[client] for each in self.sums if client in each.clients}
-        estimates |= {round: update for (name, round), update in self.updates.items() if name == client}
-        return dict(sorted(estimates.items()))
+        """By round: the client's updates; failing any, sums that hold it; failing those, what its shares open to."""
+        updates = {round: update for (name, round), update in self.updates.items() if name == client}
+        sums = {each.round: each.value * each.clients[client] for each in self.sums if client in each.clients}
+        if updates or sums:
+            return updates or sums
+        openings = sorted(self.partial_openings().items())
+        return {round: self.view.encoding.decode(words) for (name, round), (_, words) in openings if name == client}
+
+    def easiest_target(self) -> str | None:
+        """The first outsider whose update is known, else one in a known sum, else any."""
+        in_sums = [client for each in self.sums for client in each.clients]
+        for clients in ([client for client, _ in self.updates], in_sums):
+            if clients:
+                return min(clients, key=index_of)
+        everyone = map(client_name, range(len(self.view.record_counts)))
+        seen = sorted((client for client, _ in self.partial_openings()), key=index_of)
+        return next((client for client in chain(seen, everyone) if client not in self.view.members), None)
 
     def _read_messages(self) -> None:
         view, scheme = self.view, self.view.scheme

@@ -1,11 +1,13 @@
 """Pairs of neighbouring inputs for the audit, put through the client's own clipping."""
 
+import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ddpsa_actors.arrays import Ints
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.layout import Layout
@@ -62,7 +64,8 @@ def worst_case(simulation: Simulation, clients: int) -> Neighbours:
 
 def own_data(simulation: Simulation, clients: int) -> Neighbours:
     """The first client's records and the starting model, with and without the record of largest gradient."""
-    return _neighbours(simulation, simulation.workbench.problem, clients)
+    problem = simulation.workbench.problem
+    return _neighbours(simulation, replace(problem, model=copy.deepcopy(problem.model).eval()), clients)
 
 
 def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neighbours:
@@ -76,6 +79,9 @@ def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neigh
         return steps.clip(Batch([client], 1, setup.first_weights, setup.plan.first_bounds()))
 
     steps = steps_on(problem)
+    if steps.learner.engine.strategy.is_random and (extra := problem.dataset.sizes[0] - 1) > 0:
+        # Removing one record would redraw the others' masks, and the inputs would be no neighbours.
+        steps = steps_on(_removed(problem, np.arange(extra)))
     present, *others = (clip(steps, client) for client in range(clients))
     if simulation.scenario.privacy.unit == "client" or present.units[0] <= 1:
         sums, norms, units = 0 * present.sums, present.norms[:, :0], 0 * present.units
@@ -95,6 +101,12 @@ def _without(problem: Problem, row: int, keeps_count: bool) -> Problem:
         x = x.copy()
         x[row] = np.nan  # A gradient that is not finite counts as zero.
         return replace(problem, dataset=replace(dataset, train=Records(x, y)))
-    sizes = dataset.sizes - (np.arange(len(dataset.sizes)) == 0)
-    train = Records(np.delete(x, row, axis=0), np.delete(y, row, axis=0))
+    return _removed(problem, np.array([row]))
+
+
+def _removed(problem: Problem, rows: Ints) -> Problem:
+    """Without these rows of the first client."""
+    dataset = problem.dataset
+    sizes = dataset.sizes - len(rows) * (np.arange(len(dataset.sizes)) == 0)
+    train = Records(*(np.delete(array, rows, axis=0) for array in dataset.train))
     return replace(problem, dataset=replace(dataset, train=train, sizes=sizes))

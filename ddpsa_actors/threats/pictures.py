@@ -20,7 +20,7 @@ def recovered_png(report: ProbeReport) -> bytes | None:
     for panel, (number, found) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows.items(), strict=True):
         verdict = report.coalitions[number]
         scores = verdict.attacks["inversion"]
-        title = f"{', '.join(verdict.members)}: score {scores['score']:.2f}, chance {scores['chance']:.2f}"
+        title = f"{', '.join(verdict.members)}: score {scores['score']:z.2f}, chance {scores['chance']:z.2f}"
         panel.suptitle(title, fontsize=9, wrap=True)
         axes = panel.subplots(1, 2 * pairs)
         for each in axes:

@@ -13,7 +13,7 @@ from ddpsa_actors.learning.problem import Supplied, SuppliedArguments
 from ddpsa_actors.learning.torch_state import reproducible
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, server_name
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Coalition, Probe
 from ddpsa_actors.scenario.user_code import load_subclass
@@ -40,6 +40,7 @@ _MOST_SERVERS_FOR_EVERY_SUBSET = 6
 class ProbeReport:
     rounds: int
     """How many rounds were watched."""
+    completed: int
     coalitions: list[Verdict]
     scenario: Scenario = field(repr=False)
     recovered: dict[int, Recovered] = field(repr=False)
@@ -50,12 +51,15 @@ class ProbeReport:
         """What `ddpsa probe --json` prints."""
         found = {
             "format": 1,
+            "scenario": self.scenario.fingerprint(),
             "rounds": self.rounds,
+            "completed": self.completed,
             "delta": self.scenario.privacy.delta,
             "confidence": CONFIDENCE,
             "coalitions": [asdict(each) for each in self.coalitions],
         }
-        return found | {"failures": unmet(self.scenario.expectations("probe"), {"probe": found})}
+        failures = [] if self.completed else ["No round completed, so the verdicts say little."]
+        return found | {"failures": failures + unmet(self.scenario.expectations("probe"), {"probe": found})}
 
 
 def probe(
@@ -92,7 +96,7 @@ def probe(
             verdicts.append(replace(verdict, attacks=attacks, adversary=scores))
             if pictures:
                 recovered[number] = pictures
-    return ProbeReport(simulation.round, verdicts, loaded, recovered)
+    return ProbeReport(simulation.round, simulation.completed, verdicts, loaded, recovered)
 
 
 def _watch(simulation: Simulation) -> None:
@@ -101,8 +105,6 @@ def _watch(simulation: Simulation) -> None:
     named = [max(fault.rounds or [fault.from_round or 1]) for fault in scenario.faults]
     named += [coalition.from_round for coalition in scenario.coalitions]
     rounds = min(scenario.training.rounds, scenario.probe.rounds or max([_DEFAULT_ROUNDS, *named]))
-    if late := [each.from_round for each in scenario.coalitions if each.from_round > rounds]:
-        raise InputError(f"A coalition starts in round {late[0]}, but only {rounds} rounds are run and watched.")
     vectors = rounds * (setup.expected_cohort + 2) * (2 * len(setup.servers) + 4)
     what = f"Keeping every message of {rounds} rounds (probe.rounds)"
     require_memory(what, vectors * (8 * setup.plan.length + 300), scenario.training.memory_gb)
@@ -113,6 +115,10 @@ def _watch(simulation: Simulation) -> None:
 
     with suppress(Interrupted):
         run_blocking(partial(simulation.run, between_rounds))
+    if late := [each.from_round for each in scenario.coalitions if each.from_round > simulation.round]:
+        raise InputError(
+            f"A coalition starts in round {late[0]}, but the run or the probe ends with round {simulation.round}."
+        )
 
 
 def _server_coalitions(count: int) -> list[Coalition]:
@@ -128,12 +134,10 @@ def _server_coalitions(count: int) -> list[Coalition]:
 def _attack(
     settings: Probe, knowledge: Knowledge, truth: Truth, lab: Callable[[], Lab]
 ) -> tuple[dict[str, Any], Recovered | None]:
-    view = knowledge.view
-    candidates = [settings.target] if settings.target else map(client_name, range(len(view.record_counts)))
-    target = next((client for client in candidates if client not in view.members), None)
+    target = settings.target or knowledge.easiest_target()
     results: dict[str, Any] = {}
     recovered = None
-    if target is None:
+    if target is None or target in knowledge.view.members:
         return results, recovered
     if "inversion" in settings.attacks:
         results["inversion"], recovered = invert(knowledge, lab(), target)
@@ -143,4 +147,5 @@ def _attack(
         results["attribute"] = infer_attribute(knowledge, lab(), target, settings.attribute)
     if "isolation" in settings.attacks:
         results["isolation"] = isolate(knowledge, truth, target)
-    return {name: {"target": target} | result for name, result in results.items()}, recovered
+    about = {"target": target, "has_evidence": bool(results and knowledge.best_estimates(target))}
+    return {name: about | result for name, result in results.items()}, recovered

@@ -1,27 +1,43 @@
 """Repeats one round on neighbouring inputs, through the real noise, encoding, sharing and summing."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.protocol.readings import Batch, Prepared
+from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.threats.neighbours import Neighbours
 
 _VALUES_PER_BATCH = 1 << 19
 _CLIENTS_PER_BATCH = 4096
 
 
+class _FreshPerRow(Streams):
+    """A batch of trials names each client many times, and every one of those rows needs its own draws."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self._generators = count()
+
+    def words(self, purpose: str, actors: Sequence[int], round: int, count: int) -> Words:
+        return super().words(purpose, range(len(actors)), round, count)
+
+    def generator(self, purpose: str, actor: int = 0, round: int = 0) -> np.random.Generator:
+        return super().generator(purpose, next(self._generators), round)
+
+
 class Trials:
-    """Trials are the rows of a batch, and no two share a (client, round), so none shares a random draw."""
+    """Trials are the rows of a batch, and each batch is a new round."""
 
     def __init__(self, neighbours: Neighbours, with_central_noise: bool) -> None:
         self._worlds, self._steps = neighbours.worlds, copy.copy(neighbours.steps)
         self._setup, self._plan = self._steps.setup, self._steps.plan
+        self._setup.streams = _FreshPerRow(self._setup.streams.seed)
         self._with_central_noise = with_central_noise
         self._rounds = count(1)
         self._clients = len(self._worlds[0])
@@ -63,7 +79,10 @@ class Trials:
         clipped = replace(world[0], norms=np.hstack(norms), **repeated)  # type: ignore[arg-type]
         vars(self._steps)["clip"] = lambda batch: clipped
         batch = Batch(
-            range(len(world) * trials), next(self._rounds), self._setup.first_weights, self._plan.first_bounds()
+            np.repeat(range(len(world)), trials).tolist(),
+            next(self._rounds),
+            self._setup.first_weights,
+            self._plan.first_bounds(),
         )
         return self._steps.prepare(batch)
 

@@ -13,7 +13,7 @@ from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.mask_flaws import find_leaks
 from ddpsa_actors.threats.view import Truth
 
-# A guess through a flawed mask counts when its error is this small beside the truth.
+# A reconstruction counts when its error is this small beside the truth.
 _CLOSE = 0.5
 
 
@@ -41,14 +41,13 @@ class Verdict:
 def judge_view(knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResult | None) -> Verdict:
     view = knowledge.view
     errors = {key: float(np.abs(value - truth.noisy[key]).max()) for key, value in knowledge.updates.items()}
-    rounding = setup.clients * setup.encoding.step
     # A reconstruction counts only if it is right; with a broken actor it may not be.
-    right = [key for key, error in errors.items() if error <= rounding + 1e-9 * np.abs(truth.noisy[key]).max()]
+    right = [key for key, value in knowledge.updates.items() if _is_close(value, truth.noisy[key], setup)]
     exposed, how = {client for client, _ in right}, {knowledge.routes[key] for key in right}
     leaks = find_leaks(knowledge)
     for leak in leaks:
         real = sum(sign * truth.noisy[key] for key, sign in leak.updates.items())
-        if np.linalg.norm(leak.guess - real) <= _CLOSE * np.linalg.norm(real):
+        if _is_close(leak.guess, real, setup):
             exposed |= {client for client, _ in leak.updates}
             how.add(leak.flaw)
     has_released = PARAMETER_SERVER in view.members and any(
@@ -64,9 +63,14 @@ def judge_view(knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResul
         updates_reconstructed=len(right),
         largest_error=max((errors[key] for key in right), default=None),
         flaws=sorted({leak.flaw for leak in leaks}),
-        epsilon=_epsilon_against(view.members, bool(leaks or how - {"elimination"}), setup),
+        epsilon=_epsilon_against(view.members, bool(leaks or how), setup),
         game=game,
     )
+
+
+def _is_close(guess: Any, real: Any, setup: Setup) -> bool:
+    rounding = setup.clients * setup.encoding.step * np.sqrt(len(real))
+    return bool(np.linalg.norm(guess - real) <= rounding + _CLOSE * np.linalg.norm(real))
 
 
 def _epsilon_against(members: tuple[str, ...], has_opened_updates: bool, setup: Setup) -> float | None:

@@ -16,7 +16,7 @@ def verdict_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for each in probe["coalitions"]:
         game = each["game"]
-        advantage = f"{game['advantage']:.2f} [{game['interval'][0]:.2f}, {game['interval'][1]:.2f}]" if game else "-"
+        advantage = f"{game['advantage']:z.2f} [{game['interval'][0]:.2f}, {game['interval'][1]:.2f}]" if game else "-"
         causes = each["how"] + [f"sees {flaw}" for flaw in each["flaws"] if flaw not in each["how"]]
         learns = each["learns"] + (f" ({', '.join(causes)})" if causes else "")
         epsilon = "none holds" if each["epsilon"] is None else rounded_up(each["epsilon"])
@@ -32,14 +32,15 @@ def attack_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
             results += [("your updates", own["updates"])] if own["updates"] else []
             results += [("your records", scores | {"target": client}) for client, scores in own["records"].items()]
         for name, result in results:
-            scores = f"{result['score']:.2f}", f"{result['chance']:.2f}"
+            spread = f" +/- {result['chance_spread']:.2f}" if "chance_spread" in result else ""
+            scores = f"{result['score']:z.2f}", f"{result['chance']:z.2f}{spread}"
             rows.append((coalition_name(each), name, result.get("target", "-"), *scores, _detail(result)))
     return rows
 
 
 def probe_note(probe: dict[str, Any]) -> str:
     return (
-        f"From the messages of {probe['rounds']} rounds. Epsilon covers the whole run, at delta {probe['delta']:g}. "
+        f"From the messages up to round {probe['rounds']}. Epsilon covers the whole run, at delta {probe['delta']:g}. "
         f"The intervals of the secrecy game hold together at {probe['confidence']:.0%}."
     )
 
@@ -55,7 +56,7 @@ def audit_rows(audit: dict[str, Any]) -> list[tuple[str, str]]:
         rows.append(
             (name, f"{found['verdict']}: epsilon is at least {lower:g}, with {audit['confidence']:.0%} confidence")
         )
-        reach = f"{found['smallest_detectable']:.3g}, and prove none above {found['largest_provable']:.3g}"
+        reach = f"{found['smallest_detectable']:.3g}, and prove none above {found['largest_provable']:.3f}"
         rows.append(("", f"{found['trials']:,} trials a side can detect no epsilon below {reach}"))
     return rows
 
@@ -71,6 +72,8 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _detail(result: dict[str, Any]) -> str:
+    if result.get("has_evidence") is False:
+        return "the view holds nothing of this client"
     if "tpr_at_low_fpr" in result:
         return f"AUC; TPR {result['tpr_at_low_fpr']:.2f} at FPR {result['low_fpr']:g}"
     if "isolated" in result:

@@ -52,6 +52,9 @@ def _sections(path: Path) -> Iterator[Section]:
         yield from (sweep_sections if (path / MANIFEST).exists() else run_sections)(path, found[SUMMARY])
     elif (path / MANIFEST).exists() or (path / CHECKPOINT).exists():
         raise InputError(f"{path} is not finished. Finish it with: {RunFolder(path).resume_command}")
+    if len({each["scenario"] for each in found.values() if "scenario" in each}) > 1:
+        note = f"{' and '.join(found)} do not all come from one scenario. Read each part below by itself."
+        yield Section("Different scenarios", notes=[note])
     if "probe.json" in found:
         yield from probe_sections(path, found["probe.json"])
     if "audit.json" in found:

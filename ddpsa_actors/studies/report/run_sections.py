@@ -95,16 +95,18 @@ def _clipping(history: History) -> Iterator[Plot]:
     finish(axes, log_y=True)
     yield Plot("norms", "Norms before clipping: the median, the middle half, and 5 to 95%.", figure)
 
-    noise, bias = history.over_groups("noise"), history.over_groups("clipping_bias")
+    noise, bias = history.noise(), history.over_groups("clipping_bias")
     if np.nansum(noise) or np.nansum(bias):
-        figure, axes = new_axes("round", "L2 length in the client's sum")
+        figure, axes = new_axes("round", "L2 length")
         if np.nansum(noise):
             line(axes, rounds, noise, "noise", color="C0", alpha=0.3, lw=0.6)
             line(axes, rounds, smoothed(noise), f"noise, EMA {EMA}", color="C0")
         if np.nansum(bias):
             line(axes, rounds, smoothed(bias), f"clipping bias, EMA {EMA}", color="C1")
         finish(axes, log_y=True)
-        yield Plot("noise", "The noise that this client added, beside what clipping took away.", figure)
+        yield Plot(
+            "noise", "The noise added by this client, or centrally, beside what clipping took from its sum.", figure
+        )
 
 
 def _group_name(group: str) -> str:

@@ -11,8 +11,8 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS
 from ddpsa_actors.studies.history import History
-from ddpsa_actors.studies.report.parts import EMA, Plot, Section, Table, finish, line, literal, new_axes, smoothed
-from ddpsa_actors.studies.wording import Group, group_table, headline_metric, median, number, sweep_note
+from ddpsa_actors.studies.report.parts import EMA, Plot, Section, Table, line, literal, new_axes, smoothed
+from ddpsa_actors.studies.wording import Group, group_table, headline_metric, largest, median, number, sweep_note
 
 _MOST_CURVES = 10
 _COSTS = {
@@ -27,10 +27,11 @@ _COSTS = {
 def sweep_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
     groups, (header, rows) = summary["groups"], group_table(summary)
     # One line per method: the groups that differ only in their budget, at the best setting if one is chosen.
+    varying = {*BUDGET_KEYS, *summary["analysis"]["choose"]}
     methods: dict[str, list[Group]] = defaultdict(list)
     for group in groups:
         if group["best"] is not False and group["folders"]:
-            values = {key: value for key, value in group["values"].items() if key not in BUDGET_KEYS}
+            values = {key: value for key, value in group["values"].items() if key not in varying}
             methods[label(group["variant"], values)].append(group)
     score = headline_metric(groups)
     plots = [_side_by_side(summary, score), *_against_epsilon(methods, score)] if score else []
@@ -38,12 +39,13 @@ def sweep_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
     yield Section("Methods side by side", [Table(rows, header)], plots, notes)
 
     firsts = [each[0] for each in methods.values()][:_MOST_CURVES]
-    yield Section("Over the rounds", plots=list(_over_rounds(folder, firsts)))
+    notes = [f"The first {_MOST_CURVES} of {len(methods)} methods are drawn."] * (len(methods) > _MOST_CURVES)
+    yield Section("Over the rounds", plots=list(_over_rounds(folder, firsts)), notes=notes)
     columns = {f"validation_loss_at_{round}": f"Loss at {round}" for round in summary["analysis"]["loss_at"]} | _COSTS
     costs = [
         [row[0], *(_amount(median(group, key)) for key in columns)] for row, group in zip(rows, groups, strict=True)
     ]
-    note = "Clipping bias and noise are L2 lengths in the first watched client's sum, averaged over rounds."
+    note = "Mean L2 lengths: bias and noise in the first watched client's sum, and central noise in the whole sum."
     yield Section("Costs", [Table(costs, ["Setting", *columns.values()])], notes=[note])
 
 
@@ -83,11 +85,11 @@ def _side_by_side(summary: dict[str, Any], score: str) -> Plot:
 
 def _against_epsilon(methods: dict[str, list[Group]], score: str) -> Iterator[Plot]:
     axis, shown = _as_error(score)
-    figure, axes = new_axes("total epsilon", axis, size=(7.5, 4))
+    figure, axes = new_axes("total epsilon", axis, size=(9, 4))
     for name, groups in methods.items():
         for key, holds in (("epsilon", True), ("nominal_epsilon_not_guaranteed", False)):
             points = sorted(
-                (x, y) for each in groups if (x := median(each, key)) and (y := median(each, score)) is not None
+                (x, y) for each in groups if (x := largest(each, key)) and (y := median(each, score)) is not None
             )
             if points:
                 x, y = np.array(points).T
@@ -95,7 +97,9 @@ def _against_epsilon(methods: dict[str, list[Group]], score: str) -> Iterator[Pl
                 line(axes, x, shown(y), name if holds else f"{name} (nominal; does not hold)", **style)
     if axes.get_lines():
         axes.set_xscale("log")
-        finish(axes, log_y=score.endswith("r2"))
+        if score.endswith("r2"):
+            axes.set_yscale("log", nonpositive="mask")
+        figure.legend(loc="outside right center", fontsize=8, frameon=False)
         yield Plot("accuracy-against-epsilon", "Medians against the epsilon of the whole run.", figure, is_wide=True)
 
 
@@ -103,7 +107,7 @@ def _over_rounds(folder: Path, groups: list[Group]) -> Iterator[Plot]:
     readings: dict[str, tuple[str, Callable[[History], Floats]]] = {
         "convergence": ("validation loss", lambda history: history.validation("loss")),
         "bounds": ("bound, over all groups", lambda history: history.over_groups("bound")),
-        "noise": (f"noise, EMA {EMA}", lambda history: smoothed(history.over_groups("noise"))),
+        "noise": (f"noise, EMA {EMA}", lambda history: smoothed(history.noise())),
         "clipping-bias": (f"clipping bias, EMA {EMA}", lambda history: smoothed(history.over_groups("clipping_bias"))),
     }
     plots = {name: new_axes("round", axis, size=(9, 3.6)) for name, (axis, _) in readings.items()}

@@ -42,7 +42,9 @@ def audit_sections(audit: dict[str, Any]) -> Iterator[Section]:
     line(axes, rates, rates, "chance", color="0.6", ls=":")
     finish(axes)
     plot = Plot(
-        "audit-roc", "How well neighbouring inputs are told apart. A curve above the dashes refutes the claim.", figure
+        "audit-roc",
+        "How well neighbouring inputs are told apart. The claim rules out a curve well above the dashes.",
+        figure,
     )
     yield Section(
         "Audit of one round",

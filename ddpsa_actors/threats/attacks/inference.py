@@ -1,5 +1,6 @@
 """Membership and attribute inference: does this record's gradient show in what the coalition has?"""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ def infer_membership(knowledge: Knowledge, lab: Lab, target: str) -> dict[str, A
     return {
         "score": float(auc),
         "chance": 0.5,
+        "chance_spread": math.sqrt((len(members) + len(others) + 1) / (12 * len(members) * len(others))),
         "tpr_at_low_fpr": max(true for false, true in steps.items() if false <= LOW_FALSE_POSITIVE_RATE),
         "low_fpr": LOW_FALSE_POSITIVE_RATE,
         "roc": [list(point) for point in steps.items()],
@@ -40,7 +42,8 @@ def infer_attribute(knowledge: Knowledge, lab: Lab, target: str, attribute: str 
     altered = [_with_other_value(lab, each, columns, name) for each in records]
     evidence = _evidence(knowledge, lab, target, records + altered)
     score, chance = (float(np.mean(np.sign(evidence[each] - evidence[each + 2]) + 1) / 2) for each in (0, 1))
-    return {"score": score, "chance": chance, "attribute": name}
+    spread = math.sqrt(chance * (1 - chance) / len(evidence[0]))
+    return {"score": score, "chance": chance, "chance_spread": spread, "attribute": name}
 
 
 def _evidence(knowledge: Knowledge, lab: Lab, target: str, groups: list[Pair]) -> list[Floats]:
