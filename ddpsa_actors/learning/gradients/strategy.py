@@ -34,8 +34,8 @@ class Strategy:
 def trial_records(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """Seven records that differ as much as any, in padding and in size, so that a sort or a trim shows."""
     surveyed = torch.arange(0, len(x), -(-len(x) // _SURVEYED_RECORDS), device=x.device)
-    values = x[surveyed].reshape(len(surveyed), -1)
-    measures = (values == values[:, -1:]).sum(1), values.abs().sum(1) if x.dtype != torch.bool else values.sum(1)
+    values = x[surveyed].reshape(len(surveyed), -1).float()
+    measures = (values == values[:, -1:]).sum(1), values.abs().sum(1)
     extremes = [int(surveyed[pick(measure)]) for measure in measures for pick in (torch.argmax, torch.argmin)]
     rows = [*extremes, 0, len(x) // 2, len(x) - 1]
     return x[rows], y[rows]
