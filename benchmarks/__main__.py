@@ -39,6 +39,6 @@ def clipping(peers: str, turns: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="the Python of an environment with benchmarks/peers.txt")
-    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--turns", type=int, default=15)
     arguments = parser.parse_args()
     clipping(arguments.peers, arguments.turns)

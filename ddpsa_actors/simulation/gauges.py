@@ -65,11 +65,12 @@ class Gauges(Observer):
         quantiles = np.array([quantile_of_sorted(norms, each) for each in NORM_QUANTILES]).T.tolist() if units else None
         figures = {}
         for number, (group, bound) in enumerate(zip(self._plan.clipper.groups, update.bounds.tolist(), strict=True)):
+            over = units - int(norms[number].searchsorted(bound, "right"))
             figures[group.name] = {
                 "bound": bound if math.isfinite(bound) else None,
                 "norm_quantiles": quantiles and quantiles[number],
-                "clipped_fraction": 1 - int(norms[number].searchsorted(bound, "right")) / units if units else None,
-                "clipping_bias": _length(bias[group.span]),
+                "clipped_fraction": over / units if units else None,
+                "clipping_bias": _length(bias[group.span]) if over else 0.0,  # Not the two sums' rounding.
                 "noise": _length(noise[group.span]),
                 "noise_scale": self._plan.scale_per_bound * bound if self._plan.placement else 0.0,
             }
