@@ -18,6 +18,11 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def fashion_mnist():
     if not os.path.isdir(FASHION_MNIST):

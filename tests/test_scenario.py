@@ -93,9 +93,9 @@ def test_one_budget_key_replaces_an_inherited_one():
 
 
 def test_paths_are_relative_to_the_file_that_wrote_them():
-    write("shared/base.toml", BASE + '[data]\nsource = "npz"\npath = "records.npz"')
-    scenario = load_scenario(write("mine/child.toml", 'extends = "../shared/base.toml"'))
-    assert Path(scenario.data.path) == Path("shared/records.npz").resolve()
+    write("common/base.toml", BASE + '[data]\nsource = "npz"\npath = "records.npz"')
+    scenario = load_scenario(write("mine/child.toml", 'extends = "../common/base.toml"'))
+    assert Path(scenario.data.path) == Path("common/records.npz").resolve()
 
 
 def test_unreadable_files_name_their_fault():
