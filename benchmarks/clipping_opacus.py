@@ -11,13 +11,13 @@ from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.contender import Step
+from benchmarks.contender import Work, repeating
 from benchmarks.workloads import image_task
 
 warnings.filterwarnings("ignore", "Full backward hook")
 
 
-def median_per_layer(kind: str) -> Step:
+def median_per_layer(kind: str) -> Work:
     """Opacus has no median L1 clipping, so its hooks give the gradients and a few tensor operations clip them."""
     model, x, y = image_task(kind)
     hooked = GradSampleModule(model, loss_reduction="sum")
@@ -34,10 +34,10 @@ def median_per_layer(kind: str) -> Step:
             sums += [factors @ each for each in gradients]
         return torch.cat(sums).numpy()
 
-    return step
+    return repeating(step)
 
 
-def ghost(kind: str) -> Step:
+def ghost(kind: str) -> Work:
     model, x, y = image_task(kind)
     hooked = GradSampleModuleFastGradientClipping(model, max_grad_norm=1.0, loss_reduction="sum")
     optimizer = DPOptimizerFastGradientClipping(
@@ -54,4 +54,4 @@ def ghost(kind: str) -> Step:
         loss(hooked(x), y).backward()
         return torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).numpy()
 
-    return step
+    return repeating(step)

@@ -3,7 +3,7 @@
 import numpy as np
 from torch.nn import functional
 
-from benchmarks.contender import Step
+from benchmarks.contender import Work, repeating
 from benchmarks.workloads import image_task
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
@@ -11,27 +11,26 @@ from ddpsa_actors.learning.losses import cross_entropy
 from ddpsa_actors.privacy.clipping import Clipper
 
 
-def plain_backward(kind: str) -> Step:
+def plain_backward(kind: str) -> Work:
     model, x, y = image_task(kind)
 
-    def step() -> float:
+    def step() -> None:
         model.zero_grad()
         functional.cross_entropy(model(x), y, reduction="sum").backward()
-        return 0.0
 
-    return step
+    return repeating(step)
 
 
-def median_per_layer(kind: str) -> Step:
+def median_per_layer(kind: str) -> Work:
     return _clipped_sum(kind, "median", "layer", 1, None)
 
 
-def flat_l2(kind: str) -> Step:
+def flat_l2(kind: str) -> Work:
     return _clipped_sum(kind, "static", "model", 2, np.ones(1))
 
 
-def _clipped_sum(kind: str, method: str, per: str, order: int, bounds: np.ndarray | None) -> Step:
+def _clipped_sum(kind: str, method: str, per: str, order: int, bounds: np.ndarray | None) -> Work:
     model, x, y = image_task(kind)
     engine = GradientEngine(model, cross_entropy, x, y)
     clipper = Clipper(method, tuple(engine.layout.groups(per)), order)
-    return lambda: clipped_sums(engine, clipper, (x, y), np.array([len(x)]), bounds).sums[0]
+    return repeating(lambda: clipped_sums(engine, clipper, (x, y), np.array([len(x)]), bounds).sums[0])

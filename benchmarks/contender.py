@@ -1,7 +1,6 @@
 """A contender lives in its own process, so that it has its own environment and its own peak memory.
 
-A job is a function that sets up its work and returns a step. Contenders take turns at their steps,
-so a machine that speeds up or slows down does so for all of them.
+Contenders take turns at their work, so a machine that speeds up or slows down does so for all of them.
 """
 
 import importlib
@@ -10,81 +9,103 @@ import resource
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-Step = Callable[[], Any]
+_SECONDS_PER_TURN = 0.25
+
+
+class Work(NamedTuple):
+    """What a job's function returns."""
+
+    timed: Callable[[], float]
+    """Does the work, and returns the seconds that count."""
+    answer: np.ndarray | None = None
+    """To check that contenders do the same work."""
 
 
 @dataclass(frozen=True)
 class Job:
-    python: str
     function: str
     arguments: tuple[Any, ...] = ()
+    python: str = sys.executable
 
 
 @dataclass(frozen=True)
 class Measurement:
-    seconds: float
+    turns: list[float]
     peak_bytes: int
-    answer: np.ndarray
-    """What the first step returned, to check that contenders do the same work."""
+    answer: np.ndarray | None
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.turns)
+
+    def time_over(self, other: "Measurement") -> float:
+        """The median ratio, turn by turn."""
+        return statistics.median(one / another for one, another in zip(self.turns, other.turns, strict=True))
 
 
-def race(jobs: dict[str, Job], turns: int) -> dict[str, Measurement]:
-    with tempfile.TemporaryDirectory() as folder:
-        answers = {name: Path(folder, f"{number}.npy") for number, name in enumerate(jobs)}
-        workers = {name: _start(job, answers[name]) for name, job in jobs.items()}
-        readings = [{name: _take_turn(worker) for name, worker in workers.items()} for _ in range(turns + 1)]
-        for worker in workers.values():
-            worker.communicate()
-        return {
-            name: Measurement(
-                statistics.median(turn[name][0] for turn in readings[1:]), readings[-1][name][1], np.load(answers[name])
-            )
-            for name in jobs
-        }
+def repeating(step: Callable[[], np.ndarray | None]) -> Work:
+    """A short step is repeated, so that the cache that the last contender left cold does not decide."""
 
-
-def _start(job: Job, answer: Path) -> subprocess.Popen[str]:
-    command = [job.python, "-m", "benchmarks.contender", job.function, json.dumps(job.arguments), str(answer)]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-
-
-def _take_turn(worker: subprocess.Popen[str]) -> tuple[float, int]:
-    assert worker.stdin
-    assert worker.stdout
-    print(file=worker.stdin, flush=True)
-    if not (reply := worker.stdout.readline()):
-        raise SystemExit(f"{worker.args} failed")
-    return tuple(json.loads(reply))
-
-
-def _serve(function: str, arguments: str, answer_file: str) -> None:
-    import torch
-
-    torch.set_num_threads(1)
-    replies, sys.stdout = sys.stdout, sys.stderr
-    module, name = function.rsplit(".", 1)
-    step = None
-    for _ in sys.stdin:
-        if step is None:
-            step = getattr(importlib.import_module(f"benchmarks.{module}"), name)(*json.loads(arguments))
-            np.save(answer_file, step())
-        # A short step is repeated, so that the cache that the last contender left cold does not decide.
+    def timed() -> float:
         times: list[float] = []
-        while sum(times) < 0.25:
+        while sum(times) < _SECONDS_PER_TURN:
             began = time.perf_counter()
             step()
             times.append(time.perf_counter() - began)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        print(json.dumps([statistics.median(times), peak]), file=replies, flush=True)
+        return statistics.median(times)
+
+    return Work(timed, step())
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def race(jobs: dict[str, Job], turns: int) -> dict[str, Measurement]:
+    processes = {name: _start(job) for name, job in jobs.items()}
+    answers = {name: _ask(process) for name, process in processes.items()}
+    readings = [{name: _ask(process) for name, process in processes.items()} for _ in range(turns)]
+    for process in processes.values():
+        process.communicate()
+    return {
+        name: Measurement([turn[name][0] for turn in readings], readings[-1][name][1], answer and np.array(answer))
+        for name, answer in answers.items()
+    }
+
+
+def _start(job: Job) -> subprocess.Popen[str]:
+    command = [job.python, "-m", "benchmarks.contender", job.function, json.dumps(job.arguments)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def _ask(process: subprocess.Popen[str]) -> Any:
+    assert process.stdin
+    assert process.stdout
+    print(file=process.stdin, flush=True)
+    if not (reply := process.stdout.readline()):
+        raise SystemExit(f"{process.args} failed")
+    return json.loads(reply)
+
+
+def _serve(function: str, arguments: str) -> None:
+    """Answers the first line on stdin with the job's answer, and each later one with a turn."""
+    replies, sys.stdout = sys.stdout, sys.stderr
+    sys.stdin.readline()
+    import torch
+
+    torch.set_num_threads(1)
+    module, name = function.rsplit(".", 1)
+    work = getattr(importlib.import_module(f"benchmarks.{module}"), name)(*json.loads(arguments))
+    print(json.dumps(None if work.answer is None else work.answer.tolist()), file=replies, flush=True)
+    for _ in sys.stdin:
+        print(json.dumps([work.timed(), peak_bytes()]), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,51 @@
-"""The models and records that every contender gets. Needs torch alone."""
+"""The models and records that every contender gets. Imports no contender."""
 
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-RECORDS = 600
+from benchmarks.contender import Work
+
+IMAGES = 600
+PAPER_RECORDS = 6000
+PAPER_EPSILON = 0.1
 
 
 def image_task(kind: str) -> tuple[nn.Module, Tensor, Tensor]:
     torch.manual_seed(0)
-    labels = torch.randint(10, (RECORDS,))
+    labels = torch.randint(10, (IMAGES,))
     if kind == "mlp":
-        return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)), torch.rand(RECORDS, 784), labels
+        return nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10)), torch.rand(IMAGES, 784), labels
     model = nn.Sequential(
         *(nn.Conv2d(1, 16, 8, 2, 2), nn.MaxPool2d(2, 1), nn.Tanh()),
         *(nn.Conv2d(16, 32, 4, 2), nn.MaxPool2d(2, 1), nn.Tanh()),
         *(nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, 10)),
     )
     # The default memory format: with channels last, Opacus 1.6 gives other gradients than a one-record loop.
-    return model, torch.rand(RECORDS, 1, 28, 28), labels
+    return model, torch.rand(IMAGES, 1, 28, 28), labels
+
+
+def paper_task() -> tuple[nn.Module, Tensor, Tensor]:
+    torch.manual_seed(0)
+    x = torch.rand(PAPER_RECORDS, 2)
+    return nn.Linear(2, 1), x, x.sum(1, keepdim=True) + 1
+
+
+def federated(train: Callable[[float, int, Callable[[Any], None]], None], rounds: int) -> Work:
+    """`train(epsilon, rounds, on_round)` calls `on_round` with each round's averaged gradient.
+
+    Simulators draw different noise, so their gradients are compared at an epsilon that leaves next to none.
+    """
+    gradients: list[Any] = []
+    train(1e12, 5, gradients.append)
+
+    def timed() -> float:
+        ends: list[float] = []
+        train(PAPER_EPSILON, rounds + 1, lambda gradient: ends.append(time.perf_counter()))
+        return (ends[-1] - ends[0]) / rounds  # The mean, so that pauses count; start-up does not.
+
+    return Work(timed, np.array(gradients))

@@ -1,0 +1,38 @@
+"""The paper's task through the public API: three servers, additive shares, and the default readings."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import ddpsa_actors
+from benchmarks.contender import Work
+from benchmarks.workloads import PAPER_RECORDS, federated, paper_task
+from ddpsa_actors.testing import Outcome
+
+
+class _Gradients(ddpsa_actors.Observer):
+    def __init__(self, on_round: Callable[[Any], None]) -> None:
+        self._on_round = on_round
+
+    def measured(self, actor: str, reading: object) -> None:
+        if isinstance(reading, Outcome):
+            self._on_round(reading.released / PAPER_RECORDS)
+
+
+def secret_shared(clients: int, rounds: int) -> Work:
+    model, x, y = paper_task()
+    owners = torch.arange(PAPER_RECORDS) * clients // PAPER_RECORDS
+
+    def train(epsilon: float, rounds: int, on_round: Callable[[Any], None]) -> None:
+        scenario = {
+            "data": {"split": [1, 0, 0], "partition": "column"},
+            "federation": {"servers": 3},
+            "training": {"rounds": rounds},
+            "clipping": {"method": "median", "per": "tensor"},
+            "privacy": {"epsilon_per_round": epsilon},
+            "sharing": {"scheme": "additive"},
+        }
+        ddpsa_actors.run(scenario, model=model, data=(x, y, owners), observers=[_Gradients(on_round)])
+
+    return federated(train, rounds)
