@@ -31,6 +31,7 @@ def flat_l2(kind: str) -> Work:
 
 def _clipped_sum(kind: str, method: str, per: str, order: int, bounds: np.ndarray | None) -> Work:
     model, x, y = image_task(kind)
-    engine = GradientEngine(model, cross_entropy, x, y)
+    engine = GradientEngine(model, cross_entropy, x, y, spare_bytes=2e9)
     clipper = Clipper(method, tuple(engine.layout.groups(per)), order)
-    return repeating(lambda: clipped_sums(engine, clipper, (x, y), np.array([len(x)]), bounds).sums[0])
+    weights, sizes = engine.layout.weights(), np.array([len(x)])
+    return repeating(lambda: clipped_sums(engine, clipper, weights, (x, y), sizes, bounds).sums[0])

@@ -31,11 +31,15 @@ def blocks(sizes: Ints) -> Iterator[Block]:
         row += count * size
 
 
-def client_totals(values: NDArray[Any], sizes: Ints) -> Floats:
+def rows_of(client: int, sizes: Ints) -> slice:
+    start = int(sizes[:client].sum())
+    return slice(start, start + int(sizes[client]))
+
+
+def client_totals(values: Floats, sizes: Ints) -> Floats:
     """Sums [..., rows] to [..., clients]. A client without rows gets zero."""
+    if sizes.all():
+        return np.add.reduceat(values, sizes.cumsum() - sizes, axis=-1)
     totals = np.zeros((*values.shape[:-1], len(sizes)))
-    filled = sizes > 0
-    if filled.any():
-        starts = (np.cumsum(sizes) - sizes)[filled]
-        totals[..., filled] = np.add.reduceat(values, starts, axis=-1, dtype=np.float64)
+    totals[..., sizes > 0] = client_totals(values, sizes[sizes > 0])
     return totals

@@ -36,14 +36,16 @@ class Lambda(nn.Module):
         return self.function(self, x)
 
 
-def assert_equals_loop(model, x, sizes=None, per="layer", order=1, chunk=None, y=None, loss=wavy_loss):
+def assert_equals_loop(model, x, sizes=None, per="layer", order=1, chunk=None, written_out=False, y=None, loss=wavy_loss):
     model, x = model.double().to(DEVICE), (x.double() if x.is_floating_point() else x).to(DEVICE)
     y = (torch.linspace(0, 1, len(x), dtype=torch.float64) if y is None else y).to(DEVICE)
     sizes = np.array(sizes or [len(x)])
     engine = GradientEngine(copy.deepcopy(model), record_loss("regression", loss), x, y)
+    loss = loss or functional.mse_loss
     engine.chunk_records, engine.kept_chunks = chunk or engine.chunk_records, 2
-    groups = engine.layout.groups(per)
-    found = clipped_sums(engine, Clipper("median", tuple(groups), order), (x, y), sizes, watched=[0])
+    engine.written_out_records *= written_out
+    groups, weights = engine.layout.groups(per), engine.layout.weights()
+    found = clipped_sums(engine, Clipper("median", tuple(groups), order), weights, (x, y), sizes, watched=[0])
 
     gradients = np.array([np.concatenate(record) for record in one_record_loop(model, loss, x, y)])
     for client, own in enumerate(np.split(gradients, np.cumsum(sizes)[:-1])):
@@ -72,6 +74,7 @@ def clipping(draw):
         "per": draw(st.sampled_from(["layer", "tensor", "model"])),
         "order": draw(st.sampled_from([1, 2])),
         "chunk": draw(st.sampled_from([None, 1, 3])),
+        "written_out": draw(st.booleans()),
     }
 
 
@@ -81,6 +84,39 @@ def test_linear_layers(options, middle_axes, width, bias, in_place):
     model = nn.Sequential(nn.Linear(width, 3, bias), nn.LeakyReLU(inplace=in_place), nn.Linear(3, 2))
     engine = assert_equals_loop(model, torch.randn(sum(options["sizes"]), *middle_axes, width), **options)
     assert tuned_names(engine) == set(engine.layout.parameters)
+
+
+@settings(max_examples=40)
+@given(clipping(), st.integers(1, 4), st.integers(1, 3))
+def test_linear_regression_in_closed_form(options, inputs, outputs):
+    x, y = torch.randn(sum(options["sizes"]), inputs + outputs).double().split([inputs, outputs], dim=1)
+    engine = assert_equals_loop(nn.Linear(inputs, outputs), x, y=y, loss=None, **options | {"written_out": True})
+    assert engine.has_closed_form == (DEVICE == "cpu")
+
+
+def frozen_bias():
+    layer = nn.Linear(3, 3)
+    layer.bias.requires_grad_(False)
+    return layer
+
+
+@pytest.mark.parametrize("build", [lambda: hooked(), lambda: Doubled(3, 3), lambda: nn.Linear(3, 3, False), frozen_bias])
+def test_an_altered_linear_layer_is_not_taken_in_closed_form(build):
+    assert_equals_loop(build(), torch.randn(6, 3), y=torch.randn(6, 3).double(), loss=None, written_out=True)
+
+
+@pytest.mark.parametrize("written_out", [False, True])
+@pytest.mark.parametrize("loss", [None, functional.mse_loss])
+def test_a_record_that_is_not_finite_counts_as_zero_on_every_path(written_out, loss):
+    x, y, model = torch.randn(5, 3), torch.randn(5, 1), nn.Linear(3, 1)
+    engine = GradientEngine(copy.deepcopy(model), record_loss("regression", loss), x, y)
+    engine.written_out_records *= written_out
+    x[1, 0], y[3] = 1e30, torch.nan
+    clipper = Clipper("none", tuple(engine.layout.groups("tensor")), 2)
+    found = clipped_sums(engine, clipper, engine.layout.weights(), (x, y), np.array([5]))
+    expected = sum(map(np.concatenate, one_record_loop(model, functional.mse_loss, x[::2], y[::2])))
+    np.testing.assert_allclose(found.sums[0], expected, 1e-5)
+    assert (found.non_finite, found.loss_counts) == (2, 3)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

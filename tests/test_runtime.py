@@ -56,7 +56,7 @@ def gossip(dawdle, events=6):
 
     recording = Recording()
     network = Network(small({"network.latency_ms": 30_000}), Streams(0), Taps([recording]))
-    network.send("client-0", "client-1", Ping(1, 5))
+    network.send("client-0", [("client-1", Ping(1, 5))])
     steps = iter(range(events + 1))
     anyio.run(system.ActorSystem(network, lambda name: Gossip(name, network)).run, lambda: next(steps) == events)
     return [(each.sender, each.recipient, each.arrives_at) for each in recording.mail]
@@ -84,7 +84,7 @@ def test_the_network_follows_its_model():
     settings = {"jitter_ms": 100, "loss": 0.2, "duplicate": 0.1, "latency_ms": 20, "bandwidth_mbps": 0.128}
     network = Network(small({"network": settings}), Streams(0), Taps([]))
     for round in range(1, 5001):
-        network.send("client-0", "server-0", Message(round))
+        network.send("client-0", [("server-0", Message(round))])
     arrivals = [each for due in network.clock.in_flight.values() for each in due]
     arrived = len({each.message.round for each in arrivals})
     assert stats.binomtest(arrived, 5000, 0.8).pvalue > 0.001

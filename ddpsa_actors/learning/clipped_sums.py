@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from ddpsa_actors.arrays import Block, Floats, Ints, blocks, client_totals
-from ddpsa_actors.learning.gradients.engine import GradientEngine, RecordGradients
+from ddpsa_actors.arrays import Floats, Ints, client_totals, rows_of
+from ddpsa_actors.learning.gradients.engine import GradientEngine
+from ddpsa_actors.learning.gradients.records import RecordGradients
 from ddpsa_actors.privacy.clipping import Clipper
 
 
@@ -32,22 +33,23 @@ class Clipped:
 def clipped_sums(
     engine: GradientEngine,
     clipper: Clipper,
+    weights: Floats,
     records: tuple[Tensor, Tensor],
     sizes: Ints,
     common_bounds: Floats | None = None,
     watched: Sequence[int] = (),
-    before_pass: Callable[[int], None] = lambda start: None,
+    seed_at: Callable[[int], int] = lambda start: 0,
 ) -> Clipped:
-    """`records` holds `sizes[i]` rows for client i. `before_pass` may seed torch for the pass at a row."""
-    x, y = records
-    starts = range(0, len(x), engine.chunk_records)
-    norms, losses, non_finite = np.empty((len(clipper.groups), len(x))), np.empty(len(x)), np.empty(len(x))
+    """`records` holds `sizes[i]` rows for client i. `seed_at` gives torch's seed for the pass that starts at a row."""
+    (x, y), count, step = records, int(sizes.sum()), engine.chunk_records
+    starts = range(0, count, step)
+    norms, losses_and_faults = np.empty((len(clipper.groups), count)), np.empty((2, count))
 
     def compute(start: int) -> RecordGradients:
-        rows = slice(start, start + engine.chunk_records)
-        before_pass(start)
-        found = engine.gradients(x[rows], y[rows], clipper)
-        norms[:, rows], losses[rows], non_finite[rows] = found.norms, found.losses, found.non_finite
+        rows = slice(start, start + step)
+        own = records if len(starts) == 1 else (x[rows], y[rows])
+        found = engine.gradients(weights, *own, clipper, lambda: seed_at(start))
+        norms[:, rows], losses_and_faults[0, rows], losses_and_faults[1, rows] = found.norms, found.losses, found.non_finite
         return found
 
     kept = {}
@@ -60,19 +62,19 @@ def clipped_sums(
     else:
         bounds = np.full((len(sizes), len(clipper.groups)), np.inf if common_bounds is None else common_bounds)
 
-    sums = np.zeros((len(sizes), engine.layout.size))
-    unclipped = {row: np.zeros((1, engine.layout.size)) for row in watched}
+    sums = None
+    unclipped = {row: np.zeros(engine.layout.size) for row in watched}
     for start in reversed(starts):
         gradients = kept.pop(start, None) or compute(start)
-        inside = sizes if len(starts) == 1 else _rows_inside(sizes, start, engine.chunk_records)
-        gradients.add_sums(sums, clipper.factors(gradients.norms, bounds, inside), blocks(inside))
+        inside = sizes if len(starts) == 1 else _rows_inside(sizes, start, step)
+        more = gradients.sums(clipper.factors(gradients.norms, bounds, inside), inside)
+        sums = more if sums is None else np.add(sums, more, out=sums)
         for row, total in unclipped.items():
-            first, size = int(inside[:row].sum()), int(inside[row])
-            own = Block(slice(0, 1), slice(first, first + size), 1, size)
-            gradients.add_sums(total, np.ones_like(gradients.norms), [own])
-    loss_sums, skipped = client_totals(losses, sizes), client_totals(non_finite, sizes)
-    watched_sums = {row: total[0] for row, total in unclipped.items()}
-    return Clipped(sums, bounds, norms, sizes, loss_sums, sizes - skipped, skipped, watched_sums)
+            total += gradients.unclipped_sum(rows_of(row, inside))
+    if sums is None:
+        sums = np.zeros((len(sizes), engine.layout.size))
+    loss_sums, skipped = client_totals(losses_and_faults, sizes)
+    return Clipped(sums, bounds, norms, sizes, loss_sums, sizes - skipped, skipped, unclipped)
 
 
 def _rows_inside(sizes: Ints, start: int, length: int) -> Ints:

@@ -12,7 +12,6 @@ from ddpsa_actors.arrays import Floats, Ints, blocks
 from ddpsa_actors.learning.clipped_sums import Clipped, clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.problem import Problem
-from ddpsa_actors.learning.torch_state import seed_torch
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.runtime.streams import Streams, uniforms
 from ddpsa_actors.scenario.names import index_of
@@ -21,6 +20,7 @@ from ddpsa_actors.scenario.schema import Scenario
 # A batch's updates are written out together, so their size limits it too.
 _VALUES_PER_BATCH = 1 << 20
 _CLIENTS_PER_BATCH = 1024
+_SPARE_MEMORY = 1 / 8
 
 
 class Learner:
@@ -31,8 +31,8 @@ class Learner:
         self._watched = {index_of(name) for name in scenario.observe.clients}
         self._dataset = problem.dataset
         self.x, self.y = problem.tensors(problem.dataset.train)
-        self.engine = GradientEngine(copy.deepcopy(problem.model).to(self.x.device), problem.loss, self.x, self.y)
-        self._loaded: Floats | None = None
+        model, spare_bytes = copy.deepcopy(problem.model).to(self.x.device), _SPARE_MEMORY * 1e9 * self._training.memory_gb
+        self.engine = GradientEngine(model, problem.loss, self.x, self.y, spare_bytes)
 
     def batches(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
         """Which clients are computed together. Sums differ bitwise with the batch, so only the cohort decides."""
@@ -69,14 +69,11 @@ class Learner:
         bounds: Floats | None = None,
         watched: Sequence[int] = (),
     ) -> Clipped:
-        def seed_pass(start: int) -> None:
-            seed_torch(self._streams.integer(f"torch/{clients[0]}/{round}/{step}/{start}"), self.x.device)
+        def seed_at(start: int) -> int:
+            return self._streams.integer(f"torch/{clients[0]}/{round}/{step}/{start}")
 
-        if weights is not self._loaded:
-            self.engine.layout.load(weights)
-            self._loaded = weights
         rows, sizes = self._draw(clients, round, step)
-        return clipped_sums(self.engine, clipper, (self.x[rows], self.y[rows]), sizes, bounds, watched, seed_pass)
+        return clipped_sums(self.engine, clipper, weights, (self.x[rows], self.y[rows]), sizes, bounds, watched, seed_at)
 
     def _draw(self, clients: Sequence[int], round: int, step: int) -> tuple[slice | Tensor, Ints]:
         """The rows that each client uses: all of its own, or a Poisson sample of them."""
@@ -105,7 +102,8 @@ class Learner:
         expected_batch = training.sample_rate * max(1, self._dataset.sizes[client])
         update, non_finite = np.zeros((1, len(weights))), np.zeros(1)
         for step in range(training.local_steps):
-            found = self._gradient_sums([client], round, step, weights - update[0] if step else weights, unclipping)
+            local = (weights - update[0]).astype(weights.dtype) if step else weights
+            found = self._gradient_sums([client], round, step, local, unclipping)
             update += training.local_learning_rate / expected_batch * found.sums
             non_finite += found.non_finite
             if step == 0:

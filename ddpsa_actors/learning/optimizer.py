@@ -1,57 +1,35 @@
-"""The parameter server's optimizer: torch's own update rules on one flat vector."""
+"""The parameter server's optimizer: torch's update rules and defaults, on one flat NumPy vector."""
+
+import math
 
 import numpy as np
-import torch
-from torch.optim.adam import adam
-from torch.optim.sgd import sgd
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.scenario.tables import Training
 
 OptimizerState = dict[str, Floats]
 
+_MEAN_DECAY, _SQUARE_DECAY, _EPSILON = 0.9, 0.999, 1e-8
+
 
 def step(settings: Training, weights: Floats, gradient: Floats, state: OptimizerState) -> Floats:
-    """Returns new weights, since messages in flight still hold the old ones. Updates `state` in place."""
+    """Returns new weights, since messages in flight still hold the old ones. Updates `state`."""
+    with np.errstate(all="ignore"):  # A run may diverge; its figures then say so.
+        gradient = gradient.astype(weights.dtype)
+        direction = _adam(gradient, state) if settings.optimizer == "adam" else _sgd(gradient, state, settings.momentum)
+        return weights - settings.learning_rate * direction
 
-    def slot(name: str, like: Floats = weights) -> torch.Tensor:
-        if name not in state:
-            state[name] = np.zeros_like(like)
-        return torch.from_numpy(state[name])
 
-    weights = weights.copy()
-    parameters, gradients = [torch.from_numpy(weights)], [torch.from_numpy(gradient.astype(weights.dtype))]
-    rate = settings.learning_rate
-    if settings.optimizer == "sgd":
-        velocity = slot("velocity") if settings.momentum else None
-        sgd(
-            parameters,
-            gradients,
-            [velocity],
-            foreach=False,
-            lr=rate,
-            momentum=settings.momentum,
-            weight_decay=0,
-            dampening=0,
-            nesterov=False,
-            maximize=False,
-        )
-    else:
-        steps = slot("steps", np.zeros(1, np.float32))
-        adam(
-            parameters,
-            gradients,
-            [slot("mean")],
-            [slot("square")],
-            [],
-            [steps],
-            fused=True,
-            lr=rate,
-            beta1=0.9,
-            beta2=0.999,
-            eps=1e-8,
-            weight_decay=0,
-            amsgrad=False,
-            maximize=False,
-        )
-    return weights
+def _sgd(gradient: Floats, state: OptimizerState, momentum: float) -> Floats:
+    if momentum:
+        gradient = state["velocity"] = momentum * state.get("velocity", 0) + gradient
+    return gradient
+
+
+def _adam(gradient: Floats, state: OptimizerState) -> Floats:
+    state["steps"] = state.get("steps", 0) + np.ones(1)
+    state["mean"] = _MEAN_DECAY * state.get("mean", 0) + (1 - _MEAN_DECAY) * gradient
+    state["square"] = _SQUARE_DECAY * state.get("square", 0) + (1 - _SQUARE_DECAY) * gradient * gradient
+    steps = state["steps"].item()
+    deviation = np.sqrt(state["square"]) / math.sqrt(1 - _SQUARE_DECAY**steps) + _EPSILON
+    return state["mean"] / deviation / (1 - _MEAN_DECAY**steps)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, rows_of
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.optimizer import OptimizerState
 from ddpsa_actors.sharing.schemes import Payload, Shares
@@ -46,8 +46,7 @@ class Update(NamedTuple):
     def norms(self) -> Floats:
         """[groups, units], before clipping."""
         clipped = self.prepared.clipped
-        start = clipped.units[: self.row].sum()
-        return clipped.norms[:, start : start + clipped.units[self.row]]
+        return clipped.norms[:, rows_of(self.row, clipped.units)]
 
     @property
     def exact(self) -> Floats:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from typing import ClassVar
 
-from ddpsa_actors.runtime.logs import log
+from ddpsa_actors.runtime.logs import LOGGER, log
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.runtime.network import Network
 
@@ -54,4 +54,5 @@ class Actor:
             tap(self.name, reading)
 
     def log(self, level: int, event: str, round: int, **fields: object) -> None:
-        log(level, event, actor=self.name, round=round, time_ms=self.now / 1000, **fields)
+        if LOGGER.isEnabledFor(level):
+            log(level, event, actor=self.name, round=round, time_ms=self.now / 1000, **fields)

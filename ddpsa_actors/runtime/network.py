@@ -1,5 +1,7 @@
 """The network model: decides whether, when and how often each message arrives."""
 
+from collections.abc import Iterable
+
 from ddpsa_actors.runtime.clock import Clock
 from ddpsa_actors.runtime.faults import Faults
 from ddpsa_actors.runtime.messages import HEADER_BYTES, Envelope, Message, microseconds
@@ -22,18 +24,17 @@ class Network:
         self._has_faults = bool(scenario.faults or model.client_dropout)
         self._tallies: dict[int, dict[str, int]] = {}
 
-    def send(self, sender: str, recipient: str, message: Message) -> None:
-        now = self.clock.now
-        arrives_at = now + self._latency
-        if self._model.bandwidth_mbps:
-            arrives_at += round(8 * (HEADER_BYTES + message.payload_bytes) / self._model.bandwidth_mbps)
-        envelope = Envelope(sender, recipient, message, now, arrives_at)
-        if self._has_faults or self._is_random:
-            self._send_unreliably(envelope)
-            return
-        for tap in self.taps.sent:
-            tap(envelope)
-        self.clock.schedule(envelope)
+    def send(self, sender: str, outbox: Iterable[tuple[str, Message]]) -> None:
+        now, bandwidth = self.clock.now, self._model.bandwidth_mbps
+        for recipient, message in outbox:
+            transfer = round(8 * (HEADER_BYTES + message.payload_bytes) / bandwidth) if bandwidth else 0
+            envelope = Envelope(sender, recipient, message, now, now + self._latency + transfer)
+            if self._has_faults or self._is_random:
+                self._send_unreliably(envelope)
+                continue
+            for tap in self.taps.sent:
+                tap(envelope)
+            self.clock.schedule(envelope)
 
     def next_mail(self) -> dict[str, list[Envelope]]:
         """Advances the clock and returns what each actor gets at that instant."""

@@ -1,17 +1,20 @@
 """Runs each actor as a task on its own mailbox, and moves the clock whenever all of them are idle."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Container
 
 import anyio
 from anyio.abc import TaskGroup
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 
 from ddpsa_actors.errors import InvariantViolation, RunError, describe
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.network import Network
 
-# A waiting task takes about 10 kB. Past this many, those without mail end, and start again with their next.
+# An asyncio queue wakes a task several times faster than an anyio memory stream. No mail ends the task.
+Mailbox = asyncio.Queue[list[Envelope]]
+
+# A waiting task takes about 7 kB. Past this many, those without mail end, and start again with their next.
 _MAX_WAITING_TASKS = 10_000
 
 
@@ -20,10 +23,10 @@ class ActorSystem:
         self.network = network
         self.actors: dict[str, Actor] = {}
         self._create = create
-        self._mailboxes: dict[str, MemoryObjectSendStream[list[Envelope]]] = {}
+        self._mailboxes: dict[str, Mailbox] = {}
         self._failures: dict[str, RunError] = {}
         self._busy = 0
-        self._all_idle: anyio.Event
+        self._all_idle = asyncio.Event()
 
     def actor(self, name: str) -> Actor:
         """Actors are created on first use, so clients that are never sampled cost nothing."""
@@ -49,31 +52,30 @@ class ActorSystem:
         if not mail:
             return
         if len(self._mailboxes) > _MAX_WAITING_TASKS + len(mail) and not mail.keys() <= self._mailboxes.keys():
-            self._close_mailboxes(keep=tuple(mail))
-        self._busy, self._all_idle = len(mail), anyio.Event()
+            self._close_mailboxes(keep=mail)
+        self._busy = len(mail)
+        self._all_idle.clear()
         for name, envelopes in mail.items():
             if name not in self._mailboxes:
-                self._mailboxes[name], inbox = anyio.create_memory_object_stream[list[Envelope]](1)
-                tasks.start_soon(self._live, self.actor(name), inbox)
-            self._mailboxes[name].send_nowait(envelopes)
+                self._mailboxes[name] = asyncio.Queue()
+                tasks.start_soon(self._live, self.actor(name), self._mailboxes[name])
+            self._mailboxes[name].put_nowait(envelopes)
         await self._all_idle.wait()
         # Outboxes are emptied in the order of the mail, so the event loop's order decides nothing.
         for name in mail:
             if name in self._failures:
                 raise self._failures.pop(name)
             outbox = self.actors[name].outbox
-            for recipient, message in outbox:
-                self.network.send(name, recipient, message)
+            self.network.send(name, outbox)
             outbox.clear()
 
-    async def _live(self, actor: Actor, inbox: MemoryObjectReceiveStream[list[Envelope]]) -> None:
-        with inbox:
-            async for envelopes in inbox:
-                await self._handle(actor, envelopes)
-                envelopes.clear()  # A waiting task must not keep payloads alive.
-                self._busy -= 1
-                if not self._busy:
-                    self._all_idle.set()
+    async def _live(self, actor: Actor, mailbox: Mailbox) -> None:
+        while envelopes := await mailbox.get():
+            await self._handle(actor, envelopes)
+            envelopes.clear()  # A waiting task must not keep payloads alive.
+            self._busy -= 1
+            if not self._busy:
+                self._all_idle.set()
 
     async def _handle(self, actor: Actor, envelopes: list[Envelope]) -> None:
         for envelope in envelopes:
@@ -88,6 +90,6 @@ class ActorSystem:
                 self._failures[actor.name] = failure
                 return
 
-    def _close_mailboxes(self, keep: tuple[str, ...]) -> None:
-        for name in self._mailboxes.keys() - keep:
-            self._mailboxes.pop(name).close()
+    def _close_mailboxes(self, keep: Container[str]) -> None:
+        for name in [name for name in self._mailboxes if name not in keep]:
+            self._mailboxes.pop(name).put_nowait([])

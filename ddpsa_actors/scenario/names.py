@@ -1,6 +1,7 @@
 """What the parties are called, in scenarios, messages and records."""
 
 import re
+from functools import lru_cache
 
 from ddpsa_actors.errors import InputError
 
@@ -15,6 +16,7 @@ def server_name(index: int) -> str:
     return f"server-{index}"
 
 
+@lru_cache(maxsize=1 << 14)  # Asked twice for every message.
 def role_of(name: str) -> str:
     """'client', 'server' or 'parameter-server'."""
     return name if name == PARAMETER_SERVER else name.rpartition("-")[0]

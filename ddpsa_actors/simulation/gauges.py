@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.privacy.clipping import quantile_of_sorted
 from ddpsa_actors.protocol.readings import Outcome, Update
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.logs import log
@@ -34,7 +33,7 @@ class Gauges(Observer):
             self.outcome = reading
         elif isinstance(reading, Update):
             clipped, row = reading.prepared.clipped, reading.row
-            self._losses.append((clipped.loss_sums[row], clipped.loss_counts[row]))
+            self._losses.append((clipped.loss_sums.item(row), clipped.loss_counts.item(row)))
             if clipped.non_finite[row]:
                 self._non_finite[actor] = int(clipped.non_finite[row])
             if self._is_watched(actor):
@@ -48,7 +47,7 @@ class Gauges(Observer):
         losses = [loss for loss, _ in self._losses]
         figures = {
             # An exact sum does not depend on the order in which clients reported.
-            "train_loss": math.fsum(losses) / records if records and np.isfinite(losses).all() else None,
+            "train_loss": math.fsum(losses) / records if records and all(map(math.isfinite, losses)) else None,
             "non_finite_records": dict(sorted(self._non_finite.items())),
             "watched": {name: self._watched[name] for name in self._watched_names if name in self._watched},
         }
@@ -62,19 +61,24 @@ class Gauges(Observer):
         clipped, noise, norms = update.prepared.clipped, update.noise, np.sort(update.norms)
         bias = clipped.unclipped[update.row] - clipped.sums[update.row]
         units = norms.shape[1]
-        quantiles = np.array([quantile_of_sorted(norms, each) for each in NORM_QUANTILES]).T.tolist() if units else None
         figures = {}
         for number, (group, bound) in enumerate(zip(self._plan.clipper.groups, update.bounds.tolist(), strict=True)):
             over = units - int(norms[number].searchsorted(bound, "right"))
             figures[group.name] = {
                 "bound": bound if math.isfinite(bound) else None,
-                "norm_quantiles": quantiles and quantiles[number],
+                "norm_quantiles": _quantiles(norms[number]) if units else None,
                 "clipped_fraction": over / units if units else None,
                 "clipping_bias": _length(bias[group.span]) if over else 0.0,  # Not the two sums' rounding.
                 "noise": _length(noise[group.span]),
                 "noise_scale": self._plan.scale_per_bound * bound if self._plan.placement else 0.0,
             }
         return figures
+
+
+def _quantiles(ordered: Floats) -> list[float]:
+    positions = [(len(ordered) - 1) * each for each in NORM_QUANTILES]
+    ends = ((ordered.item(math.floor(each)), ordered.item(math.ceil(each)), each % 1) for each in positions)
+    return [low + part * (high - low) for low, high, part in ends]
 
 
 def _length(vector: Floats) -> float | None:

@@ -3,8 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from ddpsa_actors.arrays import Floats
 
 CACHED_VALUES = 1 << 17
 """So many numbers stay in the processor's cache between two operations."""
@@ -18,7 +21,10 @@ class Piece(Protocol):
         """[clients, parameter size]: the records in `rows`, weighted by factors [clients, records each]."""
 
     def erase(self, records: Tensor) -> "Piece":
-        """A copy in which the masked records are zero; a factor of zero would leave their NaNs."""
+        """A copy in which the masked records are zero."""
+
+    def written_out(self) -> Floats:
+        """[parameter size, records]"""
 
 
 def row_norms(rows: Tensor, order: int) -> Tensor:
@@ -51,6 +57,9 @@ class Dense:
     def erase(self, records: Tensor) -> "Dense":
         return replace(self, gradients=_erased(self.gradients, records))
 
+    def written_out(self) -> Floats:
+        return self.gradients.numpy().T
+
 
 @dataclass(frozen=True)
 class ChannelsLast(Dense):
@@ -59,8 +68,14 @@ class ChannelsLast(Dense):
     shape: torch.Size
 
     def sums(self, factors: Tensor, rows: slice) -> Tensor:
+        return self._reordered(super().sums(factors, rows))
+
+    def written_out(self) -> Floats:
+        return self._reordered(self.gradients).numpy().T
+
+    def _reordered(self, rows: Tensor) -> Tensor:
         filters, channels = self.shape[:2]
-        return super().sums(factors, rows).reshape(len(factors), filters, -1, channels).mT.flatten(1)
+        return rows.reshape(len(rows), filters, -1, channels).mT.flatten(1)
 
 
 @dataclass(frozen=True)
@@ -79,6 +94,11 @@ class Outer:
 
     def erase(self, records: Tensor) -> "Outer":
         return Outer(_erased(self.backprops, records), _erased(self.inputs, records))
+
+    def written_out(self) -> Floats:
+        backprops, inputs = self.backprops.numpy().T.copy(), self.inputs.numpy().T.copy()
+        with np.errstate(all="ignore"):
+            return (backprops[:, None] * inputs).reshape(-1, inputs.shape[1])
 
 
 @dataclass(frozen=True)
@@ -105,6 +125,9 @@ class Lookup:
 
     def erase(self, records: Tensor) -> "Lookup":
         return Lookup(self.backprops.masked_fill(records[:, None, None], 0), self.tokens, self.table_rows)
+
+    def written_out(self) -> Floats:
+        return self.sums(self.backprops.new_ones(len(self.tokens), 1), slice(None)).numpy().T
 
     def _keys(self, tokens: Tensor) -> Tensor:
         """Gives each row of `tokens` its own copy of the table."""

@@ -39,7 +39,7 @@ def invert(knowledge: Knowledge, lab: Lab, target: str) -> tuple[dict[str, Any],
         guesses, method = lab.reference[0].mean(0, keepdim=True).cpu().numpy(), "nothing to invert"
     else:
         round, update = next(iter(estimates.items()))
-        lab.engine.layout.load(knowledge.view.weights_in(round))
+        lab.engine.load(knowledge.view.weights_in(round))
         if spans := _first_linear_layer(lab):
             guesses, method = _closed_form(update[spans[0]], update[spans[1]], count), "closed form"
         else:

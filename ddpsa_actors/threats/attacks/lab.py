@@ -50,17 +50,16 @@ class Lab:
 
     def alignments(self, records: Pair, weights: Floats, update: Floats) -> Floats:
         """How far each record's gradient points along an update, beyond what all records have in common."""
-        self.engine.layout.load(weights)
-        common = unit(sum(each.sum(axis=0) for each in self._directions(self.reference)))
+        common = unit(sum(each.sum(axis=0) for each in self._directions(self.reference, weights)))
         update = update[: len(common)]
         own_part = unit(update - (update @ common) * common)
-        residuals = (each - np.outer(each @ common, common) for each in self._directions(records))
+        residuals = (each - np.outer(each @ common, common) for each in self._directions(records, weights))
         return np.concatenate([unit(each) @ own_part for each in residuals])
 
-    def _directions(self, records: Pair) -> Iterator[Floats]:
+    def _directions(self, records: Pair, weights: Floats) -> Iterator[Floats]:
         step = max(1, _VALUES_AT_ONCE // self.engine.layout.size)
         for x, y in zip(*(each.split(step) for each in records), strict=True):
-            yield unit(clipped_sums(self.engine, self._unclipped, (x, y), np.ones(len(x), np.int64)).sums)
+            yield unit(clipped_sums(self.engine, self._unclipped, weights, (x, y), np.ones(len(x), np.int64)).sums)
 
 
 def unit(vectors: Any) -> Floats:

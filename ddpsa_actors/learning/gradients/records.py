@@ -1,0 +1,97 @@
+"""The gradients of one pass's records: their norms, and their sums by client once the factors are known."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+
+from ddpsa_actors.arrays import Floats, Ints, blocks, client_totals
+from ddpsa_actors.learning.gradients.pieces import Piece
+from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.privacy.clipping import Clipper
+
+
+class RecordGradients(ABC):
+    """A record whose gradient is not finite counts as zero."""
+
+    def __init__(self, powers: Floats, losses: Floats, order: int) -> None:
+        self.norms = powers if order == 1 else np.sqrt(powers)
+        """[groups, records]"""
+        self.losses = losses
+        self.non_finite = ~np.isfinite(self.norms).all(axis=0)
+        if self.non_finite.any():
+            self.norms[:, self.non_finite] = self.losses[self.non_finite] = 0
+            self._erase_non_finite()
+
+    @abstractmethod
+    def sums(self, factors: Floats, sizes: Ints) -> Floats:
+        """[clients, parameters]: each client's `sizes` records, weighted by factors [groups, records]."""
+
+    @abstractmethod
+    def unclipped_sum(self, rows: slice) -> Floats: ...
+
+    @abstractmethod
+    def _erase_non_finite(self) -> None:
+        """A factor of zero would leave their NaNs."""
+
+
+class Compact(RecordGradients):
+    """Each parameter's gradients stay in their piece, on their device."""
+
+    def __init__(self, pieces: dict[str, Piece], losses: torch.Tensor, layout: Layout, clipper: Clipper) -> None:
+        self._parts: list[tuple[Piece, slice, int]] = []
+        self._layout, self._device = layout, losses.device
+        powers = np.zeros((len(clipper.groups), len(losses)))
+        for name, span in layout.spans.items():
+            group = clipper.group_at(span.start)
+            norms = pieces[name].norms(clipper.order).cpu().numpy()
+            powers[group] += norms if clipper.order == 1 else np.square(norms, dtype=np.float64)
+            self._parts.append((pieces[name], span, group))
+        super().__init__(powers, losses.to("cpu", torch.float64).numpy(), clipper.order)
+
+    def sums(self, factors: Floats, sizes: Ints) -> Floats:
+        sums = np.empty((len(sizes), self._layout.size))
+        weights = torch.from_numpy(factors).to(self._device, self._layout.dtype)
+        for block in blocks(sizes):
+            by_group = weights[:, block.rows].reshape(len(weights), block.clients_in_block, block.size)
+            self._fill(sums[block.clients], by_group, block.rows)
+        return sums
+
+    def unclipped_sum(self, rows: slice) -> Floats:
+        total = np.empty((1, self._layout.size))
+        ones = torch.ones(len(self.norms), 1, rows.stop - rows.start, dtype=self._layout.dtype, device=self._device)
+        self._fill(total, ones, rows)
+        return total[0]
+
+    def _fill(self, sums: Floats, factors: torch.Tensor, rows: slice) -> None:
+        for piece, span, group in self._parts:
+            sums[:, span] = piece.sums(factors[group], rows).cpu().numpy() if rows.stop > rows.start else 0
+
+    def _erase_non_finite(self) -> None:
+        mask = torch.from_numpy(self.non_finite).to(self._device)
+        self._parts = [(piece.erase(mask), span, group) for piece, span, group in self._parts]
+
+
+class WrittenOut(RecordGradients):
+    """One NumPy array, [parameters, records]. On a small pass, torch's cost per call outweighs the arithmetic."""
+
+    def __init__(self, gradients: Floats, losses: Floats, clipper: Clipper) -> None:
+        self._gradients, self._groups = gradients, clipper.groups
+        powers = np.empty((len(clipper.groups), len(losses)))
+        with np.errstate(over="ignore"):
+            magnitudes = np.abs(gradients) if clipper.order == 1 else np.square(gradients)
+            for power, group in zip(powers, clipper.groups, strict=True):
+                np.add.reduce(magnitudes[group.span], out=power)
+        super().__init__(powers, losses, clipper.order)
+
+    def sums(self, factors: Floats, sizes: Ints) -> Floats:
+        weighted = np.empty_like(self._gradients)
+        for group, own in zip(self._groups, factors, strict=True):
+            np.multiply(self._gradients[group.span], own, out=weighted[group.span])
+        return np.ascontiguousarray(client_totals(weighted, sizes).T)
+
+    def unclipped_sum(self, rows: slice) -> Floats:
+        return self._gradients[:, rows].sum(axis=1)
+
+    def _erase_non_finite(self) -> None:
+        self._gradients[:, self.non_finite] = 0
