@@ -1,6 +1,6 @@
-"""Names for the kinds of NumPy array that pass between the parts."""
+"""The kinds of NumPy array that pass between the parts, and ways to cut them up."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.int64]
 Words = NDArray[np.uint64]
+
+CACHED_WORDS = 1 << 15
+"""So many 64-bit numbers, and a few temporaries of their size, stay in the processor's cache."""
 
 
 class Block(NamedTuple):
@@ -29,6 +32,20 @@ def blocks(sizes: Ints) -> Iterator[Block]:
         yield Block(slice(client, client + count), slice(row, row + count * size), count, size)
         client += count
         row += count * size
+
+
+def piecewise(function: Callable[..., NDArray[Any]], *arrays: NDArray[Any]) -> NDArray[Any]:
+    """Applies a function that treats each column alone. Long rows go in pieces, so that its temporaries stay small."""
+    length = arrays[0].shape[-1]
+    if length <= CACHED_WORDS:
+        return function(*arrays)
+    for start in range(0, length, CACHED_WORDS):
+        columns = slice(start, start + CACHED_WORDS)
+        piece = function(*(array[..., columns] for array in arrays))
+        if not start:
+            result = np.empty((*piece.shape[:-1], length), piece.dtype)
+        result[..., columns] = piece
+    return result
 
 
 def rows_of(client: int, sizes: Ints) -> slice:

@@ -36,7 +36,9 @@ class Lambda(nn.Module):
         return self.function(self, x)
 
 
-def assert_equals_loop(model, x, sizes=None, per="layer", order=1, chunk=None, written_out=False, y=None, loss=wavy_loss):
+def assert_equals_loop(
+    model, x, sizes=None, per="layer", order=1, chunk=None, written_out=False, y=None, loss=wavy_loss
+):
     model, x = model.double().to(DEVICE), (x.double() if x.is_floating_point() else x).to(DEVICE)
     y = (torch.linspace(0, 1, len(x), dtype=torch.float64) if y is None else y).to(DEVICE)
     sizes = np.array(sizes or [len(x)])
@@ -100,7 +102,9 @@ def frozen_bias():
     return layer
 
 
-@pytest.mark.parametrize("build", [lambda: hooked(), lambda: Doubled(3, 3), lambda: nn.Linear(3, 3, False), frozen_bias])
+@pytest.mark.parametrize(
+    "build", [lambda: hooked(), lambda: Doubled(3, 3), lambda: nn.Linear(3, 3, False), frozen_bias]
+)
 def test_an_altered_linear_layer_is_not_taken_in_closed_form(build):
     assert_equals_loop(build(), torch.randn(6, 3), y=torch.randn(6, 3).double(), loss=None, written_out=True)
 

@@ -49,7 +49,11 @@ def clipped_sums(
         rows = slice(start, start + step)
         own = records if len(starts) == 1 else (x[rows], y[rows])
         found = engine.gradients(weights, *own, clipper, lambda: seed_at(start))
-        norms[:, rows], losses_and_faults[0, rows], losses_and_faults[1, rows] = found.norms, found.losses, found.non_finite
+        norms[:, rows], losses_and_faults[0, rows], losses_and_faults[1, rows] = (
+            found.norms,
+            found.losses,
+            found.non_finite,
+        )
         return found
 
     kept = {}
@@ -63,7 +67,7 @@ def clipped_sums(
         bounds = np.full((len(sizes), len(clipper.groups)), np.inf if common_bounds is None else common_bounds)
 
     sums = None
-    unclipped = {row: np.zeros(engine.layout.size) for row in watched}
+    unclipped: dict[int, Floats] = {row: np.zeros(engine.layout.size) for row in watched}
     for start in reversed(starts):
         gradients = kept.pop(start, None) or compute(start)
         inside = sizes if len(starts) == 1 else _rows_inside(sizes, start, step)

@@ -31,7 +31,10 @@ class Learner:
         self._watched = {index_of(name) for name in scenario.observe.clients}
         self._dataset = problem.dataset
         self.x, self.y = problem.tensors(problem.dataset.train)
-        model, spare_bytes = copy.deepcopy(problem.model).to(self.x.device), _SPARE_MEMORY * 1e9 * self._training.memory_gb
+        model, spare_bytes = (
+            copy.deepcopy(problem.model).to(self.x.device),
+            _SPARE_MEMORY * 1e9 * self._training.memory_gb,
+        )
         self.engine = GradientEngine(model, problem.loss, self.x, self.y, spare_bytes)
 
     def batches(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
@@ -73,7 +76,9 @@ class Learner:
             return self._streams.integer(f"torch/{clients[0]}/{round}/{step}/{start}")
 
         rows, sizes = self._draw(clients, round, step)
-        return clipped_sums(self.engine, clipper, weights, (self.x[rows], self.y[rows]), sizes, bounds, watched, seed_at)
+        return clipped_sums(
+            self.engine, clipper, weights, (self.x[rows], self.y[rows]), sizes, bounds, watched, seed_at
+        )
 
     def _draw(self, clients: Sequence[int], round: int, step: int) -> tuple[slice | Tensor, Ints]:
         """The rows that each client uses: all of its own, or a Poisson sample of them."""

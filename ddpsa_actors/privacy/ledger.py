@@ -40,12 +40,12 @@ class PrivacyStatement:
 class Ledger:
     """Every round is the same release, so a client's account is a count of rounds."""
 
-    remembers = ("accounts", "rounds", "worst", "_curve")
+    remembers = ("accounts", "_last_charged", "rounds", "worst", "_curve")
 
     def __init__(self, guarantee: Guarantee) -> None:
         self.guarantee = guarantee
-        self.accounts: dict[str, tuple[int, int]] = {}
-        """For each client, the rounds charged and the last of them."""
+        self.accounts: dict[str, int] = {}
+        self._last_charged: dict[str, int] = {}
         self.rounds = 0
         self.worst = 0
         self._curve: dict[int, int] = {}
@@ -61,10 +61,10 @@ class Ledger:
 
     def charge(self, client: str, round: int) -> None:
         """Called whenever a client sends anything, whatever becomes of the round."""
-        count, last = self.accounts.get(client, (0, 0))
-        if round != last:
-            self.accounts[client] = (count + 1, round)
-            self.worst = max(self.worst, count + 1)
+        if round != self._last_charged.get(client):
+            self._last_charged[client] = round
+            self.accounts[client] = self.accounts.get(client, 0) + 1
+            self.worst = max(self.worst, self.accounts[client])
 
     def close_round(self, round: int) -> None:
         self.rounds = round
@@ -78,7 +78,7 @@ class Ledger:
             return scenario.training.rounds  # The stopping round depends on the data.
         if self.guarantee.client_sampling_amplifies:
             return self.rounds
-        return self.worst if client is None else self.accounts.get(client, (0, 0))[0]
+        return self.worst if client is None else self.accounts.get(client, 0)
 
     def by_client(self) -> dict[str, dict[str, Any]]:
         """Each client that sent anything. Among many different counts, one is rounded up to save time."""

@@ -1,10 +1,11 @@
 """Noise of scale 1, one row per actor, each from that actor's own stream for the round."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Words, piecewise
 from ddpsa_actors.runtime.streams import Streams, uniforms
 
 
@@ -17,13 +18,16 @@ def standard_noise(
         generators = (streams.generator(purpose, actor, round) for actor in actors)
         return np.array([np.subtract(*each.standard_gamma(1 / parts, (2, length))) for each in generators])
     words = streams.words(purpose, actors, round, length)
-    noise = uniforms(words)
-    if mechanism == "laplace":
-        np.log(noise, out=noise)
-        noise.view(np.uint64)[...] ^= words << np.uint64(63)  # The sign is a bit that `uniforms` left unused.
-        return noise
+    return piecewise(_laplace if mechanism == "laplace" else partial(_gaussian, parts), words)
+
+
+def _laplace(words: Words) -> Floats:
+    noise = np.log(uniforms(words))
+    noise.view(np.uint64)[...] ^= words << np.uint64(63)  # The sign is a bit that `uniforms` left unused.
+    return noise
+
+
+def _gaussian(parts: int, words: Words) -> Floats:
     from scipy.special import ndtri
 
-    ndtri(noise, out=noise)
-    noise /= np.sqrt(parts)
-    return noise
+    return ndtri(uniforms(words)) / np.sqrt(parts)

@@ -6,16 +6,16 @@ draw for one purpose changes no other.
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 
-from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.arrays import CACHED_WORDS, Floats, Words
 
 # Below this many words, setting up a cipher per actor costs more than the encryption.
 _SHORT_STREAM = 2048
-_ZEROS = memoryview(bytes(1 << 18))
+_ZEROS = memoryview(bytes(8 * CACHED_WORDS))
 
 
 class Streams:
@@ -28,7 +28,8 @@ class Streams:
         if count >= _SHORT_STREAM:
             words = np.empty((len(actors), count), np.uint64)
             for row, actor in zip(words, actors, strict=True):
-                fill_keystream(row, self._key(purpose), struct.pack(">IIQ", actor, round, 0))
+                for piece, keystream in keystream_beside(row, self._key(purpose), struct.pack(">IIQ", actor, round, 0)):
+                    piece[:] = keystream
             return words
         # Encrypting the counter blocks themselves gives the same keystream for all actors in one call.
         blocks = (count + 1) // 2
@@ -37,8 +38,8 @@ class Streams:
         counters[:, :, 1] = np.arange(blocks)
         if purpose not in self._block_ciphers:
             self._block_ciphers[purpose] = Cipher(algorithms.AES(self._key(purpose)), modes.ECB()).encryptor()
-        keystream = self._block_ciphers[purpose].update(counters.tobytes())
-        return np.frombuffer(keystream, "<u8").reshape(len(actors), 2 * blocks)[:, :count]
+        encrypted = self._block_ciphers[purpose].update(counters.tobytes())
+        return np.frombuffer(encrypted, "<u8").reshape(len(actors), 2 * blocks)[:, :count]
 
     def generator(self, purpose: str, actor: int = 0, round: int = 0) -> np.random.Generator:
         """For distributions that take a varying number of words per draw."""
@@ -56,12 +57,12 @@ class Streams:
         return hashlib.sha256(f"{self.seed}/{purpose}".encode()).digest()
 
 
-def fill_keystream(out: Words, key: bytes, counter: bytes = bytes(16)) -> None:
+def keystream_beside(vector: Words, key: bytes, counter: bytes = bytes(16)) -> Iterator[tuple[Words, Words]]:
+    """Each piece of `vector` with as many words of AES-CTR, so that a long stream is never held whole."""
     cipher = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
-    target = out.data.cast("B")
-    for start in range(0, len(target), len(_ZEROS)):
-        part = target[start : start + len(_ZEROS)]
-        part[:] = cipher.update(_ZEROS[: len(part)])
+    for start in range(0, len(vector), CACHED_WORDS):
+        piece = vector[start : start + CACHED_WORDS]
+        yield piece, np.frombuffer(cipher.update(_ZEROS[: piece.nbytes]), "<u8")
 
 
 def uniforms(words: Words) -> Floats:

@@ -1,7 +1,9 @@
 """Runs each actor as a task on its own mailbox, and moves the clock whenever all of them are idle."""
 
 import asyncio
-from collections.abc import Callable, Container
+import gc
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 
 import anyio
 from anyio.abc import TaskGroup
@@ -15,7 +17,20 @@ from ddpsa_actors.runtime.network import Network
 Mailbox = asyncio.Queue[list[Envelope]]
 
 # A waiting task takes about 7 kB. Past this many, those without mail end, and start again with their next.
-_MAX_WAITING_TASKS = 10_000
+_MAX_WAITING_TASKS = 1000
+_COLLECTIONS_PER_FULL_ONE = 200
+
+
+@contextmanager
+def _rare_full_collections() -> Iterator[None]:
+    """A large round's messages outlive the young collections, and a full one walks all of torch's objects too."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, max(old, _COLLECTIONS_PER_FULL_ONE))
+    try:
+        yield
+    finally:
+        if old < _COLLECTIONS_PER_FULL_ONE:  # Otherwise it is the user's choice, or that of a run beside this one.
+            gc.set_threshold(young, middle, old)
 
 
 class ActorSystem:
@@ -39,8 +54,9 @@ class ActorSystem:
         failure = None
         async with anyio.create_task_group() as tasks:
             try:
-                while not is_finished():
-                    await self._deliver(self.network.next_mail(), tasks)
+                with _rare_full_collections():
+                    while not is_finished():
+                        await self._deliver(self.network.next_mail(), tasks)
             except (Exception, KeyboardInterrupt) as error:
                 failure = error  # Raised outside the task group, which would wrap it in an exception group.
             finally:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.arrays import Floats, Words, piecewise
 from ddpsa_actors.errors import RunError
 from ddpsa_actors.sharing.rings import Ring
 
@@ -22,14 +22,16 @@ class FixedPoint:
         return 10.0**-self.digits
 
     def encode(self, values: Floats) -> Words:
-        with np.errstate(over="ignore"):
-            scaled = np.multiply(values, 10.0**self.digits, dtype=np.float64)
-        np.rint(scaled, out=scaled)
-        limit = (self.ring.modulus - 1) // 2 // self.summands
+        scale, limit = 10.0**self.digits, (self.ring.modulus - 1) // 2 // self.summands
+        largest = max(float(values.max()), -float(values.min()))
         # Python compares a float with an int exactly, and NaN fails the comparison.
-        if not (float(scaled.max()) <= limit and float(scaled.min()) >= -limit):
-            raise RunError(self._too_large(float(np.abs(values).max()), limit))
-        return self.ring.from_signed(scaled.astype(np.int64))
+        if not float(np.rint(largest * scale)) <= limit:
+            raise RunError(self._too_large(largest, limit))
+
+        def encoded(piece: Floats) -> Words:
+            return self.ring.from_signed(np.rint(np.multiply(piece, scale, dtype=np.float64)).astype(np.int64))
+
+        return piecewise(encoded, values)
 
     def decode(self, elements: Words) -> Floats:
         return self.ring.to_signed(elements) / 10.0**self.digits

@@ -4,11 +4,13 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import chain
 
 import numpy as np
 
-from ddpsa_actors.arrays import Words
-from ddpsa_actors.runtime.streams import fill_keystream
+from ddpsa_actors.arrays import Words, piecewise
+from ddpsa_actors.runtime.streams import keystream_beside
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.rings import PrimeField, Ring, WordRing
 
@@ -44,19 +46,20 @@ class Scheme(ABC):
         """The secret, from at least `threshold` shares keyed by server index."""
 
     def expand(self, payload: Payload) -> Words:
-        if not isinstance(payload, bytes):
-            return payload
-        vector = np.empty(self.length, np.uint64)
-        fill_keystream(vector, payload)
-        return self.ring.reduce(vector)
+        return self.add([payload]) if isinstance(payload, bytes) else payload
 
     def add(self, payloads: Sequence[Payload]) -> Words:
-        total = np.zeros(self.length, np.uint64)
-        step = max(1, _WORDS_SUMMED_AT_ONCE // self.length)
-        for start in range(0, len(payloads), step):
-            vectors = [self.expand(payload) for payload in payloads[start : start + step]]
-            total = self.ring.add(total, vectors[0] if step == 1 else self.ring.total(np.array(vectors)))
+        vectors = [each for each in payloads if not isinstance(each, bytes)]
+        total = piecewise(self._total, *vectors) if vectors else np.zeros(self.length, np.uint64)
+        for seed in (each for each in payloads if isinstance(each, bytes)):
+            for piece, mask in keystream_beside(total, seed):
+                piece[:] = self.ring.add(piece, self.ring.reduce(mask))
         return total
+
+    def _total(self, *vectors: Words) -> Words:
+        step = max(1, _WORDS_SUMMED_AT_ONCE // len(vectors[0]))
+        starts = range(0, len(vectors), step)
+        return reduce(self.ring.add, (self.ring.total(np.array(vectors[start : start + step])) for start in starts))
 
     def _masks(self, randomness: Words) -> list[Words]:
         masks = self.ring.reduce(randomness)
@@ -68,9 +71,8 @@ class Additive(Scheme):
 
     def split(self, secrets: Words, randomness: Words) -> Shares:
         masks = self._masks(randomness)
-        for mask in masks:
-            secrets = self.ring.subtract(secrets, mask)
-        return [list(shares) for shares in (*masks, secrets)]
+        last = piecewise(lambda *terms: reduce(self.ring.subtract, terms), secrets, *masks)
+        return [list(shares) for shares in (*masks, last)]
 
     def reconstruct(self, shares: Mapping[int, Words]) -> Words:
         return self.add([shares[server] for server in range(self.servers)])
@@ -85,28 +87,29 @@ class Seeded(Additive):
 
     def split(self, secrets: Words, randomness: Words) -> Shares:
         seeds = [[seed.tobytes() for seed in row.reshape(-1, _SEED_WORDS)] for row in randomness]
-        last = [self.ring.subtract(secret, self.add(own)) for secret, own in zip(secrets, seeds, strict=True)]
-        return [*zip(*seeds, strict=True), last]
+        last = secrets.copy()
+        for share, own in zip(last, seeds, strict=True):
+            for piece, mask in chain.from_iterable(keystream_beside(share, seed) for seed in own):
+                piece[:] = self.ring.subtract(piece, self.ring.reduce(mask))
+        return [*zip(*seeds, strict=True), list(last)]
 
 
 class Shamir(Scheme):
     """Server i gets the value at i + 1 of a random polynomial whose value at 0 is the secret."""
 
     def split(self, secrets: Words, randomness: Words) -> Shares:
-        *lower, leading = secrets, *self._masks(randomness)
-        shares: Shares = []
-        for point in range(1, self.servers + 1):
-            value = leading
-            for coefficient in reversed(lower):
-                value = self.ring.add(self.ring.scale(value, point), coefficient)
-            shares.append(list(value))
-        return shares
+        coefficients, points = (secrets, *self._masks(randomness)), range(1, self.servers + 1)
+        return [list(piecewise(partial(self._value_at, point), *coefficients)) for point in points]
+
+    def _value_at(self, point: int, *coefficients: Words) -> Words:
+        return reduce(lambda value, lower: self.ring.add(self.ring.scale(value, point), lower), reversed(coefficients))
 
     def reconstruct(self, shares: Mapping[int, Words]) -> Words:
         if len(shares) < self.threshold:
             raise ValueError(f"{len(shares)} shares cannot open a sharing with threshold {self.threshold}")
         chosen = sorted(shares)[: self.threshold]
-        return self.add([self.ring.scale(shares[server], self._lagrange(server, chosen)) for server in chosen])
+        weighted = {server: partial(self.ring.scale, factor=self._lagrange(server, chosen)) for server in chosen}
+        return self.add([piecewise(weighted[server], shares[server]) for server in chosen])
 
     def _lagrange(self, server: int, chosen: list[int]) -> int:
         others = [other for other in chosen if other != server]

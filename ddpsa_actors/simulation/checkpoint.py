@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,22 +31,23 @@ class Checkpoint:
         packer = Packer()
 
         def remembered(parts: dict[str, Any]) -> dict[str, Any]:
-            return {
-                name: {each.lstrip("_"): packer.pack(getattr(part, each)) for each in part.remembers}
-                for name, part in parts.items()
-            }
+            """By attribute, and then by part, so that a great many clients make one flat table."""
+            tables: dict[str, dict[str, Any]] = defaultdict(dict)
+            for name, part in parts.items():
+                for attribute in part.remembers:
+                    tables[attribute][name] = getattr(part, attribute)
+            return {attribute: packer.pack(table) for attribute, table in tables.items()}
 
         state = {"actors": remembered(simulation.system.actors), "parts": remembered(simulation.stateful_parts())}
         return cls(notes, state | {"messages": packer.messages}, packer.arrays)
 
     def restore(self, simulation: Simulation) -> None:
-        # Actors come first: a new one may touch its alarm, and the clock's state must have the last word.
-        actors = [(simulation.system.actor(name), saved) for name, saved in self.state["actors"].items()]
-        parts = [(part, self.state["parts"][name]) for name, part in simulation.stateful_parts().items()]
         unpacker = Unpacker(self.arrays, self.state["messages"])
-        for part, saved in actors + parts:
-            for attribute in part.remembers:
-                setattr(part, attribute, unpacker.unpack(saved[attribute.lstrip("_")]))
+        # Actors come first: a new one may touch its alarm, and the clock's state must have the last word.
+        for kind, part_named in (("actors", simulation.system.actor), ("parts", simulation.stateful_parts().get)):
+            for attribute, table in self.state[kind].items():
+                for name, value in unpacker.unpack(table).items():
+                    setattr(part_named(name), attribute, value)
 
     def to_bytes(self) -> bytes:
         text = json.dumps({"format": FORMAT, "notes": self.notes, "state": self.state})

@@ -31,6 +31,8 @@ class Packer:
         if isinstance(value, bytes):
             return ["bytes", value.hex()]
         if isinstance(value, dict):
+            if {*map(type, value), *map(type, value.values())} <= {str, int}:  # One entry for each client, say.
+                return ["dict", list(value.items())]
             return ["dict", [[self.pack(key), self.pack(item)] for key, item in value.items()]]
         if isinstance(value, Envelope) or type(value) in _COLLECTIONS.values():
             return [type(value).__name__, [self.pack(item) for item in value]]

@@ -171,7 +171,7 @@ class Charged(Invariant):
 
     def started(self, simulation: Simulation) -> None:
         super().started(simulation)
-        self._owed = {client: count for client, (count, _) in simulation.ledger.accounts.items()}
+        self._owed = dict(simulation.ledger.accounts)
 
     def new_round(self) -> None:
         self._senders: set[tuple[str, int]] = set()
