@@ -1,9 +1,9 @@
 """An actor simulator of federated learning with differential privacy and secure aggregation."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ddpsa_actors.errors import DdpsaError, InputError, Interrupted, RunError
+from ddpsa_actors.lazy import lazy_names
 
 if TYPE_CHECKING:
     from ddpsa_actors.api import resume, resume_async, run, run_async
@@ -28,18 +28,14 @@ __all__ = [
     "run",
     "run_async",
 ]
-
-# Imported on first use, so that `ddpsa --help` and a scenario error do not wait for torch.
-_HOMES = {
-    "Observer": "runtime.observer",
-    "Result": "simulation.result",
-    "Scenario": "scenario.schema",
-    "budget": "learning.budget",
-    "load_scenario": "scenario.loading",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "api": ["resume", "resume_async", "run", "run_async"],
+        "learning.budget": ["budget"],
+        "runtime.observer": ["Observer"],
+        "scenario.loading": ["load_scenario"],
+        "scenario.schema": ["Scenario"],
+        "simulation.result": ["Result"],
+    },
+)

@@ -3,13 +3,15 @@
 import os
 import threading
 import tomllib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Unpack
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.problem import Supplied, SuppliedArguments
+from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.problem import Problem, Supplied, SuppliedArguments
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
@@ -18,12 +20,13 @@ from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.folder import TRACE, RunFolder
 from ddpsa_actors.simulation.result import Result
 from ddpsa_actors.simulation.runs import Attachments, Run
+from ddpsa_actors.studies.cluster import ClusterArguments, dask_client, wants_cluster
 from ddpsa_actors.testing.judging import invariants_named_by
 
 Folder = str | os.PathLike[str]
 
 
-class Options(SuppliedArguments, total=False):
+class Options(SuppliedArguments, ClusterArguments, total=False):
     """The keyword arguments that starting and resuming have in common."""
 
     observers: Sequence[Observer]
@@ -54,13 +57,14 @@ async def run_async(
 ) -> Result:
     """`run`, on the caller's event loop."""
     loaded = load_scenario(scenario)
-    if out is None:
-        if trace:
-            raise InputError("trace=True writes into the run folder, so it needs out=.")
-        return await Run(loaded, _attachments(loaded, options)).in_memory()
-    folder = RunFolder(Path(out))
-    folder.require_free(overwrite)
-    return await Run(loaded, _attachments(loaded, options), trace).start_in(folder, overwrite)
+    folder = None if out is None else RunFolder(Path(out))
+    if folder:
+        folder.require_free(overwrite)
+    elif trace:
+        raise InputError("trace=True writes into the run folder, so it needs out=.")
+    with _attachments(loaded, options) as attachments:
+        prepared = Run(loaded, attachments, trace)
+        return await (prepared.start_in(folder, overwrite) if folder else prepared.in_memory())
 
 
 def resume(folder: Folder, **options: Unpack[Options]) -> Result:
@@ -75,26 +79,37 @@ async def resume_async(folder: Folder, **options: Unpack[Options]) -> Result:
     with run_folder.locked():
         checkpoint = run_folder.load()
         scenario = load_scenario(tomllib.loads(checkpoint.notes["scenario"]))
-        attachments = _attachments(scenario, options)
-        if attachments.python_only() != checkpoint.notes["python_only"]:
-            arguments = "".join(f", {name}=..." for name in checkpoint.notes["python_only"])
-            raise InputError(f"Resume this run as it was started: ddpsa_actors.resume({str(folder)!r}{arguments}).")
-        return await Run(scenario, attachments, TRACE in checkpoint.notes["lengths"]).resume_in(run_folder, checkpoint)
+        with _attachments(scenario, options) as attachments:
+            if attachments.python_only() != checkpoint.notes["python_only"]:
+                arguments = "".join(f", {name}=..." for name in checkpoint.notes["python_only"])
+                raise InputError(f"Resume this run as it was started: ddpsa_actors.resume({str(folder)!r}{arguments}).")
+            prepared = Run(scenario, attachments, trace=TRACE in checkpoint.notes["lengths"])
+            return await prepared.resume_in(run_folder, checkpoint)
 
 
 def _blocking(start: Callable[..., Awaitable[Result]], options: Options) -> Result:
     return run_blocking(lambda: start(**options), options.setdefault("stop", threading.Event()))
 
 
-def _attachments(scenario: Scenario, options: Options) -> Attachments:
+@contextmanager
+def _attachments(scenario: Scenario, options: Options) -> Iterator[Attachments]:
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     observers = list(options.get("observers", ()))
     if strangers := [each for each in observers if not isinstance(each, Observer)]:
         raise InputError(f"observers must be instances of ddpsa_actors.Observer, and {strangers[0]!r} is not.")
-    return Attachments(
-        Supplied(options.get("model"), options.get("loss"), options.get("data")),
-        [*observers, *invariants_named_by(scenario)],
-        options.get("actors"),
-        options.get("stop") or threading.Event(),
-    )
+    with ExitStack() as cluster:
+
+        def spread_learner(scenario: Scenario, problem: Problem) -> Learner:
+            client = cluster.enter_context(dask_client(options))
+            from ddpsa_actors.studies.spreading import SpreadLearner  # It needs Dask, which is an extra.
+
+            return cluster.enter_context(closing(SpreadLearner(scenario, problem, client)))
+
+        yield Attachments(
+            Supplied(options.get("model"), options.get("loss"), options.get("data")),
+            [*observers, *invariants_named_by(scenario)],
+            options.get("actors"),
+            options.get("stop") or threading.Event(),
+            spread_learner if wants_cluster(options) else Learner,
+        )

@@ -20,6 +20,10 @@ class StalledError(RunError):
     """A round will never end."""
 
 
+class WorkerError(RunError):
+    """A Dask cluster failed at work that was not itself at fault."""
+
+
 class InvariantViolation(RunError):
     """A run broke a named invariant."""
 

@@ -12,7 +12,7 @@ from test_sweep import read_csv
 
 import ddpsa_actors
 from ddpsa_actors.studies import report, sweep
-from ddpsa_actors.studies.report.parts import smoothed
+from ddpsa_actors.studies.reports.parts import smoothed
 
 HOSTILE = "<script>alert(1)</script> $x^$"
 

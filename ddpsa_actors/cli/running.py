@@ -11,7 +11,6 @@ import typer
 from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.cli.options import LogFormat, LogLevel
 from ddpsa_actors.cli.studying import watch_sweep
-from ddpsa_actors.errors import InputError
 from ddpsa_actors.runtime.observer import Observer
 
 if TYPE_CHECKING:
@@ -24,6 +23,8 @@ def run(
     overrides: options.Overrides = None,
     overwrite: options.Overwrite = False,
     trace: Annotated[bool, typer.Option("--trace", help="Write one line per message to trace.jsonl.")] = False,
+    workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
     as_json: options.Json = False,
     log_level: options.Level = LogLevel.warning,
     log_format: options.Format = LogFormat.console,
@@ -36,7 +37,8 @@ def run(
     from ddpsa_actors import api
 
     folder = out or options.new_folder(scenario)
-    _watch(partial(api.run, loaded, out=folder, overwrite=overwrite, trace=trace), as_json)
+    start = partial(api.run, loaded, out=folder, overwrite=overwrite, trace=trace)
+    _watch(partial(start, workers=workers, scheduler=scheduler), as_json)
 
 
 def resume(
@@ -54,10 +56,8 @@ def resume(
 
     if (folder / MANIFEST).exists():
         watch_sweep(partial(resume_sweep, folder, workers=workers, scheduler=scheduler), folder, as_json)
-    elif workers or scheduler:
-        raise InputError(f"--workers and --scheduler are for sweeps, and {folder} holds none.")
     else:
-        _watch(partial(api.resume, folder), as_json)
+        _watch(partial(api.resume, folder, workers=workers, scheduler=scheduler), as_json)
 
 
 class _RoundProgress(Observer):

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,15 @@ _CLIENTS_PER_BATCH = 1024
 _SPARE_MEMORY = 1 / 8
 
 
+class Batch(NamedTuple):
+    """Clients whose work for a round is done together. Every array of theirs has one row per client."""
+
+    clients: Sequence[int]
+    round: int
+    weights: Floats
+    bounds: Floats | None
+
+
 class Learner:
     def __init__(self, scenario: Scenario, problem: Problem) -> None:
         self._training = scenario.training
@@ -37,8 +47,8 @@ class Learner:
         )
         self.engine = GradientEngine(model, problem.loss, self.x, self.y, spare_bytes)
 
-    def batches(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
-        """Which clients are computed together. Sums differ bitwise with the batch, so only the cohort decides."""
+    def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
+        """The clients of each batch. Sums differ bitwise with the batch, so only the cohort decides."""
         most = min(_CLIENTS_PER_BATCH, _VALUES_PER_BATCH // self.engine.layout.size)
         if self.engine.strategy.is_random or self._is_client_level or most <= 1:
             return [(client,) for client in cohort]
@@ -53,25 +63,18 @@ class Learner:
             start = stop
         return batches
 
-    def clipped(
-        self, clients: Sequence[int], round: int, weights: Floats, clipper: Clipper, bounds: Floats | None
-    ) -> Clipped:
-        watched = [row for row, client in enumerate(clients) if client in self._watched]
-        if self._is_client_level:
-            (client,) = clients
-            return self._clipped_update(client, round, weights, clipper, bounds)
-        return self._gradient_sums(clients, round, 0, weights, clipper, bounds, watched)
+    def expect(self, batches: Sequence[Batch], clipper: Clipper) -> None:
+        """Tells of a round's batches, so that a learner with other processes can set them to work."""
 
-    def _gradient_sums(
-        self,
-        clients: Sequence[int],
-        round: int,
-        step: int,
-        weights: Floats,
-        clipper: Clipper,
-        bounds: Floats | None = None,
-        watched: Sequence[int] = (),
-    ) -> Clipped:
+    def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
+        if self._is_client_level:
+            return self._clipped_update(batch, clipper)
+        watched = [row for row, client in enumerate(batch.clients) if client in self._watched]
+        return self._gradient_sums(batch, clipper, watched=watched)
+
+    def _gradient_sums(self, batch: Batch, clipper: Clipper, step: int = 0, watched: Sequence[int] = ()) -> Clipped:
+        clients, round, weights, bounds = batch
+
         def seed_at(start: int) -> int:
             return self._streams.integer(f"torch/{clients[0]}/{round}/{step}/{start}")
 
@@ -92,23 +95,21 @@ class Learner:
             own = starts[block.clients, None] + np.arange(block.size)
             chosen = np.ones(own.shape, bool)
             if rate < 1:
-                chosen = (
-                    uniforms(self._streams.words(f"sample/{step}", clients[block.clients], round, block.size)) < rate
-                )
+                words = self._streams.words(f"sample/{step}", clients[block.clients], round, block.size)
+                chosen = uniforms(words) < rate
             rows.append(own[chosen])
             counts.append(chosen.sum(axis=1))
         return torch.from_numpy(np.concatenate(rows)).to(self.x.device), np.concatenate(counts)
 
-    def _clipped_update(
-        self, client: int, round: int, weights: Floats, clipper: Clipper, bounds: Floats | None
-    ) -> Clipped:
+    def _clipped_update(self, batch: Batch, clipper: Clipper) -> Clipped:
         """DP-FedAvg: local SGD, then the way back to the global model is clipped as one unit."""
+        (client,), round, weights, bounds = batch
         training, unclipping = self._training, replace(clipper, method="none")
         expected_batch = training.sample_rate * max(1, self._dataset.sizes[client])
         update, non_finite = np.zeros((1, len(weights))), np.zeros(1)
         for step in range(training.local_steps):
             local = (weights - update[0]).astype(weights.dtype) if step else weights
-            found = self._gradient_sums([client], round, step, local, unclipping)
+            found = self._gradient_sums(Batch([client], round, local, None), unclipping, step)
             update += training.local_learning_rate / expected_batch * found.sums
             non_finite += found.non_finite
             if step == 0:

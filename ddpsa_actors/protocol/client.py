@@ -7,9 +7,9 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.learning.clipped_sums import Clipped
-from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.learner import Batch, Learner
 from ddpsa_actors.protocol.messages import GlobalModel, PlainUpdate, Share
-from ddpsa_actors.protocol.readings import Batch, Prepared, Update
+from ddpsa_actors.protocol.readings import Prepared, Update
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.protocol.workshop import Workshop
 from ddpsa_actors.runtime.actor import Actor
@@ -34,7 +34,7 @@ class ClientSteps:
         return Prepared(batch, clipped, exact, noisy, shares)
 
     def clip(self, batch: Batch) -> Clipped:
-        return self.learner.clipped(batch.clients, batch.round, batch.weights, self.plan.clipper, batch.bounds)
+        return self.learner.clipped(batch, self.plan.clipper)
 
     def vote(self, clipped: Clipped) -> Floats:
         return self.plan.clipper.votes(clipped.norms, clipped.bounds, clipped.units)

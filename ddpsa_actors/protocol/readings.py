@@ -1,22 +1,13 @@
 """Instrument readings: what observers are shown from inside the actors. None of it is in a message."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ddpsa_actors.arrays import Floats, rows_of
 from ddpsa_actors.learning.clipped_sums import Clipped
+from ddpsa_actors.learning.learner import Batch
 from ddpsa_actors.learning.optimizer import OptimizerState
 from ddpsa_actors.sharing.schemes import Payload, Shares
-
-
-class Batch(NamedTuple):
-    """Clients whose work for a round is done together. Every array of theirs has one row per client."""
-
-    clients: Sequence[int]
-    round: int
-    weights: Floats
-    bounds: Floats | None
 
 
 @dataclass(frozen=True)

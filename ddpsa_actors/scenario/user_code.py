@@ -6,9 +6,12 @@ import inspect
 import sys
 from operator import attrgetter
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ddpsa_actors.errors import InputError, describe, did_you_mean
+
+_MODULE_PREFIX = "ddpsa_user_"
 
 
 def source_file(reference: str) -> Path:
@@ -21,7 +24,7 @@ def load_reference(reference: str, key: str) -> Any:
         raise InputError(f"{key}: the file {path} does not exist.")
     # A file runs once however often it is named, and again once it or a neighbour is edited.
     neighbours = sorted((str(each), each.stat().st_mtime_ns) for each in path.parent.glob("*.py") if each.is_file())
-    module_name = "ddpsa_user_" + hashlib.sha256(repr((path, path.read_bytes(), neighbours)).encode()).hexdigest()[:16]
+    module_name = _MODULE_PREFIX + hashlib.sha256(repr((path, path.read_bytes(), neighbours)).encode()).hexdigest()[:16]
     if module_name not in sys.modules:
         _execute(path, module_name, key)
     module = sys.modules[module_name]
@@ -36,6 +39,10 @@ def load_subclass(reference: str, key: str, base: type[Any]) -> type[Any]:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(f"{key}: {reference} is not a subclass of {base.__name__}.")
     return found
+
+
+def loaded_modules() -> list[ModuleType]:
+    return [module for name, module in list(sys.modules.items()) if name.startswith(_MODULE_PREFIX)]
 
 
 def reference_to(kind: type[Any]) -> str | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ddpsa_actors.errors import InputError, Interrupted
+from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.problem import Supplied
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.schema import Scenario
@@ -19,7 +20,7 @@ from ddpsa_actors.simulation.folder import ROUNDS, TRACE, RunFolder
 from ddpsa_actors.simulation.journals import Journal, RoundJournal, Trace
 from ddpsa_actors.simulation.result import Result, result_of
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.simulation.workbench import prepare_workbench
+from ddpsa_actors.simulation.workbench import MakeLearner, prepare_workbench
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Attachments:
     observers: Sequence[Observer] = ()
     actors: Cast | None = None
     stop: threading.Event = field(default_factory=threading.Event)
+    make_learner: MakeLearner = Learner
 
     def python_only(self) -> list[str]:
         """The arguments that no scenario file can stand in for."""
@@ -41,7 +43,7 @@ class Run:
         self._began, self._wall_seconds = time.perf_counter(), 0.0
         self._attachments = attachments
         self._journals: dict[str, Journal] = {ROUNDS: RoundJournal()} | ({TRACE: Trace()} if trace else {})
-        workbench = prepare_workbench(scenario, attachments.supplied)
+        workbench = prepare_workbench(scenario, attachments.supplied, attachments.make_learner)
         observers = [*self._journals.values(), *attachments.observers]
         self.simulation = Simulation(scenario, workbench, observers, attachments.actors)
 

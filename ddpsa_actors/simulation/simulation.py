@@ -4,7 +4,6 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable
-from functools import lru_cache
 from typing import Any, cast
 
 from ddpsa_actors.errors import RunError, StalledError
@@ -50,8 +49,7 @@ class Simulation:
             scenario, self.setup.streams, Taps([self.traffic, self.gauges, self.exchange, *observers])
         )
         self.steps = self.cast.client.steps(self.setup, workbench.learner)
-        batches_of = lru_cache(maxsize=1)(workbench.learner.batches)
-        self.workshop = Workshop(self.steps.prepare, lambda round: batches_of(self.setup.cohort(round)))
+        self.workshop = Workshop(self.setup, workbench.learner, self.steps.prepare)
         self.system = ActorSystem(self.network, self._create_actor)
         self.parameter_server = cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
         self.round = self.completed = self.partial = 0

@@ -1,6 +1,7 @@
 """The costly part of a simulation: data in memory and models ready to compute. Runs can share one."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import safetensors.torch
@@ -14,6 +15,8 @@ from ddpsa_actors.learning.problem import Problem, Supplied, load_problem
 from ddpsa_actors.learning.torch_state import reproducible, seed_torch
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
+
+MakeLearner = Callable[[Scenario, Problem], Learner]
 
 _WORKING_VECTORS = 12
 _BYTES_PER_MESSAGE = 500
@@ -54,11 +57,11 @@ class Workbench:
                 return type(error).__name__
 
 
-def prepare_workbench(scenario: Scenario, supplied: Supplied) -> Workbench:
+def prepare_workbench(scenario: Scenario, supplied: Supplied, make_learner: MakeLearner = Learner) -> Workbench:
     with reproducible(scenario.training):
         problem = load_problem(scenario, supplied)
         _require_memory(scenario, problem)
-        learner = Learner(scenario, problem)
+        learner = make_learner(scenario, problem)
         return Workbench(problem, learner, Evaluator(problem, learner.engine.chunk_records))
 
 

@@ -1,17 +1,15 @@
 """Where a sweep's runs happen: in this process, or on Dask workers."""
 
-import logging
 import tempfile
 import threading
 import tomllib
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ddpsa_actors.errors import InputError, Interrupted, describe
+from ddpsa_actors.errors import Interrupted, describe
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.blocking import run_blocking
@@ -19,20 +17,13 @@ from ddpsa_actors.simulation.files import WriteError, write_atomically
 from ddpsa_actors.simulation.folder import CHECKPOINT, SUMMARY, RunFolder
 from ddpsa_actors.simulation.runs import Attachments, Run
 from ddpsa_actors.studies import parcels
+from ddpsa_actors.studies.cluster import TORCH_LOCK
 from ddpsa_actors.testing.judging import invariants_named_by
 
 Ended = Iterator[tuple[Path, str | None]]
 """Each run's folder as it ends, with its error if it failed."""
 
-# Torch's generator and thread count belong to the process, so a worker with threads takes runs in turn.
-_ONE_RUN_AT_A_TIME = threading.Lock()
 _POLL_SECONDS = 0.1
-# Dask's eager heap trimming and its sampling profiler both tax a loop of small rounds.
-_LOCAL_SETTINGS = {
-    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
-    "distributed.worker.profile.enabled": False,
-    "distributed.admin.system-monitor.gil.enabled": False,
-}
 
 
 def in_process(runs: Mapping[Path, Scenario], stop: threading.Event) -> Ended:
@@ -75,37 +66,6 @@ def on_dask(client: Any, runs: Mapping[Path, Scenario], stop: threading.Event) -
         future.release()
 
 
-@contextmanager
-def dask_client(workers: int | None, scheduler: str | None) -> Iterator[Any]:
-    """A client of a new cluster on loopback, or of an existing one; None if neither is asked for."""
-    if workers is None and scheduler is None:
-        yield None
-        return
-    if workers is not None and (scheduler is not None or workers < 1):
-        raise InputError("Give either a number of workers from 1 up, or a scheduler's address.")
-    try:
-        import dask.config
-        from distributed import Client, LocalCluster
-    except ImportError:
-        raise InputError('Workers need Dask. Install this package with its "dask" extra.') from None
-    with ExitStack() as stack:
-        cluster: Any = scheduler
-        if workers is not None:
-            loopback = {
-                "host": "127.0.0.1",
-                "dashboard_address": "127.0.0.1:0",
-                "worker_dashboard_address": "127.0.0.1:0",
-            }
-            sizes = {"n_workers": workers, "threads_per_worker": 1, "processes": True, "memory_limit": 0}
-            stack.enter_context(dask.config.set(_LOCAL_SETTINGS))
-            cluster = stack.enter_context(LocalCluster(**loopback, **sizes, silence_logs=logging.CRITICAL))
-        try:
-            client = stack.enter_context(Client(cluster, timeout="10s", set_as_default=False))
-        except (OSError, ValueError) as error:
-            raise InputError(f"The Dask scheduler at {scheduler} cannot be reached: {error}") from None
-        yield client
-
-
 def _run_into(folder: RunFolder, scenario: Scenario, as_written: Scenario, stop: threading.Event) -> None:
     run = Run(scenario, Attachments(observers=invariants_named_by(scenario), stop=stop))
     if (folder.path / CHECKPOINT).exists():
@@ -118,7 +78,7 @@ def _run_into(folder: RunFolder, scenario: Scenario, as_written: Scenario, stop:
 
 def _run_remotely(text: str, parcel: parcels.Parcel) -> dict[str, bytes] | str:
     """The run folder's files, or the error in words."""
-    with _ONE_RUN_AT_A_TIME, tempfile.TemporaryDirectory() as scratch:
+    with TORCH_LOCK, tempfile.TemporaryDirectory() as scratch:
         inputs, folder = Path(scratch, "inputs"), RunFolder(Path(scratch, "run"))
         try:
             scenario = load_scenario(tomllib.loads(text))

@@ -6,7 +6,7 @@ import threading
 import tomllib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 from ddpsa_actors.errors import InputError, Interrupted
 from ddpsa_actors.scenario.grid import Analysis, Grid, label, load_grid
@@ -17,16 +17,13 @@ from ddpsa_actors.simulation.files import WriteError, write_atomically, write_js
 from ddpsa_actors.simulation.folder import SUMMARY, RunFolder
 from ddpsa_actors.studies import analysis, backends, parcels
 from ddpsa_actors.studies.analysis import Json
+from ddpsa_actors.studies.cluster import ClusterArguments, dask_client
 from ddpsa_actors.studies.history import read_json
 
 MANIFEST, RUNS_TABLE, GROUPS_TABLE = "sweep.json", "runs.csv", "groups.csv"
 
 
-class Execution(TypedDict, total=False):
-    workers: int | None
-    """Starts a Dask cluster of this many processes on loopback."""
-    scheduler: str | None
-    """The address of a running Dask scheduler."""
+class Execution(ClusterArguments, total=False):
     stop: threading.Event
     on_progress: Callable[[int, int], None]
     """Called with the runs that have ended, and their total."""
@@ -51,7 +48,7 @@ def sweep(
         "scenarios": {f"runs/{number:04}": text for text, number in numbers.items()},
         "inputs": _fingerprints([cell.scenario for cell in grid.cells]),
     }
-    with backends.dask_client(execution.get("workers"), execution.get("scheduler")) as client, folder.locked():
+    with dask_client(execution) as client, folder.locked():
         folder.require_free(overwrite, marker=MANIFEST)
         _clear(folder.path)
         write_json(folder.path / MANIFEST, manifest)
@@ -68,7 +65,7 @@ def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution])
         for file, fingerprint in _fingerprints(list(pending.values())).items():
             if manifest["inputs"].get(file, fingerprint) != fingerprint:
                 raise InputError(f"{file} has changed since the sweep began. Put it back, or start a new sweep.")
-    with backends.dask_client(execution.get("workers"), execution.get("scheduler")) as client, RunFolder(path).locked():
+    with dask_client(execution) as client, RunFolder(path).locked():
         return _complete(RunFolder(path), manifest, client, execution)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.protocol.readings import Batch
+from ddpsa_actors.learning.learner import Batch
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.confidence import rate_at_least, rate_at_most

@@ -11,10 +11,9 @@ from ddpsa_actors.arrays import Ints
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.learner import Batch, Learner
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.protocol.client import ClientSteps
-from ddpsa_actors.protocol.readings import Batch
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.simulation.simulation import Simulation

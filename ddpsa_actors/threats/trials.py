@@ -9,7 +9,8 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.learning.clipped_sums import Clipped
-from ddpsa_actors.protocol.readings import Batch, Prepared
+from ddpsa_actors.learning.learner import Batch
+from ddpsa_actors.protocol.readings import Prepared
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.threats.neighbours import Neighbours
 

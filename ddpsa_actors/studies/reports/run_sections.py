@@ -10,8 +10,8 @@ from ddpsa_actors.simulation.folder import DATA, EXCHANGE
 from ddpsa_actors.simulation.gauges import NORM_QUANTILES
 from ddpsa_actors.simulation.wording import budget_rows, run_rows
 from ddpsa_actors.studies.history import History, read_json
-from ddpsa_actors.studies.report.parts import EMA, Plot, Section, Table, finish, line, new_axes, smoothed
-from ddpsa_actors.studies.report.sequence import sequence_diagram
+from ddpsa_actors.studies.reports.parts import EMA, Plot, Section, Table, finish, line, new_axes, smoothed
+from ddpsa_actors.studies.reports.sequence import sequence_diagram
 
 _GROUPS_SHOWN = 8
 _NAMES_SHOWN = 40

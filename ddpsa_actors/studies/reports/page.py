@@ -15,10 +15,10 @@ from ddpsa_actors.simulation.checkpoint import FORMAT
 from ddpsa_actors.simulation.files import write_atomically, writing
 from ddpsa_actors.simulation.folder import CHECKPOINT, SCENARIO, SUMMARY, RunFolder
 from ddpsa_actors.studies.history import read_json
-from ddpsa_actors.studies.report.parts import Plot, Section
-from ddpsa_actors.studies.report.run_sections import run_sections
-from ddpsa_actors.studies.report.sweep_sections import sweep_sections
-from ddpsa_actors.studies.report.threat_sections import audit_sections, probe_sections
+from ddpsa_actors.studies.reports.parts import Plot, Section
+from ddpsa_actors.studies.reports.run_sections import run_sections
+from ddpsa_actors.studies.reports.sweep_sections import sweep_sections
+from ddpsa_actors.studies.reports.threat_sections import audit_sections, probe_sections
 from ddpsa_actors.studies.sweeping import MANIFEST
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)

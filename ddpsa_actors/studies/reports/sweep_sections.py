@@ -11,7 +11,7 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS
 from ddpsa_actors.studies.history import History
-from ddpsa_actors.studies.report.parts import EMA, Plot, Section, Table, line, literal, new_axes, smoothed
+from ddpsa_actors.studies.reports.parts import EMA, Plot, Section, Table, line, literal, new_axes, smoothed
 from ddpsa_actors.studies.wording import Group, group_table, headline_metric, largest, median, number, sweep_note
 
 _MOST_CURVES = 10

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
-from ddpsa_actors.studies.report.parts import Plot, Section, Table, finish, line, new_axes
+from ddpsa_actors.studies.reports.parts import Plot, Section, Table, finish, line, new_axes
 from ddpsa_actors.threats import wording
 from ddpsa_actors.threats.pictures import RECOVERED
 

@@ -5,7 +5,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ddpsa_actors.studies.report.parts import Plot, literal
+from ddpsa_actors.studies.reports.parts import Plot, literal
 
 _MOST_TICKS = 16
 

@@ -1,0 +1,65 @@
+"""Starting or joining a Dask cluster."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypedDict
+
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.runtime.logs import log
+
+TORCH_LOCK = threading.Lock()
+"""Torch's generator and thread count belong to the process, so a worker with threads takes its tasks in turn."""
+
+# Dask's eager heap trimming and its sampling profiler both tax a loop of small rounds.
+_LOCAL_SETTINGS = {
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
+
+
+class ClusterArguments(TypedDict, total=False):
+    workers: int | None
+    """Starts a Dask cluster of this many processes on loopback."""
+    scheduler: str | None
+    """The address of a running Dask scheduler."""
+
+
+def wants_cluster(arguments: ClusterArguments) -> bool:
+    workers, scheduler = arguments.get("workers"), arguments.get("scheduler")
+    if workers is not None and (scheduler is not None or not isinstance(workers, int) or workers < 1):
+        raise InputError("Give either a number of workers from 1 up, or a scheduler's address.")
+    return workers is not None or scheduler is not None
+
+
+@contextmanager
+def dask_client(arguments: ClusterArguments) -> Iterator[Any]:
+    """A client of a new cluster on loopback, or of an existing one; None if neither is asked for."""
+    if not wants_cluster(arguments):
+        yield None
+        return
+    try:
+        import dask.config
+        from distributed import Client, LocalCluster
+    except ImportError:
+        raise InputError('Workers need Dask. Install this package with its "dask" extra.') from None
+    with ExitStack() as stack:
+        cluster: Any = arguments.get("scheduler")
+        if workers := arguments.get("workers"):
+            loopback = {
+                "host": "127.0.0.1",
+                "dashboard_address": "127.0.0.1:0",
+                "worker_dashboard_address": "127.0.0.1:0",
+            }
+            sizes = {"n_workers": workers, "threads_per_worker": 1, "processes": True, "memory_limit": 0}
+            stack.enter_context(dask.config.set(_LOCAL_SETTINGS))
+            cluster = stack.enter_context(LocalCluster(**loopback, **sizes, silence_logs=logging.CRITICAL))
+        try:
+            client = stack.enter_context(Client(cluster, timeout="10s", set_as_default=False))
+        except (OSError, ValueError) as error:
+            raise InputError(f"The Dask scheduler at {cluster} cannot be reached: {error}") from None
+        if not client.nthreads():
+            log(logging.WARNING, "the Dask cluster has no workers yet; its work waits for one", scheduler=cluster)
+        yield client

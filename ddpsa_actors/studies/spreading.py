@@ -1,0 +1,129 @@
+"""One run's gradient work on Dask workers. The actors, their noise and their shares stay in this process.
+
+A worker computes the same batches with the same code, so no bit of the run depends on where they ran.
+"""
+
+import asyncio
+import math
+import pickle
+import uuid
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import cloudpickle
+from distributed import WorkerPlugin, get_worker
+
+from ddpsa_actors.errors import InputError, WorkerError, describe
+from ddpsa_actors.learning.clipped_sums import Clipped
+from ddpsa_actors.learning.data.dataset import Records
+from ddpsa_actors.learning.learner import Batch, Learner
+from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.learning.torch_state import reproducible
+from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import loaded_modules
+from ddpsa_actors.studies.cluster import TORCH_LOCK
+
+# A task's sums come back together, so their size limits it.
+_VALUES_PER_TASK = 1 << 24
+
+
+class SpreadLearner(Learner):
+    """Installs the model and the training records on every worker, and on any that comes later, until closed."""
+
+    def __init__(self, scenario: Scenario, problem: Problem, client: Any) -> None:
+        super().__init__(scenario, problem)
+        self._client, self._name = client, f"ddpsa-{uuid.uuid4().hex}"
+        self._tasks: dict[int, tuple[Batch, Any]] = {}
+        self._fetched: dict[Sequence[int], Clipped | str] = {}
+        resident = _Resident(_pickled(scenario, problem))
+        try:
+            client.register_plugin(resident, name=self._name)
+        except Exception as error:
+            self.close()
+            raise InputError(
+                f"The Dask workers cannot load this run: {describe(error)}. They need the same version of "
+                "ddpsa-actors, and whatever the model and the loss import."
+            ) from error
+
+    def close(self) -> None:
+        self._tasks = {}
+        with suppress(Exception):  # A cluster that is gone has forgotten the run anyway.
+            self._client.unregister_worker_plugin(self._name)
+
+    def expect(self, batches: Sequence[Batch], clipper: Clipper) -> None:
+        self._tasks, self._fetched, self._clipper = {}, {}, clipper
+        if len(batches) < 2:
+            return  # There is nothing to spread, and a task takes longer than a small round.
+        values = self.engine.layout.size * sum(len(batch.clients) for batch in batches)
+        try:
+            # Each task has one copy of the weights, and no input that would tie it to a worker.
+            count = min(len(batches), max(len(self._client.nthreads()), math.ceil(values / _VALUES_PER_TASK)))
+            for own in (batches[first::count] for first in range(count)):
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "Sending large graph")
+                    task = self._client.submit(partial(_clipped_on_worker, self._name, own, clipper), pure=False)
+                self._tasks |= {id(batch): (batch, task) for batch in own}
+        except Exception as error:
+            raise _cluster_failed(error) from error
+
+    def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
+        if id(batch) not in self._tasks or clipper is not self._clipper:  # A user's own client may ask for others.
+            return super().clipped(batch, clipper)
+        _, task = self._tasks.pop(id(batch))
+        if batch.clients not in self._fetched:
+            try:
+                self._fetched |= task.result()
+            except Exception as error:
+                raise _cluster_failed(error) from error
+        if isinstance(found := self._fetched.pop(batch.clients), str):
+            super().clipped(batch, clipper)  # If the model is at fault, this raises its own error.
+            raise WorkerError(f"its gradients failed on a Dask worker, though not here: {found}")
+        return found
+
+
+def _cluster_failed(error: Exception) -> WorkerError:
+    return WorkerError(f"the Dask cluster failed: {describe(error)}")
+
+
+def _pickled(scenario: Scenario, problem: Problem) -> bytes:
+    nothing = Records(*(array[:0] for array in problem.dataset.train))
+    problem = replace(problem, dataset=replace(problem.dataset, validation=nothing, test=nothing))
+    for module in loaded_modules():  # No worker can import a scenario's own files.
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps((scenario, problem))
+    except Exception as error:
+        raise InputError(f"The model or the loss cannot be sent to Dask workers: {describe(error)}") from error
+
+
+class _Resident(WorkerPlugin):
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+
+    async def setup(self, worker: Any) -> None:
+        await asyncio.to_thread(self._load)  # The worker goes on answering its scheduler.
+
+    def _load(self) -> None:
+        with TORCH_LOCK:
+            self.scenario, problem = pickle.loads(self._pickled)
+            del self._pickled
+            with reproducible(self.scenario.training):
+                self.learner = Learner(self.scenario, problem)
+
+
+def _clipped_on_worker(name: str, batches: Sequence[Batch], clipper: Clipper) -> dict[Sequence[int], Clipped | str]:
+    """For each batch its sums, or its error in words."""
+    resident: Any = get_worker().plugins[name]
+    found: dict[Sequence[int], Clipped | str] = {}
+    with TORCH_LOCK, reproducible(resident.scenario.training):
+        for batch in batches:
+            try:
+                found[batch.clients] = resident.learner.clipped(batch, clipper)
+            except Exception as error:
+                found[batch.clients] = describe(error)
+    return found
