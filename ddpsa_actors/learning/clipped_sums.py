@@ -17,6 +17,7 @@ class Clipped:
     """One row per client. A unit is a record, or under client-level privacy the client's whole update."""
 
     sums: Floats
+    """[clients, parameters], at least as precise as the model."""
     bounds: Floats
     """[clients, groups]; infinite where nothing is clipped."""
     norms: Floats
@@ -72,7 +73,10 @@ def clipped_sums(
         gradients = kept.pop(start, None) or compute(start)
         inside = sizes if len(starts) == 1 else _rows_inside(sizes, start, step)
         more = gradients.sums(clipper.factors(gradients.norms, bounds, inside), inside)
-        sums = more if sums is None else np.add(sums, more, out=sums)
+        if sums is None:
+            sums = more if len(starts) == 1 else more.astype(np.float64)
+        else:
+            sums += more
         for row, total in unclipped.items():
             total += gradients.unclipped_sum(rows_of(row, inside))
     if sums is None:

@@ -110,7 +110,7 @@ class Learner:
         for step in range(training.local_steps):
             local = (weights - update[0]).astype(weights.dtype) if step else weights
             found = self._gradient_sums(Batch([client], round, local, None), unclipping, step)
-            update += training.local_learning_rate / expected_batch * found.sums
+            update += training.local_learning_rate / expected_batch * found.sums.astype(np.float64)
             non_finite += found.non_finite
             if step == 0:
                 losses = found.loss_sums, found.loss_counts

@@ -28,7 +28,7 @@ class ClientSteps:
     def prepare(self, batch: Batch) -> Prepared:
         clipped = self.clip(batch)
         exact = np.hstack([clipped.sums, self.vote(clipped)]) if self.plan.has_votes else clipped.sums
-        noisy = exact + self.noise(clipped.bounds, batch)
+        noisy = np.add(exact, self.noise(clipped.bounds, batch), dtype=np.float64)
         scheme = self.setup.scheme
         shares = self.share(self.setup.encoding.encode(noisy), scheme, batch) if scheme else []
         return Prepared(batch, clipped, exact, noisy, shares)

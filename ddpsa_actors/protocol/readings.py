@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from ddpsa_actors.arrays import Floats, rows_of
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.learner import Batch
@@ -42,7 +44,7 @@ class Update(NamedTuple):
     @property
     def exact(self) -> Floats:
         """The clipped sum, and the votes if any, before noise."""
-        return self.prepared.exact[self.row]
+        return self.prepared.exact[self.row].astype(np.float64, copy=False)
 
     @property
     def noisy(self) -> Floats:

@@ -101,7 +101,7 @@ class Trials:
 
     def _law(self, world: list[Clipped]) -> tuple[Floats, Floats]:
         """The mean and the noise scale that the observer expects. A wrong guess only weakens the audit."""
-        mean = self._prepare(world, 1).exact.sum(axis=0)
+        mean = self._prepare(world, 1).exact.sum(axis=0, dtype=np.float64)
         bounds = np.linalg.norm([each.bounds[0] for each in world], axis=0) / np.sqrt(len(world))
         scales = self._plan.scales(bounds) if self._plan.placement else np.zeros(len(mean))
         return mean, np.maximum(scales, self._setup.encoding.step)

@@ -1,6 +1,8 @@
 """Per-record gradients of a model, by the path that its strategy allows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.gradients import general
 from ddpsa_actors.learning.gradients.linear import is_linear_regression, regression_gradients
-from ddpsa_actors.learning.gradients.pieces import Dense, Piece
+from ddpsa_actors.learning.gradients.pieces import Dense, Outer, Piece
 from ddpsa_actors.learning.gradients.records import Compact, RecordGradients, WrittenOut
 from ddpsa_actors.learning.gradients.strategy import choose_strategy, trial_records
 from ddpsa_actors.learning.gradients.tuned import tapped_pass
@@ -21,6 +23,7 @@ from ddpsa_actors.privacy.clipping import Clipper
 # Small passes reuse memory that is already mapped and cached, which a CPU rewards.
 _PASS_BYTES = {"cpu": 1 << 25, "cuda": 1 << 31}
 _WRITTEN_OUT_VALUES = 1 << 16
+_REMEMBERED_PASSES = 256
 
 
 class GradientEngine:
@@ -40,6 +43,8 @@ class GradientEngine:
         self.written_out_records = _WRITTEN_OUT_VALUES // self.layout.size if x.is_cpu else 0
         """Up to so many, a pass is written out."""
         self._loaded: Floats | None = None
+        self._x = x
+        self._norms_at: Callable[[Hashable], dict[int, Tensor]] = lru_cache(_REMEMBERED_PASSES)(lambda place: {})
 
     def load(self, weights: Floats) -> None:
         """Puts weights into the model, unless they are the ones it has."""
@@ -58,6 +63,7 @@ class GradientEngine:
         seed_torch(seed(), x.device)
         pieces, losses = self._pieces(x, y)
         if not is_small:
+            self._recall_record_norms(pieces)
             return Compact(pieces, losses, self.layout, clipper)
         gradients = np.concatenate([pieces[name].written_out() for name in self.layout.spans], dtype=np.float64)
         return WrittenOut(gradients, losses.to(torch.float64).numpy(), clipper)
@@ -77,6 +83,16 @@ class GradientEngine:
             losses, gradients = compute(self.model, self.loss, rest, self._input_for(x), y)
             pieces |= {name: Dense(each.reshape(len(x), -1).to(self.layout.dtype)) for name, each in gradients.items()}
         return pieces, losses
+
+    def _recall_record_norms(self, pieces: dict[str, Piece]) -> None:
+        """A first layer's inputs are the records themselves, whose norms are the same in every round."""
+        for name, piece in pieces.items():
+            if not isinstance(piece, Outer):
+                continue
+            inputs = piece.inputs.gradients
+            if inputs.untyped_storage().data_ptr() == self._x.untyped_storage().data_ptr():
+                place = inputs.storage_offset(), inputs.shape, inputs.stride(), inputs.dtype, inputs._version
+                pieces[name] = replace(piece, inputs=Dense(inputs, known_norms=self._norms_at(place)))
 
     def _input_for(self, x: Tensor) -> Tensor:
         """The records, or a copy if the model would write into them."""

@@ -30,13 +30,19 @@ def rule_for(layer: nn.Module) -> Rule | None:
     return _RULES.get(type(layer))
 
 
-def _detached(layer: nn.Linear | Convolution) -> tuple[Tensor, Tensor | None]:
+def _detached(layer: Convolution) -> tuple[Tensor, Tensor | None]:
     return layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
+
+
+def _linear_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    outputs = functional.linear(inputs, layer.weight.detach())
+    # A stand-in for the bias gives the outputs their graph node without a further pass over them.
+    return outputs if layer.bias is None else outputs.add_(layer.bias.detach().requires_grad_())
 
 
 def _linear_weight(layer: nn.Linear, inputs: Tensor, backprops: Tensor) -> Piece:
     if inputs.ndim == 2:
-        return Outer(backprops, inputs)
+        return Outer(Dense(backprops), Dense(inputs))
     inputs, backprops = inputs.flatten(1, -2), backprops.flatten(1, -2)
     return Dense(torch.bmm(backprops.mT, inputs).flatten(1))
 
@@ -94,7 +100,7 @@ _CONVOLUTION = Rule(
 )
 _RULES: dict[type[nn.Module], Rule] = {
     nn.Linear: Rule(
-        forward=lambda layer, inputs: functional.linear(inputs, *_detached(layer)),
+        forward=_linear_forward,
         is_batched=lambda layer, inputs: inputs.ndim >= 2,
         weight=_linear_weight,
         bias=_linear_bias,

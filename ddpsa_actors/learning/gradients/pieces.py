@@ -1,6 +1,6 @@
 """One parameter's gradients for a batch of records, each kind in its most compact form."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -17,8 +17,8 @@ class Piece(Protocol):
     def norms(self, order: int) -> Tensor:
         """[records]"""
 
-    def sums(self, factors: Tensor, rows: slice) -> Tensor:
-        """[clients, parameter size]: the records in `rows`, weighted by factors [clients, records each]."""
+    def sum_into(self, out: Tensor, factors: Tensor, rows: slice) -> None:
+        """Fills [clients, parameter size] from the records in `rows`, weighted by factors [clients, records each]."""
 
     def erase(self, records: Tensor) -> "Piece":
         """A copy in which the masked records are zero."""
@@ -32,14 +32,17 @@ def row_norms(rows: Tensor, order: int) -> Tensor:
         return rows[:, 0].abs()
     if order == 2:
         return torch.linalg.vector_norm(rows, dim=1)
-    if rows.is_cuda or rows.numel() <= CACHED_VALUES:
+    if rows.is_cuda or rows.numel() <= 2 * CACHED_VALUES:
         return rows.abs().sum(1)
     # Torch's own L1 norm is slow, and one large temporary is slower than many that stay in the cache.
     return torch.cat([part.abs().sum(1) for part in rows.split(max(1, CACHED_VALUES // rows.shape[1]))])
 
 
-def _erased(rows: Tensor, records: Tensor) -> Tensor:
-    return rows.masked_fill(records[:, None], 0)
+def _products_into(out: Tensor, left: Tensor, right: Tensor) -> None:
+    if out.is_contiguous():  # Otherwise torch would multiply the matrices one by one.
+        torch.bmm(left, right, out=out.view(*left.shape[:2], -1))
+    else:
+        out.copy_(torch.bmm(left, right).flatten(1))
 
 
 @dataclass(frozen=True)
@@ -47,15 +50,18 @@ class Dense:
     """Written out: [records, parameter size]."""
 
     gradients: Tensor
+    known_norms: dict[int, Tensor] = field(default_factory=dict, kw_only=True)
 
     def norms(self, order: int) -> Tensor:
-        return row_norms(self.gradients, order)
+        if order not in self.known_norms:
+            self.known_norms[order] = row_norms(self.gradients, order)
+        return self.known_norms[order]
 
-    def sums(self, factors: Tensor, rows: slice) -> Tensor:
-        return torch.bmm(factors[:, None], self.gradients[rows].reshape(*factors.shape, -1))[:, 0]
+    def sum_into(self, out: Tensor, factors: Tensor, rows: slice) -> None:
+        _products_into(out, factors[:, None], self.gradients[rows].reshape(*factors.shape, -1))
 
     def erase(self, records: Tensor) -> "Dense":
-        return replace(self, gradients=_erased(self.gradients, records))
+        return replace(self, gradients=self.gradients.masked_fill(records[:, None], 0), known_norms={})
 
     def written_out(self) -> Floats:
         return self.gradients.numpy().T
@@ -67,8 +73,9 @@ class ChannelsLast(Dense):
 
     shape: torch.Size
 
-    def sums(self, factors: Tensor, rows: slice) -> Tensor:
-        return self._reordered(super().sums(factors, rows))
+    def sum_into(self, out: Tensor, factors: Tensor, rows: slice) -> None:
+        super().sum_into(out, factors, rows)
+        out.copy_(self._reordered(out.clone()))
 
     def written_out(self) -> Floats:
         return self._reordered(self.gradients).numpy().T
@@ -82,21 +89,22 @@ class ChannelsLast(Dense):
 class Outer:
     """A linear layer's: each gradient is an outer product, so its norm is a product of two norms."""
 
-    backprops: Tensor
-    inputs: Tensor
+    backprops: Dense
+    """These are the bias's gradients too."""
+    inputs: Dense
 
     def norms(self, order: int) -> Tensor:
-        return row_norms(self.backprops, order) * row_norms(self.inputs, order)
+        return self.backprops.norms(order) * self.inputs.norms(order)
 
-    def sums(self, factors: Tensor, rows: slice) -> Tensor:
-        weighted = self.backprops[rows].reshape(*factors.shape, -1) * factors[..., None]
-        return torch.bmm(weighted.mT, self.inputs[rows].reshape(*factors.shape, -1)).flatten(1)
+    def sum_into(self, out: Tensor, factors: Tensor, rows: slice) -> None:
+        weighted = self.backprops.gradients[rows].reshape(*factors.shape, -1) * factors[..., None]
+        _products_into(out, weighted.mT, self.inputs.gradients[rows].reshape(*factors.shape, -1))
 
     def erase(self, records: Tensor) -> "Outer":
-        return Outer(_erased(self.backprops, records), _erased(self.inputs, records))
+        return Outer(self.backprops.erase(records), self.inputs.erase(records))
 
     def written_out(self) -> Floats:
-        backprops, inputs = self.backprops.numpy().T.copy(), self.inputs.numpy().T.copy()
+        backprops, inputs = self.backprops.written_out().copy(), self.inputs.written_out().copy()
         with np.errstate(all="ignore"):
             return (backprops[:, None] * inputs).reshape(-1, inputs.shape[1])
 
@@ -117,17 +125,18 @@ class Lookup:
         powers = row_norms(merged, order) ** order
         return powers.new_zeros(len(self.tokens)).index_add_(0, touched // self.table_rows, powers) ** (1 / order)
 
-    def sums(self, factors: Tensor, rows: slice) -> Tensor:
-        clients = len(factors)
-        weighted = self.backprops[rows] * factors.reshape(-1, 1, 1)
-        keys = self._keys(self.tokens[rows].reshape(clients, -1))
-        return self._gather(weighted, keys, clients * self.table_rows).reshape(clients, -1)
+    def sum_into(self, out: Tensor, factors: Tensor, rows: slice) -> None:
+        out.copy_(self._by_client(self.backprops[rows] * factors.reshape(-1, 1, 1), self.tokens[rows], len(factors)))
 
     def erase(self, records: Tensor) -> "Lookup":
         return Lookup(self.backprops.masked_fill(records[:, None, None], 0), self.tokens, self.table_rows)
 
     def written_out(self) -> Floats:
-        return self.sums(self.backprops.new_ones(len(self.tokens), 1), slice(None)).numpy().T
+        return self._by_client(self.backprops, self.tokens, len(self.tokens)).numpy().T
+
+    def _by_client(self, vectors: Tensor, tokens: Tensor, clients: int) -> Tensor:
+        keys = self._keys(tokens.reshape(clients, -1))
+        return self._gather(vectors, keys, clients * self.table_rows).reshape(clients, -1)
 
     def _keys(self, tokens: Tensor) -> Tensor:
         """Gives each row of `tokens` its own copy of the table."""

@@ -44,28 +44,31 @@ class Compact(RecordGradients):
         powers = np.zeros((len(clipper.groups), len(losses)))
         for name, span in layout.spans.items():
             group = clipper.group_at(span.start)
-            norms = pieces[name].norms(clipper.order).cpu().numpy()
+            norms = pieces[name].norms(clipper.order).numpy(force=True)
             powers[group] += norms if clipper.order == 1 else np.square(norms, dtype=np.float64)
             self._parts.append((pieces[name], span, group))
         super().__init__(powers, losses.to("cpu", torch.float64).numpy(), clipper.order)
 
     def sums(self, factors: Floats, sizes: Ints) -> Floats:
-        sums = np.empty((len(sizes), self._layout.size))
         weights = torch.from_numpy(factors).to(self._device, self._layout.dtype)
+        sums = weights.new_empty(len(sizes), self._layout.size)
         for block in blocks(sizes):
             by_group = weights[:, block.rows].reshape(len(weights), block.clients_in_block, block.size)
-            self._fill(sums[block.clients], by_group, block.rows)
-        return sums
+            self._sum_into(sums[block.clients], by_group, block.rows)
+        return sums.numpy(force=True)
 
     def unclipped_sum(self, rows: slice) -> Floats:
-        total = np.empty((1, self._layout.size))
         ones = torch.ones(len(self.norms), 1, rows.stop - rows.start, dtype=self._layout.dtype, device=self._device)
-        self._fill(total, ones, rows)
-        return total[0]
+        total = ones.new_empty(1, self._layout.size)
+        self._sum_into(total, ones, rows)
+        return total.numpy(force=True)[0]
 
-    def _fill(self, sums: Floats, factors: torch.Tensor, rows: slice) -> None:
+    def _sum_into(self, out: torch.Tensor, factors: torch.Tensor, rows: slice) -> None:
+        if rows.start == rows.stop:
+            out.zero_()
+            return
         for piece, span, group in self._parts:
-            sums[:, span] = piece.sums(factors[group], rows).cpu().numpy() if rows.stop > rows.start else 0
+            piece.sum_into(out[:, span], factors[group], rows)
 
     def _erase_non_finite(self) -> None:
         mask = torch.from_numpy(self.non_finite).to(self._device)

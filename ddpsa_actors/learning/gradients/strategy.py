@@ -3,13 +3,14 @@
 import logging
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import starmap
 
 import torch
 from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.gradients import general
-from ddpsa_actors.learning.gradients.pieces import Dense
+from ddpsa_actors.learning.gradients.pieces import Dense, Piece
 from ddpsa_actors.learning.gradients.safety import agree, evaluating, keeps_records_apart, refuse_unsafe_layers
 from ddpsa_actors.learning.gradients.tuned import Tapped, TunedLayer, tapped_pass, tunable_layers
 from ddpsa_actors.learning.layout import Layout
@@ -132,14 +133,13 @@ def _matching_autograd(
     )
     expected = dict(zip(layout.parameters, found, strict=True))
     ones = torch.ones(1, len(x), dtype=layout.dtype, device=x.device)
-    return [
-        each
-        for each in tapped
-        if all(
-            agree(expected[name].to_dense().reshape(1, -1), piece.sums(ones, slice(None)))
-            for name, piece in each.pieces(layout.dtype).items()
-        )
-    ]
+
+    def adds_up(name: str, piece: Piece) -> bool:
+        total = ones.new_empty(1, expected[name].numel())
+        piece.sum_into(total, ones, slice(None))
+        return agree(expected[name].to_dense().reshape(1, -1), total)
+
+    return [each for each in tapped if all(starmap(adds_up, each.pieces(layout.dtype).items()))]
 
 
 def _can_vectorise(

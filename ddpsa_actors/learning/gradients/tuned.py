@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ddpsa_actors.learning.gradients.layers import Rule, rule_for
-from ddpsa_actors.learning.gradients.pieces import Piece
+from ddpsa_actors.learning.gradients.pieces import Outer, Piece
 from ddpsa_actors.learning.losses import Loss
 
 
@@ -35,11 +35,11 @@ class Tapped(NamedTuple):
         module, rule, names = self.layer
         inputs = self.inputs.to(dtype) if self.inputs.is_floating_point() else self.inputs
         backprops = self.backprops.to(dtype)
-        found = {}
+        found, weight = {}, None
         if "weight" in names:
-            found[names["weight"]] = rule.weight(module, inputs, backprops)
+            weight = found[names["weight"]] = rule.weight(module, inputs, backprops)
         if "bias" in names and rule.bias:
-            found[names["bias"]] = rule.bias(backprops)
+            found[names["bias"]] = weight.backprops if isinstance(weight, Outer) else rule.bias(backprops)
         return found
 
 

@@ -59,7 +59,8 @@ class Lab:
     def _directions(self, records: Pair, weights: Floats) -> Iterator[Floats]:
         step = max(1, _VALUES_AT_ONCE // self.engine.layout.size)
         for x, y in zip(*(each.split(step) for each in records), strict=True):
-            yield unit(clipped_sums(self.engine, self._unclipped, weights, (x, y), np.ones(len(x), np.int64)).sums)
+            each_alone = clipped_sums(self.engine, self._unclipped, weights, (x, y), np.ones(len(x), np.int64))
+            yield unit(each_alone.sums.astype(np.float64))
 
 
 def unit(vectors: Any) -> Floats:
