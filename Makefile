@@ -32,4 +32,4 @@ soak: setup
 	touch $@
 
 bench: setup .venv-peers/installed
-	$(BIN)/python -m benchmarks --peers .venv-peers/bin/python
+	$(BIN)/python -m benchmarks

@@ -37,8 +37,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Measurement:
-    turns: list[float]
+    turns: tuple[float, ...]
     peak_bytes: int
+    added_bytes: int
+    """How far the turns raised the peak."""
     answer: np.ndarray | None
 
     @property
@@ -70,14 +72,15 @@ def peak_bytes() -> int:
 
 def race(jobs: dict[str, Job], turns: int) -> dict[str, Measurement]:
     processes = {name: _start(job) for name, job in jobs.items()}
-    answers = {name: _ask(process) for name, process in processes.items()}
+    ready = {name: _ask(process) for name, process in processes.items()}
     readings = [{name: _ask(process) for name, process in processes.items()} for _ in range(turns)]
     for process in processes.values():
         process.communicate()
-    return {
-        name: Measurement([turn[name][0] for turn in readings], readings[-1][name][1], answer and np.array(answer))
-        for name, answer in answers.items()
-    }
+    results = {}
+    for name, (answer, first_peak) in ready.items():
+        seconds, peaks = zip(*(turn[name] for turn in readings), strict=True)
+        results[name] = Measurement(seconds, peaks[-1], peaks[-1] - first_peak, answer and np.array(answer))
+    return results
 
 
 def _start(job: Job) -> subprocess.Popen[str]:
@@ -103,7 +106,7 @@ def _serve(function: str, arguments: str) -> None:
     torch.set_num_threads(1)
     module, name = function.rsplit(".", 1)
     work = getattr(importlib.import_module(f"benchmarks.{module}"), name)(*json.loads(arguments))
-    print(json.dumps(None if work.answer is None else work.answer.tolist()), file=replies, flush=True)
+    print(json.dumps([None if work.answer is None else work.answer.tolist(), peak_bytes()]), file=replies, flush=True)
     for _ in sys.stdin:
         print(json.dumps([work.timed(), peak_bytes()]), file=replies, flush=True)
 

@@ -20,8 +20,10 @@ class _Gradients(ddpsa_actors.Observer):
             self._on_round(reading.released / PAPER_RECORDS)
 
 
-def secret_shared(clients: int, rounds: int) -> Work:
+def secret_shared(clients: int, rounds: int, gradients: str) -> Work:
     model, x, y = paper_task()
+    if gradients == "autograd":
+        model = torch.nn.Sequential(model)  # Only a bare linear layer is taken in closed form.
     owners = torch.arange(PAPER_RECORDS) * clients // PAPER_RECORDS
 
     def train(epsilon: float, rounds: int, on_round: Callable[[Any], None]) -> None:

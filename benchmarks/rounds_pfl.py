@@ -1,7 +1,7 @@
 """The paper's task in pfl-research, which shares no secrets and sends no messages.
 
 pfl has no per-record clipping, so the algorithm does it. It skips pfl's per-user metrics and weighting,
-and draws noise with NumPy, which is faster than pfl's Laplace mechanism.
+and clips and draws noise with NumPy, which is faster here than torch and pfl's Laplace mechanism.
 """
 
 from collections.abc import Callable

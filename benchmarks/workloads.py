@@ -25,7 +25,7 @@ def image_task(kind: str) -> tuple[nn.Module, Tensor, Tensor]:
         *(nn.Conv2d(16, 32, 4, 2), nn.MaxPool2d(2, 1), nn.Tanh()),
         *(nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, 10)),
     )
-    # The default memory format: with channels last, Opacus 1.6 gives other gradients than a one-record loop.
+    # The default memory format: with channels last, Opacus 1.6 gets the second convolution's gradients wrong.
     return model, torch.rand(IMAGES, 1, 28, 28), labels
 
 

@@ -48,6 +48,11 @@ class Taps:
         self.measured = self._overriding("measured")
         self.round_ended = self._overriding("round_ended")
 
+    def detach(self) -> None:
+        """An observer may hold the simulation, and that cycle would keep a finished run's data in memory."""
+        for hooks in vars(self).values():
+            hooks.clear()
+
     def _overriding(self, hook: str) -> list[Callable[..., None]]:
         unused = getattr(Observer, hook)
         return [getattr(each, hook) for each in self._observers if getattr(type(each), hook) is not unused]

@@ -2,10 +2,15 @@
 
 from dataclasses import dataclass, fields
 
-from ddpsa_actors.errors import InputError
+from ddpsa_actors.errors import InputError, RunError
 from ddpsa_actors.protocol.client import Client
 from ddpsa_actors.protocol.parameter_server import ParameterServer
 from ddpsa_actors.protocol.server import Server
+from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.protocol.workshop import Workshop
+from ddpsa_actors.runtime.actor import Actor
+from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.scenario.names import role_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
 
@@ -23,6 +28,16 @@ class Cast:
             given, stock = getattr(self, role.name), getattr(Cast, role.name)
             if not (isinstance(given, type) and issubclass(given, stock)):
                 raise InputError(f"Cast.{role.name} must be a subclass of {stock.__name__}, not {given!r}.")
+
+    def create(self, network: Network, setup: Setup, workshop: Workshop, name: str) -> Actor:
+        match role_of(name):
+            case "client":
+                return self.client(name, network, setup, workshop)
+            case "server":
+                return self.server(name, network, setup)
+            case "parameter-server":
+                return self.parameter_server(name, network, setup)
+        raise RunError(f"A message was sent to {name!r}, and there is no such actor.")
 
     def replacements(self) -> dict[str, type]:
         return {role: kind for role, kind in vars(self).items() if kind is not getattr(Cast, role)}

@@ -100,7 +100,7 @@ def result_of(simulation: Simulation, round_lines: bytes, wall_seconds: float, f
         Rounds(
             simulation.completed,
             simulation.round - simulation.completed,
-            simulation.partial,
+            simulation.incomplete,
             simulation.stopping.reason,
         ),
         Scores(**validation) if validation else None,

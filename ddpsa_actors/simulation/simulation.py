@@ -4,9 +4,10 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, cast
 
-from ddpsa_actors.errors import RunError, StalledError
+from ddpsa_actors.errors import StalledError
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.torch_state import reproducible
 from ddpsa_actors.privacy.ledger import Ledger
@@ -14,11 +15,10 @@ from ddpsa_actors.protocol.parameter_server import ParameterServer
 from ddpsa_actors.protocol.readings import Outcome
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.protocol.workshop import Workshop
-from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.observer import Observer, Taps
 from ddpsa_actors.runtime.system import ActorSystem
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.cast import Cast, cast_for
 from ddpsa_actors.simulation.exchange import ExchangeSample
@@ -32,7 +32,7 @@ _PATIENCE = 100
 
 
 class Simulation:
-    remembers = ("round", "completed", "partial", "outcomes_hash", "round_seconds")
+    remembers = ("round", "completed", "incomplete", "outcomes_hash", "round_seconds")
 
     def __init__(
         self, scenario: Scenario, workbench: Workbench, observers: Iterable[Observer] = (), actors: Cast | None = None
@@ -49,10 +49,10 @@ class Simulation:
             scenario, self.setup.streams, Taps([self.traffic, self.gauges, self.exchange, *observers])
         )
         self.steps = self.cast.client.steps(self.setup, workbench.learner)
-        self.workshop = Workshop(self.setup, workbench.learner, self.steps.prepare)
-        self.system = ActorSystem(self.network, self._create_actor)
+        workshop = Workshop(self.setup, workbench.learner, self.steps.prepare)
+        self.system = ActorSystem(self.network, partial(self.cast.create, self.network, self.setup, workshop))
         self.parameter_server = cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
-        self.round = self.completed = self.partial = 0
+        self.round = self.completed = self.incomplete = 0
         self.outcomes_hash = b""
         self.round_seconds = 0.0
 
@@ -87,22 +87,14 @@ class Simulation:
                 await self.system.run(after_event)
         except StalledError as stall:
             raise StalledError(f"Round {self.round + 1} will never end: {stall}.") from None
-
-    def _create_actor(self, name: str) -> Actor:
-        match role_of(name):
-            case "client":
-                return self.cast.client(name, self.network, self.setup, self.workshop)
-            case "server":
-                return self.cast.server(name, self.network, self.setup)
-            case "parameter-server":
-                return self.cast.parameter_server(name, self.network, self.setup)
-        raise RunError(f"A message was sent to {name!r}, and there is no such actor.")
+        finally:
+            self.network.taps.detach()
 
     def _close_round(self, outcome: Outcome) -> None:
         self.round += 1
         is_completed = outcome.abort_reason is None
         self.completed += is_completed
-        self.partial += is_completed and bool(outcome.left_out)
+        self.incomplete += is_completed and bool(outcome.left_out)
         result = {
             "round": outcome.round,
             "status": "completed" if is_completed else "aborted",

@@ -30,6 +30,8 @@ from ddpsa_actors.studies.cluster import TORCH_LOCK
 
 # A task's sums come back together, so their size limits it.
 _VALUES_PER_TASK = 1 << 24
+# Dask carries a plugin in one message, which must stay under 2 GiB.
+_MOST_BYTES = 2e9
 
 
 class SpreadLearner(Learner):
@@ -93,6 +95,12 @@ def _cluster_failed(error: Exception) -> WorkerError:
 def _pickled(scenario: Scenario, problem: Problem) -> bytes:
     nothing = Records(*(array[:0] for array in problem.dataset.train))
     problem = replace(problem, dataset=replace(problem.dataset, validation=nothing, test=nothing))
+    size = problem.dataset.nbytes + sum(each.nbytes for each in problem.model.parameters())
+    if size > _MOST_BYTES:
+        raise InputError(
+            f"The training records and the model take {size / 1e9:.3g} GB, and at most {_MOST_BYTES / 1e9:g} GB "
+            "can be sent to Dask workers. Run without workers, and raise training.threads instead."
+        )
     for module in loaded_modules():  # No worker can import a scenario's own files.
         cloudpickle.register_pickle_by_value(module)
     try:
