@@ -49,24 +49,26 @@ def test_without_noise_or_clipping_it_is_full_batch_training(scheme, keys, optim
     torch.testing.assert_close(result.model.state_dict(), model.state_dict(), rtol=0, atol=1e-9)
 
 
-def test_client_level_training_is_federated_averaging_of_clipped_updates():
+@pytest.mark.parametrize(("steps", "bound"), [(4, 0.4), (1, 0.2)])
+def test_client_level_training_is_federated_averaging_of_clipped_updates(steps, bound):
     model, x, y = mlp_and_data(30)
     owners = np.repeat([0, 1, 2], [4, 10, 16])
-    training = {"rounds": 1, "optimizer": "sgd", "learning_rate": 1.0, "local_steps": 4, "local_learning_rate": 0.2}
-    keys = {"training": training, "privacy.unit": "client", "clipping.bound": 0.4, "clipping.norm": "l2"}
+    training = {"rounds": 1, "optimizer": "sgd", "learning_rate": 1.0, "local_learning_rate": 0.2}
+    training["local_steps"] = steps
+    keys = {"training": training, "privacy.unit": "client", "clipping.bound": bound, "clipping.norm": "l2"}
     scenario = small(NO_NOISE | keys | {"data.split": [1, 0, 0], "data.partition": "column"})
     trained = ddpsa_actors.run(scenario, model=model, data=(x, y, owners)).model
     start, moves = nn.utils.parameters_to_vector(model.parameters()).detach(), []
     for client in range(3):
         local = copy.deepcopy(model)
         stepper = torch.optim.SGD(local.parameters(), 0.2)
-        for _ in range(4):
+        for _ in range(steps):
             stepper.zero_grad()
             nn.functional.mse_loss(local(x[owners == client]), y[owners == client]).backward()
             stepper.step()
         moves.append(nn.utils.parameters_to_vector(local.parameters()).detach() - start)
-    assert max(move.norm() for move in moves) > 0.4
-    expected = start + sum(move * min(1, 0.4 / move.norm()) for move in moves) / 3
+    assert max(move.norm() for move in moves) > bound
+    expected = start + sum(move * min(1, bound / move.norm()) for move in moves) / 3
     torch.testing.assert_close(nn.utils.parameters_to_vector(trained.parameters()), expected, rtol=0, atol=1e-9)
 
 

@@ -50,7 +50,7 @@ class Learner:
     def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
         """The clients of each batch. Sums differ bitwise with the batch, so only the cohort decides."""
         most = min(_CLIENTS_PER_BATCH, _VALUES_PER_BATCH // self.engine.layout.size)
-        if self.engine.strategy.is_random or self._is_client_level or most <= 1:
+        if self.engine.strategy.is_random or self._training.local_steps > 1 or most <= 1:
             return [(client,) for client in cohort]
         members = np.array(cohort, np.int64)
         members = members[np.argsort(-self._dataset.sizes[members], kind="stable")]  # Equal sizes make one block.
@@ -67,9 +67,9 @@ class Learner:
         """Tells of a round's batches, so that a learner with other processes can set them to work."""
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
-        if self._is_client_level:
-            return self._clipped_update(batch, clipper)
         watched = [row for row, client in enumerate(batch.clients) if client in self._watched]
+        if self._is_client_level:
+            return self._clipped_updates(batch, clipper, watched)
         return self._gradient_sums(batch, clipper, watched=watched)
 
     def _gradient_sums(self, batch: Batch, clipper: Clipper, step: int = 0, watched: Sequence[int] = ()) -> Clipped:
@@ -101,21 +101,22 @@ class Learner:
             counts.append(chosen.sum(axis=1))
         return torch.from_numpy(np.concatenate(rows)).to(self.x.device), np.concatenate(counts)
 
-    def _clipped_update(self, batch: Batch, clipper: Clipper) -> Clipped:
+    def _clipped_updates(self, batch: Batch, clipper: Clipper, watched: Sequence[int]) -> Clipped:
         """DP-FedAvg: local SGD, then the way back to the global model is clipped as one unit."""
-        (client,), round, weights, bounds = batch
         training, unclipping = self._training, replace(clipper, method="none")
-        expected_batch = training.sample_rate * max(1, self._dataset.sizes[client])
-        update, non_finite = np.zeros((1, len(weights))), np.zeros(1)
-        for step in range(training.local_steps):
-            local = (weights - update[0]).astype(weights.dtype) if step else weights
-            found = self._gradient_sums(Batch([client], round, local, None), unclipping, step)
-            update += training.local_learning_rate / expected_batch * found.sums.astype(np.float64)
-            non_finite += found.non_finite
-            if step == 0:
-                losses = found.loss_sums, found.loss_counts
-        one, norms = np.ones(1, np.int64), clipper.norms(update)
-        own_bounds = np.full((1, len(norms)), np.inf if bounds is None else bounds)
+        expected_batches = training.sample_rate * np.maximum(1, self._dataset.sizes[list(batch.clients)])
+        step_sizes = training.local_learning_rate / expected_batches[:, None]
+        first = self._gradient_sums(batch._replace(bounds=None), unclipping)
+        updates, non_finite = step_sizes * first.sums, first.non_finite
+        for step in range(1, training.local_steps):
+            (update,) = updates  # Clients part ways after their first step, so such a batch is one client.
+            local = batch._replace(weights=(batch.weights - update).astype(batch.weights.dtype), bounds=None)
+            found = self._gradient_sums(local, unclipping, step)
+            updates += step_sizes * found.sums
+            non_finite = non_finite + found.non_finite
+        ones, norms = np.ones(len(updates), np.int64), clipper.norms(updates)
+        bounds = np.full(norms.T.shape, np.inf if batch.bounds is None else batch.bounds)
         lengths = [group.span.stop - group.span.start for group in clipper.groups]
-        sums = update * np.repeat(clipper.factors(norms, own_bounds, one)[:, 0], lengths)
-        return Clipped(sums, own_bounds, norms, one, *losses, non_finite, {0: update[0]})
+        sums = updates * clipper.factors(norms, bounds, ones).T.repeat(lengths, axis=1)
+        unclipped = {row: updates[row] for row in watched}
+        return Clipped(sums, bounds, norms, ones, first.loss_sums, first.loss_counts, non_finite, unclipped)
