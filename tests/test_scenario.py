@@ -44,6 +44,7 @@ def write(name, text, **options):
         ({"data.scale": "bounds", "data.bounds": 3}, "must be [low, high]"),
         ({"data.scale": "standard", "data.split": [1, 0, 0]}, "validation split"),
         ({"stopping.target": 0.1, "data.split": [1, 0, 0]}, "validation split"),
+        ({"network.calm_from_round": 3}, "no effect without one of network.jitter_ms"),
         ({"stopping.metric": "r2"}, "no effect without"),
         ({"model.kind": "custom", "model.factory": "build"}, "file.py:name"),
         ({"sharing.scheme": "shamir", "sharing.threshold": 4}, "federation.servers is 3"),

@@ -11,6 +11,7 @@ _SHARED = {"sharing.scheme": {"additive", "seeded", "shamir"}}
 _CLIPPED = {"clipping.method": {"median", "static", "private-quantile"}}
 _PRIVATE_QUANTILE = {"clipping.method": {"private-quantile"}}
 _CLIENT_LEVEL = {"privacy.unit": {"client"}}
+_TROUBLES = ("network.jitter_ms", "network.loss", "network.duplicate", "network.client_dropout")
 
 # A key takes effect only while each of the keys beside it has one of the listed values.
 APPLIES_WHEN: dict[str, dict[str, set[str]]] = {
@@ -63,6 +64,10 @@ def idle_keys(settings: Mapping[str, Any]) -> dict[str, str]:
             if isinstance(mode, str) and mode not in values:
                 idle[key] = f'{key} has no effect when {switch} is "{mode}". Remove it, or change {switch}.'
                 break
+    if given(settings, "network.calm_from_round") is not None and not any(given(settings, key) for key in _TROUBLES):
+        idle["network.calm_from_round"] = (
+            f"network.calm_from_round has no effect without one of {', '.join(_TROUBLES)}."
+        )
     return idle
 
 

@@ -67,7 +67,15 @@ def networks(deadline_ms: float = 1000.0, rounds: int = TROUBLED_ROUNDS) -> st.S
         "bandwidth_mbps": st.sampled_from([100.0, 0.01]),
     }
     latency = st.sampled_from([deadline_ms * part for part in (0.02, 0.0, 0.25, 0.5)])
-    return st.fixed_dictionaries({"latency_ms": latency, "calm_from_round": st.just(rounds + 1)}, optional=optional)
+
+    def calming(drawn: Settings) -> Settings:
+        table = {key: value for key, value in drawn.items() if value is not None}
+        is_random = table.keys() - {"latency_ms", "bandwidth_mbps"}
+        return table | ({"calm_from_round": rounds + 1} if is_random else {})
+
+    # Drawn as None or a value, each key shrinks away by itself; `optional=` can leave several behind.
+    keys = {key: st.none() | values for key, values in optional.items()}
+    return st.fixed_dictionaries({"latency_ms": latency} | keys).map(calming)
 
 
 def fault_schedules(
