@@ -17,7 +17,8 @@ from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.blocking import run_blocking
 from ddpsa_actors.simulation.cast import Cast
-from ddpsa_actors.simulation.folder import TRACE, RunFolder
+from ddpsa_actors.simulation.folder import RunFolder
+from ddpsa_actors.simulation.formats import TRACE
 from ddpsa_actors.simulation.result import Result
 from ddpsa_actors.simulation.runs import Attachments, Run
 from ddpsa_actors.studies.cluster import ClusterArguments, dask_client, wants_cluster

@@ -12,6 +12,7 @@ from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.cli.options import LogFormat, LogLevel
 from ddpsa_actors.cli.studying import watch_sweep
 from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.simulation.formats import MANIFEST
 
 if TYPE_CHECKING:
     from ddpsa_actors.simulation.result import Result
@@ -51,11 +52,10 @@ def resume(
 ) -> None:
     """Continue an interrupted run or sweep."""
     terminal.configure_logs(log_level, log_format)
-    from ddpsa_actors import api
-    from ddpsa_actors.studies.sweeping import MANIFEST, resume_sweep
+    from ddpsa_actors import api, studies
 
     if (folder / MANIFEST).exists():
-        watch_sweep(partial(resume_sweep, folder, workers=workers, scheduler=scheduler), folder, as_json)
+        watch_sweep(partial(studies.resume_sweep, folder, workers=workers, scheduler=scheduler), folder, as_json)
     else:
         _watch(partial(api.resume, folder, workers=workers, scheduler=scheduler), as_json)
 

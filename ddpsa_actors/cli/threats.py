@@ -7,6 +7,7 @@ import typer
 
 from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.simulation.formats import AUDIT, PROBE, RECOVERED
 
 Findings = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Also save the findings in this folder.")]
 
@@ -23,7 +24,7 @@ def probe(
 ) -> None:
     """Show what each coalition learns from the messages that it really receives."""
     loaded = options.scenario_from(scenario, overrides)
-    _require_free(out, "probe.json", overwrite)
+    _require_free(out, PROBE, overwrite)
     terminal.configure_logs()
     from ddpsa_actors import threats
     from ddpsa_actors.simulation.files import write_atomically
@@ -32,9 +33,9 @@ def probe(
     with terminal.working("Probing"):
         report = threats.probe(loaded, [] if every else None)
     summary = report.summary
-    _save(out, "probe.json", summary)
+    _save(out, PROBE, summary)
     if out:
-        from ddpsa_actors.threats.pictures import RECOVERED, recovered_png
+        from ddpsa_actors.threats.pictures import recovered_png
 
         if overwrite:
             (out / RECOVERED).unlink(missing_ok=True)
@@ -61,14 +62,14 @@ def audit(
 ) -> None:
     """Measure a lower bound on one round's epsilon, and hold it against the claim."""
     loaded = options.scenario_from(scenario, overrides)
-    _require_free(out, "audit.json", overwrite)
+    _require_free(out, AUDIT, overwrite)
     terminal.configure_logs()
     from ddpsa_actors import threats
     from ddpsa_actors.threats import wording
 
     with terminal.working("Auditing"):
         summary = threats.audit(loaded, trials).summary
-    _save(out, "audit.json", summary)
+    _save(out, AUDIT, summary)
     if as_json:
         terminal.print_json(summary)
     else:

@@ -34,6 +34,7 @@ class Setup:
             scenario.sharing.digits,
             summands=scenario.federation.clients_per_round or self.clients,
         )
+        self._last_cohort: dict[int, tuple[int, ...]] = {}
 
     @property
     def expected_cohort(self) -> float:
@@ -45,9 +46,11 @@ class Setup:
         federation = self.scenario.federation
         if self.expected_cohort == self.clients:
             return range(self.clients)
-        generator = self.streams.generator("cohort", round=round)
-        size = federation.clients_per_round or generator.binomial(self.clients, federation.client_rate)
-        return tuple(sorted(generator.choice(self.clients, size, replace=False).tolist()))
+        if round not in self._last_cohort:
+            generator = self.streams.generator("cohort", round=round)
+            size = federation.clients_per_round or generator.binomial(self.clients, federation.client_rate)
+            self._last_cohort = {round: tuple(sorted(generator.choice(self.clients, size, replace=False).tolist()))}
+        return self._last_cohort[round]
 
     def expected_units(self, included: Sequence[str]) -> float:
         """The divisor of a sum. Never the drawn count, which would reveal the secret sample."""

@@ -13,10 +13,9 @@ from safetensors import SafetensorError
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.table import Array
+from ddpsa_actors.simulation.formats import FORMAT, SCENARIO
 from ddpsa_actors.simulation.packing import Packer, Unpacker
 from ddpsa_actors.simulation.simulation import Simulation
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -80,5 +79,5 @@ def _checksum(arrays: dict[str, Array]) -> Array:
 def _damaged(path: Path, cause: str) -> InputError:
     return InputError(
         f"The checkpoint {path} is damaged ({cause}). Nothing was changed. Restore it from a copy, or run "
-        f"{path.with_name('scenario.toml')} into a new folder, which gives the same result."
+        f"{path.with_name(SCENARIO)} into a new folder, which gives the same result."
     )

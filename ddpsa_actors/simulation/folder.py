@@ -14,12 +14,10 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.layout import saved_tensors
 from ddpsa_actors.simulation.checkpoint import Checkpoint
 from ddpsa_actors.simulation.files import PARTIAL_SUFFIX, write_atomically, write_json, writing
+from ddpsa_actors.simulation.formats import CHECKPOINT, DATA, EXCHANGE, LEDGER, MODEL, ROUNDS, SCENARIO, SUMMARY, TRACE
 from ddpsa_actors.simulation.result import Result
 from ddpsa_actors.simulation.simulation import Simulation
 
-SCENARIO, CHECKPOINT, ROUNDS, TRACE = "scenario.toml", "checkpoint.safetensors", "rounds.jsonl", "trace.jsonl"
-MODEL, DATA, LEDGER, SUMMARY = "model.safetensors", "data.json", "ledger.json", "summary.json"
-EXCHANGE = "exchange.json"
 _LOCK = ".lock"
 
 

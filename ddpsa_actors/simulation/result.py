@@ -13,7 +13,7 @@ from ddpsa_actors.learning.torch_state import reproducible
 from ddpsa_actors.privacy.ledger import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.checkpoint import FORMAT
+from ddpsa_actors.simulation.formats import FORMAT
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.traffic import Traffic
 

@@ -16,7 +16,8 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.checkpoint import Checkpoint
 from ddpsa_actors.simulation.files import WriteError
-from ddpsa_actors.simulation.folder import ROUNDS, TRACE, RunFolder
+from ddpsa_actors.simulation.folder import RunFolder
+from ddpsa_actors.simulation.formats import ROUNDS, TRACE
 from ddpsa_actors.simulation.journals import Journal, RoundJournal, Trace
 from ddpsa_actors.simulation.result import Result, result_of
 from ddpsa_actors.simulation.simulation import Simulation

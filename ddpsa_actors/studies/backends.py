@@ -14,7 +14,8 @@ from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.blocking import run_blocking
 from ddpsa_actors.simulation.files import WriteError, write_atomically
-from ddpsa_actors.simulation.folder import CHECKPOINT, SUMMARY, RunFolder
+from ddpsa_actors.simulation.folder import RunFolder
+from ddpsa_actors.simulation.formats import CHECKPOINT, SUMMARY
 from ddpsa_actors.simulation.runs import Attachments, Run
 from ddpsa_actors.studies import parcels
 from ddpsa_actors.studies.cluster import TORCH_LOCK

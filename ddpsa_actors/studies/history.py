@@ -10,7 +10,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.simulation.folder import ROUNDS
+from ddpsa_actors.simulation.formats import ROUNDS
 
 
 def read_json(path: Path, lines: bool = False) -> Any:

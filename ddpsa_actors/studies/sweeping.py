@@ -12,15 +12,13 @@ from ddpsa_actors.errors import InputError, Interrupted
 from ddpsa_actors.scenario.grid import Analysis, Grid, label, load_grid
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.checkpoint import FORMAT
 from ddpsa_actors.simulation.files import WriteError, write_atomically, write_json, writing
-from ddpsa_actors.simulation.folder import SUMMARY, RunFolder
+from ddpsa_actors.simulation.folder import RunFolder
+from ddpsa_actors.simulation.formats import FORMAT, GROUPS_TABLE, MANIFEST, RUNS_TABLE, SUMMARY
 from ddpsa_actors.studies import analysis, backends, parcels
 from ddpsa_actors.studies.analysis import Json
 from ddpsa_actors.studies.cluster import ClusterArguments, dask_client
 from ddpsa_actors.studies.history import read_json
-
-MANIFEST, RUNS_TABLE, GROUPS_TABLE = "sweep.json", "runs.csv", "groups.csv"
 
 
 class Execution(ClusterArguments, total=False):

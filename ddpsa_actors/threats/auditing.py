@@ -15,6 +15,7 @@ from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.simulation.formats import FORMAT
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.workbench import prepare_workbench
 from ddpsa_actors.threats import neighbours
@@ -61,7 +62,7 @@ class AuditReport:
     def summary(self) -> dict[str, Any]:
         """What `ddpsa audit --json` prints."""
         found = {
-            "format": 1,
+            "format": FORMAT,
             "scenario": self.scenario.fingerprint(),
             "observer": self.observer,
             "claimed_epsilon": self.claimed_epsilon,

@@ -7,8 +7,6 @@ from matplotlib.figure import Figure
 
 from ddpsa_actors.threats.probing import ProbeReport
 
-RECOVERED = "recovered.png"
-
 
 def recovered_png(report: ProbeReport) -> bytes | None:
     """One row per coalition, or None if inversion was not tried on images."""

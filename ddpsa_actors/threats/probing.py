@@ -19,6 +19,7 @@ from ddpsa_actors.scenario.tables import Coalition, Probe
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.blocking import run_blocking
 from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.simulation.formats import FORMAT
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.workbench import prepare_workbench
 from ddpsa_actors.threats.adversary import Adversary, score_adversary
@@ -50,7 +51,7 @@ class ProbeReport:
     def summary(self) -> dict[str, Any]:
         """What `ddpsa probe --json` prints."""
         found = {
-            "format": 1,
+            "format": FORMAT,
             "scenario": self.scenario.fingerprint(),
             "rounds": self.rounds,
             "completed": self.completed,

@@ -11,15 +11,14 @@ import jinja2
 import matplotlib
 
 from ddpsa_actors.errors import InputError, describe
-from ddpsa_actors.simulation.checkpoint import FORMAT
 from ddpsa_actors.simulation.files import write_atomically, writing
-from ddpsa_actors.simulation.folder import CHECKPOINT, SCENARIO, SUMMARY, RunFolder
+from ddpsa_actors.simulation.folder import RunFolder
+from ddpsa_actors.simulation.formats import AUDIT, CHECKPOINT, FORMAT, MANIFEST, PROBE, SCENARIO, SUMMARY
 from ddpsa_actors.studies.history import read_json
 from ddpsa_actors.studies.reports.parts import Plot, Section
 from ddpsa_actors.studies.reports.run_sections import run_sections
 from ddpsa_actors.studies.reports.sweep_sections import sweep_sections
 from ddpsa_actors.studies.reports.threat_sections import audit_sections, probe_sections
-from ddpsa_actors.studies.sweeping import MANIFEST
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
 
@@ -45,7 +44,7 @@ def report(folder: str | os.PathLike[str]) -> Path:
 
 
 def _sections(path: Path) -> Iterator[Section]:
-    found = {name: read_json(path / name) for name in (SUMMARY, "probe.json", "audit.json") if (path / name).exists()}
+    found = {name: read_json(path / name) for name in (SUMMARY, PROBE, AUDIT) if (path / name).exists()}
     if later := [name for name, content in found.items() if content["format"] > FORMAT]:
         raise InputError(f"{path / later[0]} comes from a later release. Upgrade ddpsa-actors.")
     if SUMMARY in found:
@@ -55,10 +54,10 @@ def _sections(path: Path) -> Iterator[Section]:
     if len({each["scenario"] for each in found.values() if "scenario" in each}) > 1:
         note = f"{' and '.join(found)} do not all come from one scenario. Read each part below by itself."
         yield Section("Different scenarios", notes=[note])
-    if "probe.json" in found:
-        yield from probe_sections(path, found["probe.json"])
-    if "audit.json" in found:
-        yield from audit_sections(found["audit.json"])
+    if PROBE in found:
+        yield from probe_sections(path, found[PROBE])
+    if AUDIT in found:
+        yield from audit_sections(found[AUDIT])
 
 
 def _save(plot: Plot, folder: Path) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.simulation.folder import DATA, EXCHANGE
+from ddpsa_actors.simulation.formats import DATA, EXCHANGE
 from ddpsa_actors.simulation.gauges import NORM_QUANTILES
 from ddpsa_actors.simulation.wording import budget_rows, run_rows
 from ddpsa_actors.studies.history import History, read_json

@@ -8,9 +8,9 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
+from ddpsa_actors.simulation.formats import RECOVERED
 from ddpsa_actors.studies.reports.parts import Plot, Section, Table, finish, line, new_axes
 from ddpsa_actors.threats import wording
-from ddpsa_actors.threats.pictures import RECOVERED
 
 _COLOURS = {"nothing": "#1b7837", "aggregate": "#2166ac", "updates": "#b2182b"}
 

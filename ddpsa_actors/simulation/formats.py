@@ -1,0 +1,24 @@
+"""The names of the files that commands write, and the version of their contents."""
+
+FORMAT = 1
+
+# A run's
+SCENARIO = "scenario.toml"
+CHECKPOINT = "checkpoint.safetensors"
+ROUNDS = "rounds.jsonl"
+TRACE = "trace.jsonl"
+MODEL = "model.safetensors"
+DATA = "data.json"
+LEDGER = "ledger.json"
+EXCHANGE = "exchange.json"
+SUMMARY = "summary.json"
+
+# A sweep's, beside its summary
+MANIFEST = "sweep.json"
+RUNS_TABLE = "runs.csv"
+GROUPS_TABLE = "groups.csv"
+
+# A probe's and an audit's
+PROBE = "probe.json"
+RECOVERED = "recovered.png"
+AUDIT = "audit.json"
