@@ -25,7 +25,7 @@ def _wide(parameters: int) -> Keys:
 
 
 _GROWING: dict[str, tuple[int, Callable[[int], Keys]]] = {
-    "clients": (2000, lambda clients: _federation(clients, 10)),
+    "clients": (5000, lambda clients: _federation(clients, 4)),
     "rounds": (500, lambda rounds: {"training.rounds": rounds}),
     "records": (100_000, lambda records: _mlp(64) | {"data.samples": records, "training.rounds": 3}),
     "parameters": (1_000_000, _wide),

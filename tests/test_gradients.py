@@ -224,6 +224,20 @@ def test_awkward_models(name, options):
     assert_equals_loop(AWKWARD[name](), torch.randn(sum(options["sizes"]), 5, 3), **options)
 
 
+def test_the_norms_kept_between_rounds_are_those_of_the_records_at_hand():
+    model, x, y = nn.Sequential(nn.Flatten(), nn.Linear(6, 2)), torch.randn(12, 2, 3), torch.zeros(12)
+    engine = GradientEngine(copy.deepcopy(model), wavy_loss, x, y)
+    engine.written_out_records = 0
+    first, last = slice(6), slice(6, 12)
+    for rows, order, scale in [(first, 1, 1), (first, 1, 1), (last, 1, 1), (first, 2, 1), (first, 1, 3)]:
+        if scale != 1:
+            x *= scale
+        clipper = Clipper("none", tuple(engine.layout.groups("model")), order)
+        found = clipped_sums(engine, clipper, engine.layout.weights(), (x[rows], y[rows]), np.array([6]))
+        gradients = [np.concatenate(each) for each in one_record_loop(model, wavy_loss, x[rows], y[rows])]
+        np.testing.assert_allclose(found.norms[0], np.linalg.norm(gradients, order, axis=1), 1e-5)
+
+
 def test_lstm_on_two_records():
     model = Lambda(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(3, 4, batch_first=True))
     assert_equals_loop(model, torch.randn(2, 5, 3))

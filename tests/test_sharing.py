@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from ddpsa_actors import RunError
+from ddpsa_actors.arrays import CACHED_WORDS
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import PrimeField, WordRing
@@ -54,6 +55,18 @@ def test_reconstruction_equals_the_plain_integer_sum(scheme, seed, data):
     servers = data.draw(st.permutations(range(scheme.servers)))[: scheme.threshold]
     total = scheme.reconstruct({server: scheme.add(shares[server]) for server in servers})
     assert scheme.ring.to_signed(total).tolist() == [sum(column) for column in zip(*updates, strict=True)]
+
+
+@pytest.mark.parametrize(("kind", "ring"), [(Additive, WordRing()), (Seeded, WordRing()), (Shamir, PrimeField())])
+def test_long_vectors_that_are_handled_in_pieces_sum_exactly(kind, ring):
+    scheme, encoding = kind(ring, 3, 3, 2 * CACHED_WORDS + 5), FixedPoint(ring, 3, 11)
+    updates = np.random.default_rng(0).integers(-(10**9), 10**9, (11, scheme.length))
+    shares = split(scheme, encoding.encode(updates / 1000))
+    total = scheme.reconstruct({server: scheme.add(own) for server, own in enumerate(shares)})
+    assert np.array_equal(ring.to_signed(total), updates.sum(axis=0))
+    for own in shares:
+        share = scheme.expand(own[0])
+        assert looks_uniform(share[:CACHED_WORDS], share[CACHED_WORDS:-5])
 
 
 def looks_uniform(*vectors):

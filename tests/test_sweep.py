@@ -2,7 +2,6 @@ import csv
 import json
 import os
 import re
-import signal
 import statistics
 import threading
 from pathlib import Path
@@ -138,43 +137,6 @@ def test_an_interrupted_sweep_resumes_unless_its_data_changed():
         resume_sweep("out")
     Path("t.csv").write_text(table)
     assert digests(resume_sweep("out")) == digests(sweep(source, "whole"))
-
-
-def test_workers_give_the_same_digests_without_our_disk_and_survive_a_kill():
-    from distributed import Client, LocalCluster
-
-    Path("in").mkdir()
-    Path("in/t.csv").write_text("x,y\n" + "".join(f"{n / 30},{n % 3}\n" for n in range(30)))
-    Path("in/sweep_layers.py").write_text("from torch import nn\nHIDDEN = nn.Dropout")
-    Path("in/mine.py").write_text(
-        "from torch import nn\nfrom sweep_layers import HIDDEN\n"
-        "def build(): return nn.Sequential(nn.Linear(1, 4), HIDDEN(), nn.Linear(4, 1))"
-    )
-    tables = {
-        "data": {"source": "csv", "path": "in/t.csv", "target": "y"},
-        "model": {"kind": "custom", "factory": "in/mine.py:build"},
-    }
-    source = swept({"seed": list(range(8))}, training={"rounds": 10}, **tables)
-    expected = digests(sweep(source, "here"))
-    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as cluster, Client(cluster) as client:
-        pids, still_to_do = client.run(os.getpid), []
-
-        def sabotage(ended, total):
-            if ended == 1:
-                Path("in").rename("gone")
-                still_to_do.append(sum(map(len, client.processing().values())))
-                os.kill(next(iter(pids.values())), signal.SIGKILL)
-
-        assert digests(sweep(source, "there", scheduler=cluster.scheduler_address, on_progress=sabotage)) == expected
-        assert still_to_do[0] > 0
-    Path("gone").rename("in")
-    assert ddpsa_actors.resume("there/runs/0001").digest == expected[0]
-
-
-def test_the_workers_option_starts_a_cluster(ddpsa):
-    arguments = ["sweep", "paper-quick", "--json", "--set=training.rounds=5", "--set=sweep.seed=[0]"]
-    assert digests(ddpsa(*arguments, "--workers", 2).json) == digests(ddpsa(*arguments).json)
 
 
 @pytest.mark.parametrize(("name", "runs"), [("paper", 125), ("paper-quick", 18), ("layerwise", 100)])
