@@ -47,11 +47,8 @@ def read_csv(path: Path, settings: Data, memory_gb: float) -> Table:
             parts.append(positions[:, None] == np.arange(len(levels)))
         else:
             features.append(name)
-            parts.append(
-                _numbers(column, settings, "If the column is not numeric, list it in data.categories or data.ignore.")[
-                    :, None
-                ]
-            )
+            advice = "If the column is not numeric, list it in data.categories or data.ignore."
+            parts.append(_numbers(column, settings, advice)[:, None])
         origins += [name] * parts[-1].shape[1]
     return Table(np.hstack(parts, dtype=np.float64), y, owners, features, frozenset(one_hot), origins, classes)
 
