@@ -52,6 +52,8 @@ def tenfold() -> None:
         print(f"{small.added_bytes / 1e6:.0f} MB to {large.added_bytes / 1e6:.0f} MB above the libraries")
         report.figure("time", large.time_over(small), "x", 12)
         report.figure("peak memory", large.peak_bytes / small.peak_bytes, "x", 12)
+        if what != "rounds":  # Rounds add next to nothing, and a ratio of that would be noise.
+            report.figure("peak memory above the libraries", large.added_bytes / small.added_bytes, "x", 12)
         if what == "parameters":
             report.figure("peak memory of 20 clients with seeded shares", large.peak_bytes / 1e9, " GB", 4)
 

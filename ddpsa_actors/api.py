@@ -99,18 +99,19 @@ def _attachments(scenario: Scenario, options: Options) -> Iterator[Attachments]:
     observers = list(options.get("observers", ()))
     if strangers := [each for each in observers if not isinstance(each, Observer)]:
         raise InputError(f"observers must be instances of ddpsa_actors.Observer, and {strangers[0]!r} is not.")
+    stop = options.get("stop") or threading.Event()
     with ExitStack() as cluster:
 
         def spread_learner(scenario: Scenario, problem: Problem) -> Learner:
             client = cluster.enter_context(dask_client(options))
             from ddpsa_actors.studies.spreading import SpreadLearner  # It needs Dask, which is an extra.
 
-            return cluster.enter_context(closing(SpreadLearner(scenario, problem, client)))
+            return cluster.enter_context(closing(SpreadLearner(scenario, problem, client, stop)))
 
         yield Attachments(
             Supplied(options.get("model"), options.get("loss"), options.get("data")),
             [*observers, *invariants_named_by(scenario)],
             options.get("actors"),
-            options.get("stop") or threading.Event(),
+            stop,
             spread_learner if wants_cluster(options) else Learner,
         )

@@ -16,7 +16,7 @@ from ddpsa_actors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.losses import record_loss
-from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.privacy.clipping import Clipper, Group
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 
@@ -45,7 +45,7 @@ def assert_equals_loop(
     engine = GradientEngine(copy.deepcopy(model), record_loss("regression", loss), x, y)
     loss = loss or functional.mse_loss
     engine.chunk_records, engine.kept_chunks = chunk or engine.chunk_records, 2
-    engine.written_out_records *= written_out
+    engine.writes_out &= written_out
     groups, weights = engine.layout.groups(per), engine.layout.weights()
     found = clipped_sums(engine, Clipper("median", tuple(groups), order), weights, (x, y), sizes, watched=[0])
 
@@ -114,7 +114,7 @@ def test_an_altered_linear_layer_is_not_taken_in_closed_form(build):
 def test_a_record_that_is_not_finite_counts_as_zero_on_every_path(written_out, loss):
     x, y, model = torch.randn(5, 3), torch.randn(5, 1), nn.Linear(3, 1)
     engine = GradientEngine(copy.deepcopy(model), record_loss("regression", loss), x, y)
-    engine.written_out_records *= written_out
+    engine.writes_out &= written_out
     x[1, 0], y[3] = 1e30, torch.nan
     clipper = Clipper("none", tuple(engine.layout.groups("tensor")), 2)
     found = clipped_sums(engine, clipper, engine.layout.weights(), (x, y), np.array([5]))
@@ -227,7 +227,7 @@ def test_awkward_models(name, options):
 def test_the_norms_kept_between_rounds_are_those_of_the_records_at_hand():
     model, x, y = nn.Sequential(nn.Flatten(), nn.Linear(6, 2)), torch.randn(12, 2, 3), torch.zeros(12)
     engine = GradientEngine(copy.deepcopy(model), wavy_loss, x, y)
-    engine.written_out_records = 0
+    engine.writes_out = False
     first, last = slice(6), slice(6, 12)
     for rows, order, scale in [(first, 1, 1), (first, 1, 1), (last, 1, 1), (first, 2, 1), (first, 1, 3)]:
         if scale != 1:
@@ -236,6 +236,26 @@ def test_the_norms_kept_between_rounds_are_those_of_the_records_at_hand():
         found = clipped_sums(engine, clipper, engine.layout.weights(), (x[rows], y[rows]), np.array([6]))
         gradients = [np.concatenate(each) for each in one_record_loop(model, wavy_loss, x[rows], y[rows])]
         np.testing.assert_allclose(found.norms[0], np.linalg.norm(gradients, order, axis=1), 1e-5)
+
+
+def test_a_model_that_writes_into_its_input_behind_autograds_back_gets_a_copy():
+    x = torch.randn(9, 3)
+    model, original = Lambda(lambda m, x: m.a(x.data.mul_(2)), a=nn.Linear(3, 3)), x.clone()
+    engine, clipper = GradientEngine(model, wavy_loss, x, x[:, 0]), Clipper("none", (Group("all", slice(0, 12)),), 2)
+    clipped_sums(engine, clipper, engine.layout.weights(), (x, x[:, 0]), np.array([9]))
+    assert torch.equal(x, original)
+
+
+def test_one_more_record_moves_the_sum_by_its_bound_at_most_even_among_overflowing_ones():
+    x, y = torch.rand(340, 100), torch.rand(340, 2)
+    y[:50] = 1e20
+    engine = GradientEngine(nn.Linear(100, 2), record_loss("regression"), x, y)
+    clipper, weights = Clipper("static", tuple(engine.layout.groups("model")), 2), engine.layout.weights()
+    sums = [
+        clipped_sums(engine, clipper, weights, (x[:count], y[:count]), np.array([count]), np.ones(1)).sums[0]
+        for count in range(50, 341)
+    ]
+    assert np.linalg.norm(np.diff(sums, axis=0), axis=1).max() == pytest.approx(1, abs=1e-3)
 
 
 def test_lstm_on_two_records():

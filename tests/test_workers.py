@@ -20,6 +20,7 @@ from ddpsa_actors.testing import Client as ProtocolClient
 
 pytestmark = pytest.mark.xdist_group("cluster")
 
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
 # Large enough for several batches of several clients.
 WIDE = {"model": {"kind": "mlp", "hidden": [340, 340]}, "federation.clients": 10, "data.partition": "dirichlet"}
 CLIENT_LEVEL = {"privacy.unit": "client", "training.local_steps": 2}
@@ -27,8 +28,7 @@ CLIENT_LEVEL = {"privacy.unit": "client", "training.local_steps": 2}
 
 @pytest.fixture(scope="module")
 def cluster():
-    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=2, threads_per_worker=1, **loopback) as local, Client(local) as client:
+    with LocalCluster(n_workers=2, threads_per_worker=1, **LOOPBACK) as local, Client(local) as client:
         yield client
 
 
@@ -149,6 +149,29 @@ def test_what_cannot_reach_the_workers_is_refused_before_a_folder_is_made(schedu
     with pytest.raises(InputError, match="can be sent to Dask workers"):
         ddpsa_actors.run(small(), out="run", scheduler=scheduler)
     assert not Path("run").exists()
+
+
+def test_the_callers_torch_settings_make_no_difference_between_here_and_there(scheduler):
+    class Shaky(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + torch.randn(len(x), 1)
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        model = Shaky(2, 1, dtype=torch.float32)
+        with torch.autocast("cpu"):
+            here, there = (ddpsa_actors.run(small(), model=model, scheduler=each) for each in (None, scheduler))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert here.digest == there.digest
+
+
+def test_a_run_that_waits_for_a_worker_can_be_stopped_and_resumed():
+    scenario, stop = small(CLIENT_LEVEL), threading.Event()
+    stop.set()
+    with LocalCluster(n_workers=0, **LOOPBACK) as empty, pytest.raises(Interrupted, match="after round 1"):
+        ddpsa_actors.run(scenario, out="run", scheduler=empty.scheduler_address, stop=stop)
+    assert ddpsa_actors.resume("run").digest == ddpsa_actors.run(scenario).digest
 
 
 def test_a_run_survives_a_killed_worker(cluster, scheduler, computed_here):

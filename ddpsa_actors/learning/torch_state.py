@@ -21,6 +21,7 @@ def reproducible(settings: Training) -> Iterator[None]:
     with ExitStack() as restore:
         restore.enter_context(torch.random.fork_rng(devices=[torch.cuda.current_device()] if on_cuda else []))
         restore.enter_context(torch.enable_grad())
+        restore.enter_context(torch.autocast(settings.device, enabled=False))
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(settings.threads)
         if on_cuda:

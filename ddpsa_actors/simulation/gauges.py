@@ -37,7 +37,8 @@ class Gauges(Observer):
             if clipped.non_finite[row]:
                 self._non_finite[actor] = int(clipped.non_finite[row])
             if self._is_watched(actor):
-                self._watched[actor] = self._by_group(reading)
+                with np.errstate(invalid="ignore"):  # The sums of a diverging run may be infinite.
+                    self._watched[actor] = self._by_group(reading)
 
     def close_round(self, round: int) -> dict[str, Any]:
         if self._non_finite and not self.non_finite_records:

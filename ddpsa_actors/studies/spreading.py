@@ -6,15 +6,17 @@ A worker computes the same batches with the same code, so no bit of the run depe
 import asyncio
 import math
 import pickle
+import threading
 import uuid
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import cloudpickle
+import torch
 from distributed import WorkerPlugin, get_worker
 
 from ddpsa_actors.errors import InputError, WorkerError, describe
@@ -28,6 +30,10 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import loaded_modules
 from ddpsa_actors.studies.cluster import TORCH_LOCK
 
+Results = dict[Sequence[int], Clipped | str]
+"""For each batch's clients their sums, or the error in words."""
+
+_POLL_SECONDS = 0.5
 # A task's sums come back together, so their size limits it.
 _VALUES_PER_TASK = 1 << 24
 # Dask carries a plugin in one message, which must stay under 2 GiB.
@@ -37,11 +43,11 @@ _MOST_BYTES = 2e9
 class SpreadLearner(Learner):
     """Installs the model and the training records on every worker, and on any that comes later, until closed."""
 
-    def __init__(self, scenario: Scenario, problem: Problem, client: Any) -> None:
+    def __init__(self, scenario: Scenario, problem: Problem, client: Any, stop: threading.Event) -> None:
         super().__init__(scenario, problem)
-        self._client, self._name = client, f"ddpsa-{uuid.uuid4().hex}"
+        self._client, self._stop, self._name = client, stop, f"ddpsa-{uuid.uuid4().hex}"
         self._tasks: dict[int, tuple[Batch, Any]] = {}
-        self._fetched: dict[Sequence[int], Clipped | str] = {}
+        self._fetched: Results = {}
         resident = _Resident(_pickled(scenario, problem))
         try:
             client.register_plugin(resident, name=self._name)
@@ -78,14 +84,27 @@ class SpreadLearner(Learner):
             return super().clipped(batch, clipper)
         _, task = self._tasks.pop(id(batch))
         if batch.clients not in self._fetched:
-            try:
-                self._fetched |= task.result()
-            except Exception as error:
-                raise _cluster_failed(error) from error
+            self._fetched |= self._result_of(task)
+        if batch.clients not in self._fetched:
+            return super().clipped(batch, clipper)
         if isinstance(found := self._fetched.pop(batch.clients), str):
             super().clipped(batch, clipper)  # If the model is at fault, this raises its own error.
             raise WorkerError(f"its gradients failed on a Dask worker, though not here: {found}")
         return found
+
+    def _result_of(self, task: Any) -> Results:
+        """Nothing if the run is to stop and the cluster cannot answer: the round then ends in this process."""
+        try:
+            while not task.done():
+                with suppress(TimeoutError):
+                    return task.result(timeout=_POLL_SECONDS)
+                if not self._client.nthreads() and self._stop.is_set():
+                    return {}
+            return task.result()
+        except Exception as error:
+            if self._stop.is_set():
+                return {}
+            raise _cluster_failed(error) from error
 
 
 def _cluster_failed(error: Exception) -> WorkerError:
@@ -104,7 +123,7 @@ def _pickled(scenario: Scenario, problem: Problem) -> bytes:
     for module in loaded_modules():  # No worker can import a scenario's own files.
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps((scenario, problem))
+        return cloudpickle.dumps((scenario, problem, torch.get_default_dtype()))
     except Exception as error:
         raise InputError(f"The model or the loss cannot be sent to Dask workers: {describe(error)}") from error
 
@@ -117,18 +136,23 @@ class _Resident(WorkerPlugin):
         await asyncio.to_thread(self._load)  # The worker goes on answering its scheduler.
 
     def _load(self) -> None:
-        with TORCH_LOCK:
-            self.scenario, problem = pickle.loads(self._pickled)
-            del self._pickled
-            with reproducible(self.scenario.training):
-                self.learner = Learner(self.scenario, problem)
+        self._scenario, problem, self._default_dtype = pickle.loads(self._pickled)
+        del self._pickled
+        with self.as_in_the_run():
+            self.learner = Learner(self._scenario, problem)
+
+    @contextmanager
+    def as_in_the_run(self) -> Iterator[None]:
+        with TORCH_LOCK, reproducible(self._scenario.training), ExitStack() as restore:
+            restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self._default_dtype)
+            yield
 
 
-def _clipped_on_worker(name: str, batches: Sequence[Batch], clipper: Clipper) -> dict[Sequence[int], Clipped | str]:
-    """For each batch its sums, or its error in words."""
+def _clipped_on_worker(name: str, batches: Sequence[Batch], clipper: Clipper) -> Results:
     resident: Any = get_worker().plugins[name]
-    found: dict[Sequence[int], Clipped | str] = {}
-    with TORCH_LOCK, reproducible(resident.scenario.training):
+    found: Results = {}
+    with resident.as_in_the_run():
         for batch in batches:
             try:
                 found[batch.clients] = resident.learner.clipped(batch, clipper)

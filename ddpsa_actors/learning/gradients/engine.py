@@ -22,7 +22,8 @@ from ddpsa_actors.privacy.clipping import Clipper
 
 # Small passes reuse memory that is already mapped and cached, which a CPU rewards.
 _PASS_BYTES = {"cpu": 1 << 25, "cuda": 1 << 31}
-_WRITTEN_OUT_VALUES = 1 << 16
+_FEW_PARAMETERS = 16
+_FEW_VALUES = 1 << 16
 _REMEMBERED_PASSES = 256
 
 
@@ -40,8 +41,9 @@ class GradientEngine:
         """How many records one pass takes."""
         self.kept_chunks = max(1, int(spare_bytes // (record_bytes * self.chunk_records)))
         """How many passes may wait in memory for their bound."""
-        self.written_out_records = _WRITTEN_OUT_VALUES // self.layout.size if x.is_cpu else 0
-        """Up to so many, a pass is written out."""
+        size = self.layout.size
+        self.writes_out = x.is_cpu and (size <= _FEW_PARAMETERS or size * len(x) <= _FEW_VALUES)
+        """The two forms overflow at different sizes, so a secret sample's size must not choose between them."""
         self._loaded: Floats | None = None
         self._x = x
         self._norms_at: Callable[[Hashable], dict[int, Tensor]] = lru_cache(_REMEMBERED_PASSES)(lambda place: {})
@@ -56,13 +58,12 @@ class GradientEngine:
         self, weights: Floats, x: Tensor, y: Tensor, clipper: Clipper, seed: Callable[[], int]
     ) -> RecordGradients:
         """`seed` gives the seed for the model's random layers."""
-        is_small = x.shape[0] <= self.written_out_records
-        if is_small and self.has_closed_form:
+        if self.writes_out and self.has_closed_form:
             return WrittenOut(*regression_gradients(weights, x.numpy(), y.numpy()), clipper)
         self.load(weights)
         seed_torch(seed(), x.device)
         pieces, losses = self._pieces(x, y)
-        if not is_small:
+        if not self.writes_out:
             self._recall_record_norms(pieces)
             return Compact(pieces, losses, self.layout, clipper)
         gradients = np.concatenate([pieces[name].written_out() for name in self.layout.spans], dtype=np.float64)

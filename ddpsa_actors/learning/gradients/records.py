@@ -76,7 +76,7 @@ class Compact(RecordGradients):
 
 
 class WrittenOut(RecordGradients):
-    """One NumPy array, [parameters, records]. On a small pass, torch's cost per call outweighs the arithmetic."""
+    """One NumPy array, [parameters, records]. With few of either, torch's cost per call outweighs the arithmetic."""
 
     def __init__(self, gradients: Floats, losses: Floats, clipper: Clipper) -> None:
         self._gradients, self._groups = gradients, clipper.groups

@@ -82,7 +82,7 @@ def _by_trial(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: Tensor
         tuned=[each.layer for each in tapped],
         can_vectorise=bool(rest) and _can_vectorise(model, loss, rest, x, y, is_random),
         is_random=is_random,
-        changes_input=scratch._version > 0,
+        changes_input=scratch._version > 0 or not agree(scratch, x, exactly=True),
         values_per_record=3 * activations + 2 * sum(layout.parameters[name].numel() for name in written_out),
     )
 
