@@ -2,6 +2,8 @@
 
 import json
 import sys
+import time
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -109,3 +111,9 @@ def crash(actor, rounds, after_messages=0):
 
 def delay(actor, rounds, delay_ms, **more):
     return {"kind": "delay", "actor": actor, "rounds": rounds, "delay_ms": delay_ms, **more}
+
+
+def wait_for_rounds(process, count):
+    while not Path("run/rounds.jsonl").exists() or Path("run/rounds.jsonl").read_bytes().count(b"\n") < count:
+        assert process.poll() is None
+        time.sleep(0.002)

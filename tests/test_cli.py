@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,11 @@ def test_a_printed_scenario_runs_from_anywhere(ddpsa):
     assert "paper-adaptive" in ddpsa("scenarios").out
     Path("copy.toml").write_text(ddpsa("scenarios", "breast-cancer").out)
     assert ddpsa("run", "copy.toml", "--set", "training.rounds=1").code == 0
+
+
+def test_the_version_is_the_packages(ddpsa):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert ddpsa("--version").out == f"ddpsa-actors {project['version']}\n"
 
 
 def test_the_schema_describes_every_key(ddpsa):

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import COMMAND, GAUSSIAN, SCHEMES, Recording, delay, small
+from support import COMMAND, GAUSSIAN, SCHEMES, Recording, delay, small, wait_for_rounds
 from torch import nn
 
 import ddpsa_actors
@@ -84,12 +84,6 @@ def test_resuming_a_finished_run_changes_nothing(ddpsa):
     before = contents()
     assert ddpsa("resume", "run", "--json").json == first
     assert contents() == before
-
-
-def wait_for_rounds(process, count):
-    while not Path("run/rounds.jsonl").exists() or Path("run/rounds.jsonl").read_bytes().count(b"\n") < count:
-        assert process.poll() is None
-        time.sleep(0.002)
 
 
 def test_a_run_killed_at_random_moments_resumes_to_the_same_result():

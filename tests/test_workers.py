@@ -1,14 +1,16 @@
 """Runs and sweeps on Dask. Every cluster here is on loopback."""
 
 import os
+import re
 import signal
+import subprocess
 import threading
 from pathlib import Path
 
 import pytest
 import torch
 from distributed import Client, LocalCluster
-from support import GAUSSIAN, SMALL, crash, small
+from support import COMMAND, GAUSSIAN, SMALL, crash, small, wait_for_rounds
 from torch import nn
 
 import ddpsa_actors
@@ -112,9 +114,10 @@ def test_a_client_that_asks_for_other_work_gets_it(scheduler):
 
 
 @pytest.mark.parametrize(
-    ("fails_here", "preface"), [(True, ""), (False, "its gradients failed on a Dask worker, though not here: ")]
+    ("fails_here", "preface"),
+    [(True, "client-1 failed in round 1"), (False, "Round 1 failed on a Dask worker, though not in this process")],
 )
-def test_an_error_on_a_worker_names_the_client(scheduler, fails_here, preface):
+def test_an_error_on_a_worker_is_laid_where_it_belongs(scheduler, fails_here, preface):
     here = os.getpid()
 
     class Fussy(nn.Linear):
@@ -127,7 +130,7 @@ def test_an_error_on_a_worker_names_the_client(scheduler, fails_here, preface):
     scenario = small(CLIENT_LEVEL | {"data.split": [1, 0, 0], "data.partition": "column"})
     with pytest.raises(RunError) as caught:
         ddpsa_actors.run(scenario, model=Fussy(1, 1), data=(x, x, torch.arange(30) // 10), scheduler=scheduler)
-    assert str(caught.value) == f"client-1 failed in round 1: {preface}ValueError: unlucky"
+    assert str(caught.value) == f"{preface}: ValueError: unlucky"
 
 
 def test_what_cannot_reach_the_workers_is_refused_before_a_folder_is_made(scheduler, monkeypatch):
@@ -204,11 +207,15 @@ def test_a_sweep_needs_no_shared_disk_and_survives_a_killed_worker(cluster, sche
     cluster.wait_for_workers(2)
 
 
-def test_the_command_gives_one_digest_with_no_worker_with_one_and_with_two(ddpsa, scheduler):
-    arguments = ["run", "paper-static", "--json", "--set=training.rounds=3"]
-    arguments += ["--set=privacy.unit=client", "--set=training.local_steps=2"]
-    places = [], ["--workers", 1], ["--scheduler", scheduler]
-    assert len({ddpsa(*arguments, *place).json["digest"] for place in places}) == 1
+def test_one_worker_stops_cleanly_on_ctrl_c_and_two_go_on_to_the_same_digest(ddpsa, scheduler):
+    Path("s.toml").write_text(small(CLIENT_LEVEL | {"training.rounds": 40}).to_toml())
+    arguments = [*COMMAND, "run", "s.toml", "--out", "run", "--workers", "1"]
+    process = subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    wait_for_rounds(process, 2)
+    os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+    assert re.fullmatch(r"Stopped after round \d+\. Go on with: ddpsa resume run\n", process.communicate(timeout=60)[1])
+    resumed = ddpsa("resume", "run", "--json", "--scheduler", scheduler)
+    assert resumed.json["digest"] == ddpsa("run", "s.toml", "--json").json["digest"]
 
 
 def test_the_sweep_command_reaches_the_workers(ddpsa, scheduler, computed_here):

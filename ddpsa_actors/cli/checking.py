@@ -19,7 +19,10 @@ def check(
     overrides: options.Overrides = None,
     as_json: options.Json = False,
 ) -> None:
-    """Search fault schedules for a broken invariant, and write the smallest failure as a scenario."""
+    """Search fault schedules for a broken invariant.
+
+    The smallest failure is written as a scenario.
+    """
     loaded = options.scenario_from(scenario, overrides)
     if out and (out.exists() or not out.parent.is_dir()):
         raise InputError(f"--out must be a new file in an existing folder, and {out} is not.")

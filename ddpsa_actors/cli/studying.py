@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ddpsa_actors.cli import options, terminal
+from ddpsa_actors.cli.options import LogFormat, LogLevel
 
 
 def sweep(
@@ -18,12 +19,14 @@ def sweep(
     overrides: options.Overrides = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
+    log_level: options.Level = LogLevel.warning,
+    log_format: options.Format = LogFormat.console,
 ) -> None:
     """Run the [sweep] grid, and compare its settings over seeds."""
     from ddpsa_actors.scenario.grid import load_grid
 
     grid = load_grid(scenario, options.parsed(overrides))
-    terminal.configure_logs()
+    terminal.configure_logs(log_level, log_format)
     from ddpsa_actors import studies
 
     folder = out or options.new_folder(scenario)

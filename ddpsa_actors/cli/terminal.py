@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import signal
 import sys
 import threading
@@ -73,6 +74,8 @@ def stop_on_interrupt() -> Iterator[threading.Event]:
         if stop.is_set():
             raise SystemExit(130)
         stop.set()
+        if os.isatty(2):  # Not print: the signal may have come in the middle of one.
+            os.write(2, b"\nStopping after this round. Ctrl-C again does not wait.\n")
 
     previous = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
@@ -101,3 +104,5 @@ def configure_logs(level: LogLevel = LogLevel.warning, format: LogFormat = LogFo
     )
     LOGGER.handlers, LOGGER.propagate = [handler], False
     LOGGER.setLevel(level.upper())
+    # A lost scheduler is reported in one line; Dask's own account of it is a page of traceback.
+    logging.getLogger("distributed.client").disabled = level != LogLevel.debug

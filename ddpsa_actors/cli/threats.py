@@ -22,7 +22,7 @@ def probe(
     overrides: options.Overrides = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show what each coalition learns from the messages that it really receives."""
+    """Show what each coalition learns from its messages."""
     loaded = options.scenario_from(scenario, overrides)
     _require_free(out, PROBE, overwrite)
     terminal.configure_logs()
@@ -60,7 +60,7 @@ def audit(
     overrides: options.Overrides = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure a lower bound on one round's epsilon, and hold it against the claim."""
+    """Hold a measured lower bound on epsilon against the claim."""
     loaded = options.scenario_from(scenario, overrides)
     _require_free(out, AUDIT, overwrite)
     terminal.configure_logs()

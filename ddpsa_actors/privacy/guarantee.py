@@ -10,7 +10,7 @@ from ddpsa_actors.scenario.schema import Scenario
 OBSERVERS = {
     "models": "someone who sees only the models",
     "parameter_server": "the parameter server, with fewer servers than it takes to open a share",
-    "parameter_server_with_clients": "the parameter server, with too few servers and the colluding clients",
+    "parameter_server_with_clients": "the parameter server and the colluding clients, if they cannot open a share",
     "all_servers": "all servers together, or anyone who sees single updates",
 }
 _BUILT_TO_RESIST = {"local": "all_servers", "distributed": "parameter_server_with_clients", "central": "models"}

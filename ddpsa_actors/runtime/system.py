@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import anyio
 from anyio.abc import TaskGroup
 
-from ddpsa_actors.errors import InvariantViolation, RunError, describe
+from ddpsa_actors.errors import InvariantViolation, RunError, WorkerError, describe
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.network import Network
@@ -39,7 +39,7 @@ class ActorSystem:
         self.actors: dict[str, Actor] = {}
         self._create = create
         self._mailboxes: dict[str, Mailbox] = {}
-        self._failures: dict[str, RunError] = {}
+        self._failures: dict[str, BaseException] = {}
         self._busy = 0
         self._all_idle = asyncio.Event()
 
@@ -57,7 +57,7 @@ class ActorSystem:
                 with _rare_full_collections():
                     while not is_finished():
                         await self._deliver(self.network.next_mail(), tasks)
-            except (Exception, KeyboardInterrupt) as error:
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
                 failure = error  # Raised outside the task group, which would wrap it in an exception group.
             finally:
                 self._close_mailboxes(keep=())
@@ -97,8 +97,8 @@ class ActorSystem:
         for envelope in envelopes:
             try:
                 await actor.receive(envelope.sender, envelope.message)
-            except InvariantViolation as violation:  # An observer's finding, not this actor's failure.
-                self._failures[actor.name] = violation
+            except (InvariantViolation, WorkerError, SystemExit) as interruption:  # No failure of this actor's.
+                self._failures[actor.name] = interruption
                 return
             except Exception as error:
                 failure = RunError(f"{actor.name} failed in round {envelope.message.round}: {describe(error)}")

@@ -44,5 +44,5 @@ class FixedPoint:
         return (
             f"an update of size {largest:.3g} could wrap the ring: with {self.digits} digits and "
             f"{self.summands} clients the limit is {limit * self.step:.3g}. {advice}; "
-            "if training is diverging, lower training.learning_rate."
+            "if training is diverging, lower training.learning_rate, or spread a total budget over fewer rounds."
         )

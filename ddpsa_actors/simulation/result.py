@@ -72,7 +72,7 @@ class Result:
         summary = {
             "format": FORMAT,
             "digest": self.digest,
-            "scenario": self.scenario.fingerprint(),
+            "scenario_hash": self.scenario.fingerprint(),
             "rounds": asdict(self.rounds),
             **{name: each and {"loss": each.loss, score: getattr(each, score)} for name, each in splits.items()},
             "privacy": asdict(self.privacy),

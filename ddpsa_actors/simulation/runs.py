@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from ddpsa_actors.errors import InputError, Interrupted
+from ddpsa_actors.errors import InputError, Interrupted, WorkerError
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.problem import Supplied
 from ddpsa_actors.runtime.observer import Observer
@@ -113,6 +113,9 @@ class Run:
         except WriteError as error:
             advice = f"The last checkpoint is intact. Once there is room, go on with: {folder.resume_command}"
             raise WriteError(f"{error} {advice}") from error
+        except WorkerError as error:
+            advice = f"The last checkpoint is intact. Go on, with or without workers: {folder.resume_command}"
+            raise WorkerError(f"{error}\n{advice}") from error
 
     def _trace_messages_in_flight(self) -> None:
         if isinstance(trace := self._journals.get(TRACE), Trace):

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ddpsa_actors.errors import Interrupted, describe
+from ddpsa_actors.errors import Interrupted, WorkerError, describe
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.blocking import run_blocking
@@ -62,6 +62,8 @@ def on_dask(client: Any, runs: Mapping[Path, Scenario], stop: threading.Event) -
             stop.wait(_POLL_SECONDS)
             continue
         future = next(ending)
+        if future.cancelled():
+            raise WorkerError("The Dask scheduler is gone, or it cancelled the sweep.")
         yield paths[future], _collect(future, RunFolder(paths[future]))
         del paths[future]
         future.release()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypedDict
 
-from ddpsa_actors.errors import InputError
+from ddpsa_actors.errors import InputError, WorkerError, describe
 from ddpsa_actors.runtime.logs import log
 
 TORCH_LOCK = threading.Lock()
@@ -18,6 +18,8 @@ _LOCAL_SETTINGS = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }
+# A terminal sends it to the workers too, and they must finish the round that the main process is ending.
+_IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
 class ClusterArguments(TypedDict, total=False):
@@ -32,6 +34,11 @@ def wants_cluster(arguments: ClusterArguments) -> bool:
     if workers is not None and (scheduler is not None or not isinstance(workers, int) or workers < 1):
         raise InputError("Give either a number of workers from 1 up, or a scheduler's address.")
     return workers is not None or scheduler is not None
+
+
+def cluster_failure(client: Any, error: BaseException) -> WorkerError:
+    is_lost = client.status != "running"
+    return WorkerError("The Dask scheduler is gone." if is_lost else f"The Dask cluster failed: {describe(error)}")
 
 
 @contextmanager
@@ -55,10 +62,16 @@ def dask_client(arguments: ClusterArguments) -> Iterator[Any]:
             }
             sizes = {"n_workers": workers, "threads_per_worker": 1, "processes": True, "memory_limit": 0}
             stack.enter_context(dask.config.set(_LOCAL_SETTINGS))
-            cluster = stack.enter_context(LocalCluster(**loopback, **sizes, silence_logs=logging.CRITICAL))
+            try:
+                cluster = stack.enter_context(
+                    LocalCluster(**loopback, **sizes, preload=[_IGNORE_CTRL_C], silence_logs=logging.CRITICAL)
+                )
+            except RuntimeError as error:
+                advice = 'In a script, ask for them under `if __name__ == "__main__":`.'
+                raise InputError(f"The Dask workers did not start: {error} {advice}") from error
         try:
             client = stack.enter_context(Client(cluster, timeout="10s", set_as_default=False))
-        except (OSError, ValueError) as error:
+        except (OSError, TypeError, ValueError) as error:
             raise InputError(f"The Dask scheduler at {cluster} cannot be reached: {error}") from None
         if not client.nthreads():
             log(logging.WARNING, "the Dask cluster has no workers yet; its work waits for one", scheduler=cluster)

@@ -28,7 +28,7 @@ from ddpsa_actors.learning.torch_state import reproducible
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import loaded_modules
-from ddpsa_actors.studies.cluster import TORCH_LOCK
+from ddpsa_actors.studies.cluster import TORCH_LOCK, cluster_failure
 
 Results = dict[Sequence[int], Clipped | str]
 """For each batch's clients their sums, or the error in words."""
@@ -77,7 +77,7 @@ class SpreadLearner(Learner):
                     task = self._client.submit(partial(_clipped_on_worker, self._name, own, clipper), pure=False)
                 self._tasks |= {id(batch): (batch, task) for batch in own}
         except Exception as error:
-            raise _cluster_failed(error) from error
+            raise cluster_failure(self._client, error) from error
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
         if id(batch) not in self._tasks or clipper is not self._clipper:  # A user's own client may ask for others.
@@ -89,7 +89,7 @@ class SpreadLearner(Learner):
             return super().clipped(batch, clipper)
         if isinstance(found := self._fetched.pop(batch.clients), str):
             super().clipped(batch, clipper)  # If the model is at fault, this raises its own error.
-            raise WorkerError(f"its gradients failed on a Dask worker, though not here: {found}")
+            raise WorkerError(f"Round {batch.round} failed on a Dask worker, though not in this process: {found}")
         return found
 
     def _result_of(self, task: Any) -> Results:
@@ -104,11 +104,7 @@ class SpreadLearner(Learner):
         except Exception as error:
             if self._stop.is_set():
                 return {}
-            raise _cluster_failed(error) from error
-
-
-def _cluster_failed(error: Exception) -> WorkerError:
-    return WorkerError(f"the Dask cluster failed: {describe(error)}")
+            raise cluster_failure(self._client, error) from error
 
 
 def _pickled(scenario: Scenario, problem: Problem) -> bytes:

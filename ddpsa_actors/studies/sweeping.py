@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
-from ddpsa_actors.errors import InputError, Interrupted
+from ddpsa_actors.errors import InputError, Interrupted, WorkerError
 from ddpsa_actors.scenario.grid import Analysis, Grid, label, load_grid
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
@@ -78,8 +78,8 @@ def _complete(folder: RunFolder, manifest: Json, client: Any, execution: Executi
             on_progress(total - len(pending) + len(errors), total)
     except Interrupted:
         raise Interrupted(f"Stopped. Finished runs are kept. Go on with: {folder.resume_command}") from None
-    except WriteError as error:
-        raise WriteError(f"{error} Then finish the whole sweep with: {folder.resume_command}") from error
+    except (WriteError, WorkerError) as error:
+        raise type(error)(f"{error} Finish the whole sweep with: {folder.resume_command}") from error
     summary = _summarise(folder.path, manifest, errors)
     write_atomically(folder.path / RUNS_TABLE, analysis.runs_csv(summary["runs"]))
     write_atomically(folder.path / GROUPS_TABLE, analysis.groups_csv(summary["groups"]))

@@ -63,7 +63,7 @@ class AuditReport:
         """What `ddpsa audit --json` prints."""
         found = {
             "format": FORMAT,
-            "scenario": self.scenario.fingerprint(),
+            "scenario_hash": self.scenario.fingerprint(),
             "observer": self.observer,
             "claimed_epsilon": self.claimed_epsilon,
             "guaranteed": self.guaranteed,

@@ -52,7 +52,7 @@ class ProbeReport:
         """What `ddpsa probe --json` prints."""
         found = {
             "format": FORMAT,
-            "scenario": self.scenario.fingerprint(),
+            "scenario_hash": self.scenario.fingerprint(),
             "rounds": self.rounds,
             "completed": self.completed,
             "delta": self.scenario.privacy.delta,

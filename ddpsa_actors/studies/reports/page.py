@@ -51,7 +51,7 @@ def _sections(path: Path) -> Iterator[Section]:
         yield from (sweep_sections if (path / MANIFEST).exists() else run_sections)(path, found[SUMMARY])
     elif (path / MANIFEST).exists() or (path / CHECKPOINT).exists():
         raise InputError(f"{path} is not finished. Finish it with: {RunFolder(path).resume_command}")
-    if len({each["scenario"] for each in found.values() if "scenario" in each}) > 1:
+    if len({each["scenario_hash"] for each in found.values() if "scenario_hash" in each}) > 1:
         note = f"{' and '.join(found)} do not all come from one scenario. Read each part below by itself."
         yield Section("Different scenarios", notes=[note])
     if PROBE in found:
