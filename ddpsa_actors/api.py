@@ -3,11 +3,11 @@
 import os
 import threading
 import tomllib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.learner import Learner
@@ -88,7 +88,7 @@ async def resume_async(folder: Folder, **options: Unpack[Options]) -> Result:
             return await prepared.resume_in(run_folder, checkpoint)
 
 
-def _blocking(start: Callable[..., Awaitable[Result]], options: Options) -> Result:
+def _blocking(start: Callable[..., Coroutine[Any, Any, Result]], options: Options) -> Result:
     return run_blocking(lambda: start(**options), options.setdefault("stop", threading.Event()))
 
 

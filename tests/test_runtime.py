@@ -1,13 +1,13 @@
+import asyncio
 import random
 from dataclasses import dataclass
 
-import anyio
 import numpy as np
 import pytest
 from scipy import stats
 from support import Recording, small
 
-from ddpsa_actors.errors import StalledError
+from ddpsa_actors.errors import RunError, StalledError
 from ddpsa_actors.runtime import system
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
@@ -47,7 +47,7 @@ def gossip(dawdle, events=6):
 
         async def receive(self, sender, message):
             for _ in range(dawdle.randrange(4)):
-                await anyio.sleep(0)
+                await asyncio.sleep(0)
             self.heard += 1
             if message.hops:
                 self.broadcast(
@@ -58,7 +58,7 @@ def gossip(dawdle, events=6):
     network = Network(small({"network.latency_ms": 30_000}), Streams(0), Taps([recording]))
     network.send("client-0", [("client-1", Ping(1, 5))])
     steps = iter(range(events + 1))
-    anyio.run(system.ActorSystem(network, lambda name: Gossip(name, network)).run, lambda: next(steps) == events)
+    asyncio.run(system.ActorSystem(network, lambda name: Gossip(name, network)).run(lambda: next(steps) == events))
     return [(each.sender, each.recipient, each.arrives_at) for each in recording.mail]
 
 
@@ -78,6 +78,46 @@ def test_an_actor_keeps_its_state_when_its_idle_task_is_retired(monkeypatch):
 def test_an_empty_queue_is_an_error_and_not_a_hang():
     with pytest.raises(StalledError):
         gossip(random.Random(1), events=7)
+
+
+def waiting_for(thing):
+    """A run in which two actors await `thing()`, and a third waits for mail."""
+
+    class Waiting(Actor):
+        async def receive(self, sender, message):
+            if self.name != "client-3":
+                await thing()
+
+    network = Network(small(), Streams(0), Taps([]))
+    network.send("client-0", [(f"client-{n}", Message(1)) for n in (1, 2, 3)])
+    return system.ActorSystem(network, lambda name: Waiting(name, network)).run(lambda: False)
+
+
+def test_an_actor_whose_own_await_is_cancelled_fails_the_run():
+    async def cancelled():
+        raise asyncio.CancelledError
+
+    with pytest.raises(RunError, match="client-1 failed in round 1: CancelledError"):
+        asyncio.run(waiting_for(cancelled))
+
+
+def test_a_cancelled_run_leaves_no_task_behind():
+    async def tasks_left():
+        begun = asyncio.Barrier(3)
+
+        async def for_ever():
+            await begun.wait()
+            await asyncio.Event().wait()
+
+        run = asyncio.create_task(waiting_for(for_ever))
+        await begun.wait()
+        before = len(asyncio.all_tasks())
+        run.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await run
+        return before, len(asyncio.all_tasks())
+
+    assert asyncio.run(tasks_left()) == (5, 1)
 
 
 def test_the_network_follows_its_model():

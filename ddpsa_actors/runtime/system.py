@@ -5,18 +5,13 @@ import gc
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 
-import anyio
-from anyio.abc import TaskGroup
-
 from ddpsa_actors.errors import InvariantViolation, RunError, WorkerError, describe
 from ddpsa_actors.runtime.actor import Actor
+from ddpsa_actors.runtime.mailbox import Mailbox
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.network import Network
 
-# An asyncio queue wakes a task several times faster than an anyio memory stream. No mail ends the task.
-Mailbox = asyncio.Queue[list[Envelope]]
-
-# A waiting task takes about 7 kB. Past this many, those without mail end, and start again with their next.
+# A waiting task takes over 1 kB. Past this many, those without mail end, and start again with their next.
 _MAX_WAITING_TASKS = 1000
 _COLLECTIONS_PER_FULL_ONE = 200
 
@@ -52,7 +47,7 @@ class ActorSystem:
     async def run(self, is_finished: Callable[[], bool]) -> None:
         """Delivers mail, instant by instant. `is_finished` is asked whenever every actor is idle."""
         failure = None
-        async with anyio.create_task_group() as tasks:
+        async with asyncio.TaskGroup() as tasks:
             try:
                 with _rare_full_collections():
                     while not is_finished():
@@ -64,7 +59,7 @@ class ActorSystem:
         if failure is not None:
             raise failure
 
-    async def _deliver(self, mail: dict[str, list[Envelope]], tasks: TaskGroup) -> None:
+    async def _deliver(self, mail: dict[str, list[Envelope]], tasks: asyncio.TaskGroup) -> None:
         if not mail:
             return
         if len(self._mailboxes) > _MAX_WAITING_TASKS + len(mail) and not mail.keys() <= self._mailboxes.keys():
@@ -73,9 +68,9 @@ class ActorSystem:
         self._all_idle.clear()
         for name, envelopes in mail.items():
             if name not in self._mailboxes:
-                self._mailboxes[name] = asyncio.Queue()
-                tasks.start_soon(self._live, self.actor(name), self._mailboxes[name])
-            self._mailboxes[name].put_nowait(envelopes)
+                self._mailboxes[name] = Mailbox()
+                tasks.create_task(self._live(self.actor(name), self._mailboxes[name]))
+            self._mailboxes[name].put(envelopes)
         await self._all_idle.wait()
         # Outboxes are emptied in the order of the mail, so the event loop's order decides nothing.
         for name in mail:
@@ -100,7 +95,7 @@ class ActorSystem:
             except (InvariantViolation, WorkerError, SystemExit) as interruption:  # No failure of this actor's.
                 self._failures[actor.name] = interruption
                 return
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:  # A task that just ended would be awaited for ever.
                 failure = RunError(f"{actor.name} failed in round {envelope.message.round}: {describe(error)}")
                 failure.__cause__ = error
                 self._failures[actor.name] = failure
@@ -108,4 +103,4 @@ class ActorSystem:
 
     def _close_mailboxes(self, keep: Container[str]) -> None:
         for name in [name for name in self._mailboxes if name not in keep]:
-            self._mailboxes.pop(name).put_nowait([])
+            self._mailboxes.pop(name).close()

@@ -2,22 +2,20 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-import anyio
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-def run_blocking(start: Callable[[], Awaitable[T]], stop: threading.Event | None = None) -> T:
+def run_blocking(start: Callable[[], Coroutine[Any, Any, T]], stop: threading.Event | None = None) -> T:
     """`stop` is set if the caller is interrupted while another thread does the work."""
     if not _is_loop_running():
-        return anyio.run(start)
+        return asyncio.run(start())
     with ThreadPoolExecutor(max_workers=1) as thread:
         try:
-            return thread.submit(anyio.run, start).result()
+            return thread.submit(asyncio.run, start()).result()
         except KeyboardInterrupt:
             if stop is not None:
                 stop.set()

@@ -21,7 +21,7 @@ MakeLearner = Callable[[Scenario, Problem], Learner]
 _WORKING_VECTORS = 12
 _BYTES_PER_MESSAGE = 500
 _BYTES_PER_CLIENT = 1000
-_BYTES_PER_ACTIVE_CLIENT = 12_000
+_BYTES_PER_ACTIVE_CLIENT = 4000
 
 
 @dataclass(frozen=True)
