@@ -34,8 +34,11 @@ def blocks(sizes: Ints) -> Iterator[Block]:
         row += count * size
 
 
-def piecewise(function: Callable[..., NDArray[Any]], *arrays: NDArray[Any]) -> NDArray[Any]:
-    """Applies a function that treats each column alone. Long rows go in pieces, so that its temporaries stay small."""
+def piecewise(function: Callable[..., NDArray[Any]], *arrays: NDArray[Any], reuse: bool = False) -> NDArray[Any]:
+    """Applies a function that treats each column alone. Long rows go in pieces, so that its temporaries stay small.
+
+    With `reuse`, the result may take the place of the first array.
+    """
     length = arrays[0].shape[-1]
     if length <= CACHED_WORDS:
         return function(*arrays)
@@ -43,7 +46,7 @@ def piecewise(function: Callable[..., NDArray[Any]], *arrays: NDArray[Any]) -> N
         columns = slice(start, start + CACHED_WORDS)
         piece = function(*(array[..., columns] for array in arrays))
         if not start:
-            result = np.empty((*piece.shape[:-1], length), piece.dtype)
+            result = arrays[0].view(piece.dtype) if reuse else np.empty((*piece.shape[:-1], length), piece.dtype)
         result[..., columns] = piece
     return result
 

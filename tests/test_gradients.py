@@ -15,6 +15,7 @@ from torch.nn import functional
 from ddpsa_actors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
+from ddpsa_actors.learning.gradients.safety import agree
 from ddpsa_actors.learning.losses import record_loss
 from ddpsa_actors.privacy.clipping import Clipper, Group
 
@@ -373,3 +374,11 @@ def test_a_model_that_may_mix_only_while_training_sees_one_record_at_a_time():
         Lambda(lambda m, x: m.a(x - m.training * x.mean(0)), a=nn.Linear(3, 3)),
     ):
         assert GradientEngine(model, wavy_loss, torch.randn(9, 3), torch.zeros(9)).strategy.tuned == []
+
+
+@pytest.mark.parametrize("position", [0, 131_071, 131_072, -1])
+def test_a_trial_finds_one_wrong_value_anywhere_in_a_large_gradient(position):
+    right = torch.rand(3, 100_000)
+    wrong = right.clone()
+    wrong.view(-1)[position] += 0.01
+    assert (agree(right, right * (1 + 1e-6)), agree(right, wrong)) == (True, False)

@@ -18,7 +18,7 @@ def standard_noise(
         generators = (streams.generator(purpose, actor, round) for actor in actors)
         return np.array([np.subtract(*each.standard_gamma(1 / parts, (2, length))) for each in generators])
     words = streams.words(purpose, actors, round, length)
-    return piecewise(_laplace if mechanism == "laplace" else partial(_gaussian, parts), words)
+    return piecewise(_laplace if mechanism == "laplace" else partial(_gaussian, parts), words, reuse=True)
 
 
 def _laplace(words: Words) -> Floats:

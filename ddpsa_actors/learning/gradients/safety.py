@@ -9,6 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.gradients.pieces import CACHED_VALUES
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import seed_torch
 
@@ -83,5 +84,10 @@ def agree(one: Tensor, other: Tensor, *, exactly: bool = False) -> bool:
     if one.shape != other.shape:
         return False
     relative = torch.finfo(one.dtype).eps ** 0.5 if one.is_floating_point() and not exactly else 0.0
-    one, other = (each.double().nan_to_num(0, 0, 0) for each in (one, other))
-    return not one.numel() or bool((one - other).abs().max() <= relative * other.abs().max())
+    flat = [each.detach().flatten() for each in (one, other)]
+    error = size = 0.0
+    # In pieces, since a large layer's gradient would need several copies of itself in doubles.
+    for start in range(0, one.numel(), CACHED_VALUES):
+        mine, theirs = (each[start : start + CACHED_VALUES].double().nan_to_num(0, 0, 0) for each in flat)
+        error, size = max(error, float((mine - theirs).abs().max())), max(size, float(theirs.abs().max()))
+    return error <= relative * size
