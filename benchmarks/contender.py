@@ -5,6 +5,7 @@ Contenders take turns at their work, so a machine that speeds up or slows down d
 
 import importlib
 import json
+import os
 import resource
 import statistics
 import subprocess
@@ -41,6 +42,8 @@ class Measurement:
     peak_bytes: int
     added_bytes: int
     """How far the turns raised the peak."""
+    user_seconds: float
+    """Processor time outside the kernel, over all turns."""
     answer: np.ndarray | None
 
     @property
@@ -77,9 +80,10 @@ def race(jobs: dict[str, Job], turns: int) -> dict[str, Measurement]:
     for process in processes.values():
         process.communicate()
     results = {}
-    for name, (answer, first_peak) in ready.items():
-        seconds, peaks = zip(*(turn[name] for turn in readings), strict=True)
-        results[name] = Measurement(seconds, peaks[-1], peaks[-1] - first_peak, answer and np.array(answer))
+    for name, (answer, first_peak, first_user) in ready.items():
+        seconds = tuple(turn[name][0] for turn in readings)
+        _, peak, user = readings[-1][name]
+        results[name] = Measurement(seconds, peak, peak - first_peak, user - first_user, answer and np.array(answer))
     return results
 
 
@@ -106,9 +110,13 @@ def _serve(function: str, arguments: str) -> None:
     torch.set_num_threads(1)
     module, name = function.rsplit(".", 1)
     work = getattr(importlib.import_module(f"benchmarks.{module}"), name)(*json.loads(arguments))
-    print(json.dumps([None if work.answer is None else work.answer.tolist(), peak_bytes()]), file=replies, flush=True)
+
+    def reply(value: object) -> None:
+        print(json.dumps([value, peak_bytes(), os.times().user]), file=replies, flush=True)
+
+    reply(None if work.answer is None else work.answer.tolist())
     for _ in sys.stdin:
-        print(json.dumps([work.timed(), peak_bytes()]), file=replies, flush=True)
+        reply(work.timed())
 
 
 if __name__ == "__main__":

@@ -51,6 +51,8 @@ def tenfold() -> None:
         print(f"\nFrom {size:,} {what} to {10 * size:,}: {small.seconds:.2f} s to {large.seconds:.2f} s, ", end="")
         print(f"{small.added_bytes / 1e6:.0f} MB to {large.added_bytes / 1e6:.0f} MB above the libraries")
         report.figure("time", large.time_over(small), "x", 12)
+        # What the kernel takes to hand out fresh memory varies twentyfold on a virtual machine.
+        report.figure("time outside the kernel", large.user_seconds / small.user_seconds, "x", 12)
         report.figure("peak memory", large.peak_bytes / small.peak_bytes, "x", 12)
         if what != "rounds":  # Rounds add next to nothing, and a ratio of that would be noise.
             report.figure("peak memory above the libraries", large.added_bytes / small.added_bytes, "x", 12)
