@@ -382,3 +382,9 @@ def test_a_trial_finds_one_wrong_value_anywhere_in_a_large_gradient(position):
     wrong = right.clone()
     wrong.view(-1)[position] += 0.01
     assert (agree(right, right * (1 + 1e-6)), agree(right, wrong)) == (True, False)
+
+
+def test_a_trials_tolerance_follows_the_largest_value_of_the_whole_gradient():
+    right = torch.zeros(300_000)
+    right[0] = 1
+    assert (agree(right + 1e-6, right), agree(right + 1e-2, right)) == (True, False)

@@ -80,6 +80,9 @@ def test_an_empty_queue_is_an_error_and_not_a_hang():
         gossip(random.Random(1), events=7)
 
 
+HANG_SECONDS = 20  # So that a hang fails its test.
+
+
 def waiting_for(thing):
     """A run in which two actors await `thing()`, and a third waits for mail."""
 
@@ -98,7 +101,7 @@ def test_an_actor_whose_own_await_is_cancelled_fails_the_run():
         raise asyncio.CancelledError
 
     with pytest.raises(RunError, match="client-1 failed in round 1: CancelledError"):
-        asyncio.run(waiting_for(cancelled))
+        asyncio.run(asyncio.wait_for(waiting_for(cancelled), HANG_SECONDS))
 
 
 def test_a_cancelled_run_leaves_no_task_behind():
@@ -113,8 +116,9 @@ def test_a_cancelled_run_leaves_no_task_behind():
         await begun.wait()
         before = len(asyncio.all_tasks())
         run.cancel()
+        await asyncio.wait([run], timeout=HANG_SECONDS)
         with pytest.raises(asyncio.CancelledError):
-            await run
+            run.result()
         return before, len(asyncio.all_tasks())
 
     assert asyncio.run(tasks_left()) == (5, 1)

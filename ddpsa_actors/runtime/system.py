@@ -95,7 +95,7 @@ class ActorSystem:
             except (InvariantViolation, WorkerError, SystemExit) as interruption:  # No failure of this actor's.
                 self._failures[actor.name] = interruption
                 return
-            except (Exception, asyncio.CancelledError) as error:  # A task that just ended would be awaited for ever.
+            except (Exception, asyncio.CancelledError) as error:  # Uncaught, a cancellation would hang the run.
                 failure = RunError(f"{actor.name} failed in round {envelope.message.round}: {describe(error)}")
                 failure.__cause__ = error
                 self._failures[actor.name] = failure
