@@ -3,14 +3,13 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import FASHION_MNIST, Finished
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-
-FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 
 
 @pytest.fixture(autouse=True)
@@ -33,8 +32,6 @@ def fashion_mnist():
 @pytest.fixture
 def ddpsa(capsys, monkeypatch):
     """Runs the command in this process."""
-    from support import Finished
-
     from ddpsa_actors.cli.main import main
 
     def run(*arguments):

@@ -1,6 +1,7 @@
 """Small scenarios, a recording observer, and references that share no code with the product."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ import ddpsa_actors
 from ddpsa_actors import Observer, load_scenario
 from ddpsa_actors.testing import Outcome, Update
 
+FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 COMMAND = [sys.executable, "-m", "ddpsa_actors"]
 SMALL = {
     "data": {"samples": 300},

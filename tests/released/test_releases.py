@@ -1,0 +1,65 @@
+"""What a release gave must not move. Its code comes from the git history, and runs on this same machine."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import FASHION_MNIST
+
+RELEASES = ["75e2cd4"]
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+
+
+class Code:
+    """One version of the package."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def run(self, program, *arguments, folder="."):
+        """What one of the programs in this folder prints, read as JSON."""
+        Path(folder).mkdir(exist_ok=True)
+        command = [sys.executable, HERE / "programs" / program, *arguments]
+        environment = os.environ | {"PYTHONPATH": str(self.root)}
+        finished = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+        assert finished.returncode == 0, finished.stderr
+        found = json.loads(finished.stdout)
+        assert Path(found.pop("package")).is_relative_to(self.root), "the program ran on other code"
+        return found
+
+
+@pytest.fixture(scope="session", params=RELEASES)
+def released(request, tmp_path_factory):
+    command = ["git", "archive", "--format=zip", request.param, "ddpsa_actors"]
+    try:
+        archive = subprocess.run(command, cwd=ROOT, capture_output=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip(f"needs a clone whose history holds {request.param}")
+    folder = tmp_path_factory.mktemp(request.param)
+    zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
+    return Code(folder)
+
+
+@pytest.fixture(scope="session")
+def current():
+    return Code(ROOT)
+
+
+def test_the_bundled_scenarios_give_what_they_gave(released, current):
+    arguments = [FASHION_MNIST] if os.path.isdir(FASHION_MNIST) else []
+    before, now = (each.run("bundled_digests.py", *arguments) for each in (released, current))
+    assert len({each["digest"] for each in before.values() if each}) > 15
+    for name, outcome in before.items():
+        assert now[name] == outcome, name
+
+
+def test_a_program_that_uses_every_released_name_gives_what_it_gave(released, current):
+    before, now = released.run("uses_75e2cd4.py", folder="before"), current.run("uses_75e2cd4.py", folder="now")
+    for part, outcome in before.items():
+        assert now[part] == outcome, part
