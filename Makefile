@@ -23,7 +23,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 soak: setup
-	SCHEDULES=10000 $(BIN)/pytest -q tests/test_invariants.py -k no_schedule --hypothesis-show-statistics
+	SCHEDULES=10000 $(BIN)/pytest -q tests/invariants/test_invariants.py -k no_schedule --hypothesis-show-statistics
 
 # The peers pin their own dependencies, so they get their own environment.
 .venv-peers/installed: benchmarks/peers.txt constraints.txt

@@ -7,11 +7,11 @@ from ddpsa_actors.lazy import lazy_names
 
 if TYPE_CHECKING:
     from ddpsa_actors.api import resume, resume_async, run, run_async
-    from ddpsa_actors.learning.budget import budget
     from ddpsa_actors.runtime.observer import Observer
     from ddpsa_actors.scenario.loading import load_scenario
     from ddpsa_actors.scenario.schema import Scenario
-    from ddpsa_actors.simulation.result import Result
+    from ddpsa_actors.simulation.budget import budget
+    from ddpsa_actors.storage.result import Result
 
 __all__ = [
     "DdpsaError",
@@ -32,10 +32,10 @@ __getattr__ = lazy_names(
     __name__,
     {
         "api": ["resume", "resume_async", "run", "run_async"],
-        "learning.budget": ["budget"],
+        "simulation.budget": ["budget"],
         "runtime.observer": ["Observer"],
         "scenario.loading": ["load_scenario"],
         "scenario.schema": ["Scenario"],
-        "simulation.result": ["Result"],
+        "storage.result": ["Result"],
     },
 )

@@ -9,20 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
+from ddpsa_actors.cluster.connection import ClusterArguments, dask_client, wants_cluster
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.invariants.judging import invariants_named_by
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.problem import Problem, Supplied, SuppliedArguments
+from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.blocking import run_blocking
 from ddpsa_actors.simulation.cast import Cast
-from ddpsa_actors.simulation.folder import RunFolder
-from ddpsa_actors.simulation.formats import TRACE
-from ddpsa_actors.simulation.result import Result
-from ddpsa_actors.simulation.runs import Attachments, Run
-from ddpsa_actors.studies.cluster import ClusterArguments, dask_client, wants_cluster
-from ddpsa_actors.testing.judging import invariants_named_by
+from ddpsa_actors.storage.formats import TRACE
+from ddpsa_actors.storage.result import Result
+from ddpsa_actors.storage.run_folder import RunFolder
+from ddpsa_actors.storage.runs import Attachments, Run
 
 Folder = str | os.PathLike[str]
 
@@ -102,16 +102,16 @@ def _attachments(scenario: Scenario, options: Options) -> Iterator[Attachments]:
     stop = options.get("stop") or threading.Event()
     with ExitStack() as cluster:
 
-        def spread_learner(scenario: Scenario, problem: Problem) -> Learner:
+        def remote_learner(scenario: Scenario, problem: Problem) -> Learner:
             client = cluster.enter_context(dask_client(options))
-            from ddpsa_actors.studies.spreading import SpreadLearner  # It needs Dask, which is an extra.
+            from ddpsa_actors.cluster.remote_learner import RemoteLearner  # It needs Dask, which is an extra.
 
-            return cluster.enter_context(closing(SpreadLearner(scenario, problem, client, stop)))
+            return cluster.enter_context(closing(RemoteLearner(scenario, problem, client, stop)))
 
         yield Attachments(
             Supplied(options.get("model"), options.get("loss"), options.get("data")),
             [*observers, *invariants_named_by(scenario)],
             options.get("actors"),
             stop,
-            spread_learner if wants_cluster(options) else Learner,
+            remote_learner if wants_cluster(options) else Learner,
         )

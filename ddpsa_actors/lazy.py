@@ -6,12 +6,12 @@ from typing import Any
 
 
 def lazy_names(package: str, names_by_module: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:
-    """Returns the package's `__getattr__`."""
+    """Returns the package's `__getattr__`. Modules are named from the top of ddpsa_actors."""
     homes = {name: module for module, names in names_by_module.items() for name in names}
 
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"{package}.{homes[name]}"), name)
+        return getattr(import_module(f"{__package__}.{homes[name]}"), name)
 
     return find

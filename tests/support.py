@@ -1,18 +1,21 @@
 """Small scenarios, a recording observer, and references that share no code with the product."""
 
+import csv
 import json
 import os
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 import ddpsa_actors
-from ddpsa_actors import Observer, load_scenario
+from ddpsa_actors import Interrupted, Observer, load_scenario
 from ddpsa_actors.testing import Outcome, Update
 
 FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
@@ -119,3 +122,31 @@ def wait_for_rounds(process, count):
     while not Path("run/rounds.jsonl").exists() or Path("run/rounds.jsonl").read_bytes().count(b"\n") < count:
         assert process.poll() is None
         time.sleep(0.002)
+
+
+def read_csv(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def digests(summary):
+    return [run["digest"] for run in summary["runs"]]
+
+
+class StopAfter(Observer):
+    def __init__(self, round):
+        self.round, self.event = round, threading.Event()
+
+    def round_ended(self, record):
+        if record["round"] == self.round:
+            self.event.set()
+
+
+def interrupt(scenario, after, **options):
+    stopper = StopAfter(after)
+    with pytest.raises(Interrupted, match="ddpsa resume run"):
+        ddpsa_actors.run(scenario, out="run", observers=[stopper], stop=stopper.event, **options)
+
+
+def contents(folder="run"):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.name != ".lock"}

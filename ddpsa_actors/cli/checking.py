@@ -30,7 +30,7 @@ def check(
     # Hypothesis would leave its cache in the working directory.
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(Path.home() / ".cache" / "ddpsa" / "hypothesis"))
     from ddpsa_actors import testing
-    from ddpsa_actors.simulation.files import unused_path, write_atomically
+    from ddpsa_actors.storage.files import unused_path, write_atomically
 
     with terminal.working("Schedules", examples) as advance:
         report = testing.check(loaded, examples=examples, on_example=lambda: advance(advance=1))

@@ -13,8 +13,8 @@ from ddpsa_actors.scenario import catalog
 def budget(scenario: options.ScenarioName, overrides: options.Overrides = None, as_json: options.Json = False) -> None:
     """Show the noise and the epsilon of a scenario, without training."""
     loaded = options.scenario_from(scenario, overrides)
-    from ddpsa_actors.learning.budget import budget
-    from ddpsa_actors.simulation.wording import budget_rows
+    from ddpsa_actors.reports.text.run_rows import budget_rows
+    from ddpsa_actors.simulation.budget import budget
 
     privacy = asdict(budget(loaded))
     if as_json:

@@ -48,7 +48,7 @@ def parsed(overrides: list[str] | None) -> dict[str, Any]:
 
 
 def new_folder(scenario: str) -> Path:
-    from ddpsa_actors.simulation.files import unused_path
+    from ddpsa_actors.storage.files import unused_path
 
     return unused_path(Path("runs", short_name(scenario)))
 

@@ -12,10 +12,10 @@ from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.cli.options import LogFormat, LogLevel
 from ddpsa_actors.cli.studying import watch_sweep
 from ddpsa_actors.runtime.observer import Observer
-from ddpsa_actors.simulation.formats import MANIFEST
+from ddpsa_actors.storage.formats import MANIFEST
 
 if TYPE_CHECKING:
-    from ddpsa_actors.simulation.result import Result
+    from ddpsa_actors.storage.result import Result
 
 
 def run(
@@ -73,7 +73,7 @@ class _RoundProgress(Observer):
 
 
 def _watch(start: Callable[..., "Result"], as_json: bool) -> None:
-    from ddpsa_actors.simulation.wording import run_rows
+    from ddpsa_actors.reports.text.run_rows import run_rows
 
     with terminal.working("Rounds") as advance, terminal.stop_on_interrupt() as stop:
         result = start(observers=[_RoundProgress(advance)], stop=stop)

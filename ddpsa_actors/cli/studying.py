@@ -36,7 +36,7 @@ def sweep(
 
 
 def watch_sweep(start: Callable[..., dict[str, Any]], folder: Path, as_json: bool) -> None:
-    from ddpsa_actors.studies.wording import group_table, sweep_note
+    from ddpsa_actors.reports.text.sweep_rows import group_table, sweep_note
 
     with terminal.working("Runs") as advance, terminal.stop_on_interrupt() as stop:
         summary = start(stop=stop, on_progress=lambda ended, total: advance(completed=ended, total=total))

@@ -7,7 +7,7 @@ import typer
 
 from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.simulation.formats import AUDIT, PROBE, RECOVERED
+from ddpsa_actors.storage.formats import AUDIT, PROBE, RECOVERED
 
 Findings = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Also save the findings in this folder.")]
 
@@ -27,15 +27,15 @@ def probe(
     _require_free(out, PROBE, overwrite)
     terminal.configure_logs()
     from ddpsa_actors import threats
-    from ddpsa_actors.simulation.files import write_atomically
-    from ddpsa_actors.threats import wording
+    from ddpsa_actors.reports.text import threat_rows
+    from ddpsa_actors.storage.files import write_atomically
 
     with terminal.working("Probing"):
         report = threats.probe(loaded, [] if every else None)
     summary = report.summary
     _save(out, PROBE, summary)
     if out:
-        from ddpsa_actors.threats.pictures import recovered_png
+        from ddpsa_actors.reports.recovered_images import recovered_png
 
         if overwrite:
             (out / RECOVERED).unlink(missing_ok=True)
@@ -44,11 +44,11 @@ def probe(
     if as_json:
         terminal.print_json(summary)
     else:
-        terminal.print_table(wording.verdict_rows(summary), wording.VERDICT_HEADER)
-        if attacks := wording.attack_rows(summary):
+        terminal.print_table(threat_rows.verdict_rows(summary), threat_rows.VERDICT_HEADER)
+        if attacks := threat_rows.attack_rows(summary):
             print()
-            terminal.print_table(attacks, wording.ATTACK_HEADER)
-        print(f"\n{wording.probe_note(summary)}")
+            terminal.print_table(attacks, threat_rows.ATTACK_HEADER)
+        print(f"\n{threat_rows.probe_note(summary)}")
     terminal.exit_if(summary["failures"])
 
 
@@ -65,7 +65,7 @@ def audit(
     _require_free(out, AUDIT, overwrite)
     terminal.configure_logs()
     from ddpsa_actors import threats
-    from ddpsa_actors.threats import wording
+    from ddpsa_actors.reports.text import threat_rows
 
     with terminal.working("Auditing"):
         summary = threats.audit(loaded, trials).summary
@@ -73,7 +73,7 @@ def audit(
     if as_json:
         terminal.print_json(summary)
     else:
-        terminal.print_table(wording.audit_rows(summary))
+        terminal.print_table(threat_rows.audit_rows(summary))
     terminal.exit_if(summary["failures"])
 
 
@@ -85,7 +85,7 @@ def _require_free(folder: Path | None, name: str, overwrite: bool) -> None:
 
 
 def _save(folder: Path | None, name: str, summary: dict[str, Any]) -> None:
-    from ddpsa_actors.simulation.files import write_json, writing
+    from ddpsa_actors.storage.files import write_json, writing
 
     if folder:
         with writing(folder):

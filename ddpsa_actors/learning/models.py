@@ -8,7 +8,7 @@ from torch import nn
 
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.dataset import Dataset
-from ddpsa_actors.learning.data.table import require_memory
+from ddpsa_actors.learning.data.source_records import require_memory
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_reference

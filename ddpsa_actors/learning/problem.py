@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.array_files import table_of_arrays
 from ddpsa_actors.learning.data.dataset import Dataset, Records, build_dataset, read_table
-from ddpsa_actors.learning.data.table import Array, Table
+from ddpsa_actors.learning.data.source_records import Array, SourceRecords
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss, record_loss
 from ddpsa_actors.learning.models import build_model, input_shape
@@ -80,7 +80,7 @@ def load_problem(scenario: Scenario, supplied: Supplied) -> Problem:
     return Problem(dataset, model, record_loss(task, supplied.loss), task, device, shape)
 
 
-def _supplied_table(data: Sequence[Any], task: str) -> Table:
+def _supplied_table(data: Sequence[Any], task: str) -> SourceRecords:
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise InputError("data must be (x, y) or (x, y, client), as tensors or arrays.")
     x, y, *owners = map(_array, data)

@@ -8,10 +8,10 @@ import numpy as np
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.learner import Batch, Learner
+from ddpsa_actors.protocol.batched_updates import BatchedUpdates
 from ddpsa_actors.protocol.messages import GlobalModel, PlainUpdate, Share
 from ddpsa_actors.protocol.readings import Prepared, Update
 from ddpsa_actors.protocol.setup import Setup
-from ddpsa_actors.protocol.workshop import Workshop
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.runtime.network import Network
@@ -50,7 +50,7 @@ class Client(Actor):
     steps: ClassVar[type[ClientSteps]] = ClientSteps
     remembers: ClassVar[tuple[str, ...]] = ("round",)
 
-    def __init__(self, name: str, network: Network, setup: Setup, workshop: Workshop) -> None:
+    def __init__(self, name: str, network: Network, setup: Setup, workshop: BatchedUpdates) -> None:
         super().__init__(name, network)
         self.setup, self.workshop, self.index = setup, workshop, index_of(name)
         self.round = 0

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.explain import explain
-from ddpsa_actors.scenario.idle import given, idle_keys, without
+from ddpsa_actors.scenario.ignored_keys import given, ignored_keys, without
 from ddpsa_actors.scenario.loading import Layers, Settings, Source, merged, nested, read_layers, validated
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
@@ -55,18 +55,18 @@ def load_grid(source: Source, overrides: Mapping[str, Any] | None = None) -> Gri
     if (count := sum(math.prod(map(len, own.values())) for _, _, own in plans)) > MAX_RUNS:
         raise InputError(f"The sweep has {count:,} runs; the limit is {MAX_RUNS:,}.")
 
-    cells, idle = [], dict[str, str]()
+    cells, ignored = [], dict[str, str]()
     for name, fixed, own in plans:
         for values in product(*own.values()):
             cell, ignored = _cell(layers, name, fixed, dict(zip(own, values, strict=True)))
             cells.append(cell)
-            idle |= ignored
-    _refuse_pointless(plans, cells, idle, analysis)
+            ignored |= ignored
+    _refuse_pointless(plans, cells, ignored, analysis)
     return Grid(cells, analysis)
 
 
-def _refuse_pointless(plans: list[Plan], cells: list[Cell], idle: dict[str, str], analysis: Analysis) -> None:
-    for key, reason in idle.items():
+def _refuse_pointless(plans: list[Plan], cells: list[Cell], ignored: dict[str, str], analysis: Analysis) -> None:
+    for key, reason in ignored.items():
         if all(given(cell.scenario.settings(), key) is None for cell in cells):
             raise InputError(f"In every run of the sweep, {reason}")
     for key in {key for _, _, own in plans for key in own}:
@@ -89,16 +89,16 @@ def _cell(layers: Layers, variant: str | None, fixed: Settings, point: Settings)
     for changes in (nested(point), nested(fixed), layers.changes):
         settings = merged(settings, changes)
     settings.pop("sweep")
-    idle = idle_keys(settings)
+    ignored = ignored_keys(settings)
     on_purpose = {*point, *fixed, *layers.deliberate(settings)}
-    settings = without(settings, set(idle))
+    settings = without(settings, set(ignored))
     try:
         scenario = validated(settings)
     except InputError as error:
         raise InputError(f"In the run with {label(variant, point)}: {error}") from None
     found = {key: given(settings, key) if "." in key else settings.get(key) for key in point}
     values = {key: value for key, value in found.items() if value is not None}
-    return Cell(variant, values, scenario), {key: reason for key, reason in idle.items() if key in on_purpose}
+    return Cell(variant, values, scenario), {key: reason for key, reason in ignored.items() if key in on_purpose}
 
 
 def label(variant: str | None, values: Mapping[str, Any]) -> str:

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.scenario import catalog
 from ddpsa_actors.scenario.explain import explain
-from ddpsa_actors.scenario.idle import given, idle_keys, without
+from ddpsa_actors.scenario.ignored_keys import given, ignored_keys, without
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 
@@ -41,7 +41,7 @@ def load_scenario(source: Source, overrides: Mapping[str, Any] | None = None) ->
         return source
     layers = read_layers(source, overrides)
     settings = merged(layers.written, layers.changes)
-    return validated(without(settings, idle_keys(settings).keys() - layers.deliberate(settings)))
+    return validated(without(settings, ignored_keys(settings).keys() - layers.deliberate(settings)))
 
 
 class Layers(NamedTuple):
@@ -52,10 +52,10 @@ class Layers(NamedTuple):
 
     def deliberate(self, settings: Settings) -> set[str]:
         """The idle keys that someone wrote beside the mode that ignores them. Only those are mistakes."""
-        as_written = idle_keys(self.written)
+        as_written = ignored_keys(self.written)
         return {
             key
-            for key in idle_keys(settings)
+            for key in ignored_keys(settings)
             if given(self.changes, key) is not None or (key in as_written and given(self.own, key) is not None)
         }
 

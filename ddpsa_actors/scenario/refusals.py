@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.scenario.idle import given, idle_keys
+from ddpsa_actors.scenario.ignored_keys import given, ignored_keys
 from ddpsa_actors.scenario.names import require_actor, role_of
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ def _enforce(rules: Rules) -> None:
 
 def _keys(scenario: Scenario) -> Rules:
     settings = scenario.settings()
-    for reason in idle_keys(settings).values():
+    for reason in ignored_keys(settings).values():
         yield True, reason
     for key, (switch, modes) in _REQUIRED_WHEN.items():
         mode = given(settings, switch)

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Self
 import tomli_w
 from pydantic import Field, model_validator
 
-from ddpsa_actors.scenario import idle, refusals, tables
+from ddpsa_actors.scenario import refusals, tables
+from ddpsa_actors.scenario.ignored_keys import ignored_keys, without
 
 
 class Scenario(tables.Table):
@@ -86,14 +87,14 @@ class Scenario(tables.Table):
         """A file that spells out the defaults too, so that it means the same in every release."""
         settings = self.model_dump(exclude_none=True, exclude={"sweep"})
         settings["clipping"] |= {"per": self.clip_per, "norm": self.clip_norm}
-        unused = set(idle.idle_keys(settings))
+        unused = set(ignored_keys(settings))
         if self.federation.clients_per_round:
             unused.add("federation.client_rate")
         if self.stopping.patience is None:
             unused.add("stopping.min_improvement")
         if not self.stops_early:
             unused.add("stopping.metric")
-        kept = idle.without(settings, unused)
+        kept = without(settings, unused)
         return tomli_w.dumps({table: content for table, content in kept.items() if content not in ({}, [])})
 
 

@@ -1,1 +1,1 @@
-"""Builds the actors from a scenario and runs them; run folders and checkpoints."""
+"""Assembles a scenario into objects, and runs its rounds under instruments."""

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, fields
 
 from ddpsa_actors.errors import InputError, RunError
+from ddpsa_actors.protocol.batched_updates import BatchedUpdates
 from ddpsa_actors.protocol.client import Client
 from ddpsa_actors.protocol.parameter_server import ParameterServer
 from ddpsa_actors.protocol.server import Server
 from ddpsa_actors.protocol.setup import Setup
-from ddpsa_actors.protocol.workshop import Workshop
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.scenario.names import role_of
@@ -29,7 +29,7 @@ class Cast:
             if not (isinstance(given, type) and issubclass(given, stock)):
                 raise InputError(f"Cast.{role.name} must be a subclass of {stock.__name__}, not {given!r}.")
 
-    def create(self, network: Network, setup: Setup, workshop: Workshop, name: str) -> Actor:
+    def create(self, network: Network, setup: Setup, workshop: BatchedUpdates, name: str) -> Actor:
         match role_of(name):
             case "client":
                 return self.client(name, network, setup, workshop)

@@ -11,21 +11,21 @@ from ddpsa_actors.errors import StalledError
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.torch_state import reproducible
 from ddpsa_actors.privacy.ledger import Ledger
+from ddpsa_actors.protocol.batched_updates import BatchedUpdates
 from ddpsa_actors.protocol.parameter_server import ParameterServer
 from ddpsa_actors.protocol.readings import Outcome
 from ddpsa_actors.protocol.setup import Setup
-from ddpsa_actors.protocol.workshop import Workshop
 from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.observer import Observer, Taps
 from ddpsa_actors.runtime.system import ActorSystem
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.cast import Cast, cast_for
-from ddpsa_actors.simulation.exchange import ExchangeSample
-from ddpsa_actors.simulation.gauges import Gauges
+from ddpsa_actors.simulation.instruments.exchange import ExchangeSample
+from ddpsa_actors.simulation.instruments.round_figures import RoundFigures
+from ddpsa_actors.simulation.instruments.traffic import TrafficMeter
+from ddpsa_actors.simulation.learning_parts import LearningParts
 from ddpsa_actors.simulation.stopping import StoppingRule
-from ddpsa_actors.simulation.traffic import TrafficMeter
-from ddpsa_actors.simulation.workbench import Workbench
 
 # A round with this many times the events that the protocol needs is going in circles.
 _PATIENCE = 100
@@ -35,26 +35,35 @@ class Simulation:
     remembers = ("round", "completed", "incomplete", "outcomes_hash", "round_seconds")
 
     def __init__(
-        self, scenario: Scenario, workbench: Workbench, observers: Iterable[Observer] = (), actors: Cast | None = None
+        self,
+        scenario: Scenario,
+        learning: LearningParts,
+        observers: Iterable[Observer] = (),
+        actors: Cast | None = None,
     ) -> None:
-        self.scenario, self.workbench = scenario, workbench
+        self.scenario, self.learning = scenario, learning
         self.cast = cast_for(scenario, actors)
-        self.setup = Setup(scenario, workbench.problem.dataset.sizes, Layout(workbench.problem.model))
+        self.setup = Setup(scenario, learning.problem.dataset.sizes, Layout(learning.problem.model))
         self.ledger = Ledger(self.setup.plan.guarantee)
         self.traffic = TrafficMeter(self.ledger)
-        self.gauges = Gauges(self.setup)
+        self.round_figures = RoundFigures(self.setup)
         self.exchange = ExchangeSample()
         self.stopping = StoppingRule(scenario.stopping)
         self.network = Network(
-            scenario, self.setup.streams, Taps([self.traffic, self.gauges, self.exchange, *observers])
+            scenario, self.setup.streams, Taps([self.traffic, self.round_figures, self.exchange, *observers])
         )
-        self.steps = self.cast.client.steps(self.setup, workbench.learner)
-        workshop = Workshop(self.setup, workbench.learner, self.steps.prepare)
+        self.steps = self.cast.client.steps(self.setup, learning.learner)
+        workshop = BatchedUpdates(self.setup, learning.learner, self.steps.prepare)
         self.system = ActorSystem(self.network, partial(self.cast.create, self.network, self.setup, workshop))
         self.parameter_server = cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
         self.round = self.completed = self.incomplete = 0
         self.outcomes_hash = b""
         self.round_seconds = 0.0
+
+    @property
+    def workbench(self) -> LearningParts:
+        """The released name of `learning`."""
+        return self.learning
 
     @property
     def is_finished(self) -> bool:
@@ -71,8 +80,8 @@ class Simulation:
         def after_event() -> bool:
             nonlocal events, mark
             events += 1
-            if self.gauges.outcome is not None:
-                self._close_round(self.gauges.outcome)
+            if self.round_figures.outcome is not None:
+                self._close_round(self.round_figures.outcome)
                 events, previous, mark = 0, mark, time.perf_counter()
                 self.round_seconds += mark - previous
                 between_rounds()
@@ -103,7 +112,7 @@ class Simulation:
         self.outcomes_hash = hashlib.sha256(self.outcomes_hash + json.dumps(result).encode()).digest()
         validation = None
         if is_completed and self.round % self.scenario.training.evaluate_every == 0:
-            validation = self.workbench.evaluator.metrics(outcome.weights, "validation")
+            validation = self.learning.evaluator.metrics(outcome.weights, "validation")
         if validation and self.scenario.stops_early:
             self.stopping.consider(validation)
         record = result | {
@@ -111,7 +120,7 @@ class Simulation:
             "reason": outcome.abort_reason,
             "virtual_seconds": self.network.clock.now / 1e6,
             "validation": validation,
-            **self.gauges.close_round(self.round),
+            **self.round_figures.close_round(self.round),
             "traffic": self.traffic.close_round(),
         }
         self.ledger.close_round(self.round)
@@ -120,7 +129,12 @@ class Simulation:
 
     def stateful_parts(self) -> dict[str, Any]:
         """Everything but the actors whose `remembers` a checkpoint keeps."""
-        parts = {"ledger": self.ledger, "traffic": self.traffic, "gauges": self.gauges, "stopping": self.stopping}
+        parts = {
+            "ledger": self.ledger,
+            "traffic": self.traffic,
+            "gauges": self.round_figures,
+            "stopping": self.stopping,
+        }
         return {
             "simulation": self,
             **parts,

@@ -1,12 +1,12 @@
-"""Sweeps, the Dask back end, and reports."""
+"""Sweeps and their statistics."""
 
 from typing import TYPE_CHECKING
 
 from ddpsa_actors.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from ddpsa_actors.studies.reports.page import report
+    from ddpsa_actors.reports.page import report
     from ddpsa_actors.studies.sweeping import resume_sweep, sweep
 
 __all__ = ["report", "resume_sweep", "sweep"]
-__getattr__ = lazy_names(__name__, {"reports.page": ["report"], "sweeping": ["resume_sweep", "sweep"]})
+__getattr__ = lazy_names(__name__, {"reports.page": ["report"], "studies.sweeping": ["resume_sweep", "sweep"]})

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ddpsa_actors.scenario.grid import Analysis
-from ddpsa_actors.studies.history import History
+from ddpsa_actors.storage.history import History
 
 _HIGHER_IS_BETTER = ("r2", "accuracy", "rounds_completed")
 Json = dict[str, Any]

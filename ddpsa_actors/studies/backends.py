@@ -9,17 +9,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ddpsa_actors.cluster import input_files
+from ddpsa_actors.cluster.connection import TORCH_LOCK
 from ddpsa_actors.errors import Interrupted, WorkerError, describe
+from ddpsa_actors.invariants.judging import invariants_named_by
+from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.blocking import run_blocking
-from ddpsa_actors.simulation.files import WriteError, write_atomically
-from ddpsa_actors.simulation.folder import RunFolder
-from ddpsa_actors.simulation.formats import CHECKPOINT, SUMMARY
-from ddpsa_actors.simulation.runs import Attachments, Run
-from ddpsa_actors.studies import parcels
-from ddpsa_actors.studies.cluster import TORCH_LOCK
-from ddpsa_actors.testing.judging import invariants_named_by
+from ddpsa_actors.storage.files import WriteError, write_atomically
+from ddpsa_actors.storage.formats import CHECKPOINT, SUMMARY
+from ddpsa_actors.storage.run_folder import RunFolder
+from ddpsa_actors.storage.runs import Attachments, Run
 
 Ended = Iterator[tuple[Path, str | None]]
 """Each run's folder as it ends, with its error if it failed."""
@@ -47,11 +47,11 @@ def on_dask(client: Any, runs: Mapping[Path, Scenario], stop: threading.Event) -
     packed: dict[tuple[Path, ...], Any] = {}
     paths = {}
     for order, (path, scenario) in enumerate(runs.items()):
-        if (files := parcels.input_files(scenario)) not in packed:
+        if (files := input_files.input_files(scenario)) not in packed:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Sending large graph")
                 # As a task, not scattered, the parcel is kept by the scheduler and outlives any worker.
-                packed[files] = client.submit(partial(dict, parcels.pack(files)), pure=False)
+                packed[files] = client.submit(partial(dict, input_files.pack(files)), pure=False)
         paths[client.submit(_run_remotely, scenario.to_toml(), packed[files], pure=False, priority=-order)] = path
     ending = as_completed(paths, loop=client.loop)
     while paths:
@@ -79,13 +79,13 @@ def _run_into(folder: RunFolder, scenario: Scenario, as_written: Scenario, stop:
         run_blocking(partial(run.start_in, folder, False, as_written), stop)
 
 
-def _run_remotely(text: str, parcel: parcels.Parcel) -> dict[str, bytes] | str:
+def _run_remotely(text: str, parcel: input_files.FileContents) -> dict[str, bytes] | str:
     """The run folder's files, or the error in words."""
     with TORCH_LOCK, tempfile.TemporaryDirectory() as scratch:
         inputs, folder = Path(scratch, "inputs"), RunFolder(Path(scratch, "run"))
         try:
             scenario = load_scenario(tomllib.loads(text))
-            _run_into(folder, parcels.unpack(parcel, scenario, inputs), scenario, threading.Event())
+            _run_into(folder, input_files.unpack(parcel, scenario, inputs), scenario, threading.Event())
         except Exception as error:
             return describe(error).replace(str(inputs), "")
         return {file.name: file.read_bytes() for file in folder.path.glob("[!.]*")}

@@ -8,17 +8,18 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
+from ddpsa_actors.cluster import input_files
+from ddpsa_actors.cluster.connection import ClusterArguments, dask_client
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError
 from ddpsa_actors.scenario.grid import Analysis, Grid, label, load_grid
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.files import WriteError, write_atomically, write_json, writing
-from ddpsa_actors.simulation.folder import RunFolder
-from ddpsa_actors.simulation.formats import FORMAT, GROUPS_TABLE, MANIFEST, RUNS_TABLE, SUMMARY
-from ddpsa_actors.studies import analysis, backends, parcels
+from ddpsa_actors.storage.files import WriteError, write_atomically, write_json, writing
+from ddpsa_actors.storage.formats import FORMAT, GROUPS_TABLE, MANIFEST, RUNS_TABLE, SUMMARY
+from ddpsa_actors.storage.history import read_json
+from ddpsa_actors.storage.run_folder import RunFolder
+from ddpsa_actors.studies import analysis, backends
 from ddpsa_actors.studies.analysis import Json
-from ddpsa_actors.studies.cluster import ClusterArguments, dask_client
-from ddpsa_actors.studies.history import read_json
 
 
 class Execution(ClusterArguments, total=False):
@@ -114,8 +115,10 @@ def _pending(path: Path, manifest: Json) -> dict[Path, Scenario]:
 
 def _fingerprints(scenarios: list[Scenario]) -> dict[str, str]:
     """Of the data and the named code. A module beside that code may well be an unrelated script."""
-    files = {file for each in scenarios for file in parcels.input_files(each, with_neighbours=False)}
-    return {name: hashlib.sha256(content).hexdigest() for name, content in parcels.pack(tuple(sorted(files))).items()}
+    files = {file for each in scenarios for file in input_files.input_files(each, with_neighbours=False)}
+    return {
+        name: hashlib.sha256(content).hexdigest() for name, content in input_files.pack(tuple(sorted(files))).items()
+    }
 
 
 def _clear(path: Path) -> None:

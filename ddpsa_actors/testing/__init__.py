@@ -1,16 +1,21 @@
 """Property-test the protocol: strategies, invariants, and the classes to subclass for your own actors."""
 
+from typing import TYPE_CHECKING
+
 from ddpsa_actors.errors import InvariantViolation
+from ddpsa_actors.invariants.invariant import Invariant
+from ddpsa_actors.invariants.judging import INVARIANTS, assert_invariants
+from ddpsa_actors.lazy import lazy_names
 from ddpsa_actors.protocol import messages
 from ddpsa_actors.protocol.client import Client, ClientSteps
 from ddpsa_actors.protocol.parameter_server import ParameterServer
 from ddpsa_actors.protocol.readings import Outcome, Update
 from ddpsa_actors.protocol.server import Server
 from ddpsa_actors.simulation.cast import Cast
-from ddpsa_actors.testing.invariant import Invariant
-from ddpsa_actors.testing.judging import INVARIANTS, assert_invariants
-from ddpsa_actors.testing.search import CheckReport, check
-from ddpsa_actors.testing.strategies import fault_schedules, federations, networks, scenarios, troubled
+
+if TYPE_CHECKING:
+    from ddpsa_actors.testing.search import CheckReport, check
+    from ddpsa_actors.testing.strategies import fault_schedules, federations, networks, scenarios, troubled
 
 __all__ = [
     "INVARIANTS",
@@ -33,3 +38,13 @@ __all__ = [
     "scenarios",
     "troubled",
 ]
+
+
+# A run with the user's own actors imports this package, and must not wait for Hypothesis.
+__getattr__ = lazy_names(
+    __name__,
+    {
+        "testing.search": ["CheckReport", "check"],
+        "testing.strategies": ["fault_schedules", "federations", "networks", "scenarios", "troubled"],
+    },
+)

@@ -9,14 +9,14 @@ import tomli_w
 from hypothesis import HealthCheck, Phase, Verbosity
 
 from ddpsa_actors.errors import InvariantViolation, RunError
+from ddpsa_actors.invariants.invariant import Invariant
+from ddpsa_actors.invariants.judging import judge
 from ddpsa_actors.learning.problem import Supplied
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import reference_to
 from ddpsa_actors.simulation.cast import Cast
-from ddpsa_actors.simulation.workbench import prepare_workbench
-from ddpsa_actors.testing.invariant import Invariant
-from ddpsa_actors.testing.judging import judge
+from ddpsa_actors.simulation.learning_parts import prepare_learning
 from ddpsa_actors.testing.strategies import shortened, troubled
 
 _ROUNDS_AS_WRITTEN = 10
@@ -54,7 +54,7 @@ def check(
 ) -> CheckReport:
     """Tries the scenario's own first rounds, then generated schedules. The scenario's seed fixes the search."""
     base, own = load_scenario(scenario), list(invariants)
-    workbench = prepare_workbench(base, Supplied())
+    learning = prepare_learning(base, Supplied())
     tried, found = 0, list[Violation]()
 
     def attempt(candidate: Scenario) -> None:
@@ -63,7 +63,7 @@ def check(
             tried += 1
             on_example()
         try:
-            judge(candidate, workbench, actors, own)
+            judge(candidate, learning, actors, own)
         except RunError as error:
             found[:] = [_violation(error, _replayable(candidate, actors, own))]
             raise _Found from None
@@ -78,7 +78,7 @@ def check(
         suppress_health_check=list(HealthCheck),
         verbosity=Verbosity.quiet,
     )
-    @hypothesis.given(troubled(base, len(workbench.problem.dataset.sizes)))
+    @hypothesis.given(troubled(base, len(learning.problem.dataset.sizes)))
     def search(candidate: Scenario) -> None:
         attempt(candidate)
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from ddpsa_actors.errors import RunError, describe
 from ddpsa_actors.scenario.names import client_name
 from ddpsa_actors.threats.attacks.inversion import score_records
-from ddpsa_actors.threats.attacks.lab import Lab, unit
+from ddpsa_actors.threats.attacks.side_information import SideInformation, unit
 from ddpsa_actors.threats.view import ClientRound, Truth, View
 
 
@@ -25,7 +25,9 @@ class Adversary:
         return {}
 
 
-def score_adversary(kind: type[Adversary], view: View, truth: Truth, lab: Callable[[], Lab]) -> dict[str, Any]:
+def score_adversary(
+    kind: type[Adversary], view: View, truth: Truth, side: Callable[[], SideInformation]
+) -> dict[str, Any]:
     try:
         adversary = kind()
         updates = {key: np.asarray(guess, float) for key, guess in adversary.guess_updates(view).items()}
@@ -34,11 +36,11 @@ def score_adversary(kind: type[Adversary], view: View, truth: Truth, lab: Callab
         raise RunError(f"{kind.__name__} failed on the view of {list(view.members)}: {describe(error)}") from error
     scores: dict[str, Any] = {"updates": _score_updates(updates, view, truth), "records": {}}
     for client, guesses in records.items():
-        size = lab().reference[0][0].numel()
+        size = side().reference[0][0].numel()
         if client not in map(client_name, range(len(view.record_counts))) or not guesses.size or guesses.size % size:
             raise RunError(f"guess_records must map a client's name to records of {size} values; {client!r} does not.")
         if client not in view.members:
-            scores["records"][client] = score_records(lab(), client, guesses.reshape(-1, size))[0]
+            scores["records"][client] = score_records(side(), client, guesses.reshape(-1, size))[0]
     return scores
 
 

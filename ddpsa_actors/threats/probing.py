@@ -8,27 +8,27 @@ from itertools import combinations
 from typing import Any, Unpack
 
 from ddpsa_actors.errors import InputError, Interrupted
-from ddpsa_actors.learning.data.table import require_memory
+from ddpsa_actors.learning.data.source_records import require_memory
 from ddpsa_actors.learning.problem import Supplied, SuppliedArguments
 from ddpsa_actors.learning.torch_state import reproducible
+from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Coalition, Probe
 from ddpsa_actors.scenario.user_code import load_subclass
-from ddpsa_actors.simulation.blocking import run_blocking
 from ddpsa_actors.simulation.cast import Cast
-from ddpsa_actors.simulation.formats import FORMAT
+from ddpsa_actors.simulation.learning_parts import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.simulation.workbench import prepare_workbench
+from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.adversary import Adversary, score_adversary
 from ddpsa_actors.threats.attacks.inference import infer_attribute, infer_membership
 from ddpsa_actors.threats.attacks.inversion import Recovered, invert
 from ddpsa_actors.threats.attacks.isolation import isolate
-from ddpsa_actors.threats.attacks.lab import Lab
-from ddpsa_actors.threats.game import SecrecyGame
+from ddpsa_actors.threats.attacks.side_information import SideInformation
 from ddpsa_actors.threats.knowledge import Knowledge
+from ddpsa_actors.threats.secrecy_game.game import SecrecyGame
 from ddpsa_actors.threats.verdict import Verdict, judge_view
 from ddpsa_actors.threats.view import Truth, Wiretap
 
@@ -82,18 +82,18 @@ def probe(
     if adversary is None and loaded.probe.adversary:
         adversary = load_subclass(loaded.probe.adversary, "probe.adversary", Adversary)
     wiretap = Wiretap()
-    simulation = Simulation(loaded, prepare_workbench(loaded, Supplied(**supplied)), [wiretap], actors)
+    simulation = Simulation(loaded, prepare_learning(loaded, Supplied(**supplied)), [wiretap], actors)
     _watch(simulation)
 
     chosen = loaded.coalitions or _server_coalitions(loaded.servers)
     game = SecrecyGame(simulation, wiretap.truth, miss_chance=(1 - CONFIDENCE) / len(chosen))
-    verdicts, recovered, lab = [], {}, cache(partial(Lab, simulation))
+    verdicts, recovered, side = [], {}, cache(partial(SideInformation, simulation))
     with reproducible(loaded.training):
         for number, coalition in enumerate(chosen):
             knowledge = Knowledge(wiretap.view(coalition.members, coalition.from_round), wiretap.truth.outcomes)
             verdict = judge_view(knowledge, wiretap.truth, simulation.setup, game.play(knowledge))
-            attacks, pictures = _attack(loaded.probe, knowledge, wiretap.truth, lab)
-            scores = score_adversary(adversary, knowledge.view, wiretap.truth, lab) if adversary else None
+            attacks, pictures = _attack(loaded.probe, knowledge, wiretap.truth, side)
+            scores = score_adversary(adversary, knowledge.view, wiretap.truth, side) if adversary else None
             verdicts.append(replace(verdict, attacks=attacks, adversary=scores))
             if pictures:
                 recovered[number] = pictures
@@ -133,7 +133,7 @@ def _server_coalitions(count: int) -> list[Coalition]:
 
 
 def _attack(
-    settings: Probe, knowledge: Knowledge, truth: Truth, lab: Callable[[], Lab]
+    settings: Probe, knowledge: Knowledge, truth: Truth, side: Callable[[], SideInformation]
 ) -> tuple[dict[str, Any], Recovered | None]:
     target = settings.target or knowledge.easiest_target()
     results: dict[str, Any] = {}
@@ -141,11 +141,11 @@ def _attack(
     if target is None or target in knowledge.view.members:
         return results, recovered
     if "inversion" in settings.attacks:
-        results["inversion"], recovered = invert(knowledge, lab(), target)
+        results["inversion"], recovered = invert(knowledge, side(), target)
     if "membership" in settings.attacks:
-        results["membership"] = infer_membership(knowledge, lab(), target)
+        results["membership"] = infer_membership(knowledge, side(), target)
     if "attribute" in settings.attacks:
-        results["attribute"] = infer_attribute(knowledge, lab(), target, settings.attribute)
+        results["attribute"] = infer_attribute(knowledge, side(), target, settings.attribute)
     if "isolation" in settings.attacks:
         results["isolation"] = isolate(knowledge, truth, target)
     about = {"target": target, "has_evidence": bool(results and knowledge.best_estimates(target))}

@@ -8,9 +8,9 @@ import numpy as np
 from ddpsa_actors.privacy.accounting import epsilon
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
-from ddpsa_actors.threats.game import GameResult
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.mask_flaws import find_leaks
+from ddpsa_actors.threats.secrecy_game.game import GameResult
 from ddpsa_actors.threats.view import Truth
 
 # A reconstruction counts when its error is this small beside the truth.

@@ -84,7 +84,7 @@ class Wiretap(Observer):
 
     def view(self, members: Iterable[str], from_round: int = 1) -> View:
         inside, setup = dict.fromkeys(members), self._simulation.setup
-        dataset = self._simulation.workbench.problem.dataset
+        dataset = self._simulation.learning.problem.dataset
         rows = {name: dataset.rows_of(index_of(name)) for name in inside if role_of(name) == "client"}
         return View(
             tuple(inside),

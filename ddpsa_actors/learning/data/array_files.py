@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.table import Array, Table, require_memory, sorted_levels
+from ddpsa_actors.learning.data.source_records import Array, SourceRecords, require_memory, sorted_levels
 
 IGNORED_LABEL = -100
 """Torch's cross-entropy passes over it."""
@@ -19,7 +19,7 @@ _MAX_CLASS_INDEX = 1_000_000
 _COPIES = 4
 
 
-def table_of_arrays(x: Array, y: Array, owners: Array | None, task: str, where: str) -> Table:
+def table_of_arrays(x: Array, y: Array, owners: Array | None, task: str, where: str) -> SourceRecords:
     if x.ndim == 0 or x.size == 0:
         raise InputError(f"{where}: x holds no records.")
     for name, array in {"x": x, "y": y, "client": owners}.items():
@@ -37,7 +37,7 @@ def table_of_arrays(x: Array, y: Array, owners: Array | None, task: str, where: 
         raise InputError(f"{where}: client must hold one value per record, but has shape {list(owners.shape)}.")
     classes, y = _classes(y, where) if task == "classification" else ([], y)
     x, y = (array.astype(array.dtype.newbyteorder("="), copy=False) for array in (x, y))
-    return Table(x, y, None if owners is None else owners.ravel(), classes=classes)
+    return SourceRecords(x, y, None if owners is None else owners.ravel(), classes=classes)
 
 
 def _classes(y: Array, where: str) -> tuple[list[str], Array]:
@@ -49,7 +49,7 @@ def _classes(y: Array, where: str) -> tuple[list[str], Array]:
     return [str(index) for index in range(int(y.max()) + 1)], y.astype(np.int64)
 
 
-def read_npz(path: Path, task: str, memory_gb: float) -> Table:
+def read_npz(path: Path, task: str, memory_gb: float) -> SourceRecords:
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(entry.file_size for entry in archive.infolist())
@@ -63,7 +63,7 @@ def read_npz(path: Path, task: str, memory_gb: float) -> Table:
     return table_of_arrays(x, y, owners, task, path.name)
 
 
-def read_idx(folder: Path, task: str, memory_gb: float) -> Table:
+def read_idx(folder: Path, task: str, memory_gb: float) -> SourceRecords:
     """Pixels become [records, 1, height, width] in [0, 1]. The t10k files, if there, are the test set."""
     parts = ["train", "t10k"] if any(folder.glob("t10k-*")) else ["train"]
     images = [_read_idx_file(folder, f"{part}-images", 3, memory_gb) for part in parts]
@@ -75,7 +75,7 @@ def read_idx(folder: Path, task: str, memory_gb: float) -> Table:
             raise InputError(f"{folder}: the train and t10k images differ in size.")
     x = np.concatenate(images)[:, None] / np.float32(255)
     table = table_of_arrays(x, np.concatenate(labels), None, task, str(folder))
-    return Table(table.x, table.y, classes=table.classes, own_test_rows=len(x) - len(images[0]))
+    return SourceRecords(table.x, table.y, classes=table.classes, own_test_rows=len(x) - len(images[0]))
 
 
 def _read_idx_file(folder: Path, stem: str, dimensions: int, memory_gb: float) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.csv_rows import Column, read_columns, tidy
-from ddpsa_actors.learning.data.table import Array, Table, require_memory, sorted_levels
+from ddpsa_actors.learning.data.source_records import Array, SourceRecords, require_memory, sorted_levels
 from ddpsa_actors.scenario.tables import Data
 
 _BYTES_PER_FILE_BYTE = 40
@@ -18,7 +18,7 @@ _NUMBER_LIKE = re.compile(r"\W*\d")
 _FEW_LEVELS = 20
 
 
-def read_csv(path: Path, settings: Data, memory_gb: float) -> Table:
+def read_csv(path: Path, settings: Data, memory_gb: float) -> SourceRecords:
     require_memory(f"Reading {path.name}", _BYTES_PER_FILE_BYTE * path.stat().st_size, memory_gb)
     columns = read_columns(path, settings)
     declared = set(map(tidy, settings.categories))
@@ -50,7 +50,7 @@ def read_csv(path: Path, settings: Data, memory_gb: float) -> Table:
             advice = "If the column is not numeric, list it in data.categories or data.ignore."
             parts.append(_numbers(column, settings, advice)[:, None])
         origins += [name] * parts[-1].shape[1]
-    return Table(np.hstack(parts, dtype=np.float64), y, owners, features, frozenset(one_hot), origins, classes)
+    return SourceRecords(np.hstack(parts, dtype=np.float64), y, owners, features, frozenset(one_hot), origins, classes)
 
 
 def _take(columns: dict[str, Column], key: str, name: str | None) -> Column:

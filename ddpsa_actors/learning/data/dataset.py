@@ -14,7 +14,7 @@ from ddpsa_actors.learning.data import partition
 from ddpsa_actors.learning.data.array_files import read_idx, read_npz
 from ddpsa_actors.learning.data.csv_file import read_csv
 from ddpsa_actors.learning.data.scaling import Scaling, scaling_for
-from ddpsa_actors.learning.data.table import Array, Table, require_memory, sorted_levels
+from ddpsa_actors.learning.data.source_records import Array, SourceRecords, require_memory, sorted_levels
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import client_name
 from ddpsa_actors.scenario.schema import Scenario
@@ -68,14 +68,14 @@ class Dataset:
         return {"features": self.features, "classes": self.classes, "scaling": scaling, "clients": owners}
 
 
-def read_table(scenario: Scenario) -> Table:
+def read_table(scenario: Scenario) -> SourceRecords:
     settings, memory_gb = scenario.data, scenario.training.memory_gb
     if settings.path is None:
         if settings.task != "regression":
             raise InputError('The synthetic task is a regression; data.task = "classification" needs other data.')
         require_memory("data.samples", _BYTES_PER_SYNTHETIC_POINT * settings.samples, memory_gb)
         x = Streams(scenario.seed).generator("synthetic").random((settings.samples, 2))
-        return Table(x, x.sum(axis=1) + 1, features=["x1", "x2"], columns=["x1", "x2"])
+        return SourceRecords(x, x.sum(axis=1) + 1, features=["x1", "x2"], columns=["x1", "x2"])
     path = Path(settings.path)
     try:
         if settings.source == "idx":
@@ -89,7 +89,7 @@ def read_table(scenario: Scenario) -> Table:
         raise InputError(f"data.path: {path} cannot be read: {error.strerror}.") from None
 
 
-def build_dataset(scenario: Scenario, table: Table) -> Dataset:
+def build_dataset(scenario: Scenario, table: SourceRecords) -> Dataset:
     streams = Streams(scenario.seed)
     train, validation, test = _split(table, scenario.data.split, streams.generator("split"))
     owners, clients, client_of = _deal(scenario, table, train, streams.generator("partition"))
@@ -113,7 +113,7 @@ def build_dataset(scenario: Scenario, table: Table) -> Dataset:
     )
 
 
-def _split(table: Table, shares: list[float], generator: np.random.Generator) -> tuple[Ints, Ints, Ints]:
+def _split(table: SourceRecords, shares: list[float], generator: np.random.Generator) -> tuple[Ints, Ints, Ints]:
     count = len(table.x) - table.own_test_rows
     cuts = [round(count * shares[0]), round(count * (shares[0] + shares[1]))]
     train, validation, test = (np.sort(rows) for rows in np.split(generator.permutation(count), cuts))
@@ -123,7 +123,9 @@ def _split(table: Table, shares: list[float], generator: np.random.Generator) ->
     return train, validation, np.concatenate([test, np.arange(count, len(table.x))])
 
 
-def _deal(scenario: Scenario, table: Table, train: Ints, generator: np.random.Generator) -> tuple[list[str], int, Ints]:
+def _deal(
+    scenario: Scenario, table: SourceRecords, train: Ints, generator: np.random.Generator
+) -> tuple[list[str], int, Ints]:
     """The owners' names if they have any, the number of clients, and each training record's client."""
     settings, clients = scenario.data, scenario.federation.clients
     if settings.partition == "column":

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ddpsa_actors.arrays import Ints
-from ddpsa_actors.learning.data.table import Array
+from ddpsa_actors.learning.data.source_records import Array
 
 _TARGET_BINS = 10
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ddpsa_actors.errors import InputError, did_you_mean
-from ddpsa_actors.learning.data.table import Array, Table
+from ddpsa_actors.learning.data.source_records import Array, SourceRecords
 from ddpsa_actors.scenario.tables import Data
 
 
@@ -21,7 +21,7 @@ class Scaling:
         return scaled
 
 
-def scaling_for(settings: Data, table: Table, validation: Array) -> Scaling | None:
+def scaling_for(settings: Data, table: SourceRecords, validation: Array) -> Scaling | None:
     if settings.scale == "none":
         return None
     if settings.bounds is None:
@@ -43,7 +43,7 @@ def _moments(x: Array) -> tuple[Array, Array]:
     return centre, np.where(spread > 1e-9 * np.abs(centre), spread, 1.0)
 
 
-def _intervals(bounds: list[float] | dict[str, list[float]], table: Table) -> Array:
+def _intervals(bounds: list[float] | dict[str, list[float]], table: SourceRecords) -> Array:
     if isinstance(bounds, list):
         return np.array(bounds)
     if not table.features:

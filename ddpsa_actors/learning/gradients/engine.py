@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.gradients import general
+from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Dense, Outer
 from ddpsa_actors.learning.gradients.linear import is_linear_regression, regression_gradients
-from ddpsa_actors.learning.gradients.pieces import Dense, Outer, Piece
 from ddpsa_actors.learning.gradients.records import Compact, RecordGradients, WrittenOut
 from ddpsa_actors.learning.gradients.strategy import choose_strategy, trial_records
 from ddpsa_actors.learning.gradients.tuned import tapped_pass
@@ -62,38 +62,38 @@ class GradientEngine:
             return WrittenOut(*regression_gradients(weights, x.numpy(), y.numpy()), clipper)
         self.load(weights)
         seed_torch(seed(), x.device)
-        pieces, losses = self._pieces(x, y)
+        forms, losses = self._forms(x, y)
         if not self.writes_out:
-            self._recall_record_norms(pieces)
-            return Compact(pieces, losses, self.layout, clipper)
-        gradients = np.concatenate([pieces[name].written_out() for name in self.layout.spans], dtype=np.float64)
+            self._recall_record_norms(forms)
+            return Compact(forms, losses, self.layout, clipper)
+        gradients = np.concatenate([forms[name].written_out() for name in self.layout.spans], dtype=np.float64)
         return WrittenOut(gradients, losses.to(torch.float64).numpy(), clipper)
 
-    def _pieces(self, x: Tensor, y: Tensor) -> tuple[dict[str, Piece], Tensor]:
+    def _forms(self, x: Tensor, y: Tensor) -> tuple[dict[str, CompactForm], Tensor]:
         strategy, parameters = self.strategy, self.layout.parameters
-        pieces: dict[str, Piece] = {}
+        forms: dict[str, CompactForm] = {}
         if strategy.tuned:
             losses, tapped = tapped_pass(self.model, self.loss, strategy.tuned, self._input_for(x), y)
             for each in tapped:
-                pieces |= each.pieces(self.layout.dtype)
-        if len(pieces) < len(parameters):
+                forms |= each.forms(self.layout.dtype)
+        if len(forms) < len(parameters):
             if strategy.is_random:
-                pieces = {}
-            rest = {name: each for name, each in parameters.items() if name not in pieces}
+                forms = {}
+            rest = {name: each for name, each in parameters.items() if name not in forms}
             compute = general.vectorised if strategy.can_vectorise else general.looped
             losses, gradients = compute(self.model, self.loss, rest, self._input_for(x), y)
-            pieces |= {name: Dense(each.reshape(len(x), -1).to(self.layout.dtype)) for name, each in gradients.items()}
-        return pieces, losses
+            forms |= {name: Dense(each.reshape(len(x), -1).to(self.layout.dtype)) for name, each in gradients.items()}
+        return forms, losses
 
-    def _recall_record_norms(self, pieces: dict[str, Piece]) -> None:
+    def _recall_record_norms(self, forms: dict[str, CompactForm]) -> None:
         """A first layer's inputs are the records themselves, whose norms are the same in every round."""
-        for name, piece in pieces.items():
-            if not isinstance(piece, Outer):
+        for name, form in forms.items():
+            if not isinstance(form, Outer):
                 continue
-            inputs = piece.inputs.gradients
+            inputs = form.inputs.gradients
             if inputs.untyped_storage().data_ptr() == self._x.untyped_storage().data_ptr():
                 place = inputs.storage_offset(), inputs.shape, inputs.stride(), inputs.dtype, inputs._version
-                pieces[name] = replace(piece, inputs=Dense(inputs, known_norms=self._norms_at(place)))
+                forms[name] = replace(form, inputs=Dense(inputs, known_norms=self._norms_at(place)))
 
     def _input_for(self, x: Tensor) -> Tensor:
         """The records, or a copy if the model would write into them."""

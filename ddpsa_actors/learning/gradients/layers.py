@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ddpsa_actors.learning.gradients.pieces import CACHED_VALUES, ChannelsLast, Dense, Lookup, Outer, Piece
+from ddpsa_actors.learning.gradients.compact_forms import CACHED_VALUES, ChannelsLast, CompactForm, Dense, Lookup, Outer
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _SHORT_ROW = 16
@@ -17,8 +17,8 @@ class Rule(NamedTuple):
     forward: Callable[[Any, Tensor], Tensor]
     """The stock forward, on parameters that autograd does not follow."""
     is_batched: Callable[[Any, Tensor], bool]
-    weight: Callable[[Any, Tensor, Tensor], Piece]
-    bias: Callable[[Tensor], Piece] | None = None
+    weight: Callable[[Any, Tensor, Tensor], CompactForm]
+    bias: Callable[[Tensor], CompactForm] | None = None
 
 
 def rule_for(layer: nn.Module) -> Rule | None:
@@ -40,18 +40,18 @@ def _linear_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return outputs if layer.bias is None else outputs.add_(layer.bias.detach().requires_grad_())
 
 
-def _linear_weight(layer: nn.Linear, inputs: Tensor, backprops: Tensor) -> Piece:
+def _linear_weight(layer: nn.Linear, inputs: Tensor, backprops: Tensor) -> CompactForm:
     if inputs.ndim == 2:
         return Outer(Dense(backprops), Dense(inputs))
     inputs, backprops = inputs.flatten(1, -2), backprops.flatten(1, -2)
     return Dense(torch.bmm(backprops.mT, inputs).flatten(1))
 
 
-def _linear_bias(backprops: Tensor) -> Piece:
+def _linear_bias(backprops: Tensor) -> CompactForm:
     return Dense(backprops if backprops.ndim == 2 else backprops.flatten(1, -2).sum(1))
 
 
-def _convolution_weight(layer: Convolution, inputs: Tensor, backprops: Tensor) -> Piece:
+def _convolution_weight(layer: Convolution, inputs: Tensor, backprops: Tensor) -> CompactForm:
     """A convolution is a linear layer on patches: one small matrix product per record and group."""
     records, groups, axes = len(inputs), layer.groups, len(layer.kernel_size)
     if any(padding := layer._reversed_padding_repeated_twice):
@@ -84,7 +84,7 @@ def _packed(patches: Tensor) -> Tensor:
     return torch.from_numpy(rows.view(f"V{rows.shape[-1] * rows.itemsize}").copy().view(rows.dtype))
 
 
-def _embedding_weight(layer: nn.Embedding, tokens: Tensor, backprops: Tensor) -> Piece:
+def _embedding_weight(layer: nn.Embedding, tokens: Tensor, backprops: Tensor) -> CompactForm:
     tokens = tokens.reshape(len(tokens), -1).long()
     backprops = backprops.reshape(*tokens.shape, layer.embedding_dim)
     if layer.padding_idx is not None:

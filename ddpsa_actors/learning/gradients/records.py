@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ddpsa_actors.arrays import Floats, Ints, blocks, client_totals
-from ddpsa_actors.learning.gradients.pieces import Piece
+from ddpsa_actors.learning.gradients.compact_forms import CompactForm
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.privacy.clipping import Clipper
 
@@ -36,17 +36,17 @@ class RecordGradients(ABC):
 
 
 class Compact(RecordGradients):
-    """Each parameter's gradients stay in their piece, on their device."""
+    """Each parameter's gradients stay in their form, on their device."""
 
-    def __init__(self, pieces: dict[str, Piece], losses: torch.Tensor, layout: Layout, clipper: Clipper) -> None:
-        self._parts: list[tuple[Piece, slice, int]] = []
+    def __init__(self, forms: dict[str, CompactForm], losses: torch.Tensor, layout: Layout, clipper: Clipper) -> None:
+        self._parts: list[tuple[CompactForm, slice, int]] = []
         self._layout, self._device = layout, losses.device
         powers = np.zeros((len(clipper.groups), len(losses)))
         for name, span in layout.spans.items():
             group = clipper.group_at(span.start)
-            norms = pieces[name].norms(clipper.order).numpy(force=True)
+            norms = forms[name].norms(clipper.order).numpy(force=True)
             powers[group] += norms if clipper.order == 1 else np.square(norms, dtype=np.float64)
-            self._parts.append((pieces[name], span, group))
+            self._parts.append((forms[name], span, group))
         super().__init__(powers, losses.to("cpu", torch.float64).numpy(), clipper.order)
 
     def sums(self, factors: Floats, sizes: Ints) -> Floats:
@@ -67,12 +67,12 @@ class Compact(RecordGradients):
         if rows.start == rows.stop:
             out.zero_()
             return
-        for piece, span, group in self._parts:
-            piece.sum_into(out[:, span], factors[group], rows)
+        for form, span, group in self._parts:
+            form.sum_into(out[:, span], factors[group], rows)
 
     def _erase_non_finite(self) -> None:
         mask = torch.from_numpy(self.non_finite).to(self._device)
-        self._parts = [(piece.erase(mask), span, group) for piece, span, group in self._parts]
+        self._parts = [(form.erase(mask), span, group) for form, span, group in self._parts]
 
 
 class WrittenOut(RecordGradients):

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.gradients.pieces import CACHED_VALUES
+from ddpsa_actors.learning.gradients.compact_forms import CACHED_VALUES
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import seed_torch
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.gradients import general
-from ddpsa_actors.learning.gradients.pieces import Dense, Piece
+from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Dense
 from ddpsa_actors.learning.gradients.safety import agree, evaluating, keeps_records_apart, refuse_unsafe_layers
 from ddpsa_actors.learning.gradients.tuned import Tapped, TunedLayer, tapped_pass, tunable_layers
 from ddpsa_actors.learning.layout import Layout
@@ -73,11 +73,11 @@ def _by_trial(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: Tensor
         tapped = []  # A record's loss depends on its batch, if only on the size.
     with evaluating(model) if is_random else nullcontext():
         tapped = _matching_autograd(model, layout, loss, [each.layer for each in tapped], x, y)
-    pieces = {name: piece for each in tapped for name, piece in each.pieces(layout.dtype).items()}
-    if is_random and len(pieces) < len(layout.parameters):
-        tapped, pieces = [], {}  # Two passes would draw two different masks for one record.
-    rest = {name: each for name, each in layout.parameters.items() if name not in pieces}
-    written_out = [name for name in layout.parameters if name in rest or isinstance(pieces[name], Dense)]
+    forms = {name: form for each in tapped for name, form in each.forms(layout.dtype).items()}
+    if is_random and len(forms) < len(layout.parameters):
+        tapped, forms = [], {}  # Two passes would draw two different masks for one record.
+    rest = {name: each for name, each in layout.parameters.items() if name not in forms}
+    written_out = [name for name in layout.parameters if name in rest or isinstance(forms[name], Dense)]
     return Strategy(
         tuned=[each.layer for each in tapped],
         can_vectorise=bool(rest) and _can_vectorise(model, loss, rest, x, y, is_random),
@@ -122,7 +122,7 @@ def _row_per_record(model: nn.Module, loss: Loss, layers: list[TunedLayer], x: T
 def _matching_autograd(
     model: nn.Module, layout: Layout, loss: Loss, layers: list[TunedLayer], x: Tensor, y: Tensor
 ) -> list[Tapped]:
-    """The layers whose pieces add up to the ordinary gradient. A model that differentiates itself has none."""
+    """The layers whose forms add up to the ordinary gradient. A model that differentiates itself has none."""
     seed_torch(0, x.device)
     tapped = tapped_pass(model, loss, layers, x.clone(), y)[1]
     if not tapped:
@@ -134,12 +134,12 @@ def _matching_autograd(
     expected = dict(zip(layout.parameters, found, strict=True))
     ones = torch.ones(1, len(x), dtype=layout.dtype, device=x.device)
 
-    def adds_up(name: str, piece: Piece) -> bool:
+    def adds_up(name: str, form: CompactForm) -> bool:
         total = ones.new_empty(1, expected[name].numel())
-        piece.sum_into(total, ones, slice(None))
+        form.sum_into(total, ones, slice(None))
         return agree(expected[name].to_dense().reshape(1, -1), total)
 
-    return [each for each in tapped if all(starmap(adds_up, each.pieces(layout.dtype).items()))]
+    return [each for each in tapped if all(starmap(adds_up, each.forms(layout.dtype).items()))]
 
 
 def _can_vectorise(

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Outer
 from ddpsa_actors.learning.gradients.layers import Rule, rule_for
-from ddpsa_actors.learning.gradients.pieces import Outer, Piece
 from ddpsa_actors.learning.losses import Loss
 
 
@@ -31,7 +31,7 @@ class Tapped(NamedTuple):
     inputs: Tensor
     backprops: Tensor
 
-    def pieces(self, dtype: torch.dtype) -> dict[str, Piece]:
+    def forms(self, dtype: torch.dtype) -> dict[str, CompactForm]:
         module, rule, names = self.layer
         inputs = self.inputs.to(dtype) if self.inputs.is_floating_point() else self.inputs
         backprops = self.backprops.to(dtype)

@@ -9,7 +9,7 @@ from scipy.stats import rankdata
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError, did_you_mean
-from ddpsa_actors.threats.attacks.lab import Lab, Pair
+from ddpsa_actors.threats.attacks.side_information import Pair, SideInformation
 from ddpsa_actors.threats.knowledge import Knowledge
 
 _CANDIDATES = 200
@@ -17,8 +17,8 @@ _ROUNDS_USED = 5
 LOW_FALSE_POSITIVE_RATE = 0.01
 
 
-def infer_membership(knowledge: Knowledge, lab: Lab, target: str) -> dict[str, Any]:
-    members, others = _evidence(knowledge, lab, target, [lab.records_of(target, _CANDIDATES), lab.decoys])
+def infer_membership(knowledge: Knowledge, side: SideInformation, target: str) -> dict[str, Any]:
+    members, others = _evidence(knowledge, side, target, [side.records_of(target, _CANDIDATES), side.decoys])
     ranks = rankdata(np.concatenate([members, others]))[: len(members)]
     auc = (ranks.sum() - len(members) * (len(members) + 1) / 2) / (len(members) * len(others))
     thresholds = np.unique(np.concatenate([members, others]))[::-1]
@@ -35,28 +35,30 @@ def infer_membership(knowledge: Knowledge, lab: Lab, target: str) -> dict[str, A
     }
 
 
-def infer_attribute(knowledge: Knowledge, lab: Lab, target: str, attribute: str | int | None) -> dict[str, Any]:
+def infer_attribute(
+    knowledge: Knowledge, side: SideInformation, target: str, attribute: str | int | None
+) -> dict[str, Any]:
     """The attacker knows a record but for one attribute, and picks between its value and another's."""
-    name, columns = _columns_of(lab, 0 if attribute is None else attribute)
-    records = [lab.records_of(target, _CANDIDATES), lab.decoys]
-    altered = [_with_other_value(lab, each, columns, name) for each in records]
-    evidence = _evidence(knowledge, lab, target, records + altered)
+    name, columns = _columns_of(side, 0 if attribute is None else attribute)
+    records = [side.records_of(target, _CANDIDATES), side.decoys]
+    altered = [_with_other_value(side, each, columns, name) for each in records]
+    evidence = _evidence(knowledge, side, target, records + altered)
     score, chance = (float(np.mean(np.sign(evidence[each] - evidence[each + 2]) + 1) / 2) for each in (0, 1))
     spread = math.sqrt(chance * (1 - chance) / len(evidence[0]))
     return {"score": score, "chance": chance, "chance_spread": spread, "attribute": name}
 
 
-def _evidence(knowledge: Knowledge, lab: Lab, target: str, groups: list[Pair]) -> list[Floats]:
+def _evidence(knowledge: Knowledge, side: SideInformation, target: str, groups: list[Pair]) -> list[Floats]:
     x, y = (torch.cat(each) for each in zip(*groups, strict=True))
     total = np.zeros(len(x))
     for round, update in list(knowledge.best_estimates(target).items())[:_ROUNDS_USED]:
-        total += lab.alignments((x, y), knowledge.view.weights_in(round), update)
+        total += side.alignments((x, y), knowledge.view.weights_in(round), update)
     return np.split(total, np.cumsum([len(each[0]) for each in groups])[:-1])
 
 
-def _columns_of(lab: Lab, attribute: str | int) -> tuple[str, list[int]]:
+def _columns_of(side: SideInformation, attribute: str | int) -> tuple[str, list[int]]:
     """A category's one-hot features change together."""
-    dataset, width = lab.problem.dataset, lab.reference[0][0].numel()
+    dataset, width = side.problem.dataset, side.reference[0][0].numel()
     columns = dataset.columns or [str(position) for position in range(width)]
     if isinstance(attribute, int):
         if attribute >= width:
@@ -67,9 +69,9 @@ def _columns_of(lab: Lab, attribute: str | int) -> tuple[str, list[int]]:
     return attribute, [position for position, column in enumerate(columns) if column == attribute]
 
 
-def _with_other_value(lab: Lab, records: Pair, columns: list[int], name: str) -> Pair:
+def _with_other_value(side: SideInformation, records: Pair, columns: list[int], name: str) -> Pair:
     x, y = records
-    pool = lab.reference[0].reshape(len(lab.reference[0]), -1)[:, columns]
+    pool = side.reference[0].reshape(len(side.reference[0]), -1)[:, columns]
     altered = x.reshape(len(x), -1).clone()
     for number, row in enumerate(altered):
         different = pool[(pool != row[columns]).any(dim=1)]

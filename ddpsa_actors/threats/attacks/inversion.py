@@ -12,7 +12,7 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.gradients.tuned import tapped_pass
 from ddpsa_actors.scenario.names import index_of
-from ddpsa_actors.threats.attacks.lab import Lab, unit
+from ddpsa_actors.threats.attacks.side_information import SideInformation, unit
 from ddpsa_actors.threats.knowledge import Knowledge
 
 MOST_RECORDS = 8
@@ -30,30 +30,30 @@ class Recovered:
     guesses: Floats
 
 
-def invert(knowledge: Knowledge, lab: Lab, target: str) -> tuple[dict[str, Any], Recovered]:
-    if not lab.reference[0].is_floating_point():
+def invert(knowledge: Knowledge, side: SideInformation, target: str) -> tuple[dict[str, Any], Recovered]:
+    if not side.reference[0].is_floating_point():
         raise InputError("The inversion attack recovers real-valued records, and these are integers.")
     count = max(1, min(MOST_RECORDS, int(knowledge.view.record_counts[index_of(target)])))
     estimates = knowledge.best_estimates(target)
     if not estimates:
-        guesses, method = lab.reference[0].mean(0, keepdim=True).cpu().numpy(), "nothing to invert"
+        guesses, method = side.reference[0].mean(0, keepdim=True).cpu().numpy(), "nothing to invert"
     else:
         round, update = next(iter(estimates.items()))
-        lab.engine.load(knowledge.view.weights_in(round))
-        if spans := _first_linear_layer(lab):
+        side.engine.load(knowledge.view.weights_in(round))
+        if spans := _first_linear_layer(side):
             guesses, method = _closed_form(update[spans[0]], update[spans[1]], count), "closed form"
         else:
-            guesses, method = _match_gradient(lab, update, count), "gradient matching"
-    scores, recovered = score_records(lab, target, guesses)
+            guesses, method = _match_gradient(side, update, count), "gradient matching"
+    scores, recovered = score_records(side, target, guesses)
     return scores | {"method": method}, recovered
 
 
-def score_records(lab: Lab, target: str, guesses: Floats) -> tuple[dict[str, Any], Recovered]:
+def score_records(side: SideInformation, target: str, guesses: Floats) -> tuple[dict[str, Any], Recovered]:
     """Cosine similarity to the closest guess, after taking away the average record."""
-    shape = lab.problem.dataset.train.x.shape[1:]
+    shape = side.problem.dataset.train.x.shape[1:]
     originals, decoys, reference = (
         each[0].reshape(len(each[0]), -1).double().cpu().numpy()
-        for each in (lab.records_of(target, _SCORED_RECORDS), lab.decoys, lab.reference)
+        for each in (side.records_of(target, _SCORED_RECORDS), side.decoys, side.reference)
     )
     average = reference.mean(axis=0)
     guesses = np.nan_to_num(guesses.reshape(len(guesses), -1), posinf=0, neginf=0)
@@ -78,9 +78,9 @@ def _own_part(records: Floats, average: Floats) -> Floats:
     return unit(differences)
 
 
-def _first_linear_layer(lab: Lab) -> tuple[slice, slice] | None:
+def _first_linear_layer(side: SideInformation) -> tuple[slice, slice] | None:
     """Where the weight and bias of a linear layer that takes the record itself lie in an update."""
-    engine, (x, y) = lab.engine, lab.reference
+    engine, (x, y) = side.engine, side.reference
     for layer, inputs, _ in tapped_pass(engine.model, engine.loss, engine.strategy.tuned, x.clone(), y)[1]:
         if isinstance(layer.module, nn.Linear) and len(layer.names) == 2 and torch.equal(inputs, x.reshape(len(x), -1)):
             return engine.layout.spans[layer.names["weight"]], engine.layout.spans[layer.names["bias"]]
@@ -95,14 +95,14 @@ def _closed_form(weight: Floats, bias: Floats, count: int) -> Floats:
     return np.array([rows[each] / bias[each] for each in np.flatnonzero(bias)] or [rows[0]])
 
 
-def _match_gradient(lab: Lab, update: Floats, count: int) -> Floats:
+def _match_gradient(side: SideInformation, update: Floats, count: int) -> Floats:
     """Moves made-up records until their gradient points the way of the update, tensor by tensor."""
-    engine, x = lab.engine, lab.reference[0]
+    engine, x = side.engine, side.reference[0]
     low, high, spread = x.min(), x.max(), float(x.std())
     wanted = [torch.from_numpy(unit(update[span])).to(x) for span in engine.layout.spans.values()]
-    jitter = lab.streams.generator("inversion").normal(0, 0.1 * spread, (count, *x.shape[1:]))
+    jitter = side.streams.generator("inversion").normal(0, 0.1 * spread, (count, *x.shape[1:]))
     records = (x.mean(0) + torch.from_numpy(jitter).to(x)).requires_grad_()
-    targets = _likely_labels(lab, wanted[-1], count)
+    targets = _likely_labels(side, wanted[-1], count)
     optimizer = torch.optim.Adam([records, *([targets] if targets.requires_grad else [])], lr=0.2 * spread)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _MATCHING_STEPS)
     for _ in range(_MATCHING_STEPS):
@@ -122,13 +122,13 @@ def _match_gradient(lab: Lab, update: Floats, count: int) -> Floats:
     return records.detach().double().cpu().numpy()
 
 
-def _likely_labels(lab: Lab, last_tensor: Tensor, count: int) -> Tensor:
+def _likely_labels(side: SideInformation, last_tensor: Tensor, count: int) -> Tensor:
     """Cross-entropy pulls the last bias down for the classes that are present. A number is left to the search."""
-    y = lab.reference[1]
+    y = side.reference[1]
     rows = torch.arange(count, device=y.device)
     if y.is_floating_point():
         return y[rows % len(y)].clone().requires_grad_()
-    if y[0].numel() == 1 and len(last_tensor) == len(lab.problem.dataset.classes):
+    if y[0].numel() == 1 and len(last_tensor) == len(side.problem.dataset.classes):
         present = last_tensor.argsort()[: max(1, int((last_tensor < 0).sum()))]
         return present[rows % len(present)].reshape(count, *y.shape[1:])
     return y[rows % len(y)]

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.threats.attacks.lab import unit
+from ddpsa_actors.threats.attacks.side_information import unit
 from ddpsa_actors.threats.knowledge import Knowledge, KnownSum
 from ddpsa_actors.threats.view import Truth
 

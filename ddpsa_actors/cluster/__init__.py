@@ -1,0 +1,1 @@
+"""Work on Dask: one run's gradients, or a sweep's runs."""

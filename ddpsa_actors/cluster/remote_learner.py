@@ -1,0 +1,157 @@
+"""One run's gradient work on Dask workers. The actors, their noise and their shares stay in this process.
+
+A worker computes the same batches with the same code, so no bit of the run depends on where they ran.
+"""
+
+import asyncio
+import math
+import pickle
+import threading
+import uuid
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import cloudpickle
+import torch
+from distributed import WorkerPlugin, get_worker
+
+from ddpsa_actors.cluster.connection import TORCH_LOCK, cluster_failure
+from ddpsa_actors.errors import InputError, WorkerError, describe
+from ddpsa_actors.learning.clipped_sums import Clipped
+from ddpsa_actors.learning.data.dataset import Records
+from ddpsa_actors.learning.learner import Batch, Learner
+from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.learning.torch_state import reproducible
+from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import loaded_modules
+
+Results = dict[Sequence[int], Clipped | str]
+"""For each batch's clients their sums, or the error in words."""
+
+_POLL_SECONDS = 0.5
+# A task's sums come back together, so their size limits it.
+_VALUES_PER_TASK = 1 << 24
+# Dask carries a plugin in one message, which must stay under 2 GiB.
+_MOST_BYTES = 2e9
+
+
+class RemoteLearner(Learner):
+    """Installs the model and the training records on every worker, and on any that comes later, until closed."""
+
+    def __init__(self, scenario: Scenario, problem: Problem, client: Any, stop: threading.Event) -> None:
+        super().__init__(scenario, problem)
+        self._client, self._stop, self._name = client, stop, f"ddpsa-{uuid.uuid4().hex}"
+        self._tasks: dict[int, tuple[Batch, Any]] = {}
+        self._fetched: Results = {}
+        resident = _Resident(_pickled(scenario, problem))
+        try:
+            client.register_plugin(resident, name=self._name)
+        except Exception as error:
+            self.close()
+            raise InputError(
+                f"The Dask workers cannot load this run: {describe(error)}. They need the same version of "
+                "ddpsa-actors, and whatever the model and the loss import."
+            ) from error
+
+    def close(self) -> None:
+        self._tasks = {}
+        with suppress(Exception):  # A cluster that is gone has forgotten the run anyway.
+            self._client.unregister_worker_plugin(self._name)
+
+    def expect(self, batches: Sequence[Batch], clipper: Clipper) -> None:
+        self._tasks, self._fetched, self._clipper = {}, {}, clipper
+        if len(batches) < 2:
+            return  # There is nothing to spread, and a task takes longer than a small round.
+        values = self.engine.layout.size * sum(len(batch.clients) for batch in batches)
+        try:
+            # Each task has one copy of the weights, and no input that would tie it to a worker.
+            count = min(len(batches), max(len(self._client.nthreads()), math.ceil(values / _VALUES_PER_TASK)))
+            for own in (batches[first::count] for first in range(count)):
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "Sending large graph")
+                    task = self._client.submit(partial(_clipped_on_worker, self._name, own, clipper), pure=False)
+                self._tasks |= {id(batch): (batch, task) for batch in own}
+        except Exception as error:
+            raise cluster_failure(self._client, error) from error
+
+    def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
+        if id(batch) not in self._tasks or clipper is not self._clipper:  # A user's own client may ask for others.
+            return super().clipped(batch, clipper)
+        _, task = self._tasks.pop(id(batch))
+        if batch.clients not in self._fetched:
+            self._fetched |= self._result_of(task)
+        if batch.clients not in self._fetched:
+            return super().clipped(batch, clipper)
+        if isinstance(found := self._fetched.pop(batch.clients), str):
+            super().clipped(batch, clipper)  # If the model is at fault, this raises its own error.
+            raise WorkerError(f"Round {batch.round} failed on a Dask worker, though not in this process: {found}")
+        return found
+
+    def _result_of(self, task: Any) -> Results:
+        """Nothing if the run is to stop and the cluster cannot answer: the round then ends in this process."""
+        try:
+            while not task.done():
+                with suppress(TimeoutError):
+                    return task.result(timeout=_POLL_SECONDS)
+                if not self._client.nthreads() and self._stop.is_set():
+                    return {}
+            return task.result()
+        except Exception as error:
+            if self._stop.is_set():
+                return {}
+            raise cluster_failure(self._client, error) from error
+
+
+def _pickled(scenario: Scenario, problem: Problem) -> bytes:
+    nothing = Records(*(array[:0] for array in problem.dataset.train))
+    problem = replace(problem, dataset=replace(problem.dataset, validation=nothing, test=nothing))
+    size = problem.dataset.nbytes + sum(each.nbytes for each in problem.model.parameters())
+    if size > _MOST_BYTES:
+        raise InputError(
+            f"The training records and the model take {size / 1e9:.3g} GB, and at most {_MOST_BYTES / 1e9:g} GB "
+            "can be sent to Dask workers. Run without workers, and raise training.threads instead."
+        )
+    for module in loaded_modules():  # No worker can import a scenario's own files.
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps((scenario, problem, torch.get_default_dtype()))
+    except Exception as error:
+        raise InputError(f"The model or the loss cannot be sent to Dask workers: {describe(error)}") from error
+
+
+class _Resident(WorkerPlugin):
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+
+    async def setup(self, worker: Any) -> None:
+        await asyncio.to_thread(self._load)  # The worker goes on answering its scheduler.
+
+    def _load(self) -> None:
+        self._scenario, problem, self._default_dtype = pickle.loads(self._pickled)
+        del self._pickled
+        with self.as_in_the_run():
+            self.learner = Learner(self._scenario, problem)
+
+    @contextmanager
+    def as_in_the_run(self) -> Iterator[None]:
+        with TORCH_LOCK, reproducible(self._scenario.training), ExitStack() as restore:
+            restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self._default_dtype)
+            yield
+
+
+def _clipped_on_worker(name: str, batches: Sequence[Batch], clipper: Clipper) -> Results:
+    resident: Any = get_worker().plugins[name]
+    found: Results = {}
+    with resident.as_in_the_run():
+        for batch in batches:
+            try:
+                found[batch.clients] = resident.learner.clipped(batch, clipper)
+            except Exception as error:
+                found[batch.clients] = describe(error)
+    return found

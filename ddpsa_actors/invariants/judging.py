@@ -1,0 +1,58 @@
+"""Runs one scenario under the invariants."""
+
+from collections.abc import Iterable
+
+from ddpsa_actors.errors import InvariantViolation, StalledError
+from ddpsa_actors.invariants import privacy, progress, sums
+from ddpsa_actors.invariants.invariant import Invariant
+from ddpsa_actors.learning.problem import Supplied
+from ddpsa_actors.runtime.blocking import run_blocking
+from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import load_subclass
+from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.simulation.learning_parts import LearningParts, prepare_learning
+from ddpsa_actors.simulation.simulation import Simulation
+
+_BUILT_IN: list[type[Invariant]] = [
+    sums.ExactSum,
+    sums.OneSet,
+    sums.MinimumRespected,
+    sums.CountedOnce,
+    privacy.OneShareEach,
+    privacy.FreshRandomness,
+    privacy.BoundedNorms,
+    privacy.EnoughNoise,
+    privacy.Charged,
+    progress.AbortChangesNothing,
+    progress.EveryRoundEnds,
+    progress.Recovers,
+]
+INVARIANTS = {kind.name: kind for kind in _BUILT_IN}
+
+
+def assert_invariants(
+    scenario: Source, *, actors: Cast | None = None, invariants: Iterable[type[Invariant]] = ()
+) -> None:
+    """Raises `InvariantViolation` if the run breaks a built-in invariant or one of `invariants`."""
+    loaded = load_scenario(scenario)
+    judge(loaded, prepare_learning(loaded, Supplied()), actors, invariants)
+
+
+def judge(
+    scenario: Scenario, learning: LearningParts, actors: Cast | None, invariants: Iterable[type[Invariant]]
+) -> None:
+    kinds = dict.fromkeys([*_BUILT_IN, *_own_invariants(scenario), *invariants])
+    simulation = Simulation(scenario, learning, [kind() for kind in kinds], actors)
+    try:
+        run_blocking(simulation.run)
+    except StalledError as stall:
+        raise InvariantViolation(progress.EveryRoundEnds.name, simulation.round + 1, str(stall)) from None
+
+
+def invariants_named_by(scenario: Scenario) -> list[Invariant]:
+    return [kind() for kind in (_BUILT_IN if scenario.observe.invariants else []) + _own_invariants(scenario)]
+
+
+def _own_invariants(scenario: Scenario) -> list[type[Invariant]]:
+    return [load_subclass(each, "observe.own_invariants", Invariant) for each in scenario.observe.own_invariants]

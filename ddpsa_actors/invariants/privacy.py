@@ -1,0 +1,190 @@
+"""What keeps an update private: fresh randomness, bounded norms, enough noise, and an honest ledger."""
+
+import math
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.invariants.invariant import Invariant, fingerprint
+from ddpsa_actors.protocol.messages import GlobalModel, Share
+from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.scenario.names import role_of
+from ddpsa_actors.simulation.simulation import Simulation
+
+_FALSE_ALARM = 1e-12
+_MEDIAN_SIZE = {"laplace": math.log(2), "gaussian": NormalDist().inv_cdf(0.75)}
+
+
+class OneShareEach(Invariant):
+    """No server receives two different shares of one update."""
+
+    name = "one-share-each"
+
+    def started(self, simulation: Simulation) -> None:
+        super().started(simulation)
+        self._first: dict[tuple[str, str, int], bytes] = {}
+
+    def sent(self, envelope: Envelope) -> None:
+        client, server, message = envelope[:3]
+        if isinstance(message, Share):
+            share = fingerprint(message.payload)
+            same = self._first.setdefault((client, server, message.round), share) == share
+            self.require(same, f"{client} sent {server} two different shares of its round {message.round} update")
+
+
+class FreshRandomness(Invariant):
+    """Masks and noise never repeat."""
+
+    name = "fresh-randomness"
+
+    def started(self, simulation: Simulation) -> None:
+        super().started(simulation)
+        self._first_use: dict[bytes, str] = {}
+        self._bounds = simulation.parameter_server.bounds
+
+    def new_round(self) -> None:
+        self._updates: dict[str, Update] = {}
+
+    def on_update(self, client: str, update: Update) -> None:
+        self._updates[client] = update
+        self._require_new_noise(update.noise, update.bounds, f"the noise of {client} in round {update.round}")
+
+    def on_outcome(self, outcome: Outcome) -> None:
+        if outcome.total is not None and outcome.released is not None and self._bounds is not None:
+            use = f"the central noise in round {outcome.round}"
+            self._require_new_noise(outcome.released - outcome.total, self._bounds, use)
+        self._bounds = outcome.bounds
+
+    def sent(self, envelope: Envelope) -> None:
+        client, server, message = envelope[:3]
+        scheme = self.setup.scheme
+        if not isinstance(message, Share) or scheme is None:
+            return
+        use = f"the mask of {client} for {server} in round {message.round}"
+        share = scheme.expand(message.payload)
+        self._require_new(fingerprint(share), use)
+        if client in self._updates:  # A share is a mask, or the update plus one.
+            secret = self.setup.encoding.encode(self._updates[client].noisy)
+            self._require_new(fingerprint(scheme.ring.subtract(share, secret)), use)
+
+    def _require_new_noise(self, noise: Floats, bounds: Floats, use: str) -> None:
+        if not noise.any():
+            return
+        standard = np.nan_to_num(noise / self.setup.plan.scales(bounds).clip(min=1e-300))
+        # Noise is read as a difference, so its last bits vary; too few values could then meet by chance.
+        if np.count_nonzero(np.abs(standard) > 1e-3) >= 3:
+            self._require_new(fingerprint(np.round(standard, 7) + 0.0), use)
+
+    def _require_new(self, key: bytes, use: str) -> None:
+        first = self._first_use.setdefault(key, use)
+        self.require(first == use, f"{use} repeats {first}")
+
+
+class BoundedNorms(Invariant):
+    """Clipped norms respect their bound, and the bound is the one that was announced."""
+
+    name = "bounded-norms"
+
+    def new_round(self) -> None:
+        self._announced: dict[str, Floats | None] = {}
+
+    def delivered(self, envelope: Envelope) -> None:
+        if isinstance(envelope.message, GlobalModel) and envelope.message.round == self.round:
+            self._announced[envelope.recipient] = envelope.message.bounds
+
+    def on_update(self, client: str, update: Update) -> None:
+        plan, norms, bounds = self.setup.plan, update.norms, update.bounds
+        if plan.clipper.method == "none" or not norms.size:
+            return
+        expected = self._announced.get(client)
+        if plan.clipper.method == "median":
+            expected = np.quantile(norms, plan.clipper.quantile, axis=1)
+        self.require(
+            expected is None or np.allclose(bounds, expected, 1e-9, 0), f"{client} clips at {bounds}, not {expected}"
+        )
+        # By the triangle inequality a sum is no longer than its clipped terms together.
+        most = np.minimum(norms, bounds[:, None]).sum(axis=1)
+        found = plan.clipper.norms(update.exact[None])[:, 0]
+        self.require(
+            (found <= most * (1 + 1e-4) + 1e-35).all(), f"{client} sends norms {found}; clipping allows {most}"
+        )
+        votes = update.exact[plan.parameters :]
+        self.require((np.abs(votes) <= norms.shape[1] / 2).all(), f"{client} casts more votes than it has units")
+
+
+class EnoughNoise(Invariant):
+    """No round is released with too little noise."""
+
+    name = "enough-noise"
+
+    def started(self, simulation: Simulation) -> None:
+        super().started(simulation)
+        self._values = self._small = 0
+        self._bounds = simulation.parameter_server.bounds
+
+    def new_round(self) -> None:
+        self._noise: dict[str, Floats] = {}
+
+    def on_update(self, client: str, update: Update) -> None:
+        if self.setup.plan.placement == "local":
+            self._require_whole_draw(update.noise, update.bounds, f"the update of {client}")
+        self._noise[client] = update.noise
+
+    def on_outcome(self, outcome: Outcome) -> None:
+        plan, bounds = self.setup.plan, self._bounds
+        self._bounds = outcome.bounds
+        if outcome.total is None or outcome.released is None or bounds is None:
+            return
+        if plan.placement == "central":
+            self._require_whole_draw(outcome.released - outcome.total, bounds, "the released sum")
+        elif plan.placement == "distributed":
+            colluders, parts = plan.guarantee.privacy.colluding_clients, plan.guarantee.parts
+            honest = [client for client in outcome.included[colluders:] if client in self._noise]
+            self.require(
+                len(honest) >= parts, f"{len(honest)} parts of noise are hidden from colluders, of {parts} needed"
+            )
+            hidden = np.sum([self._noise[client] for client in honest], axis=0)
+            self._require_whole_draw(hidden, bounds, "the sum, less the colluders' parts,")
+
+    def _require_whole_draw(self, noise: Floats, bounds: Floats, what: str) -> None:
+        scales = self.setup.plan.scales(bounds)
+        sizes = np.abs(noise[scales > 0]) / scales[scales > 0]
+        bare = np.count_nonzero(sizes == 0)
+        self.require(bare <= len(sizes) // 10_000, f"{what} has {bare} values without any noise")
+        # Half of a whole draw's values lie under its median size. Hoeffding's bound says how many more may.
+        self._values += len(sizes)
+        self._small += int((sizes < _MEDIAN_SIZE[self.setup.scenario.privacy.mechanism]).sum())
+        allowed = self._values / 2 + math.sqrt(-self._values * math.log(_FALSE_ALARM) / 2)
+        self.require(
+            self._small <= allowed,
+            f"{self._small} of {self._values} noise values lie under the promised median size, where half should",
+        )
+
+
+class Charged(Invariant):
+    """Every client that sent anything is charged for the round, and none for more rounds than planned."""
+
+    name = "charged"
+
+    def started(self, simulation: Simulation) -> None:
+        super().started(simulation)
+        self._owed = dict(simulation.ledger.accounts)
+
+    def new_round(self) -> None:
+        self._senders: set[tuple[str, int]] = set()
+
+    def sent(self, envelope: Envelope) -> None:
+        if role_of(envelope.sender) == "client":
+            self._senders.add((envelope.sender, envelope.message.round))
+
+    def round_ended(self, record: dict[str, Any]) -> None:
+        ledger, planned = self.simulation.ledger, self.setup.scenario.training.rounds
+        for client, _ in self._senders:
+            self._owed[client] = self._owed.get(client, 0) + 1
+        for client in sorted({client for client, _ in self._senders} | set(record["included"])):
+            charged, owed = ledger.rounds_charged(client), max(1, self._owed.get(client, 0))
+            self.require(owed <= charged <= planned, f"{client} sent in {owed} rounds and is charged for {charged}")
+        super().round_ended(record)

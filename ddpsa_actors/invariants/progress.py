@@ -1,0 +1,78 @@
+"""Failures cost a round and nothing more."""
+
+from ddpsa_actors.invariants.invariant import Invariant, fingerprint
+from ddpsa_actors.protocol.messages import GlobalModel
+from ddpsa_actors.protocol.readings import Outcome
+from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.simulation.simulation import Simulation
+
+
+class AbortChangesNothing(Invariant):
+    """An aborted round leaves the model, the bounds and the optimizer alone."""
+
+    name = "abort-changes-nothing"
+
+    def started(self, simulation: Simulation) -> None:
+        super().started(simulation)
+        server = simulation.parameter_server
+        self._model = fingerprint(server.weights, server.bounds)
+        self._optimizer = fingerprint(*server.optimizer.values())
+
+    def new_round(self) -> None:
+        self._checked: GlobalModel | None = None
+
+    def sent(self, envelope: Envelope) -> None:
+        if isinstance(message := envelope.message, GlobalModel) and message is not self._checked:
+            self._checked = message
+            self.require(
+                fingerprint(message.weights, message.bounds) == self._model, "the model changed between rounds"
+            )
+
+    def on_outcome(self, outcome: Outcome) -> None:
+        after = fingerprint(outcome.weights, outcome.bounds), fingerprint(*outcome.optimizer.values())
+        if outcome.abort_reason is not None:
+            self.require(after == (self._model, self._optimizer), "an aborted round changed the model or the optimizer")
+        self._model, self._optimizer = after
+
+
+class EveryRoundEnds(Invariant):
+    """Every round ends, once and in order. A run that stalls is reported under this name too."""
+
+    name = "every-round-ends"
+
+    def new_round(self) -> None:
+        self._has_ended = False
+
+    def on_outcome(self, outcome: Outcome) -> None:
+        self.require(not self._has_ended, "the round ended twice")
+        self.require(outcome.round == self.simulation.round + 1, f"round {self.simulation.round + 1} never ended")
+        self._has_ended = True
+
+
+class Recovers(Invariant):
+    """Once faults stop, rounds complete again, with their whole cohort."""
+
+    name = "recovers"
+
+    def new_round(self) -> None:
+        self._is_troubled = False
+
+    def sent(self, envelope: Envelope) -> None:
+        # The model and a share must both fit in one deadline.
+        if 2 * (envelope.arrives_at - envelope.sent_at) > self.setup.deadline:
+            self._trouble(envelope.message.round)
+
+    def lost(self, envelope: Envelope, reason: str) -> None:
+        self._trouble(envelope.message.round)
+
+    def crashed(self, actor: str, round: int) -> None:
+        self._trouble(round)
+
+    def on_outcome(self, outcome: Outcome) -> None:
+        if not self._is_troubled and len(outcome.cohort) >= self.setup.min_clients:
+            self.require(outcome.abort_reason is None, f"nothing failed, yet the round aborted: {outcome.abort_reason}")
+            missing = sorted(set(outcome.cohort) - set(outcome.included))
+            self.require(not missing, f"nothing failed, yet {missing} were left out")
+
+    def _trouble(self, round: int) -> None:
+        self._is_troubled |= round == self.round

@@ -1,0 +1,1 @@
+"""Results for people: rows of text, figures, and one self-contained HTML page."""

@@ -1,0 +1,139 @@
+"""The report of one run."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.reports.parts import EMA, Plot, Section, TextTable, finish, line, new_axes, smoothed
+from ddpsa_actors.reports.sequence import sequence_diagram
+from ddpsa_actors.reports.text.run_rows import budget_rows, run_rows
+from ddpsa_actors.simulation.instruments.round_figures import NORM_QUANTILES
+from ddpsa_actors.storage.formats import DATA, EXCHANGE
+from ddpsa_actors.storage.history import History, read_json
+
+_GROUPS_SHOWN = 8
+_NAMES_SHOWN = 40
+
+
+def run_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
+    history, privacy = History(folder), summary["privacy"]
+    yield Section("What is guaranteed", [TextTable(budget_rows(privacy))], list(_epsilon(privacy)))
+    outcome = [row for row in run_rows(summary) if row[0] not in ("Privacy", "")] + _data_rows(read_json(folder / DATA))
+    yield Section(
+        "Learning", [TextTable(outcome)], list(_learning(history)), [f"Failed: {each}" for each in summary["failures"]]
+    )
+    if history.client:
+        hidden = len(history.groups) - _GROUPS_SHOWN
+        notes = [f"The first {_GROUPS_SHOWN} groups are drawn; {hidden} more are in rounds.jsonl."] * (hidden > 0)
+        yield Section(f"Clipping and noise at {history.client}", plots=list(_clipping(history)), notes=notes)
+    yield Section("Participation and traffic", plots=[_participation(history), _traffic(history)])
+    if sample := read_json(folder / EXCHANGE):
+        notes = [f"Aborted: {sample['reason']}."] if sample["reason"] else []
+        notes += [f"{client} was left out: {why}." for client, why in sample["left_out"].items()]
+        title = f"Round {sample['round']}" + (", the first with a fault" if sample["troubled"] else "")
+        yield Section(title, plots=[sequence_diagram(sample)], notes=notes)
+
+
+def _data_rows(data: dict[str, Any]) -> list[tuple[str, str]]:
+    return [
+        (name.capitalize(), ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else ""))
+        for name in ("features", "classes")
+        if (names := data[name])
+    ]
+
+
+def _epsilon(privacy: dict[str, Any]) -> Iterator[Plot]:
+    figure, axes = new_axes("round", "epsilon" if privacy["guaranteed"] else "nominal epsilon (does not hold)")
+    if privacy["guaranteed"]:
+        points = np.array([[0, 0], *privacy["curve"]], float)
+        caption = f"Epsilon spent by the worst client, at delta {privacy['delta']:g}."
+    elif privacy["nominal_epsilon"]:
+        points = np.array([[0, 0], [privacy["rounds_charged"], privacy["nominal_epsilon"]]], float)
+        caption = "The sum of the budgets per round. It does not hold under median clipping."
+    else:
+        return
+    line(axes, points[:, 0], points[:, 1], linestyle="-" if privacy["guaranteed"] else "--")
+    yield Plot("epsilon", caption, figure)
+
+
+def _learning(history: History) -> Iterator[Plot]:
+    figure, axes = new_axes("round", "loss")
+    line(axes, history.rounds, history.series(lambda record: record["train_loss"]), "training")
+    line(axes, history.rounds, history.validation("loss"), "validation")
+    finish(axes, log_y=True)
+    yield Plot("loss", "Training loss before each step, and validation loss after it.", figure)
+    for metric, name in (("accuracy", "accuracy"), ("r2", "R²")):
+        if np.isfinite(scores := history.validation(metric)).any():
+            figure, axes = new_axes("round", f"validation {name}")
+            line(axes, history.rounds, scores)
+            if np.nanmax(scores) > 0:
+                axes.set_ylim(max(0, axes.get_ylim()[0]), min(1.02, axes.get_ylim()[1]))
+            yield Plot(metric, f"Validation {name}.", figure)
+
+
+def _clipping(history: History) -> Iterator[Plot]:
+    groups, rounds = history.groups[:_GROUPS_SHOWN], history.rounds
+    bounds = {group: history.watched(group, "bound") for group in groups}
+    if any(np.isfinite(each).any() for each in bounds.values()):
+        figure, axes = new_axes("round", "bound")
+        for group, values in bounds.items():
+            line(axes, rounds, values, _group_name(group))
+        finish(axes, log_y=True)
+        yield Plot("bounds", "The clipping bound of each group.", figure)
+
+    figure, axes = new_axes("round", "gradient norm")
+    for number, group in enumerate(groups):
+        quantiles = history.watched(group, "norm_quantiles", missing=[None] * len(NORM_QUANTILES))
+        line(axes, rounds, quantiles[:, 2], _group_name(group), color=f"C{number}")
+        shown = np.flatnonzero(np.isfinite(quantiles[:, 2]))[:: max(1, len(rounds) // 400)]
+        for low, high in ((0, 4), (1, 3)):
+            axes.fill_between(
+                rounds[shown], quantiles[shown, low], quantiles[shown, high], color=f"C{number}", alpha=0.15, lw=0
+            )
+    finish(axes, log_y=True)
+    yield Plot("norms", "Norms before clipping: the median, the middle half, and 5 to 95%.", figure)
+
+    noise, bias = history.noise(), history.over_groups("clipping_bias")
+    if np.nansum(noise) or np.nansum(bias):
+        figure, axes = new_axes("round", "L2 length")
+        if np.nansum(noise):
+            line(axes, rounds, noise, "noise", color="C0", alpha=0.3, lw=0.6)
+            line(axes, rounds, smoothed(noise), f"noise, EMA {EMA}", color="C0")
+        if np.nansum(bias):
+            line(axes, rounds, smoothed(bias), f"clipping bias, EMA {EMA}", color="C1")
+        finish(axes, log_y=True)
+        yield Plot(
+            "noise", "The noise added by this client, or centrally, beside what clipping took from its sum.", figure
+        )
+
+
+def _group_name(group: str) -> str:
+    return f"layer {group}" if group.isdigit() else group
+
+
+def _participation(history: History) -> Plot:
+    figure, axes = new_axes("round", "clients")
+    line(axes, history.rounds, history.series(lambda record: len(record["included"]) or None), "included")
+    line(axes, history.rounds, history.series(lambda record: len(record["left_out"])), "left out")
+    aborted = [record["round"] for record in history.records if record["status"] == "aborted"]
+    if aborted:
+        axes.plot(aborted, np.zeros(len(aborted)), "x", color="C3", markersize=5, label="aborted")
+    axes.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    finish(axes)
+    return Plot("participation", "Clients in each round's sum.", figure)
+
+
+def _traffic(history: History) -> Plot:
+    figure, axes = new_axes("round", "bytes so far")
+    by_link = [record["traffic"]["bytes_by_link"] for record in history.records]
+    for link in sorted({link for each in by_link for link in each}):
+        line(
+            axes,
+            history.rounds,
+            np.cumsum([each.get(link, 0) for each in by_link], dtype=float),
+            link.replace(">", " to "),
+        )
+    finish(axes)
+    return Plot("traffic", "Traffic by type of link.", figure)

@@ -1,0 +1,133 @@
+"""The report of a sweep."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.reports.parts import EMA, Plot, Section, TextTable, line, literal, new_axes, smoothed
+from ddpsa_actors.reports.text.sweep_rows import (
+    Group,
+    group_table,
+    headline_metric,
+    largest,
+    median,
+    number,
+    sweep_note,
+)
+from ddpsa_actors.scenario.grid import label
+from ddpsa_actors.scenario.refusals import BUDGET_KEYS
+from ddpsa_actors.storage.history import History
+
+_MOST_CURVES = 10
+_COSTS = {
+    "values_per_client_round": "Values per client and round",
+    "bytes": "Bytes in all",
+    "seconds_per_round": "Seconds per round",
+    "clipping_bias": "Clipping bias",
+    "noise": "Noise",
+}
+
+
+def sweep_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
+    groups, (header, rows) = summary["groups"], group_table(summary)
+    # One line per method: the groups that differ only in their budget, at the best setting if one is chosen.
+    varying = {*BUDGET_KEYS, *summary["analysis"]["choose"]}
+    methods: dict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        if group["best"] is not False and group["folders"]:
+            values = {key: value for key, value in group["values"].items() if key not in varying}
+            methods[label(group["variant"], values)].append(group)
+    score = headline_metric(groups)
+    plots = [_side_by_side(summary, score), *_against_epsilon(methods, score)] if score else []
+    notes = [sweep_note(summary), *(f"Failed: {each}" for each in summary["failures"])]
+    yield Section("Methods side by side", [TextTable(rows, header)], plots, notes)
+
+    firsts = [each[0] for each in methods.values()][:_MOST_CURVES]
+    notes = [f"The first {_MOST_CURVES} of {len(methods)} methods are drawn."] * (len(methods) > _MOST_CURVES)
+    yield Section("Over the rounds", plots=list(_over_rounds(folder, firsts)), notes=notes)
+    columns = {f"validation_loss_at_{round}": f"Loss at {round}" for round in summary["analysis"]["loss_at"]} | _COSTS
+    costs = [
+        [row[0], *(_amount(median(group, key)) for key in columns)] for row, group in zip(rows, groups, strict=True)
+    ]
+    note = "Mean L2 lengths: bias and noise in the first watched client's sum, and central noise in the whole sum."
+    yield Section("Costs", [TextTable(costs, ["Setting", *columns.values()])], notes=[note])
+
+
+def _amount(value: float | None) -> str:
+    return f"{value:,.0f}" if value is not None and value >= 1000 else number(value, 3)
+
+
+def _as_error(score: str) -> tuple[str, Callable[[Any], Any]]:
+    """R² crowds near 1, so it is drawn as 1 - R² on a log axis."""
+    split, _, name = score.partition("_")
+    return (
+        (f"1 - {split} R² (less is better)", lambda value: 1 - value)
+        if name == "r2"
+        else (f"{split} accuracy", lambda value: value)
+    )
+
+
+def _side_by_side(summary: dict[str, Any], score: str) -> Plot:
+    groups, (axis, shown) = summary["groups"], _as_error(score)
+    by_folder = {run["folder"]: run["metrics"].get(score) for run in summary["runs"]}
+    figure, axes = new_axes(axis, "", size=(9, 1 + 0.24 * len(groups)))
+    variants = list(dict.fromkeys(group["variant"] for group in groups))
+    for row, group in enumerate(groups):
+        colour = f"C{variants.index(group['variant'])}"
+        values = shown(np.array([by_folder[folder] for folder in group["folders"]], float))
+        axes.plot(values, [row] * len(values), "o", color=colour, alpha=0.45, markersize=5)
+        if (middle := median(group, score)) is not None:
+            axes.plot(shown(middle), row, "|", color="black", markersize=12)
+    axes.set_yticks(
+        range(len(groups)), [literal(label(each["variant"], each["values"])) for each in groups], fontsize=8
+    )
+    axes.set_ylim(len(groups) - 0.5, -0.5)
+    if score.endswith("r2") and any(value is not None and value < 1 for value in by_folder.values()):
+        axes.set_xscale("log", nonpositive="mask")
+    return Plot("methods", "One dot per seed, and a bar at the median.", figure, is_wide=True)
+
+
+def _against_epsilon(methods: dict[str, list[Group]], score: str) -> Iterator[Plot]:
+    axis, shown = _as_error(score)
+    figure, axes = new_axes("total epsilon", axis, size=(9, 4))
+    for name, groups in methods.items():
+        for key, holds in (("epsilon", True), ("nominal_epsilon_not_guaranteed", False)):
+            points = sorted(
+                (x, y) for each in groups if (x := largest(each, key)) and (y := median(each, score)) is not None
+            )
+            if points:
+                x, y = np.array(points).T
+                style = {"marker": "o"} if holds else {"marker": "o", "ls": "--", "markerfacecolor": "white"}
+                line(axes, x, shown(y), name if holds else f"{name} (nominal; does not hold)", **style)
+    if axes.get_lines():
+        axes.set_xscale("log")
+        if score.endswith("r2"):
+            axes.set_yscale("log", nonpositive="mask")
+        figure.legend(loc="outside right center", fontsize=8, frameon=False)
+        yield Plot("accuracy-against-epsilon", "Medians against the epsilon of the whole run.", figure, is_wide=True)
+
+
+def _over_rounds(folder: Path, groups: list[Group]) -> Iterator[Plot]:
+    readings: dict[str, tuple[str, Callable[[History], Floats]]] = {
+        "convergence": ("validation loss", lambda history: history.validation("loss")),
+        "bounds": ("bound, over all groups", lambda history: history.over_groups("bound")),
+        "noise": (f"noise, EMA {EMA}", lambda history: smoothed(history.noise())),
+        "clipping-bias": (f"clipping bias, EMA {EMA}", lambda history: smoothed(history.over_groups("clipping_bias"))),
+    }
+    plots = {name: new_axes("round", axis, size=(9, 3.6)) for name, (axis, _) in readings.items()}
+    for position, group in enumerate(groups):
+        histories = [History(folder / each) for each in group["folders"]]
+        rounds = min((history.rounds for history in histories), key=len)
+        for name, (_, read) in readings.items():
+            values = np.ma.median(np.ma.masked_invalid([read(each)[: len(rounds)] for each in histories]), axis=0)
+            if np.nansum(values := values.filled(np.nan)):
+                line(plots[name][1], rounds, values, label(group["variant"], group["values"]), color=f"C{position}")
+    for name, (figure, axes) in plots.items():
+        if axes.get_lines():
+            axes.set_yscale("log", nonpositive="mask")
+            figure.legend(loc="outside right center", fontsize=8, frameon=False)
+            yield Plot(name, f"Median {readings[name][0]}, for each method at its first budget.", figure, is_wide=True)

@@ -1,0 +1,1 @@
+"""Observers that measure every run."""

@@ -1,0 +1,87 @@
+"""Turns the clients' instrument readings into the figures of a round's record."""
+
+import logging
+import math
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.runtime.logs import log
+from ddpsa_actors.runtime.observer import Observer
+
+NORM_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+
+
+class RoundFigures(Observer):
+    remembers = ("non_finite_records",)
+
+    def __init__(self, setup: Setup) -> None:
+        self._plan = setup.plan
+        self._watched_names = setup.scenario.observe.clients
+        self._is_watched = frozenset(self._watched_names).__contains__
+        self.non_finite_records = 0
+        self.outcome: Outcome | None = None
+        self._losses: list[tuple[float, float]] = []
+        self._non_finite: dict[str, int] = {}
+        self._watched: dict[str, Any] = {}
+
+    def measured(self, actor: str, reading: object) -> None:
+        if isinstance(reading, Outcome):
+            self.outcome = reading
+        elif isinstance(reading, Update):
+            clipped, row = reading.prepared.clipped, reading.row
+            self._losses.append((clipped.loss_sums.item(row), clipped.loss_counts.item(row)))
+            if clipped.non_finite[row]:
+                self._non_finite[actor] = int(clipped.non_finite[row])
+            if self._is_watched(actor):
+                with np.errstate(invalid="ignore"):  # The sums of a diverging run may be infinite.
+                    self._watched[actor] = self._by_group(reading)
+
+    def close_round(self, round: int) -> dict[str, Any]:
+        if self._non_finite and not self.non_finite_records:
+            log(logging.WARNING, "gradients that are not finite count as zero", round=round, records=self._non_finite)
+        self.non_finite_records += sum(self._non_finite.values())
+        records = sum(count for _, count in self._losses)
+        losses = [loss for loss, _ in self._losses]
+        figures = {
+            # An exact sum does not depend on the order in which clients reported.
+            "train_loss": math.fsum(losses) / records if records and all(map(math.isfinite, losses)) else None,
+            "non_finite_records": dict(sorted(self._non_finite.items())),
+            "watched": {name: self._watched[name] for name in self._watched_names if name in self._watched},
+        }
+        outcome = self.outcome
+        if self._plan.placement == "central" and outcome and outcome.released is not None and outcome.total is not None:
+            figures["central_noise"] = _length((outcome.released - outcome.total)[: self._plan.parameters])
+        self.outcome, self._losses, self._non_finite, self._watched = None, [], {}, {}
+        return figures
+
+    def _by_group(self, update: Update) -> dict[str, Any]:
+        clipped, noise, norms = update.prepared.clipped, update.noise, np.sort(update.norms)
+        bias = clipped.unclipped[update.row] - clipped.sums[update.row]
+        units = norms.shape[1]
+        figures = {}
+        for number, (group, bound) in enumerate(zip(self._plan.clipper.groups, update.bounds.tolist(), strict=True)):
+            over = units - int(norms[number].searchsorted(bound, "right"))
+            figures[group.name] = {
+                "bound": bound if math.isfinite(bound) else None,
+                "norm_quantiles": _quantiles(norms[number]) if units else None,
+                "clipped_fraction": over / units if units else None,
+                "clipping_bias": _length(bias[group.span]) if over else 0.0,  # Not the two sums' rounding.
+                "noise": _length(noise[group.span]),
+                "noise_scale": self._plan.scale_per_bound * bound if self._plan.placement else 0.0,
+            }
+        return figures
+
+
+def _quantiles(ordered: Floats) -> list[float]:
+    positions = [(len(ordered) - 1) * each for each in NORM_QUANTILES]
+    ends = ((ordered.item(math.floor(each)), ordered.item(math.ceil(each)), each % 1) for each in positions)
+    return [low + part * (high - low) for low, high, part in ends]
+
+
+def _length(vector: Floats) -> float | None:
+    length = math.sqrt(np.einsum("i,i", vector, vector))
+    return length if math.isfinite(length) else None

@@ -1,0 +1,1 @@
+"""Run and sweep folders, the checkpoint with its schema, and migrations."""

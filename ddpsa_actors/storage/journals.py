@@ -1,0 +1,63 @@
+"""The logs that grow as a run goes: one JSON line per round, and one per message."""
+
+import json
+import os
+from typing import IO, Any
+
+from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.storage.files import writing
+
+
+class Journal(Observer):
+    """Lines reach the file when a round ends. `file` is unbuffered, so a failed write leaves nothing behind."""
+
+    def __init__(self) -> None:
+        self.file: IO[bytes]
+        self._lines: list[str] = []
+
+    def add(self, line: dict[str, Any]) -> None:
+        self._lines.append(json.dumps(line) + "\n")
+
+    def round_ended(self, record: dict[str, Any]) -> None:
+        self.flush()
+
+    def flush(self) -> None:
+        content, self._lines = "".join(self._lines).encode(), []
+        with writing(self.file.name):
+            while content:
+                content = content[self.file.write(content) :]
+
+    def durable_length(self) -> int:
+        with writing(self.file.name):
+            os.fsync(self.file.fileno())
+        return self.file.tell()
+
+
+class RoundJournal(Journal):
+    def round_ended(self, record: dict[str, Any]) -> None:
+        self.add(record)
+        self.flush()
+
+
+class Trace(Journal):
+    """Who sent what to whom, and its fate. Payloads are left out."""
+
+    def delivered(self, envelope: Envelope) -> None:
+        self.add(_trace_line(envelope, "delivered"))
+
+    def lost(self, envelope: Envelope, reason: str) -> None:
+        self.add(_trace_line(envelope, reason))
+
+
+def _trace_line(envelope: Envelope, fate: str) -> dict[str, Any]:
+    return {
+        "round": envelope.message.round,
+        "kind": type(envelope.message).__name__,
+        "sender": envelope.sender,
+        "recipient": envelope.recipient,
+        "sent_ms": envelope.sent_at / 1000,
+        "arrives_ms": envelope.arrives_at / 1000,
+        "bytes": envelope.nbytes,
+        "fate": fate,
+    }

@@ -1,0 +1,116 @@
+"""What a finished run returns."""
+
+import copy
+import json
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ddpsa_actors.learning.torch_state import reproducible
+from ddpsa_actors.privacy.ledger import PrivacyStatement
+from ddpsa_actors.scenario.expectations import unmet
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.instruments.traffic import Traffic
+from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.storage.formats import FORMAT
+
+
+@dataclass(frozen=True)
+class Scores:
+    loss: float | None
+    r2: float | None = None
+    accuracy: float | None = None
+
+
+@dataclass(frozen=True)
+class Rounds:
+    completed: int
+    aborted: int
+    with_clients_left_out: int
+    """Completed rounds that lack some of their cohort."""
+    stopped_by: str | None
+    """"target" or "plateau", if a stopping rule ended the run."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    virtual_seconds: float
+    wall_seconds: float
+    seconds_per_round: float
+
+
+@dataclass(frozen=True)
+class Result:
+    digest: str
+    """A hash of the final weights and every round's outcome."""
+    rounds: Rounds
+    validation: Scores | None
+    test: Scores | None
+    privacy: PrivacyStatement
+    traffic: Traffic
+    timing: Timing
+    non_finite_records: int
+    folder: Path | None
+    scenario: Scenario = field(repr=False)
+    model: nn.Module = field(repr=False)
+    """The trained model, in evaluation mode."""
+    _round_lines: bytes = field(repr=False)
+
+    @cached_property
+    def history(self) -> list[dict[str, Any]]:
+        """Each round's record, as in rounds.jsonl."""
+        return [json.loads(line) for line in self._round_lines.splitlines()]
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """The content of summary.json."""
+        score = "accuracy" if self.scenario.data.task == "classification" else "r2"
+        splits = {"validation": self.validation, "test": self.test}
+        summary = {
+            "format": FORMAT,
+            "digest": self.digest,
+            "scenario_hash": self.scenario.fingerprint(),
+            "rounds": asdict(self.rounds),
+            **{name: each and {"loss": each.loss, score: getattr(each, score)} for name, each in splits.items()},
+            "privacy": asdict(self.privacy),
+            "traffic": asdict(self.traffic),
+            "timing": asdict(self.timing),
+            "non_finite_records": self.non_finite_records,
+        }
+        failures = unmet(self.scenario.expectations("run"), summary)
+        if not self.rounds.completed:
+            failures.insert(0, f"No round completed. The last was aborted because {self.history[-1]['reason']}.")
+        return summary | {"failures": failures}
+
+    @property
+    def failures(self) -> list[str]:
+        """Why the command would exit with 1: no completed round, or expectations that were not met."""
+        return self.summary["failures"]
+
+
+def result_of(simulation: Simulation, round_lines: bytes, wall_seconds: float, folder: Path | None) -> Result:
+    evaluator, weights = simulation.learning.evaluator, simulation.parameter_server.weights
+    with reproducible(simulation.scenario.training):
+        validation, test = (evaluator.metrics(weights, split) for split in ("validation", "test"))
+    return Result(
+        simulation.digest,
+        Rounds(
+            simulation.completed,
+            simulation.round - simulation.completed,
+            simulation.incomplete,
+            simulation.stopping.reason,
+        ),
+        Scores(**validation) if validation else None,
+        Scores(**test) if test else None,
+        simulation.ledger.statement(),
+        simulation.traffic.totals(),
+        Timing(simulation.network.clock.now / 1e6, wall_seconds, simulation.round_seconds / simulation.round),
+        simulation.round_figures.non_finite_records,
+        folder,
+        simulation.scenario,
+        copy.deepcopy(evaluator.model_with(weights)),
+        round_lines,
+    )

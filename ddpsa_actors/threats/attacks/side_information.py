@@ -1,0 +1,68 @@
+"""What an attacker has besides its view: the model's architecture, and records from the same population."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.clipped_sums import clipped_sums
+from ddpsa_actors.learning.data.dataset import Records
+from ddpsa_actors.learning.gradients.engine import GradientEngine
+from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.scenario.names import index_of
+from ddpsa_actors.simulation.simulation import Simulation
+
+Pair = tuple[Tensor, Tensor]
+_HELD_OUT = 400
+_VALUES_AT_ONCE = 1 << 22
+
+
+class SideInformation:
+    def __init__(self, simulation: Simulation) -> None:
+        self.problem = problem = simulation.learning.problem
+        self.streams = simulation.setup.streams
+        dataset = problem.dataset
+        splits = zip(dataset.validation, dataset.test, strict=True)
+        x, y = problem.tensors(
+            Records(*(np.concatenate([one[:_HELD_OUT], other[:_HELD_OUT]]) for one, other in splits))
+        )
+        if len(x) < 4:
+            raise InputError("Attacks on records need four or more validation or test records. Change data.split.")
+        order = torch.from_numpy(self.streams.generator("attack-lab").permutation(len(x))[:_HELD_OUT])
+        self.reference: Pair = x[order[::2]], y[order[::2]]
+        """The attacker's own sample."""
+        self.decoys: Pair = x[order[1::2]], y[order[1::2]]
+        """Records that no client trains on. How well an attack does on them is its chance level."""
+        self.engine = GradientEngine(copy.deepcopy(problem.model).to(problem.device).eval(), problem.loss, x, y)
+        self._unclipped = Clipper("none", tuple(self.engine.layout.groups("model")), 2)
+
+    def records_of(self, client: str, most: int) -> Pair:
+        """For scoring, and as the candidates that an inference attack is asked about."""
+        rows = self.problem.dataset.rows_of(index_of(client))
+        if rows.start == rows.stop:
+            raise InputError(f"{client} has no training records to attack. Choose another probe.target.")
+        return self.problem.tensors(Records(*(array[rows][:most] for array in self.problem.dataset.train)))
+
+    def alignments(self, records: Pair, weights: Floats, update: Floats) -> Floats:
+        """How far each record's gradient points along an update, beyond what all records have in common."""
+        common = unit(sum(each.sum(axis=0) for each in self._directions(self.reference, weights)))
+        update = update[: len(common)]
+        own_part = unit(update - (update @ common) * common)
+        residuals = (each - np.outer(each @ common, common) for each in self._directions(records, weights))
+        return np.concatenate([unit(each) @ own_part for each in residuals])
+
+    def _directions(self, records: Pair, weights: Floats) -> Iterator[Floats]:
+        step = max(1, _VALUES_AT_ONCE // self.engine.layout.size)
+        for x, y in zip(*(each.split(step) for each in records), strict=True):
+            each_alone = clipped_sums(self.engine, self._unclipped, weights, (x, y), np.ones(len(x), np.int64))
+            yield unit(each_alone.sums.astype(np.float64))
+
+
+def unit(vectors: Any) -> Floats:
+    """Scaled to length 1 along the last axis; zero stays zero."""
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)

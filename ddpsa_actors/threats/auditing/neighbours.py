@@ -1,0 +1,111 @@
+"""Pairs of neighbouring inputs for the audit, put through the client's own clipping."""
+
+import copy
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ddpsa_actors.arrays import Ints
+from ddpsa_actors.learning.clipped_sums import Clipped
+from ddpsa_actors.learning.data.dataset import Records
+from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.learner import Batch, Learner
+from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.protocol.client import ClientSteps
+from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.scenario.loading import load_scenario
+from ddpsa_actors.simulation.simulation import Simulation
+
+_MEDIAN_GAP = 1e-3
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    steps: ClientSteps
+    worlds: tuple[list[Clipped], list[Clipped]]
+    """With and without one unit of the first client, one entry per client of a trial."""
+
+
+class _Canary(nn.Module):
+    """One weight per group. With its output as the loss, a record's gradient is the record."""
+
+    def __init__(self, groups: int) -> None:
+        super().__init__()
+        self.groups = nn.ModuleList(nn.Linear(1, 1, bias=False, dtype=torch.float64) for _ in range(groups))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([layer(x[:, number, None]) for number, layer in enumerate(self.groups)], dim=1).sum(dim=1)
+
+
+def worst_case(simulation: Simulation, clients: int) -> Neighbours:
+    """A unit that fills every group's bound, or under median clipping, one on which the bound hinges."""
+    scenario, plan, real = simulation.scenario, simulation.setup.plan, simulation.learning.problem
+    if (bounds := plan.first_bounds()) is not None:
+        sizes = [10 * bounds[0] / min(1, scenario.training.local_learning_rate)]
+    else:
+        # With this many records the quantile falls on one of them, the smallest of the large.
+        last = min(
+            range(100, 201),
+            key=lambda last: round(abs(plan.clipper.quantile * last - round(plan.clipper.quantile * last)), 9),
+        )
+        small = round(plan.clipper.quantile * last)
+        sizes = [1.0] * (last + 1 - small) + [_MEDIAN_GAP] * small
+    groups = len(plan.clipper.groups)
+    x = np.repeat(np.array([*sizes, *[0.0] * (clients - 1)])[:, None], groups, axis=1)
+    dataset = replace(
+        real.dataset, train=Records(x, np.zeros(len(x))), sizes=np.array([len(sizes)] + [1] * (clients - 1))
+    )
+    problem = Problem(dataset, _Canary(groups), lambda outputs, _: outputs, "regression", torch.device("cpu"), None)
+    return _neighbours(simulation, problem, clients)
+
+
+def own_data(simulation: Simulation, clients: int) -> Neighbours:
+    """The first client's records and the starting model, with and without the record of largest gradient."""
+    problem = simulation.learning.problem
+    return _neighbours(simulation, replace(problem, model=copy.deepcopy(problem.model).eval()), clients)
+
+
+def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neighbours:
+    setup = Setup(simulation.scenario, simulation.setup.record_counts, Layout(problem.model))
+    unsampled = load_scenario(simulation.scenario, {"training.sample_rate": 1.0})
+
+    def steps_on(data: Problem) -> ClientSteps:
+        return simulation.cast.client.steps(setup, Learner(unsampled, data))
+
+    def clip(steps: ClientSteps, client: int) -> Clipped:
+        return steps.clip(Batch([client], 1, setup.first_weights, setup.plan.first_bounds()))
+
+    steps = steps_on(problem)
+    if steps.learner.engine.strategy.is_random and (extra := problem.dataset.sizes[0] - 1) > 0:
+        # Removing one record would redraw the others' masks, and the inputs would be no neighbours.
+        steps = steps_on(_removed(problem, np.arange(extra)))
+    present, *others = (clip(steps, client) for client in range(clients))
+    if simulation.scenario.privacy.unit == "client" or present.units[0] <= 1:
+        sums, norms, units = 0 * present.sums, present.norms[:, :0], 0 * present.units
+        bounds = 0 * present.bounds if setup.plan.clipper.method == "median" else present.bounds
+        absent = replace(present, sums=sums, norms=norms, units=units, bounds=bounds)
+    else:
+        row = int(present.norms.sum(axis=0).argmax())
+        absent = clip(steps_on(_without(problem, row, keeps_count=setup.plan.clipper.method == "median")), 0)
+    return Neighbours(steps, ([present, *others], [absent, *others]))
+
+
+def _without(problem: Problem, row: int, keeps_count: bool) -> Problem:
+    """Removing a record zeroes its gradient and its vote. A median must still count it, as a zero."""
+    dataset = problem.dataset
+    x, y = dataset.train
+    if keeps_count and x.dtype.kind == "f":
+        x = x.copy()
+        x[row] = np.nan  # A gradient that is not finite counts as zero.
+        return replace(problem, dataset=replace(dataset, train=Records(x, y)))
+    return _removed(problem, np.array([row]))
+
+
+def _removed(problem: Problem, rows: Ints) -> Problem:
+    """Without these rows of the first client."""
+    dataset = problem.dataset
+    sizes = dataset.sizes - len(rows) * (np.arange(len(dataset.sizes)) == 0)
+    train = Records(*(np.delete(array, rows, axis=0) for array in dataset.train))
+    return replace(problem, dataset=replace(dataset, train=train, sizes=sizes))

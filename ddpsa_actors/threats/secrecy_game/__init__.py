@@ -1,0 +1,1 @@
+"""Can a coalition tell apart two worlds that have the same aggregate?"""

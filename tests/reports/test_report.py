@@ -1,0 +1,107 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import SMALL, read_csv, small
+
+import ddpsa_actors
+from ddpsa_actors.reports.parts import smoothed
+from ddpsa_actors.studies import report, sweep
+
+HOSTILE = "<script>alert(1)</script> $x^$"
+
+
+def figures(folder):
+    return {path.stem for path in Path(folder, "figures").iterdir()}
+
+
+def assert_opens_cleanly(page):
+    text = page.read_text("utf-8")
+    assert "<script" not in text
+    assert set(re.findall(r'(?:src|href)="(\w+):', text)) == {"data"}
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("the rest needs chromium")
+    quiet = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+    flags = [
+        "--headless",
+        *quiet.split(),
+        "--disable-sync",
+        "--enable-logging=stderr",
+        f"--user-data-dir={Path.cwd()}/profile",
+    ]
+    flags += ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    opened = subprocess.run(
+        [chromium, *flags, "--dump-dom", page.resolve().as_uri()], capture_output=True, text=True, timeout=120
+    )
+    assert opened.stdout.count("<figure") == text.count("<figure") > 0
+    assert "CONSOLE" not in opened.stderr
+
+
+def test_a_run_with_its_probe_and_audit(ddpsa):
+    Path("t.csv").write_text(f"{HOSTILE},y\n" + "".join(f"{n / 40},{'ab'[n % 2]}\n" for n in range(40)))
+    data = {"source": "csv", "path": "t.csv", "target": "y", "task": "classification"}
+    fault = {"kind": "partition", "actor": "client-1", "peers": ["server-2"], "rounds": [2]}
+    ddpsa_actors.run(
+        small({"data": data, "faults": [fault], "probe.attacks": ["membership"]}), out="<script>", trace=True
+    )
+    assert ddpsa("probe", "<script>/scenario.toml", "--out", "<script>").code == 0
+    assert ddpsa("audit", "<script>/scenario.toml", "--out", "<script>", "--trials", 200).code == 0
+    page = Path(ddpsa("report", "<script>").out.strip())
+    run = {"epsilon", "loss", "accuracy", "bounds", "norms", "noise", "participation", "traffic", "sequence"}
+    assert figures("<script>") == run | {"coalitions", "membership-roc", "audit-roc"}
+    assert "Different scenarios" not in page.read_text("utf-8")
+    assert "&lt;script&gt;alert(1)" in page.read_text("utf-8")
+    assert "Round 2, the first with a fault" in page.read_text("utf-8")
+
+    drawn = json.loads(Path("<script>/exchange.json").read_text())["messages"]
+    traced = [json.loads(line) for line in Path("<script>/trace.jsonl").read_text().splitlines()]
+    assert sorted(map(str, drawn)) == sorted(
+        str({key: each[key] for key in drawn[0]}) for each in traced if each["round"] == 2
+    )
+    assert_opens_cleanly(page)
+
+
+def test_a_sweep_keeps_names_as_text_in_the_page_and_the_tables():
+    variants = {HOSTILE: {}, "=1+1": {"clipping.method": "median"}}
+    sweep(SMALL | {"sweep": {"privacy.epsilon_per_round": [1, 2], "seed": [0, 1], "variants": variants}}, "out")
+    page = report("out")
+    assert figures("out") == {"methods", "accuracy-against-epsilon", "convergence", "bounds", "noise", "clipping-bias"}
+    assert "<td>=1+1, epsilon_per_round 1</td><td>2</td><td>none holds (nominal 3)</td>" in page.read_text("utf-8")
+    assert "<script" not in Path("out/figures/methods.svg").read_text("utf-8")
+    for table in ("runs.csv", "groups.csv"):
+        assert {row["variant"] for row in read_csv(f"out/{table}")} == {HOSTILE, "'=1+1"}
+    assert_opens_cleanly(page)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"network.loss": 1, "data.split": [1, 0, 0]},
+        {"clipping.method": "none", "privacy.mechanism": "none", "sharing.scheme": "none", "training.rounds": 1},
+    ],
+)
+def test_a_run_with_little_to_draw_still_gets_its_page(keys):
+    ddpsa_actors.run(small(keys), out="run")
+    report("run")
+    assert "sequence" in figures("run")
+    assert "noise" not in figures("run")
+
+
+def test_a_folder_without_results_is_named(ddpsa):
+    assert "holds no run" in ddpsa("report", ".").err
+    ddpsa_actors.run(small(), out="run")
+    ddpsa("audit", "paper-static", "--trials", 20, "--out", "run")
+    assert "Different scenarios" in report("run").read_text("utf-8")
+    Path("run/rounds.jsonl").write_text('{"round": 1')
+    assert "rounds.jsonl cannot be read" in ddpsa("report", "run").err
+    Path("run/summary.json").unlink()
+    assert "ddpsa resume run" in ddpsa("report", "run").err
+
+
+def test_smoothing_is_an_exponential_average_that_skips_gaps():
+    np.testing.assert_allclose(smoothed(np.array([1, np.nan, 3])), [1, np.nan, (0.99 * 1 + 3) / 1.99])
