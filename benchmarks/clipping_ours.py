@@ -8,7 +8,9 @@ from benchmarks.workloads import image_task
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.losses import cross_entropy
-from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.scenario.tables import Clipping
+from ddpsa_actors.simulation.assembly.privacy import rule_from
 
 
 def plain_backward(kind: str) -> Work:
@@ -32,6 +34,6 @@ def flat_l2(kind: str) -> Work:
 def _clipped_sum(kind: str, method: str, per: str, order: int, bounds: np.ndarray | None) -> Work:
     model, x, y = image_task(kind)
     engine = GradientEngine(model, cross_entropy, x, y, spare_bytes=2e9)
-    clipper = Clipper(method, tuple(engine.layout.groups(per)), order)
+    clipper = Clipper(rule_from(Clipping(method=method)), tuple(engine.layout.groups(per)), order)
     weights, sizes = engine.layout.weights(), np.array([len(x)])
     return repeating(lambda: clipped_sums(engine, clipper, weights, (x, y), sizes, bounds).sums[0])

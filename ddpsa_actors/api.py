@@ -12,8 +12,9 @@ from typing import Any, Unpack
 from ddpsa_actors.cluster.connection import ClusterArguments, dask_client, wants_cluster
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.invariants.judging import invariants_named_by
-from ddpsa_actors.learning.learner import Learner
-from ddpsa_actors.learning.problem import Problem, Supplied, SuppliedArguments
+from ddpsa_actors.learning.learner import Learner, LearnerSettings
+from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.learning.supplied import Supplied, SuppliedArguments
 from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.loading import Source, load_scenario
@@ -102,11 +103,11 @@ def _attachments(scenario: Scenario, options: Options) -> Iterator[Attachments]:
     stop = options.get("stop") or threading.Event()
     with ExitStack() as cluster:
 
-        def remote_learner(scenario: Scenario, problem: Problem) -> Learner:
+        def remote_learner(problem: Problem, settings: LearnerSettings) -> Learner:
             client = cluster.enter_context(dask_client(options))
             from ddpsa_actors.cluster.remote_learner import RemoteLearner  # It needs Dask, which is an extra.
 
-            return cluster.enter_context(closing(RemoteLearner(scenario, problem, client, stop)))
+            return cluster.enter_context(closing(RemoteLearner(problem, settings, client, stop)))
 
         yield Attachments(
             Supplied(options.get("model"), options.get("loss"), options.get("data")),

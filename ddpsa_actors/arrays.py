@@ -1,6 +1,7 @@
 """The kinds of NumPy array that pass between the parts, and ways to cut them up."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -63,3 +64,11 @@ def client_totals(values: Floats, sizes: Ints) -> Floats:
     totals = np.zeros((*values.shape[:-1], len(sizes)))
     totals[..., sizes > 0] = client_totals(values, sizes[sizes > 0])
     return totals
+
+
+def quantiles(values: Floats, levels: Sequence[float]) -> list[Floats]:
+    """Along the last axis, interpolated as by numpy.quantile, whose checks cost more than a small round."""
+    ordered = np.sort(values).T
+    positions = (level * (len(ordered) - 1) for level in levels)
+    ends = ((ordered[math.floor(each)], ordered[math.ceil(each)], each % 1) for each in positions)
+    return [(low + part * (high - low) if part else low).T for low, high, part in ends]

@@ -16,6 +16,9 @@ from torch import nn
 
 import ddpsa_actors
 from ddpsa_actors import Interrupted, Observer, load_scenario
+from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.scenario.tables import Clipping
+from ddpsa_actors.simulation.assembly.privacy import rule_from
 from ddpsa_actors.testing import Outcome, Update
 
 FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
@@ -150,3 +153,7 @@ def interrupt(scenario, after, **options):
 
 def contents(folder="run"):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.name != ".lock"}
+
+
+def clipper_for(method, groups, order):
+    return Clipper(rule_from(Clipping(method=method)), tuple(groups), order)

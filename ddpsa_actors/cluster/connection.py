@@ -1,16 +1,12 @@
 """Starting or joining a Dask cluster."""
 
 import logging
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypedDict
 
 from ddpsa_actors.errors import InputError, WorkerError, describe
 from ddpsa_actors.runtime.logs import log
-
-TORCH_LOCK = threading.Lock()
-"""Torch's generator and thread count belong to the process, so a worker with threads takes its tasks in turn."""
 
 # Dask's eager heap trimming and its sampling profiler both tax a loop of small rounds.
 _LOCAL_SETTINGS = {

@@ -3,31 +3,30 @@
 A worker computes the same batches with the same code, so no bit of the run depends on where they ran.
 """
 
-import asyncio
 import math
 import pickle
 import threading
 import uuid
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import cloudpickle
-import torch
+from anyio import to_thread
 from distributed import WorkerPlugin, get_worker
 
-from ddpsa_actors.cluster.connection import TORCH_LOCK, cluster_failure
+from ddpsa_actors.cluster.connection import cluster_failure
 from ddpsa_actors.errors import InputError, WorkerError, describe
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.data.dataset import Records
-from ddpsa_actors.learning.learner import Batch, Learner
+from ddpsa_actors.learning.learner import Learner, LearnerSettings
+from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.learning.problem import Problem
-from ddpsa_actors.learning.torch_state import reproducible
-from ddpsa_actors.privacy.clipping import Clipper
-from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.runtime.process_state import outside_any_turn
 from ddpsa_actors.scenario.user_code import loaded_modules
 
 Results = dict[Sequence[int], Clipped | str]
@@ -43,14 +42,15 @@ _MOST_BYTES = 2e9
 class RemoteLearner(Learner):
     """Installs the model and the training records on every worker, and on any that comes later, until closed."""
 
-    def __init__(self, scenario: Scenario, problem: Problem, client: Any, stop: threading.Event) -> None:
-        super().__init__(scenario, problem)
+    def __init__(self, problem: Problem, settings: LearnerSettings, client: Any, stop: threading.Event) -> None:
+        super().__init__(problem, settings)
         self._client, self._stop, self._name = client, stop, f"ddpsa-{uuid.uuid4().hex}"
         self._tasks: dict[int, tuple[Batch, Any]] = {}
         self._fetched: Results = {}
-        resident = _Resident(_pickled(scenario, problem))
+        resident = _Resident(_pickled(problem, settings))
         try:
-            client.register_plugin(resident, name=self._name)
+            with outside_any_turn():
+                client.register_plugin(resident, name=self._name)
         except Exception as error:
             self.close()
             raise InputError(
@@ -84,7 +84,8 @@ class RemoteLearner(Learner):
             return super().clipped(batch, clipper)
         _, task = self._tasks.pop(id(batch))
         if batch.clients not in self._fetched:
-            self._fetched |= self._result_of(task)
+            with outside_any_turn():
+                self._fetched |= self._result_of(task)
         if batch.clients not in self._fetched:
             return super().clipped(batch, clipper)
         if isinstance(found := self._fetched.pop(batch.clients), str):
@@ -107,7 +108,7 @@ class RemoteLearner(Learner):
             raise cluster_failure(self._client, error) from error
 
 
-def _pickled(scenario: Scenario, problem: Problem) -> bytes:
+def _pickled(problem: Problem, settings: LearnerSettings) -> bytes:
     nothing = Records(*(array[:0] for array in problem.dataset.train))
     problem = replace(problem, dataset=replace(problem.dataset, validation=nothing, test=nothing))
     size = problem.dataset.nbytes + sum(each.nbytes for each in problem.model.parameters())
@@ -119,7 +120,7 @@ def _pickled(scenario: Scenario, problem: Problem) -> bytes:
     for module in loaded_modules():  # No worker can import a scenario's own files.
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps((scenario, problem, torch.get_default_dtype()))
+        return cloudpickle.dumps((problem, settings))
     except Exception as error:
         raise InputError(f"The model or the loss cannot be sent to Dask workers: {describe(error)}") from error
 
@@ -129,26 +130,19 @@ class _Resident(WorkerPlugin):
         self._pickled = pickled
 
     async def setup(self, worker: Any) -> None:
-        await asyncio.to_thread(self._load)  # The worker goes on answering its scheduler.
+        await to_thread.run_sync(self._load)  # The worker goes on answering its scheduler.
 
     def _load(self) -> None:
-        self._scenario, problem, self._default_dtype = pickle.loads(self._pickled)
+        problem, settings = pickle.loads(self._pickled)
         del self._pickled
-        with self.as_in_the_run():
-            self.learner = Learner(self._scenario, problem)
-
-    @contextmanager
-    def as_in_the_run(self) -> Iterator[None]:
-        with TORCH_LOCK, reproducible(self._scenario.training), ExitStack() as restore:
-            restore.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(self._default_dtype)
-            yield
+        with problem.torch_state.turn():
+            self.learner = Learner(problem, settings)
 
 
 def _clipped_on_worker(name: str, batches: Sequence[Batch], clipper: Clipper) -> Results:
     resident: Any = get_worker().plugins[name]
     found: Results = {}
-    with resident.as_in_the_run():
+    with resident.learner.problem.torch_state.turn():
         for batch in batches:
             try:
                 found[batch.clients] = resident.learner.clipped(batch, clipper)

@@ -4,14 +4,16 @@ from collections.abc import Iterable
 
 from ddpsa_actors.errors import InvariantViolation, StalledError
 from ddpsa_actors.invariants import privacy, progress, sums
+from ddpsa_actors.invariants.enough_noise import EnoughNoise
 from ddpsa_actors.invariants.invariant import Invariant
-from ddpsa_actors.learning.problem import Supplied
+from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
+from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.cast import Cast
-from ddpsa_actors.simulation.learning_parts import LearningParts, prepare_learning
+from ddpsa_actors.simulation.learning_parts import LearningParts
 from ddpsa_actors.simulation.simulation import Simulation
 
 _BUILT_IN: list[type[Invariant]] = [
@@ -22,7 +24,7 @@ _BUILT_IN: list[type[Invariant]] = [
     privacy.OneShareEach,
     privacy.FreshRandomness,
     privacy.BoundedNorms,
-    privacy.EnoughNoise,
+    EnoughNoise,
     privacy.Charged,
     progress.AbortChangesNothing,
     progress.EveryRoundEnds,

@@ -1,7 +1,5 @@
-"""What keeps an update private: fresh randomness, bounded norms, enough noise, and an honest ledger."""
+"""What keeps an update private: fresh randomness, bounded norms, and an honest ledger."""
 
-import math
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -13,9 +11,6 @@ from ddpsa_actors.protocol.readings import Outcome, Update
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.scenario.names import role_of
 from ddpsa_actors.simulation.simulation import Simulation
-
-_FALSE_ALARM = 1e-12
-_MEDIAN_SIZE = {"laplace": math.log(2), "gaussian": NormalDist().inv_cdf(0.75)}
 
 
 class OneShareEach(Invariant):
@@ -97,10 +92,11 @@ class BoundedNorms(Invariant):
 
     def on_update(self, client: str, update: Update) -> None:
         plan, norms, bounds = self.setup.plan, update.norms, update.bounds
-        if plan.clipper.method == "none" or not norms.size:
+        reads_records = plan.clipper.rule.reads_records
+        if not norms.size or (plan.first_bounds() is None and not reads_records):
             return
         expected = self._announced.get(client)
-        if plan.clipper.method == "median":
+        if reads_records:
             expected = np.quantile(norms, plan.clipper.quantile, axis=1)
         self.require(
             expected is None or np.allclose(bounds, expected, 1e-9, 0), f"{client} clips at {bounds}, not {expected}"
@@ -113,55 +109,6 @@ class BoundedNorms(Invariant):
         )
         votes = update.exact[plan.parameters :]
         self.require((np.abs(votes) <= norms.shape[1] / 2).all(), f"{client} casts more votes than it has units")
-
-
-class EnoughNoise(Invariant):
-    """No round is released with too little noise."""
-
-    name = "enough-noise"
-
-    def started(self, simulation: Simulation) -> None:
-        super().started(simulation)
-        self._values = self._small = 0
-        self._bounds = simulation.parameter_server.bounds
-
-    def new_round(self) -> None:
-        self._noise: dict[str, Floats] = {}
-
-    def on_update(self, client: str, update: Update) -> None:
-        if self.setup.plan.placement == "local":
-            self._require_whole_draw(update.noise, update.bounds, f"the update of {client}")
-        self._noise[client] = update.noise
-
-    def on_outcome(self, outcome: Outcome) -> None:
-        plan, bounds = self.setup.plan, self._bounds
-        self._bounds = outcome.bounds
-        if outcome.total is None or outcome.released is None or bounds is None:
-            return
-        if plan.placement == "central":
-            self._require_whole_draw(outcome.released - outcome.total, bounds, "the released sum")
-        elif plan.placement == "distributed":
-            colluders, parts = plan.guarantee.privacy.colluding_clients, plan.guarantee.parts
-            honest = [client for client in outcome.included[colluders:] if client in self._noise]
-            self.require(
-                len(honest) >= parts, f"{len(honest)} parts of noise are hidden from colluders, of {parts} needed"
-            )
-            hidden = np.sum([self._noise[client] for client in honest], axis=0)
-            self._require_whole_draw(hidden, bounds, "the sum, less the colluders' parts,")
-
-    def _require_whole_draw(self, noise: Floats, bounds: Floats, what: str) -> None:
-        scales = self.setup.plan.scales(bounds)
-        sizes = np.abs(noise[scales > 0]) / scales[scales > 0]
-        bare = np.count_nonzero(sizes == 0)
-        self.require(bare <= len(sizes) // 10_000, f"{what} has {bare} values without any noise")
-        # Half of a whole draw's values lie under its median size. Hoeffding's bound says how many more may.
-        self._values += len(sizes)
-        self._small += int((sizes < _MEDIAN_SIZE[self.setup.scenario.privacy.mechanism]).sum())
-        allowed = self._values / 2 + math.sqrt(-self._values * math.log(_FALSE_ALARM) / 2)
-        self.require(
-            self._small <= allowed,
-            f"{self._small} of {self._values} noise values lie under the promised median size, where half should",
-        )
 
 
 class Charged(Invariant):

@@ -9,7 +9,7 @@ from torch import Tensor
 from ddpsa_actors.arrays import Floats, Ints, client_totals, rows_of
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.records import RecordGradients
-from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.privacy.clipping.clipper import Clipper
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,12 @@ def clipped_sums(
         return found
 
     kept = {}
-    if clipper.method == "median":
+    if clipper.rule.reads_records:
         # The bound needs every norm first. Passes that do not fit in memory are run again.
         for start in starts[: -engine.kept_chunks]:
             compute(start)
         kept = {start: compute(start) for start in starts[-engine.kept_chunks :]}
-        bounds = clipper.quantile_bounds(norms, sizes)
+        bounds = clipper.rule.own_bounds(norms, sizes)
     else:
         bounds = np.full((len(sizes), len(clipper.groups)), np.inf if common_bounds is None else common_bounds)
 

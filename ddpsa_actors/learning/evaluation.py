@@ -22,7 +22,7 @@ class Evaluator:
         self._layout = Layout(self._model)
         dataset = problem.dataset
         self._splits = {"validation": problem.tensors(dataset.validation), "test": problem.tensors(dataset.test)}
-        self._variation = {name: _variation(y) for name, (_, y) in self._splits.items()}
+        self._scorers = {name: problem.task.scorer(y) for name, (_, y) in self._splits.items()}
 
     def model_with(self, weights: Floats) -> nn.Module:
         """The model in evaluation mode, valid until the next call."""
@@ -36,36 +36,14 @@ class Evaluator:
         if not len(x):
             return None
         model = self.model_with(weights)
-        loss = score = 0.0
+        task, loss, tally = self._problem.task, 0.0, 0.0
         try:
             for start in range(0, len(x), self._chunk_records):
                 rows = slice(start, start + self._chunk_records)
                 outputs = model(x[rows].clone())
-                loss += float(self._problem.loss(outputs, y[rows]).sum(dtype=torch.float64))
-                score += self._score(outputs, y[rows])
+                loss += float(task.loss(outputs, y[rows]).sum(dtype=torch.float64))
+                tally += task.tally(outputs, y[rows]) if isinstance(outputs, Tensor) else math.nan
         except Exception as error:
             raise RunError(f"The model failed on the {split} split: {describe(error)}") from error
-        if self._problem.task == "classification":
-            figures = {"loss": loss / len(x), "accuracy": score / (int((y >= 0).sum()) or math.nan)}
-        else:
-            figures = {"loss": loss / len(x), "r2": 1 - score / (self._variation[split] or math.nan)}
+        figures = {"loss": loss / len(x), task.score_name: self._scorers[split](tally)}
         return {name: value if math.isfinite(value) else None for name, value in figures.items()}
-
-    def _score(self, outputs: object, targets: Tensor) -> float:
-        """Right answers, or squared error; NaN where only the user's own loss can read the outputs."""
-        if not isinstance(outputs, Tensor):
-            return math.nan
-        if self._problem.task == "classification":
-            answers = outputs > 0 if outputs.numel() == targets.numel() else outputs.argmax(-1)
-            return (
-                float((answers.flatten() == targets.flatten()).sum())
-                if answers.numel() == targets.numel()
-                else math.nan
-            )
-        if outputs.numel() != targets.numel():
-            return math.nan
-        return float((outputs.reshape(targets.shape) - targets).square().sum(dtype=torch.float64))
-
-
-def _variation(targets: Tensor) -> float:
-    return float((targets.double() - targets.double().mean(0)).square().sum())

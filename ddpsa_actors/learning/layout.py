@@ -1,5 +1,6 @@
 """A model's trainable parameters as one flat vector."""
 
+from collections.abc import Callable
 from functools import reduce
 from itertools import accumulate, groupby, pairwise
 
@@ -8,7 +9,13 @@ from torch import Tensor, nn
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.privacy.clipping import Group
+from ddpsa_actors.privacy.clipping.clipper import Group
+
+_GROUP_OF: dict[str, Callable[[str], str]] = {
+    "tensor": lambda tensor: tensor,
+    "layer": lambda tensor: tensor.rpartition(".")[0] or "model",
+    "model": lambda tensor: "model",
+}
 
 
 def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -35,10 +42,7 @@ class Layout:
         self.dtype = reduce(torch.promote_types, (each.dtype for each in self.parameters.values()), torch.float32)
 
     def groups(self, per: str) -> list[Group]:
-        def group_name(tensor: str) -> str:
-            return tensor if per == "tensor" else (per == "layer" and tensor.rpartition(".")[0]) or "model"
-
-        members = [(name, list(tensors)) for name, tensors in groupby(self.spans, group_name)]
+        members = [(name, list(tensors)) for name, tensors in groupby(self.spans, _GROUP_OF[per])]
         return [Group(name, slice(self.spans[own[0]].start, self.spans[own[-1]].stop)) for name, own in members]
 
     def weights(self) -> Floats:

@@ -15,12 +15,6 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 """From a batch's outputs and targets to a loss per record, or their mean or sum."""
 
 
-def record_loss(task: str, own: Loss | None = None) -> Loss:
-    if own is not None:
-        return _PerRecord(own)
-    return cross_entropy if task == "classification" else squared_error
-
-
 def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     if _tensor(outputs).numel() != targets.numel():
         raise _mismatch(outputs, targets, "one output for each target")
@@ -35,7 +29,7 @@ def cross_entropy(outputs: Tensor, targets: Tensor) -> Tensor:
     return _mean_per_record(losses, len(targets))
 
 
-class _PerRecord:
+class PerRecord:
     """Calls the user's loss on batches of one record, so that no reduction or broadcast can mix records."""
 
     def __init__(self, loss: Loss) -> None:

@@ -1,35 +1,46 @@
-"""The parameter server's optimizer: torch's update rules and defaults, on one flat NumPy vector."""
+"""The parameter server's optimizers: torch's update rules and defaults, on one flat NumPy vector."""
 
 import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.scenario.tables import Training
 
 OptimizerState = dict[str, Floats]
 
 _MEAN_DECAY, _SQUARE_DECAY, _EPSILON = 0.9, 0.999, 1e-8
 
 
-def step(settings: Training, weights: Floats, gradient: Floats, state: OptimizerState) -> Floats:
-    """Returns new weights, since messages in flight still hold the old ones. Updates `state`."""
-    with np.errstate(all="ignore"):  # A run may diverge; its figures then say so.
-        gradient = gradient.astype(weights.dtype)
-        direction = _adam(gradient, state) if settings.optimizer == "adam" else _sgd(gradient, state, settings.momentum)
-        return weights - settings.learning_rate * direction
+@dataclass(frozen=True)
+class Optimizer(ABC):
+    learning_rate: float
+
+    def step(self, weights: Floats, gradient: Floats, state: OptimizerState) -> Floats:
+        """Returns new weights, since messages in flight still hold the old ones. Updates `state`."""
+        with np.errstate(all="ignore"):  # A run may diverge; its figures then say so.
+            return weights - self.learning_rate * self.direction(gradient.astype(weights.dtype), state)
+
+    @abstractmethod
+    def direction(self, gradient: Floats, state: OptimizerState) -> Floats: ...
 
 
-def _sgd(gradient: Floats, state: OptimizerState, momentum: float) -> Floats:
-    if momentum:
-        gradient = state["velocity"] = momentum * state.get("velocity", 0) + gradient
-    return gradient
+@dataclass(frozen=True)
+class Sgd(Optimizer):
+    momentum: float
+
+    def direction(self, gradient: Floats, state: OptimizerState) -> Floats:
+        if self.momentum:
+            gradient = state["velocity"] = self.momentum * state.get("velocity", 0) + gradient
+        return gradient
 
 
-def _adam(gradient: Floats, state: OptimizerState) -> Floats:
-    state["steps"] = state.get("steps", 0) + np.ones(1)
-    state["mean"] = _MEAN_DECAY * state.get("mean", 0) + (1 - _MEAN_DECAY) * gradient
-    state["square"] = _SQUARE_DECAY * state.get("square", 0) + (1 - _SQUARE_DECAY) * gradient * gradient
-    steps = state["steps"].item()
-    deviation = np.sqrt(state["square"]) / math.sqrt(1 - _SQUARE_DECAY**steps) + _EPSILON
-    return state["mean"] / deviation / (1 - _MEAN_DECAY**steps)
+class Adam(Optimizer):
+    def direction(self, gradient: Floats, state: OptimizerState) -> Floats:
+        state["steps"] = state.get("steps", 0) + np.ones(1)
+        state["mean"] = _MEAN_DECAY * state.get("mean", 0) + (1 - _MEAN_DECAY) * gradient
+        state["square"] = _SQUARE_DECAY * state.get("square", 0) + (1 - _SQUARE_DECAY) * gradient * gradient
+        steps = state["steps"].item()
+        deviation = np.sqrt(state["square"]) / math.sqrt(1 - _SQUARE_DECAY**steps) + _EPSILON
+        return state["mean"] / deviation / (1 - _MEAN_DECAY**steps)

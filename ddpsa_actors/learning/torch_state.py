@@ -1,44 +1,143 @@
-"""Torch's process-wide settings: fixed while a run computes, and handed back afterwards."""
+"""Torch's settings and generators: the run's own while it computes, and the caller's at all other times."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from ddpsa_actors.errors import InputError
-from ddpsa_actors.scenario.tables import Training
-
-
-def device_for(settings: Training) -> torch.device:
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise InputError(f'training.device is "cuda", but torch {torch.__version__} finds no CUDA device.')
-    return torch.device(settings.device)
+from ddpsa_actors.runtime.process_state import Turn
 
 
-@contextmanager
-def reproducible(settings: Training) -> Iterator[None]:
-    on_cuda = device_for(settings).type == "cuda"
-    with ExitStack() as restore:
-        restore.enter_context(torch.random.fork_rng(devices=[torch.cuda.current_device()] if on_cuda else []))
-        restore.enter_context(torch.enable_grad())
-        restore.enter_context(torch.autocast(settings.device, enabled=False))
-        restore.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(settings.threads)
-        if on_cuda:
-            # TF32 keeps only ten bits of a product, which would let a clipped norm pass its bound.
-            restore.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
-            if not torch.are_deterministic_algorithms_enabled():
-                restore.callback(torch.use_deterministic_algorithms, False)
-                torch.use_deterministic_algorithms(True, warn_only=True)
-        yield
+class _Setting(NamedTuple):
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+    wanted: Any
+
+
+@dataclass(frozen=True)
+class TorchState:
+    device: torch.device
+    threads: int = 1
+    default_dtype: torch.dtype = torch.float32
+
+    def turn(self, seed: int = 0) -> Turn:
+        """Inside it torch has these settings, its defaults for all others, and generators that start from `seed`."""
+        return _TorchTurn(_settings_for(self), self.device, seed)
+
+
+class _TorchTurn(Turn):
+    def __init__(self, settings: list[_Setting], device: torch.device, seed: int) -> None:
+        self._settings, self._device, self._seed = settings, device, seed
+        self._generators = _generators_of(device)
+        self._own_states: list[Tensor] = []
+        self._callers_states: list[Tensor] = []
+        self._callers_values: list[Any] = []
+        self._modes: list[AbstractContextManager[Any]] = []
+
+    def apply(self) -> None:
+        self._callers_states = [generator.get_state() for generator in self._generators]
+        for generator in self._generators:
+            generator.manual_seed(self._seed)
+        for generator, state in zip(self._generators, self._own_states, strict=False):
+            generator.set_state(state)
+        if torch.is_inference_mode_enabled():
+            self._enter(torch.inference_mode(False))
+        if not torch.empty(0).is_cpu:
+            self._enter(torch.device("cpu"))
+        if self._device.type == "cuda":
+            self._enter(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
+        # One by one, since a precision that is not set reads as the one above it.
+        for read, write, wanted in self._settings:
+            self._callers_values.append(value := read())
+            if value != wanted:
+                write(wanted)
+
+    def hand_back(self) -> None:
+        while self._callers_values:
+            value = self._callers_values.pop()
+            read, write, _ = self._settings[len(self._callers_values)]
+            if read() != value:
+                write(value)
+        while self._modes:
+            self._modes.pop().__exit__(None, None, None)
+        self._own_states = [generator.get_state() for generator in self._generators]
+        for generator, state in zip(self._generators, self._callers_states, strict=False):
+            generator.set_state(state)
+
+    def _enter(self, mode: AbstractContextManager[Any]) -> None:
+        mode.__enter__()
+        self._modes.append(mode)
+
+
+@cache
+def _settings_for(state: TorchState) -> list[_Setting]:
+    backends, on_cuda = torch.backends, state.device.type == "cuda"
+    settings = [
+        _Setting(torch.get_num_threads, torch.set_num_threads, state.threads),
+        _Setting(torch.get_default_dtype, torch.set_default_dtype, state.default_dtype),
+        _Setting(torch.is_grad_enabled, torch.set_grad_enabled, True),
+        _Setting(torch.is_anomaly_enabled, _detect_anomalies, False),
+        _Setting(_flushes_denormals, torch.set_flush_denormal, False),
+        _Setting(_determinism, _set_determinism, (on_cuda, on_cuda)),
+        _Setting(backends.cuda.flash_sdp_enabled, backends.cuda.enable_flash_sdp, True),
+        _Setting(backends.cuda.math_sdp_enabled, backends.cuda.enable_math_sdp, True),
+        _Setting(backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled, True),
+        _keyed(torch.is_autocast_enabled, torch.set_autocast_enabled, state.device.type, wanted=False),
+        _keyed(getattr, setattr, backends.mkldnn, "enabled", wanted=True),
+        # A product of ten bits or fewer would also let a clipped norm pass its bound.
+        _Setting(_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+    ]
+    if hasattr(backends, "fp32_precision"):  # From torch 2.9, each kind of operation has a precision of its own.
+        access = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+        kinds = [("generic", "all"), *(("mkldnn", each) for each in ("all", "matmul", "conv", "rnn"))]
+        kinds += [("cuda", "all"), ("cuda", "matmul")] * on_cuda
+        settings += [_keyed(*access, *kind, wanted="none") for kind in kinds]
+    return settings
+
+
+def _keyed(read: Callable[..., Any], write: Callable[..., Any], *key: Any, wanted: Any) -> _Setting:
+    return _Setting(partial(read, *key), partial(write, *key), wanted)
+
+
+def _detect_anomalies(is_enabled: bool) -> None:
+    torch.set_anomaly_enabled(is_enabled, torch.is_anomaly_check_nan_enabled())
+
+
+def _flushes_denormals() -> bool:
+    return sys.float_info.min / 2 == 0  # It is a flag of the processor, which torch only sets.
+
+
+def _determinism() -> tuple[bool, bool]:
+    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def _set_determinism(flags: tuple[bool, bool]) -> None:
+    torch.use_deterministic_algorithms(flags[0], warn_only=flags[1])
+
+
+def _matmul_precision() -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # It has no answer once single operations are set, and those have their own settings here.
+        return "highest"
+
+
+def _generators_of(device: torch.device) -> list[torch.Generator]:
+    if device.type != "cuda":
+        return [torch.default_generator]
+    index = torch.cuda.current_device()  # This also starts CUDA, and with it the generators.
+    return [torch.default_generator, torch.cuda.default_generators[index]]
 
 
 def seed_torch(seed: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+    for generator in _generators_of(device):
+        generator.manual_seed(seed)
 
 
-def random_state(device: torch.device) -> torch.Tensor:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device.type == "cuda" else [])]
-    return torch.cat(states)
+def random_state(device: torch.device) -> Tensor:
+    return torch.cat([generator.get_state() for generator in _generators_of(device)])

@@ -1,10 +1,11 @@
 """What a number of identical releases costs in epsilon, and the noise that meets a target."""
 
-import logging
 import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+
+from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, accounting_library
 
 _PLD_STEP = 1e-4
 _LEAST_LOG_NOISE = -6
@@ -17,14 +18,18 @@ _CALIBRATION_MARGIN = 1e-3
 class Release:
     """One round as an observer meets it: all groups and votes together, on one Poisson sample."""
 
-    mechanism: str
+    mechanism: Mechanism
     level: float
-    """Laplace: epsilon before amplification. Gaussian: the noise multiplier."""
     sampling_rate: float = 1.0
 
     @property
     def noise_per_sensitivity(self) -> float:
-        return 1 / self.level if self.mechanism == "laplace" else self.level
+        return self.mechanism.multiplier(self.level)
+
+    @property
+    def pure_epsilon(self) -> float | None:
+        """Before amplification by sampling."""
+        return self.mechanism.pure_epsilon(self.level)
 
 
 @lru_cache(maxsize=1024)
@@ -33,14 +38,14 @@ def accountants(release: Release, rounds: int, delta: float) -> dict[str, float]
     if rounds == 0:
         return {"basic": 0.0}
     figures = {}
-    if release.mechanism == "laplace":
-        each = _amplified(release.level, release.sampling_rate)
+    if release.pure_epsilon is not None:
+        each = _amplified(release.pure_epsilon, release.sampling_rate)
         figures["basic"] = rounds * each
         if delta and each < 100:
             figures["advanced"] = each * (math.sqrt(-2 * rounds * math.log(delta)) + rounds * math.expm1(each))
-    if delta and (release.mechanism == "gaussian" or release.sampling_rate == 1):
-        figures["rdp"] = _rdp(release, rounds, delta)
-    if delta and rounds <= _PLD_MAX_ROUNDS and (rough := min(figures.values())) < 1e5:
+    if delta and (one_round := _one_round_rdp(release)):
+        figures["rdp"] = accounting_library().rdp.compute_epsilon(one_round.orders, rounds * one_round.rdp, delta)[0]
+    if delta and rounds <= _PLD_MAX_ROUNDS and (rough := min(figures.values(), default=0.0)) < 1e5:
         figures["pld"] = _pld(release, rounds, delta, rough)
     return {name: float(figure) for name, figure in figures.items() if math.isfinite(figure)}
 
@@ -50,7 +55,7 @@ def epsilon(release: Release, rounds: int, delta: float) -> float:
 
 
 @lru_cache(maxsize=256)
-def calibrate(mechanism: str, sampling_rate: float, rounds: int, target: float, delta: float) -> Release:
+def calibrate(mechanism: Mechanism, sampling_rate: float, rounds: int, target: float, delta: float) -> Release:
     """The least noise whose epsilon over `rounds` stays within `target`."""
     if not delta:
         level = _amplified(target / rounds, 1 / sampling_rate)
@@ -60,7 +65,7 @@ def calibrate(mechanism: str, sampling_rate: float, rounds: int, target: float, 
     from scipy.optimize import brentq
 
     def with_noise(log_noise: float) -> Release:
-        return Release(mechanism, math.exp(-log_noise if mechanism == "laplace" else log_noise), sampling_rate)
+        return Release(mechanism, mechanism.level_at(log_noise), sampling_rate)
 
     def excess(log_noise: float) -> float:
         spent = epsilon(with_noise(log_noise), rounds, delta)
@@ -90,44 +95,27 @@ def _amplified(epsilon: float, rate: float) -> float:
     return math.log1p(rate * math.expm1(epsilon))
 
 
-def _library() -> Any:
-    import dp_accounting  # Takes a second, which a pure-epsilon run need not pay.
-
-    logging.getLogger("absl").setLevel(logging.ERROR)  # It warns of each RDP order that it skips.
-    return dp_accounting
-
-
-def _rdp(release: Release, rounds: int, delta: float) -> float:
-    one_round = _one_round_rdp(release)
-    return _library().rdp.compute_epsilon(one_round.orders, rounds * one_round.rdp, delta)[0]
-
-
 @lru_cache(maxsize=4)
 def _one_round_rdp(release: Release) -> Any:
-    library = _library()
-    kind = library.LaplaceDpEvent if release.mechanism == "laplace" else library.GaussianDpEvent
-    event = kind(release.noise_per_sensitivity)
-    if release.sampling_rate < 1:
-        event = library.PoissonSampledDpEvent(release.sampling_rate, event)
-    return library.rdp.RdpAccountant().compose(event)
+    event = release.mechanism.rdp_event(release.level, release.sampling_rate)
+    return event and accounting_library().rdp.RdpAccountant().compose(event)
 
 
 def _pld(release: Release, rounds: int, delta: float, rough: float) -> float:
-    if release.mechanism == "gaussian" and release.sampling_rate == 1:
-        return _library().get_epsilon_gaussian(release.level / math.sqrt(rounds), delta)  # Its closed form.
+    mechanism, level = release.mechanism, release.level
+    if release.sampling_rate == 1 and (exact := mechanism.exact_epsilon(level, rounds, delta)) is not None:
+        return exact
     # A wide loss gets a coarser grid, which stays pessimistic and keeps time and memory bounded.
-    one_round = 1 / release.noise_per_sensitivity
-    width = one_round if release.mechanism == "laplace" else one_round**2
+    width = mechanism.loss_width(level)
     if width > 500:
         return math.inf
     step = _PLD_STEP * 2 ** max(0, math.ceil(math.log2(max(rough / 8, width))))
     if rough < 0.05 and width < 1:
         step /= 8  # The usual grid would be a large part of so small an epsilon.
-    return _one_round_pld(release, step).self_compose(rounds).get_epsilon_for_delta(delta)
+    one_round = _one_round_pld(release, step)
+    return one_round.self_compose(rounds).get_epsilon_for_delta(delta) if one_round else math.inf
 
 
 @lru_cache(maxsize=4)
 def _one_round_pld(release: Release, step: float) -> Any:
-    pld = _library().pld.privacy_loss_distribution
-    build = pld.from_laplace_mechanism if release.mechanism == "laplace" else pld.from_gaussian_mechanism
-    return build(release.noise_per_sensitivity, sampling_prob=release.sampling_rate, value_discretization_interval=step)
+    return release.mechanism.loss_distribution(release.level, release.sampling_rate, step)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
-from ddpsa_actors.privacy.accounting import accountants, epsilon
+from ddpsa_actors.privacy.accounting import accountants
 from ddpsa_actors.privacy.guarantee import OBSERVERS, Guarantee
 
 _CURVE_POINTS = 12
@@ -20,7 +20,7 @@ class PrivacyStatement:
     """The total for the worst client against the observer in `against`; None where none holds."""
     delta: float
     nominal_epsilon: float | None
-    """The plain sum of Laplace budgets per round. It holds only if `guaranteed`."""
+    """The plain sum of the pure budgets per round. It holds only if `guaranteed`."""
     unit: str
     against: str | None
     observers: dict[str, float | None]
@@ -49,13 +49,13 @@ class Ledger:
         self.rounds = 0
         self.worst = 0
         self._curve: dict[int, int] = {}
-        self._marks = _evenly_spaced(guarantee.scenario.training.rounds)
+        self._marks = _evenly_spaced(guarantee.rounds)
 
     @classmethod
     def planned(cls, guarantee: Guarantee) -> "Ledger":
         """The most that a run can spend: some client sends in every round."""
         ledger = cls(guarantee)
-        ledger.rounds = ledger.worst = guarantee.scenario.training.rounds
+        ledger.rounds = ledger.worst = guarantee.rounds
         ledger._curve = {mark: mark for mark in ledger._marks}
         return ledger
 
@@ -73,9 +73,8 @@ class Ledger:
 
     def rounds_charged(self, client: str | None = None) -> int:
         """For one client, or for the worst."""
-        scenario = self.guarantee.scenario
-        if scenario.stops_early:
-            return scenario.training.rounds  # The stopping round depends on the data.
+        if self.guarantee.stops_early:
+            return self.guarantee.rounds  # The stopping round depends on the data.
         if self.guarantee.client_sampling_amplifies:
             return self.rounds
         return self.worst if client is None else self.accounts.get(client, 0)
@@ -92,20 +91,20 @@ class Ledger:
     def statement(self) -> PrivacyStatement:
         guarantee, rounds = self.guarantee, self.rounds_charged()
         privacy, release = guarantee.privacy, guarantee.release
-        laplace_level = release.level if release and release.mechanism == "laplace" else None
+        per_round = release.pure_epsilon if release else None
         curve = self._curve | {self.rounds: rounds}
         holding = release if guarantee.holds else None
         return PrivacyStatement(
             guaranteed=guarantee.holds,
             epsilon=self._epsilon(rounds),
             delta=privacy.delta,
-            nominal_epsilon=laplace_level and laplace_level * rounds,
+            nominal_epsilon=per_round and per_round * rounds,
             unit=privacy.unit,
             against=guarantee.against if holding else None,
             observers={observer: self._epsilon(rounds, observer) for observer in OBSERVERS},
             mechanism=privacy.mechanism,
             noise=privacy.noise if release else None,
-            epsilon_per_round=laplace_level,
+            epsilon_per_round=per_round,
             noise_multiplier=release.noise_per_sensitivity if release else None,
             sampling_rate=release.sampling_rate if release else None,
             rounds_charged=rounds,
@@ -115,21 +114,19 @@ class Ledger:
         )
 
     def _epsilon(self, rounds: int, observer: str | None = None) -> float | None:
-        release = self.guarantee.release_for(observer or self.guarantee.against)
-        return epsilon(release, rounds, self.guarantee.privacy.delta) if release else None
+        insiders = self.guarantee.insiders_of(observer or self.guarantee.against)
+        return self.guarantee.epsilon_against(insiders, rounds)
 
     def _verdict(self) -> str:
-        privacy = self.guarantee.privacy
-        if privacy.mechanism == "none":
+        if self.guarantee.mechanism is None:
             return "No noise is added, so there is no formal guarantee."
         if not self.guarantee.holds:
             return (
                 "Median clipping carries no formal guarantee: the bound is read from private records and sets "
                 "the noise. A nominal or per-round epsilon does not hold."
             )
-        covered = "training record" if privacy.unit == "record" else "client's training data"
         return (
-            f"The guarantee covers replacing one {covered} with nothing; "
+            f"The guarantee covers replacing one {self.guarantee.unit.covers} with nothing; "
             "swapping it for another doubles the sensitivity."
         )
 

@@ -7,61 +7,59 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.privacy.clipping import Clipper, Group
+from ddpsa_actors.privacy.clipping.clipper import Clipper, Group
+from ddpsa_actors.privacy.clipping.rule import SMALLEST_BOUND
 from ddpsa_actors.privacy.guarantee import Guarantee
-from ddpsa_actors.privacy.noise import standard_noise
-from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
+from ddpsa_actors.runtime.streams import RandomSource
 
 # Rounding to fixed point would eat noise that spans fewer encoding steps.
 MIN_NOISE_STEPS = 1000
 _VOTE_SENSITIVITY = 0.5
-_SMALLEST_BOUND = 1e-30
 
 
 class Plan:
-    """An update is the clipped sum, followed under "private-quantile" by one vote total per group."""
+    """An update is the clipped sum, followed by one vote total per group if the rule has votes."""
 
-    def __init__(self, guarantee: Guarantee, groups: Sequence[Group]) -> None:
-        scenario = guarantee.scenario
-        self.guarantee = guarantee
-        self._clipping = clipping = scenario.clipping
-        self.clipper = Clipper(clipping.method, tuple(groups), int(scenario.clip_norm[1]), clipping.quantile)
-        self.has_votes = clipping.method == "private-quantile"
+    def __init__(self, guarantee: Guarantee, groups: Sequence[Group], order: int, digits: int | None) -> None:
+        """`order` is the clipping norm's, and `digits` is None if updates are not encoded."""
+        self.guarantee, rule = guarantee, guarantee.rule
+        self.clipper = Clipper(rule, tuple(groups), order)
+        self.has_votes = rule.vote_share > 0
         self.parameters = groups[-1].span.stop
         self.length = self.parameters + self.has_votes * len(groups)
-        self.placement = scenario.privacy.noise if guarantee.release else None
+        self.placement = guarantee.placement.name if guarantee.mechanism else None
+        self.scale_per_bound = self._scale(1 - rule.vote_share)
+        self.vote_scale = _VOTE_SENSITIVITY * self._scale(rule.vote_share) if self.has_votes else 0.0
+        self.smallest_bound = SMALLEST_BOUND
+        if guarantee.mechanism and digits is not None:
+            self._keep_noise_above_rounding(digits)
+        self._first_bound = rule.first_bound(self.smallest_bound)
 
-        vote_share = clipping.budget_share if self.has_votes else 0.0
-        self.scale_per_bound = self._scale(1 - vote_share)
-        self.vote_scale = _VOTE_SENSITIVITY * self._scale(vote_share) if self.has_votes else 0.0
-        self.smallest_bound = _SMALLEST_BOUND
-        if self.placement and scenario.servers:
-            self._keep_noise_above_rounding(scenario.sharing.digits)
+    @property
+    def has_central_noise(self) -> bool:
+        return self.guarantee.mechanism is not None and not self.guarantee.placement.is_added_by_clients
 
     def first_bounds(self) -> Floats | None:
         """The bounds common to all clients in round 1, or None if there are no common bounds."""
-        if self._clipping.method in ("median", "none"):
-            return None
-        return np.full(len(self.clipper.groups), max(self._clipping.bound, self.smallest_bound))
+        return None if self._first_bound is None else np.full(len(self.clipper.groups), self._first_bound)
 
     def next_bounds(self, bounds: Floats | None, total: Floats, expected_units: float) -> Floats | None:
-        """Moves a private quantile by the noisy votes at the end of a released total."""
-        if bounds is None or not self.has_votes:
-            return bounds
-        unclipped = np.clip(0.5 + total[self.parameters :] / expected_units, 0, 1)
-        moved = bounds * np.exp(-self._clipping.rate * (unclipped - self._clipping.quantile))
-        return np.clip(moved, self.smallest_bound, 1 / _SMALLEST_BOUND)
+        """The common bounds after `total` was released."""
+        if bounds is None:
+            return None
+        return self.clipper.rule.next_bounds(bounds, total[self.parameters :] / expected_units, self.smallest_bound)
 
-    def client_noise(self, bounds: Floats, streams: Streams, clients: Sequence[int], round: int) -> Floats:
+    def client_noise(self, bounds: Floats, streams: RandomSource, clients: Sequence[int], round: int) -> Floats:
         """[clients, length]: a whole draw each, a part of one, or zeros."""
-        if self.placement not in ("local", "distributed"):
+        if not self.guarantee.mechanism or self.has_central_noise:
             return np.zeros((len(clients), self.length))
-        return self._noise(bounds, streams, "noise", clients, round)
+        return self._noise(bounds, NoiseRequest(streams, "noise", clients, round, self.length))
 
-    def with_central_noise(self, total: Floats, bounds: Floats | None, streams: Streams, round: int) -> Floats:
-        if self.placement != "central" or bounds is None:
+    def with_central_noise(self, total: Floats, bounds: Floats | None, streams: RandomSource, round: int) -> Floats:
+        if not self.has_central_noise or bounds is None:
             return total
-        return total + self._noise(bounds[None], streams, "central-noise", [0], round)[0]
+        return total + self._noise(bounds[None], NoiseRequest(streams, "central-noise", [0], round, self.length))[0]
 
     def scales(self, bounds: Floats) -> Floats:
         """The scale of a whole draw at each position of one update."""
@@ -75,9 +73,10 @@ class Plan:
             noise[:, self.parameters :] *= self.vote_scale
         return noise
 
-    def _noise(self, bounds: Floats, streams: Streams, purpose: str, actors: Sequence[int], round: int) -> Floats:
-        mechanism, parts = self.guarantee.privacy.mechanism, self.guarantee.parts
-        return self._scaled(standard_noise(mechanism, parts, streams, purpose, actors, round, self.length), bounds)
+    def _noise(self, bounds: Floats, request: NoiseRequest) -> Floats:
+        mechanism, parts = self.guarantee.mechanism, self.guarantee.parts
+        assert mechanism is not None
+        return self._scaled(mechanism.draw(request) if parts == 1 else mechanism.draw_part(request, parts), bounds)
 
     def _scale(self, budget_share: float) -> float:
         """Noise per unit of one group's sensitivity. The groups split `budget_share` equally."""
@@ -85,17 +84,14 @@ class Plan:
         if release is None:
             return 0.0
         slices = len(self.clipper.groups) / budget_share
-        return release.noise_per_sensitivity * (slices if release.mechanism == "laplace" else math.sqrt(slices))
+        return release.noise_per_sensitivity * release.mechanism.joint_sensitivity(slices)
 
     def _keep_noise_above_rounding(self, digits: int) -> None:
         # It is each client's part of the noise that gets rounded.
         least_scale = MIN_NOISE_STEPS * 10.0**-digits * math.sqrt(self.guarantee.parts)
         self.smallest_bound = least_scale / self.scale_per_bound
-        eaten = f"spans fewer than {MIN_NOISE_STEPS:,} encoding steps at sharing.digits = {digits}"
-        if self._clipping.method == "static" and self._clipping.bound < self.smallest_bound * (1 - 1e-9):
-            raise InputError(
-                f"The noise for clipping.bound = {self._clipping.bound:g} {eaten}, so rounding would eat it. "
-                f"Raise sharing.digits, or the bound to at least {self.smallest_bound:.3g}."
-            )
         if self.has_votes and self.vote_scale < least_scale:
-            raise InputError(f"The noise on the quantile votes {eaten}. Raise sharing.digits.")
+            raise InputError(
+                f"The noise on the quantile votes spans fewer than {MIN_NOISE_STEPS:,} encoding steps at "
+                f"sharing.digits = {digits}. Raise sharing.digits."
+            )

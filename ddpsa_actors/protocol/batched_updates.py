@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from ddpsa_actors.errors import WorkerError
-from ddpsa_actors.learning.learner import Batch, Learner
+from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.protocol.messages import GlobalModel
 from ddpsa_actors.protocol.readings import Prepared, Update
 from ddpsa_actors.protocol.setup import Setup

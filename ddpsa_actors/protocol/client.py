@@ -7,7 +7,8 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.learning.clipped_sums import Clipped
-from ddpsa_actors.learning.learner import Batch, Learner
+from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.protocol.batched_updates import BatchedUpdates
 from ddpsa_actors.protocol.messages import GlobalModel, PlainUpdate, Share
 from ddpsa_actors.protocol.readings import Prepared, Update

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.learning import optimizer
+from ddpsa_actors.learning.optimizer import OptimizerState
 from ddpsa_actors.protocol.agreement import agreed_clients, reasons_left_out
 from ddpsa_actors.protocol.messages import (
     Deadline,
@@ -36,7 +36,7 @@ class ParameterServer(Actor):
         self.setup, self.plan = setup, setup.plan
         self.threshold = setup.scheme.threshold if setup.scheme else 0
         self.weights, self.bounds = setup.first_weights, setup.plan.first_bounds()
-        self.optimizer: optimizer.OptimizerState = {}
+        self.optimizer: OptimizerState = {}
         self.round = self.opened_at = 0
         self.cohort: tuple[str, ...] = ()
         self.included: tuple[str, ...] = ()
@@ -128,7 +128,7 @@ class ParameterServer(Actor):
         released = self.plan.with_central_noise(total, self.bounds, self.setup.streams, self.round)
         units = self.setup.expected_units(self.included)
         gradient = released[: self.plan.parameters] / units
-        self.weights = optimizer.step(self.setup.scenario.training, self.weights, gradient, self.optimizer)
+        self.weights = self.setup.optimizer.step(self.weights, gradient, self.optimizer)
         self.bounds = self.plan.next_bounds(self.bounds, released, units)
         self.log(logging.INFO, "round completed", self.round, included=len(self.included), left_out=len(self.left_out))
         self.end_round(included=self.included, total=total, released=released)

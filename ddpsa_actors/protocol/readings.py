@@ -7,7 +7,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, rows_of
 from ddpsa_actors.learning.clipped_sums import Clipped
-from ddpsa_actors.learning.learner import Batch
+from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.learning.optimizer import OptimizerState
 from ddpsa_actors.sharing.schemes import Payload, Shares
 

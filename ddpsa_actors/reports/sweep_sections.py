@@ -10,7 +10,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.reports.parts import EMA, Plot, Section, TextTable, line, literal, new_axes, smoothed
 from ddpsa_actors.reports.text.sweep_rows import (
-    Group,
+    SweepGroup,
     group_table,
     headline_metric,
     largest,
@@ -36,7 +36,7 @@ def sweep_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
     groups, (header, rows) = summary["groups"], group_table(summary)
     # One line per method: the groups that differ only in their budget, at the best setting if one is chosen.
     varying = {*BUDGET_KEYS, *summary["analysis"]["choose"]}
-    methods: dict[str, list[Group]] = defaultdict(list)
+    methods: dict[str, list[SweepGroup]] = defaultdict(list)
     for group in groups:
         if group["best"] is not False and group["folders"]:
             values = {key: value for key, value in group["values"].items() if key not in varying}
@@ -91,7 +91,7 @@ def _side_by_side(summary: dict[str, Any], score: str) -> Plot:
     return Plot("methods", "One dot per seed, and a bar at the median.", figure, is_wide=True)
 
 
-def _against_epsilon(methods: dict[str, list[Group]], score: str) -> Iterator[Plot]:
+def _against_epsilon(methods: dict[str, list[SweepGroup]], score: str) -> Iterator[Plot]:
     axis, shown = _as_error(score)
     figure, axes = new_axes("total epsilon", axis, size=(9, 4))
     for name, groups in methods.items():
@@ -111,7 +111,7 @@ def _against_epsilon(methods: dict[str, list[Group]], score: str) -> Iterator[Pl
         yield Plot("accuracy-against-epsilon", "Medians against the epsilon of the whole run.", figure, is_wide=True)
 
 
-def _over_rounds(folder: Path, groups: list[Group]) -> Iterator[Plot]:
+def _over_rounds(folder: Path, groups: list[SweepGroup]) -> Iterator[Plot]:
     readings: dict[str, tuple[str, Callable[[History], Floats]]] = {
         "convergence": ("validation loss", lambda history: history.validation("loss")),
         "bounds": ("bound, over all groups", lambda history: history.over_groups("bound")),

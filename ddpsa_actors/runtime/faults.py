@@ -1,45 +1,74 @@
 """Scripted faults and random dropout. A fault in round r touches the messages of round r."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.names import role_of
-from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import Fault
+
+
+@dataclass(frozen=True)
+class ScriptedFault:
+    """What a fault does to its actor, in the rounds in which it holds. Each kind overrides one method."""
+
+    settings: tables.Fault
+
+    def sends_before_crash(self) -> int | None:
+        return None
+
+    def cuts(self, peer: str) -> bool:
+        return False
+
+    def delay_to(self, peer: str) -> int:
+        return 0
+
+
+class Crash(ScriptedFault):
+    def sends_before_crash(self) -> int:
+        return self.settings.after_messages or 0
+
+
+class LinkCut(ScriptedFault):
+    def cuts(self, peer: str) -> bool:
+        return self.settings.reaches(peer)
+
+
+class Delay(ScriptedFault):
+    def delay_to(self, peer: str) -> int:
+        return microseconds(self.settings.delay_ms or 0) if self.settings.reaches(peer) else 0
 
 
 class Faults:
-    def __init__(self, scenario: Scenario, streams: Streams) -> None:
-        self._network = scenario.network
-        self._sends_per_client = max(1, scenario.servers)
-        self._streams = streams
-        self._scripted: dict[tuple[str, str], list[Fault]] = defaultdict(list)
-        for fault in scenario.faults:
-            self._scripted[fault.kind, fault.actor].append(fault)
+    def __init__(
+        self, scripted: Sequence[ScriptedFault], model: tables.Network, sends_per_client: int, streams: Streams
+    ) -> None:
+        self.are_possible = bool(scripted or model.client_dropout)
+        self._model, self._sends_per_client, self._streams = model, sends_per_client, streams
+        self._by_actor: dict[str, list[ScriptedFault]] = defaultdict(list)
+        for fault in scripted:
+            self._by_actor[fault.settings.actor].append(fault)
 
     def is_calm(self, round: int) -> bool:
-        return self._network.calm_from_round is not None and round >= self._network.calm_from_round
+        return self._model.calm_from_round is not None and round >= self._model.calm_from_round
 
     def sends_before_crash(self, actor: str, round: int) -> int | None:
         """None if the actor stays up in this round."""
-        limits = [fault.after_messages or 0 for fault in self._holding("crash", actor, round)]
-        if self._network.client_dropout and role_of(actor) == "client" and not self.is_calm(round):
+        limits = [fault.sends_before_crash() for fault in self._holding(actor, round)]
+        if self._model.client_dropout and role_of(actor) == "client" and not self.is_calm(round):
             drops, when, _, _ = self._streams.chances(f"dropout/{actor}/{round}")
-            if drops < self._network.client_dropout:
+            if drops < self._model.client_dropout:
                 limits.append(int(when * self._sends_per_client))
-        return min(limits, default=None)
+        return min((limit for limit in limits if limit is not None), default=None)
 
     def is_cut(self, one: str, other: str, round: int) -> bool:
-        return any(
-            fault.reaches(peer)
-            for actor, peer in ((one, other), (other, one))
-            for fault in self._holding("partition", actor, round)
-        )
+        ends = (one, other), (other, one)
+        return any(fault.cuts(peer) for actor, peer in ends for fault in self._holding(actor, round))
 
     def delay(self, sender: str, recipient: str, round: int) -> int:
-        delays = self._holding("delay", sender, round)
-        return sum(microseconds(fault.delay_ms or 0) for fault in delays if fault.reaches(recipient))
+        return sum(fault.delay_to(recipient) for fault in self._holding(sender, round))
 
-    def _holding(self, kind: str, actor: str, round: int) -> list[Fault]:
-        return [fault for fault in self._scripted.get((kind, actor), ()) if fault.holds_in(round)]
+    def _holding(self, actor: str, round: int) -> list[ScriptedFault]:
+        return [fault for fault in self._by_actor.get(actor, ()) if fault.settings.holds_in(round)]

@@ -7,21 +7,21 @@ from ddpsa_actors.runtime.faults import Faults
 from ddpsa_actors.runtime.messages import HEADER_BYTES, Envelope, Message, microseconds
 from ddpsa_actors.runtime.observer import Taps
 from ddpsa_actors.runtime.streams import Streams
-from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario import tables
 
 
 class Network:
     remembers = ("_tallies",)
 
-    def __init__(self, scenario: Scenario, streams: Streams, taps: Taps) -> None:
+    def __init__(self, model: tables.Network, faults: Faults, streams: Streams, taps: Taps) -> None:
         self.clock = Clock()
         self.taps = taps
-        self._model = model = scenario.network
+        self._model = model
         self._streams = streams
-        self._faults = Faults(scenario, streams)
+        self._faults = faults
         self._latency = microseconds(model.latency_ms)
         self._is_random = bool(model.jitter_ms or model.loss or model.duplicate)
-        self._has_faults = bool(scenario.faults or model.client_dropout)
+        self._has_faults = faults.are_possible
         self._tallies: dict[int, dict[str, int]] = {}
 
     def send(self, sender: str, outbox: Iterable[tuple[str, Message]]) -> None:

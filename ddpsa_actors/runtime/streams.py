@@ -7,6 +7,7 @@ draw for one purpose changes no other.
 import hashlib
 import struct
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
@@ -18,10 +19,21 @@ _SHORT_STREAM = 2048
 _ZEROS = memoryview(bytes(8 * CACHED_WORDS))
 
 
+class RandomSource(Protocol):
+    """What noise and masks are drawn from: all of a run's streams, or the ones that a party owns."""
+
+    def words(self, purpose: str, actors: Sequence[int], round: int, count: int) -> Words: ...
+
+    def generator(self, purpose: str, actor: int = ..., round: int = 0) -> np.random.Generator: ...
+
+
 class Streams:
     def __init__(self, seed: int) -> None:
         self.seed = seed
         self._block_ciphers: dict[str, CipherContext] = {}
+
+    def __reduce__(self) -> tuple[type["Streams"], tuple[int]]:
+        return Streams, (self.seed,)  # A cipher cannot be pickled, and a worker can make its own.
 
     def words(self, purpose: str, actors: Sequence[int], round: int, count: int) -> Words:
         """[actors, count] uniform 64-bit words: AES-256-CTR from the counter (actor, round, 0)."""

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ddpsa_actors.errors import did_you_mean
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, NONE
 from ddpsa_actors.scenario.schema import Scenario
 
 _SHAPES = {
@@ -35,7 +36,8 @@ def _sentence(finding: ErrorDetails) -> str:
     if kind == "extra_forbidden":
         return f"Unknown key {key}.{_suggestion(location)}"
     if key == "clipping.method" and kind == "missing":
-        return 'clipping.method is required: "median", "static", "private-quantile" or "none".'
+        methods = ", ".join(f'"{name}"' for name in CLIPPING_RULES)
+        return f'clipping.method is required: {methods} or "{NONE}".'
     if kind == "missing":
         return f"{key} is required."
     for prefix, shape in _SHAPES.items():

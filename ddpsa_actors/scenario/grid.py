@@ -17,7 +17,7 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Positive, Round, Table
 
 MAX_RUNS = 10_000
-Plan = tuple[str | None, Settings, Settings]
+Variant = tuple[str | None, Settings, Settings]
 """A variant's name, its fixed keys, and its axes."""
 
 
@@ -65,7 +65,7 @@ def load_grid(source: Source, overrides: Mapping[str, Any] | None = None) -> Gri
     return Grid(cells, analysis)
 
 
-def _refuse_pointless(plans: list[Plan], cells: list[Cell], ignored: dict[str, str], analysis: Analysis) -> None:
+def _refuse_pointless(plans: list[Variant], cells: list[Cell], ignored: dict[str, str], analysis: Analysis) -> None:
     for key, reason in ignored.items():
         if all(given(cell.scenario.settings(), key) is None for cell in cells):
             raise InputError(f"In every run of the sweep, {reason}")
@@ -113,7 +113,7 @@ def _analysis(settings: Settings) -> Analysis:
         raise InputError(f"sweep.{explain(error)}") from None
 
 
-def _plans(axes: Settings, variants: Any) -> list[Plan]:
+def _plans(axes: Settings, variants: Any) -> list[Variant]:
     if variants is None:
         return [(None, {}, axes)]
     if not (variants and isinstance(variants, dict) and all(isinstance(each, dict) for each in variants.values())):

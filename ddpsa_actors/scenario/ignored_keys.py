@@ -4,14 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from ddpsa_actors.scenario import tables
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS, SCHEMES
 
 _CSV = {"data.source": {"csv"}}
-_NOISED = {"privacy.mechanism": {"laplace", "gaussian"}}
-_SHARED = {"sharing.scheme": {"additive", "seeded", "shamir"}}
-_CLIPPED = {"clipping.method": {"median", "static", "private-quantile"}}
-_PRIVATE_QUANTILE = {"clipping.method": {"private-quantile"}}
+_NOISED = {"privacy.mechanism": set(MECHANISMS)}
+_SHARED = {"sharing.scheme": set(SCHEMES)}
+_CLIPPED = {"clipping.method": set(CLIPPING_RULES)}
 _CLIENT_LEVEL = {"privacy.unit": {"client"}}
 _TROUBLES = ("network.jitter_ms", "network.loss", "network.duplicate", "network.client_dropout")
+
+
+def _rules_that_read(key: str) -> dict[str, set[str]]:
+    return {"clipping.method": {name for name, entry in CLIPPING_RULES.items() if key in entry.keys}}
+
+
+def _mechanisms_set_by(key: str) -> dict[str, set[str]]:
+    return {"privacy.mechanism": {name for name, entry in MECHANISMS.items() if entry.level_key == key}}
+
 
 # A key takes effect only while each of the keys beside it has one of the listed values.
 APPLIES_WHEN: dict[str, dict[str, set[str]]] = {
@@ -34,20 +43,21 @@ APPLIES_WHEN: dict[str, dict[str, set[str]]] = {
     "training.momentum": {"training.optimizer": {"sgd"}},
     "training.local_steps": _CLIENT_LEVEL,
     "training.local_learning_rate": _CLIENT_LEVEL,
-    "clipping.bound": {"clipping.method": {"static", "private-quantile"}},
-    "clipping.quantile": {"clipping.method": {"median", "private-quantile"}},
-    "clipping.rate": _PRIVATE_QUANTILE,
-    "clipping.budget_share": _PRIVATE_QUANTILE | _NOISED,
+    "clipping.bound": _rules_that_read("bound"),
+    "clipping.quantile": _rules_that_read("quantile"),
+    "clipping.rate": _rules_that_read("rate"),
+    "clipping.budget_share": _rules_that_read("budget_share") | _NOISED,
     "clipping.per": _CLIPPED,
     "clipping.norm": _CLIPPED,
-    "privacy.epsilon_per_round": {"privacy.mechanism": {"laplace"}},
-    "privacy.noise_multiplier": {"privacy.mechanism": {"gaussian"}},
+    "privacy.epsilon_per_round": _mechanisms_set_by("epsilon_per_round"),
+    "privacy.noise_multiplier": _mechanisms_set_by("noise_multiplier"),
     "privacy.epsilon_total": _NOISED,
-    "privacy.nominal": _NOISED | {"clipping.method": {"median"}},
+    "privacy.nominal": _NOISED
+    | {"clipping.method": {name for name, entry in CLIPPING_RULES.items() if entry.reads_records}},
     "privacy.delta": _NOISED,
     "privacy.noise": _NOISED,
     "privacy.colluding_clients": _NOISED | {"privacy.noise": {"distributed"}},
-    "sharing.threshold": {"sharing.scheme": {"shamir"}},
+    "sharing.threshold": {"sharing.scheme": {name for name, entry in SCHEMES.items() if entry.takes_threshold}},
     "sharing.digits": _SHARED,
     "actors.server": _SHARED,
 }
@@ -55,20 +65,25 @@ APPLIES_WHEN: dict[str, dict[str, set[str]]] = {
 
 def ignored_keys(settings: Mapping[str, Any]) -> dict[str, str]:
     """Maps each key that is set but has no effect to the reason."""
-    ignored = {}
-    for key, conditions in APPLIES_WHEN.items():
-        if given(settings, key) is None:
-            continue
-        for switch, values in conditions.items():
-            mode = given(settings, switch) or _default(switch)
-            if isinstance(mode, str) and mode not in values:
-                ignored[key] = f'{key} has no effect when {switch} is "{mode}". Remove it, or change {switch}.'
-                break
+    reasons = {key: _why_ignored(key, settings) for key in APPLIES_WHEN if given(settings, key) is not None}
     if given(settings, "network.calm_from_round") is not None and not any(given(settings, key) for key in _TROUBLES):
-        ignored["network.calm_from_round"] = (
+        reasons["network.calm_from_round"] = (
             f"network.calm_from_round has no effect without one of {', '.join(_TROUBLES)}."
         )
-    return ignored
+    return {key: reason for key, reason in reasons.items() if reason}
+
+
+def takes_effect(key: str, settings: Mapping[str, Any]) -> bool:
+    """Whether the modes in `settings` would read the key."""
+    return _why_ignored(key, settings) is None
+
+
+def _why_ignored(key: str, settings: Mapping[str, Any]) -> str | None:
+    for switch, values in APPLIES_WHEN[key].items():
+        mode = given(settings, switch) or _default(switch)
+        if isinstance(mode, str) and mode not in values:
+            return f'{key} has no effect when {switch} is "{mode}". Remove it, or change {switch}.'
+    return None
 
 
 def without(settings: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.scenario.ignored_keys import given, ignored_keys
+from ddpsa_actors.scenario.ignored_keys import APPLIES_WHEN, given, ignored_keys
+from ddpsa_actors.scenario.modes import FAULT_KEYS, MECHANISMS
 from ddpsa_actors.scenario.names import require_actor, role_of
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ _REQUIRED_WHEN = {
     "data.target": ("data.source", {"csv"}),
     "data.bounds": ("data.scale", {"bounds"}),
     "model.factory": ("model.kind", {"custom"}),
-    "sharing.threshold": ("sharing.scheme", {"shamir"}),
+    "sharing.threshold": ("sharing.scheme", APPLIES_WHEN["sharing.threshold"]["sharing.scheme"]),
 }
 
 
@@ -122,7 +123,8 @@ def _budget(scenario: Scenario) -> Rules:
         "Noise without clipping protects nothing, because no bound limits what one unit can change. "
         'Choose a clipping.method, or set privacy.mechanism = "none".',
     )
-    per_round = "epsilon_per_round" if privacy.mechanism == "laplace" else "noise_multiplier"
+    entry, name = MECHANISMS[privacy.mechanism], privacy.mechanism.capitalize()
+    per_round = entry.level_key
     yield (
         getattr(privacy, per_round) is None and privacy.epsilon_total is None,
         f'No privacy budget: set privacy.{per_round} or privacy.epsilon_total, or privacy.mechanism = "none".',
@@ -133,18 +135,18 @@ def _budget(scenario: Scenario) -> Rules:
         'Use clipping.method = "private-quantile", or accept a nominal figure with privacy.nominal = true.',
     )
     yield (
-        privacy.mechanism == "gaussian" and privacy.delta == 0,
-        "The Gaussian mechanism has no pure guarantee: set privacy.delta above 0, for example 1e-5.",
+        per_round == "noise_multiplier" and privacy.delta == 0,
+        f"The {name} mechanism has no pure guarantee: set privacy.delta above 0, for example 1e-5.",
+    )
+    yield (
+        entry.norm == "l1" and scenario.clip_norm == "l2",
+        f"{name} noise is scaled to an L1 bound, and an L2 bound does not limit the L1 norm to the same figure. "
+        'Set clipping.norm = "l1" or privacy.mechanism = "gaussian".',
     )
 
 
 def _privacy(scenario: Scenario) -> Rules:
     privacy, median = scenario.privacy, scenario.clipping.method == "median"
-    yield (
-        privacy.mechanism == "laplace" and scenario.clip_norm == "l2",
-        "Laplace noise is scaled to an L1 bound, and an L2 bound does not limit the L1 norm to the same figure. "
-        'Set clipping.norm = "l1" or privacy.mechanism = "gaussian".',
-    )
     yield (
         median and privacy.noise != "local",
         f'privacy.noise = "{privacy.noise}" needs one bound common to all clients, and median clipping gives '
@@ -168,8 +170,8 @@ def _faults(scenario: Scenario) -> Rules:
         yield fault.rounds and fault.from_round, f"{where}: give rounds or from_round, not both."
         yield fault.kind == "delay" and fault.delay_ms is None, f"{where}: a delay needs delay_ms."
         yield fault.actor in (fault.peers or ()), f"{where}: {fault.actor} is among its own peers."
-        for key, kinds in {"after_messages": ["crash"], "delay_ms": ["delay"], "peers": ["delay", "partition"]}.items():
-            ignored = getattr(fault, key) is not None and fault.kind not in kinds
+        for key in dict.fromkeys(key for keys in FAULT_KEYS.values() for key in keys):
+            ignored = getattr(fault, key) is not None and key not in FAULT_KEYS[fault.kind]
             yield ignored, f"{where}.{key} has no effect on a {fault.kind}."
 
 

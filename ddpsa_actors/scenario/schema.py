@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from ddpsa_actors.scenario import refusals, tables
 from ddpsa_actors.scenario.ignored_keys import ignored_keys, without
+from ddpsa_actors.scenario.modes import MECHANISMS
 
 
 class Scenario(tables.Table):
@@ -53,7 +54,8 @@ class Scenario(tables.Table):
 
     @property
     def clip_norm(self) -> str:
-        return self.clipping.norm or ("l2" if self.privacy.mechanism == "gaussian" else "l1")
+        mechanism = MECHANISMS.get(self.privacy.mechanism)
+        return self.clipping.norm or (mechanism.norm if mechanism else "l1")
 
     @property
     def stops_early(self) -> bool:

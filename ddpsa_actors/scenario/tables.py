@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from ddpsa_actors.scenario.modes import ClippingName, FaultName, MechanismName, SchemeName
+
 MAX_CLIENTS = 1_000_000
 MAX_SERVERS = 100
 MAX_ROUNDS = 1_000_000_000
@@ -129,7 +131,7 @@ class Stopping(Table):
 
 
 class Clipping(Table):
-    method: Literal["median", "static", "private-quantile", "none"]
+    method: ClippingName
     """How bounds are chosen. "median" is the paper's and carries no formal guarantee."""
     bound: Annotated[float, Field(ge=1e-30, le=1e30)] = 1.0
     """Each group's static bound, or where a private quantile starts."""
@@ -146,7 +148,7 @@ class Clipping(Table):
 
 
 class Privacy(Table):
-    mechanism: Literal["laplace", "gaussian", "none"] = "laplace"
+    mechanism: MechanismName = "laplace"
     """The distribution of the noise."""
     epsilon_per_round: Budget | None = None
     """Laplace budget of one round, before amplification by sampling."""
@@ -167,7 +169,7 @@ class Privacy(Table):
 
 
 class Sharing(Table):
-    scheme: Literal["additive", "seeded", "shamir", "none"] = "additive"
+    scheme: SchemeName = "additive"
     """With "none", clients send their updates straight to the parameter server."""
     threshold: Annotated[int, Field(ge=2)] | None = None
     """Servers needed to open a Shamir sharing."""
@@ -193,7 +195,7 @@ class Network(Table):
 
 
 class Fault(Table):
-    kind: Literal["crash", "delay", "partition"]
+    kind: FaultName
     """The actor goes down, its messages take longer, or its links are cut."""
     actor: str
     """`client-0`, `server-0`, `parameter-server` and so on."""

@@ -3,15 +3,15 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import chain
+from typing import ClassVar
 
 import numpy as np
 
 from ddpsa_actors.arrays import Words, piecewise
 from ddpsa_actors.runtime.streams import keystream_beside
-from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.rings import PrimeField, Ring, WordRing
 
 Payload = Words | bytes
@@ -20,6 +20,7 @@ Payload = Words | bytes
 Shares = list[Sequence[Payload]]
 """Indexed [server][row]."""
 
+_WORD = np.dtype(np.uint64)
 _SEED_WORDS = 4
 _WORDS_SUMMED_AT_ONCE = 1 << 18
 
@@ -31,6 +32,12 @@ class Scheme(ABC):
     threshold: int
     """Servers needed to open a secret. Fewer learn nothing."""
     length: int
+    usual_ring: ClassVar[Ring] = WordRing()
+
+    @property
+    def long_shares(self) -> int:
+        """How many of a secret's shares are as long as the secret."""
+        return self.servers
 
     @property
     def random_words(self) -> int:
@@ -44,6 +51,20 @@ class Scheme(ABC):
     @abstractmethod
     def reconstruct(self, shares: Mapping[int, Words]) -> Words:
         """The secret, from at least `threshold` shares keyed by server index."""
+
+    def is_share(self, payload: object) -> bool:
+        return self.is_vector(payload)
+
+    def is_vector(self, payload: object) -> bool:
+        return type(payload) is np.ndarray and payload.shape == (self.length,) and payload.dtype == _WORD
+
+    def as_linear(self, length: int) -> "Scheme":
+        """The scheme on secrets of that length, with every share a plain linear form in the secret and the masks."""
+        return replace(self, length=length)
+
+    def open_partly(self, shares: Mapping[int, Words]) -> Words:
+        """Opens too few shares as if the missing masks were zero. With sound masks the result is uniform."""
+        return self.add(list(shares.values()))
 
     def expand(self, payload: Payload) -> Words:
         return self.add([payload]) if isinstance(payload, bytes) else payload
@@ -85,6 +106,16 @@ class Seeded(Additive):
     def random_words(self) -> int:
         return (self.servers - 1) * _SEED_WORDS
 
+    @property
+    def long_shares(self) -> int:
+        return 1
+
+    def is_share(self, payload: object) -> bool:
+        return len(payload) == _SEED_WORDS * _WORD.itemsize if isinstance(payload, bytes) else self.is_vector(payload)
+
+    def as_linear(self, length: int) -> Scheme:
+        return Additive(self.ring, self.servers, self.threshold, length)  # A seed stands for a mask.
+
     def split(self, secrets: Words, randomness: Words) -> Shares:
         seeds = [[seed.tobytes() for seed in row.reshape(-1, _SEED_WORDS)] for row in randomness]
         last = secrets.copy()
@@ -96,6 +127,8 @@ class Seeded(Additive):
 
 class Shamir(Scheme):
     """Server i gets the value at i + 1 of a random polynomial whose value at 0 is the secret."""
+
+    usual_ring = PrimeField()
 
     def split(self, secrets: Words, randomness: Words) -> Shares:
         coefficients, points = (secrets, *self._masks(randomness)), range(1, self.servers + 1)
@@ -111,20 +144,10 @@ class Shamir(Scheme):
         weighted = {server: partial(self.ring.scale, factor=self._lagrange(server, chosen)) for server in chosen}
         return self.add([piecewise(weighted[server], shares[server]) for server in chosen])
 
+    def open_partly(self, shares: Mapping[int, Words]) -> Words:
+        return replace(self, threshold=len(shares)).reconstruct(shares)
+
     def _lagrange(self, server: int, chosen: list[int]) -> int:
         others = [other for other in chosen if other != server]
         denominator = math.prod(other - server for other in others)
         return math.prod(other + 1 for other in others) * pow(denominator, -1, self.ring.modulus)
-
-
-def scheme_for(scenario: Scenario, length: int) -> Scheme | None:
-    servers = scenario.servers
-    match scenario.sharing.scheme:
-        case "additive":
-            return Additive(WordRing(), servers, servers, length)
-        case "seeded":
-            return Seeded(WordRing(), servers, servers, length)
-        case "shamir":
-            return Shamir(PrimeField(), servers, scenario.sharing.threshold or servers, length)
-        case "none":
-            return None

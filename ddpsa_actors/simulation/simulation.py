@@ -9,17 +9,16 @@ from typing import Any, cast
 
 from ddpsa_actors.errors import StalledError
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.learning.torch_state import reproducible
 from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.protocol.batched_updates import BatchedUpdates
 from ddpsa_actors.protocol.parameter_server import ParameterServer
 from ddpsa_actors.protocol.readings import Outcome
-from ddpsa_actors.protocol.setup import Setup
-from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.observer import Observer, Taps
 from ddpsa_actors.runtime.system import ActorSystem
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.network import network_for
+from ddpsa_actors.simulation.assembly.setup import setup_for
 from ddpsa_actors.simulation.cast import Cast, cast_for
 from ddpsa_actors.simulation.instruments.exchange import ExchangeSample
 from ddpsa_actors.simulation.instruments.round_figures import RoundFigures
@@ -43,15 +42,13 @@ class Simulation:
     ) -> None:
         self.scenario, self.learning = scenario, learning
         self.cast = cast_for(scenario, actors)
-        self.setup = Setup(scenario, learning.problem.dataset.sizes, Layout(learning.problem.model))
+        self.setup = setup_for(scenario, learning.problem.dataset.sizes, Layout(learning.problem.model))
         self.ledger = Ledger(self.setup.plan.guarantee)
         self.traffic = TrafficMeter(self.ledger)
         self.round_figures = RoundFigures(self.setup)
         self.exchange = ExchangeSample()
         self.stopping = StoppingRule(scenario.stopping)
-        self.network = Network(
-            scenario, self.setup.streams, Taps([self.traffic, self.round_figures, self.exchange, *observers])
-        )
+        self.network = network_for(scenario, Taps([self.traffic, self.round_figures, self.exchange, *observers]))
         self.steps = self.cast.client.steps(self.setup, learning.learner)
         workshop = BatchedUpdates(self.setup, learning.learner, self.steps.prepare)
         self.system = ActorSystem(self.network, partial(self.cast.create, self.network, self.setup, workshop))
@@ -92,7 +89,7 @@ class Simulation:
         for tap in self.network.taps.started:
             tap(self)
         try:
-            with reproducible(self.scenario.training):
+            with self.learning.problem.torch_state.turn():
                 await self.system.run(after_event)
         except StalledError as stall:
             raise StalledError(f"Round {self.round + 1} will never end: {stall}.") from None

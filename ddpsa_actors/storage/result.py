@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import nn
 
-from ddpsa_actors.learning.torch_state import reproducible
 from ddpsa_actors.privacy.ledger import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.schema import Scenario
@@ -58,6 +57,7 @@ class Result:
     model: nn.Module = field(repr=False)
     """The trained model, in evaluation mode."""
     _round_lines: bytes = field(repr=False)
+    _score_name: str = field(repr=False)
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -67,7 +67,7 @@ class Result:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The content of summary.json."""
-        score = "accuracy" if self.scenario.data.task == "classification" else "r2"
+        score = self._score_name
         splits = {"validation": self.validation, "test": self.test}
         summary = {
             "format": FORMAT,
@@ -93,7 +93,9 @@ class Result:
 
 def result_of(simulation: Simulation, round_lines: bytes, wall_seconds: float, folder: Path | None) -> Result:
     evaluator, weights = simulation.learning.evaluator, simulation.parameter_server.weights
-    with reproducible(simulation.scenario.training):
+    problem = simulation.learning.problem
+    with problem.torch_state.turn():
+        model = copy.deepcopy(evaluator.model_with(weights))
         validation, test = (evaluator.metrics(weights, split) for split in ("validation", "test"))
     return Result(
         simulation.digest,
@@ -111,6 +113,7 @@ def result_of(simulation: Simulation, round_lines: bytes, wall_seconds: float, f
         simulation.round_figures.non_finite_records,
         folder,
         simulation.scenario,
-        copy.deepcopy(evaluator.model_with(weights)),
+        model,
         round_lines,
+        problem.task.score_name,
     )

@@ -10,14 +10,15 @@ from typing import Any
 
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError
 from ddpsa_actors.learning.learner import Learner
-from ddpsa_actors.learning.problem import Supplied
+from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learning
 from ddpsa_actors.simulation.cast import Cast
-from ddpsa_actors.simulation.learning_parts import MakeLearner, prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import WriteError
+from ddpsa_actors.storage.fingerprints import fingerprints
 from ddpsa_actors.storage.formats import ROUNDS, TRACE
 from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace
 from ddpsa_actors.storage.result import Result, result_of
@@ -133,4 +134,4 @@ class Run:
         return self._attachments.stop.is_set() and not self.simulation.is_finished
 
     def _fingerprints(self) -> dict[str, str]:
-        return self.simulation.learning.fingerprints(self.simulation.scenario)
+        return fingerprints(self.simulation.learning, self.simulation.scenario)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from ddpsa_actors.cluster import input_files
-from ddpsa_actors.cluster.connection import TORCH_LOCK
 from ddpsa_actors.errors import Interrupted, WorkerError, describe
 from ddpsa_actors.invariants.judging import invariants_named_by
 from ddpsa_actors.runtime.blocking import run_blocking
@@ -81,7 +80,7 @@ def _run_into(folder: RunFolder, scenario: Scenario, as_written: Scenario, stop:
 
 def _run_remotely(text: str, parcel: input_files.FileContents) -> dict[str, bytes] | str:
     """The run folder's files, or the error in words."""
-    with TORCH_LOCK, tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         inputs, folder = Path(scratch, "inputs"), RunFolder(Path(scratch, "run"))
         try:
             scenario = load_scenario(tomllib.loads(text))

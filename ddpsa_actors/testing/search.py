@@ -11,12 +11,12 @@ from hypothesis import HealthCheck, Phase, Verbosity
 from ddpsa_actors.errors import InvariantViolation, RunError
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.invariants.judging import judge
-from ddpsa_actors.learning.problem import Supplied
+from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import reference_to
+from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.cast import Cast
-from ddpsa_actors.simulation.learning_parts import prepare_learning
 from ddpsa_actors.testing.strategies import shortened, troubled
 
 _ROUNDS_AS_WRITTEN = 10

@@ -4,7 +4,9 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from ddpsa_actors.scenario.ignored_keys import takes_effect
 from ddpsa_actors.scenario.loading import Settings, load_scenario
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, FAULT_KEYS
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, server_name
 from ddpsa_actors.scenario.schema import Scenario
 
@@ -22,9 +24,9 @@ def federations(
     clients, scheme = draw(st.integers(1, max_clients)), draw(st.sampled_from(schemes))
     federation: Settings = {"clients": clients}
     sharing: Settings = {"scheme": scheme}
-    if scheme != "none":
+    if is_shared := takes_effect("federation.servers", {"sharing": sharing}):
         federation["servers"] = draw(st.integers(2, max_servers))
-    if scheme == "shamir":
+    if takes_effect("sharing.threshold", {"sharing": sharing}):
         sharing["threshold"] = draw(st.integers(2, federation["servers"]))
     federation |= draw(st.sampled_from([{}, {}, {"client_rate": 0.7}, {"clients_per_round": max(1, clients - 1)}]))
     federation["min_clients"] = draw(st.integers(0, federation.get("clients_per_round", clients)))
@@ -36,7 +38,7 @@ def federations(
         "sharing": sharing,
         "training": {"rounds": TROUBLED_ROUNDS + CALM_ROUNDS, "sample_rate": draw(st.sampled_from([1.0, 0.5]))},
     }
-    return load_scenario(settings | draw(_privacy_modes(federation["min_clients"], scheme != "none")))
+    return load_scenario(settings | draw(_privacy_modes(federation["min_clients"], is_shared)))
 
 
 @st.composite
@@ -44,16 +46,19 @@ def _privacy_modes(draw: st.DrawFn, min_clients: int, is_shared: bool) -> Settin
     method = draw(st.sampled_from(["static", "median", "private-quantile", "none"]))
     laplace, none = {"epsilon_per_round": 1.0}, {"mechanism": "none"}
     gaussian = {"mechanism": "gaussian", "noise_multiplier": 1.0, "delta": 1e-5}
-    privacy: Settings = dict(draw(st.sampled_from([none] if method == "none" else [laplace, gaussian, none])))
-    if method != "median":
-        privacy["unit"] = draw(st.sampled_from(["record", "client"]))
-    if method != "median" and privacy.get("mechanism") != "none":
+    rule = CLIPPING_RULES.get(method)
+    privacy: Settings = dict(draw(st.sampled_from([laplace, gaussian, none] if rule else [none])))
+    settings: Settings = {"clipping": {"method": method}, "privacy": privacy}
+    if rule and rule.reads_records:
+        return settings
+    privacy["unit"] = draw(st.sampled_from(["record", "client"]))
+    if takes_effect("privacy.noise", settings):
         privacy["noise"] = draw(
             st.sampled_from(["local", "central"] + ["distributed"] * (is_shared and min_clients > 0))
         )
-    if privacy.get("noise") == "distributed":
+    if takes_effect("privacy.colluding_clients", settings):
         privacy["colluding_clients"] = draw(st.integers(0, min_clients - 1))
-    return {"clipping": {"method": method}, "privacy": privacy}
+    return settings
 
 
 def networks(deadline_ms: float = 1000.0, rounds: int = TROUBLED_ROUNDS) -> st.SearchStrategy[Settings]:
@@ -100,14 +105,14 @@ def fault_schedules(
             fault["from_round"] = draw(round_numbers)
         else:
             fault["rounds"] = sorted(draw(st.sets(round_numbers, min_size=1)))
-        if kind == "crash":
+        if "after_messages" in FAULT_KEYS[kind]:
             most_sends = clients + 2 * servers if actor == PARAMETER_SERVER else max(2, servers)
             return fault | {"after_messages": draw(st.integers(0, most_sends))}
         if peers := draw(
             st.lists(st.sampled_from([each for each in actors if each != actor]), max_size=2, unique=True)
         ):
             fault["peers"] = peers
-        return fault | ({"delay_ms": draw(delays)} if kind == "delay" else {})
+        return fault | ({"delay_ms": draw(delays)} if "delay_ms" in FAULT_KEYS[kind] else {})
 
     return st.lists(faults(), max_size=6)
 

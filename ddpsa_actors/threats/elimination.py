@@ -6,14 +6,13 @@ exactly what the observations say about the secrets. No threshold is consulted.
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ddpsa_actors.sharing.rings import PrimeField
-from ddpsa_actors.sharing.schemes import Additive, Scheme, Seeded
+from ddpsa_actors.sharing.schemes import Scheme
 
 _MASK, _SECRET = 0, 1
 Sparse = dict[Any, int]
@@ -79,8 +78,7 @@ def evaluate(consequence: Consequence, observations: Sequence[Any], scheme: Sche
 def _share_coefficients(scheme: Scheme) -> list[list[int]]:
     """[server][secret, mask 1, mask 2, ...], found by having the scheme itself share unit vectors."""
     size = scheme.threshold
-    # A seed stands for a mask, so seeded shares are additive ones.
-    linear = Additive(scheme.ring, size, size, size) if isinstance(scheme, Seeded) else replace(scheme, length=size)
+    linear = scheme.as_linear(size)
     units = np.eye(size, dtype=np.uint64)
     return [linear.expand(share[0]).tolist() for share in linear.split(units[:1], units[1:].reshape(1, -1))]
 

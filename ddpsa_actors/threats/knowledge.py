@@ -12,7 +12,6 @@ from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.protocol.messages import GlobalModel, PlainUpdate, Share, ShareSum, SumRequest
 from ddpsa_actors.protocol.readings import Outcome
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
-from ddpsa_actors.sharing.schemes import Scheme, Shamir
 from ddpsa_actors.threats.elimination import Form, consequences, evaluate
 from ddpsa_actors.threats.view import ClientRound, View
 
@@ -50,7 +49,7 @@ class Knowledge:
                     held[clients[0], round][server] = value
         scheme = self.view.scheme
         return {
-            key: (tuple(sorted(shares)), open_partly(scheme, shares))
+            key: (tuple(sorted(shares)), scheme.open_partly(shares))
             for key, shares in held.items()
             if scheme and key not in self.updates
         }
@@ -120,10 +119,3 @@ class Knowledge:
             uses_sums = any(len(forms[number].clients) > 1 for number in each.recipe)
             self.updates[client, round] = value
             self.routes[client, round] = "elimination" if uses_sums else "shares" if scheme else "received"
-
-
-def open_partly(scheme: Scheme, shares: dict[int, Words]) -> Words:
-    """Opens shares as if the missing masks were zero. With sound masks the result is uniform."""
-    if isinstance(scheme, Shamir):
-        return replace(scheme, threshold=len(shares)).reconstruct(shares)
-    return scheme.add(list(shares.values()))

@@ -9,8 +9,7 @@ from typing import Any, Unpack
 
 from ddpsa_actors.errors import InputError, Interrupted
 from ddpsa_actors.learning.data.source_records import require_memory
-from ddpsa_actors.learning.problem import Supplied, SuppliedArguments
-from ddpsa_actors.learning.torch_state import reproducible
+from ddpsa_actors.learning.supplied import Supplied, SuppliedArguments
 from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
@@ -18,8 +17,8 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Coalition, Probe
 from ddpsa_actors.scenario.user_code import load_subclass
+from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.cast import Cast
-from ddpsa_actors.simulation.learning_parts import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.adversary import Adversary, score_adversary
@@ -88,7 +87,7 @@ def probe(
     chosen = loaded.coalitions or _server_coalitions(loaded.servers)
     game = SecrecyGame(simulation, wiretap.truth, miss_chance=(1 - CONFIDENCE) / len(chosen))
     verdicts, recovered, side = [], {}, cache(partial(SideInformation, simulation))
-    with reproducible(loaded.training):
+    with simulation.learning.problem.torch_state.turn():
         for number, coalition in enumerate(chosen):
             knowledge = Knowledge(wiretap.view(coalition.members, coalition.from_round), wiretap.truth.outcomes)
             verdict = judge_view(knowledge, wiretap.truth, simulation.setup, game.play(knowledge))

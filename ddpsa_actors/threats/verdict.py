@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.privacy.accounting import epsilon
+from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.threats.knowledge import Knowledge
@@ -74,12 +74,7 @@ def _is_close(guess: Any, real: Any, setup: Setup) -> bool:
 
 
 def _epsilon_against(members: tuple[str, ...], has_opened_updates: bool, setup: Setup) -> float | None:
+    """A guarantee covers rounds that were not watched too, so what the members could open counts as well."""
     guarantee, roles = setup.plan.guarantee, [role_of(name) for name in members]
-    # A guarantee covers rounds that were not watched too, so what the members could open counts as well.
-    could_open = roles.count("server") >= setup.scheme.threshold if setup.scheme else PARAMETER_SERVER in members
-    release = guarantee.release_seen(
-        opens_updates=has_opened_updates or could_open,
-        sees_protocol=PARAMETER_SERVER in members or ("server" in roles and guarantee.client_sampling_amplifies),
-        clients=roles.count("client"),
-    )
-    return epsilon(release, setup.scenario.training.rounds, guarantee.privacy.delta) if release else None
+    insiders = Insiders(roles.count("server"), PARAMETER_SERVER in members, roles.count("client"), has_opened_updates)
+    return guarantee.epsilon_against(insiders, guarantee.rounds)

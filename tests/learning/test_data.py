@@ -9,7 +9,7 @@ from support import small
 
 import ddpsa_actors
 from ddpsa_actors import InputError
-from ddpsa_actors.learning.data.dataset import build_dataset, read_table
+from ddpsa_actors.simulation.assembly.data import dataset_for, read_source
 
 CLEAN = "site,age,ward,outcome\nb,31.5,Zürich,ill\na,40,east,well\nb,-2e1,east,ill\n"
 CSV = {"data.source": "csv", "data.path": "t.csv", "data.target": "outcome", "data.task": "classification"}
@@ -19,12 +19,11 @@ IDX = {"data.source": "idx", "data.path": ".", "data.task": "classification"}
 
 def csv_table(text, saved_as="utf-8", **keys):
     Path("t.csv").write_bytes(text.encode(saved_as))
-    return read_table(small(CSV | {f"data.{key}": value for key, value in keys.items()}))
+    return read_source(small(CSV | {f"data.{key}": value for key, value in keys.items()}))
 
 
 def dataset(overrides):
-    scenario = small(overrides)
-    return build_dataset(scenario, read_table(scenario))
+    return dataset_for(small(overrides))
 
 
 @pytest.mark.parametrize(

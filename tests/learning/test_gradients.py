@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import one_record_loop
+from support import clipper_for, one_record_loop
 from torch import nn
 from torch.nn import functional
 
@@ -16,8 +16,8 @@ from ddpsa_actors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.safety import agree
-from ddpsa_actors.learning.losses import record_loss
-from ddpsa_actors.privacy.clipping import Clipper, Group
+from ddpsa_actors.learning.tasks import Classification, Regression
+from ddpsa_actors.privacy.clipping.clipper import Group
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 
@@ -43,12 +43,12 @@ def assert_equals_loop(
     model, x = model.double().to(DEVICE), (x.double() if x.is_floating_point() else x).to(DEVICE)
     y = (torch.linspace(0, 1, len(x), dtype=torch.float64) if y is None else y).to(DEVICE)
     sizes = np.array(sizes or [len(x)])
-    engine = GradientEngine(copy.deepcopy(model), record_loss("regression", loss), x, y)
+    engine = GradientEngine(copy.deepcopy(model), Regression(loss).loss, x, y)
     loss = loss or functional.mse_loss
     engine.chunk_records, engine.kept_chunks = chunk or engine.chunk_records, 2
     engine.writes_out &= written_out
     groups, weights = engine.layout.groups(per), engine.layout.weights()
-    found = clipped_sums(engine, Clipper("median", tuple(groups), order), weights, (x, y), sizes, watched=[0])
+    found = clipped_sums(engine, clipper_for("median", groups, order), weights, (x, y), sizes, watched=[0])
 
     gradients = np.array([np.concatenate(record) for record in one_record_loop(model, loss, x, y)])
     for client, own in enumerate(np.split(gradients, np.cumsum(sizes)[:-1])):
@@ -114,10 +114,10 @@ def test_an_altered_linear_layer_is_not_taken_in_closed_form(build):
 @pytest.mark.parametrize("loss", [None, functional.mse_loss])
 def test_a_record_that_is_not_finite_counts_as_zero_on_every_path(written_out, loss):
     x, y, model = torch.randn(5, 3), torch.randn(5, 1), nn.Linear(3, 1)
-    engine = GradientEngine(copy.deepcopy(model), record_loss("regression", loss), x, y)
+    engine = GradientEngine(copy.deepcopy(model), Regression(loss).loss, x, y)
     engine.writes_out &= written_out
     x[1, 0], y[3] = 1e30, torch.nan
-    clipper = Clipper("none", tuple(engine.layout.groups("tensor")), 2)
+    clipper = clipper_for("none", engine.layout.groups("tensor"), 2)
     found = clipped_sums(engine, clipper, engine.layout.weights(), (x, y), np.array([5]))
     expected = sum(map(np.concatenate, one_record_loop(model, functional.mse_loss, x[::2], y[::2])))
     np.testing.assert_allclose(found.sums[0], expected, 1e-5)
@@ -233,7 +233,7 @@ def test_the_norms_kept_between_rounds_are_those_of_the_records_at_hand():
     for rows, order, scale in [(first, 1, 1), (first, 1, 1), (last, 1, 1), (first, 2, 1), (first, 1, 3)]:
         if scale != 1:
             x *= scale
-        clipper = Clipper("none", tuple(engine.layout.groups("model")), order)
+        clipper = clipper_for("none", engine.layout.groups("model"), order)
         found = clipped_sums(engine, clipper, engine.layout.weights(), (x[rows], y[rows]), np.array([6]))
         gradients = [np.concatenate(each) for each in one_record_loop(model, wavy_loss, x[rows], y[rows])]
         np.testing.assert_allclose(found.norms[0], np.linalg.norm(gradients, order, axis=1), 1e-5)
@@ -242,7 +242,7 @@ def test_the_norms_kept_between_rounds_are_those_of_the_records_at_hand():
 def test_a_model_that_writes_into_its_input_behind_autograds_back_gets_a_copy():
     x = torch.randn(9, 3)
     model, original = Lambda(lambda m, x: m.a(x.data.mul_(2)), a=nn.Linear(3, 3)), x.clone()
-    engine, clipper = GradientEngine(model, wavy_loss, x, x[:, 0]), Clipper("none", (Group("all", slice(0, 12)),), 2)
+    engine, clipper = GradientEngine(model, wavy_loss, x, x[:, 0]), clipper_for("none", [Group("all", slice(0, 12))], 2)
     clipped_sums(engine, clipper, engine.layout.weights(), (x, x[:, 0]), np.array([9]))
     assert torch.equal(x, original)
 
@@ -250,8 +250,8 @@ def test_a_model_that_writes_into_its_input_behind_autograds_back_gets_a_copy():
 def test_one_more_record_moves_the_sum_by_its_bound_at_most_even_among_overflowing_ones():
     x, y = torch.rand(340, 100), torch.rand(340, 2)
     y[:50] = 1e20
-    engine = GradientEngine(nn.Linear(100, 2), record_loss("regression"), x, y)
-    clipper, weights = Clipper("static", tuple(engine.layout.groups("model")), 2), engine.layout.weights()
+    engine = GradientEngine(nn.Linear(100, 2), Regression().loss, x, y)
+    clipper, weights = clipper_for("static", engine.layout.groups("model"), 2), engine.layout.weights()
     sums = [
         clipped_sums(engine, clipper, weights, (x[:count], y[:count]), np.array([count]), np.ones(1)).sums[0]
         for count in range(50, 341)
@@ -333,14 +333,14 @@ def test_unsafe_models_are_refused(model, message):
 )
 def test_a_users_loss_never_broadcasts_across_records(loss):
     outputs, targets = torch.randn(6, 1), torch.randn(6)
-    torch.testing.assert_close(record_loss("regression", loss)(outputs, targets), (outputs[:, 0] - targets) ** 2)
+    torch.testing.assert_close(Regression(loss).loss(outputs, targets), (outputs[:, 0] - targets) ** 2)
 
 
 def test_class_weights_and_binary_labels_work_in_a_users_loss():
     outputs, labels, weights = torch.randn(6, 2), torch.arange(6) % 2, torch.tensor([1.0, 50.0])
-    weighted = record_loss("classification", nn.CrossEntropyLoss(weights))(outputs, labels)
+    weighted = Classification(nn.CrossEntropyLoss(weights)).loss(outputs, labels)
     torch.testing.assert_close(weighted, -outputs.log_softmax(1)[range(6), labels] * weights[labels])
-    binary = record_loss("classification", nn.BCEWithLogitsLoss())(outputs[:, :1], labels)
+    binary = Classification(nn.BCEWithLogitsLoss()).loss(outputs[:, :1], labels)
     torch.testing.assert_close(binary, functional.softplus(outputs[:, 0] * (1 - 2 * labels)))
 
 
@@ -363,7 +363,7 @@ def test_mixing_is_refused_behind_padding_or_a_tuple():
     with pytest.raises(InputError, match="mixes records"):
         GradientEngine(trimming, wavy_loss, mostly_full_sequences(), torch.zeros(40))
     centring = Lambda(lambda m, x: (m.a(m.drop(x - x.mean(0))), x), a=nn.Linear(3, 3), drop=nn.Dropout())
-    loss = record_loss("regression", lambda outputs, targets: wavy_loss(outputs[0], targets))
+    loss = Regression(lambda outputs, targets: wavy_loss(outputs[0], targets)).loss
     with pytest.raises(InputError, match="mixes records"):
         GradientEngine(centring, loss, torch.randn(9, 3), torch.zeros(9))
 

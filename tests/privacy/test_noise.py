@@ -9,7 +9,9 @@ from scipy import stats
 from support import GAUSSIAN, NO_NOISE, crash, with_gradients
 
 from ddpsa_actors import InputError
-from ddpsa_actors.privacy.noise import standard_noise
+from ddpsa_actors.privacy.mechanisms.gaussian import Gaussian
+from ddpsa_actors.privacy.mechanisms.laplace import Laplace
+from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.testing import Cast, messages
 
@@ -47,9 +49,11 @@ def test_noise_is_laplace_at_its_stated_scale_and_differs_by_client_layer_and_ro
     assert np.abs(np.corrcoef(noise) - np.eye(8)).max() < 0.08
 
 
-@pytest.mark.parametrize(("mechanism", "distribution"), [("laplace", stats.laplace()), ("gaussian", stats.norm())])
+@pytest.mark.parametrize(("mechanism", "distribution"), [(Laplace, stats.laplace()), (Gaussian, stats.norm())])
 def test_noise_drawn_in_pieces_goes_on_from_noise_drawn_whole(mechanism, distribution):
-    short, long = (standard_noise(mechanism, 1, Streams(0), "noise", [4, 2], 1, length) for length in (101, 70_001))
+    short, long = (
+        mechanism("any").draw(NoiseRequest(Streams(0), "noise", [4, 2], 1, length)) for length in (101, 70_001)
+    )
     assert np.array_equal(short, long[:, :101])
     assert fits(long, distribution)
     assert len(np.unique(long)) == long.size

@@ -11,9 +11,9 @@ from ddpsa_actors.errors import RunError, StalledError
 from ddpsa_actors.runtime import system
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
-from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.observer import Taps
 from ddpsa_actors.runtime.streams import Streams, uniforms
+from ddpsa_actors.simulation.assembly.network import network_for
 
 
 def test_short_and_long_streams_are_the_same_keystream():
@@ -55,7 +55,7 @@ def gossip(dawdle, events=6):
                 )
 
     recording = Recording()
-    network = Network(small({"network.latency_ms": 30_000}), Streams(0), Taps([recording]))
+    network = network_for(small({"network.latency_ms": 30_000}), Taps([recording]))
     network.send("client-0", [("client-1", Ping(1, 5))])
     steps = iter(range(events + 1))
     asyncio.run(system.ActorSystem(network, lambda name: Gossip(name, network)).run(lambda: next(steps) == events))
@@ -91,7 +91,7 @@ def waiting_for(thing):
             if self.name != "client-3":
                 await thing()
 
-    network = Network(small(), Streams(0), Taps([]))
+    network = network_for(small(), Taps([]))
     network.send("client-0", [(f"client-{n}", Message(1)) for n in (1, 2, 3)])
     return system.ActorSystem(network, lambda name: Waiting(name, network)).run(lambda: False)
 
@@ -126,7 +126,7 @@ def test_a_cancelled_run_leaves_no_task_behind():
 
 def test_the_network_follows_its_model():
     settings = {"jitter_ms": 100, "loss": 0.2, "duplicate": 0.1, "latency_ms": 20, "bandwidth_mbps": 0.128}
-    network = Network(small({"network": settings}), Streams(0), Taps([]))
+    network = network_for(small({"network": settings}), Taps([]))
     for round in range(1, 5001):
         network.send("client-0", [("server-0", Message(round))])
     arrivals = [each for due in network.clock.in_flight.values() for each in due]

@@ -19,7 +19,7 @@ _MAX_CLASS_INDEX = 1_000_000
 _COPIES = 4
 
 
-def table_of_arrays(x: Array, y: Array, owners: Array | None, task: str, where: str) -> SourceRecords:
+def records_of_arrays(x: Array, y: Array, owners: Array | None, has_classes: bool, where: str) -> SourceRecords:
     if x.ndim == 0 or x.size == 0:
         raise InputError(f"{where}: x holds no records.")
     for name, array in {"x": x, "y": y, "client": owners}.items():
@@ -27,7 +27,7 @@ def table_of_arrays(x: Array, y: Array, owners: Array | None, task: str, where: 
             continue
         if array.shape[:1] != x.shape[:1] or array.size == 0:
             raise InputError(f"{where}: x has {len(x)} records, but {name} has shape {list(array.shape)}.")
-        may_be_text = name == "client" or (name == "y" and task == "classification")
+        may_be_text = name == "client" or (name == "y" and has_classes)
         if array.dtype.kind not in "biuf" + "US" * may_be_text:
             raise InputError(f"{where}: {name} must hold real numbers, not {array.dtype}.")
         if array.dtype.kind == "f" and not np.isfinite(array).all():
@@ -35,7 +35,7 @@ def table_of_arrays(x: Array, y: Array, owners: Array | None, task: str, where: 
             raise InputError(f"{where}: {name}{position} is {array[tuple(position)]}, not a finite number.")
     if owners is not None and owners.size != len(x):
         raise InputError(f"{where}: client must hold one value per record, but has shape {list(owners.shape)}.")
-    classes, y = _classes(y, where) if task == "classification" else ([], y)
+    classes, y = _classes(y, where) if has_classes else ([], y)
     x, y = (array.astype(array.dtype.newbyteorder("="), copy=False) for array in (x, y))
     return SourceRecords(x, y, None if owners is None else owners.ravel(), classes=classes)
 
@@ -49,7 +49,7 @@ def _classes(y: Array, where: str) -> tuple[list[str], Array]:
     return [str(index) for index in range(int(y.max()) + 1)], y.astype(np.int64)
 
 
-def read_npz(path: Path, task: str, memory_gb: float) -> SourceRecords:
+def read_npz(path: Path, has_classes: bool, memory_gb: float) -> SourceRecords:
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(entry.file_size for entry in archive.infolist())
@@ -60,11 +60,13 @@ def read_npz(path: Path, task: str, memory_gb: float) -> SourceRecords:
             x, y, owners = arrays["x"], arrays["y"], arrays.get("client")
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
         raise InputError(f"{path.name} cannot be read as a numpy.savez file of plain arrays: {error}") from None
-    return table_of_arrays(x, y, owners, task, path.name)
+    return records_of_arrays(x, y, owners, has_classes, path.name)
 
 
-def read_idx(folder: Path, task: str, memory_gb: float) -> SourceRecords:
+def read_idx(folder: Path, has_classes: bool, memory_gb: float) -> SourceRecords:
     """Pixels become [records, 1, height, width] in [0, 1]. The t10k files, if there, are the test set."""
+    if not folder.is_dir():
+        raise InputError(f"data.path: {folder} is not a folder. Name the folder that holds the IDX files.")
     parts = ["train", "t10k"] if any(folder.glob("t10k-*")) else ["train"]
     images = [_read_idx_file(folder, f"{part}-images", 3, memory_gb) for part in parts]
     labels = [_read_idx_file(folder, f"{part}-labels", 1, memory_gb) for part in parts]
@@ -74,7 +76,7 @@ def read_idx(folder: Path, task: str, memory_gb: float) -> SourceRecords:
         if pixels.shape[1:] != images[0].shape[1:]:
             raise InputError(f"{folder}: the train and t10k images differ in size.")
     x = np.concatenate(images)[:, None] / np.float32(255)
-    table = table_of_arrays(x, np.concatenate(labels), None, task, str(folder))
+    table = records_of_arrays(x, np.concatenate(labels), None, has_classes, str(folder))
     return SourceRecords(table.x, table.y, classes=table.classes, own_test_rows=len(x) - len(images[0]))
 
 

@@ -18,13 +18,13 @@ _NUMBER_LIKE = re.compile(r"\W*\d")
 _FEW_LEVELS = 20
 
 
-def read_csv(path: Path, settings: Data, memory_gb: float) -> SourceRecords:
+def read_csv(settings: Data, path: Path, has_classes: bool, memory_gb: float) -> SourceRecords:
     require_memory(f"Reading {path.name}", _BYTES_PER_FILE_BYTE * path.stat().st_size, memory_gb)
     columns = read_columns(path, settings)
     declared = set(map(tidy, settings.categories))
     target = _take(columns, "data.target", settings.target)
     classes: list[str] = []
-    if settings.task == "classification":
+    if has_classes:
         classes, y = _classes(target, settings, target.name in declared)
     else:
         y = _numbers(target, settings, 'To predict labels, set data.task = "classification".')

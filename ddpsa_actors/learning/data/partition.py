@@ -1,30 +1,73 @@
-"""Deals training records to clients. Each function returns every record's client."""
+"""Ways to deal the training records to clients."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ddpsa_actors.arrays import Ints
-from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.data.source_records import Array, SourceRecords, sorted_levels
+from ddpsa_actors.scenario.tables import MAX_CLIENTS
 
 _TARGET_BINS = 10
 
 
-def iid(records: int, clients: int, generator: np.random.Generator) -> Ints:
-    return generator.permutation(records) % clients
+class Deal(NamedTuple):
+    owners: list[str]
+    """The value that each client stands for, if they stand for any."""
+    clients: int
+    client_of: Ints
+    """For each training record."""
 
 
-def dirichlet(strata: Ints, clients: int, alpha: float, generator: np.random.Generator) -> Ints:
+class Partition(Protocol):
+    def deal(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Deal: ...
+
+
+@dataclass(frozen=True)
+class Iid:
+    clients: int
+
+    def deal(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Deal:
+        _require_a_record_each(self.clients, train)
+        return Deal([], self.clients, generator.permutation(len(train)) % self.clients)
+
+
+@dataclass(frozen=True)
+class Dirichlet:
     """Each stratum is spread over the clients in Dirichlet proportions. Every client gets a record."""
-    owners = np.empty(len(strata), np.int64)
-    for stratum in np.unique(strata):
-        members = np.flatnonzero(strata == stratum)
-        owners[members] = generator.choice(clients, len(members), p=generator.dirichlet(np.full(clients, alpha)))
-    owners[generator.permutation(len(strata))[:clients]] = np.arange(clients)
-    return owners
+
+    clients: int
+    alpha: float
+    has_classes: bool
+
+    def deal(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Deal:
+        _require_a_record_each(self.clients, train)
+        strata, client_of = self._strata(source.y[train]), np.empty(len(train), np.int64)
+        for stratum in np.unique(strata):
+            members = np.flatnonzero(strata == stratum)
+            proportions = generator.dirichlet(np.full(self.clients, self.alpha))
+            client_of[members] = generator.choice(self.clients, len(members), p=proportions)
+        client_of[generator.permutation(len(train))[: self.clients]] = np.arange(self.clients)
+        return Deal([], self.clients, client_of)
+
+    def _strata(self, y: Array) -> Ints:
+        """The label, or the decile of a regression target."""
+        first = y.reshape(len(y), -1)[:, 0]
+        return first if self.has_classes else np.argsort(np.argsort(first, kind="stable")) * _TARGET_BINS // len(first)
 
 
-def strata_of(y: Array, task: str) -> Ints:
-    """The label, or the decile of a regression target."""
-    first = y.reshape(len(y), -1)[:, 0]
-    if task == "classification":
-        return first
-    return np.argsort(np.argsort(first, kind="stable")) * _TARGET_BINS // len(first)
+class ByOwner:
+    def deal(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Deal:
+        if source.owners is None:
+            raise InputError('data.partition = "column" needs a CSV data.client_column, or an array called client.')
+        owners, client_of = sorted_levels(source.owners)
+        if len(owners) > MAX_CLIENTS:
+            raise InputError(f"The data names {len(owners):,} clients; the limit is {MAX_CLIENTS:,}.")
+        return Deal(owners, len(owners), client_of[train])
+
+
+def _require_a_record_each(clients: int, train: Ints) -> None:
+    if clients > len(train):
+        raise InputError(f"federation.clients is {clients:,}, but there are only {len(train):,} training records.")

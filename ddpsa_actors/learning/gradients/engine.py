@@ -18,7 +18,7 @@ from ddpsa_actors.learning.gradients.tuned import tapped_pass
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import seed_torch
-from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.privacy.clipping.clipper import Clipper
 
 # Small passes reuse memory that is already mapped and cached, which a CPU rewards.
 _PASS_BYTES = {"cpu": 1 << 25, "cuda": 1 << 31}
@@ -44,15 +44,8 @@ class GradientEngine:
         size = self.layout.size
         self.writes_out = x.is_cpu and (size <= _FEW_PARAMETERS or size * len(x) <= _FEW_VALUES)
         """The two forms overflow at different sizes, so a secret sample's size must not choose between them."""
-        self._loaded: Floats | None = None
-        self._x = x
+        self._is_in_records = _storage_test(x)
         self._norms_at: Callable[[Hashable], dict[int, Tensor]] = lru_cache(_REMEMBERED_PASSES)(lambda place: {})
-
-    def load(self, weights: Floats) -> None:
-        """Puts weights into the model, unless they are the ones it has."""
-        if weights is not self._loaded:
-            self.layout.load(weights)
-            self._loaded = weights
 
     def gradients(
         self, weights: Floats, x: Tensor, y: Tensor, clipper: Clipper, seed: Callable[[], int]
@@ -60,7 +53,7 @@ class GradientEngine:
         """`seed` gives the seed for the model's random layers."""
         if self.writes_out and self.has_closed_form:
             return WrittenOut(*regression_gradients(weights, x.numpy(), y.numpy()), clipper)
-        self.load(weights)
+        self.layout.load(weights)
         seed_torch(seed(), x.device)
         forms, losses = self._forms(x, y)
         if not self.writes_out:
@@ -91,10 +84,15 @@ class GradientEngine:
             if not isinstance(form, Outer):
                 continue
             inputs = form.inputs.gradients
-            if inputs.untyped_storage().data_ptr() == self._x.untyped_storage().data_ptr():
+            if self._is_in_records(inputs):
                 place = inputs.storage_offset(), inputs.shape, inputs.stride(), inputs.dtype, inputs._version
                 forms[name] = replace(form, inputs=Dense(inputs, known_norms=self._norms_at(place)))
 
     def _input_for(self, x: Tensor) -> Tensor:
         """The records, or a copy if the model would write into them."""
         return x.clone() if self.strategy.changes_input else x
+
+
+def _storage_test(records: Tensor) -> Callable[[Tensor], bool]:
+    """A closure, so that no attribute of an engine leads to the records."""
+    return lambda tensor: tensor.untyped_storage().data_ptr() == records.untyped_storage().data_ptr()

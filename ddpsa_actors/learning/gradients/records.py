@@ -8,7 +8,7 @@ import torch
 from ddpsa_actors.arrays import Floats, Ints, blocks, client_totals
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.privacy.clipping.clipper import Clipper
 
 
 class RecordGradients(ABC):

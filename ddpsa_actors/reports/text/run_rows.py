@@ -51,7 +51,7 @@ def privacy_rows(privacy: dict[str, Any]) -> Rows:
 
 def budget_rows(privacy: dict[str, Any]) -> Rows:
     rows = privacy_rows(privacy)
-    if privacy["mechanism"] == "none":
+    if privacy["noise"] is None:
         return rows
     level = f"multiplier {privacy['noise_multiplier']:.4g}"
     if privacy["epsilon_per_round"]:

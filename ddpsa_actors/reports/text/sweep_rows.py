@@ -5,19 +5,19 @@ from typing import Any
 from ddpsa_actors.privacy.ledger import rounded_up
 from ddpsa_actors.scenario.grid import label
 
-Group = dict[str, Any]
+SweepGroup = dict[str, Any]
 
 
-def median(group: Group, metric: str) -> Any:
+def median(group: SweepGroup, metric: str) -> Any:
     return group["metrics"].get(metric, {}).get("median")
 
 
-def largest(group: Group, metric: str) -> Any:
+def largest(group: SweepGroup, metric: str) -> Any:
     """For epsilon, which must hold for every seed."""
     return group["metrics"].get(metric, {}).get("max")
 
 
-def headline_metric(groups: list[Group]) -> str | None:
+def headline_metric(groups: list[SweepGroup]) -> str | None:
     names = ("test_accuracy", "test_r2", "validation_accuracy", "validation_r2")
     return next((name for name in names if any(name in group["metrics"] for group in groups)), None)
 
@@ -52,16 +52,16 @@ def _title(metric: str) -> str:
     return metric.replace("_", " ").capitalize()
 
 
-def _name(group: Group) -> str:
+def _name(group: SweepGroup) -> str:
     return label(group["variant"], group["values"]) + (" *" if group["best"] else "")
 
 
-def _runs(group: Group) -> str:
+def _runs(group: SweepGroup) -> str:
     failed = group["runs"] - len(group["folders"])
     return f"{group['runs']} ({failed} failed)" if failed else str(group["runs"])
 
 
-def _epsilon(group: Group) -> str:
+def _epsilon(group: SweepGroup) -> str:
     if (epsilon := largest(group, "epsilon")) is not None:
         return rounded_up(epsilon) + (f", delta {delta:g}" if (delta := largest(group, "delta")) else "")
     nominal = largest(group, "nominal_epsilon_not_guaranteed")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, quantiles
 from ddpsa_actors.protocol.readings import Outcome, Update
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.logs import log
@@ -53,33 +53,28 @@ class RoundFigures(Observer):
             "watched": {name: self._watched[name] for name in self._watched_names if name in self._watched},
         }
         outcome = self.outcome
-        if self._plan.placement == "central" and outcome and outcome.released is not None and outcome.total is not None:
+        if self._plan.has_central_noise and outcome and outcome.released is not None and outcome.total is not None:
             figures["central_noise"] = _length((outcome.released - outcome.total)[: self._plan.parameters])
         self.outcome, self._losses, self._non_finite, self._watched = None, [], {}, {}
         return figures
 
     def _by_group(self, update: Update) -> dict[str, Any]:
-        clipped, noise, norms = update.prepared.clipped, update.noise, np.sort(update.norms)
+        clipped, noise, norms = update.prepared.clipped, update.noise, update.norms
         bias = clipped.unclipped[update.row] - clipped.sums[update.row]
         units = norms.shape[1]
+        spread = np.array(quantiles(norms, NORM_QUANTILES)).T.tolist() if units else [None] * len(norms)
         figures = {}
         for number, (group, bound) in enumerate(zip(self._plan.clipper.groups, update.bounds.tolist(), strict=True)):
-            over = units - int(norms[number].searchsorted(bound, "right"))
+            over = int(np.count_nonzero(norms[number] > bound))
             figures[group.name] = {
                 "bound": bound if math.isfinite(bound) else None,
-                "norm_quantiles": _quantiles(norms[number]) if units else None,
+                "norm_quantiles": spread[number],
                 "clipped_fraction": over / units if units else None,
                 "clipping_bias": _length(bias[group.span]) if over else 0.0,  # Not the two sums' rounding.
                 "noise": _length(noise[group.span]),
                 "noise_scale": self._plan.scale_per_bound * bound if self._plan.placement else 0.0,
             }
         return figures
-
-
-def _quantiles(ordered: Floats) -> list[float]:
-    positions = [(len(ordered) - 1) * each for each in NORM_QUANTILES]
-    ends = ((ordered.item(math.floor(each)), ordered.item(math.ceil(each)), each % 1) for each in positions)
-    return [low + part * (high - low) for low, high, part in ends]
 
 
 def _length(vector: Floats) -> float | None:

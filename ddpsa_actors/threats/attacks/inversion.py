@@ -39,7 +39,7 @@ def invert(knowledge: Knowledge, side: SideInformation, target: str) -> tuple[di
         guesses, method = side.reference[0].mean(0, keepdim=True).cpu().numpy(), "nothing to invert"
     else:
         round, update = next(iter(estimates.items()))
-        side.engine.load(knowledge.view.weights_in(round))
+        side.engine.layout.load(knowledge.view.weights_in(round))
         if spans := _first_linear_layer(side):
             guesses, method = _closed_form(update[spans[0]], update[spans[1]], count), "closed form"
         else:

@@ -13,7 +13,8 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.privacy.clipping.rule import UNCLIPPED
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.simulation.simulation import Simulation
 
@@ -39,7 +40,7 @@ class SideInformation:
         self.decoys: Pair = x[order[1::2]], y[order[1::2]]
         """Records that no client trains on. How well an attack does on them is its chance level."""
         self.engine = GradientEngine(copy.deepcopy(problem.model).to(problem.device).eval(), problem.loss, x, y)
-        self._unclipped = Clipper("none", tuple(self.engine.layout.groups("model")), 2)
+        self._unclipped = Clipper(UNCLIPPED, tuple(self.engine.layout.groups("model")), 2)
 
     def records_of(self, client: str, most: int) -> Pair:
         """For scoring, and as the candidates that an inference attack is asked about."""

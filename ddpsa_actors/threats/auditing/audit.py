@@ -7,15 +7,13 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.problem import Supplied, SuppliedArguments
-from ddpsa_actors.learning.torch_state import reproducible
+from ddpsa_actors.learning.supplied import Supplied, SuppliedArguments
 from ddpsa_actors.privacy.accounting import epsilon
-from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.cast import Cast
-from ddpsa_actors.simulation.learning_parts import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.auditing import neighbours
@@ -85,15 +83,16 @@ def audit(
     simulation = Simulation(loaded, prepare_learning(loaded, Supplied(**supplied)), actors=actors)
     guarantee = simulation.setup.plan.guarantee
     observer = loaded.audit.observer or guarantee.against
-    clients = _clients_in_sum(guarantee, observer)
+    insiders = guarantee.insiders_of(observer)
+    clients = guarantee.placement.clients_around(guarantee.exposure_to(insiders))
     if not 1 <= trials * clients <= MAX_CLIENT_TRIALS:
         raise InputError(
             f"Trials must lie between 1 and {MAX_CLIENT_TRIALS // clients:,} when each sums {clients} clients."
         )
-    release = guarantee.release_for(observer) if guarantee.holds else guarantee.release
+    release = guarantee.release_against(insiders) if guarantee.holds else guarantee.release
     delta = loaded.privacy.delta
     claimed = epsilon(replace(release, sampling_rate=1.0), 1, delta) if release else None
-    with reproducible(loaded.training):
+    with simulation.learning.problem.torch_state.turn():
         worst, own = (
             Trials(build(simulation, clients), observer == "models")
             for build in (neighbours.worst_case, neighbours.own_data)
@@ -101,13 +100,6 @@ def audit(
         affordable = max(1, min(trials, _VALUES_ON_OWN_DATA // own.cost // 4))
         findings = _find(worst, trials, claimed, delta), _find(own, affordable, claimed, delta)
     return AuditReport(observer, claimed, guarantee.holds and release is not None, *findings, loaded)
-
-
-def _clients_in_sum(guarantee: Guarantee, observer: str) -> int:
-    """The fewest clients among whom the observer can be sure to find the target."""
-    if guarantee.opens_updates(observer) or guarantee.privacy.noise == "central":
-        return 1
-    return max(1, guarantee.min_clients - guarantee.colluders(observer))
 
 
 def _find(experiment: Trials, trials: int, claimed: float | None, delta: float) -> Finding:

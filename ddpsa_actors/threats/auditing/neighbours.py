@@ -11,11 +11,14 @@ from ddpsa_actors.arrays import Ints
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.learning.learner import Batch, Learner
+from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.learning.tasks import Regression
 from ddpsa_actors.protocol.client import ClientSteps
-from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.scenario.loading import load_scenario
+from ddpsa_actors.simulation.assembly.learning import learner_settings
+from ddpsa_actors.simulation.assembly.setup import setup_for
 from ddpsa_actors.simulation.simulation import Simulation
 
 _MEDIAN_GAP = 1e-3
@@ -57,7 +60,8 @@ def worst_case(simulation: Simulation, clients: int) -> Neighbours:
     dataset = replace(
         real.dataset, train=Records(x, np.zeros(len(x))), sizes=np.array([len(sizes)] + [1] * (clients - 1))
     )
-    problem = Problem(dataset, _Canary(groups), lambda outputs, _: outputs, "regression", torch.device("cpu"), None)
+    task, on_cpu = Regression(lambda outputs, _: outputs), replace(real.torch_state, device=torch.device("cpu"))
+    problem = Problem(dataset, _Canary(groups), task, on_cpu, None)
     return _neighbours(simulation, problem, clients)
 
 
@@ -68,11 +72,11 @@ def own_data(simulation: Simulation, clients: int) -> Neighbours:
 
 
 def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neighbours:
-    setup = Setup(simulation.scenario, simulation.setup.record_counts, Layout(problem.model))
+    setup = setup_for(simulation.scenario, simulation.setup.record_counts, Layout(problem.model))
     unsampled = load_scenario(simulation.scenario, {"training.sample_rate": 1.0})
 
     def steps_on(data: Problem) -> ClientSteps:
-        return simulation.cast.client.steps(setup, Learner(unsampled, data))
+        return simulation.cast.client.steps(setup, Learner(data, learner_settings(unsampled, data.dataset.sizes)))
 
     def clip(steps: ClientSteps, client: int) -> Clipped:
         return steps.clip(Batch([client], 1, setup.first_weights, setup.plan.first_bounds()))
@@ -82,13 +86,13 @@ def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neigh
         # Removing one record would redraw the others' masks, and the inputs would be no neighbours.
         steps = steps_on(_removed(problem, np.arange(extra)))
     present, *others = (clip(steps, client) for client in range(clients))
-    if simulation.scenario.privacy.unit == "client" or present.units[0] <= 1:
+    if setup.plan.guarantee.unit.is_whole_client or present.units[0] <= 1:
         sums, norms, units = 0 * present.sums, present.norms[:, :0], 0 * present.units
-        bounds = 0 * present.bounds if setup.plan.clipper.method == "median" else present.bounds
+        bounds = 0 * present.bounds if setup.plan.clipper.rule.reads_records else present.bounds
         absent = replace(present, sums=sums, norms=norms, units=units, bounds=bounds)
     else:
         row = int(present.norms.sum(axis=0).argmax())
-        absent = clip(steps_on(_without(problem, row, keeps_count=setup.plan.clipper.method == "median")), 0)
+        absent = clip(steps_on(_without(problem, row, keeps_count=setup.plan.clipper.rule.reads_records)), 0)
     return Neighbours(steps, ([present, *others], [absent, *others]))
 
 

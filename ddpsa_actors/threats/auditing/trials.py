@@ -9,7 +9,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.learning.clipped_sums import Clipped
-from ddpsa_actors.learning.learner import Batch
+from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.protocol.readings import Prepared
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
@@ -37,8 +37,8 @@ class Trials:
 
     def __init__(self, neighbours: Neighbours, with_central_noise: bool) -> None:
         self._worlds, self._steps = neighbours.worlds, copy.copy(neighbours.steps)
+        self._steps.setup = self._steps.setup._replace(streams=_FreshPerRow(self._steps.setup.scenario.seed))
         self._setup, self._plan = self._steps.setup, self._steps.plan
-        self._setup.streams = _FreshPerRow(self._setup.streams.seed)
         self._with_central_noise = with_central_noise
         self._rounds = count(1)
         self._clients = len(self._worlds[0])
@@ -108,5 +108,5 @@ class Trials:
 
     def _log_density(self, seen: Floats, mean: Floats, scale: Floats) -> Floats:
         distance = np.abs(seen - mean) / scale
-        is_gaussian = self._setup.scenario.privacy.mechanism == "gaussian"
-        return -(distance**2 / 2 if is_gaussian else distance) - np.log(scale)
+        mechanism = self._plan.guarantee.mechanism
+        return (mechanism.log_density(distance) if mechanism else -distance) - np.log(scale)

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.learning.learner import Batch
+from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.confidence import rate_at_least, rate_at_most
 from ddpsa_actors.threats.elimination import Form, consequences, evaluate
-from ddpsa_actors.threats.knowledge import Knowledge, open_partly
+from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.view import Truth
 
 # Further clients would only add masks, and further values only repeat the game.
@@ -111,7 +111,7 @@ class SecrecyGame:
         for player in players[:2]:
             held = {form.server: value for form, value in zip(forms, seen, strict=True) if form.clients == (player,)}
             if scheme and (shares := {server: value for server, value in held.items() if server is not None}):
-                vectors.append(open_partly(scheme, shares))
+                vectors.append(scheme.open_partly(shares))
         numbers = [scheme.ring.to_signed(each) if scheme else each for each in vectors] or [np.zeros(trials)]
         return np.hstack([each.reshape(trials, -1) for each in numbers], dtype=float).T
 

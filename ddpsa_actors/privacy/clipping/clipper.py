@@ -4,13 +4,13 @@ A unit is a record, or a whole client. Norms are [groups, units], with each clie
 end; bounds are [clients, groups].
 """
 
-import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Ints, blocks, client_totals
+from ddpsa_actors.arrays import Floats, Ints, client_totals
+from ddpsa_actors.privacy.clipping.rule import ClippingRule
 
 
 @dataclass(frozen=True)
@@ -21,25 +21,20 @@ class Group:
     span: slice
 
 
-def _quantile(values: Floats, quantile: float) -> Floats:
-    """Along the last axis, interpolated as by numpy.quantile, whose checks cost more than a small round."""
-    position = quantile * (values.shape[-1] - 1)
-    above = math.ceil(position)
-    parted = np.partition(values, above)
-    high = parted[..., above]
-    if above == position:
-        return high
-    low = parted[..., :above].max(axis=-1)
-    return low + position % 1 * (high - low)
-
-
 @dataclass(frozen=True)
 class Clipper:
-    method: str
+    rule: ClippingRule
     groups: tuple[Group, ...]
     order: int
     """1 for the L1 norm, 2 for L2."""
-    quantile: float = 0.5
+
+    @property
+    def method(self) -> str:
+        return self.rule.name
+
+    @property
+    def quantile(self) -> float:
+        return self.rule.settings.quantile
 
     def group_at(self, position: int) -> int:
         return bisect_right(self.groups, position, key=lambda group: group.span.start) - 1
@@ -47,15 +42,6 @@ class Clipper:
     def norms(self, vectors: Floats) -> Floats:
         """[groups, rows] for vectors that are laid out like the model."""
         return np.array([np.linalg.norm(vectors[:, group.span], self.order, axis=1) for group in self.groups])
-
-    def quantile_bounds(self, norms: Floats, sizes: Ints) -> Floats:
-        """Each client's own quantile; 0 for an empty draw."""
-        bounds = np.zeros((len(sizes), len(self.groups)))
-        for block in blocks(sizes):
-            if block.size:
-                by_client = norms[:, block.rows].reshape(len(self.groups), -1, block.size)
-                bounds[block.clients] = _quantile(by_client, self.quantile).T
-        return bounds
 
     def factors(self, norms: Floats, bounds: Floats, sizes: Ints) -> Floats:
         """min(1, bound / norm) for each group and unit."""

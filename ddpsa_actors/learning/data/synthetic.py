@@ -1,0 +1,13 @@
+"""The paper's task: points in the unit square, and their sum plus one."""
+
+import numpy as np
+
+from ddpsa_actors.learning.data.source_records import SourceRecords, require_memory
+
+_BYTES_PER_POINT = 120
+
+
+def draw_points(count: int, generator: np.random.Generator, memory_gb: float) -> SourceRecords:
+    require_memory("data.samples", _BYTES_PER_POINT * count, memory_gb)
+    x = generator.random((count, 2))
+    return SourceRecords(x, x.sum(axis=1) + 1, features=["x1", "x2"], columns=["x1", "x2"])

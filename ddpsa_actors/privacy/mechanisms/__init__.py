@@ -1,0 +1,1 @@
+"""The noise distributions, one file each. scenario/modes.py registers them."""

@@ -1,0 +1,40 @@
+"""Laplace noise, scaled to an L1 bound."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest, PureMechanism, accounting_library
+from ddpsa_actors.runtime.streams import uniforms
+
+
+class Laplace(PureMechanism):
+    order = 1
+    median_size = math.log(2)
+    is_divisible = True
+
+    def draw(self, request: NoiseRequest) -> Floats:
+        return request.transformed(_signed_exponentials)
+
+    def draw_part(self, request: NoiseRequest, parts: int) -> Floats:
+        # A Laplace draw is a difference of two exponentials, and each of those is a sum of Gammas.
+        return request.sampled(lambda generator: np.subtract(*generator.standard_gamma(1 / parts, (2, request.length))))
+
+    def log_density(self, distance: Floats) -> Floats:
+        return -distance
+
+    def rdp_event(self, level: float, sampling_rate: float) -> Any:
+        return accounting_library().LaplaceDpEvent(self.multiplier(level)) if sampling_rate == 1 else None
+
+    def loss_distribution(self, level: float, sampling_rate: float, step: float) -> Any:
+        return accounting_library().pld.privacy_loss_distribution.from_laplace_mechanism(
+            self.multiplier(level), sampling_prob=sampling_rate, value_discretization_interval=step
+        )
+
+
+def _signed_exponentials(words: Words) -> Floats:
+    noise = np.log(uniforms(words))
+    noise.view(np.uint64)[...] ^= words << np.uint64(63)  # The sign is a bit that `uniforms` left unused.
+    return noise

@@ -1,0 +1,46 @@
+"""What is clipped and protected: one record, or all of a client's."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+
+class Unit(ABC):
+    covers: ClassVar[str]
+    """For the statement of privacy."""
+    is_whole_client: ClassVar[bool]
+
+    @abstractmethod
+    def expected_in_sum(self, records: int) -> float:
+        """The divisor of a sum whose clients hold `records`. Never the drawn count, which would reveal the sample."""
+
+    @abstractmethod
+    def sampling_rate(self, cohort_is_secret: bool) -> float:
+        """Only secret Poisson sampling of the unit itself amplifies."""
+
+
+@dataclass(frozen=True)
+class RecordUnit(Unit):
+    sample_rate: float
+    covers = "training record"
+    is_whole_client = False
+
+    def expected_in_sum(self, records: int) -> float:
+        return self.sample_rate * records or 1.0
+
+    def sampling_rate(self, cohort_is_secret: bool) -> float:
+        return self.sample_rate
+
+
+@dataclass(frozen=True)
+class ClientUnit(Unit):
+    client_rate: float
+    expected_cohort: float
+    covers = "client's training data"
+    is_whole_client = True
+
+    def expected_in_sum(self, records: int) -> float:
+        return self.expected_cohort
+
+    def sampling_rate(self, cohort_is_secret: bool) -> float:
+        return self.client_rate if cohort_is_secret else 1.0

@@ -1,0 +1,71 @@
+"""Settings that belong to the whole process, such as torch's. Runs take turns with them, and hand them back."""
+
+import threading
+import types
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine, Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+_TURN = threading.RLock()
+
+
+class _Held(threading.local):
+    def __init__(self) -> None:
+        self.turns: list[Turn] = []
+
+
+_held = _Held()
+
+
+class Turn(ABC):
+    """A stretch of work with the settings to itself. It may be entered again, and must not span an `await`."""
+
+    @abstractmethod
+    def apply(self) -> None: ...
+
+    @abstractmethod
+    def hand_back(self) -> None:
+        """Undoes as much of `apply` as was done."""
+
+    def __enter__(self) -> None:
+        _TURN.acquire()
+        _held.turns.append(self)
+        try:
+            self.apply()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            self.hand_back()
+        finally:
+            _held.turns.pop()
+            _TURN.release()
+
+    @types.coroutine
+    def around(self, coroutine: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
+        """Awaits a coroutine inside the turn, which it leaves whenever the coroutine waits."""
+        resume, value = coroutine.send, None
+        while True:
+            try:
+                with self:
+                    request = resume(value)
+            except StopIteration:
+                return
+            try:
+                resume, value = coroutine.send, (yield request)
+            except BaseException as error:
+                resume, value = coroutine.throw, error
+
+
+@contextmanager
+def outside_any_turn() -> Iterator[None]:
+    """For waiting on another thread, which may need a turn of its own."""
+    with ExitStack() as afterwards:
+        while _held.turns:
+            turn = _held.turns[-1]
+            turn.__exit__()
+            afterwards.callback(turn.__enter__)
+        yield

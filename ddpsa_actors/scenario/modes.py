@@ -1,0 +1,63 @@
+"""The register of mechanisms, clipping rules and sharing schemes.
+
+An entry says what a scenario file must know of a mode, and where its class lives. Only the assembly imports that class.
+"""
+
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+NONE = "none"
+
+
+class MechanismEntry(NamedTuple):
+    home: str
+    """`module:Class` under privacy/mechanisms."""
+    norm: str
+    """The norm that its noise is scaled to."""
+    level_key: str
+    """The key of [privacy] that sets one round's noise."""
+
+
+class ClippingEntry(NamedTuple):
+    home: str
+    """`module:Class` under privacy/clipping."""
+    keys: tuple[str, ...] = ()
+    """The keys of [clipping] that it reads, besides `per` and `norm`."""
+    reads_records: bool = False
+    """Each client takes its bound from its own records, so no guarantee holds."""
+
+
+class SchemeEntry(NamedTuple):
+    home: str
+    """`module:Class` under sharing."""
+    takes_threshold: bool = False
+
+
+MECHANISMS = {
+    "laplace": MechanismEntry("laplace:Laplace", norm="l1", level_key="epsilon_per_round"),
+    "gaussian": MechanismEntry("gaussian:Gaussian", norm="l2", level_key="noise_multiplier"),
+}
+CLIPPING_RULES = {
+    "median": ClippingEntry("median:Median", ("quantile",), reads_records=True),
+    "static": ClippingEntry("static:Static", ("bound",)),
+    "private-quantile": ClippingEntry(
+        "private_quantile:PrivateQuantile", ("bound", "quantile", "rate", "budget_share")
+    ),
+}
+SCHEMES = {
+    "additive": SchemeEntry("schemes:Additive"),
+    "seeded": SchemeEntry("schemes:Seeded"),
+    "shamir": SchemeEntry("schemes:Shamir", takes_threshold=True),
+}
+FAULT_KEYS = {"crash": ("after_messages",), "delay": ("delay_ms", "peers"), "partition": ("peers",)}
+"""The keys of [[faults]] that each kind reads, besides the actor and the rounds."""
+
+if TYPE_CHECKING:
+    MechanismName = str
+    ClippingName = str
+    SchemeName = str
+    FaultName = str
+else:
+    MechanismName = Literal[*MECHANISMS, NONE]
+    ClippingName = Literal[*CLIPPING_RULES, NONE]
+    SchemeName = Literal[*SCHEMES, NONE]
+    FaultName = Literal[*FAULT_KEYS]

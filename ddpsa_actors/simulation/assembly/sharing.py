@@ -1,0 +1,18 @@
+"""The sharing scheme."""
+
+from ddpsa_actors.scenario.modes import SCHEMES
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.sharing.schemes import Scheme
+from ddpsa_actors.simulation.assembly.registered import class_in
+
+
+def threshold_of(scenario: Scenario) -> int:
+    """Servers needed to open a share, or 0 if updates are not shared."""
+    return scenario.sharing.threshold or scenario.servers
+
+
+def scheme_for(scenario: Scenario, length: int) -> Scheme | None:
+    if (entry := SCHEMES.get(scenario.sharing.scheme)) is None:
+        return None
+    kind: type[Scheme] = class_in("sharing", entry.home)
+    return kind(kind.usual_ring, scenario.servers, threshold_of(scenario), length)

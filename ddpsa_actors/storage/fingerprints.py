@@ -1,0 +1,35 @@
+"""Hashes of what a resumed run must find unchanged."""
+
+import hashlib
+
+import safetensors.torch
+
+from ddpsa_actors.learning.gradients.strategy import trial_records
+from ddpsa_actors.learning.layout import Layout, saved_tensors
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import source_file
+from ddpsa_actors.simulation.learning_parts import LearningParts
+
+
+def fingerprints(learning: LearningParts, scenario: Scenario) -> dict[str, str]:
+    model = hashlib.sha256(safetensors.torch.save(saved_tensors(learning.problem.model)))
+    references = [scenario.model.factory, *scenario.actors.model_dump().values()]
+    files = {source_file(reference) for reference in references if reference}
+    code = {f"code in {file.name}": hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()}
+    return {
+        "input data": learning.problem.dataset.fingerprint(),
+        "starting model": model.hexdigest(),
+        **code,
+        "behaviour of the model or loss": _behaviour(learning),
+    }
+
+
+def _behaviour(learning: LearningParts) -> str:
+    """The starting losses of a few records, which tell of changes in code that no fingerprinted file holds."""
+    x, y = trial_records(learning.learner.x, learning.learner.y)
+    with learning.problem.torch_state.turn():
+        model = learning.evaluator.model_with(Layout(learning.problem.model).weights())
+        try:
+            return " ".join(f"{loss:.4g}" for loss in learning.problem.loss(model(x), y).tolist())
+        except Exception as error:  # The run itself reports it, with the client and the round.
+            return type(error).__name__
