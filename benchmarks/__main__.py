@@ -2,10 +2,11 @@
 
 import argparse
 
-from benchmarks import against_peers, scaling
+from benchmarks import against_peers, against_release, scaling
 
 PARTS = {
     "rounds": lambda options: against_peers.rounds(options.peers, options.turns),
+    "release": lambda options: against_release.rounds(options.turns),
     "clipping": lambda options: against_peers.clipping(options.peers, options.turns),
     "tenfold": lambda options: scaling.tenfold(),
     "populations": lambda options: scaling.populations(),

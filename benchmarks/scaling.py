@@ -63,7 +63,7 @@ def tenfold() -> None:
 def populations() -> None:
     large = _alone(_whole(_federation(100_000, 200, cohort=1000)))
     print(f"\n100,000 clients, a cohort of 1,000, 200 rounds: {large.seconds:.0f} s")
-    report.figure("peak memory", large.peak_bytes / 1e9, " GB", 2)
+    report.figure("peak memory", large.peak_bytes / 1e9, " GB", 0.6)
 
     sizes = {"few": _federation(100, 500, cohort=10), "many": _federation(10_000, 500, cohort=10)}
     few, many = race({name: _per_round(keys) for name, keys in sizes.items()}, 3 * _TURNS).values()

@@ -23,7 +23,7 @@ from ddpsa_actors.errors import InputError, WorkerError, describe
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
-from ddpsa_actors.learning.local_work import Batch
+from ddpsa_actors.learning.local_work import Batch, content_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 from ddpsa_actors.runtime.process_state import outside_any_turn
@@ -45,7 +45,8 @@ class RemoteLearner(Learner):
     def __init__(self, problem: Problem, settings: LearnerSettings, client: Any, stop: threading.Event) -> None:
         super().__init__(problem, settings)
         self._client, self._stop, self._name = client, stop, f"ddpsa-{uuid.uuid4().hex}"
-        self._tasks: dict[int, tuple[Batch, Any]] = {}
+        self._tasks: dict[Sequence[int], Any] = {}
+        self._expected: tuple[object, ...] = ()
         self._fetched: Results = {}
         resident = _Resident(_pickled(problem, settings))
         try:
@@ -64,9 +65,10 @@ class RemoteLearner(Learner):
             self._client.unregister_worker_plugin(self._name)
 
     def expect(self, batches: Sequence[Batch], clipper: Clipper) -> None:
-        self._tasks, self._fetched, self._clipper = {}, {}, clipper
+        self._tasks, self._fetched = {}, {}
         if len(batches) < 2:
             return  # There is nothing to spread, and a task takes longer than a small round.
+        self._expected = _work_in(batches[0], clipper)
         values = self.engine.layout.size * sum(len(batch.clients) for batch in batches)
         try:
             # Each task has one copy of the weights, and no input that would tie it to a worker.
@@ -75,14 +77,15 @@ class RemoteLearner(Learner):
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "Sending large graph")
                     task = self._client.submit(partial(_clipped_on_worker, self._name, own, clipper), pure=False)
-                self._tasks |= {id(batch): (batch, task) for batch in own}
+                self._tasks |= {batch.clients: task for batch in own}
         except Exception as error:
             raise cluster_failure(self._client, error) from error
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
-        if id(batch) not in self._tasks or clipper is not self._clipper:  # A user's own client may ask for others.
-            return super().clipped(batch, clipper)
-        _, task = self._tasks.pop(id(batch))
+        batch = batch._replace(clients=tuple(batch.clients))
+        if batch.clients not in self._tasks or _work_in(batch, clipper) != self._expected:
+            return super().clipped(batch, clipper)  # A user's own client may ask for other work.
+        task = self._tasks.pop(batch.clients)
         if batch.clients not in self._fetched:
             with outside_any_turn():
                 self._fetched |= self._result_of(task)
@@ -106,6 +109,10 @@ class RemoteLearner(Learner):
             if self._stop.is_set():
                 return {}
             raise cluster_failure(self._client, error) from error
+
+
+def _work_in(batch: Batch, clipper: Clipper) -> tuple[object, ...]:
+    return clipper, content_of(batch.round, batch.weights, batch.bounds)
 
 
 def _pickled(problem: Problem, settings: LearnerSettings) -> bytes:

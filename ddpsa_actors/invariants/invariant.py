@@ -7,6 +7,7 @@ import numpy as np
 
 from ddpsa_actors.errors import InvariantViolation
 from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.simulation.simulation import Simulation
 
@@ -47,6 +48,11 @@ class Invariant(Observer):
 
     def round_ended(self, record: dict[str, Any]) -> None:
         self.new_round()
+
+
+def is_admissible(envelope: Envelope, simulation: Simulation) -> bool:
+    """A message that the screen drops counts as silence."""
+    return simulation.screen.objection_to(envelope) is None
 
 
 def fingerprint(*values: Any) -> bytes:

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.invariants.invariant import Invariant, fingerprint
+from ddpsa_actors.invariants.invariant import Invariant, fingerprint, is_admissible
 from ddpsa_actors.protocol.messages import GlobalModel, Share
 from ddpsa_actors.protocol.readings import Outcome, Update
 from ddpsa_actors.runtime.messages import Envelope
-from ddpsa_actors.scenario.names import role_of
 from ddpsa_actors.simulation.simulation import Simulation
 
 
@@ -24,7 +23,7 @@ class OneShareEach(Invariant):
 
     def sent(self, envelope: Envelope) -> None:
         client, server, message = envelope[:3]
-        if isinstance(message, Share):
+        if isinstance(message, Share) and is_admissible(envelope, self.simulation):
             share = fingerprint(message.payload)
             same = self._first.setdefault((client, server, message.round), share) == share
             self.require(same, f"{client} sent {server} two different shares of its round {message.round} update")
@@ -56,7 +55,7 @@ class FreshRandomness(Invariant):
     def sent(self, envelope: Envelope) -> None:
         client, server, message = envelope[:3]
         scheme = self.setup.scheme
-        if not isinstance(message, Share) or scheme is None:
+        if not isinstance(message, Share) or scheme is None or not is_admissible(envelope, self.simulation):
             return
         use = f"the mask of {client} for {server} in round {message.round}"
         share = scheme.expand(message.payload)
@@ -87,8 +86,9 @@ class BoundedNorms(Invariant):
         self._announced: dict[str, Floats | None] = {}
 
     def delivered(self, envelope: Envelope) -> None:
-        if isinstance(envelope.message, GlobalModel) and envelope.message.round == self.round:
-            self._announced[envelope.recipient] = envelope.message.bounds
+        model = envelope.message
+        if isinstance(model, GlobalModel) and model.round == self.round and is_admissible(envelope, self.simulation):
+            self._announced[envelope.recipient] = model.bounds
 
     def on_update(self, client: str, update: Update) -> None:
         plan, norms, bounds = self.setup.plan, update.norms, update.bounds
@@ -112,7 +112,7 @@ class BoundedNorms(Invariant):
 
 
 class Charged(Invariant):
-    """Every client that sent anything is charged for the round, and none for more rounds than planned."""
+    """A client with an update, or in a sum, is charged for the round, and none for more rounds than planned."""
 
     name = "charged"
 
@@ -121,17 +121,18 @@ class Charged(Invariant):
         self._owed = dict(simulation.ledger.accounts)
 
     def new_round(self) -> None:
-        self._senders: set[tuple[str, int]] = set()
+        self._payers: set[tuple[str, int]] = set()
 
-    def sent(self, envelope: Envelope) -> None:
-        if role_of(envelope.sender) == "client":
-            self._senders.add((envelope.sender, envelope.message.round))
+    def on_update(self, client: str, update: Update) -> None:
+        self._payers.add((client, update.round))
 
     def round_ended(self, record: dict[str, Any]) -> None:
         ledger, planned = self.simulation.ledger, self.setup.scenario.training.rounds
-        for client, _ in self._senders:
+        for client, _ in self._payers:
             self._owed[client] = self._owed.get(client, 0) + 1
-        for client in sorted({client for client, _ in self._senders} | set(record["included"])):
+        for client in sorted({client for client, _ in self._payers} | set(record["included"])):
             charged, owed = ledger.rounds_charged(client), max(1, self._owed.get(client, 0))
-            self.require(owed <= charged <= planned, f"{client} sent in {owed} rounds and is charged for {charged}")
+            self.require(
+                owed <= charged <= planned, f"{client} took part in {owed} rounds and is charged for {charged}"
+            )
         super().round_ended(record)

@@ -1,6 +1,6 @@
 """Failures cost a round and nothing more."""
 
-from ddpsa_actors.invariants.invariant import Invariant, fingerprint
+from ddpsa_actors.invariants.invariant import Invariant, fingerprint, is_admissible
 from ddpsa_actors.protocol.messages import GlobalModel
 from ddpsa_actors.protocol.readings import Outcome
 from ddpsa_actors.runtime.messages import Envelope
@@ -22,7 +22,12 @@ class AbortChangesNothing(Invariant):
         self._checked: GlobalModel | None = None
 
     def sent(self, envelope: Envelope) -> None:
-        if isinstance(message := envelope.message, GlobalModel) and message is not self._checked:
+        message = envelope.message
+        if (
+            isinstance(message, GlobalModel)
+            and message is not self._checked
+            and is_admissible(envelope, self.simulation)
+        ):
             self._checked = message
             self.require(
                 fingerprint(message.weights, message.bounds) == self._model, "the model changed between rounds"

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.invariants.invariant import Invariant
+from ddpsa_actors.invariants.invariant import Invariant, is_admissible
 from ddpsa_actors.protocol.messages import Holdings, PlainUpdate, Share, ShareSum, SumRequest
 from ddpsa_actors.protocol.readings import Outcome, Update
 from ddpsa_actors.runtime.messages import Envelope
@@ -49,7 +49,7 @@ class OneSet(Invariant):
 
     def sent(self, envelope: Envelope) -> None:
         sender, recipient, message = envelope[:3]
-        if message.round != self.round:
+        if message.round != self.round or not is_admissible(envelope, self.simulation):
             return
         if isinstance(message, SumRequest):
             same = self._named is None or set(self._named) == set(message.clients)
@@ -73,7 +73,7 @@ class MinimumRespected(Invariant):
     name = "min-clients"
 
     def sent(self, envelope: Envelope) -> None:
-        if isinstance(envelope.message, SumRequest):
+        if isinstance(envelope.message, SumRequest) and is_admissible(envelope, self.simulation):
             self._require_enough(envelope.message.clients, "asked for")
 
     def on_outcome(self, outcome: Outcome) -> None:
@@ -96,7 +96,7 @@ class CountedOnce(Invariant):
 
     def delivered(self, envelope: Envelope) -> None:
         sender, recipient, message = envelope[:3]
-        if message.round == self.round:
+        if message.round == self.round and is_admissible(envelope, self.simulation):
             if isinstance(message, Share | PlainUpdate):
                 self._received[recipient].setdefault(sender, message)
             elif isinstance(message, SumRequest):
@@ -105,7 +105,7 @@ class CountedOnce(Invariant):
     def sent(self, envelope: Envelope) -> None:
         server, _, message = envelope[:3]
         scheme = self.setup.scheme
-        if message.round != self.round or scheme is None:
+        if message.round != self.round or scheme is None or not is_admissible(envelope, self.simulation):
             return
         if isinstance(message, Holdings):
             self._require_received(server, message.clients)

@@ -1,7 +1,7 @@
 """Each client's sum of clipped per-record gradients, for many clients in one pass where they fit."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from torch import Tensor
@@ -29,6 +29,16 @@ class Clipped:
     """How many records counted as zero because their gradient was not finite."""
     unclipped: dict[int, Floats] = field(default_factory=dict)
     """For watched rows, the sum that no clipping would have given."""
+
+    def only(self, row: int) -> "Clipped":
+        """A copy of one client's part."""
+        by_row = "sums", "bounds", "units", "loss_sums", "loss_counts", "non_finite"
+        return replace(
+            self,
+            norms=self.norms[:, rows_of(row, self.units)].copy(),
+            unclipped={0: self.unclipped[row].copy()} if row in self.unclipped else {},
+            **{name: getattr(self, name)[row : row + 1].copy() for name in by_row},
+        )
 
 
 def clipped_sums(

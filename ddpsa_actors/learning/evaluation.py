@@ -29,13 +29,15 @@ class Evaluator:
         self._layout.load(weights)
         return self._model
 
-    @torch.no_grad()
     def metrics(self, weights: Floats, split: str) -> Metrics | None:
         """None for an empty split. A figure that is not finite is None."""
-        x, y = self._splits[split]
-        if not len(x):
+        if not len(self._splits[split][0]):
             return None
-        model = self.model_with(weights)
+        with self._problem.torch_state.turn(), torch.no_grad():
+            return self._figures(self.model_with(weights), split)
+
+    def _figures(self, model: nn.Module, split: str) -> Metrics:
+        x, y = self._splits[split]
         task, loss, tally = self._problem.task, 0.0, 0.0
         try:
             for start in range(0, len(x), self._chunk_records):

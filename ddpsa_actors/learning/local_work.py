@@ -21,6 +21,11 @@ class Batch(NamedTuple):
     bounds: Floats | None
 
 
+def content_of(round: int, weights: Floats, bounds: Floats | None) -> tuple[object, ...]:
+    """Equal for two requests exactly if they call for the same work."""
+    return round, weights.dtype, weights.tobytes(), None if bounds is None else np.asarray(bounds, float).tobytes()
+
+
 class GradientSums(Protocol):
     def __call__(self, batch: Batch, clipper: Clipper, step: int = 0, watched: Sequence[int] = ()) -> Clipped:
         """The clipped sums of per-record gradients, over the records that each client draws for that step."""

@@ -60,7 +60,7 @@ class Ledger:
         return ledger
 
     def charge(self, client: str, round: int) -> None:
-        """Called whenever a client sends anything, whatever becomes of the round."""
+        """Called whenever a client is handed its update, whatever becomes of that or of the round."""
         if round != self._last_charged.get(client):
             self._last_charged[client] = round
             self.accounts[client] = self.accounts.get(client, 0) + 1
@@ -80,7 +80,7 @@ class Ledger:
         return self.worst if client is None else self.accounts.get(client, 0)
 
     def by_client(self) -> dict[str, dict[str, Any]]:
-        """Each client that sent anything. Among many different counts, one is rounded up to save time."""
+        """Each client that was charged. Among many different counts, one is rounded up to save time."""
         counts = {client: self.rounds_charged(client) for client in self.accounts}
         priced = sorted(set(counts.values()))
         if len(priced) > _CURVE_POINTS and self.guarantee.privacy.delta:

@@ -1,54 +1,97 @@
-"""The service from which a client awaits its numerical work.
+"""The service from which a client awaits its numerical work, and which charges it for the result.
 
 The first client of a batch to ask has the whole batch computed, and the others find their result
 waiting. Batches follow from the cohort alone, so neither timing nor faults change a bit of any update.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 from ddpsa_actors.errors import WorkerError
 from ddpsa_actors.learning.learner import Learner
-from ddpsa_actors.learning.local_work import Batch
+from ddpsa_actors.learning.local_work import Batch, content_of
+from ddpsa_actors.privacy.ledger import Ledger
+from ddpsa_actors.protocol.client_steps import StepsRunner
 from ddpsa_actors.protocol.messages import GlobalModel
-from ddpsa_actors.protocol.readings import Prepared, Update
+from ddpsa_actors.protocol.readings import Update
 from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.runtime.party_streams import Party
+from ddpsa_actors.scenario.names import client_name
+
+# A user's parameter server may send different clients different models.
+_REQUESTS_KEPT = 4
+
+
+class _Request(NamedTuple):
+    """The work that one model calls for, whichever message brought it."""
+
+    content: tuple[object, ...]
+    batch_of: dict[int, Batch]
+    ready: dict[int, Update | Exception]
 
 
 class BatchedUpdates:
-    def __init__(self, setup: Setup, learner: Learner, prepare: Callable[[Batch], Prepared]) -> None:
-        self._setup, self._learner, self._prepare = setup, learner, prepare
+    def __init__(self, setup: Setup, learner: Learner, steps: StepsRunner, ledger: Ledger) -> None:
+        self._setup, self._learner, self._steps, self._ledger = setup, learner, steps, ledger
         self._groups_in = lru_cache(maxsize=1)(learner.computed_together)
-        self._model: GlobalModel | None = None
-        self._batch_of: dict[int, Batch] = {}
-        self._ready: dict[int, Update | Exception] = {}
+        self._requests: list[_Request] = []
 
-    async def update_for(self, client: int, model: GlobalModel) -> Update:
-        if model is not self._model:
-            self._begin(model)
-        if client not in self._ready:
-            self._ready |= self._prepare_each(self._batch_of.get(client) or _batch((client,), model))
-        result = self._ready.pop(client)
+    def for_clients(self) -> Callable[[Party], "OwnUpdates"]:
+        def take(client: int, model: GlobalModel) -> Update:  # A closure, so that no attribute of a client leads here.
+            return self._release(client, model)
+
+        return partial(OwnUpdates, take=take)
+
+    def _release(self, client: int, model: GlobalModel) -> Update:
+        """The only way in which a client's records leave the learner, so this is where they are paid for."""
+        request = self._request_for(model)
+        if client not in request.ready:
+            request.ready.update(self._prepare_each(request.batch_of.get(client) or _batch((client,), model)))
+        result = request.ready.pop(client)
         if isinstance(result, Exception):
             raise result
+        self._ledger.charge(client_name(client), model.round)
         return result
 
-    def _begin(self, model: GlobalModel) -> None:
+    def _request_for(self, model: GlobalModel) -> _Request:
+        content = content_of(model.round, model.weights, model.bounds)
+        for request in self._requests:
+            if request.content == content:
+                return request
         batches = [_batch(clients, model) for clients in self._groups_in(self._setup.cohort(model.round))]
         self._learner.expect(batches, self._setup.plan.clipper)
-        self._model, self._ready = model, {}
-        self._batch_of = {client: batch for batch in batches for client in batch.clients}
+        request = _Request(content, {client: batch for batch in batches for client in batch.clients}, {})
+        of_this_round = [each for each in self._requests if each.content[0] == model.round]
+        self._requests = [request, *of_this_round][:_REQUESTS_KEPT]
+        return request
 
     def _prepare_each(self, batch: Batch) -> dict[int, Update | Exception]:
         """Each client's update, or the error that is its own."""
+        seed = self._learner.settings.streams.integer(f"torch/steps/{batch.clients[0]}/{batch.round}")
         try:
-            prepared = self._prepare(batch)
+            with self._learner.problem.torch_state.turn(seed), self._steps.acting_for(batch.clients) as steps:
+                prepared = steps.prepare(batch)
         except Exception as error:
             if len(batch.clients) == 1 or isinstance(error, WorkerError):
                 return dict.fromkeys(batch.clients, error)
             alone = [self._prepare_each(batch._replace(clients=(client,))) for client in batch.clients]
             return {client: result for each in alone for client, result in each.items()}
         return {client: Update(prepared, row) for row, client in enumerate(batch.clients)}
+
+
+class OwnUpdates:
+    """One client's way to the service."""
+
+    __slots__ = ("_party", "_take")
+
+    def __init__(self, party: Party, take: Callable[[int, GlobalModel], Update]) -> None:
+        self._party, self._take = party, take
+
+    async def update_for(self, client: int, model: GlobalModel) -> Update:
+        if client not in self._party.indices:
+            self._party.require_own([client], "the update")
+        return self._take(client, model)
 
 
 def _batch(clients: tuple[int, ...], model: GlobalModel) -> Batch:

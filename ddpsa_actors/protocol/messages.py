@@ -1,6 +1,9 @@
 """Everything that one party ever tells another, in the order of a round."""
 
+import operator
 from dataclasses import dataclass
+
+import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.runtime.messages import Message
@@ -9,13 +12,18 @@ from ddpsa_actors.sharing.schemes import Payload
 _BYTES_PER_CLIENT_ID = 4
 
 
+def _size_of(content: object) -> int:
+    """A malformed message is measured too, on its way to being ignored."""
+    return content.nbytes if isinstance(content, np.ndarray) else len(content) if isinstance(content, bytes) else 0
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class _NamesClients(Message):
     clients: tuple[str, ...]
 
     @property
     def payload_bytes(self) -> int:
-        return _BYTES_PER_CLIENT_ID * len(self.clients)
+        return _BYTES_PER_CLIENT_ID * operator.length_hint(self.clients)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -24,11 +32,11 @@ class _CarriesVector(Message):
 
     @property
     def value_count(self) -> int:
-        return 0 if isinstance(self.payload, bytes) else self.payload.size
+        return self.payload.size if isinstance(self.payload, np.ndarray) else 0
 
     @property
     def payload_bytes(self) -> int:
-        return len(self.payload) if isinstance(self.payload, bytes) else self.payload.nbytes
+        return _size_of(self.payload)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -48,7 +56,7 @@ class GlobalModel(Message):
 
     @property
     def payload_bytes(self) -> int:
-        return self.weights.nbytes + (0 if self.bounds is None else self.bounds.nbytes)
+        return _size_of(self.weights) + _size_of(self.bounds)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -90,3 +98,8 @@ class Deadline(Message):
 @dataclass(frozen=True, slots=True, eq=False)
 class NextRound(Message):
     """An alarm: open this round."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Garbled(Message):
+    """Stands for something that was sent and cannot be kept as it is. It reaches no actor."""

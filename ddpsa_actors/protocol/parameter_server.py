@@ -23,7 +23,7 @@ from ddpsa_actors.protocol.readings import Outcome
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
-from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.scenario.names import client_name, index_of
 
 
@@ -31,7 +31,7 @@ class ParameterServer(Actor):
     # Checkpoints fall between rounds, so nothing about the round in progress needs to be kept.
     remembers: ClassVar[tuple[str, ...]] = ("round", "weights", "bounds", "optimizer")
 
-    def __init__(self, name: str, network: Network, setup: Setup) -> None:
+    def __init__(self, name: str, network: Port, setup: Setup) -> None:
         super().__init__(name, network)
         self.setup, self.plan = setup, setup.plan
         self.threshold = setup.scheme.threshold if setup.scheme else 0

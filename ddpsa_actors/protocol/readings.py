@@ -1,11 +1,12 @@
 """Instrument readings: what observers are shown from inside the actors. None of it is in a message."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, rows_of
+from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.learning.optimizer import OptimizerState
@@ -21,34 +22,47 @@ class Prepared:
     shares: Shares
 
 
-class Update(NamedTuple):
-    """One client's work for one round."""
+class Update:
+    """One client's work for one round. It was computed in a batch, and leads to its own row of that alone."""
 
-    prepared: Prepared
-    row: int
+    __slots__ = ("_cut", "_own", "_plain", "_shares", "losses", "round")
+    row = 0
+    """Its row in `prepared`."""
+
+    def __init__(self, prepared: Prepared, row: int) -> None:
+        clipped, self.round = prepared.clipped, prepared.batch.round
+        self.losses = clipped.loss_sums.item(row), clipped.loss_counts.item(row), int(clipped.non_finite.item(row))
+        """The sum of its records' losses, their number, and the number that were not finite."""
+        shares = [_apart(of_server[row]) for of_server in prepared.shares]
+        plain = None if shares else _apart(prepared.noisy[row])
+        self._shares, self._plain = shares, plain
+        # Most clients only send, and cutting out the rest would cost more than their round.
+        self._cut: Callable[[], Prepared] = lambda: _only(prepared, row, shares, plain)
+        self._own: Prepared | None = None
 
     @property
-    def round(self) -> int:
-        return self.prepared.batch.round
+    def prepared(self) -> Prepared:
+        if self._own is None:
+            self._own = self._cut()
+        return self._own
 
     @property
     def bounds(self) -> Floats:
-        return self.prepared.clipped.bounds[self.row]
+        return self.prepared.clipped.bounds[0]
 
     @property
     def norms(self) -> Floats:
         """[groups, units], before clipping."""
-        clipped = self.prepared.clipped
-        return clipped.norms[:, rows_of(self.row, clipped.units)]
+        return self.prepared.clipped.norms
 
     @property
     def exact(self) -> Floats:
         """The clipped sum, and the votes if any, before noise."""
-        return self.prepared.exact[self.row].astype(np.float64, copy=False)
+        return self.prepared.exact[0].astype(np.float64, copy=False)
 
     @property
     def noisy(self) -> Floats:
-        return self.prepared.noisy[self.row]
+        return self.prepared.noisy[0] if self._plain is None else self._plain
 
     @property
     def noise(self) -> Floats:
@@ -57,7 +71,28 @@ class Update(NamedTuple):
     @property
     def shares(self) -> list[Payload]:
         """One for each server."""
-        return [of_server[self.row] for of_server in self.prepared.shares]
+        return self._shares.copy()
+
+    def _replace(self, prepared: Prepared | None = None, row: int = 0) -> "Update":
+        """It was released as a named tuple."""
+        return Update(prepared or self.prepared, row)
+
+
+def _apart(row: Payload | Floats) -> Any:
+    """A view of a larger array would lead to the other rows, which hold other parties' secrets."""
+    return row.copy() if isinstance(row, np.ndarray) and getattr(row.base, "size", row.size) != row.size else row
+
+
+def _only(prepared: Prepared, row: int, shares: list[Payload], plain: Floats | None) -> Prepared:
+    batch = prepared.batch
+    return replace(
+        prepared,
+        batch=batch._replace(clients=(batch.clients[row],)),
+        clipped=prepared.clipped.only(row) if len(batch.clients) > 1 else prepared.clipped,
+        exact=_apart(prepared.exact[row])[None],
+        noisy=(_apart(prepared.noisy[row]) if plain is None else plain)[None],
+        shares=[[share] for share in shares],
+    )
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from ddpsa_actors.protocol.messages import Deadline, Holdings, Opening, Share, S
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
-from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.sharing.schemes import Payload
 
@@ -16,7 +16,7 @@ from ddpsa_actors.sharing.schemes import Payload
 class Server(Actor):
     remembers: ClassVar[tuple[str, ...]] = ("round", "cohort", "shares", "has_reported", "has_summed")
 
-    def __init__(self, name: str, network: Network, setup: Setup) -> None:
+    def __init__(self, name: str, network: Port, setup: Setup) -> None:
         super().__init__(name, network)
         assert setup.scheme is not None
         self.setup, self.scheme = setup, setup.scheme
@@ -24,13 +24,23 @@ class Server(Actor):
 
     def begin(self, round: int) -> None:
         self.round = round
-        self.cohort: tuple[str, ...] | None = None
+        self.cohort = None
         self.shares: dict[str, Payload] = {}
         self.has_reported = self.has_summed = False
         self.cancel_alarm()
 
+    @property
+    def cohort(self) -> tuple[str, ...] | None:
+        """None until the opening comes."""
+        return self._cohort
+
+    @cohort.setter
+    def cohort(self, clients: tuple[str, ...] | None) -> None:
+        self._cohort, self._invited = clients, frozenset(clients or ())
+
     async def receive(self, sender: str, message: Message) -> None:
-        if message.round > self.round:  # Any message starts its round: a share may overtake the opening.
+        # A share may overtake the opening, and a server that was down may have missed any number of rounds.
+        if message.round > self.round and isinstance(message, Share | Opening | SumRequest):
             self.begin(message.round)
         match message:
             case _ if message.round < self.round:
@@ -51,6 +61,8 @@ class Server(Actor):
             self.ignore(opening, "repeated")
             return
         self.cohort = opening.clients
+        for uninvited in [client for client in self.shares if client not in self._invited]:
+            self.ignore(Share(self.round, self.shares.pop(uninvited)), "unexpected")
         self.set_alarm(opening.due, Deadline(self.round))
         self.report_if_complete()
 
@@ -59,12 +71,14 @@ class Server(Actor):
             self.ignore(share, "repeated")
         elif self.has_reported:
             self.ignore(share, "late")
+        elif self._cohort is not None and client not in self._invited:
+            self.ignore(share, "unexpected")  # It would end the wait for a client that was invited.
         else:
             self.shares[client] = share.payload
             self.report_if_complete()
 
     def report_if_complete(self) -> None:
-        if self.cohort is not None and len(self.shares) >= len(self.cohort):
+        if self._cohort is not None and len(self.shares) >= len(self._invited):
             self.report_holdings()
 
     def report_holdings(self) -> None:

@@ -6,18 +6,17 @@ from typing import ClassVar
 
 from ddpsa_actors.runtime.logs import LOGGER, log
 from ddpsa_actors.runtime.messages import Message
-from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.runtime.port import Port
 
 
 class Actor:
     remembers: ClassVar[tuple[str, ...]] = ()
     """The attributes that a checkpoint keeps."""
 
-    def __init__(self, name: str, network: Network) -> None:
+    def __init__(self, name: str, network: Port) -> None:
         self.name = name
         self.outbox: list[tuple[str, Message]] = []
-        self._clock = network.clock
-        self._taps = network.taps
+        self._port = network
 
     async def receive(self, sender: str, message: Message) -> None:
         """Handles one message. An alarm arrives here too, from the actor itself."""
@@ -26,7 +25,7 @@ class Actor:
     @property
     def now(self) -> int:
         """Virtual time, in microseconds."""
-        return self._clock.now
+        return self._port.now()
 
     def send(self, recipient: str, message: Message) -> None:
         self.outbox.append((recipient, message))
@@ -37,21 +36,19 @@ class Actor:
 
     def set_alarm(self, at: int, message: Message) -> None:
         """Has `message` delivered to this actor at a virtual time, in place of its earlier alarm."""
-        self._clock.set_alarm(self.name, at, message)
+        self._port.set_alarm(self.name, at, message)
 
     def cancel_alarm(self) -> None:
-        self._clock.alarms.pop(self.name, None)
+        self._port.cancel_alarm(self.name)
 
     def ignore(self, message: Message, reason: str) -> None:
         """Drops a message, and has it counted."""
         self.log(logging.DEBUG, "message ignored", message.round, kind=type(message).__name__, reason=reason)
-        for tap in self._taps.ignored:
-            tap(self.name, message, reason)
+        self._port.ignored(self.name, message, reason)
 
     def report(self, reading: object) -> None:
         """Shows a reading to the observers. No other actor sees it."""
-        for tap in self._taps.measured:
-            tap(self.name, reading)
+        self._port.measured(self.name, reading)
 
     def log(self, level: int, event: str, round: int, **fields: object) -> None:
         if LOGGER.isEnabledFor(level):

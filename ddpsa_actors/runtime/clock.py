@@ -13,6 +13,8 @@ class Clock:
         self.now = 0
         self.in_flight: dict[int, list[Envelope]] = {}
         self.alarms: dict[str, Envelope] = {}
+        self.rang_alarms = False
+        """Whether the last event was one of alarms."""
         self._times: list[int] = []
 
     def schedule(self, envelope: Envelope) -> None:
@@ -30,7 +32,8 @@ class Clock:
         if not upcoming:
             raise StalledError("no message is in flight and no alarm is set")
         self.now = min(upcoming)
-        if self._times and self._times[0] == self.now:
+        self.rang_alarms = not self._times or self._times[0] != self.now
+        if not self.rang_alarms:
             # Alarms wait for the next call, so a message that arrives at a deadline has met it.
             return self.in_flight.pop(heapq.heappop(self._times)), []
         ringing = sorted(actor for actor, alarm in self.alarms.items() if alarm.arrives_at == self.now)

@@ -6,6 +6,7 @@ from ddpsa_actors.runtime.clock import Clock
 from ddpsa_actors.runtime.faults import Faults
 from ddpsa_actors.runtime.messages import HEADER_BYTES, Envelope, Message, microseconds
 from ddpsa_actors.runtime.observer import Taps
+from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario import tables
 
@@ -16,6 +17,7 @@ class Network:
     def __init__(self, model: tables.Network, faults: Faults, streams: Streams, taps: Taps) -> None:
         self.clock = Clock()
         self.taps = taps
+        self.port = Port(self.clock, taps)
         self._model = model
         self._streams = streams
         self._faults = faults
@@ -48,6 +50,10 @@ class Network:
             for tap in self.taps.delivered:
                 tap(envelope)
         return mail
+
+    def close_round(self, round: int) -> None:
+        """Forgets the counts of earlier rounds, and of any round that a faulty party made up."""
+        self._tallies = {recent: self._tallies[recent] for recent in (round - 1, round) if recent in self._tallies}
 
     def _send_unreliably(self, envelope: Envelope) -> None:
         sender, recipient, round = envelope.sender, envelope.recipient, envelope.message.round
@@ -88,10 +94,7 @@ class Network:
         return True
 
     def _count(self, what: str, round: int) -> int:
-        if round not in self._tallies:
-            recent = {past: tally for past, tally in self._tallies.items() if past >= round - 2}
-            self._tallies = recent | {round: {}}
-        tally = self._tallies[round]
+        tally = self._tallies.setdefault(round, {})
         tally[what] = tally.get(what, 0) + 1
         return tally[what]
 

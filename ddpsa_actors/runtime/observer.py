@@ -22,7 +22,7 @@ class Observer:
         """A message that was sent will never reach its mailbox."""
 
     def ignored(self, actor: str, message: Message, reason: str) -> None:
-        """An actor dropped a message as "late", "repeated" or "unexpected"."""
+        """A message was dropped as "late", "repeated", "unexpected" or "malformed"."""
 
     def crashed(self, actor: str, round: int) -> None:
         """An actor is down for the rest of a round."""

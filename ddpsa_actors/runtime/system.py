@@ -1,19 +1,126 @@
-"""Runs each actor as a task on its own mailbox, and moves the clock whenever all of them are idle."""
+"""Hands each actor its mail, instant by instant, and moves the clock whenever all of them are idle.
 
-import asyncio
+An actor has a task only while it handles mail, and one task serves actor after actor until one of them really waits.
+Another task then takes over the rest. So actors run side by side, and a client costs no task of its own.
+"""
+
 import gc
-from collections.abc import Callable, Container, Iterator
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
+
+import anyio.lowlevel
+from anyio.abc import TaskGroup
 
 from ddpsa_actors.errors import InvariantViolation, RunError, WorkerError, describe
 from ddpsa_actors.runtime.actor import Actor
-from ddpsa_actors.runtime.mailbox import Mailbox
-from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.runtime.process_state import Turn
 
-# A waiting task takes over 1 kB. Past this many, those without mail end, and start again with their next.
-_MAX_WAITING_TASKS = 1000
+Outbox = list[tuple[str, Message]]
+
 _COLLECTIONS_PER_FULL_ONE = 200
+
+
+class Gate(Protocol):
+    """Stands between the actors and the network."""
+
+    def sendable(self, sender: str, outbox: Outbox) -> Outbox:
+        """What the network can carry."""
+
+    def admits(self, envelope: Envelope) -> bool: ...
+
+
+class ActorSystem:
+    def __init__(self, network: Network, create: Callable[[str], Actor], gate: Gate) -> None:
+        self.network = network
+        self.actors: dict[str, Actor] = {}
+        self._create, self._gate = create, gate
+        self._turn: Turn | None = None
+        self._mailboxes: deque[tuple[str, list[Envelope]]] = deque()
+        self._failures: dict[str, BaseException] = {}
+        self._busy = 0
+        self._has_relief = False
+        self._all_idle: anyio.Event | None = None
+
+    def actor(self, name: str) -> Actor:
+        """Actors are created on first use, so clients that are never sampled cost nothing."""
+        if name not in self.actors:
+            self.actors[name] = self._create(name)
+        return self.actors[name]
+
+    async def run(self, is_finished: Callable[[], bool], new_turn: Callable[[], Turn] | None = None) -> None:
+        """`is_finished` is asked whenever every actor is idle. `new_turn` is for actors that may use torch."""
+        failures: list[BaseException] = []
+
+        async def drive(tasks: TaskGroup) -> None:
+            try:
+                while not is_finished():
+                    self._turn = new_turn() if new_turn else None
+                    await self._deliver(self.network.next_mail(), tasks)
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
+                failures.append(error)  # Raised outside the task group, which would wrap it in an exception group.
+                tasks.cancel_scope.cancel()
+
+        with _rare_full_collections():
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(drive, tasks)
+        if failures:
+            raise failures.pop()
+
+    async def _deliver(self, mail: dict[str, list[Envelope]], tasks: TaskGroup) -> None:
+        if self.network.clock.rang_alarms:  # As at the start of each round.
+            await anyio.lowlevel.checkpoint()
+        self._mailboxes.extend(mail.items())
+        await self._serve_in_turn(tasks)
+        if self._busy:
+            self._all_idle = anyio.Event()
+            await self._all_idle.wait()
+        # Outboxes are emptied in the order of the mail, so the event loop's order decides nothing.
+        for name in mail:
+            if name in self._failures:
+                raise self._failures.pop(name)
+            if outbox := self.actors[name].outbox:
+                self.network.send(name, self._gate.sendable(name, outbox))
+                outbox.clear()
+
+    def _serve_in_turn(self, tasks: TaskGroup) -> Awaitable[None]:
+        return self._turn.around(self._serve(tasks)) if self._turn else self._serve(tasks)
+
+    async def _serve(self, tasks: TaskGroup) -> None:
+        while self._mailboxes:
+            name, envelopes = self._mailboxes.popleft()
+            if self._mailboxes and not self._has_relief:
+                self._has_relief = True
+                tasks.start_soon(self._relieve, tasks)
+            self._busy += 1
+            await self._handle(name, envelopes)
+            self._busy -= 1
+        if self._all_idle and not self._busy:
+            self._all_idle.set()
+
+    async def _relieve(self, tasks: TaskGroup) -> None:
+        """It gets to run only once the serving task waits."""
+        self._has_relief = False
+        if self._mailboxes:
+            await self._serve_in_turn(tasks)
+
+    async def _handle(self, name: str, envelopes: list[Envelope]) -> None:
+        try:
+            envelope = envelopes[0]
+            actor = self.actor(name)
+            for envelope in envelopes:
+                if self._gate.admits(envelope):
+                    await actor.receive(envelope.sender, envelope.message)
+        except (InvariantViolation, WorkerError, KeyboardInterrupt, SystemExit) as error:  # No failure of this actor's.
+            self._failures[name] = error
+        except (Exception, anyio.get_cancelled_exc_class()) as error:
+            await anyio.lowlevel.checkpoint_if_cancelled()  # The whole run may be, and not just what the actor awaited.
+            self._failures[name] = RunError(f"{name} failed in round {envelope.message.round}: {describe(error)}")
+            self._failures[name].__cause__ = error
+        envelopes.clear()  # Large payloads need not outlive their turn.
 
 
 @contextmanager
@@ -26,81 +133,3 @@ def _rare_full_collections() -> Iterator[None]:
     finally:
         if old < _COLLECTIONS_PER_FULL_ONE:  # Otherwise it is the user's choice, or that of a run beside this one.
             gc.set_threshold(young, middle, old)
-
-
-class ActorSystem:
-    def __init__(self, network: Network, create: Callable[[str], Actor]) -> None:
-        self.network = network
-        self.actors: dict[str, Actor] = {}
-        self._create = create
-        self._mailboxes: dict[str, Mailbox] = {}
-        self._failures: dict[str, BaseException] = {}
-        self._busy = 0
-        self._all_idle = asyncio.Event()
-
-    def actor(self, name: str) -> Actor:
-        """Actors are created on first use, so clients that are never sampled cost nothing."""
-        if name not in self.actors:
-            self.actors[name] = self._create(name)
-        return self.actors[name]
-
-    async def run(self, is_finished: Callable[[], bool]) -> None:
-        """Delivers mail, instant by instant. `is_finished` is asked whenever every actor is idle."""
-        failure = None
-        async with asyncio.TaskGroup() as tasks:
-            try:
-                with _rare_full_collections():
-                    while not is_finished():
-                        await self._deliver(self.network.next_mail(), tasks)
-            except (Exception, KeyboardInterrupt, SystemExit) as error:
-                failure = error  # Raised outside the task group, which would wrap it in an exception group.
-            finally:
-                self._close_mailboxes(keep=())
-        if failure is not None:
-            raise failure
-
-    async def _deliver(self, mail: dict[str, list[Envelope]], tasks: asyncio.TaskGroup) -> None:
-        if not mail:
-            return
-        if len(self._mailboxes) > _MAX_WAITING_TASKS + len(mail) and not mail.keys() <= self._mailboxes.keys():
-            self._close_mailboxes(keep=mail)
-        self._busy = len(mail)
-        self._all_idle.clear()
-        for name, envelopes in mail.items():
-            if name not in self._mailboxes:
-                self._mailboxes[name] = Mailbox()
-                tasks.create_task(self._live(self.actor(name), self._mailboxes[name]))
-            self._mailboxes[name].put(envelopes)
-        await self._all_idle.wait()
-        # Outboxes are emptied in the order of the mail, so the event loop's order decides nothing.
-        for name in mail:
-            if name in self._failures:
-                raise self._failures.pop(name)
-            outbox = self.actors[name].outbox
-            self.network.send(name, outbox)
-            outbox.clear()
-
-    async def _live(self, actor: Actor, mailbox: Mailbox) -> None:
-        while envelopes := await mailbox.get():
-            await self._handle(actor, envelopes)
-            envelopes.clear()  # A waiting task must not keep payloads alive.
-            self._busy -= 1
-            if not self._busy:
-                self._all_idle.set()
-
-    async def _handle(self, actor: Actor, envelopes: list[Envelope]) -> None:
-        for envelope in envelopes:
-            try:
-                await actor.receive(envelope.sender, envelope.message)
-            except (InvariantViolation, WorkerError, SystemExit) as interruption:  # No failure of this actor's.
-                self._failures[actor.name] = interruption
-                return
-            except (Exception, asyncio.CancelledError) as error:  # Uncaught, a cancellation would hang the run.
-                failure = RunError(f"{actor.name} failed in round {envelope.message.round}: {describe(error)}")
-                failure.__cause__ = error
-                self._failures[actor.name] = failure
-                return
-
-    def _close_mailboxes(self, keep: Container[str]) -> None:
-        for name in [name for name in self._mailboxes if name not in keep]:
-            self._mailboxes.pop(name).close()

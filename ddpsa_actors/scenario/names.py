@@ -6,6 +6,7 @@ from functools import lru_cache
 from ddpsa_actors.errors import InputError
 
 PARAMETER_SERVER = "parameter-server"
+_NUMBERED = re.compile(r"(client|server)-(0|[1-9][0-9]{0,9})")
 
 
 def client_name(index: int) -> str:
@@ -26,10 +27,15 @@ def index_of(name: str) -> int:
     return int(name.rpartition("-")[2])
 
 
+def is_actor(name: object, clients: int, servers: int) -> bool:
+    numbered = isinstance(name, str) and _NUMBERED.fullmatch(name)
+    if numbered:
+        return int(numbered[2]) < (clients if numbered[1] == "client" else servers)
+    return isinstance(name, str) and name == PARAMETER_SERVER
+
+
 def require_actor(name: str, key: str, clients: int, servers: int) -> None:
-    numbered = re.fullmatch(r"(client|server)-(0|[1-9][0-9]{0,9})", name)
-    counts = {"client": clients, "server": servers}
-    if name == PARAMETER_SERVER or (numbered and int(numbered[2]) < counts[numbered[1]]):
-        return
-    ranges = [f"{role}-0 to {role}-{count - 1}" for role, count in counts.items() if count]
-    raise InputError(f"{key}: there is no {name!r}. The actors are {', '.join(ranges)} and {PARAMETER_SERVER}.")
+    if not is_actor(name, clients, servers):
+        counts = {"client": clients, "server": servers}
+        ranges = [f"{role}-0 to {role}-{count - 1}" for role, count in counts.items() if count]
+        raise InputError(f"{key}: there is no {name!r}. The actors are {', '.join(ranges)} and {PARAMETER_SERVER}.")

@@ -1,16 +1,17 @@
 """Which class plays each role."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 
-from ddpsa_actors.errors import InputError, RunError
-from ddpsa_actors.protocol.batched_updates import BatchedUpdates
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.protocol.batched_updates import OwnUpdates
 from ddpsa_actors.protocol.client import Client
+from ddpsa_actors.protocol.contexts import Contexts, party_named
 from ddpsa_actors.protocol.parameter_server import ParameterServer
 from ddpsa_actors.protocol.server import Server
-from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.actor import Actor
-from ddpsa_actors.runtime.network import Network
-from ddpsa_actors.scenario.names import role_of
+from ddpsa_actors.runtime.party_streams import Party
+from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
 
@@ -29,15 +30,11 @@ class Cast:
             if not (isinstance(given, type) and issubclass(given, stock)):
                 raise InputError(f"Cast.{role.name} must be a subclass of {stock.__name__}, not {given!r}.")
 
-    def create(self, network: Network, setup: Setup, workshop: BatchedUpdates, name: str) -> Actor:
-        match role_of(name):
-            case "client":
-                return self.client(name, network, setup, workshop)
-            case "server":
-                return self.server(name, network, setup)
-            case "parameter-server":
-                return self.parameter_server(name, network, setup)
-        raise RunError(f"A message was sent to {name!r}, and there is no such actor.")
+    def create(self, port: Port, contexts: Contexts, updates_of: Callable[[Party], OwnUpdates], name: str) -> Actor:
+        party = party_named(name)
+        if party.role == "client":
+            return self.client(name, port, contexts.of(party), updates_of(party))
+        return (self.server if party.role == "server" else self.parameter_server)(name, port, contexts.of(party))
 
     def replacements(self) -> dict[str, type]:
         return {role: kind for role, kind in vars(self).items() if kind is not getattr(Cast, role)}

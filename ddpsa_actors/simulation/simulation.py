@@ -11,9 +11,14 @@ from ddpsa_actors.errors import StalledError
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.protocol.batched_updates import BatchedUpdates
+from ddpsa_actors.protocol.client_steps import StepsRunner
+from ddpsa_actors.protocol.contexts import Contexts
 from ddpsa_actors.protocol.parameter_server import ParameterServer
 from ddpsa_actors.protocol.readings import Outcome
+from ddpsa_actors.protocol.screening import Screen
 from ddpsa_actors.runtime.observer import Observer, Taps
+from ddpsa_actors.runtime.process_state import Turn
+from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.system import ActorSystem
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
@@ -41,21 +46,31 @@ class Simulation:
         actors: Cast | None = None,
     ) -> None:
         self.scenario, self.learning = scenario, learning
-        self.cast = cast_for(scenario, actors)
+        self.streams = Streams(scenario.seed)
         self.setup = setup_for(scenario, learning.problem.dataset.sizes, Layout(learning.problem.model))
         self.ledger = Ledger(self.setup.plan.guarantee)
-        self.traffic = TrafficMeter(self.ledger)
+        self.traffic = TrafficMeter()
         self.round_figures = RoundFigures(self.setup)
         self.exchange = ExchangeSample()
         self.stopping = StoppingRule(scenario.stopping)
         self.network = network_for(scenario, Taps([self.traffic, self.round_figures, self.exchange, *observers]))
-        self.steps = self.cast.client.steps(self.setup, learning.learner)
-        workshop = BatchedUpdates(self.setup, learning.learner, self.steps.prepare)
-        self.system = ActorSystem(self.network, partial(self.cast.create, self.network, self.setup, workshop))
-        self.parameter_server = cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
+        with learning.problem.torch_state.turn(self.streams.integer("torch/actors")):
+            self.cast = cast_for(scenario, actors)
+            self._create_parties()
         self.round = self.completed = self.incomplete = 0
         self.outcomes_hash = b""
         self.round_seconds = 0.0
+
+    def _create_parties(self) -> None:
+        learner, port, own_roles = self.learning.learner, self.network.port, self.cast.replacements()
+        contexts = Contexts(self.setup, self.streams)
+        self.steps = StepsRunner(self.cast.client.steps, contexts, learner)
+        updates = BatchedUpdates(self.setup, learner, self.steps, self.ledger)
+        self.screen = Screen(self.setup, port, own_roles)
+        self.system = ActorSystem(
+            self.network, partial(self.cast.create, port, contexts, updates.for_clients()), self.screen
+        )
+        self.parameter_server = self.screen.latest = cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
 
     @property
     def workbench(self) -> LearningParts:
@@ -72,7 +87,7 @@ class Simulation:
 
     async def run(self, between_rounds: Callable[[], None] = lambda: None) -> None:
         most_events = _PATIENCE * (self.setup.clients + 10) * (len(self.setup.servers) + 2)
-        events, mark = 0, time.perf_counter()
+        events, mark = -1, time.perf_counter()  # `after_event` is also called before the first.
 
         def after_event() -> bool:
             nonlocal events, mark
@@ -86,11 +101,14 @@ class Simulation:
                 raise StalledError(f"it is still going after {most_events:,} events")
             return self.is_finished
 
+        def turn_for_instant() -> Turn:
+            return self.learning.problem.torch_state.turn(self.streams.integer(f"torch/actors/{self.round}/{events}"))
+
         for tap in self.network.taps.started:
             tap(self)
         try:
-            with self.learning.problem.torch_state.turn():
-                await self.system.run(after_event)
+            # The stock actors use no torch themselves, and their batches take their own turns.
+            await self.system.run(after_event, turn_for_instant if self.cast.replacements() else None)
         except StalledError as stall:
             raise StalledError(f"Round {self.round + 1} will never end: {stall}.") from None
         finally:
@@ -121,6 +139,7 @@ class Simulation:
             "traffic": self.traffic.close_round(),
         }
         self.ledger.close_round(self.round)
+        self.network.close_round(self.round)
         for tap in self.network.taps.round_ended:
             tap(record)
 

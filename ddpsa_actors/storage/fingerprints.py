@@ -4,7 +4,7 @@ import hashlib
 
 import safetensors.torch
 
-from ddpsa_actors.learning.gradients.strategy import trial_records
+from ddpsa_actors.learning.gradients.model_trial import trial_records
 from ddpsa_actors.learning.layout import Layout, saved_tensors
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file

@@ -96,7 +96,7 @@ def result_of(simulation: Simulation, round_lines: bytes, wall_seconds: float, f
     problem = simulation.learning.problem
     with problem.torch_state.turn():
         model = copy.deepcopy(evaluator.model_with(weights))
-        validation, test = (evaluator.metrics(weights, split) for split in ("validation", "test"))
+    validation, test = (evaluator.metrics(weights, split) for split in ("validation", "test"))
     return Result(
         simulation.digest,
         Rounds(

@@ -7,7 +7,8 @@ from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.invariants.judging import INVARIANTS, assert_invariants
 from ddpsa_actors.lazy import lazy_names
 from ddpsa_actors.protocol import messages
-from ddpsa_actors.protocol.client import Client, ClientSteps
+from ddpsa_actors.protocol.client import Client
+from ddpsa_actors.protocol.client_steps import ClientSteps
 from ddpsa_actors.protocol.parameter_server import ParameterServer
 from ddpsa_actors.protocol.readings import Outcome, Update
 from ddpsa_actors.protocol.server import Server

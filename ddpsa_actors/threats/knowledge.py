@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.protocol.message_forms import MessageForms
 from ddpsa_actors.protocol.messages import GlobalModel, PlainUpdate, Share, ShareSum, SumRequest
 from ddpsa_actors.protocol.readings import Outcome
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
 from ddpsa_actors.threats.elimination import Form, consequences, evaluate
-from ddpsa_actors.threats.view import ClientRound, View
+from ddpsa_actors.threats.view import ClientRound, M, View
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,9 @@ class KnownSum:
 
 
 class Knowledge:
-    def __init__(self, view: View, outcomes: Mapping[int, Outcome]) -> None:
+    def __init__(self, view: View, outcomes: Mapping[int, Outcome], forms: MessageForms) -> None:
         """`outcomes` serves one rule: whoever receives the models counts as learning each released sum."""
-        self.view = view
+        self.view, self._forms = view, forms
         self.observations: dict[int, dict[Form, Any]] = defaultdict(dict)
         self.updates: dict[ClientRound, Floats] = {}
         self.routes: dict[ClientRound, str] = {}
@@ -77,16 +78,23 @@ class Knowledge:
         view, scheme = self.view, self.view.scheme
         for (client, round), update in view.own_updates.items():
             self._observe_plain(round, (client,), update)
-        for client, _, plain in view.messages(PlainUpdate):
+        for client, _, plain in self._readable(PlainUpdate, "client"):
             self._observe_plain(plain.round, (client,), plain.payload)
         if scheme is None:
             return
-        for client, server, share in view.messages(Share):
-            self.observations[share.round][Form(index_of(server), (client,))] = scheme.expand(share.payload)
-        requests = {(server, request.round): request.clients for _, server, request in view.messages(SumRequest)}
-        for server, _, total in view.messages(ShareSum):
+        for client, server, share in self._readable(Share, "client"):
+            if role_of(server) == "server":
+                self.observations[share.round][Form(index_of(server), (client,))] = scheme.expand(share.payload)
+        asked = self._readable(SumRequest, PARAMETER_SERVER)
+        requests = {(server, request.round): tuple(request.clients) for _, server, request in asked}
+        for server, _, total in self._readable(ShareSum, "server"):
             if clients := requests.get((server, total.round)):
                 self.observations[total.round].setdefault(Form(index_of(server), clients), total.payload)
+
+    def _readable(self, kind: type[M], role: str) -> list[tuple[str, str, M]]:
+        """A message that its recipient ignored can still be studied, if its content makes sense."""
+        from_role = (each for each in self.view.messages(kind) if role_of(each[0]) == role)
+        return [each for each in from_role if self._forms.is_well_formed(each[2])]
 
     def _read_models(self, outcomes: Mapping[int, Outcome]) -> None:
         for round, outcome in outcomes.items():

@@ -22,9 +22,8 @@ from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.adversary import Adversary, score_adversary
-from ddpsa_actors.threats.attacks.inference import infer_attribute, infer_membership
-from ddpsa_actors.threats.attacks.inversion import Recovered, invert
-from ddpsa_actors.threats.attacks.isolation import isolate
+from ddpsa_actors.threats.attacks.catalog import ATTACKS, Attempt
+from ddpsa_actors.threats.attacks.inversion import Recovered
 from ddpsa_actors.threats.attacks.side_information import SideInformation
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.secrecy_game.game import SecrecyGame
@@ -87,9 +86,10 @@ def probe(
     chosen = loaded.coalitions or _server_coalitions(loaded.servers)
     game = SecrecyGame(simulation, wiretap.truth, miss_chance=(1 - CONFIDENCE) / len(chosen))
     verdicts, recovered, side = [], {}, cache(partial(SideInformation, simulation))
-    with simulation.learning.problem.torch_state.turn():
+    with simulation.learning.problem.torch_state.turn(simulation.streams.integer("torch/probe")):
         for number, coalition in enumerate(chosen):
-            knowledge = Knowledge(wiretap.view(coalition.members, coalition.from_round), wiretap.truth.outcomes)
+            view = wiretap.view(coalition.members, coalition.from_round)
+            knowledge = Knowledge(view, wiretap.truth.outcomes, simulation.screen.forms)
             verdict = judge_view(knowledge, wiretap.truth, simulation.setup, game.play(knowledge))
             attacks, pictures = _attack(loaded.probe, knowledge, wiretap.truth, side)
             scores = score_adversary(adversary, knowledge.view, wiretap.truth, side) if adversary else None
@@ -135,17 +135,10 @@ def _attack(
     settings: Probe, knowledge: Knowledge, truth: Truth, side: Callable[[], SideInformation]
 ) -> tuple[dict[str, Any], Recovered | None]:
     target = settings.target or knowledge.easiest_target()
-    results: dict[str, Any] = {}
-    recovered = None
     if target is None or target in knowledge.view.members:
-        return results, recovered
-    if "inversion" in settings.attacks:
-        results["inversion"], recovered = invert(knowledge, side(), target)
-    if "membership" in settings.attacks:
-        results["membership"] = infer_membership(knowledge, side(), target)
-    if "attribute" in settings.attacks:
-        results["attribute"] = infer_attribute(knowledge, side(), target, settings.attribute)
-    if "isolation" in settings.attacks:
-        results["isolation"] = isolate(knowledge, truth, target)
+        return {}, None
+    attempt = Attempt(knowledge, side, target, settings, truth)
+    results = {name: attack(attempt) for name, attack in ATTACKS.items() if name in settings.attacks}
+    recovered = next((result.pop("recovered") for result in results.values() if "recovered" in result), None)
     about = {"target": target, "has_evidence": bool(results and knowledge.best_estimates(target))}
     return {name: about | result for name, result in results.items()}, recovered

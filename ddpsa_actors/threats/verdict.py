@@ -11,7 +11,7 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.mask_flaws import find_leaks
 from ddpsa_actors.threats.secrecy_game.game import GameResult
-from ddpsa_actors.threats.view import Truth
+from ddpsa_actors.threats.view import ClientRound, Truth
 
 # A reconstruction counts when its error is this small beside the truth.
 _CLOSE = 0.5
@@ -40,12 +40,10 @@ class Verdict:
 
 def judge_view(knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResult | None) -> Verdict:
     view = knowledge.view
-    errors = {key: float(np.abs(value - truth.noisy[key]).max()) for key, value in knowledge.updates.items()}
-    # A reconstruction counts only if it is right; with a broken actor it may not be.
-    right = [key for key, value in knowledge.updates.items() if _is_close(value, truth.noisy[key], setup)]
-    exposed, how = {client for client, _ in right}, {knowledge.routes[key] for key in right}
+    errors = _errors_of_right_updates(knowledge, truth, setup)
+    exposed, how = {client for client, _ in errors}, {knowledge.routes[key] for key in errors}
     leaks = find_leaks(knowledge)
-    for leak in leaks:
+    for leak in (each for each in leaks if each.updates.keys() <= truth.noisy.keys()):
         real = sum(sign * truth.noisy[key] for key, sign in leak.updates.items())
         if _is_close(leak.guess, real, setup):
             exposed |= {client for client, _ in leak.updates}
@@ -60,12 +58,22 @@ def judge_view(knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResul
         learns="updates" if exposed else "aggregate" if has_aggregate else "nothing",
         exposed_clients=sorted(exposed, key=index_of),
         how=sorted(how),
-        updates_reconstructed=len(right),
-        largest_error=max((errors[key] for key in right), default=None),
+        updates_reconstructed=len(errors),
+        largest_error=max(errors.values(), default=None),
         flaws=sorted({leak.flaw for leak in leaks}),
         epsilon=_epsilon_against(view.members, bool(leaks or how), setup),
         game=game,
     )
+
+
+def _errors_of_right_updates(knowledge: Knowledge, truth: Truth, setup: Setup) -> dict[ClientRound, float]:
+    """A reconstruction counts only if it is right; with a broken actor it may not be."""
+    pairs = {key: (value, truth.nearest_update(key, value)) for key, value in knowledge.updates.items()}
+    return {
+        key: float(np.abs(value - real).max())
+        for key, (value, real) in pairs.items()
+        if real is not None and _is_close(value, real, setup)
+    }
 
 
 def _is_close(guess: Any, real: Any, setup: Setup) -> bool:

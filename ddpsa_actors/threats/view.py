@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.protocol.messages import GlobalModel
@@ -56,6 +58,13 @@ class Truth:
     noisy: dict[ClientRound, Floats]
     exact: dict[ClientRound, Floats]
     outcomes: dict[int, Outcome]
+
+    def nearest_update(self, key: ClientRound, guess: Floats) -> Floats | None:
+        """The update of that round or, if a faulty client misnumbered it, whichever of its own is closest."""
+        if key in self.noisy:
+            return self.noisy[key]
+        own = (update for (client, _), update in self.noisy.items() if client == key[0])
+        return min(own, key=lambda update: float(np.abs(update - guess).max()), default=None)
 
 
 class Wiretap(Observer):

@@ -47,6 +47,9 @@ class Dataset:
     def rows_of(self, client: int) -> slice:
         return slice(int(self.starts[client]), int(self.starts[client] + self.sizes[client]))
 
+    def clients_of(self, rows: Ints) -> list[int]:
+        return np.unique(np.searchsorted(self.starts + self.sizes, rows, side="right")).tolist()
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
         for array in (*self.train, self.sizes, *self.validation, *self.test):

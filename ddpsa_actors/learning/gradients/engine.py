@@ -12,9 +12,10 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.gradients import general
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Dense, Outer
 from ddpsa_actors.learning.gradients.linear import is_linear_regression, regression_gradients
+from ddpsa_actors.learning.gradients.model_trial import trial_records
 from ddpsa_actors.learning.gradients.records import Compact, RecordGradients, WrittenOut
-from ddpsa_actors.learning.gradients.strategy import choose_strategy, trial_records
-from ddpsa_actors.learning.gradients.tuned import tapped_pass
+from ddpsa_actors.learning.gradients.strategy import choose_strategy
+from ddpsa_actors.learning.gradients.tapped_pass import tapped_pass
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import seed_torch

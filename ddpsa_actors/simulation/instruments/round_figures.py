@@ -32,10 +32,10 @@ class RoundFigures(Observer):
         if isinstance(reading, Outcome):
             self.outcome = reading
         elif isinstance(reading, Update):
-            clipped, row = reading.prepared.clipped, reading.row
-            self._losses.append((clipped.loss_sums.item(row), clipped.loss_counts.item(row)))
-            if clipped.non_finite[row]:
-                self._non_finite[actor] = int(clipped.non_finite[row])
+            loss, records, non_finite = reading.losses
+            self._losses.append((loss, records))
+            if non_finite:
+                self._non_finite[actor] = non_finite
             if self._is_watched(actor):
                 with np.errstate(invalid="ignore"):  # The sums of a diverging run may be infinite.
                     self._watched[actor] = self._by_group(reading)

@@ -1,10 +1,9 @@
 """Counts what crosses the network."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import role_of
@@ -23,17 +22,14 @@ class Traffic:
 
 
 class TrafficMeter(Observer):
-    """Also charges the ledger, because what a client sends is what it pays for."""
-
     remembers = ("_totals", "_most_values")
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self) -> None:
         self._totals: dict[str, int] = {}
         self._most_values = 0
         self._dropped: Counter[str] = Counter()
-        self._uploads: Counter[tuple[str, int]] = Counter()
-        self._links: Counter[tuple[str, str]] = Counter()
+        self._uploads: dict[tuple[str, int], int] = defaultdict(int)
+        self._links: dict[tuple[str, str], int] = defaultdict(int)
         self._messages = 0
 
     def sent(self, envelope: Envelope) -> None:
@@ -51,14 +47,12 @@ class TrafficMeter(Observer):
 
     def close_round(self) -> dict[str, Any]:
         """The traffic since the last call."""
-        for client, round in self._uploads:
-            self._ledger.charge(client, round)
         self._most_values = max([self._most_values, *self._uploads.values()])
         links = {f"link/{sender}>{recipient}": count for (sender, recipient), count in self._links.items()}
         counts = {"messages": self._messages, **links, **self._dropped}
         for key, count in counts.items():
             self._totals[key] = self._totals.get(key, 0) + count
-        self._dropped, self._uploads, self._links, self._messages = Counter(), Counter(), Counter(), 0
+        self._dropped, self._uploads, self._links, self._messages = Counter(), defaultdict(int), defaultdict(int), 0
         return _grouped(counts)
 
     def totals(self) -> Traffic:

@@ -11,6 +11,7 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.threats.attacks.side_information import Pair, SideInformation
 from ddpsa_actors.threats.knowledge import Knowledge
+from ddpsa_actors.threats.roc import roc_curve
 
 _CANDIDATES = 200
 _ROUNDS_USED = 5
@@ -21,10 +22,8 @@ def infer_membership(knowledge: Knowledge, side: SideInformation, target: str) -
     members, others = _evidence(knowledge, side, target, [side.records_of(target, _CANDIDATES), side.decoys])
     ranks = rankdata(np.concatenate([members, others]))[: len(members)]
     auc = (ranks.sum() - len(members) * (len(members) + 1) / 2) / (len(members) * len(others))
-    thresholds = np.unique(np.concatenate([members, others]))[::-1]
-    rates = [(float((others >= threshold).mean()), float((members >= threshold).mean())) for threshold in thresholds]
-    # The corners of the curve are enough to draw it.
-    steps = dict([(0.0, 0.0), *rates])
+    curve = roc_curve(members, others, np.concatenate([members, others]))
+    steps = dict(curve)  # The corners are enough to draw it.
     return {
         "score": float(auc),
         "chance": 0.5,

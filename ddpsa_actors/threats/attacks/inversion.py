@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.gradients.tuned import tapped_pass
+from ddpsa_actors.learning.gradients.tapped_pass import tapped_pass
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.threats.attacks.side_information import SideInformation, unit
 from ddpsa_actors.threats.knowledge import Knowledge
@@ -30,7 +30,7 @@ class Recovered:
     guesses: Floats
 
 
-def invert(knowledge: Knowledge, side: SideInformation, target: str) -> tuple[dict[str, Any], Recovered]:
+def invert(knowledge: Knowledge, side: SideInformation, target: str) -> dict[str, Any]:
     if not side.reference[0].is_floating_point():
         raise InputError("The inversion attack recovers real-valued records, and these are integers.")
     count = max(1, min(MOST_RECORDS, int(knowledge.view.record_counts[index_of(target)])))
@@ -45,7 +45,7 @@ def invert(knowledge: Knowledge, side: SideInformation, target: str) -> tuple[di
         else:
             guesses, method = _match_gradient(side, update, count), "gradient matching"
     scores, recovered = score_records(side, target, guesses)
-    return scores | {"method": method}, recovered
+    return scores | {"method": method, "recovered": recovered}
 
 
 def score_records(side: SideInformation, target: str, guesses: Floats) -> tuple[dict[str, Any], Recovered]:

@@ -26,7 +26,7 @@ _VALUES_AT_ONCE = 1 << 22
 class SideInformation:
     def __init__(self, simulation: Simulation) -> None:
         self.problem = problem = simulation.learning.problem
-        self.streams = simulation.setup.streams
+        self.streams = simulation.streams
         dataset = problem.dataset
         splits = zip(dataset.validation, dataset.test, strict=True)
         x, y = problem.tensors(

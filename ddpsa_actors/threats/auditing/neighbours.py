@@ -1,6 +1,7 @@
 """Pairs of neighbouring inputs for the audit, put through the client's own clipping."""
 
 import copy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +16,9 @@ from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.tasks import Regression
-from ddpsa_actors.protocol.client import ClientSteps
+from ddpsa_actors.protocol.client_steps import ClientSteps, StepsRunner
+from ddpsa_actors.protocol.contexts import Contexts
+from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.simulation.assembly.learning import learner_settings
 from ddpsa_actors.simulation.assembly.setup import setup_for
@@ -26,7 +29,9 @@ _MEDIAN_GAP = 1e-3
 
 @dataclass(frozen=True)
 class Neighbours:
-    steps: ClientSteps
+    setup: Setup
+    steps: type[ClientSteps]
+    learner: Learner
     worlds: tuple[list[Clipped], list[Clipped]]
     """With and without one unit of the first client, one entry per client of a trial."""
 
@@ -73,27 +78,32 @@ def own_data(simulation: Simulation, clients: int) -> Neighbours:
 
 def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neighbours:
     setup = setup_for(simulation.scenario, simulation.setup.record_counts, Layout(problem.model))
+    kind, plan = simulation.cast.client.steps, setup.plan
     unsampled = load_scenario(simulation.scenario, {"training.sample_rate": 1.0})
 
-    def steps_on(data: Problem) -> ClientSteps:
-        return simulation.cast.client.steps(setup, Learner(data, learner_settings(unsampled, data.dataset.sizes)))
+    def learner_on(data: Problem) -> Learner:
+        return Learner(data, learner_settings(unsampled, data.dataset.sizes))
 
-    def clip(steps: ClientSteps, client: int) -> Clipped:
-        return steps.clip(Batch([client], 1, setup.first_weights, setup.plan.first_bounds()))
+    def clip(learner: Learner, clients: Iterable[int]) -> Iterator[Clipped]:
+        runner = StepsRunner(kind, Contexts(setup, simulation.streams), learner)
+        for client in clients:
+            with runner.acting_for([client]) as steps:
+                yield steps.clip(Batch([client], 1, setup.first_weights, plan.first_bounds()))
 
-    steps = steps_on(problem)
-    if steps.learner.engine.strategy.is_random and (extra := problem.dataset.sizes[0] - 1) > 0:
+    learner = learner_on(problem)
+    if learner.engine.strategy.is_random and (extra := problem.dataset.sizes[0] - 1) > 0:
         # Removing one record would redraw the others' masks, and the inputs would be no neighbours.
-        steps = steps_on(_removed(problem, np.arange(extra)))
-    present, *others = (clip(steps, client) for client in range(clients))
-    if setup.plan.guarantee.unit.is_whole_client or present.units[0] <= 1:
+        learner = learner_on(_removed(problem, np.arange(extra)))
+    present, *others = clip(learner, range(clients))
+    reads_records = plan.clipper.rule.reads_records
+    if plan.guarantee.unit.is_whole_client or present.units[0] <= 1:
         sums, norms, units = 0 * present.sums, present.norms[:, :0], 0 * present.units
-        bounds = 0 * present.bounds if setup.plan.clipper.rule.reads_records else present.bounds
+        bounds = 0 * present.bounds if reads_records else present.bounds
         absent = replace(present, sums=sums, norms=norms, units=units, bounds=bounds)
     else:
         row = int(present.norms.sum(axis=0).argmax())
-        absent = clip(steps_on(_without(problem, row, keeps_count=setup.plan.clipper.rule.reads_records)), 0)
-    return Neighbours(steps, ([present, *others], [absent, *others]))
+        (absent,) = clip(learner_on(_without(problem, row, keeps_count=reads_records)), [0])
+    return Neighbours(setup, kind, learner, ([present, *others], [absent, *others]))
 
 
 def _without(problem: Problem, row: int, keeps_count: bool) -> Problem:

@@ -2,36 +2,16 @@ import asyncio
 import random
 from dataclasses import dataclass
 
-import numpy as np
+import anyio
 import pytest
-from scipy import stats
 from support import Recording, small
 
 from ddpsa_actors.errors import RunError, StalledError
-from ddpsa_actors.runtime import system
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.runtime.observer import Taps
-from ddpsa_actors.runtime.streams import Streams, uniforms
+from ddpsa_actors.runtime.system import ActorSystem
 from ddpsa_actors.simulation.assembly.network import network_for
-
-
-def test_short_and_long_streams_are_the_same_keystream():
-    streams = Streams(7)
-    assert np.array_equal(streams.words("p", [0, 5], 3, 101), streams.words("p", [0, 5], 3, 70_001)[:, :101])
-
-
-def test_a_stream_depends_on_its_whole_address_and_nothing_else():
-    addresses = [(0, "p", 1, 2), (1, "p", 1, 2), (0, "q", 1, 2), (0, "p", 2, 2), (0, "p", 1, 3), (0, "p", 2, 1)]
-    words = [Streams(seed).words(purpose, [actor], round, 50) for seed, purpose, actor, round in addresses]
-    assert len(np.unique(words)) == 300
-    assert np.array_equal(Streams(0).words("p", [9, 1], 2, 50)[1], words[0][0])
-
-
-def test_uniforms_are_uniform_and_never_0_or_1():
-    assert stats.kstest(uniforms(Streams(0).words("p", [0], 0, 20_000))[0], "uniform").pvalue > 0.001
-    low, high = uniforms(np.array([0, 2**64 - 1], np.uint64))
-    assert 0 < low < high < 1
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,7 +19,19 @@ class Ping(Message):
     hops: int
 
 
-def gossip(dawdle, events=6):
+class OpenGate:
+    def sendable(self, sender, outbox):
+        return outbox
+
+    def admits(self, envelope):
+        return True
+
+
+def system_of(kind, network):
+    return ActorSystem(network, lambda name: kind(name, network.port), OpenGate())
+
+
+def gossip(dawdle, events=6, backend="asyncio"):
     """Actors that pass a message on to two others, after yielding to the event loop a random number of times."""
 
     class Gossip(Actor):
@@ -47,7 +39,7 @@ def gossip(dawdle, events=6):
 
         async def receive(self, sender, message):
             for _ in range(dawdle.randrange(4)):
-                await asyncio.sleep(0)
+                await anyio.sleep(0)
             self.heard += 1
             if message.hops:
                 self.broadcast(
@@ -58,21 +50,15 @@ def gossip(dawdle, events=6):
     network = network_for(small({"network.latency_ms": 30_000}), Taps([recording]))
     network.send("client-0", [("client-1", Ping(1, 5))])
     steps = iter(range(events + 1))
-    asyncio.run(system.ActorSystem(network, lambda name: Gossip(name, network)).run(lambda: next(steps) == events))
+    anyio.run(system_of(Gossip, network).run, lambda: next(steps) == events, backend=backend)
     return [(each.sender, each.recipient, each.arrives_at) for each in recording.mail]
 
 
 def test_the_event_loops_order_decides_nothing_and_time_is_virtual():
     transcript = gossip(random.Random(1))
-    assert transcript == gossip(random.Random(2))
+    assert transcript == gossip(random.Random(2)) == gossip(random.Random(3), backend="trio")
     assert len(transcript) == 63
     assert transcript[-1][2] == 180_000_000
-
-
-def test_an_actor_keeps_its_state_when_its_idle_task_is_retired(monkeypatch):
-    transcript = gossip(random.Random(1))
-    monkeypatch.setattr(system, "_MAX_WAITING_TASKS", -10)
-    assert gossip(random.Random(1)) == transcript
 
 
 def test_an_empty_queue_is_an_error_and_not_a_hang():
@@ -84,7 +70,7 @@ HANG_SECONDS = 20  # So that a hang fails its test.
 
 
 def waiting_for(thing):
-    """A run in which two actors await `thing()`, and a third waits for mail."""
+    """A run in which two actors await `thing()`, and a third does not."""
 
     class Waiting(Actor):
         async def receive(self, sender, message):
@@ -93,7 +79,7 @@ def waiting_for(thing):
 
     network = network_for(small(), Taps([]))
     network.send("client-0", [(f"client-{n}", Message(1)) for n in (1, 2, 3)])
-    return system.ActorSystem(network, lambda name: Waiting(name, network)).run(lambda: False)
+    return system_of(Waiting, network).run(lambda: False)
 
 
 def test_an_actor_whose_own_await_is_cancelled_fails_the_run():
@@ -121,17 +107,35 @@ def test_a_cancelled_run_leaves_no_task_behind():
             run.result()
         return before, len(asyncio.all_tasks())
 
-    assert asyncio.run(tasks_left()) == (5, 1)
+    before, after = asyncio.run(tasks_left())
+    assert before > after == 1
 
 
-def test_the_network_follows_its_model():
-    settings = {"jitter_ms": 100, "loss": 0.2, "duplicate": 0.1, "latency_ms": 20, "bandwidth_mbps": 0.128}
-    network = network_for(small({"network": settings}), Taps([]))
-    for round in range(1, 5001):
-        network.send("client-0", [("server-0", Message(round))])
-    arrivals = [each for due in network.clock.in_flight.values() for each in due]
-    arrived = len({each.message.round for each in arrivals})
-    assert stats.binomtest(arrived, 5000, 0.8).pvalue > 0.001
-    assert stats.binomtest(len(arrivals) - arrived, arrived, 0.1).pvalue > 0.001
-    # A 16-byte message takes 1 ms at 128 kbit/s.
-    assert stats.kstest([each.arrives_at / 1000 for each in arrivals], stats.uniform(21, 100).cdf).pvalue > 0.001
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_actors_that_wait_do_so_side_by_side_and_can_be_cancelled(backend):
+    async def run_until_both_wait():
+        waiting = []
+
+        async def wait():
+            waiting.append(True)
+            if len(waiting) == 2:
+                scope.cancel()
+            await anyio.sleep_forever()
+
+        with anyio.fail_after(HANG_SECONDS), anyio.CancelScope() as scope:
+            await waiting_for(wait)
+        return scope.cancelled_caught, len(waiting)
+
+    assert anyio.run(run_until_both_wait, backend=backend) == (True, 2)
+
+
+def test_actors_that_never_wait_cost_no_task_each():
+    class Counting(Actor):
+        async def receive(self, sender, message):
+            tasks.append(len(anyio.get_running_tasks()))
+
+    tasks, network = [], network_for(small(), Taps([]))
+    network.send("server-0", [(f"client-{n}", Message(1)) for n in range(200)])
+    anyio.run(system_of(Counting, network).run, lambda: bool(tasks))
+    assert len(tasks) == 200
+    assert max(tasks) <= 3

@@ -1,0 +1,116 @@
+"""One forward and one backward pass for a whole batch, tapped at the tuned layers.
+
+A tapped layer computes with detached parameters. So if autograd still finds a gradient for one of
+them, the model used it somewhere else too, and the pass leaves that layer to the general path.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Outer
+from ddpsa_actors.learning.gradients.tunable import TunedLayer
+from ddpsa_actors.learning.losses import Loss
+
+
+class Tapped(NamedTuple):
+    """What went into a layer and what came back to it, with one row per record."""
+
+    layer: TunedLayer
+    inputs: Tensor
+    backprops: Tensor
+
+    def forms(self, dtype: torch.dtype) -> dict[str, CompactForm]:
+        """The per-record gradients of its trainable parameters, by their names in the model."""
+        module, rule, names = self.layer
+        inputs = self.inputs.to(dtype) if self.inputs.is_floating_point() else self.inputs
+        backprops = self.backprops.to(dtype)
+        found: dict[str, CompactForm] = {}
+        weight = rule.weight(module, inputs, backprops) if "weight" in names else None
+        if weight:
+            found[names["weight"]] = weight
+        if "bias" in names and rule.bias:
+            # An outer product's left side is the bias's gradient, whose norms are then taken once.
+            found[names["bias"]] = weight.backprops if isinstance(weight, Outer) else rule.bias(backprops)
+        return found
+
+
+class _Call(NamedTuple):
+    inputs: Tensor
+    version: int
+    """Of the inputs, which a later write in place would raise."""
+    edge: GradientEdge
+    """Where the gradient of the outputs arrives."""
+
+    def has_row_per_record(self, layer: TunedLayer, records: int) -> bool:
+        return layer.rule.is_batched(layer.module, self.inputs) and len(self.inputs) == records
+
+    def fits(self, backprops: Tensor) -> bool:
+        """Whether the inputs are still those that the layer computed with."""
+        was_cast = self.inputs.is_floating_point() and self.inputs.dtype != backprops.dtype
+        return self.inputs._version == self.version and not was_cast
+
+
+def tapped_pass(
+    model: nn.Module, loss: Loss, layers: list[TunedLayer], x: Tensor, y: Tensor, weights: Tensor | None = None
+) -> tuple[Tensor, list[Tapped]]:
+    """Each record's loss, and the layers that this pass proved to be used once, on one row per record."""
+    with _tapping(layers) as calls:
+        losses = loss(model(x), y)
+        used_once = [layer for layer in layers if len(calls[layer.module]) == 1]
+        if not used_once or not losses.requires_grad:
+            return losses.detach(), []
+        total = (losses if weights is None else losses * weights).sum()
+        found = _backprops(total, used_once, [calls[layer.module][0].edge for layer in used_once])
+    tapped = []
+    for layer, backprops in zip(used_once, found, strict=True):
+        call, *repeats = calls[layer.module]  # Activation checkpointing calls a layer again on the way back.
+        if backprops is not None and not repeats and call.fits(backprops) and call.has_row_per_record(layer, len(x)):
+            tapped.append(Tapped(layer, call.inputs, backprops))
+    return losses.detach(), tapped
+
+
+def _backprops(total: Tensor, layers: list[TunedLayer], edges: list[GradientEdge]) -> list[Tensor | None]:
+    """The gradient at each layer's outputs. None if it has none, or if its parameters were used elsewhere too."""
+    parameters = [(number, each) for number, layer in enumerate(layers) for each in layer.parameters()]
+    wanted: list[Any] = [*edges, *(each for _, each in parameters)]
+    found = torch.autograd.grad(total, wanted, allow_unused=True)
+    at_outputs, strays = found[: len(edges)], found[len(edges) :]
+    used_elsewhere = {number for (number, _), stray in zip(parameters, strays, strict=True) if stray is not None}
+    return [None if number in used_elsewhere else each for number, each in enumerate(at_outputs)]
+
+
+@contextmanager
+def _tapping(layers: list[TunedLayer]) -> Iterator[dict[nn.Module, list[_Call]]]:
+    """Stands in for each layer's forward, and notes its calls."""
+    calls: dict[nn.Module, list[_Call]] = defaultdict(list)
+
+    def forward(layer: TunedLayer, input: Tensor) -> Tensor:  # Named as in torch, for callers who use the keyword.
+        outputs = layer.rule.forward(layer.module, input)
+        if torch.is_grad_enabled():
+            outputs = _with_own_node(outputs)
+            calls[layer.module].append(_Call(input.detach(), input._version, get_gradient_edge(outputs)))
+        return outputs
+
+    for layer in layers:
+        vars(layer.module)["forward"] = partial(forward, layer)
+    try:
+        yield calls
+    finally:
+        for layer in layers:
+            del vars(layer.module)["forward"]
+
+
+def _with_own_node(outputs: Tensor) -> Tensor:
+    """A node in autograd's graph that a later in-place operation cannot bypass."""
+    if outputs._is_view():
+        outputs = outputs.clone()
+    if not outputs.requires_grad:
+        outputs.add_(outputs.new_zeros((), requires_grad=True))
+    return outputs

@@ -1,0 +1,30 @@
+"""Which of a model's layers could take the tuned path."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from torch import nn
+
+from ddpsa_actors.learning.gradients.layers import Rule, rule_for
+
+
+class TunedLayer(NamedTuple):
+    module: nn.Module
+    rule: Rule
+    names: dict[str, str]
+    """From "weight" or "bias", where trainable, to its name in the model."""
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [getattr(self.module, name) for name in self.names]
+
+
+def tunable_layers(model: nn.Module) -> list[TunedLayer]:
+    """The stock layers with trainable parameters that no other layer shares."""
+    owners = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
+    layers = []
+    for path, module in model.named_modules():
+        trainable = {name: each for name, each in module.named_parameters(recurse=False) if each.requires_grad}
+        is_tied = any(owners[id(each)] > 1 for each in trainable.values())
+        if trainable and not is_tied and (rule := rule_for(module)):
+            layers.append(TunedLayer(module, rule, {name: f"{path}.{name}".lstrip(".") for name in trainable}))
+    return layers

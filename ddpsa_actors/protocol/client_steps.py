@@ -1,0 +1,60 @@
+"""A client's arithmetic: clip, vote, noise, encode, share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.learning.clipped_sums import Clipped
+from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.local_work import Batch
+from ddpsa_actors.protocol.contexts import Contexts
+from ddpsa_actors.protocol.own_records import OwnRecords
+from ddpsa_actors.protocol.readings import Prepared
+from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.runtime.party_streams import Party
+from ddpsa_actors.sharing.schemes import Scheme, Shares
+
+
+class ClientSteps:
+    """Every array has one row per client of a batch. It reaches the records and streams of those clients only."""
+
+    def __init__(self, setup: Setup, learner: OwnRecords) -> None:
+        self.setup, self.plan, self.learner = setup, setup.plan, learner
+
+    def prepare(self, batch: Batch) -> Prepared:
+        clipped = self.clip(batch)
+        exact = np.hstack([clipped.sums, self.vote(clipped)]) if self.plan.has_votes else clipped.sums
+        noisy = np.add(exact, self.noise(clipped.bounds, batch), dtype=np.float64)
+        scheme = self.setup.scheme
+        shares = self.share(self.setup.encoding.encode(noisy), scheme, batch) if scheme else []
+        return Prepared(batch, clipped, exact, noisy, shares)
+
+    def clip(self, batch: Batch) -> Clipped:
+        return self.learner.clipped(batch, self.plan.clipper)
+
+    def vote(self, clipped: Clipped) -> Floats:
+        return self.plan.clipper.votes(clipped.norms, clipped.bounds, clipped.units)
+
+    def noise(self, bounds: Floats, batch: Batch) -> Floats:
+        return self.plan.client_noise(bounds, self.setup.streams, batch.clients, batch.round)
+
+    def share(self, encoded: Words, scheme: Scheme, batch: Batch) -> Shares:
+        return scheme.split(encoded, self.setup.streams.words("mask", batch.clients, batch.round, scheme.random_words))
+
+
+class StepsRunner:
+    """Holds the one instance of a `ClientSteps` class, and opens the secrets of one batch at a time to it."""
+
+    def __init__(self, kind: type[ClientSteps], contexts: Contexts, learner: Learner) -> None:
+        self._batch = Party("client", ())
+        self._steps = kind(contexts.of(self._batch), OwnRecords(learner, self._batch))
+
+    @contextmanager
+    def acting_for(self, clients: Sequence[int]) -> Iterator[ClientSteps]:
+        self._batch.indices = clients
+        try:
+            yield self._steps
+        finally:
+            self._batch.indices = ()

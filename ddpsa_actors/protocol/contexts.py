@@ -1,0 +1,49 @@
+"""What each party is given: all that is public, and its own randomness."""
+
+from typing import Any
+
+from ddpsa_actors.errors import SecretError
+from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.runtime.party_streams import NO_SEED, Party, PartyStreams, permit_over
+from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
+from ddpsa_actors.scenario.schema import Scenario
+
+STOCK_STREAMS = {
+    **dict.fromkeys(("sample", "noise", "mask"), "client"),
+    **dict.fromkeys(("cohort", "central-noise"), PARAMETER_SERVER),
+    **dict.fromkeys(("synthetic", "split", "partition", "model", "torch", "link", "dropout"), "simulator"),
+}
+"""The role that owns each purpose for which a run draws."""
+
+
+class PublicScenario(Scenario):
+    """A scenario without its seed."""
+
+    @classmethod
+    def of(cls, scenario: Scenario) -> "PublicScenario":
+        hidden = {"seed", "sweep"}  # A sweep may list seeds.
+        tables = {name: table for name, table in scenario if name not in hidden}
+        public = cls.model_construct(scenario.model_fields_set - hidden, **tables)
+        del vars(public)["seed"]
+        return public
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "seed":
+            raise SecretError(NO_SEED)
+        return super().__getattr__(name)  # type: ignore[misc]
+
+
+class Contexts:
+    """Makes each party's `Setup` from the simulation's."""
+
+    def __init__(self, setup: Setup, streams: Streams) -> None:
+        self._public = setup._replace(scenario=PublicScenario.of(setup.scenario))
+        self._permit = permit_over(streams, STOCK_STREAMS)
+
+    def of(self, party: Party) -> Setup:
+        return self._public._replace(streams=PartyStreams(party, self._permit))
+
+
+def party_named(name: str) -> Party:
+    return Party(role_of(name), () if name == PARAMETER_SERVER else (index_of(name),))

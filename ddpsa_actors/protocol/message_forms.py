@@ -1,0 +1,92 @@
+"""Who may send each of the protocol's messages to whom, and what it must hold."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ddpsa_actors.protocol.messages import (
+    Deadline,
+    Garbled,
+    GlobalModel,
+    Holdings,
+    NextRound,
+    Opening,
+    PlainUpdate,
+    Share,
+    ShareSum,
+    SumRequest,
+)
+from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.runtime.messages import Message
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, is_actor
+
+_TIMES = int, float, np.integer
+_LISTS = tuple, list, set, frozenset
+
+
+class MessageForm(NamedTuple):
+    sender: str | None
+    """The role. None for an alarm, which no other party may send."""
+    recipient: str | None
+    is_well_formed: Callable[[Any], bool]
+
+
+class MessageForms:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._has_bounds = setup, setup.plan.first_bounds() is not None
+        self._known_clients = frozenset[str]()
+        scheme, nobody = setup.scheme, MessageForm(None, None, lambda message: False)
+        self.by_kind: dict[type[Message], MessageForm] = {
+            Opening: MessageForm(PARAMETER_SERVER, "server", self._is_opening),
+            GlobalModel: MessageForm(PARAMETER_SERVER, "client", self._is_model),
+            Share: MessageForm("client", "server", lambda share: bool(scheme and scheme.is_share(share.payload))),
+            PlainUpdate: MessageForm("client", PARAMETER_SERVER, self._is_plain_update),
+            Holdings: MessageForm("server", PARAMETER_SERVER, self._names_clients),
+            SumRequest: MessageForm(PARAMETER_SERVER, "server", self._names_clients),
+            ShareSum: MessageForm(
+                "server", PARAMETER_SERVER, lambda sum: bool(scheme and scheme.is_vector(sum.payload))
+            ),
+            Deadline: nobody,
+            NextRound: nobody,
+            Garbled: nobody,
+        }
+
+    def inherited_by(self, message: Message) -> MessageForm | None:
+        """That of its kind, or of the protocol's kind from which a user derived it."""
+        return next((self.by_kind[kind] for kind in type(message).__mro__ if kind in self.by_kind), None)
+
+    def is_well_formed(self, message: Message) -> bool:
+        """Whoever sent it to whom. A user's own kind has no form to break."""
+        form = self.inherited_by(message)
+        return form is None or form.is_well_formed(message)
+
+    def _is_opening(self, opening: Opening) -> bool:
+        return isinstance(opening.due, _TIMES) and self._names_clients(opening)
+
+    def _is_model(self, model: GlobalModel) -> bool:
+        plan = self._setup.plan
+        is_rightly_unbounded = model.bounds is None and not self._has_bounds
+        return (
+            isinstance(model.due, _TIMES)
+            and _is_real_vector(model.weights, plan.parameters)
+            and (is_rightly_unbounded or _is_real_vector(model.bounds, len(plan.clipper.groups)))
+        )
+
+    def _is_plain_update(self, update: PlainUpdate) -> bool:
+        return _is_real_vector(update.payload, self._setup.plan.length) and bool(np.isfinite(update.payload).all())
+
+    def _names_clients(self, message: Opening | Holdings | SumRequest) -> bool:
+        names = message.clients
+        if not isinstance(names, _LISTS) or not {str, np.str_}.issuperset(map(type, names)):
+            return False
+        if self._known_clients.issuperset(names):  # A round's lists are all parts of its cohort.
+            return True
+        if PARAMETER_SERVER in names or not all(is_actor(name, self._setup.clients, 0) for name in names):
+            return False
+        self._known_clients = frozenset(names)
+        return True
+
+
+def _is_real_vector(value: object, length: int) -> bool:
+    return type(value) is np.ndarray and value.shape == (length,) and value.dtype.kind == "f"
