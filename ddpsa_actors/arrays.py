@@ -68,7 +68,15 @@ def client_totals(values: Floats, sizes: Ints) -> Floats:
 
 def quantiles(values: Floats, levels: Sequence[float]) -> list[Floats]:
     """Along the last axis, interpolated as by numpy.quantile, whose checks cost more than a small round."""
-    ordered = np.sort(values).T
-    positions = (level * (len(ordered) - 1) for level in levels)
+    positions = [level * (values.shape[-1] - 1) for level in levels]
+    ordered = (np.sort(values) if len(levels) > 1 else _ordered_around(values, math.ceil(positions[0]))).T
     ends = ((ordered[math.floor(each)], ordered[math.ceil(each)], each % 1) for each in positions)
     return [(low + part * (high - low) if part else low).T for low, high, part in ends]
+
+
+def _ordered_around(values: Floats, rank: int) -> Floats:
+    """Several times as fast as a sort, and like one at `rank` and just before it."""
+    parted = np.partition(values, rank)
+    if rank:
+        parted[..., rank - 1] = parted[..., :rank].max(axis=-1)
+    return parted

@@ -1,7 +1,8 @@
 """Each client's sum of clipped per-record gradients, for many clients in one pass where they fit."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -32,13 +33,18 @@ class Clipped:
 
     def only(self, row: int) -> "Clipped":
         """A copy of one client's part."""
-        by_row = "sums", "bounds", "units", "loss_sums", "loss_counts", "non_finite"
-        return replace(
-            self,
-            norms=self.norms[:, rows_of(row, self.units)].copy(),
-            unclipped={0: self.unclipped[row].copy()} if row in self.unclipped else {},
-            **{name: getattr(self, name)[row : row + 1].copy() for name in by_row},
+        by_client: tuple[Any, ...] = (
+            self.sums,
+            self.bounds,
+            self.units,
+            self.loss_sums,
+            self.loss_counts,
+            self.non_finite,
         )
+        sums, bounds, units, loss_sums, loss_counts, non_finite = (each[row : row + 1].copy() for each in by_client)
+        norms = self.norms[:, rows_of(row, self.units)].copy()
+        unclipped = {0: self.unclipped[row]} if row in self.unclipped else {}
+        return Clipped(sums, bounds, norms, units, loss_sums, loss_counts, non_finite, unclipped)
 
 
 def clipped_sums(

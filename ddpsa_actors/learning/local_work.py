@@ -64,5 +64,5 @@ class LocalTraining(LocalWork):
         bounds = np.full(norms.T.shape, np.inf if batch.bounds is None else batch.bounds)
         lengths = [group.span.stop - group.span.start for group in clipper.groups]
         sums = updates * clipper.factors(norms, bounds, ones).T.repeat(lengths, axis=1)
-        unclipped = {row: updates[row] for row in watched}
+        unclipped = {row: updates[row].copy() for row in watched}
         return Clipped(sums, bounds, norms, ones, first.loss_sums, first.loss_counts, non_finite, unclipped)

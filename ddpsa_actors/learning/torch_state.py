@@ -4,11 +4,12 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from ddpsa_actors.runtime.process_state import Turn
 
@@ -25,9 +26,16 @@ class TorchState:
     threads: int = 1
     default_dtype: torch.dtype = torch.float32
 
+    @cached_property
+    def _settings(self) -> list[_Setting]:
+        return _settings_for(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TorchState, (self.device, self.threads, self.default_dtype)  # A worker finds its own torch's functions.
+
     def turn(self, seed: int = 0) -> Turn:
         """Inside it torch has these settings, its defaults for all others, and generators that start from `seed`."""
-        return _TorchTurn(_settings_for(self), self.device, seed)
+        return _TorchTurn(self._settings, self.device, seed)
 
 
 class _TorchTurn(Turn):
@@ -47,7 +55,7 @@ class _TorchTurn(Turn):
             generator.set_state(state)
         if torch.is_inference_mode_enabled():
             self._enter(torch.inference_mode(False))
-        if not torch.empty(0).is_cpu:
+        if has_torch_function_unary(None):  # A default device is one of these modes.
             self._enter(torch.device("cpu"))
         if self._device.type == "cuda":
             self._enter(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
@@ -58,11 +66,10 @@ class _TorchTurn(Turn):
                 write(wanted)
 
     def hand_back(self) -> None:
-        while self._callers_values:
-            value = self._callers_values.pop()
-            read, write, _ = self._settings[len(self._callers_values)]
+        for (read, write, _), value in reversed(list(zip(self._settings, self._callers_values, strict=False))):
             if read() != value:
                 write(value)
+        self._callers_values.clear()
         while self._modes:
             self._modes.pop().__exit__(None, None, None)
         self._own_states = [generator.get_state() for generator in self._generators]
@@ -74,7 +81,6 @@ class _TorchTurn(Turn):
         self._modes.append(mode)
 
 
-@cache
 def _settings_for(state: TorchState) -> list[_Setting]:
     backends, on_cuda = torch.backends, state.device.type == "cuda"
     settings = [
@@ -82,7 +88,7 @@ def _settings_for(state: TorchState) -> list[_Setting]:
         _Setting(torch.get_default_dtype, torch.set_default_dtype, state.default_dtype),
         _Setting(torch.is_grad_enabled, torch.set_grad_enabled, True),
         _Setting(torch.is_anomaly_enabled, _detect_anomalies, False),
-        _Setting(_flushes_denormals, torch.set_flush_denormal, False),
+        _Setting(flushes_denormals, torch.set_flush_denormal, False),
         _Setting(_determinism, _set_determinism, (on_cuda, on_cuda)),
         _Setting(backends.cuda.flash_sdp_enabled, backends.cuda.enable_flash_sdp, True),
         _Setting(backends.cuda.math_sdp_enabled, backends.cuda.enable_math_sdp, True),
@@ -108,7 +114,7 @@ def _detect_anomalies(is_enabled: bool) -> None:
     torch.set_anomaly_enabled(is_enabled, torch.is_anomaly_check_nan_enabled())
 
 
-def _flushes_denormals() -> bool:
+def flushes_denormals() -> bool:
     return sys.float_info.min / 2 == 0  # It is a flag of the processor, which torch only sets.
 
 

@@ -63,8 +63,9 @@ class Ledger:
         """Called whenever a client is handed its update, whatever becomes of that or of the round."""
         if round != self._last_charged.get(client):
             self._last_charged[client] = round
-            self.accounts[client] = self.accounts.get(client, 0) + 1
-            self.worst = max(self.worst, self.accounts[client])
+            count = self.accounts[client] = self.accounts.get(client, 0) + 1
+            if count > self.worst:
+                self.worst = count
 
     def close_round(self, round: int) -> None:
         self.rounds = round

@@ -5,6 +5,7 @@ waiting. Batches follow from the cohort alone, so neither timing nor faults chan
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from ddpsa_actors.learning.local_work import Batch, content_of
 from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.protocol.client_steps import StepsRunner
 from ddpsa_actors.protocol.messages import GlobalModel
-from ddpsa_actors.protocol.readings import Update
+from ddpsa_actors.protocol.readings import Update, updates_in
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.party_streams import Party
 from ddpsa_actors.scenario.names import client_name
@@ -68,16 +69,21 @@ class BatchedUpdates:
 
     def _prepare_each(self, batch: Batch) -> dict[int, Update | Exception]:
         """Each client's update, or the error that is its own."""
-        seed = self._learner.settings.streams.integer(f"torch/steps/{batch.clients[0]}/{batch.round}")
         try:
-            with self._learner.problem.torch_state.turn(seed), self._steps.acting_for(batch.clients) as steps:
+            with self._turn_for(batch), self._steps.acting_for(batch.clients) as steps:
                 prepared = steps.prepare(batch)
         except Exception as error:
             if len(batch.clients) == 1 or isinstance(error, WorkerError):
                 return dict.fromkeys(batch.clients, error)
             alone = [self._prepare_each(batch._replace(clients=(client,))) for client in batch.clients]
             return {client: result for each in alone for client, result in each.items()}
-        return {client: Update(prepared, row) for row, client in enumerate(batch.clients)}
+        return dict(updates_in(prepared))
+
+    def _turn_for(self, batch: Batch) -> AbstractContextManager[None]:
+        if self._steps.is_stock and not self._learner.engine.uses_torch:
+            return nullcontext()  # It would be a twentieth of such a round.
+        seed = self._learner.settings.streams.integer(f"torch/steps/{batch.clients[0]}/{batch.round}")
+        return self._learner.problem.torch_state.turn(seed)
 
 
 class OwnUpdates:

@@ -48,6 +48,7 @@ class StepsRunner:
     """Holds the one instance of a `ClientSteps` class, and opens the secrets of one batch at a time to it."""
 
     def __init__(self, kind: type[ClientSteps], contexts: Contexts, learner: Learner) -> None:
+        self.is_stock = kind is ClientSteps
         self._batch = Party("client", ())
         self._steps = kind(contexts.of(self._batch), OwnRecords(learner, self._batch))
 

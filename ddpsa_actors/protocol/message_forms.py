@@ -40,7 +40,7 @@ class MessageForms:
         self.by_kind: dict[type[Message], MessageForm] = {
             Opening: MessageForm(PARAMETER_SERVER, "server", self._is_opening),
             GlobalModel: MessageForm(PARAMETER_SERVER, "client", self._is_model),
-            Share: MessageForm("client", "server", lambda share: bool(scheme and scheme.is_share(share.payload))),
+            Share: MessageForm("client", "server", lambda share: scheme is not None and scheme.is_share(share.payload)),
             PlainUpdate: MessageForm("client", PARAMETER_SERVER, self._is_plain_update),
             Holdings: MessageForm("server", PARAMETER_SERVER, self._names_clients),
             SumRequest: MessageForm(PARAMETER_SERVER, "server", self._names_clients),

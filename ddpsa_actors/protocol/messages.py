@@ -36,7 +36,7 @@ class _CarriesVector(Message):
 
     @property
     def payload_bytes(self) -> int:
-        return _size_of(self.payload)
+        return self.payload.nbytes if isinstance(self.payload, np.ndarray) else _size_of(self.payload)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

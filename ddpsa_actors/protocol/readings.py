@@ -1,6 +1,6 @@
 """Instrument readings: what observers are shown from inside the actors. None of it is in a message."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,11 +33,10 @@ class Update:
         clipped, self.round = prepared.clipped, prepared.batch.round
         self.losses = clipped.loss_sums.item(row), clipped.loss_counts.item(row), int(clipped.non_finite.item(row))
         """The sum of its records' losses, their number, and the number that were not finite."""
-        shares = [_apart(of_server[row]) for of_server in prepared.shares]
-        plain = None if shares else _apart(prepared.noisy[row])
-        self._shares, self._plain = shares, plain
+        self._shares = [of_server[row] for of_server in prepared.shares]
+        self._plain = None if self._shares else _apart([prepared.noisy[row]])[0]
         # Most clients only send, and cutting out the rest would cost more than their round.
-        self._cut: Callable[[], Prepared] = lambda: _only(prepared, row, shares, plain)
+        self._cut: Callable[[], Prepared] = lambda: _only(prepared, row)
         self._own: Prepared | None = None
 
     @property
@@ -78,23 +77,6 @@ class Update:
         return Update(prepared or self.prepared, row)
 
 
-def _apart(row: Payload | Floats) -> Any:
-    """A view of a larger array would lead to the other rows, which hold other parties' secrets."""
-    return row.copy() if isinstance(row, np.ndarray) and getattr(row.base, "size", row.size) != row.size else row
-
-
-def _only(prepared: Prepared, row: int, shares: list[Payload], plain: Floats | None) -> Prepared:
-    batch = prepared.batch
-    return replace(
-        prepared,
-        batch=batch._replace(clients=(batch.clients[row],)),
-        clipped=prepared.clipped.only(row) if len(batch.clients) > 1 else prepared.clipped,
-        exact=_apart(prepared.exact[row])[None],
-        noisy=(_apart(prepared.noisy[row]) if plain is None else plain)[None],
-        shares=[[share] for share in shares],
-    )
-
-
 @dataclass(frozen=True)
 class Outcome:
     """How a round ended, and the parameter server's state after it."""
@@ -112,3 +94,29 @@ class Outcome:
     """The decoded sum of the included clients' noisy updates."""
     released: Floats | None = None
     """That sum with central noise, if there is any."""
+
+
+def updates_in(prepared: Prepared) -> dict[int, Update]:
+    """By client."""
+    prepared = replace(prepared, shares=[_apart(of_server) for of_server in prepared.shares])
+    return {client: Update(prepared, row) for row, client in enumerate(prepared.batch.clients)}
+
+
+def _apart(rows: Sequence[Any]) -> Sequence[Any]:
+    """A view of a larger array would lead to its other rows, which hold other parties' secrets."""
+    if len(rows) == 1 and getattr(getattr(rows[0], "base", None), "size", 0) <= len(rows[0]):
+        return rows  # A large model has batches of one, and a copy would be costly.
+    return [row.copy() if isinstance(row, np.ndarray) else row for row in rows]
+
+
+def _only(prepared: Prepared, row: int) -> Prepared:
+    batch, rows = prepared.batch, slice(row, row + 1)
+    if len(batch.clients) == 1:
+        return prepared
+    return Prepared(
+        Batch(batch.clients[rows], batch.round, batch.weights, batch.bounds),
+        prepared.clipped.only(row),
+        prepared.exact[rows].copy(),
+        prepared.noisy[rows].copy(),
+        [of_server[rows] for of_server in prepared.shares],
+    )

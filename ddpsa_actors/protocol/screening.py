@@ -14,9 +14,7 @@ from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.runtime.system import Outbox
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, is_actor, role_of
-
-_WHOLE_NUMBERS = int, np.integer
+from ddpsa_actors.scenario.names import is_actor, role_of
 
 
 class Objection(NamedTuple):
@@ -39,13 +37,10 @@ class Screen:
         self.latest: OpenRound
         self._port, self._own_roles = port, own_roles
         self._counts = setup.clients, len(setup.servers)
-        self._recipients = {PARAMETER_SERVER, *setup.servers}
         self._has_warned = False
 
-    def admits(self, envelope: Envelope) -> bool:
-        if objection := self.objection_to(envelope):
-            self._drop(envelope.sender, envelope.recipient, envelope.message, objection)
-        return not objection
+    def turn_away(self, envelope: Envelope, objection: Objection) -> None:
+        self._drop(envelope.sender, envelope.recipient, envelope.message, objection)
 
     def objection_to(self, envelope: Envelope) -> Objection | None:
         """Whether a message is late or repeated is for its recipient to say."""
@@ -55,37 +50,38 @@ class Screen:
             form = self.forms.inherited_by(message)  # A stock actor would take it for the kind that it derives from.
         if form is None or sender == recipient:
             return None
-        if role_of(sender) != form.sender or role_of(recipient) != form.recipient:
+        from_role, to_role, is_well_formed = form
+        if role_of(sender) != from_role or role_of(recipient) != to_role:
             return Objection("unexpected", "these two roles do not exchange such a message")
-        latest = self.latest
-        if not 0 < message.round <= latest.round or (message.round == latest.round and sent_at < latest.opened_at):
+        round, latest = message.round, self.latest
+        had_begun = sent_at >= latest.opened_at if round == latest.round else 0 < round < latest.round
+        if not had_begun:
             return Objection("malformed", "its round had not begun")
-        if not form.is_well_formed(message):
+        if not is_well_formed(message):
             return Objection("malformed", "its content has the wrong type or shape, or is not finite")
         return None
 
     def sendable(self, sender: str, outbox: Outbox) -> Outbox:
         """The network needs a recipient and a round."""
-        carried = []
+        clients, servers = self._counts
         for recipient, message in outbox:
-            if not isinstance(message, Message) or not isinstance(message.round, _WHOLE_NUMBERS):
-                objection = Objection("malformed", "it is no message with a whole number for its round")
-                self._drop(sender, str(recipient), Garbled(self.latest.round), objection)
-            elif not self._exists(recipient):
-                self._drop(sender, str(recipient), message, Objection("unexpected", "there is no such recipient"))
-            else:
-                carried.append((recipient, message if type(message.round) is int else _with_plain_round(message)))
-        return carried
+            is_addressed = isinstance(recipient, str) and is_actor(recipient, clients, servers)
+            if not (is_addressed and isinstance(message, Message) and type(message.round) is int):
+                return [mended for each in outbox if (mended := self._mended(sender, *each))]
+        return outbox
 
-    def _exists(self, name: object) -> bool:
-        return (type(name) is str and name in self._recipients) or is_actor(name, *self._counts)
+    def _mended(self, sender: str, recipient: object, message: object) -> tuple[str, Message] | None:
+        if not isinstance(message, Message) or not isinstance(message.round, int | np.integer):
+            objection = Objection("malformed", "it is no message with a whole number for its round")
+            self._drop(sender, str(recipient), Garbled(self.latest.round), objection)
+        elif not isinstance(recipient, str) or not is_actor(recipient, *self._counts):
+            self._drop(sender, str(recipient), message, Objection("unexpected", "there is no such recipient"))
+        else:
+            return recipient, message if type(message.round) is int else replace(message, round=int(message.round))
+        return None
 
     def _drop(self, sender: str, recipient: str, message: Message, objection: Objection) -> None:
         level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
         about = {"sender": sender, "recipient": recipient, "kind": type(message).__name__, "cause": objection.cause}
         log(level, "a bad message is ignored and counted", round=self.latest.round, **about)
         self._port.ignored(recipient, message, objection.reason)
-
-
-def _with_plain_round(message: Message) -> Message:
-    return replace(message, round=int(message.round))

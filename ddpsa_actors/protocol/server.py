@@ -42,19 +42,18 @@ class Server(Actor):
         # A share may overtake the opening, and a server that was down may have missed any number of rounds.
         if message.round > self.round and isinstance(message, Share | Opening | SumRequest):
             self.begin(message.round)
-        match message:
-            case _ if message.round < self.round:
-                self.ignore(message, "late")
-            case Share():
-                self.on_share(sender, message)
-            case Opening():
-                self.on_opening(message)
-            case Deadline():
-                self.report_holdings()
-            case SumRequest():
-                self.on_request(message)
-            case _:
-                self.ignore(message, "unexpected")
+        if message.round < self.round:
+            self.ignore(message, "late")
+        elif isinstance(message, Share):
+            self.on_share(sender, message)
+        elif isinstance(message, Opening):
+            self.on_opening(message)
+        elif isinstance(message, Deadline):
+            self.report_holdings()
+        elif isinstance(message, SumRequest):
+            self.on_request(message)
+        else:
+            self.ignore(message, "unexpected")
 
     def on_opening(self, opening: Opening) -> None:
         if self.cohort is not None:

@@ -1,6 +1,7 @@
 """Virtual time: a queue of envelopes and alarms that jumps to whatever is due next."""
 
 import heapq
+from collections.abc import Iterable
 
 from ddpsa_actors.errors import StalledError
 from ddpsa_actors.runtime.messages import Envelope, Message
@@ -17,11 +18,12 @@ class Clock:
         """Whether the last event was one of alarms."""
         self._times: list[int] = []
 
-    def schedule(self, envelope: Envelope) -> None:
-        if (due := self.in_flight.get(envelope.arrives_at)) is None:
-            due = self.in_flight[envelope.arrives_at] = []
-            heapq.heappush(self._times, envelope.arrives_at)
-        due.append(envelope)
+    def schedule(self, envelopes: Iterable[Envelope]) -> None:
+        for envelope in envelopes:
+            if (due := self.in_flight.get(envelope.arrives_at)) is None:
+                due = self.in_flight[envelope.arrives_at] = []
+                heapq.heappush(self._times, envelope.arrives_at)
+            due.append(envelope)
 
     def set_alarm(self, actor: str, at: int, message: Message) -> None:
         self.alarms[actor] = Envelope(actor, actor, message, self.now, max(at, self.now))

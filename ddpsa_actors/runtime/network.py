@@ -1,14 +1,17 @@
 """The network model: decides whether, when and how often each message arrives."""
 
 from collections.abc import Iterable
+from itertools import product
 
 from ddpsa_actors.runtime.clock import Clock
 from ddpsa_actors.runtime.faults import Faults
-from ddpsa_actors.runtime.messages import HEADER_BYTES, Envelope, Message, microseconds
+from ddpsa_actors.runtime.messages import Envelope, Message, microseconds
 from ddpsa_actors.runtime.observer import Taps
 from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario import tables
+
+_new = tuple.__new__  # Twice as fast as a named tuple's own constructor.
 
 
 class Network:
@@ -27,16 +30,21 @@ class Network:
         self._tallies: dict[int, dict[str, int]] = {}
 
     def send(self, sender: str, outbox: Iterable[tuple[str, Message]]) -> None:
-        now, bandwidth = self.clock.now, self._model.bandwidth_mbps
-        for recipient, message in outbox:
-            transfer = round(8 * (HEADER_BYTES + message.payload_bytes) / bandwidth) if bandwidth else 0
-            envelope = Envelope(sender, recipient, message, now, now + self._latency + transfer)
-            if self._has_faults or self._is_random:
-                self._send_unreliably(envelope)
-                continue
-            for tap in self.taps.sent:
-                tap(envelope)
-            self.clock.schedule(envelope)
+        now = self.clock.now
+        arrival = now + self._latency
+        sent = [_new(Envelope, (sender, recipient, message, now, arrival)) for recipient, message in outbox]
+        if bandwidth := self._model.bandwidth_mbps:
+            sent = [each._replace(arrives_at=arrival + round(8 * each.nbytes / bandwidth)) for each in sent]
+        if self._has_faults or self._is_random:
+            sent = list(filter(None, map(self._send_unreliably, sent)))
+        else:
+            self.clock.schedule(sent)
+            if self.taps.sent:
+                for envelope, tap in product(sent, self.taps.sent):
+                    tap(envelope)
+        if sent:
+            for tap in self.taps.sent_together:
+                tap(sent)
 
     def next_mail(self) -> dict[str, list[Envelope]]:
         """Advances the clock and returns what each actor gets at that instant."""
@@ -55,10 +63,11 @@ class Network:
         """Forgets the counts of earlier rounds, and of any round that a faulty party made up."""
         self._tallies = {recent: self._tallies[recent] for recent in (round - 1, round) if recent in self._tallies}
 
-    def _send_unreliably(self, envelope: Envelope) -> None:
+    def _send_unreliably(self, envelope: Envelope) -> Envelope | None:
+        """The envelope as it left, unless its sender is down."""
         sender, recipient, round = envelope.sender, envelope.recipient, envelope.message.round
         if self._is_down(sender, round):
-            return
+            return None
         self._count(sender, round)
         delayed = envelope.arrives_at + self._faults.delay(sender, recipient, round)
         is_lost, jitters = self._draw_journey(envelope)
@@ -70,8 +79,8 @@ class Network:
         elif is_lost:
             self._lose(copies[0], "network loss")
         else:
-            for copy in copies:
-                self.clock.schedule(copy)
+            self.clock.schedule(copies)
+        return copies[0]
 
     def _draw_journey(self, envelope: Envelope) -> tuple[bool, list[int]]:
         """Whether the message is lost, and the jitter of each copy."""

@@ -1,6 +1,6 @@
 """Watching a run from outside."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ddpsa_actors.runtime.messages import Envelope, Message
@@ -34,6 +34,13 @@ class Observer:
         """A round is over; `record` is its line of rounds.jsonl."""
 
 
+class Instrument(Observer):
+    """An observer of every run. A call per message would cost more than a small client's whole round."""
+
+    def sent_together(self, envelopes: Sequence[Envelope]) -> None:
+        """In place of `sent`: all that one sender sent at one instant, which is not nothing."""
+
+
 class Taps:
     """For each hook, the observers that override it, so that an unused hook costs nothing."""
 
@@ -41,6 +48,7 @@ class Taps:
         self._observers = list(observers)
         self.started = self._overriding("started")
         self.sent = self._overriding("sent")
+        self.sent_together = self._overriding("sent_together")
         self.delivered = self._overriding("delivered")
         self.lost = self._overriding("lost")
         self.ignored = self._overriding("ignored")
@@ -54,5 +62,5 @@ class Taps:
             hooks.clear()
 
     def _overriding(self, hook: str) -> list[Callable[..., None]]:
-        unused = getattr(Observer, hook)
-        return [getattr(each, hook) for each in self._observers if getattr(type(each), hook) is not unused]
+        unused = getattr(Instrument, hook)
+        return [getattr(each, hook) for each in self._observers if getattr(type(each), hook, unused) is not unused]

@@ -1,11 +1,9 @@
 """Settings that belong to the whole process, such as torch's. Runs take turns with them, and hand them back."""
 
 import threading
-import types
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Generator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 _TURN = threading.RLock()
 
@@ -43,21 +41,6 @@ class Turn(ABC):
         finally:
             _held.turns.pop()
             _TURN.release()
-
-    @types.coroutine
-    def around(self, coroutine: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
-        """Awaits a coroutine inside the turn, which it leaves whenever the coroutine waits."""
-        resume, value = coroutine.send, None
-        while True:
-            try:
-                with self:
-                    request = resume(value)
-            except StopIteration:
-                return
-            try:
-                resume, value = coroutine.send, (yield request)
-            except BaseException as error:
-                resume, value = coroutine.throw, error
 
 
 @contextmanager

@@ -6,9 +6,9 @@ Another task then takes over the rest. So actors run side by side, and a client 
 
 import gc
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
 
 import anyio.lowlevel
 from anyio.abc import TaskGroup
@@ -17,7 +17,7 @@ from ddpsa_actors.errors import InvariantViolation, RunError, WorkerError, descr
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.runtime.network import Network
-from ddpsa_actors.runtime.process_state import Turn
+from ddpsa_actors.runtime.stepping import stepwise
 
 Outbox = list[tuple[str, Message]]
 
@@ -30,7 +30,10 @@ class Gate(Protocol):
     def sendable(self, sender: str, outbox: Outbox) -> Outbox:
         """What the network can carry."""
 
-    def admits(self, envelope: Envelope) -> bool: ...
+    def objection_to(self, envelope: Envelope) -> Any:
+        """None for a message that may reach its recipient."""
+
+    def turn_away(self, envelope: Envelope, objection: Any) -> None: ...
 
 
 class ActorSystem:
@@ -38,11 +41,10 @@ class ActorSystem:
         self.network = network
         self.actors: dict[str, Actor] = {}
         self._create, self._gate = create, gate
-        self._turn: Turn | None = None
+        self._turn: AbstractContextManager[None] = nullcontext()
         self._mailboxes: deque[tuple[str, list[Envelope]]] = deque()
         self._failures: dict[str, BaseException] = {}
         self._busy = 0
-        self._has_relief = False
         self._all_idle: anyio.Event | None = None
 
     def actor(self, name: str) -> Actor:
@@ -51,14 +53,16 @@ class ActorSystem:
             self.actors[name] = self._create(name)
         return self.actors[name]
 
-    async def run(self, is_finished: Callable[[], bool], new_turn: Callable[[], Turn] | None = None) -> None:
+    async def run(
+        self, is_finished: Callable[[], bool], new_turn: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
         """`is_finished` is asked whenever every actor is idle. `new_turn` is for actors that may use torch."""
         failures: list[BaseException] = []
 
         async def drive(tasks: TaskGroup) -> None:
             try:
                 while not is_finished():
-                    self._turn = new_turn() if new_turn else None
+                    self._turn = new_turn()
                     await self._deliver(self.network.next_mail(), tasks)
             except (Exception, KeyboardInterrupt, SystemExit) as error:
                 failures.append(error)  # Raised outside the task group, which would wrap it in an exception group.
@@ -74,7 +78,7 @@ class ActorSystem:
         if self.network.clock.rang_alarms:  # As at the start of each round.
             await anyio.lowlevel.checkpoint()
         self._mailboxes.extend(mail.items())
-        await self._serve_in_turn(tasks)
+        await self._serve(tasks)
         if self._busy:
             self._all_idle = anyio.Event()
             await self._all_idle.wait()
@@ -86,33 +90,30 @@ class ActorSystem:
                 self.network.send(name, self._gate.sendable(name, outbox))
                 outbox.clear()
 
-    def _serve_in_turn(self, tasks: TaskGroup) -> Awaitable[None]:
-        return self._turn.around(self._serve(tasks)) if self._turn else self._serve(tasks)
-
     async def _serve(self, tasks: TaskGroup) -> None:
+        def call_relief() -> None:
+            if self._mailboxes:
+                tasks.start_soon(self._serve, tasks)
+
+        await stepwise(self._empty_mailboxes(), self._turn, call_relief)
+
+    async def _empty_mailboxes(self) -> None:
         while self._mailboxes:
             name, envelopes = self._mailboxes.popleft()
-            if self._mailboxes and not self._has_relief:
-                self._has_relief = True
-                tasks.start_soon(self._relieve, tasks)
             self._busy += 1
             await self._handle(name, envelopes)
             self._busy -= 1
         if self._all_idle and not self._busy:
             self._all_idle.set()
 
-    async def _relieve(self, tasks: TaskGroup) -> None:
-        """It gets to run only once the serving task waits."""
-        self._has_relief = False
-        if self._mailboxes:
-            await self._serve_in_turn(tasks)
-
     async def _handle(self, name: str, envelopes: list[Envelope]) -> None:
         try:
             envelope = envelopes[0]
             actor = self.actor(name)
             for envelope in envelopes:
-                if self._gate.admits(envelope):
+                if objection := self._gate.objection_to(envelope):
+                    self._gate.turn_away(envelope, objection)
+                else:
                     await actor.receive(envelope.sender, envelope.message)
         except (InvariantViolation, WorkerError, KeyboardInterrupt, SystemExit) as error:  # No failure of this actor's.
             self._failures[name] = error

@@ -27,11 +27,11 @@ def index_of(name: str) -> int:
     return int(name.rpartition("-")[2])
 
 
-def is_actor(name: object, clients: int, servers: int) -> bool:
-    numbered = isinstance(name, str) and _NUMBERED.fullmatch(name)
-    if numbered:
+@lru_cache(maxsize=1 << 14)
+def is_actor(name: str, clients: int, servers: int) -> bool:
+    if numbered := _NUMBERED.fullmatch(name):
         return int(numbered[2]) < (clients if numbered[1] == "client" else servers)
-    return isinstance(name, str) and name == PARAMETER_SERVER
+    return name == PARAMETER_SERVER
 
 
 def require_actor(name: str, key: str, clients: int, servers: int) -> None:

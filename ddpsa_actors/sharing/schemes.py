@@ -52,11 +52,11 @@ class Scheme(ABC):
     def reconstruct(self, shares: Mapping[int, Words]) -> Words:
         """The secret, from at least `threshold` shares keyed by server index."""
 
-    def is_share(self, payload: object) -> bool:
-        return self.is_vector(payload)
-
     def is_vector(self, payload: object) -> bool:
         return type(payload) is np.ndarray and payload.shape == (self.length,) and payload.dtype == _WORD
+
+    is_share = is_vector
+    """Whether a client may send it."""
 
     def as_linear(self, length: int) -> "Scheme":
         """The scheme on secrets of that length, with every share a plain linear form in the secret and the masks."""

@@ -4,11 +4,13 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
 
 from ddpsa_actors.errors import StalledError
 from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.torch_state import flushes_denormals
 from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.protocol.batched_updates import BatchedUpdates
 from ddpsa_actors.protocol.client_steps import StepsRunner
@@ -51,7 +53,7 @@ class Simulation:
         self.ledger = Ledger(self.setup.plan.guarantee)
         self.traffic = TrafficMeter()
         self.round_figures = RoundFigures(self.setup)
-        self.exchange = ExchangeSample()
+        self.exchange = ExchangeSample(self.setup.plan.length * self.setup.expected_cohort * max(1, scenario.servers))
         self.stopping = StoppingRule(scenario.stopping)
         self.network = network_for(scenario, Taps([self.traffic, self.round_figures, self.exchange, *observers]))
         with learning.problem.torch_state.turn(self.streams.integer("torch/actors")):
@@ -107,8 +109,9 @@ class Simulation:
         for tap in self.network.taps.started:
             tap(self)
         try:
-            # The stock actors use no torch themselves, and their batches take their own turns.
-            await self.system.run(after_event, turn_for_instant if self.cast.replacements() else None)
+            # Stock actors compute in NumPy, which only one of torch's settings reaches. Batches take their own turns.
+            needs_turns = self.cast.replacements() or flushes_denormals()
+            await self.system.run(after_event, turn_for_instant if needs_turns else nullcontext)
         except StalledError as stall:
             raise StalledError(f"Round {self.round + 1} will never end: {stall}.") from None
         finally:

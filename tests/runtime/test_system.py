@@ -23,8 +23,8 @@ class OpenGate:
     def sendable(self, sender, outbox):
         return outbox
 
-    def admits(self, envelope):
-        return True
+    def objection_to(self, envelope):
+        return None
 
 
 def system_of(kind, network):

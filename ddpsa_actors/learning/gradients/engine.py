@@ -48,11 +48,15 @@ class GradientEngine:
         self._is_in_records = _storage_test(x)
         self._norms_at: Callable[[Hashable], dict[int, Tensor]] = lru_cache(_REMEMBERED_PASSES)(lambda place: {})
 
+    @property
+    def uses_torch(self) -> bool:
+        return not (self.writes_out and self.has_closed_form)
+
     def gradients(
         self, weights: Floats, x: Tensor, y: Tensor, clipper: Clipper, seed: Callable[[], int]
     ) -> RecordGradients:
         """`seed` gives the seed for the model's random layers."""
-        if self.writes_out and self.has_closed_form:
+        if not self.uses_torch:
             return WrittenOut(*regression_gradients(weights, x.numpy(), y.numpy()), clipper)
         self.layout.load(weights)
         seed_torch(seed(), x.device)

@@ -1,27 +1,40 @@
 """Keeps the messages of one round for the report to draw: the first troubled round, or else the first."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ddpsa_actors.runtime.messages import Envelope
-from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.runtime.messages import Envelope, Message
+from ddpsa_actors.runtime.observer import Instrument
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 
 _ACTORS_PER_ROLE = 5
-_FIELDS = ("sender", "recipient", "kind", "sent_ms", "arrives_ms", "fate")
+_MOST_VALUES_KEPT = 1 << 20
 
 
-class ExchangeSample(Observer):
+@dataclass(frozen=True, slots=True, eq=False)
+class _Stripped(Message):
+    kind: type[Message]
+
+
+class ExchangeSample(Instrument):
     remembers = ("sample",)
 
-    def __init__(self) -> None:
+    def __init__(self, values_per_round: float) -> None:
+        # Stripping a message takes longer than sending a small one, and keeping large ones would raise the peak memory.
+        self._keeps_payloads = values_per_round <= _MOST_VALUES_KEPT
         self.sample: dict[str, Any] = {}
-        self._sent: list[tuple[str, str, type, int, int, int]] = []
+        self._sent: list[Envelope] = []
         self._lost: dict[tuple[str, str, type, int], str] = {}
         self._down: set[tuple[str, int]] = set()
 
-    def sent(self, envelope: Envelope) -> None:
-        sender, recipient, message, sent_at, arrives_at = envelope
-        self._sent.append((sender, recipient, type(message), message.round, sent_at, arrives_at))
+    def sent_together(self, envelopes: Sequence[Envelope]) -> None:
+        if self._keeps_payloads:
+            self._sent += envelopes
+        else:
+            self._sent += [
+                each._replace(message=_Stripped(each.message.round, type(each.message))) for each in envelopes
+            ]
 
     def lost(self, envelope: Envelope, reason: str) -> None:
         self._lost[envelope.sender, envelope.recipient, type(envelope.message), envelope.message.round] = reason
@@ -44,18 +57,8 @@ class ExchangeSample(Observer):
             names = sorted((name for name in everyone if role_of(name) == role), key=index_of)
             actors.append(sorted(sorted(names, key=lambda name: name not in notable)[:_ACTORS_PER_ROLE], key=index_of))
         shown = [*actors[0], *actors[1], PARAMETER_SERVER]
-        messages = [
-            (
-                sender,
-                recipient,
-                kind.__name__,
-                sent / 1000,
-                arrives / 1000,
-                self._lost.get((sender, recipient, kind, round), "delivered"),
-            )
-            for sender, recipient, kind, round, sent, arrives in self._sent
-            if sender in shown and recipient in shown and round == record["round"]
-        ]
+        of_this_round = (each for each in self._sent if each.message.round == record["round"])
+        messages = [self._line(each) for each in of_this_round if each.sender in shown and each.recipient in shown]
         return {
             **{key: record[key] for key in ("round", "status", "reason")},
             "left_out": {name: why for name, why in record["left_out"].items() if name in shown},
@@ -63,5 +66,17 @@ class ExchangeSample(Observer):
             "actors": shown,
             "actors_in_all": len(everyone),
             "down": [name for name in down if name in shown],
-            "messages": [dict(zip(_FIELDS, each, strict=True)) for each in messages],
+            "messages": messages,
+        }
+
+    def _line(self, envelope: Envelope) -> dict[str, Any]:
+        sender, recipient, message, sent_at, arrives_at = envelope
+        kind = message.kind if isinstance(message, _Stripped) else type(message)
+        return {
+            "sender": sender,
+            "recipient": recipient,
+            "kind": kind.__name__,
+            "sent_ms": sent_at / 1000,
+            "arrives_ms": arrives_at / 1000,
+            "fate": self._lost.get((sender, recipient, kind, message.round), "delivered"),
         }

@@ -62,13 +62,12 @@ class RoundFigures(Observer):
         clipped, noise, norms = update.prepared.clipped, update.noise, update.norms
         bias = clipped.unclipped[update.row] - clipped.sums[update.row]
         units = norms.shape[1]
-        spread = np.array(quantiles(norms, NORM_QUANTILES)).T.tolist() if units else [None] * len(norms)
         figures = {}
         for number, (group, bound) in enumerate(zip(self._plan.clipper.groups, update.bounds.tolist(), strict=True)):
             over = int(np.count_nonzero(norms[number] > bound))
             figures[group.name] = {
                 "bound": bound if math.isfinite(bound) else None,
-                "norm_quantiles": spread[number],
+                "norm_quantiles": list(map(float, quantiles(norms[number], NORM_QUANTILES))) if units else None,
                 "clipped_fraction": over / units if units else None,
                 "clipping_bias": _length(bias[group.span]) if over else 0.0,  # Not the two sums' rounding.
                 "noise": _length(noise[group.span]),

@@ -1,11 +1,13 @@
 """Counts what crosses the network."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from ddpsa_actors.runtime.messages import Envelope, Message
-from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.runtime.messages import HEADER_BYTES, Envelope, Message
+from ddpsa_actors.runtime.observer import Instrument
 from ddpsa_actors.scenario.names import role_of
 
 
@@ -21,23 +23,28 @@ class Traffic:
     """Messages that arrived and were dropped, by reason."""
 
 
-class TrafficMeter(Observer):
-    remembers = ("_totals", "_most_values")
+class TrafficMeter(Instrument):
+    remembers = ("counts", "most_values")
 
     def __init__(self) -> None:
-        self._totals: dict[str, int] = {}
-        self._most_values = 0
+        self.counts: dict[str, int] = {}
+        self.most_values = 0
         self._dropped: Counter[str] = Counter()
-        self._uploads: dict[tuple[str, int], int] = defaultdict(int)
-        self._links: dict[tuple[str, str], int] = defaultdict(int)
+        self._uploads: dict[int, dict[str, int]] = defaultdict(partial(defaultdict, int))
+        self._links: dict[str, dict[str, int]] = defaultdict(partial(defaultdict, int))
         self._messages = 0
 
-    def sent(self, envelope: Envelope) -> None:
-        self._messages += 1
-        role = role_of(envelope.sender)
-        self._links[role, role_of(envelope.recipient)] += envelope.nbytes
-        if role == "client":
-            self._uploads[envelope.sender, envelope.message.round] += envelope.message.value_count
+    def sent_together(self, envelopes: Sequence[Envelope]) -> None:
+        self._messages += len(envelopes)
+        role = role_of(envelopes[0].sender)
+        bytes_to, is_client = self._links[role], role == "client"
+        measured, size = None, 0
+        for sender, recipient, message, _, _ in envelopes:
+            if message is not measured:  # A broadcast is one message.
+                measured, size = message, HEADER_BYTES + message.payload_bytes
+            bytes_to[role_of(recipient)] += size
+            if is_client:
+                self._uploads[message.round][sender] += message.value_count
 
     def lost(self, envelope: Envelope, reason: str) -> None:
         self._dropped["lost"] += 1
@@ -47,16 +54,20 @@ class TrafficMeter(Observer):
 
     def close_round(self) -> dict[str, Any]:
         """The traffic since the last call."""
-        self._most_values = max([self._most_values, *self._uploads.values()])
-        links = {f"link/{sender}>{recipient}": count for (sender, recipient), count in self._links.items()}
-        counts = {"messages": self._messages, **links, **self._dropped}
+        for by_client in self._uploads.values():
+            self.most_values = max(self.most_values, *by_client.values())
+        counts = {"messages": self._messages, **self._dropped}
+        for sender, bytes_to in self._links.items():
+            counts |= {f"link/{sender}>{recipient}": count for recipient, count in bytes_to.items()}
         for key, count in counts.items():
-            self._totals[key] = self._totals.get(key, 0) + count
-        self._dropped, self._uploads, self._links, self._messages = Counter(), defaultdict(int), defaultdict(int), 0
+            self.counts[key] = self.counts.get(key, 0) + count
+        self._messages = 0
+        for table in (self._dropped, self._uploads, self._links):
+            table.clear()
         return _grouped(counts)
 
     def totals(self) -> Traffic:
-        return Traffic(self._most_values, **_grouped(self._totals))
+        return Traffic(self.most_values, **_grouped(self.counts))
 
 
 def _grouped(counts: dict[str, int]) -> dict[str, Any]:
