@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint soak bench
+.PHONY: setup demo test lint soak oldest bench
 
 setup: .venv/installed
 
@@ -24,6 +24,16 @@ lint: setup
 
 soak: setup
 	SCHEDULES=10000 $(BIN)/pytest -q tests/invariants/test_invariants.py -k no_schedule --hypothesis-show-statistics
+
+# The tests, with every dependency at its lower bound. That torch comes with CUDA, and takes several GB.
+.venv-oldest/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-oldest
+	$(PYTHON) tests/lower_bounds.py > .venv-oldest/bounds.txt
+	.venv-oldest/bin/pip install --quiet --no-compile --constraint .venv-oldest/bounds.txt --editable ".[dask,dev]"
+	touch $@
+
+oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest -q -n 2
 
 # The peers pin their own dependencies, so they get their own environment.
 .venv-peers/installed: benchmarks/peers.txt constraints.txt

@@ -6,7 +6,6 @@ import tomllib
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any, Unpack
 
 from ddpsa_actors.cluster.connection import ClusterArguments, dask_client, wants_cluster
@@ -21,11 +20,12 @@ from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.storage.formats import TRACE
+from ddpsa_actors.storage.relocation import relocated
 from ddpsa_actors.storage.result import Result
 from ddpsa_actors.storage.run_folder import RunFolder
 from ddpsa_actors.storage.runs import Attachments, Run
 
-Folder = str | os.PathLike[str]
+FolderPath = str | os.PathLike[str]
 
 
 class Options(SuppliedArguments, ClusterArguments, total=False):
@@ -40,7 +40,7 @@ class Options(SuppliedArguments, ClusterArguments, total=False):
 def run(
     scenario: Source,
     *,
-    out: Folder | None = None,
+    out: FolderPath | None = None,
     overwrite: bool = False,
     trace: bool = False,
     **options: Unpack[Options],
@@ -52,40 +52,44 @@ def run(
 async def run_async(
     scenario: Source,
     *,
-    out: Folder | None = None,
+    out: FolderPath | None = None,
     overwrite: bool = False,
     trace: bool = False,
     **options: Unpack[Options],
 ) -> Result:
-    """`run`, on the caller's event loop."""
+    """`run`, on the caller's event loop: asyncio's or trio's."""
     loaded = load_scenario(scenario)
-    folder = None if out is None else RunFolder(Path(out))
+    folder = None if out is None else RunFolder(out)
     if folder:
         folder.require_free(overwrite)
     elif trace:
         raise InputError("trace=True writes into the run folder, so it needs out=.")
     with _attachments(loaded, options) as attachments:
         prepared = Run(loaded, attachments, trace)
-        return await (prepared.start_in(folder, overwrite) if folder else prepared.in_memory())
+        if folder is None:
+            return await prepared.in_memory()
+        return await prepared.start_in(folder, partial(folder.require_free, overwrite))
 
 
-def resume(folder: Folder, **options: Unpack[Options]) -> Result:
+def resume(folder: FolderPath, **options: Unpack[Options]) -> Result:
     """Continues a run from its checkpoint. Pass the model, loss, data and actors that `run` was given."""
     return _blocking(partial(resume_async, folder), options)
 
 
-async def resume_async(folder: Folder, **options: Unpack[Options]) -> Result:
-    """`resume`, on the caller's event loop."""
-    run_folder = RunFolder(Path(folder))
+async def resume_async(folder: FolderPath, **options: Unpack[Options]) -> Result:
+    """`resume`, on the caller's event loop: asyncio's or trio's."""
+    run_folder = RunFolder(folder)
     run_folder.require_run()
     with run_folder.locked():
         checkpoint = run_folder.load()
-        scenario = load_scenario(tomllib.loads(checkpoint.notes["scenario"]))
+        origin = checkpoint.content.origin
+        as_written = load_scenario(tomllib.loads(origin.scenario))
+        scenario = relocated(as_written, run_folder.path, origin.code_hashes)
         with _attachments(scenario, options) as attachments:
-            if attachments.python_only() != checkpoint.notes["python_only"]:
-                arguments = "".join(f", {name}=..." for name in checkpoint.notes["python_only"])
+            if attachments.python_only() != origin.python_only:
+                arguments = "".join(f", {name}=..." for name in origin.python_only)
                 raise InputError(f"Resume this run as it was started: ddpsa_actors.resume({str(folder)!r}{arguments}).")
-            prepared = Run(scenario, attachments, trace=TRACE in checkpoint.notes["lengths"])
+            prepared = Run(scenario, attachments, TRACE in checkpoint.content.journals, as_written)
             return await prepared.resume_in(run_folder, checkpoint)
 
 

@@ -151,9 +151,33 @@ def interrupt(scenario, after, **options):
         ddpsa_actors.run(scenario, out="run", observers=[stopper], stop=stopper.event, **options)
 
 
-def contents(folder="run"):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.name != ".lock"}
-
-
 def clipper_for(method, groups, order):
     return Clipper(rule_from(Clipping(method=method)), tuple(groups), order)
+
+
+def tree(folder="."):
+    """Every file's content, by its path inside the folder."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def write(name, content="mine"):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+def own_files(folder="in"):
+    """A table, and a model with a random layer that comes from a neighbouring file."""
+    write(f"{folder}/t.csv", "x,y\n" + "".join(f"{n / 30},{n % 3}\n" for n in range(30)))
+    write(f"{folder}/own_layers.py", "from torch import nn\nclass Thinning(nn.Dropout): ...")
+    write(
+        f"{folder}/mine.py",
+        "from torch import nn\nimport own_layers\n"
+        "class Net(nn.Sequential):\n    def forward(self, x): return own_layers.nn.Tanh()(super().forward(x))\n"
+        "def build(): return Net(nn.Linear(1, 4), own_layers.Thinning(), nn.Linear(4, 1))",
+    )
+    return {
+        "data": {"source": "csv", "path": f"{folder}/t.csv", "target": "y"},
+        "model": {"kind": "custom", "factory": f"{folder}/mine.py:build"},
+    }

@@ -1,14 +1,18 @@
 import asyncio
+import subprocess
+import sys
 from pathlib import Path
 
+import anyio
 import pytest
 import safetensors.torch
 import torch
-from support import UNPROTECTED, small
+from scipy import sparse
+from support import COMMAND, UNPROTECTED, small
 from torch import nn
 
 import ddpsa_actors
-from ddpsa_actors import InputError, RunError
+from ddpsa_actors import InputError, Observer, RunError
 
 
 def test_the_blocking_call_works_inside_a_running_event_loop():
@@ -16,6 +20,54 @@ def test_the_blocking_call_works_inside_a_running_event_loop():
         return ddpsa_actors.run(small()).digest, (await ddpsa_actors.run_async(small())).digest
 
     assert set(asyncio.run(notebook_cell())) == {ddpsa_actors.run(small()).digest}
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_either_event_loop_gives_the_usual_digest_and_can_cancel_a_run(backend):
+    scenario = small({"network": {"jitter_ms": 300, "loss": 0.02}, "training.rounds": 6})
+
+    class Cancelling(Observer):
+        def round_ended(self, record):
+            self.last = record["round"]
+            if self.last == 2:
+                self.scope.cancel()
+
+    async def program():
+        with anyio.CancelScope() as canceller.scope:
+            await ddpsa_actors.run_async(scenario, out="run", observers=[canceller])
+        results = (
+            await ddpsa_actors.run_async(scenario),
+            await ddpsa_actors.resume_async("run"),
+            ddpsa_actors.run(scenario),
+        )
+        return {each.digest for each in results}
+
+    canceller = Cancelling()
+    assert anyio.run(program, backend=backend) == {ddpsa_actors.run(scenario).digest}
+    assert canceller.last == 2
+
+
+def test_a_plain_run_with_own_actors_imports_neither_hypothesis_nor_matplotlib():
+    Path("mine.py").write_text("from ddpsa_actors.testing import Server\nclass Mine(Server): ...")
+    keys = ["--set=training.rounds=2", "--set=observe.invariants=true", "--set=actors.server=mine.py:Mine"]
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "run", "sound-adaptive", *keys, "--set=expect={}"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert imported & {"torch", "anyio", "hypothesis", "matplotlib", "distributed"} == {"torch", "anyio"}
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (lambda: torch.eye(6).to_sparse(), "x is sparse"),
+        (lambda: sparse.eye(6).tocsr(), "x is sparse"),
+        (lambda: torch.empty(6, 2, device="meta"), "x cannot be read as one dense array"),
+        (lambda: [[1.0]] * 5 + [[1.0, 2.0]], "x cannot be read as one dense array"),
+    ],
+)
+def test_records_that_are_no_dense_array_are_refused(x, message):
+    with pytest.raises(InputError, match=message):
+        ddpsa_actors.run(small(), data=(x(), torch.zeros(6)))
 
 
 def test_concurrent_runs_do_not_disturb_each_other():

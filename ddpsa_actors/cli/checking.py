@@ -8,6 +8,7 @@ import typer
 
 from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.paths import usable_path
 
 
 def check(
@@ -24,7 +25,7 @@ def check(
     The smallest failure is written as a scenario.
     """
     loaded = options.scenario_from(scenario, overrides)
-    if out and (out.exists() or not out.parent.is_dir()):
+    if out and (usable_path(out, "--out").exists() or not out.parent.is_dir()):
         raise InputError(f"--out must be a new file in an existing folder, and {out} is not.")
     terminal.configure_logs()
     # Hypothesis would leave its cache in the working directory.

@@ -1,13 +1,13 @@
 """`ddpsa probe` and `ddpsa audit`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from ddpsa_actors.cli import options, terminal
-from ddpsa_actors.errors import InputError
-from ddpsa_actors.storage.formats import AUDIT, PROBE, RECOVERED
+from ddpsa_actors.storage.findings import FindingsFile
+from ddpsa_actors.storage.formats import AUDIT, PROBE
 
 Findings = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Also save the findings in this folder.")]
 
@@ -24,23 +24,18 @@ def probe(
 ) -> None:
     """Show what each coalition learns from its messages."""
     loaded = options.scenario_from(scenario, overrides)
-    _require_free(out, PROBE, overwrite)
+    findings = FindingsFile(out, PROBE, overwrite) if out else None
     terminal.configure_logs()
     from ddpsa_actors import threats
     from ddpsa_actors.reports.text import threat_rows
-    from ddpsa_actors.storage.files import write_atomically
 
     with terminal.working("Probing"):
         report = threats.probe(loaded, [] if every else None)
     summary = report.summary
-    _save(out, PROBE, summary)
-    if out:
+    if findings:
         from ddpsa_actors.reports.recovered_images import recovered_png
 
-        if overwrite:
-            (out / RECOVERED).unlink(missing_ok=True)
-        if picture := recovered_png(report):
-            write_atomically(out / RECOVERED, picture)
+        findings.save(summary, recovered_png(report))
     if as_json:
         terminal.print_json(summary)
     else:
@@ -62,32 +57,17 @@ def audit(
 ) -> None:
     """Hold a measured lower bound on epsilon against the claim."""
     loaded = options.scenario_from(scenario, overrides)
-    _require_free(out, AUDIT, overwrite)
+    findings = FindingsFile(out, AUDIT, overwrite) if out else None
     terminal.configure_logs()
     from ddpsa_actors import threats
     from ddpsa_actors.reports.text import threat_rows
 
     with terminal.working("Auditing"):
         summary = threats.audit(loaded, trials).summary
-    _save(out, AUDIT, summary)
+    if findings:
+        findings.save(summary)
     if as_json:
         terminal.print_json(summary)
     else:
         terminal.print_table(threat_rows.audit_rows(summary))
     terminal.exit_if(summary["failures"])
-
-
-def _require_free(folder: Path | None, name: str, overwrite: bool) -> None:
-    if folder and folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file, not a folder.")
-    if folder and (folder / name).exists() and not overwrite:
-        raise InputError(f"{folder / name} exists. Choose another --out, or replace it with --overwrite.")
-
-
-def _save(folder: Path | None, name: str, summary: dict[str, Any]) -> None:
-    from ddpsa_actors.storage.files import write_json, writing
-
-    if folder:
-        with writing(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / name, summary)

@@ -1,10 +1,13 @@
 """Starting or joining a Dask cluster."""
 
 import logging
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from numbers import Integral
 from typing import Any, TypedDict
 
+from ddpsa_actors.cluster.versions import version_mismatch
 from ddpsa_actors.errors import InputError, WorkerError, describe
 from ddpsa_actors.runtime.logs import log
 
@@ -27,14 +30,18 @@ class ClusterArguments(TypedDict, total=False):
 
 def wants_cluster(arguments: ClusterArguments) -> bool:
     workers, scheduler = arguments.get("workers"), arguments.get("scheduler")
-    if workers is not None and (scheduler is not None or not isinstance(workers, int) or workers < 1):
+    if workers is not None and (scheduler is not None or not isinstance(workers, Integral) or workers < 1):
         raise InputError("Give either a number of workers from 1 up, or a scheduler's address.")
     return workers is not None or scheduler is not None
 
 
 def cluster_failure(client: Any, error: BaseException) -> WorkerError:
-    is_lost = client.status != "running"
-    return WorkerError("The Dask scheduler is gone." if is_lost else f"The Dask cluster failed: {describe(error)}")
+    if client.status != "running":
+        return WorkerError("The Dask scheduler is gone.")
+    with suppress(Exception):  # The cluster may not even answer.
+        if mismatch := version_mismatch(client):
+            return WorkerError(mismatch)
+    return WorkerError(f"The Dask cluster failed: {describe(error)}")
 
 
 @contextmanager
@@ -56,11 +63,19 @@ def dask_client(arguments: ClusterArguments) -> Iterator[Any]:
                 "dashboard_address": "127.0.0.1:0",
                 "worker_dashboard_address": "127.0.0.1:0",
             }
-            sizes = {"n_workers": workers, "threads_per_worker": 1, "processes": True, "memory_limit": 0}
-            stack.enter_context(dask.config.set(_LOCAL_SETTINGS))
+            sizes = {"n_workers": int(workers), "threads_per_worker": 1, "processes": True, "memory_limit": 0}
+            # Workers keep copies of the data there, and it goes even if they have to be killed.
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ddpsa-"))
+            stack.enter_context(dask.config.set(_LOCAL_SETTINGS | {"temporary-directory": scratch}))
             try:
                 cluster = stack.enter_context(
-                    LocalCluster(**loopback, **sizes, preload=[_IGNORE_CTRL_C], silence_logs=logging.CRITICAL)
+                    LocalCluster(
+                        **loopback,
+                        **sizes,
+                        local_directory=scratch,
+                        preload=[_IGNORE_CTRL_C],
+                        silence_logs=logging.CRITICAL,
+                    )
                 )
             except RuntimeError as error:
                 advice = 'In a script, ask for them under `if __name__ == "__main__":`.'
@@ -69,6 +84,8 @@ def dask_client(arguments: ClusterArguments) -> Iterator[Any]:
             client = stack.enter_context(Client(cluster, timeout="10s", set_as_default=False))
         except (OSError, TypeError, ValueError) as error:
             raise InputError(f"The Dask scheduler at {cluster} cannot be reached: {error}") from None
+        if mismatch := version_mismatch(client):
+            raise InputError(mismatch)
         if not client.nthreads():
             log(logging.WARNING, "the Dask cluster has no workers yet; its work waits for one", scheduler=cluster)
         yield client

@@ -19,6 +19,7 @@ from anyio import to_thread
 from distributed import WorkerPlugin, get_worker
 
 from ddpsa_actors.cluster.connection import cluster_failure
+from ddpsa_actors.cluster.versions import require_version, version_here
 from ddpsa_actors.errors import InputError, WorkerError, describe
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.data.dataset import Records
@@ -55,8 +56,8 @@ class RemoteLearner(Learner):
         except Exception as error:
             self.close()
             raise InputError(
-                f"The Dask workers cannot load this run: {describe(error)}. They need the same version of "
-                "ddpsa-actors, and whatever the model and the loss import."
+                f"The Dask workers cannot load this run: {describe(error)}. They need whatever the model and the loss "
+                "import."
             ) from error
 
     def close(self) -> None:
@@ -134,12 +135,13 @@ def _pickled(problem: Problem, settings: LearnerSettings) -> bytes:
 
 class _Resident(WorkerPlugin):
     def __init__(self, pickled: bytes) -> None:
-        self._pickled = pickled
+        self._pickled, self._version = pickled, version_here()
 
     async def setup(self, worker: Any) -> None:
         await to_thread.run_sync(self._load)  # The worker goes on answering its scheduler.
 
     def _load(self) -> None:
+        require_version(self._version)
         problem, settings = pickle.loads(self._pickled)
         del self._pickled
         with problem.torch_state.turn():

@@ -32,6 +32,8 @@ class Layout:
         for name, parameter in self.parameters.items():
             if nn.parameter.is_lazy(parameter):
                 raise InputError(f"Parameter {name!r} has no shape yet. Call the model once before handing it over.")
+            if parameter.layout != torch.strided or parameter.is_meta:
+                raise InputError(f"Parameter {name!r} is sparse or has no values; only dense ones can be trained.")
             if not parameter.is_floating_point():
                 raise InputError(f"Parameter {name!r} is {parameter.dtype}; only real numbers can be shared.")
         ends = [0, *accumulate(parameter.numel() for parameter in self.parameters.values())]

@@ -40,15 +40,13 @@ class PrivacyStatement:
 class Ledger:
     """Every round is the same release, so a client's account is a count of rounds."""
 
-    remembers = ("accounts", "_last_charged", "rounds", "worst", "_curve")
-
     def __init__(self, guarantee: Guarantee) -> None:
         self.guarantee = guarantee
         self.accounts: dict[str, int] = {}
-        self._last_charged: dict[str, int] = {}
+        self.last_charged: dict[str, int] = {}
         self.rounds = 0
         self.worst = 0
-        self._curve: dict[int, int] = {}
+        self.curve: dict[int, int] = {}
         self._marks = _evenly_spaced(guarantee.rounds)
 
     @classmethod
@@ -56,13 +54,13 @@ class Ledger:
         """The most that a run can spend: some client sends in every round."""
         ledger = cls(guarantee)
         ledger.rounds = ledger.worst = guarantee.rounds
-        ledger._curve = {mark: mark for mark in ledger._marks}
+        ledger.curve = {mark: mark for mark in ledger._marks}
         return ledger
 
     def charge(self, client: str, round: int) -> None:
         """Called whenever a client is handed its update, whatever becomes of that or of the round."""
-        if round != self._last_charged.get(client):
-            self._last_charged[client] = round
+        if round != self.last_charged.get(client):
+            self.last_charged[client] = round
             count = self.accounts[client] = self.accounts.get(client, 0) + 1
             if count > self.worst:
                 self.worst = count
@@ -70,7 +68,7 @@ class Ledger:
     def close_round(self, round: int) -> None:
         self.rounds = round
         if round in self._marks:
-            self._curve[round] = round if self.guarantee.client_sampling_amplifies else self.worst
+            self.curve[round] = round if self.guarantee.client_sampling_amplifies else self.worst
 
     def rounds_charged(self, client: str | None = None) -> int:
         """For one client, or for the worst."""
@@ -93,7 +91,7 @@ class Ledger:
         guarantee, rounds = self.guarantee, self.rounds_charged()
         privacy, release = guarantee.privacy, guarantee.release
         per_round = release.pure_epsilon if release else None
-        curve = self._curve | {self.rounds: rounds}
+        curve = self.curve | {self.rounds: rounds}
         holding = release if guarantee.holds else None
         return PrivacyStatement(
             guaranteed=guarantee.holds,

@@ -31,6 +31,8 @@ class Plan:
         self.placement = guarantee.placement.name if guarantee.mechanism else None
         self.scale_per_bound = self._scale(1 - rule.vote_share)
         self.vote_scale = _VOTE_SENSITIVITY * self._scale(rule.vote_share) if self.has_votes else 0.0
+        if math.isinf(self.vote_scale):
+            raise InputError(f"clipping.budget_share = {rule.vote_share:g} is too small: the votes' noise is infinite.")
         self.smallest_bound = SMALLEST_BOUND
         if guarantee.mechanism and digits is not None:
             self._keep_noise_above_rounding(digits)

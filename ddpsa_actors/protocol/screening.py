@@ -52,7 +52,8 @@ class Screen:
             return None
         from_role, to_role, is_well_formed = form
         if role_of(sender) != from_role or role_of(recipient) != to_role:
-            return Objection("unexpected", "these two roles do not exchange such a message")
+            reason = "malformed" if isinstance(message, Garbled) else "unexpected"
+            return Objection(reason, "these two roles do not exchange such a message")
         round, latest = message.round, self.latest
         had_begun = sent_at >= latest.opened_at if round == latest.round else 0 < round < latest.round
         if not had_begun:

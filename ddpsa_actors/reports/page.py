@@ -6,18 +6,20 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 import matplotlib
 
 from ddpsa_actors.errors import InputError, describe
+from ddpsa_actors.paths import usable_path
 from ddpsa_actors.reports.parts import Plot, Section
 from ddpsa_actors.reports.run_sections import run_sections
 from ddpsa_actors.reports.sweep_sections import sweep_sections
 from ddpsa_actors.reports.threat_sections import audit_sections, probe_sections
-from ddpsa_actors.storage.files import write_atomically, writing
+from ddpsa_actors.storage.files import read_json
 from ddpsa_actors.storage.formats import AUDIT, CHECKPOINT, FORMAT, MANIFEST, PROBE, SCENARIO, SUMMARY
-from ddpsa_actors.storage.history import read_json
+from ddpsa_actors.storage.report_files import write_report
 from ddpsa_actors.storage.run_folder import RunFolder
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
@@ -25,22 +27,23 @@ _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), a
 
 def report(folder: str | os.PathLike[str]) -> Path:
     """Writes report.html and figures/ in the folder of a run, sweep, probe or audit. Returns the page."""
-    path = Path(folder)
+    path = usable_path(folder, "The folder")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ddpsa"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
         try:
             sections = list(_sections(path))
-        except (KeyError, TypeError, AttributeError) as error:
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise InputError(f"{path} holds files that ddpsa did not write this way ({describe(error)}).") from error
         if not sections:
             raise InputError(f"{path} holds no run, sweep, probe or audit. The last two are saved by --out.")
-        images = {plot.name: _save(plot, path / "figures") for section in sections for plot in section.plots}
+        files = {plot.name: _drawn(plot) for section in sections for plot in section.plots}
+    images = {name: each.address() for name, each in files.items()}
     scenario = (path / SCENARIO).read_text("utf-8", "replace") if (path / SCENARIO).exists() else None
     page = _TEMPLATES.get_template("page.html").render(
         title=path.resolve().name, sections=sections, images=images, scenario=scenario
     )
-    write_atomically(path / "report.html", page.encode(errors="replace"))
-    return path / "report.html"
+    figures = {f"{name}.{each.suffix}": each.content for name, each in files.items()}
+    return write_report(path, page.encode(errors="replace"), figures)
 
 
 def _sections(path: Path) -> Iterator[Section]:
@@ -48,7 +51,7 @@ def _sections(path: Path) -> Iterator[Section]:
     if later := [name for name, content in found.items() if content["format"] > FORMAT]:
         raise InputError(f"{path / later[0]} comes from a later release. Upgrade ddpsa-actors.")
     if SUMMARY in found:
-        yield from (sweep_sections if (path / MANIFEST).exists() else run_sections)(path, found[SUMMARY])
+        yield from (sweep_sections if "groups" in found[SUMMARY] else run_sections)(path, found[SUMMARY])
     elif (path / MANIFEST).exists() or (path / CHECKPOINT).exists():
         raise InputError(f"{path} is not finished. Finish it with: {RunFolder(path).resume_command}")
     if len({each["scenario_hash"] for each in found.values() if "scenario_hash" in each}) > 1:
@@ -60,15 +63,19 @@ def _sections(path: Path) -> Iterator[Section]:
         yield from audit_sections(found[AUDIT])
 
 
-def _save(plot: Plot, folder: Path) -> str:
-    """Writes the figure's file, and returns it as a data address. Inside <img>, an SVG can run nothing."""
+class _Image(NamedTuple):
+    content: bytes
+    suffix: str
+    media_type: str
+
+    def address(self) -> str:
+        """Inside <img>, an SVG can run nothing."""
+        return f"data:{self.media_type};base64,{base64.b64encode(self.content).decode()}"
+
+
+def _drawn(plot: Plot) -> _Image:
     if isinstance(plot.figure, bytes):
-        content, suffix, kind = plot.figure, "png", "png"
-    else:
-        buffer = io.BytesIO()
-        plot.figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
-        content, suffix, kind = buffer.getvalue(), "svg", "svg+xml"
-    with writing(folder):
-        folder.mkdir(exist_ok=True)
-    write_atomically(folder / f"{plot.name}.{suffix}", content)
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+        return _Image(plot.figure, "png", "image/png")
+    buffer = io.BytesIO()
+    plot.figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return _Image(buffer.getvalue(), "svg", "image/svg+xml")

@@ -10,15 +10,16 @@ from ddpsa_actors.reports.parts import EMA, Plot, Section, TextTable, finish, li
 from ddpsa_actors.reports.sequence import sequence_diagram
 from ddpsa_actors.reports.text.run_rows import budget_rows, run_rows
 from ddpsa_actors.simulation.instruments.round_figures import NORM_QUANTILES
+from ddpsa_actors.storage.files import read_json
 from ddpsa_actors.storage.formats import DATA, EXCHANGE
-from ddpsa_actors.storage.history import History, read_json
+from ddpsa_actors.storage.history import History
 
 _GROUPS_SHOWN = 8
 _NAMES_SHOWN = 40
 
 
 def run_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
-    history, privacy = History(folder), summary["privacy"]
+    history, privacy = History(folder, summary), summary["privacy"]
     yield Section("What is guaranteed", [TextTable(budget_rows(privacy))], list(_epsilon(privacy)))
     outcome = [row for row in run_rows(summary) if row[0] not in ("Privacy", "")] + _data_rows(read_json(folder / DATA))
     yield Section(

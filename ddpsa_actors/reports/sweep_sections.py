@@ -48,7 +48,7 @@ def sweep_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
 
     firsts = [each[0] for each in methods.values()][:_MOST_CURVES]
     notes = [f"The first {_MOST_CURVES} of {len(methods)} methods are drawn."] * (len(methods) > _MOST_CURVES)
-    yield Section("Over the rounds", plots=list(_over_rounds(folder, firsts)), notes=notes)
+    yield Section("Over the rounds", plots=list(_over_rounds(folder, summary, firsts)), notes=notes)
     columns = {f"validation_loss_at_{round}": f"Loss at {round}" for round in summary["analysis"]["loss_at"]} | _COSTS
     costs = [
         [row[0], *(_amount(median(group, key)) for key in columns)] for row, group in zip(rows, groups, strict=True)
@@ -111,7 +111,8 @@ def _against_epsilon(methods: dict[str, list[SweepGroup]], score: str) -> Iterat
         yield Plot("accuracy-against-epsilon", "Medians against the epsilon of the whole run.", figure, is_wide=True)
 
 
-def _over_rounds(folder: Path, groups: list[SweepGroup]) -> Iterator[Plot]:
+def _over_rounds(folder: Path, summary: dict[str, Any], groups: list[SweepGroup]) -> Iterator[Plot]:
+    runs = {run["folder"]: run for run in summary["runs"]}
     readings: dict[str, tuple[str, Callable[[History], Floats]]] = {
         "convergence": ("validation loss", lambda history: history.validation("loss")),
         "bounds": ("bound, over all groups", lambda history: history.over_groups("bound")),
@@ -120,7 +121,7 @@ def _over_rounds(folder: Path, groups: list[SweepGroup]) -> Iterator[Plot]:
     }
     plots = {name: new_axes("round", axis, size=(9, 3.6)) for name, (axis, _) in readings.items()}
     for position, group in enumerate(groups):
-        histories = [History(folder / each) for each in group["folders"]]
+        histories = [History(folder / each, runs[each]) for each in group["folders"]]
         rounds = min((history.rounds for history in histories), key=len)
         for name, (_, read) in readings.items():
             values = np.ma.median(np.ma.masked_invalid([read(each)[: len(rounds)] for each in histories]), axis=0)

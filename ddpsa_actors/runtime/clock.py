@@ -8,8 +8,6 @@ from ddpsa_actors.runtime.messages import Envelope, Message
 
 
 class Clock:
-    remembers = ("now", "in_flight", "alarms", "_times")
-
     def __init__(self) -> None:
         self.now = 0
         self.in_flight: dict[int, list[Envelope]] = {}

@@ -15,8 +15,6 @@ _new = tuple.__new__  # Twice as fast as a named tuple's own constructor.
 
 
 class Network:
-    remembers = ("_tallies",)
-
     def __init__(self, model: tables.Network, faults: Faults, streams: Streams, taps: Taps) -> None:
         self.clock = Clock()
         self.taps = taps
@@ -27,7 +25,7 @@ class Network:
         self._latency = microseconds(model.latency_ms)
         self._is_random = bool(model.jitter_ms or model.loss or model.duplicate)
         self._has_faults = faults.are_possible
-        self._tallies: dict[int, dict[str, int]] = {}
+        self.tallies: dict[int, dict[str, int]] = {}
 
     def send(self, sender: str, outbox: Iterable[tuple[str, Message]]) -> None:
         now = self.clock.now
@@ -61,7 +59,7 @@ class Network:
 
     def close_round(self, round: int) -> None:
         """Forgets the counts of earlier rounds, and of any round that a faulty party made up."""
-        self._tallies = {recent: self._tallies[recent] for recent in (round - 1, round) if recent in self._tallies}
+        self.tallies = {recent: self.tallies[recent] for recent in (round - 1, round) if recent in self.tallies}
 
     def _send_unreliably(self, envelope: Envelope) -> Envelope | None:
         """The envelope as it left, unless its sender is down."""
@@ -95,7 +93,7 @@ class Network:
 
     def _is_down(self, actor: str, round: int) -> bool:
         limit = self._faults.sends_before_crash(actor, round)
-        if limit is None or self._tallies.get(round, {}).get(actor, 0) < limit:
+        if limit is None or self.tallies.get(round, {}).get(actor, 0) < limit:
             return False
         if self._count(f"down/{actor}", round) == 1:
             for tap in self.taps.crashed:
@@ -103,7 +101,7 @@ class Network:
         return True
 
     def _count(self, what: str, round: int) -> int:
-        tally = self._tallies.setdefault(round, {})
+        tally = self.tallies.setdefault(round, {})
         tally[what] = tally.get(what, 0) + 1
         return tally[what]
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-_FOLDER = Path(__file__).resolve().parent / "bundled"
+BUNDLED_FOLDER = Path(__file__).resolve().parent / "bundled"
 
 
 def bundled() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_FOLDER.glob("*.toml"), key=lambda path: path.stem)}
+    return {path.stem: path for path in sorted(BUNDLED_FOLDER.glob("*.toml"), key=lambda path: path.stem)}
 
 
 def headline(path: Path) -> str:
@@ -16,4 +16,4 @@ def headline(path: Path) -> str:
 
 def portable_text(path: Path) -> str:
     """The file with the path of its bundled data made absolute, so that a copy runs from any folder."""
-    return path.read_text(encoding="utf-8").replace('"data/', f'"{_FOLDER.as_posix()}/data/')
+    return path.read_text(encoding="utf-8").replace('"data/', f'"{BUNDLED_FOLDER.as_posix()}/data/')

@@ -13,6 +13,7 @@ from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.scenario import catalog
 from ddpsa_actors.scenario.explain import explain
 from ddpsa_actors.scenario.ignored_keys import given, ignored_keys, without
+from ddpsa_actors.scenario.plain_values import parse_toml, plain
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 
@@ -20,6 +21,7 @@ Settings = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
 MAX_FILE_BYTES = 10_000_000
+MAX_EXTENDS = 100
 PATH_KEYS = (
     "data.path",
     "model.factory",
@@ -64,10 +66,12 @@ def read_layers(source: Source, overrides: Mapping[str, Any] | None) -> Layers:
     if isinstance(source, Scenario):
         source = source.settings()
     if isinstance(source, Mapping):
-        own, inherited = _layers(copy.deepcopy(dict(source)), Path.cwd(), ())
-    else:
+        own, inherited = _layers(plain(source), Path.cwd(), ())
+    elif isinstance(source, str | os.PathLike):
         own, inherited = _read(_locate(os.fspath(source), Path.cwd()), ())
-    return Layers(own, merged(inherited, own), _anchored(nested(overrides or {}), Path.cwd()))
+    else:
+        raise InputError(f"A scenario is a path, a bundled name, a mapping or a Scenario, not {source!r:.80}.")
+    return Layers(own, merged(inherited, own), _anchored(nested(plain(overrides or {})), Path.cwd()))
 
 
 def validated(settings: Settings) -> Scenario:
@@ -83,9 +87,11 @@ def parse_override(text: str) -> tuple[str, Any]:
     if not equals or not key.strip():
         raise InputError(f"--set {text!r} must look like table.key=value.")
     try:
-        return key.strip(), tomllib.loads(f"value = {value}")["value"]
+        return key.strip(), parse_toml(f"value = {value}")["value"]
     except tomllib.TOMLDecodeError:
         return key.strip(), value.strip()
+    except ValueError as error:
+        raise InputError(f"--set {key.strip()} cannot be read: {error}") from None
 
 
 def _locate(name: str, folder: Path) -> Path:
@@ -102,13 +108,15 @@ def _locate(name: str, folder: Path) -> Path:
 def _read(path: Path, extended_by: tuple[Path, ...]) -> tuple[Settings, Settings]:
     if path in extended_by:
         raise InputError(f"extends goes in a circle: {' -> '.join(p.name for p in (*extended_by, path))}.")
+    if len(extended_by) > MAX_EXTENDS:
+        raise InputError(f"extends goes too deep at {path}; the limit is {MAX_EXTENDS} files.")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than {MAX_FILE_BYTES:,} bytes, the limit for a scenario file.")
     try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        settings = plain(parse_toml(path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
-    except (OSError, tomllib.TOMLDecodeError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read as TOML: {error}") from None
     return _layers(settings, path.parent, (*extended_by, path))
 
@@ -161,7 +169,7 @@ def merged(base: Settings, changes: Settings) -> Settings:
 def nested(overrides: Mapping[str, Any]) -> Settings:
     tables: Settings = {}
     for dotted, value in overrides.items():
-        table, _, key = dotted.partition(".")
+        table, _, key = str(dotted).partition(".")
         if table == "extends":
             raise InputError("extends cannot be overridden. Name the other scenario instead.")
         if table not in ("expect", "sweep") and "." in key:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 BUDGET_KEYS = ("privacy.epsilon_per_round", "privacy.noise_multiplier", "privacy.epsilon_total")
 COHORT_KEYS = ("federation.client_rate", "federation.clients_per_round")
 
+_LEAST_RATE = 1e-300
+
 Rules = Iterator[tuple[object, str]]
 """Pairs of (broken, message)."""
 
@@ -30,7 +33,7 @@ _REQUIRED_WHEN = {
 
 
 def refuse_meaningless(scenario: Scenario) -> None:
-    for rules in (_keys, _data, _stopping, _budget, _privacy, _faults, _expectations):
+    for rules in (_keys, _magnitudes, _data, _stopping, _budget, _privacy, _faults, _expectations):
         _enforce(rules(scenario))
     if scenario.data.partition != "column":
         refuse_unfit_federation(scenario, scenario.federation.clients)
@@ -75,6 +78,14 @@ def _keys(scenario: Scenario) -> Rules:
         yield len(chosen) > 1, f"{' and '.join(chosen)} contradict each other. Keep one."
 
 
+def _magnitudes(scenario: Scenario) -> Rules:
+    memory_gb = scenario.training.memory_gb
+    yield math.isinf(memory_gb * 1e9), f"training.memory_gb = {memory_gb:g} is too large to count in bytes."
+    for key in ("training.sample_rate", "federation.client_rate"):
+        rate = given(scenario.settings(), key) or 1
+        yield rate < _LEAST_RATE, f"{key} = {rate:g} is too small to account for; the least is {_LEAST_RATE:g}."
+
+
 def _data(scenario: Scenario) -> Rules:
     data = scenario.data
     yield (not math.isclose(sum(data.split), 1, abs_tol=1e-6), f"data.split adds up to {sum(data.split):g}, not 1.")
@@ -92,6 +103,10 @@ def _data(scenario: Scenario) -> Rules:
     intervals = data.bounds.values() if isinstance(data.bounds, dict) else [data.bounds] if data.bounds else []
     for low, high in intervals:
         yield low >= high, f"data.bounds: [{low:g}, {high:g}] must be [low, high] with low < high."
+        yield (
+            not (sys.float_info.min < high - low < math.inf and math.isfinite(low + high)),
+            f"data.bounds: [{low:g}, {high:g}] is too wide or too narrow to compute with in floating point.",
+        )
 
 
 def _stopping(scenario: Scenario) -> Rules:

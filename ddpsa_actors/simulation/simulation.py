@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 from ddpsa_actors.errors import StalledError
 from ddpsa_actors.learning.layout import Layout
@@ -38,8 +38,6 @@ _PATIENCE = 100
 
 
 class Simulation:
-    remembers = ("round", "completed", "incomplete", "outcomes_hash", "round_seconds")
-
     def __init__(
         self,
         scenario: Scenario,
@@ -145,19 +143,3 @@ class Simulation:
         self.network.close_round(self.round)
         for tap in self.network.taps.round_ended:
             tap(record)
-
-    def stateful_parts(self) -> dict[str, Any]:
-        """Everything but the actors whose `remembers` a checkpoint keeps."""
-        parts = {
-            "ledger": self.ledger,
-            "traffic": self.traffic,
-            "gauges": self.round_figures,
-            "stopping": self.stopping,
-        }
-        return {
-            "simulation": self,
-            **parts,
-            "exchange": self.exchange,
-            "network": self.network,
-            "clock": self.network.clock,
-        }

@@ -2,70 +2,61 @@
 
 import hashlib
 import json
-from collections import defaultdict
+import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.source_records import Array
-from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.storage.formats import FORMAT, SCENARIO
-from ddpsa_actors.storage.value_codec import Decoder, Encoder
+from ddpsa_actors.storage.checkpoint_schema import Content
+from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, SCENARIO
+from ddpsa_actors.storage.migrations import migrated
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    notes: dict[str, Any]
-    """What the run folder needs besides the state: the scenario, fingerprints, and the logs' lengths."""
-    state: dict[str, Any]
+    content: Content
     arrays: dict[str, Array]
 
-    @classmethod
-    def of(cls, simulation: Simulation, notes: dict[str, Any]) -> "Checkpoint":
-        encoder = Encoder()
-
-        def remembered(parts: dict[str, Any]) -> dict[str, Any]:
-            """By attribute, and then by part, so that a great many clients make one flat table."""
-            tables: dict[str, dict[str, Any]] = defaultdict(dict)
-            for name, part in parts.items():
-                for attribute in part.remembers:
-                    tables[attribute][name] = getattr(part, attribute)
-            return {attribute: encoder.encode(table) for attribute, table in tables.items()}
-
-        state = {"actors": remembered(simulation.system.actors), "parts": remembered(simulation.stateful_parts())}
-        return cls(notes, state | {"messages": encoder.messages}, encoder.arrays)
-
-    def restore(self, simulation: Simulation) -> None:
-        decoder = Decoder(self.arrays, self.state["messages"])
-        # Actors come first: a new one may touch its alarm, and the clock's state must have the last word.
-        for kind, part_named in (("actors", simulation.system.actor), ("parts", simulation.stateful_parts().get)):
-            for attribute, table in self.state[kind].items():
-                for name, value in decoder.decode(table).items():
-                    setattr(part_named(name), attribute, value)
+    @property
+    def is_finished(self) -> bool:
+        planned, state = tomllib.loads(self.content.origin.scenario)["training"]["rounds"], self.content.state
+        return state.progress.rounds >= planned or state.stopping.reason is not None
 
     def to_bytes(self) -> bytes:
-        text = json.dumps({"format": FORMAT, "notes": self.notes, "state": self.state})
+        text = json.dumps(self.content, default=vars)
         arrays = self.arrays | {"json": np.frombuffer(text.encode(), np.uint8)}
         return safetensors.numpy.save(arrays | {"sha256": _checksum(arrays)})
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
+        arrays = _checked_arrays(path)
         try:
-            arrays = safetensors.numpy.load(path.read_bytes())
-            stored = arrays.pop("sha256")
-        except (OSError, SafetensorError, KeyError, ValueError) as error:
-            raise _damaged(path, str(error)) from None
-        if not np.array_equal(stored, _checksum(arrays)):
-            raise _damaged(path, "its checksum does not match")
-        content = json.loads(arrays.pop("json").tobytes())
-        if content["format"] > FORMAT:
-            raise InputError(f"{path} has format {content['format']}, from a later release. Upgrade ddpsa-actors.")
-        return cls(content["notes"], content["state"], arrays)
+            content = json.loads(arrays.pop("json").tobytes())
+            if content["format"] > CHECKPOINT_FORMAT:
+                raise InputError(f"{path} has format {content['format']}, from a later release. Upgrade ddpsa-actors.")
+            return cls(TypeAdapter(Content).validate_python(migrated(content)), arrays)
+        except (KeyError, TypeError, ValueError) as error:
+            raise _damaged(path, f"it does not follow the schema: {error!r:.200}") from None
+
+
+def _checked_arrays(path: Path) -> dict[str, Array]:
+    try:
+        # The names come first, since a file of that name may be anyone's model, of any size and type.
+        with safetensors.safe_open(path, "numpy") as file:
+            if not {"json", "sha256"}.issubset(file.keys()):
+                raise InputError(f"{path} is not a checkpoint of ddpsa.")
+        arrays = safetensors.numpy.load(path.read_bytes())
+    except (OSError, SafetensorError, KeyError, ValueError) as error:
+        raise _damaged(path, str(error)) from None
+    if not np.array_equal(arrays.pop("sha256"), _checksum(arrays)):
+        raise _damaged(path, "its checksum does not match")
+    return arrays
 
 
 def _checksum(arrays: dict[str, Array]) -> Array:

@@ -1,14 +1,16 @@
 """Writing files so that a crash or a full disk destroys nothing."""
 
+import errno
+import hashlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ddpsa_actors.errors import RunError
+from ddpsa_actors.errors import InputError, RunError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -22,16 +24,17 @@ def writing(path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise WriteError(f"Cannot write {path}: {error.strerror or error}.") from error
+        kind = InputError if error.errno == errno.ENAMETOOLONG else WriteError
+        raise kind(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     """A reader finds the old file or the new one, never a part."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     with writing(path):
         try:
             with partial.open("wb") as file:
-                file.write(content)
+                file.writelines([content] if isinstance(content, bytes) else content)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)
@@ -47,3 +50,46 @@ def unused_path(wanted: Path) -> Path:
     """`wanted`, or the first of name-2, name-3, ... that does not exist."""
     numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2))
     return wanted if not wanted.exists() else next(path for path in numbered if not path.exists())
+
+
+def refuse_to_replace(paths: Iterable[Path], own: Container[Path]) -> None:
+    """Before `paths` are written. A file is replaced only if it is known to be one that we wrote."""
+    for path in paths:
+        if path not in own and os.path.lexists(path):
+            raise InputError(
+                f"{path} is in the way, and nothing shows that ddpsa wrote it. Nothing was changed. "
+                "Move it, or use another folder."
+            )
+
+
+def remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with writing(path):
+            path.unlink(missing_ok=True)
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def read_json(path: Path, lines: bool = False) -> Any:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return [json.loads(line) for line in text.splitlines() if line.strip()] if lines else json.loads(text)
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
+
+
+def is_json_with(path: Path, keys: set[str]) -> bool:
+    with suppress(InputError):
+        return isinstance(content := read_json(path), dict) and keys <= content.keys()
+    return False
+
+
+def file_hash(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None

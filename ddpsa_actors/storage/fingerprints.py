@@ -6,16 +6,18 @@ import safetensors.torch
 
 from ddpsa_actors.learning.gradients.model_trial import trial_records
 from ddpsa_actors.learning.layout import Layout, saved_tensors
+from ddpsa_actors.scenario.named_files import named_paths
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
 from ddpsa_actors.simulation.learning_parts import LearningParts
+from ddpsa_actors.storage.files import file_hash
 
 
 def fingerprints(learning: LearningParts, scenario: Scenario) -> dict[str, str]:
     model = hashlib.sha256(safetensors.torch.save(saved_tensors(learning.problem.model)))
     references = [scenario.model.factory, *scenario.actors.model_dump().values()]
     files = {source_file(reference) for reference in references if reference}
-    code = {f"code in {file.name}": hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()}
+    code = {f"code in {file.name}": file_hash(file) for file in sorted(files) if file.is_file()}
     return {
         "input data": learning.problem.dataset.fingerprint(),
         "starting model": model.hexdigest(),
@@ -33,3 +35,7 @@ def _behaviour(learning: LearningParts) -> str:
             return " ".join(f"{loss:.4g}" for loss in learning.problem.loss(model(x), y).tolist())
         except Exception as error:  # The run itself reports it, with the client and the round.
             return type(error).__name__
+
+
+def code_hashes(scenario: Scenario) -> list[str]:
+    return sorted({file_hash(path) for path, is_code in named_paths(scenario) if is_code and path.is_file()})

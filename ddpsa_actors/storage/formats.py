@@ -1,6 +1,8 @@
 """The names of the files that commands write, and the version of their contents."""
 
 FORMAT = 1
+"""Of summaries, a sweep's plan, and the findings of a probe or an audit."""
+CHECKPOINT_FORMAT = 2
 
 # A run's
 SCENARIO = "scenario.toml"
@@ -12,6 +14,8 @@ DATA = "data.json"
 LEDGER = "ledger.json"
 EXCHANGE = "exchange.json"
 SUMMARY = "summary.json"
+RESULTS = SUMMARY, EXCHANGE, LEDGER, DATA, MODEL
+"""Written once the run has ended."""
 
 # A sweep's, beside its summary
 MANIFEST = "sweep.json"
@@ -22,3 +26,8 @@ GROUPS_TABLE = "groups.csv"
 PROBE = "probe.json"
 RECOVERED = "recovered.png"
 AUDIT = "audit.json"
+
+
+# A report's
+REPORT = "report.html"
+FIGURES = "figures"

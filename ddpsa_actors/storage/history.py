@@ -1,6 +1,5 @@
 """A run's rounds.jsonl, as series over rounds."""
 
-import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -10,22 +9,16 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.storage.formats import ROUNDS
-
-
-def read_json(path: Path, lines: bool = False) -> Any:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        return [json.loads(line) for line in text.splitlines() if line.strip()] if lines else json.loads(text)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read: {error}") from None
+from ddpsa_actors.storage.files import read_json
+from ddpsa_actors.storage.formats import ROUNDS, SCENARIO
 
 
 class History:
     """Every series has one value per round, NaN where there was no reading."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, summary: dict[str, Any]) -> None:
         self.records: list[dict[str, Any]] = read_json(folder / ROUNDS, lines=True)
+        _require_whole(folder / ROUNDS, self.records, summary["rounds"]["completed"] + summary["rounds"]["aborted"])
         self.rounds = np.arange(1, len(self.records) + 1)
         first: dict[str, Any] = next((record["watched"] for record in self.records if record["watched"]), {})
         self.client = next(iter(first), "")
@@ -55,3 +48,14 @@ class History:
         """The length of the central noise if there is any, or else of the watched client's."""
         central = self.series(lambda record: record.get("central_noise"))
         return central if np.isfinite(central).any() else self.over_groups("noise")
+
+
+def _require_whole(path: Path, records: list[Any], rounds: int) -> None:
+    found = [record.get("round") if isinstance(record, dict) else None for record in records]
+    if found == list(range(1, rounds + 1)):
+        return
+    missing = sorted(set(range(1, rounds + 1)).difference(each for each in found if isinstance(each, int)))
+    problem = f"has {len(found):,} lines, and not the run's {rounds:,} rounds in order"
+    if missing:
+        problem = f"is missing {len(missing):,} of the run's {rounds:,} rounds, the first being round {missing[0]:,}"
+    raise InputError(f"{path} {problem}. Restore it from a copy, or run {path.with_name(SCENARIO)} again.")

@@ -2,10 +2,12 @@
 
 import json
 import os
+import zlib
 from typing import IO, Any
 
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.storage.checkpoint_schema import JournalMark
 from ddpsa_actors.storage.files import writing
 
 
@@ -14,6 +16,7 @@ class Journal(Observer):
 
     def __init__(self) -> None:
         self.file: IO[bytes]
+        self.crc32 = 0
         self._lines: list[str] = []
 
     def add(self, line: dict[str, Any]) -> None:
@@ -24,14 +27,15 @@ class Journal(Observer):
 
     def flush(self) -> None:
         content, self._lines = "".join(self._lines).encode(), []
+        self.crc32 = zlib.crc32(content, self.crc32)
         with writing(self.file.name):
             while content:
                 content = content[self.file.write(content) :]
 
-    def durable_length(self) -> int:
+    def durable_mark(self) -> JournalMark:
         with writing(self.file.name):
             os.fsync(self.file.fileno())
-        return self.file.tell()
+        return JournalMark(self.file.tell(), self.crc32)
 
 
 class RoundJournal(Journal):

@@ -58,6 +58,7 @@ class Result:
     """The trained model, in evaluation mode."""
     _round_lines: bytes = field(repr=False)
     _score_name: str = field(repr=False)
+    _as_written: Scenario = field(repr=False)
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -72,7 +73,7 @@ class Result:
         summary = {
             "format": FORMAT,
             "digest": self.digest,
-            "scenario_hash": self.scenario.fingerprint(),
+            "scenario_hash": self._as_written.fingerprint(),
             "rounds": asdict(self.rounds),
             **{name: each and {"loss": each.loss, score: getattr(each, score)} for name, each in splits.items()},
             "privacy": asdict(self.privacy),
@@ -91,7 +92,9 @@ class Result:
         return self.summary["failures"]
 
 
-def result_of(simulation: Simulation, round_lines: bytes, wall_seconds: float, folder: Path | None) -> Result:
+def result_of(
+    simulation: Simulation, as_written: Scenario, round_lines: bytes, wall_seconds: float, folder: Path | None
+) -> Result:
     evaluator, weights = simulation.learning.evaluator, simulation.parameter_server.weights
     problem = simulation.learning.problem
     with problem.torch_state.turn():
@@ -116,4 +119,5 @@ def result_of(simulation: Simulation, round_lines: bytes, wall_seconds: float, f
         model,
         round_lines,
         problem.task.score_name,
+        as_written,
     )

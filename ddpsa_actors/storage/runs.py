@@ -3,10 +3,10 @@
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
 
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError
 from ddpsa_actors.learning.learner import Learner
@@ -17,12 +17,15 @@ from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learn
 from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.checkpoint import Checkpoint
+from ddpsa_actors.storage.checkpoint_schema import Content, JournalMark, Origin
 from ddpsa_actors.storage.files import WriteError
-from ddpsa_actors.storage.fingerprints import fingerprints
-from ddpsa_actors.storage.formats import ROUNDS, TRACE
+from ddpsa_actors.storage.fingerprints import code_hashes, fingerprints
+from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, ROUNDS, TRACE
+from ddpsa_actors.storage.journal_recovery import covered_part
 from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace
 from ddpsa_actors.storage.result import Result, result_of
 from ddpsa_actors.storage.run_folder import RunFolder
+from ddpsa_actors.storage.snapshots import restore, snapshot_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,11 @@ class Attachments:
 
 
 class Run:
-    def __init__(self, scenario: Scenario, attachments: Attachments, trace: bool = False) -> None:
+    def __init__(
+        self, scenario: Scenario, attachments: Attachments, trace: bool = False, as_written: Scenario | None = None
+    ) -> None:
+        """`as_written` is the scenario to record, if this one reads its files from somewhere else."""
+        self._as_written = as_written or scenario
         self._began, self._wall_seconds = time.perf_counter(), 0.0
         self._attachments = attachments
         self._journals: dict[str, Journal] = {ROUNDS: RoundJournal()} | ({TRACE: Trace()} if trace else {})
@@ -60,52 +67,51 @@ class Run:
             await self.simulation.run(between_rounds)
             return self._result(None)
 
-    async def start_in(self, folder: RunFolder, overwrite: bool, as_written: Scenario | None = None) -> Result:
-        """`as_written` is the scenario to record, if this one runs on copies of its files."""
-        notes = {
-            "scenario": (as_written or self.simulation.scenario).to_toml(),
-            "fingerprints": self._fingerprints(),
-            "python_only": self._attachments.python_only(),
-            "lengths": dict.fromkeys(self._journals, 0),
-            "wall_seconds": 0.0,
-        }
+    async def start_in(self, folder: RunFolder, replaceable: Callable[[], Collection[Path]]) -> Result:
+        """`replaceable` is asked, under the folder's lock, which files may give way."""
+        scenario, python_only = self.simulation.scenario, self._attachments.python_only()
+        origin = Origin(self._as_written.to_toml(), self._fingerprints(), code_hashes(scenario), python_only)
+        marks = dict.fromkeys(self._journals, JournalMark(0, 0))
         with folder.locked():
-            folder.require_free(overwrite)
-            folder.clear()
-            folder.save(Checkpoint.of(self.simulation, notes))
-            return await self._continue_in(folder, notes)
+            folder.begin(self._checkpoint(origin, marks), replaceable())
+            return await self._continue_in(folder, origin, marks)
 
     async def resume_in(self, folder: RunFolder, checkpoint: Checkpoint) -> Result:
         """The caller holds the folder's lock."""
-        found = self._fingerprints()
-        for what, fingerprint in checkpoint.notes["fingerprints"].items():
+        found, content = self._fingerprints(), checkpoint.content
+        for what, fingerprint in content.origin.fingerprints.items():
             if found.get(what) != fingerprint:
                 raise InputError(
                     f"The {what} has changed since the run in {folder.path} began, so it cannot be resumed. "
                     "Nothing was touched. Put back what it started with, or start a new run."
                 )
-        checkpoint.restore(self.simulation)
-        self._wall_seconds = checkpoint.notes["wall_seconds"]
+        restore(self.simulation, content.state, checkpoint.arrays)
+        self._wall_seconds = content.wall_seconds
         self._began -= self._wall_seconds
-        return await self._continue_in(folder, checkpoint.notes)
+        return await self._continue_in(folder, content.origin, content.journals)
 
-    async def _continue_in(self, folder: RunFolder, notes: dict[str, Any]) -> Result:
+    def _checkpoint(self, origin: Origin, marks: dict[str, JournalMark]) -> Checkpoint:
+        state, arrays = snapshot_of(self.simulation)
+        return Checkpoint(Content(CHECKPOINT_FORMAT, origin, marks, self._wall_seconds, state), arrays)
+
+    async def _continue_in(self, folder: RunFolder, origin: Origin, marks: dict[str, JournalMark]) -> Result:
         simulation = self.simulation
+        covered = {name: covered_part(folder.path / name, marks[name]) for name in self._journals}
 
         def between_rounds() -> None:
             self._wall_seconds = time.perf_counter() - self._began
             is_stopping = self._is_asked_to_stop()
             is_due = simulation.round % simulation.scenario.training.checkpoint_every == 0
             if is_due or is_stopping or simulation.is_finished:
-                lengths = {name: journal.durable_length() for name, journal in self._journals.items()}
-                folder.save(Checkpoint.of(simulation, notes | {"lengths": lengths, "wall_seconds": self._wall_seconds}))
+                reached = {name: journal.durable_mark() for name, journal in self._journals.items()}
+                folder.save(self._checkpoint(origin, reached))
             if is_stopping:
                 raise Interrupted(f"Stopped after round {simulation.round}. Go on with: {folder.resume_command}")
 
         try:
             with ExitStack() as files:
                 for name, journal in self._journals.items():
-                    journal.file = files.enter_context(folder.open_journal(name, notes["lengths"][name]))
+                    journal.file, journal.crc32 = files.enter_context(covered[name].open_at_end()), covered[name].crc32
                 await simulation.run(between_rounds)
                 self._trace_messages_in_flight()
                 result = self._result(folder)
@@ -128,7 +134,8 @@ class Run:
     def _result(self, folder: RunFolder | None) -> Result:
         rounds = self._journals[ROUNDS].file
         rounds.seek(0)
-        return result_of(self.simulation, rounds.read(), self._wall_seconds, folder.path if folder else None)
+        path = folder.path if folder else None
+        return result_of(self.simulation, self._as_written, rounds.read(), self._wall_seconds, path)
 
     def _is_asked_to_stop(self) -> bool:
         return self._attachments.stop.is_set() and not self.simulation.is_finished

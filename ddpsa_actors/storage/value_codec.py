@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.errors import RunError
+from ddpsa_actors.errors import InputError, RunError
 from ddpsa_actors.learning.data.source_records import Array
 from ddpsa_actors.runtime.messages import Envelope, Message
 
@@ -24,7 +24,9 @@ class Encoder:
     def encode(self, value: Any) -> Any:
         if value is None or isinstance(value, bool | int | float | str):
             return value
-        if isinstance(value, np.ndarray | Message):
+        if isinstance(value, np.integer | np.floating | np.bool_):
+            return value.item()
+        if isinstance(value, Message) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
             if id(value) not in self._encoded:
                 self._encoded[id(value)] = self._encode_shared(value)
             return self._encoded[id(value)]
@@ -54,6 +56,8 @@ class Decoder:
         self._messages: list[Message] = []
         kinds = {kind.__name__: kind for kind in _descendants(Message)}
         for kind, content in messages:
+            if kind not in kinds:
+                raise InputError(f"The checkpoint holds a message of the kind {kind}. Define that class, then resume.")
             self._messages.append(kinds[kind](**{name: self.decode(item) for name, item in content.items()}))
 
     def decode(self, encoded: Any) -> Any:

@@ -21,7 +21,7 @@ Json = dict[str, Any]
 
 
 def metrics_of(summary: Json, folder: Path, analysis: Analysis) -> dict[str, float | None]:
-    history, privacy = History(folder), summary["privacy"]
+    history, privacy = History(folder, summary), summary["privacy"]
     metrics = {
         f"{split}_{name}": value for split in ("validation", "test") for name, value in (summary[split] or {}).items()
     }

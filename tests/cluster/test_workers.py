@@ -2,21 +2,30 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
+import sys
 import threading
+import time
+from collections import Counter
+from functools import partial
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+import tomli_w
 import torch
 from distributed import Client, LocalCluster
-from support import COMMAND, GAUSSIAN, SMALL, crash, digests, small, wait_for_rounds
+from support import COMMAND, GAUSSIAN, SMALL, crash, digests, own_files, small, tree, wait_for_rounds, write
 from torch import nn
 
 import ddpsa_actors
 from ddpsa_actors import InputError, Interrupted, Observer, RunError
 from ddpsa_actors.cluster import remote_learner
+from ddpsa_actors.cluster.versions import version_here
 from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.studies import sweep
 from ddpsa_actors.testing import Cast, ClientSteps
 from ddpsa_actors.testing import Client as ProtocolClient
@@ -47,22 +56,6 @@ def computed_here(monkeypatch):
     batches, clipped = [], Learner.clipped
     monkeypatch.setattr(Learner, "clipped", lambda self, *arguments: batches.append(1) or clipped(self, *arguments))
     return batches
-
-
-def own_files():
-    """A table, and a model with a random layer that comes from a neighbouring file."""
-    Path("in").mkdir()
-    Path("in/t.csv").write_text("x,y\n" + "".join(f"{n / 30},{n % 3}\n" for n in range(30)))
-    Path("in/own_layers.py").write_text("from torch import nn\nclass Thinning(nn.Dropout): ...")
-    Path("in/mine.py").write_text(
-        "from torch import nn\nimport own_layers\n"
-        "class Net(nn.Sequential):\n    def forward(self, x): return own_layers.nn.Tanh()(super().forward(x))\n"
-        "def build(): return Net(nn.Linear(1, 4), own_layers.Thinning(), nn.Linear(4, 1))"
-    )
-    return {
-        "data": {"source": "csv", "path": "in/t.csv", "target": "y"},
-        "model": {"kind": "custom", "factory": "in/mine.py:build"},
-    }
 
 
 def kill_a_worker(cluster):
@@ -220,3 +213,129 @@ def test_the_sweep_command_reaches_the_workers(ddpsa, scheduler, computed_here):
     spread = digests(ddpsa(*arguments, "--scheduler", scheduler).json)
     assert not computed_here
     assert spread == digests(ddpsa(*arguments).json)
+
+
+SLOW = """
+import os, pathlib, time, torch
+class Slow(torch.nn.Linear):
+    def forward(self, x):
+        if pathlib.Path({slow!r}).exists():
+            with open({slow!r}, "a") as passes:
+                passes.write(f"{{os.getpid()}}\\n")
+            time.sleep(0.02)
+        return super().forward(x)
+def build(): return torch.nn.Sequential(Slow(1, 1))
+"""
+
+
+def slow_sweep():
+    """Its runs take seconds while the file `slow` exists, and note each pass in it."""
+    keys = own_files() | {"training": {"rounds": 200}, "sweep": {"seed": [0, 1, 2]}}
+    write("in/mine.py", SLOW.format(slow=str(Path(write("slow", "")).resolve())))
+    return write("s.toml", tomli_w.dumps(SMALL | keys))
+
+
+def wait_for_two_busy_workers(process):
+    while [count > 100 for count in Counter(Path("slow").read_text().split()).values()] != [True, True]:
+        assert process.poll() is None
+        time.sleep(0.05)
+
+
+def assert_work_stops():
+    for _ in range(30):
+        passes = Path("slow").stat().st_size
+        time.sleep(0.5)
+        if passes == Path("slow").stat().st_size:
+            assert max(Counter(Path("slow").read_text().split()).values()) < 400, "a run went on to its end"
+            return
+    pytest.fail("a worker computes on")
+
+
+@pytest.mark.parametrize("is_local", [True, False], ids=["workers", "scheduler"])
+def test_ctrl_c_on_a_sweep_stops_the_workers_and_keeps_their_progress(ddpsa, cluster, scheduler, is_local):
+    Path("temporary").mkdir()
+    arguments = [
+        *COMMAND,
+        "sweep",
+        slow_sweep(),
+        "--out",
+        "out",
+        *(["--workers", "2"] if is_local else ["--scheduler", scheduler]),
+    ]
+    environment = os.environ | {"TMPDIR": str(Path("temporary").resolve())}
+    process = subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, start_new_session=True, env=environment)
+    wait_for_two_busy_workers(process)
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.communicate(timeout=60)[1].endswith("Go on with: ddpsa resume out\n")
+    assert process.returncode == 130
+    assert_work_stops()
+    assert tree("temporary") == {}
+    assert not any(tree(folder) for folder in cluster.run(lambda dask_worker: dask_worker.local_directory).values())
+    begun = [len(path.read_text().splitlines()) for path in Path("out/runs").glob("*/rounds.jsonl")]
+    assert len(begun) == 2
+    assert all(0 < rounds < 200 for rounds in begun)
+
+    Path("slow").unlink()
+    first_lines = Path("out/runs/0001/rounds.jsonl").read_text()
+    seconds = Checkpoint.read(Path("out/runs/0001/checkpoint.safetensors")).content.state.progress.seconds_in_rounds
+    resumed = ddpsa("resume", "out", "--json", *(["--scheduler", scheduler] if is_local else [])).json
+    whole = sweep("s.toml", "whole")
+    assert [(run["digest"], run["scenario_hash"]) for run in resumed["runs"]] == [
+        (run["digest"], run["scenario_hash"]) for run in whole["runs"]
+    ]
+    assert Path("out/runs/0001/rounds.jsonl").read_text().startswith(first_lines)
+    assert 200 * resumed["runs"][0]["timing"]["seconds_per_round"] > seconds, "it went on from the checkpoint"
+
+
+def test_workers_stop_by_themselves_when_the_sweep_is_killed(cluster, scheduler):
+    process = subprocess.Popen([*COMMAND, "sweep", slow_sweep(), "--out", "out", "--scheduler", scheduler])
+    wait_for_two_busy_workers(process)
+    process.kill()
+    process.wait()
+    assert_work_stops()
+    assert not any(tree(folder) for folder in cluster.run(lambda dask_worker: dask_worker.local_directory).values())
+
+
+@pytest.mark.parametrize("differs_in", ["number", "code"])
+def test_a_worker_with_another_version_is_refused_with_both(differs_in):
+    shutil.copytree(Path(ddpsa_actors.__file__).parent, "site/ddpsa_actors")
+    if differs_in == "number":
+        write("site/ddpsa_actors-9.9.dist-info/METADATA", "Name: ddpsa-actors\nVersion: 9.9\n")
+    else:
+        write("site/ddpsa_actors/another.py", "VERSION = 2")
+    theirs = r"9\.9" if differs_in == "number" else re.escape(metadata.version("ddpsa-actors"))
+    message = rf"has version {theirs} \(code \w+\) of ddpsa-actors, and this process has {re.escape(version_here())}"
+    source = SMALL | {"sweep": {"seed": [0]}}
+    with LocalCluster(n_workers=0, **LOOPBACK) as other:
+        address, late = other.scheduler_address, []
+        command = [
+            sys.executable,
+            "-m",
+            "distributed.cli.dask_worker",
+            address,
+            "--host=127.0.0.1",
+            "--no-dashboard",
+            "--no-nanny",
+        ]
+        try:
+            with pytest.raises(InputError, match=message):
+                sweep(
+                    source,
+                    "late",
+                    scheduler=address,
+                    on_progress=lambda *_: late.append(subprocess.Popen(command, cwd="site")),
+                )
+            for start in (partial(ddpsa_actors.run, small()), partial(sweep, source)):
+                with pytest.raises(InputError, match=message):
+                    start(out="out", scheduler=address)
+        finally:
+            late[0].kill()
+            late[0].wait()
+    assert not Path("out").exists()
+
+
+def test_workers_that_are_threads_of_this_process_get_their_turn():
+    scenario = small(CLIENT_LEVEL | {"model.kind": "mlp"})
+    with LocalCluster(n_workers=1, threads_per_worker=2, processes=False, protocol="tcp", **LOOPBACK) as threads:
+        spread = ddpsa_actors.run(scenario, scheduler=threads.scheduler_address)
+    assert spread.digest == ddpsa_actors.run(scenario).digest

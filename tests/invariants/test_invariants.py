@@ -4,10 +4,11 @@ from pathlib import Path
 import broken_actors as broken
 import pytest
 from hypothesis import given, settings
-from support import SCHEMES, small
+from support import GAUSSIAN, SCHEMES, small
 
 from ddpsa_actors import load_scenario
 from ddpsa_actors.privacy.ledger import Ledger
+from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.testing import INVARIANTS, Cast, Invariant, InvariantViolation, assert_invariants, check, scenarios
 
 
@@ -70,6 +71,17 @@ def test_too_little_noise_is_caught(noise, client):
     assert_invariants(scenario)
     with pytest.raises(InvariantViolation, match="enough-noise"):
         assert_invariants(scenario, actors=Cast(client=client))
+
+
+@pytest.mark.parametrize("keys", [{}, GAUSSIAN, {"privacy.epsilon_total": 2.0, "training.sample_rate": 0.5}])
+@pytest.mark.parametrize("noise", ["local", "distributed", "central"])
+def test_a_plan_that_asks_for_too_little_noise_is_not_believed(monkeypatch, keys, noise):
+    scenario = small(keys | {"model.kind": "mlp", "clipping.per": "layer", "privacy.noise": noise})
+    assert_invariants(scenario)
+    scale = Plan._scale
+    monkeypatch.setattr(Plan, "_scale", lambda self, share: scale(self, share) / 2)
+    with pytest.raises(InvariantViolation, match="enough-noise"):
+        assert_invariants(scenario)
 
 
 def test_a_round_that_is_not_charged_is_caught(monkeypatch):

@@ -1,12 +1,14 @@
 import json
 import math
 import statistics
+from functools import reduce
 from pathlib import Path
 
 import dp_accounting
+import numpy as np
 import pytest
 from dp_accounting.pld.privacy_loss_distribution import from_laplace_mechanism
-from support import GAUSSIAN, SCHEMES, crash, small
+from support import GAUSSIAN, SCHEMES, crash, small, with_gradients
 
 import ddpsa_actors
 from ddpsa_actors import budget, load_scenario
@@ -49,10 +51,16 @@ def test_calibration_never_overspends_and_wastes_under_two_percent(target, rate,
     assert 0.98 * target <= spent <= target * (1 + 1e-9)
 
 
-def test_laplace_noise_over_groups_is_no_worse_than_one_draw_at_their_joint_epsilon():
-    whole, groups = from_laplace_mechanism(1), from_laplace_mechanism(4).self_compose(4)
-    for epsilon in (0, 0.25, 0.5, 0.9):
-        assert groups.get_delta_for_epsilon(epsilon) <= whole.get_delta_for_epsilon(epsilon)
+def test_the_laplace_noise_over_groups_is_no_worse_than_the_one_draw_that_the_ledger_charges():
+    keys = {"clipping.per": "layer", "privacy.delta": 0.01, "training.rounds": 1}
+    result = with_gradients(np.zeros((1, 4)), [0], keys, [1] * 4).result
+    groups = result.history[0]["watched"]["client-0"].values()
+    real = reduce(
+        lambda one, other: one.compose(other),
+        [from_laplace_mechanism(group["noise_scale"], sensitivity=group["bound"]) for group in groups],
+    )
+    assert len(groups) == 4
+    assert 0.5 < real.get_epsilon_for_delta(0.01) <= result.privacy.epsilon < 1
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import FASHION_MNIST
+from support import FASHION_MNIST, digests, own_files, small, tree, write
+
+import ddpsa_actors
+from ddpsa_actors.studies import report, resume_sweep
 
 RELEASES = ["75e2cd4"]
 HERE = Path(__file__).parent
@@ -63,3 +66,26 @@ def test_a_program_that_uses_every_released_name_gives_what_it_gave(released, cu
     before, now = released.run("uses_75e2cd4.py", folder="before"), current.run("uses_75e2cd4.py", folder="now")
     for part, outcome in before.items():
         assert now[part] == outcome, part
+
+
+def test_a_releases_folders_open_whole_after_a_move_and_a_copy_through_windows(released):
+    own_files("before/in")
+    written = released.run("write_folders.py", folder="before")
+    Path("before").rename("after")
+    whole = tree("after/run")
+    for path in Path("after").rglob("*.jsonl"):
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+
+    for name in ("run", "stopped-run"):
+        result = ddpsa_actors.resume(f"after/{name}")
+        assert result.summary | {"timing": None} == written["summary"] | {"timing": None}
+        for file in ("rounds.jsonl", "trace.jsonl", "ledger.json", "exchange.json", "model.safetensors"):
+            assert Path("after", name, file).read_bytes() == whole[file], file
+    for name in ("sweep", "stopped-sweep"):
+        assert digests(resume_sweep(f"after/{name}")) == written["digests"]
+    assert report("after/sweep").exists()
+
+    write("after/run/figures/loss-final.svg", whole["figures/loss.svg"])
+    ddpsa_actors.run(small(), out="after/run", overwrite=True)
+    ddpsa_actors.run(small(), out="fresh")
+    assert tree("after/run").keys() == {*tree("fresh"), "figures/loss-final.svg"}

@@ -2,12 +2,14 @@ import re
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import GAUSSIAN, SMALL, small
 
 from ddpsa_actors import InputError, load_scenario
 from ddpsa_actors.scenario.catalog import bundled
 from ddpsa_actors.scenario.expectations import unmet
+from ddpsa_actors.scenario.grid import load_grid
 from ddpsa_actors.scenario.loading import parse_override
 
 BASE = '[clipping]\nmethod = "static"\nbound = 2.0\n[privacy]\nepsilon_per_round = 0.5\n'
@@ -143,3 +145,27 @@ def test_expectations_report_each_miss():
 def test_an_empty_table_removes_inherited_expectations():
     assert load_scenario("lost-client").expect
     assert load_scenario({"extends": "lost-client", "expect": {}}).expect == {}
+
+
+def test_numpy_values_and_tuples_mean_what_plain_ones_do():
+    given = {
+        "training.rounds": np.int64(4),
+        "clipping.bound": np.float32(0.5),
+        "observe.invariants": np.True_,
+        "sharing.scheme": np.str_("seeded"),
+        "data.split": (0.5, 0.25, np.float64(0.25)),
+        "model": {"kind": "mlp", "hidden": np.array([3, 2])},
+        "faults": ({"kind": "crash", "actor": "client-0", "rounds": range(1, 3)},),
+    }
+    plain = {"training.rounds": 4, "clipping.bound": 0.5, "observe.invariants": True, "sharing.scheme": "seeded"}
+    plain |= {"data.split": [0.5, 0.25, 0.25], "model": {"kind": "mlp", "hidden": [3, 2]}}
+    assert (
+        small(given).to_toml()
+        == small(plain | {"faults": [{"kind": "crash", "actor": "client-0", "rounds": [1, 2]}]}).to_toml()
+    )
+    assert [cell.values for cell in load_grid(SMALL | {"sweep": {"seed": np.arange(2)}}).cells] == [
+        {"seed": 0},
+        {"seed": 1},
+    ]
+    with pytest.raises(InputError, match=r"training\.rounds"):
+        small({"training.rounds": np.float64(2.5)})

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import ddpsa_actors
-from ddpsa_actors.storage.formats import FORMAT
+from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT
 
 
-@pytest.mark.parametrize("format", range(1, FORMAT + 1))
+@pytest.mark.parametrize("format", range(1, CHECKPOINT_FORMAT + 1))
 def test_an_interrupted_run_of_any_format_resumes_to_the_unbroken_result(format):
     shutil.copytree(Path(__file__).parent / "formats" / str(format), "run")
     written = [json.loads(line) for line in Path("run/rounds.jsonl").read_text().splitlines()]

@@ -11,11 +11,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import COMMAND, GAUSSIAN, SCHEMES, Recording, contents, delay, interrupt, small, wait_for_rounds
+from support import (
+    COMMAND,
+    GAUSSIAN,
+    SCHEMES,
+    Recording,
+    StopAfter,
+    delay,
+    interrupt,
+    own_files,
+    small,
+    tree,
+    wait_for_rounds,
+    write,
+)
 from torch import nn
 
 import ddpsa_actors
-from ddpsa_actors import InputError, Observer, RunError
+from ddpsa_actors import InputError, Interrupted, Observer, RunError
 
 STORMY = {
     "training.rounds": 6,
@@ -33,7 +46,7 @@ STORMY = {
 
 
 def assert_same_run(folder, other):
-    ours, theirs = contents(folder), contents(other)
+    ours, theirs = tree(folder), tree(other)
     summaries = [json.loads(each.pop("summary.json")) for each in (ours, theirs)]
     for files, summary in zip((ours, theirs), summaries, strict=True):
         del files["checkpoint.safetensors"], summary["timing"]["wall_seconds"], summary["timing"]["seconds_per_round"]
@@ -61,9 +74,9 @@ def test_three_rounds_and_three_more_equal_six(keys):
 
 def test_resuming_a_finished_run_changes_nothing(ddpsa):
     first = ddpsa("run", "lost-client", "--out", "run", "--json", "--trace").json
-    before = contents()
+    before = tree("run")
     assert ddpsa("resume", "run", "--json").json == first
-    assert contents() == before
+    assert tree("run") == before
 
 
 def test_a_run_killed_at_random_moments_resumes_to_the_same_result():
@@ -110,6 +123,8 @@ def flip_a_bit(content):
         ("run/checkpoint.safetensors", lambda content: content[:200], "is damaged"),
         ("run/checkpoint.safetensors", lambda content: b"", "is damaged"),
         ("run/rounds.jsonl", lambda content: content[:200], "missing lines"),
+        ("run/rounds.jsonl", lambda content: content.replace(b"client-0", b"client-9"), "was changed"),
+        ("run/rounds.jsonl", lambda content: content.replace(b": ", b":  "), "was changed"),
         ("run/scenario.toml", lambda content: content.replace(b"rounds = 3", b"rounds = 9"), "was edited"),
         ("t.csv", lambda content: content.replace(b"7,", b"8,"), "input data has changed"),
         ("mine.py", lambda content: content + b"\n# edited", r"mine\.py has changed"),
@@ -122,10 +137,10 @@ def test_damage_is_named_and_nothing_is_destroyed(name, damage, message):
     interrupt(small(data | {"model.kind": "custom", "model.factory": "mine.py:build"}), 2)
     intact = Path(name).read_bytes()
     Path(name).write_bytes(damage(intact))
-    before = contents()
+    before = tree("run")
     with pytest.raises(InputError, match=message):
         ddpsa_actors.resume("run")
-    assert contents() == before
+    assert tree("run") == before
     Path(name).write_bytes(intact)
     assert ddpsa_actors.resume("run").rounds.completed == 3
 
@@ -158,3 +173,37 @@ def test_changed_code_is_noticed_by_what_it_computes():
     with pytest.raises(InputError, match="behaviour of the model"):
         ddpsa_actors.resume("run", model=changed)
     assert ddpsa_actors.resume("run", model=model).rounds.completed == 3
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+@pytest.mark.parametrize(
+    "copy_text",
+    [lambda text: text.replace(b"\n", b"\r\n"), lambda text: b"\xef\xbb\xbf" + text, lambda text: text.rstrip()],
+    ids=["CRLF", "byte-order mark", "no last line end"],
+)
+def test_a_folder_that_went_through_windows_resumes_whole(copy_text, is_finished):
+    scenario = small(STORMY)
+    ddpsa_actors.run(scenario, out="whole", trace=True)
+    interrupt(scenario, 3, trace=True)
+    if is_finished:
+        ddpsa_actors.resume("run")
+    for path in (Path("run/rounds.jsonl"), Path("run/trace.jsonl")):
+        path.write_bytes(copy_text(path.read_bytes()))
+    assert len(ddpsa_actors.resume("run").history) == 6
+    assert_same_run("run", "whole")
+
+
+def test_a_project_that_was_renamed_resumes_on_its_own_files_alone():
+    scenario, stopper = small(own_files("before/in")), StopAfter(1)
+    unbroken = ddpsa_actors.run(scenario).summary
+    with pytest.raises(Interrupted):
+        ddpsa_actors.run(scenario, out="before/runs/first", observers=[stopper], stop=stopper.event)
+    Path("before").rename("after")
+    write("after/runs/in/mine.py", "raise SystemExit('nearer, but other code')")
+    table = Path("after/in/t.csv").read_text()
+    write("after/in/t.csv", table + "1,1\n")
+    with pytest.raises(InputError, match="input data has changed"):
+        ddpsa_actors.resume("after/runs/first")
+    write("after/in/t.csv", table)
+    resumed = ddpsa_actors.resume("after/runs/first").summary
+    assert (resumed["digest"], resumed["scenario_hash"]) == (unbroken["digest"], unbroken["scenario_hash"])

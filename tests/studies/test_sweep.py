@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from scipy import stats
-from support import SMALL, digests, read_csv, small
+from support import SMALL, digests, own_files, read_csv, small, write
 
 import ddpsa_actors
 from ddpsa_actors import InputError, Interrupted
@@ -157,3 +157,31 @@ def test_the_epsilon_shown_for_a_setting_holds_for_every_seed():
     summary = sweep(swept({"seed": list(range(5))}, federation={"clients": 10, "clients_per_round": 2}), "out")
     spent = [run["privacy"]["epsilon"] for run in summary["runs"]]
     assert float(group_table(summary)[1][0][2]) == max(spent) > statistics.median(spent)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [("t.csv", "5,5\n"), ("t.csv", "no table"), ("mine.py", "\n# edited"), ("own_layers.py", "\n# edited")],
+)
+def test_a_file_that_changes_during_a_sweep_is_named(name, edit):
+    source = swept({"seed": [0, 1, 2]}, **own_files())
+    intact = Path("in", name).read_text()
+    with pytest.raises(InputError, match=f"{name} has changed since the sweep began"):
+        sweep(source, "out", on_progress=lambda ended, total: ended and write(f"in/{name}", intact + edit))
+    assert os.listdir("out/runs") == ["0001"]
+    write(f"in/{name}", intact)
+    assert digests(resume_sweep("out")) == digests(sweep(source, "whole"))
+
+
+def test_a_sweep_in_a_project_that_was_renamed_resumes():
+    source, stop = swept({"seed": [0, 1, 2]}, **own_files("before")), threading.Event()
+    expected = digests(sweep(source, "whole"))
+    with pytest.raises(Interrupted):
+        sweep(source, "before/out", stop=stop, on_progress=lambda ended, total: ended and stop.set())
+    Path("before").rename("after")
+    table = Path("after/t.csv").read_text()
+    write("after/t.csv", table + "1,1\n")
+    with pytest.raises(InputError, match=r"after/t\.csv has changed"):
+        resume_sweep("after/out")
+    write("after/t.csv", table)
+    assert digests(resume_sweep("after/out")) == expected

@@ -12,6 +12,7 @@ from ddpsa_actors.learning.data.partition import ByOwner, Dirichlet, Iid, Partit
 from ddpsa_actors.learning.data.scaling import Scale, by_bounds, by_moments
 from ddpsa_actors.learning.data.source_records import SourceRecords
 from ddpsa_actors.learning.data.synthetic import draw_points
+from ddpsa_actors.paths import usable_path
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
@@ -33,7 +34,7 @@ def read_source(scenario: Scenario) -> SourceRecords:
         "idx": read_idx,
     }
     try:
-        return readers[settings.source](Path(settings.path), has_classes(scenario), memory_gb)
+        return readers[settings.source](usable_path(settings.path, "data.path:"), has_classes(scenario), memory_gb)
     except OSError as error:
         raise InputError(f"data.path: {settings.path} cannot be read: {error.strerror}.") from None
 

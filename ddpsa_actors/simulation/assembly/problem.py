@@ -56,10 +56,13 @@ def _model(scenario: Scenario, dataset: Dataset, task: Task) -> tuple[nn.Module,
     architecture = architectures[settings.kind]
     shape, outputs = architecture.input_shape(dataset.train.x.shape[1:]), task.output_width(dataset)
     torch.default_generator.manual_seed(seed)
-    with torch.device("meta"):
-        count = sum(parameter.numel() for parameter in architecture.build(shape, outputs).parameters())
-    require_memory(f"A model of {count:,} parameters", _BYTES_PER_PARAMETER * count, scenario.training.memory_gb)
-    return architecture.build(shape, outputs), shape
+    try:
+        with torch.device("meta"):
+            count = sum(parameter.numel() for parameter in architecture.build(shape, outputs).parameters())
+        require_memory(f"A model of {count:,} parameters", _BYTES_PER_PARAMETER * count, scenario.training.memory_gb)
+        return architecture.build(shape, outputs), shape
+    except RuntimeError as error:
+        raise InputError(f"The model is too large for this machine; see model.hidden. Torch says: {error}") from None
 
 
 def _from_factory(reference: str, seed: int) -> nn.Module:

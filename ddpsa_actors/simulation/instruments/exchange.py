@@ -18,8 +18,6 @@ class _Stripped(Message):
 
 
 class ExchangeSample(Instrument):
-    remembers = ("sample",)
-
     def __init__(self, values_per_round: float) -> None:
         # Stripping a message takes longer than sending a small one, and keeping large ones would raise the peak memory.
         self._keeps_payloads = values_per_round <= _MOST_VALUES_KEPT

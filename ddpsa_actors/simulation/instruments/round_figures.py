@@ -16,8 +16,6 @@ NORM_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 
 
 class RoundFigures(Observer):
-    remembers = ("non_finite_records",)
-
     def __init__(self, setup: Setup) -> None:
         self._plan = setup.plan
         self._watched_names = setup.scenario.observe.clients

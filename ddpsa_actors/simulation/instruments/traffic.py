@@ -24,8 +24,6 @@ class Traffic:
 
 
 class TrafficMeter(Instrument):
-    remembers = ("counts", "most_values")
-
     def __init__(self) -> None:
         self.counts: dict[str, int] = {}
         self.most_values = 0

@@ -1,0 +1,22 @@
+"""Paths that users give."""
+
+import os
+from pathlib import Path
+
+from ddpsa_actors.errors import InputError
+
+_LONGEST_NAME = 255
+
+
+def usable_path(given: str | os.PathLike[str], what: str = "The path") -> Path:
+    """Refuses a path that the system could not even look up. It need not exist."""
+    path = Path(given)
+    try:
+        if any(len(os.fsencode(part)) > _LONGEST_NAME for part in path.parts):
+            raise ValueError(f"a name in it is too long; the limit is {_LONGEST_NAME} bytes")
+        path.stat()
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError) as error:
+        raise InputError(f"{what} {str(path)!r:.80} cannot be used: {getattr(error, 'strerror', error)}.") from None
+    return path

@@ -1,0 +1,53 @@
+"""The data and the code that a scenario names."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ddpsa_actors.scenario.ignored_keys import given
+from ddpsa_actors.scenario.loading import PATH_KEYS, load_scenario
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import imported_neighbours, source_file
+
+
+class NamedPath(NamedTuple):
+    path: Path
+    is_code: bool
+
+    def files(self) -> set[Path]:
+        """Those that a run is known to read. For code, the neighbours that it imported are known once it has run."""
+        inside = self.path.glob("*-ubyte*") if os.path.isdir(self.path) else ()
+        others = imported_neighbours(self.path) if self.is_code else inside
+        return {each for each in (self.path, *others) if os.path.isfile(each)}
+
+
+def named_paths(scenario: Scenario) -> list[NamedPath]:
+    """In an order that `with_paths` keeps."""
+    return [_split(key, each)[0] for key, value in _values(scenario).items() for each in _as_list(value)]
+
+
+def with_paths(scenario: Scenario, move: Callable[[NamedPath], Path]) -> Scenario:
+    def moved(key: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [moved(key, each) for each in value]
+        named, rest = _split(key, value)
+        return f"{move(named)}{rest}"
+
+    return load_scenario(scenario, {key: moved(key, value) for key, value in _values(scenario).items()})
+
+
+def _values(scenario: Scenario) -> dict[str, Any]:
+    settings = scenario.settings()
+    return {key: value for key in PATH_KEYS if (value := given(settings, key))}
+
+
+def _as_list(value: Any) -> list[str]:
+    return value if isinstance(value, list) else [value]
+
+
+def _split(key: str, value: str) -> tuple[NamedPath, str]:
+    """The path, and the `:name` after that of code."""
+    if key == "data.path":
+        return NamedPath(Path(value), is_code=False), ""
+    return NamedPath(source_file(value), is_code=True), value[value.rindex(":") :]

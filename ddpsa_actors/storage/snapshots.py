@@ -1,0 +1,100 @@
+"""Takes a simulation's state between two rounds, and puts it back."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from ddpsa_actors.errors import RunError
+from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.protocol.messages import Garbled
+from ddpsa_actors.runtime.actor import Actor
+from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.storage.checkpoint_schema import (
+    Accounts,
+    Encoded,
+    NetworkState,
+    Progress,
+    State,
+    StoppingState,
+    StoredEnvelope,
+    TrafficCounts,
+)
+from ddpsa_actors.storage.value_codec import Decoder, Encoder
+
+
+def snapshot_of(simulation: Simulation) -> tuple[State, dict[str, Array]]:
+    encoder, ledger, stopping = Encoder(), simulation.ledger, simulation.stopping
+    state = State(
+        Progress(
+            simulation.round,
+            simulation.completed,
+            simulation.incomplete,
+            simulation.outcomes_hash.hex(),
+            simulation.round_figures.non_finite_records,
+            simulation.round_seconds,
+        ),
+        Accounts(ledger.accounts, ledger.last_charged, ledger.curve),
+        TrafficCounts(simulation.traffic.counts, simulation.traffic.most_values),
+        StoppingState(stopping.reason, stopping.best, stopping.waited),
+        simulation.exchange.sample,
+        _network_state(simulation, encoder),
+        _remembered(simulation.system.actors, encoder),
+        encoder.messages,
+    )
+    return state, encoder.arrays
+
+
+def restore(simulation: Simulation, state: State, arrays: dict[str, Array]) -> None:
+    decoder, progress, ledger = Decoder(arrays, state.messages), state.progress, simulation.ledger
+    simulation.round = ledger.rounds = progress.rounds
+    simulation.completed, simulation.incomplete = progress.completed, progress.with_clients_left_out
+    simulation.outcomes_hash = bytes.fromhex(progress.outcomes_hash)
+    simulation.round_figures.non_finite_records = progress.non_finite_records
+    simulation.round_seconds = progress.seconds_in_rounds
+    ledger.accounts, ledger.last_charged = state.accounts.rounds_by_client, state.accounts.last_round_by_client
+    ledger.curve, ledger.worst = state.accounts.worst_by_round, max(ledger.accounts.values(), default=0)
+    simulation.traffic.counts, simulation.traffic.most_values = state.traffic.by_name, state.traffic.most_values
+    stopping = simulation.stopping
+    stopping.reason, stopping.best, stopping.waited = state.stopping.reason, state.stopping.best, state.stopping.waited
+    simulation.exchange.sample = state.exchange
+    # Actors come first: a new one may touch its alarm, and the clock's state must have the last word.
+    with simulation.learning.problem.torch_state.turn():
+        for attribute, table in state.actors.items():
+            for name, value in decoder.decode(table).items():
+                setattr(simulation.system.actor(name), attribute, value)
+    _restore_network(simulation.network, state.network, decoder)
+
+
+def _remembered(actors: dict[str, Actor], encoder: Encoder) -> dict[str, Encoded]:
+    tables: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, actor in actors.items():
+        for attribute in actor.remembers:
+            tables[attribute][name] = getattr(actor, attribute)
+    return {attribute: encoder.encode(table) for attribute, table in tables.items()}
+
+
+def _network_state(simulation: Simulation, encoder: Encoder) -> NetworkState:
+    def stored(envelope: Envelope) -> StoredEnvelope:
+        sender, recipient, message, sent_at, arrives_at = envelope
+        try:
+            return sender, recipient, encoder.encode(message), sent_at, arrives_at
+        except RunError:
+            if not simulation.screen.objection_to(envelope):
+                raise
+            return stored(envelope._replace(message=Garbled(message.round)))  # It will be ignored either way.
+
+    clock = simulation.network.clock
+    in_flight = [stored(envelope) for due in clock.in_flight.values() for envelope in due]
+    return NetworkState(clock.now, in_flight, list(map(stored, clock.alarms.values())), simulation.network.tallies)
+
+
+def _restore_network(network: Network, state: NetworkState, decoder: Decoder) -> None:
+    def envelopes(stored: list[StoredEnvelope]) -> Iterator[Envelope]:
+        return (Envelope(*map(decoder.decode, fields)) for fields in stored)
+
+    network.clock.now = state.now
+    network.clock.alarms = {alarm.recipient: alarm for alarm in envelopes(state.alarms)}
+    network.clock.schedule(envelopes(state.in_flight))
+    network.tallies = state.tallies_by_round

@@ -1,0 +1,70 @@
+"""The runs that a sweep has left to do, and the watch on the files that they read."""
+
+import os
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.scenario.loading import load_scenario
+from ddpsa_actors.scenario.named_files import named_paths
+from ddpsa_actors.scenario.plain_values import parse_toml
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.storage.files import file_hash
+from ddpsa_actors.storage.formats import MANIFEST, SUMMARY
+from ddpsa_actors.storage.relocation import relocated
+from ddpsa_actors.storage.run_folder import RunFolder
+from ddpsa_actors.storage.sweep_folder import Manifest, SweepFolder
+
+Ended = Generator[tuple[Path, str | None], None, None]
+"""Each run's folder as it ends, with its error if it failed."""
+
+
+class PendingRun(NamedTuple):
+    folder: RunFolder
+    scenario: Scenario
+    as_written: Scenario
+    """It differs if the sweep and its files have moved."""
+
+
+class InputChanged(InputError):
+    """Runs on two versions of a file must not be averaged."""
+
+
+def pending_runs(folder: SweepFolder, manifest: Manifest) -> list[PendingRun]:
+    runs, hashes = [], set(manifest.inputs.values())
+    for name, text in manifest.scenarios.items():
+        if not (folder.path / name / SUMMARY).exists():
+            try:
+                as_written = load_scenario(parse_toml(text))
+            except (ValueError, InputError) as error:
+                raise InputError(f"{folder.path / MANIFEST} is damaged in the scenario of {name}: {error}") from None
+            runs.append(PendingRun(folder.run_folder(name), relocated(as_written, folder.path, hashes), as_written))
+    return runs
+
+
+class InputWatch:
+    """Holds each input file to the content that it had when the sweep first met it."""
+
+    def __init__(self, folder: SweepFolder, manifest: Manifest) -> None:
+        self._folder, self._manifest = folder, manifest
+
+    def require_unchanged(self, runs: Iterable[PendingRun]) -> None:
+        known, files = self._manifest.inputs, {key: path for run in runs for key, path in _inputs_of(run)}
+        found = {key: file_hash(path) for key, path in files.items()}
+        for key, path in files.items():
+            if known.get(key, found[key]) != found[key]:
+                raise InputChanged(
+                    f"{path} has changed since the sweep began. Put it back and go on with: "
+                    f"{self._folder.resume_command}\nOr start a new sweep."
+                )
+        if found.keys() - known.keys():
+            known.update(found)
+            self._folder.write_manifest(self._manifest)
+
+
+def _inputs_of(run: PendingRun) -> Iterator[tuple[str, Path]]:
+    """Each file under the path that it had at first, and where it is now."""
+    for first, now in zip(named_paths(run.as_written), named_paths(run.scenario), strict=True):
+        for file in now.files():
+            yield str(first.path.parent / os.path.relpath(file, now.path.parent)), file

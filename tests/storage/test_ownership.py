@@ -1,0 +1,137 @@
+"""Only files that can be shown to be ours are removed or replaced."""
+
+import re
+import shutil
+import threading
+from functools import partial
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from support import SMALL, UNPROTECTED, interrupt, small, tree, write
+
+import ddpsa_actors
+from ddpsa_actors import InputError, Interrupted
+from ddpsa_actors.studies import report, resume_sweep, sweep
+
+SWEPT = SMALL | {"sweep": {"seed": [0, 1, 2]}}
+SHORT = ["paper-static", "--set=training.rounds=2", "--set=probe.trials=20"]
+
+
+def refused(call, message):
+    before = tree()
+    with pytest.raises(InputError, match=message):
+        call()
+    return tree() == before
+
+
+def test_overwriting_a_sweep_removes_its_own_files_and_no_others():
+    sweep(SWEPT, "out")
+    report("out/runs/0003")
+    for kept in ("out/runs/0002-keep", "out/runs/0009"):
+        shutil.copytree("out/runs/0002", kept)
+    for name in ("runs/0001/notes.txt", "runs/0002/trace.jsonl", "figures/mine.svg", "notes.partial"):
+        write(f"out/{name}")
+    own = re.compile(r"runs/000[123]/(?!notes|trace)|[^/]*\.(json|csv)$")
+    users = {name: content for name, content in tree("out").items() if not own.match(name)}
+    sweep(SWEPT | {"sweep": {"seed": [5]}}, "out", overwrite=True)
+    sweep(SWEPT | {"sweep": {"seed": [5]}}, "fresh")
+    assert tree("out").items() >= users.items()
+    assert tree("out").keys() == users.keys() | tree("fresh").keys()
+    assert not Path("out/runs/0003").exists()
+
+
+def test_a_larger_sweep_does_not_run_over_what_is_not_its_own():
+    sweep(SWEPT | {"sweep": {"seed": [0]}}, "out")
+    ddpsa_actors.run(small(), out="out/runs/0003")
+    assert refused(lambda: sweep(SWEPT, "out", overwrite=True), "runs/0003/summary.json is in the way")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"{}", b'{"format": 1}', safetensors.torch.save({"weight": torch.ones(2, dtype=torch.bfloat16)})],
+    ids=["empty", "object", "format", "weights"],
+)
+def test_a_foreign_folder_is_not_taken_for_ours_by_a_files_name(content):
+    for name in ("sweep.json", "checkpoint.safetensors", "summary.json", "model.safetensors", "runs/0001/summary.json"):
+        write(f"theirs/{name}", content)
+    assert refused(lambda: ddpsa_actors.run(small(), out="theirs", overwrite=True), "not a run folder")
+    assert refused(lambda: sweep(SWEPT, "theirs", overwrite=True), "not a sweep folder")
+
+
+def test_a_name_that_the_run_has_not_written_is_the_users():
+    interrupt(small(), 1)
+    write("run/trace.jsonl")
+    assert refused(
+        lambda: ddpsa_actors.run(small(), out="run", overwrite=True, trace=True), "trace.jsonl is in the way"
+    )
+    write("run/model.safetensors")
+    assert refused(lambda: ddpsa_actors.run(small(), out="run", overwrite=True), "model.safetensors is in the way")
+    assert refused(lambda: ddpsa_actors.resume("run"), "model.safetensors is in the way")
+    Path("run/model.safetensors").unlink()
+    ddpsa_actors.run(small(), out="run", overwrite=True)
+    assert Path("run/trace.jsonl").read_text() == "mine"
+
+
+def test_a_table_beside_an_unfinished_sweep_is_the_users():
+    stop = threading.Event()
+    with pytest.raises(Interrupted):
+        sweep(SWEPT, "out", stop=stop, on_progress=lambda ended, total: ended and stop.set())
+    write("out/runs.csv")
+    assert refused(lambda: resume_sweep("out"), "runs.csv is in the way")
+    assert refused(lambda: sweep(SWEPT, "out", overwrite=True), "runs.csv is in the way")
+
+
+@pytest.mark.parametrize("command", ["probe", "audit"])
+def test_findings_replace_only_findings(ddpsa, command):
+    arguments = [command, *SHORT, "--out", "found", "--overwrite", *(["--trials=20"] if command == "audit" else [])]
+    write("found/recovered.png")
+    assert ddpsa(*arguments).code == 0
+    report("found")
+    assert ddpsa(*arguments).code == 0
+    assert sorted(tree("found")) == [f"{command}.json", "recovered.png"]
+    write(f"found/{command}.json", '{"format": 1}')
+    assert "is in the way" in ddpsa(*arguments).err
+
+
+@pytest.mark.parametrize("start", [partial(ddpsa_actors.run, small()), partial(sweep, SWEPT)], ids=["run", "sweep"])
+def test_overwriting_leaves_no_stale_page_and_keeps_the_users_figures(start):
+    start(out="out")
+    report("out")
+    shutil.copy("out/figures/noise.svg", "out/figures/noise-final.svg")
+    write("out/figures/bounds.svg", Path("out/figures/bounds.svg").read_text("utf-8").replace("round", "step"))
+    start(out="out", overwrite=True)
+    assert not Path("out/report.html").exists()
+    assert sorted(tree("out/figures")) == ["bounds.svg", "noise-final.svg"]
+    assert refused(lambda: report("out"), "bounds.svg is in the way")
+
+
+def test_a_report_replaces_its_own_files_and_no_others():
+    ddpsa_actors.run(small(), out="run")
+    write("run/report.html")
+    assert refused(lambda: report("run"), "report.html is in the way")
+    Path("run/report.html").unlink()
+    report("run").rename("mailed.html")
+    ddpsa_actors.run(small(UNPROTECTED), out="run", overwrite=True)
+    assert report("run") == report("run")
+    assert "noise.svg" not in tree("run/figures")
+
+
+@pytest.mark.parametrize(
+    ("start", "log"), [(partial(ddpsa_actors.run, small()), "out"), (partial(sweep, SWEPT), "out/runs/0002")]
+)
+@pytest.mark.parametrize(
+    ("kept", "message"),
+    [
+        ([0, 1], "missing 1 of the run's 3 rounds, the first being round 3"),
+        ([], "missing 3"),
+        ([0, 1, 1, 2], "4 lines"),
+    ],
+)
+def test_a_report_says_what_a_log_lacks(ddpsa, start, log, kept, message):
+    start(out="out")
+    lines = Path(log, "rounds.jsonl").read_text().splitlines(keepends=True)
+    write(f"{log}/rounds.jsonl", "".join(lines[number] for number in kept))
+    finished = ddpsa("report", "out")
+    assert (finished.code, message in finished.err, Path("out/report.html").exists()) == (2, True, False)
