@@ -4,11 +4,13 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
 import pytest
-from support import SMALL
+from support import SMALL, write
 
 from ddpsa_actors import load_scenario
 
@@ -59,3 +61,14 @@ def test_the_tutorial_runs_from_a_csv_to_a_report(ddpsa):
     commands = re.findall(r"^ddpsa (.*)", text, re.MULTILINE)
     assert [ddpsa(*shlex.split(command, comments=True)).code for command in commands] == [0] * 7
     assert {page.parent.name for page in Path().glob("*/report.html")} == {"first", "budgets"}
+
+
+def test_the_example_of_a_new_mechanism_takes_one_file_and_one_line():
+    text = (ROOT / "docs/development.md").read_text("utf-8")
+    source, entry = (re.search(rf"```python {part}\n(.*?)```", text, re.DOTALL)[1] for part in ("mechanism", "entry"))
+    shutil.copytree(ROOT / "ddpsa_actors", "ddpsa_actors")
+    write("ddpsa_actors/privacy/mechanisms/logistic.py", source)
+    modes = Path("ddpsa_actors/scenario/modes.py")
+    modes.write_text(modes.read_text("utf-8").replace("MECHANISMS = {\n", "MECHANISMS = {\n" + entry), "utf-8")
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "logistic", ROOT / "tests/privacy/test_mechanisms.py"]
+    assert "3 passed" in subprocess.run(command, capture_output=True, text=True).stdout
