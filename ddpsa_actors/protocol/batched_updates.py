@@ -4,8 +4,10 @@ The first client of a batch to ask has the whole batch computed, and the others 
 waiting. Batches follow from the cohort alone, so neither timing nor faults change a bit of any update.
 """
 
+import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -60,6 +62,8 @@ class BatchedUpdates:
         for request in self._requests:
             if request.content == content:
                 return request
+        # The client that asks first may change its model before a later batch is computed.
+        model = replace(model, weights=model.weights.copy(), bounds=copy.copy(model.bounds))
         batches = [_batch(clients, model) for clients in self._groups_in(self._setup.cohort(model.round))]
         self._learner.expect(batches, self._setup.plan.clipper)
         request = _Request(content, {client: batch for batch in batches for client in batch.clients}, {})

@@ -4,7 +4,7 @@ from typing import Any
 
 from ddpsa_actors.errors import SecretError
 from ddpsa_actors.protocol.setup import Setup
-from ddpsa_actors.runtime.party_streams import NO_SEED, Party, PartyStreams, permit_over
+from ddpsa_actors.runtime.party_streams import NO_SEED, SIMULATOR, Party, PartyStreams, permit_over
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.scenario.schema import Scenario
@@ -12,9 +12,11 @@ from ddpsa_actors.scenario.schema import Scenario
 STOCK_STREAMS = {
     **dict.fromkeys(("sample", "noise", "mask"), "client"),
     **dict.fromkeys(("cohort", "central-noise"), PARAMETER_SERVER),
-    **dict.fromkeys(("synthetic", "split", "partition", "model", "torch", "link", "dropout"), "simulator"),
+    "synthetic": SIMULATOR,
 }
-"""The role that owns each purpose for which a run draws."""
+"""The role that owns each purpose for which a run draws. The split, the partition and the first model are public."""
+SIMULATOR_LABELS = frozenset({"torch", "link", "dropout"})
+"""The simulator draws these without an index, so a party's indexed draws of those names are other numbers."""
 
 
 class PublicScenario(Scenario):
@@ -39,7 +41,7 @@ class Contexts:
 
     def __init__(self, setup: Setup, streams: Streams) -> None:
         self._public = setup._replace(scenario=PublicScenario.of(setup.scenario))
-        self._permit = permit_over(streams, STOCK_STREAMS)
+        self._permit = permit_over(streams, STOCK_STREAMS, SIMULATOR_LABELS)
 
     def of(self, party: Party) -> Setup:
         return self._public._replace(streams=PartyStreams(party, self._permit))

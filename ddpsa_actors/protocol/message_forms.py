@@ -1,5 +1,6 @@
 """Who may send each of the protocol's messages to whom, and what it must hold."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -62,13 +63,13 @@ class MessageForms:
         return form is None or form.is_well_formed(message)
 
     def _is_opening(self, opening: Opening) -> bool:
-        return isinstance(opening.due, _TIMES) and self._names_clients(opening)
+        return _is_time(opening.due) and self._names_clients(opening)
 
     def _is_model(self, model: GlobalModel) -> bool:
         plan = self._setup.plan
         is_rightly_unbounded = model.bounds is None and not self._has_bounds
         return (
-            isinstance(model.due, _TIMES)
+            _is_time(model.due)
             and _is_real_vector(model.weights, plan.parameters)
             and (is_rightly_unbounded or _is_real_vector(model.bounds, len(plan.clipper.groups)))
         )
@@ -86,6 +87,10 @@ class MessageForms:
             return False
         self._known_clients = frozenset(names)
         return True
+
+
+def _is_time(value: object) -> bool:
+    return isinstance(value, _TIMES) and math.isfinite(value)
 
 
 def _is_real_vector(value: object, length: int) -> bool:

@@ -30,7 +30,10 @@ class OwnRecords:
             return records[index].clone()
 
         self._learner_for = learner_for
-        self.x, self.y = _Rows(lambda index: rows("x", index)), _Rows(lambda index: rows("y", index))
+        self.x, self.y = (
+            _Rows(learner.x, lambda index: rows("x", index)),
+            _Rows(learner.y, lambda index: rows("y", index)),
+        )
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
         return self._learner_for(batch.clients).clipped(batch, clipper)
@@ -44,8 +47,11 @@ class OwnRecords:
 class _Rows:
     """Indexed like a tensor of all training records, which lie sorted by client."""
 
-    def __init__(self, take: Callable[[Any], Tensor]) -> None:
-        self._take = take
+    def __init__(self, like: Tensor, take: Callable[[Any], Tensor]) -> None:
+        self.shape, self.dtype, self.device, self._take = like.shape, like.dtype, like.device, take
+
+    def __len__(self) -> int:
+        return self.shape[0]
 
     def __getitem__(self, index: Any) -> Tensor:
         return self._take(index)

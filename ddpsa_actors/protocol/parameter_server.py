@@ -35,7 +35,7 @@ class ParameterServer(Actor):
         super().__init__(name, network)
         self.setup, self.plan = setup, setup.plan
         self.threshold = setup.scheme.threshold if setup.scheme else 0
-        self.weights, self.bounds = setup.first_weights, setup.plan.first_bounds()
+        self.weights, self.bounds = setup.first_weights.copy(), setup.plan.first_bounds()
         self.optimizer: OptimizerState = {}
         self.round = self.opened_at = 0
         self.cohort: tuple[str, ...] = ()

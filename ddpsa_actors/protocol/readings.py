@@ -43,6 +43,8 @@ class Update:
     def prepared(self) -> Prepared:
         if self._own is None:
             self._own = self._cut()
+            if self._plain is not None:
+                self._own.noisy[0] = self._plain
         return self._own
 
     @property
@@ -61,7 +63,7 @@ class Update:
 
     @property
     def noisy(self) -> Floats:
-        return self.prepared.noisy[0] if self._plain is None else self._plain
+        return self.prepared.noisy[0] if self._own or self._plain is None else self._plain
 
     @property
     def noise(self) -> Floats:
@@ -70,10 +72,17 @@ class Update:
     @property
     def shares(self) -> list[Payload]:
         """One for each server."""
-        return self._shares.copy()
+        return [of_server[0] for of_server in self._own.shares] if self._own else self._shares.copy()
+
+    # It was released as the named tuple (prepared, row).
+
+    def __getitem__(self, position: int) -> Any:
+        return (self.prepared, self.row)[position]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Update, (self.prepared, self.row)
 
     def _replace(self, prepared: Prepared | None = None, row: int = 0) -> "Update":
-        """It was released as a named tuple."""
         return Update(prepared or self.prepared, row)
 
 

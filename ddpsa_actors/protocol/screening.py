@@ -1,5 +1,6 @@
 """The one check of every message, as it arrives. A bad one is ignored and counted."""
 
+import copy
 import logging
 from collections.abc import Collection
 from dataclasses import replace
@@ -7,14 +8,14 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ddpsa_actors.protocol.message_forms import MessageForms
-from ddpsa_actors.protocol.messages import Garbled
+from ddpsa_actors.protocol.message_forms import MessageForm, MessageForms
+from ddpsa_actors.protocol.messages import Garbled, GlobalModel
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.runtime.system import Outbox
-from ddpsa_actors.scenario.names import is_actor, role_of
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, is_actor, role_of
 
 
 class Objection(NamedTuple):
@@ -31,11 +32,11 @@ class OpenRound(Protocol):
 
 
 class Screen:
-    def __init__(self, setup: Setup, port: Port, own_roles: Collection[str]) -> None:
-        """A user's classes play `own_roles`."""
+    def __init__(self, setup: Setup, port: Port, own_roles: Collection[str], own_receivers: Collection[str]) -> None:
+        """A user's classes play `own_roles`, and those of `own_receivers` have a `receive` of their own."""
         self.forms = MessageForms(setup)
         self.latest: OpenRound
-        self._port, self._own_roles = port, own_roles
+        self._port, self._own_receivers, self._copies_models = port, own_receivers, "client" in own_roles
         self._counts = setup.clients, len(setup.servers)
         self._has_warned = False
 
@@ -46,8 +47,8 @@ class Screen:
         """Whether a message is late or repeated is for its recipient to say."""
         sender, recipient, message, sent_at, _ = envelope
         form = self.forms.by_kind.get(type(message))
-        if form is None and role_of(recipient).replace("-", "_") not in self._own_roles:
-            form = self.forms.inherited_by(message)  # A stock actor would take it for the kind that it derives from.
+        if form is None:
+            form = self._derived_form(envelope)
         if form is None or sender == recipient:
             return None
         from_role, to_role, is_well_formed = form
@@ -68,8 +69,18 @@ class Screen:
         for recipient, message in outbox:
             is_addressed = isinstance(recipient, str) and is_actor(recipient, clients, servers)
             if not (is_addressed and isinstance(message, Message) and type(message.round) is int):
-                return [mended for each in outbox if (mended := self._mended(sender, *each))]
+                outbox = [mended for each in outbox if (mended := self._mended(sender, *each))]
+                break
+        if self._copies_models and sender == PARAMETER_SERVER:
+            return [(recipient, _unshared(message)) for recipient, message in outbox]
         return outbox
+
+    def _derived_form(self, envelope: Envelope) -> MessageForm | None:
+        """A stock `receive` takes a kind for the one that it derives from. A user's may, so its round must be sound."""
+        form, role = self.forms.inherited_by(envelope.message), role_of(envelope.recipient)
+        if form and role in self._own_receivers:
+            return MessageForm(role_of(envelope.sender), role, lambda message: True)
+        return form
 
     def _mended(self, sender: str, recipient: object, message: object) -> tuple[str, Message] | None:
         if not isinstance(message, Message) or not isinstance(message.round, int | np.integer):
@@ -86,3 +97,10 @@ class Screen:
         about = {"sender": sender, "recipient": recipient, "kind": type(message).__name__, "cause": objection.cause}
         log(level, "a bad message is ignored and counted", round=self.latest.round, **about)
         self._port.ignored(recipient, message, objection.reason)
+
+
+def _unshared(message: Message) -> Message:
+    """A client that writes into its model must change nobody else's."""
+    if not isinstance(message, GlobalModel):
+        return message
+    return replace(message, weights=copy.copy(message.weights), bounds=copy.copy(message.bounds))

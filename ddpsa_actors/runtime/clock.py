@@ -3,6 +3,8 @@
 import heapq
 from collections.abc import Iterable
 
+import numpy as np
+
 from ddpsa_actors.errors import StalledError
 from ddpsa_actors.runtime.messages import Envelope, Message
 
@@ -24,6 +26,7 @@ class Clock:
             due.append(envelope)
 
     def set_alarm(self, actor: str, at: int, message: Message) -> None:
+        at = at.item() if isinstance(at, np.generic) else at  # Times end up in JSON.
         self.alarms[actor] = Envelope(actor, actor, message, self.now, max(at, self.now))
 
     def advance(self) -> tuple[list[Envelope], list[Envelope]]:

@@ -1,6 +1,6 @@
 """A party's own random streams. Asking for anyone else's is an error."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -11,7 +11,7 @@ from ddpsa_actors.errors import SecretError
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
-PUBLIC = "everyone"
+PUBLIC, SIMULATOR = "everyone", "simulator"
 NO_SEED = "it asked for the seed, from which every other party's streams follow. Draw from self.setup.streams."
 
 
@@ -56,7 +56,7 @@ class PartyStreams:
         raise SecretError(NO_SEED)
 
 
-def permit_over(streams: Streams, stock_owners: Mapping[str, str]) -> Permit:
+def permit_over(streams: Streams, stock_owners: Mapping[str, str], simulator_labels: Container[str]) -> Permit:
     """A closure, so that no attribute of a party leads to `streams`.
 
     Client 0 and server 0 have the same index, so each purpose belongs to one role: a new one to the first that uses it.
@@ -65,6 +65,8 @@ def permit_over(streams: Streams, stock_owners: Mapping[str, str]) -> Permit:
 
     def permit(party: Party, purpose: str, actors: Sequence[int] | None) -> Streams:
         name = purpose.partition("/")[0]
+        if actors is None and name in simulator_labels:
+            raise SecretError(_not_its_own(name, SIMULATOR))
         asker = PUBLIC if actors is None and name not in stock_owners else party.role
         if (owner := owners.setdefault(name, asker)) != asker:
             raise SecretError(_not_its_own(name, owner))

@@ -47,3 +47,9 @@ def cast_for(scenario: Scenario, given: Cast | None) -> Cast:
         for role, reference in scenario.actors.model_dump(exclude_none=True).items()
     }
     return Cast(**(named | (given.replacements() if given else {})))
+
+
+def own_receivers(cast: Cast) -> list[str]:
+    """The roles whose class has a `receive` of its own."""
+    own = [role for role, kind in vars(cast).items() if kind.receive is not getattr(Cast, role).receive]
+    return [role.replace("_", "-") for role in own]

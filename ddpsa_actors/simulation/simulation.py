@@ -26,7 +26,7 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.network import network_for
 from ddpsa_actors.simulation.assembly.setup import setup_for
-from ddpsa_actors.simulation.cast import Cast, cast_for
+from ddpsa_actors.simulation.cast import Cast, cast_for, own_receivers
 from ddpsa_actors.simulation.instruments.exchange import ExchangeSample
 from ddpsa_actors.simulation.instruments.round_figures import RoundFigures
 from ddpsa_actors.simulation.instruments.traffic import TrafficMeter
@@ -66,7 +66,7 @@ class Simulation:
         contexts = Contexts(self.setup, self.streams)
         self.steps = StepsRunner(self.cast.client.steps, contexts, learner)
         updates = BatchedUpdates(self.setup, learner, self.steps, self.ledger)
-        self.screen = Screen(self.setup, port, own_roles)
+        self.screen = Screen(self.setup, port, own_roles, own_receivers(self.cast))
         self.system = ActorSystem(
             self.network, partial(self.cast.create, port, contexts, updates.for_clients()), self.screen
         )

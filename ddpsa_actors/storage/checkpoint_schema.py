@@ -92,3 +92,5 @@ class Content:
     journals: dict[str, JournalMark]
     wall_seconds: float
     state: State
+    results: dict[str, str] | None
+    """The hash of each file that the run's end wrote. None where format 1 may have written them without."""

@@ -1,10 +1,11 @@
 """Writing files so that a crash or a full disk destroys nothing."""
 
+import codecs
 import errno
 import hashlib
 import json
 import os
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 from ddpsa_actors.errors import InputError, RunError
 
 PARTIAL_SUFFIX = ".partial"
+_BINARY = ".safetensors", ".png"
 
 
 class WriteError(RunError):
@@ -43,7 +45,11 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_atomically(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
+    write_atomically(path, json_bytes(value))
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
 
 
 def unused_path(wanted: Path) -> Path:
@@ -93,3 +99,31 @@ def file_hash(path: Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def content_as_written(path: Path) -> bytes | None:
+    """A file's content without the line ends or the mark that a copy may have given a text. None if unreadable."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    return content if path.suffix in _BINARY else _as_plain_text(content)
+
+
+def content_hash(name: str, content: bytes) -> str:
+    """By which a file that we write is known again."""
+    return hashlib.sha256(content if Path(name).suffix in _BINARY else _as_plain_text(content)).hexdigest()
+
+
+def with_hashes(folder: Path, hashes: Mapping[str, str]) -> list[Path]:
+    """The files that still have the content of which these hashes were taken."""
+    contents = {name: content_as_written(folder / name) for name in hashes}
+    return [
+        folder / name
+        for name, found in contents.items()
+        if found is not None and content_hash(name, found) == hashes[name]
+    ]
+
+
+def _as_plain_text(content: bytes) -> bytes:
+    return content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")

@@ -1,5 +1,6 @@
 """The findings of a probe or an audit, which may be saved in any folder."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -45,5 +46,5 @@ class FindingsFile:
     def _own_files(self) -> list[Path]:
         if not is_json_with(self._path, _OWN_KEYS):
             return []
-        has_inverted = any("inversion" in each["attacks"] for each in read_json(self._path).get("coalitions", ()))
+        has_inverted = '"inversion": {' in json.dumps(read_json(self._path))
         return [self._path] + [self._folder / RECOVERED] * has_inverted

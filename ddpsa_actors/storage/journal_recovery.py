@@ -57,3 +57,13 @@ def _lines(path: Path, length: int) -> Iterator[tuple[bytes, bytes]]:
             line = content and content + b"\n"
             length -= len(line)
             yield line, as_found
+
+
+def is_journal(path: Path) -> bool:
+    """Whether it begins as each of our lines does, however much of it is left."""
+    start = b'{"round": '
+    try:
+        with path.open("rb") as file:
+            return start.startswith(file.read(64).removeprefix(codecs.BOM_UTF8).lstrip()[: len(start)])
+    except OSError:
+        return False

@@ -39,6 +39,7 @@ def _from_1(old: Json) -> Json:
         },
         "journals": {name: {"length": length, "crc32": None} for name, length in notes["lengths"].items()},
         "wall_seconds": notes["wall_seconds"],
+        "results": None,
         "state": {
             "progress": progress | of("gauges", non_finite_records="non_finite_records"),
             "accounts": of(

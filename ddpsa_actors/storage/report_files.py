@@ -1,12 +1,19 @@
 """A report's page and figures. Each ends with a seal, by which it is known to be ours and unedited."""
 
 import base64
-import hashlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ddpsa_actors.storage.files import refuse_to_replace, remove, remove_if_empty, write_atomically, writing
+from ddpsa_actors.storage.files import (
+    content_as_written,
+    content_hash,
+    refuse_to_replace,
+    remove,
+    remove_if_empty,
+    write_atomically,
+    writing,
+)
 from ddpsa_actors.storage.formats import FIGURES, REPORT
 
 _SEAL_START = b"\n<!-- ddpsa "
@@ -53,11 +60,7 @@ def report_files(folder: Path) -> list[Path]:
 
 def _seal(name: str, content: bytes) -> bytes:
     """A comment in HTML and SVG. A PNG's reader stops before it."""
-    return (
-        _SEAL_START
-        + hashlib.sha256(name.encode() + content.replace(b"\r\n", b"\n")).hexdigest()[:16].encode()
-        + b" -->\n"
-    )
+    return _SEAL_START + content_hash(name, name.encode() + content)[:16].encode() + b" -->\n"
 
 
 def _is_sealed(path: Path) -> bool:
@@ -67,9 +70,4 @@ def _is_sealed(path: Path) -> bool:
 
 
 def _content(path: Path) -> bytes:
-    """With the line ends that it was written with. Nothing, if it cannot be read."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return b""
-    return content if path.suffix == ".png" else content.replace(b"\r\n", b"\n")
+    return content_as_written(path) or b""

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import safetensors.torch
@@ -10,7 +11,15 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.layout import saved_tensors
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.checkpoint import Checkpoint
-from ddpsa_actors.storage.files import refuse_to_replace, remove, write_atomically, write_json
+from ddpsa_actors.storage.files import (
+    content_hash,
+    is_json_with,
+    json_bytes,
+    refuse_to_replace,
+    remove,
+    with_hashes,
+    write_atomically,
+)
 from ddpsa_actors.storage.folder import Folder
 from ddpsa_actors.storage.formats import (
     CHECKPOINT,
@@ -24,6 +33,7 @@ from ddpsa_actors.storage.formats import (
     SUMMARY,
     TRACE,
 )
+from ddpsa_actors.storage.journal_recovery import is_journal
 from ddpsa_actors.storage.report_files import remove_report
 from ddpsa_actors.storage.result import Result
 
@@ -47,7 +57,9 @@ class RunFolder(Folder):
 
     def begin(self, first: Checkpoint, replaced: Collection[Path]) -> None:
         """The old checkpoint gives way to the new in one step, so that the folder is always known to be ours."""
-        refuse_to_replace(self.files_of_a_run(first.content.journals), replaced)
+        # A user may have edited the folder's scenario and run that. It can stay as it is.
+        kept = [] if self.scenario_differs_from(first.content.origin.scenario) else [self.path / SCENARIO]
+        refuse_to_replace(self.files_of_a_run(first.content.journals), [*replaced, *kept])
         remove_report(self.path)
         remove(path for path in replaced if path.name != CHECKPOINT)
         self.save(first)
@@ -60,26 +72,45 @@ class RunFolder(Folder):
     def load(self) -> Checkpoint:
         """The checkpoint, once the folder's other files are seen to belong with it."""
         checkpoint = Checkpoint.read(self.path / CHECKPOINT)
-        if self._scenario_differs_from(checkpoint.content.origin.scenario):
+        if self.scenario_differs_from(checkpoint.content.origin.scenario):
             raise InputError(
                 f"{self.path / SCENARIO} was edited after the run began, and a run keeps its scenario. "
                 "Undo the edit to resume, or run the file into a new folder."
             )
-        refuse_to_replace(self.files_of_a_run(checkpoint.content.journals), self._vouched_for_by(checkpoint))
+        refuse_to_replace([self.path / name for name in RESULTS], self._own_results(checkpoint))
         return checkpoint
 
-    def finish(self, simulation: Simulation, result: Result) -> None:
-        write_atomically(self.path / MODEL, safetensors.torch.save(saved_tensors(result.model)))
-        write_json(self.path / DATA, simulation.learning.problem.dataset.description())
-        write_json(self.path / LEDGER, simulation.ledger.by_client())
-        write_json(self.path / EXCHANGE, simulation.exchange.sample)
-        write_json(self.path / SUMMARY, result.summary)
+    def finish(self, last: Checkpoint, simulation: Simulation, result: Result) -> None:
+        """The checkpoint vouches for the results before they are written."""
+        files = {
+            MODEL: safetensors.torch.save(saved_tensors(result.model)),
+            DATA: json_bytes(simulation.learning.problem.dataset.description()),
+            LEDGER: json_bytes(simulation.ledger.by_client()),
+            EXCHANGE: json_bytes(simulation.exchange.sample),
+            SUMMARY: json_bytes(result.summary),
+        }
+        hashes = {name: content_hash(name, content) for name, content in files.items()}
+        if hashes != last.content.results:
+            remove(self._own_results(last))
+            self.save(replace(last, content=replace(last.content, results=hashes)))
+        refuse_to_replace([self.path / name for name in files], with_hashes(self.path, hashes))
+        for name, content in files.items():
+            write_atomically(self.path / name, content)
 
     def _vouched_for_by(self, checkpoint: Checkpoint) -> list[Path]:
-        files = self.files_of_a_run(name for name in (ROUNDS, TRACE) if name in checkpoint.content.journals)
-        return files if checkpoint.is_finished else [path for path in files if path.name not in RESULTS]
+        journals = [self.path / name for name in (ROUNDS, TRACE) if name in checkpoint.content.journals]
+        scenario = {SCENARIO: content_hash(SCENARIO, checkpoint.content.origin.scenario.encode())}
+        own = [*self._own_results(checkpoint), *filter(is_journal, journals), *with_hashes(self.path, scenario)]
+        return [*own, self.path / CHECKPOINT]
 
-    def _scenario_differs_from(self, text: str) -> bool:
+    def _own_results(self, checkpoint: Checkpoint) -> list[Path]:
+        hashes = checkpoint.content.results
+        if hashes is not None:
+            return with_hashes(self.path, {name: hashes[name] for name in RESULTS if name in hashes})
+        is_ours = is_json_with(self.path / SUMMARY, {"digest", "scenario_hash"}) or not (self.path / SUMMARY).exists()
+        return [self.path / name for name in RESULTS] if is_ours and checkpoint.is_finished else []
+
+    def scenario_differs_from(self, text: str) -> bool:
         try:
             return tomllib.loads((self.path / SCENARIO).read_text(encoding="utf-8-sig")) != tomllib.loads(text)
         except FileNotFoundError:

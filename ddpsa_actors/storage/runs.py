@@ -73,38 +73,43 @@ class Run:
         origin = Origin(self._as_written.to_toml(), self._fingerprints(), code_hashes(scenario), python_only)
         marks = dict.fromkeys(self._journals, JournalMark(0, 0))
         with folder.locked():
-            folder.begin(self._checkpoint(origin, marks), replaceable())
-            return await self._continue_in(folder, origin, marks)
+            first = self._checkpoint(origin, marks)
+            folder.begin(first, replaceable())
+            return await self._continue_in(folder, first)
 
     async def resume_in(self, folder: RunFolder, checkpoint: Checkpoint) -> Result:
         """The caller holds the folder's lock."""
         found, content = self._fingerprints(), checkpoint.content
         for what, fingerprint in content.origin.fingerprints.items():
             if found.get(what) != fingerprint:
+                path = self.simulation.scenario.data.path
+                where = f" in {path}" if path and what == "input data" else ""
                 raise InputError(
-                    f"The {what} has changed since the run in {folder.path} began, so it cannot be resumed. "
+                    f"The {what} has changed{where} since the run in {folder.path} began, so it cannot be resumed. "
                     "Nothing was touched. Put back what it started with, or start a new run."
                 )
         restore(self.simulation, content.state, checkpoint.arrays)
         self._wall_seconds = content.wall_seconds
         self._began -= self._wall_seconds
-        return await self._continue_in(folder, content.origin, content.journals)
+        return await self._continue_in(folder, checkpoint)
 
     def _checkpoint(self, origin: Origin, marks: dict[str, JournalMark]) -> Checkpoint:
         state, arrays = snapshot_of(self.simulation)
-        return Checkpoint(Content(CHECKPOINT_FORMAT, origin, marks, self._wall_seconds, state), arrays)
+        return Checkpoint(Content(CHECKPOINT_FORMAT, origin, marks, self._wall_seconds, state, results={}), arrays)
 
-    async def _continue_in(self, folder: RunFolder, origin: Origin, marks: dict[str, JournalMark]) -> Result:
-        simulation = self.simulation
+    async def _continue_in(self, folder: RunFolder, checkpoint: Checkpoint) -> Result:
+        simulation, origin, marks = self.simulation, checkpoint.content.origin, checkpoint.content.journals
+        last = checkpoint
         covered = {name: covered_part(folder.path / name, marks[name]) for name in self._journals}
 
         def between_rounds() -> None:
+            nonlocal last
             self._wall_seconds = time.perf_counter() - self._began
             is_stopping = self._is_asked_to_stop()
             is_due = simulation.round % simulation.scenario.training.checkpoint_every == 0
             if is_due or is_stopping or simulation.is_finished:
                 reached = {name: journal.durable_mark() for name, journal in self._journals.items()}
-                folder.save(self._checkpoint(origin, reached))
+                folder.save(last := self._checkpoint(origin, reached))
             if is_stopping:
                 raise Interrupted(f"Stopped after round {simulation.round}. Go on with: {folder.resume_command}")
 
@@ -115,7 +120,7 @@ class Run:
                 await simulation.run(between_rounds)
                 self._trace_messages_in_flight()
                 result = self._result(folder)
-                folder.finish(simulation, result)
+                folder.finish(last, simulation, result)
                 return result
         except WriteError as error:
             advice = f"The last checkpoint is intact. Once there is room, go on with: {folder.resume_command}"

@@ -1,6 +1,6 @@
 """A sweep's folder, and the plan from which it can be finished."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,11 +9,13 @@ from pydantic import BaseModel, Field, ValidationError
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.grid import Analysis
 from ddpsa_actors.storage.files import (
+    content_hash,
     is_json_with,
     read_json,
     refuse_to_replace,
     remove,
     remove_if_empty,
+    with_hashes,
     write_atomically,
     write_json,
 )
@@ -40,6 +42,8 @@ class Manifest(BaseModel):
     scenarios: dict[RunName, str]
     inputs: dict[str, str]
     """The SHA-256 of each file that a run has read, by the path under which the sweep began."""
+    tables: dict[str, str] | None = None
+    """The hash of each file that the sweep's end wrote. None in the plans of release 75e2cd4."""
 
 
 class SweepFolder(Folder):
@@ -89,14 +93,19 @@ class SweepFolder(Folder):
     def require_room_for_tables(self) -> None:
         refuse_to_replace(self._tables(), self._own_tables())
 
-    def finish(self, summary: dict[str, Any], runs_csv: bytes, groups_csv: bytes) -> None:
+    def finish(self, manifest: Manifest, tables: Mapping[str, bytes]) -> None:
+        """The plan vouches for the tables before they are written."""
         self.require_room_for_tables()
-        write_json(self.path / SUMMARY, summary)  # It vouches for the tables, so it comes first.
-        write_atomically(self.path / RUNS_TABLE, runs_csv)
-        write_atomically(self.path / GROUPS_TABLE, groups_csv)
+        remove(self._own_tables())
+        manifest.tables = {name: content_hash(name, content) for name, content in tables.items()}
+        self.write_manifest(manifest)
+        for name, content in tables.items():
+            write_atomically(self.path / name, content)
 
     def _tables(self) -> list[Path]:
         return [self.path / name for name in (RUNS_TABLE, GROUPS_TABLE, SUMMARY)]
 
     def _own_tables(self) -> list[Path]:
+        if (hashes := self.read_manifest().tables) is not None:
+            return with_hashes(self.path, {path.name: hashes.get(path.name, "") for path in self._tables()})
         return self._tables() if is_json_with(self.path / SUMMARY, {"format", "analysis", "runs", "groups"}) else []

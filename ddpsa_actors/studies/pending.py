@@ -11,7 +11,7 @@ from ddpsa_actors.scenario.named_files import named_paths
 from ddpsa_actors.scenario.plain_values import parse_toml
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.storage.files import file_hash
-from ddpsa_actors.storage.formats import MANIFEST, SUMMARY
+from ddpsa_actors.storage.formats import MANIFEST, SCENARIO, SUMMARY
 from ddpsa_actors.storage.relocation import relocated
 from ddpsa_actors.storage.run_folder import RunFolder
 from ddpsa_actors.storage.sweep_folder import Manifest, SweepFolder
@@ -34,12 +34,17 @@ class InputChanged(InputError):
 def pending_runs(folder: SweepFolder, manifest: Manifest) -> list[PendingRun]:
     runs, hashes = [], set(manifest.inputs.values())
     for name, text in manifest.scenarios.items():
-        if not (folder.path / name / SUMMARY).exists():
+        run = folder.run_folder(name)
+        if run.scenario_differs_from(text):
+            raise InputError(
+                f"{run.path / SCENARIO} is not the scenario that the sweep planned. Move that folder away."
+            )
+        if not (run.path / SUMMARY).exists():
             try:
                 as_written = load_scenario(parse_toml(text))
             except (ValueError, InputError) as error:
                 raise InputError(f"{folder.path / MANIFEST} is damaged in the scenario of {name}: {error}") from None
-            runs.append(PendingRun(folder.run_folder(name), relocated(as_written, folder.path, hashes), as_written))
+            runs.append(PendingRun(run, relocated(as_written, folder.path, hashes), as_written))
     return runs
 
 

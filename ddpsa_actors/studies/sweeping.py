@@ -11,8 +11,8 @@ from ddpsa_actors.cluster.connection import ClusterArguments, dask_client
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError, describe
 from ddpsa_actors.scenario.grid import Analysis, Grid, label, load_grid
 from ddpsa_actors.scenario.loading import Source
-from ddpsa_actors.storage.files import WriteError, read_json
-from ddpsa_actors.storage.formats import FORMAT, SUMMARY
+from ddpsa_actors.storage.files import WriteError, json_bytes, read_json
+from ddpsa_actors.storage.formats import FORMAT, GROUPS_TABLE, RUNS_TABLE, SUMMARY
 from ddpsa_actors.storage.report_files import remove_report
 from ddpsa_actors.storage.sweep_folder import Manifest, PlannedRun, SweepFolder
 from ddpsa_actors.studies import analysis
@@ -55,7 +55,7 @@ def _manifest_of(grid: Grid) -> Manifest:
         name = names.setdefault(cell.scenario.to_toml(), f"runs/{len(names) + 1:04}")
         cells.append(PlannedRun(variant=cell.variant, values=cell.values, folder=name))
     scenarios = {name: text for text, name in names.items()}
-    return Manifest(format=FORMAT, analysis=grid.analysis, cells=cells, scenarios=scenarios, inputs={})
+    return Manifest(format=FORMAT, analysis=grid.analysis, cells=cells, scenarios=scenarios, inputs={}, tables={})
 
 
 def _complete(folder: SweepFolder, manifest: Manifest, client: Any, execution: Execution) -> Json:
@@ -76,7 +76,8 @@ def _complete(folder: SweepFolder, manifest: Manifest, client: Any, execution: E
     except (WriteError, WorkerError) as error:
         raise type(error)(f"{error} Finish the whole sweep with: {folder.resume_command}") from error
     summary = _summarise(folder.path, manifest, errors)
-    folder.finish(summary, analysis.runs_csv(summary["runs"]), analysis.groups_csv(summary["groups"]))
+    tables = {RUNS_TABLE: analysis.runs_csv(summary["runs"]), GROUPS_TABLE: analysis.groups_csv(summary["groups"])}
+    folder.finish(manifest, tables | {SUMMARY: json_bytes(summary)})
     return summary
 
 

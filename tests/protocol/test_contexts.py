@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import pickle
 import types
 
 import numpy as np
@@ -12,7 +13,7 @@ from support import SCHEMES, recorded, small
 import ddpsa_actors
 from ddpsa_actors import Observer, RunError
 from ddpsa_actors.learning.local_work import Batch
-from ddpsa_actors.protocol.contexts import STOCK_STREAMS
+from ddpsa_actors.protocol.contexts import SIMULATOR_LABELS, STOCK_STREAMS
 from ddpsa_actors.runtime.clock import Clock
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.testing import Cast, Client, ClientSteps, ParameterServer, Server, messages
@@ -198,6 +199,29 @@ def test_steps_reach_the_records_of_their_batch_and_a_party_the_public_scenario(
     assert {"seed": SEED} | seen["settings"] == scenario.settings()
 
 
+def test_a_client_that_writes_into_its_model_changes_nobody_elses():
+    class Scribbling(Client):
+        async def receive(self, sender, message):
+            await super().receive(sender, message)
+            message.weights[:], message.bounds[:], self.setup.first_weights[:] = np.nan, np.nan, np.nan
+
+    scenario = small({"privacy.unit": "client", "training.local_steps": 2})
+    assert ddpsa_actors.run(scenario, actors=Cast(client=Scribbling)).digest == ddpsa_actors.run(scenario).digest
+
+
+@pytest.mark.parametrize("scheme", ["additive", "none"])
+def test_an_update_is_still_its_released_pair_and_ordinary_purposes_are_free(scheme):
+    class Zeroing(Client):
+        def upload(self, update):
+            prepared, row = update
+            prepared.noisy[row] = self.setup.streams.generator("dropout", self.index, self.round).integers(1)
+            for of_server in prepared.shares:
+                of_server[row] = np.zeros(3, np.uint64)
+            super().upload(pickle.loads(pickle.dumps(update)) if self.index else update)
+
+    assert not np.any([each.total for each in recorded(SCHEMES[scheme], actors=Cast(client=Zeroing)).outcomes])
+
+
 def test_every_stream_of_a_run_has_an_owner(monkeypatch):
     drawn, key = set(), Streams._key
     monkeypatch.setattr(
@@ -210,4 +234,4 @@ def test_every_stream_of_a_run_has_an_owner(monkeypatch):
     }
     for noise in ("local", "central"):
         ddpsa_actors.run(small(keys | {"privacy.noise": noise}))
-    assert drawn == set(STOCK_STREAMS)
+    assert drawn == {*STOCK_STREAMS, *SIMULATOR_LABELS, "split", "partition", "model"}

@@ -162,7 +162,9 @@ def test_shamir_rides_out_a_server_that_talks_nonsense(spoil):
     assert sum(result.traffic.ignored.values()) >= 3
 
 
-@pytest.mark.parametrize("change", [{"weights": np.zeros(2)}, {"bounds": None}, {"due": None}, {"round": 7}])
+@pytest.mark.parametrize(
+    "change", [{"weights": np.zeros(2)}, {"bounds": None}, {"due": None}, {"due": np.nan}, {"round": 7}]
+)
 def test_a_client_neither_answers_nor_pays_for_a_malformed_model(change):
     class Sloppy(ParameterServer):
         def send(self, recipient, message):
@@ -171,6 +173,14 @@ def test_a_client_neither_answers_nor_pays_for_a_malformed_model(change):
     result = ddpsa_actors.run(small(), actors=Cast(parameter_server=Sloppy), out="run")
     assert (result.rounds.with_clients_left_out, result.traffic.ignored) == (3, {"malformed": 3})
     assert list(json.loads(Path("run/ledger.json").read_text())) == ["client-1", "client-2"]
+
+
+@pytest.mark.parametrize(
+    "make", [BAD["derived kind, far round"], lambda kind, round, share: TaggedShare(round, share[:1])]
+)
+def test_a_derived_kind_is_checked_for_a_server_class_that_has_the_stock_receive(make):
+    cast = replace(sends_instead(make), server=type("Mine", (Server,), {}))
+    assert ddpsa_actors.run(small(), actors=cast).digest == ddpsa_actors.run(small(), actors=sends_instead(None)).digest
 
 
 def test_own_kinds_and_own_alarms_reach_receive():

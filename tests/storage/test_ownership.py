@@ -74,6 +74,31 @@ def test_a_name_that_the_run_has_not_written_is_the_users():
     assert Path("run/trace.jsonl").read_text() == "mine"
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "data.json", "summary.json", "scenario.toml", "rounds.jsonl"])
+def test_a_file_that_was_saved_over_a_runs_own_is_the_users(name):
+    ddpsa_actors.run(small(), out="run")
+    write(f"run/{name}")
+    assert refused(lambda: ddpsa_actors.resume("run"), name)
+    assert refused(lambda: ddpsa_actors.run(small(), out="run", overwrite=True), f"{name} is in the way")
+
+
+def test_a_runs_scenario_can_be_edited_and_run_in_place():
+    ddpsa_actors.run(small(), out="run")
+    edited = "# Longer.\n" + Path("run/scenario.toml").read_text().replace("rounds = 3", "rounds = 4")
+    assert ddpsa_actors.run(write("run/scenario.toml", edited), out="run", overwrite=True).rounds.completed == 4
+    assert Path("run/scenario.toml").read_text() == edited
+
+
+def test_a_sweep_keeps_an_edited_table_and_averages_in_no_other_run():
+    sweep(SWEPT, "out")
+    table = Path("out/runs.csv").read_bytes()
+    write("out/runs.csv", table + b"my notes")
+    assert refused(lambda: resume_sweep("out"), "runs.csv is in the way")
+    write("out/runs.csv", table)
+    ddpsa_actors.run(small(UNPROTECTED), out="out/runs/0002", overwrite=True)
+    assert refused(lambda: resume_sweep("out"), "0002/scenario.toml is not the scenario that the sweep planned")
+
+
 def test_a_table_beside_an_unfinished_sweep_is_the_users():
     stop = threading.Event()
     with pytest.raises(Interrupted):
