@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.int64]
 Words = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
 
 CACHED_WORDS = 1 << 15
 """So many 64-bit numbers, and a few temporaries of their size, stay in the processor's cache."""
@@ -25,11 +26,11 @@ class Block(NamedTuple):
     size: int
 
 
-def blocks(sizes: Ints) -> Iterator[Block]:
+def blocks(sizes: Ints, one_by_one: bool = False) -> Iterator[Block]:
     """Cuts clients, whose rows lie end to end, into blocks that one array operation can handle."""
     client = row = 0
-    for size, equal in groupby(sizes.tolist()):
-        count = len(list(equal))
+    runs = ((size, len(list(equal))) for size, equal in groupby(sizes.tolist()))
+    for size, count in ((size, 1) for size in sizes.tolist()) if one_by_one else runs:
         yield Block(slice(client, client + count), slice(row, row + count * size), count, size)
         client += count
         row += count * size

@@ -24,6 +24,10 @@ class WorkerError(RunError):
     """A Dask cluster failed at work that was not itself at fault."""
 
 
+class DefectError(RunError):
+    """A check that no input should be able to fail has failed."""
+
+
 class SecretError(RunError, AttributeError):
     """A party asked for something that is not its to know."""
 

@@ -122,3 +122,32 @@ class SkipsClipping(Client):
         def clip(self, batch):
             clipped = super().clip(batch)
             return replace(clipped, sums=super().clip(batch._replace(bounds=batch.bounds * 1e9)).sums)
+
+
+class CancelsNoise(Client):
+    """Right in each round, but the rounds' noise adds up to that of two."""
+
+    class steps(ClientSteps):
+        def noise(self, bounds, batch):
+            following = super().noise(bounds, batch._replace(round=batch.round + 1))
+            return (following - super().noise(bounds, batch)) / np.sqrt(2)
+
+
+def client_with_noise(factor):
+    class Scaled(Client):
+        class steps(ClientSteps):
+            def noise(self, bounds, batch):
+                return super().noise(bounds, batch) * factor
+
+    return Scaled
+
+
+def parameter_server_with_noise(factor):
+    class Scaled(ParameterServer):
+        """Takes some of the stock noise away beforehand, so that its readings show a whole draw."""
+
+        def release(self, total):
+            noise = self.plan.with_central_noise(0 * total, self.bounds, self.setup.streams, self.round)
+            super().release(total - (1 - factor) * noise)
+
+    return Scaled

@@ -1,5 +1,7 @@
 """Commands that answer without training: `budget`, `scenarios` and `schema`."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Annotated
 
@@ -16,11 +18,13 @@ def budget(scenario: options.ScenarioName, overrides: options.Overrides = None, 
     from ddpsa_actors.reports.text.run_rows import budget_rows
     from ddpsa_actors.simulation.budget import budget
 
-    privacy = asdict(budget(loaded))
+    terminal.configure_logs()
+    with redirect_stdout(sys.stderr):  # A user's model may print.
+        privacy = asdict(budget(loaded))
     if as_json:
         terminal.print_json(privacy)
     else:
-        terminal.print_table(budget_rows(privacy))
+        terminal.print_table([*budget_rows(privacy), *(("Warning", each) for each in privacy["warnings"])])
 
 
 def scenarios(

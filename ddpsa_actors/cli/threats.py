@@ -7,7 +7,7 @@ import typer
 
 from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.storage.findings import FindingsFile
-from ddpsa_actors.storage.formats import AUDIT, PROBE
+from ddpsa_actors.storage.formats import AUDIT, PROBE, WHOLE_RUN_AUDIT
 
 Findings = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Also save the findings in this folder.")]
 
@@ -50,6 +50,9 @@ def probe(
 def audit(
     scenario: options.ScenarioName,
     trials: Annotated[int, typer.Option(min=1, metavar="N", help="Scored trials per side.")] = 20_000,
+    whole_run: Annotated[
+        bool, typer.Option("--whole-run", help="Test the total of all rounds, not one round.")
+    ] = False,
     out: Findings = None,
     overwrite: options.Overwrite = False,
     overrides: options.Overrides = None,
@@ -57,13 +60,13 @@ def audit(
 ) -> None:
     """Hold a measured lower bound on epsilon against the claim."""
     loaded = options.scenario_from(scenario, overrides)
-    findings = FindingsFile(out, AUDIT, overwrite) if out else None
+    findings = FindingsFile(out, WHOLE_RUN_AUDIT if whole_run else AUDIT, overwrite) if out else None
     terminal.configure_logs()
     from ddpsa_actors import threats
     from ddpsa_actors.reports.text import threat_rows
 
     with terminal.working("Auditing"):
-        summary = threats.audit(loaded, trials).summary
+        summary = threats.audit(loaded, trials, whole_run=whole_run).summary
     if findings:
         findings.save(summary)
     if as_json:

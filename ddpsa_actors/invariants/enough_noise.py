@@ -24,16 +24,22 @@ class PromisedNoise:
     def __init__(self, scenario: Scenario, mechanism: Mechanism, clients: int, layout: Layout) -> None:
         self._widths = [group.span.stop - group.span.start for group in layout.groups(scenario.clip_per)]
         multiplier, settings = _multiplier(scenario, clients), scenario.settings()
+        placement = placement_for(scenario, clients)
         vote_share = scenario.clipping.budget_share if takes_effect("clipping.budget_share", settings) else 0.0
 
         def per_sensitivity(budget_share: float) -> float:
             return multiplier * (len(self._widths) / budget_share) ** (1 / mechanism.order)
 
+        is_rounded_first = scenario.servers and (placement.parts > 1 or not placement.is_added_by_clients)
+        step = 10.0**-scenario.sharing.digits if is_rounded_first else 0.0
+        self._rounding = step * np.array(self._widths) ** (1 / mechanism.order)
         self._per_bound = per_sensitivity(1 - vote_share)
-        self._of_votes = [_VOTE_SENSITIVITY * per_sensitivity(vote_share)] * len(self._widths) if vote_share else []
+        self._of_votes = (
+            [max(_VOTE_SENSITIVITY, step) * per_sensitivity(vote_share)] * len(self._widths) if vote_share else []
+        )
 
     def scales(self, bounds: Floats) -> Floats:
-        return np.concatenate([np.repeat(self._per_bound * bounds, self._widths), self._of_votes])
+        return np.concatenate([np.repeat(self._per_bound * (bounds + self._rounding), self._widths), self._of_votes])
 
 
 def _multiplier(scenario: Scenario, clients: int) -> float:

@@ -92,7 +92,8 @@ def clipped_sums(
         if sums is None:
             sums = more if len(starts) == 1 else more.astype(np.float64)
         else:
-            sums += more
+            with np.errstate(invalid="ignore"):  # Sums that nothing clips may be infinite.
+                sums += more
         for row, total in unclipped.items():
             total += gradients.unclipped_sum(rows_of(row, inside))
     if sums is None:

@@ -1,21 +1,14 @@
 """A model's trainable parameters as one flat vector."""
 
-from collections.abc import Callable
 from functools import reduce
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor, nn
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.privacy.clipping.clipper import Group
-
-_GROUP_OF: dict[str, Callable[[str], str]] = {
-    "tensor": lambda tensor: tensor,
-    "layer": lambda tensor: tensor.rpartition(".")[0] or "model",
-    "model": lambda tensor: "model",
-}
+from ddpsa_actors.privacy.clipping.clipper import Group, groups_of
 
 
 def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -44,8 +37,7 @@ class Layout:
         self.dtype = reduce(torch.promote_types, (each.dtype for each in self.parameters.values()), torch.float32)
 
     def groups(self, per: str) -> list[Group]:
-        members = [(name, list(tensors)) for name, tensors in groupby(self.spans, _GROUP_OF[per])]
-        return [Group(name, slice(self.spans[own[0]].start, self.spans[own[-1]].stop)) for name, own in members]
+        return groups_of({name: each.numel() for name, each in self.parameters.items()}, per)
 
     def weights(self) -> Floats:
         return torch.cat([each.detach().reshape(-1).to("cpu", self.dtype) for each in self.parameters.values()]).numpy()

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +40,10 @@ class Learner:
         self.x, self.y = problem.tensors(problem.dataset.train)
         self.engine = self.new_engine()
 
+    def turn(self, seed: int = 0) -> AbstractContextManager[None]:
+        """For work that may use torch."""
+        return self.problem.torch_state.turn(seed)
+
     def new_engine(self) -> GradientEngine:
         model = copy.deepcopy(self.problem.model).to(self.x.device)
         return GradientEngine(model, self.problem.loss, self.x, self.y, _SPARE_MEMORY * 1e9 * self.settings.memory_gb)
@@ -64,7 +69,10 @@ class Learner:
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
         watched = [row for row, client in enumerate(batch.clients) if client in self.settings.watched]
-        return self.settings.work.clipped(batch, clipper, watched, self._gradient_sums)
+        clipped = self.settings.work.clipped(batch, clipper, watched, self._gradient_sums)
+        if batch.bounds is not None:
+            clipper.require_within(clipped.sums, clipped.bounds, clipped.units)
+        return clipped
 
     def _gradient_sums(self, batch: Batch, clipper: Clipper, step: int = 0, watched: Sequence[int] = ()) -> Clipped:
         clients, round, weights, bounds = batch

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, accounting_library
 
 _PLD_STEP = 1e-4
-_LEAST_LOG_NOISE = -6
+_LEAST_LOG_NOISE, _MOST_LOG_NOISE = -6, 40
 _PLD_MAX_ROUNDS = 1_000_000
+# The FFT misplaces up to 5e-16 of probability for each round that it composes, and that may be all of delta.
+_PLD_ERROR_PER_ROUND = 2e-15
 # Numerical calibration aims this far under the target, so that a coarser accountant agrees that it is met.
 _CALIBRATION_MARGIN = 1e-3
 
@@ -75,6 +78,11 @@ def calibrate(mechanism: Mechanism, sampling_rate: float, rounds: int, target: f
     # Start near the answer: little noise is slow to account for.
     low = high = math.log(max(1.0, 3 * sampling_rate * math.sqrt(rounds) / target))
     while excess(high) > 0:
+        if high > _MOST_LOG_NOISE:
+            raise InputError(
+                f"No accountant can show epsilon {target:g} at privacy.delta = {delta:g} over {rounds:,} rounds. "
+                "Raise privacy.epsilon_total or privacy.delta."
+            )
         low, high = high, high + 0.5
     while excess(low) < 0:
         if low < _LEAST_LOG_NOISE:
@@ -112,8 +120,11 @@ def _pld(release: Release, rounds: int, delta: float, rough: float) -> float:
     step = _PLD_STEP * 2 ** max(0, math.ceil(math.log2(max(rough / 8, width))))
     if rough < 0.05 and width < 1:
         step /= 8  # The usual grid would be a large part of so small an epsilon.
-    one_round = _one_round_pld(release, step)
-    return one_round.self_compose(rounds).get_epsilon_for_delta(delta) if one_round else math.inf
+    error = _PLD_ERROR_PER_ROUND * rounds
+    if error > delta / 2 or not (one_round := _one_round_pld(release, step)):
+        return mechanism.exact_epsilon(level, rounds, delta) or math.inf  # Sampling never makes it larger.
+    is_negligible = error < 1e-5 * delta
+    return one_round.self_compose(rounds).get_epsilon_for_delta(delta if is_negligible else delta - error)
 
 
 @lru_cache(maxsize=4)

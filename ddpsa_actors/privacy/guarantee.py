@@ -1,6 +1,7 @@
 """What a scenario promises, and against whom. In doubt, the weaker guarantee."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,6 +18,15 @@ OBSERVERS = {
     "parameter_server_with_clients": "the parameter server and the colluding clients, if they cannot open a share",
     "all_servers": "all servers together, or anyone who sees single updates",
 }
+
+
+class CohortSecrecy(IntEnum):
+    """From whom the sampling of clients is hidden, where it could amplify at all."""
+
+    NONE = 0
+    FROM_MODELS = 1
+    FROM_CLIENTS = 2
+    """Too, who see when each round begins."""
 
 
 class Insiders(NamedTuple):
@@ -40,7 +50,11 @@ class Guarantee:
     stops_early: bool
     threshold: int
     """Servers needed to open a share, or 0 if updates are not shared."""
-    client_sampling_amplifies: bool
+    cohort_secrecy: CohortSecrecy
+
+    @property
+    def client_sampling_amplifies(self) -> bool:
+        return self.cohort_secrecy != CohortSecrecy.NONE
 
     @property
     def holds(self) -> bool:
@@ -86,7 +100,7 @@ class Guarantee:
         could_open = insiders.servers >= self.threshold if self.threshold else insiders.parameter_server
         return Exposure(
             opens_updates=insiders.has_opened_updates or could_open,
-            sees_protocol=insiders.parameter_server or (insiders.servers > 0 and self.client_sampling_amplifies),
+            sees_sum=insiders.parameter_server,
             clients=insiders.clients,
         )
 
@@ -95,7 +109,12 @@ class Guarantee:
         draws = self.placement.draws_against(self.exposure_to(insiders))
         if not self.holds or self.release is None or draws < 1:
             return None
-        return replace(self.release, level=self.release.mechanism.level_with(self.release.level, draws))
+        needed = CohortSecrecy.FROM_CLIENTS if insiders.clients else CohortSecrecy.FROM_MODELS
+        is_cohort_secret = not insiders.servers and self.cohort_secrecy >= needed
+        mechanism = self.release.mechanism
+        return Release(
+            mechanism, mechanism.level_with(self.release.level, draws), self.unit.sampling_rate(is_cohort_secret)
+        )
 
     def epsilon_against(self, insiders: Insiders, rounds: int) -> float | None:
         release = self.release_against(insiders)

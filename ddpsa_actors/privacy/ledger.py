@@ -1,11 +1,12 @@
 """Who was charged for which rounds, and the statement of privacy that follows from it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from ddpsa_actors.privacy.accounting import accountants
-from ddpsa_actors.privacy.guarantee import OBSERVERS, Guarantee
+from ddpsa_actors.privacy.guarantee import OBSERVERS, CohortSecrecy, Guarantee, Insiders
 
 _CURVE_POINTS = 12
 _NOT_COVERED = "Validation and test rows, instrument readings and the run folder (it holds the seed) are not private."
@@ -35,6 +36,10 @@ class PrivacyStatement:
     curve: list[list[Any]]
     """Pairs of [round, epsilon so far]."""
     notes: list[str]
+    unverified: list[str] = field(default_factory=list)
+    """The user's classes on which the figures rest. With any, they are claims and `guaranteed` is false."""
+    warnings: list[str] = field(default_factory=list)
+    """What public figures already say against these settings."""
 
 
 class Ledger:
@@ -78,23 +83,24 @@ class Ledger:
             return self.rounds
         return self.worst if client is None else self.accounts.get(client, 0)
 
-    def by_client(self) -> dict[str, dict[str, Any]]:
+    def by_client(self, unverified: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
         """Each client that was charged. Among many different counts, one is rounded up to save time."""
         counts = {client: self.rounds_charged(client) for client in self.accounts}
         priced = sorted(set(counts.values()))
         if len(priced) > _CURVE_POINTS and self.guarantee.privacy.delta:
             priced = _evenly_spaced(priced[-1])
         prices = {count: self._epsilon(next(p for p in priced if p >= count)) for count in set(counts.values())}
-        return {client: {"rounds": count, "epsilon": prices[count]} for client, count in counts.items()}
+        doubt = {"unverified": True} if unverified else {}
+        return {client: {"rounds": count, "epsilon": prices[count], **doubt} for client, count in counts.items()}
 
-    def statement(self) -> PrivacyStatement:
+    def statement(self, unverified: Sequence[str] = (), warnings: Sequence[str] = ()) -> PrivacyStatement:
         guarantee, rounds = self.guarantee, self.rounds_charged()
         privacy, release = guarantee.privacy, guarantee.release
         per_round = release.pure_epsilon if release else None
         curve = self.curve | {self.rounds: rounds}
         holding = release if guarantee.holds else None
         return PrivacyStatement(
-            guaranteed=guarantee.holds,
+            guaranteed=guarantee.holds and not unverified,
             epsilon=self._epsilon(rounds),
             delta=privacy.delta,
             nominal_epsilon=per_round and per_round * rounds,
@@ -109,12 +115,25 @@ class Ledger:
             rounds_charged=rounds,
             accountants=dict(accountants(holding, rounds, privacy.delta)) if holding else {},
             curve=[[mark, self._epsilon(count)] for mark, count in curve.items()] if holding else [],
-            notes=[self._verdict(), _NOT_COVERED],
+            notes=[self._verdict(), *self._caveats(rounds, unverified), _NOT_COVERED],
+            unverified=list(unverified),
+            warnings=list(warnings),
         )
 
     def _epsilon(self, rounds: int, observer: str | None = None) -> float | None:
         insiders = self.guarantee.insiders_of(observer or self.guarantee.against)
         return self.guarantee.epsilon_against(insiders, rounds)
+
+    def _caveats(self, rounds: int, unverified: Sequence[str]) -> Iterator[str]:
+        guarantee = self.guarantee
+        if guarantee.holds and unverified:
+            yield unverified_note(unverified)
+        if guarantee.holds and guarantee.cohort_secrecy == CohortSecrecy.FROM_MODELS:
+            against_client = guarantee.epsilon_against(Insiders(clients=1), rounds) or 0.0
+            yield (
+                "The timing of rounds can show who was sampled. Against anyone who sees it, as each client does, "
+                f"sampling does not amplify and epsilon is {rounded_up(against_client)}."
+            )
 
     def _verdict(self) -> str:
         if self.guarantee.mechanism is None:
@@ -128,6 +147,13 @@ class Ledger:
             f"The guarantee covers replacing one {self.guarantee.unit.covers} with nothing; "
             "swapping it for another doubles the sensitivity."
         )
+
+
+def unverified_note(classes: Sequence[str]) -> str:
+    return (
+        f"Epsilon is an unverified claim: it holds only if {', '.join(classes)} keep{'s' * (len(classes) == 1)} to the "
+        "protocol. Test it with `ddpsa audit SCENARIO` and `ddpsa audit SCENARIO --whole-run`."
+    )
 
 
 def _evenly_spaced(last: int) -> list[int]:

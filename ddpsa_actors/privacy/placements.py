@@ -9,8 +9,8 @@ class Exposure(NamedTuple):
     """What an observer gets of a round."""
 
     opens_updates: bool
-    sees_protocol: bool
-    """The sum before the parameter server works on it, or a cohort whose secrecy the guarantee rests on."""
+    sees_sum: bool
+    """Before the parameter server works on it."""
     clients: int
     """So many clients tell it their own noise."""
 
@@ -33,10 +33,6 @@ class Placement(ABC):
     def draws_against(self, exposure: Exposure) -> float:
         """How many whole draws hide a unit."""
 
-    @abstractmethod
-    def clients_around(self, exposure: Exposure) -> int:
-        """The fewest clients whose noise the observer must see through, the protected one included."""
-
 
 class Local(Placement):
     """Each client adds a whole draw."""
@@ -45,11 +41,8 @@ class Local(Placement):
     is_added_by_clients = True
 
     def draws_against(self, exposure: Exposure) -> float:
-        return self.clients_around(exposure) / self.parts
-
-    def clients_around(self, exposure: Exposure) -> int:
         # The protected client's own noise is in any sum that holds its data.
-        return 1 if exposure.opens_updates else max(1, self.min_clients - exposure.clients)
+        return (1 if exposure.opens_updates else max(1, self.min_clients - exposure.clients)) / self.parts
 
 
 class Distributed(Local):
@@ -69,7 +62,4 @@ class Central(Placement):
     is_added_by_clients = False
 
     def draws_against(self, exposure: Exposure) -> float:
-        return 0 if exposure.opens_updates or exposure.sees_protocol else 1
-
-    def clients_around(self, exposure: Exposure) -> int:
-        return 1
+        return 0 if exposure.opens_updates or exposure.sees_sum else 1

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.privacy.clipping.clipper import Clipper, Group
+from ddpsa_actors.privacy.clipping.clipper import TOLERANCE, Clipper, Group
 from ddpsa_actors.privacy.clipping.rule import SMALLEST_BOUND
 from ddpsa_actors.privacy.guarantee import Guarantee
-from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
+from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, NoiseRequest
 from ddpsa_actors.runtime.streams import RandomSource
 
 # Rounding to fixed point would eat noise that spans fewer encoding steps.
@@ -18,11 +19,31 @@ MIN_NOISE_STEPS = 1000
 _VOTE_SENSITIVITY = 0.5
 
 
+class RingLimits(NamedTuple):
+    digits: int
+    largest_value: float
+    """That one update may hold."""
+    most_units: int
+    """That one client can clip in a round."""
+
+    @property
+    def step(self) -> float:
+        return 10.0**-self.digits
+
+    def refusal(self, excess: float, cause: str) -> InputError:
+        digits = self.digits - math.ceil(math.log10(excess)) if excess > 0 else -1
+        advice = f"Lower sharing.digits to {digits} or less" if digits >= 0 else "No sharing.digits fits it"
+        return InputError(
+            f"With {cause}, the noise and {self.most_units:,} units at one client, an update could wrap the ring at "
+            f"sharing.digits = {self.digits}. {advice}; a smaller bound or a larger budget also makes room."
+        )
+
+
 class Plan:
     """An update is the clipped sum, followed by one vote total per group if the rule has votes."""
 
-    def __init__(self, guarantee: Guarantee, groups: Sequence[Group], order: int, digits: int | None) -> None:
-        """`order` is the clipping norm's, and `digits` is None if updates are not encoded."""
+    def __init__(self, guarantee: Guarantee, groups: Sequence[Group], order: int, ring: RingLimits | None) -> None:
+        """`order` is the clipping norm's, and `ring` is None if updates are not encoded."""
         self.guarantee, rule = guarantee, guarantee.rule
         self.clipper = Clipper(rule, tuple(groups), order)
         self.has_votes = rule.vote_share > 0
@@ -33,10 +54,15 @@ class Plan:
         self.vote_scale = _VOTE_SENSITIVITY * self._scale(rule.vote_share) if self.has_votes else 0.0
         if math.isinf(self.vote_scale):
             raise InputError(f"clipping.budget_share = {rule.vote_share:g} is too small: the votes' noise is infinite.")
-        self.smallest_bound = SMALLEST_BOUND
-        if guarantee.mechanism and digits is not None:
-            self._keep_noise_above_rounding(digits)
+        self.smallest_bound, self.largest_bound = SMALLEST_BOUND, 1 / SMALLEST_BOUND
+        self._rounding: Floats | None = None
+        if guarantee.mechanism and ring:
+            self._count_rounding(guarantee.mechanism, ring.step)
+            self._keep_noise_above_rounding(ring)
+            self._keep_updates_in_the_ring(guarantee.mechanism, ring)
         self._first_bound = rule.first_bound(self.smallest_bound)
+        if ring and self._first_bound is not None and self._first_bound > self.largest_bound:
+            raise ring.refusal(self._first_bound / self.largest_bound, f"clipping.bound = {self._first_bound:g}")
 
     @property
     def has_central_noise(self) -> bool:
@@ -50,7 +76,8 @@ class Plan:
         """The common bounds after `total` was released."""
         if bounds is None:
             return None
-        return self.clipper.rule.next_bounds(bounds, total[self.parameters :] / expected_units, self.smallest_bound)
+        moved = self.clipper.rule.next_bounds(bounds, total[self.parameters :] / expected_units)
+        return moved if moved is bounds else moved.clip(self.smallest_bound, self.largest_bound)
 
     def client_noise(self, bounds: Floats, streams: RandomSource, clients: Sequence[int], round: int) -> Floats:
         """[clients, length]: a whole draw each, a part of one, or zeros."""
@@ -63,14 +90,21 @@ class Plan:
             return total
         return total + self._noise(bounds[None], NoiseRequest(streams, "central-noise", [0], round, self.length))[0]
 
+    def sensitivities(self, bounds: Floats) -> Floats:
+        """How far one unit can move each group of what the noise is added to."""
+        if self._rounding is None:
+            return bounds
+        return np.where(self._rounding > TOLERANCE * bounds, bounds + self._rounding, bounds)
+
     def scales(self, bounds: Floats) -> Floats:
         """The scale of a whole draw at each position of one update."""
         return self._scaled(np.ones((1, self.length)), bounds[None])[0]
 
     def _scaled(self, noise: Floats, bounds: Floats) -> Floats:
         """Stretches rows of standard noise, in place, to the scale of a whole draw for their bounds."""
+        sensitivities = self.sensitivities(bounds)
         for number, group in enumerate(self.clipper.groups):
-            noise[:, group.span] *= self.scale_per_bound * bounds[:, number, None]
+            noise[:, group.span] *= self.scale_per_bound * sensitivities[:, number, None]
         if self.has_votes:
             noise[:, self.parameters :] *= self.vote_scale
         return noise
@@ -88,12 +122,30 @@ class Plan:
         slices = len(self.clipper.groups) / budget_share
         return release.noise_per_sensitivity * release.mechanism.joint_sensitivity(slices)
 
-    def _keep_noise_above_rounding(self, digits: int) -> None:
+    def _count_rounding(self, mechanism: Mechanism, step: float) -> None:
+        """An update that is rounded before it has a whole draw can move by one more step in every value."""
+        if self.has_central_noise or self.guarantee.parts > 1:
+            widths = (group.span.stop - group.span.start for group in self.clipper.groups)
+            self._rounding = step * np.array([mechanism.joint_sensitivity(width) for width in widths])
+            if step > _VOTE_SENSITIVITY:  # On a finer grid, halves are exact.
+                self.vote_scale *= step / _VOTE_SENSITIVITY
+
+    def _keep_noise_above_rounding(self, ring: RingLimits) -> None:
         # It is each client's part of the noise that gets rounded.
-        least_scale = MIN_NOISE_STEPS * 10.0**-digits * math.sqrt(self.guarantee.parts)
+        least_scale = MIN_NOISE_STEPS * ring.step * math.sqrt(self.guarantee.parts)
         self.smallest_bound = least_scale / self.scale_per_bound
         if self.has_votes and self.vote_scale < least_scale:
             raise InputError(
                 f"The noise on the quantile votes spans fewer than {MIN_NOISE_STEPS:,} encoding steps at "
-                f"sharing.digits = {digits}. Raise sharing.digits."
+                f"sharing.digits = {ring.digits}. Raise sharing.digits."
             )
+
+    def _keep_updates_in_the_ring(self, mechanism: Mechanism, ring: RingLimits) -> None:
+        """From public figures, since a run that stopped for some records and not for others would give them away."""
+        noise = mechanism.largest_size * self.guarantee.placement.is_added_by_clients
+        rounding = 0.0 if self._rounding is None else float(self._rounding.max())
+        room = ring.largest_value / (1 + 10 * TOLERANCE)
+        self.largest_bound = room / (ring.most_units + noise * self.scale_per_bound) - rounding
+        votes = ring.most_units * _VOTE_SENSITIVITY + noise * self.vote_scale
+        if self.has_votes and votes > room:
+            raise ring.refusal(votes / room, "the quantile votes")

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from ddpsa_actors.errors import WorkerError
+from ddpsa_actors.errors import DefectError, WorkerError
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.local_work import Batch, content_of
 from ddpsa_actors.privacy.ledger import Ledger
@@ -77,7 +77,7 @@ class BatchedUpdates:
             with self._turn_for(batch), self._steps.acting_for(batch.clients) as steps:
                 prepared = steps.prepare(batch)
         except Exception as error:
-            if len(batch.clients) == 1 or isinstance(error, WorkerError):
+            if len(batch.clients) == 1 or isinstance(error, WorkerError | DefectError):
                 return dict.fromkeys(batch.clients, error)
             alone = [self._prepare_each(batch._replace(clients=(client,))) for client in batch.clients]
             return {client: result for each in alone for client, result in each.items()}
@@ -87,7 +87,7 @@ class BatchedUpdates:
         if self._steps.is_stock and not self._learner.engine.uses_torch:
             return nullcontext()  # It would be a twentieth of such a round.
         seed = self._learner.settings.streams.integer(f"torch/steps/{batch.clients[0]}/{batch.round}")
-        return self._learner.problem.torch_state.turn(seed)
+        return self._learner.turn(seed)
 
 
 class OwnUpdates:

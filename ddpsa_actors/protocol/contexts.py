@@ -40,7 +40,9 @@ class Contexts:
     """Makes each party's `Setup` from the simulation's."""
 
     def __init__(self, setup: Setup, streams: Streams) -> None:
-        self._public = setup._replace(scenario=PublicScenario.of(setup.scenario))
+        self._public = setup._replace(
+            scenario=PublicScenario.of(setup.scenario), first_weights=setup.first_weights.copy()
+        )
         self._permit = permit_over(streams, STOCK_STREAMS, SIMULATOR_LABELS)
 
     def of(self, party: Party) -> Setup:

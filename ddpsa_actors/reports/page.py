@@ -18,7 +18,7 @@ from ddpsa_actors.reports.run_sections import run_sections
 from ddpsa_actors.reports.sweep_sections import sweep_sections
 from ddpsa_actors.reports.threat_sections import audit_sections, probe_sections
 from ddpsa_actors.storage.files import read_json
-from ddpsa_actors.storage.formats import AUDIT, CHECKPOINT, FORMAT, MANIFEST, PROBE, SCENARIO, SUMMARY
+from ddpsa_actors.storage.formats import AUDIT, CHECKPOINT, FORMAT, MANIFEST, PROBE, SCENARIO, SUMMARY, WHOLE_RUN_AUDIT
 from ddpsa_actors.storage.report_files import write_report
 from ddpsa_actors.storage.run_folder import RunFolder
 
@@ -47,7 +47,9 @@ def report(folder: str | os.PathLike[str]) -> Path:
 
 
 def _sections(path: Path) -> Iterator[Section]:
-    found = {name: read_json(path / name) for name in (SUMMARY, PROBE, AUDIT) if (path / name).exists()}
+    found = {
+        name: read_json(path / name) for name in (SUMMARY, PROBE, AUDIT, WHOLE_RUN_AUDIT) if (path / name).exists()
+    }
     if later := [name for name, content in found.items() if content["format"] > FORMAT]:
         raise InputError(f"{path / later[0]} comes from a later release. Upgrade ddpsa-actors.")
     if SUMMARY in found:
@@ -59,8 +61,9 @@ def _sections(path: Path) -> Iterator[Section]:
         yield Section("Different scenarios", notes=[note])
     if PROBE in found:
         yield from probe_sections(path, found[PROBE])
-    if AUDIT in found:
-        yield from audit_sections(found[AUDIT])
+    for name in (AUDIT, WHOLE_RUN_AUDIT):
+        if name in found:
+            yield from audit_sections(found[name])
 
 
 class _Image(NamedTuple):

@@ -46,8 +46,9 @@ def _data_rows(data: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _epsilon(privacy: dict[str, Any]) -> Iterator[Plot]:
-    figure, axes = new_axes("round", "epsilon" if privacy["guaranteed"] else "nominal epsilon (does not hold)")
-    if privacy["guaranteed"]:
+    claim = "nominal epsilon (does not hold)" if privacy["epsilon"] is None else "claimed epsilon (unverified)"
+    figure, axes = new_axes("round", "epsilon" if privacy["guaranteed"] else claim)
+    if privacy["epsilon"] is not None:
         points = np.array([[0, 0], *privacy["curve"]], float)
         caption = f"Epsilon spent by the worst client, at delta {privacy['delta']:g}."
     elif privacy["nominal_epsilon"]:

@@ -23,6 +23,11 @@ from ddpsa_actors.scenario.refusals import BUDGET_KEYS
 from ddpsa_actors.storage.history import History
 
 _MOST_CURVES = 10
+_DOUBTS = {
+    "epsilon": "",
+    "epsilon_unverified": " (unverified)",
+    "nominal_epsilon_not_guaranteed": " (nominal; does not hold)",
+}
 _COSTS = {
     "values_per_client_round": "Values per client and round",
     "bytes": "Bytes in all",
@@ -95,14 +100,14 @@ def _against_epsilon(methods: dict[str, list[SweepGroup]], score: str) -> Iterat
     axis, shown = _as_error(score)
     figure, axes = new_axes("total epsilon", axis, size=(9, 4))
     for name, groups in methods.items():
-        for key, holds in (("epsilon", True), ("nominal_epsilon_not_guaranteed", False)):
+        for key, doubt in _DOUBTS.items():
             points = sorted(
                 (x, y) for each in groups if (x := largest(each, key)) and (y := median(each, score)) is not None
             )
             if points:
                 x, y = np.array(points).T
-                style = {"marker": "o"} if holds else {"marker": "o", "ls": "--", "markerfacecolor": "white"}
-                line(axes, x, shown(y), name if holds else f"{name} (nominal; does not hold)", **style)
+                style = {"marker": "o", "ls": "--", "markerfacecolor": "white"} if doubt else {"marker": "o"}
+                line(axes, x, shown(y), name + doubt, **style)
     if axes.get_lines():
         axes.set_xscale("log")
         if score.endswith("r2"):

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from scipy.special import ndtr, ndtri
 
+from ddpsa_actors.arrays import Floats
 from ddpsa_actors.reports.parts import Plot, Section, TextTable, finish, line, new_axes
 from ddpsa_actors.reports.text import threat_rows
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
@@ -29,29 +31,38 @@ def probe_sections(folder: Path, probe: dict[str, Any]) -> Iterator[Section]:
 
 
 def audit_sections(audit: dict[str, Any]) -> Iterator[Section]:
+    is_whole = audit.get("whole_run", False)
+    plots = [_audit_curves("whole-run-roc" if is_whole else "audit-roc", audit, audit)]
+    if first := audit.get("first_rounds"):
+        plots.append(_audit_curves("first-rounds-roc", first, audit))
+    title = "Audit of the whole run" if is_whole else "Audit of one round"
+    yield Section(
+        title, [TextTable(threat_rows.audit_rows(audit))], plots, [f"Failed: {each}" for each in audit["failures"]]
+    )
+
+
+def _audit_curves(name: str, part: dict[str, Any], audit: dict[str, Any]) -> Plot:
     figure, axes = new_axes("false positive rate", "true positive rate")
-    for name, found in (("worst case", audit), ("own data", audit["own_data"])):
-        false, true = np.array(found["roc"]).T
-        line(axes, false, true, name, marker="")
+    for label, found in (("worst case", part), ("own data", part.get("own_data"))):
+        if found:
+            false, true = np.array(found["roc"]).T
+            line(axes, false, true, label, marker="")
     rates = np.linspace(0, 1, 400)
-    if (claimed := audit["claimed_epsilon"]) is not None:
-        growth, delta = np.exp(min(claimed, 50)), audit["delta"]
-        allowed = np.minimum(1, np.minimum(growth * rates + delta, 1 - (1 - delta - rates) / growth))
-        name = "most that the claim allows" if audit["guaranteed"] else "most that the nominal claim allows"
-        line(axes, rates, allowed, name, color="black", ls="--")
+    if part["claimed_epsilon"] is not None:
+        label = f"most that the claim allows{threat_rows.doubt_about(audit)}"
+        line(axes, rates, _allowed(rates, part, audit["delta"]), label, color="black", ls="--")
     line(axes, rates, rates, "chance", color="0.6", ls=":")
     finish(axes)
-    plot = Plot(
-        "audit-roc",
-        "How well neighbouring inputs are told apart. The claim rules out a curve well above the dashes.",
-        figure,
-    )
-    yield Section(
-        "Audit of one round",
-        [TextTable(threat_rows.audit_rows(audit))],
-        [plot],
-        [f"Failed: {each}" for each in audit["failures"]],
-    )
+    when = f" over {part['rounds']:,} rounds" if part.get("rounds", 1) > 1 else ""
+    caption = f"How well neighbouring inputs are told apart{when}. The claim rules out a curve well above the dashes."
+    return Plot(name, caption, figure)
+
+
+def _allowed(rates: Floats, claim: dict[str, Any], delta: float) -> Floats:
+    if mu := claim.get("claimed_mu"):
+        return ndtr(ndtri(rates) + mu)
+    growth = np.exp(min(claim["claimed_epsilon"], 50))
+    return np.minimum(1, np.minimum(growth * rates + delta, 1 - (1 - delta - rates) / growth))
 
 
 def _matrix(coalitions: list[dict[str, Any]]) -> Plot:

@@ -21,8 +21,16 @@ class FixedPoint:
     def step(self) -> float:
         return 10.0**-self.digits
 
+    @property
+    def largest_value(self) -> float:
+        return self._most_steps * self.step
+
+    @property
+    def _most_steps(self) -> int:
+        return (self.ring.modulus - 1) // 2 // self.summands
+
     def encode(self, values: Floats) -> Words:
-        scale, limit = 10.0**self.digits, (self.ring.modulus - 1) // 2 // self.summands
+        scale, limit = 10.0**self.digits, self._most_steps
         largest = max(float(values.max()), -float(values.min()))
         # Python compares a float with an int exactly, and NaN fails the comparison.
         if not float(np.rint(largest * scale)) <= limit:

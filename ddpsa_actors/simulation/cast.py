@@ -53,3 +53,8 @@ def own_receivers(cast: Cast) -> list[str]:
     """The roles whose class has a `receive` of its own."""
     own = [role for role, kind in vars(cast).items() if kind.receive is not getattr(Cast, role).receive]
     return [role.replace("_", "-") for role in own]
+
+
+def own_classes(cast: Cast) -> list[str]:
+    """The names of those on which a stated epsilon rests."""
+    return [kind.__name__ for kind in cast.replacements().values()]

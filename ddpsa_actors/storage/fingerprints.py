@@ -1,11 +1,12 @@
 """Hashes of what a resumed run must find unchanged."""
 
+import copy
 import hashlib
 
 import safetensors.torch
 
 from ddpsa_actors.learning.gradients.model_trial import trial_records
-from ddpsa_actors.learning.layout import Layout, saved_tensors
+from ddpsa_actors.learning.layout import saved_tensors
 from ddpsa_actors.scenario.named_files import named_paths
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
@@ -30,7 +31,8 @@ def _behaviour(learning: LearningParts) -> str:
     """The starting losses of a few records, which tell of changes in code that no fingerprinted file holds."""
     x, y = trial_records(learning.learner.x, learning.learner.y)
     with learning.problem.torch_state.turn():
-        model = learning.evaluator.model_with(Layout(learning.problem.model).weights())
+        # Not the evaluator's model: that becomes the result, so it never sees a training record.
+        model = copy.deepcopy(learning.problem.model).to(x.device).eval()
         try:
             return " ".join(f"{loss:.4g}" for loss in learning.problem.loss(model(x), y).tolist())
         except Exception as error:  # The run itself reports it, with the client and the round.

@@ -26,6 +26,7 @@ GROUPS_TABLE = "groups.csv"
 PROBE = "probe.json"
 RECOVERED = "recovered.png"
 AUDIT = "audit.json"
+WHOLE_RUN_AUDIT = "audit-whole-run.json"
 
 
 # A report's

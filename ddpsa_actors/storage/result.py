@@ -9,9 +9,12 @@ from typing import Any
 
 from torch import nn
 
+from ddpsa_actors.learning.evaluation import Metrics
 from ddpsa_actors.privacy.ledger import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.cast import own_classes
+from ddpsa_actors.simulation.divergence import NOT_FINITE, divergence
 from ddpsa_actors.simulation.instruments.traffic import Traffic
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
@@ -52,6 +55,7 @@ class Result:
     traffic: Traffic
     timing: Timing
     non_finite_records: int
+    warnings: list[str]
     folder: Path | None
     scenario: Scenario = field(repr=False)
     model: nn.Module = field(repr=False)
@@ -80,15 +84,18 @@ class Result:
             "traffic": asdict(self.traffic),
             "timing": asdict(self.timing),
             "non_finite_records": self.non_finite_records,
+            "warnings": self.warnings,
         }
         failures = unmet(self.scenario.expectations("run"), summary)
         if not self.rounds.completed:
             failures.insert(0, f"No round completed. The last was aborted because {self.history[-1]['reason']}.")
+        if NOT_FINITE in self.warnings:
+            failures.insert(0, NOT_FINITE)
         return summary | {"failures": failures}
 
     @property
     def failures(self) -> list[str]:
-        """Why the command would exit with 1: no completed round, or expectations that were not met."""
+        """Why the exit code would be 1: no completed round, weights that are not finite, or unmet expectations."""
         return self.summary["failures"]
 
 
@@ -100,6 +107,7 @@ def result_of(
     with problem.torch_state.turn():
         model = copy.deepcopy(evaluator.model_with(weights))
     validation, test = (evaluator.metrics(weights, split) for split in ("validation", "test"))
+    diverged = divergence(weights, *_first_and_last_loss(simulation, validation, test, round_lines))
     return Result(
         simulation.digest,
         Rounds(
@@ -110,10 +118,11 @@ def result_of(
         ),
         Scores(**validation) if validation else None,
         Scores(**test) if test else None,
-        simulation.ledger.statement(),
+        simulation.ledger.statement(own_classes(simulation.cast), simulation.warnings),
         simulation.traffic.totals(),
         Timing(simulation.network.clock.now / 1e6, wall_seconds, simulation.round_seconds / simulation.round),
         simulation.round_figures.non_finite_records,
+        simulation.warnings + ([diverged] if diverged else []),
         folder,
         simulation.scenario,
         model,
@@ -121,3 +130,18 @@ def result_of(
         problem.task.score_name,
         as_written,
     )
+
+
+def _first_and_last_loss(
+    simulation: Simulation, validation: Metrics | None, test: Metrics | None, round_lines: bytes
+) -> tuple[float | None, float | None]:
+    """On held-out records, or failing those, as the clients read it."""
+    if last := validation or test:
+        first = simulation.learning.evaluator.metrics(
+            simulation.setup.first_weights, "validation" if validation else "test"
+        )
+        return first["loss"] if first else None, last["loss"]
+    ends = round_lines.partition(b"\n")[0], round_lines.rstrip().rpartition(b"\n")[2]
+    first_round, last_round = map(json.loads, ends)
+    is_read = last_round["train_loss"] is not None or last_round["non_finite_records"]
+    return first_round["train_loss"] if is_read else None, last_round["train_loss"]

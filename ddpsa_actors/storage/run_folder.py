@@ -85,7 +85,7 @@ class RunFolder(Folder):
         files = {
             MODEL: safetensors.torch.save(saved_tensors(result.model)),
             DATA: json_bytes(simulation.learning.problem.dataset.description()),
-            LEDGER: json_bytes(simulation.ledger.by_client()),
+            LEDGER: json_bytes(simulation.ledger.by_client(result.privacy.unverified)),
             EXCHANGE: json_bytes(simulation.exchange.sample),
             SUMMARY: json_bytes(result.summary),
         }

@@ -1,5 +1,6 @@
 """Takes a simulation to its end, with or without a run folder, from the start or from a checkpoint."""
 
+import logging
 import tempfile
 import threading
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learning
@@ -55,6 +57,8 @@ class Run:
         learning = prepare_learning(scenario, attachments.supplied, attachments.make_learner)
         observers = [*self._journals.values(), *attachments.observers]
         self.simulation = Simulation(scenario, learning, observers, attachments.actors)
+        for warning in self.simulation.warnings:  # At once, since the run may be long.
+            log(logging.WARNING, warning)
 
     async def in_memory(self) -> Result:
         def between_rounds() -> None:

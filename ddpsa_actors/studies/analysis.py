@@ -35,8 +35,9 @@ def metrics_of(summary: Json, folder: Path, analysis: Analysis) -> dict[str, flo
         metrics[key] = _finite(np.nanmean(readings)) if np.isfinite(readings).any() else None
     return metrics | {
         "rounds_completed": summary["rounds"]["completed"],
-        "epsilon": privacy["epsilon"],
-        "nominal_epsilon_not_guaranteed": None if privacy["guaranteed"] else privacy["nominal_epsilon"],
+        "epsilon": privacy["epsilon"] if privacy["guaranteed"] else None,
+        **({"epsilon_unverified": privacy["epsilon"]} if privacy.get("unverified") else {}),
+        "nominal_epsilon_not_guaranteed": privacy["nominal_epsilon"] if privacy["epsilon"] is None else None,
         "delta": privacy["delta"],
         "values_per_client_round": summary["traffic"]["values_per_client_round"],
         "bytes": summary["traffic"]["bytes"],
@@ -44,7 +45,7 @@ def metrics_of(summary: Json, folder: Path, analysis: Analysis) -> dict[str, flo
     }
 
 
-def groups_of(runs: list[Json]) -> list[Json]:
+def over_seeds(runs: list[Json]) -> list[Json]:
     """Runs that differ only in their seed."""
     groups = []
     for members in _grouped(runs, without=["seed"]):

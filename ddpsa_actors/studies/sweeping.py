@@ -99,7 +99,7 @@ def _summarise(path: Path, manifest: Manifest, errors: Mapping[Path, str | None]
             run = _with_metrics(folder, settings)
         runs.append(cell | run)
         failures += [f"{label(cell['variant'], cell['values'])}: {each}" for each in run["failures"]]
-    groups = analysis.groups_of(runs)
+    groups = analysis.over_seeds(runs)
     analysis.mark_best(groups, settings.choose)
     found = {"runs": runs, "groups": groups, "failures": list(dict.fromkeys(failures))}
     return {"format": FORMAT, "analysis": settings.model_dump(), **found}

@@ -18,7 +18,7 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Coalition, Probe
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
-from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.simulation.cast import Cast, own_classes
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.adversary import Adversary, score_adversary
@@ -44,6 +44,8 @@ class ProbeReport:
     scenario: Scenario = field(repr=False)
     recovered: dict[int, Recovered] = field(repr=False)
     """What inversion found, by position in `coalitions`."""
+    unverified: list[str] = field(default_factory=list)
+    """The user's classes on which each epsilon rests."""
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -55,6 +57,7 @@ class ProbeReport:
             "completed": self.completed,
             "delta": self.scenario.privacy.delta,
             "confidence": CONFIDENCE,
+            "unverified": self.unverified,
             "coalitions": [asdict(each) for each in self.coalitions],
         }
         failures = [] if self.completed else ["No round completed, so the verdicts say little."]
@@ -96,7 +99,9 @@ def probe(
             verdicts.append(replace(verdict, attacks=attacks, adversary=scores))
             if pictures:
                 recovered[number] = pictures
-    return ProbeReport(simulation.round, simulation.completed, verdicts, loaded, recovered)
+    return ProbeReport(
+        simulation.round, simulation.completed, verdicts, loaded, recovered, own_classes(simulation.cast)
+    )
 
 
 def _watch(simulation: Simulation) -> None:

@@ -14,8 +14,8 @@ from torch.nn import functional
 
 from ddpsa_actors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
+from ddpsa_actors.learning.gradients.agreement import agree
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.gradients.safety import agree
 from ddpsa_actors.learning.tasks import Classification, Regression
 from ddpsa_actors.privacy.clipping.clipper import Group
 

@@ -1,18 +1,30 @@
 import json
 import math
+import re
 import statistics
+from collections import Counter
 from functools import reduce
 from pathlib import Path
 
+import broken_actors
 import dp_accounting
 import numpy as np
 import pytest
 from dp_accounting.pld.privacy_loss_distribution import from_laplace_mechanism
-from support import GAUSSIAN, SCHEMES, crash, small, with_gradients
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import stats
+from scipy.optimize import brentq
+from scipy.special import logsumexp
+from support import GAUSSIAN, SCHEMES, crash, delay, small, with_gradients
 
 import ddpsa_actors
 from ddpsa_actors import budget, load_scenario
+from ddpsa_actors.privacy.cohorts import Cohorts
 from ddpsa_actors.privacy.ledger import rounded_up
+from ddpsa_actors.studies import report
+from ddpsa_actors.testing import Cast, troubled
+from ddpsa_actors.threats import probe
 
 
 @pytest.mark.parametrize(
@@ -162,3 +174,122 @@ def test_the_standard_mechanisms_learn_within_their_budget(name, target):
     result = ddpsa_actors.run(name)
     assert result.test.r2 > 0.99
     assert 0.98 * target <= result.privacy.epsilon <= target
+
+
+def laplace_epsilon_at_least(each, rounds, delta):
+    """Rounding each release to a sign is post-processing, and leaves randomised response with an exact account."""
+    right = 1 - math.exp(-each / 2) / 2
+    losses = (2 * np.arange(rounds + 1) - rounds) * math.log(right / (1 - right))
+    log_chances = stats.binom.logpmf(np.arange(rounds + 1), rounds, right)
+
+    def excess(epsilon):
+        over = losses > epsilon
+        return logsumexp(log_chances[over] + np.log1p(-np.exp(epsilon - losses[over]))) - math.log(delta)
+
+    return brentq(excess, 0, 0.99 * losses.max())
+
+
+@pytest.mark.parametrize("delta", [1e-5, 1e-9, 1e-11, 1e-12, 1e-14, 1e-30])
+@pytest.mark.parametrize(("each", "rounds"), [(1e-3, 10_000), (1e-2, 1000), (1e-3, 200_000)])
+def test_no_accountant_is_below_the_truth_at_any_delta(each, rounds, delta):
+    privacy = budget(small({"privacy.epsilon_per_round": each, "privacy.delta": delta, "training.rounds": rounds}))
+    least = laplace_epsilon_at_least(each, rounds, delta)
+    assert least <= privacy.epsilon <= 1.2 * least
+
+
+def test_a_sampled_gaussian_at_a_tiny_delta_is_calibrated_or_refused_and_never_loops():
+    keys = {
+        "privacy.mechanism": "gaussian",
+        "privacy.delta": 1e-14,
+        "training.sample_rate": 0.5,
+        "training.rounds": 100,
+    }
+    assert 0.0098 <= budget(small(keys | {"privacy.epsilon_total": 0.01})).epsilon <= 0.01
+
+
+UNAMPLIFIED = pytest.approx(3)
+AMPLIFIED = pytest.approx(3 * math.log(1 + 0.1 * (math.e - 1)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"network.bandwidth_mbps": 0.0003}, UNAMPLIFIED),
+        ({"faults": [crash("parameter-server", [1, 2], 16)]}, UNAMPLIFIED),
+        ({"faults": [crash("parameter-server", [1, 2], 3)]} | SCHEMES["none"], UNAMPLIFIED),
+        ({"faults": [delay("server-0", [1], 1500)]}, UNAMPLIFIED),
+        ({"network.jitter_ms": 1500}, UNAMPLIFIED),
+        ({"network.latency_ms": 1100}, UNAMPLIFIED),
+        (
+            {"faults": [delay("client-0", [1], 5000), crash("server-0", [2], 1), crash("parameter-server", [3])]},
+            AMPLIFIED,
+        ),
+        ({"network": {"loss": 0.1, "jitter_ms": 300, "client_dropout": 0.1}}, AMPLIFIED),
+    ],
+)
+def test_sampling_does_not_amplify_where_an_abort_could_show_the_cohort(keys, expected):
+    assert budget(small(SAMPLED | keys)).epsilon == expected
+
+
+def test_wherever_sampling_amplifies_one_clients_presence_changes_no_other_fate(monkeypatch):
+    """The same generated trouble, with client-0 in every cohort and in none."""
+
+    def fates(scenario, present):
+        monkeypatch.setattr(Cohorts, "invited", lambda self, streams, round: (*present, *range(1, 1 + round % 3)))
+        history = ddpsa_actors.run(scenario).history
+        return [(record["status"], set(record["included"]) - {"client-0"}) for record in history]
+
+    seen = Counter()
+
+    @settings(max_examples=150)
+    @given(
+        st.sampled_from(list(SCHEMES)).flatmap(
+            lambda name: troubled(small(SAMPLED | SCHEMES[name] | {"federation.clients": 3}))
+        )
+    )
+    def compare(scenario):
+        amplifies, is_same = budget(scenario).sampling_rate < 1, fates(scenario, [0]) == fates(scenario, [])
+        seen[amplifies, is_same] += 1
+        assert is_same or not amplifies
+
+    compare()
+    assert seen[True, True] > 20
+    assert seen[False, False] > 0
+
+
+def test_clients_get_no_amplification_where_timing_shows_who_was_sampled():
+    def against(members, keys):
+        scenario = small(GAUSSIAN | SAMPLED | {"data.samples": 1000, "probe.trials": 20} | keys)
+        return probe(scenario, [members]).coalitions[0].epsilon, budget(scenario)
+
+    unamplified = dp_accounting.get_epsilon_gaussian(2 / math.sqrt(3), 1e-5)
+    many, late = {"federation.clients": 400}, {"faults": [delay("client-0", [1, 2, 3], 300)]}
+    calm, statement = against(["client-1"], many)
+    assert calm == statement.epsilon < unamplified / 2
+    for members, keys in ((["client-1"], many | late), (["client-1"], {}), (["server-0"], many)):
+        found, statement = against(members, keys)
+        assert found == pytest.approx(unamplified)
+        assert (f"epsilon is {rounded_up(found)}" in " ".join(statement.notes)) == (members == ["client-1"])
+
+
+def test_with_a_users_class_every_epsilon_is_an_unverified_claim(ddpsa):
+    named = ["paper-static", "--set=training.rounds=2", f"--set=actors.client={broken_actors.__file__}:HalvesNoise"]
+    privacy = ddpsa("run", *named, "--json", "--out", "run").json["privacy"]
+    assert (privacy["guaranteed"], privacy["unverified"], privacy["epsilon"]) == (False, ["HalvesNoise"], 0.2)
+    assert ddpsa("budget", *named, "--json").json == privacy
+    assert "ddpsa audit" in " ".join(privacy["notes"])
+    assert all(account["unverified"] for account in json.loads(Path("run/ledger.json").read_text()).values())
+    for command, figure in (
+        ("resume run", "0.2"),
+        ("budget", "0.2"),
+        ("probe", "0.2"),
+        ("audit --trials=50", "0.1"),
+        ("sweep --set=sweep.seed=[0]", "0.2"),
+    ):
+        lines = ddpsa(*command.split(), *([] if "resume" in command else named)).out.splitlines()
+        claims = [line for line in lines if re.search(rf"(epsilon|basic| ) {figure}(,| |$)", line)]
+        assert claims, command
+        assert all("unverified" in line for line in claims), command
+    assert "claimed epsilon (unverified)" in Path(report("run").parent, "figures/epsilon.svg").read_text("utf-8")
+    from_python = ddpsa_actors.run(small(), actors=Cast(server=broken_actors.CountsDuplicates)).privacy
+    assert (from_python.guaranteed, from_python.unverified) == (False, ["CountsDuplicates"])

@@ -54,6 +54,18 @@ def current():
     return Code(ROOT)
 
 
+CORRECTED = {"chance_spread"}
+
+
+def as_released(now, before):
+    """Without the keys that were added since, and with the released value of each figure that was wrong."""
+    if isinstance(now, dict) and isinstance(before, dict):
+        return {key: before[key] if key in CORRECTED else as_released(now[key], before[key]) for key in before}
+    if isinstance(now, list) and isinstance(before, list) and len(now) == len(before):
+        return list(map(as_released, now, before))
+    return now
+
+
 def test_the_bundled_scenarios_give_what_they_gave(released, current):
     arguments = [FASHION_MNIST] if os.path.isdir(FASHION_MNIST) else []
     before, now = (each.run("bundled_digests.py", *arguments) for each in (released, current))
@@ -65,7 +77,7 @@ def test_the_bundled_scenarios_give_what_they_gave(released, current):
 def test_a_program_that_uses_every_released_name_gives_what_it_gave(released, current):
     before, now = released.run("uses_75e2cd4.py", folder="before"), current.run("uses_75e2cd4.py", folder="now")
     for part, outcome in before.items():
-        assert now[part] == outcome, part
+        assert as_released(now[part], outcome) == outcome, part
 
 
 def test_a_releases_folders_open_whole_after_a_move_and_a_copy_through_windows(released):
@@ -78,7 +90,9 @@ def test_a_releases_folders_open_whole_after_a_move_and_a_copy_through_windows(r
 
     for name in ("run", "stopped-run"):
         result = ddpsa_actors.resume(f"after/{name}")
-        assert result.summary | {"timing": None} == written["summary"] | {"timing": None}
+        assert as_released(result.summary, written["summary"]) | {"timing": None} == written["summary"] | {
+            "timing": None
+        }
         for file in ("rounds.jsonl", "trace.jsonl", "ledger.json", "exchange.json", "model.safetensors"):
             assert Path("after", name, file).read_bytes() == whole[file], file
     for name in ("sweep", "stopped-sweep"):

@@ -93,3 +93,25 @@ def test_an_attack_takes_the_best_that_the_view_has():
     assert attacked("inversion", keys | {"faults": [crash("client-0", [1], 1)]})[0]["score"] > 0.999
     (sampled,) = attacked("inversion", keys | {"federation.clients_per_round": 2})
     assert (sampled["has_evidence"], sampled["score"]) == (True, pytest.approx(1))
+
+
+@pytest.mark.parametrize("partition", ["iid", "dirichlet"])
+def test_the_stated_spread_of_luck_is_the_real_one(partition):
+    keys = {
+        "data.partition": partition,
+        "training.rounds": 5,
+        "probe": {"trials": 20, "attacks": ["membership", "attribute", "inversion"]},
+    }
+    runs = [
+        probe(load_scenario("sound-adaptive", keys | {"seed": seed}), [SERVERS[:2]]).coalitions[0].attacks
+        for seed in range(30)
+    ]
+    for attack in runs[0]:
+        real, stated = (
+            np.sqrt(np.mean(np.square(each)))
+            for each in zip(
+                *((run[attack]["score"] - run[attack]["chance"], run[attack]["chance_spread"]) for run in runs),
+                strict=True,
+            )
+        )
+        assert 0.65 < real / stated < 1.4, attack

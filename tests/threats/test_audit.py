@@ -1,12 +1,27 @@
+from dataclasses import dataclass
+from typing import get_args
+
 import numpy as np
 import pytest
-from broken_actors import HalvesNoise, SkipsClipping, VotesInTheClear
+from broken_actors import (
+    CancelsNoise,
+    HalvesNoise,
+    ReusesNoise,
+    SkipsClipping,
+    VotesInTheClear,
+    client_with_noise,
+    parameter_server_with_noise,
+)
 from scipy import stats
 from support import GAUSSIAN, NO_NOISE, SCHEMES, small
 from torch import nn
 
-from ddpsa_actors import InputError
-from ddpsa_actors.testing import Cast, Client, ClientSteps
+from ddpsa_actors import InputError, RunError, load_scenario
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS
+from ddpsa_actors.scenario.tables import Privacy
+from ddpsa_actors.simulation.assembly.privacy import mechanism_for, placement_for
+from ddpsa_actors.studies import report
+from ddpsa_actors.testing import Cast, Client, ClientSteps, ParameterServer, Server, messages
 from ddpsa_actors.threats import audit
 from ddpsa_actors.threats.confidence import rate_at_least, rate_at_most
 
@@ -36,8 +51,9 @@ def test_static_laplace_is_nearly_tight():
 
 
 def test_a_private_quantile_is_cleared_with_its_votes_and_caught_without_their_noise():
-    assert audit(small(QUANTILE)).worst_case.verdict == "consistent"
-    assert audit(small(QUANTILE), actors=Cast(client=VotesInTheClear)).worst_case.lower_bound > 8
+    assert audit(small(QUANTILE), 3000).worst_case.verdict == "consistent"
+    caught = audit(small(QUANTILE), 3000, actors=Cast(client=VotesInTheClear)).worst_case
+    assert caught.lower_bound == pytest.approx(caught.largest_provable)
 
 
 @pytest.mark.parametrize(
@@ -101,3 +117,165 @@ def test_it_is_the_first_client_that_is_audited():
                 return super().noise(bounds, batch) * np.array([0, 1, 1])[list(batch.clients), None]
 
     assert audit(small(), 500, actors=Cast(client=FirstAddsNone)).violated
+
+
+CENTRAL = {"privacy.noise": "central"}
+RULES_WITH_A_GUARANTEE = [name for name, entry in CLIPPING_RULES.items() if not entry.reads_records]
+
+
+@pytest.mark.parametrize("rule", RULES_WITH_A_GUARANTEE)
+@pytest.mark.parametrize("unit", get_args(Privacy.model_fields["unit"].annotation))
+@pytest.mark.parametrize("noise", get_args(Privacy.model_fields["noise"].annotation))
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+def test_every_mode_with_a_guarantee_is_cleared_and_its_flawed_twin_is_caught(mechanism, noise, unit, rule):
+    privacy = {
+        "mechanism": mechanism,
+        MECHANISMS[mechanism].level_key: 1.0,
+        "delta": 1e-5,
+        "noise": noise,
+        "unit": unit,
+    }
+    scenario = small({"privacy": privacy, "clipping.method": rule, "training.rounds": 2})
+    if placement_for(scenario, 3).parts > 1 and not mechanism_for(scenario).is_divisible:
+        pytest.skip("this noise has no parts")
+    flawed = Cast(client=client_with_noise(0.3), parameter_server=parameter_server_with_noise(0.3))
+    for whole_run in (False, True):
+        honest = audit(scenario, 1000 if whole_run else 300, whole_run=whole_run)
+        assert (honest.guaranteed, honest.violated, honest.worst_case.verdict) == (True, False, "consistent")
+        assert (honest.mu_lower_bound or honest.worst_case.lower_bound) > 0.25
+        assert (
+            audit(scenario, 1000 if whole_run else 300, whole_run=whole_run, actors=flawed).worst_case.verdict
+            == "violated"
+        )
+
+
+@pytest.mark.parametrize("keys", [{}, CENTRAL, {"privacy.noise": "distributed"}])
+def test_a_gaussian_claim_is_tested_on_its_whole_curve(keys):
+    honest = audit(small(GAUSSIAN | keys))
+    assert 0.85 * 0.5 <= honest.mu_lower_bound <= honest.claimed_mu == 0.5
+    short = Cast(client=client_with_noise(0.8), parameter_server=parameter_server_with_noise(0.8))
+    found = audit(small(GAUSSIAN | keys), actors=short).summary
+    assert (found["violated"], found["guaranteed"]) == (True, False)
+    assert found["lower_bound"] < found["claimed_epsilon"], "epsilon alone would not have shown it"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Note(messages.Message):
+    content: object
+
+
+class SendsItsExactUpdate(Client):
+    def upload(self, update):
+        self.send("parameter-server", messages.PlainUpdate(self.round, update.exact))
+
+
+class Confides(Client):
+    def upload(self, update):
+        super().upload(update)
+        self.send("parameter-server", Note(self.round, {"debug": [update.exact]}))
+
+
+class PassesSharesOn(Server):
+    def on_share(self, client, share):
+        super().on_share(client, share)
+        self.send("parameter-server", Note(self.round, share.payload))
+
+
+class NoMasks(Client):
+    class steps(ClientSteps):
+        def share(self, encoded, scheme, batch):
+            return scheme.split(encoded, np.zeros((len(encoded), scheme.random_words), np.uint64))
+
+
+class OneDrawForAllValues(Client):
+    class steps(ClientSteps):
+        def noise(self, bounds, batch):
+            noise = super().noise(bounds, batch)
+            return noise[:, :1].repeat(noise.shape[1], axis=1)
+
+
+class ReportsNoiseThatItDoesNotUse(ParameterServer):
+    def release(self, total):
+        before = self.weights
+        super().release(total)
+        self.weights = self.setup.optimizer.step(
+            before, total / self.setup.expected_units(self.included), self.optimizer
+        )
+
+
+SHARED_NOISE = {"privacy.noise": "distributed", "federation.clients": 6}
+
+
+@pytest.mark.parametrize(
+    ("keys", "actors"),
+    [
+        (SCHEMES["none"], Cast(client=SendsItsExactUpdate)),
+        (SHARED_NOISE, Cast(client=Confides)),
+        (SHARED_NOISE, Cast(server=PassesSharesOn)),
+        (SHARED_NOISE | SCHEMES["shamir"], Cast(server=PassesSharesOn)),
+        (SHARED_NOISE, Cast(client=NoMasks)),
+        ({}, Cast(client=OneDrawForAllValues)),
+        (CENTRAL, Cast(parameter_server=ReportsNoiseThatItDoesNotUse)),
+    ],
+)
+def test_the_audit_watches_what_the_real_parties_send(keys, actors):
+    assert audit(small(GAUSSIAN | keys), 2000, actors=actors).worst_case.verdict == "violated"
+
+
+def test_a_leak_to_someone_else_is_not_held_against_the_observer():
+    assert not audit(small(GAUSSIAN | CENTRAL), 2000, actors=Cast(client=Confides)).violated
+
+
+def test_an_audit_in_which_no_round_completes_clears_nothing():
+    with pytest.raises(RunError, match="No round of the audit completed"):
+        audit(small(), 50, actors=Cast(client=type("Mute", (Client,), {"upload": lambda self, update: None})))
+
+
+LONG_RUN = {"privacy": {"mechanism": "gaussian", "epsilon_total": 1.0, "delta": 1e-5}, "training.rounds": 400}
+
+
+class RepeatsEverySevenRounds(Client):
+    class steps(ClientSteps):
+        def noise(self, bounds, batch):
+            return super().noise(bounds, batch._replace(round=batch.round % 7))
+
+
+@pytest.mark.parametrize("client", [CancelsNoise, ReusesNoise, RepeatsEverySevenRounds])
+def test_noise_that_is_right_in_each_round_and_wrong_over_the_run_is_refuted(client):
+    found = audit(load_scenario("paper-static", LONG_RUN), 1000, whole_run=True, actors=Cast(client=client))
+    assert (found.violated, found.claimed_epsilon) == (True, pytest.approx(1, rel=0.02))
+    assert found.worst_case.lower_bound > 4
+
+
+def test_cancelling_noise_passes_the_audit_of_one_round():
+    assert not audit(load_scenario("paper-static", LONG_RUN), 2000, actors=Cast(client=CancelsNoise)).violated
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("dp-sgd", "violated"), ("dp-fedavg", "inconclusive")])
+def test_a_parameter_server_without_noise_is_refuted_even_where_the_whole_claim_is_out_of_reach(name, verdict):
+    assert not audit(name, whole_run=True).violated
+    found = audit(name, whole_run=True, actors=Cast(parameter_server=parameter_server_with_noise(0))).summary
+    assert (found["violated"], found["verdict"], found["first_rounds"]["verdict"]) == (True, verdict, "violated")
+    assert found["set_aside"][0].startswith("sampling")
+
+
+@pytest.mark.parametrize(
+    "keys", [GAUSSIAN | {"training.rounds": 8}, {"training.rounds": 1}], ids=["gaussian", "laplace"]
+)
+def test_the_whole_run_audit_accuses_honest_parties_no_more_often_than_its_confidence_allows(keys):
+    """Both claims are tight, so nothing but the confidence bound protects them."""
+    reports = [audit(small(keys | {"seed": seed}), 400, whole_run=True) for seed in range(100)]
+    assert sum(each.violated for each in reports) <= 5
+    assert (
+        np.median([(each.mu_lower_bound or each.worst_case.lower_bound) / (each.claimed_mu or 1) for each in reports])
+        > 0.55
+    )
+
+
+def test_a_report_shows_both_audits(ddpsa):
+    for flag in ([], ["--whole-run"]):
+        assert ddpsa("audit", "dp-sgd", "--trials=500", "--set=training.rounds=100", "--out", "found", *flag).code == 0
+    page = report("found").read_text("utf-8")
+    assert all(
+        words in page for words in ("Audit of one round", "Audit of the whole run", "for 100 rounds", "Set aside")
+    )

@@ -7,15 +7,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Mask
 
 CACHED_VALUES = 1 << 17
 """So many numbers stay in the processor's cache between two operations."""
 
 
+# Between this and its inverse, float32 can square a norm and multiply two of them.
+_LARGEST_PLAIN_NORM = 1e9
+# A float32 total of more terms than this may pass over the small ones.
+_LONGEST_PLAIN_ROW = 1 << 14
+
+
 class CompactForm(Protocol):
-    def norms(self, order: int) -> Tensor:
-        """[records]"""
+    def norms(self, order: int) -> Floats:
+        """[records], in float64. No magnitude makes one too small."""
+
+    def has_huge_side(self, order: int) -> Mask | bool:
+        """The records for which a product that is too small for float32 would be multiplied up again."""
+
+    def in_double(self, records: Tensor) -> "CompactForm":
+        """Those records alone, in float64."""
 
     def sum_into(self, out: Tensor, factors: Tensor, rows: slice) -> None:
         """Fills [clients, parameter size] from the records in `rows`, weighted by factors [clients, records each]."""
@@ -27,7 +39,23 @@ class CompactForm(Protocol):
         """[parameter size, records]"""
 
 
-def row_norms(rows: Tensor, order: int) -> Tensor:
+def row_norms(rows: Tensor, order: int) -> Floats:
+    norms = _plain_norms(rows, order).numpy(force=True).astype(np.float64)
+    if rows.dtype != torch.float64 and len(doubtful := np.flatnonzero(~_is_plain(norms))):
+        step = max(1, CACHED_VALUES // max(1, rows.shape[1]))
+        for some in np.split(doubtful, range(step, len(doubtful), step)):
+            norms[some] = _plain_norms(rows[torch.from_numpy(some)].double(), order).numpy(force=True)
+    return norms
+
+
+def _is_plain(norms: Floats) -> Mask:
+    return (norms > 1 / _LARGEST_PLAIN_NORM) & (norms < _LARGEST_PLAIN_NORM)
+
+
+def _plain_norms(rows: Tensor, order: int) -> Tensor:
+    if order == 2 and rows.shape[1] > _LONGEST_PLAIN_ROW:  # Torch's sum is pairwise, and its norm is not.
+        parts = [_plain_norms(part, 2) for part in rows.split(_LONGEST_PLAIN_ROW, dim=1)]
+        return torch.linalg.vector_norm(torch.stack(parts, dim=1).double(), dim=1)
     if rows.shape[1] == 1:
         return rows[:, 0].abs()
     if order == 2:
@@ -50,12 +78,18 @@ class Dense:
     """Written out: [records, parameter size]."""
 
     gradients: Tensor
-    known_norms: dict[int, Tensor] = field(default_factory=dict, kw_only=True)
+    known_norms: dict[int, Floats] = field(default_factory=dict, kw_only=True)
 
-    def norms(self, order: int) -> Tensor:
+    def norms(self, order: int) -> Floats:
         if order not in self.known_norms:
             self.known_norms[order] = row_norms(self.gradients, order)
         return self.known_norms[order]
+
+    def has_huge_side(self, order: int) -> bool:
+        return False
+
+    def in_double(self, records: Tensor) -> "Dense":
+        return replace(self, gradients=self.gradients[records].double(), known_norms={})
 
     def sum_into(self, out: Tensor, factors: Tensor, rows: slice) -> None:
         _products_into(out, factors[:, None], self.gradients[rows].reshape(*factors.shape, -1))
@@ -93,8 +127,19 @@ class Outer:
     """These are the bias's gradients too."""
     inputs: Dense
 
-    def norms(self, order: int) -> Tensor:
-        return self.backprops.norms(order) * self.inputs.norms(order)
+    def norms(self, order: int) -> Floats:
+        left, right = self.backprops.norms(order), self.inputs.norms(order)
+        with np.errstate(all="ignore"):
+            exact = left * right
+            # Where the gradients' own type holds the product, it is rounded as they are.
+            rounded = exact if self.inputs.gradients.dtype == torch.float64 else exact.astype(np.float32)
+        return np.where(_is_plain(exact), rounded, exact)
+
+    def has_huge_side(self, order: int) -> Mask:
+        return self.inputs.norms(order) > _LARGEST_PLAIN_NORM
+
+    def in_double(self, records: Tensor) -> "Outer":
+        return Outer(self.backprops.in_double(records), self.inputs.in_double(records))
 
     def sum_into(self, out: Tensor, factors: Tensor, rows: slice) -> None:
         weighted = self.backprops.gradients[rows].reshape(*factors.shape, -1) * factors[..., None]
@@ -114,16 +159,27 @@ class Lookup:
     """An embedding's: a record touches only the table rows of its tokens."""
 
     backprops: Tensor
-    """[records, tokens, width]"""
+    """[records, tokens, width], zero at any token that its record has had before."""
     tokens: Tensor
     table_rows: int
 
-    def norms(self, order: int) -> Tensor:
-        # A token that occurs twice in a record adds to one table row before the norm is taken.
-        touched, slot = torch.unique(self._keys(self.tokens), return_inverse=True)
-        merged = self._gather(self.backprops, slot, len(touched))
-        powers = row_norms(merged, order) ** order
-        return powers.new_zeros(len(self.tokens)).index_add_(0, touched // self.table_rows, powers) ** (1 / order)
+    @classmethod
+    def merged(cls, backprops: Tensor, tokens: Tensor, table_rows: int) -> "Lookup":
+        """A token that occurs twice in a record is added up first. Terms that cancel would swamp the others' sum."""
+        keys = cls(backprops, tokens, table_rows)._keys(tokens)
+        touched, slot = torch.unique(keys, return_inverse=True)
+        positions = torch.arange(len(keys), device=keys.device)
+        first = positions.new_zeros(len(touched)).scatter_reduce(0, slot, positions, "amin", include_self=False)
+        return cls(cls._gather(backprops, first[slot], len(keys)).view(backprops.shape), tokens, table_rows)
+
+    def norms(self, order: int) -> Floats:
+        return row_norms(self.backprops.flatten(1), order)
+
+    def has_huge_side(self, order: int) -> bool:
+        return False
+
+    def in_double(self, records: Tensor) -> "Lookup":
+        return Lookup(self.backprops[records].double(), self.tokens[records], self.table_rows)
 
     def sum_into(self, out: Tensor, factors: Tensor, rows: slice) -> None:
         out.copy_(self._by_client(self.backprops[rows] * factors.reshape(-1, 1, 1), self.tokens[rows], len(factors)))

@@ -12,7 +12,6 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.gradients import general
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Dense, Outer
 from ddpsa_actors.learning.gradients.linear import is_linear_regression, regression_gradients
-from ddpsa_actors.learning.gradients.model_trial import trial_records
 from ddpsa_actors.learning.gradients.records import Compact, RecordGradients, WrittenOut
 from ddpsa_actors.learning.gradients.strategy import choose_strategy
 from ddpsa_actors.learning.gradients.tapped_pass import tapped_pass
@@ -21,8 +20,6 @@ from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import seed_torch
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 
-# Small passes reuse memory that is already mapped and cached, which a CPU rewards.
-_PASS_BYTES = {"cpu": 1 << 25, "cuda": 1 << 31}
 _FEW_PARAMETERS = 16
 _FEW_VALUES = 1 << 16
 _REMEMBERED_PASSES = 256
@@ -35,10 +32,10 @@ class GradientEngine:
         self.model = model
         self.loss = loss
         self.layout = Layout(model)
-        self.strategy = choose_strategy(model, self.layout, loss, *trial_records(x, y))
+        self.strategy = choose_strategy(model, self.layout, loss, x, y)
         self.has_closed_form = bool(self.strategy.tuned) and is_linear_regression(model, loss, x, y)
         record_bytes = self.strategy.values_per_record * self.layout.dtype.itemsize
-        self.chunk_records = max(1, _PASS_BYTES[x.device.type] // record_bytes)
+        self.chunk_records = self.strategy.records_per_pass(self.layout, x.device)
         """How many records one pass takes."""
         self.kept_chunks = max(1, int(spare_bytes // (record_bytes * self.chunk_records)))
         """How many passes may wait in memory for their bound."""
@@ -46,7 +43,7 @@ class GradientEngine:
         self.writes_out = x.is_cpu and (size <= _FEW_PARAMETERS or size * len(x) <= _FEW_VALUES)
         """The two forms overflow at different sizes, so a secret sample's size must not choose between them."""
         self._is_in_records = _storage_test(x)
-        self._norms_at: Callable[[Hashable], dict[int, Tensor]] = lru_cache(_REMEMBERED_PASSES)(lambda place: {})
+        self._norms_at: Callable[[Hashable], dict[int, Floats]] = lru_cache(_REMEMBERED_PASSES)(lambda place: {})
 
     @property
     def uses_torch(self) -> bool:

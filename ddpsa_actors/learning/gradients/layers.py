@@ -89,7 +89,7 @@ def _embedding_weight(layer: nn.Embedding, tokens: Tensor, backprops: Tensor) ->
     backprops = backprops.reshape(*tokens.shape, layer.embedding_dim)
     if layer.padding_idx is not None:
         backprops = backprops.masked_fill((tokens == layer.padding_idx)[..., None], 0)
-    return Lookup(backprops, tokens, layer.num_embeddings)
+    return Lookup.merged(backprops, tokens, layer.num_embeddings)
 
 
 _CONVOLUTION = Rule(

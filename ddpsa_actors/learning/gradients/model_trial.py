@@ -1,6 +1,6 @@
 """Experiments on a model with a few records. Each answers one question."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import starmap
 from typing import NamedTuple
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ddpsa_actors.learning.gradients import general
+from ddpsa_actors.learning.gradients.agreement import agree, agree_row_by_row
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm
-from ddpsa_actors.learning.gradients.safety import agree
 from ddpsa_actors.learning.gradients.tapped_pass import Tapped, tapped_pass
 from ddpsa_actors.learning.gradients.tunable import TunedLayer
 from ddpsa_actors.learning.layout import Layout
@@ -18,6 +18,7 @@ from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import random_state, seed_torch
 
 _SURVEYED_RECORDS = 4096
+_TAME_BITS = 10
 
 
 def trial_records(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,6 +29,16 @@ def trial_records(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     extremes = [int(surveyed[pick(measure)]) for measure in (padding, size) for pick in (torch.argmax, torch.argmin)]
     rows = [*extremes, 0, len(x) // 2, len(x) - 1]
     return x[rows], y[rows]
+
+
+def tamed(records: Tensor) -> Tensor:
+    """Each record scaled by a power of two into an ordinary range, so that no extreme one decides a model's path."""
+    if not records.is_floating_point():
+        return records
+    finite = records.nan_to_num(0, 0, 0)
+    exponents = torch.frexp(finite.reshape(len(records), -1).abs().amax(1).double()).exponent
+    scales = torch.where(exponents.abs() <= _TAME_BITS, 1, 2.0 ** -exponents.clamp(min=-1000).double())
+    return (finite * scales.reshape(-1, *[1] * (records.ndim - 1))).to(records.dtype)
 
 
 class Habits(NamedTuple):
@@ -47,6 +58,16 @@ class ModelTrial:
     def on_three_reversed(self) -> "ModelTrial":
         return replace(self, x=self.x[:3].flip(0), y=self.y[:3].flip(0))
 
+    def on_stand_ins(self) -> "ModelTrial":
+        """For tests that allow for rounding, which a private record must not tip one way or the other."""
+        seed_torch(0, self.x.device)
+        x, y = (torch.rand_like(each) if each.is_floating_point() else each for each in (self.x, self.y))
+        stand_ins = replace(self, x=x, y=y)
+        with suppress(Exception):  # The model may take real records only.
+            if stand_ins._losses().isfinite().all():
+                return stand_ins
+        return self
+
     def habits(self) -> Habits:
         """What one forward pass shows."""
         state, scratch = random_state(self.x.device), self.x.clone()
@@ -59,6 +80,8 @@ class ModelTrial:
 
     def depends_on_batch(self) -> bool:
         """Whether a record's loss differs when it is alone, if only because the batch is smaller."""
+        if self.habits().is_random:
+            return False  # Nothing can be told, and the mixing trial has had its say.
         one_by_one = torch.cat([self._losses(slice(row, row + 1)) for row in range(len(self.x))])
         return not agree(one_by_one.detach(), self._losses().detach())
 
@@ -72,7 +95,7 @@ class ModelTrial:
             layer
             for layer, _, backprops in plain
             if layer.module in weighted
-            and agree(backprops.reshape(records, -1), weighted[layer.module] / weights[:, None])
+            and agree_row_by_row(backprops.reshape(records, -1), weighted[layer.module] / weights[:, None])
         ]
 
     def matching_autograd(self, layers: list[TunedLayer]) -> list[Tapped]:

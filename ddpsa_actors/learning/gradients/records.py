@@ -5,20 +5,27 @@ from abc import ABC, abstractmethod
 import numpy as np
 import torch
 
-from ddpsa_actors.arrays import Floats, Ints, blocks, client_totals
+from ddpsa_actors.arrays import Floats, Ints, Mask, blocks, client_totals
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.privacy.clipping.clipper import LARGEST_NORM, Clipper
+
+# With a smaller factor, or a longer sum, float32's rounding would no longer be small beside one bound.
+_LEAST_PLAIN_FACTOR = 1e-12
+_MOST_PLAIN_TERMS = 4096
+
+_Part = tuple[CompactForm, slice, int]
+"""A parameter's gradients, its place in the model, and its group."""
 
 
 class RecordGradients(ABC):
-    """A record whose gradient is not finite counts as zero."""
+    """A record counts as zero if its gradient is not finite, or its norm is above `largest`."""
 
-    def __init__(self, powers: Floats, losses: Floats, order: int) -> None:
+    def __init__(self, powers: Floats, losses: Floats, order: int, largest: float = LARGEST_NORM) -> None:
         self.norms = powers if order == 1 else np.sqrt(powers)
         """[groups, records]"""
         self.losses = losses
-        self.non_finite = ~np.isfinite(self.norms).all(axis=0)
+        self.non_finite = ~(self.norms <= largest).all(axis=0)
         if self.non_finite.any():
             self.norms[:, self.non_finite] = self.losses[self.non_finite] = 0
             self._erase_non_finite()
@@ -39,40 +46,68 @@ class Compact(RecordGradients):
     """Each parameter's gradients stay in their form, on their device."""
 
     def __init__(self, forms: dict[str, CompactForm], losses: torch.Tensor, layout: Layout, clipper: Clipper) -> None:
-        self._parts: list[tuple[CompactForm, slice, int]] = []
+        self._parts: list[_Part] = []
         self._layout, self._device = layout, losses.device
+        self._has_huge_side = np.zeros(len(losses), bool)
         powers = np.zeros((len(clipper.groups), len(losses)))
-        for name, span in layout.spans.items():
-            group = clipper.group_at(span.start)
-            norms = forms[name].norms(clipper.order).numpy(force=True)
-            powers[group] += norms if clipper.order == 1 else np.square(norms, dtype=np.float64)
-            self._parts.append((forms[name], span, group))
-        super().__init__(powers, losses.to("cpu", torch.float64).numpy(), clipper.order)
+        with np.errstate(over="ignore"):
+            for name, span in layout.spans.items():
+                group, norms = clipper.group_at(span.start), forms[name].norms(clipper.order)
+                powers[group] += norms if clipper.order == 1 else np.square(norms)
+                self._has_huge_side |= forms[name].has_huge_side(clipper.order)
+                self._parts.append((forms[name], span, group))
+        largest = min(LARGEST_NORM, torch.finfo(layout.dtype).max)
+        super().__init__(powers, losses.to("cpu", torch.float64).numpy(), clipper.order, largest)
 
     def sums(self, factors: Floats, sizes: Ints) -> Floats:
+        is_extreme = self._has_huge_side | (factors < _LEAST_PLAIN_FACTOR).any(axis=0)
+        if not is_extreme.any():
+            return self._in_short_sums(factors, sizes)
+        # Extreme records are added by themselves, so that they change no bit of any other client's sum.
+        plain = self._in_short_sums(np.where(is_extreme, 0, factors), sizes)
+        return plain + self._in_double(is_extreme, factors, sizes)
+
+    def _in_short_sums(self, factors: Floats, sizes: Ints) -> Floats:
         weights = torch.from_numpy(factors).to(self._device, self._layout.dtype)
-        sums = weights.new_empty(len(sizes), self._layout.size)
-        for block in blocks(sizes):
-            by_group = weights[:, block.rows].reshape(len(weights), block.clients_in_block, block.size)
-            self._sum_into(sums[block.clients], by_group, block.rows)
-        return sums.numpy(force=True)
+        if self._layout.dtype == torch.float64 or sizes.max() <= _MOST_PLAIN_TERMS:
+            return _sums_of(self._parts, weights, sizes, self._layout.size)
+        lengths = [np.diff([0, *range(_MOST_PLAIN_TERMS, size, _MOST_PLAIN_TERMS), size]) for size in sizes]
+        short = _sums_of(self._parts, weights, np.concatenate(lengths), self._layout.size).astype(np.float64)
+        return np.ascontiguousarray(client_totals(short.T, np.array(list(map(len, lengths)))).T)
+
+    def _in_double(self, chosen: Mask, factors: Floats, sizes: Ints) -> Floats:
+        records = torch.from_numpy(np.flatnonzero(chosen)).to(self._device)
+        parts = [(form.in_double(records), span, group) for form, span, group in self._parts]
+        counts = client_totals(chosen.astype(np.float64), sizes).astype(np.int64)
+        weights = torch.from_numpy(factors[:, chosen]).to(self._device)
+        return _sums_of(parts, weights, counts, self._layout.size, one_by_one=True)
 
     def unclipped_sum(self, rows: slice) -> Floats:
         ones = torch.ones(len(self.norms), 1, rows.stop - rows.start, dtype=self._layout.dtype, device=self._device)
         total = ones.new_empty(1, self._layout.size)
-        self._sum_into(total, ones, rows)
+        _sum_into(self._parts, total, ones, rows)
         return total.numpy(force=True)[0]
-
-    def _sum_into(self, out: torch.Tensor, factors: torch.Tensor, rows: slice) -> None:
-        if rows.start == rows.stop:
-            out.zero_()
-            return
-        for form, span, group in self._parts:
-            form.sum_into(out[:, span], factors[group], rows)
 
     def _erase_non_finite(self) -> None:
         mask = torch.from_numpy(self.non_finite).to(self._device)
         self._parts = [(form.erase(mask), span, group) for form, span, group in self._parts]
+
+
+def _sums_of(parts: list[_Part], factors: torch.Tensor, sizes: Ints, length: int, one_by_one: bool = False) -> Floats:
+    """Clients of one size are summed together, unless their sizes depend on what their records hold."""
+    sums = factors.new_empty(len(sizes), length)
+    for block in blocks(sizes, one_by_one):
+        by_group = factors[:, block.rows].reshape(len(factors), block.clients_in_block, block.size)
+        _sum_into(parts, sums[block.clients], by_group, block.rows)
+    return sums.numpy(force=True)
+
+
+def _sum_into(parts: list[_Part], out: torch.Tensor, factors: torch.Tensor, rows: slice) -> None:
+    if rows.start == rows.stop:
+        out.zero_()
+        return
+    for form, span, group in parts:
+        form.sum_into(out[:, span], factors[group], rows)
 
 
 class WrittenOut(RecordGradients):

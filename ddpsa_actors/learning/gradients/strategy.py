@@ -9,14 +9,19 @@ from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.gradients.compact_forms import Dense
-from ddpsa_actors.learning.gradients.model_trial import ModelTrial
-from ddpsa_actors.learning.gradients.safety import evaluating, keeps_records_apart, refuse_unsafe_layers
+from ddpsa_actors.learning.gradients.kept_state import refuse_kept_state
+from ddpsa_actors.learning.gradients.mixing import keeps_many_apart, keeps_records_apart
+from ddpsa_actors.learning.gradients.model_trial import ModelTrial, tamed, trial_records
+from ddpsa_actors.learning.gradients.safety import evaluating, refuse_unsafe_layers
 from ddpsa_actors.learning.gradients.tapped_pass import Tapped
 from ddpsa_actors.learning.gradients.tunable import TunedLayer, tunable_layers
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import seed_torch
 from ddpsa_actors.runtime.logs import log
+
+# Small passes reuse memory that is already mapped and cached, which a CPU rewards.
+_PASS_BYTES = {"cpu": 1 << 25, "cuda": 1 << 31}
 
 
 @dataclass(frozen=True)
@@ -29,15 +34,25 @@ class Strategy:
     values_per_record: int
     """Roughly how many numbers a pass holds for each record."""
 
+    def records_per_pass(self, layout: Layout, device: torch.device) -> int:
+        return max(1, _PASS_BYTES[device.type] // (self.values_per_record * layout.dtype.itemsize))
+
 
 def choose_strategy(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: Tensor) -> Strategy:
+    """Tries the model on a few of the records, and refuses one that is unsafe."""
     refuse_unsafe_layers(model)
     weights = layout.weights()
     try:
         seed_torch(0, x.device)
         for parameter in layout.parameters.values():  # Weights of zero would hide what the trials look for.
             parameter.detach().add_(torch.randn_like(parameter), alpha=0.01)
-        return _by_trial(ModelTrial(model, layout, loss, x, y), may_batch=keeps_records_apart(model, loss, x, y))
+        few = ModelTrial(model, layout, loss, *map(tamed, trial_records(x, y)))
+        refuse_kept_state(model, loss, few.x, few.y)
+        strategy = _by_trial(few, may_batch=keeps_records_apart(model, loss, few.x, few.y))
+        one_pass = slice(strategy.records_per_pass(layout, x.device))
+        if strategy.tuned and not keeps_many_apart(model, loss, tamed(x[one_pass]), tamed(y[one_pass])):
+            return _by_trial(few, may_batch=False)
+        return strategy
     except InputError:
         raise
     except Exception as error:
@@ -50,7 +65,9 @@ def choose_strategy(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: 
 
 def _by_trial(trial: ModelTrial, may_batch: bool) -> Strategy:
     parameters, habits = trial.layout.parameters, trial.habits()
-    tapped = _tapped_layers(trial, habits.is_random) if may_batch else []
+    layers = _with_row_per_record(trial) if may_batch else []
+    trial = trial.on_stand_ins()
+    tapped = _tapped_layers(trial, layers, habits.is_random)
     forms = {name: form for each in tapped for name, form in each.forms(trial.layout.dtype).items()}
     if habits.is_random and len(forms) < len(parameters):
         tapped, forms = [], {}  # Two passes would draw two different masks for one record.
@@ -65,12 +82,12 @@ def _by_trial(trial: ModelTrial, may_batch: bool) -> Strategy:
     )
 
 
-def _tapped_layers(trial: ModelTrial, is_random: bool) -> list[Tapped]:
-    """The layers that pass every test of the tuned path."""
+def _with_row_per_record(trial: ModelTrial) -> list[TunedLayer]:
     # Two sizes and two orders, so that neither a sequence length nor a sort passes for the batch.
-    layers = trial.on_three_reversed().with_row_per_record(tunable_layers(trial.model))
-    layers = trial.with_row_per_record(layers)
-    if not is_random and trial.depends_on_batch():
-        return []
+    return trial.with_row_per_record(trial.on_three_reversed().with_row_per_record(tunable_layers(trial.model)))
+
+
+def _tapped_layers(trial: ModelTrial, layers: list[TunedLayer], is_random: bool) -> list[Tapped]:
+    """Those whose gradients on the tuned path are the right ones."""
     with evaluating(trial.model) if is_random else nullcontext():
-        return trial.matching_autograd(layers)
+        return [] if not layers or trial.depends_on_batch() else trial.matching_autograd(layers)

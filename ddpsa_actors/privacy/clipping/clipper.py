@@ -5,12 +5,20 @@ end; bounds are [clients, groups].
 """
 
 from bisect import bisect_right
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints, client_totals
+from ddpsa_actors.errors import DefectError
 from ddpsa_actors.privacy.clipping.rule import ClippingRule
+
+LARGEST_NORM = 1e100
+"""A unit with a larger norm counts as zero. Below it, no factor underflows and no underflow matters."""
+TOLERANCE = 1e-4
+"""Rounding may take a unit this far past its bound, as a part of it."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,18 @@ class Clipper:
 
     def norms(self, vectors: Floats) -> Floats:
         """[groups, rows] for vectors that are laid out like the model."""
-        return np.array([np.linalg.norm(vectors[:, group.span], self.order, axis=1) for group in self.groups])
+        parts = (vectors[:, group.span].astype(np.float64, copy=False) for group in self.groups)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.array([np.linalg.norm(part, self.order, axis=1) for part in parts])
+
+    def require_within(self, sums: Floats, bounds: Floats, units: Ints) -> None:
+        """The last check before the noise. No data can fail it, only a defect."""
+        most = bounds.T * units * (1 + 10 * TOLERANCE)
+        if not (self.norms(sums) <= most).all():
+            raise DefectError(
+                "A clipped sum is longer than its bound allows, so the guarantee would not hold, and it was not "
+                "released. This is a defect in ddpsa-actors; please report it with the model."
+            )
 
     def factors(self, norms: Floats, bounds: Floats, sizes: Ints) -> Floats:
         """min(1, bound / norm) for each group and unit."""
@@ -51,3 +70,20 @@ class Clipper:
     def votes(self, norms: Floats, bounds: Floats, sizes: Ints) -> Floats:
         """[clients, groups]: each unit adds 1/2 if its norm is within the bound, and -1/2 if not."""
         return client_totals((norms <= np.repeat(bounds.T, sizes, axis=1)) - 0.5, sizes).T
+
+
+_GROUP_OF: dict[str, Callable[[str], str]] = {
+    "tensor": lambda tensor: tensor,
+    "layer": lambda tensor: tensor.rpartition(".")[0] or "model",
+    "model": lambda tensor: "model",
+}
+
+
+def groups_of(sizes: Mapping[str, int], per: str) -> list[Group]:
+    """`sizes` is by the name of each tensor, in the model's order."""
+    groups, start = [], 0
+    for name, tensors in groupby(sizes, _GROUP_OF[per]):
+        stop = start + sum(sizes[tensor] for tensor in tensors)
+        groups.append(Group(name, slice(start, stop)))
+        start = stop
+    return groups

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.privacy.clipping.rule import SMALLEST_BOUND, ClippingRule
+from ddpsa_actors.privacy.clipping.rule import ClippingRule
 
 
 class PrivateQuantile(ClippingRule):
@@ -14,7 +14,6 @@ class PrivateQuantile(ClippingRule):
     def first_bound(self, smallest: float) -> float:
         return max(self.settings.bound, smallest)
 
-    def next_bounds(self, bounds: Floats, mean_votes: Floats, smallest: float) -> Floats:
+    def next_bounds(self, bounds: Floats, mean_votes: Floats) -> Floats:
         unclipped = np.clip(0.5 + mean_votes, 0, 1)
-        moved = bounds * np.exp(-self.settings.rate * (unclipped - self.settings.quantile))
-        return np.clip(moved, smallest, 1 / SMALLEST_BOUND)
+        return bounds * np.exp(-self.settings.rate * (unclipped - self.settings.quantile))

@@ -32,7 +32,7 @@ class ClippingRule:
         """Common to all clients and groups in round 1. Below `smallest`, rounding would eat the noise."""
         return None
 
-    def next_bounds(self, bounds: Floats, mean_votes: Floats, smallest: float) -> Floats:
+    def next_bounds(self, bounds: Floats, mean_votes: Floats) -> Floats:
         """The common bounds after a completed round. They may depend on nothing but what it released."""
         return bounds
 

@@ -30,6 +30,9 @@ class Gaussian(Mechanism):
     def level_with(self, level: float, draws: float) -> float:
         return level * math.sqrt(draws)
 
+    def gaussian_mu(self, level: float) -> float:
+        return 1 / level
+
     def exact_epsilon(self, level: float, rounds: int, delta: float) -> float:
         return accounting_library().get_epsilon_gaussian(level / math.sqrt(rounds), delta)
 

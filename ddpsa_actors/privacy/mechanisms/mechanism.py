@@ -5,12 +5,15 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words, piecewise
 from ddpsa_actors.runtime.streams import RandomSource
+
+_DISTANCES = np.linspace(0, 100, 2001)
 
 
 class NoiseRequest(NamedTuple):
@@ -55,6 +58,18 @@ class Mechanism(ABC):
     def log_density(self, distance: Floats) -> Floats:
         """Of standard noise at that distance from zero, up to a constant. The audit's test is built from it."""
 
+    @cached_property
+    def largest_size(self) -> float:
+        """Standard noise, or a part of it, is larger about once in 10^20 values."""
+        drop = self.log_density(_DISTANCES[:1]) - self.log_density(_DISTANCES)
+        return float(_DISTANCES[drop < 20 * math.log(10)].max())
+
+    @cached_property
+    def deviation(self) -> float:
+        """Of standard noise."""
+        density = np.exp(self.log_density(_DISTANCES))
+        return math.sqrt(np.trapezoid(density * _DISTANCES**2) / np.trapezoid(density))
+
     def multiplier(self, level: float) -> float:
         """The noise's scale over the sensitivity."""
         return level
@@ -74,6 +89,10 @@ class Mechanism(ABC):
 
     def pure_epsilon(self, level: float) -> float | None:
         """Of one round, without sampling."""
+        return None
+
+    def gaussian_mu(self, level: float) -> float | None:
+        """If one round's whole trade-off curve is that of a Gaussian shift, its size in deviations."""
         return None
 
     def exact_epsilon(self, level: float, rounds: int, delta: float) -> float | None:

@@ -22,6 +22,7 @@ def run_rows(summary: dict[str, Any]) -> Rows:
         rows.append(
             ("Warning", f"{summary['non_finite_records']:,} record gradients were not finite and counted as zero")
         )
+    rows += [("Warning", warning) for warning in summary.get("warnings", ())]
     return [
         *rows,
         *privacy_rows(summary["privacy"]),
@@ -39,9 +40,10 @@ def run_rows(summary: dict[str, Any]) -> Rows:
 
 
 def privacy_rows(privacy: dict[str, Any]) -> Rows:
-    if privacy["guaranteed"]:
+    if privacy["epsilon"] is not None:
         cost = f"epsilon {rounded_up(privacy['epsilon'])}, delta {privacy['delta']:g}"
         headline = f"{cost} per {privacy['unit']}, against {OBSERVERS[privacy['against']]}"
+        headline = headline if privacy["guaranteed"] else f"unverified claim: {headline}"
     elif privacy["nominal_epsilon"] is not None:
         headline = f"none guaranteed; the nominal epsilon of {rounded_up(privacy['nominal_epsilon'])} does not hold"
     else:
@@ -53,19 +55,19 @@ def budget_rows(privacy: dict[str, Any]) -> Rows:
     rows = privacy_rows(privacy)
     if privacy["noise"] is None:
         return rows
+    doubt = " (unverified)" if privacy.get("unverified") else ""
     level = f"multiplier {privacy['noise_multiplier']:.4g}"
     if privacy["epsilon_per_round"]:
         caveat = " before sampling" if privacy["sampling_rate"] < 1 else ""
         level += f", epsilon {rounded_up(privacy['epsilon_per_round'])} a round{caveat}"
-        level += "" if privacy["guaranteed"] else " (nominal; it does not hold)"
+        level += " (nominal; it does not hold)" if privacy["epsilon"] is None else doubt
     rows.append(("Noise", f"{privacy['noise']} {privacy['mechanism'].capitalize()}, {level}"))
     rows.append(("Rounds", f"{privacy['rounds_charged']:,}, at sampling rate {privacy['sampling_rate']:.4g}"))
-    if privacy["guaranteed"]:
-        rows.append(
-            ("Accountants", ", ".join(f"{name} {rounded_up(each)}" for name, each in privacy["accountants"].items()))
-        )
+    if privacy["epsilon"] is not None:
+        figures = ", ".join(f"{name} {rounded_up(each)}" for name, each in privacy["accountants"].items())
+        rows.append(("Accountants", figures + doubt))
         for number, (observer, epsilon) in enumerate(privacy["observers"].items()):
-            holds = "no guarantee" if epsilon is None else f"epsilon {rounded_up(epsilon)}"
+            holds = "no guarantee" if epsilon is None else f"epsilon {rounded_up(epsilon)}{doubt}"
             rows.append(("" if number else "Observers", f"{holds} against {OBSERVERS[observer]}"))
     return rows
 

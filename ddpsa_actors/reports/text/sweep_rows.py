@@ -41,6 +41,8 @@ def sweep_note(summary: dict[str, Any]) -> str:
         note += f" Converged is the first round with a validation loss of {settings['converged_loss']:g} or less."
     if settings["choose"]:
         note += f" * marks the best {' and '.join(settings['choose'])} by validation loss."
+    if warned := sum(bool(run.get("warnings")) for run in summary["runs"]):
+        note += f" {warned:,} of the runs have warnings of too much noise or of divergence; see their summaries."
     return note + " Epsilon is the largest over seeds and covers one run; trying many is not charged."
 
 
@@ -62,8 +64,9 @@ def _runs(group: SweepGroup) -> str:
 
 
 def _epsilon(group: SweepGroup) -> str:
-    if (epsilon := largest(group, "epsilon")) is not None:
-        return rounded_up(epsilon) + (f", delta {delta:g}" if (delta := largest(group, "delta")) else "")
+    for key, doubt in (("epsilon", ""), ("epsilon_unverified", " (unverified)")):
+        if (epsilon := largest(group, key)) is not None:
+            return rounded_up(epsilon) + (f", delta {delta:g}" if (delta := largest(group, "delta")) else "") + doubt
     nominal = largest(group, "nominal_epsilon_not_guaranteed")
     if not group["folders"]:
         return "-"

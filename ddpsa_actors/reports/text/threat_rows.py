@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ddpsa_actors.privacy.guarantee import OBSERVERS
-from ddpsa_actors.privacy.ledger import rounded_up
+from ddpsa_actors.privacy.ledger import rounded_up, unverified_note
 
 VERDICT_HEADER = ("Coalition", "Learns", "Exposed", "Epsilon", "Advantage")
 ATTACK_HEADER = ("Coalition", "Attack", "Target", "Score", "Chance", "Detail")
@@ -14,12 +14,13 @@ _NAMES_SHOWN = 4
 
 def verdict_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
+    doubt = " (unverified)" if probe.get("unverified") else ""
     for each in probe["coalitions"]:
         game = each["game"]
         advantage = f"{game['advantage']:z.2f} [{game['interval'][0]:.2f}, {game['interval'][1]:.2f}]" if game else "-"
         causes = each["how"] + [f"sees {flaw}" for flaw in each["flaws"] if flaw not in each["how"]]
         learns = each["learns"] + (f" ({', '.join(causes)})" if causes else "")
-        epsilon = "none holds" if each["epsilon"] is None else rounded_up(each["epsilon"])
+        epsilon = "none holds" if each["epsilon"] is None else rounded_up(each["epsilon"]) + doubt
         rows.append((coalition_name(each), learns, _some(each["exposed_clients"]), epsilon, advantage))
     return rows
 
@@ -42,23 +43,45 @@ def probe_note(probe: dict[str, Any]) -> str:
     return (
         f"From the messages up to round {probe['rounds']}. Epsilon covers the whole run, at delta {probe['delta']:g}. "
         f"The intervals of the secrecy game hold together at {probe['confidence']:.0%}."
-    )
+    ) + (f" {unverified_note(probe['unverified'])}" if probe.get("unverified") else "")
 
 
 def audit_rows(audit: dict[str, Any]) -> list[tuple[str, str]]:
-    claim = "none"
-    if audit["claimed_epsilon"] is not None:
-        claim = f"epsilon {rounded_up(audit['claimed_epsilon'])} for one round, delta {audit['delta']:g}"
-        claim += "" if audit["guaranteed"] else " (nominal; it does not hold)"
-    rows = [("Observer", OBSERVERS[audit["observer"]]), ("Claim", claim)]
-    for name, found in (("Worst case", audit), ("Own data", audit["own_data"])):
-        lower = math.floor(found["lower_bound"] * 1000) / 1000
-        rows.append(
-            (name, f"{found['verdict']}: epsilon is at least {lower:g}, with {audit['confidence']:.0%} confidence")
-        )
-        reach = f"{found['smallest_detectable']:.3g}, and prove none above {found['largest_provable']:.3f}"
-        rows.append(("", f"{found['trials']:,} trials a side can detect no epsilon below {reach}"))
-    return rows
+    """It also reads the findings of release 75e2cd4, which have fewer keys."""
+    rows = [("Observer", OBSERVERS[audit["observer"]]), ("Claim", _claim(audit, audit))]
+    rows += _finding_rows("Worst case", audit, audit)
+    if audit["own_data"]:
+        rows += _finding_rows("Own data", audit["own_data"], audit)
+    if first := audit.get("first_rounds"):
+        rows += [("Early claim", _claim(first, audit)), _finding_rows("Early rounds", first, audit)[0]]
+    return rows + [("" if number else "Set aside", each) for number, each in enumerate(audit.get("set_aside", ()))]
+
+
+def _claim(claim: dict[str, Any], audit: dict[str, Any]) -> str:
+    if claim["claimed_epsilon"] is None:
+        return "none"
+    rounds = "one round" if claim.get("rounds", 1) == 1 else f"{claim['rounds']:,} rounds"
+    text = f"epsilon {rounded_up(claim['claimed_epsilon'])} for {rounds}, delta {audit['delta']:g}"
+    text += f", from mu {rounded_up(claim['claimed_mu'])}" if claim.get("claimed_mu") else ""
+    return text + doubt_about(audit)
+
+
+def doubt_about(audit: dict[str, Any]) -> str:
+    if audit["guaranteed"]:
+        return ""
+    return " (nominal; it does not hold)" if audit.get("nominal", True) else " (unverified)"
+
+
+def _finding_rows(name: str, found: dict[str, Any], audit: dict[str, Any]) -> list[tuple[str, str]]:
+    bounds = {"mu": found.get("mu_lower_bound"), "epsilon": found["lower_bound"]}
+    least = " and ".join(
+        f"{what} is at least {math.floor(bound * 1000) / 1000:g}" for what, bound in bounds.items() if bound is not None
+    )
+    reach = f"{found['smallest_detectable']:.3g}, and prove none above {found['largest_provable']:.3f}"
+    return [
+        (name, f"{found['verdict']}: {least}, with {audit['confidence']:.0%} confidence"),
+        ("", f"{found['trials']:,} trials a side can detect no epsilon below {reach}"),
+    ]
 
 
 def coalition_name(verdict: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """The source, its scaling and its partition."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from ddpsa_actors.learning.data.scaling import Scale, by_bounds, by_moments
 from ddpsa_actors.learning.data.source_records import SourceRecords
 from ddpsa_actors.learning.data.synthetic import draw_points
 from ddpsa_actors.paths import usable_path
+from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
@@ -58,6 +60,12 @@ def dataset_for(scenario: Scenario, source: SourceRecords | None = None) -> Data
     return dataset
 
 
-def count_clients(scenario: Scenario) -> int:
-    """Reads the data only if it decides who the clients are."""
-    return len(dataset_for(scenario).sizes) if scenario.data.partition == "column" else scenario.federation.clients
+def dataset_if_at_hand(scenario: Scenario) -> Dataset | None:
+    """None if the data cannot be read, unless it decides who the clients are."""
+    try:
+        return dataset_for(scenario)
+    except InputError as error:
+        if scenario.data.partition == "column":
+            raise
+        log(logging.WARNING, "without the data, the noise is not weighed against the signal", cause=str(error))
+        return None

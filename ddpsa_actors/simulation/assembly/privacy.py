@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.clipping.clipper import Group
 from ddpsa_actors.privacy.clipping.rule import UNCLIPPED, ClippingRule
@@ -9,13 +10,15 @@ from ddpsa_actors.privacy.cohorts import Cohorts
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 from ddpsa_actors.privacy.placements import Central, Distributed, Local, Placement
-from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.privacy.plan import Plan, RingLimits
+from ddpsa_actors.privacy.signal_to_noise import noise_warnings
 from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, Unit
 from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Clipping
+from ddpsa_actors.simulation.assembly.cohort_secrecy import cohort_secrecy
 from ddpsa_actors.simulation.assembly.registered import class_in
-from ddpsa_actors.simulation.assembly.sharing import threshold_of
+from ddpsa_actors.simulation.assembly.sharing import encoding_for, threshold_of
 
 _PLACEMENTS: dict[str, type[Placement]] = {"local": Local, "distributed": Distributed, "central": Central}
 _ORDERS = {"l1": 1, "l2": 2}
@@ -56,19 +59,15 @@ def guarantee_for(scenario: Scenario, clients: int) -> Guarantee:
         scenario.training.rounds,
         scenario.stops_early,
         threshold_of(scenario),
-        _client_sampling_amplifies(scenario, clients),
+        cohort_secrecy(scenario, clients),
     )
 
 
-def plan_for(scenario: Scenario, clients: int, groups: Sequence[Group]) -> Plan:
-    digits = scenario.sharing.digits if scenario.servers else None
-    return Plan(guarantee_for(scenario, clients), groups, _ORDERS[scenario.clip_norm], digits)
-
-
-def refuse_what_a_run_would(scenario: Scenario, clients: int) -> None:
-    """Without the model, noise that rounding would eat shows only where the whole model is one group."""
-    if scenario.clip_per == "model":
-        plan_for(scenario, clients, [Group("model", slice(0, 1))])
+def plan_for(scenario: Scenario, guarantee: Guarantee, record_counts: Ints, groups: Sequence[Group]) -> Plan:
+    encoding = encoding_for(scenario, len(record_counts))
+    most_units = 1 if guarantee.unit.is_whole_client else int(record_counts.max())
+    ring = RingLimits(encoding.digits, encoding.largest_value, most_units) if scenario.servers else None
+    return Plan(guarantee, groups, _ORDERS[scenario.clip_norm], ring)
 
 
 def _unit_for(scenario: Scenario, clients: int) -> Unit:
@@ -77,13 +76,12 @@ def _unit_for(scenario: Scenario, clients: int) -> Unit:
     return RecordUnit(scenario.training.sample_rate)
 
 
-def _client_sampling_amplifies(scenario: Scenario, clients: int) -> bool:
-    privacy, network = scenario.privacy, scenario.network
-    # When Shamir tolerates a fault, one client's presence can decide who else is included.
-    is_imperfect = scenario.faults or network.loss or network.client_dropout or network.jitter_ms
-    is_coupled = is_imperfect and threshold_of(scenario) < scenario.servers
-    return (
-        (privacy.unit, privacy.noise, scenario.min_clients(clients)) == ("client", "central", 0)
-        and scenario.federation.client_rate < 1
-        and not is_coupled
-    )
+def warnings_for(scenario: Scenario, plan: Plan, record_counts: Ints) -> list[str]:
+    cohort = cohorts_for(scenario, len(record_counts)).expected_size
+    records = round(int(record_counts.sum()) * cohort / len(record_counts))
+    units = plan.guarantee.unit.expected_in_sum(records)
+    return noise_warnings(plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd")
+
+
+def classes_named_by(scenario: Scenario) -> list[str]:
+    return [reference.rpartition(":")[2] for reference in scenario.actors.model_dump(exclude_none=True).values()]

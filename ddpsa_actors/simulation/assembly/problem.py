@@ -41,6 +41,11 @@ def problem_for(scenario: Scenario, supplied: Supplied) -> Problem:
         return _in_a_type_that_works(Problem(dataset, _own_copy(model), task, state, record_shape))
 
 
+def starting_model(scenario: Scenario, dataset: Dataset) -> nn.Module:
+    with TorchState(torch.device("cpu")).turn():
+        return _model(scenario, dataset, _TASKS[scenario.data.task](None))[0]
+
+
 def torch_state_for(scenario: Scenario) -> TorchState:
     if scenario.training.device == "cuda" and not torch.cuda.is_available():
         raise InputError(f'training.device is "cuda", but torch {torch.__version__} finds no CUDA device.')

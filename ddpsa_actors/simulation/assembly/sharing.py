@@ -2,6 +2,8 @@
 
 from ddpsa_actors.scenario.modes import SCHEMES
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.sharing.encoding import FixedPoint
+from ddpsa_actors.sharing.rings import WordRing
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.assembly.registered import class_in
 
@@ -16,3 +18,9 @@ def scheme_for(scenario: Scenario, length: int) -> Scheme | None:
         return None
     kind: type[Scheme] = class_in("sharing", entry.home)
     return kind(kind.usual_ring, scenario.servers, threshold_of(scenario), length)
+
+
+def encoding_for(scenario: Scenario, clients: int) -> FixedPoint:
+    scheme = scheme_for(scenario, 1)
+    summands = scenario.federation.clients_per_round or clients
+    return FixedPoint(scheme.ring if scheme else WordRing(), scenario.sharing.digits, summands)

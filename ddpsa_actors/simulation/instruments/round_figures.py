@@ -21,15 +21,12 @@ class RoundFigures(Observer):
         self._watched_names = setup.scenario.observe.clients
         self._is_watched = frozenset(self._watched_names).__contains__
         self.non_finite_records = 0
-        self.outcome: Outcome | None = None
         self._losses: list[tuple[float, float]] = []
         self._non_finite: dict[str, int] = {}
         self._watched: dict[str, Any] = {}
 
     def measured(self, actor: str, reading: object) -> None:
-        if isinstance(reading, Outcome):
-            self.outcome = reading
-        elif isinstance(reading, Update):
+        if isinstance(reading, Update):
             loss, records, non_finite = reading.losses
             self._losses.append((loss, records))
             if non_finite:
@@ -38,9 +35,14 @@ class RoundFigures(Observer):
                 with np.errstate(invalid="ignore"):  # The sums of a diverging run may be infinite.
                     self._watched[actor] = self._by_group(reading)
 
-    def close_round(self, round: int) -> dict[str, Any]:
+    def close_round(self, outcome: Outcome) -> dict[str, Any]:
         if self._non_finite and not self.non_finite_records:
-            log(logging.WARNING, "gradients that are not finite count as zero", round=round, records=self._non_finite)
+            log(
+                logging.WARNING,
+                "gradients that are not finite count as zero",
+                round=outcome.round,
+                records=self._non_finite,
+            )
         self.non_finite_records += sum(self._non_finite.values())
         records = sum(count for _, count in self._losses)
         losses = [loss for loss, _ in self._losses]
@@ -50,17 +52,16 @@ class RoundFigures(Observer):
             "non_finite_records": dict(sorted(self._non_finite.items())),
             "watched": {name: self._watched[name] for name in self._watched_names if name in self._watched},
         }
-        outcome = self.outcome
-        if self._plan.has_central_noise and outcome and outcome.released is not None and outcome.total is not None:
+        if self._plan.has_central_noise and outcome.released is not None and outcome.total is not None:
             figures["central_noise"] = _length((outcome.released - outcome.total)[: self._plan.parameters])
-        self.outcome, self._losses, self._non_finite, self._watched = None, [], {}, {}
+        self._losses, self._non_finite, self._watched = [], {}, {}
         return figures
 
     def _by_group(self, update: Update) -> dict[str, Any]:
         clipped, noise, norms = update.prepared.clipped, update.noise, update.norms
         bias = clipped.unclipped[update.row] - clipped.sums[update.row]
         units = norms.shape[1]
-        figures = {}
+        sensitivities, figures = self._plan.sensitivities(update.bounds).tolist(), {}
         for number, (group, bound) in enumerate(zip(self._plan.clipper.groups, update.bounds.tolist(), strict=True)):
             over = int(np.count_nonzero(norms[number] > bound))
             figures[group.name] = {
@@ -69,7 +70,7 @@ class RoundFigures(Observer):
                 "clipped_fraction": over / units if units else None,
                 "clipping_bias": _length(bias[group.span]) if over else 0.0,  # Not the two sums' rounding.
                 "noise": _length(noise[group.span]),
-                "noise_scale": self._plan.scale_per_bound * bound if self._plan.placement else 0.0,
+                "noise_scale": self._plan.scale_per_bound * sensitivities[number] if self._plan.placement else 0.0,
             }
         return figures
 

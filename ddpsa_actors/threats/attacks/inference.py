@@ -1,6 +1,5 @@
 """Membership and attribute inference: does this record's gradient show in what the coalition has?"""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from scipy.stats import rankdata
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError, did_you_mean
-from ddpsa_actors.threats.attacks.side_information import Pair, SideInformation
+from ddpsa_actors.threats.attacks.side_information import Pair, SideInformation, root_mean_square
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.roc import roc_curve
 
@@ -20,14 +19,14 @@ LOW_FALSE_POSITIVE_RATE = 0.01
 
 def infer_membership(knowledge: Knowledge, side: SideInformation, target: str) -> dict[str, Any]:
     members, others = _evidence(knowledge, side, target, [side.records_of(target, _CANDIDATES), side.decoys])
-    ranks = rankdata(np.concatenate([members, others]))[: len(members)]
-    auc = (ranks.sum() - len(members) * (len(members) + 1) / 2) / (len(members) * len(others))
-    curve = roc_curve(members, others, np.concatenate([members, others]))
-    steps = dict(curve)  # The corners are enough to draw it.
+    ranks = rankdata(np.concatenate([members, others]), axis=0)[: len(members)]
+    auc, *by_luck = (ranks.sum(axis=0) - len(members) * (len(members) + 1) / 2) / (len(members) * len(others))
+    members, others = members[:, 0], others[:, 0]
+    steps = dict(roc_curve(members, others, np.concatenate([members, others])))  # The corners are enough to draw it.
     return {
         "score": float(auc),
         "chance": 0.5,
-        "chance_spread": math.sqrt((len(members) + len(others) + 1) / (12 * len(members) * len(others))),
+        "chance_spread": root_mean_square(np.array(by_luck) - 0.5),
         "tpr_at_low_fpr": max(true for false, true in steps.items() if false <= LOW_FALSE_POSITIVE_RATE),
         "low_fpr": LOW_FALSE_POSITIVE_RATE,
         "roc": [list(point) for point in steps.items()],
@@ -42,16 +41,18 @@ def infer_attribute(
     records = [side.records_of(target, _CANDIDATES), side.decoys]
     altered = [_with_other_value(side, each, columns, name) for each in records]
     evidence = _evidence(knowledge, side, target, records + altered)
-    score, chance = (float(np.mean(np.sign(evidence[each] - evidence[each + 2]) + 1) / 2) for each in (0, 1))
-    spread = math.sqrt(chance * (1 - chance) / len(evidence[0]))
-    return {"score": score, "chance": chance, "chance_spread": spread, "attribute": name}
+    scores, chances = (np.mean(np.sign(evidence[each] - evidence[each + 2]) + 1, axis=0) / 2 for each in (0, 1))
+    spread = root_mean_square((scores - chances)[1:])
+    return {"score": float(scores[0]), "chance": float(chances[0]), "chance_spread": spread, "attribute": name}
 
 
 def _evidence(knowledge: Knowledge, side: SideInformation, target: str, groups: list[Pair]) -> list[Floats]:
+    """For each group, [records, tries]. The first try is on the view, and the others on noise in its place."""
     x, y = (torch.cat(each) for each in zip(*groups, strict=True))
-    total = np.zeros(len(x))
+    total = np.zeros((len(x), 1 + side.lucky_tries))
     for round, update in list(knowledge.best_estimates(target).items())[:_ROUNDS_USED]:
-        total += side.alignments((x, y), knowledge.view.weights_in(round), update)
+        noise = side.streams.generator("luck", round=round).normal(size=(side.lucky_tries, len(update)))
+        total += side.alignments((x, y), knowledge.view.weights_in(round), np.vstack([update, noise]))
     return np.split(total, np.cumsum([len(each[0]) for each in groups])[:-1])
 
 

@@ -12,7 +12,7 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.gradients.tapped_pass import tapped_pass
 from ddpsa_actors.scenario.names import index_of
-from ddpsa_actors.threats.attacks.side_information import SideInformation, unit
+from ddpsa_actors.threats.attacks.side_information import SideInformation, root_mean_square, unit
 from ddpsa_actors.threats.knowledge import Knowledge
 
 MOST_RECORDS = 8
@@ -57,16 +57,29 @@ def score_records(side: SideInformation, target: str, guesses: Floats) -> tuple[
     )
     average = reference.mean(axis=0)
     guesses = np.nan_to_num(guesses.reshape(len(guesses), -1), posinf=0, neginf=0)
-    similarity, by_chance = (_own_part(each, average) @ _own_part(guesses, average).T for each in (originals, decoys))
+    directions = _own_part(originals, average), _own_part(decoys, average)
+    similarity, by_chance = (each @ _own_part(guesses, average).T for each in directions)
     best, chance = similarity.max(axis=1), by_chance.max(axis=1)
     shown = np.argsort(-best, kind="stable")[:MOST_RECORDS]
     scores = {
         "score": float(best.mean()),
         "chance": float(chance.mean()),
-        "chance_spread": float(chance.std() / math.sqrt(len(best))),
+        "chance_spread": max(
+            float(chance.std() / math.sqrt(len(best))), _spread_of_luck(side, directions, len(guesses))
+        ),
     }
     closest = guesses[similarity.argmax(axis=1)[shown]]
     return scores, Recovered(originals[shown].reshape(-1, *shape), closest.reshape(-1, *shape))
+
+
+def _spread_of_luck(side: SideInformation, directions: tuple[Floats, Floats], guesses: int) -> float:
+    """How far random guesses set the target's records apart from the decoys."""
+    generator, leads = side.streams.generator("luck"), []
+    for _ in range(side.lucky_tries):
+        random = unit(generator.normal(size=(min(guesses, _SCORED_RECORDS), directions[0].shape[1])))
+        score, chance = ((each @ random.T).max(axis=1).mean() for each in directions)
+        leads.append(score - chance)
+    return root_mean_square(np.array(leads))
 
 
 def _own_part(records: Floats, average: Floats) -> Floats:

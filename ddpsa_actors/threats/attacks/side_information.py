@@ -42,6 +42,11 @@ class SideInformation:
         self.engine = GradientEngine(copy.deepcopy(problem.model).to(problem.device).eval(), problem.loss, x, y)
         self._unclipped = Clipper(UNCLIPPED, tuple(self.engine.layout.groups("model")), 2)
 
+    @property
+    def lucky_tries(self) -> int:
+        """On noise. A target's records may all differ from the decoys alike, so no formula gives luck's spread."""
+        return min(200, max(30, _VALUES_AT_ONCE // self.engine.layout.size))
+
     def records_of(self, client: str, most: int) -> Pair:
         """For scoring, and as the candidates that an inference attack is asked about."""
         rows = self.problem.dataset.rows_of(index_of(client))
@@ -49,13 +54,13 @@ class SideInformation:
             raise InputError(f"{client} has no training records to attack. Choose another probe.target.")
         return self.problem.tensors(Records(*(array[rows][:most] for array in self.problem.dataset.train)))
 
-    def alignments(self, records: Pair, weights: Floats, update: Floats) -> Floats:
-        """How far each record's gradient points along an update, beyond what all records have in common."""
+    def alignments(self, records: Pair, weights: Floats, updates: Floats) -> Floats:
+        """[records, updates]: how far a gradient points along an update, beyond what all records have in common."""
         common = unit(sum(each.sum(axis=0) for each in self._directions(self.reference, weights)))
-        update = update[: len(common)]
-        own_part = unit(update - (update @ common) * common)
+        updates = updates[:, : len(common)]
+        own_parts = unit(updates - np.outer(updates @ common, common))
         residuals = (each - np.outer(each @ common, common) for each in self._directions(records, weights))
-        return np.concatenate([unit(each) @ own_part for each in residuals])
+        return np.concatenate([unit(each) @ own_parts.T for each in residuals])
 
     def _directions(self, records: Pair, weights: Floats) -> Iterator[Floats]:
         step = max(1, _VALUES_AT_ONCE // self.engine.layout.size)
@@ -67,3 +72,7 @@ class SideInformation:
 def unit(vectors: Any) -> Floats:
     """Scaled to length 1 along the last axis; zero stays zero."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)
+
+
+def root_mean_square(values: Floats) -> float:
+    return float(np.sqrt(np.mean(np.square(values))))

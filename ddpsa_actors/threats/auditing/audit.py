@@ -1,82 +1,124 @@
-"""`audit`: a lower bound on one round's epsilon, from how well neighbouring inputs can be told apart."""
+"""`audit`: how well an observer of the real parties can tell neighbouring inputs apart, held against the claim."""
 
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Unpack
+import math
+import operator
+from bisect import bisect_right
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Unpack
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.supplied import Supplied, SuppliedArguments
 from ddpsa_actors.privacy.accounting import epsilon
-from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
-from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
-from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.simulation.cast import Cast, own_classes
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.auditing import neighbours
-from ddpsa_actors.threats.auditing.lower_bound import AUDIT_CONFIDENCE, Finding, find_bound
-from ddpsa_actors.threats.auditing.trials import Trials
+from ddpsa_actors.threats.auditing.audit_report import AuditReport, FirstRounds
+from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding
+from ddpsa_actors.threats.auditing.neighbours import Neighbours
+from ddpsa_actors.threats.auditing.one_round import audit_one_round, copies_for
+from ddpsa_actors.threats.auditing.stage import Stage
+from ddpsa_actors.threats.auditing.whole_run import COPIES_PER_TRIAL, WholeRun, affordable_trials
 
 MAX_CLIENT_TRIALS = 5_000_000
-_VALUES_ON_OWN_DATA = 50_000_000
-
-
-@dataclass(frozen=True)
-class AuditReport:
-    observer: str
-    claimed_epsilon: float | None
-    """For one round, before amplification by sampling."""
-    guaranteed: bool
-    """False if the claim is only nominal."""
-    worst_case: Finding
-    own_data: Finding
-    scenario: Scenario = field(repr=False)
-
-    @property
-    def violated(self) -> bool:
-        return "violated" in (self.worst_case.verdict, self.own_data.verdict)
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        """What `ddpsa audit --json` prints."""
-        found = {
-            "format": FORMAT,
-            "scenario_hash": self.scenario.fingerprint(),
-            "observer": self.observer,
-            "claimed_epsilon": self.claimed_epsilon,
-            "guaranteed": self.guaranteed,
-            "delta": self.scenario.privacy.delta,
-            "confidence": AUDIT_CONFIDENCE,
-            "violated": self.violated,
-            **asdict(self.worst_case),
-            "own_data": asdict(self.own_data),
-        }
-        failures = ["The audit found a larger epsilon than the one claimed."] if self.violated else []
-        return found | {"failures": failures + unmet(self.scenario.expectations("audit"), {"audit": found})}
+_VALUES_ON_OWN_DATA = 12_500_000
+_ROUNDS_ON_OWN_DATA = 2000
+_EASY_REACH = 0.5
 
 
 def audit(
-    scenario: Source, trials: int = 20_000, *, actors: Cast | None = None, **supplied: Unpack[SuppliedArguments]
+    scenario: Source,
+    trials: int = 20_000,
+    *,
+    whole_run: bool = False,
+    actors: Cast | None = None,
+    **supplied: Unpack[SuppliedArguments],
 ) -> AuditReport:
-    """`trials` counts the scored trials per side. Fewer are run on the scenario's own data if its model is large."""
-    loaded = load_scenario(scenario)
+    """`trials` counts the scored trials per side. A whole run, and the scenario's own data, may get fewer."""
+    loaded, trials = load_scenario(scenario), operator.index(trials)
     simulation = Simulation(loaded, prepare_learning(loaded, Supplied(**supplied)), actors=actors)
-    guarantee = simulation.setup.plan.guarantee
-    observer = loaded.audit.observer or guarantee.against
-    insiders = guarantee.insiders_of(observer)
-    clients = guarantee.placement.clients_around(guarantee.exposure_to(insiders))
-    if not 1 <= trials * clients <= MAX_CLIENT_TRIALS:
-        raise InputError(
-            f"Trials must lie between 1 and {MAX_CLIENT_TRIALS // clients:,} when each sums {clients} clients."
+    subject = _Subject(simulation)
+    if not 1 <= trials <= (most := MAX_CLIENT_TRIALS // (1 if whole_run else subject.clients)):
+        raise InputError(f"Trials must lie between 1 and {most:,} when each takes {subject.clients} clients.")
+    return subject.over_the_run(trials) if whole_run else subject.in_one_round(trials)
+
+
+class _Subject:
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation, self._scenario = simulation, simulation.scenario
+        self._guarantee = guarantee = simulation.setup.plan.guarantee
+        self._observer = self._scenario.audit.observer or guarantee.against
+        self._insiders = guarantee.insiders_of(self._observer)
+        self._release = guarantee.release_against(self._insiders) if guarantee.holds else guarantee.release
+        self.clients = max(1, guarantee.min_clients)
+        """The fewest among whom the unit can hide."""
+
+    def in_one_round(self, trials: int) -> AuditReport:
+        claim, worst, own = self._claim(1), self._inputs(neighbours.worst_case), self._inputs(neighbours.own_data)
+        affordable = min(
+            _VALUES_ON_OWN_DATA // (self.clients * own.plan.length), _ROUNDS_ON_OWN_DATA * copies_for(own, trials)
         )
-    release = guarantee.release_against(insiders) if guarantee.holds else guarantee.release
-    delta = loaded.privacy.delta
-    claimed = epsilon(replace(release, sampling_rate=1.0), 1, delta) if release else None
-    with simulation.learning.problem.torch_state.turn(simulation.streams.integer("torch/audit")):
-        worst, own = (
-            Trials(build(simulation, clients), observer == "models")
-            for build in (neighbours.worst_case, neighbours.own_data)
+        findings = [
+            audit_one_round(self._stage(inputs, copies_for(inputs, count)), count, claim)
+            for inputs, count in ((worst, trials), (own, max(1, min(trials, affordable))))
+        ]
+        return self._report(claim, findings[0], findings[1])
+
+    def over_the_run(self, trials: int) -> AuditReport:
+        inputs, rounds = self._inputs(neighbours.worst_case), self._guarantee.rounds
+        run = WholeRun(self._stage(inputs, COPIES_PER_TRIAL * affordable_trials(inputs, rounds, trials)))
+        claim = self._claim(rounds)
+        report = self._report(claim, run.finding(rounds, claim), None)
+        if inputs.plan.has_votes:
+            report.set_aside.append("the quantile votes")
+        if inputs.plan.clipper.rule.reads_records:
+            report.set_aside.append("how the bound depends on the records")
+        return replace(report, whole_run=True, first_rounds=self._first_rounds(run))
+
+    def _first_rounds(self, run: WholeRun) -> FirstRounds | None:
+        """As many as leave the trials room to refute their claim, unless that is all of them."""
+
+        def part_of_reach(rounds: int) -> float:
+            return self._claim(rounds).part_of_reach(run.trials)
+
+        if run.rounds == 1 or part_of_reach(run.rounds) <= _EASY_REACH:
+            return None
+        few = max(1, bisect_right(range(1, run.rounds), _EASY_REACH, key=part_of_reach))
+        claim = self._claim(few)
+        return FirstRounds(few, claim.epsilon, claim.mu, run.finding(few, claim))
+
+    def _inputs(self, build: Callable[[Simulation, int], Neighbours]) -> Neighbours:
+        with self._simulation.learning.learner.turn(self._simulation.streams.integer("torch/audit")):
+            return build(self._simulation, self.clients)
+
+    def _stage(self, inputs: Neighbours, copies: int) -> Stage:
+        return Stage(self._simulation, inputs, self._insiders, copies)
+
+    def _claim(self, rounds: int) -> Claim:
+        release, delta = self._release, self._scenario.privacy.delta
+        if release is None:
+            return Claim(None, delta)
+        mu = release.mechanism.gaussian_mu(release.level)
+        return Claim(epsilon(replace(release, sampling_rate=1.0), rounds, delta), delta, mu and mu * math.sqrt(rounds))
+
+    def _report(self, claim: Claim, worst_case: Finding, own_data: Finding | None) -> AuditReport:
+        scenario, unverified = self._scenario, own_classes(self._simulation.cast)
+        holds = self._guarantee.holds and self._release is not None and not unverified
+        setup = self._simulation.setup
+        is_sampled = scenario.training.sample_rate < 1 or setup.expected_cohort < setup.clients
+        aside = ["sampling: the unit is always drawn, and the claim is the one before amplification"] * is_sampled
+        aside += ["faults, timing and the sizes of messages", "the last bits of floating-point noise"]
+        return AuditReport(
+            self._observer,
+            claim.epsilon,
+            holds,
+            worst_case,
+            own_data,
+            scenario,
+            claim.mu,
+            nominal=not self._guarantee.holds,
+            set_aside=aside,
+            unverified=unverified,
         )
-        affordable = max(1, min(trials, _VALUES_ON_OWN_DATA // own.cost // 4))
-        findings = find_bound(worst, trials, claimed, delta), find_bound(own, affordable, claimed, delta)
-    return AuditReport(observer, claimed, guarantee.holds and release is not None, *findings, loaded)

@@ -8,32 +8,35 @@ import numpy as np
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.protocol.readings import Prepared
-from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.threats.auditing.neighbours import Neighbours
 
 # The last bits of floating-point noise do leak, but the claim is about the ideal mechanism.
-_DECIMALS = 7
+DECIMALS = 7
 
 
 class Law(NamedTuple):
-    """Of each value in what the observer sees."""
+    """Of each value in the first client's update."""
 
     mean: Floats
     scale: Floats
 
 
-def expected_law(one_trial: Prepared, setup: Setup) -> Law:
-    plan, own_bounds = setup.plan, one_trial.clipped.bounds
-    typical_bounds = np.linalg.norm(own_bounds, axis=0) / np.sqrt(len(own_bounds))
-    scales = plan.scales(typical_bounds) if plan.guarantee.mechanism else np.zeros(plan.length)
-    return Law(one_trial.exact.sum(axis=0, dtype=np.float64), np.maximum(scales, setup.encoding.step))
+def expected_law(neighbours: Neighbours, world: int, least_scale: float) -> Law:
+    plan, own_bounds = neighbours.plan, neighbours.worlds[world][0].bounds[0]
+    scales = plan.scales(own_bounds) if plan.guarantee.mechanism else np.zeros(plan.length)
+    return Law(neighbours.exact(world)[0], np.maximum(scales, least_scale))
 
 
-def likelihood_ratios(seen: Floats, laws: Sequence[Law], plan: Plan) -> Floats:
-    """[statistic, trial]: their logarithms for the whole observation, the gradient, and the votes."""
-    first, second = (_log_density(seen, law, plan.guarantee.mechanism) for law in laws)
-    gradient, votes = (part.sum(axis=1) for part in np.hsplit(first - second, [plan.parameters]))
-    return np.array([gradient + votes, gradient, votes]).round(_DECIMALS)
+def statistics_of(seen: Floats, laws: Sequence[Law], plan: Plan) -> dict[str, Floats]:
+    """From [..., length]: log-likelihood ratios of the whole and of the gradient, and the votes in a plain sum."""
+    with np.errstate(all="ignore"):  # A user's message may hold anything.
+        first, second = (_log_density(seen, law, plan.guarantee.mechanism) for law in laws)
+        ratios = first - second
+        found = {"whole": ratios.sum(axis=-1)}
+        if plan.has_votes:
+            found["gradient"] = ratios[..., : plan.parameters].sum(axis=-1)
+            found["votes"] = seen[..., plan.parameters :] @ (laws[0].mean - laws[1].mean)[plan.parameters :]
+        return {name: values.round(DECIMALS) for name, values in found.items()}
 
 
 def _log_density(seen: Floats, law: Law, mechanism: Mechanism | None) -> Floats:

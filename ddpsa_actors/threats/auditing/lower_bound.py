@@ -1,72 +1,137 @@
-"""From the trials' statistics to a lower bound on epsilon, and a verdict on the claim."""
+"""From the trials' statistics to lower bounds on epsilon and on mu, and a verdict on the claim."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from itertools import product, starmap
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import ndtri
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.threats.auditing.trials import Trials
 from ddpsa_actors.threats.confidence import rate_at_least, rate_at_most
 from ddpsa_actors.threats.roc import count_above, roc_curve
 
 AUDIT_CONFIDENCE = 0.95
+_MISS_CHANCE = (1 - AUDIT_CONFIDENCE) / 2
 # A rule is chosen by a stricter bound, so that a lucky threshold far in the tail does not win.
 _CHOOSING_MISS_CHANCE = 1e-5
 _THRESHOLDS = np.unique(np.concatenate([np.linspace(0, 1, 101), 1 - np.geomspace(1e-5, 0.01, 30)]))
+_UNREAD = -1e300
+
+Sample = dict[str, tuple[Floats, Floats]]
+"""Each statistic's values in equally many trials with the unit and without. NaN where there was nothing to read."""
+Measure = Callable[[Any, Any, int, float], Floats]
+"""A lower bound from true and false positives, the trials, and the chance that each rate's bound misses."""
+
+
+class Claim(NamedTuple):
+    epsilon: float | None
+    delta: float
+    mu: float | None = None
+    """If the whole trade-off curve is claimed to be that of a Gaussian shift by so many deviations."""
+
+    @property
+    def tested(self) -> tuple[float | None, Measure]:
+        """Events as rare as delta cannot be seen, so a Gaussian claim is judged by its mu."""
+        return (self.epsilon, partial(_epsilon_at_least, self.delta)) if self.mu is None else (self.mu, _mu_at_least)
+
+    def part_of_reach(self, trials: int) -> float:
+        """The claim over the most that so many trials a side can prove."""
+        claimed, measure = self.tested
+        return (claimed or 0) / max(1e-9, float(measure(trials, 0, trials, _MISS_CHANCE)))
 
 
 @dataclass(frozen=True)
 class Finding:
     lower_bound: float
     trials: int
-    """Per side. As many again chose the decision rule."""
+    """Per side. Further ones chose the decision rule."""
     smallest_detectable: float
     """No test with so many trials tells a smaller epsilon from zero."""
     largest_provable: float
     verdict: str
     """"violated", "consistent", "inconclusive" or "no claim"."""
     roc: list[list[float]] = field(repr=False)
+    mu_lower_bound: float | None = None
+    """For a Gaussian claim."""
 
 
-def find_bound(experiment: Trials, trials: int, claimed: float | None, delta: float) -> Finding:
-    choosing, scoring = ([experiment.statistics(world, trials) for world in (0, 1)] for _ in range(2))
-    rules = []
-    for statistic in range(len(choosing[0])):
-        for sign, world in ((1, 0), (-1, 1)):  # Either world may be the one that gives itself away.
-            positive, negative = sign * choosing[world][statistic], sign * choosing[1 - world][statistic]
-            thresholds = np.quantile(negative, _THRESHOLDS, method="higher")
-            bounds = _bound(
-                count_above(positive, thresholds),
-                count_above(negative, thresholds),
-                trials,
-                _CHOOSING_MISS_CHANCE,
-                delta,
-            )
-            rules.append((bounds.max(), statistic, sign, world, thresholds[bounds.argmax()]))
-    _, statistic, sign, world, threshold = max(rules)
-    positive, negative = sign * scoring[world][statistic], sign * scoring[1 - world][statistic]
-    miss_chance = (1 - AUDIT_CONFIDENCE) / 2
-    lower = max(
-        0.0,
-        float(_bound(count_above(positive, threshold), count_above(negative, threshold), trials, miss_chance, delta)),
-    )
-    smallest = -float(_bound(trials / 2, trials / 2, trials, miss_chance, 0.0))
-    largest = max(0.0, float(_bound(trials, 0, trials, miss_chance, delta)))
-    cuts = np.quantile(negative, _THRESHOLDS[::-3], method="higher")
-    curve = [list(point) for point in roc_curve(positive, negative, cuts)]
-    return Finding(lower, trials, smallest, largest, _verdict(lower, claimed, smallest, largest), curve)
+class _Rule(NamedTuple):
+    """Says "this world" if a statistic is above a threshold."""
+
+    statistic: str
+    world: int
+    threshold: float = 0.0
+
+    def sides(self, sample: Sample, trials: int) -> tuple[Floats, Floats]:
+        """The values in its world and in the other, turned so that its own should be the larger."""
+        values = sample.get(self.statistic) or (np.full(trials, np.nan),) * 2
+        own, other = (np.nan_to_num(values[each], nan=_UNREAD) for each in (self.world, 1 - self.world))
+        return (-own, -other) if self.world else (own, other)
 
 
-def _bound(true_positives: Any, false_positives: Any, trials: int, miss_chance: float, delta: float) -> Floats:
+def find_bound(choosing: Sample, scoring: Sample, claim: Claim) -> Finding:
+    trials, of_epsilon = _trials_in(scoring), partial(_epsilon_at_least, claim.delta)
+    epsilon, curve = _scored(choosing, scoring, of_epsilon)
+    mu, curve = (None, curve) if claim.mu is None else _scored(choosing, scoring, _mu_at_least)
+    smallest = -float(_epsilon_at_least(0.0, trials / 2, trials / 2, trials, _MISS_CHANCE))
+    largest = max(0.0, float(of_epsilon(trials, 0, trials, _MISS_CHANCE)))
+    return Finding(epsilon, trials, smallest, largest, _verdict(claim, epsilon, mu, trials), curve, mu)
+
+
+def _scored(choosing: Sample, scoring: Sample, measure: Measure) -> tuple[float, list[list[float]]]:
+    """The bound of the rule that does best on `choosing`, and its statistic's ROC curve."""
+    rule, trials = _best_rule(choosing, measure), _trials_in(scoring)
+    positive, negative = rule.sides(scoring, trials)
+    bound = measure(count_above(positive, rule.threshold), count_above(negative, rule.threshold), trials, _MISS_CHANCE)
+    curve = roc_curve(positive, negative, np.quantile(negative, _THRESHOLDS[::-3], method="higher"))
+    return max(0.0, float(bound)), [list(point) for point in curve]
+
+
+def _best_rule(sample: Sample, measure: Measure) -> _Rule:
+    trials, rules = _trials_in(sample), []
+    for rule in starmap(_Rule, product(sample, (0, 1))):  # Either world may be the one that gives itself away.
+        positive, negative = rule.sides(sample, trials)
+        thresholds = np.quantile(negative, _THRESHOLDS, method="higher")
+        bounds = measure(
+            count_above(positive, thresholds), count_above(negative, thresholds), trials, _CHOOSING_MISS_CHANCE
+        )
+        rules.append((bounds.max(), rule._replace(threshold=_into_the_gap(thresholds[bounds.argmax()], positive))))
+    return max(rules)[1]
+
+
+def _into_the_gap(threshold: float, positive: Floats) -> float:
+    """Halfway to the next positive, which gives up none of these and spares fresh negatives that lie just above."""
+    above = positive[positive > threshold]
+    return threshold / 2 + above.min() / 2 if len(above) else threshold
+
+
+def _trials_in(sample: Sample) -> int:
+    return len(next(iter(sample.values()))[0])
+
+
+def _epsilon_at_least(
+    delta: float, true_positives: Any, false_positives: Any, trials: int, miss_chance: float
+) -> Floats:
     """Differential privacy demands that TPR <= e^epsilon FPR + delta."""
     hits = np.maximum(rate_at_least(true_positives, trials, miss_chance) - delta, 1e-300)
     return np.log(hits / rate_at_most(false_positives, trials, miss_chance))
 
 
-def _verdict(lower: float, claimed: float | None, smallest: float, largest: float) -> str:
-    if claimed is None:
+def _mu_at_least(true_positives: Any, false_positives: Any, trials: int, miss_chance: float) -> Floats:
+    """On a Gaussian trade-off curve, the normal quantiles of the two rates lie mu apart at every threshold."""
+    return ndtri(rate_at_least(true_positives, trials, miss_chance)) - ndtri(
+        rate_at_most(false_positives, trials, miss_chance)
+    )
+
+
+def _verdict(claim: Claim, epsilon: float, mu: float | None, trials: int) -> str:
+    claimed, measure = claim.tested
+    if claim.epsilon is None or claimed is None:
         return "no claim"
-    if lower > claimed:
+    if epsilon > claim.epsilon or (mu is not None and mu > claimed):
         return "violated"
-    return "consistent" if smallest <= claimed < largest else "inconclusive"
+    is_detectable = claimed >= -float(measure(trials / 2, trials / 2, trials, _MISS_CHANCE))
+    return "consistent" if is_detectable and claim.part_of_reach(trials) < 1 else "inconclusive"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ddpsa_actors.arrays import Ints
+from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.layout import Layout
@@ -16,9 +16,9 @@ from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.tasks import Regression
-from ddpsa_actors.protocol.client_steps import ClientSteps, StepsRunner
+from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.protocol.client_steps import StepsRunner
 from ddpsa_actors.protocol.contexts import Contexts
-from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.simulation.assembly.learning import learner_settings
 from ddpsa_actors.simulation.assembly.setup import setup_for
@@ -29,11 +29,21 @@ _MEDIAN_GAP = 1e-3
 
 @dataclass(frozen=True)
 class Neighbours:
-    setup: Setup
-    steps: type[ClientSteps]
+    plan: Plan
+    record_counts: Ints
     learner: Learner
     worlds: tuple[list[Clipped], list[Clipped]]
     """With and without one unit of the first client, one entry per client of a trial."""
+
+    def exact(self, world: int) -> Floats:
+        """[clients, length]: the updates before noise."""
+        own = self.worlds[world]
+        sums = np.concatenate([each.sums for each in own], dtype=np.float64)
+        if not self.plan.has_votes:
+            return sums
+        return np.hstack(
+            [sums, np.concatenate([self.plan.clipper.votes(each.norms, each.bounds, each.units) for each in own])]
+        )
 
 
 class _Canary(nn.Module):
@@ -103,7 +113,7 @@ def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neigh
     else:
         row = int(present.norms.sum(axis=0).argmax())
         (absent,) = clip(learner_on(_without(problem, row, keeps_count=reads_records)), [0])
-    return Neighbours(setup, kind, learner, ([present, *others], [absent, *others]))
+    return Neighbours(plan, problem.dataset.sizes[:clients], learner, ([present, *others], [absent, *others]))
 
 
 def _without(problem: Problem, row: int, keeps_count: bool) -> Problem:

@@ -1,0 +1,158 @@
+"""Whether one record of a batch can reach another's outputs or gradient.
+
+Some records stay in their places while the others are replaced. In a model that keeps records apart, no bit of what
+belongs to the first then changes. So no scale of the data, of the targets or of the type hides a difference.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from enum import IntEnum
+from functools import partial
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.gradients.safety import evaluating
+from ddpsa_actors.learning.losses import Loss
+from ddpsa_actors.learning.torch_state import seed_torch
+
+_SCALES = 2.0**-40, 2.0**12, 2.0**40
+_ROUNDING_UNITS = 64
+_LARGEST_ROUNDING = 0.05
+
+
+class Reach(IntEnum):
+    NONE = 0
+    ROUNDING = 1
+    """As when a model sorts or packs its records. Such a model must see them one at a time."""
+    MIXES = 2
+
+
+def keeps_records_apart(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> bool:
+    """Refuses a model that plainly mixes records. False if it is left open."""
+    _require_replayable(model, x)
+    return _is_apart(model, x, partial(_reach, model, loss, x, y))
+
+
+def keeps_many_apart(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> bool:
+    """The same for a large batch, in which a model may behave otherwise."""
+    kept = torch.from_numpy(np.random.default_rng(0).random(len(x)) < 0.5).to(x.device)
+    others = x[:1].expand_as(x)
+
+    def measure() -> Reach:
+        return max(_reach_in_outputs(model, x, [(kept, others)]), _reach_in_gradients(model, loss, x, y, kept, others))
+
+    return _is_apart(model, x, measure)
+
+
+def _is_apart(model: nn.Module, x: Tensor, measure: Callable[[], Reach]) -> bool:
+    if (reach := measure()) == Reach.MIXES:
+        with evaluating(model):  # How much a random layer draws may depend on all records.
+            _refuse_if(measure())
+    if reach != Reach.NONE or not x.is_floating_point():
+        return reach == Reach.NONE
+    # NaN survives any weight, even one of zero, as another record's overflow would.
+    evens, poison = torch.arange(len(x), device=x.device) % 2 == 0, torch.full_like(x, torch.nan)
+    return _reach_in_outputs(model, x, [(evens, poison), (~evens, poison)]) == Reach.NONE
+
+
+def _require_replayable(model: nn.Module, x: Tensor) -> None:
+    first, _, again = (_outputs(model, records) for records in (x, x.flip(0), x))
+    if _difference(first, again) == Reach.MIXES:
+        raise InputError(
+            "The model gives two answers for the same records and torch seed, so a run could not be replayed. "
+            "Draw random numbers with torch, and keep no state between calls."
+        )
+
+
+def _refuse_if(reach: Reach) -> None:
+    if reach == Reach.MIXES:
+        raise InputError(
+            "The model mixes records: one record's outputs or gradient changed when the others in its batch did. "
+            "Look for a statistic over dimension 0, padding cut to the batch's longest record, or a recurrent or "
+            "attention layer without batch_first=True."
+        )
+
+
+def _reach(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Reach:
+    rows = torch.arange(len(x), device=x.device)
+    among_copies = [(rows == row, x[row].expand_as(x)) for row in range(len(x))]
+    halves = rows % 2 == 0, rows % 2 == 1
+    scaled = [x * scale for scale in _SCALES] if x.is_floating_point() else []
+    among_extremes = list(product(halves, scaled))
+    in_outputs = _reach_in_outputs(model, x, among_copies + among_extremes)
+    for_gradients = [*zip(halves, [x.roll(1, 0)] * 2, strict=True), *zip(halves, scaled[1:], strict=False)]
+    return max(in_outputs, *(_reach_in_gradients(model, loss, x, y, *change) for change in for_gradients))
+
+
+def _reach_in_outputs(model: nn.Module, x: Tensor, changes: Sequence[tuple[Tensor, Tensor]]) -> Reach:
+    """Each change is a mask of the records to keep, and stand-ins for the others."""
+    usual, found = _outputs(model, x), [Reach.NONE]
+    for kept, others in changes:
+        with suppress(Exception):  # A model may refuse records that no run would give it.
+            changed = _outputs(model, _spliced(x, kept, others))
+            found.append(_difference(*([each[kept] for each in outputs] for outputs in (usual, changed))))
+    return max(found)
+
+
+def _reach_in_gradients(model: nn.Module, loss: Loss, x: Tensor, y: Tensor, kept: Tensor, others: Tensor) -> Reach:
+    parameters = [each for each in model.parameters() if each.requires_grad]
+
+    def gradients(records: Tensor, wanted: list[Tensor]) -> list[Tensor]:
+        seed_torch(0, x.device)
+        losses = loss(model(records.clone()), y)
+        if not losses.requires_grad:
+            return []
+        found = torch.autograd.grad(losses, wanted, kept.to(losses.dtype), materialize_grads=True)
+        return [each.to_dense() for each in found]
+
+    usual, reach = gradients(x, [*parameters]), Reach.NONE
+    with suppress(Exception):  # A model may refuse records that no run would give it.
+        changed = gradients(_spliced(x, kept, others), [*parameters])
+        # Another record's overflow would show as 0 times infinity, which the real pass never multiplies.
+        if all(each.isfinite().all() for each in usual + changed):
+            reach = _difference(usual, changed)
+    with suppress(RuntimeError):  # Tokens have no gradient, and a model need not allow one of its inputs.
+        leaf = x.clone().requires_grad_()
+        if any(each[~kept].nan_to_num(0, 0, 0).any() for each in gradients(leaf, [leaf])):
+            return Reach.MIXES
+    return reach
+
+
+def _spliced(x: Tensor, kept: Tensor, others: Tensor) -> Tensor:
+    spliced = x.clone()
+    spliced[~kept] = others[~kept]
+    return spliced
+
+
+def _outputs(model: nn.Module, x: Tensor) -> list[Tensor]:
+    """Those with a row per record, which are all that a loss can read."""
+    seed_torch(0, x.device)
+    leaves = tree_leaves(model(x.clone(memory_format=torch.contiguous_format)))
+    return [each.detach() for each in leaves if isinstance(each, Tensor) and each.shape[:1] == x.shape[:1]]
+
+
+def _difference(usual: list[Tensor], changed: list[Tensor]) -> Reach:
+    if [each.shape for each in usual] != [each.shape for each in changed]:
+        return Reach.MIXES
+    pairs = [pair for pair in zip(usual, changed, strict=True) if not _is_identical(*pair)]
+    if not pairs:
+        return Reach.NONE
+    if not all(one.is_floating_point() and torch.equal(one.isfinite(), other.isfinite()) for one, other in pairs):
+        return Reach.MIXES
+    # A gradient that is zero but for rounding has no scale of its own, so all are measured by the largest.
+    size = max(_largest(each) for each in usual + changed if each.is_floating_point())
+    rounding = min(_LARGEST_ROUNDING, _ROUNDING_UNITS * max(torch.finfo(one.dtype).eps for one, _ in pairs))
+    return Reach.ROUNDING if max(_largest(one - other) for one, other in pairs) <= rounding * size else Reach.MIXES
+
+
+def _is_identical(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
+def _largest(values: Tensor) -> float:
+    return float(values.nan_to_num(0, 0, 0).abs().max()) if values.numel() else 0.0

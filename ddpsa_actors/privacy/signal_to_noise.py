@@ -1,0 +1,44 @@
+"""Whether the noise will drown the signal, as far as public figures can tell."""
+
+import math
+
+import numpy as np
+
+from ddpsa_actors.privacy.guarantee import Guarantee
+from ddpsa_actors.privacy.plan import Plan
+
+# A moving bound follows the error, and a step that is in proportion to this much noise enlarges the error.
+_RUNAWAY = 0.5
+
+
+def noise_warnings(plan: Plan, units: float, clients: float, steps_follow_noise: bool) -> list[str]:
+    """A round sums `units` of `clients` clients. `steps_follow_noise` if a noisier sum makes a longer step."""
+    guarantee, bounds = plan.guarantee, plan.first_bounds()
+    if guarantee.mechanism is None:
+        return []
+    bounds = np.ones(len(plan.clipper.groups)) if bounds is None else bounds
+    draws = clients / guarantee.parts if guarantee.placement.is_added_by_clients else 1
+    widths = [group.span.stop - group.span.start for group in plan.clipper.groups]
+    scales = plan.scale_per_bound * plan.sensitivities(bounds) / bounds
+    # In L2 lengths: the sum is longest if every unit fills its bounds and all point the same way.
+    per_round = guarantee.mechanism.deviation * math.sqrt(draws * np.average(scales**2 * widths)) / units
+    over_the_run = per_round / math.sqrt(guarantee.rounds)
+    if over_the_run > 1:
+        finding = f"over all rounds it is {over_the_run:,.3g} times as large as the clipped sums can be"
+    elif plan.has_votes and steps_follow_noise and per_round > _RUNAWAY:
+        finding = (
+            f"in each round it is {per_round:.2g} times as large as the clipped sum can be, and the bound will "
+            "follow the growing error upward"
+        )
+    else:
+        return []
+    return [f"The noise is likely to drown the signal: {finding}. {_advice(guarantee, over_the_run > 1)}."]
+
+
+def _advice(guarantee: Guarantee, is_over_the_run: bool) -> str:
+    privacy = guarantee.privacy
+    if privacy.epsilon_total is not None:
+        advice = "Raise privacy.epsilon_total, or lower training.rounds"
+    else:
+        advice = "Raise privacy.epsilon_per_round" if privacy.epsilon_per_round else "Lower privacy.noise_multiplier"
+    return advice + (", or use more records or fewer parameters" if is_over_the_run else "")

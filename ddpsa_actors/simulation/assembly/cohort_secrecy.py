@@ -1,0 +1,41 @@
+"""Who could tell, from aborts or timing, that a client was sampled. Sampling amplifies only against the others."""
+
+from ddpsa_actors.privacy.guarantee import CohortSecrecy
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.sharing import threshold_of
+
+_NEGLIGIBLE = 1e-6
+
+
+def cohort_secrecy(scenario: Scenario, clients: int) -> CohortSecrecy:
+    privacy, rate = scenario.privacy, scenario.federation.client_rate
+    could_amplify = (privacy.unit, privacy.noise, scenario.min_clients(clients)) == ("client", "central", 0)
+    if not (could_amplify and rate < 1) or _presence_can_decide_a_round(scenario):
+        return CohortSecrecy.NONE
+    # A round is also shorter if nobody is in it, which matters unless the others are all but sure to fill it.
+    others_absent = scenario.training.rounds * (1 - rate) ** (clients - 1)
+    if _is_irregular(scenario) or others_absent > _NEGLIGIBLE * privacy.delta:
+        return CohortSecrecy.FROM_MODELS
+    return CohortSecrecy.FROM_CLIENTS
+
+
+def _presence_can_decide_a_round(scenario: Scenario) -> bool:
+    """Whether it aborts, or who else is included. Either shows in the models."""
+    network = scenario.network
+    rides_out_faults = threshold_of(scenario) < scenario.servers
+    # How far its messages last depends on how many clients it invites.
+    crashes_midway = any(fault.after_messages for fault in scenario.faults if fault.actor == PARAMETER_SERVER)
+    # Servers wait longer for a client that is late, and a larger cohort makes longer messages.
+    delays = sum(fault.delay_ms or 0 for fault in scenario.faults if role_of(fault.actor) != "client")
+    may_miss_a_deadline = network.latency_ms + network.jitter_ms + delays > scenario.federation.deadline_ms
+    is_slow = bool(scenario.servers) and (may_miss_a_deadline or network.bandwidth_mbps is not None)
+    return crashes_midway or is_slow or (rides_out_faults and _is_irregular(scenario))
+
+
+def _is_irregular(scenario: Scenario) -> bool:
+    """Whether one client can make a round longer, which the next model's deadline shows."""
+    network = scenario.network
+    is_always_late = 2 * network.latency_ms > scenario.federation.deadline_ms
+    troubles = scenario.faults, network.loss, network.client_dropout, network.jitter_ms, network.bandwidth_mbps
+    return is_always_late or any(troubles)

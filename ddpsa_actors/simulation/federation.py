@@ -1,0 +1,93 @@
+"""The three kinds of party on their network, from the first round to the last."""
+
+import time
+import typing
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+from ddpsa_actors.errors import StalledError
+from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.torch_state import flushes_denormals
+from ddpsa_actors.privacy.ledger import Ledger
+from ddpsa_actors.protocol.batched_updates import BatchedUpdates
+from ddpsa_actors.protocol.client_steps import StepsRunner
+from ddpsa_actors.protocol.contexts import Contexts
+from ddpsa_actors.protocol.parameter_server import ParameterServer
+from ddpsa_actors.protocol.readings import Outcome
+from ddpsa_actors.protocol.screening import Screen
+from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.runtime.observer import Observer, Taps
+from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.runtime.system import ActorSystem
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
+from ddpsa_actors.simulation.assembly.network import network_for
+from ddpsa_actors.simulation.cast import Cast, own_receivers
+
+# A round with this many times the events that the protocol needs is going in circles.
+_PATIENCE = 100
+
+
+class _Outcomes(Observer):
+    latest: Outcome | None = None
+
+    def measured(self, actor: str, reading: object) -> None:
+        if isinstance(reading, Outcome):
+            self.latest = reading
+
+
+class Federation:
+    def __init__(self, setup: Setup, learner: Learner, cast: Cast, observers: Iterable[Observer]) -> None:
+        self.setup, self.scenario, self.cast = setup, setup.scenario, cast
+        self.streams = Streams(self.scenario.seed)
+        self.ledger = Ledger(setup.plan.guarantee)
+        self.round, self.round_seconds = 0, 0.0
+        self._learner, self._outcomes = learner, _Outcomes()
+        self.network = network_for(self.scenario, Taps([self._outcomes, *observers]))
+        port, contexts = self.network.port, Contexts(setup, self.streams)
+        self.screen = Screen(setup, port, cast.replacements(), own_receivers(cast))
+        with learner.turn(self.streams.integer("torch/actors")):
+            self.steps = StepsRunner(cast.client.steps, contexts, learner)
+            updates = BatchedUpdates(setup, learner, self.steps, self.ledger).for_clients()
+            self.system = ActorSystem(self.network, partial(cast.create, port, contexts, updates), self.screen)
+            self.parameter_server = typing.cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
+        self.screen.latest = self.parameter_server
+
+    @property
+    def is_finished(self) -> bool:
+        return self.round >= self.scenario.training.rounds
+
+    async def run(self, between_rounds: Callable[[], None] = lambda: None) -> None:
+        most_events = _PATIENCE * (self.setup.clients + 10) * (len(self.setup.servers) + 2)
+        events, mark = -1, time.perf_counter()  # `after_event` is also called before the first.
+
+        def after_event() -> bool:
+            nonlocal events, mark
+            events += 1
+            if self._outcomes.latest is not None:
+                self._close_round(self._outcomes.latest)
+                events, previous, mark = 0, mark, time.perf_counter()
+                self.round_seconds += mark - previous
+                between_rounds()
+            elif events > most_events:
+                raise StalledError(f"it is still going after {most_events:,} events")
+            return self.is_finished
+
+        def turn_for_instant() -> AbstractContextManager[None]:
+            return self._learner.turn(self.streams.integer(f"torch/actors/{self.round}/{events}"))
+
+        for tap in self.network.taps.started:
+            tap(self)
+        try:
+            # Stock actors compute in NumPy, which only one of torch's settings reaches. Batches take their own turns.
+            needs_turns = self.cast.replacements() or flushes_denormals()
+            await self.system.run(after_event, turn_for_instant if needs_turns else nullcontext)
+        except StalledError as stall:
+            raise StalledError(f"Round {self.round + 1} will never end: {stall}.") from None
+        finally:
+            self.network.taps.detach()
+
+    def _close_round(self, outcome: Outcome) -> None:
+        self.round += 1
+        self._outcomes.latest = None
+        self.network.close_round(self.round)

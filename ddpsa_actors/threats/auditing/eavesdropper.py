@@ -1,0 +1,97 @@
+"""What an audit's observer really gets in each round, read in every way that might give the first client's update."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.privacy.guarantee import Insiders
+from ddpsa_actors.protocol.messages import GlobalModel, ShareSum
+from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
+from ddpsa_actors.simulation.federation import Federation
+from ddpsa_actors.threats.auditing.mail_reader import TARGET, MailReader, Readings
+
+
+def members_of(insiders: Insiders, setup: Setup) -> frozenset[str]:
+    """The last servers, since the very last holds the share that depends on the update, and the last clients."""
+    count = len(setup.servers) if insiders.has_opened_updates else insiders.servers
+    servers = setup.servers[len(setup.servers) - count :]
+    clients = map(client_name, range(max(1, setup.clients - insiders.clients), setup.clients))
+    has_parameter_server = insiders.parameter_server or insiders.has_opened_updates
+    return frozenset([*servers, *clients, *[PARAMETER_SERVER] * has_parameter_server])
+
+
+@dataclass
+class _Round:
+    model: GlobalModel | None = None
+    mail: list[Envelope] = field(default_factory=list)
+    own_updates: dict[str, Floats] = field(default_factory=dict)
+    included: tuple[str, ...] = ()
+
+
+class Eavesdropper(Observer):
+    def __init__(
+        self, setup: Setup, members: frozenset[str], others: Floats, on_round: Callable[[Readings], None]
+    ) -> None:
+        """`others` is each client's update before noise, with zeros for the first. `on_round` gets guesses of its."""
+        self._setup, self._members, self._others, self._on_round = setup, members, others, on_round
+        self._reader, self._rounds = MailReader(setup), defaultdict[int, _Round](_Round)
+        self._widths = [group.span.stop - group.span.start for group in setup.plan.clipper.groups]
+        self._first_bounds = setup.plan.first_bounds()
+        self._now = 1
+        self.completed = 0
+
+    def delivered(self, envelope: Envelope) -> None:
+        sender, recipient, message = envelope[:3]
+        if recipient == TARGET and isinstance(message, GlobalModel) and self._reader.forms.is_well_formed(message):
+            self._rounds[self._now].model = message
+        if recipient in self._members and (sender not in self._members or isinstance(message, ShareSum)):
+            self._rounds[message.round if message.round in self._rounds else self._now].mail.append(envelope)
+
+    def measured(self, actor: str, reading: object) -> None:
+        if isinstance(reading, Outcome):
+            self._rounds[self._now].included = reading.included
+            self.completed += reading.abort_reason is None
+            if self._now > 1:  # The round before it has all its late mail by now, and its next model.
+                following = self._rounds[self._now].model
+                self._read(self._now - 1, (following.weights, following.bounds) if following else None)
+            self._now += 1
+        elif isinstance(reading, Update) and actor in self._members:
+            self._rounds[self._now].own_updates[actor] = reading.noisy
+
+    def ended(self, federation: Federation) -> None:
+        """The last model is the run's result."""
+        self._read(self._now - 1, (federation.parameter_server.weights, federation.parameter_server.bounds))
+        self._rounds.clear()
+        self._now = 1
+
+    def _read(self, number: int, next_model: tuple[Floats, Floats | None] | None) -> None:
+        round = self._rounds.pop(number)
+        drift = self._drift(round.model)
+        others = {client: drift * self._others[index_of(client)] for client in round.included}
+        known = sum(round.own_updates.get(client, exact) for client, exact in others.items())
+        single, summed = self._reader.read(round.mail)
+        if round.model and next_model:
+            summed["models"] = self._step_between(round.model, *next_model, round.included)
+        readings = single | {channel: total - known for channel, total in summed.items()}
+        self._on_round({channel: reading / drift for channel, reading in readings.items()})
+
+    def _drift(self, model: GlobalModel | None) -> Floats | float:
+        """How far the round's public bounds have stretched each value."""
+        if not self._setup.plan.has_votes or model is None or model.bounds is None or self._first_bounds is None:
+            return 1.0
+        return np.concatenate([(model.bounds / self._first_bounds).repeat(self._widths), np.ones(len(self._widths))])
+
+    def _step_between(
+        self, model: GlobalModel, weights: Floats, bounds: Floats | None, included: Sequence[str]
+    ) -> Floats:
+        step = (model.weights - weights) * self._setup.expected_units(included)
+        if not self._setup.plan.has_votes or bounds is None or model.bounds is None:
+            return step
+        return np.concatenate([step, np.log(model.bounds / bounds) / self._setup.scenario.clipping.rate])

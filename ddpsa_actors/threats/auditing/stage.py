@@ -1,0 +1,153 @@
+"""A small federation of the real parties, on which an audit's trials are played.
+
+Clipping gives the same in every trial, so its result is replayed. Copies of the model lie side by side, each with or
+without the unit, and so one round holds a trial for each copy.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.errors import RunError
+from ddpsa_actors.learning.clipped_sums import Clipped
+from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.local_work import Batch
+from ddpsa_actors.privacy.clipping.clipper import Clipper, Group
+from ddpsa_actors.privacy.guarantee import Insiders
+from ddpsa_actors.protocol.client_steps import ClientSteps
+from ddpsa_actors.runtime.blocking import run_blocking
+from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.scenario import tables
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.privacy import plan_for, rule_from
+from ddpsa_actors.simulation.assembly.setup import setup_around
+from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.simulation.federation import Federation
+from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, members_of
+from ddpsa_actors.threats.auditing.mail_reader import Readings
+from ddpsa_actors.threats.auditing.neighbours import Neighbours
+
+# A private quantile still moves, and so shows its votes, but by too little to change what is clipped.
+SLOW_RATE = 1e-6
+
+Presence = Callable[[int], Floats]
+"""For a round, how many times each copy holds the unit: 0, 1, or -1 for its opposite."""
+
+
+class Stage:
+    def __init__(self, simulation: Simulation, neighbours: Neighbours, insiders: Insiders, copies: int) -> None:
+        self.neighbours, self.copies = neighbours, copies
+        scenario, guarantee = _undisturbed(simulation, len(neighbours.record_counts)), simulation.setup.plan.guarantee
+        spans = [(group.name, group.span) for group in neighbours.plan.clipper.groups]
+        groups = [Group(name, slice(copies * span.start, copies * span.stop)) for name, span in spans]
+        # The noise stays that of the real scenario, which may have been calibrated to its sampling.
+        guarantee = replace(guarantee, rule=rule_from(scenario.clipping))
+        plan = plan_for(scenario, guarantee, neighbours.record_counts, groups)
+        self.setup = setup_around(plan, scenario, neighbours.record_counts, np.zeros(plan.parameters))
+        self.places: Ints = np.hstack([np.arange(plan.parameters)[group.span].reshape(copies, -1) for group in groups])
+        """[copies, the model's parameters]: where each lies in an update."""
+        self._members = members_of(insiders, self.setup)
+        self._cast = _replaying(simulation.cast)
+        self._seeds = (simulation.streams.integer(f"audit/{copies}/{plan.length}/{number}") for number in count())
+
+    def spread(self, update: Floats) -> Floats:
+        """An update of the model, as one of all its copies."""
+        spread = np.empty(self.setup.plan.length)
+        parameters = self.places.shape[1]
+        spread[self.places], spread[self.places.size :] = update[:parameters], update[parameters:]
+        return spread
+
+    def play(self, rounds: int, presence: Presence, shift: Floats, on_round: Callable[[Readings], None]) -> None:
+        """As many runs as make up `rounds`, each with a new seed. The unit adds `shift` to a copy."""
+        others = np.array([self.spread(update) for update in self.neighbours.exact(1)])
+        others[0] = 0
+        listener = Eavesdropper(self.setup, self._members, others, on_round)
+        run_blocking(partial(self._play, rounds, _Replay(self, presence, shift), listener))
+        if not listener.completed:
+            raise RunError("No round of the audit completed, so it can say nothing. Try `ddpsa check` on these actors.")
+
+    async def _play(self, rounds: int, replay: Learner, listener: Eavesdropper) -> None:
+        # The loop is this call's own, so one turn can span it, where one for each instant would double its time.
+        with self.neighbours.learner.turn(next(self._seeds)):
+            while rounds:
+                scenario = self.setup.scenario.model_copy(update={"seed": next(self._seeds)})
+                setup = self.setup._replace(scenario=scenario, streams=Streams(scenario.seed))
+                federation = _CutShort(setup, replay, self._cast, [listener])
+                federation.last_round = min(rounds, scenario.training.rounds)
+                await federation.run()
+                listener.ended(federation)
+                rounds -= federation.round
+
+
+class _CutShort(Federation):
+    last_round: int
+
+    @property
+    def is_finished(self) -> bool:
+        return self.round >= self.last_round
+
+
+def _undisturbed(simulation: Simulation, clients: int) -> Scenario:
+    """All of a few clients in every round, no faults, and an optimizer that hides nothing of a sum."""
+    real, min_clients = simulation.scenario, simulation.setup.min_clients
+    changes: dict[str, dict[str, Any]] = {
+        "federation": {"clients": clients, "min_clients": min_clients, "client_rate": 1.0, "clients_per_round": None},
+        "training": {"optimizer": "sgd", "learning_rate": 1.0, "momentum": 0.0},
+        "clipping": {"rate": SLOW_RATE},
+    }
+    changed = {table: getattr(real, table).model_copy(update=keys) for table, keys in changes.items()}
+    network = tables.Network(latency_ms=min(real.network.latency_ms, real.federation.deadline_ms / 4))
+    return real.model_copy(update=changed | {"network": network, "faults": []})
+
+
+def _replaying(cast: Cast) -> Cast:
+    """A user's `clip` has had its say in the result that is replayed."""
+    if cast.client.steps.clip is ClientSteps.clip:
+        return cast
+    steps = type(cast.client.steps.__name__, (cast.client.steps,), {"clip": ClientSteps.clip})
+    return replace(cast, client=type(cast.client.__name__, (cast.client,), {"steps": steps}))
+
+
+class _Replay(Learner):
+    """The first client's sum has the unit where `presence` says. Its bounds and votes follow any copy that has it."""
+
+    def __init__(self, stage: Stage, presence: Presence, shift: Floats) -> None:
+        vars(self).update(vars(stage.neighbours.learner))
+        self._worlds = [_stacked(world) for world in stage.neighbours.worlds]
+        self._presence, self._shift, self._places = presence, shift, stage.places
+        self._first_bounds = stage.setup.plan.first_bounds()
+        self._widths = [group.span.stop - group.span.start for group in stage.setup.plan.clipper.groups]
+        self._without = np.empty((stage.setup.clients, stage.places.size))
+        self._without[:, stage.places] = self._worlds[1].sums[:, None]
+
+    def turn(self, seed: int = 0) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
+        return [tuple(cohort)]
+
+    def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
+        presence, sums = self._presence(batch.round), self._without.copy()
+        sums[0, self._places] += presence[:, None] * self._shift
+        world = self._worlds[0 if presence.any() else 1]
+        norms, bounds = world.norms, world.bounds
+        if batch.bounds is not None and self._first_bounds is not None:
+            drift = batch.bounds / self._first_bounds  # The records grow with a bound that moves.
+            sums, norms, bounds = sums * drift.repeat(self._widths), norms * drift[:, None], bounds * drift
+        clipped = Clipped(sums, bounds, norms, world.units, world.loss_sums, world.loss_counts, world.non_finite)
+        if list(batch.clients) == list(range(len(sums))):
+            return clipped
+        return _stacked([clipped.only(client) for client in batch.clients])
+
+
+def _stacked(rows: Sequence[Clipped]) -> Clipped:
+    by_client = "sums", "bounds", "units", "loss_sums", "loss_counts", "non_finite"
+    arrays: dict[str, Any] = {name: np.concatenate([getattr(row, name) for row in rows]) for name in by_client}
+    return Clipped(norms=np.hstack([row.norms for row in rows]), **arrays)
