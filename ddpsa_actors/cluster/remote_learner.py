@@ -20,7 +20,7 @@ from distributed import WorkerPlugin, get_worker
 
 from ddpsa_actors.cluster.connection import cluster_failure
 from ddpsa_actors.cluster.versions import require_version, version_here
-from ddpsa_actors.errors import InputError, WorkerError, describe
+from ddpsa_actors.errors import InputError, RunError, WorkerError, describe
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
@@ -64,6 +64,18 @@ class RemoteLearner(Learner):
         self._tasks = {}
         with suppress(Exception):  # A cluster that is gone has forgotten the run anyway.
             self._client.unregister_worker_plugin(self._name)
+
+    def require_no_kept_state(self) -> None:
+        super().require_no_kept_state()
+        try:
+            with outside_any_turn():
+                findings = self._client.run(_kept_state_on_worker, self._name, on_error="ignore")
+        except Exception as error:
+            if self._stop.is_set():
+                return
+            raise cluster_failure(self._client, error) from error
+        for finding in filter(None, findings.values()):
+            raise RunError(finding)
 
     def expect(self, batches: Sequence[Batch], clipper: Clipper) -> None:
         self._tasks, self._fetched = {}, {}
@@ -158,3 +170,11 @@ def _clipped_on_worker(name: str, batches: Sequence[Batch], clipper: Clipper) ->
             except Exception as error:
                 found[batch.clients] = describe(error)
     return found
+
+
+async def _kept_state_on_worker(name: str, dask_worker: Any) -> str | None:
+    try:
+        await to_thread.run_sync(dask_worker.plugins[name].learner.require_no_kept_state)
+    except RunError as error:
+        return str(error)
+    return None

@@ -44,6 +44,12 @@ class Learner:
         """For work that may use torch."""
         return self.problem.torch_state.turn(seed)
 
+    def require_no_kept_state(self) -> None:
+        """A model may begin to keep state only after its trial."""
+        if self.engine.uses_torch:
+            with self.turn():
+                self.engine.state.require_unchanged()
+
     def new_engine(self) -> GradientEngine:
         model = copy.deepcopy(self.problem.model).to(self.x.device)
         return GradientEngine(model, self.problem.loss, self.x, self.y, _SPARE_MEMORY * 1e9 * self.settings.memory_gb)

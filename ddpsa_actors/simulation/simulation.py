@@ -77,6 +77,8 @@ class Simulation(Federation):
             **self.round_figures.close_round(outcome),
             "traffic": self.traffic.close_round(),
         }
+        if self.is_finished or self.round % self.scenario.training.checkpoint_every == 0:
+            self.learning.learner.require_no_kept_state()
         self.ledger.close_round(self.round)
         for tap in self.network.taps.round_ended:
             tap(record)

@@ -110,6 +110,8 @@ class Run:
             nonlocal last
             self._wall_seconds = time.perf_counter() - self._began
             is_stopping = self._is_asked_to_stop()
+            if is_stopping:  # A resumed run begins with a fresh model, and would not know.
+                simulation.learning.learner.require_no_kept_state()
             is_due = simulation.round % simulation.scenario.training.checkpoint_every == 0
             if is_due or is_stopping or simulation.is_finished:
                 reached = {name: journal.durable_mark() for name, journal in self._journals.items()}

@@ -120,6 +120,7 @@ def _watch(simulation: Simulation) -> None:
 
     with suppress(Interrupted):
         run_blocking(partial(simulation.run, between_rounds))
+    simulation.learning.learner.require_no_kept_state()
     if late := [each.from_round for each in scenario.coalitions if each.from_round > simulation.round]:
         raise InputError(
             f"A coalition starts in round {late[0]}, but the run or the probe ends with round {simulation.round}."

@@ -339,3 +339,21 @@ def test_workers_that_are_threads_of_this_process_get_their_turn():
     with LocalCluster(n_workers=1, threads_per_worker=2, processes=False, protocol="tcp", **LOOPBACK) as threads:
         spread = ddpsa_actors.run(scenario, scheduler=threads.scheduler_address)
     assert spread.digest == ddpsa_actors.run(scenario).digest
+
+
+def test_state_that_a_model_keeps_on_a_worker_is_found(scheduler):
+    here = os.getpid()
+
+    class Late(nn.Sequential):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            if os.getpid() != here and self.calls > 50:
+                self.last = x.detach().clone()
+            return super().forward(x)
+
+    with pytest.raises(RunError, match="has changed 'last' during the run"):
+        ddpsa_actors.run(
+            small(CLIENT_LEVEL | {"training.rounds": 40}), model=Late(nn.Linear(2, 1)), scheduler=scheduler
+        )

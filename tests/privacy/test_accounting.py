@@ -220,6 +220,7 @@ AMPLIFIED = pytest.approx(3 * math.log(1 + 0.1 * (math.e - 1)))
         ({"faults": [delay("server-0", [1], 1500)]}, UNAMPLIFIED),
         ({"network.jitter_ms": 1500}, UNAMPLIFIED),
         ({"network.latency_ms": 1100}, UNAMPLIFIED),
+        ({"network.latency_ms": 20.0006, "faults": [delay("server-0", [1], 489.9996)] * 2}, UNAMPLIFIED),
         (
             {"faults": [delay("client-0", [1], 5000), crash("server-0", [2], 1), crash("parameter-server", [3])]},
             AMPLIFIED,

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.gradients import general
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Dense, Outer
+from ddpsa_actors.learning.gradients.kept_state import StateWatch
 from ddpsa_actors.learning.gradients.linear import is_linear_regression, regression_gradients
+from ddpsa_actors.learning.gradients.model_trial import ModelTrial
 from ddpsa_actors.learning.gradients.records import Compact, RecordGradients, WrittenOut
 from ddpsa_actors.learning.gradients.strategy import choose_strategy
 from ddpsa_actors.learning.gradients.tapped_pass import tapped_pass
@@ -32,7 +34,9 @@ class GradientEngine:
         self.model = model
         self.loss = loss
         self.layout = Layout(model)
-        self.strategy = choose_strategy(model, self.layout, loss, x, y)
+        self.state = StateWatch(model, loss)
+        self.strategy = choose_strategy(ModelTrial(model, self.layout, loss, x, y), self.state)
+        self.state.settle()
         self.has_closed_form = bool(self.strategy.tuned) and is_linear_regression(model, loss, x, y)
         record_bytes = self.strategy.values_per_record * self.layout.dtype.itemsize
         self.chunk_records = self.strategy.records_per_pass(self.layout, x.device)

@@ -1,4 +1,4 @@
-"""Refuses a model that keeps anything of the records that it has seen, wherever it keeps it."""
+"""Refuses a model or a loss that keeps anything of the records that it has seen, wherever it keeps it."""
 
 import copy
 import hashlib
@@ -7,44 +7,74 @@ import types
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ddpsa_actors.errors import InputError
+from ddpsa_actors.errors import InputError, RunError
 from ddpsa_actors.learning.data.source_records import Array
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import seed_torch
 
 Marks = dict[str, tuple[bool, str]]
-"""By the path to each value that a model holds: whether it is an array, and a hash of it."""
+"""By the path to each value that a model holds: whether it is an array or a float, and a hash of it."""
 
 _NUMBERS = bool, int, float, complex, str, bytes, np.generic
 _CODE = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type, logging.Logger
 
 
-def refuse_kept_state(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> None:
+class StateWatch:
     """A count of calls, or a table that is built on first use, is the same for any records, and is allowed."""
-    first = copy.deepcopy(model)
-    before = _marks_of(first)
-    after = _after_passes(first, loss, x, y)
-    if after == before:
-        return
-    for name, _ in first.named_buffers():
-        if (path := _path_of_buffer(name)) in before and before[path] != after.get(path):
-            raise _refusal(f"changes its buffer {name!r} as it runs")
-    again = _after_passes(copy.deepcopy(model), loss, x, y)
-    other = _after_passes(copy.deepcopy(model), loss, _other(x), _other(y))
-    for path, mark in other.items():
-        is_array, _ = mark
-        if mark != after.get(path) and (is_array or again.get(path) == after.get(path)):
-            raise _refusal(f"keeps something of its records in {_readable(path)!r}")
+
+    def __init__(self, model: nn.Module, loss: Loss) -> None:
+        self._watched = _Watched(model, loss)
+        self._harmless: set[str] = set()
+        self._usual: Marks = {}
+
+    def try_on(self, x: Tensor, y: Tensor) -> None:
+        """On copies, so that what only a first call keeps is seen too."""
+        first = copy.deepcopy(self._watched)
+        before, after = _marks_of(first), _after_passes(first, x, y)
+        if after == before:
+            return
+        for name, _ in first.model.named_buffers():
+            if (path := _path_of_buffer(name)) in before and before[path] != after.get(path):
+                raise InputError(_refusal(f"changes its buffer {name!r} as it runs"))
+        again = _after_passes(copy.deepcopy(self._watched), x, y)
+        for path, mark in _after_passes(copy.deepcopy(self._watched), _other(x), _other(y)).items():
+            could_hold_records, _ = mark
+            if mark != after.get(path) and (could_hold_records or again.get(path) == after.get(path)):
+                raise InputError(_refusal(f"keeps something of its records in {_readable(path)!r}"))
+        changed = {path for path, mark in after.items() if mark != before.get(path)}
+        # Where an entry was added, others may follow, as in a table for each size of batch.
+        self._harmless = changed | {_holder_of(path) for path in changed if path not in before}
+
+    def settle(self) -> None:
+        """From here on, no further number that the model or the loss holds may change."""
+        self._usual = _marks_of(self._watched, with_trainable=False)
+
+    def require_unchanged(self) -> None:
+        for path, mark in _marks_of(self._watched, with_trainable=False).items():
+            is_new_entry = path not in self._usual and _holder_of(path) in self._harmless
+            if mark != self._usual.get(path) and mark[0] and path not in self._harmless and not is_new_entry:
+                raise RunError(_refusal(f"has changed {_readable(path)!r} during the run, so no epsilon holds for it"))
 
 
-def _refusal(habit: str) -> InputError:
-    return InputError(
-        f"The model {habit}. That state would carry records past the noise and between clients; "
+@dataclass
+class _Watched:
+    model: nn.Module
+    loss: Loss
+
+
+def _holder_of(path: str) -> str:
+    return path.partition("[")[0] if "[" in path else path
+
+
+def _refusal(habit: str) -> str:
+    return (
+        f"The model or the loss {habit}. That state would carry records past the noise and between clients; "
         "make the forward pass stateless."
     )
 
@@ -55,44 +85,56 @@ def _other(records: Tensor) -> Tensor:
     return shifted * 0.5 if records.is_floating_point() else shifted
 
 
-def _after_passes(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Marks:
+def _after_passes(watched: _Watched, x: Tensor, y: Tensor) -> Marks:
+    model, loss = watched.model, watched.loss
     seed_torch(0, x.device)
     total = loss(model(x.clone()), y).sum()
     if total.requires_grad:
         torch.autograd.grad(total, [each for each in model.parameters() if each.requires_grad], allow_unused=True)
     with suppress(Exception):  # The evaluation names such a failure.
         model.eval()(x.clone())
-    return _marks_of(model)
+    return _marks_of(watched)
 
 
-def _marks_of(model: nn.Module) -> Marks:
+def _marks_of(watched: _Watched, with_trainable: bool = True) -> Marks:
     marks: Marks = {}
     seen: dict[int, object] = {}
-    waiting: deque[tuple[str, object]] = deque([("", model)])
+    waiting: deque[tuple[str, object]] = deque([("", watched.model), (".loss", watched.loss)])
     while waiting:
         path, value = waiting.popleft()
         if isinstance(value, _NUMBERS):
-            marks[path] = False, repr(value)
+            marks[path] = isinstance(value, float | np.floating), repr(value)
         elif isinstance(value, Tensor | np.ndarray):
-            marks[path] = True, _hash_of(value)
+            if with_trainable or not (isinstance(value, nn.Parameter) and value.requires_grad):
+                marks[path] = True, _hash_of(value)
             waiting += ((f"{path}.{name}", each) for name, each in getattr(value, "__dict__", {}).items())
         elif id(value) not in seen and not isinstance(value, _CODE):
             seen[id(value)] = value
-            waiting += ((f"{path}.{name}", each) for name, each in _contents(value))
+            is_module_table = path.endswith(("._modules", "._parameters", "._buffers"))
+            waiting += (
+                (f"{path}.{name}" if is_module_table else f"{path}[{name}]", each) for name, each in _entries(value)
+            )
+            waiting += ((f"{path}.{name}", each) for name, each in _attributes(value))
     return {path: mark for path, mark in marks.items() if not path.endswith(".training")}
 
 
-def _contents(value: object) -> Iterator[tuple[object, object]]:
+def _entries(value: object) -> Iterator[tuple[object, object]]:
     if isinstance(value, dict):
         for position, (key, item) in enumerate(value.items()):
             yield from [(key, item)] if isinstance(key, str) else [(position, (key, item))]
     elif isinstance(value, list | tuple | set | frozenset | deque):
         yield from enumerate(value)
-    yield from getattr(value, "__dict__", {}).items()
+
+
+def _attributes(value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, types.MethodType):
+        yield "self", value.__self__
+    own = getattr(value, "__dict__", {})
+    yield from own.items()
     for kind in type(value).__mro__:
         if kind.__module__.partition(".")[0] not in ("builtins", "collections", "torch"):
             for name, held in vars(kind).items():
-                if not name.startswith("__"):
+                if not name.startswith("__") and name not in own:
                     is_slot = isinstance(held, types.MemberDescriptorType)
                     yield name, getattr(value, name, None) if is_slot else held
 
@@ -109,4 +151,6 @@ def _path_of_buffer(name: str) -> str:
 
 
 def _readable(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part not in ("", "_modules", "_parameters", "_buffers"))
+    return ".".join(
+        part for part in path.split(".") if part not in ("", "_modules", "_parameters", "_buffers", "_loss")
+    )

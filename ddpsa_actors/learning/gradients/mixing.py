@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 
 import numpy as np
 import torch
@@ -55,9 +55,10 @@ def _is_apart(model: nn.Module, x: Tensor, measure: Callable[[], Reach]) -> bool
             _refuse_if(measure())
     if reach != Reach.NONE or not x.is_floating_point():
         return reach == Reach.NONE
-    # NaN survives any weight, even one of zero, as another record's overflow would.
-    evens, poison = torch.arange(len(x), device=x.device) % 2 == 0, torch.full_like(x, torch.nan)
-    return _reach_in_outputs(model, x, [(evens, poison), (~evens, poison)]) == Reach.NONE
+    # Another record's overflow may pass through a weight of zero, or set off a guard for the whole batch.
+    evens, largest = torch.arange(len(x), device=x.device) % 2 == 0, torch.finfo(x.dtype).max
+    poisons = [torch.full_like(x, value) for value in (torch.nan, torch.inf, largest, largest**0.6)]
+    return _reach_in_outputs(model, x, list(zip(cycle([evens, ~evens]), poisons, strict=False))) == Reach.NONE
 
 
 def _require_replayable(model: nn.Module, x: Tensor) -> None:
@@ -100,12 +101,14 @@ def _reach_in_outputs(model: nn.Module, x: Tensor, changes: Sequence[tuple[Tenso
 
 
 def _reach_in_gradients(model: nn.Module, loss: Loss, x: Tensor, y: Tensor, kept: Tensor, others: Tensor) -> Reach:
-    parameters = [each for each in model.parameters() if each.requires_grad]
+    # An embedding that counts the batch's tokens is never on the tuned path.
+    modules = (each for each in model.modules() if not getattr(each, "scale_grad_by_freq", False))
+    parameters = [each for module in modules for each in module.parameters(recurse=False) if each.requires_grad]
 
     def gradients(records: Tensor, wanted: list[Tensor]) -> list[Tensor]:
         seed_torch(0, x.device)
         losses = loss(model(records.clone()), y)
-        if not losses.requires_grad:
+        if not (losses.requires_grad and wanted):
             return []
         found = torch.autograd.grad(losses, wanted, kept.to(losses.dtype), materialize_grads=True)
         return [each.to_dense() for each in found]

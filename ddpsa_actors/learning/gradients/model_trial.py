@@ -1,5 +1,6 @@
 """Experiments on a model with a few records. Each answers one question."""
 
+import math
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import starmap
@@ -96,6 +97,24 @@ class ModelTrial:
             for layer, _, backprops in plain
             if layer.module in weighted
             and agree_row_by_row(backprops.reshape(records, -1), weighted[layer.module] / weights[:, None])
+        ]
+
+    def unmoved_by_overflow(self, layers: list[TunedLayer]) -> list[TunedLayer]:
+        """The layers whose rows stay as they are when other records' gradients are huge, or not finite."""
+        records = len(self.x)
+        is_other = torch.arange(records, device=self.x.device) % 2 == 1
+
+        def kept_rows(weight_of_others: float) -> dict[nn.Module, Tensor]:
+            tapped = self._tap(layers, torch.where(is_other, weight_of_others, 1.0))
+            return {each.layer.module: each.backprops.reshape(records, -1)[~is_other] for each in tapped}
+
+        usual, *disturbed = map(kept_rows, (1.0, 2.0**50, math.inf))
+        return [
+            layer
+            for layer in layers
+            if all(
+                layer.module in each and agree_row_by_row(each[layer.module], usual[layer.module]) for each in disturbed
+            )
         ]
 
     def matching_autograd(self, layers: list[TunedLayer]) -> list[Tapped]:

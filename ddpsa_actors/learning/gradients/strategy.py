@@ -1,22 +1,22 @@
 """Chooses the fastest way to a model's per-record gradients that its trial shows to be right."""
 
 import logging
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.gradients.compact_forms import Dense
-from ddpsa_actors.learning.gradients.kept_state import refuse_kept_state
+from ddpsa_actors.learning.gradients.kept_state import StateWatch
 from ddpsa_actors.learning.gradients.mixing import keeps_many_apart, keeps_records_apart
 from ddpsa_actors.learning.gradients.model_trial import ModelTrial, tamed, trial_records
 from ddpsa_actors.learning.gradients.safety import evaluating, refuse_unsafe_layers
 from ddpsa_actors.learning.gradients.tapped_pass import Tapped
 from ddpsa_actors.learning.gradients.tunable import TunedLayer, tunable_layers
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import seed_torch
 from ddpsa_actors.runtime.logs import log
 
@@ -38,29 +38,38 @@ class Strategy:
         return max(1, _PASS_BYTES[device.type] // (self.values_per_record * layout.dtype.itemsize))
 
 
-def choose_strategy(model: nn.Module, layout: Layout, loss: Loss, x: Tensor, y: Tensor) -> Strategy:
+def choose_strategy(whole: ModelTrial, state: StateWatch) -> Strategy:
     """Tries the model on a few of the records, and refuses one that is unsafe."""
-    refuse_unsafe_layers(model)
-    weights = layout.weights()
+    refuse_unsafe_layers(whole.model)
+    layout, weights = whole.layout, whole.layout.weights()
     try:
-        seed_torch(0, x.device)
+        seed_torch(0, whole.x.device)
         for parameter in layout.parameters.values():  # Weights of zero would hide what the trials look for.
             parameter.detach().add_(torch.randn_like(parameter), alpha=0.01)
-        few = ModelTrial(model, layout, loss, *map(tamed, trial_records(x, y)))
-        refuse_kept_state(model, loss, few.x, few.y)
-        strategy = _by_trial(few, may_batch=keeps_records_apart(model, loss, few.x, few.y))
-        one_pass = slice(strategy.records_per_pass(layout, x.device))
-        if strategy.tuned and not keeps_many_apart(model, loss, tamed(x[one_pass]), tamed(y[one_pass])):
-            return _by_trial(few, may_batch=False)
-        return strategy
-    except InputError:
-        raise
-    except Exception as error:
-        # The loop is right for any model. If the error is real, a client meets it and is named.
-        log(logging.WARNING, "the model failed a trial; using a one-record loop", cause=describe(error))
-        return Strategy([], can_vectorise=False, is_random=True, changes_input=True, values_per_record=layout.size)
+        for prepare in (tamed, torch.clone):  # Scaling may spoil a record for its model, as it does a year.
+            try:
+                return _checked(whole, state, prepare)
+            except InputError:
+                raise
+            except Exception as error:
+                cause = describe(error)
     finally:
         layout.load(weights)
+    # The loop is right for any model. If the error is real, a client meets it and is named.
+    log(logging.WARNING, "the model failed a trial; using a one-record loop", cause=cause)
+    return Strategy([], can_vectorise=False, is_random=True, changes_input=True, values_per_record=layout.size)
+
+
+def _checked(whole: ModelTrial, state: StateWatch, prepare: Callable[[Tensor], Tensor]) -> Strategy:
+    model, loss = whole.model, whole.loss
+    x, y = map(prepare, trial_records(whole.x, whole.y))
+    state.try_on(x, y)
+    few = replace(whole, x=x, y=y)
+    strategy = _by_trial(few, may_batch=keeps_records_apart(model, loss, x, y))
+    one_pass = slice(strategy.records_per_pass(whole.layout, x.device))
+    if strategy.tuned and not keeps_many_apart(model, loss, prepare(whole.x[one_pass]), prepare(whole.y[one_pass])):
+        return _by_trial(few, may_batch=False)
+    return strategy
 
 
 def _by_trial(trial: ModelTrial, may_batch: bool) -> Strategy:
@@ -84,7 +93,8 @@ def _by_trial(trial: ModelTrial, may_batch: bool) -> Strategy:
 
 def _with_row_per_record(trial: ModelTrial) -> list[TunedLayer]:
     # Two sizes and two orders, so that neither a sequence length nor a sort passes for the batch.
-    return trial.with_row_per_record(trial.on_three_reversed().with_row_per_record(tunable_layers(trial.model)))
+    layers = trial.on_three_reversed().with_row_per_record(tunable_layers(trial.model))
+    return trial.unmoved_by_overflow(trial.with_row_per_record(layers))
 
 
 def _tapped_layers(trial: ModelTrial, layers: list[TunedLayer], is_random: bool) -> list[Tapped]:

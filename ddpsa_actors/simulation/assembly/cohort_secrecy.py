@@ -1,6 +1,7 @@
 """Who could tell, from aborts or timing, that a client was sampled. Sampling amplifies only against the others."""
 
 from ddpsa_actors.privacy.guarantee import CohortSecrecy
+from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.sharing import threshold_of
@@ -27,8 +28,9 @@ def _presence_can_decide_a_round(scenario: Scenario) -> bool:
     # How far its messages last depends on how many clients it invites.
     crashes_midway = any(fault.after_messages for fault in scenario.faults if fault.actor == PARAMETER_SERVER)
     # Servers wait longer for a client that is late, and a larger cohort makes longer messages.
-    delays = sum(fault.delay_ms or 0 for fault in scenario.faults if role_of(fault.actor) != "client")
-    may_miss_a_deadline = network.latency_ms + network.jitter_ms + delays > scenario.federation.deadline_ms
+    delays = [fault.delay_ms or 0 for fault in scenario.faults if role_of(fault.actor) != "client"]
+    longest = sum(map(microseconds, (network.latency_ms, network.jitter_ms, *delays)))  # Rounded as the network does.
+    may_miss_a_deadline = longest > microseconds(scenario.federation.deadline_ms)
     is_slow = bool(scenario.servers) and (may_miss_a_deadline or network.bandwidth_mbps is not None)
     return crashes_midway or is_slow or (rides_out_faults and _is_irregular(scenario))
 
@@ -36,6 +38,6 @@ def _presence_can_decide_a_round(scenario: Scenario) -> bool:
 def _is_irregular(scenario: Scenario) -> bool:
     """Whether one client can make a round longer, which the next model's deadline shows."""
     network = scenario.network
-    is_always_late = 2 * network.latency_ms > scenario.federation.deadline_ms
+    is_always_late = 2 * microseconds(network.latency_ms) > microseconds(scenario.federation.deadline_ms)
     troubles = scenario.faults, network.loss, network.client_dropout, network.jitter_ms, network.bandwidth_mbps
     return is_always_late or any(troubles)
