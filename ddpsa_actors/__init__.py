@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ddpsa_actors.scenario.schema import Scenario
     from ddpsa_actors.simulation.budget import budget
     from ddpsa_actors.storage.result import Result
+    from ddpsa_actors.storage.saved_model import load_predictor
 
 __all__ = [
     "DdpsaError",
@@ -22,6 +23,7 @@ __all__ = [
     "RunError",
     "Scenario",
     "budget",
+    "load_predictor",
     "load_scenario",
     "resume",
     "resume_async",
@@ -37,5 +39,6 @@ __getattr__ = lazy_names(
         "scenario.loading": ["load_scenario"],
         "scenario.schema": ["Scenario"],
         "storage.result": ["Result"],
+        "storage.saved_model": ["load_predictor"],
     },
 )

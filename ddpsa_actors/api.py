@@ -13,11 +13,12 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.invariants.judging import invariants_named_by
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.problem import Problem
-from ddpsa_actors.learning.supplied import Supplied, SuppliedArguments
+from ddpsa_actors.learning.supplied import StudyArguments, Supplied, SuppliedArguments
 from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.storage.formats import TRACE
 from ddpsa_actors.storage.relocation import relocated
@@ -37,13 +38,17 @@ class Options(SuppliedArguments, ClusterArguments, total=False):
     """Once set, the run saves a checkpoint after the current round and raises `Interrupted`."""
 
 
+class RunOptions(Options, StudyArguments, total=False):
+    pass
+
+
 def run(
     scenario: Source,
     *,
     out: FolderPath | None = None,
     overwrite: bool = False,
     trace: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[RunOptions],
 ) -> Result:
     """Runs a scenario: a path, a bundled name, a mapping or a `Scenario`. Writes a run folder if `out` is given."""
     return _blocking(partial(run_async, scenario, out=out, overwrite=overwrite, trace=trace), options)
@@ -55,16 +60,16 @@ async def run_async(
     out: FolderPath | None = None,
     overwrite: bool = False,
     trace: bool = False,
-    **options: Unpack[Options],
+    **options: Unpack[RunOptions],
 ) -> Result:
     """`run`, on the caller's event loop: asyncio's or trio's."""
-    loaded = load_scenario(scenario)
+    loaded, supplied = scenario_and_supplied(scenario, options, RunOptions.__optional_keys__)
     folder = None if out is None else RunFolder(out)
     if folder:
         folder.require_free(overwrite)
     elif trace:
         raise InputError("trace=True writes into the run folder, so it needs out=.")
-    with _attachments(loaded, options) as attachments:
+    with _attachments(loaded, supplied, options) as attachments:
         prepared = Run(loaded, attachments, trace)
         if folder is None:
             return await prepared.in_memory()
@@ -72,7 +77,7 @@ async def run_async(
 
 
 def resume(folder: FolderPath, **options: Unpack[Options]) -> Result:
-    """Continues a run from its checkpoint. Pass the model, loss, data and actors that `run` was given."""
+    """Continues a run from its checkpoint. Pass the model, loss, data, metrics and actors that `run` was given."""
     return _blocking(partial(resume_async, folder), options)
 
 
@@ -85,7 +90,7 @@ async def resume_async(folder: FolderPath, **options: Unpack[Options]) -> Result
         origin = checkpoint.content.origin
         as_written = load_scenario(tomllib.loads(origin.scenario))
         scenario = relocated(as_written, run_folder.path, origin.code_hashes)
-        with _attachments(scenario, options) as attachments:
+        with _attachments(scenario, Supplied.among(options, Options.__optional_keys__), options) as attachments:
             if attachments.python_only() != origin.python_only:
                 arguments = "".join(f", {name}=..." for name in origin.python_only)
                 raise InputError(f"Resume this run as it was started: ddpsa_actors.resume({str(folder)!r}{arguments}).")
@@ -98,9 +103,7 @@ def _blocking(start: Callable[..., Coroutine[Any, Any, Result]], options: Option
 
 
 @contextmanager
-def _attachments(scenario: Scenario, options: Options) -> Iterator[Attachments]:
-    if unknown := options.keys() - Options.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+def _attachments(scenario: Scenario, supplied: Supplied, options: Options) -> Iterator[Attachments]:
     observers = list(options.get("observers", ()))
     if strangers := [each for each in observers if not isinstance(each, Observer)]:
         raise InputError(f"observers must be instances of ddpsa_actors.Observer, and {strangers[0]!r} is not.")
@@ -114,7 +117,7 @@ def _attachments(scenario: Scenario, options: Options) -> Iterator[Attachments]:
             return cluster.enter_context(closing(RemoteLearner(problem, settings, client, stop)))
 
         yield Attachments(
-            Supplied(options.get("model"), options.get("loss"), options.get("data")),
+            supplied,
             [*observers, *invariants_named_by(scenario)],
             options.get("actors"),
             stop,

@@ -1,5 +1,6 @@
 """Paths that users give."""
 
+import glob
 import os
 from pathlib import Path
 
@@ -20,3 +21,13 @@ def usable_path(given: str | os.PathLike[str], what: str = "The path") -> Path:
     except (OSError, ValueError) as error:
         raise InputError(f"{what} {str(path)!r:.80} cannot be used: {getattr(error, 'strerror', error)}.") from None
     return path
+
+
+def matching_files(pattern: Path) -> list[Path]:
+    """In sorted order. As much of the path as exists is taken literally, since a folder's name may hold brackets."""
+    if os.path.exists(pattern):
+        return [pattern]
+    root = next((folder for folder in pattern.parents if os.path.isdir(folder)), Path())
+    found = (root / name for name in glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True))
+    # Excel leaves a lock file beside a workbook that is open.
+    return sorted(path for path in found if path.is_file() and not path.name.startswith("~$"))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ddpsa_actors.cli import checking, describing, running, studying, threats
+from ddpsa_actors.cli import checking, describing, predicting, running, studying, threats
 from ddpsa_actors.errors import DdpsaError, InputError, Interrupted
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 for command in (
     running.run,
     running.resume,
+    predicting.predict,
     checking.check,
     threats.probe,
     threats.audit,

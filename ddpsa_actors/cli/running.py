@@ -18,6 +18,8 @@ from ddpsa_actors.storage.formats import CHECKPOINT, MANIFEST
 if TYPE_CHECKING:
     from ddpsa_actors.storage.result import Result
 
+_MOST_SITES_PRINTED = 20
+
 
 def run(
     scenario: options.ScenarioName,
@@ -74,7 +76,7 @@ class _RoundProgress(Observer):
 
 
 def _watch(start: Callable[..., "Result"], as_json: bool) -> None:
-    from ddpsa_actors.reports.text.run_rows import run_rows
+    from ddpsa_actors.reports.text.run_rows import run_rows, site_table, undefined_notes
 
     with terminal.working("Rounds") as advance, terminal.stop_on_interrupt() as stop:
         result = start(observers=[_RoundProgress(advance)], stop=stop)
@@ -82,4 +84,10 @@ def _watch(start: Callable[..., "Result"], as_json: bool) -> None:
         terminal.print_json(result.summary)
     else:
         terminal.print_table([*run_rows(result.summary), ("Folder", str(result.folder))])
+        if 0 < len(result.by_client or ()) <= _MOST_SITES_PRINTED:
+            header, rows = site_table(result.summary)
+            print()
+            terminal.print_table(rows, header)
+            for note in undefined_notes(result.summary, "by_client"):
+                print(note)
     terminal.exit_if(result.failures)

@@ -14,11 +14,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import cloudpickle
 from anyio import to_thread
 from distributed import WorkerPlugin, get_worker
 
 from ddpsa_actors.cluster.connection import cluster_failure
+from ddpsa_actors.cluster.pickling import pickled_for_workers
 from ddpsa_actors.cluster.versions import require_version, version_here
 from ddpsa_actors.errors import InputError, RunError, WorkerError, describe
 from ddpsa_actors.learning.clipped_sums import Clipped
@@ -28,7 +28,6 @@ from ddpsa_actors.learning.local_work import Batch, content_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 from ddpsa_actors.runtime.process_state import outside_any_turn
-from ddpsa_actors.scenario.user_code import loaded_modules
 
 Results = dict[Sequence[int], Clipped | str]
 """For each batch's clients their sums, or the error in words."""
@@ -137,12 +136,7 @@ def _pickled(problem: Problem, settings: LearnerSettings) -> bytes:
             f"The training records and the model take {size / 1e9:.3g} GB, and at most {_MOST_BYTES / 1e9:g} GB "
             "can be sent to Dask workers. Run without workers, and raise training.threads instead."
         )
-    for module in loaded_modules():  # No worker can import a scenario's own files.
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        return cloudpickle.dumps((problem, settings))
-    except Exception as error:
-        raise InputError(f"The model or the loss cannot be sent to Dask workers: {describe(error)}") from error
+    return pickled_for_workers((problem, settings))
 
 
 class _Resident(WorkerPlugin):

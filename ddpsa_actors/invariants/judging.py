@@ -1,16 +1,18 @@
 """Runs one scenario under the invariants."""
 
 from collections.abc import Iterable
+from typing import Unpack
 
 from ddpsa_actors.errors import InvariantViolation, StalledError
 from ddpsa_actors.invariants import privacy, progress, sums
 from ddpsa_actors.invariants.enough_noise import EnoughNoise
 from ddpsa_actors.invariants.invariant import Invariant
-from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.runtime.blocking import run_blocking
-from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
+from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.learning_parts import LearningParts
@@ -34,11 +36,15 @@ INVARIANTS = {kind.name: kind for kind in _BUILT_IN}
 
 
 def assert_invariants(
-    scenario: Source, *, actors: Cast | None = None, invariants: Iterable[type[Invariant]] = ()
+    scenario: Source,
+    *,
+    actors: Cast | None = None,
+    invariants: Iterable[type[Invariant]] = (),
+    **arguments: Unpack[StudyArguments],
 ) -> None:
     """Raises `InvariantViolation` if the run breaks a built-in invariant or one of `invariants`."""
-    loaded = load_scenario(scenario)
-    judge(loaded, prepare_learning(loaded, Supplied()), actors, invariants)
+    loaded, supplied = scenario_and_supplied(scenario, arguments)
+    judge(loaded, prepare_learning(loaded, supplied), actors, invariants)
 
 
 def judge(

@@ -1,28 +1,54 @@
-"""How good a model is on the validation or test split."""
+"""How good a model is on held-out records."""
 
 import copy
 import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import RunError, describe
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.learning.supplied import Metric
+from ddpsa_actors.learning.tasks.answers import Undefined
+from ddpsa_actors.learning.tasks.task import Tally
 
 Metrics = dict[str, float | None]
 
 
+class Evaluation(NamedTuple):
+    figures: dict[str, Any]
+    reasons: dict[str, str]
+    """For each figure that is None."""
+
+
+class _Split(NamedTuple):
+    name: str
+    x: Tensor
+    y: Tensor
+    counted: Tensor | None
+    new_tally: Callable[[Collection[str]], Tally]
+
+
 class Evaluator:
-    def __init__(self, problem: Problem, chunk_records: int) -> None:
-        self._problem = problem
-        self._chunk_records = chunk_records
+    def __init__(self, problem: Problem, chunk_records: int, own_metrics: Mapping[str, Metric], watched: str) -> None:
+        """`watched` is a figure that every round needs."""
+        self._problem, self._chunk_records, self._own_metrics = problem, chunk_records, own_metrics
         self._model = copy.deepcopy(problem.model).to(problem.device).eval()
         self._layout = Layout(self._model)
-        dataset = problem.dataset
-        self._splits = {"validation": problem.tensors(dataset.validation), "test": problem.tensors(dataset.test)}
-        self._scorers = {name: problem.task.scorer(y) for name, (_, y) in self._splits.items()}
+        self._splits = {
+            name: self._split(name, *problem.tensors(getattr(problem.dataset, name))) for name in ("validation", "test")
+        }
+        self.names = (*problem.task.figure_names, *own_metrics)
+        self._each_round = tuple(dict.fromkeys((*self.names[:2], watched, *own_metrics)))
+
+    def _split(self, name: str, x: Tensor, y: Tensor) -> _Split:
+        return _Split(name, x, y, self._problem.task.counted_records(y), self._problem.task.tallies(y))
 
     def model_with(self, weights: Floats) -> nn.Module:
         """The model in evaluation mode, valid until the next call."""
@@ -30,22 +56,80 @@ class Evaluator:
         return self._model
 
     def metrics(self, weights: Floats, split: str) -> Metrics | None:
-        """None for an empty split. A figure that is not finite is None."""
-        if not len(self._splits[split][0]):
+        """The figures of every round. None for an empty split."""
+        found = self.evaluate(weights, split, self._each_round)
+        return found.figures if found else None
+
+    def evaluate(self, weights: Floats, split: str, names: Sequence[str]) -> Evaluation | None:
+        if not len(self._splits[split].y):
             return None
         with self._problem.torch_state.turn(), torch.no_grad():
-            return self._figures(self.model_with(weights), split)
+            return self._evaluate(self.model_with(weights), self._splits[split], names)
 
-    def _figures(self, model: nn.Module, split: str) -> Metrics:
-        x, y = self._splits[split]
-        task, loss, tally = self._problem.task, 0.0, 0.0
+    def by_site(self, weights: Floats, owners: Ints, sites: int) -> list[Evaluation]:
+        """All figures of each site's test records."""
+        test, found = self._splits["test"], []
+        with self._problem.torch_state.turn(), torch.no_grad():
+            model = self.model_with(weights)
+            for rows in (torch.from_numpy(np.flatnonzero(owners == site)).to(test.y.device) for site in range(sites)):
+                if len(rows):
+                    found.append(self._evaluate(model, self._split("test", test.x[rows], test.y[rows]), self.names))
+                else:
+                    found.append(
+                        Evaluation(dict.fromkeys(self.names), dict.fromkeys(self.names, "it has no test records"))
+                    )
+        return found
+
+    def _evaluate(self, model: nn.Module, split: _Split, names: Sequence[str]) -> Evaluation:
+        tally, kept = split.new_tally(names), list[Tensor]()
         try:
-            for start in range(0, len(x), self._chunk_records):
-                rows = slice(start, start + self._chunk_records)
-                outputs = model(x[rows].clone())
-                loss += float(task.loss(outputs, y[rows]).sum(dtype=torch.float64))
-                tally += task.tally(outputs, y[rows]) if isinstance(outputs, Tensor) else math.nan
+            loss, unreadable = self._pass_over(model, split, tally, kept)
         except Exception as error:
-            raise RunError(f"The model failed on the {split} split: {describe(error)}") from error
-        figures = {"loss": loss / len(x), task.score_name: self._scorers[split](tally)}
-        return {name: value if math.isfinite(value) else None for name, value in figures.items()}
+            raise RunError(f"The model failed on the {split.name} split: {describe(error)}") from error
+        found = Evaluation({}, {})
+
+        def figure(name: str) -> Any:
+            if name in self._own_metrics:
+                return _own_figure(self._own_metrics[name], kept, split)
+            if name != "loss" and unreadable:
+                raise unreadable
+            if name != "loss" and not of_tally:
+                of_tally.update(tally.figures())
+            return loss if name == "loss" else of_tally[name]()
+
+        of_tally: dict[str, Callable[[], Any]] = {}
+        for name in names:
+            try:
+                found.figures[name] = value = figure(name)
+                if isinstance(value, float) and not math.isfinite(value):
+                    raise Undefined("it is not a finite number")
+            except Undefined as reason:
+                found.figures[name], found.reasons[name] = None, str(reason)
+        return found
+
+    def _pass_over(
+        self, model: nn.Module, split: _Split, tally: Tally, kept: list[Tensor]
+    ) -> tuple[float, Undefined | None]:
+        """The mean loss, and why the outputs cannot be read if they cannot."""
+        total, unreadable = 0.0, None
+        for start in range(0, len(split.y), self._chunk_records):
+            rows = slice(start, start + self._chunk_records)
+            outputs, targets = model(split.x[rows].clone()), split.y[rows]
+            losses = self._problem.loss(outputs, targets)
+            total += float((losses if split.counted is None else losses[split.counted[rows]]).sum(dtype=torch.float64))
+            if self._own_metrics:
+                kept.append(outputs)
+            try:
+                tally.add(outputs, targets)
+            except Undefined as reason:
+                unreadable = reason
+        count = len(split.y) if split.counted is None else int(split.counted.sum())
+        return total / (count or math.nan), unreadable
+
+
+def _own_figure(metric: Metric, outputs: list[Tensor], split: _Split) -> float:
+    """Each metric gets its own copies. One that fails on a split, as on a small site, costs only that figure."""
+    try:
+        return float(metric(tree_map(lambda *parts: torch.cat(parts).cpu(), *outputs), split.y.to("cpu", copy=True)))
+    except Exception as error:
+        raise Undefined(f"the metric failed with {describe(error):.200}") from error

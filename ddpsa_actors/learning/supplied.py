@@ -1,54 +1,59 @@
-"""What a Python caller gives in place of the scenario's model, loss and data."""
+"""What a Python caller gives in place of the scenario's model, loss and data. It needs no torch to be passed on."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from ddpsa_actors.learning.data.sources import is_frame
 
-from ddpsa_actors.errors import InputError, describe
-from ddpsa_actors.learning.data.array_files import records_of_arrays
-from ddpsa_actors.learning.data.source_records import Array, SourceRecords
-from ddpsa_actors.learning.losses import Loss
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ddpsa_actors.learning.losses import Loss
+
+Metric = Callable[[Any, Any], Any]
 
 
 class SuppliedArguments(TypedDict, total=False):
     model: nn.Module
     """Replaces [model]. It is copied, and keeps its weights and dtype."""
     loss: Loss
-    """Replaces the task's loss. It is called on batches of one record."""
-    data: Sequence[Any]
-    """Replaces the data source: (x, y) or (x, y, client). [data] still splits, scales and deals it."""
+    """Replaces the task's loss. A record's loss is what it gives for a batch of that record alone."""
+    data: Any
+    """Replaces the data source: a DataFrame, (x, y) or (x, y, client). [data] still splits, scales and deals it."""
+    validation_data: Any
+    test_data: Any
+    """Each is the whole of that set, in the form of `data`."""
+    metrics: Mapping[str, Metric]
+    """Further figures by name, each a function of all the outputs and targets of a split."""
+
+
+class StudyArguments(SuppliedArguments, total=False):
+    overrides: Mapping[str, Any]
+    """Dotted keys and their values, as for --set."""
 
 
 @dataclass(frozen=True)
 class Supplied:
-    """What a Python caller gives in place of the scenario's own."""
-
     model: nn.Module | None = None
     loss: Loss | None = None
-    data: Sequence[Any] | None = None
+    data: Any = None
+    validation_data: Any = None
+    test_data: Any = None
+    metrics: Mapping[str, Metric] | None = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any], known: Collection[str] = StudyArguments.__optional_keys__) -> Supplied:
+        if unknown := arguments.keys() - set(known):
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        return cls(**{name: arguments.get(name) for name in SuppliedArguments.__optional_keys__})
 
     def names(self) -> list[str]:
         return [name for name, value in vars(self).items() if value is not None]
 
-
-def supplied_records(data: Sequence[Any], has_classes: bool) -> SourceRecords:
-    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
-        raise InputError("data must be (x, y) or (x, y, client), as tensors or arrays.")
-    x, y, *owners = map(_array, ("x", "y", "client"), data)
-    return records_of_arrays(x, y, owners[0] if owners else None, has_classes, "data")
-
-
-def _array(name: str, values: Any) -> Array:
-    if hasattr(values, "toarray") or (isinstance(values, Tensor) and values.layout != torch.strided):
-        raise InputError(f"data: {name} is sparse or ragged, and records must be dense. Use to_dense() or toarray().")
-    try:
-        if isinstance(values, Tensor):
-            return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-        array = np.asarray(values)
-        return np.array(array.tolist()) if array.dtype == object else array  # As pandas holds text.
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"data: {name} cannot be read as one dense array of records: {describe(error)}") from None
+    def implied_keys(self) -> dict[str, Any]:
+        """Those that let a scenario speak of data which it does not name."""
+        keys: dict[str, Any] = {"data.source": "dataframe"} if is_frame(self.data) else {}
+        return keys | ({} if self.validation_data is None else {"data.own_validation": True})

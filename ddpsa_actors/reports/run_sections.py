@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ddpsa_actors.reports.held_out_sections import held_out_sections
 from ddpsa_actors.reports.parts import EMA, Plot, Section, TextTable, finish, line, new_axes, smoothed
 from ddpsa_actors.reports.sequence import sequence_diagram
 from ddpsa_actors.reports.text.run_rows import budget_rows, run_rows
+from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES
 from ddpsa_actors.simulation.instruments.round_figures import NORM_QUANTILES
 from ddpsa_actors.storage.files import read_json
 from ddpsa_actors.storage.formats import DATA, EXCHANGE
@@ -16,15 +18,18 @@ from ddpsa_actors.storage.history import History
 
 _GROUPS_SHOWN = 8
 _NAMES_SHOWN = 40
+_TITLES = {"r2": "R²", "auc": "AUC", "f1": "F1", "mae": "MAE", "balanced_accuracy": "balanced accuracy"}
 
 
 def run_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
     history, privacy = History(folder, summary), summary["privacy"]
     yield Section("What is guaranteed", [TextTable(budget_rows(privacy))], list(_epsilon(privacy)))
-    outcome = [row for row in run_rows(summary) if row[0] not in ("Privacy", "")] + _data_rows(read_json(folder / DATA))
+    data = read_json(folder / DATA)
+    outcome = [row for row in run_rows(summary) if row[0] not in ("Privacy", "")] + _data_rows(data)
     yield Section(
         "Learning", [TextTable(outcome)], list(_learning(history)), [f"Failed: {each}" for each in summary["failures"]]
     )
+    yield from held_out_sections(folder, summary, data["classes"])
     if history.client:
         hidden = len(history.groups) - _GROUPS_SHOWN
         notes = [f"The first {_GROUPS_SHOWN} groups are drawn; {hidden} more are in rounds.jsonl."] * (hidden > 0)
@@ -66,13 +71,15 @@ def _learning(history: History) -> Iterator[Plot]:
     line(axes, history.rounds, history.validation("loss"), "validation")
     finish(axes, log_y=True)
     yield Plot("loss", "Training loss before each step, and validation loss after it.", figure)
-    for metric, name in (("accuracy", "accuracy"), ("r2", "R²")):
+    read = next((record["validation"] for record in history.records if record["validation"]), {})
+    for number, metric in enumerate(each for each in read if each != "loss"):
+        name, file_name = _TITLES.get(metric, metric), metric if metric in BUILT_IN_FIGURES else f"metric-{number}"
         if np.isfinite(scores := history.validation(metric)).any():
             figure, axes = new_axes("round", f"validation {name}")
             line(axes, history.rounds, scores)
-            if np.nanmax(scores) > 0:
+            if np.nanmax(scores) > 0 and metric in ("accuracy", "r2"):
                 axes.set_ylim(max(0, axes.get_ylim()[0]), min(1.02, axes.get_ylim()[1]))
-            yield Plot(metric, f"Validation {name}.", figure)
+            yield Plot(file_name, f"Validation {name}.", figure)
 
 
 def _clipping(history: History) -> Iterator[Plot]:

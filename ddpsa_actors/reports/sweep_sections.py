@@ -46,8 +46,10 @@ def sweep_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
         if group["best"] is not False and group["folders"]:
             values = {key: value for key, value in group["values"].items() if key not in varying}
             methods[label(group["variant"], values)].append(group)
-    score = headline_metric(groups)
-    plots = [_side_by_side(summary, score), *_against_epsilon(methods, score)] if score else []
+    score = headline_metric(summary)
+    plots = [_side_by_side(summary, score), *_against_epsilon(methods, score, "accuracy")] if score else []
+    if score and (auc := f"{score.partition('_')[0]}_auc") != score:
+        plots += _against_epsilon(methods, auc, "auc")
     notes = [sweep_note(summary), *(f"Failed: {each}" for each in summary["failures"])]
     yield Section("Methods side by side", [TextTable(rows, header)], plots, notes)
 
@@ -72,7 +74,7 @@ def _as_error(score: str) -> tuple[str, Callable[[Any], Any]]:
     return (
         (f"1 - {split} R² (less is better)", lambda value: 1 - value)
         if name == "r2"
-        else (f"{split} accuracy", lambda value: value)
+        else (f"{split} {name.replace('auc', 'AUC')}", lambda value: value)
     )
 
 
@@ -91,29 +93,50 @@ def _side_by_side(summary: dict[str, Any], score: str) -> Plot:
         range(len(groups)), [literal(label(each["variant"], each["values"])) for each in groups], fontsize=8
     )
     axes.set_ylim(len(groups) - 0.5, -0.5)
-    if score.endswith("r2") and any(value is not None and value < 1 for value in by_folder.values()):
+    if _is_r2(score) and any(value is not None and value < 1 for value in by_folder.values()):
         axes.set_xscale("log", nonpositive="mask")
     return Plot("methods", "One dot per seed, and a bar at the median.", figure, is_wide=True)
 
 
-def _against_epsilon(methods: dict[str, list[SweepGroup]], score: str) -> Iterator[Plot]:
+def _is_r2(score: str) -> bool:
+    return score.partition("_")[2] == "r2"
+
+
+def _against_epsilon(methods: dict[str, list[SweepGroup]], score: str, file_name: str) -> Iterator[Plot]:
     axis, shown = _as_error(score)
     figure, axes = new_axes("total epsilon", axis, size=(9, 4))
-    for name, groups in methods.items():
+    baselines, spreads = [], []
+    for position, (name, groups) in enumerate(methods.items()):
+        scored, colour = [each for each in groups if median(each, score) is not None], f"C{position}"
+        if not any(largest(each, key) for each in groups for key in _DOUBTS):
+            baselines += [(name, colour, shown(_spread(each, score))) for each in scored]
         for key, doubt in _DOUBTS.items():
-            points = sorted(
-                (x, y) for each in groups if (x := largest(each, key)) and (y := median(each, score)) is not None
-            )
-            if points:
-                x, y = np.array(points).T
+            if points := sorted((x, *_spread(each, score)) for each in scored if (x := largest(each, key))):
+                x, (middle, *ends) = np.array(points)[:, 0], shown(np.array(points)[:, 1:].T)
                 style = {"marker": "o", "ls": "--", "markerfacecolor": "white"} if doubt else {"marker": "o"}
-                line(axes, x, shown(y), name + doubt, **style)
-    if axes.get_lines():
-        axes.set_xscale("log")
-        if score.endswith("r2"):
-            axes.set_yscale("log", nonpositive="mask")
-        figure.legend(loc="outside right center", fontsize=8, frameon=False)
-        yield Plot("accuracy-against-epsilon", "Medians against the epsilon of the whole run.", figure, is_wide=True)
+                line(axes, x, middle, name + doubt, color=colour, **style)
+                spreads.append((x, *ends, colour))
+    if not axes.get_lines():
+        return
+    axes.set_xscale("log")
+    for name, colour, (middle, *_) in baselines:
+        axes.axhline(middle, color=colour, ls=":", label=literal(f"{name} (no noise)"))
+    if _is_r2(score):
+        axes.set_yscale("log", nonpositive="clip")
+        axes.set_ylim(axes.get_ylim())  # An interval may reach past zero.
+    for x, low, high, colour in spreads:
+        axes.vlines(x, low, high, color=colour, alpha=0.35, lw=4)
+    for _, colour, (_, low, high) in baselines:
+        if np.isfinite(low):
+            axes.axhspan(low, high, color=colour, alpha=0.12, lw=0)
+    figure.legend(loc="outside right center", fontsize=8, frameon=False)
+    caption = "Medians against the epsilon of the whole run. Bars and bands are 95% intervals of the mean over seeds."
+    yield Plot(f"{file_name}-against-epsilon", caption, figure, is_wide=True)
+
+
+def _spread(group: SweepGroup, score: str) -> Floats:
+    """The median, and the ends of the interval or NaN."""
+    return np.array([group["metrics"][score][key] for key in ("median", "low", "high")], float)
 
 
 def _over_rounds(folder: Path, summary: dict[str, Any], groups: list[SweepGroup]) -> Iterator[Plot]:

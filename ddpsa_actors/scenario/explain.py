@@ -10,6 +10,9 @@ from ddpsa_actors.scenario.modes import CLIPPING_RULES, NONE
 from ddpsa_actors.scenario.schema import Scenario
 
 _SHAPES = {
+    **{f"data.{key}": "must be a path or a list of paths" for key in ("path", "test_path", "validation_path")},
+    "data.positive": "must be a list of one or more labels",
+    "data.missing_values": "must be a list of texts or finite numbers",
     "data.bounds": "must be [low, high], or a table of such pairs by column",
     "data.separator": 'must be one character, such as ";" or "\\t"',
 }

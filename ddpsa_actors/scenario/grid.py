@@ -25,6 +25,7 @@ class Analysis(Table):
     """The keys of [sweep] that say what to make of the runs."""
 
     choose: list[str] = Field(default_factory=list)
+    choose_by: str = "loss"
     converged_loss: Positive | None = None
     loss_at: list[Round] = Field(default_factory=list)
 
@@ -58,9 +59,9 @@ def load_grid(source: Source, overrides: Mapping[str, Any] | None = None) -> Gri
     cells, ignored = [], dict[str, str]()
     for name, fixed, own in plans:
         for values in product(*own.values()):
-            cell, ignored = _cell(layers, name, fixed, dict(zip(own, values, strict=True)))
+            cell, idle = _cell(layers, name, fixed, dict(zip(own, values, strict=True)))
             cells.append(cell)
-            ignored |= ignored
+            ignored |= idle
     _refuse_pointless(plans, cells, ignored, analysis)
     return Grid(cells, analysis)
 
@@ -75,7 +76,9 @@ def _refuse_pointless(plans: list[Variant], cells: list[Cell], ignored: dict[str
     for key in analysis.choose:
         if key == "seed" or not any(key in cell.values for cell in cells):
             raise InputError(f"sweep.choose: {key!r} is not a swept key other than the seed.")
-    if analysis.model_fields_set and not all(cell.scenario.data.split[1] for cell in cells):
+    if "choose_by" in analysis.model_fields_set and not analysis.choose:
+        raise InputError("sweep.choose_by has no effect without sweep.choose.")
+    if analysis.model_fields_set and not all(cell.scenario.data.has_validation for cell in cells):
         raise InputError(f"sweep.{min(analysis.model_fields_set)} reads the validation split, and data.split has none.")
 
 

@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ddpsa_actors.scenario import tables
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS, SCHEMES
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, FILES, MECHANISMS, SCHEMES, TABLES
 
 _CSV = {"data.source": {"csv"}}
+_TABLE = {"data.source": TABLES}
+_GRID = {"data.source": {"csv", "excel"}}
+_READ = {"data.source": FILES | TABLES}
+_CLASSES = {"data.task": {"classification"}}
 _NOISED = {"privacy.mechanism": set(MECHANISMS)}
 _SHARED = {"sharing.scheme": set(SCHEMES)}
 _CLIPPED = {"clipping.method": set(CLIPPING_RULES)}
@@ -25,15 +29,21 @@ def _mechanisms_set_by(key: str) -> dict[str, set[str]]:
 # A key takes effect only while each of the keys beside it has one of the listed values.
 APPLIES_WHEN: dict[str, dict[str, set[str]]] = {
     "data.samples": {"data.source": {"synthetic"}},
-    "data.path": {"data.source": {"csv", "npz", "idx"}},
-    "data.target": _CSV,
-    "data.categories": _CSV,
-    "data.ignore": _CSV,
+    "data.path": {"data.source": FILES},
+    "data.test_path": _READ,
+    "data.validation_path": _READ,
+    "data.positive": _CLASSES,
+    "data.class_weights": _CLASSES,
+    "data.columns": _GRID,
+    "data.sheet": {"data.source": {"excel"}},
+    "data.target": _TABLE,
+    "data.categories": _TABLE,
+    "data.ignore": _TABLE,
     "data.separator": _CSV,
-    "data.decimal": _CSV,
+    "data.decimal": _GRID,
     "data.encoding": _CSV,
-    "data.header_row": _CSV,
-    "data.client_column": _CSV | {"data.partition": {"column"}},
+    "data.header_row": _GRID,
+    "data.client_column": _TABLE | {"data.partition": {"column"}},
     "data.alpha": {"data.partition": {"dirichlet"}},
     "data.bounds": {"data.scale": {"bounds"}},
     "model.hidden": {"model.kind": {"mlp"}},

@@ -22,8 +22,9 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
 MAX_FILE_BYTES = 10_000_000
 MAX_EXTENDS = 100
+DATA_PATH_KEYS = "data.path", "data.test_path", "data.validation_path"
 PATH_KEYS = (
-    "data.path",
+    *DATA_PATH_KEYS,
     "model.factory",
     "actors.client",
     "actors.server",

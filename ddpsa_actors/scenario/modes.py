@@ -6,6 +6,9 @@ An entry says what a scenario file must know of a mode, and where its class live
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 NONE = "none"
+TABLE_FILES = {"csv", "parquet", "excel"}
+TABLES = {*TABLE_FILES, "dataframe"}
+FILES = {*TABLE_FILES, "npz", "idx"}
 
 
 class MechanismEntry(NamedTuple):

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ddpsa_actors.paths import matching_files
 from ddpsa_actors.scenario.ignored_keys import given
-from ddpsa_actors.scenario.loading import PATH_KEYS, load_scenario
+from ddpsa_actors.scenario.loading import DATA_PATH_KEYS, PATH_KEYS, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import imported_neighbours, source_file
 
@@ -17,7 +18,7 @@ class NamedPath(NamedTuple):
 
     def files(self) -> set[Path]:
         """Those that a run is known to read. For code, the neighbours that it imported are known once it has run."""
-        inside = self.path.glob("*-ubyte*") if os.path.isdir(self.path) else ()
+        inside = self.path.glob("*-ubyte*") if os.path.isdir(self.path) else matching_files(self.path)
         others = imported_neighbours(self.path) if self.is_code else inside
         return {each for each in (self.path, *others) if os.path.isfile(each)}
 
@@ -48,6 +49,6 @@ def _as_list(value: Any) -> list[str]:
 
 def _split(key: str, value: str) -> tuple[NamedPath, str]:
     """The path, and the `:name` after that of code."""
-    if key == "data.path":
+    if key in DATA_PATH_KEYS:
         return NamedPath(Path(value), is_code=False), ""
     return NamedPath(source_file(value), is_code=True), value[value.rindex(":") :]

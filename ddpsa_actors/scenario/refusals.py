@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES, FIGURES_BY_TASK
 from ddpsa_actors.scenario.ignored_keys import APPLIES_WHEN, given, ignored_keys
-from ddpsa_actors.scenario.modes import FAULT_KEYS, MECHANISMS
+from ddpsa_actors.scenario.modes import FAULT_KEYS, FILES, MECHANISMS, TABLE_FILES, TABLES
 from ddpsa_actors.scenario.names import require_actor, role_of
 
 if TYPE_CHECKING:
@@ -24,8 +25,8 @@ Rules = Iterator[tuple[object, str]]
 """Pairs of (broken, message)."""
 
 _REQUIRED_WHEN = {
-    "data.path": ("data.source", {"csv", "npz", "idx"}),
-    "data.target": ("data.source", {"csv"}),
+    "data.path": ("data.source", FILES),
+    "data.target": ("data.source", TABLES),
     "data.bounds": ("data.scale", {"bounds"}),
     "model.factory": ("model.kind", {"custom"}),
     "sharing.threshold": ("sharing.scheme", APPLIES_WHEN["sharing.threshold"]["sharing.scheme"]),
@@ -35,7 +36,7 @@ _REQUIRED_WHEN = {
 def refuse_meaningless(scenario: Scenario) -> None:
     for rules in (_keys, _magnitudes, _data, _stopping, _budget, _privacy, _faults, _expectations):
         _enforce(rules(scenario))
-    if scenario.data.partition != "column":
+    if not scenario.data.has_sites:
         refuse_unfit_federation(scenario, scenario.federation.clients)
 
 
@@ -92,12 +93,19 @@ def _data(scenario: Scenario) -> Rules:
     yield data.split[0] == 0, "data.split leaves no records for training."
 
     yield (
-        data.source == "csv" and data.partition == "column" and data.client_column is None,
+        data.source in TABLES and data.partition == "column" and data.client_column is None,
         'data.client_column is required when data.partition is "column".',
     )
-    yield (data.separator == data.decimal, 'data.separator and data.decimal are the same. Try data.separator = ";".')
     yield (
-        data.scale == "standard" and data.split[1] == 0,
+        data.partition == "file" and data.source not in TABLE_FILES,
+        f'data.partition = "file" needs one table file for each site, and data.source is "{data.source}".',
+    )
+    for key in ("path", "test_path", "validation_path"):
+        is_list = isinstance(getattr(data, key), list)
+        yield is_list and data.source not in TABLES, f'data.{key} must be one path when data.source is "{data.source}".'
+    yield data.separator == data.decimal == ".", "data.separator and data.decimal are the same."
+    yield (
+        data.scale == "standard" and not data.has_validation,
         'data.scale = "standard" takes its statistics from the validation split, and data.split has none.',
     )
     intervals = data.bounds.values() if isinstance(data.bounds, dict) else [data.bounds] if data.bounds else []
@@ -120,11 +128,11 @@ def _stopping(scenario: Scenario) -> Rules:
         "stopping.min_improvement has no effect without stopping.patience.",
     )
     yield (
-        scenario.stops_early and scenario.data.split[1] == 0,
+        scenario.stops_early and not scenario.data.has_validation,
         "[stopping] reads the validation split, and data.split has none.",
     )
     yield (
-        stopping.metric == ("accuracy" if task == "regression" else "r2"),
+        stopping.metric in BUILT_IN_FIGURES and stopping.metric not in FIGURES_BY_TASK[task],
         f'stopping.metric = "{stopping.metric}" does not exist for {task}.',
     )
 

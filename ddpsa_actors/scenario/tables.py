@@ -22,6 +22,16 @@ Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 FilePath = Annotated[str, BeforeValidator(lambda p: os.fspath(p) if isinstance(p, os.PathLike) else p)]
 # A shell hands over "\t" as two characters.
 Separator = Annotated[str, Field(pattern=r'^[^"\r\n]$'), BeforeValidator(lambda s: "\t" if s == "\\t" else s)]
+FilePaths = FilePath | Annotated[list[FilePath], Field(min_length=1)]
+Labels = Annotated[
+    list[str | bool | int | float], BeforeValidator(lambda each: each if isinstance(each, list) else [each])
+]
+ByLabel = Annotated[
+    dict[str, Annotated[float, Field(ge=0, le=1e12)]],
+    BeforeValidator(
+        lambda table: {str(key): each for key, each in table.items()} if isinstance(table, dict) else table
+    ),
+]
 Reference = Annotated[str, Field(pattern=r"^.+\.py:[A-Za-z_][\w.]*$")]
 
 
@@ -32,40 +42,79 @@ class Table(BaseModel):
 
 
 class Data(Table):
-    source: Literal["synthetic", "csv", "npz", "idx"] = "synthetic"
-    """The paper's task, a table, NumPy arrays, or an MNIST-style folder."""
+    source: Literal["synthetic", "csv", "parquet", "excel", "dataframe", "npz", "idx"] = "synthetic"
+    """The paper's task, a table, NumPy arrays, or an MNIST-style folder. Passing a DataFrame sets "dataframe"."""
     samples: Count = 10_000
     """How many synthetic points to draw."""
-    path: FilePath | None = None
-    """The file or folder, relative to the scenario file."""
+    path: FilePaths | None = None
+    """The file or folder, relative to the scenario file. For tables, also a pattern or a list."""
     target: str | None = None
-    """The CSV column to predict."""
+    """The column to predict."""
     task: Literal["regression", "classification"] = "regression"
     """Squared error on numbers, or cross-entropy on labels."""
+    positive: Annotated[Labels, Field(min_length=1)] | None = None
+    """These target values are class 1, and all others class 0."""
+    class_weights: ByLabel | None = None
+    """Multiplies the loss of these classes' records, before clipping."""
+    missing: Literal["refuse", "fill", "drop"] | None = None
+    """A missing cell stops the run (the default), gets a public value and an indicator, or removes its row."""
+    missing_values: Labels | None = None
+    """Further marks of a missing cell, such as -9."""
     split: Annotated[list[Chance], Field(min_length=3, max_length=3)] = [0.6, 0.2, 0.2]
     """Shares of the records for training, validation and test."""
-    partition: Literal["iid", "dirichlet", "column"] = "iid"
+    test_path: FilePaths | None = None
+    """The whole test set. Its share of `split` goes to training."""
+    validation_path: FilePaths | None = None
+    """Likewise for validation."""
+    own_validation: Literal[True] | None = None
+    """The validation set comes from Python. Passing `validation_data=` sets this."""
+    partition: Literal["iid", "dirichlet", "column", "file"] = "iid"
     """How training records are dealt to clients."""
     alpha: Annotated[float, Field(ge=1e-3, le=1e9)] = 0.5
     """Dirichlet concentration; smaller is more skewed."""
     client_column: str | None = None
-    """The CSV column whose distinct values become clients, in sorted order."""
+    """The column whose distinct values become clients, in sorted order."""
     scale: Literal["none", "bounds", "standard"] = "none"
     """Scales features to [-1, 1] by `bounds`, or by the validation split's mean and deviation."""
     bounds: Interval | dict[str, Interval] | None = None
-    """Public [low, high] for all features, or a table of them by CSV column."""
+    """Public [low, high] for all features, or a table of them by column."""
     categories: list[str] = []
-    """CSV columns to one-hot encode even though they hold digits."""
+    """Columns to one-hot encode even though they hold digits."""
     ignore: list[str] = []
-    """CSV columns to leave out."""
+    """Columns to leave out."""
+    columns: Annotated[list[str], Field(min_length=1)] | None = None
+    """The names of the columns, for a file without a header."""
+    sheet: Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)] | None = None
+    """The name of the workbook's sheet. Default: the first."""
     separator: Separator = ","
-    """The character between CSV cells."""
+    """Tried before comma, semicolon, tab and bar."""
     decimal: Literal[".", ","] = "."
-    """The CSV decimal mark."""
+    """The decimal mark. "." gives way to "," in a file whose numbers can only mean that."""
     encoding: str = "utf-8"
     """The CSV text encoding, such as "cp1252" or "utf-16"."""
     header_row: Count = 1
-    """The CSV row that holds the column names, counting from 1."""
+    """The search for the header starts at this row, counting from 1. With `columns`, the records do."""
+
+    @property
+    def has_classes(self) -> bool:
+        return self.task == "classification"
+
+    @property
+    def refuses_gaps(self) -> bool:
+        return self.missing in (None, "refuse")
+
+    @property
+    def fills_gaps(self) -> bool:
+        return self.missing == "fill"
+
+    @property
+    def has_sites(self) -> bool:
+        """Whether the data says who the clients are."""
+        return self.partition in ("column", "file")
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.split[1] or self.validation_path or self.own_validation)
 
 
 class Model(Table):
@@ -120,8 +169,8 @@ class Training(Table):
 
 
 class Stopping(Table):
-    metric: Literal["loss", "r2", "accuracy"] = "loss"
-    """The validation figure to watch."""
+    metric: str = "loss"
+    """The validation figure to watch: any that the run reports, your own included."""
     target: float | None = None
     """Stop once the metric is this good."""
     patience: Count | None = None

@@ -1,19 +1,32 @@
 """What a scenario would spend, without training."""
 
+from typing import TYPE_CHECKING, Unpack
+
+from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.ledger import Ledger, PrivacyStatement
-from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.loading import Source
+from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.data import dataset_if_at_hand
+from ddpsa_actors.simulation.assembly.figures import own_metrics
 from ddpsa_actors.simulation.assembly.privacy import classes_named_by, guarantee_for, plan_for, warnings_for
 from ddpsa_actors.simulation.assembly.shapes import groups_for
 
+if TYPE_CHECKING:
+    from ddpsa_actors.simulation.cast import Cast
 
-def budget(scenario: Source) -> PrivacyStatement:
+
+def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpack[StudyArguments]) -> PrivacyStatement:
     """The privacy of a run in which some client sends in every round. No run spends more."""
-    loaded = load_scenario(scenario)
-    dataset = dataset_if_at_hand(loaded)
+    loaded, supplied = scenario_and_supplied(scenario, arguments)
+    own_metrics(loaded, supplied)
+    dataset = dataset_if_at_hand(loaded, supplied)
     guarantee = guarantee_for(loaded, len(dataset.sizes) if dataset else loaded.federation.clients)
     warnings = []
     if dataset and guarantee.mechanism:
-        plan = plan_for(loaded, guarantee, dataset.sizes, groups_for(loaded, dataset))  # It refuses what a run would.
+        groups = groups_for(loaded, supplied, dataset)
+        plan = plan_for(loaded, guarantee, dataset.sizes, groups)  # It refuses what a run would.
         warnings = warnings_for(loaded, plan, dataset.sizes)
-    return Ledger.planned(guarantee).statement(classes_named_by(loaded), warnings)
+    own = classes_named_by(loaded) | {
+        role: kind.__name__ for role, kind in (actors.replacements() if actors else {}).items()
+    }
+    return Ledger.planned(guarantee).statement(list(own.values()), warnings)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ddpsa_actors.learning.evaluation import Evaluator
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.learning.supplied import Supplied
 
 
 @dataclass(frozen=True)
@@ -12,3 +13,4 @@ class LearningParts:
     problem: Problem
     learner: Learner
     evaluator: Evaluator
+    supplied: Supplied

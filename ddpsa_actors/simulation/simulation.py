@@ -8,6 +8,7 @@ from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.protocol.readings import Outcome
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.figures import is_lower_better
 from ddpsa_actors.simulation.assembly.privacy import warnings_for
 from ddpsa_actors.simulation.assembly.setup import setup_for
 from ddpsa_actors.simulation.cast import Cast, cast_for
@@ -33,7 +34,9 @@ class Simulation(Federation):
         self.traffic = TrafficMeter()
         self.round_figures = RoundFigures(setup)
         self.exchange = ExchangeSample(setup.plan.length * setup.expected_cohort * max(1, scenario.servers))
-        self.stopping = StoppingRule(scenario.stopping)
+        self.stopping = StoppingRule(
+            scenario.stopping, is_lower_better(scenario.stopping.metric, learning.supplied.metrics or {})
+        )
         with learning.learner.turn():
             cast = cast_for(scenario, actors)
         super().__init__(setup, learning.learner, cast, [self.traffic, self.round_figures, self.exchange, *observers])

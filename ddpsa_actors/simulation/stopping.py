@@ -7,9 +7,9 @@ from ddpsa_actors.scenario.tables import Stopping
 
 
 class StoppingRule:
-    def __init__(self, settings: Stopping) -> None:
+    def __init__(self, settings: Stopping, is_lower_better: bool) -> None:
         self._settings = settings
-        self._sign = -1 if settings.metric == "loss" else 1
+        self._sign = -1 if is_lower_better else 1
         self.reason: str | None = None
         self.best = -math.inf
         self.waited = 0

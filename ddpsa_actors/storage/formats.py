@@ -14,7 +14,9 @@ DATA = "data.json"
 LEDGER = "ledger.json"
 EXCHANGE = "exchange.json"
 SUMMARY = "summary.json"
-RESULTS = SUMMARY, EXCHANGE, LEDGER, DATA, MODEL
+TEST_CURVES = "test-curves.json"
+RESULTS_OF_FORMAT_1 = SUMMARY, EXCHANGE, LEDGER, DATA, MODEL
+RESULTS = *RESULTS_OF_FORMAT_1, TEST_CURVES
 """Written once the run has ended."""
 
 # A sweep's, beside its summary

@@ -16,12 +16,12 @@ def relocated(scenario: Scenario, folder: Path, code_hashes: Container[str]) -> 
 
     Code is taken only if it has one of the hashes, since it will be run. Data is checked once it is read.
     """
-    if all(os.path.exists(each.path) for each in named_paths(scenario)):
+    if all(_is_there(each) for each in named_paths(scenario)):
         return scenario
     roots = [each for start in (folder.absolute(), folder.resolve()) for each in (start, *start.parents)]
 
     def found(named: NamedPath) -> Path:
-        if os.path.exists(named.path):
+        if _is_there(named):
             return named.path
         parts = Path(os.path.normpath(named.path)).parts
         for cut, root in product(range(1, len(parts)), [*roots, BUNDLED_FOLDER]):
@@ -31,3 +31,7 @@ def relocated(scenario: Scenario, folder: Path, code_hashes: Container[str]) -> 
         return named.path
 
     return with_paths(scenario, found)
+
+
+def _is_there(named: NamedPath) -> bool:
+    return os.path.exists(named.path) or bool(named.files())

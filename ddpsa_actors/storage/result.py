@@ -9,12 +9,16 @@ from typing import Any
 
 from torch import nn
 
+from ddpsa_actors.learning.data.source_records import Array
 from ddpsa_actors.learning.evaluation import Metrics
+from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.privacy.ledger import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
+from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.cast import own_classes
 from ddpsa_actors.simulation.divergence import NOT_FINITE, divergence
+from ddpsa_actors.simulation.final_figures import FinalFigures, final_figures
 from ddpsa_actors.simulation.instruments.traffic import Traffic
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
@@ -25,6 +29,22 @@ class Scores:
     loss: float | None
     r2: float | None = None
     accuracy: float | None = None
+    auc: float | None = None
+    f1: float | None = None
+    balanced_accuracy: float | None = None
+    mae: float | None = None
+    own: dict[str, float | None] = field(default_factory=dict, hash=False)
+    """Those of `metrics=`, which are attributes too."""
+
+    @classmethod
+    def of(cls, figures: Metrics) -> "Scores":
+        own = {name: value for name, value in figures.items() if name not in BUILT_IN_FIGURES}
+        return cls(**{name: value for name, value in figures.items() if name not in own}, own=own)
+
+    def __getattr__(self, name: str) -> float | None:
+        if name not in vars(self).get("own", ()):
+            raise AttributeError(f"there is no figure {name!r}")
+        return self.own[name]
 
 
 @dataclass(frozen=True)
@@ -61,8 +81,23 @@ class Result:
     model: nn.Module = field(repr=False)
     """The trained model, in evaluation mode."""
     _round_lines: bytes = field(repr=False)
-    _score_name: str = field(repr=False)
+    _figures: FinalFigures = field(repr=False)
+    _missing: dict[str, int] = field(repr=False)
     _as_written: Scenario = field(repr=False)
+    _predictor: Predictor = field(repr=False)
+
+    @property
+    def by_client(self) -> dict[str, dict[str, Any]] | None:
+        """Each site's test figures, under a partition by column or file."""
+        return self._figures.by_client
+
+    def predict(self, records: Any) -> Array:
+        """Labels or values for a file, a DataFrame or an array, prepared as the training records were."""
+        return self._predictor.predict(records)
+
+    def predict_proba(self, records: Any) -> Array:
+        """[records, classes]"""
+        return self._predictor.predict_proba(records)
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -72,14 +107,17 @@ class Result:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The content of summary.json."""
-        score = self._score_name
-        splits = {"validation": self.validation, "test": self.test}
+        figures, data = self._figures, self.scenario.data
         summary = {
             "format": FORMAT,
             "digest": self.digest,
             "scenario_hash": self._as_written.fingerprint(),
             "rounds": asdict(self.rounds),
-            **{name: each and {"loss": each.loss, score: getattr(each, score)} for name, each in splits.items()},
+            "validation": figures.validation,
+            "test": figures.test,
+            **({"by_client": figures.by_client} if data.has_sites else {}),
+            **({"undefined": figures.undefined} if figures.undefined else {}),
+            **({} if data.refuses_gaps else {"missing": self._missing}),
             "privacy": asdict(self.privacy),
             "traffic": asdict(self.traffic),
             "timing": asdict(self.timing),
@@ -106,7 +144,8 @@ def result_of(
     problem = simulation.learning.problem
     with problem.torch_state.turn():
         model = copy.deepcopy(evaluator.model_with(weights))
-    validation, test = (evaluator.metrics(weights, split) for split in ("validation", "test"))
+    figures = final_figures(simulation.learning, weights, simulation.scenario.data.has_classes)
+    validation, test, dataset = figures.validation, figures.test, problem.dataset
     diverged = divergence(weights, *_first_and_last_loss(simulation, validation, test, round_lines))
     return Result(
         simulation.digest,
@@ -116,19 +155,29 @@ def result_of(
             simulation.incomplete,
             simulation.stopping.reason,
         ),
-        Scores(**validation) if validation else None,
-        Scores(**test) if test else None,
+        Scores.of(validation) if validation else None,
+        Scores.of(test) if test else None,
         simulation.ledger.statement(own_classes(simulation.cast), simulation.warnings),
         simulation.traffic.totals(),
         Timing(simulation.network.clock.now / 1e6, wall_seconds, simulation.round_seconds / simulation.round),
         simulation.round_figures.non_finite_records,
-        simulation.warnings + ([diverged] if diverged else []),
+        dataset.warnings + simulation.warnings + ([diverged] if diverged else []),
         folder,
         simulation.scenario,
         model,
         round_lines,
-        problem.task.score_name,
+        figures,
+        dataset.missing,
         as_written,
+        Predictor(
+            model,
+            problem.task,
+            problem.torch_state,
+            problem.record_shape,
+            dataset.description(),
+            simulation.scenario.data,
+            simulation.scenario.training.memory_gb,
+        ),
     )
 
 

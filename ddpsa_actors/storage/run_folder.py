@@ -28,9 +28,11 @@ from ddpsa_actors.storage.formats import (
     LEDGER,
     MODEL,
     RESULTS,
+    RESULTS_OF_FORMAT_1,
     ROUNDS,
     SCENARIO,
     SUMMARY,
+    TEST_CURVES,
     TRACE,
 )
 from ddpsa_actors.storage.journal_recovery import is_journal
@@ -87,6 +89,7 @@ class RunFolder(Folder):
             DATA: json_bytes(simulation.learning.problem.dataset.description()),
             LEDGER: json_bytes(simulation.ledger.by_client(result.privacy.unverified)),
             EXCHANGE: json_bytes(simulation.exchange.sample),
+            **({TEST_CURVES: json_bytes(curves)} if (curves := result._figures.curves) else {}),
             SUMMARY: json_bytes(result.summary),
         }
         hashes = {name: content_hash(name, content) for name, content in files.items()}
@@ -108,7 +111,7 @@ class RunFolder(Folder):
         if hashes is not None:
             return with_hashes(self.path, {name: hashes[name] for name in RESULTS if name in hashes})
         is_ours = is_json_with(self.path / SUMMARY, {"digest", "scenario_hash"}) or not (self.path / SUMMARY).exists()
-        return [self.path / name for name in RESULTS] if is_ours and checkpoint.is_finished else []
+        return [self.path / name for name in RESULTS_OF_FORMAT_1] if is_ours and checkpoint.is_finished else []
 
     def scenario_differs_from(self, text: str) -> bool:
         try:

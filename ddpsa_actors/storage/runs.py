@@ -15,6 +15,7 @@ from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.data import dataset_for
 from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learning
 from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.simulation import Simulation
@@ -57,7 +58,9 @@ class Run:
         learning = prepare_learning(scenario, attachments.supplied, attachments.make_learner)
         observers = [*self._journals.values(), *attachments.observers]
         self.simulation = Simulation(scenario, learning, observers, attachments.actors)
-        for warning in self.simulation.warnings:  # At once, since the run may be long.
+        for warning in (
+            learning.problem.dataset.warnings + self.simulation.warnings
+        ):  # At once, since the run may be long.
             log(logging.WARNING, warning)
 
     async def in_memory(self) -> Result:
@@ -85,7 +88,7 @@ class Run:
         """The caller holds the folder's lock."""
         found, content = self._fingerprints(), checkpoint.content
         for what, fingerprint in content.origin.fingerprints.items():
-            if found.get(what) != fingerprint:
+            if found.get(what) != fingerprint and not (what == "input data" and self._was_read_in_double(fingerprint)):
                 path = self.simulation.scenario.data.path
                 where = f" in {path}" if path and what == "input data" else ""
                 raise InputError(
@@ -96,6 +99,10 @@ class Run:
         self._wall_seconds = content.wall_seconds
         self._began -= self._wall_seconds
         return await self._continue_in(folder, checkpoint)
+
+    def _was_read_in_double(self, fingerprint: str) -> bool:
+        """Release 75e2cd4 held every table in float64, whatever the model's type."""
+        return dataset_for(self.simulation.scenario, self._attachments.supplied).fingerprint() == fingerprint
 
     def _checkpoint(self, origin: Origin, marks: dict[str, JournalMark]) -> Checkpoint:
         state, arrays = snapshot_of(self.simulation)

@@ -42,6 +42,8 @@ class Manifest(BaseModel):
     scenarios: dict[RunName, str]
     inputs: dict[str, str]
     """The SHA-256 of each file that a run has read, by the path under which the sweep began."""
+    python_only: dict[str, str] = {}
+    """A hash of each argument that must be passed again."""
     tables: dict[str, str] | None = None
     """The hash of each file that the sweep's end wrote. None in the plans of release 75e2cd4."""
 

@@ -1,7 +1,5 @@
 """From finished runs to figures over seeds, the best settings, and a tidy table."""
 
-import csv
-import io
 import json
 import math
 import statistics
@@ -13,10 +11,13 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from ddpsa_actors.learning.supplied import Metric
+from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES
 from ddpsa_actors.scenario.grid import Analysis
+from ddpsa_actors.simulation.assembly.figures import is_lower_better
 from ddpsa_actors.storage.history import History
+from ddpsa_actors.storage.spreadsheet import csv_bytes
 
-_HIGHER_IS_BETTER = ("r2", "accuracy", "rounds_completed")
 Json = dict[str, Any]
 
 
@@ -45,7 +46,7 @@ def metrics_of(summary: Json, folder: Path, analysis: Analysis) -> dict[str, flo
     }
 
 
-def over_seeds(runs: list[Json]) -> list[Json]:
+def over_seeds(runs: list[Json], own: Mapping[str, Metric]) -> list[Json]:
     """Runs that differ only in their seed."""
     groups = []
     for members in _grouped(runs, without=["seed"]):
@@ -57,23 +58,33 @@ def over_seeds(runs: list[Json]) -> list[Json]:
                 "values": {key: value for key, value in distinct[0]["values"].items() if key != "seed"},
                 "folders": [run["folder"] for run in distinct if run["metrics"]],
                 "runs": len(distinct),
-                "metrics": {name: _spread(name, [run["metrics"].get(name) for run in distinct]) for name in names},
+                "metrics": {
+                    name: _spread(_sign_of(name, own), [run["metrics"].get(name) for run in distinct]) for name in names
+                },
             }
         )
     return groups
 
 
-def mark_best(groups: list[Json], keys: list[str]) -> None:
-    """Among groups that differ only in `keys`, marks the one with the least median validation loss."""
+def mark_best(groups: list[Json], settings: Analysis, own: Mapping[str, Metric]) -> None:
+    """Among groups that differ only in the keys to choose, marks the one with the best median validation figure."""
+    name, keys = f"validation_{settings.choose_by}", settings.choose
 
-    def loss(group: Json) -> float:
-        median = group["metrics"].get("validation_loss", {}).get("median")
-        return math.inf if median is None else median
+    def badness(group: Json) -> float:
+        median = group["metrics"].get(name, {}).get("median")
+        return math.inf if median is None else _sign_of(name, own) * median
 
     for rivals in _grouped(groups, without=keys):
-        winner = min(rivals, key=loss)
+        winner = min(rivals, key=badness)
         for group in rivals:
-            group["best"] = group is winner and math.isfinite(loss(winner)) if keys else None
+            group["best"] = group is winner and math.isfinite(badness(winner)) if keys else None
+
+
+def _sign_of(name: str, own: Mapping[str, Metric]) -> int:
+    """1 where less is better, and -1 where more is."""
+    figure = name.partition("_")[2]
+    is_quality = name.startswith(("validation_", "test_")) and figure in (*BUILT_IN_FIGURES, *own)
+    return -1 if name == "rounds_completed" or (is_quality and not is_lower_better(figure, own)) else 1
 
 
 def runs_csv(runs: list[Json]) -> bytes:
@@ -101,10 +112,10 @@ def _grouped(items: list[Json], without: list[str]) -> Iterable[list[Json]]:
     return alike.values()
 
 
-def _spread(name: str, values: list[float | None]) -> Json:
+def _spread(sign: int, values: list[float | None]) -> Json:
     """The mean and its 95% t-interval are over the runs that have the figure. The median counts the rest as worst."""
     known = [value for value in values if value is not None]
-    worst = -math.inf if name.endswith(_HIGHER_IS_BETTER) else math.inf
+    worst = sign * math.inf
     median = statistics.median([worst if value is None else value for value in values])
     mean = statistics.mean(known) if known else None
     low = high = None
@@ -128,15 +139,4 @@ def _finite(value: Any) -> float | None:
 def _csv(records: Iterable[Mapping[str, Any]]) -> bytes:
     rows = list(records)
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_as_text, columns))
-    writer.writerows([_as_text(row.get(key)) for key in columns] for row in rows)
-    return text.getvalue().encode("utf-8-sig")  # Spreadsheets need the mark to read UTF-8.
-
-
-def _as_text(cell: Any) -> Any:
-    """A spreadsheet must not take a user's text for a formula."""
-    if isinstance(cell, list | dict):
-        return json.dumps(cell, ensure_ascii=False)
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+    return csv_bytes(columns, (map(row.get, columns) for row in rows))

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from ddpsa_actors.errors import Interrupted, describe
@@ -14,12 +15,12 @@ from ddpsa_actors.storage.runs import Attachments, Run
 from ddpsa_actors.studies.pending import Ended, InputChanged, InputWatch, PendingRun
 
 
-def in_process(runs: Sequence[PendingRun], watch: InputWatch, stop: threading.Event) -> Ended:
+def in_process(runs: Sequence[PendingRun], shared: Attachments, watch: InputWatch, stop: threading.Event) -> Ended:
     for pending in runs:
         if stop.is_set():
             raise Interrupted
         try:
-            finish_run(_prepared_under(watch, pending, stop), pending.folder, stop)
+            finish_run(_prepared_under(watch, pending, shared, stop), pending.folder, stop)
         except (Interrupted, WriteError, InputChanged):
             raise
         except Exception as error:
@@ -28,15 +29,15 @@ def in_process(runs: Sequence[PendingRun], watch: InputWatch, stop: threading.Ev
             yield pending.folder.path, None
 
 
-def _prepared_under(watch: InputWatch, pending: PendingRun, stop: threading.Event) -> Run:
+def _prepared_under(watch: InputWatch, pending: PendingRun, shared: Attachments, stop: threading.Event) -> Run:
     try:
-        return prepared(pending, stop)
+        return prepared(pending, shared, stop)
     finally:
         watch.require_unchanged([pending])  # After the reading, so that no change can slip in between.
 
 
-def prepared(pending: PendingRun, stop: threading.Event, *observers: Observer) -> Run:
-    attachments = Attachments(observers=[*observers, *invariants_named_by(pending.scenario)], stop=stop)
+def prepared(pending: PendingRun, shared: Attachments, stop: threading.Event, *observers: Observer) -> Run:
+    attachments = replace(shared, observers=[*observers, *invariants_named_by(pending.scenario)], stop=stop)
     return Run(pending.scenario, attachments, as_written=pending.as_written)
 
 

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.paths import matching_files
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.named_files import named_paths
 from ddpsa_actors.scenario.plain_values import parse_toml
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.storage.files import file_hash
+from ddpsa_actors.storage.files import content_hash, file_hash
 from ddpsa_actors.storage.formats import MANIFEST, SCENARIO, SUMMARY
 from ddpsa_actors.storage.relocation import relocated
 from ddpsa_actors.storage.run_folder import RunFolder
@@ -56,7 +57,7 @@ class InputWatch:
 
     def require_unchanged(self, runs: Iterable[PendingRun]) -> None:
         known, files = self._manifest.inputs, {key: path for run in runs for key, path in _inputs_of(run)}
-        found = {key: file_hash(path) for key, path in files.items()}
+        found = {key: _hash_of(path) for key, path in files.items()}
         for key, path in files.items():
             if known.get(key, found[key]) != found[key]:
                 raise InputChanged(
@@ -71,5 +72,16 @@ class InputWatch:
 def _inputs_of(run: PendingRun) -> Iterator[tuple[str, Path]]:
     """Each file under the path that it had at first, and where it is now."""
     for first, now in zip(named_paths(run.as_written), named_paths(run.scenario), strict=True):
+        if now.files() and not now.path.exists():
+            yield str(first.path), now.path
         for file in now.files():
             yield str(first.path.parent / os.path.relpath(file, now.path.parent)), file
+
+
+def _hash_of(path: Path) -> str:
+    """A pattern stands for the names of its files, each of which has its own hash too."""
+    return (
+        file_hash(path)
+        if path.exists()
+        else content_hash("", repr([each.name for each in matching_files(path)]).encode())
+    )

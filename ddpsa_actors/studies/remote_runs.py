@@ -1,5 +1,6 @@
 """A sweep's runs on Dask workers. Inputs and checkpoints go out, and run folders come back."""
 
+import pickle
 import tempfile
 import threading
 import time
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from distributed import as_completed, get_worker
 
 from ddpsa_actors.cluster.input_files import FileContents, files_to_send, pack, unpack
+from ddpsa_actors.cluster.pickling import pickled_for_workers
 from ddpsa_actors.cluster.stopping import ask_to_stop, stop_for_this_task
 from ddpsa_actors.cluster.versions import VersionMismatch, require_version, version_here, version_mismatch
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError, describe
@@ -20,6 +22,7 @@ from ddpsa_actors.scenario.plain_values import parse_toml
 from ddpsa_actors.storage.files import refuse_to_replace, remove, write_atomically
 from ddpsa_actors.storage.formats import CHECKPOINT, RESULTS, ROUNDS, SCENARIO
 from ddpsa_actors.storage.run_folder import RunFolder
+from ddpsa_actors.storage.runs import Attachments
 from ddpsa_actors.studies.local_runs import finish_run, prepared
 from ddpsa_actors.studies.pending import Ended, InputWatch, PendingRun
 
@@ -39,9 +42,11 @@ class _Answer(NamedTuple):
     error: str | None = None
 
 
-def on_dask(client: Any, runs: Sequence[PendingRun], watch: InputWatch, stop: threading.Event) -> Ended:
+def on_dask(
+    client: Any, runs: Sequence[PendingRun], shared: Attachments, watch: InputWatch, stop: threading.Event
+) -> Ended:
     folders: dict[Any, RunFolder] = {}
-    for folder, outcome in _submitted(client, runs, watch):
+    for folder, outcome in _submitted(client, runs, shared, watch):
         if isinstance(outcome, InputError):
             yield folder.path, describe(outcome)
         else:
@@ -66,7 +71,9 @@ def on_dask(client: Any, runs: Sequence[PendingRun], watch: InputWatch, stop: th
         raise Interrupted
 
 
-def _submitted(client: Any, runs: Sequence[PendingRun], watch: InputWatch) -> list[tuple[RunFolder, Any]]:
+def _submitted(
+    client: Any, runs: Sequence[PendingRun], shared: Attachments, watch: InputWatch
+) -> list[tuple[RunFolder, Any]]:
     """Each run's task, or the error that keeps it from having one."""
     inputs = [files_to_send(run.scenario) for run in runs]
     contents = {files: pack(files) for files in set(inputs)}
@@ -77,13 +84,14 @@ def _submitted(client: Any, runs: Sequence[PendingRun], watch: InputWatch) -> li
         warnings.filterwarnings("ignore", "Sending large graph")
         # As tasks, not scattered, the inputs are kept by the scheduler and outlive any worker.
         sent = {files: client.submit(partial(dict, content), pure=False) for files, content in contents.items()}
+        arguments = client.submit(partial(bytes, pickled_for_workers((shared.supplied, shared.actors))), pure=False)
         for number, (run, files) in enumerate(zip(runs, inputs, strict=True)):
             try:
                 order = _Order(version, run.scenario.to_toml(), run.as_written.to_toml(), _begun(run.folder))
             except InputError as error:
                 tasks.append((run.folder, error))
                 continue
-            task = client.submit(partial(_run_on_worker, order), sent[files], pure=False, priority=-number)
+            task = client.submit(partial(_run_on_worker, order), sent[files], arguments, pure=False, priority=-number)
             tasks.append((run.folder, task))
     return tasks
 
@@ -100,7 +108,7 @@ def _files_in(folder: RunFolder) -> FileContents:
     return {path.name: path.read_bytes() for path in folder.files_of_a_run() if path.exists()}
 
 
-def _run_on_worker(order: _Order, inputs: FileContents) -> _Answer:
+def _run_on_worker(order: _Order, inputs: FileContents, arguments: bytes) -> _Answer:
     require_version(order.version)
     # Dask clears a worker's own directory even after the worker was killed.
     scratch = tempfile.TemporaryDirectory(dir=get_worker().local_directory)
@@ -110,7 +118,8 @@ def _run_on_worker(order: _Order, inputs: FileContents) -> _Answer:
             _store(order.begun, folder)
             scenario, as_written = (load_scenario(parse_toml(text)) for text in (order.scenario, order.as_written))
             pending = PendingRun(folder, unpack(inputs, scenario, copies), as_written)
-            finish_run(prepared(pending, stop, abandonment), folder, stop)
+            supplied, actors = pickle.loads(arguments)
+            finish_run(prepared(pending, Attachments(supplied, actors=actors), stop, abandonment), folder, stop)
         except Interrupted:
             return _Answer(_files_in(folder), "It was stopped on its worker.")
         except Exception as error:

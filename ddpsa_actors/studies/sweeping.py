@@ -9,11 +9,16 @@ from typing import Any, Unpack
 
 from ddpsa_actors.cluster.connection import ClusterArguments, dask_client
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError, describe
+from ddpsa_actors.learning.supplied import Metric, Supplied, SuppliedArguments
 from ddpsa_actors.scenario.grid import Analysis, Grid, label, load_grid
 from ddpsa_actors.scenario.loading import Source
+from ddpsa_actors.simulation.assembly.figures import own_metrics, require_figure
+from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.storage.argument_hashes import argument_hashes
 from ddpsa_actors.storage.files import WriteError, json_bytes, read_json
 from ddpsa_actors.storage.formats import FORMAT, GROUPS_TABLE, RUNS_TABLE, SUMMARY
 from ddpsa_actors.storage.report_files import remove_report
+from ddpsa_actors.storage.runs import Attachments
 from ddpsa_actors.storage.sweep_folder import Manifest, PlannedRun, SweepFolder
 from ddpsa_actors.studies import analysis
 from ddpsa_actors.studies.analysis import Json
@@ -21,17 +26,33 @@ from ddpsa_actors.studies.local_runs import in_process
 from ddpsa_actors.studies.pending import Ended, InputWatch, PendingRun, pending_runs
 
 
-class Execution(ClusterArguments, total=False):
+class Execution(ClusterArguments, SuppliedArguments, total=False):
+    actors: Cast
     stop: threading.Event
     on_progress: Callable[[int, int], None]
     """Called with the runs that have ended, and their total."""
 
 
 def sweep(
-    scenario: Source | Grid, out: str | os.PathLike[str], *, overwrite: bool = False, **execution: Unpack[Execution]
+    scenario: Source | Grid,
+    out: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    **execution: Unpack[Execution],
 ) -> Json:
     """Runs the scenario's [sweep] into `out`, and returns what `ddpsa sweep --json` prints."""
-    manifest = _manifest_of(scenario if isinstance(scenario, Grid) else load_grid(scenario))
+    supplied = Supplied.among(execution, Execution.__optional_keys__)
+    grid = (
+        scenario
+        if isinstance(scenario, Grid)
+        else load_grid(scenario, {**(overrides or {}), **supplied.implied_keys()})
+    )
+    for cell in grid.cells:
+        require_figure(grid.analysis.choose_by, "sweep.choose_by", cell.scenario, own_metrics(cell.scenario, supplied))
+    _refuse_replaced_keys(grid, supplied)
+    manifest = _manifest_of(grid)
+    manifest.python_only = argument_hashes(supplied, execution.get("actors"))
     folder = SweepFolder(out)
     folder.require_free(overwrite)
     with dask_client(execution) as client, folder.locked():
@@ -40,12 +61,27 @@ def sweep(
 
 
 def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution]) -> Json:
-    """Keeps the finished runs, and does the others, the failed ones included."""
+    """Keeps the finished runs, and does the others, the failed ones included. Pass the objects that `sweep` got."""
     sweep_folder = SweepFolder(folder)
-    sweep_folder.read_manifest()  # Before a cluster is started for it.
+    begun_with = sweep_folder.read_manifest().python_only  # Before a cluster is started for it.
+    given = argument_hashes(Supplied.among(execution, Execution.__optional_keys__), execution.get("actors"))
+    if given.keys() != begun_with.keys():
+        arguments = "".join(f", {name}=..." for name in begun_with)
+        raise InputError(
+            f"Resume this sweep as it was started: ddpsa_actors.studies.resume_sweep({str(folder)!r}{arguments})."
+        )
+    for name in (name for name in given if given[name] != begun_with[name]):
+        raise InputError(f"{name} is not what the sweep in {folder} began with. Pass that, or start a new sweep.")
     with dask_client(execution) as client, sweep_folder.locked():
         sweep_folder.require_room_for_tables()
         return _complete(sweep_folder, sweep_folder.read_manifest(), client, execution)
+
+
+def _refuse_replaced_keys(grid: Grid, supplied: Supplied) -> None:
+    replaced = {"model": ("model.kind", "model.hidden", "model.factory"), "data": ("data.path", "data.samples")}
+    for name in replaced.keys() & supplied.names():
+        for key in {key for cell in grid.cells for key in cell.values}.intersection(replaced[name]):
+            raise InputError(f"sweep: {key} has no effect, because {name}= replaces it.")
 
 
 def _manifest_of(grid: Grid) -> Manifest:
@@ -61,13 +97,14 @@ def _manifest_of(grid: Grid) -> Manifest:
 def _complete(folder: SweepFolder, manifest: Manifest, client: Any, execution: Execution) -> Json:
     pending, total, watch = pending_runs(folder, manifest), len(manifest.scenarios), InputWatch(folder, manifest)
     stop, on_progress = execution.get("stop") or threading.Event(), execution.get("on_progress", lambda *_: None)
+    shared = Attachments(Supplied.among(execution, execution), actors=execution.get("actors"))
     watch.require_unchanged(pending)
     if pending:
         remove_report(folder.path)
     errors: dict[Path, str | None] = {}
     try:
         on_progress(total - len(pending), total)
-        with closing(_ending(pending, watch, client, stop)) as ending:
+        with closing(_ending(pending, shared, watch, client, stop)) as ending:
             for path, error in ending:
                 errors[path] = error
                 on_progress(total - len(pending) + len(errors), total)
@@ -75,21 +112,23 @@ def _complete(folder: SweepFolder, manifest: Manifest, client: Any, execution: E
         raise Interrupted(f"Stopped. What was done is kept. Go on with: {folder.resume_command}") from None
     except (WriteError, WorkerError) as error:
         raise type(error)(f"{error} Finish the whole sweep with: {folder.resume_command}") from error
-    summary = _summarise(folder.path, manifest, errors)
+    summary = _summarise(folder.path, manifest, errors, shared.supplied.metrics or {})
     tables = {RUNS_TABLE: analysis.runs_csv(summary["runs"]), GROUPS_TABLE: analysis.groups_csv(summary["groups"])}
     folder.finish(manifest, tables | {SUMMARY: json_bytes(summary)})
     return summary
 
 
-def _ending(pending: list[PendingRun], watch: InputWatch, client: Any, stop: threading.Event) -> Ended:
+def _ending(
+    pending: list[PendingRun], shared: Attachments, watch: InputWatch, client: Any, stop: threading.Event
+) -> Ended:
     if client is None:
-        return in_process(pending, watch, stop)
+        return in_process(pending, shared, watch, stop)
     from ddpsa_actors.studies.remote_runs import on_dask  # It needs Dask, which is an extra.
 
-    return on_dask(client, pending, watch, stop)
+    return on_dask(client, pending, shared, watch, stop)
 
 
-def _summarise(path: Path, manifest: Manifest, errors: Mapping[Path, str | None]) -> Json:
+def _summarise(path: Path, manifest: Manifest, errors: Mapping[Path, str | None], own: Mapping[str, Metric]) -> Json:
     settings, runs, failures = manifest.analysis, [], []
     for cell in (each.model_dump() for each in manifest.cells):
         folder = path / cell["folder"]
@@ -99,8 +138,8 @@ def _summarise(path: Path, manifest: Manifest, errors: Mapping[Path, str | None]
             run = _with_metrics(folder, settings)
         runs.append(cell | run)
         failures += [f"{label(cell['variant'], cell['values'])}: {each}" for each in run["failures"]]
-    groups = analysis.over_seeds(runs)
-    analysis.mark_best(groups, settings.choose)
+    groups = analysis.over_seeds(runs, own)
+    analysis.mark_best(groups, settings, own)
     found = {"runs": runs, "groups": groups, "failures": list(dict.fromkeys(failures))}
     return {"format": FORMAT, "analysis": settings.model_dump(), **found}
 

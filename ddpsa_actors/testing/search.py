@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Unpack
 
 import hypothesis
 import tomli_w
@@ -11,10 +12,11 @@ from hypothesis import HealthCheck, Phase, Verbosity
 from ddpsa_actors.errors import InvariantViolation, RunError
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.invariants.judging import judge
-from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import reference_to
+from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.testing.strategies import shortened, troubled
@@ -51,10 +53,11 @@ def check(
     actors: Cast | None = None,
     invariants: Iterable[type[Invariant]] = (),
     on_example: Callable[[], None] = lambda: None,
+    **arguments: Unpack[StudyArguments],
 ) -> CheckReport:
     """Tries the scenario's own first rounds, then generated schedules. The scenario's seed fixes the search."""
-    base, own = load_scenario(scenario), list(invariants)
-    learning = prepare_learning(base, Supplied())
+    (base, supplied), own = scenario_and_supplied(scenario, arguments), list(invariants)
+    learning = prepare_learning(base, supplied)
     tried, found = 0, list[Violation]()
 
     def attempt(candidate: Scenario) -> None:

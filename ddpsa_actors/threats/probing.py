@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 from ddpsa_actors.errors import InputError, Interrupted
 from ddpsa_actors.learning.data.source_records import require_memory
-from ddpsa_actors.learning.supplied import Supplied, SuppliedArguments
+from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
@@ -17,6 +17,7 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Coalition, Probe
 from ddpsa_actors.scenario.user_code import load_subclass
+from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.cast import Cast, own_classes
 from ddpsa_actors.simulation.simulation import Simulation
@@ -70,20 +71,20 @@ def probe(
     *,
     adversary: type[Adversary] | None = None,
     actors: Cast | None = None,
-    **supplied: Unpack[SuppliedArguments],
+    **arguments: Unpack[StudyArguments],
 ) -> ProbeReport:
     """`coalitions` replaces the scenario's own: lists of members, or mappings like [[coalitions]].
 
     With none at all, every subset of the servers is tried, with and without the parameter server.
     """
-    loaded = load_scenario(scenario)
+    loaded, supplied = scenario_and_supplied(scenario, arguments)
     if coalitions is not None:
         tables = [each if isinstance(each, dict) else {"members": list(each)} for each in coalitions]
         loaded = load_scenario(loaded.settings() | {"coalitions": tables, "expect": {}})
     if adversary is None and loaded.probe.adversary:
         adversary = load_subclass(loaded.probe.adversary, "probe.adversary", Adversary)
     wiretap = Wiretap()
-    simulation = Simulation(loaded, prepare_learning(loaded, Supplied(**supplied)), [wiretap], actors)
+    simulation = Simulation(loaded, prepare_learning(loaded, supplied), [wiretap], actors)
     _watch(simulation)
 
     chosen = loaded.coalitions or _server_coalitions(loaded.servers)

@@ -17,75 +17,10 @@ NPZ = {"data.source": "npz", "data.path": "t.npz"}
 IDX = {"data.source": "idx", "data.path": ".", "data.task": "classification"}
 
 
-def csv_table(text, saved_as="utf-8", **keys):
-    Path("t.csv").write_bytes(text.encode(saved_as))
-    return read_source(small(CSV | {f"data.{key}": value for key, value in keys.items()}))
 
 
 def dataset(overrides):
     return dataset_for(small(overrides))
-
-
-@pytest.mark.parametrize(
-    ("text", "keys"),
-    [
-        (CLEAN, {}),
-        ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
-        ("\n,,,\n" + CLEAN.replace("\n", "\n\n,,,\n"), {}),
-        (CLEAN.replace("\n", ",,\n"), {}),
-        (CLEAN.replace(",", " , "), {}),
-        (CLEAN.replace("ü", "u\u0308"), {}),
-        (CLEAN.replace("east", '"east"'), {}),
-        (CLEAN.replace(",", ";").replace(".", ","), {"separator": ";", "decimal": ","}),
-        ("Ward report\n\n" + CLEAN, {"header_row": 3}),
-        (CLEAN, {"saved_as": "cp1252", "encoding": "cp1252"}),
-        (CLEAN.replace(",", "\t"), {"saved_as": "utf-16", "encoding": "utf-16", "separator": "\\t"}),
-    ],
-)
-def test_a_csv_as_people_save_it_reads_like_the_clean_one(text, keys):
-    table = csv_table(text, **keys)
-    assert table.features == ["site=a", "site=b", "age", "ward=Zürich", "ward=east"]
-    assert table.x.tolist() == [[0, 1, 31.5, 1, 0], [1, 0, 40, 0, 1], [0, 1, -20, 0, 1]]
-    assert (table.classes, table.y.tolist()) == (["ill", "well"], [0, 1, 0])
-
-
-@pytest.mark.parametrize(
-    ("text", "keys", "message"),
-    [
-        (CLEAN.replace(",", ";"), {}, 'data.separator = ";"'),
-        ("Ward report\n\n" + CLEAN, {}, "data.header_row = 3"),
-        ("sep=;\n" + CLEAN.replace(",", ";"), {}, 'data.header_row = 2 and data.separator = ";"'),
-        (CLEAN.replace(",", ";").replace(".", ","), {"separator": ";"}, 'data.decimal = ","'),
-        (CLEAN.replace(",", ";"), {"separator": ";", "decimal": ","}, 'data.decimal = "."'),
-        (CLEAN, {"saved_as": "cp1252"}, "data.encoding"),
-        (CLEAN, {"encoding": "klingon"}, "not a text encoding"),
-        (CLEAN.replace("40", "nan"), {}, "row 3, column 'age': 'nan' is not a finite number"),
-        ("\n" + CLEAN.replace("40", ""), {}, "row 4, column 'age': the cell is empty"),
-        (CLEAN.replace("40", "40 kg"), {}, "row 3, column 'age': '40 kg' is not a number"),
-        (CLEAN.replace("well", "NA"), {}, "row 3, column 'outcome': 'NA' marks a missing value"),
-        (CLEAN.replace("well", "ill."), {}, "also spelled 'ill'"),
-        (CLEAN.replace("well", "Ill"), {}, "also spelled 'ill'"),
-        (CLEAN + "a,1,east,ill,5\n", {}, "row 5: 5 cells"),
-        (CLEAN + "Exported on Monday\n", {}, "row 5: 1 cells"),
-        (CLEAN + '"a,1\n', {}, "Check the quotes"),
-        (CLEAN.replace("ward", "age"), {}, "two columns are called 'age'"),
-        (CLEAN.replace("site", ""), {}, "column 1 has no name"),
-        (CLEAN, {"target": "outcom"}, "Did you mean 'outcome'"),
-        (CLEAN, {"task": "regression"}, 'data.task = "classification"'),
-        (CLEAN, {"target": "age"}, "not a whole number"),
-        ("name,outcome\n" + "".join(f"p{n},ill\n" for n in range(30)), {}, "data.ignore"),
-        ("site,outcome\n", {}, "no records"),
-        ("", {}, "is empty"),
-    ],
-)
-def test_an_ambiguous_csv_gets_a_message_that_names_the_cause(text, keys, message):
-    with pytest.raises(InputError, match=re.escape(message)):
-        csv_table(text, **keys)
-
-
-def test_columns_can_be_declared_categories_or_ignored():
-    table = csv_table("code,note,outcome\n10,x,2\n9,,1\n10,y,10\n", categories=["code"], ignore=["note"])
-    assert (table.features, table.classes, table.y.tolist()) == (["code=9", "code=10"], ["1", "2", "10"], [1, 0, 2])
 
 
 def test_a_partition_by_column_makes_one_client_per_value_in_sorted_order():
@@ -142,7 +77,7 @@ def test_npz_inputs_keep_their_shape_and_integers():
     [
         ({"x": np.ones(3)}, "arrays x and y"),
         ({"x": np.ones(3), "y": np.ones(4)}, "x has 3 records"),
-        ({"x": np.array([[1, np.nan]]), "y": np.ones(1)}, r"x\[0, 1\] is nan"),
+        ({"x": np.array([[1, np.nan]]), "y": np.ones(1)}, r"x\[0, 1\] is nan, a missing value"),
         ({"x": np.array([{}]), "y": np.ones(1)}, "plain arrays"),
     ],
 )

@@ -71,7 +71,7 @@ def test_the_bundled_scenarios_give_what_they_gave(released, current):
     before, now = (each.run("bundled_digests.py", *arguments) for each in (released, current))
     assert len({each["digest"] for each in before.values() if each}) > 15
     for name, outcome in before.items():
-        assert now[name] == outcome, name
+        assert as_released(now[name], outcome) == outcome, name
 
 
 def test_a_program_that_uses_every_released_name_gives_what_it_gave(released, current):
@@ -88,11 +88,13 @@ def test_a_releases_folders_open_whole_after_a_move_and_a_copy_through_windows(r
     for path in Path("after").rglob("*.jsonl"):
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
 
+    assert len(ddpsa_actors.load_predictor("after/run").predict("after/in/t.csv")) == 30
     for name in ("run", "stopped-run"):
         result = ddpsa_actors.resume(f"after/{name}")
         assert as_released(result.summary, written["summary"]) | {"timing": None} == written["summary"] | {
             "timing": None
         }
+        np.testing.assert_array_equal(ddpsa_actors.load_predictor(f"after/{name}").predict("after/in/t.csv"), result.predict("after/in/t.csv"))
         for file in ("rounds.jsonl", "trace.jsonl", "ledger.json", "exchange.json", "model.safetensors"):
             assert Path("after", name, file).read_bytes() == whole[file], file
     for name in ("sweep", "stopped-sweep"):

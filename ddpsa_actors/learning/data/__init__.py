@@ -1,1 +1,1 @@
-"""From a source to each client's records. NumPy only."""
+"""From a source to each client's records. No torch, and pandas only in `tables`."""

@@ -1,69 +1,43 @@
-"""Records that come as arrays: from the caller, an NPZ file, or an MNIST-style folder."""
+"""Reads an NPZ file, or an MNIST-style folder."""
 
 import gzip
 import math
 import struct
 import zipfile
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.source_records import Array, SourceRecords, require_memory, sorted_levels
+from ddpsa_actors.learning.data.array_records import records_of_arrays
+from ddpsa_actors.learning.data.source_records import Array, SourceRecords, require_memory
+from ddpsa_actors.scenario.tables import Data
 
-IGNORED_LABEL = -100
-"""Torch's cross-entropy passes over it."""
-_MAX_CLASS_INDEX = 1_000_000
 # The arrays, their shuffled splits and a scaled copy are briefly alive together.
 _COPIES = 4
 
 
-def records_of_arrays(x: Array, y: Array, owners: Array | None, has_classes: bool, where: str) -> SourceRecords:
-    if x.ndim == 0 or x.size == 0:
-        raise InputError(f"{where}: x holds no records.")
-    for name, array in {"x": x, "y": y, "client": owners}.items():
-        if array is None:
-            continue
-        if array.shape[:1] != x.shape[:1] or array.size == 0:
-            raise InputError(f"{where}: x has {len(x)} records, but {name} has shape {list(array.shape)}.")
-        may_be_text = name == "client" or (name == "y" and has_classes)
-        if array.dtype.kind not in "biuf" + "US" * may_be_text:
-            raise InputError(f"{where}: {name} must hold real numbers, not {array.dtype}.")
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            position = np.argwhere(~np.isfinite(array))[0].tolist()
-            raise InputError(f"{where}: {name}{position} is {array[tuple(position)]}, not a finite number.")
-    if owners is not None and owners.size != len(x):
-        raise InputError(f"{where}: client must hold one value per record, but has shape {list(owners.shape)}.")
-    classes, y = _classes(y, where) if has_classes else ([], y)
-    x, y = (array.astype(array.dtype.newbyteorder("="), copy=False) for array in (x, y))
-    return SourceRecords(x, y, None if owners is None else owners.ravel(), classes=classes)
+def read_npz(path: Path, settings: Data, memory_gb: float) -> SourceRecords:
+    arrays = arrays_in(path, ("x", "y"), memory_gb)
+    return records_of_arrays(arrays["x"], arrays["y"], arrays.get("client"), settings, path.name)
 
 
-def _classes(y: Array, where: str) -> tuple[list[str], Array]:
-    if y.dtype.kind == "f" and (y != np.round(y)).any():
-        raise InputError(f'{where}: y holds fractions, which are no labels. Set data.task = "regression".')
-    if y.dtype.kind in "US" or ((y < 0) & (y != IGNORED_LABEL)).any() or y.max() > _MAX_CLASS_INDEX:
-        return sorted_levels(y)
-    # Indices are kept as they are, since the user's model may have outputs for absent classes.
-    return [str(index) for index in range(int(y.max()) + 1)], y.astype(np.int64)
-
-
-def read_npz(path: Path, has_classes: bool, memory_gb: float) -> SourceRecords:
+def arrays_in(path: Path, needed: tuple[str, ...], memory_gb: float) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(entry.file_size for entry in archive.infolist())
         require_memory(f"Reading {path.name}", _COPIES * unpacked, memory_gb)
         with np.load(path, allow_pickle=False) as arrays:
-            if not {"x", "y"} <= set(arrays):
-                raise InputError(f"{path.name} must hold arrays x and y, but holds {sorted(arrays)}.")
-            x, y, owners = arrays["x"], arrays["y"], arrays.get("client")
+            if not set(needed) <= set(arrays):
+                raise InputError(f"{path.name} must hold arrays {' and '.join(needed)}, but holds {sorted(arrays)}.")
+            return {name: arrays[name] for name in (*needed, "client") if name in arrays}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
         raise InputError(f"{path.name} cannot be read as a numpy.savez file of plain arrays: {error}") from None
-    return records_of_arrays(x, y, owners, has_classes, path.name)
 
 
-def read_idx(folder: Path, has_classes: bool, memory_gb: float) -> SourceRecords:
+def read_idx(folder: Path, settings: Data, memory_gb: float) -> SourceRecords:
     """Pixels become [records, 1, height, width] in [0, 1]. The t10k files, if there, are the test set."""
     if not folder.is_dir():
         raise InputError(f"data.path: {folder} is not a folder. Name the folder that holds the IDX files.")
@@ -76,8 +50,10 @@ def read_idx(folder: Path, has_classes: bool, memory_gb: float) -> SourceRecords
         if pixels.shape[1:] != images[0].shape[1:]:
             raise InputError(f"{folder}: the train and t10k images differ in size.")
     x = np.concatenate(images)[:, None] / np.float32(255)
-    table = records_of_arrays(x, np.concatenate(labels), None, has_classes, str(folder))
-    return SourceRecords(table.x, table.y, classes=table.classes, own_test_rows=len(x) - len(images[0]))
+    if not settings.refuses_gaps or settings.missing_values:
+        raise InputError("IDX files have no missing cells. Remove data.missing and data.missing_values.")
+    records = records_of_arrays(x, np.concatenate(labels), None, settings, str(folder))
+    return replace(records, own_test_rows=len(x) - len(images[0]))
 
 
 def _read_idx_file(folder: Path, stem: str, dimensions: int, memory_gb: float) -> Array:

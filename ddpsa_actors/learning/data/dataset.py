@@ -1,17 +1,20 @@
 """Splits a source, scales it, and deals the training records to clients."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.data.features import Features
 from ddpsa_actors.learning.data.partition import Partition
-from ddpsa_actors.learning.data.scaling import Scale, Scaling, scaling_for
-from ddpsa_actors.learning.data.source_records import Array, SourceRecords
+from ddpsa_actors.learning.data.scaling import Scale, by_moments
+from ddpsa_actors.learning.data.source_records import Array, Column, SourceRecords
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import client_name
 
@@ -29,12 +32,15 @@ class Dataset:
     """How many training records each client has."""
     validation: Records
     test: Records
-    features: list[str]
-    columns: list[str]
+    features: Features
     classes: list[str]
     owners: list[str]
-    """Under a partition by column, the value that each client stands for."""
-    scaling: Scaling | None
+    """Under a partition by column or file, the site that each client stands for."""
+    test_owners: Ints | None
+    """The client that each test record belongs to, or -1, where that is known."""
+    missing: dict[str, int]
+    """How many cells were filled, and how many rows dropped."""
+    warnings: list[str]
 
     @cached_property
     def starts(self) -> Ints:
@@ -59,41 +65,73 @@ class Dataset:
 
     def description(self) -> dict[str, Any]:
         """What someone needs to feed new records to the trained model and read its answers."""
-        scaling = self.scaling and {"centre": self.scaling.centre.tolist(), "spread": self.scaling.spread.tolist()}
         owners = {client_name(index): owner for index, owner in enumerate(self.owners)}
-        return {"features": self.features, "classes": self.classes, "scaling": scaling, "clients": owners}
+        arrays = {
+            name: {"shape": list(each.shape[1:]), "dtype": each.dtype.name}
+            for name, each in self.train._asdict().items()
+        }
+        return self.features.description() | {"classes": self.classes, "clients": owners, **arrays}
 
 
-def build_dataset(
-    source: SourceRecords, shares: list[float], partition: Partition, scale: Scale | None, streams: Streams
-) -> Dataset:
-    train, validation, test = _split(source, shares, streams.generator("split"))
-    owners, clients, client_of = partition.deal(source, train, streams.generator("partition"))
+@dataclass(frozen=True)
+class Preparation:
+    shares: list[float]
+    partition: Partition
+    scale: Scale | None
+    fills_gaps: bool
+    table_dtype: DTypeLike
+
+
+def build_dataset(source: SourceRecords, own: dict[str, SourceRecords], how: Preparation, streams: Streams) -> Dataset:
+    """`own` holds the validation and test sets that are not cut from the source."""
+    train, *held_out = _split(source, how.shares, own.keys(), streams.generator("split"))
+    owners, clients, client_of = how.partition.deal(source, train, streams.generator("partition"))
     train = train[np.argsort(client_of, kind="stable")]
-    scaling = scaling_for(scale, source, source.x[validation]) if scale else None
+    (validation, validation_rows), (test, test_rows) = (
+        (own[name], np.arange(len(own[name].x))) if name in own else (source, rows)
+        for name, rows in zip(("validation", "test"), held_out, strict=True)
+    )
+    features = _features(source.columns, validation.x[validation_rows], how)
 
-    def records(rows: Ints) -> Records:
-        return Records(scaling.apply(source.x[rows]) if scaling else source.x[rows], source.y[rows])
+    def records(of: SourceRecords, rows: Ints) -> Records:
+        return Records(features.of(of.x, rows, how.table_dtype), of.y[rows])
 
-    sizes = np.bincount(client_of, minlength=clients)
+    sources = [source, *own.values()]
+    filled = sum(int(np.isnan(each.x).sum()) for each in sources) if how.fills_gaps else 0
     return Dataset(
-        records(train),
-        sizes,
-        records(validation),
-        records(test),
-        source.features,
-        source.columns,
+        records(source, train),
+        np.bincount(client_of, minlength=clients),
+        records(validation, validation_rows),
+        records(test, test_rows),
+        features,
         source.classes,
         owners,
-        scaling,
+        test.owners.of_records[test_rows] if owners and test.owners else None,
+        {"filled_cells": filled, "dropped_rows": sum(each.dropped_rows for each in sources)},
+        [warning for each in sources for warning in each.warnings],
     )
 
 
-def _split(source: SourceRecords, shares: list[float], generator: np.random.Generator) -> tuple[Ints, Ints, Ints]:
+def _features(columns: list[Column], validation: Array, how: Preparation) -> Features:
+    """No training record comes here."""
+    scaling = how.scale(columns, validation) if how.scale else None
+    if not how.fills_gaps:
+        return Features(columns, scaling)
+    fill = (scaling or by_moments(columns, validation)).centre
+    return Features(columns, scaling, np.broadcast_to(fill, len(columns)))
+
+
+def _split(
+    source: SourceRecords, shares: list[float], own: Collection[str], generator: np.random.Generator
+) -> list[Ints]:
     count = len(source.x) - source.own_test_rows
-    cuts = [round(count * shares[0]), round(count * (shares[0] + shares[1]))]
+    by_name = dict(zip(("training", "validation", "test"), shares, strict=True))
+    for name in own:
+        by_name["training"] += by_name[name]
+        by_name[name] = 0
+    cuts = [round(count * by_name["training"]), round(count * (by_name["training"] + by_name["validation"]))]
     train, validation, test = (np.sort(rows) for rows in np.split(generator.permutation(count), cuts))
-    for name, share, rows in zip(("training", "validation", "test"), shares, (train, validation, test), strict=True):
+    for (name, share), rows in zip(by_name.items(), (train, validation, test), strict=True):
         if share and not len(rows):
             raise InputError(f"data.split: {count} records leave none for the {name} split. [1, 0, 0] is allowed.")
-    return train, validation, np.concatenate([test, np.arange(count, len(source.x))])
+    return [train, validation, np.concatenate([test, np.arange(count, len(source.x))])]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.source_records import Array, SourceRecords, sorted_levels
+from ddpsa_actors.learning.data.source_records import Array, SourceRecords
 from ddpsa_actors.scenario.tables import MAX_CLIENTS
 
 _TARGET_BINS = 10
@@ -61,8 +61,8 @@ class Dirichlet:
 class ByOwner:
     def deal(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Deal:
         if source.owners is None:
-            raise InputError('data.partition = "column" needs a CSV data.client_column, or an array called client.')
-        owners, client_of = sorted_levels(source.owners)
+            raise InputError('data.partition = "column" needs a data.client_column, or an array called client.')
+        owners, client_of = source.owners
         if len(owners) > MAX_CLIENTS:
             raise InputError(f"The data names {len(owners):,} clients; the limit is {MAX_CLIENTS:,}.")
         return Deal(owners, len(owners), client_of[train])

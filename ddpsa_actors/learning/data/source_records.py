@@ -1,30 +1,41 @@
 """What every reader returns: all the records of a source, before splitting."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
 
 Array = NDArray[Any]
 
 
+class Column(NamedTuple):
+    name: str
+    levels: list[str] | None = None
+    """Those of a category, whose cells are positions in this list, or -1 for none of them."""
+
+
+class Owners(NamedTuple):
+    names: list[str]
+    of_records: Ints
+    """A position in `names`, or -1 for a held-out record that is no site's."""
+
+
 @dataclass(frozen=True)
 class SourceRecords:
     x: Array
+    """NaN stands for a cell that is to be filled."""
     y: Array
-    owners: Array | None = None
-    """A value per record that says whose it is."""
-    features: list[str] = field(default_factory=list)
-    one_hot: frozenset[int] = frozenset()
-    """Feature positions that stand for a category's level."""
-    columns: list[str] = field(default_factory=list)
-    """The column that each feature comes from."""
+    owners: Owners | None = None
+    columns: list[Column] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
     own_test_rows: int = 0
-    """So many rows at the end are the source's own test set."""
+    """So many rows at the end join the test set."""
+    dropped_rows: int = 0
+    warnings: list[str] = field(default_factory=list)
 
 
 def require_memory(what: str, needed_bytes: float, limit_gb: float) -> None:

@@ -110,7 +110,7 @@ def _reach_in_gradients(model: nn.Module, loss: Loss, x: Tensor, y: Tensor, kept
         losses = loss(model(records.clone()), y)
         if not (losses.requires_grad and wanted):
             return []
-        found = torch.autograd.grad(losses, wanted, kept.to(losses.dtype), materialize_grads=True)
+        found = torch.autograd.grad((losses * kept).sum(), wanted, materialize_grads=True)
         return [each.to_dense() for each in found]
 
     usual, reach = gradients(x, [*parameters]), Reach.NONE

@@ -1,5 +1,6 @@
 """Results in words. No epsilon appears without saying whether it holds."""
 
+from collections import defaultdict
 from typing import Any
 
 from ddpsa_actors.privacy.guarantee import OBSERVERS
@@ -18,6 +19,9 @@ def run_rows(summary: dict[str, Any]) -> Rows:
         rows.append(
             (split.capitalize(), ", ".join(f"{name} {figure(value)}" for name, value in summary[split].items()))
         )
+    if missing := summary.get("missing"):
+        rows.append(("Missing", f"{missing['filled_cells']:,} cells filled, {missing['dropped_rows']:,} rows dropped"))
+    rows += [("Undefined", each) for each in undefined_notes(summary, split)]
     if summary["non_finite_records"]:
         rows.append(
             ("Warning", f"{summary['non_finite_records']:,} record gradients were not finite and counted as zero")
@@ -37,6 +41,29 @@ def run_rows(summary: dict[str, Any]) -> Rows:
         ),
         ("Digest", summary["digest"]),
     ]
+
+
+def undefined_notes(summary: dict[str, Any], prefix: str) -> list[str]:
+    """Why figures under this path of the summary are null, in one sentence for each place and reason."""
+    names = defaultdict(list)
+    for path, reason in summary.get("undefined", {}).items():
+        if path.startswith(prefix):
+            place, _, name = path.rpartition(".")
+            site = (summary.get("by_client") or {}).get(place.removeprefix("by_client."), {}).get("site", place)
+            names[site, reason].append(name)
+    return [
+        f"No {', '.join(each)}{f' for {place}' * bool(place)}: {reason}." for (place, reason), each in names.items()
+    ]
+
+
+def site_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """The header, and each site's test figures."""
+    names = list(summary["test"])
+    rows = [
+        [site["site"], client, f"{site['records']:,}", *(figure(site[name], 3) for name in names)]
+        for client, site in summary["by_client"].items()
+    ]
+    return ["Site", "Client", "Test records", *names], rows
 
 
 def privacy_rows(privacy: dict[str, Any]) -> Rows:
@@ -72,5 +99,5 @@ def budget_rows(privacy: dict[str, Any]) -> Rows:
     return rows
 
 
-def figure(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.6g}"
+def figure(value: float | None, digits: int = 6) -> str:
+    return "undefined" if value is None else f"{value:.{digits}g}"

@@ -17,19 +17,25 @@ def largest(group: SweepGroup, metric: str) -> Any:
     return group["metrics"].get(metric, {}).get("max")
 
 
-def headline_metric(groups: list[SweepGroup]) -> str | None:
-    names = ("test_accuracy", "test_r2", "validation_accuracy", "validation_r2")
-    return next((name for name in names if any(name in group["metrics"] for group in groups)), None)
+def headline_metric(summary: dict[str, Any]) -> str | None:
+    """The figure that the sweep chooses by, or else the task's own."""
+    chosen = summary["analysis"].get("choose_by", "loss")
+    figures = ["accuracy", "r2"] if chosen == "loss" else [chosen]
+    names = (f"{split}_{figure}" for split in ("test", "validation") for figure in figures)
+    return next((name for name in names if any(name in group["metrics"] for group in summary["groups"])), None)
 
 
 def group_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    groups, score = summary["groups"], headline_metric(summary["groups"])
+    groups, score = summary["groups"], headline_metric(summary)
     columns = {"Setting": _name, "Runs": _runs, "Total epsilon": _epsilon}
     if score:
         loss = f"{score.partition('_')[0]}_loss"
         columns[_title(loss)] = lambda group: number(median(group, loss), 3)
         columns[_title(score)] = lambda group: number(median(group, score), 6)
         columns["Mean [95%]"] = lambda group: _interval(group["metrics"].get(score))
+        auc = f"{score.partition('_')[0]}_auc"
+        if any(median(group, auc) is not None for group in groups):
+            columns[_title(auc)] = lambda group: number(median(group, auc), 6 if auc == score else 4)
     if summary["analysis"]["converged_loss"]:
         columns["Converged in"] = lambda group: number(median(group, "converged_round"), 6)
     return list(columns), [[show(group) for show in columns.values()] for group in groups]
@@ -40,7 +46,9 @@ def sweep_note(summary: dict[str, Any]) -> str:
     if settings["converged_loss"]:
         note += f" Converged is the first round with a validation loss of {settings['converged_loss']:g} or less."
     if settings["choose"]:
-        note += f" * marks the best {' and '.join(settings['choose'])} by validation loss."
+        note += (
+            f" * marks the best {' and '.join(settings['choose'])} by validation {settings.get('choose_by', 'loss')}."
+        )
     if warned := sum(bool(run.get("warnings")) for run in summary["runs"]):
         note += f" {warned:,} of the runs have warnings of too much noise or of divergence; see their summaries."
     return note + " Epsilon is the largest over seeds and covers one run; trying many is not charged."
@@ -51,7 +59,7 @@ def number(value: float | None, digits: int) -> str:
 
 
 def _title(metric: str) -> str:
-    return metric.replace("_", " ").capitalize()
+    return metric.replace("_", " ").capitalize().replace(" auc", " AUC")
 
 
 def _name(group: SweepGroup) -> str:

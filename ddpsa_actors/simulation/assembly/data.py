@@ -1,71 +1,103 @@
 """The source, its scaling and its partition."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.array_files import read_idx, read_npz
-from ddpsa_actors.learning.data.csv_file import read_csv
-from ddpsa_actors.learning.data.dataset import Dataset, build_dataset
+from ddpsa_actors.learning.data.dataset import Dataset, Preparation, build_dataset
+from ddpsa_actors.learning.data.labels import with_positive
 from ddpsa_actors.learning.data.partition import ByOwner, Dirichlet, Iid, Partition
 from ddpsa_actors.learning.data.scaling import Scale, by_bounds, by_moments
 from ddpsa_actors.learning.data.source_records import SourceRecords
+from ddpsa_actors.learning.data.sources import ArrayReader, Sources, held_out_like
 from ddpsa_actors.learning.data.synthetic import draw_points
-from ddpsa_actors.paths import usable_path
+from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
 
-
-def has_classes(scenario: Scenario) -> bool:
-    return scenario.data.task == "classification"
-
-
-def read_source(scenario: Scenario) -> SourceRecords:
-    settings, memory_gb = scenario.data, scenario.training.memory_gb
-    if settings.path is None:
-        if has_classes(scenario):
-            raise InputError('The synthetic task is a regression; data.task = "classification" needs other data.')
-        return draw_points(settings.samples, Streams(scenario.seed).generator("synthetic"), memory_gb)
-    readers: dict[str, Callable[[Path, bool, float], SourceRecords]] = {
-        "csv": partial(read_csv, settings),
-        "npz": read_npz,
-        "idx": read_idx,
-    }
-    try:
-        return readers[settings.source](usable_path(settings.path, "data.path:"), has_classes(scenario), memory_gb)
-    except OSError as error:
-        raise InputError(f"data.path: {settings.path} cannot be read: {error.strerror}.") from None
+_ARRAY_READERS: dict[str, ArrayReader] = {"npz": read_npz, "idx": read_idx}
+_NOTHING = Supplied()
 
 
-def dataset_for(scenario: Scenario, source: SourceRecords | None = None) -> Dataset:
-    """`source` stands in for the scenario's own."""
+def read_source(scenario: Scenario, supplied: Supplied = _NOTHING) -> SourceRecords:
+    settings = scenario.data
+    if supplied.data is not None:
+        source = _sources(scenario).from_python(supplied.data, "data")
+    elif settings.path is not None:
+        source = _sources(scenario).from_files("path")
+    elif settings.source == "dataframe":
+        raise InputError('data.source is "dataframe", so the table must come from Python, as data=.')
+    elif settings.has_classes:
+        raise InputError('The synthetic task is a regression; data.task = "classification" needs other data.')
+    elif settings.missing or settings.missing_values:
+        raise InputError("The synthetic task has no missing cells. Remove data.missing and data.missing_values.")
+    else:
+        source = draw_points(
+            settings.samples, Streams(scenario.seed).generator("synthetic"), scenario.training.memory_gb
+        )
+    if settings.has_classes and not source.classes and (supplied.loss is None or settings.positive):
+        raise InputError(
+            'y holds fractions, which are no labels. Set data.task = "regression", or pass a loss for them.'
+        )
+    return with_positive(source, settings.positive) if settings.positive else source
+
+
+def _sources(scenario: Scenario) -> Sources:
+    return Sources(scenario.data, scenario.training.memory_gb, _ARRAY_READERS.get(scenario.data.source))
+
+
+def _own_sets(scenario: Scenario, supplied: Supplied, source: SourceRecords) -> dict[str, SourceRecords]:
+    settings, found = scenario.data, {}
+    if settings.own_validation and supplied.validation_data is None:
+        raise InputError(
+            "data.own_validation is set, so the validation set must come from Python, as validation_data=."
+        )
+    for name, data in {"validation": supplied.validation_data, "test": supplied.test_data}.items():
+        if data is not None:
+            where, own = f"{name}_data", _sources(scenario).from_python(data, f"{name}_data", source)
+        elif getattr(settings, f"{name}_path"):
+            where, own = f"data.{name}_path", _sources(scenario).from_files(f"{name}_path", source)
+        else:
+            continue
+        found[name] = held_out_like(own, source, settings.positive or (), where)
+    return found
+
+
+def dataset_for(scenario: Scenario, supplied: Supplied = _NOTHING, table_dtype: DTypeLike = np.float64) -> Dataset:
     settings, clients = scenario.data, scenario.federation.clients
     partitions: dict[str, Partition] = {
         "iid": Iid(clients),
-        "dirichlet": Dirichlet(clients, settings.alpha, has_classes(scenario)),
+        "dirichlet": Dirichlet(clients, settings.alpha, settings.has_classes),
         "column": ByOwner(),
+        "file": ByOwner(),
     }
     scales: dict[str, Scale | None] = {
         "none": None,
         "bounds": partial(by_bounds, settings.bounds or {}),
         "standard": by_moments,
     }
-    partition, scale = partitions[settings.partition], scales[settings.scale]
-    dataset = build_dataset(source or read_source(scenario), settings.split, partition, scale, Streams(scenario.seed))
+    dtype = table_dtype if settings.source in TABLES else np.float64
+    how = Preparation(
+        settings.split, partitions[settings.partition], scales[settings.scale], settings.fills_gaps, dtype
+    )
+    source = read_source(scenario, supplied)
+    dataset = build_dataset(source, _own_sets(scenario, supplied, source), how, Streams(scenario.seed))
     refuse_unfit_federation(scenario, len(dataset.sizes))
     return dataset
 
 
-def dataset_if_at_hand(scenario: Scenario) -> Dataset | None:
-    """None if the data cannot be read, unless it decides who the clients are."""
+def dataset_if_at_hand(scenario: Scenario, supplied: Supplied) -> Dataset | None:
+    """None if the scenario's data cannot be read, unless it decides who the clients are."""
     try:
-        return dataset_for(scenario)
+        return dataset_for(scenario, supplied, np.float32)
     except InputError as error:
-        if scenario.data.partition == "column":
+        if scenario.data.has_sites or supplied.data is not None:
             raise
         log(logging.WARNING, "without the data, the noise is not weighed against the signal", cause=str(error))
         return None

@@ -15,6 +15,7 @@ from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.figures import own_metrics
 from ddpsa_actors.simulation.assembly.problem import problem_for
 from ddpsa_actors.simulation.assembly.sharing import scheme_for
 from ddpsa_actors.simulation.learning_parts import LearningParts
@@ -28,11 +29,13 @@ _BYTES_PER_ACTIVE_CLIENT = 4000
 
 
 def prepare_learning(scenario: Scenario, supplied: Supplied, make_learner: MakeLearner = Learner) -> LearningParts:
+    metrics = own_metrics(scenario, supplied)
     problem = problem_for(scenario, supplied)
     _require_memory(scenario, problem)
     with problem.torch_state.turn():
         learner = make_learner(problem, learner_settings(scenario, problem.dataset.sizes))
-        return LearningParts(problem, learner, Evaluator(problem, learner.engine.chunk_records))
+        evaluator = Evaluator(problem, learner.engine.chunk_records, metrics, scenario.stopping.metric)
+    return LearningParts(problem, learner, evaluator, supplied)
 
 
 def learner_settings(scenario: Scenario, record_counts: Ints) -> LearnerSettings:

@@ -83,5 +83,6 @@ def warnings_for(scenario: Scenario, plan: Plan, record_counts: Ints) -> list[st
     return noise_warnings(plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd")
 
 
-def classes_named_by(scenario: Scenario) -> list[str]:
-    return [reference.rpartition(":")[2] for reference in scenario.actors.model_dump(exclude_none=True).values()]
+def classes_named_by(scenario: Scenario) -> dict[str, str]:
+    """By role."""
+    return {role: each.rpartition(":")[2] for role, each in scenario.actors.model_dump(exclude_none=True).items()}

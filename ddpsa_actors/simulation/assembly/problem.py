@@ -1,12 +1,12 @@
 """The task, the starting model and torch's settings, which with the data make the problem."""
 
 import copy
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -14,36 +14,46 @@ from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.learning.data.source_records import require_memory
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.models import Architecture, Cnn, Linear, Mlp, Shape
-from ddpsa_actors.learning.problem import Problem
-from ddpsa_actors.learning.supplied import Supplied, supplied_records
-from ddpsa_actors.learning.tasks import Classification, Regression, Task
+from ddpsa_actors.learning.problem import Problem, working_dtype
+from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.torch_state import TorchState
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_reference
-from ddpsa_actors.simulation.assembly.data import dataset_for, has_classes
+from ddpsa_actors.simulation.assembly.data import dataset_for
+from ddpsa_actors.simulation.assembly.task import task_for, with_labels_and_weights
 
-_TASKS: dict[str, Callable[[Loss | None], Task]] = {"regression": Regression, "classification": Classification}
 _BYTES_PER_PARAMETER = 100
 # A factory's file runs once in a process, and may choose torch's default type as it does.
 _DEFAULT_DTYPE_OF: WeakKeyDictionary[Any, torch.dtype] = WeakKeyDictionary()
 
 
 def problem_for(scenario: Scenario, supplied: Supplied) -> Problem:
-    state, task = torch_state_for(scenario), _TASKS[scenario.data.task](supplied.loss)
+    state = torch_state_for(scenario)
     with state.turn():
-        source = None if supplied.data is None else supplied_records(supplied.data, has_classes(scenario))
-        dataset = dataset_for(scenario, source)
-        model, record_shape = (supplied.model, None) if supplied.model is not None else _model(scenario, dataset, task)
+        own = own_model(scenario, supplied)
+        dataset = dataset_for(
+            scenario, supplied, np.float32 if own is None or working_dtype(own) == torch.float32 else np.float64
+        )
+        model, record_shape = (own, None) if own is not None else _new_model(scenario, dataset)
         state = replace(state, default_dtype=torch.get_default_dtype())
-        return _in_a_type_that_works(Problem(dataset, _own_copy(model), task, state, record_shape))
+        problem = _in_a_type_that_works(Problem(dataset, model, task_for(scenario, supplied.loss), state, record_shape))
+    return with_labels_and_weights(problem, scenario)
 
 
-def starting_model(scenario: Scenario, dataset: Dataset) -> nn.Module:
+def starting_model(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> nn.Module:
     with TorchState(torch.device("cpu")).turn():
-        return _model(scenario, dataset, _TASKS[scenario.data.task](None))[0]
+        own = own_model(scenario, supplied)
+        return _new_model(scenario, dataset)[0] if own is None else own
+
+
+def own_model(scenario: Scenario, supplied: Supplied) -> nn.Module | None:
+    """A copy of the caller's or the factory's."""
+    if supplied.model is not None:
+        return _own_copy(supplied.model)
+    factory = scenario.model.factory
+    return _own_copy(_from_factory(factory, Streams(scenario.seed).integer("model"))) if factory else None
 
 
 def torch_state_for(scenario: Scenario) -> TorchState:
@@ -52,15 +62,16 @@ def torch_state_for(scenario: Scenario) -> TorchState:
     return TorchState(torch.device(scenario.training.device), scenario.training.threads)
 
 
-def _model(scenario: Scenario, dataset: Dataset, task: Task) -> tuple[nn.Module, Shape | None]:
+def _new_model(scenario: Scenario, dataset: Dataset) -> tuple[nn.Module, Shape]:
+    return built_in_model(scenario, dataset.train.x.shape[1:], task_for(scenario, None).output_width(dataset))
+
+
+def built_in_model(scenario: Scenario, record_shape: Shape, outputs: int) -> tuple[nn.Module, Shape]:
     """A model whose starting weights depend on the seed alone, and the shape in which it wants a record."""
-    settings, seed = scenario.model, Streams(scenario.seed).integer("model")
-    if settings.factory:
-        return _from_factory(settings.factory, seed), None
-    architectures: dict[str, Architecture] = {"linear": Linear(), "mlp": Mlp(settings.hidden), "cnn": Cnn()}
-    architecture = architectures[settings.kind]
-    shape, outputs = architecture.input_shape(dataset.train.x.shape[1:]), task.output_width(dataset)
-    torch.default_generator.manual_seed(seed)
+    architectures: dict[str, Architecture] = {"linear": Linear(), "mlp": Mlp(scenario.model.hidden), "cnn": Cnn()}
+    architecture = architectures[scenario.model.kind]
+    shape = architecture.input_shape(record_shape)
+    torch.default_generator.manual_seed(Streams(scenario.seed).integer("model"))
     try:
         with torch.device("meta"):
             count = sum(parameter.numel() for parameter in architecture.build(shape, outputs).parameters())

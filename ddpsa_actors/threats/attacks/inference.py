@@ -8,6 +8,7 @@ from scipy.stats import rankdata
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError, did_you_mean
+from ddpsa_actors.learning.data.spelling import Spellings
 from ddpsa_actors.threats.attacks.side_information import Pair, SideInformation, root_mean_square
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.roc import roc_curve
@@ -59,14 +60,15 @@ def _evidence(knowledge: Knowledge, side: SideInformation, target: str, groups: 
 def _columns_of(side: SideInformation, attribute: str | int) -> tuple[str, list[int]]:
     """A category's one-hot features change together."""
     dataset, width = side.problem.dataset, side.reference[0][0].numel()
-    columns = dataset.columns or [str(position) for position in range(width)]
+    columns = dataset.features.origins or [str(position) for position in range(width)]
     if isinstance(attribute, int):
         if attribute >= width:
             raise InputError(f"probe.attribute is {attribute}, but a record has {width} values.")
         attribute = columns[attribute]
-    if attribute not in columns:
+    names = list(dict.fromkeys(columns))
+    if (found := Spellings(names).find(attribute)) is None:
         raise InputError(f"probe.attribute: there is no feature {attribute!r}.{did_you_mean(attribute, columns)}")
-    return attribute, [position for position, column in enumerate(columns) if column == attribute]
+    return names[found], [position for position, column in enumerate(columns) if column == names[found]]
 
 
 def _with_other_value(side: SideInformation, records: Pair, columns: list[int], name: str) -> Pair:

@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Unpack
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.supplied import Supplied, SuppliedArguments
+from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.accounting import epsilon
-from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.loading import Source
+from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.cast import Cast, own_classes
 from ddpsa_actors.simulation.simulation import Simulation
@@ -34,11 +35,11 @@ def audit(
     *,
     whole_run: bool = False,
     actors: Cast | None = None,
-    **supplied: Unpack[SuppliedArguments],
+    **arguments: Unpack[StudyArguments],
 ) -> AuditReport:
     """`trials` counts the scored trials per side. A whole run, and the scenario's own data, may get fewer."""
-    loaded, trials = load_scenario(scenario), operator.index(trials)
-    simulation = Simulation(loaded, prepare_learning(loaded, Supplied(**supplied)), actors=actors)
+    (loaded, supplied), trials = scenario_and_supplied(scenario, arguments), operator.index(trials)
+    simulation = Simulation(loaded, prepare_learning(loaded, supplied), actors=actors)
     subject = _Subject(simulation)
     if not 1 <= trials <= (most := MAX_CLIENT_TRIALS // (1 if whole_run else subject.clients)):
         raise InputError(f"Trials must lie between 1 and {most:,} when each takes {subject.clients} clients.")

@@ -15,7 +15,7 @@ from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.learning.problem import Problem
-from ddpsa_actors.learning.tasks import Regression
+from ddpsa_actors.learning.tasks.regression import Regression
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.protocol.client_steps import StepsRunner
 from ddpsa_actors.protocol.contexts import Contexts

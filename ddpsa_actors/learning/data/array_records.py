@@ -1,0 +1,99 @@
+"""Records that come as arrays, from the caller or from a file."""
+
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.arrays import Mask
+from ddpsa_actors.errors import InputError, describe
+from ddpsa_actors.learning.data.labels import numbered
+from ddpsa_actors.learning.data.source_records import Array, Column, Owners, SourceRecords, sorted_levels
+from ddpsa_actors.learning.data.spelling import as_written, number_in
+from ddpsa_actors.scenario.tables import Data
+
+GAP_ADVICE = 'Set data.missing = "fill" or "drop", or mend the data.'
+_MISSING_TEXT = ["nan", ""]  # NumPy writes a NaN among words as "nan".
+
+
+def as_array(values: Any, where: str) -> Array:
+    """Of a tensor, a list or a pandas column."""
+    is_tensor = hasattr(values, "is_nested")
+    if hasattr(values, "toarray") or (is_tensor and str(values.layout) != "torch.strided"):
+        raise InputError(f"{where} is sparse or ragged, and records must be dense. Use to_dense() or toarray().")
+    try:
+        if is_tensor:
+            return (values.float() if str(values.dtype) == "torch.bfloat16" else values).numpy(force=True)
+        array = np.asarray(values)
+        if array.dtype != object:
+            return array
+        cells = [np.nan if each is None or str(each) == "<NA>" else each for each in array.ravel()]
+        plain = np.array(cells)
+        return plain.reshape(*array.shape, *plain.shape[1:])
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{where} cannot be read as one dense array of records: {describe(error)}") from None
+
+
+def records_of_arrays(x: Array, y: Array, owners: Array | None, settings: Data, where: str) -> SourceRecords:
+    x = with_gaps(x, settings, where)
+    is_lost = np.zeros(len(x), bool) if settings.fills_gaps or settings.refuses_gaps else rows_with(np.isnan(x))
+    for name, array in {"y": y, "client": owners}.items():
+        if array is None:
+            continue
+        if array.shape[:1] != x.shape[:1] or array.size == 0:
+            raise InputError(f"{where}: x has {len(x)} records, but {name} has shape {list(array.shape)}.")
+        is_lost |= rows_with(_gaps(array, settings, f"{where}: {name}", name == "client" or settings.has_classes))
+    if owners is not None and owners.size != len(x):
+        raise InputError(f"{where}: client must hold one value per record, but has shape {list(owners.shape)}.")
+    if is_lost.all():
+        raise InputError(f"{where}: every record has a missing value, so none is left.")
+    if is_lost.any():
+        x, y, owners = x[~is_lost], y[~is_lost], None if owners is None else owners[~is_lost]
+    classes, y = numbered(y) if settings.has_classes else ([], y)
+    return SourceRecords(
+        x,
+        _in_native_order(y),
+        None if owners is None else Owners(*sorted_levels(owners.ravel())),
+        [Column(str(position)) for position in range(x.shape[1])] if settings.fills_gaps else [],
+        classes,
+        dropped_rows=int(is_lost.sum()),
+    )
+
+
+def with_gaps(x: Array, settings: Data, where: str) -> Array:
+    """Checked, and with NaN for each missing value."""
+    if x.ndim == 0 or x.size == 0:
+        raise InputError(f"{where}: x holds no records.")
+    if settings.fills_gaps and x.ndim != 2:
+        raise InputError(f'data.missing = "fill" needs records of [rows, columns], and x has shape {list(x.shape)}.')
+    gaps = _gaps(x, settings, f"{where}: x", may_be_text=False)
+    return _in_native_order(np.where(gaps, np.nan, x) if gaps.any() else x)
+
+
+def rows_with(gaps: Mask) -> Mask:
+    return np.asarray(gaps.reshape(len(gaps), -1).any(axis=1))
+
+
+def _gaps(array: Array, settings: Data, where: str, may_be_text: bool) -> Mask:
+    if array.dtype.kind not in "biuf" + "US" * may_be_text:
+        raise InputError(f"{where} must hold real numbers, not {array.dtype}.")
+    marks = [as_written(mark) for mark in settings.missing_values or ()]
+    if array.dtype.kind in "US":
+        gaps = np.isin(array, np.array([*_MISSING_TEXT, *marks], array.dtype.kind))
+    else:
+        _refuse_any(np.isinf(array), array, where, "not a finite number.")
+        gaps = np.isnan(array)
+        for number in map(number_in, marks):
+            gaps |= number is not None and array == number
+    if settings.refuses_gaps:
+        _refuse_any(gaps, array, where, f"a missing value. {GAP_ADVICE}")
+    return gaps
+
+
+def _refuse_any(is_bad: Mask, array: Array, where: str, problem: str) -> None:
+    if is_bad.any():
+        position = [int(each) for each in np.unravel_index(is_bad.argmax(), is_bad.shape)]
+        raise InputError(f"{where}{position} is {array[tuple(position)].item()!r}, {problem}")
+
+
+def _in_native_order(array: Array) -> Array:
+    return array.astype(array.dtype.newbyteorder("="), copy=False)

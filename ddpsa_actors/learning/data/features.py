@@ -1,0 +1,118 @@
+"""From a record as its source holds it to the model's input. Training and prediction share this."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ddpsa_actors.arrays import CACHED_WORDS, Ints, Mask
+from ddpsa_actors.learning.data.scaling import Scaling
+from ddpsa_actors.learning.data.source_records import Array, Column
+
+
+@dataclass(frozen=True)
+class Features:
+    columns: list[Column]
+    """Empty where records are arrays without names."""
+    scaling: Scaling | None = None
+    fill: Array | None = None
+    """For each column, what stands in for a missing number. Every column then gets an indicator, gaps or none."""
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [name for column in self.columns for name in self._names_of(column)]
+
+    @cached_property
+    def origins(self) -> list[str]:
+        """The column that each feature comes from."""
+        return [column.name for column in self.columns for _ in self._names_of(column)]
+
+    @cached_property
+    def _widths(self) -> Ints:
+        return np.array([len(self._names_of(column)) for column in self.columns], np.int64)
+
+    @cached_property
+    def _starts(self) -> Ints:
+        return np.cumsum(self._widths) - self._widths
+
+    @cached_property
+    def _is_number(self) -> Mask:
+        return np.array([column.levels is None for column in self.columns], bool)
+
+    @property
+    def _are_the_columns(self) -> bool:
+        return self.fill is None and bool(self._is_number.all())
+
+    def of(self, x: Array, rows: Ints, dtype: DTypeLike = np.float64) -> Array:
+        """A table is written out piece by piece, straight into `dtype`. Other records keep their type."""
+        if not self.columns:
+            return self._scaled(x[rows])
+        features = np.zeros((len(rows), len(self.names)), dtype)
+        step = max(1, CACHED_WORDS // len(self.columns))
+        with np.errstate(over="ignore"):  # Such a record counts as zero, and is reported.
+            for start in range(0, len(rows), step):
+                self._write(x[rows[start : start + step]], features[start : start + step])
+        return features
+
+    def _write(self, cells: Array, out: Array) -> None:
+        if self._are_the_columns:
+            out[:] = self._scaled(cells)
+            return
+        is_number, numbers = self._is_number, cells
+        if self.fill is not None:
+            out[:, self._starts + self._widths - 1] = gaps = np.isnan(cells)
+            numbers = np.where(gaps, self.fill, cells)
+        out[:, self._starts[is_number]] = self._scaled(numbers)[:, is_number]
+        levels = cells[:, ~is_number]
+        row, category = np.nonzero(levels >= 0)
+        out[row, self._starts[~is_number][category] + levels[row, category].astype(np.int64)] = 1
+
+    def _scaled(self, x: Array) -> Array:
+        return self.scaling.apply(x) if self.scaling else x
+
+    def _names_of(self, column: Column) -> list[str]:
+        own = [column.name] if column.levels is None else [f"{column.name}={level}" for level in column.levels]
+        return own if self.fill is None else [*own, f"{column.name} is missing"]
+
+    def description(self) -> dict[str, Any]:
+        scaling = self.scaling and {
+            "centre": self._by_feature(self.scaling.centre, others=0),
+            "spread": self._by_feature(self.scaling.spread, others=1),
+        }
+        columns: list[dict[str, Any]] = [column._asdict() for column in self.columns]
+        if self.fill is not None:
+            for column, fill in zip(columns, self.fill.tolist(), strict=True):
+                column["fill"] = fill if column["levels"] is None else None
+        return {"features": self.names, "scaling": scaling, "columns": columns}
+
+    def _by_feature(self, by_column: Array, others: float) -> Any:
+        if self._are_the_columns:
+            return by_column.tolist()
+        values = np.full(len(self.names), others, np.float64)
+        values[self._starts[self._is_number]] = np.broadcast_to(by_column, len(self.columns))[self._is_number]
+        return values.tolist()
+
+    @classmethod
+    def described_by(cls, description: dict[str, Any]) -> "Features":
+        listed = description["columns"] if "columns" in description else _columns_behind(description["features"])
+        fill = np.array([each["fill"] or 0.0 for each in listed]) if listed and "fill" in listed[0] else None
+        unscaled = cls([Column(each["name"], each["levels"]) for each in listed], fill=fill)
+        if not description["scaling"]:
+            return unscaled
+        centre, spread = (np.array(description["scaling"][key]) for key in ("centre", "spread"))
+        if not unscaled._are_the_columns:
+            centre, spread = centre[unscaled._starts], spread[unscaled._starts]
+        return replace(unscaled, scaling=Scaling(centre, spread))
+
+
+def _columns_behind(features: list[str]) -> list[dict[str, Any]]:
+    """Format 1 lists only the features. Those of a category are neighbours that start with its name and "="."""
+    columns: list[dict[str, Any]] = []
+    for name, equals, level in (feature.partition("=") for feature in features):
+        if not (equals and columns and columns[-1]["name"] == name):
+            columns.append({"name": name, "levels": [] if equals else None})
+        if equals:
+            columns[-1]["levels"].append(level)
+    return columns

@@ -1,0 +1,50 @@
+"""Finds a name, a level or a label that may be spelled another way."""
+
+import math
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+
+def tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def spelling_aside(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().rstrip(".\0").split())
+
+
+def as_written(value: object) -> str:
+    """As a CSV file would have it. A typed file does not tell 1 from 1.0."""
+    return str(int(value)) if isinstance(value, float) and value.is_integer() and abs(value) < 1e16 else str(value)
+
+
+def number_in(text: str) -> int | float | None:
+    for kind in (int, float):  # A long code does not fit a float.
+        with suppress(ValueError):
+            return number if abs(number := kind(text)) < math.inf else None
+    return None
+
+
+class Spellings:
+    """An exact match wins. Otherwise case, spacing and the way a number is written do not count."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._exact: dict[str, int] = {}
+        self._loose: dict[object, list[int]] = defaultdict(list)
+        for position, name in enumerate(names):
+            self._exact[name] = position
+            self._loose[_loosely(name)].append(position)
+
+    def matches(self, name: str) -> list[int]:
+        return [self._exact[name]] if name in self._exact else self._loose.get(_loosely(name), [])
+
+    def find(self, name: str) -> int | None:
+        """None if no name matches, or several do."""
+        found = self.matches(name)
+        return found[0] if len(found) == 1 else None
+
+
+def _loosely(text: str) -> object:
+    return spelling_aside(text) if (number := number_in(text)) is None else number

@@ -1,0 +1,1 @@
+"""Tables, through pandas: CSV, Excel, Parquet and DataFrames. Imported only when there is one to read."""

@@ -1,0 +1,211 @@
+"""From one table, or one for each site, to records."""
+
+import math
+import re
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.errors import InputError, did_you_mean
+from ddpsa_actors.learning.data.array_records import rows_with
+from ddpsa_actors.learning.data.source_records import (
+    Array,
+    Column,
+    Owners,
+    SourceRecords,
+    require_memory,
+    sorted_levels,
+)
+from ddpsa_actors.learning.data.spelling import Spellings, tidy
+from ddpsa_actors.learning.data.tables.numerals import MISSING
+from ddpsa_actors.learning.data.tables.request import Request
+from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
+from ddpsa_actors.learning.data.tables.values import ColumnReader, Values, require_few_levels
+
+_NOT_NUMERIC = "If the column is not numeric, list it in data.categories or data.ignore."
+_TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE)
+
+
+def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
+    """With `request.features`, the cells are read as the training data's were."""
+    settings, table = request.settings, _Table(sheets, request)
+    for sheet in sheets:
+        _refuse_totals(sheet)
+    target, owners = table.target(), table.owners()
+    names = table.feature_names()
+    x, columns, warnings = table.cells(names) if request.features is None else table.cells_like(request.features)
+    is_lost = np.isnan(target.numbers) | np.isnan(owners.numbers)
+    if not (settings.refuses_gaps or settings.fills_gaps):
+        is_lost |= rows_with(np.isnan(x))
+    if is_lost.all():
+        raise InputError(f"Every row of {sheets[0].name} has a missing value, so none is left. See data.ignore.")
+    if is_lost.any():
+        x = x[~is_lost]
+        target, owners = (each._replace(numbers=each.numbers[~is_lost]) for each in (target, owners))
+    if request.features is None:
+        columns = [table.with_sorted_levels(column, x[:, at]) for at, column in enumerate(columns)]
+        _require_room_for_features(x, columns, request.memory_gb)
+    classes, y = table.labels(target)
+    return SourceRecords(x, y, table.sites(owners), columns, classes, 0, int(is_lost.sum()), warnings)
+
+
+def rows_to_score(sheet: Sheet, request: Request) -> tuple[Array, list[str]]:
+    """The cells, and warnings."""
+    _refuse_totals(sheet)
+    x, _, warnings = _Table([sheet], request).cells_like(request.features or [])
+    return x, warnings
+
+
+class _Table:
+    def __init__(self, sheets: list[Sheet], request: Request) -> None:
+        self._sheets, self._settings, self._reader = sheets, request.settings, ColumnReader(sheets, request)
+        self._is_training, self._rows = request.features is None, sum(len(sheet.rows) for sheet in sheets)
+        listed = {"data.categories": request.settings.categories, "data.ignore": request.settings.ignore}
+        names = [name for sheet in sheets for name in (*sheet.columns, *(name for name, _ in sheet.ignored))]
+        for key, name in ((key, name) for key, each in listed.items() for name in each if self._is_training):
+            if not Spellings(names).matches(tidy(name)):
+                raise InputError(f"{key}: {sheets[0].name} has no column {name!r}.{did_you_mean(name, names)}")
+        self._declared = {cells.name for name in self._settings.categories if (cells := sheets[0].find(name))}
+
+    def _parts(self, name: str, key: str) -> list[Cells]:
+        if name in self._settings.ignore:
+            raise InputError(f"{key}: column {name!r} is also named by data.ignore.")
+        return [sheet.column(name, key) for sheet in self._sheets]
+
+    def _is_declared(self, parts: list[Cells]) -> bool:
+        return parts[0].name in self._declared
+
+    def target(self) -> Values:
+        parts, reader = self._parts(self._settings.target or "", "data.target"), self._reader
+        if not self._settings.has_classes:
+            return reader.numbers(parts, 'To predict labels, set data.task = "classification".')
+        if self._is_declared(parts) or not reader.holds_numerals(parts):
+            return reader.texts(parts, self._is_declared(parts))
+        advice = "If these are labels, list the column in data.categories."
+        for part in parts:
+            numbers = reader.numbers([part], advice).numbers
+            if (is_odd := (numbers % 1 > 0) | (np.abs(numbers) > 2**53)).any():
+                problem = f"{numbers[is_odd][0]:g} is not a whole number that can be a label."
+                raise part.error(is_odd, f'{problem} {advice} Or set data.task = "regression".')
+        return reader.numbers(parts, advice)
+
+    def labels(self, target: Values) -> tuple[list[str], Array]:
+        if not self._settings.has_classes:
+            return [], target.numbers
+        if target.texts is None:
+            return sorted_levels(target.numbers.astype(np.int64))
+        classes, positions = target.levels()
+        if not self._is_declared(parts := self._parts(self._settings.target or "", "data.target")):
+            require_few_levels(parts[0], classes, len(positions))
+        return classes, positions.astype(np.int64)
+
+    def _owner_parts(self) -> list[Cells]:
+        name = self._settings.client_column
+        if name is None or not (self._is_training or all(sheet.find(name) for sheet in self._sheets)):
+            return []
+        parts = self._parts(name, "data.client_column")
+        if parts[0] is self._sheets[0].find(self._settings.target or ""):
+            raise InputError(f"data.client_column: column {name!r} is also named by data.target.")
+        return parts
+
+    def owners(self) -> Values:
+        """By the client column, or else by file."""
+        if parts := self._owner_parts():
+            return self._reader.texts(parts, self._is_declared(parts))
+        sizes = [len(sheet.rows) for sheet in self._sheets]
+        return Values(np.repeat(np.arange(len(sizes), dtype=np.float32), sizes))
+
+    def sites(self, owners: Values) -> Owners:
+        names, positions = owners.levels() if owners.texts else ([each.name for each in self._sheets], owners.numbers)
+        return Owners(names, positions.astype(np.int64))
+
+    def feature_names(self) -> list[str]:
+        """As the first file spells and orders them."""
+        first, *others = self._sheets
+        for one, other in (pair for each in others for pair in ((first, each), (each, first))):
+            for name in one.columns:
+                if other.find(name) is None:
+                    hint = did_you_mean(name, other.columns)
+                    raise InputError(
+                        f"{one.name} has a column {name!r}, and {other.name} has none.{hint} "
+                        "Give every file the same columns, or list it in data.ignore."
+                    )
+        taken = {
+            parts[0].name for parts in (self._parts(self._settings.target or "", ""), self._owner_parts()) if parts
+        }
+        if not (names := [name for name in first.columns if name not in taken]):
+            raise InputError(f"{first.name} has no column left to learn from.")
+        return names
+
+    def cells(self, names: list[str]) -> tuple[Array, list[Column], list[str]]:
+        x, columns = np.empty((self._rows, len(names))), []
+        for position, name in enumerate(names):
+            parts = self._parts(name, "data.path")
+            if parts[0].is_category:
+                self._declared.add(name)
+            is_text = self._is_declared(parts) or not self._reader.holds_numbers(parts)
+            values = (
+                self._reader.texts(parts, self._is_declared(parts))
+                if is_text
+                else self._reader.numbers(parts, _NOT_NUMERIC)
+            )
+            x[:, position] = values.numbers
+            columns.append(Column(name, values.texts))
+        return x, columns, []
+
+    def with_sorted_levels(self, column: Column, cells: Array) -> Column:
+        """Renumbers the cells in place."""
+        if column.levels is None:
+            return column
+        levels, cells[:] = Values(cells, column.levels).levels()
+        if column.name not in self._declared:
+            require_few_levels(self._sheets[0].columns[column.name], levels, len(cells))
+        return Column(column.name, levels)
+
+    def cells_like(self, columns: list[Column]) -> tuple[Array, list[Column], list[str]]:
+        for sheet in self._sheets:
+            if absent := [column.name for column in columns if sheet.find(column.name) is None]:
+                hint = did_you_mean(absent[0], [name for name, _ in sheet.ignored])
+                raise InputError(f"{sheet.name} lacks columns that the model reads: {absent!r:.300}.{hint}")
+        x, warnings = np.empty((self._rows, len(columns))), list[str]()
+        for position, column in enumerate(columns):
+            parts = self._parts(column.name, "data.path")
+            if column.levels is None:
+                x[:, position] = self._reader.numbers(parts, "The model reads this column as numbers.").numbers
+            else:
+                x[:, position] = self._among(column.levels, parts, warnings)
+        return x, columns, warnings
+
+    def _among(self, levels: list[str], parts: list[Cells], warnings: list[str]) -> Floats:
+        marks_are_levels = self._is_declared(parts) or any(level.lower() in MISSING for level in levels)
+        texts, positions = self._reader.texts(parts, marks_are_levels, may_vary=True).levels()
+        found = list(map(Spellings(levels).find, texts))
+        renumbered = np.array([*(-1 if each is None else each for each in found), np.nan])
+        cells = renumbered[np.nan_to_num(positions, nan=-1).astype(np.int64)]
+        if unknown := [text for text, each in zip(texts, found, strict=True) if each is None]:
+            warnings.append(
+                f"{parts[0].file}, column {parts[0].name!r}: the training data has no level {str(unknown)[1:-1]:.100}. "
+                f"That counts as none of its levels, in {int((cells == -1).sum()):,} of {len(cells):,} rows."
+            )
+        return cells
+
+
+def _refuse_totals(sheet: Sheet) -> None:
+    if len(sheet.rows) < 3:
+        return
+    columns = list(sheet.columns.values())
+    last = [cells.texts[cells.content[-1]] for cells in columns if cells.texts]
+    last += [str(values.iloc[-1]).strip() for _, values in sheet.ignored]
+    if any(map(_TOTAL.fullmatch, last)) and any(_ends_with_sum(cells.content) for cells in columns if not cells.texts):
+        raise InputError(f"{sheet.name}, row {sheet.rows[-1]} holds the totals of the rows above it. Remove it.")
+
+
+def _ends_with_sum(numbers: Array) -> bool:
+    return bool(numbers[-1]) and math.isclose(np.nansum(numbers[:-1]), numbers[-1], rel_tol=1e-3)
+
+
+def _require_room_for_features(x: Array, columns: list[Column], memory_gb: float) -> None:
+    widths = {column.name: len(column.levels or "1") for column in columns}
+    widest = max(widths, key=widths.__getitem__)
+    what = f"One-hot encoding column {widest!r}" if widths[widest] > 1 else "The table"
+    require_memory(what, 8 * len(x) * sum(widths.values()), memory_gb)

@@ -1,0 +1,118 @@
+"""A table as named columns, each cell knowing its row."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from ddpsa_actors.arrays import Ints, Mask
+from ddpsa_actors.errors import InputError, did_you_mean
+from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.data.spelling import Spellings, as_written, tidy
+from ddpsa_actors.learning.data.tables.request import Request
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One column of one file."""
+
+    file: str
+    name: str
+    rows: Ints
+    """As a spreadsheet numbers them, or as pandas does where there is no header row."""
+    content: Array
+    """Numbers with NaN for a gap, or positions in `texts`."""
+    texts: list[str] | None = None
+    is_category: bool = False
+    """The file's own types say so."""
+
+    @classmethod
+    def of(cls, file: str, name: str, rows: Ints, values: pd.Series) -> "Cells":
+        if values.dtype.kind not in "iuf":
+            return cls(file, name, rows, *_distinct(file, name, values))
+        is_plain = isinstance(values.dtype, np.dtype) or not values.hasnans
+        return cls(file, name, rows, values.to_numpy() if is_plain else values.to_numpy(np.float64, na_value=np.nan))
+
+    def as_text(self) -> tuple[Array, list[str]]:
+        """Each cell's position among the distinct texts, and those."""
+        return (
+            _distinct(self.file, self.name, pd.Series(self.content))
+            if self.texts is None
+            else (self.content, self.texts)
+        )
+
+    def is_empty(self) -> Mask:
+        if self.texts is None:
+            return np.isnan(self.content)
+        return np.array([not text for text in self.texts], bool)[self.content]
+
+    def error(self, is_at_fault: Mask, problem: str) -> InputError:
+        return InputError(f"{self.file}, row {self.rows[is_at_fault.argmax()]}, column {self.name!r}: {problem}")
+
+
+def _distinct(file: str, name: str, values: pd.Series) -> tuple[Array, list[str]]:
+    try:
+        positions, distinct = pd.factorize(values, use_na_sentinel=False)
+    except (TypeError, NotImplementedError):
+        raise InputError(f"{file}, column {name!r}: its cells hold lists or tables. List it in data.ignore.") from None
+    gaps = pd.isna(distinct)
+    texts = ["" if is_gap else tidy(as_written(each)) for each, is_gap in zip(distinct.tolist(), gaps, strict=True)]
+    numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+    return np.array([numbers[text] for text in texts], np.int32)[positions], list(numbers)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    name: str
+    rows: Ints
+    columns: dict[str, Cells]
+    """Without the ignored ones."""
+    ignored: list[tuple[str, pd.Series]]
+    may_have_decimal_commas: bool = True
+
+    def column(self, name: str, key: str) -> Cells:
+        """`key` starts the message if there is none."""
+        if (found := self.find(name)) is None:
+            raise InputError(f"{key}: {self.name} has no column {name!r}.{did_you_mean(name, self.columns)}")
+        return found
+
+    def find(self, name: str) -> Cells | None:
+        if name in self.columns:
+            return self.columns[name]
+        names = list(self.columns)
+        found = [names[position] for position in self._spellings.matches(tidy(name))]
+        if len(found) > 1:
+            raise InputError(f"{self.name}: {name!r} could mean {found[0]!r} or {found[1]!r}. Spell it as one of them.")
+        return self.columns[found[0]] if found else None
+
+    def unread(self) -> list[tuple[str, list[str]]]:
+        """The ignored columns that have a name, as text."""
+        named = [(name, values.astype(object).fillna("")) for name, values in self.ignored if name]
+        return [(name, list(map(as_written, values))) for name, values in named]
+
+    @cached_property
+    def _spellings(self) -> Spellings:
+        return Spellings(self.columns)
+
+
+def sheet_of(file: str, names: list[str], frame: pd.DataFrame, rows: Ints, request: Request) -> Sheet:
+    """`frame` has a column for each name, and may have further ones."""
+    if not len(frame):
+        raise InputError(f"{file} has a header but no records.")
+    columns: dict[str, Cells] = {}
+    ignored, used = [], request.used_among(names)
+    for position, name in enumerate(names):
+        values = frame.iloc[:, position]
+        if position not in used:
+            ignored.append((name, values))
+            continue
+        cells = Cells.of(file, name, rows, values)
+        if not name and cells.is_empty().all():
+            continue
+        if not name:
+            raise InputError(f'{file}: column {position + 1} has no name. Name it, or set data.ignore = [""].')
+        if name in columns:
+            raise InputError(f"{file}: two columns are called {name!r}. Rename one.")
+        columns[name] = cells
+    return Sheet(file, rows, columns, ignored)

@@ -1,0 +1,169 @@
+"""Decides what a column's cells are: numbers, levels or gaps. Where that is ambiguous, it says so."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Mask
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.data.array_records import GAP_ADVICE
+from ddpsa_actors.learning.data.source_records import sorted_levels
+from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, spelling_aside, tidy
+from ddpsa_actors.learning.data.tables.numerals import MISSING, MISSING_NUMBER, Notation, evident_mark, is_number_like
+from ddpsa_actors.learning.data.tables.request import Request
+from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
+
+_FEW_LEVELS = 20
+_UNLESS_CATEGORY = "list the column in data.categories"
+
+
+class Values(NamedTuple):
+    """One column of all files, end to end. NaN is a gap."""
+
+    numbers: Floats
+    texts: list[str] | None = None
+    """Where there are any, the numbers are positions among them."""
+
+    def levels(self) -> tuple[list[str], Floats]:
+        """Those that occur, in sorted order, and each cell's position among them."""
+        assert self.texts is not None
+        codes = np.nan_to_num(self.numbers, nan=len(self.texts)).astype(np.int64)
+        present = np.flatnonzero(np.bincount(codes, minlength=len(self.texts) + 1)[:-1])
+        levels, places = sorted_levels(np.array(self.texts, object)[present])
+        positions = np.full(len(self.texts) + 1, np.nan)
+        positions[present] = places
+        return levels, positions[codes]
+
+
+class ColumnReader:
+    """A column is given as one part for each of the sheets."""
+
+    def __init__(self, sheets: list[Sheet], request: Request) -> None:
+        self._settings = settings = request.settings
+        self._advice = GAP_ADVICE if request.has_target else "The model was trained without gaps. Fill it in."
+        own = [as_written(mark) for mark in settings.missing_values or ()]
+        self._own_marks = Spellings(map(tidy, own))
+        self._missing_numbers = [number for number in map(number_in, own) if number is not None]
+        self._notations = {sheet.name: _notation(sheet, request) for sheet in sheets}
+
+    def holds_numbers(self, parts: list[Cells]) -> bool:
+        """A column that is all gaps does."""
+        if any(part.texts is None and not part.is_empty().all() for part in parts):
+            return True
+        texts = [text for part in parts for text in part.texts or () if not self._is_missing(text, MISSING)]
+        return not texts or any(map(is_number_like, texts))
+
+    def holds_numerals(self, parts: list[Cells]) -> bool:
+        """For labels, which may be such as 1st or 20-29. A single word among numbers is more likely a slip."""
+        words = numerals = 0
+        for part in parts:
+            if part.texts is None:
+                numerals += len(part.content)
+                continue
+            for text, count in zip(part.texts, np.bincount(part.content), strict=True):
+                if self._notations[part.file].number(text) is not None:
+                    numerals += count * (not self._is_missing(text, MISSING))
+                else:
+                    words += count * (not self._is_missing(text, MISSING))
+        return words == 0 or (words == 1 and numerals > 1)
+
+    def numbers(self, parts: list[Cells], advice: str) -> Values:
+        found = [self._numbers(part, advice) for part in parts]
+        return Values(found[0] if len(found) == 1 else np.concatenate(found))
+
+    def _numbers(self, cells: Cells, advice: str) -> Floats:
+        if cells.texts is None:
+            numbers = cells.content.astype(np.float64, copy=False)
+        else:
+            numbers = np.array([self._number(cells, at, text, advice) for at, text in enumerate(cells.texts)])
+            numbers = numbers[cells.content]
+        if self._missing_numbers:
+            numbers = np.where(np.isin(numbers, self._missing_numbers), np.nan, numbers)
+        if not np.isfinite(numbers).all():
+            if (is_infinite := np.isinf(numbers)).any():
+                raise cells.error(is_infinite, "the number is not finite. Mend it, or remove the row.")
+            self._refuse_gaps(cells, np.isnan(numbers))
+        return numbers
+
+    def _number(self, cells: Cells, position: int, text: str, advice: str) -> float:
+        notation = self._notations[cells.file]
+        if (number := notation.number(text)) is not None and math.isfinite(number):
+            return number
+        if self._is_missing(text, MISSING_NUMBER):
+            return math.nan
+        if number is not None:
+            return number
+        is_here = cells.content == position
+        if is_here.sum() == 1 and (is_here[0] or is_here[-1]):
+            advice = f"If the row holds {'units' if is_here[0] else 'totals or a note'}, remove it. {advice}"
+        otherwise = f"{advice} If it marks a missing value, list it in data.missing_values."
+        raise cells.error(is_here, f"{text!r:.60} is not a number. {notation.advice_on(text) or otherwise}")
+
+    def texts(self, parts: list[Cells], is_declared: bool, may_vary: bool = False) -> Values:
+        """A declared category is taken as it is written; any other must be unambiguous."""
+        marks = frozenset[str]() if is_declared and self._settings.refuses_gaps else MISSING
+        written = [part.as_text() for part in parts]
+        usual = _usual_numerals([texts for _, texts in written])
+        known: dict[str, int] = {}
+        spellings: dict[str, str] = {}
+        found = []
+        for part, (codes, texts) in zip(parts, written, strict=True):
+            positions = np.full(len(texts), np.nan)
+            for at, text in enumerate(usual.get(text, text) for text in texts):
+                if self._is_missing(text, marks):
+                    continue
+                if (
+                    not (is_declared or may_vary)
+                    and (first := spellings.setdefault(spelling_aside(text), text)) != text
+                ):
+                    problem = f"{text!r:.60} is also spelled {first!r:.60}. Use one spelling, or {_UNLESS_CATEGORY}."
+                    raise part.error(codes == at, problem)
+                positions[at] = known.setdefault(text, len(known))
+            found.append(positions[codes])
+            self._refuse_gaps(part, np.isnan(found[-1]), f" If it is a level of its own, {_UNLESS_CATEGORY}.")
+        return Values(np.concatenate(found), list(known))
+
+    def _is_missing(self, text: str, marks: frozenset[str]) -> bool:
+        return text.lower() in marks or bool(self._settings.missing_values and self._own_marks.matches(text))
+
+    def _refuse_gaps(self, cells: Cells, gaps: Mask, more: str = "") -> None:
+        if self._settings.refuses_gaps and gaps.any():
+            if gaps.all() and len(gaps) > 1:
+                more = " The whole column is, so you could list it in data.ignore."
+            text = cells.texts[cells.content[gaps.argmax()]] if cells.texts else ""
+            problem = f"{text!r} marks a missing value" if text else "the cell is empty or marked as missing"
+            raise cells.error(gaps, f"{problem}. {self._advice}{more}")
+
+
+def require_few_levels(cells: Cells, levels: list[str], rows: int) -> None:
+    if len(levels) > max(_FEW_LEVELS, rows // 2):
+        raise InputError(
+            f"{cells.file}, column {cells.name!r}: {len(levels)} different values in {rows} rows look like names or "
+            "free text, and levels are treated as public. To go on, list it in data.categories or data.ignore."
+        )
+
+
+def _notation(sheet: Sheet, request: Request) -> Notation:
+    if request.settings.decimal == ",":
+        return Notation(",", is_certain=True)
+    columns, as_text = list(sheet.columns.values()), request.text_among(list(sheet.columns))
+    mark = evident_mark(text for at, cells in enumerate(columns) if at not in as_text for text in cells.texts or ())
+    if mark == "," and not sheet.may_have_decimal_commas:  # Between commas, "1,2" may be a list.
+        mark = None
+    return Notation(mark or ".", is_certain=mark is not None)
+
+
+def _usual_numerals(files: list[list[str]]) -> dict[str, str]:
+    """One site's 1.0 is another's 1, unless a single file tells them apart."""
+    spellings: dict[object, list[list[str]]] = defaultdict(list)
+    for texts in files if len(files) > 1 else ():
+        in_file = defaultdict(list)
+        for text in texts:
+            if (number := number_in(text)) is not None:
+                in_file[number].append(text)
+        for number, own in in_file.items():
+            spellings[number].append(own)
+    alike = [[own[0] for own in by_file] for by_file in spellings.values() if all(len(own) == 1 for own in by_file)]
+    return {text: min(texts, key=len) for texts in alike for text in texts}

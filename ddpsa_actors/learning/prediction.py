@@ -1,0 +1,163 @@
+"""Scores new records with a trained model, after preparing them as its training records were."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from ddpsa_actors.arrays import Ints, Mask
+from ddpsa_actors.errors import InputError, describe
+from ddpsa_actors.learning.data.array_files import arrays_in
+from ddpsa_actors.learning.data.array_records import as_array, rows_with, with_gaps
+from ddpsa_actors.learning.data.features import Features
+from ddpsa_actors.learning.data.labels import as_labels, names_for
+from ddpsa_actors.learning.data.source_records import Array, Column
+from ddpsa_actors.learning.data.sources import is_frame
+from ddpsa_actors.learning.models import Shape
+from ddpsa_actors.learning.problem import as_input
+from ddpsa_actors.learning.tasks.answers import Undefined
+from ddpsa_actors.learning.tasks.task import Task
+from ddpsa_actors.learning.torch_state import TorchState
+from ddpsa_actors.paths import usable_path
+from ddpsa_actors.runtime.logs import log
+from ddpsa_actors.scenario.tables import Data
+
+_VALUES_PER_PASS = 1 << 18
+_RECORDS_PER_PASS = 256
+
+
+@dataclass(frozen=True)
+class Predictions:
+    rows: Ints
+    """Numbered as in the file."""
+    is_scored: Mask
+    """False for a row with a gap, under missing = "drop". Only the others are in `values` and `probabilities`."""
+    values: Array
+    probabilities: Array | None
+    classes: list[Any]
+    """In the order of the probabilities."""
+    unread: list[tuple[str, list[str]]]
+    """The file's other columns, such as an identifier."""
+    warnings: list[str]
+
+    def for_every_row(self, scored: Array) -> Array:
+        """With NaN, or None among labels, where a row was not scored."""
+        if self.is_scored.all():
+            return scored
+        filled = np.full((len(self.rows), *scored.shape[1:]), np.nan if scored.dtype.kind == "f" else None)
+        filled[self.is_scored] = scored
+        return filled
+
+
+class _Rows(NamedTuple):
+    x: Array
+    numbers: Ints
+    unread: list[tuple[str, list[str]]]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Predictor:
+    model: nn.Module
+    task: Task[Any]
+    torch_state: TorchState
+    record_shape: Shape | None
+    description: dict[str, Any]
+    """The content of data.json."""
+    settings: Data
+    memory_gb: float
+
+    def predict(self, records: Any) -> Array:
+        """Labels or values for a file, a DataFrame or an array."""
+        found = self._logged(records)
+        return found.for_every_row(found.values)
+
+    def predict_proba(self, records: Any) -> Array:
+        """[records, classes]"""
+        found = self._logged(records)
+        if found.probabilities is None:
+            raise InputError(
+                "There are no probabilities: the task is a regression, or the loss takes the outputs for none."
+            )
+        return found.for_every_row(found.probabilities)
+
+    def _logged(self, records: Any) -> Predictions:
+        found = self.predictions(records)
+        for warning in found.warnings:
+            log(logging.WARNING, warning)
+        return found
+
+    def predictions(self, records: Any) -> Predictions:
+        features = Features.described_by(self.description)
+        x, numbers, unread, warnings = self._read(records, features.columns)
+        is_scored = np.ones(len(x), bool) if self.settings.fills_gaps else ~rows_with(np.isnan(x))
+        if not is_scored.any():
+            raise InputError("Every row has a missing value, and the model was trained without any.")
+        if not is_scored.all():
+            warnings.append(
+                f"{int((~is_scored).sum()):,} of {len(x):,} rows have a missing value, and get no prediction."
+            )
+        rows, width = np.flatnonzero(is_scored), max(x[0].size, len(features.names))
+        step = max(
+            1, _VALUES_PER_PASS // width if self.record_shape else min(_RECORDS_PER_PASS, _VALUES_PER_PASS // width)
+        )
+        with self.torch_state.turn(), torch.no_grad():
+            passes = [self._answers(features.of(x, rows[start : start + step])) for start in range(0, len(rows), step)]
+        values = np.concatenate([each for each, _ in passes])
+        by_pass = [each for _, each in passes if each is not None]
+        probabilities = np.concatenate(by_pass) if len(by_pass) == len(passes) else None
+        classes = names_for(self.description["classes"], probabilities.shape[-1]) if probabilities is not None else []
+        return Predictions(numbers, is_scored, values, probabilities, as_labels(classes).tolist(), unread, warnings)
+
+    def _answers(self, x: Array) -> tuple[Array, Array | None]:
+        device, target = self.torch_state.device, self.description["y"]
+        targets = as_input(np.zeros((len(x), *target["shape"]), target["dtype"]), self.model, device)
+        try:
+            outputs = self.model(as_input(x, self.model, device, self.record_shape))
+            if any(each.isnan().any() for each in tree_leaves(outputs) if isinstance(each, Tensor)):
+                raise Undefined("some outputs are not numbers, so the run diverged or a record is far out of range")
+            return self.task.predictions(outputs, targets, self.description["classes"])
+        except Undefined as reason:
+            raise InputError(f"There are no predictions, because {reason}.") from None
+        except Exception as error:
+            raise InputError(f"The model failed on these records: {describe(error)}") from error
+
+    def _read(self, records: Any, columns: list[Column]) -> _Rows:
+        is_path = isinstance(records, str | os.PathLike)
+        try:
+            if is_path and Path(records).suffix.lower() == ".npz":
+                records = arrays_in(usable_path(records), ("x",), self.memory_gb)["x"]
+            elif is_path or (is_frame(records) and columns and (self.settings.target or not self.settings.fills_gaps)):
+                return self._of_table(records, columns)
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
+        if any(column.levels is not None for column in columns):
+            raise InputError("The model reads a table with categories. Give a file or a DataFrame.")
+        x = with_gaps(as_array(records, "x"), self.settings, "The records")
+        shape = [len(columns)] if columns else self.description["x"]["shape"]
+        if shape is not None and list(x.shape[1:]) != shape:
+            raise InputError(f"The model takes records of shape {shape}, and these have {list(x.shape[1:])}.")
+        return _Rows(x, np.arange(len(x)), [], [])
+
+    def _of_table(self, records: Any, columns: list[Column]) -> _Rows:
+        from ddpsa_actors.learning.data.tables.files import read_sheets
+        from ddpsa_actors.learning.data.tables.records import rows_to_score
+        from ddpsa_actors.learning.data.tables.request import Request
+        from ddpsa_actors.learning.data.tables.typed_files import read_frame
+
+        if not columns:
+            raise InputError("The model was trained on arrays, which have no column names. Give an NPZ file with x.")
+        request = Request(self.settings, self.memory_gb, columns, has_target=False)
+        sheet = (
+            read_frame(records, "The DataFrame", request)
+            if is_frame(records)
+            else read_sheets([usable_path(records)], request)[0]
+        )
+        x, warnings = rows_to_score(sheet, request)
+        return _Rows(x, sheet.rows, sheet.unread(), warnings)

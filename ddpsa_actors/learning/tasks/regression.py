@@ -1,0 +1,77 @@
+"""Numbers as targets: squared error, R² and the mean absolute error."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ddpsa_actors.learning.data.dataset import Dataset
+from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.losses import Loss, PerRecord, squared_error
+from ddpsa_actors.learning.tasks.answers import Undefined
+from ddpsa_actors.learning.tasks.own_losses import require_best_at_targets
+from ddpsa_actors.learning.tasks.stock_losses import AS_VALUES, StockCall
+from ddpsa_actors.learning.tasks.task import Figures, Tally, Task
+from ddpsa_actors.scenario.figures import FIGURES_BY_TASK
+
+
+class Regression(Task[Tensor]):
+    figure_names = FIGURES_BY_TASK["regression"]
+
+    def __init__(self, own_loss: Loss | None = None) -> None:
+        super().__init__(own_loss)
+        self.loss = squared_error if own_loss is None else PerRecord(own_loss)
+
+    def output_width(self, dataset: Dataset) -> int:
+        return math.prod(dataset.train.y.shape[1:])
+
+    def tallies(self, targets: Tensor) -> Callable[[Collection[str]], Tally]:
+        variation = float((targets.double() - targets.double().mean(0)).square().sum())
+        return lambda names: _Errors(self, variation, targets.numel(), "mae" in names)
+
+    def predictions(self, outputs: Tensor, targets: Tensor, classes: list[str]) -> tuple[Array, None]:
+        return self.values(outputs, targets).double().numpy(force=True), None
+
+    def values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if (values := self.read(outputs, targets)).numel() != targets.numel():
+            raise Undefined("the loss does not take one output for each target")
+        return values.reshape(targets.shape)
+
+    def _read_as_usual(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return outputs
+
+    def _stock_reading(self, name: str) -> Callable[[StockCall], Tensor]:
+        if name not in AS_VALUES:
+            raise Undefined(f'{name} is a loss for labels, and data.task is "regression"')
+        return AS_VALUES[name]
+
+    def _reading_by_trial(self, loss: Loss, outputs: Tensor, targets: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        require_best_at_targets(loss, outputs, targets)
+        return self._read_as_usual
+
+
+@dataclass
+class _Errors:
+    task: Regression
+    variation: float
+    count: int
+    wants_absolute: bool
+    squared: float = 0.0
+    absolute: float = 0.0
+
+    def add(self, outputs: Tensor, targets: Tensor) -> None:
+        values = self.task.values(outputs, targets)
+        self.squared += float((values - targets).square().sum(dtype=torch.float64))
+        if self.wants_absolute:
+            self.absolute += float(functional.l1_loss(values.double(), targets.double(), reduction="sum"))
+
+    def figures(self) -> Figures:
+        return {"r2": self._r2, "mae": lambda: self.absolute / self.count}
+
+    def _r2(self) -> float:
+        if not self.variation:
+            raise Undefined("all its targets are equal")
+        return 1 - self.squared / self.variation

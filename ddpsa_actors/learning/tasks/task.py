@@ -1,0 +1,104 @@
+"""What regression and classification have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ddpsa_actors.learning.data.dataset import Dataset
+from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.losses import Loss, PerRecord, shaped_like
+from ddpsa_actors.learning.tasks.answers import Undefined
+from ddpsa_actors.learning.tasks.stock_losses import StockCall, call_on_the_labels, is_stock_module, stock_calls
+
+Answer = TypeVar("Answer")
+Figures = Mapping[str, Callable[[], Any]]
+"""Each is worked out on request, and may raise `Undefined`."""
+
+
+class Tally(Protocol):
+    """Gathers the answers on one split, pass by pass."""
+
+    def add(self, outputs: Tensor, targets: Tensor) -> None: ...
+
+    def figures(self) -> Figures: ...
+
+
+class Task(ABC, Generic[Answer]):
+    figure_names: ClassVar[tuple[str, ...]]
+    loss: Loss
+    """One value for each record."""
+
+    def __init__(self, own_loss: Loss | None) -> None:
+        self.own_loss = own_loss
+        self._reading: Callable[[Tensor, Tensor], Answer] | Undefined | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reading": None}
+
+    @abstractmethod
+    def output_width(self, dataset: Dataset) -> int:
+        """Of a built-in model."""
+
+    @abstractmethod
+    def tallies(self, targets: Tensor) -> Callable[[Collection[str]], Tally]:
+        """For a split with these targets: from the names of the figures that are wanted to a new tally."""
+
+    @abstractmethod
+    def predictions(self, outputs: Tensor, targets: Tensor, classes: list[str]) -> tuple[Array, Array | None]:
+        """With probabilities if there are any. Only the shape and the type of `targets` count."""
+
+    def counted_records(self, targets: Tensor) -> Tensor | None:
+        """Those that have a loss, unless that is all of them."""
+        return None
+
+    def read(self, outputs: Tensor, targets: Tensor) -> Answer:
+        """Raises `Undefined`."""
+        if self.own_loss is None:
+            return self._read_as_usual(outputs, targets)
+        if self._reading is None:
+            try:
+                self._reading = self._own_reading(self.own_loss, outputs, targets)
+            except Undefined as reason:
+                self._reading = reason
+        if isinstance(self._reading, Undefined):
+            raise Undefined(*self._reading.args)
+        return self._reading(outputs, targets)
+
+    def _own_reading(self, loss: Loss, outputs: Any, targets: Tensor) -> Callable[[Tensor, Tensor], Answer]:
+        # Made up, so that no record decides how the outputs are read.
+        generator, pair = torch.Generator().manual_seed(0), torch.zeros_like(targets[[0, 0]])
+        made_up = tree_map_only(
+            Tensor, lambda each: torch.rand(2, *each.shape[1:], generator=generator).to(each), outputs
+        )
+        if (number := 0 if is_stock_module(loss) else call_on_the_labels(loss, made_up, pair)) is None:
+            if not isinstance(outputs, Tensor):
+                raise Undefined(
+                    "the model returns several values, and the loss hands none of them to one of torch's own"
+                )
+            return self._reading_by_trial(PerRecord(loss), made_up, pair)
+        if not (calls := stock_calls(loss, made_up, pair)):
+            raise Undefined(f"{type(loss).__name__} compares no outputs with labels")
+        call = calls[number]
+        read = self._stock_reading(call.name)
+        if is_stock_module(loss):  # It hands on what it gets, and need not be watched each time.
+            return lambda outputs, targets: read(call._replace(input=outputs, target=shaped_like(outputs, targets)))
+
+        def watched(outputs: Tensor, targets: Tensor) -> Answer:
+            if len(calls := stock_calls(loss, outputs, targets)) <= number or calls[number].name != call.name:
+                raise Undefined(f"the loss does not always call {call.name}")
+            return read(calls[number])
+
+        return watched
+
+    @abstractmethod
+    def _read_as_usual(self, outputs: Tensor, targets: Tensor) -> Answer: ...
+
+    @abstractmethod
+    def _stock_reading(self, name: str) -> Callable[[StockCall], Answer]: ...
+
+    @abstractmethod
+    def _reading_by_trial(self, loss: Loss, outputs: Tensor, targets: Tensor) -> Callable[[Tensor, Tensor], Answer]: ...
