@@ -2,12 +2,13 @@
 
 import argparse
 
-from benchmarks import against_peers, against_release, scaling
+from benchmarks import against_peers, against_release, scaling, tables
 
 PARTS = {
     "rounds": lambda options: against_peers.rounds(options.peers, options.turns),
     "release": lambda options: against_release.rounds(options.turns),
     "clipping": lambda options: against_peers.clipping(options.peers, options.turns),
+    "tables": lambda options: tables.million_rows(),
     "tenfold": lambda options: scaling.tenfold(),
     "populations": lambda options: scaling.populations(),
     "workers": lambda options: scaling.workers(),

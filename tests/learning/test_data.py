@@ -1,5 +1,4 @@
 import gzip
-import re
 import struct
 from pathlib import Path
 
@@ -9,14 +8,12 @@ from support import small
 
 import ddpsa_actors
 from ddpsa_actors import InputError
-from ddpsa_actors.simulation.assembly.data import dataset_for, read_source
+from ddpsa_actors.simulation.assembly.data import dataset_for
 
 CLEAN = "site,age,ward,outcome\nb,31.5,Zürich,ill\na,40,east,well\nb,-2e1,east,ill\n"
 CSV = {"data.source": "csv", "data.path": "t.csv", "data.target": "outcome", "data.task": "classification"}
 NPZ = {"data.source": "npz", "data.path": "t.npz"}
 IDX = {"data.source": "idx", "data.path": ".", "data.task": "classification"}
-
-
 
 
 def dataset(overrides):

@@ -1,8 +1,18 @@
 """Each figure against one worked out here from the returned model, with no metrics library."""
 
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import SMALL, UNPROTECTED, one_record_loop, recorded, small
+from torch import nn
+from torch.nn import functional
 
+import ddpsa_actors
 from ddpsa_actors import InputError
 
 F = functional
@@ -21,13 +31,17 @@ def expected_figures(probabilities, truth):
     predicted, present, is_binary = probabilities.argmax(1), truth.unique().tolist(), probabilities.shape[1] == 2
 
     def f1(label):
-        return float(2 * ((predicted == label) & (truth == label)).sum() / ((predicted == label).sum() + (truth == label).sum()))
+        return float(
+            2 * ((predicted == label) & (truth == label)).sum() / ((predicted == label).sum() + (truth == label).sum())
+        )
 
     return {
         "accuracy": float((predicted == truth).double().mean()),
         "auc": np.mean([auc(truth == label, probabilities[:, label]) for label in ([1] if is_binary else present)]),
         "f1": np.mean([f1(label) for label in ([1] if is_binary else {*present, *predicted.tolist()})]),
-        "balanced_accuracy": np.mean([float((predicted[truth == label] == label).double().mean()) for label in present]),
+        "balanced_accuracy": np.mean(
+            [float((predicted[truth == label] == label).double().mean()) for label in present]
+        ),
     }
 
 
@@ -78,7 +92,9 @@ FORMS = {
     "ignoring -1": Form(nn.CrossEntropyLoss(ignore_index=-1), on_axis_1, positions=(4,), ignored=-1),
     "transposed in the loss": Form(lambda outputs, targets: F.cross_entropy(outputs.mT, targets), positions=(3,)),
     "likelihood": Form(nn.NLLLoss(torch.tensor([1.0, 2, 3]).double()), log_softmax),
-    "of probabilities": Form(lambda outputs, targets: F.nll_loss(outputs.log(), targets), partial(torch.softmax, dim=1)),
+    "of probabilities": Form(
+        lambda outputs, targets: F.nll_loss(outputs.log(), targets), partial(torch.softmax, dim=1)
+    ),
     "divergence": Form(nn.KLDivLoss(reduction="batchmean"), log_softmax, one_hot),
     "margins": Form(nn.MultiMarginLoss(), has_auc=False),
     "squares": Form(nn.MSELoss(), labels=one_hot, has_auc=False),
@@ -107,7 +123,9 @@ def test_a_classifiers_figures_and_predictions_are_those_of_the_returned_model(n
         y = y.masked_fill(truth < 0, form.ignored)
     own = {"loss": form.loss} if form.loss else {}
     data = {"data": (x[:60], y[:60]), "test_data": (x[60:], y[60:])}
-    result = ddpsa_actors.run(small(CLASSES | {"training.rounds": 8}), model=Head(form.classes, form.finish), **data, **own)
+    result = ddpsa_actors.run(
+        small(CLASSES | {"training.rounds": 8}), model=Head(form.classes, form.finish), **data, **own
+    )
 
     logits = F.linear(x[60:], result.model.weight, result.model.bias).detach()
     probabilities = (torch.cat([0 * logits, logits], -1) if form.classes == 1 else logits).softmax(-1)
@@ -128,7 +146,10 @@ def test_a_classifiers_figures_and_predictions_are_those_of_the_returned_model(n
         (nn.HuberLoss(), lambda outputs: outputs),
         (nn.PoissonNLLLoss(), torch.exp),
         (lambda outputs, targets: F.mse_loss(outputs.exp(), targets), torch.exp),
-        (lambda outputs, targets: torch.maximum(0.8 * (targets - outputs), 0.2 * (outputs - targets)), lambda each: each),
+        (
+            lambda outputs, targets: torch.maximum(0.8 * (targets - outputs), 0.2 * (outputs - targets)),
+            lambda each: each,
+        ),
     ],
 )
 def test_a_regressions_figures_are_those_of_the_returned_model(loss, to_values):
@@ -136,7 +157,9 @@ def test_a_regressions_figures_are_those_of_the_returned_model(loss, to_values):
 
     x = torch.randn(80, 4, dtype=torch.float64)
     y = x[:, :2].exp()
-    result = ddpsa_actors.run(small(LEARNING), model=Head(2, torch.clone), loss=loss, data=(x, y), test_data=(x[:30], y[:30]))
+    result = ddpsa_actors.run(
+        small(LEARNING), model=Head(2, torch.clone), loss=loss, data=(x, y), test_data=(x[:30], y[:30])
+    )
     values = to_values(result.model(x[:30])).detach()
     assert result.test.mae == pytest.approx(mean_absolute_error(y[:30], values))
     assert result.test.r2 == pytest.approx(r2_score(y[:30], values, multioutput="variance_weighted"))

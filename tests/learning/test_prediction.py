@@ -1,4 +1,16 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support import UNPROTECTED, own_files, read_csv, small, write
+from torch import nn
+
+import ddpsa_actors
 from ddpsa_actors import InputError, load_predictor
+from ddpsa_actors.learning.data.features import Features
 
 KEYS = UNPROTECTED | {
     "data": {"source": "csv", "path": "t.csv", "target": "outcome", "task": "classification", "scale": "standard"},
@@ -95,6 +107,9 @@ def test_a_model_from_python_is_passed_again_and_takes_arrays(ddpsa):
 def test_a_description_of_format_1_gives_the_same_features(table):
     trained()
     description = json.loads(Path("run/data.json").read_text())
-    old, new = (Features.described_by({key: description[key] for key in keys}) for keys in (["features", "scaling"], description))
+    old, new = (
+        Features.described_by({key: description[key] for key in keys})
+        for keys in (["features", "scaling"], description)
+    )
     assert old.columns == new.columns
     assert old.description() == new.description() == {key: description[key] for key in new.description()}

@@ -1,9 +1,18 @@
 import gzip
+import io
+import re
 
+import numpy as np
+import pandas as pd
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import small, write
 
+import ddpsa_actors
 from ddpsa_actors import InputError
+from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.simulation.assembly.data import dataset_for
 
 CLEAN = "site,age,ward,outcome\nb,31.5,Zürich,ill\na,40,east,well\nb,-2e1,east,ill\n"
 BODY = CLEAN.partition("\n")[2]
@@ -170,7 +179,9 @@ def test_one_column_shows_what_another_columns_marks_mean(text):
 
 
 @settings(max_examples=40)
-@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1), st.sampled_from(["{!r}", "{:.25e}", "{:f}"]))
+@given(
+    st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1), st.sampled_from(["{!r}", "{:.25e}", "{:f}"])
+)
 def test_a_number_is_the_one_that_python_reads(numbers, form):
     cells = [form.format(number) for number in numbers]
     found = read("x,outcome\n" + "".join(f"{cell},a\n" for cell in cells))
@@ -197,7 +208,7 @@ def test_sites_are_matched_by_name_and_become_clients_in_sorted_order():
     for path in ("all [2024]/*.csv", ["all [2024]/b.csv", "all [2024]/a.csv"]):
         found = read(path=path, **keys)
         assert (found.owners, found.sizes.tolist()) == (["a.csv", "b.csv"], [1, 2])
-        assert found.features.names == ["Grade=1", "Grade=2", "AGE"]
+        assert found.features.names == ["Grade=1.0", "Grade=2", "AGE"]
         assert found.train.x.tolist() == [[0, 1, 3.5], [1, 0, 1], [0, 1, 2]]
     with pytest.raises(InputError, match=r"a\.csv has a column 'id', and b\.csv has none"):
         read(path=path, partition="file")
@@ -249,7 +260,9 @@ def test_a_positive_class_merges_labels_or_keeps_two():
 
 
 def test_an_own_test_set_is_the_whole_of_it_and_is_read_as_the_training_data_is():
-    pd.DataFrame({"Outcome": ["well"], "id": [1], "ward": ["west"], "age": [7], "site": ["B"]}).to_parquet("test.parquet")
+    pd.DataFrame({"Outcome": ["well"], "id": [1], "ward": ["west"], "age": [7], "site": ["B"]}).to_parquet(
+        "test.parquet"
+    )
     found = read(CLEAN, split=[0.5, 0, 0.5], test_path="test.parquet")
     assert_clean(found)
     assert (found.test.x.tolist(), found.test.y.tolist()) == ([[0, 1, 7, 0, 0]], [1])

@@ -8,6 +8,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import FASHION_MNIST, digests, own_files, small, tree, write
 
@@ -94,7 +95,9 @@ def test_a_releases_folders_open_whole_after_a_move_and_a_copy_through_windows(r
         assert as_released(result.summary, written["summary"]) | {"timing": None} == written["summary"] | {
             "timing": None
         }
-        np.testing.assert_array_equal(ddpsa_actors.load_predictor(f"after/{name}").predict("after/in/t.csv"), result.predict("after/in/t.csv"))
+        np.testing.assert_array_equal(
+            ddpsa_actors.load_predictor(f"after/{name}").predict("after/in/t.csv"), result.predict("after/in/t.csv")
+        )
         for file in ("rounds.jsonl", "trace.jsonl", "ledger.json", "exchange.json", "model.safetensors"):
             assert Path("after", name, file).read_bytes() == whole[file], file
     for name in ("sweep", "stopped-sweep"):

@@ -1,5 +1,13 @@
 """Every study takes the model, loss and data that a run takes."""
 
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support import SMALL, digests, write
+from torch import nn
+
+import ddpsa_actors
 from ddpsa_actors import InputError, studies, testing, threats
 from ddpsa_actors.testing import Cast, Client
 
@@ -49,7 +57,11 @@ def test_a_sweep_runs_them_and_chooses_by_any_figure(figure):
 
 def test_a_sweep_on_workers_is_finished_only_with_what_it_began_with():
     summary = studies.sweep(SCENARIO | {"sweep": {"seed": [0]}}, "out", workers=1, **own())
-    assert digests(summary) == digests(studies.resume_sweep("out", **own())) == [ddpsa_actors.run(SCENARIO, **own()).digest]
+    assert (
+        digests(summary)
+        == digests(studies.resume_sweep("out", **own()))
+        == [ddpsa_actors.run(SCENARIO, **own()).digest]
+    )
     with pytest.raises(InputError, match=r"resume_sweep\('out', model=\.\.\."):
         studies.resume_sweep("out")
     with pytest.raises(InputError, match="data is not what the sweep in out began with"):

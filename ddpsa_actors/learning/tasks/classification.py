@@ -83,7 +83,8 @@ class Classification(Task[Choices]):
             self.read(outputs, ones := torch.ones_like(targets))
             return ones
         first = torch.zeros_like(targets)
-        first[:, 0] = 1
+        if first.ndim > 1:
+            first[:, 0] = 1
         return first
 
     def _read_as_usual(self, outputs: Tensor, targets: Tensor) -> Choices:

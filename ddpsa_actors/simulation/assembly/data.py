@@ -18,6 +18,7 @@ from ddpsa_actors.learning.data.synthetic import draw_points
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.scenario.modes import TABLES
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
 
