@@ -8,7 +8,7 @@ PARTS = {
     "rounds": lambda options: against_peers.rounds(options.peers, options.turns),
     "release": lambda options: against_release.rounds(options.turns),
     "clipping": lambda options: against_peers.clipping(options.peers, options.turns),
-    "tables": lambda options: tables.million_rows(),
+    "tables": lambda options: tables.million_rows(options.turns),
     "tenfold": lambda options: scaling.tenfold(),
     "populations": lambda options: scaling.populations(),
     "workers": lambda options: scaling.workers(),

@@ -10,7 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from support import SMALL, write
+from support import SMALL, read_csv, write
 
 from ddpsa_actors import load_scenario
 
@@ -53,14 +53,15 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_tutorial_runs_from_a_csv_to_a_report(ddpsa):
+def test_the_tutorial_runs_from_site_files_to_predictions(ddpsa):
     text = (ROOT / "docs/tutorial.md").read_text("utf-8")
-    shutil.copy(ROOT / "scenarios/data/breast-cancer.csv", "patients.csv")
     for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+ file\n(.*?)```", text, re.DOTALL):
         Path(name).write_text(content, "utf-8")
+    runpy.run_path("sites.py")
     commands = re.findall(r"^ddpsa (.*)", text, re.MULTILINE)
-    assert [ddpsa(*shlex.split(command, comments=True)).code for command in commands] == [0] * 7
-    assert {page.parent.name for page in Path().glob("*/report.html")} == {"first", "budgets"}
+    assert [ddpsa(*shlex.split(command, comments=True)).code for command in commands] == [0] * 8
+    assert {page.parent.name for page in Path().glob("*/report.html")} == {"study", "budgets"}
+    assert [row["prediction"] in ("benign", "malignant") for row in read_csv("predictions.csv")] == [True] * 5
 
 
 def test_the_example_of_a_new_mechanism_takes_one_file_and_one_line():

@@ -1,6 +1,7 @@
 """A loss for each record, whether built in or the user's."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
@@ -88,7 +89,9 @@ class PerRecord:
             return self._of_one(outputs, targets)[None]
         batches_of_one = tree_map(lambda each: each[:, None], (outputs, targets))
         try:
-            return torch.vmap(self._of_one)(*batches_of_one)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                return torch.vmap(self._of_one)(*batches_of_one)
         except RuntimeError:  # The loss branches on its values.
             rows = (tree_map(itemgetter(row), batches_of_one) for row in range(len(targets)))
             return torch.stack([self._of_one(*row) for row in rows])

@@ -287,3 +287,13 @@ def test_a_gzip_file_past_the_limit_is_refused_unread():
     write("t.csv.gz", gzip.compress(b"x,outcome\n" + b"1,a\n" * 2_000_000))
     with pytest.raises(InputError, match=r"training\.memory_gb"):
         dataset_for(ddpsa_actors.load_scenario(scenario(path="t.csv.gz"), {"training.memory_gb": 0.01}))
+
+
+def test_full_width_numerals_are_numbers():
+    assert read("x,outcome\n\uff0d\uff11\uff0e\uff15,a\n2,b\n").train.x.tolist() == [[-1.5], [2]]
+
+
+@pytest.mark.parametrize("later", ["07", "True"])
+def test_a_column_of_words_keeps_later_numerals_as_they_are_written(later):
+    text = "x,ward,outcome\n1,east,a\n" + f"2,{later},b\n" * 300_000
+    assert {"ward=east", f"ward={later}"} < set(read(text, categories=["ward"]).features.names)

@@ -86,12 +86,13 @@ def build_dataset(source: SourceRecords, own: dict[str, SourceRecords], how: Pre
     """`own` holds the validation and test sets that are not cut from the source."""
     train, *held_out = _split(source, how.shares, own.keys(), streams.generator("split"))
     owners, clients, client_of = how.partition.deal(source, train, streams.generator("partition"))
-    train = train[np.argsort(client_of, kind="stable")]
+    narrow = client_of.astype(np.min_scalar_type(clients))  # Small types sort by radix.
+    train = train[np.argsort(narrow, kind="stable")]
     (validation, validation_rows), (test, test_rows) = (
         (own[name], np.arange(len(own[name].x))) if name in own else (source, rows)
         for name, rows in zip(("validation", "test"), held_out, strict=True)
     )
-    features = _features(source.columns, validation.x[validation_rows], how)
+    features = _features(source.columns, validation.x.take(validation_rows, axis=0), how)
 
     def records(of: SourceRecords, rows: Ints) -> Records:
         return Records(features.of(of.x, rows, how.table_dtype), of.y[rows])
@@ -130,7 +131,10 @@ def _split(
         by_name["training"] += by_name[name]
         by_name[name] = 0
     cuts = [round(count * by_name["training"]), round(count * (by_name["training"] + by_name["validation"]))]
-    train, validation, test = (np.sort(rows) for rows in np.split(generator.permutation(count), cuts))
+    part_of = np.empty(count, np.int8)
+    for part, rows in enumerate(np.split(generator.permutation(count), cuts)):
+        part_of[rows] = part
+    train, validation, test = (np.flatnonzero(part_of == part) for part in range(3))
     for (name, share), rows in zip(by_name.items(), (train, validation, test), strict=True):
         if share and not len(rows):
             raise InputError(f"data.split: {count} records leave none for the {name} split. [1, 0, 0] is allowed.")

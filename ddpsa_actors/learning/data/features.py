@@ -53,7 +53,7 @@ class Features:
         step = max(1, CACHED_WORDS // len(self.columns))
         with np.errstate(over="ignore"):  # Such a record counts as zero, and is reported.
             for start in range(0, len(rows), step):
-                self._write(x[rows[start : start + step]], features[start : start + step])
+                self._write(x.take(rows[start : start + step], axis=0), features[start : start + step])
         return features
 
     def _write(self, cells: Array, out: Array) -> None:

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import gzip
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -19,7 +20,7 @@ from ddpsa_actors.learning.data.source_records import require_memory
 from ddpsa_actors.learning.data.spelling import tidy
 from ddpsa_actors.learning.data.tables.numerals import MISSING_NUMBER, evident_mark, is_number_like, number_from
 from ddpsa_actors.learning.data.tables.request import SEARCHED_ROWS, Request
-from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet, sheet_of
+from ddpsa_actors.learning.data.tables.sheet import Sheet, sheet_of
 
 _SEPARATORS = ",;\t|"
 _PREVIEWED_LINES = 3 * SEARCHED_ROWS
@@ -94,13 +95,16 @@ class _CsvFile:
         has_points = self._separator == "," or (decimal == "." and any(fractions))
         return replace(sheet, may_have_decimal_commas=not has_points)
 
-    def _text(self) -> IO[str]:
+    @property
+    def _encoding(self) -> str:
         encoding = self._request.settings.encoding
+        return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+
+    def _text(self) -> IO[str]:
         try:
-            is_utf8 = codecs.lookup(encoding).name == "utf-8"
-            return _opener(self._path)(self._path, "rt", encoding="utf-8-sig" if is_utf8 else encoding, newline="")
+            return _opener(self._path)(self._path, "rt", encoding=self._encoding, newline="")
         except LookupError:
-            raise InputError(f"data.encoding: {encoding!r} is not a text encoding.") from None
+            raise InputError(f"data.encoding: {self._request.settings.encoding!r} is not a text encoding.") from None
 
     def _plain_numbers(self) -> tuple[set[int], str]:
         """The columns that pandas can take as numbers, to judge by the first rows, and their decimal mark."""
@@ -120,30 +124,45 @@ class _CsvFile:
         return set() if has_marks else {position for position in numerals if is_plain[position]}, decimal
 
     def _frame(self, width: int, numbers: set[int], decimal: str) -> pd.DataFrame:
-        with self._text() as file:
-            for _ in islice(_reader(file, self._separator), self._skipped):
-                pass
-            return pd.read_csv(
-                file,
-                sep=self._separator,
-                decimal=decimal,
-                names=range(width),
-                dtype={position: np.float64 if position in numbers else str for position in range(width)},
-                na_values=dict.fromkeys(numbers, _USUAL_MARKS),
-                keep_default_na=False,
-                skipinitialspace=True,
-                skip_blank_lines=False,
-                float_precision="round_trip",
-            )
+        words = self._plain_words() - numbers if numbers else set()
+        types = {at: np.float64 if at in numbers else str for at in range(width) if at not in words}
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = self._read(width, types, numbers, decimal)
+        if not all(isinstance(frame[position].dtype, pd.StringDtype) for position in words):
+            raise ValueError("pandas took some words for numbers")
+        return frame
+
+    def _plain_words(self) -> set[int]:
+        """The columns that pandas will find to be text, which it reads faster than text that it is told of."""
+        cells = {at: {row[at].lower() for row in self._preview if at < len(row)} for at in range(len(self._names))}
+        return {at for at, own in cells.items() if any(map(str.isalpha, own - MISSING_NUMBER - {"true", "false"}))}
+
+    def _read(self, width: int, types: dict[int, type], numbers: set[int], decimal: str) -> pd.DataFrame:
+        return pd.read_csv(
+            self._path.absolute(),  # By its path, pandas reads a large file on all cores.
+            compression="gzip" if _opener(self._path) is gzip.open else None,
+            encoding=self._encoding,
+            skiprows=self._skipped,
+            sep=self._separator,
+            decimal=decimal,
+            header=None,
+            names=range(width),
+            dtype=types,
+            na_values=dict.fromkeys(numbers, _USUAL_MARKS),
+            keep_default_na=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,
+        )
 
     def _may_be_uneven(self, frame: pd.DataFrame) -> bool:
         """pandas pads a short row with gaps, and lets a stray quote swallow lines."""
-        last = max(position for position, name in enumerate(self._names) if name)
+        last = frame[max(position for position, name in enumerate(self._names) if name)]
         texts = [values for _, values in frame.items() if values.dtype.kind != "f"]
         return bool(
             frame.shape[1] > len(self._names)
-            or Cells.of(self._name, "", np.empty(0, np.int64), frame[last]).is_empty().any()
-            or any(values.str.contains("[\r\n]").any() for values in texts)
+            or last.hasnans
+            or (last.dtype.kind != "f" and last.str.strip().eq("").any())
+            or any(each.str.contains(end, regex=False).any() for each in texts for end in "\r\n")
         )
 
     def _require_even_rows(self) -> tuple[int, list[int]]:

@@ -14,6 +14,8 @@ _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}'\s])\d{{3}}(\1\d{{3}})*(\{mark}\d+)?")
     for mark, other in (".,", ",.")
 }
+# float() takes full-width digits but not their marks, and would pass over an underscore.
+_AS_FLOAT_READS = str.maketrans("\u2212\uff0d\uff0e\uff0c_", "--.,?")
 _SWAPPED_MARKS = str.maketrans(",.", ".,")
 
 
@@ -22,7 +24,7 @@ def is_number_like(text: str) -> bool:
 
 
 def number_from(text: str, decimal: str, with_groups: bool = True) -> float | None:
-    text = text.replace("\N{MINUS SIGN}", "-").replace("_", "?")
+    text = text.translate(_AS_FLOAT_READS)
     if with_groups and (grouped := _GROUPED[decimal].fullmatch(text)):
         text = text.replace(grouped[1], "")
     try:

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import CACHED_WORDS, Floats
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.array_records import rows_with
 from ddpsa_actors.learning.data.source_records import (
@@ -138,8 +138,8 @@ class _Table:
         return names
 
     def cells(self, names: list[str]) -> tuple[Array, list[Column], list[str]]:
-        x, columns = np.empty((self._rows, len(names))), []
-        for position, name in enumerate(names):
+        numbers, columns = [], []
+        for name in names:
             parts = self._parts(name, "data.path")
             if parts[0].is_category:
                 self._declared.add(name)
@@ -149,9 +149,9 @@ class _Table:
                 if is_text
                 else self._reader.numbers(parts, _NOT_NUMERIC)
             )
-            x[:, position] = values.numbers
+            numbers.append(values.numbers)
             columns.append(Column(name, values.texts))
-        return x, columns, []
+        return _side_by_side(numbers), columns, []
 
     def with_sorted_levels(self, column: Column, cells: Array) -> Column:
         """Renumbers the cells in place."""
@@ -188,6 +188,14 @@ class _Table:
                 f"That counts as none of its levels, in {int((cells == -1).sum()):,} of {len(cells):,} rows."
             )
         return cells
+
+
+def _side_by_side(columns: list[Floats]) -> Floats:
+    """In pieces that stay in the cache, which is three times as fast as column by column."""
+    table, step = np.empty((len(columns[0]), len(columns))), max(1024, CACHED_WORDS // len(columns))
+    for start in range(0, len(table), step):
+        table[start : start + step].T[:] = [column[start : start + step] for column in columns]
+    return table
 
 
 def _refuse_totals(sheet: Sheet) -> None:

@@ -69,7 +69,7 @@ def _grid(path: Path, name: str, request: Request) -> tuple[pd.DataFrame, list[s
                 if position is None and (request.features is None or len(sheets) > 1):
                     raise InputError(f"data.sheet: {name} has no sheet {wanted!r}. It has {sheets}.")
                 chosen = sheets[position or 0]
-                grid = book.parse(chosen, header=None, dtype=object, na_filter=False)
+                grid = pd.read_excel(book, chosen, header=None, dtype=object, na_filter=False)
         except (CalamineError, zipfile.BadZipFile, ValueError, IndexError) as error:
             raise InputError(f"{name} cannot be read as a workbook: {error}. Check data.source.") from None
     return grid, [each for each in sheets if each != chosen]
