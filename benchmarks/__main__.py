@@ -8,6 +8,8 @@ PARTS = {
     "rounds": lambda options: against_peers.rounds(options.peers, options.turns),
     "release": lambda options: against_release.rounds(options.turns),
     "clipping": lambda options: against_peers.clipping(options.peers, options.turns),
+    "lora": lambda options: against_peers.lora(options.peers, -(-options.turns // 2)),
+    "local-steps": lambda options: against_peers.local_steps(options.turns),
     "tables": lambda options: tables.million_rows(options.turns),
     "tenfold": lambda options: scaling.tenfold(),
     "populations": lambda options: scaling.populations(),

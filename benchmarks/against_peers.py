@@ -1,4 +1,4 @@
-"""This project beside pfl-research and Opacus."""
+"""This project beside pfl-research, Opacus and plain torch."""
 
 from benchmarks import report
 from benchmarks.contender import Job, race
@@ -32,3 +32,28 @@ def clipping(peers: str, turns: int) -> None:
             "Opacus ghost clipping": Job("clipping_opacus.ghost", (kind,), peers),
         }
         report.compare(f"Clipped sum, {kind}, one L2 bound", race(jobs, turns), {"Opacus ghost clipping": 1})
+
+
+def lora(peers: str, turns: int) -> None:
+    for name in ("all-MiniLM-L6-v2", "distilgpt2"):
+        jobs = {
+            "ours": Job("lora_ours.clipped_sum", (name,)),
+            "our start-up": Job("lora_ours.start_up", (name,)),
+            "plain backward": Job("lora_workloads.plain_backward", (name,)),
+            "Opacus hooks": Job("lora_opacus.hooks", (name,), peers),
+            "Opacus ghost clipping": Job("lora_opacus.ghost", (name,), peers),
+        }
+        results = race(jobs, turns)
+        report.compare(f"Clipped sum, LoRA on {name}", results, {"Opacus hooks": 1, "Opacus ghost clipping": 1})
+        ours, start_up, plain, *modes = results.values()
+        report.figure("ours over plain backward", ours.time_over(plain), "x", 1.25)
+        report.figure(
+            "peak memory over Opacus's least", ours.peak_bytes / min(each.peak_bytes for each in modes), "x", 1.3
+        )
+        report.figure("start-up in rounds", start_up.time_over(ours), "x", 3)
+
+
+def local_steps(turns: int) -> None:
+    for kind, speedup in (("mlp", 2), ("cnn", 1)):
+        jobs = {"ours": Job("local_steps.ours", (kind,)), "plain loop": Job("local_steps.plain_loop", (kind,))}
+        report.compare(f"DP-FedAvg, {kind}: 5 local steps of 50 clients", race(jobs, turns), {"plain loop": speedup})

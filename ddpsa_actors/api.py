@@ -20,6 +20,7 @@ from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.formats import TRACE
 from ddpsa_actors.storage.relocation import relocated
 from ddpsa_actors.storage.result import Result
@@ -69,7 +70,7 @@ async def run_async(
         folder.require_free(overwrite)
     elif trace:
         raise InputError("trace=True writes into the run folder, so it needs out=.")
-    with _attachments(loaded, supplied, options) as attachments:
+    with _attachments(loaded, supplied, options, folder) as attachments:
         prepared = Run(loaded, attachments, trace)
         if folder is None:
             return await prepared.in_memory()
@@ -90,7 +91,8 @@ async def resume_async(folder: FolderPath, **options: Unpack[Options]) -> Result
         origin = checkpoint.content.origin
         as_written = load_scenario(tomllib.loads(origin.scenario))
         scenario = relocated(as_written, run_folder.path, origin.code_hashes)
-        with _attachments(scenario, Supplied.among(options, Options.__optional_keys__), options) as attachments:
+        supplied = Supplied.among(options, Options.__optional_keys__)
+        with _attachments(scenario, supplied, options, run_folder) as attachments:
             if attachments.python_only() != origin.python_only:
                 arguments = "".join(f", {name}=..." for name in origin.python_only)
                 raise InputError(f"Resume this run as it was started: ddpsa_actors.resume({str(folder)!r}{arguments}).")
@@ -103,7 +105,9 @@ def _blocking(start: Callable[..., Coroutine[Any, Any, Result]], options: Option
 
 
 @contextmanager
-def _attachments(scenario: Scenario, supplied: Supplied, options: Options) -> Iterator[Attachments]:
+def _attachments(
+    scenario: Scenario, supplied: Supplied, options: Options, folder: RunFolder | None
+) -> Iterator[Attachments]:
     observers = list(options.get("observers", ()))
     if strangers := [each for each in observers if not isinstance(each, Observer)]:
         raise InputError(f"observers must be instances of ddpsa_actors.Observer, and {strangers[0]!r} is not.")
@@ -122,4 +126,5 @@ def _attachments(scenario: Scenario, supplied: Supplied, options: Options) -> It
             options.get("actors"),
             stop,
             remote_learner if wants_cluster(options) else Learner,
+            FeatureCache(folder.path) if folder else None,
         )

@@ -16,6 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from ddpsa_actors.cli.options import LogFormat, LogLevel
+from ddpsa_actors.runtime.progress import bar_console
 
 Advance = Callable[..., None]
 
@@ -51,7 +52,7 @@ def working(label: str, total: int | None = None) -> Iterator[Advance]:
 
     Yields a function that takes rich's `advance`, `completed`, `total` and `note`.
     """
-    console = Console(stderr=True)
+    bar_console.set(console := Console(stderr=True))
     columns = (
         TextColumn(label),
         BarColumn(),

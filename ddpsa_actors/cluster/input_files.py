@@ -24,12 +24,12 @@ def pack(files: tuple[Path, ...]) -> FileContents:
 
 def unpack(contents: FileContents, scenario: Scenario, folder: Path) -> Scenario:
     """Writes the files under `folder`, and returns the scenario pointed at them."""
-
-    def local(path: Path) -> Path:
-        return folder.joinpath(*(part.replace("..", "_up") for part in path.parts[1:]))
-
     for path, content in contents.items():
-        copy = local(Path(path))
+        copy = copy_under(folder, Path(path))
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_bytes(content)
-    return with_paths(scenario, lambda named: local(named.path))
+    return with_paths(scenario, lambda named: copy_under(folder, named.path))
+
+
+def copy_under(folder: Path, path: Path) -> Path:
+    return folder.joinpath(*(part.replace("..", "_up") for part in path.parts[1:]))

@@ -80,6 +80,8 @@ class RemoteLearner(Learner):
         self._tasks, self._fetched = {}, {}
         if len(batches) < 2:
             return  # There is nothing to spread, and a task takes longer than a small round.
+        if self.settings.work.releases > 1:
+            return  # Each step waits for noise, which stays in this process.
         self._expected = _work_in(batches[0], clipper)
         values = self.engine.layout.size * sum(len(batch.clients) for batch in batches)
         try:

@@ -74,8 +74,21 @@ class EnoughNoise(Invariant):
 
     def on_update(self, client: str, update: Update) -> None:
         if self._against == "all_servers":
-            self._require_whole_draw(update.noise, update.bounds, f"the update of {client}")
+            for release in update.releases:
+                self._require_whole_draw(release.noise, release.bounds, f"the update of {client}")
+            if self.simulation.scenario.releases_per_round > 1:
+                self._require_noise_of_every_step(client, update)
         self._noise[client] = update.noise
+
+    def _require_noise_of_every_step(self, client: str, update: Update) -> None:
+        training, parameters = self.simulation.scenario.training, slice(self.setup.plan.parameters)
+        draws = np.array([release.noise[parameters] for release in update.releases])
+        expected = draws.sum(axis=0) * training.local_learning_rate / training.sample_rate
+        is_whole = np.allclose(update.noise[parameters], expected, 1e-6, 1e-9 * np.abs(update.noisy).max())
+        self.require(
+            is_whole and len(draws) == training.local_steps,
+            f"the update of {client} lacks the noise of some local step",
+        )
 
     def on_outcome(self, outcome: Outcome) -> None:
         bounds, self._bounds = self._bounds, outcome.bounds

@@ -44,7 +44,9 @@ class FreshRandomness(Invariant):
 
     def on_update(self, client: str, update: Update) -> None:
         self._updates[client] = update
-        self._require_new_noise(update.noise, update.bounds, f"the noise of {client} in round {update.round}")
+        for step, release in enumerate(update.releases):
+            use = f"the noise of {client} in round {update.round}" + f", step {step + 1}," * bool(step)
+            self._require_new_noise(release.noise, release.bounds, use)
 
     def on_outcome(self, outcome: Outcome) -> None:
         if outcome.total is not None and outcome.released is not None and self._bounds is not None:
@@ -91,6 +93,10 @@ class BoundedNorms(Invariant):
             self._announced[envelope.recipient] = model.bounds
 
     def on_update(self, client: str, update: Update) -> None:
+        for release in update.releases:
+            self._require_bounded(client, release)
+
+    def _require_bounded(self, client: str, update: Update) -> None:
         plan, norms, bounds = self.setup.plan, update.norms, update.bounds
         reads_records = plan.clipper.rule.reads_records
         if not norms.size or (plan.first_bounds() is None and not reads_records):

@@ -10,6 +10,7 @@ from torch import Tensor
 from ddpsa_actors.arrays import Floats, Ints, client_totals, rows_of
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.records import RecordGradients
+from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 
 
@@ -51,7 +52,7 @@ def clipped_sums(
     engine: GradientEngine,
     clipper: Clipper,
     weights: Floats,
-    records: tuple[Tensor, Tensor],
+    records: tuple[Inputs, Tensor],
     sizes: Ints,
     common_bounds: Floats | None = None,
     watched: Sequence[int] = (),

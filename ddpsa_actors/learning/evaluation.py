@@ -1,6 +1,5 @@
 """How good a model is on held-out records."""
 
-import copy
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +11,9 @@ from torch.utils._pytree import tree_map
 
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import RunError, describe
+from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.model_copies import copy_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Metric
 from ddpsa_actors.learning.tasks.answers import Undefined
@@ -29,7 +30,7 @@ class Evaluation(NamedTuple):
 
 class _Split(NamedTuple):
     name: str
-    x: Tensor
+    x: Inputs
     y: Tensor
     counted: Tensor | None
     new_tally: Callable[[Collection[str]], Tally]
@@ -39,7 +40,7 @@ class Evaluator:
     def __init__(self, problem: Problem, chunk_records: int, own_metrics: Mapping[str, Metric], watched: str) -> None:
         """`watched` is a figure that every round needs."""
         self._problem, self._chunk_records, self._own_metrics = problem, chunk_records, own_metrics
-        self._model = copy.deepcopy(problem.model).to(problem.device).eval()
+        self._model = copy_of(problem.model).to(problem.device).eval()
         self._layout = Layout(self._model)
         self._splits = {
             name: self._split(name, *problem.tensors(getattr(problem.dataset, name))) for name in ("validation", "test")
@@ -47,7 +48,7 @@ class Evaluator:
         self.names = (*problem.task.figure_names, *own_metrics)
         self._each_round = tuple(dict.fromkeys((*self.names[:2], watched, *own_metrics)))
 
-    def _split(self, name: str, x: Tensor, y: Tensor) -> _Split:
+    def _split(self, name: str, x: Inputs, y: Tensor) -> _Split:
         return _Split(name, x, y, self._problem.task.counted_records(y), self._problem.task.tallies(y))
 
     def model_with(self, weights: Floats) -> nn.Module:
@@ -130,6 +131,10 @@ class Evaluator:
 def _own_figure(metric: Metric, outputs: list[Tensor], split: _Split) -> float:
     """Each metric gets its own copies. One that fails on a split, as on a small site, costs only that figure."""
     try:
-        return float(metric(tree_map(lambda *parts: torch.cat(parts).cpu(), *outputs), split.y.to("cpu", copy=True)))
+        return float(metric(tree_map(_end_to_end, *outputs), split.y.to("cpu", copy=True)))
     except Exception as error:
         raise Undefined(f"the metric failed with {describe(error):.200}") from error
+
+
+def _end_to_end(*parts: Any) -> Tensor | None:
+    return torch.cat(parts).cpu() if isinstance(parts[0], Tensor) else None

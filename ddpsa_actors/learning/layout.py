@@ -11,10 +11,21 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.clipping.clipper import Group, groups_of
 
 
-def saved_tensors(model: nn.Module) -> dict[str, Tensor]:
+def saved_tensors(model: nn.Module, with_frozen: bool = True) -> dict[str, Tensor]:
     """The state dict as safetensors takes it: dense tensors only, and tied weights as separate copies."""
-    tensors = {name: each for name, each in model.state_dict().items() if isinstance(each, Tensor)}
-    return {name: each.to_dense().cpu().clone(memory_format=torch.contiguous_format) for name, each in tensors.items()}
+    left_out = {} if with_frozen else frozen_parameters(model)
+    tensors, storages = {}, set()
+    for name, each in model.state_dict().items():
+        if isinstance(each, Tensor) and name not in left_out:
+            dense = each.to_dense().cpu().contiguous()
+            is_tied = (storage := dense.untyped_storage().data_ptr()) in storages
+            tensors[name] = dense.clone() if is_tied or dense.nbytes < dense.untyped_storage().nbytes() else dense
+            storages.add(storage)
+    return tensors
+
+
+def frozen_parameters(model: nn.Module) -> dict[str, Tensor]:
+    return {name: each for name, each in model.named_parameters(remove_duplicate=False) if not each.requires_grad}
 
 
 class Layout:
@@ -42,7 +53,15 @@ class Layout:
     def weights(self) -> Floats:
         return torch.cat([each.detach().reshape(-1).to("cpu", self.dtype) for each in self.parameters.values()]).numpy()
 
+    def shaped(self, vector: Tensor) -> list[Tensor]:
+        return [vector[self.spans[name]].view(each.shape) for name, each in self.parameters.items()]
+
     def load(self, weights: Floats) -> None:
         for name, parameter in self.parameters.items():
             source: Tensor = torch.from_numpy(weights[self.spans[name]].reshape(parameter.shape))
             parameter.detach().copy_(source)
+
+
+def bytes_in(model: nn.Module) -> int:
+    """Of all its parameters, frozen ones too."""
+    return sum(each.numel() * each.element_size() for each in model.parameters())

@@ -1,9 +1,9 @@
 """The clients' records and the model, and what a batch of clients computes from them."""
 
-import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,14 +11,17 @@ from torch import Tensor
 
 from ddpsa_actors.arrays import Ints, blocks
 from ddpsa_actors.learning.clipped_sums import Clipped, clipped_sums
+from ddpsa_actors.learning.descents.choice import descent_for
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.local_work import Batch, LocalWork
+from ddpsa_actors.learning.local_work import Batch, LocalWork, Trained
+from ddpsa_actors.learning.model_copies import copy_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 from ddpsa_actors.runtime.streams import Streams, uniforms
 
 # A batch's updates are written out together, so their size limits it too.
 _VALUES_PER_BATCH = 1 << 20
+_MORE_FOR_STEPS = 4
 _CLIENTS_PER_BATCH = 1024
 _SPARE_MEMORY = 1 / 8
 
@@ -39,6 +42,8 @@ class Learner:
         self._dataset, self._streams = problem.dataset, settings.streams
         self.x, self.y = problem.tensors(problem.dataset.train)
         self.engine = self.new_engine()
+        sgd = settings.work.sgd
+        self._descent = descent_for(self, sgd, problem.penalty_gradient()) if sgd else None
 
     def turn(self, seed: int = 0) -> AbstractContextManager[None]:
         """For work that may use torch."""
@@ -51,13 +56,15 @@ class Learner:
                 self.engine.state.require_unchanged()
 
     def new_engine(self) -> GradientEngine:
-        model = copy.deepcopy(self.problem.model).to(self.x.device)
+        model = copy_of(self.problem.model).to(self.x.device)
         return GradientEngine(model, self.problem.loss, self.x, self.y, _SPARE_MEMORY * 1e9 * self.settings.memory_gb)
 
     def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
         """The clients of each batch. Sums differ bitwise with the batch, so only the cohort decides."""
-        most = min(_CLIENTS_PER_BATCH, _VALUES_PER_BATCH // self.engine.layout.size)
-        if self.engine.strategy.is_random or self.settings.work.steps > 1 or most <= 1:
+        work, descent = self.settings.work, self._descent
+        values = _VALUES_PER_BATCH * (_MORE_FOR_STEPS if work.sgd and work.sgd.steps > 1 else 1)
+        most = min(_CLIENTS_PER_BATCH, values // self.engine.layout.size)
+        if self.engine.strategy.is_random or work.releases > 1 or (descent and not descent.takes_many) or most <= 1:
             return [(client,) for client in cohort]
         members = np.array(cohort, np.int64)
         members = members[np.argsort(-self._dataset.sizes[members], kind="stable")]  # Equal sizes make one block.
@@ -75,23 +82,29 @@ class Learner:
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
         watched = [row for row, client in enumerate(batch.clients) if client in self.settings.watched]
-        clipped = self.settings.work.clipped(batch, clipper, watched, self._gradient_sums)
+        clipped = self.settings.work.clipped(batch, clipper, watched, self)
         if batch.bounds is not None:
             clipper.require_within(clipped.sums, clipped.bounds, clipped.units)
         return clipped
 
-    def _gradient_sums(self, batch: Batch, clipper: Clipper, step: int = 0, watched: Sequence[int] = ()) -> Clipped:
-        clients, round, weights, bounds = batch
+    def trained(self, batch: Batch, clipper: Clipper) -> Trained:
+        assert self._descent is not None
+        return self._descent.trained(batch, clipper)
 
-        def seed_at(start: int) -> int:
-            return self._streams.integer(f"torch/{clients[0]}/{round}/{step}/{start}")
+    def gradient_sums(self, batch: Batch, clipper: Clipper, step: int = 0, watched: Sequence[int] = ()) -> Clipped:
+        rows, sizes = self.draw(batch.clients, batch.round, step)
+        records, seed_at = (self.x[rows], self.y[rows]), partial(self.seed_for, batch, step)
+        return clipped_sums(self.engine, clipper, batch.weights, records, sizes, batch.bounds, watched, seed_at)
 
-        rows, sizes = self._draw(clients, round, step)
-        return clipped_sums(
-            self.engine, clipper, weights, (self.x[rows], self.y[rows]), sizes, bounds, watched, seed_at
-        )
+    def seed_for(self, batch: Batch, step: int, start: int) -> int:
+        """Torch's, for the pass that starts at that row."""
+        return self._streams.integer(f"torch/{batch.clients[0]}/{batch.round}/{step}/{start}")
 
-    def _draw(self, clients: Sequence[int], round: int, step: int) -> tuple[slice | Tensor, Ints]:
+    def first_rows(self, clients: Sequence[int]) -> Tensor:
+        """A client without records gets a neighbour's."""
+        return torch.from_numpy(self._dataset.starts[list(clients)].clip(max=len(self.y) - 1)).to(self.y.device)
+
+    def draw(self, clients: Sequence[int], round: int, step: int) -> tuple[slice | Tensor, Ints]:
         """The rows that each client uses: all of its own, or a Poisson sample of them."""
         members = np.array(clients)
         starts, sizes = self._dataset.starts[members], self._dataset.sizes[members]

@@ -6,8 +6,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.learning.clipped_sums import Clipped
+from ddpsa_actors.learning.optimizer import GradientAt
 from ddpsa_actors.privacy.clipping.clipper import LARGEST_NORM, Clipper
 from ddpsa_actors.privacy.clipping.rule import UNCLIPPED
 
@@ -26,55 +27,74 @@ def content_of(round: int, weights: Floats, bounds: Floats | None) -> tuple[obje
     return round, weights.dtype, weights.tobytes(), None if bounds is None else np.asarray(bounds, float).tobytes()
 
 
-class GradientSums(Protocol):
-    def __call__(self, batch: Batch, clipper: Clipper, step: int = 0, watched: Sequence[int] = ()) -> Clipped:
-        """The clipped sums of per-record gradients, over the records that each client draws for that step."""
-
-
-class LocalWork:
-    """Record-level privacy: each record's gradient is clipped, and the client sends their sum."""
-
-    steps = 1
-
-    def clipped(self, batch: Batch, clipper: Clipper, watched: Sequence[int], sums_of: GradientSums) -> Clipped:
-        return sums_of(batch, clipper, watched=watched)
-
-
 @dataclass(frozen=True)
-class LocalTraining(LocalWork):
-    """Client-level privacy, as in DP-FedAvg: local SGD, then the way back to the global model is clipped whole."""
-
+class LocalSgd:
+    steps: int
     learning_rate: float
     expected_batches: Floats
     """For each client."""
-    steps: int = 1
+    proximal: float
 
-    def clipped(self, batch: Batch, clipper: Clipper, watched: Sequence[int], sums_of: GradientSums) -> Clipped:
+    def step_sizes(self, clients: Sequence[int]) -> Floats:
+        """[clients, 1], for sums of gradients."""
+        return self.learning_rate / self.expected_batches[list(clients), None]
+
+    def pull(self, weights: Floats, moved: Floats | None, penalty: GradientAt | None) -> Floats | float:
+        """The part of a step that reads no record. `moved` is the round's model less `weights`."""
+        back = 0.0 if moved is None or not self.proximal else self.proximal * moved
+        return self.learning_rate * ((penalty(weights) if penalty else 0.0) - back)
+
+
+class Trained(NamedTuple):
+    """One row per client."""
+
+    updates: Floats
+    """Start minus end."""
+    loss_sums: Floats
+    loss_counts: Floats
+    """Of the first step."""
+    non_finite: Floats
+    drawn: Ints
+    """How many records the first step had."""
+
+
+class Tools(Protocol):
+    """What a learner lends to the work."""
+
+    def gradient_sums(self, batch: Batch, clipper: Clipper, step: int = 0, watched: Sequence[int] = ()) -> Clipped:
+        """The clipped sums of per-record gradients, over the records that each client draws for that step."""
+
+    def trained(self, batch: Batch, clipper: Clipper) -> Trained:
+        """After local SGD. `clipper` clips nothing."""
+
+
+@dataclass(frozen=True)
+class LocalWork:
+    """Record-level privacy: each record's gradient is clipped, and the client sends their sum."""
+
+    releases: int = 1
+    """How many such sums a client takes in a round, each at weights of its own."""
+    sgd: LocalSgd | None = None
+
+    def clipped(self, batch: Batch, clipper: Clipper, watched: Sequence[int], tools: Tools) -> Clipped:
+        return tools.gradient_sums(batch, clipper, watched=watched)
+
+
+class LocalTraining(LocalWork):
+    """Client-level privacy, as in DP-FedAvg: local SGD, then the way back to the global model is clipped whole."""
+
+    def clipped(self, batch: Batch, clipper: Clipper, watched: Sequence[int], tools: Tools) -> Clipped:
         with np.errstate(over="ignore", invalid="ignore"):
-            updates, first, non_finite = self._train(
-                batch._replace(bounds=None), replace(clipper, rule=UNCLIPPED), sums_of
+            updates, *losses, non_finite, drawn = tools.trained(
+                batch._replace(bounds=None), replace(clipper, rule=UNCLIPPED)
             )
         ones, norms = np.ones(len(updates), np.int64), clipper.norms(updates)
         is_lost = ~(norms <= LARGEST_NORM).all(axis=0)  # Local steps diverged, and the whole update counts as zero.
         updates[is_lost] = norms[:, is_lost] = 0
-        non_finite = np.where(is_lost, np.maximum(non_finite, first.units), non_finite)
+        non_finite = np.where(is_lost, np.maximum(non_finite, drawn), non_finite)
         bounds = np.full(norms.T.shape, np.inf if batch.bounds is None else batch.bounds)
-        lengths = [group.span.stop - group.span.start for group in clipper.groups]
-        sums = updates * clipper.factors(norms, bounds, ones).T.repeat(lengths, axis=1)
         unclipped = {row: updates[row].copy() for row in watched}
-        return Clipped(sums, bounds, norms, ones, first.loss_sums, first.loss_counts, non_finite, unclipped)
-
-    def _train(self, batch: Batch, unclipping: Clipper, sums_of: GradientSums) -> tuple[Floats, Clipped, Floats]:
-        """The updates, the first step's sums, and how many of each client's gradients were not finite."""
-        step_sizes = self.learning_rate / self.expected_batches[list(batch.clients), None]
-        first = sums_of(batch, unclipping)
-        updates, non_finite = step_sizes * first.sums, first.non_finite
-        for step in range(1, self.steps):
-            (update,) = updates  # Clients part ways after their first step, so such a batch is one client.
-            weights = (batch.weights - update).astype(batch.weights.dtype)
-            if not np.isfinite(weights).all():
-                return np.full_like(updates, np.nan), first, non_finite
-            found = sums_of(batch._replace(weights=weights), unclipping, step)
-            updates += step_sizes * found.sums
-            non_finite = non_finite + found.non_finite
-        return updates, first, non_finite
+        for group, factors in zip(clipper.groups, clipper.factors(norms, bounds, ones), strict=True):
+            is_plain = factors.min() > np.finfo(updates.dtype).tiny
+            updates[:, group.span] *= factors[:, None].astype(updates.dtype if is_plain else np.float64)
+        return Clipped(updates, bounds, norms, ones, losses[0], losses[1], non_finite, unclipped)

@@ -9,7 +9,7 @@ from operator import itemgetter
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.labels import IGNORED_LABEL
@@ -87,14 +87,19 @@ class PerRecord:
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if len(targets) == 1:
             return self._of_one(outputs, targets)[None]
+        if not isinstance(outputs, Tensor) and not all(isinstance(each, Tensor) for each in tree_leaves(outputs)):
+            return self._one_by_one(outputs, targets)  # As when a language model also returns its cache.
         batches_of_one = tree_map(lambda each: each[:, None], (outputs, targets))
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")
                 return torch.vmap(self._of_one)(*batches_of_one)
         except RuntimeError:  # The loss branches on its values.
-            rows = (tree_map(itemgetter(row), batches_of_one) for row in range(len(targets)))
-            return torch.stack([self._of_one(*row) for row in rows])
+            return self._one_by_one(outputs, targets)
+
+    def _one_by_one(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        rows = (itemgetter(slice(row, row + 1)) for row in range(len(targets)))
+        return torch.stack([self._of_one(*tree_map_only(Tensor, row, (outputs, targets))) for row in rows])
 
     def _of_one(self, outputs: Tensor, target: Tensor) -> Tensor:
         losses = self._loss(outputs, shaped_like(outputs, target) if self._casts_targets else target)

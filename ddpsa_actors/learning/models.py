@@ -14,6 +14,7 @@ Shape = tuple[int, ...]
 
 # The strided convolutions need this many pixels a side.
 _LARGE_IMAGE = 20
+_COLOUR_CHANNELS = 1, 3, 4
 
 
 class Architecture(ABC):
@@ -40,17 +41,27 @@ class Mlp(Architecture):
         return nn.Sequential(*layers[:-1])
 
 
+class _ChannelsFirst(nn.Module):
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return images.movedim(-1, 1)
+
+
 class Cnn(Architecture):
     """On 28 x 28 images, the 26,010-parameter tanh network that is usual in private training."""
 
     def input_shape(self, shape: Shape) -> Shape:
         if len(shape) not in (2, 3):
             raise InputError(
-                f'model.kind = "cnn" needs images, [height, width] or [channels, height, width], not {list(shape)}.'
+                f'model.kind = "cnn" needs images, [height, width] with any channels first or last, not {list(shape)}.'
             )
         return shape if len(shape) == 3 else (1, *shape)
 
     def build(self, shape: Shape, outputs: int) -> nn.Module:
+        if shape[2] in _COLOUR_CHANNELS and min(shape[:2]) > max(_COLOUR_CHANNELS):
+            return nn.Sequential(_ChannelsFirst(), *self._of_channels_first((shape[2], *shape[:2]), outputs))
+        return self._of_channels_first(shape, outputs)
+
+    def _of_channels_first(self, shape: Shape, outputs: int) -> nn.Sequential:
         if min(shape[1:]) >= _LARGE_IMAGE:
             stages = [
                 (nn.Conv2d(shape[0], 16, 8, 2, 2), nn.MaxPool2d(2, 1)),

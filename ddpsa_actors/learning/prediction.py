@@ -14,13 +14,15 @@ from torch.utils._pytree import tree_leaves
 from ddpsa_actors.arrays import Ints, Mask
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.array_files import arrays_in
-from ddpsa_actors.learning.data.array_records import as_array, rows_with, with_gaps
+from ddpsa_actors.learning.data.array_records import as_array, as_records, rows_with_gaps, with_gaps
 from ddpsa_actors.learning.data.features import Features
+from ddpsa_actors.learning.data.fields import form_of, shapes_in
 from ddpsa_actors.learning.data.labels import as_labels, names_for
 from ddpsa_actors.learning.data.source_records import Array, Column
 from ddpsa_actors.learning.data.sources import is_frame
+from ddpsa_actors.learning.extractor import Extractor
+from ddpsa_actors.learning.inputs import as_input, as_inputs
 from ddpsa_actors.learning.models import Shape
-from ddpsa_actors.learning.problem import as_input
 from ddpsa_actors.learning.tasks.answers import Undefined
 from ddpsa_actors.learning.tasks.task import Task
 from ddpsa_actors.learning.torch_state import TorchState
@@ -72,6 +74,7 @@ class Predictor:
     """The content of data.json."""
     settings: Data
     memory_gb: float
+    extractor: Extractor | None
 
     def predict(self, records: Any) -> Array:
         """Labels or values for a file, a DataFrame or an array."""
@@ -96,17 +99,17 @@ class Predictor:
     def predictions(self, records: Any) -> Predictions:
         features = Features.described_by(self.description)
         x, numbers, unread, warnings = self._read(records, features.columns)
-        is_scored = np.ones(len(x), bool) if self.settings.fills_gaps else ~rows_with(np.isnan(x))
+        is_scored = np.ones(len(x), bool) if self.settings.fills_gaps else ~rows_with_gaps(x)
         if not is_scored.any():
             raise InputError("Every row has a missing value, and the model was trained without any.")
         if not is_scored.all():
             warnings.append(
                 f"{int((~is_scored).sum()):,} of {len(x):,} rows have a missing value, and get no prediction."
             )
-        rows, width = np.flatnonzero(is_scored), max(x[0].size, len(features.names))
-        step = max(
-            1, _VALUES_PER_PASS // width if self.record_shape else min(_RECORDS_PER_PASS, _VALUES_PER_PASS // width)
-        )
+        rows, width = np.flatnonzero(is_scored), max(x[:1].nbytes // 8, len(features.names), 1)
+        step = max(1, _VALUES_PER_PASS // width)
+        if self.extractor or not self.record_shape:
+            step = min(step, _RECORDS_PER_PASS)
         with self.torch_state.turn(), torch.no_grad():
             passes = [self._answers(features.of(x, rows[start : start + step])) for start in range(0, len(rows), step)]
         values = np.concatenate([each for each, _ in passes])
@@ -118,8 +121,9 @@ class Predictor:
     def _answers(self, x: Array) -> tuple[Array, Array | None]:
         device, target = self.torch_state.device, self.description["y"]
         targets = as_input(np.zeros((len(x), *target["shape"]), target["dtype"]), self.model, device)
+        x = self.extractor.of_some(x) if self.extractor else x
         try:
-            outputs = self.model(as_input(x, self.model, device, self.record_shape))
+            outputs = self.model(as_inputs(x, self.model, device, self.record_shape))
             if any(each.isnan().any() for each in tree_leaves(outputs) if isinstance(each, Tensor)):
                 raise Undefined("some outputs are not numbers, so the run diverged or a record is far out of range")
             return self.task.predictions(outputs, targets, self.description["classes"])
@@ -139,10 +143,13 @@ class Predictor:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
         if any(column.levels is not None for column in columns):
             raise InputError("The model reads a table with categories. Give a file or a DataFrame.")
-        x = with_gaps(as_array(records, "x"), self.settings, "The records")
-        shape = [len(columns)] if columns else self.description["x"]["shape"]
-        if shape is not None and list(x.shape[1:]) != shape:
-            raise InputError(f"The model takes records of shape {shape}, and these have {list(x.shape[1:])}.")
+        form = self.description["x"]
+        x = with_gaps(
+            as_records(records, None, "x") if "fields" in form else as_array(records, "x"), self.settings, "The records"
+        )
+        shape, found = [len(columns)] if columns else shapes_in(form), shapes_in(form_of(x))
+        if shape is not None and not _fits(found, shape):
+            raise InputError(f"The model takes records of shape {shape}, and these have {found}.")
         return _Rows(x, np.arange(len(x)), [], [])
 
     def _of_table(self, records: Any, columns: list[Column]) -> _Rows:
@@ -161,3 +168,8 @@ class Predictor:
         )
         x, warnings = rows_to_score(sheet, request)
         return _Rows(x, sheet.rows, sheet.unread(), warnings)
+
+
+def _fits(found: Any, shape: Any) -> bool:
+    """Named tensors, such as tokens, may be padded to another length."""
+    return found.keys() == shape.keys() if isinstance(shape, dict) and isinstance(found, dict) else found == shape

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from ddpsa_actors.learning.losses import Loss
+    from ddpsa_actors.learning.penalty import PenaltyTerm
 
 Metric = Callable[[Any, Any], Any]
 
@@ -21,6 +22,8 @@ class SuppliedArguments(TypedDict, total=False):
     """Replaces [model]. It is copied, and keeps its weights and dtype."""
     loss: Loss
     """Replaces the task's loss. A record's loss is what it gives for a batch of that record alone."""
+    penalty: PenaltyTerm
+    """A function of the model alone, which is added to the mean loss."""
     data: Any
     """Replaces the data source: a DataFrame, (x, y) or (x, y, client). [data] still splits, scales and deals it."""
     validation_data: Any
@@ -43,6 +46,7 @@ class Supplied:
     validation_data: Any = None
     test_data: Any = None
     metrics: Mapping[str, Metric] | None = None
+    penalty: PenaltyTerm | None = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], known: Collection[str] = StudyArguments.__optional_keys__) -> Supplied:

@@ -82,9 +82,13 @@ class Guarantee:
         if level := privacy.epsilon_per_round or privacy.noise_multiplier:
             return Release(mechanism, level, rate)
         assert privacy.epsilon_total is not None
+        releases = self.releases_in(self.rounds)
         if not self.holds and isinstance(mechanism, PureMechanism):
-            return Release(mechanism, privacy.epsilon_total / self.rounds, rate)  # The paper's rule.
-        return calibrate(mechanism, rate, self.rounds, privacy.epsilon_total, privacy.delta)
+            return Release(mechanism, privacy.epsilon_total / releases, rate)  # The paper's rule.
+        return calibrate(mechanism, rate, releases, privacy.epsilon_total, privacy.delta)
+
+    def releases_in(self, rounds: int) -> int:
+        return rounds * self.unit.releases_per_round
 
     def insiders_of(self, observer: str) -> Insiders:
         """For one of `OBSERVERS`."""
@@ -98,8 +102,9 @@ class Guarantee:
 
     def exposure_to(self, insiders: Insiders) -> Exposure:
         could_open = insiders.servers >= self.threshold if self.threshold else insiders.parameter_server
+        # A local step starts from the last one's result, which no other client's noise hides.
         return Exposure(
-            opens_updates=insiders.has_opened_updates or could_open,
+            opens_updates=insiders.has_opened_updates or could_open or self.unit.releases_per_round > 1,
             sees_sum=insiders.parameter_server,
             clients=insiders.clients,
         )
@@ -118,4 +123,4 @@ class Guarantee:
 
     def epsilon_against(self, insiders: Insiders, rounds: int) -> float | None:
         release = self.release_against(insiders)
-        return epsilon(release, rounds, self.privacy.delta) if release else None
+        return epsilon(release, self.releases_in(rounds), self.privacy.delta) if release else None

@@ -103,7 +103,7 @@ class Ledger:
             guaranteed=guarantee.holds and not unverified,
             epsilon=self._epsilon(rounds),
             delta=privacy.delta,
-            nominal_epsilon=per_round and per_round * rounds,
+            nominal_epsilon=per_round and per_round * guarantee.releases_in(rounds),
             unit=privacy.unit,
             against=guarantee.against if holding else None,
             observers={observer: self._epsilon(rounds, observer) for observer in OBSERVERS},
@@ -113,7 +113,7 @@ class Ledger:
             noise_multiplier=release.noise_per_sensitivity if release else None,
             sampling_rate=release.sampling_rate if release else None,
             rounds_charged=rounds,
-            accountants=dict(accountants(holding, rounds, privacy.delta)) if holding else {},
+            accountants=dict(accountants(holding, guarantee.releases_in(rounds), privacy.delta)) if holding else {},
             curve=[[mark, self._epsilon(count)] for mark, count in curve.items()] if holding else [],
             notes=[self._verdict(), *self._caveats(rounds, unverified), _NOT_COVERED],
             unverified=list(unverified),
@@ -128,6 +128,8 @@ class Ledger:
         guarantee = self.guarantee
         if guarantee.holds and unverified:
             yield unverified_note(unverified)
+        if guarantee.mechanism and (steps := guarantee.unit.releases_per_round) > 1:
+            yield f"Each of a round's {steps:,} local steps takes a whole draw of this noise, and is charged."
         if guarantee.holds and guarantee.cohort_secrecy == CohortSecrecy.FROM_MODELS:
             against_client = guarantee.epsilon_against(Insiders(clients=1), rounds) or 0.0
             yield (

@@ -20,6 +20,7 @@ def noise_warnings(plan: Plan, units: float, clients: float, steps_follow_noise:
     draws = clients / guarantee.parts if guarantee.placement.is_added_by_clients else 1
     widths = [group.span.stop - group.span.start for group in plan.clipper.groups]
     scales = plan.scale_per_bound * plan.sensitivities(bounds) / bounds
+    draws /= guarantee.unit.releases_per_round  # Local steps average theirs.
     # In L2 lengths: the sum is longest if every unit fills its bounds and all point the same way.
     per_round = guarantee.mechanism.deviation * math.sqrt(draws * np.average(scales**2 * widths)) / units
     over_the_run = per_round / math.sqrt(guarantee.rounds)

@@ -9,6 +9,10 @@ class Unit(ABC):
     covers: ClassVar[str]
     """For the statement of privacy."""
     is_whole_client: ClassVar[bool]
+    releases_per_round = 1
+
+    def expected_in_release(self, records: int) -> float:
+        return self.expected_in_sum(records)
 
     @abstractmethod
     def expected_in_sum(self, records: int) -> float:
@@ -30,6 +34,19 @@ class RecordUnit(Unit):
 
     def sampling_rate(self, cohort_is_secret: bool) -> float:
         return self.sample_rate
+
+
+@dataclass(frozen=True)
+class SteppedRecordUnit(RecordUnit):
+    """A client takes several noisy steps, and sends the way that it went times its number of records."""
+
+    releases_per_round: int = 1
+
+    def expected_in_sum(self, records: int) -> float:
+        return records or 1.0
+
+    def expected_in_release(self, records: int) -> float:
+        return super().expected_in_sum(records)
 
 
 @dataclass(frozen=True)

@@ -24,12 +24,14 @@ class ClientSteps:
         self.setup, self.plan, self.learner = setup, setup.plan, learner
 
     def prepare(self, batch: Batch) -> Prepared:
+        own, scheme = self.setup.releases.update(batch, self._noised), self.setup.scheme
+        shares = self.share(self.setup.encoding.encode(own.noisy), scheme, batch) if scheme else []
+        return Prepared(batch, own.clipped, own.exact, own.noisy, shares, own.steps)
+
+    def _noised(self, batch: Batch) -> Prepared:
         clipped = self.clip(batch)
         exact = np.hstack([clipped.sums, self.vote(clipped)]) if self.plan.has_votes else clipped.sums
-        noisy = np.add(exact, self.noise(clipped.bounds, batch), dtype=np.float64)
-        scheme = self.setup.scheme
-        shares = self.share(self.setup.encoding.encode(noisy), scheme, batch) if scheme else []
-        return Prepared(batch, clipped, exact, noisy, shares)
+        return Prepared(batch, clipped, exact, np.add(exact, self.noise(clipped.bounds, batch), dtype=np.float64), [])
 
     def clip(self, batch: Batch) -> Clipped:
         return self.learner.clipped(batch, self.plan.clipper)

@@ -5,10 +5,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.gradients.engine import GradientEngine
+from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.privacy.clipping.clipper import Clipper
@@ -23,7 +23,7 @@ class OwnRecords:
             party.require_own(clients, "the records")
             return learner
 
-        def rows(side: str, index: Any) -> Tensor:
+        def rows(side: str, index: Any) -> Inputs:
             records = getattr(learner, side)
             asked = torch.arange(len(records), device=records.device)[index[0] if isinstance(index, tuple) else index]
             learner_for(learner.problem.dataset.clients_of(asked.numpy(force=True)))
@@ -47,11 +47,12 @@ class OwnRecords:
 class _Rows:
     """Indexed like a tensor of all training records, which lie sorted by client."""
 
-    def __init__(self, like: Tensor, take: Callable[[Any], Tensor]) -> None:
-        self.shape, self.dtype, self.device, self._take = like.shape, like.dtype, like.device, take
+    def __init__(self, like: Inputs, take: Callable[[Any], Inputs]) -> None:
+        first = tensors_of(like)[0]
+        self.shape, self.dtype, self.device, self._take = first.shape, first.dtype, first.device, take
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> Tensor:
+    def __getitem__(self, index: Any) -> Inputs:
         return self._take(index)

@@ -128,7 +128,7 @@ class ParameterServer(Actor):
         released = self.plan.with_central_noise(total, self.bounds, self.setup.streams, self.round)
         units = self.setup.expected_units(self.included)
         gradient = released[: self.plan.parameters] / units
-        self.weights = self.setup.optimizer.step(self.weights, gradient, self.optimizer)
+        self.weights = self.setup.optimizer.step(self.weights, gradient, self.optimizer, self.round)
         self.bounds = self.plan.next_bounds(self.bounds, released, units)
         self.log(logging.INFO, "round completed", self.round, included=len(self.included), left_out=len(self.left_out))
         self.end_round(included=self.included, total=total, released=released)

@@ -20,6 +20,8 @@ class Prepared:
     exact: Floats
     noisy: Floats
     shares: Shares
+    steps: tuple["Prepared", ...] = ()
+    """With record-level local steps, what each of them released."""
 
 
 class Update:
@@ -73,6 +75,11 @@ class Update:
     def shares(self) -> list[Payload]:
         """One for each server."""
         return [of_server[0] for of_server in self._own.shares] if self._own else self._shares.copy()
+
+    @property
+    def releases(self) -> list["Update"]:
+        """Each noisy sum that went into it: itself, or one for each record-level local step."""
+        return [Update(step, 0) for step in self.prepared.steps] or [self]
 
     # It was released as the named tuple (prepared, row).
 

@@ -7,6 +7,7 @@ from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.learning.optimizer import Optimizer
 from ddpsa_actors.privacy.cohorts import Cohorts
 from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.protocol.releases import OneRelease
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
@@ -30,6 +31,7 @@ class Setup(NamedTuple):
     optimizer: Optimizer
     cohorts: Cohorts
     streams: RandomSource
+    releases: OneRelease = OneRelease()
 
     @property
     def expected_cohort(self) -> float:

@@ -71,7 +71,7 @@ def _learning(history: History) -> Iterator[Plot]:
     line(axes, history.rounds, history.validation("loss"), "validation")
     finish(axes, log_y=True)
     yield Plot("loss", "Training loss before each step, and validation loss after it.", figure)
-    read = next((record["validation"] for record in history.records if record["validation"]), {})
+    read: dict[str, Any] = next((record["validation"] for record in history.records if record["validation"]), {})
     for number, metric in enumerate(each for each in read if each != "loss"):
         name, file_name = _TITLES.get(metric, metric), metric if metric in BUILT_IN_FIGURES else f"metric-{number}"
         if np.isfinite(scores := history.validation(metric)).any():

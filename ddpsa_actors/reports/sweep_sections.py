@@ -124,8 +124,8 @@ def _against_epsilon(methods: dict[str, list[SweepGroup]], score: str, file_name
     if _is_r2(score):
         axes.set_yscale("log", nonpositive="clip")
         axes.set_ylim(axes.get_ylim())  # An interval may reach past zero.
-    for x, low, high, colour in spreads:
-        axes.vlines(x, low, high, color=colour, alpha=0.35, lw=4)
+    for x, low, high, shade in spreads:
+        axes.vlines(x, low, high, color=shade, alpha=0.35, lw=4)
     for _, colour, (_, low, high) in baselines:
         if np.isfinite(low):
             axes.axhspan(low, high, color=colour, alpha=0.12, lw=0)

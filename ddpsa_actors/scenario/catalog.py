@@ -1,5 +1,6 @@
 """The scenarios that ship with the package."""
 
+import re
 from pathlib import Path
 
 BUNDLED_FOLDER = Path(__file__).resolve().parent / "bundled"
@@ -15,5 +16,5 @@ def headline(path: Path) -> str:
 
 
 def portable_text(path: Path) -> str:
-    """The file with the path of its bundled data made absolute, so that a copy runs from any folder."""
-    return path.read_text(encoding="utf-8").replace('"data/', f'"{BUNDLED_FOLDER.as_posix()}/data/')
+    """The file with the paths of its bundled data and code made absolute, so that a copy runs from any folder."""
+    return re.sub('"(?=(data|code)/)', lambda _: f'"{BUNDLED_FOLDER.as_posix()}/', path.read_text(encoding="utf-8"))

@@ -10,7 +10,7 @@ from pydantic import Field, ValidationError
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.explain import explain
-from ddpsa_actors.scenario.ignored_keys import given, ignored_keys, without
+from ddpsa_actors.scenario.ignored_keys import ClientLevelSteps, given, ignored_keys, with_steps_marked, without
 from ddpsa_actors.scenario.loading import Layers, Settings, Source, merged, nested, read_layers, validated
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
@@ -56,10 +56,10 @@ def load_grid(source: Source, overrides: Mapping[str, Any] | None = None) -> Gri
     if (count := sum(math.prod(map(len, own.values())) for _, _, own in plans)) > MAX_RUNS:
         raise InputError(f"The sweep has {count:,} runs; the limit is {MAX_RUNS:,}.")
 
-    cells, ignored = [], dict[str, str]()
+    cells, ignored, compares_units = [], dict[str, str](), _has_both_units(layers, plans)
     for name, fixed, own in plans:
         for values in product(*own.values()):
-            cell, idle = _cell(layers, name, fixed, dict(zip(own, values, strict=True)))
+            cell, idle = _cell(layers, name, fixed, dict(zip(own, values, strict=True)), compares_units)
             cells.append(cell)
             ignored |= idle
     _refuse_pointless(plans, cells, ignored, analysis)
@@ -86,10 +86,20 @@ def _is_outbid(key: str, fixed: Settings) -> bool:
     return any(key in rivals and not fixed.keys().isdisjoint(rivals) for rivals in (BUDGET_KEYS, COHORT_KEYS))
 
 
-def _cell(layers: Layers, variant: str | None, fixed: Settings, point: Settings) -> tuple[Cell, dict[str, str]]:
+def _has_both_units(layers: Layers, plans: list[Variant]) -> bool:
+    usual, key = given(layers.written, "privacy.unit") or "record", "privacy.unit"
+    units = [unit for _, fixed, own in plans for unit in ([fixed[key]] if key in fixed else own.get(key, [usual]))]
+    return "client" in units and "record" in units
+
+
+def _cell(
+    layers: Layers, variant: str | None, fixed: Settings, point: Settings, compares_units: bool
+) -> tuple[Cell, dict[str, str]]:
     """The run, and the keys that were set on purpose but have no effect in it. --set has the last word."""
-    settings = layers.written
-    for changes in (nested(point), nested(fixed), layers.changes):
+    settings = merged(layers.written, nested(point))
+    if compares_units:  # Steps that all runs share are then those of the client-level ones.
+        settings = with_steps_marked(settings)
+    for changes in (nested(fixed), layers.changes):
         settings = merged(settings, changes)
     settings.pop("sweep")
     ignored = ignored_keys(settings)
@@ -100,7 +110,11 @@ def _cell(layers: Layers, variant: str | None, fixed: Settings, point: Settings)
     except InputError as error:
         raise InputError(f"In the run with {label(variant, point)}: {error}") from None
     found = {key: given(settings, key) if "." in key else settings.get(key) for key in point}
-    values = {key: value for key, value in found.items() if value is not None}
+    values = {
+        key: int(value) if isinstance(value, ClientLevelSteps) else value
+        for key, value in found.items()
+        if value is not None
+    }
     return Cell(variant, values, scenario), {key: reason for key, reason in ignored.items() if key in on_purpose}
 
 

@@ -1,6 +1,6 @@
 """Which keys a mode ignores. Works on raw settings, so it can run before they are validated."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ddpsa_actors.scenario import tables
@@ -14,7 +14,7 @@ _CLASSES = {"data.task": {"classification"}}
 _NOISED = {"privacy.mechanism": set(MECHANISMS)}
 _SHARED = {"sharing.scheme": set(SCHEMES)}
 _CLIPPED = {"clipping.method": set(CLIPPING_RULES)}
-_CLIENT_LEVEL = {"privacy.unit": {"client"}}
+LOCAL_KEYS = "training.local_steps", "training.local_learning_rate", "training.proximal"
 _TROUBLES = ("network.jitter_ms", "network.loss", "network.duplicate", "network.client_dropout")
 
 
@@ -51,8 +51,6 @@ APPLIES_WHEN: dict[str, dict[str, set[str]]] = {
     "federation.clients": {"data.partition": {"iid", "dirichlet"}},
     "federation.servers": _SHARED,
     "training.momentum": {"training.optimizer": {"sgd"}},
-    "training.local_steps": _CLIENT_LEVEL,
-    "training.local_learning_rate": _CLIENT_LEVEL,
     "clipping.bound": _rules_that_read("bound"),
     "clipping.quantile": _rules_that_read("quantile"),
     "clipping.rate": _rules_that_read("rate"),
@@ -80,7 +78,34 @@ def ignored_keys(settings: Mapping[str, Any]) -> dict[str, str]:
         reasons["network.calm_from_round"] = (
             f"network.calm_from_round has no effect without one of {', '.join(_TROUBLES)}."
         )
+    reasons |= {key: reason for key, reason in _idle_local_keys(settings) if given(settings, key) is not None}
     return {key: reason for key, reason in reasons.items() if reason}
+
+
+class ClientLevelSteps(int):
+    """`local_steps` as inherited from a client-level scenario. With records as the unit, they would cost privacy."""
+
+
+def with_steps_marked(settings: dict[str, Any]) -> dict[str, Any]:
+    if type(steps := given(settings, "training.local_steps")) is not int:
+        return settings
+    return settings | {"training": settings["training"] | {"local_steps": ClientLevelSteps(steps)}}
+
+
+def is_client_level(settings: Mapping[str, Any]) -> bool:
+    return given(settings, "privacy.unit") == "client"
+
+
+def _idle_local_keys(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    steps, rate, proximal = LOCAL_KEYS
+    count = given(settings, steps)
+    is_dropped = isinstance(count, ClientLevelSteps) and not is_client_level(settings)
+    if is_dropped:
+        yield steps, f'{steps} has no effect when privacy.unit is "record" and it was set for client-level privacy.'
+    if is_dropped or count in (None, 1):
+        yield proximal, f"{proximal} has no effect unless {steps} is above 1."
+        if not is_client_level(settings):
+            yield rate, f'{rate} has no effect when privacy.unit is "record", unless {steps} is above 1.'
 
 
 def takes_effect(key: str, settings: Mapping[str, Any]) -> bool:

@@ -12,7 +12,14 @@ from pydantic import ValidationError
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.scenario import catalog
 from ddpsa_actors.scenario.explain import explain
-from ddpsa_actors.scenario.ignored_keys import given, ignored_keys, without
+from ddpsa_actors.scenario.ignored_keys import (
+    ClientLevelSteps,
+    given,
+    ignored_keys,
+    is_client_level,
+    with_steps_marked,
+    without,
+)
 from ddpsa_actors.scenario.plain_values import parse_toml, plain
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
@@ -26,6 +33,8 @@ DATA_PATH_KEYS = "data.path", "data.test_path", "data.validation_path"
 PATH_KEYS = (
     *DATA_PATH_KEYS,
     "model.factory",
+    "model.loss",
+    "model.features",
     "actors.client",
     "actors.server",
     "actors.parameter_server",
@@ -76,6 +85,8 @@ def read_layers(source: Source, overrides: Mapping[str, Any] | None) -> Layers:
 
 
 def validated(settings: Settings) -> Scenario:
+    if isinstance(steps := given(settings, "training.local_steps"), ClientLevelSteps):
+        settings = settings | {"training": settings["training"] | {"local_steps": int(steps)}}
     try:
         return Scenario.model_validate({"clipping": {}} | settings)
     except ValidationError as error:
@@ -159,6 +170,7 @@ def merged(base: Settings, changes: Settings) -> Settings:
     for rivals in (BUDGET_KEYS, COHORT_KEYS):
         if any(given(changes, key) is not None for key in rivals):
             base = without(base, set(rivals))
+    base = with_steps_marked(base) if is_client_level(base) else base
     result = dict(base)
     for name, content in changes.items():
         both_tables = isinstance(content, dict) and isinstance(base.get(name), dict)

@@ -12,6 +12,7 @@ from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES, FIGURES_BY_TASK
 from ddpsa_actors.scenario.ignored_keys import APPLIES_WHEN, given, ignored_keys
 from ddpsa_actors.scenario.modes import FAULT_KEYS, FILES, MECHANISMS, TABLE_FILES, TABLES
 from ddpsa_actors.scenario.names import require_actor, role_of
+from ddpsa_actors.scenario.tables import MAX_ROUNDS
 
 if TYPE_CHECKING:
     from ddpsa_actors.scenario.schema import Scenario
@@ -179,6 +180,15 @@ def _privacy(scenario: Scenario) -> Rules:
         median and privacy.unit == "client",
         'With privacy.unit = "client" a client has one update, whose median is itself, so nothing is clipped. '
         'Use clipping.method = "private-quantile" or "static".',
+    )
+    yield (
+        scenario.releases_per_round > 1 and privacy.noise != "local",
+        "Under record-level privacy each local step starts from the last, so each needs a whole draw of noise. "
+        'Set privacy.noise = "local", privacy.unit = "client", or training.local_steps = 1.',
+    )
+    yield (
+        scenario.releases_per_round * scenario.training.rounds > MAX_ROUNDS,
+        f"training.rounds times training.local_steps is over {MAX_ROUNDS:,}, the limit for record-level steps.",
     )
     yield (
         privacy.noise == "distributed" and scenario.sharing.scheme == "none",

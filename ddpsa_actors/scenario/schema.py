@@ -58,6 +58,15 @@ class Scenario(tables.Table):
         return self.clipping.norm or (mechanism.norm if mechanism else "l1")
 
     @property
+    def releases_per_round(self) -> int:
+        """Under record-level privacy, each local step is one."""
+        return self.training.local_steps if self.privacy.unit == "record" else 1
+
+    @property
+    def saves_frozen(self) -> bool:
+        return self.model.save != "trainable"
+
+    @property
     def stops_early(self) -> bool:
         return self.stopping.target is not None or self.stopping.patience is not None
 
@@ -92,6 +101,8 @@ class Scenario(tables.Table):
         unused = set(ignored_keys(settings))
         if self.federation.clients_per_round:
             unused.add("federation.client_rate")
+        if self.privacy.unit == "record" and self.training.local_steps == 1:
+            unused.add("training.local_steps")
         if self.stopping.patience is None:
             unused.add("stopping.min_improvement")
         if not self.stops_early:

@@ -124,6 +124,12 @@ class Model(Table):
     """Widths of the MLP's hidden layers."""
     factory: Reference | None = None
     """`file.py:function`, called with no arguments. This runs the file's code."""
+    loss: Reference | None = None
+    """`file.py:name` of a function of outputs and targets, in place of the task's loss."""
+    features: Reference | None = None
+    """`file.py:function` that returns a frozen module, which is applied to each record once."""
+    save: Literal["all", "trainable"] | None = None
+    """"trainable" leaves frozen parameters out of the saved model. Default: "all"."""
 
 
 class Federation(Table):
@@ -150,12 +156,20 @@ class Training(Table):
     """The optimizer's step size."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """SGD momentum."""
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+    """As in torch's SGD, and under Adam as in AdamW. Default: 0."""
+    schedule: Literal["constant", "linear", "cosine"] | None = None
+    """How the learning rate falls, from full in the first round to 0 after the last. Default: "constant"."""
+    warmup_rounds: Annotated[int, Field(ge=0, le=MAX_ROUNDS)] | None = None
+    """The rate rises evenly over so many rounds before the schedule begins. Default: 0."""
     sample_rate: Rate = 1.0
     """Each record's chance of being in a round's (or a local step's) batch."""
     local_steps: Count = 1
-    """SGD steps that a client takes per round under client-level privacy."""
+    """SGD steps that a client takes per round. Under record-level privacy each is noised and charged."""
     local_learning_rate: Positive = 0.1
     """The size of those steps."""
+    proximal: Annotated[float, Field(ge=0)] | None = None
+    """FedProx's mu: local steps are pulled toward the round's model. Default: 0."""
     evaluate_every: Count = 1
     """Rounds between readings of the validation split."""
     checkpoint_every: Count = 100
@@ -200,7 +214,7 @@ class Privacy(Table):
     mechanism: MechanismName = "laplace"
     """The distribution of the noise."""
     epsilon_per_round: Budget | None = None
-    """Laplace budget of one round, before amplification by sampling."""
+    """Laplace budget of one round, or of one record-level local step, before amplification by sampling."""
     noise_multiplier: Annotated[float, Field(ge=1e-3, le=1e9)] | None = None
     """Gaussian deviation over the sensitivity of the whole joint release."""
     epsilon_total: Annotated[float, Field(ge=1e-4, le=1e5)] | None = None

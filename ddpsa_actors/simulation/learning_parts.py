@@ -14,3 +14,4 @@ class LearningParts:
     learner: Learner
     evaluator: Evaluator
     supplied: Supplied
+    warnings: list[str]

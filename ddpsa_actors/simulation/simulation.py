@@ -28,7 +28,8 @@ class Simulation(Federation):
         observers: Iterable[Observer] = (),
         actors: Cast | None = None,
     ) -> None:
-        setup = setup_for(scenario, learning.problem.dataset.sizes, Layout(learning.problem.model))
+        problem = learning.problem
+        setup = setup_for(scenario, problem.dataset.sizes, Layout(problem.model), problem.penalty_gradient())
         self.learning = learning
         self.warnings = warnings_for(scenario, setup.plan, setup.record_counts)
         self.traffic = TrafficMeter()

@@ -4,12 +4,11 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import safetensors.torch
 from torch import nn
 
 from ddpsa_actors.learning.data.array_records import as_array
 from ddpsa_actors.learning.data.sources import is_frame
-from ddpsa_actors.learning.layout import saved_tensors
+from ddpsa_actors.learning.model_copies import tensors_hash
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.simulation.cast import Cast, own_classes
 
@@ -29,14 +28,14 @@ def _hash_of(value: Any) -> str:
 
 def _parts(value: Any) -> Iterator[bytes]:
     if isinstance(value, nn.Module):
-        yield type(value).__name__.encode() + safetensors.torch.save(saved_tensors(value))
+        yield f"{type(value).__name__}{tensors_hash(value.state_dict())}".encode()
     elif is_frame(value):
         yield value.to_csv(index=False).encode()
     elif isinstance(value, Mapping):
         yield from (part for name, item in value.items() for part in (str(name).encode(), *_parts(item)))
     elif callable(value):
         yield getattr(value, "__name__", type(value).__name__).encode()
-    elif isinstance(value, tuple | list) and len(value) <= 3:
+    elif isinstance(value, tuple) or (isinstance(value, list) and len(value) <= 3):
         yield from (part for item in value for part in _parts(item))
     else:
         array = as_array(value, "data")

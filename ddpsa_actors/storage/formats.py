@@ -19,6 +19,9 @@ RESULTS_OF_FORMAT_1 = SUMMARY, EXCHANGE, LEDGER, DATA, MODEL
 RESULTS = *RESULTS_OF_FORMAT_1, TEST_CURVES
 """Written once the run has ended."""
 
+# A run's or a sweep's
+FEATURES = "features"
+
 # A sweep's, beside its summary
 MANIFEST = "sweep.json"
 RUNS_TABLE = "runs.csv"

@@ -1,6 +1,5 @@
 """What a finished run returns."""
 
-import copy
 import json
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -9,9 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from ddpsa_actors.learning.adapting import answers_with_logits, as_given
 from ddpsa_actors.learning.data.source_records import Array
 from ddpsa_actors.learning.evaluation import Metrics
+from ddpsa_actors.learning.layout import frozen_parameters
+from ddpsa_actors.learning.model_copies import copy_of, tensors_hash
 from ddpsa_actors.learning.prediction import Predictor
+from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.ledger import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES
@@ -143,7 +146,7 @@ def result_of(
     evaluator, weights = simulation.learning.evaluator, simulation.parameter_server.weights
     problem = simulation.learning.problem
     with problem.torch_state.turn():
-        model = copy.deepcopy(evaluator.model_with(weights))
+        model = copy_of(evaluator.model_with(weights))
     figures = final_figures(simulation.learning, weights, simulation.scenario.data.has_classes)
     validation, test, dataset = figures.validation, figures.test, problem.dataset
     diverged = divergence(weights, *_first_and_last_loss(simulation, validation, test, round_lines))
@@ -161,10 +164,10 @@ def result_of(
         simulation.traffic.totals(),
         Timing(simulation.network.clock.now / 1e6, wall_seconds, simulation.round_seconds / simulation.round),
         simulation.round_figures.non_finite_records,
-        dataset.warnings + simulation.warnings + ([diverged] if diverged else []),
+        simulation.learning.warnings + simulation.warnings + ([diverged] if diverged else []),
         folder,
         simulation.scenario,
-        model,
+        as_given(model),
         round_lines,
         figures,
         dataset.missing,
@@ -174,11 +177,20 @@ def result_of(
             problem.task,
             problem.torch_state,
             problem.record_shape,
-            dataset.description(),
+            dataset.description() | _needs_of(problem, simulation.scenario),
             simulation.scenario.data,
             simulation.scenario.training.memory_gb,
+            problem.extractor,
         ),
     )
+
+
+def _needs_of(problem: Problem, scenario: Scenario) -> dict[str, Any]:
+    """What the saved weights must be joined with again."""
+    needs: dict[str, Any] = {"answers_with_logits": True} if answers_with_logits(problem.model) else {}
+    if problem.extractor:
+        needs["extractor"] = problem.extractor.fingerprint
+    return needs | ({} if scenario.saves_frozen else {"frozen": tensors_hash(frozen_parameters(problem.model))})
 
 
 def _first_and_last_loss(

@@ -11,12 +11,14 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.layout import saved_tensors
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.checkpoint import Checkpoint
+from ddpsa_actors.storage.feature_cache import cached_files
 from ddpsa_actors.storage.files import (
     content_hash,
     is_json_with,
     json_bytes,
     refuse_to_replace,
     remove,
+    remove_if_empty,
     with_hashes,
     write_atomically,
 )
@@ -25,6 +27,7 @@ from ddpsa_actors.storage.formats import (
     CHECKPOINT,
     DATA,
     EXCHANGE,
+    FEATURES,
     LEDGER,
     MODEL,
     RESULTS,
@@ -64,6 +67,7 @@ class RunFolder(Folder):
         refuse_to_replace(self.files_of_a_run(first.content.journals), [*replaced, *kept])
         remove_report(self.path)
         remove(path for path in replaced if path.name != CHECKPOINT)
+        remove_if_empty(self.path / FEATURES)
         self.save(first)
 
     def save(self, checkpoint: Checkpoint) -> None:
@@ -85,8 +89,8 @@ class RunFolder(Folder):
     def finish(self, last: Checkpoint, simulation: Simulation, result: Result) -> None:
         """The checkpoint vouches for the results before they are written."""
         files = {
-            MODEL: safetensors.torch.save(saved_tensors(result.model)),
-            DATA: json_bytes(simulation.learning.problem.dataset.description()),
+            MODEL: safetensors.torch.save(saved_tensors(result.model, simulation.scenario.saves_frozen)),
+            DATA: json_bytes(result._predictor.description),
             LEDGER: json_bytes(simulation.ledger.by_client(result.privacy.unverified)),
             EXCHANGE: json_bytes(simulation.exchange.sample),
             **({TEST_CURVES: json_bytes(curves)} if (curves := result._figures.curves) else {}),
@@ -104,7 +108,7 @@ class RunFolder(Folder):
         journals = [self.path / name for name in (ROUNDS, TRACE) if name in checkpoint.content.journals]
         scenario = {SCENARIO: content_hash(SCENARIO, checkpoint.content.origin.scenario.encode())}
         own = [*self._own_results(checkpoint), *filter(is_journal, journals), *with_hashes(self.path, scenario)]
-        return [*own, self.path / CHECKPOINT]
+        return [*own, *cached_files(self.path), self.path / CHECKPOINT]
 
     def _own_results(self, checkpoint: Checkpoint) -> list[Path]:
         hashes = checkpoint.content.results

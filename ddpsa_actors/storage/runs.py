@@ -21,8 +21,9 @@ from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.checkpoint_schema import Content, JournalMark, Origin
+from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError
-from ddpsa_actors.storage.fingerprints import code_hashes, fingerprints
+from ddpsa_actors.storage.fingerprints import code_hashes, fingerprints, hash_of_saved
 from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, ROUNDS, TRACE
 from ddpsa_actors.storage.journal_recovery import covered_part
 from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace
@@ -40,6 +41,7 @@ class Attachments:
     actors: Cast | None = None
     stop: threading.Event = field(default_factory=threading.Event)
     make_learner: MakeLearner = Learner
+    cache: FeatureCache | None = None
 
     def python_only(self) -> list[str]:
         """The arguments that no scenario file can stand in for."""
@@ -55,12 +57,10 @@ class Run:
         self._began, self._wall_seconds = time.perf_counter(), 0.0
         self._attachments = attachments
         self._journals: dict[str, Journal] = {ROUNDS: RoundJournal()} | ({TRACE: Trace()} if trace else {})
-        learning = prepare_learning(scenario, attachments.supplied, attachments.make_learner)
+        learning = prepare_learning(scenario, attachments.supplied, attachments.make_learner, attachments.cache)
         observers = [*self._journals.values(), *attachments.observers]
         self.simulation = Simulation(scenario, learning, observers, attachments.actors)
-        for warning in (
-            learning.problem.dataset.warnings + self.simulation.warnings
-        ):  # At once, since the run may be long.
+        for warning in learning.warnings + self.simulation.warnings:  # At once, since the run may be long.
             log(logging.WARNING, warning)
 
     async def in_memory(self) -> Result:
@@ -88,7 +88,7 @@ class Run:
         """The caller holds the folder's lock."""
         found, content = self._fingerprints(), checkpoint.content
         for what, fingerprint in content.origin.fingerprints.items():
-            if found.get(what) != fingerprint and not (what == "input data" and self._was_read_in_double(fingerprint)):
+            if found.get(what) != fingerprint and self._as_released(what) != fingerprint:
                 path = self.simulation.scenario.data.path
                 where = f" in {path}" if path and what == "input data" else ""
                 raise InputError(
@@ -100,9 +100,11 @@ class Run:
         self._began -= self._wall_seconds
         return await self._continue_in(folder, checkpoint)
 
-    def _was_read_in_double(self, fingerprint: str) -> bool:
-        """Release 75e2cd4 held every table in float64, whatever the model's type."""
-        return dataset_for(self.simulation.scenario, self._attachments.supplied).fingerprint() == fingerprint
+    def _as_released(self, what: str) -> str | None:
+        """Release 75e2cd4 held every table in float64, whatever the model's type, and hashed a model's file."""
+        if what == "input data":
+            return dataset_for(self.simulation.scenario, self._attachments.supplied).fingerprint()
+        return hash_of_saved(self.simulation.learning.problem.model) if what == "starting model" else None
 
     def _checkpoint(self, origin: Origin, marks: dict[str, JournalMark]) -> Checkpoint:
         state, arrays = snapshot_of(self.simulation)
@@ -111,6 +113,8 @@ class Run:
     async def _continue_in(self, folder: RunFolder, checkpoint: Checkpoint) -> Result:
         simulation, origin, marks = self.simulation, checkpoint.content.origin, checkpoint.content.journals
         last = checkpoint
+        if self._attachments.cache:
+            self._attachments.cache.open()
         covered = {name: covered_part(folder.path / name, marks[name]) for name in self._journals}
 
         def between_rounds() -> None:

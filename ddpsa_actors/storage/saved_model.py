@@ -1,5 +1,6 @@
 """The trained model of a run folder, ready to score new records."""
 
+import copy
 import os
 import tomllib
 from dataclasses import replace
@@ -11,7 +12,10 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, describe
+from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
+from ddpsa_actors.learning.layout import frozen_parameters
 from ddpsa_actors.learning.losses import Loss
+from ddpsa_actors.learning.model_copies import tensors_hash
 from ddpsa_actors.learning.models import Shape
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.supplied import Supplied
@@ -20,7 +24,9 @@ from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
 from ddpsa_actors.simulation.assembly.data import dataset_for
-from ddpsa_actors.simulation.assembly.problem import built_in_model, own_model
+from ddpsa_actors.simulation.assembly.extractor import extractor_for
+from ddpsa_actors.simulation.assembly.own_modules import own_loss, own_model
+from ddpsa_actors.simulation.assembly.problem import built_in_model
 from ddpsa_actors.simulation.assembly.task import task_for
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import file_hash, read_json
@@ -32,7 +38,7 @@ from ddpsa_actors.storage.run_folder import RunFolder
 def load_predictor(
     folder: str | os.PathLike[str], *, model: nn.Module | None = None, loss: Loss | None = None
 ) -> Predictor:
-    """Needs no training data. Pass the model and the loss if `run` was given them; the model's weights do not count."""
+    """Needs no training data. Pass the model and the loss if `run` got them; only unsaved weights count."""
     run = RunFolder(folder)
     if not run.has_checkpoint:
         raise InputError(f"{run.path} is not the folder of a run. A sweep's runs are in its runs/ folder.")
@@ -45,9 +51,11 @@ def load_predictor(
         arguments = "".join(f", {name}=..." for name in needed)
         raise InputError(f"Load this run as it was started: ddpsa_actors.load_predictor({str(folder)!r}{arguments}).")
     scenario = relocated(load_scenario(tomllib.loads(origin.scenario)), run.path, origin.code_hashes)
-    code = source_file(scenario.model.factory) if scenario.model.factory and model is None else None
-    if code and file_hash(code) not in origin.code_hashes:
-        raise InputError(f"{code} has changed since the run in {run.path} began. Put back what it started with.")
+    settings = scenario.model
+    references = model is None and settings.factory, loss is None and settings.loss, settings.features
+    for code in (source_file(each) for each in references if each):
+        if file_hash(code) not in origin.code_hashes:
+            raise InputError(f"{code} has changed since the run in {run.path} began. Put back what it started with.")
     try:
         return _predictor(scenario, supplied, read_json(run.path / DATA), safetensors.torch.load_file(run.path / MODEL))
     except (LookupError, TypeError, RuntimeError, SafetensorError) as error:
@@ -64,14 +72,42 @@ def _predictor(
         model = own_model(scenario, supplied)
         description = _as_format_1_left_out(scenario, weights, is_built_in=model is None) | description
         if model is None:
-            shape = tuple(description["x"]["shape"] or _shape_behind(scenario, weights))
+            shape = tuple(description.get("extracted", description["x"])["shape"] or _shape_behind(scenario, weights))
             model, record_shape = built_in_model(scenario, shape, len(_layers(weights)[-1]))
-        model.load_state_dict(weights)
+        model, extractor = _with_weights(model, weights, description), extractor_for(scenario, state)
+        if extractor and extractor.fingerprint != description["extractor"]:
+            raise InputError("model.features no longer has the weights that the run's extractor had.")
+        task = task_for(scenario, own_loss(scenario, supplied))
         state = replace(state, default_dtype=torch.get_default_dtype())
-    task = task_for(scenario, supplied.loss)
+    if "fields" in description.get("extracted", description["x"]):
+        take_fields(model)
+    if description.get("answers_with_logits"):
+        answer_with_logits(model)
     return Predictor(
-        model.cpu().eval(), task, state, record_shape, description, scenario.data, scenario.training.memory_gb
+        model.cpu().eval(),
+        task,
+        state,
+        record_shape,
+        description,
+        scenario.data,
+        scenario.training.memory_gb,
+        extractor,
     )
+
+
+def _with_weights(model: nn.Module, weights: dict[str, Tensor], description: dict[str, Any]) -> nn.Module:
+    if "frozen" not in description:
+        model = copy.deepcopy(model)  # Its frozen parameters are the caller's.
+        model.load_state_dict(weights)
+        return model
+    if tensors_hash(frozen := frozen_parameters(model)) != description["frozen"]:
+        raise InputError(
+            "The run saved only its trainable parameters, and this model's frozen ones are not those that it had."
+        )
+    missing, unexpected = model.load_state_dict(weights, strict=False)
+    if unmatched := [*unexpected, *(name for name in missing if name not in frozen)]:
+        raise LookupError(unmatched[0])
+    return model
 
 
 def _as_format_1_left_out(scenario: Scenario, weights: dict[str, Tensor], is_built_in: bool) -> dict[str, Any]:

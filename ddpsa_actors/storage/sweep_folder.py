@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.grid import Analysis
+from ddpsa_actors.storage.feature_cache import cached_files
 from ddpsa_actors.storage.files import (
     content_hash,
     is_json_with,
@@ -20,7 +21,16 @@ from ddpsa_actors.storage.files import (
     write_json,
 )
 from ddpsa_actors.storage.folder import LOCK, Folder
-from ddpsa_actors.storage.formats import CHECKPOINT, FIGURES, FORMAT, GROUPS_TABLE, MANIFEST, RUNS_TABLE, SUMMARY
+from ddpsa_actors.storage.formats import (
+    CHECKPOINT,
+    FEATURES,
+    FIGURES,
+    FORMAT,
+    GROUPS_TABLE,
+    MANIFEST,
+    RUNS_TABLE,
+    SUMMARY,
+)
 from ddpsa_actors.storage.report_files import remove_report, report_files
 from ddpsa_actors.storage.run_folder import RunFolder
 
@@ -75,7 +85,7 @@ class SweepFolder(Folder):
     def own_files(self) -> list[Path]:
         runs = [self.run_folder(name) for name in self.read_manifest().scenarios]
         of_runs = [path for run in runs if run.has_checkpoint for path in (*report_files(run.path), *run.own_files())]
-        return [*self._own_tables(), *of_runs, self.path / MANIFEST]
+        return [*self._own_tables(), *of_runs, *cached_files(self.path), self.path / MANIFEST]
 
     def begin(self, manifest: Manifest, replaced: Sequence[Path]) -> None:
         of_runs = [path for name in manifest.scenarios for path in self.run_folder(name).files_of_a_run()]
@@ -86,9 +96,11 @@ class SweepFolder(Folder):
                 pass
         remove_report(self.path)
         remove(path for path in replaced if path.name != MANIFEST)
+        remove_if_empty(self.path / FEATURES)
         for run in old_runs:
             remove([run.path / LOCK])
             remove_if_empty(run.path / FIGURES)
+            remove_if_empty(run.path / FEATURES)
             remove_if_empty(run.path)
         self.write_manifest(manifest)
 

@@ -6,21 +6,24 @@ import threading
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from distributed import as_completed, get_worker
 
-from ddpsa_actors.cluster.input_files import FileContents, files_to_send, pack, unpack
+from ddpsa_actors.cluster.input_files import FileContents, copy_under, files_to_send, pack, unpack
 from ddpsa_actors.cluster.pickling import pickled_for_workers
 from ddpsa_actors.cluster.stopping import ask_to_stop, stop_for_this_task
 from ddpsa_actors.cluster.versions import VersionMismatch, require_version, version_here, version_mismatch
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError, describe
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.plain_values import parse_toml
+from ddpsa_actors.simulation.assembly.problem import problem_for
+from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import refuse_to_replace, remove, write_atomically
-from ddpsa_actors.storage.formats import CHECKPOINT, RESULTS, ROUNDS, SCENARIO
+from ddpsa_actors.storage.formats import CHECKPOINT, FEATURES, RESULTS, ROUNDS, SCENARIO
 from ddpsa_actors.storage.run_folder import RunFolder
 from ddpsa_actors.storage.runs import Attachments
 from ddpsa_actors.studies.local_runs import finish_run, prepared
@@ -75,7 +78,7 @@ def _submitted(
     client: Any, runs: Sequence[PendingRun], shared: Attachments, watch: InputWatch
 ) -> list[tuple[RunFolder, Any]]:
     """Each run's task, or the error that keeps it from having one."""
-    inputs = [files_to_send(run.scenario) for run in runs]
+    inputs = [files_to_send(run.scenario) + _cached_features(run, shared) for run in runs]
     contents = {files: pack(files) for files in set(inputs)}
     watch.require_unchanged(runs)
     version = version_here()
@@ -94,6 +97,16 @@ def _submitted(
             task = client.submit(partial(_run_on_worker, order), sent[files], arguments, pure=False, priority=-number)
             tasks.append((run.folder, task))
     return tasks
+
+
+def _cached_features(run: PendingRun, shared: Attachments) -> tuple[Path, ...]:
+    """They are extracted here, so that the sweep pays once."""
+    if run.scenario.model.features is None or shared.cache is None:
+        return ()
+    shared.cache.used.clear()
+    with suppress(InputError):  # The run meets it too, and reports it.
+        problem_for(run.scenario, shared.supplied, shared.cache)
+    return tuple(path.absolute() for path in shared.cache.used if path.exists())
 
 
 def _begun(folder: RunFolder) -> FileContents:
@@ -119,7 +132,10 @@ def _run_on_worker(order: _Order, inputs: FileContents, arguments: bytes) -> _An
             scenario, as_written = (load_scenario(parse_toml(text)) for text in (order.scenario, order.as_written))
             pending = PendingRun(folder, unpack(inputs, scenario, copies), as_written)
             supplied, actors = pickle.loads(arguments)
-            finish_run(prepared(pending, Attachments(supplied, actors=actors), stop, abandonment), folder, stop)
+            sent = [Path(path).parent.parent for path in inputs if Path(path).match(f"{FEATURES}/*.safetensors")]
+            cache = FeatureCache(copy_under(copies, sent[0])).open() if sent else None
+            attachments = Attachments(supplied, actors=actors, cache=cache)
+            finish_run(prepared(pending, attachments, stop, abandonment), folder, stop)
         except Interrupted:
             return _Answer(_files_in(folder), "It was stopped on its worker.")
         except Exception as error:

@@ -15,6 +15,7 @@ from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.simulation.assembly.figures import own_metrics, require_figure
 from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.storage.argument_hashes import argument_hashes
+from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError, json_bytes, read_json
 from ddpsa_actors.storage.formats import FORMAT, GROUPS_TABLE, RUNS_TABLE, SUMMARY
 from ddpsa_actors.storage.report_files import remove_report
@@ -97,7 +98,9 @@ def _manifest_of(grid: Grid) -> Manifest:
 def _complete(folder: SweepFolder, manifest: Manifest, client: Any, execution: Execution) -> Json:
     pending, total, watch = pending_runs(folder, manifest), len(manifest.scenarios), InputWatch(folder, manifest)
     stop, on_progress = execution.get("stop") or threading.Event(), execution.get("on_progress", lambda *_: None)
-    shared = Attachments(Supplied.among(execution, execution), actors=execution.get("actors"))
+    shared = Attachments(
+        Supplied.among(execution, execution), actors=execution.get("actors"), cache=FeatureCache(folder.path).open()
+    )
     watch.require_unchanged(pending)
     if pending:
         remove_report(folder.path)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ddpsa_actors.errors import RunError, describe
+from ddpsa_actors.learning.inputs import rows_of_values
 from ddpsa_actors.scenario.names import client_name
 from ddpsa_actors.threats.attacks.inversion import score_records
 from ddpsa_actors.threats.attacks.side_information import SideInformation, unit
@@ -36,7 +37,7 @@ def score_adversary(
         raise RunError(f"{kind.__name__} failed on the view of {list(view.members)}: {describe(error)}") from error
     scores: dict[str, Any] = {"updates": _score_updates(updates, view, truth), "records": {}}
     for client, guesses in records.items():
-        size = side().reference[0][0].numel()
+        size = rows_of_values(side().reference[0]).shape[1]
         if client not in map(client_name, range(len(view.record_counts))) or not guesses.size or guesses.size % size:
             raise RunError(f"guess_records must map a client's name to records of {size} values; {client!r} does not.")
         if client not in view.members:

@@ -276,15 +276,18 @@ def test_ctrl_c_on_a_sweep_stops_the_workers_and_keeps_their_progress(ddpsa, clu
     assert all(0 < rounds < 200 for rounds in begun)
 
     Path("slow").unlink()
-    first_lines = Path("out/runs/0001/rounds.jsonl").read_text()
-    seconds = Checkpoint.read(Path("out/runs/0001/checkpoint.safetensors")).content.state.progress.seconds_in_rounds
+    first = min(Path("out/runs").glob("*/rounds.jsonl")).parent
+    first_lines = (first / "rounds.jsonl").read_text()
+    seconds = Checkpoint.read(first / "checkpoint.safetensors").content.state.progress.seconds_in_rounds
     resumed = ddpsa("resume", "out", "--json", *(["--scheduler", scheduler] if is_local else [])).json
     whole = sweep("s.toml", "whole")
     assert [(run["digest"], run["scenario_hash"]) for run in resumed["runs"]] == [
         (run["digest"], run["scenario_hash"]) for run in whole["runs"]
     ]
-    assert Path("out/runs/0001/rounds.jsonl").read_text().startswith(first_lines)
-    assert 200 * resumed["runs"][0]["timing"]["seconds_per_round"] > seconds, "it went on from the checkpoint"
+    assert (first / "rounds.jsonl").read_text().startswith(first_lines)
+    assert 200 * resumed["runs"][int(first.name) - 1]["timing"]["seconds_per_round"] > seconds, (
+        "it went on from the checkpoint"
+    )
 
 
 def test_workers_stop_by_themselves_when_the_sweep_is_killed(cluster, scheduler):

@@ -16,7 +16,8 @@ from ddpsa_actors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.agreement import agree
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.tasks import Classification, Regression
+from ddpsa_actors.learning.tasks.classification import Classification
+from ddpsa_actors.learning.tasks.regression import Regression
 from ddpsa_actors.privacy.clipping.clipper import Group
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
@@ -265,7 +266,7 @@ def test_lstm_on_two_records():
 
 
 def test_tuned_and_general_layers_work_side_by_side():
-    engine = assert_equals_loop(AWKWARD["layer norm"](), torch.randn(6, 3))
+    engine = assert_equals_loop(nn.Sequential(nn.Linear(3, 4), nn.PReLU(), nn.Linear(4, 1)), torch.randn(6, 3))
     assert tuned_names(engine) == {"0.weight", "0.bias", "2.weight", "2.bias"}
     assert engine.strategy.can_vectorise
 

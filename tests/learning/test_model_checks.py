@@ -13,7 +13,7 @@ from torch import nn
 import ddpsa_actors
 from ddpsa_actors import InputError, RunError
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.tasks import Regression
+from ddpsa_actors.learning.tasks.regression import Regression
 
 
 class Net(nn.Module):

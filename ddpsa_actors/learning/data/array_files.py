@@ -12,6 +12,7 @@ import numpy as np
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.array_records import records_of_arrays
+from ddpsa_actors.learning.data.fields import as_structured
 from ddpsa_actors.learning.data.source_records import Array, SourceRecords, require_memory
 from ddpsa_actors.scenario.tables import Data
 
@@ -30,9 +31,11 @@ def arrays_in(path: Path, needed: tuple[str, ...], memory_gb: float) -> dict[str
             unpacked = sum(entry.file_size for entry in archive.infolist())
         require_memory(f"Reading {path.name}", _COPIES * unpacked, memory_gb)
         with np.load(path, allow_pickle=False) as arrays:
-            if not set(needed) <= set(arrays):
+            parts = {} if "x" in arrays else {name[2:]: arrays[name] for name in arrays if name.startswith("x_")}
+            found = {"x": as_structured(parts, f"{path.name}: x")} if parts else {}
+            if not set(needed) <= {*arrays, *found}:
                 raise InputError(f"{path.name} must hold arrays {' and '.join(needed)}, but holds {sorted(arrays)}.")
-            return {name: arrays[name] for name in (*needed, "client") if name in arrays}
+            return found | {name: arrays[name] for name in (*needed, "client") if name in arrays}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
         raise InputError(f"{path.name} cannot be read as a numpy.savez file of plain arrays: {error}") from None
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Mask
 from ddpsa_actors.errors import InputError, describe
+from ddpsa_actors.learning.data.fields import as_structured, named_parts, parts_of
 from ddpsa_actors.learning.data.labels import numbered
 from ddpsa_actors.learning.data.source_records import Array, Column, Owners, SourceRecords, sorted_levels
 from ddpsa_actors.learning.data.spelling import as_written, number_in
@@ -33,9 +34,20 @@ def as_array(values: Any, where: str) -> Array:
         raise InputError(f"{where} cannot be read as one dense array of records: {describe(error)}") from None
 
 
+def as_records(x: Any, records: int | None, where: str) -> Array:
+    """One array, or a tuple or a dict of them."""
+    if (parts := named_parts(x, records)) is None:
+        return as_array(x, where)
+    return as_structured({name: as_array(each, f"{where}[{name!r}]") for name, each in parts.items()}, where)
+
+
+def rows_with_gaps(x: Array) -> Mask:
+    return np.any([rows_with(np.isnan(each)) for each in parts_of(x).values() or [x]], axis=0)
+
+
 def records_of_arrays(x: Array, y: Array, owners: Array | None, settings: Data, where: str) -> SourceRecords:
     x = with_gaps(x, settings, where)
-    is_lost = np.zeros(len(x), bool) if settings.fills_gaps or settings.refuses_gaps else rows_with(np.isnan(x))
+    is_lost = np.zeros(len(x), bool) if settings.fills_gaps or settings.refuses_gaps else rows_with_gaps(x)
     for name, array in {"y": y, "client": owners}.items():
         if array is None:
             continue
@@ -63,6 +75,15 @@ def with_gaps(x: Array, settings: Data, where: str) -> Array:
     """Checked, and with NaN for each missing value."""
     if x.ndim == 0 or x.size == 0:
         raise InputError(f"{where}: x holds no records.")
+    if parts := parts_of(x):
+        if settings.fills_gaps or settings.scale != "none" or settings.missing_values:
+            raise InputError(
+                f'{where}: records of several tensors are taken as they are. Set data.scale = "none", and remove '
+                'data.missing_values and data.missing = "fill".'
+            )
+        for name, each in parts.items():
+            _gaps(each, settings, f"{where}: x[{name!r}]", may_be_text=False)
+        return x
     if settings.fills_gaps and x.ndim != 2:
         raise InputError(f'data.missing = "fill" needs records of [rows, columns], and x has shape {list(x.shape)}.')
     gaps = _gaps(x, settings, f"{where}: x", may_be_text=False)

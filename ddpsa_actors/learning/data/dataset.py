@@ -1,9 +1,9 @@
 """Splits a source, scales it, and deals the training records to clients."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.features import Features
+from ddpsa_actors.learning.data.fields import form_of
 from ddpsa_actors.learning.data.partition import Partition
 from ddpsa_actors.learning.data.scaling import Scale, by_moments
 from ddpsa_actors.learning.data.source_records import Array, Column, SourceRecords
@@ -41,6 +42,8 @@ class Dataset:
     missing: dict[str, int]
     """How many cells were filled, and how many rows dropped."""
     warnings: list[str]
+    before_extraction: dict[str, Any] | None = None
+    """The form of a record, if an extractor has since turned it into `x`."""
 
     @cached_property
     def starts(self) -> Ints:
@@ -66,11 +69,14 @@ class Dataset:
     def description(self) -> dict[str, Any]:
         """What someone needs to feed new records to the trained model and read its answers."""
         owners = {client_name(index): owner for index, owner in enumerate(self.owners)}
-        arrays = {
-            name: {"shape": list(each.shape[1:]), "dtype": each.dtype.name}
-            for name, each in self.train._asdict().items()
-        }
+        arrays = {name: form_of(each) for name, each in self.train._asdict().items()}
+        if self.before_extraction:
+            arrays |= {"x": self.before_extraction, "extracted": arrays["x"]}
         return self.features.description() | {"classes": self.classes, "clients": owners, **arrays}
+
+
+Extract = Callable[[Array], Callable[[Ints], Array]]
+"""From all of a source's records to the features of some rows. In that order, no seed's split changes their content."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,7 @@ class Preparation:
     scale: Scale | None
     fills_gaps: bool
     table_dtype: DTypeLike
+    extract: Extract | None = None
 
 
 def build_dataset(source: SourceRecords, own: dict[str, SourceRecords], how: Preparation, streams: Streams) -> Dataset:
@@ -94,10 +101,12 @@ def build_dataset(source: SourceRecords, own: dict[str, SourceRecords], how: Pre
     )
     features = _features(source.columns, validation.x.take(validation_rows, axis=0), how)
 
-    def records(of: SourceRecords, rows: Ints) -> Records:
-        return Records(features.of(of.x, rows, how.table_dtype), of.y[rows])
-
     sources = [source, *own.values()]
+    inputs = {id(each): _inputs_of(each, features, how) for each in sources}
+
+    def records(of: SourceRecords, rows: Ints) -> Records:
+        return Records(inputs[id(of)](rows), of.y[rows])
+
     filled = sum(int(np.isnan(each.x).sum()) for each in sources) if how.fills_gaps else 0
     return Dataset(
         records(source, train),
@@ -110,7 +119,13 @@ def build_dataset(source: SourceRecords, own: dict[str, SourceRecords], how: Pre
         test.owners.of_records[test_rows] if owners and test.owners else None,
         {"filled_cells": filled, "dropped_rows": sum(each.dropped_rows for each in sources)},
         [warning for each in sources for warning in each.warnings],
+        form_of(features.of(source.x, train[:1], how.table_dtype)) if how.extract else None,
     )
+
+
+def _inputs_of(source: SourceRecords, features: Features, how: Preparation) -> Callable[[Ints], Array]:
+    prepared = partial(features.of, source.x, dtype=how.table_dtype)
+    return how.extract(prepared(np.arange(len(source.x)))) if how.extract else prepared
 
 
 def _features(columns: list[Column], validation: Array, how: Preparation) -> Features:

@@ -11,7 +11,8 @@ import numpy as np
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.array_files import read_npz
-from ddpsa_actors.learning.data.array_records import as_array, records_of_arrays
+from ddpsa_actors.learning.data.array_records import as_array, as_records, records_of_arrays
+from ddpsa_actors.learning.data.fields import form_of, shapes_in
 from ddpsa_actors.learning.data.labels import labelled_like, positive_labels
 from ddpsa_actors.learning.data.source_records import Owners, SourceRecords
 from ddpsa_actors.learning.data.spelling import Spellings
@@ -70,9 +71,8 @@ class Sources:
             return self._of_table(lambda request: [read_frame(data, name, request)], like)
         if not isinstance(data, tuple | list) or len(data) not in (2, 3):
             raise InputError(f"{name} must be a DataFrame, or (x, y) or (x, y, client) as tensors or arrays.")
-        x, y, *owners = (
-            as_array(each, f"{name}: {part}") for each, part in zip(data, ("x", "y", "client"), strict=False)
-        )
+        y, *owners = (as_array(each, f"{name}: {part}") for each, part in zip(data[1:], ("y", "client"), strict=False))
+        x = as_records(data[0], len(y) if y.ndim else 0, f"{name}: x")
         return records_of_arrays(x, y, owners[0] if owners else None, self.settings, name)
 
     def _of_table(self, read: Callable[[Any], Any], like: SourceRecords | None) -> SourceRecords:
@@ -90,9 +90,8 @@ def held_out_like(own: SourceRecords, source: SourceRecords, positive: Sequence[
     if own.columns != source.columns and any(column.levels is not None for column in source.columns):
         raise InputError(f"{where} must be a table, since the training data has categories.")
     for name, mine, theirs in (("x", own.x, source.x), ("y", own.y, source.y)):
-        if mine.shape[1:] != theirs.shape[1:]:
-            shapes = f"{list(mine.shape[1:])}, and in the training data {list(theirs.shape[1:])}"
-            raise InputError(f"{where}: a record's {name} has shape {shapes}.")
+        if (shape := shapes_in(form_of(mine))) != (usual := shapes_in(form_of(theirs))):
+            raise InputError(f"{where}: a record's {name} has shape {shape}, and in the training data {usual}.")
     y = positive_labels(own, positive) if positive else labelled_like(own, source.classes, where)
     owners = None
     if own.owners and source.owners:

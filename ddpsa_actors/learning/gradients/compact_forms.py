@@ -14,7 +14,7 @@ CACHED_VALUES = 1 << 17
 
 
 # Between this and its inverse, float32 can square a norm and multiply two of them.
-_LARGEST_PLAIN_NORM = 1e9
+LARGEST_PLAIN_NORM = 1e9
 # A float32 total of more terms than this may pass over the small ones.
 _LONGEST_PLAIN_ROW = 1 << 14
 
@@ -23,8 +23,8 @@ class CompactForm(Protocol):
     def norms(self, order: int) -> Floats:
         """[records], in float64. No magnitude makes one too small."""
 
-    def has_huge_side(self, order: int) -> Mask | bool:
-        """The records for which a product that is too small for float32 would be multiplied up again."""
+    def needs_double(self, order: int) -> Mask | bool:
+        """The records whose weighted sum float32 could get wrong, as by multiplying a lost product up again."""
 
     def in_double(self, records: Tensor) -> "CompactForm":
         """Those records alone, in float64."""
@@ -41,15 +41,15 @@ class CompactForm(Protocol):
 
 def row_norms(rows: Tensor, order: int) -> Floats:
     norms = _plain_norms(rows, order).numpy(force=True).astype(np.float64)
-    if rows.dtype != torch.float64 and len(doubtful := np.flatnonzero(~_is_plain(norms))):
+    if rows.dtype != torch.float64 and len(doubtful := np.flatnonzero(~is_plain(norms))):
         step = max(1, CACHED_VALUES // max(1, rows.shape[1]))
         for some in np.split(doubtful, range(step, len(doubtful), step)):
             norms[some] = _plain_norms(rows[torch.from_numpy(some)].double(), order).numpy(force=True)
     return norms
 
 
-def _is_plain(norms: Floats) -> Mask:
-    return (norms > 1 / _LARGEST_PLAIN_NORM) & (norms < _LARGEST_PLAIN_NORM)
+def is_plain(norms: Floats) -> Mask:
+    return (norms > 1 / LARGEST_PLAIN_NORM) & (norms < LARGEST_PLAIN_NORM)
 
 
 def _plain_norms(rows: Tensor, order: int) -> Tensor:
@@ -66,7 +66,7 @@ def _plain_norms(rows: Tensor, order: int) -> Tensor:
     return torch.cat([part.abs().sum(1) for part in rows.split(max(1, CACHED_VALUES // rows.shape[1]))])
 
 
-def _products_into(out: Tensor, left: Tensor, right: Tensor) -> None:
+def products_into(out: Tensor, left: Tensor, right: Tensor) -> None:
     if out.is_contiguous():  # Otherwise torch would multiply the matrices one by one.
         torch.bmm(left, right, out=out.view(*left.shape[:2], -1))
     else:
@@ -85,14 +85,14 @@ class Dense:
             self.known_norms[order] = row_norms(self.gradients, order)
         return self.known_norms[order]
 
-    def has_huge_side(self, order: int) -> bool:
+    def needs_double(self, order: int) -> bool:
         return False
 
     def in_double(self, records: Tensor) -> "Dense":
         return replace(self, gradients=self.gradients[records].double(), known_norms={})
 
     def sum_into(self, out: Tensor, factors: Tensor, rows: slice) -> None:
-        _products_into(out, factors[:, None], self.gradients[rows].reshape(*factors.shape, -1))
+        products_into(out, factors[:, None], self.gradients[rows].reshape(*factors.shape, -1))
 
     def erase(self, records: Tensor) -> "Dense":
         return replace(self, gradients=self.gradients.masked_fill(records[:, None], 0), known_norms={})
@@ -133,17 +133,17 @@ class Outer:
             exact = left * right
             # Where the gradients' own type holds the product, it is rounded as they are.
             rounded = exact if self.inputs.gradients.dtype == torch.float64 else exact.astype(np.float32)
-        return np.where(_is_plain(exact), rounded, exact)
+        return np.where(is_plain(exact), rounded, exact)
 
-    def has_huge_side(self, order: int) -> Mask:
-        return self.inputs.norms(order) > _LARGEST_PLAIN_NORM
+    def needs_double(self, order: int) -> Mask:
+        return self.inputs.norms(order) > LARGEST_PLAIN_NORM
 
     def in_double(self, records: Tensor) -> "Outer":
         return Outer(self.backprops.in_double(records), self.inputs.in_double(records))
 
     def sum_into(self, out: Tensor, factors: Tensor, rows: slice) -> None:
         weighted = self.backprops.gradients[rows].reshape(*factors.shape, -1) * factors[..., None]
-        _products_into(out, weighted.mT, self.inputs.gradients[rows].reshape(*factors.shape, -1))
+        products_into(out, weighted.mT, self.inputs.gradients[rows].reshape(*factors.shape, -1))
 
     def erase(self, records: Tensor) -> "Outer":
         return Outer(self.backprops.erase(records), self.inputs.erase(records))
@@ -175,7 +175,7 @@ class Lookup:
     def norms(self, order: int) -> Floats:
         return row_norms(self.backprops.flatten(1), order)
 
-    def has_huge_side(self, order: int) -> bool:
+    def needs_double(self, order: int) -> bool:
         return False
 
     def in_double(self, records: Tensor) -> "Lookup":

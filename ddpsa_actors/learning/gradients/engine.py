@@ -9,14 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.learning.gradients import general
+from ddpsa_actors.learning.gradients import general, side_by_side
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Dense, Outer
 from ddpsa_actors.learning.gradients.kept_state import StateWatch
 from ddpsa_actors.learning.gradients.linear import is_linear_regression, regression_gradients
 from ddpsa_actors.learning.gradients.model_trial import ModelTrial
 from ddpsa_actors.learning.gradients.records import Compact, RecordGradients, WrittenOut
+from ddpsa_actors.learning.gradients.side_by_side import Gradients
 from ddpsa_actors.learning.gradients.strategy import choose_strategy
 from ddpsa_actors.learning.gradients.tapped_pass import tapped_pass
+from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import seed_torch
@@ -30,21 +32,23 @@ _REMEMBERED_PASSES = 256
 class GradientEngine:
     """Owns `model` from here on. `x` and `y` are records to try it on. Passes may wait in `spare_bytes`."""
 
-    def __init__(self, model: nn.Module, loss: Loss, x: Tensor, y: Tensor, spare_bytes: float = 0) -> None:
+    def __init__(self, model: nn.Module, loss: Loss, x: Inputs, y: Tensor, spare_bytes: float = 0) -> None:
         self.model = model
         self.loss = loss
         self.layout = Layout(model)
         self.state = StateWatch(model, loss)
         self.strategy = choose_strategy(ModelTrial(model, self.layout, loss, x, y), self.state)
         self.state.settle()
-        self.has_closed_form = bool(self.strategy.tuned) and is_linear_regression(model, loss, x, y)
+        self.has_closed_form = (
+            bool(self.strategy.tuned) and isinstance(x, Tensor) and is_linear_regression(model, loss, x, y)
+        )
         record_bytes = self.strategy.values_per_record * self.layout.dtype.itemsize
-        self.chunk_records = self.strategy.records_per_pass(self.layout, x.device)
+        self.chunk_records = self.strategy.records_per_pass(model, x.device)
         """How many records one pass takes."""
         self.kept_chunks = max(1, int(spare_bytes // (record_bytes * self.chunk_records)))
         """How many passes may wait in memory for their bound."""
         size = self.layout.size
-        self.writes_out = x.is_cpu and (size <= _FEW_PARAMETERS or size * len(x) <= _FEW_VALUES)
+        self.writes_out = y.is_cpu and (size <= _FEW_PARAMETERS or size * len(x) <= _FEW_VALUES)
         """The two forms overflow at different sizes, so a secret sample's size must not choose between them."""
         self._is_in_records = _storage_test(x)
         self._norms_at: Callable[[Hashable], dict[int, Floats]] = lru_cache(_REMEMBERED_PASSES)(lambda place: {})
@@ -54,10 +58,10 @@ class GradientEngine:
         return not (self.writes_out and self.has_closed_form)
 
     def gradients(
-        self, weights: Floats, x: Tensor, y: Tensor, clipper: Clipper, seed: Callable[[], int]
+        self, weights: Floats, x: Inputs, y: Tensor, clipper: Clipper, seed: Callable[[], int]
     ) -> RecordGradients:
         """`seed` gives the seed for the model's random layers."""
-        if not self.uses_torch:
+        if not self.uses_torch and isinstance(x, Tensor):
             return WrittenOut(*regression_gradients(weights, x.numpy(), y.numpy()), clipper)
         self.layout.load(weights)
         seed_torch(seed(), x.device)
@@ -68,21 +72,37 @@ class GradientEngine:
         gradients = np.concatenate([forms[name].written_out() for name in self.layout.spans], dtype=np.float64)
         return WrittenOut(gradients, losses.to(torch.float64).numpy(), clipper)
 
-    def _forms(self, x: Tensor, y: Tensor) -> tuple[dict[str, CompactForm], Tensor]:
+    def _forms(self, x: Inputs, y: Tensor) -> tuple[dict[str, CompactForm], Tensor]:
         strategy, parameters = self.strategy, self.layout.parameters
         forms: dict[str, CompactForm] = {}
-        if strategy.tuned:
-            losses, tapped = tapped_pass(self.model, self.loss, strategy.tuned, self._input_for(x), y)
-            for each in tapped:
-                forms |= each.forms(self.layout.dtype)
+        if found := self._tuned_pass(x, y):
+            losses, forms = found.losses, self._as_forms(found)
         if len(forms) < len(parameters):
             if strategy.is_random:
-                forms = {}
+                forms = {}  # A second pass draws other masks.
             rest = {name: each for name, each in parameters.items() if name not in forms}
             compute = general.vectorised if strategy.can_vectorise else general.looped
-            losses, gradients = compute(self.model, self.loss, rest, self._input_for(x), y)
-            forms |= {name: Dense(each.reshape(len(x), -1).to(self.layout.dtype)) for name, each in gradients.items()}
+            losses, gradients = compute(self.model, self.loss, rest, self.input_for(x), y)
+            forms |= self._as_forms(Gradients(losses, [], gradients))
         return forms, losses
+
+    def _tuned_pass(self, x: Inputs, y: Tensor) -> Gradients | None:
+        strategy, model, loss = self.strategy, self.model, self.loss
+        if not strategy.tuned:
+            return None
+        if not (strategy.is_random and strategy.others):
+            losses, tapped, _ = tapped_pass(model, loss, strategy.tuned, self.input_for(x), y)
+            return Gradients(losses, tapped, {})
+        if strategy.can_vectorise:
+            return side_by_side.vectorised(
+                model, loss, strategy.tuned, strategy.output_shapes, strategy.others, self.input_for(x), y
+            )
+        return side_by_side.looped(model, loss, strategy.tuned, strategy.others, x, y)
+
+    def _as_forms(self, found: Gradients) -> dict[str, CompactForm]:
+        dtype, records = self.layout.dtype, len(found.losses)
+        forms = {name: form for each in found.tapped for name, form in each.forms(dtype).items()}
+        return forms | {name: Dense(each.reshape(records, -1).to(dtype)) for name, each in found.written_out.items()}
 
     def _recall_record_norms(self, forms: dict[str, CompactForm]) -> None:
         """A first layer's inputs are the records themselves, whose norms are the same in every round."""
@@ -94,11 +114,13 @@ class GradientEngine:
                 place = inputs.storage_offset(), inputs.shape, inputs.stride(), inputs.dtype, inputs._version
                 forms[name] = replace(form, inputs=Dense(inputs, known_norms=self._norms_at(place)))
 
-    def _input_for(self, x: Tensor) -> Tensor:
+    def input_for(self, x: Inputs) -> Inputs:
         """The records, or a copy if the model would write into them."""
         return x.clone() if self.strategy.changes_input else x
 
 
-def _storage_test(records: Tensor) -> Callable[[Tensor], bool]:
+def _storage_test(records: Inputs) -> Callable[[Tensor], bool]:
     """A closure, so that no attribute of an engine leads to the records."""
-    return lambda tensor: tensor.untyped_storage().data_ptr() == records.untyped_storage().data_ptr()
+    return lambda tensor: any(
+        tensor.untyped_storage().data_ptr() == each.untyped_storage().data_ptr() for each in tensors_of(records)
+    )

@@ -5,15 +5,16 @@ import warnings
 import torch
 from torch import Tensor, nn
 
+from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.losses import Loss
 
 Parameters = dict[str, nn.Parameter]
 
 
 def vectorised(
-    model: nn.Module, loss: Loss, wanted: Parameters, x: Tensor, y: Tensor
+    model: nn.Module, loss: Loss, wanted: Parameters, x: Inputs, y: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    def one_loss(parameters: dict[str, Tensor], record: Tensor, target: Tensor) -> Tensor:
+    def one_loss(parameters: dict[str, Tensor], record: Inputs, target: Tensor) -> Tensor:
         return loss(torch.func.functional_call(model, parameters, (record[None],)), target[None])[0]
 
     each_record = torch.vmap(torch.func.grad_and_value(one_loss), (None, 0, 0), randomness="different")
@@ -23,7 +24,7 @@ def vectorised(
     return losses, gradients
 
 
-def looped(model: nn.Module, loss: Loss, wanted: Parameters, x: Tensor, y: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+def looped(model: nn.Module, loss: Loss, wanted: Parameters, x: Inputs, y: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     gradients = {name: each.new_zeros(len(x), *each.shape) for name, each in wanted.items()}
     losses = []
     for row in range(len(x)):

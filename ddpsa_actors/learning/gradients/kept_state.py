@@ -1,6 +1,5 @@
 """Refuses a model or a loss that keeps anything of the records that it has seen, wherever it keeps it."""
 
-import copy
 import hashlib
 import logging
 import types
@@ -15,7 +14,9 @@ from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, RunError
 from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.inputs import Inputs, Like, mapped, with_fractions
 from ddpsa_actors.learning.losses import Loss
+from ddpsa_actors.learning.model_copies import bytes_of, copy_of, is_shared
 from ddpsa_actors.learning.torch_state import seed_torch
 
 Marks = dict[str, tuple[bool, str]]
@@ -33,17 +34,21 @@ class StateWatch:
         self._harmless: set[str] = set()
         self._usual: Marks = {}
 
-    def try_on(self, x: Tensor, y: Tensor) -> None:
+    def try_on(self, x: Inputs, y: Tensor) -> None:
         """On copies, so that what only a first call keeps is seen too."""
-        first = copy.deepcopy(self._watched)
+        first = self._watched.copy()
         before, after = _marks_of(first), _after_passes(first, x, y)
         if after == before:
             return
         for name, _ in first.model.named_buffers():
             if (path := _path_of_buffer(name)) in before and before[path] != after.get(path):
                 raise InputError(_refusal(f"changes its buffer {name!r} as it runs"))
-        again = _after_passes(copy.deepcopy(self._watched), x, y)
-        for path, mark in _after_passes(copy.deepcopy(self._watched), _other(x), _other(y)).items():
+        for name, parameter in first.model.named_parameters():
+            path = _path_of_buffer(name).replace("._buffers.", "._parameters.")
+            if is_shared(parameter) and before.get(path) != after.get(path):
+                raise InputError(_refusal(f"changes its frozen parameter {name!r} as it runs"))
+        again = _after_passes(self._watched.copy(), x, y)
+        for path, mark in _after_passes(self._watched.copy(), _other(x), _other(y)).items():
             could_hold_records, _ = mark
             if mark != after.get(path) and (could_hold_records or again.get(path) == after.get(path)):
                 raise InputError(_refusal(f"keeps something of its records in {_readable(path)!r}"))
@@ -67,6 +72,9 @@ class _Watched:
     model: nn.Module
     loss: Loss
 
+    def copy(self) -> "_Watched":
+        return copy_of(self, self.model)
+
 
 def _holder_of(path: str) -> str:
     return path.partition("[")[0] if "[" in path else path
@@ -79,13 +87,15 @@ def _refusal(habit: str) -> str:
     )
 
 
-def _other(records: Tensor) -> Tensor:
+def _other(records: Like) -> Like:
     """Records that differ in their order and in their sum, and that the model can take as well."""
-    shifted = torch.cat([records[2:].flip(0), records[2:4]])
-    return shifted * 0.5 if records.is_floating_point() else shifted
+    last = len(records) - 1
+    return with_fractions(
+        lambda each: each * 0.5, mapped(lambda each: each[[*range(last, 1, -1), 2, min(3, last)]], records)
+    )
 
 
-def _after_passes(watched: _Watched, x: Tensor, y: Tensor) -> Marks:
+def _after_passes(watched: _Watched, x: Inputs, y: Tensor) -> Marks:
     model, loss = watched.model, watched.loss
     seed_torch(0, x.device)
     total = loss(model(x.clone()), y).sum()
@@ -140,9 +150,12 @@ def _attributes(value: object) -> Iterator[tuple[str, object]]:
 
 
 def _hash_of(array: Tensor | Array) -> str:
-    if isinstance(array, Tensor):
-        array = array.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
-    return hashlib.sha256(repr(array.tolist()).encode() if array.dtype == object else array.tobytes()).hexdigest()
+    if isinstance(array, np.ndarray):
+        return hashlib.sha256(repr(array.tolist()).encode() if array.dtype == object else array.tobytes()).hexdigest()
+    content = bytes_of(array)
+    if is_shared(array) and not len(content) % 8:  # A pretrained model is read many times, and a sum is far faster.
+        return str(content.view(np.uint64).sum())
+    return hashlib.sha256(content.data).hexdigest()
 
 
 def _path_of_buffer(name: str) -> str:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ddpsa_actors.learning.gradients.compact_forms import CACHED_VALUES, ChannelsLast, CompactForm, Dense, Lookup, Outer
+from ddpsa_actors.learning.gradients.ghost import summed_over_positions
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _SHORT_ROW = 16
@@ -18,7 +19,7 @@ class Rule(NamedTuple):
     """The stock forward, on parameters that autograd does not follow."""
     is_batched: Callable[[Any, Tensor], bool]
     weight: Callable[[Any, Tensor, Tensor], CompactForm]
-    bias: Callable[[Tensor], CompactForm] | None = None
+    bias: Callable[[Any, Tensor], CompactForm] | None = None
 
 
 def rule_for(layer: nn.Module) -> Rule | None:
@@ -27,10 +28,12 @@ def rule_for(layer: nn.Module) -> Rule | None:
     stock = {name for name in ("weight", "bias") if getattr(layer, name, None) is not None}
     if "forward" in vars(layer) or own.keys() != stock or getattr(layer, "scale_grad_by_freq", False):
         return None
-    return _RULES.get(type(layer))
+    kind = type(layer)
+    is_gpt2s = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
+    return _TRANSPOSED_LINEAR if is_gpt2s else _RULES.get(kind)
 
 
-def _detached(layer: Convolution) -> tuple[Tensor, Tensor | None]:
+def _detached(layer: Convolution | nn.LayerNorm | nn.GroupNorm) -> tuple[Tensor, Tensor | None]:
     return layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
 
 
@@ -43,11 +46,10 @@ def _linear_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
 def _linear_weight(layer: nn.Linear, inputs: Tensor, backprops: Tensor) -> CompactForm:
     if inputs.ndim == 2:
         return Outer(Dense(backprops), Dense(inputs))
-    inputs, backprops = inputs.flatten(1, -2), backprops.flatten(1, -2)
-    return Dense(torch.bmm(backprops.mT, inputs).flatten(1))
+    return summed_over_positions(backprops, inputs)
 
 
-def _linear_bias(backprops: Tensor) -> CompactForm:
+def _linear_bias(layer: nn.Module, backprops: Tensor) -> CompactForm:
     return Dense(backprops if backprops.ndim == 2 else backprops.flatten(1, -2).sum(1))
 
 
@@ -92,11 +94,29 @@ def _embedding_weight(layer: nn.Embedding, tokens: Tensor, backprops: Tensor) ->
     return Lookup.merged(backprops, tokens, layer.num_embeddings)
 
 
+def _by_channel(layer: nn.Module, values: Tensor) -> CompactForm:
+    return Dense(values.reshape(*values.shape[:2], -1).sum(2))
+
+
+def _by_feature(layer: nn.LayerNorm | nn.RMSNorm, values: Tensor) -> CompactForm:
+    return Dense(values.reshape(len(values), -1, layer.weight.numel()).sum(1))
+
+
+def _has_an_axis_of_records(layer: nn.LayerNorm | nn.RMSNorm, inputs: Tensor) -> bool:
+    return inputs.ndim > len(layer.normalized_shape)
+
+
+_TRANSPOSED_LINEAR = Rule(
+    forward=lambda layer, inputs: functional.linear(inputs, layer.weight.detach().mT, layer.bias.detach()),
+    is_batched=lambda layer, inputs: inputs.ndim >= 2,
+    weight=lambda layer, inputs, backprops: summed_over_positions(inputs, backprops),
+    bias=_linear_bias,
+)
 _CONVOLUTION = Rule(
     forward=lambda layer, inputs: layer._conv_forward(inputs, *_detached(layer)),
     is_batched=lambda layer, inputs: inputs.ndim == len(layer.kernel_size) + 2,
     weight=_convolution_weight,
-    bias=lambda backprops: Dense(backprops.flatten(2).sum(2)),
+    bias=_by_channel,
 )
 _RULES: dict[type[nn.Module], Rule] = {
     nn.Linear: Rule(
@@ -108,6 +128,33 @@ _RULES: dict[type[nn.Module], Rule] = {
     nn.Conv1d: _CONVOLUTION,
     nn.Conv2d: _CONVOLUTION,
     nn.Conv3d: _CONVOLUTION,
+    nn.LayerNorm: Rule(
+        forward=lambda layer, inputs: functional.layer_norm(
+            inputs, layer.normalized_shape, *_detached(layer), layer.eps
+        ),
+        is_batched=_has_an_axis_of_records,
+        weight=lambda layer, inputs, backprops: _by_feature(
+            layer, backprops * functional.layer_norm(inputs, layer.normalized_shape, eps=layer.eps)
+        ),
+        bias=_by_feature,
+    ),
+    nn.RMSNorm: Rule(
+        forward=lambda layer, inputs: functional.rms_norm(
+            inputs, layer.normalized_shape, layer.weight.detach(), layer.eps
+        ),
+        is_batched=_has_an_axis_of_records,
+        weight=lambda layer, inputs, backprops: _by_feature(
+            layer, backprops * functional.rms_norm(inputs, layer.normalized_shape, eps=layer.eps)
+        ),
+    ),
+    nn.GroupNorm: Rule(
+        forward=lambda layer, inputs: functional.group_norm(inputs, layer.num_groups, *_detached(layer), layer.eps),
+        is_batched=lambda layer, inputs: True,
+        weight=lambda layer, inputs, backprops: _by_channel(
+            layer, backprops * functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
+        ),
+        bias=_by_channel,
+    ),
     nn.Embedding: Rule(
         forward=lambda layer, tokens: functional.embedding(tokens, layer.weight.detach()),
         is_batched=lambda layer, tokens: tokens.ndim >= 1,

@@ -4,6 +4,7 @@ Some records stay in their places while the others are replaced. In a model that
 belongs to the first then changes. So no scale of the data, of the targets or of the type hides a difference.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import IntEnum
@@ -17,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.gradients.safety import evaluating
+from ddpsa_actors.learning.inputs import Inputs, mapped, tensors_of, with_fractions
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import seed_torch
 
@@ -32,37 +34,38 @@ class Reach(IntEnum):
     MIXES = 2
 
 
-def keeps_records_apart(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> bool:
+def keeps_records_apart(model: nn.Module, loss: Loss, x: Inputs, y: Tensor) -> bool:
     """Refuses a model that plainly mixes records. False if it is left open."""
     _require_replayable(model, x)
     return _is_apart(model, x, partial(_reach, model, loss, x, y))
 
 
-def keeps_many_apart(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> bool:
+def keeps_many_apart(model: nn.Module, loss: Loss, x: Inputs, y: Tensor) -> bool:
     """The same for a large batch, in which a model may behave otherwise."""
     kept = torch.from_numpy(np.random.default_rng(0).random(len(x)) < 0.5).to(x.device)
-    others = x[:1].expand_as(x)
+    others = x[[0] * len(x)]
 
-    def measure() -> Reach:
-        return max(_reach_in_outputs(model, x, [(kept, others)]), _reach_in_gradients(model, loss, x, y, kept, others))
-
-    return _is_apart(model, x, measure)
+    return _is_apart(model, x, partial(_reach_in_gradients, model, loss, x, y, kept, others))
 
 
-def _is_apart(model: nn.Module, x: Tensor, measure: Callable[[], Reach]) -> bool:
+def _is_apart(model: nn.Module, x: Inputs, measure: Callable[[], Reach]) -> bool:
     if (reach := measure()) == Reach.MIXES:
         with evaluating(model):  # How much a random layer draws may depend on all records.
             _refuse_if(measure())
     if reach != Reach.NONE or not x.is_floating_point():
         return reach == Reach.NONE
     # Another record's overflow may pass through a weight of zero, or set off a guard for the whole batch.
-    evens, largest = torch.arange(len(x), device=x.device) % 2 == 0, torch.finfo(x.dtype).max
-    poisons = [torch.full_like(x, value) for value in (torch.nan, torch.inf, largest, largest**0.6)]
+    evens = torch.arange(len(x), device=x.device) % 2 == 0
+    poisons = [with_fractions(partial(_near_overflow, power), x) for power in (math.nan, math.inf, 1, 0.6)]
     return _reach_in_outputs(model, x, list(zip(cycle([evens, ~evens]), poisons, strict=False))) == Reach.NONE
 
 
-def _require_replayable(model: nn.Module, x: Tensor) -> None:
-    first, _, again = (_outputs(model, records) for records in (x, x.flip(0), x))
+def _near_overflow(power: float, like: Tensor) -> Tensor:
+    return torch.full_like(like, torch.finfo(like.dtype).max ** power)
+
+
+def _require_replayable(model: nn.Module, x: Inputs) -> None:
+    first, _, again = (_outputs(model, records) for records in (x, mapped(lambda each: each.flip(0), x), x))
     if _difference(first, again) == Reach.MIXES:
         raise InputError(
             "The model gives two answers for the same records and torch seed, so a run could not be replayed. "
@@ -79,18 +82,18 @@ def _refuse_if(reach: Reach) -> None:
         )
 
 
-def _reach(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> Reach:
+def _reach(model: nn.Module, loss: Loss, x: Inputs, y: Tensor) -> Reach:
     rows = torch.arange(len(x), device=x.device)
-    among_copies = [(rows == row, x[row].expand_as(x)) for row in range(len(x))]
+    among_copies = [(rows == row, x[[row] * len(x)]) for row in range(len(x))]
     halves = rows % 2 == 0, rows % 2 == 1
-    scaled = [x * scale for scale in _SCALES] if x.is_floating_point() else []
+    scaled = [with_fractions(partial(torch.mul, other=scale), x) for scale in _SCALES] if x.is_floating_point() else []
     among_extremes = list(product(halves, scaled))
     in_outputs = _reach_in_outputs(model, x, among_copies + among_extremes)
-    for_gradients = [*zip(halves, [x.roll(1, 0)] * 2, strict=True), *zip(halves, scaled[1:], strict=False)]
+    for_gradients = [*zip(halves, [x[rows.roll(1)]] * 2, strict=True), *zip(halves, scaled[1:], strict=False)]
     return max(in_outputs, *(_reach_in_gradients(model, loss, x, y, *change) for change in for_gradients))
 
 
-def _reach_in_outputs(model: nn.Module, x: Tensor, changes: Sequence[tuple[Tensor, Tensor]]) -> Reach:
+def _reach_in_outputs(model: nn.Module, x: Inputs, changes: Sequence[tuple[Tensor, Inputs]]) -> Reach:
     """Each change is a mask of the records to keep, and stand-ins for the others."""
     usual, found = _outputs(model, x), [Reach.NONE]
     for kept, others in changes:
@@ -100,43 +103,49 @@ def _reach_in_outputs(model: nn.Module, x: Tensor, changes: Sequence[tuple[Tenso
     return max(found)
 
 
-def _reach_in_gradients(model: nn.Module, loss: Loss, x: Tensor, y: Tensor, kept: Tensor, others: Tensor) -> Reach:
+def _reach_in_gradients(model: nn.Module, loss: Loss, x: Inputs, y: Tensor, kept: Tensor, others: Inputs) -> Reach:
+    """And in the outputs of the same passes."""
     # An embedding that counts the batch's tokens is never on the tuned path.
     modules = (each for each in model.modules() if not getattr(each, "scale_grad_by_freq", False))
     parameters = [each for module in modules for each in module.parameters(recurse=False) if each.requires_grad]
 
-    def gradients(records: Tensor, wanted: list[Tensor]) -> list[Tensor]:
+    def one_pass(records: Inputs, wanted: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         seed_torch(0, x.device)
-        losses = loss(model(records.clone()), y)
+        outputs = model(records.clone(memory_format=torch.contiguous_format))
+        losses, own = loss(outputs, y), [each[kept] for each in _by_record(outputs, len(x))]
         if not (losses.requires_grad and wanted):
-            return []
+            return own, []
         found = torch.autograd.grad((losses * kept).sum(), wanted, materialize_grads=True)
-        return [each.to_dense() for each in found]
+        return own, [each.to_dense() for each in found]
 
-    usual, reach = gradients(x, [*parameters]), Reach.NONE
+    (outputs, usual), reach = one_pass(x, parameters), Reach.NONE
     with suppress(Exception):  # A model may refuse records that no run would give it.
-        changed = gradients(_spliced(x, kept, others), [*parameters])
+        other_outputs, changed = one_pass(_spliced(x, kept, others), parameters)
+        reach = _difference(outputs, other_outputs)
         # Another record's overflow would show as 0 times infinity, which the real pass never multiplies.
         if all(each.isfinite().all() for each in usual + changed):
-            reach = _difference(usual, changed)
-    with suppress(RuntimeError):  # Tokens have no gradient, and a model need not allow one of its inputs.
-        leaf = x.clone().requires_grad_()
-        if any(each[~kept].nan_to_num(0, 0, 0).any() for each in gradients(leaf, [leaf])):
+            reach = max(reach, _difference(usual, changed))
+    leaves = with_fractions(lambda each: each.clone().requires_grad_(), x)
+    with suppress(RuntimeError):  # A model need not allow a gradient of its inputs.
+        wanted = [each for each in tensors_of(leaves) if each.requires_grad]
+        if wanted and any(each[~kept].nan_to_num(0, 0, 0).any() for each in one_pass(leaves, wanted)[1]):
             return Reach.MIXES
     return reach
 
 
-def _spliced(x: Tensor, kept: Tensor, others: Tensor) -> Tensor:
-    spliced = x.clone()
-    spliced[~kept] = others[~kept]
-    return spliced
+def _spliced(x: Inputs, kept: Tensor, others: Inputs) -> Inputs:
+    return mapped(lambda own, other: torch.where(kept.reshape(-1, *[1] * (own.ndim - 1)), own, other), x, others)
 
 
-def _outputs(model: nn.Module, x: Tensor) -> list[Tensor]:
-    """Those with a row per record, which are all that a loss can read."""
+def _outputs(model: nn.Module, x: Inputs) -> list[Tensor]:
     seed_torch(0, x.device)
-    leaves = tree_leaves(model(x.clone(memory_format=torch.contiguous_format)))
-    return [each.detach() for each in leaves if isinstance(each, Tensor) and each.shape[:1] == x.shape[:1]]
+    return _by_record(model(x.clone(memory_format=torch.contiguous_format)), len(x))
+
+
+def _by_record(outputs: object, records: int) -> list[Tensor]:
+    """Those with a row per record, which are all that a loss can read."""
+    leaves = tree_leaves(outputs)
+    return [each.detach() for each in leaves if isinstance(each, Tensor) and each.shape[:1] == (records,)]
 
 
 def _difference(usual: list[Tensor], changed: list[Tensor]) -> Reach:

@@ -1,6 +1,7 @@
 """Experiments on a model with a few records. Each answers one question."""
 
 import math
+from collections import defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import starmap
@@ -9,11 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ddpsa_actors.learning.gradients import general
+from ddpsa_actors.learning.gradients import general, side_by_side
 from ddpsa_actors.learning.gradients.agreement import agree, agree_row_by_row
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm
-from ddpsa_actors.learning.gradients.tapped_pass import Tapped, tapped_pass
+from ddpsa_actors.learning.gradients.tapped_pass import Tapped, standing_in, tapped_pass
 from ddpsa_actors.learning.gradients.tunable import TunedLayer
+from ddpsa_actors.learning.inputs import Inputs, Like, mapped, rows_of_values, tensors_of, with_fractions
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_state import random_state, seed_torch
@@ -22,20 +24,24 @@ _SURVEYED_RECORDS = 4096
 _TAME_BITS = 10
 
 
-def trial_records(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Seven records that differ as much as any, in padding and in size, so that a sort or a trim shows."""
+def trial_records(x: Like, y: Tensor, few: bool = False) -> tuple[Like, Tensor]:
+    """Seven records, or three, that differ as much as any in padding and in size, so that a sort or a trim shows."""
     surveyed = torch.arange(0, len(x), -(-len(x) // _SURVEYED_RECORDS), device=x.device)
-    values = x[surveyed].reshape(len(surveyed), -1).float()
-    padding, size = (values == values[:, -1:]).sum(1), values.abs().sum(1)
+    parts = [rows_of_values(each[surveyed]).float() for each in tensors_of(x)]
+    padding = torch.stack([(each == each[:, -1:]).sum(1) for each in parts]).sum(0)
+    size = torch.stack([each.abs().sum(1) for each in parts]).sum(0)
     extremes = [int(surveyed[pick(measure)]) for measure in (padding, size) for pick in (torch.argmax, torch.argmin)]
     rows = [*extremes, 0, len(x) // 2, len(x) - 1]
-    return x[rows], y[rows]
+    rows = [*dict.fromkeys(rows), *rows][:3] if few else rows
+    return mapped(lambda each: each[rows], x), y[rows]
 
 
-def tamed(records: Tensor) -> Tensor:
+def tamed(records: Like) -> Like:
     """Each record scaled by a power of two into an ordinary range, so that no extreme one decides a model's path."""
-    if not records.is_floating_point():
-        return records
+    return with_fractions(_tamed, records)
+
+
+def _tamed(records: Tensor) -> Tensor:
     finite = records.nan_to_num(0, 0, 0)
     exponents = torch.frexp(finite.reshape(len(records), -1).abs().amax(1).double()).exponent
     scales = torch.where(exponents.abs() <= _TAME_BITS, 1, 2.0 ** -exponents.clamp(min=-1000).double())
@@ -53,16 +59,19 @@ class ModelTrial:
     model: nn.Module
     layout: Layout
     loss: Loss
-    x: Tensor
+    x: Inputs
     y: Tensor
 
-    def on_three_reversed(self) -> "ModelTrial":
-        return replace(self, x=self.x[:3].flip(0), y=self.y[:3].flip(0))
+    def on_fewer_reversed(self) -> "ModelTrial":
+        rows = [2, 1, 0][len(self.x) <= 3 :]
+        return replace(self, x=self.x[rows], y=self.y[rows])
 
     def on_stand_ins(self) -> "ModelTrial":
         """For tests that allow for rounding, which a private record must not tip one way or the other."""
+        if not (self.x.is_floating_point() or self.y.is_floating_point()):
+            return self
         seed_torch(0, self.x.device)
-        x, y = (torch.rand_like(each) if each.is_floating_point() else each for each in (self.x, self.y))
+        x, y = with_fractions(torch.rand_like, self.x), with_fractions(torch.rand_like, self.y)
         stand_ins = replace(self, x=x, y=y)
         with suppress(Exception):  # The model may take real records only.
             if stand_ins._losses().isfinite().all():
@@ -75,47 +84,76 @@ class ModelTrial:
         activations = _count_activations(self.model, scratch)
         return Habits(
             is_random=not torch.equal(state, random_state(self.x.device)),
-            changes_input=scratch._version > 0 or not agree(scratch, self.x, exactly=True),
+            changes_input=any(
+                after._version > 0 or not agree(after, before, exactly=True)
+                for after, before in zip(tensors_of(scratch), tensors_of(self.x), strict=True)
+            ),
             activations_per_record=activations // len(self.x),
         )
 
-    def depends_on_batch(self) -> bool:
+    def depends_on_batch(self, is_random: bool) -> bool:
         """Whether a record's loss differs when it is alone, if only because the batch is smaller."""
-        if self.habits().is_random:
+        if is_random:
             return False  # Nothing can be told, and the mixing trial has had its say.
         one_by_one = torch.cat([self._losses(slice(row, row + 1)) for row in range(len(self.x))])
         return not agree(one_by_one.detach(), self._losses().detach())
 
-    def with_row_per_record(self, layers: list[TunedLayer]) -> list[TunedLayer]:
-        """The layers whose row i belongs to record i alone: weighting a record's loss scales just that row."""
-        records = len(self.x)
-        weights = 2.0 ** torch.arange(records, device=self.x.device)
-        plain = self._tap(layers)
-        weighted = {each.layer.module: each.backprops.reshape(records, -1) for each in self._tap(layers, weights)}
-        return [
-            layer
-            for layer, _, backprops in plain
-            if layer.module in weighted
-            and agree_row_by_row(backprops.reshape(records, -1), weighted[layer.module] / weights[:, None])
+    def with_row_per_record(self, layers: list[TunedLayer], against_overflow: bool = False) -> list[TunedLayer]:
+        """The layers whose row i belongs to record i alone: weighting a record's loss scales just that row.
+
+        Against overflow, it must also stay as it is when other records' gradients are huge, or not finite.
+        """
+        weights = 2.0 ** torch.arange(len(self.x), device=self.x.device)
+        plain, weighted = self._backprops(layers), self._backprops(layers, weights)
+        tapped = [each for each in layers if each.module in plain and each.module in weighted]
+        layers = [
+            each for each in tapped if agree_row_by_row(plain[each.module], weighted[each.module] / weights[:, None])
         ]
+        return self._unmoved_by_overflow(layers, plain) if against_overflow else layers
 
-    def unmoved_by_overflow(self, layers: list[TunedLayer]) -> list[TunedLayer]:
-        """The layers whose rows stay as they are when other records' gradients are huge, or not finite."""
-        records = len(self.x)
-        is_other = torch.arange(records, device=self.x.device) % 2 == 1
+    def _backprops(self, layers: list[TunedLayer], weights: Tensor | None = None) -> dict[nn.Module, Tensor]:
+        tapped = self._tap(layers, weights) if layers else []
+        return {each.layer.module: each.backprops.reshape(len(self.x), -1) for each in tapped}
 
-        def kept_rows(weight_of_others: float) -> dict[nn.Module, Tensor]:
-            tapped = self._tap(layers, torch.where(is_other, weight_of_others, 1.0))
-            return {each.layer.module: each.backprops.reshape(records, -1)[~is_other] for each in tapped}
+    def _unmoved_by_overflow(self, layers: list[TunedLayer], usual: dict[nn.Module, Tensor]) -> list[TunedLayer]:
+        is_other = torch.arange(len(self.x), device=self.x.device) % 2 == 1
+        for weight in (2.0**50, math.inf):
+            disturbed = self._backprops(layers, torch.where(is_other, weight, 1.0))
+            kept = [each for each in layers if each.module in disturbed]
+            layers = [
+                each
+                for each in kept
+                if agree_row_by_row(disturbed[each.module][~is_other], usual[each.module][~is_other])
+            ]
+        return layers
 
-        usual, *disturbed = map(kept_rows, (1.0, 2.0**50, math.inf))
-        return [
-            layer
-            for layer in layers
-            if all(
-                layer.module in each and agree_row_by_row(each[layer.module], usual[layer.module]) for each in disturbed
-            )
-        ]
+    def with_common_inputs_marked(self, layers: list[TunedLayer]) -> list[TunedLayer]:
+        """An embedding whose input does not grow with the batch, if the model takes a row of it for each record."""
+        lookups = [layer for layer in layers if isinstance(layer.module, nn.Embedding)]
+        if not lookups:
+            return layers
+        (losses, shapes), (_, of_fewer) = (each._input_shapes(lookups) for each in (self, self.on_fewer_reversed()))
+        common = {}
+        for layer in (
+            each for each in lookups if len(shapes[each.module]) == 1 and shapes[each.module] == of_fewer[each.module]
+        ):
+            seed_torch(0, self.x.device)
+            with suppress(Exception):  # The model may need that input as it was.
+                marked = layer._replace(is_common=True)
+                if agree(tapped_pass(self.model, self.loss, [marked], self.x.clone(), self.y).losses, losses):
+                    common[layer.module] = marked
+        return [common.get(layer.module, layer) for layer in layers]
+
+    def _input_shapes(self, layers: list[TunedLayer]) -> tuple[Tensor, dict[nn.Module, list[torch.Size]]]:
+        shapes: dict[nn.Module, list[torch.Size]] = defaultdict(list)
+
+        def forward(layer: TunedLayer, inputs: Tensor) -> Tensor:
+            shapes[layer.module].append(inputs.shape)
+            return type(layer.module).forward(layer.module, inputs)
+
+        seed_torch(0, self.x.device)
+        with standing_in(layers, forward):
+            return self._losses().detach(), shapes
 
     def matching_autograd(self, layers: list[TunedLayer]) -> list[Tapped]:
         """The layers whose gradients add up to the ordinary one. A model that differentiates itself has none."""
@@ -141,12 +179,21 @@ class ModelTrial:
         _, expected = general.looped(self.model, self.loss, parameters, x, y)
         return is_random or all(agree(gradients[name], expected[name]) for name in parameters)
 
+    def can_vectorise_beside(
+        self, layers: list[TunedLayer], shapes: list[torch.Size], others: general.Parameters
+    ) -> bool:
+        try:
+            side_by_side.vectorised(self.model, self.loss, layers, shapes, others, self.x[:2].clone(), self.y[:2])
+        except Exception:  # As above.
+            return False
+        return True
+
     def _losses(self, rows: slice = slice(None)) -> Tensor:
         return self.loss(self.model(self.x[rows].clone()), self.y[rows])
 
     def _tap(self, layers: list[TunedLayer], weights: Tensor | None = None) -> list[Tapped]:
         seed_torch(0, self.x.device)
-        return tapped_pass(self.model, self.loss, layers, self.x.clone(), self.y, weights)[1]
+        return tapped_pass(self.model, self.loss, layers, self.x.clone(), self.y, weights).tapped
 
     def _ordinary_gradient(self) -> dict[str, Tensor]:
         seed_torch(0, self.x.device)
@@ -155,8 +202,8 @@ class ModelTrial:
         return dict(zip(parameters, found, strict=True))
 
 
-def _count_activations(model: nn.Module, x: Tensor) -> int:
-    counts = [x.numel()]
+def _count_activations(model: nn.Module, x: Inputs) -> int:
+    counts = [each.numel() for each in tensors_of(x)]
 
     def count(module: nn.Module, inputs: object, outputs: object) -> None:
         first = outputs[0] if isinstance(outputs, tuple) else outputs

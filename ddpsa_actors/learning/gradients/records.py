@@ -48,19 +48,19 @@ class Compact(RecordGradients):
     def __init__(self, forms: dict[str, CompactForm], losses: torch.Tensor, layout: Layout, clipper: Clipper) -> None:
         self._parts: list[_Part] = []
         self._layout, self._device = layout, losses.device
-        self._has_huge_side = np.zeros(len(losses), bool)
+        self._needs_double = np.zeros(len(losses), bool)
         powers = np.zeros((len(clipper.groups), len(losses)))
         with np.errstate(over="ignore"):
             for name, span in layout.spans.items():
                 group, norms = clipper.group_at(span.start), forms[name].norms(clipper.order)
                 powers[group] += norms if clipper.order == 1 else np.square(norms)
-                self._has_huge_side |= forms[name].has_huge_side(clipper.order)
+                self._needs_double |= forms[name].needs_double(clipper.order)
                 self._parts.append((forms[name], span, group))
         largest = min(LARGEST_NORM, torch.finfo(layout.dtype).max)
         super().__init__(powers, losses.to("cpu", torch.float64).numpy(), clipper.order, largest)
 
     def sums(self, factors: Floats, sizes: Ints) -> Floats:
-        is_extreme = self._has_huge_side | (factors < _LEAST_PLAIN_FACTOR).any(axis=0)
+        is_extreme = self._needs_double | (factors < _LEAST_PLAIN_FACTOR).any(axis=0)
         if not is_extreme.any():
             return self._in_short_sums(factors, sizes)
         # Extreme records are added by themselves, so that they change no bit of any other client's sum.

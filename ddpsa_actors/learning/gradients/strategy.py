@@ -3,39 +3,53 @@
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.gradients.compact_forms import Dense
+from ddpsa_actors.learning.gradients.general import Parameters
 from ddpsa_actors.learning.gradients.kept_state import StateWatch
 from ddpsa_actors.learning.gradients.mixing import keeps_many_apart, keeps_records_apart
 from ddpsa_actors.learning.gradients.model_trial import ModelTrial, tamed, trial_records
 from ddpsa_actors.learning.gradients.safety import evaluating, refuse_unsafe_layers
-from ddpsa_actors.learning.gradients.tapped_pass import Tapped
 from ddpsa_actors.learning.gradients.tunable import TunedLayer, tunable_layers
-from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.inputs import mapped
+from ddpsa_actors.learning.layout import Layout, bytes_in
 from ddpsa_actors.learning.torch_state import seed_torch
 from ddpsa_actors.runtime.logs import log
 
 # Small passes reuse memory that is already mapped and cached, which a CPU rewards.
 _PASS_BYTES = {"cpu": 1 << 25, "cuda": 1 << 31}
+_PASS_PER_MODEL = 3
+# A larger model gets a trial on fewer records, which would otherwise take as long as many rounds.
+_LARGE_MODEL_BYTES = 1 << 25
 
 
 @dataclass(frozen=True)
 class Strategy:
     tuned: list[TunedLayer]
     can_vectorise: bool
-    """Whether torch.func handles the parameters that no tuned layer covers."""
+    """Whether torch.func handles `others`."""
     is_random: bool
     changes_input: bool
     values_per_record: int
     """Roughly how many numbers a pass holds for each record."""
+    others: Parameters = field(default_factory=dict)
+    """The parameters that no tuned layer covers."""
+    output_shapes: list[torch.Size] = field(default_factory=list)
+    """Of one record at each tuned layer."""
+    may_batch: bool = False
+    """Whether a batch gives each record the loss that it has alone."""
 
-    def records_per_pass(self, layout: Layout, device: torch.device) -> int:
-        return max(1, _PASS_BYTES[device.type] // (self.values_per_record * layout.dtype.itemsize))
+    def records_per_pass(self, model: nn.Module, device: torch.device) -> int:
+        """Every pass reads all the weights, so a large model needs larger ones."""
+        room = max(_PASS_BYTES[device.type], _PASS_PER_MODEL * bytes_in(model))
+        return max(1, room // (self.values_per_record * Layout(model).dtype.itemsize))
 
 
 def choose_strategy(whole: ModelTrial, state: StateWatch) -> Strategy:
@@ -46,7 +60,10 @@ def choose_strategy(whole: ModelTrial, state: StateWatch) -> Strategy:
         seed_torch(0, whole.x.device)
         for parameter in layout.parameters.values():  # Weights of zero would hide what the trials look for.
             parameter.detach().add_(torch.randn_like(parameter), alpha=0.01)
-        for prepare in (tamed, torch.clone):  # Scaling may spoil a record for its model, as it does a year.
+        for prepare in (
+            tamed,
+            partial(mapped, torch.clone),
+        ):  # Scaling may spoil a record for its model, as it does a year.
             try:
                 return _checked(whole, state, prepare)
             except InputError:
@@ -60,13 +77,13 @@ def choose_strategy(whole: ModelTrial, state: StateWatch) -> Strategy:
     return Strategy([], can_vectorise=False, is_random=True, changes_input=True, values_per_record=layout.size)
 
 
-def _checked(whole: ModelTrial, state: StateWatch, prepare: Callable[[Tensor], Tensor]) -> Strategy:
+def _checked(whole: ModelTrial, state: StateWatch, prepare: Callable[[Any], Any]) -> Strategy:
     model, loss = whole.model, whole.loss
-    x, y = map(prepare, trial_records(whole.x, whole.y))
+    x, y = map(prepare, trial_records(whole.x, whole.y, few=bytes_in(model) > _LARGE_MODEL_BYTES))
     state.try_on(x, y)
     few = replace(whole, x=x, y=y)
     strategy = _by_trial(few, may_batch=keeps_records_apart(model, loss, x, y))
-    one_pass = slice(strategy.records_per_pass(whole.layout, x.device))
+    one_pass = slice(strategy.records_per_pass(model, x.device))
     if strategy.tuned and not keeps_many_apart(model, loss, prepare(whole.x[one_pass]), prepare(whole.y[one_pass])):
         return _by_trial(few, may_batch=False)
     return strategy
@@ -76,28 +93,22 @@ def _by_trial(trial: ModelTrial, may_batch: bool) -> Strategy:
     parameters, habits = trial.layout.parameters, trial.habits()
     layers = _with_row_per_record(trial) if may_batch else []
     trial = trial.on_stand_ins()
-    tapped = _tapped_layers(trial, layers, habits.is_random)
+    with evaluating(trial.model) if habits.is_random else nullcontext():
+        may_batch = may_batch and not trial.depends_on_batch(is_random=habits.is_random and trial.habits().is_random)
+        tapped = trial.matching_autograd(layers) if may_batch and layers else []
     forms = {name: form for each in tapped for name, form in each.forms(trial.layout.dtype).items()}
-    if habits.is_random and len(forms) < len(parameters):
-        tapped, forms = [], {}  # Two passes would draw two different masks for one record.
-    rest = {name: each for name, each in parameters.items() if name not in forms}
-    written_out = [each for name, each in parameters.items() if name in rest or isinstance(forms[name], Dense)]
-    return Strategy(
-        tuned=[each.layer for each in tapped],
-        can_vectorise=bool(rest) and trial.can_vectorise(rest, habits.is_random),
-        is_random=habits.is_random,
-        changes_input=habits.changes_input,
-        values_per_record=3 * habits.activations_per_record + 2 * sum(each.numel() for each in written_out),
-    )
+    tuned, shapes = [each.layer for each in tapped], [each.backprops.shape[1:] for each in tapped]
+    others = {name: each for name, each in parameters.items() if name not in forms}
+    can_vectorise = bool(others) and trial.can_vectorise(others, habits.is_random)
+    if can_vectorise and tuned and habits.is_random:
+        can_vectorise = trial.can_vectorise_beside(tuned, shapes, others)
+    written_out = [each for name, each in parameters.items() if name in others or isinstance(forms[name], Dense)]
+    values = 3 * habits.activations_per_record + 2 * sum(each.numel() for each in written_out)
+    return Strategy(tuned, can_vectorise, habits.is_random, habits.changes_input, values, others, shapes, may_batch)
 
 
 def _with_row_per_record(trial: ModelTrial) -> list[TunedLayer]:
     # Two sizes and two orders, so that neither a sequence length nor a sort passes for the batch.
-    layers = trial.on_three_reversed().with_row_per_record(tunable_layers(trial.model))
-    return trial.unmoved_by_overflow(trial.with_row_per_record(layers))
-
-
-def _tapped_layers(trial: ModelTrial, layers: list[TunedLayer], is_random: bool) -> list[Tapped]:
-    """Those whose gradients on the tuned path are the right ones."""
-    with evaluating(trial.model) if is_random else nullcontext():
-        return [] if not layers or trial.depends_on_batch() else trial.matching_autograd(layers)
+    fewer = trial.on_fewer_reversed()
+    layers = fewer.with_row_per_record(trial.with_common_inputs_marked(tunable_layers(trial.model)))
+    return trial.with_row_per_record(layers, against_overflow=True)

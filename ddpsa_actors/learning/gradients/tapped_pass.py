@@ -5,7 +5,7 @@ them, the model used it somewhere else too, and the pass leaves that layer to th
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Outer
 from ddpsa_actors.learning.gradients.tunable import TunedLayer
+from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.losses import Loss
 
 
@@ -28,7 +29,7 @@ class Tapped(NamedTuple):
 
     def forms(self, dtype: torch.dtype) -> dict[str, CompactForm]:
         """The per-record gradients of its trainable parameters, by their names in the model."""
-        module, rule, names = self.layer
+        module, rule, names, _ = self.layer
         inputs = self.inputs.to(dtype) if self.inputs.is_floating_point() else self.inputs
         backprops = self.backprops.to(dtype)
         found: dict[str, CompactForm] = {}
@@ -37,7 +38,7 @@ class Tapped(NamedTuple):
             found[names["weight"]] = weight
         if "bias" in names and rule.bias:
             # An outer product's left side is the bias's gradient, whose norms are then taken once.
-            found[names["bias"]] = weight.backprops if isinstance(weight, Outer) else rule.bias(backprops)
+            found[names["bias"]] = weight.backprops if isinstance(weight, Outer) else rule.bias(module, backprops)
         return found
 
 
@@ -57,26 +58,49 @@ class _Call(NamedTuple):
         return self.inputs._version == self.version and not was_cast
 
 
+class Pass(NamedTuple):
+    losses: Tensor
+    tapped: list[Tapped]
+    """The layers that it proved to be used once, on one row per record."""
+    of_others: Sequence[Tensor | None] = ()
+    """The whole batch's gradients of further parameters."""
+
+
 def tapped_pass(
-    model: nn.Module, loss: Loss, layers: list[TunedLayer], x: Tensor, y: Tensor, weights: Tensor | None = None
-) -> tuple[Tensor, list[Tapped]]:
-    """Each record's loss, and the layers that this pass proved to be used once, on one row per record."""
-    with _tapping(layers) as calls:
+    model: nn.Module,
+    loss: Loss,
+    layers: list[TunedLayer],
+    x: Inputs,
+    y: Tensor,
+    weights: Tensor | None = None,
+    others: Sequence[Tensor] = (),
+) -> Pass:
+    calls: dict[nn.Module, list[_Call]] = defaultdict(list)
+
+    def forward(layer: TunedLayer, inputs: Tensor) -> Tensor:
+        inputs = layer.for_each_record(inputs, len(y))
+        outputs = layer.rule.forward(layer.module, inputs)
+        if torch.is_grad_enabled():
+            outputs = _with_own_node(outputs)
+            calls[layer.module].append(_Call(inputs.detach(), inputs._version, get_gradient_edge(outputs)))
+        return outputs
+
+    with standing_in(layers, forward):
         losses = loss(model(x), y)
         used_once = [layer for layer in layers if len(calls[layer.module]) == 1]
         if not used_once or not losses.requires_grad:
-            return losses.detach(), []
+            return Pass(losses.detach(), [])
         total = (losses if weights is None else losses * weights).sum()
-        found = _backprops(total, used_once, [calls[layer.module][0].edge for layer in used_once])
+        found = _backprops(total, used_once, [*(calls[layer.module][0].edge for layer in used_once), *others])
     tapped = []
-    for layer, backprops in zip(used_once, found, strict=True):
+    for layer, backprops in zip(used_once, found, strict=False):
         call, *repeats = calls[layer.module]  # Activation checkpointing calls a layer again on the way back.
         if backprops is not None and not repeats and call.fits(backprops) and call.has_row_per_record(layer, len(x)):
             tapped.append(Tapped(layer, call.inputs, backprops))
-    return losses.detach(), tapped
+    return Pass(losses.detach(), tapped, found[len(used_once) :])
 
 
-def _backprops(total: Tensor, layers: list[TunedLayer], edges: list[GradientEdge]) -> list[Tensor | None]:
+def _backprops(total: Tensor, layers: list[TunedLayer], edges: list[GradientEdge | Tensor]) -> list[Tensor | None]:
     """The gradient at each layer's outputs. None if it has none, or if its parameters were used elsewhere too."""
     parameters = [(number, each) for number, layer in enumerate(layers) for each in layer.parameters()]
     wanted: list[Any] = [*edges, *(each for _, each in parameters)]
@@ -87,21 +111,15 @@ def _backprops(total: Tensor, layers: list[TunedLayer], edges: list[GradientEdge
 
 
 @contextmanager
-def _tapping(layers: list[TunedLayer]) -> Iterator[dict[nn.Module, list[_Call]]]:
-    """Stands in for each layer's forward, and notes its calls."""
-    calls: dict[nn.Module, list[_Call]] = defaultdict(list)
-
-    def forward(layer: TunedLayer, input: Tensor) -> Tensor:  # Named as in torch, for callers who use the keyword.
-        outputs = layer.rule.forward(layer.module, input)
-        if torch.is_grad_enabled():
-            outputs = _with_own_node(outputs)
-            calls[layer.module].append(_Call(input.detach(), input._version, get_gradient_edge(outputs)))
-        return outputs
+def standing_in(layers: list[TunedLayer], forward: Callable[[TunedLayer, Tensor], Tensor]) -> Iterator[None]:
+    def call(layer: TunedLayer, *arguments: Tensor, **keywords: Tensor) -> Tensor:
+        (inputs,) = *arguments, *keywords.values()
+        return forward(layer, inputs)
 
     for layer in layers:
-        vars(layer.module)["forward"] = partial(forward, layer)
+        vars(layer.module)["forward"] = partial(call, layer)
     try:
-        yield calls
+        yield
     finally:
         for layer in layers:
             del vars(layer.module)["forward"]

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from ddpsa_actors.learning.gradients.layers import Rule, rule_for
 
@@ -13,6 +13,14 @@ class TunedLayer(NamedTuple):
     rule: Rule
     names: dict[str, str]
     """From "weight" or "bias", where trainable, to its name in the model."""
+    is_common: bool = False
+    """It gets the same input for the whole batch, as an embedding of positions does."""
+
+    def for_each_record(self, inputs: Tensor, records: int) -> Tensor:
+        """A common input is given a row for each record. Otherwise their gradients would come back added up."""
+        if not self.is_common:
+            return inputs
+        return inputs.expand(records, *inputs.shape[inputs.ndim > 1 and len(inputs) == 1 :])
 
     def parameters(self) -> list[nn.Parameter]:
         return [getattr(self.module, name) for name in self.names]

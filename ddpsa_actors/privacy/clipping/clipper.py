@@ -49,6 +49,9 @@ class Clipper:
 
     def norms(self, vectors: Floats) -> Floats:
         """[groups, rows] for vectors that are laid out like the model."""
+        if self.order == 2 and vectors.dtype == np.float32:  # The same in float64, without a copy.
+            narrow = (vectors[:, group.span] for group in self.groups)
+            return np.sqrt([np.einsum("ij,ij->i", part, part, dtype=np.float64) for part in narrow])
         parts = (vectors[:, group.span].astype(np.float64, copy=False) for group in self.groups)
         with np.errstate(over="ignore", invalid="ignore"):
             return np.array([np.linalg.norm(part, self.order, axis=1) for part in parts])

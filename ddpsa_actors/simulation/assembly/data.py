@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.array_files import read_idx, read_npz
-from ddpsa_actors.learning.data.dataset import Dataset, Preparation, build_dataset
+from ddpsa_actors.learning.data.dataset import Dataset, Extract, Preparation, build_dataset
 from ddpsa_actors.learning.data.labels import with_positive
 from ddpsa_actors.learning.data.partition import ByOwner, Dirichlet, Iid, Partition
 from ddpsa_actors.learning.data.scaling import Scale, by_bounds, by_moments
@@ -42,7 +42,8 @@ def read_source(scenario: Scenario, supplied: Supplied = _NOTHING) -> SourceReco
         source = draw_points(
             settings.samples, Streams(scenario.seed).generator("synthetic"), scenario.training.memory_gb
         )
-    if settings.has_classes and not source.classes and (supplied.loss is None or settings.positive):
+    has_own_loss = supplied.loss is not None or scenario.model.loss
+    if settings.has_classes and not source.classes and (not has_own_loss or settings.positive):
         raise InputError(
             'y holds fractions, which are no labels. Set data.task = "regression", or pass a loss for them.'
         )
@@ -70,7 +71,12 @@ def _own_sets(scenario: Scenario, supplied: Supplied, source: SourceRecords) -> 
     return found
 
 
-def dataset_for(scenario: Scenario, supplied: Supplied = _NOTHING, table_dtype: DTypeLike = np.float64) -> Dataset:
+def dataset_for(
+    scenario: Scenario,
+    supplied: Supplied = _NOTHING,
+    table_dtype: DTypeLike = np.float64,
+    extract: Extract | None = None,
+) -> Dataset:
     settings, clients = scenario.data, scenario.federation.clients
     partitions: dict[str, Partition] = {
         "iid": Iid(clients),
@@ -85,7 +91,7 @@ def dataset_for(scenario: Scenario, supplied: Supplied = _NOTHING, table_dtype: 
     }
     dtype = table_dtype if settings.source in TABLES else np.float64
     how = Preparation(
-        settings.split, partitions[settings.partition], scales[settings.scale], settings.fills_gaps, dtype
+        settings.split, partitions[settings.partition], scales[settings.scale], settings.fills_gaps, dtype, extract
     )
     source = read_source(scenario, supplied)
     dataset = build_dataset(source, _own_sets(scenario, supplied, source), how, Streams(scenario.seed))
@@ -96,6 +102,10 @@ def dataset_for(scenario: Scenario, supplied: Supplied = _NOTHING, table_dtype: 
 def dataset_if_at_hand(scenario: Scenario, supplied: Supplied) -> Dataset | None:
     """None if the scenario's data cannot be read, unless it decides who the clients are."""
     try:
+        if scenario.model.features:
+            from ddpsa_actors.simulation.assembly.extractor import as_if_extracting  # It needs torch.
+
+            return dataset_for(scenario, supplied, np.float32, as_if_extracting(scenario))
         return dataset_for(scenario, supplied, np.float32)
     except InputError as error:
         if scenario.data.has_sites or supplied.data is not None:

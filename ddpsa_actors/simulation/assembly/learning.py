@@ -7,9 +7,10 @@ import numpy as np
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.learning.data.source_records import require_memory
 from ddpsa_actors.learning.evaluation import Evaluator
-from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.extractor import FeatureStore
+from ddpsa_actors.learning.layout import Layout, bytes_in
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
-from ddpsa_actors.learning.local_work import LocalTraining, LocalWork
+from ddpsa_actors.learning.local_work import LocalSgd, LocalTraining, LocalWork
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.runtime.streams import Streams
@@ -18,33 +19,44 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.figures import own_metrics
 from ddpsa_actors.simulation.assembly.problem import problem_for
 from ddpsa_actors.simulation.assembly.sharing import scheme_for
+from ddpsa_actors.simulation.assembly.task import loss_warnings
 from ddpsa_actors.simulation.learning_parts import LearningParts
 
 MakeLearner = Callable[[Problem, LearnerSettings], Learner]
 
 _WORKING_VECTORS = 12
+_COPIES_OF_RECORDS = 3
+_COPIES_OF_MODEL = 4
+"""With the activations of a pass."""
 _BYTES_PER_MESSAGE = 500
 _BYTES_PER_CLIENT = 1000
 _BYTES_PER_ACTIVE_CLIENT = 4000
 
 
-def prepare_learning(scenario: Scenario, supplied: Supplied, make_learner: MakeLearner = Learner) -> LearningParts:
+def prepare_learning(
+    scenario: Scenario, supplied: Supplied, make_learner: MakeLearner = Learner, store: FeatureStore | None = None
+) -> LearningParts:
     metrics = own_metrics(scenario, supplied)
-    problem = problem_for(scenario, supplied)
+    problem = problem_for(scenario, supplied, store)
     _require_memory(scenario, problem)
     with problem.torch_state.turn():
         learner = make_learner(problem, learner_settings(scenario, problem.dataset.sizes))
         evaluator = Evaluator(problem, learner.engine.chunk_records, metrics, scenario.stopping.metric)
-    return LearningParts(problem, learner, evaluator, supplied)
+    return LearningParts(problem, learner, evaluator, supplied, problem.dataset.warnings + loss_warnings(problem))
 
 
 def learner_settings(scenario: Scenario, record_counts: Ints) -> LearnerSettings:
-    training, work = scenario.training, LocalWork()
+    training, work = scenario.training, LocalWork(scenario.releases_per_round)
     if scenario.privacy.unit == "client":
-        expected_batches = training.sample_rate * np.maximum(1, record_counts)
-        work = LocalTraining(training.local_learning_rate, expected_batches, training.local_steps)
+        work = LocalTraining(sgd=local_sgd(scenario, record_counts))
     watched = frozenset(map(index_of, scenario.observe.clients))
     return LearnerSettings(work, training.sample_rate, watched, training.memory_gb, Streams(scenario.seed))
+
+
+def local_sgd(scenario: Scenario, record_counts: Ints) -> LocalSgd:
+    training = scenario.training
+    expected_batches = training.sample_rate * np.maximum(1, record_counts)
+    return LocalSgd(training.local_steps, training.local_learning_rate, expected_batches, training.proximal or 0.0)
 
 
 def _require_memory(scenario: Scenario, problem: Problem) -> None:
@@ -53,10 +65,18 @@ def _require_memory(scenario: Scenario, problem: Problem) -> None:
     parameters, servers = Layout(problem.model).size, scenario.servers
     # All of a round's shares are in flight at once.
     scheme = scheme_for(scenario, parameters)
-    vectors = cohort * (scheme.long_shares if scheme else 1) + 2 * servers + _WORKING_VECTORS
+    vectors = (
+        cohort * (scheme.long_shares if scheme else 1)
+        + 2 * servers
+        + _WORKING_VECTORS
+        + 4 * (scenario.releases_per_round - 1)
+    )
     actors = clients * _BYTES_PER_CLIENT + cohort * (_BYTES_PER_ACTIVE_CLIENT + servers * _BYTES_PER_MESSAGE)
     require_memory(
         f"A round of {cohort:,} clients, {servers} servers and {parameters:,} parameters",
-        2 * problem.dataset.nbytes + 8 * parameters * vectors + actors,
+        _COPIES_OF_RECORDS * problem.dataset.nbytes
+        + _COPIES_OF_MODEL * bytes_in(problem.model)
+        + 8 * parameters * vectors
+        + actors,
         scenario.training.memory_gb,
     )

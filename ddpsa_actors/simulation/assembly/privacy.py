@@ -12,7 +12,7 @@ from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 from ddpsa_actors.privacy.placements import Central, Distributed, Local, Placement
 from ddpsa_actors.privacy.plan import Plan, RingLimits
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings
-from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, Unit
+from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, SteppedRecordUnit, Unit
 from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Clipping
@@ -73,13 +73,15 @@ def plan_for(scenario: Scenario, guarantee: Guarantee, record_counts: Ints, grou
 def _unit_for(scenario: Scenario, clients: int) -> Unit:
     if scenario.privacy.unit == "client":
         return ClientUnit(scenario.federation.client_rate, cohorts_for(scenario, clients).expected_size)
+    if scenario.releases_per_round > 1:
+        return SteppedRecordUnit(scenario.training.sample_rate, scenario.releases_per_round)
     return RecordUnit(scenario.training.sample_rate)
 
 
 def warnings_for(scenario: Scenario, plan: Plan, record_counts: Ints) -> list[str]:
     cohort = cohorts_for(scenario, len(record_counts)).expected_size
     records = round(int(record_counts.sum()) * cohort / len(record_counts))
-    units = plan.guarantee.unit.expected_in_sum(records)
+    units = plan.guarantee.unit.expected_in_release(records)
     return noise_warnings(plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd")
 
 

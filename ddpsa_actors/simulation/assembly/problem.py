@@ -3,42 +3,53 @@
 import copy
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import nn
 
-from ddpsa_actors.errors import InputError, describe
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
 from ddpsa_actors.learning.data.dataset import Dataset, Records
+from ddpsa_actors.learning.data.fields import parts_of
 from ddpsa_actors.learning.data.source_records import require_memory
+from ddpsa_actors.learning.extractor import FeatureStore
+from ddpsa_actors.learning.inputs import working_dtype
 from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.model_copies import copy_of
 from ddpsa_actors.learning.models import Architecture, Cnn, Linear, Mlp, Shape
-from ddpsa_actors.learning.problem import Problem, working_dtype
+from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.torch_state import TorchState
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.user_code import load_reference
 from ddpsa_actors.simulation.assembly.data import dataset_for
+from ddpsa_actors.simulation.assembly.extractor import extracting, extractor_for
+from ddpsa_actors.simulation.assembly.own_modules import own_loss, own_model
 from ddpsa_actors.simulation.assembly.task import task_for, with_labels_and_weights
 
 _BYTES_PER_PARAMETER = 100
-# A factory's file runs once in a process, and may choose torch's default type as it does.
-_DEFAULT_DTYPE_OF: WeakKeyDictionary[Any, torch.dtype] = WeakKeyDictionary()
 
 
-def problem_for(scenario: Scenario, supplied: Supplied) -> Problem:
+def problem_for(scenario: Scenario, supplied: Supplied, store: FeatureStore | None = None) -> Problem:
     state = torch_state_for(scenario)
+    if not (supplied.penalty is None or callable(supplied.penalty)):
+        raise InputError(f"penalty must be a function of the model, not {type(supplied.penalty).__name__}.")
     with state.turn():
-        own = own_model(scenario, supplied)
+        own, extractor = own_model(scenario, supplied), extractor_for(scenario, state)
+        dtype = np.float32 if own is None or working_dtype(own) == torch.float32 else np.float64
         dataset = dataset_for(
-            scenario, supplied, np.float32 if own is None or working_dtype(own) == torch.float32 else np.float64
+            scenario, supplied, dtype, extracting(extractor, store, scenario.training.memory_gb) if extractor else None
         )
         model, record_shape = (own, None) if own is not None else _new_model(scenario, dataset)
+        task = task_for(scenario, own_loss(scenario, supplied))
         state = replace(state, default_dtype=torch.get_default_dtype())
-        problem = _in_a_type_that_works(Problem(dataset, model, task_for(scenario, supplied.loss), state, record_shape))
+        if parts_of(dataset.train.x):
+            take_fields(model)
+        problem = Problem(dataset, model.to(state.device), task, state, record_shape, supplied.penalty, extractor)
+        if own is not None and _is_read_at_logits(problem):
+            answer_with_logits(model)
+        problem = _in_a_type_that_works(problem)
     return with_labels_and_weights(problem, scenario)
 
 
@@ -48,14 +59,6 @@ def starting_model(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> 
         return _new_model(scenario, dataset)[0] if own is None else own
 
 
-def own_model(scenario: Scenario, supplied: Supplied) -> nn.Module | None:
-    """A copy of the caller's or the factory's."""
-    if supplied.model is not None:
-        return _own_copy(supplied.model)
-    factory = scenario.model.factory
-    return _own_copy(_from_factory(factory, Streams(scenario.seed).integer("model"))) if factory else None
-
-
 def torch_state_for(scenario: Scenario) -> TorchState:
     if scenario.training.device == "cuda" and not torch.cuda.is_available():
         raise InputError(f'training.device is "cuda", but torch {torch.__version__} finds no CUDA device.')
@@ -63,6 +66,8 @@ def torch_state_for(scenario: Scenario) -> TorchState:
 
 
 def _new_model(scenario: Scenario, dataset: Dataset) -> tuple[nn.Module, Shape]:
+    if parts := parts_of(dataset.train.x):
+        raise InputError(f"A built-in model takes one tensor, not {list(parts)}. Give your own, or set model.features.")
     return built_in_model(scenario, dataset.train.x.shape[1:], task_for(scenario, None).output_width(dataset))
 
 
@@ -81,27 +86,16 @@ def built_in_model(scenario: Scenario, record_shape: Shape, outputs: int) -> tup
         raise InputError(f"The model is too large for this machine; see model.hidden. Torch says: {error}") from None
 
 
-def _from_factory(reference: str, seed: int) -> nn.Module:
-    factory = load_reference(reference, "model.factory")
-    torch.default_generator.manual_seed(seed)
-    try:
-        torch.set_default_dtype(_DEFAULT_DTYPE_OF.setdefault(factory, torch.get_default_dtype()))
-        model = factory()
-    except Exception as error:
-        raise InputError(f"model.factory: {reference} failed with {describe(error)}") from error
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model.factory must return a torch.nn.Module, not {type(model).__name__}.")
-    return model
-
-
-def _own_copy(model: object) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    Layout(model)  # Refuses parameters that cannot be trained.
-    try:
-        return copy.deepcopy(model)
-    except Exception as error:
-        raise InputError(f"The model cannot be copied with copy.deepcopy: {describe(error)}") from error
+def _is_read_at_logits(problem: Problem) -> bool:
+    """Unless the user's loss takes the whole output."""
+    x, y = problem.tensors(Records(*(array[:1] for array in problem.dataset.train)))
+    outputs = None
+    with torch.no_grad(), suppress(Exception):  # A failure of the model is met, and named, by a client.
+        outputs = copy_of(problem.model).eval()(x.clone())
+        if problem.task.own_loss is not None and hasattr(outputs, "logits"):
+            copy.deepcopy(problem.loss)(outputs, y)
+            return False
+    return hasattr(outputs, "logits")
 
 
 def _in_a_type_that_works(problem: Problem) -> Problem:
@@ -112,6 +106,6 @@ def _in_a_type_that_works(problem: Problem) -> Problem:
     for dtype in (problem.torch_state.default_dtype, torch.float64):
         state = replace(problem.torch_state, default_dtype=dtype)
         with state.turn(), suppress(Exception):  # Any other failure is met, and named, by a client.
-            problem.loss(copy.deepcopy(problem.model).to(problem.device)(x.clone()), y)
+            problem.loss(copy_of(problem.model)(x.clone()), y)
             return replace(problem, torch_state=state)
     return problem

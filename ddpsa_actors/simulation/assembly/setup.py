@@ -1,30 +1,49 @@
 """What the protocol needs before round 1."""
 
+import math
+from collections.abc import Callable
+
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.learning.optimizer import Adam, Optimizer, Sgd
+from ddpsa_actors.learning.optimizer import Adam, GradientAt, Optimizer, Recipe, Schedule, Sgd
 from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.protocol.releases import NoisedSteps, OneRelease
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import server_name
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import Training
+from ddpsa_actors.simulation.assembly.learning import local_sgd
 from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for
 from ddpsa_actors.simulation.assembly.sharing import encoding_for, scheme_for
 
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
 
-def setup_for(scenario: Scenario, record_counts: Ints, layout: Layout) -> Setup:
+
+def setup_for(scenario: Scenario, record_counts: Ints, layout: Layout, penalty: GradientAt | None = None) -> Setup:
     plan = plan_for(
         scenario, guarantee_for(scenario, len(record_counts)), record_counts, layout.groups(scenario.clip_per)
     )
-    return setup_around(plan, scenario, record_counts, layout.weights())
+    return setup_around(plan, scenario, record_counts, layout.weights(), penalty)
 
 
-def setup_around(plan: Plan, scenario: Scenario, record_counts: Ints, first_weights: Floats) -> Setup:
+def setup_around(
+    plan: Plan, scenario: Scenario, record_counts: Ints, first_weights: Floats, penalty: GradientAt | None = None
+) -> Setup:
     clients, training = len(record_counts), scenario.training
+    releases, is_stepping = OneRelease(), scenario.privacy.unit == "client" or scenario.releases_per_round > 1
+    if scenario.releases_per_round > 1:
+        releases = NoisedSteps(local_sgd(scenario, record_counts), training.sample_rate, penalty)
+    # A penalty belongs where the loss's gradient is followed.
+    recipe = Recipe(training.weight_decay or 0.0, _schedule_for(training), None if is_stepping else penalty)
     optimizers: dict[str, Optimizer] = {
-        "adam": Adam(training.learning_rate),
-        "sgd": Sgd(training.learning_rate, training.momentum),
+        "adam": Adam(training.learning_rate, recipe=recipe),
+        "sgd": Sgd(training.learning_rate, training.momentum, recipe=recipe),
     }
     return Setup(
         scenario=scenario,
@@ -40,4 +59,11 @@ def setup_around(plan: Plan, scenario: Scenario, record_counts: Ints, first_weig
         optimizer=optimizers[training.optimizer],
         cohorts=cohorts_for(scenario, clients),
         streams=Streams(scenario.seed),
+        releases=releases,
     )
+
+
+def _schedule_for(training: Training) -> Schedule | None:
+    if not (training.schedule or training.warmup_rounds):
+        return None
+    return Schedule(_SCHEDULES[training.schedule or "constant"], training.rounds, training.warmup_rounds or 0)

@@ -13,6 +13,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.data.labels import relabelled, weights_by_class
 from ddpsa_actors.learning.losses import Loss
+from ddpsa_actors.learning.model_copies import copy_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.tasks.classification import Classification
 from ddpsa_actors.learning.tasks.label_forms import INDICES, LabelForm, label_form
@@ -48,5 +49,21 @@ def with_labels_and_weights(problem: Problem, scenario: Scenario) -> Problem:
 def _label_form(problem: Problem, loss: Loss) -> LabelForm:
     x, y = problem.tensors(Records(*(np.zeros_like(array[[0, 0]]) for array in problem.dataset.train)))
     with problem.torch_state.turn(), torch.no_grad(), suppress(Exception):  # A client meets any failure, and names it.
-        return label_form(loss, copy.deepcopy(problem.model).to(problem.device).eval()(x), y, problem.dataset.classes)
+        return label_form(loss, copy_of(problem.model).eval()(x), y, problem.dataset.classes)
     return INDICES
+
+
+def loss_warnings(problem: Problem) -> list[str]:
+    """A loss that has a gradient when its outputs have none reads parameters, which cannot be those of our copy."""
+    if problem.task.own_loss is None:
+        return []
+    x, y = problem.tensors(Records(*(np.zeros_like(array[:1]) for array in problem.dataset.train)))
+    with problem.torch_state.turn(), suppress(Exception):  # A client meets any failure, and names it.
+        with torch.no_grad():
+            outputs = copy_of(problem.model).eval()(x)
+        if copy.deepcopy(problem.loss)(outputs, y).requires_grad:
+            return [
+                "The loss reads parameters that it is not given, and that part has no effect: the run trains a copy "
+                "of the model. Pass a term on the model's parameters as penalty=fn(model)."
+            ]
+    return []

@@ -33,7 +33,7 @@ class RoundFigures(Observer):
                 self._non_finite[actor] = non_finite
             if self._is_watched(actor):
                 with np.errstate(invalid="ignore"):  # The sums of a diverging run may be infinite.
-                    self._watched[actor] = self._by_group(reading)
+                    self._watched[actor] = self._by_group(reading.releases[0])
 
     def close_round(self, outcome: Outcome) -> dict[str, Any]:
         if self._non_finite and not self.non_finite_records:

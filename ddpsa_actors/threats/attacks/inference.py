@@ -9,6 +9,7 @@ from scipy.stats import rankdata
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.spelling import Spellings
+from ddpsa_actors.learning.inputs import joined, rows_of_values, with_values
 from ddpsa_actors.threats.attacks.side_information import Pair, SideInformation, root_mean_square
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.roc import roc_curve
@@ -49,7 +50,7 @@ def infer_attribute(
 
 def _evidence(knowledge: Knowledge, side: SideInformation, target: str, groups: list[Pair]) -> list[Floats]:
     """For each group, [records, tries]. The first try is on the view, and the others on noise in its place."""
-    x, y = (torch.cat(each) for each in zip(*groups, strict=True))
+    x, y = joined(x for x, _ in groups), torch.cat([y for _, y in groups])
     total = np.zeros((len(x), 1 + side.lucky_tries))
     for round, update in list(knowledge.best_estimates(target).items())[:_ROUNDS_USED]:
         noise = side.streams.generator("luck", round=round).normal(size=(side.lucky_tries, len(update)))
@@ -59,8 +60,9 @@ def _evidence(knowledge: Knowledge, side: SideInformation, target: str, groups: 
 
 def _columns_of(side: SideInformation, attribute: str | int) -> tuple[str, list[int]]:
     """A category's one-hot features change together."""
-    dataset, width = side.problem.dataset, side.reference[0][0].numel()
-    columns = dataset.features.origins or [str(position) for position in range(width)]
+    dataset, width = side.problem.dataset, rows_of_values(side.reference[0]).shape[1]
+    origins = [] if dataset.before_extraction else dataset.features.origins
+    columns = origins or [str(position) for position in range(width)]
     if isinstance(attribute, int):
         if attribute >= width:
             raise InputError(f"probe.attribute is {attribute}, but a record has {width} values.")
@@ -73,11 +75,11 @@ def _columns_of(side: SideInformation, attribute: str | int) -> tuple[str, list[
 
 def _with_other_value(side: SideInformation, records: Pair, columns: list[int], name: str) -> Pair:
     x, y = records
-    pool = side.reference[0].reshape(len(side.reference[0]), -1)[:, columns]
-    altered = x.reshape(len(x), -1).clone()
+    pool = rows_of_values(side.reference[0])[:, columns]
+    altered = rows_of_values(x).clone()
     for number, row in enumerate(altered):
         different = pool[(pool != row[columns]).any(dim=1)]
         if not len(different):
             raise InputError(f"probe.attribute: {name!r} is the same in all held-out records. Choose another.")
         row[columns] = different[number % len(different)]
-    return altered.reshape(x.shape), y
+    return with_values(x, altered), y

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.gradients.tapped_pass import tapped_pass
+from ddpsa_actors.learning.inputs import rows_of_values
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.threats.attacks.side_information import SideInformation, root_mean_square, unit
 from ddpsa_actors.threats.knowledge import Knowledge
@@ -31,28 +32,31 @@ class Recovered:
 
 
 def invert(knowledge: Knowledge, side: SideInformation, target: str) -> dict[str, Any]:
-    if not side.reference[0].is_floating_point():
-        raise InputError("The inversion attack recovers real-valued records, and these are integers.")
+    x = side.reference[0]
+    if not (isinstance(x, Tensor) and x.is_floating_point()):
+        raise InputError(
+            "The inversion attack recovers one real-valued tensor, and these records are integers or several."
+        )
     count = max(1, min(MOST_RECORDS, int(knowledge.view.record_counts[index_of(target)])))
     estimates = knowledge.best_estimates(target)
     if not estimates:
-        guesses, method = side.reference[0].mean(0, keepdim=True).cpu().numpy(), "nothing to invert"
+        guesses, method = x.mean(0, keepdim=True).cpu().numpy(), "nothing to invert"
     else:
         round, update = next(iter(estimates.items()))
         side.engine.layout.load(knowledge.view.weights_in(round))
-        if spans := _first_linear_layer(side):
+        if spans := _first_linear_layer(side, x):
             guesses, method = _closed_form(update[spans[0]], update[spans[1]], count), "closed form"
         else:
-            guesses, method = _match_gradient(side, update, count), "gradient matching"
+            guesses, method = _match_gradient(side, x, update, count), "gradient matching"
     scores, recovered = score_records(side, target, guesses)
     return scores | {"method": method, "recovered": recovered}
 
 
 def score_records(side: SideInformation, target: str, guesses: Floats) -> tuple[dict[str, Any], Recovered]:
     """Cosine similarity to the closest guess, after taking away the average record."""
-    shape = side.problem.dataset.train.x.shape[1:]
+    shape = side.problem.dataset.train.x.shape[1:] or (-1,)
     originals, decoys, reference = (
-        each[0].reshape(len(each[0]), -1).double().cpu().numpy()
+        rows_of_values(each[0]).double().cpu().numpy()
         for each in (side.records_of(target, _SCORED_RECORDS), side.decoys, side.reference)
     )
     average = reference.mean(axis=0)
@@ -69,7 +73,7 @@ def score_records(side: SideInformation, target: str, guesses: Floats) -> tuple[
         ),
     }
     closest = guesses[similarity.argmax(axis=1)[shown]]
-    return scores, Recovered(originals[shown].reshape(-1, *shape), closest.reshape(-1, *shape))
+    return scores, Recovered(*(each.reshape(len(shown), *shape) for each in (originals[shown], closest)))
 
 
 def _spread_of_luck(side: SideInformation, directions: tuple[Floats, Floats], guesses: int) -> float:
@@ -91,10 +95,10 @@ def _own_part(records: Floats, average: Floats) -> Floats:
     return unit(differences)
 
 
-def _first_linear_layer(side: SideInformation) -> tuple[slice, slice] | None:
+def _first_linear_layer(side: SideInformation, x: Tensor) -> tuple[slice, slice] | None:
     """Where the weight and bias of a linear layer that takes the record itself lie in an update."""
-    engine, (x, y) = side.engine, side.reference
-    for layer, inputs, _ in tapped_pass(engine.model, engine.loss, engine.strategy.tuned, x.clone(), y)[1]:
+    engine, y = side.engine, side.reference[1]
+    for layer, inputs, _ in tapped_pass(engine.model, engine.loss, engine.strategy.tuned, x.clone(), y).tapped:
         if isinstance(layer.module, nn.Linear) and len(layer.names) == 2 and torch.equal(inputs, x.reshape(len(x), -1)):
             return engine.layout.spans[layer.names["weight"]], engine.layout.spans[layer.names["bias"]]
     return None
@@ -108,9 +112,9 @@ def _closed_form(weight: Floats, bias: Floats, count: int) -> Floats:
     return np.array([rows[each] / bias[each] for each in np.flatnonzero(bias)] or [rows[0]])
 
 
-def _match_gradient(side: SideInformation, update: Floats, count: int) -> Floats:
+def _match_gradient(side: SideInformation, x: Tensor, update: Floats, count: int) -> Floats:
     """Moves made-up records until their gradient points the way of the update, tensor by tensor."""
-    engine, x = side.engine, side.reference[0]
+    engine = side.engine
     low, high, spread = x.min(), x.max(), float(x.std())
     wanted = [torch.from_numpy(unit(update[span])).to(x) for span in engine.layout.spans.values()]
     jitter = side.streams.generator("inversion").normal(0, 0.1 * spread, (count, *x.shape[1:]))

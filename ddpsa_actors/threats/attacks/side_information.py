@@ -1,6 +1,5 @@
 """What an attacker has besides its view: the model's architecture, and records from the same population."""
 
-import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,12 +12,14 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.gradients.engine import GradientEngine
+from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.model_copies import copy_of
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 from ddpsa_actors.privacy.clipping.rule import UNCLIPPED
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.simulation.simulation import Simulation
 
-Pair = tuple[Tensor, Tensor]
+Pair = tuple[Inputs, Tensor]
 _HELD_OUT = 400
 _VALUES_AT_ONCE = 1 << 22
 
@@ -39,7 +40,7 @@ class SideInformation:
         """The attacker's own sample."""
         self.decoys: Pair = x[order[1::2]], y[order[1::2]]
         """Records that no client trains on. How well an attack does on them is its chance level."""
-        self.engine = GradientEngine(copy.deepcopy(problem.model).to(problem.device).eval(), problem.loss, x, y)
+        self.engine = GradientEngine(copy_of(problem.model).to(problem.device).eval(), problem.loss, x, y)
         self._unclipped = Clipper(UNCLIPPED, tuple(self.engine.layout.groups("model")), 2)
 
     @property
@@ -64,7 +65,8 @@ class SideInformation:
 
     def _directions(self, records: Pair, weights: Floats) -> Iterator[Floats]:
         step = max(1, _VALUES_AT_ONCE // self.engine.layout.size)
-        for x, y in zip(*(each.split(step) for each in records), strict=True):
+        for start in range(0, len(records[1]), step):
+            x, y = records[0][start : start + step], records[1][start : start + step]
             each_alone = clipped_sums(self.engine, self._unclipped, weights, (x, y), np.ones(len(x), np.int64))
             yield unit(each_alone.sums.astype(np.float64))
 

@@ -101,8 +101,8 @@ class _Subject:
         release, delta = self._release, self._scenario.privacy.delta
         if release is None:
             return Claim(None, delta)
-        mu = release.mechanism.gaussian_mu(release.level)
-        return Claim(epsilon(replace(release, sampling_rate=1.0), rounds, delta), delta, mu and mu * math.sqrt(rounds))
+        mu, count = release.mechanism.gaussian_mu(release.level), self._guarantee.releases_in(rounds)
+        return Claim(epsilon(replace(release, sampling_rate=1.0), count, delta), delta, mu and mu * math.sqrt(count))
 
     def _report(self, claim: Claim, worst_case: Finding, own_data: Finding | None) -> AuditReport:
         scenario, unverified = self._scenario, own_classes(self._simulation.cast)

@@ -1,6 +1,5 @@
 """Pairs of neighbouring inputs for the audit, put through the client's own clipping."""
 
-import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -11,9 +10,11 @@ from torch import Tensor, nn
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.data.dataset import Records
+from ddpsa_actors.learning.data.fields import parts_of
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.local_work import Batch
+from ddpsa_actors.learning.model_copies import copy_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.tasks.regression import Regression
 from ddpsa_actors.privacy.plan import Plan
@@ -83,7 +84,7 @@ def worst_case(simulation: Simulation, clients: int) -> Neighbours:
 def own_data(simulation: Simulation, clients: int) -> Neighbours:
     """The first client's records and the starting model, with and without the record of largest gradient."""
     problem = simulation.learning.problem
-    return _neighbours(simulation, replace(problem, model=copy.deepcopy(problem.model).eval()), clients)
+    return _neighbours(simulation, replace(problem, model=copy_of(problem.model).eval()), clients)
 
 
 def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neighbours:
@@ -120,9 +121,10 @@ def _without(problem: Problem, row: int, keeps_count: bool) -> Problem:
     """Removing a record zeroes its gradient and its vote. A median must still count it, as a zero."""
     dataset = problem.dataset
     x, y = dataset.train
-    if keeps_count and x.dtype.kind == "f":
+    if keeps_count and any(each.dtype.kind == "f" for each in parts_of(x).values() or [x]):
         x = x.copy()
-        x[row] = np.nan  # A gradient that is not finite counts as zero.
+        for each in (each for each in parts_of(x).values() or [x] if each.dtype.kind == "f"):
+            each[row] = np.nan  # A gradient that is not finite counts as zero.
         return replace(problem, dataset=replace(dataset, train=Records(x, y)))
     return _removed(problem, np.array([row]))
 

@@ -102,6 +102,9 @@ def _undisturbed(simulation: Simulation, clients: int) -> Scenario:
         "training": {"optimizer": "sgd", "learning_rate": 1.0, "momentum": 0.0},
         "clipping": {"rate": SLOW_RATE},
     }
+    changes["training"] |= dict.fromkeys(("weight_decay", "schedule", "warmup_rounds", "proximal"))
+    if (steps := real.releases_per_round) > 1:  # An update is then the mean of its steps.
+        changes["training"] |= {"sample_rate": 1.0, "local_learning_rate": 1 / steps}
     changed = {table: getattr(real, table).model_copy(update=keys) for table, keys in changes.items()}
     network = tables.Network(latency_ms=min(real.network.latency_ms, real.federation.deadline_ms / 4))
     return real.model_copy(update=changed | {"network": network, "faults": []})
@@ -122,6 +125,7 @@ class _Replay(Learner):
         vars(self).update(vars(stage.neighbours.learner))
         self._worlds = [_stacked(world) for world in stage.neighbours.worlds]
         self._presence, self._shift, self._places = presence, shift, stage.places
+        self._releases = stage.setup.scenario.releases_per_round
         self._first_bounds = stage.setup.plan.first_bounds()
         self._widths = [group.span.stop - group.span.start for group in stage.setup.plan.clipper.groups]
         self._without = np.empty((stage.setup.clients, stage.places.size))
@@ -131,10 +135,10 @@ class _Replay(Learner):
         return nullcontext()
 
     def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
-        return [tuple(cohort)]
+        return [tuple(cohort)] if self._releases == 1 else [(client,) for client in cohort]
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
-        presence, sums = self._presence(batch.round), self._without.copy()
+        presence, sums = self._presence((batch.round - 1) // self._releases + 1), self._without.copy()
         sums[0, self._places] += presence[:, None] * self._shift
         world = self._worlds[0 if presence.any() else 1]
         norms, bounds = world.norms, world.bounds

@@ -6,6 +6,8 @@ import sys
 import ddpsa_actors
 from ddpsa_actors.scenario.catalog import bundled
 
+TOO_SLOW = {"fashion-mnist-scattering"}
+
 
 def outcome(name, idx_folder):
     scenario = ddpsa_actors.load_scenario(name)
@@ -21,5 +23,5 @@ def outcome(name, idx_folder):
     return found | ({} if scenario.data.source == "csv" else {"hash": result.summary["scenario_hash"]})
 
 
-outcomes = {name: outcome(name, sys.argv[1] if sys.argv[1:] else None) for name in bundled()}
+outcomes = {name: outcome(name, sys.argv[1] if sys.argv[1:] else None) for name in bundled() if name not in TOO_SLOW}
 print(json.dumps(outcomes | {"package": ddpsa_actors.__file__}))

@@ -5,7 +5,7 @@ import csv
 import gzip
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -137,7 +137,7 @@ class _CsvFile:
         cells = {at: {row[at].lower() for row in self._preview if at < len(row)} for at in range(len(self._names))}
         return {at for at, own in cells.items() if any(map(str.isalpha, own - MISSING_NUMBER - {"true", "false"}))}
 
-    def _read(self, width: int, types: dict[int, type], numbers: set[int], decimal: str) -> pd.DataFrame:
+    def _read(self, width: int, types: Mapping[int, type], numbers: set[int], decimal: str) -> pd.DataFrame:
         return pd.read_csv(
             self._path.absolute(),  # By its path, pandas reads a large file on all cores.
             compression="gzip" if _opener(self._path) is gzip.open else None,

@@ -1,0 +1,51 @@
+"""LoRA on two pretrained models, which are downloaded on first use. Imports no contender."""
+
+import peft
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional
+
+from benchmarks.contender import Work, repeating
+
+RECORDS, TOKENS = 64, 32
+MODELS = {
+    "all-MiniLM-L6-v2": ("sentence-transformers/all-MiniLM-L6-v2", "SequenceClassification", ["query", "value"]),
+    "distilgpt2": ("distilbert/distilgpt2", "CausalLM", ["c_attn"]),
+}
+
+
+def lora_task(name: str) -> tuple[nn.Module, dict[str, Tensor], Tensor]:
+    """Without dropout, so that contenders can be seen to agree."""
+    path, head, targets = MODELS[name]
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    base, is_causal = getattr(transformers, f"AutoModelFor{head}").from_pretrained(path), head == "CausalLM"
+    base.config.use_cache = False
+    adapters = peft.LoraConfig(r=8, target_modules=targets, fan_in_fan_out=is_causal, init_lora_weights=False)
+    model = peft.get_peft_model(base, adapters).train()
+    for module in model.modules():
+        if not is_causal and module is base.classifier:
+            module.requires_grad_()
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    tokens = torch.randint(1000, 20_000, (RECORDS, TOKENS + 1))
+    mask = torch.arange(TOKENS) < torch.randint(TOKENS // 2, TOKENS + 1, (RECORDS, 1))
+    labels = tokens[:, 1:].masked_fill(~mask, -100) if is_causal else torch.randint(2, (RECORDS,))
+    return model, {"input_ids": tokens[:, :-1] * mask, "attention_mask": mask.long()}, labels
+
+
+def record_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    losses = functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none")
+    return losses.view(len(labels), -1).sum(1) / (labels != -100).view(len(labels), -1).sum(1)
+
+
+def plain_backward(name: str) -> Work:
+    model, x, y = lora_task(name)
+
+    def step() -> None:
+        model.zero_grad()
+        record_losses(model(**x).logits, y).sum().backward()
+
+    return repeating(step)

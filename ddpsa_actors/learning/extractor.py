@@ -1,0 +1,118 @@
+"""A frozen module that turns each record into the model's input, once for the whole run."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ddpsa_actors.errors import InputError, describe
+from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
+from ddpsa_actors.learning.data.array_records import as_array
+from ddpsa_actors.learning.data.source_records import Array, require_memory
+from ddpsa_actors.learning.gradients.kept_state import StateWatch
+from ddpsa_actors.learning.gradients.mixing import keeps_many_apart, keeps_records_apart
+from ddpsa_actors.learning.gradients.model_trial import trial_records
+from ddpsa_actors.learning.gradients.safety import refuse_unsafe_layers
+from ddpsa_actors.learning.inputs import Inputs, as_inputs
+from ddpsa_actors.learning.model_copies import tensors_hash
+from ddpsa_actors.learning.torch_state import TorchState
+from ddpsa_actors.runtime.progress import with_progress
+
+_VALUES_PER_PASS = 1 << 21
+_MOST_RECORDS_PER_PASS = 128
+
+
+class FeatureStore(Protocol):
+    def features(self, key: str, compute: Callable[[], Array]) -> Array:
+        """Those that it holds under the key, or else the computed ones."""
+
+
+class Extractor:
+    def __init__(self, module: nn.Module, state: TorchState, code_hash: str) -> None:
+        self._module, self._state, self._code_hash = (
+            module.requires_grad_(False).to(state.device).eval(),
+            state,
+            code_hash,
+        )
+        take_fields(module)
+        answer_with_logits(module)
+
+    def of_all(self, x: Array, store: FeatureStore | None, memory_gb: float) -> Array:
+        """It is first checked as a model is, since a feature that held another record would pass that one's bound."""
+        with self._state.turn():
+            few = self._few_of(x)
+            watch = StateWatch(self._module, _any_loss)
+            step = self._checked(few, watch, x)
+            sample = self._apply(few)
+            require_memory(f"The features of {len(x):,} records", 3 * len(x) * sample[0].nbytes, memory_gb)
+
+            def compute() -> Array:
+                features = np.empty((len(x), *sample.shape[1:]), sample.dtype)
+                for start in with_progress(range(0, len(x), step), "Features"):
+                    features[start : start + step] = self._apply(self._tensors(x[start : start + step]))
+                watch.require_unchanged()
+                return features
+
+            return store.features(self._key(x, sample), compute) if store else compute()
+
+    def of_some(self, x: Array) -> Array:
+        """For records that no guarantee covers."""
+        with self._state.turn():
+            step = _MOST_RECORDS_PER_PASS
+            return np.concatenate(
+                [self._apply(self._tensors(x[start : start + step])) for start in range(0, len(x), step)]
+            )
+
+    @property
+    def fingerprint(self) -> str:
+        return tensors_hash(self._module.state_dict())
+
+    def _tensors(self, x: Array) -> Inputs:
+        return as_inputs(x, self._module, self._state.device).clone()
+
+    def _few_of(self, x: Array) -> Inputs:
+        surveyed = self._tensors(x[:: -(-len(x) // 512)])
+        return trial_records(surveyed, torch.zeros(len(surveyed), device=surveyed.device))[0]
+
+    def _checked(self, few: Inputs, watch: StateWatch, x: Array) -> int:
+        """How many records it may see at once."""
+        module, y = self._module, torch.zeros(_MOST_RECORDS_PER_PASS, device=few.device)
+        try:
+            refuse_unsafe_layers(module)
+            watch.try_on(few, y[: len(few)])
+            step = max(1, min(_MOST_RECORDS_PER_PASS, len(x), _VALUES_PER_PASS * 8 // max(1, x[:1].nbytes)))
+            is_apart = keeps_records_apart(module, _any_loss, few, y[: len(few)])
+            is_apart = is_apart and keeps_many_apart(module, _any_loss, self._tensors(x[:step]), y[:step])
+        except InputError as error:
+            raise InputError(f"model.features: {error}") from None
+        except Exception as error:
+            raise InputError(f"model.features: the extractor failed with {describe(error)}") from error
+        watch.settle()
+        return step if is_apart else 1
+
+    def _apply(self, x: Inputs) -> Array:
+        try:
+            with torch.no_grad():
+                outputs = self._module(x.clone())
+        except Exception as error:
+            raise InputError(f"model.features: the extractor failed with {describe(error)}") from error
+        if not isinstance(outputs, Tensor) or outputs.shape[:1] != (len(x),):
+            found = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+            raise InputError(
+                f"model.features must return one tensor with a row for each of {len(x)} records, not {found}."
+            )
+        return as_array(outputs, "model.features")
+
+    def _key(self, x: Array, sample: Array) -> str:
+        """The sample stands for whatever else decides the features, such as a library that the code imports."""
+        about = self._code_hash, self.fingerprint, self._state.device.type, self._state.threads, x.shape, x.dtype.descr
+        digest = hashlib.sha256(repr(about).encode() + sample.tobytes())
+        digest.update(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
+        return digest.hexdigest()
+
+
+def _any_loss(outputs: Any, targets: Tensor) -> Tensor:
+    return outputs.reshape(len(outputs), -1).square().sum(1) if isinstance(outputs, Tensor) else targets

@@ -1,0 +1,107 @@
+"""A batch of records as a model gets it: one tensor, or several with a row for each record."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import register_pytree_node
+
+from ddpsa_actors.learning.data.fields import parts_of
+from ddpsa_actors.learning.data.source_records import Array
+
+
+class Fields:
+    """Several tensors, with those of a tensor's methods that treat records whole. Numbered ones go by position."""
+
+    def __init__(self, named: Iterable[tuple[str, Tensor]]) -> None:
+        self.named = dict(named)
+
+    def arguments(self) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
+        by_position = sorted(filter(str.isdigit, self.named), key=int)
+        by_keyword = {name: each for name, each in self.named.items() if not name.isdigit()}
+        return tuple(self.named[name] for name in by_position), by_keyword
+
+    def __len__(self) -> int:
+        return len(tensors_of(self)[0])
+
+    def __getitem__(self, rows: Any) -> "Fields":
+        return mapped(lambda each: each[rows], self)
+
+    @property
+    def device(self) -> torch.device:
+        return tensors_of(self)[0].device
+
+    def clone(self, **options: Any) -> "Fields":
+        return mapped(lambda each: each.clone(**options), self)
+
+    def is_floating_point(self) -> bool:
+        """Whether any of them is."""
+        return any(each.is_floating_point() for each in self.named.values())
+
+
+register_pytree_node(
+    Fields,
+    lambda fields: (tensors_of(fields), list(fields.named)),
+    lambda values, names: Fields(zip(names, values, strict=True)),
+)
+
+Inputs = Tensor | Fields
+Like = TypeVar("Like", bound=Inputs)
+
+
+def tensors_of(x: Inputs) -> list[Tensor]:
+    return list(x.named.values()) if isinstance(x, Fields) else [x]
+
+
+def mapped(function: Callable[..., Tensor], x: Like, *others: Inputs) -> Like:
+    """Applied to each tensor, and its counterparts in the others."""
+    found = [function(*each) for each in zip(*map(tensors_of, (x, *others)), strict=True)]
+    result: Any = Fields(zip(x.named, found, strict=True)) if isinstance(x, Fields) else found[0]
+    return result
+
+
+def with_fractions(function: Callable[[Tensor], Tensor], x: Like) -> Like:
+    """Applied to each floating-point tensor. Tokens and masks stay as they are."""
+    return mapped(lambda each: function(each) if each.is_floating_point() else each, x)
+
+
+def joined(batches: Iterable[Like]) -> Like:
+    return mapped(lambda *parts: torch.cat(parts), *batches)
+
+
+def rows_of_values(x: Inputs) -> Tensor:
+    """[records, all their values]"""
+    rows = [each.reshape(len(each), -1) for each in tensors_of(x)]
+    return rows[0] if len(rows) == 1 else torch.cat([each.double() for each in rows], dim=1)
+
+
+def with_values(like: Like, rows: Tensor) -> Like:
+    """Undoes `rows_of_values`."""
+    parts = iter(rows.split([each[0].numel() for each in tensors_of(like)], dim=1))
+    return mapped(lambda each: next(parts).reshape(len(rows), *each.shape[1:]).to(each.dtype), like)
+
+
+def working_dtype(model: nn.Module) -> torch.dtype:
+    """That of its first trainable parameter, or failing that of any fractions that it holds."""
+    held = [*(each for each in model.parameters() if each.requires_grad), *model.parameters(), *model.buffers()]
+    return next((each.dtype for each in held if each.is_floating_point()), torch.float32)
+
+
+def as_inputs(x: Array, model: nn.Module, device: torch.device, record_shape: tuple[int, ...] | None = None) -> Inputs:
+    if parts := parts_of(x):
+        return Fields((name, as_input(each.copy(), model, device)) for name, each in parts.items())
+    return as_input(x, model, device, record_shape)
+
+
+def as_input(
+    array: Array, model: nn.Module, device: torch.device, record_shape: tuple[int, ...] | None = None
+) -> Tensor:
+    """Fractions take the model's type. Whole numbers keep theirs, unless the model is a built-in one."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # Nothing writes to a read-only array.
+        values = torch.from_numpy(np.ascontiguousarray(array))
+    if record_shape is not None:
+        values = values.reshape(len(values), *record_shape)
+    return values.to(device, working_dtype(model) if values.is_floating_point() or record_shape else values.dtype)

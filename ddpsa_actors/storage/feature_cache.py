@@ -1,0 +1,68 @@
+"""Extracted features in a run's or a sweep's folder, named by their content. They are private records."""
+
+import os
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.storage.files import write_atomically, writing
+from ddpsa_actors.storage.formats import FEATURES
+
+_MARK = "ddpsa-features"
+
+
+class FeatureCache:
+    """Nothing is written before `open`, since a run's folder is not ours until the run has begun."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._is_open = folder, False
+        self._waiting: dict[Path, Array] = {}
+        self.used: list[Path] = []
+
+    def features(self, key: str, compute: Callable[[], Array]) -> Array:
+        self.used.append(path := self._folder / FEATURES / f"{key}.safetensors")
+        found = _read(path)
+        features = compute() if found is None else found
+        if found is None or not self._is_open:  # Beginning a run may remove the file.
+            self._waiting[path] = features
+        if self._is_open:
+            self.open()
+        return features
+
+    def open(self) -> "FeatureCache":
+        self._is_open = True
+        while self._waiting:
+            path, features = self._waiting.popitem()
+            if not os.path.lexists(path) or (_is_ours(path) and _read(path) is None):
+                with writing(path):
+                    path.parent.mkdir(exist_ok=True)
+                marks = {_MARK: path.stem, "crc32": _checksum(features)}
+                write_atomically(path, safetensors.numpy.save({"features": features}, marks))
+        return self
+
+
+def cached_files(folder: Path) -> list[Path]:
+    return sorted(filter(_is_ours, (folder / FEATURES).glob("*.safetensors")))
+
+
+def _is_ours(path: Path) -> bool:
+    with suppress(OSError, SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        return (file.metadata() or {}).get(_MARK) == path.stem
+    return False
+
+
+def _read(path: Path) -> Array | None:
+    """None if it is absent or damaged."""
+    with suppress(OSError, SafetensorError, KeyError, TypeError), safetensors.safe_open(path, "numpy") as file:
+        marks, features = file.metadata(), file.get_tensor("features")
+        return features if (marks[_MARK], marks["crc32"]) == (path.stem, _checksum(features)) else None
+    return None
+
+
+def _checksum(features: Array) -> str:
+    return str(zlib.crc32(features.data))
