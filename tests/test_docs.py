@@ -42,6 +42,20 @@ def test_a_python_example_runs(block, capsys):
     assert tests or capsys.readouterr().out
 
 
+def test_the_lora_example_learns():
+    from huggingface_hub import snapshot_download
+
+    try:
+        snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=["config.json", "*.safetensors"])
+    except Exception as error:
+        pytest.skip(f"the pretrained model cannot be downloaded: {error}")
+    example = re.search(r"```python pretrained\n(.*?)```", (ROOT / "docs/pretrained.md").read_text("utf-8"), re.DOTALL)
+    result = runpy.run_path(write("example.py", example[1]))["result"]
+    assert result.test.accuracy > 0.9
+    assert result.privacy.guaranteed
+    assert sum(path.stat().st_size for path in Path("lora").iterdir()) < 2e6
+
+
 def test_the_key_tables_match_the_schema():
     keys = runpy.run_path(str(ROOT / "docs/keys.py"))
     assert keys["PAGE"].read_text("utf-8") == keys["page"]()

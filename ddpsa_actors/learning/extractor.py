@@ -85,7 +85,7 @@ class Extractor:
             watch.try_on(few, y[: len(few)])
             step = max(1, min(_MOST_RECORDS_PER_PASS, len(x), _VALUES_PER_PASS * 8 // max(1, x[:1].nbytes)))
             is_apart = keeps_records_apart(module, _any_loss, few, y[: len(few)])
-            is_apart = is_apart and keeps_many_apart(module, _any_loss, self._tensors(x[:step]), y[:step])
+            is_apart &= keeps_many_apart(module, _any_loss, self._tensors(x[:step]), y[:step])
         except InputError as error:
             raise InputError(f"model.features: {error}") from None
         except Exception as error:

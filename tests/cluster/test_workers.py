@@ -51,6 +51,25 @@ def scheduler(cluster):
     assert not any(left_behind.values())
 
 
+def test_records_of_several_tensors_and_extracted_features_reach_the_workers(scheduler):
+    log = Path("seen").resolve()
+    write(
+        "mine.py",
+        "import os, torch\nclass Both(torch.nn.Module):\n    def forward(self, a, b):\n"
+        f"        with open({str(log)!r}, 'a') as log: print(os.getpid(), len(a), file=log)\n"
+        "        return torch.stack([a, b], 1)",
+    )
+    x = torch.randn(300), torch.randint(3, (300,))
+    own, scenario = {"data": (x, x[0] * x[1])}, small({"model.features": "mine.py:Both"})
+    summary = sweep(scenario.settings() | {"sweep": {"seed": [0, 1]}}, "out", scheduler=scheduler, **own)
+    last_passes = [line.split()[0] for line in log.read_text().splitlines() if line.endswith(f" {300 % 128}")]
+    assert last_passes == [str(os.getpid())]
+    assert digests(summary)[0] == ddpsa_actors.run(scenario, **own).digest
+
+    own = {"data": ((torch.randn(60, 800), torch.randn(60, 800)), torch.randn(60)), "model": nn.Bilinear(800, 800, 1)}
+    assert ddpsa_actors.run(small(), scheduler=scheduler, **own).digest == ddpsa_actors.run(small(), **own).digest
+
+
 @pytest.fixture
 def computed_here(monkeypatch):
     batches, clipped = [], Learner.clipped

@@ -15,7 +15,9 @@ from torch.nn import functional
 from ddpsa_actors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.agreement import agree
+from ddpsa_actors.learning.gradients.compact_forms import Dense
 from ddpsa_actors.learning.gradients.engine import GradientEngine
+from ddpsa_actors.learning.gradients.ghost import Ghost
 from ddpsa_actors.learning.tasks.classification import Classification
 from ddpsa_actors.learning.tasks.regression import Regression
 from ddpsa_actors.privacy.clipping.clipper import Group
@@ -88,6 +90,90 @@ def test_linear_layers(options, middle_axes, width, bias, in_place):
     model = nn.Sequential(nn.Linear(width, 3, bias), nn.LeakyReLU(inplace=in_place), nn.Linear(3, 2))
     engine = assert_equals_loop(model, torch.randn(sum(options["sizes"]), *middle_axes, width), **options)
     assert tuned_names(engine) == set(engine.layout.parameters)
+
+
+@settings(max_examples=40)
+@given(clipping(), st.integers(1, 4), st.integers(20, 40), st.booleans())
+def test_wide_layers_on_sequences_are_never_written_out(options, positions, width, is_gpt2s):
+    from transformers.pytorch_utils import Conv1D
+
+    layer = Conv1D(30, width) if is_gpt2s else nn.Linear(width, 30)
+    model = nn.Sequential(layer, nn.Tanh(), nn.Linear(30, 30).requires_grad_(False), nn.Linear(30, 1))
+    x = torch.randn(sum(options["sizes"]), positions, width)
+    engine = assert_equals_loop(model, x, **options)
+    assert tuned_names(engine) == set(engine.layout.parameters)
+    forms, _ = engine._forms(x.double().to(DEVICE), torch.zeros(len(x), device=DEVICE).double())
+    assert (type(forms["0.weight"]), type(forms["3.weight"])) == (Ghost, Dense)
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize(("of_left", "of_right"), [(1, 1), (1e-25, 1e25), (1e-22, 1e-3), (1e19, 1e15), (0, 1)])
+@pytest.mark.parametrize("cancelled", [0, 0.9, 0.999, 1 - 1e-6])
+def test_a_ghost_norm_is_a_close_upper_bound_at_any_size_and_when_terms_cancel(order, of_left, of_right, cancelled):
+    left, right = torch.randn(6, 3, 50) * of_left, torch.randn(6, 3, 40) * of_right
+    left, right = torch.cat([left, -cancelled * left], 1), torch.cat([right, right], 1)
+    exact = (left.double().mT @ right.double()).flatten(1).norm(order, dim=1).numpy()
+    norms = Ghost(left, right).norms(order)
+    assert (exact * (1 - 1e-5) <= norms).all()
+    assert (norms <= exact * (1 + 2e-3)).all()
+
+
+@settings(max_examples=40)
+@given(clipping(), st.sampled_from(["layer", "two axes", "no bias", "rms", "group"]), st.integers(1, 3))
+def test_normalisations(options, kind, groups):
+    norms = {
+        "layer": lambda: nn.LayerNorm(4),
+        "two axes": lambda: nn.LayerNorm([6, 4]),
+        "no bias": lambda: nn.LayerNorm(4, bias=False),
+        "rms": lambda: nn.RMSNorm(4),
+        "group": lambda: nn.GroupNorm(groups, 6),
+    }
+    model = nn.Sequential(norms[kind](), nn.Linear(4, 4), norms[kind](), nn.ReLU(inplace=True))
+    for each in model.parameters():
+        nn.init.normal_(each)
+    engine = assert_equals_loop(model, torch.randn(sum(options["sizes"]), 6, 4), **options)
+    assert tuned_names(engine) == set(engine.layout.parameters)
+
+
+POSITIONS = {
+    "a row": (lambda m, at: m.places(at[None]), True),
+    "no row": (lambda m, at: m.places(at), True),
+    "first row taken": (lambda m, at: m.places(at[None])[0], False),
+    "turned": (lambda m, at: m.places(at).t().t(), False),
+}
+
+
+@pytest.mark.parametrize("name", POSITIONS)
+@settings(max_examples=5)
+@given(options=clipping(), length=st.sampled_from([1, 3, 7]))
+def test_an_embedding_of_positions_is_common_to_the_batch(name, options, length):
+    places, is_tuned = POSITIONS[name]
+    layers = {"words": nn.Embedding(5, 3), "places": nn.Embedding(7, 3)}
+    model = Lambda(lambda m, x: (m.words(x) + places(m, torch.arange(length, device=x.device))).tanh(), **layers)
+    engine = assert_equals_loop(model, torch.randint(5, (sum(options["sizes"]), length)), **options)
+    assert tuned_names(engine) == {"words.weight", *["places.weight"] * is_tuned}
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_beside_dropout_a_general_parameter_shares_the_masks_and_drags_no_layer_along(branches):
+    def forward(self, x):
+        hidden = self.drop(self.a(x)) * self.scale
+        return self.b(hidden if not branches or bool(x.isfinite().all()) else -hidden)
+
+    layers = {"a": nn.Linear(4, 30, False), "b": nn.Linear(30, 1, False), "drop": nn.Dropout()}
+    model, x = Lambda(forward, **layers, scale=nn.Parameter(torch.ones(30))).double(), torch.randn(9, 4).double()
+    engine = GradientEngine(copy.deepcopy(model), wavy_loss, x, x[:, 0])
+    engine.writes_out = False
+    assert (tuned_names(engine), engine.strategy.can_vectorise) == ({"a.weight", "b.weight"}, not branches)
+    clipper = clipper_for("none", engine.layout.groups("model"), 2)
+    found = clipped_sums(engine, clipper, engine.layout.weights(), (x, x[:, 0]), np.ones(9, np.int64)).sums
+    masks = torch.from_numpy(found[:, engine.layout.spans["scale"]] != 0)
+    assert 0.3 < masks.double().mean() < 0.7
+    assert len(masks.unique(dim=0)) == 9
+    for row, mask in enumerate(masks):
+        model.drop = Lambda(lambda m, hidden, mask=mask: 2 * hidden * mask)
+        (expected,) = one_record_loop(model, wavy_loss, x[row : row + 1], x[row : row + 1, 0])
+        np.testing.assert_allclose(found[row], np.concatenate(expected), 1e-9, 1e-12)
 
 
 @settings(max_examples=40)
@@ -195,6 +281,8 @@ AWKWARD = {
     "lstm": lambda: Lambda(lambda m, x: m.a(m.rnn(x)[0]), rnn=nn.LSTM(3, 4, batch_first=True), a=nn.Linear(4, 1)),
     "gru": lambda: Lambda(lambda m, x: m.rnn(x.transpose(0, 1))[1][0], rnn=nn.GRU(3, 4)),
     "attention": lambda: nn.TransformerEncoderLayer(3, 1, 4, dropout=0, batch_first=True),
+    "settled spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)).eval(),
+    "listed twice": lambda: nn.Sequential(*[nn.Linear(3, 3), nn.Tanh()] * 2),
     "subclass": lambda: Doubled(3, 3),
     "hooks": hooked,
     "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)),
@@ -316,6 +404,8 @@ def counting(self, x):
         (nn.BatchNorm1d(5, track_running_stats=False).eval(), "normalises over the batch"),
         (nn.InstanceNorm1d(5, affine=True, track_running_stats=True), "track_running_stats"),
         (nn.Embedding(5, 3, max_norm=1), "max_norm"),
+        (nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), r"spectral norm.*\.eval\(\)"),
+        (nn.utils.spectral_norm(nn.Linear(3, 3)), r"spectral norm.*\.eval\(\)"),
         (Lambda(lambda m, x: m.a(x - x.mean(0)), a=nn.Linear(3, 3)), "mixes records"),
         (Lambda(lambda m, x: m.a(functional.dropout(x.cumsum(0))), a=nn.Linear(3, 3)), "mixes records"),
         (Lambda(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(3, 4)), "batch_first=True"),

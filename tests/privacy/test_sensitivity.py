@@ -25,6 +25,9 @@ MODELS = {
     "sequence": lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.Linear(2, 2000), nn.Tanh()),
     "general path": lambda: nn.Sequential(nn.Linear(4, 1200), nn.PReLU(), nn.LayerNorm(1200)),
     "dropout": lambda: nn.Sequential(nn.Linear(4, 1200), nn.Dropout(), nn.Linear(1200, 1)),
+    "ghost": lambda: nn.Sequential(nn.Linear(4, 120), nn.Unflatten(1, (2, 60)), nn.Linear(60, 100), nn.LayerNorm(100)),
+    "group norm": lambda: nn.Sequential(nn.Linear(4, 1200), nn.GroupNorm(3, 1200)),
+    "dropout and general": lambda: nn.Sequential(nn.Linear(4, 1200), nn.Dropout(), nn.PReLU()),
     "embedding": lambda: nn.Sequential(nn.Embedding(3, 2000), nn.Flatten()),
 }
 

@@ -42,23 +42,29 @@ class _Drift:
         self._weight, self._bias = (getattr(layer.module, name) for name in ("weight", "bias"))
         outputs, inputs = self._weight.shape
         self._inputs, self._backprops = (self._weight.new_zeros(clients, 0, width) for width in (inputs, outputs))
+        self._is_repeat, self._at_start = False, self._backprops
 
     def forward(self, module: nn.Module, inputs: Tensor) -> Tensor:
-        outputs = functional.linear(inputs, self._weight.detach(), None if self._bias is None else self._bias.detach())
-        if not self._inputs.numel():
-            return outputs
         own = inputs.reshape(self._clients, -1, inputs.shape[1])
-        overlaps = (
-            own @ self._inputs.mT
-            if "weight" in self.layer.names
-            else own.new_zeros(*own.shape[:2], self._inputs.shape[1])
-        )
-        return outputs - ((overlaps + ("bias" in self.layer.names)) @ self._backprops).flatten(0, 1)
+        # Without sampling, a first layer meets the same records in every step.
+        is_one_block = self._at_start.numel() == self._backprops.numel()
+        self._is_repeat = is_one_block and not inputs.requires_grad and _are_same_bits(own, self._inputs)
+        if not self._is_repeat:
+            bias = None if self._bias is None else self._bias.detach()
+            self._at_start = functional.linear(inputs, self._weight.detach(), bias)
+        overlaps = own @ self._inputs.mT * ("weight" in self.layer.names) + ("bias" in self.layer.names)
+        return self._at_start - (overlaps @ self._backprops).flatten(0, 1)
 
     def add(self, step: Tapped, step_sizes: Tensor, kept: float) -> None:
         inputs, backprops = (each.reshape(self._clients, -1, each.shape[1]) for each in step[1:])
-        self._inputs = torch.cat([self._inputs, inputs], dim=1)
-        self._backprops = torch.cat([self._backprops * kept, backprops * step_sizes[..., None]], dim=1)
+        earlier, latest = self._backprops * kept, backprops * step_sizes[..., None]
+        if self._is_repeat:
+            self._backprops = earlier + latest
+        else:
+            self._inputs, self._backprops = (
+                torch.cat([self._inputs, inputs], dim=1),
+                torch.cat([earlier, latest], dim=1),
+            )
 
     def write(self, updates: Tensor, layout: Layout) -> None:
         spans = {name: layout.spans[full] for name, full in self.layer.names.items()}
@@ -67,6 +73,10 @@ class _Drift:
         if "weight" in spans:
             for row, backprops, inputs in zip(updates, self._backprops, self._inputs, strict=True):
                 torch.mm(backprops.mT, inputs, out=row[spans["weight"]].view(self._weight.shape))
+
+
+def _are_same_bits(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and torch.equal(*(each.contiguous().view(torch.int32) for each in (one, other)))
 
 
 class Together(Plain):

@@ -1,6 +1,8 @@
 """Per-record gradients for any parameter: by torch.func, or one record at a time."""
 
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +13,31 @@ from ddpsa_actors.learning.losses import Loss
 Parameters = dict[str, nn.Parameter]
 
 
+def as_function_of(model: nn.Module, wanted: Parameters) -> Callable[[dict[str, Tensor], Inputs], Any]:
+    """Each place is named once. Left to torch, a module that is listed twice would keep the stand-ins for good."""
+    names = {id(each): name for name, each in wanted.items()}
+    places = {
+        place: names[id(each)]
+        for path, module in model.named_modules()
+        for place, each in module.named_parameters(path, recurse=False, remove_duplicate=False)
+        if id(each) in names
+    }
+
+    def call(values: dict[str, Tensor], x: Inputs) -> Any:
+        return torch.func.functional_call(
+            model, {place: values[name] for place, name in places.items()}, (x,), tie_weights=False
+        )
+
+    return call
+
+
 def vectorised(
     model: nn.Module, loss: Loss, wanted: Parameters, x: Inputs, y: Tensor
 ) -> tuple[Tensor, dict[str, Tensor]]:
+    call = as_function_of(model, wanted)
+
     def one_loss(parameters: dict[str, Tensor], record: Inputs, target: Tensor) -> Tensor:
-        return loss(torch.func.functional_call(model, parameters, (record[None],)), target[None])[0]
+        return loss(call(parameters, record[None]), target[None])[0]
 
     each_record = torch.vmap(torch.func.grad_and_value(one_loss), (None, 0, 0), randomness="different")
     with torch.no_grad(), warnings.catch_warnings():

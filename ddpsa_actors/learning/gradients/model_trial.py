@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from itertools import starmap
 from typing import NamedTuple
 
 import torch
@@ -159,15 +158,18 @@ class ModelTrial:
         """The layers whose gradients add up to the ordinary one. A model that differentiates itself has none."""
         if not (tapped := self._tap(layers)):
             return []
-        expected, dtype = self._ordinary_gradient(), self.layout.dtype
+        expected, dtype = self.ordinary_gradient(), self.layout.dtype
         ones = torch.ones(1, len(self.x), dtype=dtype, device=self.x.device)
 
-        def adds_up(name: str, form: CompactForm) -> bool:
-            total = ones.new_empty(1, expected[name].numel())
-            form.sum_into(total, ones, slice(None))
-            return agree(expected[name].to_dense().reshape(1, -1), total)
+        def adds_up(forms: dict[str, CompactForm]) -> bool:
+            """Over the whole layer, since the gradient of a bias may be zero but for rounding, as in attention."""
+            sizes = [expected[name].numel() for name in forms]
+            total = ones.new_empty(1, sum(sizes))
+            for form, part in zip(forms.values(), total.split(sizes, dim=1), strict=True):
+                form.sum_into(part, ones, slice(None))
+            return agree(torch.cat([expected[name].to_dense().reshape(1, -1) for name in forms], dim=1), total)
 
-        return [each for each in tapped if all(starmap(adds_up, each.forms(dtype).items()))]
+        return [each for each in tapped if adds_up(each.forms(dtype))]
 
     def can_vectorise(self, parameters: general.Parameters, is_random: bool) -> bool:
         """Whether torch.func gives what the one-record loop gives."""
@@ -195,7 +197,7 @@ class ModelTrial:
         seed_torch(0, self.x.device)
         return tapped_pass(self.model, self.loss, layers, self.x.clone(), self.y, weights).tapped
 
-    def _ordinary_gradient(self) -> dict[str, Tensor]:
+    def ordinary_gradient(self) -> dict[str, Tensor]:
         seed_torch(0, self.x.device)
         parameters = self.layout.parameters
         found = torch.autograd.grad(self._losses().sum(), list(parameters.values()), materialize_grads=True)

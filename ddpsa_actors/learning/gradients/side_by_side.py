@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ddpsa_actors.learning.gradients.general import Parameters
+from ddpsa_actors.learning.gradients.general import Parameters, as_function_of
 from ddpsa_actors.learning.gradients.tapped_pass import Tapped, standing_in, tapped_pass
 from ddpsa_actors.learning.gradients.tunable import TunedLayer
 from ddpsa_actors.learning.inputs import Inputs
@@ -32,6 +32,7 @@ def vectorised(
     y: Tensor,
 ) -> Gradients:
     """`shapes` are those of one record's outputs at each layer. The gradient of a zero added there is the backprop."""
+    call = as_function_of(model, others)
     numbers = {layer.module: number for number, layer in enumerate(layers)}
 
     def one_loss(
@@ -44,7 +45,7 @@ def vectorised(
             return type(layer.module).forward(layer.module, inputs) + zeros[numbers[layer.module]]
 
         with standing_in(layers, forward):
-            value = loss(torch.func.functional_call(model, parameters, (record[None],)), target[None])[0]
+            value = loss(call(parameters, record[None]), target[None])[0]
         return value, (value, seen)
 
     zeros = [layer.parameters()[0].new_zeros(shape) for layer, shape in zip(layers, shapes, strict=True)]

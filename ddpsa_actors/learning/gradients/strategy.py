@@ -25,7 +25,7 @@ from ddpsa_actors.runtime.logs import log
 
 # Small passes reuse memory that is already mapped and cached, which a CPU rewards.
 _PASS_BYTES = {"cpu": 1 << 25, "cuda": 1 << 31}
-_PASS_PER_MODEL = 3
+_LARGE_PASS_BYTES, _PASS_PER_MODEL = 1 << 29, 3
 # A larger model gets a trial on fewer records, which would otherwise take as long as many rounds.
 _LARGE_MODEL_BYTES = 1 << 25
 
@@ -48,7 +48,9 @@ class Strategy:
 
     def records_per_pass(self, model: nn.Module, device: torch.device) -> int:
         """Every pass reads all the weights, so a large model needs larger ones."""
-        room = max(_PASS_BYTES[device.type], _PASS_PER_MODEL * bytes_in(model))
+        room, size = _PASS_BYTES[device.type], bytes_in(model)
+        if size > _LARGE_MODEL_BYTES:
+            room = max(room, _LARGE_PASS_BYTES, _PASS_PER_MODEL * size)
         return max(1, room // (self.values_per_record * Layout(model).dtype.itemsize))
 
 

@@ -19,6 +19,7 @@ LARGEST_NORM = 1e100
 """A unit with a larger norm counts as zero. Below it, no factor underflows and no underflow matters."""
 TOLERANCE = 1e-4
 """Rounding may take a unit this far past its bound, as a part of it."""
+_SHORT_RUN = 1024
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,8 @@ class Clipper:
 
     def norms(self, vectors: Floats) -> Floats:
         """[groups, rows] for vectors that are laid out like the model."""
-        if self.order == 2 and vectors.dtype == np.float32:  # The same in float64, without a copy.
-            narrow = (vectors[:, group.span] for group in self.groups)
-            return np.sqrt([np.einsum("ij,ij->i", part, part, dtype=np.float64) for part in narrow])
+        if self.order == 2 and vectors.dtype == np.float32:
+            return np.sqrt([_sums_of_squares(vectors[:, group.span]) for group in self.groups])
         parts = (vectors[:, group.span].astype(np.float64, copy=False) for group in self.groups)
         with np.errstate(over="ignore", invalid="ignore"):
             return np.array([np.linalg.norm(part, self.order, axis=1) for part in parts])
@@ -73,6 +73,16 @@ class Clipper:
     def votes(self, norms: Floats, bounds: Floats, sizes: Ints) -> Floats:
         """[clients, groups]: each unit adds 1/2 if its norm is within the bound, and -1/2 if not."""
         return client_totals((norms <= np.repeat(bounds.T, sizes, axis=1)) - 0.5, sizes).T
+
+
+def _sums_of_squares(rows: Floats) -> Floats:
+    """Of float32 rows: in short runs, so that rounding stays small, and in float64 where a square may be lost."""
+    whole = rows.shape[1] // _SHORT_RUN * _SHORT_RUN
+    runs, rest = rows[:, :whole].reshape(len(rows), whole // _SHORT_RUN, _SHORT_RUN), rows[:, whole:]
+    sums = np.einsum("irj,irj->ir", runs, runs).sum(axis=1, dtype=np.float64) + np.einsum("ij,ij->i", rest, rest)
+    extreme = rows[is_extreme := ~((sums > 1e-20) & (sums < 1e20))]
+    sums[is_extreme] = np.einsum("ij,ij->i", extreme, extreme, dtype=np.float64)
+    return sums
 
 
 _GROUP_OF: dict[str, Callable[[str], str]] = {

@@ -1,0 +1,240 @@
+"""Weight decay, schedules, penalties and local steps, against plain torch loops."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import GAUSSIAN, SMALL, UNPROTECTED, interrupt, recorded, small, with_gradients, write
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import parameters_to_vector
+
+import ddpsa_actors
+from ddpsa_actors import InputError, load_scenario
+from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.scenario.grid import load_grid
+from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.testing import Cast, Client, ClientSteps, check
+from ddpsa_actors.threats import audit
+
+ALL = {"data.split": [1, 0, 0], "sharing.scheme": "none"}
+STEPS = {"training.local_steps": 3}
+SHAPES = {
+    "constant": lambda done: 1,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: 0.5 + 0.5 * math.cos(math.pi * done),
+}
+
+
+def flat(model):
+    return parameters_to_vector(each.contiguous() for each in model.parameters() if each.requires_grad).detach().numpy()
+
+
+def quartic(model):
+    return 0.1 * next(model.parameters()).pow(4).sum()
+
+
+@settings(max_examples=25)
+@given(st.booleans(), st.sampled_from([0.0, 0.3]), st.sampled_from(list(SHAPES)), st.integers(0, 7), st.booleans())
+def test_the_parameter_server_steps_as_torch_does(is_adam, decay, schedule, warmup, has_penalty):
+    model, x, y = nn.Linear(3, 1).double(), torch.randn(30, 3).double(), torch.randn(30, 1).double()
+    keys = {"rounds": 6, "learning_rate": 0.1, "weight_decay": decay, "schedule": schedule, "warmup_rounds": warmup}
+    keys |= {} if is_adam else {"optimizer": "sgd", "momentum": 0.5}
+    own = {"penalty": quartic} if has_penalty else {}
+    result = ddpsa_actors.run(small(UNPROTECTED | ALL | {"training": keys}), model=model, data=(x, y), **own)
+    kind, options = (torch.optim.AdamW, {}) if is_adam else (torch.optim.SGD, {"momentum": 0.5})
+    optimizer = kind(model.parameters(), 0.1, weight_decay=decay, **options)
+    for step in range(6):
+        part = (step + 1) / warmup if step < warmup else SHAPES[schedule]((step - warmup) / (6 - warmup))
+        optimizer.param_groups[0]["lr"] = 0.1 * part
+        optimizer.zero_grad()
+        (functional.mse_loss(model(x), y) + has_penalty * quartic(model)).backward()
+        optimizer.step()
+    np.testing.assert_allclose(flat(result.model), flat(model), 1e-8)
+
+
+def test_a_loss_that_reads_the_models_weights_is_warned_of():
+    model = nn.Linear(2, 1)
+    result = ddpsa_actors.run(small(), model=model, loss=lambda out, y: functional.mse_loss(out, y) + quartic(model))
+    assert ["penalty=" in each for each in result.warnings] == [True]
+    assert ddpsa_actors.run(small(), model=model, loss=functional.mse_loss).warnings == []
+    with pytest.raises(InputError, match="penalty does not depend"):
+        ddpsa_actors.run(small(), model=model, penalty=lambda given: quartic(model))
+
+
+def test_a_scenario_names_its_loss_and_resumes_with_its_schedule():
+    write("mine.py", "from torch import nn\nloss = nn.L1Loss()")
+    scenario = small({"model.loss": "mine.py:loss", "training.schedule": "cosine"} | STEPS)
+    interrupt(scenario, 1, penalty=quartic)
+    expected = ddpsa_actors.run(small({"training.schedule": "cosine"} | STEPS), loss=nn.L1Loss(), penalty=quartic)
+    assert ddpsa_actors.resume("run", penalty=quartic).digest == expected.digest
+    assert expected.test.loss == pytest.approx(expected.test.mae)
+
+
+class Viewing(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x.view(-1, 2, 2, 3)).view(len(x), -1))
+
+
+def partly_frozen():
+    model = nn.Sequential(nn.Linear(12, 5), nn.Tanh(), nn.Linear(5, 5, False), nn.ReLU(inplace=True), nn.Linear(5, 1))
+    model[0].bias.requires_grad_(False)
+    model[4].weight.requires_grad_(False)
+    return model
+
+
+MODELS = {
+    "Careful": [lambda: nn.Linear(12, 1)],
+    "Together": [lambda: nn.Sequential(nn.Linear(12, 7), nn.ReLU(), nn.Linear(7, 1)), partly_frozen],
+    "Plain": [
+        lambda: nn.Sequential(
+            nn.Unflatten(1, (2, 2, 3)), nn.Conv2d(2, 3, 2), nn.Flatten(), nn.PReLU(), nn.Linear(6, 1)
+        ),
+        lambda: Viewing(nn.Conv2d(2, 3, 2), nn.Linear(6, 1)),
+    ],
+}
+
+
+def local_sgd(model, x, y, draws, rate, proximal, penalty):
+    """Start minus end."""
+    start, model = model, copy.deepcopy(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for rows in draws:
+        optimizer.zero_grad()
+        loss = (model(x[rows]) - y[rows]).square().sum() / (rate * len(x)) if len(rows) else 0
+        distance = sum(
+            (now - then.detach()).square().sum()
+            for now, then in zip(model.parameters(), start.parameters(), strict=True)
+        )
+        (loss + proximal / 2 * distance + (penalty(model) if penalty else 0)).backward()
+        optimizer.step()
+    return flat(start) - flat(model)
+
+
+@pytest.mark.parametrize(("kind", "build"), [(kind, build) for kind, builds in MODELS.items() for build in builds])
+@settings(max_examples=8)
+@given(
+    sizes=st.lists(st.integers(1, 5), min_size=2, max_size=4),
+    steps=st.integers(2, 4),
+    rate=st.sampled_from([1.0, 0.4]),
+    proximal=st.sampled_from([0.0, 2.0]),
+    penalty=st.sampled_from([None, None, quartic]),
+)
+def test_every_descent_is_local_sgd(kind, build, sizes, steps, rate, proximal, penalty):
+    model, owners = build().double(), np.repeat(range(len(sizes)), sizes)
+    x, y = torch.randn(len(owners), 13).double().split([12, 1], dim=1)
+    keys = {"local_steps": steps, "local_learning_rate": 0.05, "sample_rate": rate, "proximal": proximal, "rounds": 1}
+    keys = UNPROTECTED | ALL | {"training": keys, "privacy.unit": "client", "data.partition": "column"}
+    run = recorded(keys, model=model, data=(x, y, owners), penalty=penalty)
+    learner = prepare_learning(small(keys), Supplied(model, data=(x, y, owners), penalty=penalty)).learner
+    assert type(learner._descent).__name__ == ("Plain" if penalty and kind == "Together" else kind)
+    for client in range(len(sizes)):
+        draws = [
+            torch.arange(len(x))[learner.draw([client], 1, step)[0]] - sum(sizes[:client]) for step in range(steps)
+        ]
+        expected = local_sgd(model, x[owners == client], y[owners == client], draws, rate, proximal, penalty)
+        np.testing.assert_allclose(run.updates[f"client-{client}", 1].exact, expected, 1e-8, 1e-12)
+
+
+@pytest.mark.parametrize("build", [MODELS["Together"][0], MODELS["Plain"][0]])
+def test_in_local_steps_a_record_that_overflows_counts_as_zero_alone(build):
+    model, x, y, owners = build(), torch.randn(12, 12), torch.randn(12, 1), np.arange(12) // 4
+    x[5] = 1e30
+    keys = (
+        UNPROTECTED
+        | ALL
+        | STEPS
+        | {"privacy.unit": "client", "data.partition": "column", "training.local_learning_rate": 0.05}
+    )
+    run = recorded(keys | {"training.rounds": 1}, model=model, data=(x, y, owners))
+    expected = local_sgd(model, x[4:8], y[4:8], [[0, 2, 3]] * 3, 1, 0, None)
+    np.testing.assert_allclose(run.updates["client-1", 1].exact, expected, 1e-3, 1e-6)
+    assert run.result.history[0]["non_finite_records"] == {"client-1": 3}
+
+
+@pytest.mark.parametrize("proximal", [0.0, 1.5])
+def test_record_level_steps_clip_and_add_noise_each_time_and_go_on_from_there(proximal):
+    model, x, y = nn.Linear(2, 1).double(), 3 * torch.randn(9, 2).double(), torch.randn(9, 1).double()
+    keys = ALL | STEPS | GAUSSIAN | {"data.partition": "column", "training.rounds": 1, "training.proximal": proximal}
+    keys |= {"training.optimizer": "sgd", "training.learning_rate": 1.0}
+    run = recorded(keys, model=model, data=(x, y, np.arange(9) // 6), penalty=quartic)
+    start, ends = flat(model), []
+    for client, rows in enumerate((slice(6), slice(6, 9))):
+        weights, inputs = start.copy(), np.column_stack([x[rows], np.ones(len(x[rows]))])
+        for release in run.updates[f"client-{client}", 1].releases:
+            gradients = 2 * (inputs @ weights - y[rows, 0].numpy())[:, None] * inputs
+            clipped = gradients / np.maximum(1, np.linalg.norm(gradients, axis=1))[:, None]
+            pull = proximal * (weights - start) + 0.4 * weights**3 * [1, 1, 0]
+            weights = weights - 0.1 * ((clipped.sum(0) + release.noise) / len(inputs) + pull)
+        ends.append(weights)
+    np.testing.assert_allclose(flat(run.result.model), np.average(ends, axis=0, weights=[6, 3]), 1e-9)
+
+
+def test_each_step_takes_a_fresh_whole_draw():
+    run = with_gradients(np.zeros((2, 3000)), [0, 1], GAUSSIAN | STEPS)
+    draws = np.array([release.noise for update in run.updates.values() for release in update.releases])
+    assert len(draws) == 18
+    np.testing.assert_allclose(np.cov(draws), 4 * np.eye(18), atol=0.45)
+
+
+@pytest.mark.parametrize("keys", [GAUSSIAN, {}, GAUSSIAN | {"training.sample_rate": 0.1}])
+def test_each_step_is_charged_and_every_observer_gets_the_figure_of_one_draw(keys):
+    stepped, plain = (ddpsa_actors.budget(small(keys | more)) for more in (STEPS, {"training.rounds": 9}))
+    assert set(stepped.observers.values()) == {plain.epsilon} == {ddpsa_actors.run(small(keys | STEPS)).privacy.epsilon}
+    assert stepped.nominal_epsilon == plain.nominal_epsilon
+
+
+def test_a_total_is_spread_over_the_steps():
+    statement = ddpsa_actors.budget(small(STEPS | {"privacy.epsilon_total": 1.8}))
+    assert (statement.epsilon, statement.epsilon_per_round) == pytest.approx((1.8, 0.2))
+
+
+class OnceARound(ClientSteps):
+    def noise(self, bounds, batch):
+        return super().noise(bounds, batch) * (batch.round % 3 == 1)
+
+
+class Sparing(Client):
+    steps = OnceARound
+
+
+def test_the_judges_clear_honest_steps_and_catch_noise_in_only_one():
+    scenario = small(GAUSSIAN | STEPS | {"training.sample_rate": 0.5})
+    assert check(load_scenario(scenario, {"clipping.method": "private-quantile"}), examples=10).violations == []
+    assert [each.invariant for each in check(scenario, examples=1, actors=Cast(Sparing)).violations] == ["enough-noise"]
+    for whole_run in (False, True):
+        honest, sparing = (
+            audit(scenario, 3000, whole_run=whole_run, actors=cast).summary for cast in (None, Cast(Sparing))
+        )
+        assert (honest["violated"], sparing["violated"]) == (False, True)
+        assert honest["mu_lower_bound"] > 0.7 * honest["claimed_mu"]
+
+
+@pytest.mark.parametrize("noise", ["central", "distributed"])
+def test_record_level_steps_need_local_noise(noise):
+    with pytest.raises(InputError, match="each needs a whole draw"):
+        small(STEPS | {"privacy.noise": noise})
+
+
+def test_steps_that_were_set_for_clients_are_dropped_when_the_unit_becomes_the_record():
+    record = {"privacy.unit": "record"}
+    inherited = [
+        load_scenario("dp-fedavg", record),
+        load_scenario({"extends": "dp-fedavg", "privacy": {"unit": "record"}}),
+    ]
+    assert [each.training.local_steps for each in inherited] == [1, 1]
+    assert "local_" not in inherited[0].to_toml()
+    assert (
+        load_scenario("dp-fedavg", record | {"privacy.noise": "local", "training.local_steps": 2}).releases_per_round
+        == 2
+    )
+    grid = load_grid(SMALL | {"sweep": {"privacy.unit": ["client", "record"], "training.local_steps": [4]}})
+    assert [cell.scenario.training.local_steps for cell in grid.cells] == [4, 1]
+    grid = load_grid(SMALL | {"sweep": {"training.local_steps": [1, 4]}})
+    assert [cell.scenario.releases_per_round for cell in grid.cells] == [1, 4]
+    with pytest.raises(InputError, match=r"proximal has no effect unless training\.local_steps"):
+        small({"training.proximal": 0.1})
