@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ddpsa_actors.testing import Client, ClientSteps, ParameterServer, Server, messages
+from ddpsa_actors.testing import Cast, Client, ClientSteps, ParameterServer, Server, messages
 
 
 class SumsWhateverItHolds(Server):
@@ -151,3 +151,15 @@ def parameter_server_with_noise(factor):
             super().release(total - (1 - factor) * noise)
 
     return Scaled
+
+
+def server_with_noise(factor):
+    class Scaled(Server):
+        def noise(self, bounds):
+            return super().noise(bounds) * factor
+
+    return Scaled
+
+
+def all_with_noise(factor):
+    return Cast(client_with_noise(factor), server_with_noise(factor), parameter_server_with_noise(factor))

@@ -1,57 +1,20 @@
-"""Holds the noise that was really added against the scenario. It takes nothing from the plan that made the noise."""
+"""Holds the noise that was really added against the scenario, and against what its mechanism declares."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
+from ddpsa_actors.invariants.added_noise import central_noise_of, noise_of
 from ddpsa_actors.invariants.invariant import Invariant
+from ddpsa_actors.invariants.promised_noise import PromisedNoise
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
-from ddpsa_actors.protocol.readings import Outcome, Update
-from ddpsa_actors.scenario.ignored_keys import takes_effect
-from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.privacy import guarantee_for, mechanism_for, placement_for
+from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.simulation.simulation import Simulation
 
 _FALSE_ALARM = 1e-12
-_VOTE_SENSITIVITY = 0.5
-
-
-class PromisedNoise:
-    """The scale of a whole draw, worked out afresh from the scenario's figures and the model's shape."""
-
-    def __init__(self, scenario: Scenario, mechanism: Mechanism, clients: int, layout: Layout) -> None:
-        self._widths = [group.span.stop - group.span.start for group in layout.groups(scenario.clip_per)]
-        multiplier, settings = _multiplier(scenario, clients), scenario.settings()
-        placement = placement_for(scenario, clients)
-        vote_share = scenario.clipping.budget_share if takes_effect("clipping.budget_share", settings) else 0.0
-
-        def per_sensitivity(budget_share: float) -> float:
-            return multiplier * (len(self._widths) / budget_share) ** (1 / mechanism.order)
-
-        is_rounded_first = scenario.servers and (placement.parts > 1 or not placement.is_added_by_clients)
-        step = 10.0**-scenario.sharing.digits if is_rounded_first else 0.0
-        self._rounding = step * np.array(self._widths) ** (1 / mechanism.order)
-        self._per_bound = per_sensitivity(1 - vote_share)
-        self._of_votes = (
-            [max(_VOTE_SENSITIVITY, step) * per_sensitivity(vote_share)] * len(self._widths) if vote_share else []
-        )
-
-    def scales(self, bounds: Floats) -> Floats:
-        return np.concatenate([np.repeat(self._per_bound * (bounds + self._rounding), self._widths), self._of_votes])
-
-
-def _multiplier(scenario: Scenario, clients: int) -> float:
-    privacy = scenario.privacy
-    if privacy.epsilon_per_round:
-        return 1 / privacy.epsilon_per_round
-    if privacy.noise_multiplier:
-        return privacy.noise_multiplier
-    # Only an accountant can spread a total. The run's own guarantee is not asked, since a party could change it.
-    release = guarantee_for(scenario, clients).release
-    assert release is not None
-    return release.noise_per_sensitivity
 
 
 class EnoughNoise(Invariant):
@@ -61,13 +24,13 @@ class EnoughNoise(Invariant):
 
     def started(self, simulation: Simulation) -> None:
         super().started(simulation)
-        scenario, clients = simulation.scenario, self.setup.clients
+        scenario, learning = simulation.scenario, simulation.learning
         self._values = self._small = 0
-        self._bounds = simulation.parameter_server.bounds
         self._against = None
-        if mechanism := mechanism_for(scenario):
-            self._promised = PromisedNoise(scenario, mechanism, clients, Layout(simulation.learning.problem.model))
-            self._median_size, self._against = mechanism.median_size, placement_for(scenario, clients).against
+        self._guarantee = guarantee = guarantee_for(scenario, self.setup.clients, learning.supplied)
+        if guarantee.mechanism:
+            self._promised = PromisedNoise(scenario, guarantee, Layout(learning.problem.model), self.setup.plan.lattice)
+            self._median_size, self._against = guarantee.mechanism.median_size, guarantee.against
 
     def new_round(self) -> None:
         self._noise: dict[str, Floats] = {}
@@ -75,10 +38,13 @@ class EnoughNoise(Invariant):
     def on_update(self, client: str, update: Update) -> None:
         if self._against == "all_servers":
             for release in update.releases:
-                self._require_whole_draw(release.noise, release.bounds, f"the update of {client}")
+                self._require_whole_draw(noise_of(release), release.bounds, f"the update of {client}", update.round)
             if self.simulation.scenario.releases_per_round > 1:
                 self._require_noise_of_every_step(client, update)
-        self._noise[client] = update.noise
+        self._noise[client] = noise_of(update)
+
+    def on_server_noise(self, server: str, added: ServerNoise) -> None:
+        self._noise[server] = added.noise
 
     def _require_noise_of_every_step(self, client: str, update: Update) -> None:
         training, parameters = self.simulation.scenario.training, slice(self.setup.plan.parameters)
@@ -91,33 +57,47 @@ class EnoughNoise(Invariant):
         )
 
     def on_outcome(self, outcome: Outcome) -> None:
-        bounds, self._bounds = self._bounds, outcome.bounds
+        scenario, bounds = self.simulation.scenario, self._bounds
         if outcome.total is None or outcome.released is None or bounds is None:
             return
         if self._against == "models":
-            self._require_whole_draw(outcome.released - outcome.total, bounds, "the released sum")
-        elif self._against == "parameter_server_with_clients":
+            noise = central_noise_of(outcome, self.setup.plan, bounds)
             self._require_whole_draw(
-                self._hidden_from_colluders(outcome), bounds, "the sum, less the colluders' parts,"
+                noise, bounds, "the released sum", outcome.round, is_wrapped=self._promised.is_in_steps
+            )
+        elif self._against == "parameter_server_with_clients":
+            colluders = scenario.privacy.colluding_clients
+            self._require_parts(
+                outcome.included[colluders:], scenario.min_clients(self.setup.clients) - colluders, bounds
+            )
+        elif self._against == "colluding_servers":
+            # Any of them could be the honest ones, so they take turns.
+            servers, parts = self.setup.servers, scenario.servers - scenario.colluding_servers
+            self._require_parts(
+                [servers[(outcome.round + each) % len(servers)] for each in range(parts)], parts, bounds
             )
 
-    def _hidden_from_colluders(self, outcome: Outcome) -> Floats:
-        scenario = self.simulation.scenario
-        colluders = scenario.privacy.colluding_clients
-        parts = scenario.min_clients(self.setup.clients) - colluders
-        honest = [client for client in outcome.included[colluders:] if client in self._noise]
-        self.require(len(honest) >= parts, f"{len(honest)} parts of noise are hidden from colluders, of {parts} needed")
-        return np.sum([self._noise[client] for client in honest], axis=0)
+    def _require_parts(self, honest: Sequence[str], parts: int, bounds: Floats) -> None:
+        found = [self._noise[name] for name in honest if name in self._noise]
+        self.require(len(found) >= parts, f"{len(found)} parts of noise are hidden from colluders, of {parts} needed")
+        self._require_whole_draw(np.sum(found, axis=0), bounds, "the sum, less the colluders' parts,", self.round)
 
-    def _require_whole_draw(self, noise: Floats, bounds: Floats, what: str) -> None:
-        scales = self._promised.scales(bounds)
-        sizes = np.abs(noise[scales > 0]) / scales[scales > 0]
+    def _require_whole_draw(
+        self, noise: Floats, bounds: Floats, what: str, round: int, is_wrapped: bool = False
+    ) -> None:
+        correlation = self._guarantee.correlation
+        scales = self._promised.scales(bounds) * correlation.deviation_in(round)
+        # Noise that was read off the ring looks smaller than it is, if it went round.
+        is_judged = (scales > 0) & (scales < (self.setup.encoding.ring.modulus / 16 if is_wrapped else math.inf))
+        # A whole number may be 0, and stands for anything up to the next.
+        sizes = (np.abs(noise[is_judged]) + self._promised.is_in_steps) / scales[is_judged]
         bare = np.count_nonzero(sizes == 0)
         self.require(bare <= len(sizes) // 10_000, f"{what} has {bare} values without any noise")
         # Half of a whole draw's values lie under its median size. Hoeffding's bound says how many more may.
         self._values += len(sizes)
         self._small += int((sizes < self._median_size).sum())
-        allowed = self._values / 2 + math.sqrt(-self._values * math.log(_FALSE_ALARM) / 2)
+        dependent = min(correlation.bands, round)
+        allowed = self._values / 2 + math.sqrt(-self._values * dependent * math.log(_FALSE_ALARM) / 2)
         self.require(
             self._small <= allowed,
             f"{self._small} of {self._values} noise values lie under the promised median size, where half should",

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ddpsa_actors.errors import InvariantViolation
-from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.simulation.simulation import Simulation
@@ -20,6 +20,8 @@ class Invariant(Observer):
     def started(self, simulation: Simulation) -> None:
         self.simulation = simulation
         self.setup = simulation.setup
+        self._bounds = simulation.parameter_server.bounds
+        """The common ones of the round in progress."""
         self.new_round()
 
     @property
@@ -33,6 +35,9 @@ class Invariant(Observer):
     def on_update(self, client: str, update: Update) -> None:
         """A client has computed its update."""
 
+    def on_server_noise(self, server: str, added: ServerNoise) -> None:
+        """A server has added noise to its sum."""
+
     def on_outcome(self, outcome: Outcome) -> None:
         """The parameter server has completed or aborted the round."""
 
@@ -45,6 +50,9 @@ class Invariant(Observer):
             self.on_update(actor, reading)
         elif isinstance(reading, Outcome):
             self.on_outcome(reading)
+            self._bounds = reading.bounds
+        elif isinstance(reading, ServerNoise):
+            self.on_server_noise(actor, reading)
 
     def round_ended(self, record: dict[str, Any]) -> None:
         self.new_round()

@@ -5,11 +5,16 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
+from ddpsa_actors.invariants.added_noise import central_noise_of, noise_of
 from ddpsa_actors.invariants.invariant import Invariant, fingerprint, is_admissible
+from ddpsa_actors.privacy.clipping.median import Median
 from ddpsa_actors.protocol.messages import GlobalModel, Share
-from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.simulation.simulation import Simulation
+
+# Two shorter masks or draws could be equal by chance.
+_ENOUGH_BITS = 64
 
 
 class OneShareEach(Invariant):
@@ -37,7 +42,6 @@ class FreshRandomness(Invariant):
     def started(self, simulation: Simulation) -> None:
         super().started(simulation)
         self._first_use: dict[bytes, str] = {}
-        self._bounds = simulation.parameter_server.bounds
 
     def new_round(self) -> None:
         self._updates: dict[str, Update] = {}
@@ -46,28 +50,37 @@ class FreshRandomness(Invariant):
         self._updates[client] = update
         for step, release in enumerate(update.releases):
             use = f"the noise of {client} in round {update.round}" + f", step {step + 1}," * bool(step)
-            self._require_new_noise(release.noise, release.bounds, use)
+            self._require_new_noise(noise_of(release), release.bounds, use)
 
     def on_outcome(self, outcome: Outcome) -> None:
         if outcome.total is not None and outcome.released is not None and self._bounds is not None:
             use = f"the central noise in round {outcome.round}"
-            self._require_new_noise(outcome.released - outcome.total, self._bounds, use)
-        self._bounds = outcome.bounds
+            self._require_new_noise(central_noise_of(outcome, self.setup.plan, self._bounds), self._bounds, use)
+
+    def on_server_noise(self, server: str, added: ServerNoise) -> None:
+        if self._bounds is not None:
+            self._require_new_noise(added.noise, self._bounds, f"the noise of {server} in round {added.round}")
 
     def sent(self, envelope: Envelope) -> None:
         client, server, message = envelope[:3]
         scheme = self.setup.scheme
         if not isinstance(message, Share) or scheme is None or not is_admissible(envelope, self.simulation):
             return
+        if scheme.length * scheme.bits < _ENOUGH_BITS:
+            return
         use = f"the mask of {client} for {server} in round {message.round}"
         share = scheme.expand(message.payload)
         self._require_new(fingerprint(share), use)
         if client in self._updates:  # A share is a mask, or the update plus one.
-            secret = self.setup.encoding.encode(self._updates[client].noisy)
+            secret = self.setup.encoding.at(self._bounds).encode(self._updates[client].noisy)
             self._require_new(fingerprint(scheme.ring.subtract(share, secret)), use)
 
     def _require_new_noise(self, noise: Floats, bounds: Floats, use: str) -> None:
         if not noise.any():
+            return
+        if self.setup.plan.has_noise_in_steps:
+            if np.log2(np.abs(noise).clip(min=1)).sum() >= _ENOUGH_BITS:
+                self._require_new(fingerprint(noise.astype(np.int64)), use)
             return
         standard = np.nan_to_num(noise / self.setup.plan.scales(bounds).clip(min=1e-300))
         # Noise is read as a difference, so its last bits vary; too few values could then meet by chance.
@@ -102,13 +115,19 @@ class BoundedNorms(Invariant):
         if not norms.size or (plan.first_bounds() is None and not reads_records):
             return
         expected = self._announced.get(client)
-        if reads_records:
+        if isinstance(plan.clipper.rule, Median):
             expected = np.quantile(norms, plan.clipper.quantile, axis=1)
+        elif reads_records:
+            expected = plan.clipper.rule.own_bounds(norms, np.array([norms.shape[1]]))[0]
         self.require(
             expected is None or np.allclose(bounds, expected, 1e-9, 0), f"{client} clips at {bounds}, not {expected}"
         )
         # By the triangle inequality a sum is no longer than its clipped terms together.
-        most = np.minimum(norms, bounds[:, None]).sum(axis=1)
+        with np.errstate(all="ignore"):
+            declared = np.nan_to_num(
+                norms * plan.clipper.rule.factors(norms, np.broadcast_to(bounds[:, None], norms.shape))
+            )
+        most = declared.clip(0, bounds[:, None]).sum(axis=1)
         found = plan.clipper.norms(update.exact[None])[:, 0]
         self.require(
             (found <= most * (1 + 1e-4) + 1e-35).all(), f"{client} sends norms {found}; clipping allows {most}"

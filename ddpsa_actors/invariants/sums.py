@@ -4,10 +4,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.invariants.invariant import Invariant, is_admissible
 from ddpsa_actors.protocol.messages import Holdings, PlainUpdate, Share, ShareSum, SumRequest
-from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
 from ddpsa_actors.runtime.messages import Envelope
 
 
@@ -18,6 +18,11 @@ class ExactSum(Invariant):
 
     def new_round(self) -> None:
         self._noisy: dict[str, Floats] = {}
+        self._of_servers: dict[str, ServerNoise] = {}
+
+    def on_server_noise(self, server: str, added: ServerNoise) -> None:
+        if added.round == self.round:
+            self._of_servers[server] = added
 
     def on_update(self, client: str, update: Update) -> None:
         if update.round == self.round:
@@ -28,7 +33,19 @@ class ExactSum(Invariant):
             return
         absent = [client for client in outcome.included if client not in self._noisy]
         self.require(not absent, f"{absent} are included but computed no update in this round")
-        updates = np.array([self._noisy[client] for client in outcome.included]).reshape(-1, len(outcome.total))
+        terms = [self._noisy[client] for client in outcome.included]
+        if (lattice := self.setup.plan.lattice) and self.setup.scheme:
+            lattice = lattice.at(self._bounds)
+            words = [*map(lattice.encode, terms), *(each.encoded for each in self._of_servers.values())]
+            plain = np.array(words, object).reshape(-1, len(outcome.total)).sum(axis=0) % lattice.ring.modulus
+            self.require(
+                (plain == lattice.encode(outcome.total)).all(),
+                f"the sum is not that over {list(outcome.included)}, in the ring",
+            )
+            return
+        updates = np.array([*terms, *(each.noise for each in self._of_servers.values())]).reshape(
+            -1, len(outcome.total)
+        )
         rounding = len(updates) * self.setup.encoding.step / 2 if self.setup.scheme else 0
         error = np.abs(outcome.total - updates.sum(axis=0))
         self.require(
@@ -93,6 +110,10 @@ class CountedOnce(Invariant):
     def new_round(self) -> None:
         self._received: dict[str, dict[str, Share | PlainUpdate]] = defaultdict(dict)
         self._requests: dict[str, SumRequest] = {}
+        self._noise: dict[str, list[Words]] = defaultdict(list)
+
+    def on_server_noise(self, server: str, added: ServerNoise) -> None:
+        self._noise[server] = [added.encoded]
 
     def delivered(self, envelope: Envelope) -> None:
         sender, recipient, message = envelope[:3]
@@ -114,7 +135,7 @@ class CountedOnce(Invariant):
             self._require_received(server, clients)
             shares = [share.payload for client in clients if isinstance(share := self._received[server][client], Share)]
             self.require(
-                np.array_equal(message.payload, scheme.add(shares)),
+                np.array_equal(message.payload, scheme.add([*shares, *self._noise[server]])),
                 f"the sum from {server} is not this round's shares of {list(clients)}, each taken once",
             )
 

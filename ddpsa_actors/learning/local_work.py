@@ -95,6 +95,6 @@ class LocalTraining(LocalWork):
         bounds = np.full(norms.T.shape, np.inf if batch.bounds is None else batch.bounds)
         unclipped = {row: updates[row].copy() for row in watched}
         for group, factors in zip(clipper.groups, clipper.factors(norms, bounds, ones), strict=True):
-            is_plain = factors.min() > np.finfo(updates.dtype).tiny
+            is_plain = np.finfo(updates.dtype).tiny < factors.min() <= factors.max() <= 1
             updates[:, group.span] *= factors[:, None].astype(updates.dtype if is_plain else np.float64)
         return Clipped(updates, bounds, norms, ones, losses[0], losses[1], non_finite, unclipped)

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from ddpsa_actors.learning.data.sources import is_frame
+from ddpsa_actors.scenario.modes import CUSTOM
 
 if TYPE_CHECKING:
     from torch import nn
 
     from ddpsa_actors.learning.losses import Loss
     from ddpsa_actors.learning.penalty import PenaltyTerm
+    from ddpsa_actors.privacy.clipping.rule import ClippingRule
+    from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 
 Metric = Callable[[Any, Any], Any]
 
@@ -31,6 +34,9 @@ class SuppliedArguments(TypedDict, total=False):
     """Each is the whole of that set, in the form of `data`."""
     metrics: Mapping[str, Metric]
     """Further figures by name, each a function of all the outputs and targets of a split."""
+    mechanism: Mechanism | type[Mechanism]
+    clipping: ClippingRule | type[ClippingRule]
+    """Each replaces the scenario's. Epsilon is then an unverified claim."""
 
 
 class StudyArguments(SuppliedArguments, total=False):
@@ -47,6 +53,8 @@ class Supplied:
     test_data: Any = None
     metrics: Mapping[str, Metric] | None = None
     penalty: PenaltyTerm | None = None
+    mechanism: Mechanism | type[Mechanism] | None = None
+    clipping: ClippingRule | type[ClippingRule] | None = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], known: Collection[str] = StudyArguments.__optional_keys__) -> Supplied:
@@ -60,4 +68,9 @@ class Supplied:
     def implied_keys(self) -> dict[str, Any]:
         """Those that let a scenario speak of data which it does not name."""
         keys: dict[str, Any] = {"data.source": "dataframe"} if is_frame(self.data) else {}
+        own = {"privacy.mechanism": self.mechanism, "clipping.method": self.clipping}
+        keys |= {key: CUSTOM for key, given in own.items() if given is not None}
         return keys | ({} if self.validation_data is None else {"data.own_validation": True})
+
+
+NOTHING = Supplied()

@@ -1,12 +1,17 @@
 """What a number of identical releases costs in epsilon, and the noise that meets a target."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
+from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, accounting_library
+from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism, accounting_library
+from ddpsa_actors.privacy.sampled_rdp import ORDERS, after_sampling
 
 _PLD_STEP = 1e-4
 _LEAST_LOG_NOISE, _MOST_LOG_NOISE = -6, 40
@@ -36,7 +41,7 @@ class Release:
 
 
 @lru_cache(maxsize=1024)
-def accountants(release: Release, rounds: int, delta: float) -> dict[str, float]:
+def accountants(release: Release, rounds: float, delta: float) -> dict[str, float]:
     """Epsilon by each accountant that applies. Every figure is a valid upper bound."""
     if rounds == 0:
         return {"basic": 0.0}
@@ -47,20 +52,26 @@ def accountants(release: Release, rounds: int, delta: float) -> dict[str, float]
         if delta and each < 100:
             figures["advanced"] = each * (math.sqrt(-2 * rounds * math.log(delta)) + rounds * math.expm1(each))
     if delta and (one_round := _one_round_rdp(release)):
-        figures["rdp"] = accounting_library().rdp.compute_epsilon(one_round.orders, rounds * one_round.rdp, delta)[0]
+        orders, divergences = one_round
+        figures["rdp"] = accounting_library().rdp.compute_epsilon(orders, rounds * divergences, delta)[0]
     if delta and rounds <= _PLD_MAX_ROUNDS and (rough := min(figures.values(), default=0.0)) < 1e5:
         figures["pld"] = _pld(release, rounds, delta, rough)
     return {name: float(figure) for name, figure in figures.items() if math.isfinite(figure)}
 
 
-def epsilon(release: Release, rounds: int, delta: float) -> float:
-    return min(accountants(release, rounds, delta).values())
+def epsilon(release: Release, rounds: float, delta: float) -> float:
+    if not (figures := accountants(release, rounds, delta)):
+        raise InputError(
+            f"No accountant gives an epsilon for {release.mechanism.name} at privacy.delta = {delta:g}. A mechanism "
+            "needs a pure_epsilon, or with a delta above 0, a dp_event, an rdp_curve or a loss_distribution."
+        )
+    return min(figures.values())
 
 
 @lru_cache(maxsize=256)
-def calibrate(mechanism: Mechanism, sampling_rate: float, rounds: int, target: float, delta: float) -> Release:
+def calibrate(mechanism: Mechanism, sampling_rate: float, rounds: float, target: float, delta: float) -> Release:
     """The least noise whose epsilon over `rounds` stays within `target`."""
-    if not delta:
+    if not delta and isinstance(mechanism, PureMechanism):
         level = _amplified(target / rounds, 1 / sampling_rate)
         while epsilon(Release(mechanism, level, sampling_rate), rounds, 0.0) > target:
             level *= 1 - 2.0**-50  # Rounding alone must not overspend.
@@ -104,12 +115,19 @@ def _amplified(epsilon: float, rate: float) -> float:
 
 
 @lru_cache(maxsize=4)
-def _one_round_rdp(release: Release) -> Any:
-    event = release.mechanism.rdp_event(release.level, release.sampling_rate)
-    return event and accounting_library().rdp.RdpAccountant().compose(event)
+def _one_round_rdp(release: Release) -> tuple[Floats, Floats] | None:
+    """Orders, and the divergence at each."""
+    accountant, events = accounting_library().rdp.RdpAccountant, _events(release)
+    if events and accountant().supports(events[0]):
+        composed = accountant().compose(events[0])
+        return composed.orders, composed.rdp
+    curve = release.mechanism.rdp_curve(release.level, ORDERS)
+    if curve is None and events and release.pure_epsilon is None and accountant().supports(events[-1]):
+        curve = accountant(ORDERS.tolist()).compose(events[-1]).rdp
+    return None if curve is None else after_sampling(np.asarray(curve, float), release.sampling_rate)
 
 
-def _pld(release: Release, rounds: int, delta: float, rough: float) -> float:
+def _pld(release: Release, rounds: float, delta: float, rough: float) -> float:
     mechanism, level = release.mechanism, release.level
     if release.sampling_rate == 1 and (exact := mechanism.exact_epsilon(level, rounds, delta)) is not None:
         return exact
@@ -121,10 +139,36 @@ def _pld(release: Release, rounds: int, delta: float, rough: float) -> float:
     if rough < 0.05 and width < 1:
         step /= 8  # The usual grid would be a large part of so small an epsilon.
     error = _PLD_ERROR_PER_ROUND * rounds
-    if error > delta / 2 or not (one_round := _one_round_pld(release, step)):
-        return mechanism.exact_epsilon(level, rounds, delta) or math.inf  # Sampling never makes it larger.
     is_negligible = error < 1e-5 * delta
-    return one_round.self_compose(rounds).get_epsilon_for_delta(delta if is_negligible else delta - error)
+    if error <= delta / 2 and (composed := _composed(release, int(rounds), step)):
+        return composed(delta if is_negligible else delta - error)
+    return mechanism.exact_epsilon(level, rounds, delta) or math.inf  # Sampling never makes it larger.
+
+
+def _composed(release: Release, rounds: int, step: float) -> Callable[[float], float] | None:
+    """From delta to epsilon, by the first of these that the mechanism declares."""
+    library = accounting_library()
+    if one_round := _one_round_pld(release, step):
+        return one_round.self_compose(rounds).get_epsilon_for_delta
+    accountant = library.pld.PLDAccountant(value_discretization_interval=step)
+    for event in filter(accountant.supports, _events(release)):
+        return accountant.compose(event, rounds).get_epsilon
+    if release.pure_epsilon is None:
+        return None
+    worst = library.pld.common.DifferentialPrivacyParameters(_amplified(release.pure_epsilon, release.sampling_rate))
+    return (
+        library.pld.privacy_loss_distribution.from_privacy_parameters(worst, step)
+        .self_compose(rounds)
+        .get_epsilon_for_delta
+    )
+
+
+def _events(release: Release) -> list[Any]:
+    """With its sampling, and then without, which holds too."""
+    if (event := release.mechanism.dp_event(release.level)) is None:
+        return []
+    rate = release.sampling_rate
+    return [accounting_library().PoissonSampledDpEvent(rate, event), event][rate == 1 :]
 
 
 @lru_cache(maxsize=4)

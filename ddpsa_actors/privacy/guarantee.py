@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from ddpsa_actors.privacy.accounting import Release, calibrate, epsilon
 from ddpsa_actors.privacy.clipping.rule import ClippingRule
+from ddpsa_actors.privacy.cohorts import Cohorts
+from ddpsa_actors.privacy.correlation import Correlation
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism
-from ddpsa_actors.privacy.placements import Exposure, Placement
+from ddpsa_actors.privacy.placements import Exposure, Placement, Servers
 from ddpsa_actors.privacy.units import Unit
 from ddpsa_actors.scenario.tables import Privacy
 
@@ -16,6 +18,7 @@ OBSERVERS = {
     "models": "someone who sees only the models",
     "parameter_server": "the parameter server, with fewer servers than it takes to open a share",
     "parameter_server_with_clients": "the parameter server and the colluding clients, if they cannot open a share",
+    "colluding_servers": "the parameter server, the colluding servers and any clients",
     "all_servers": "all servers together, or anyone who sees single updates",
 }
 
@@ -51,6 +54,19 @@ class Guarantee:
     threshold: int
     """Servers needed to open a share, or 0 if updates are not shared."""
     cohort_secrecy: CohortSecrecy
+    cohorts: Cohorts
+    correlation: Correlation
+    unverified: tuple[str, ...]
+    """The user's mechanism and clipping rule, if there are any."""
+
+    @property
+    def observers(self) -> list[str]:
+        return [each for each in OBSERVERS if each != Servers.against or self.placement.noisy_servers]
+
+    @property
+    def most_rounds(self) -> int:
+        """That one client takes part in."""
+        return self.cohorts.most_rounds_of(self.rounds)
 
     @property
     def client_sampling_amplifies(self) -> bool:
@@ -78,17 +94,25 @@ class Guarantee:
         privacy, mechanism = self.privacy, self.mechanism
         if mechanism is None:
             return None
-        rate = self.unit.sampling_rate(self.client_sampling_amplifies)
+        rate = self._sampling_rate(self.client_sampling_amplifies)
         if level := privacy.epsilon_per_round or privacy.noise_multiplier:
-            return Release(mechanism, level, rate)
+            is_inverse = privacy.noise_multiplier and isinstance(mechanism, PureMechanism)
+            return Release(mechanism, 1 / level if is_inverse else level, rate)
         assert privacy.epsilon_total is not None
-        releases = self.releases_in(self.rounds)
+        releases = self.releases_in(self.most_rounds)
         if not self.holds and isinstance(mechanism, PureMechanism):
             return Release(mechanism, privacy.epsilon_total / releases, rate)  # The paper's rule.
         return calibrate(mechanism, rate, releases, privacy.epsilon_total, privacy.delta)
 
-    def releases_in(self, rounds: int) -> int:
-        return rounds * self.unit.releases_per_round
+    def releases_in(self, rounds: int, horizon: int | None = None) -> float:
+        """For a unit that is in so many of the run's rounds, or of the first `horizon`."""
+        return (
+            self.correlation.releases(rounds, self.cohorts.separation, horizon or self.rounds)
+            * self.unit.releases_per_round
+        )
+
+    def _sampling_rate(self, is_cohort_secret: bool) -> float:
+        return self.unit.sampling_rate(is_cohort_secret) if self.correlation.bands == 1 else 1.0
 
     def insiders_of(self, observer: str) -> Insiders:
         """For one of `OBSERVERS`."""
@@ -97,16 +121,27 @@ class Guarantee:
             "models": Insiders(),
             "parameter_server": too_few,
             "parameter_server_with_clients": too_few._replace(clients=self.privacy.colluding_clients),
+            "colluding_servers": Insiders(self._colluding_servers, True, self.privacy.colluding_clients),
             "all_servers": Insiders(has_opened_updates=True),
         }[observer]
 
+    @property
+    def _colluding_servers(self) -> int:
+        return self.placement.colluding_servers if isinstance(self.placement, Servers) else max(0, self.threshold - 1)
+
     def exposure_to(self, insiders: Insiders) -> Exposure:
         could_open = insiders.servers >= self.threshold if self.threshold else insiders.parameter_server
-        # A local step starts from the last one's result, which no other client's noise hides.
+        # No other client's noise hides the start of a local step, and correlated noise with gaps is no whole draw.
+        has_gaps = (
+            self.correlation.bands > 1
+            and self.placement.is_added_by_clients
+            and self.min_clients < self.cohorts.clients
+        )
         return Exposure(
-            opens_updates=insiders.has_opened_updates or could_open or self.unit.releases_per_round > 1,
+            opens_updates=insiders.has_opened_updates or could_open or self.unit.releases_per_round > 1 or has_gaps,
             sees_sum=insiders.parameter_server,
             clients=insiders.clients,
+            servers=insiders.servers,
         )
 
     def release_against(self, insiders: Insiders) -> Release | None:
@@ -118,7 +153,7 @@ class Guarantee:
         is_cohort_secret = not insiders.servers and self.cohort_secrecy >= needed
         mechanism = self.release.mechanism
         return Release(
-            mechanism, mechanism.level_with(self.release.level, draws), self.unit.sampling_rate(is_cohort_secret)
+            mechanism, mechanism.level_with(self.release.level, draws), self._sampling_rate(is_cohort_secret)
         )
 
     def epsilon_against(self, insiders: Insiders, rounds: int) -> float | None:

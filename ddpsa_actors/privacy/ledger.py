@@ -1,12 +1,13 @@
 """Who was charged for which rounds, and the statement of privacy that follows from it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from ddpsa_actors.privacy.accounting import accountants
-from ddpsa_actors.privacy.guarantee import OBSERVERS, CohortSecrecy, Guarantee, Insiders
+from ddpsa_actors.privacy.guarantee import CohortSecrecy, Guarantee, Insiders
 
 _CURVE_POINTS = 12
 _NOT_COVERED = "Validation and test rows, instrument readings and the run folder (it holds the seed) are not private."
@@ -56,10 +57,10 @@ class Ledger:
 
     @classmethod
     def planned(cls, guarantee: Guarantee) -> "Ledger":
-        """The most that a run can spend: some client sends in every round."""
+        """The most that a run can spend: some client sends in every round that it can be invited to."""
         ledger = cls(guarantee)
-        ledger.rounds = ledger.worst = guarantee.rounds
-        ledger.curve = {mark: mark for mark in ledger._marks}
+        ledger.rounds, ledger.worst = guarantee.rounds, guarantee.most_rounds
+        ledger.curve = {mark: guarantee.cohorts.most_rounds_of(mark) for mark in ledger._marks}
         return ledger
 
     def charge(self, client: str, round: int) -> None:
@@ -78,7 +79,7 @@ class Ledger:
     def rounds_charged(self, client: str | None = None) -> int:
         """For one client, or for the worst."""
         if self.guarantee.stops_early:
-            return self.guarantee.rounds  # The stopping round depends on the data.
+            return max(self.worst, self.guarantee.most_rounds)  # The stopping round depends on the data.
         if self.guarantee.client_sampling_amplifies:
             return self.rounds
         return self.worst if client is None else self.accounts.get(client, 0)
@@ -95,7 +96,7 @@ class Ledger:
 
     def statement(self, unverified: Sequence[str] = (), warnings: Sequence[str] = ()) -> PrivacyStatement:
         guarantee, rounds = self.guarantee, self.rounds_charged()
-        privacy, release = guarantee.privacy, guarantee.release
+        privacy, release, unverified = guarantee.privacy, guarantee.release, [*unverified, *guarantee.unverified]
         per_round = release.pure_epsilon if release else None
         curve = self.curve | {self.rounds: rounds}
         holding = release if guarantee.holds else None
@@ -106,8 +107,8 @@ class Ledger:
             nominal_epsilon=per_round and per_round * guarantee.releases_in(rounds),
             unit=privacy.unit,
             against=guarantee.against if holding else None,
-            observers={observer: self._epsilon(rounds, observer) for observer in OBSERVERS},
-            mechanism=privacy.mechanism,
+            observers={observer: self._epsilon(rounds, observer) for observer in guarantee.observers},
+            mechanism=guarantee.mechanism.name if guarantee.mechanism else privacy.mechanism,
             noise=privacy.noise if release else None,
             epsilon_per_round=per_round,
             noise_multiplier=release.noise_per_sensitivity if release else None,
@@ -130,6 +131,11 @@ class Ledger:
             yield unverified_note(unverified)
         if guarantee.mechanism and (steps := guarantee.unit.releases_per_round) > 1:
             yield f"Each of a round's {steps:,} local steps takes a whole draw of this noise, and is charged."
+        if (bands := guarantee.correlation.bands) > 1:
+            yield (
+                f"The noise is correlated over {bands:,} rounds, so the run is one Gaussian release of sensitivity "
+                f"{math.sqrt(guarantee.releases_in(rounds)):.4g}, which no sampling amplifies."
+            )
         if guarantee.holds and guarantee.cohort_secrecy == CohortSecrecy.FROM_MODELS:
             against_client = guarantee.epsilon_against(Insiders(clients=1), rounds) or 0.0
             yield (
@@ -141,9 +147,10 @@ class Ledger:
         if self.guarantee.mechanism is None:
             return "No noise is added, so there is no formal guarantee."
         if not self.guarantee.holds:
+            name = self.guarantee.rule.name
             return (
-                "Median clipping carries no formal guarantee: the bound is read from private records and sets "
-                "the noise. A nominal or per-round epsilon does not hold."
+                f"{name[:1].upper()}{name[1:]} clipping carries no formal guarantee: the bound is read from private "
+                "records and sets the noise. A nominal or per-round epsilon does not hold."
             )
         return (
             f"The guarantee covers replacing one {self.guarantee.unit.covers} with nothing; "

@@ -13,6 +13,8 @@ class Exposure(NamedTuple):
     """Before the parameter server works on it."""
     clients: int
     """So many clients tell it their own noise."""
+    servers: int = 0
+    """And so many servers."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,14 @@ class Placement(ABC):
     def parts(self) -> int:
         """How many parties' noise makes one whole draw."""
         return 1
+
+    def draws_in_sum(self, clients: float) -> float:
+        """Of so many clients."""
+        return (clients if self.is_added_by_clients else self.noisy_servers or 1) / self.parts
+
+    @property
+    def noisy_servers(self) -> int:
+        return 0
 
     @abstractmethod
     def draws_against(self, exposure: Exposure) -> float:
@@ -63,3 +73,25 @@ class Central(Placement):
 
     def draws_against(self, exposure: Exposure) -> float:
         return 0 if exposure.opens_updates or exposure.sees_sum else 1
+
+
+@dataclass(frozen=True)
+class Servers(Placement):
+    """Each server adds a part to its sum. No sum opens without all of them, so no client's presence matters."""
+
+    servers: int
+    colluding_servers: int
+
+    against = "colluding_servers"
+    is_added_by_clients = False
+
+    @property
+    def noisy_servers(self) -> int:
+        return self.servers
+
+    @property
+    def parts(self) -> int:
+        return self.servers - self.colluding_servers
+
+    def draws_against(self, exposure: Exposure) -> float:
+        return 0 if exposure.opens_updates else (self.servers - exposure.servers) / self.parts

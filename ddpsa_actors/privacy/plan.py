@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.clipping.clipper import TOLERANCE, Clipper, Group
 from ddpsa_actors.privacy.clipping.rule import SMALLEST_BOUND
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, NoiseRequest
+from ddpsa_actors.privacy.placements import Central
 from ddpsa_actors.runtime.streams import RandomSource
+from ddpsa_actors.sharing.lattice import Lattice
 
 # Rounding to fixed point would eat noise that spans fewer encoding steps.
 MIN_NOISE_STEPS = 1000
-_VOTE_SENSITIVITY = 0.5
+VOTE_SENSITIVITY = 0.5
 
 
 class RingLimits(NamedTuple):
@@ -39,8 +41,20 @@ class RingLimits(NamedTuple):
         )
 
 
+class Noised(NamedTuple):
+    values: Floats
+    steps: Ints | None = None
+    """The same on the lattice, if the noise was added there. This is what gets shared."""
+    noise_in_steps: Ints | None = None
+
+
 class Plan:
     """An update is the clipped sum, followed by one vote total per group if the rule has votes."""
+
+    lattice: Lattice | None = None
+    """The encoding, where fixed point on 64 bits is not."""
+    has_noise_in_steps = False
+    """Whether noise is whole numbers on the lattice, and not values in the model's units."""
 
     def __init__(self, guarantee: Guarantee, groups: Sequence[Group], order: int, ring: RingLimits | None) -> None:
         """`order` is the clipping norm's, and `ring` is None if updates are not encoded."""
@@ -51,7 +65,7 @@ class Plan:
         self.length = self.parameters + self.has_votes * len(groups)
         self.placement = guarantee.placement.name if guarantee.mechanism else None
         self.scale_per_bound = self._scale(1 - rule.vote_share)
-        self.vote_scale = _VOTE_SENSITIVITY * self._scale(rule.vote_share) if self.has_votes else 0.0
+        self.vote_scale = VOTE_SENSITIVITY * self._scale(rule.vote_share) if self.has_votes else 0.0
         if math.isinf(self.vote_scale):
             raise InputError(f"clipping.budget_share = {rule.vote_share:g} is too small: the votes' noise is infinite.")
         self.smallest_bound, self.largest_bound = SMALLEST_BOUND, 1 / SMALLEST_BOUND
@@ -61,12 +75,28 @@ class Plan:
             self._keep_noise_above_rounding(ring)
             self._keep_updates_in_the_ring(guarantee.mechanism, ring)
         self._first_bound = rule.first_bound(self.smallest_bound)
+        if guarantee.holds and not 0 < (self._first_bound or 0) < math.inf:
+            raise InputError(
+                f"The clipping rule {rule.name} must give a first bound above 0, or the noise has no scale."
+            )
         if ring and self._first_bound is not None and self._first_bound > self.largest_bound:
             raise ring.refusal(self._first_bound / self.largest_bound, f"clipping.bound = {self._first_bound:g}")
 
     @property
     def has_central_noise(self) -> bool:
-        return self.guarantee.mechanism is not None and not self.guarantee.placement.is_added_by_clients
+        return self.guarantee.mechanism is not None and isinstance(self.guarantee.placement, Central)
+
+    @property
+    def has_client_noise(self) -> bool:
+        return self.guarantee.mechanism is not None and self.guarantee.placement.is_added_by_clients
+
+    @property
+    def has_server_noise(self) -> bool:
+        return self.guarantee.mechanism is not None and self.guarantee.placement.noisy_servers > 0
+
+    @property
+    def warnings(self) -> list[str]:
+        return []
 
     def first_bounds(self) -> Floats | None:
         """The bounds common to all clients in round 1, or None if there are no common bounds."""
@@ -81,9 +111,16 @@ class Plan:
 
     def client_noise(self, bounds: Floats, streams: RandomSource, clients: Sequence[int], round: int) -> Floats:
         """[clients, length]: a whole draw each, a part of one, or zeros."""
-        if not self.guarantee.mechanism or self.has_central_noise:
+        if not self.has_client_noise:
             return np.zeros((len(clients), self.length))
         return self._noise(bounds, NoiseRequest(streams, "noise", clients, round, self.length))
+
+    def noised(self, exact: Floats, noise: Floats, bounds: Floats | None, request: NoiseRequest) -> Noised:
+        """Clients' updates with their noise. `request` is for any randomness that rounding needs."""
+        return Noised(np.add(exact, noise, dtype=np.float64))
+
+    def server_noise(self, bounds: Floats, streams: RandomSource, server: int, round: int) -> Floats:
+        return self._noise(bounds[None], NoiseRequest(streams, "server-noise", [server], round, self.length))[0]
 
     def with_central_noise(self, total: Floats, bounds: Floats | None, streams: RandomSource, round: int) -> Floats:
         if not self.has_central_noise or bounds is None:
@@ -110,9 +147,14 @@ class Plan:
         return noise
 
     def _noise(self, bounds: Floats, request: NoiseRequest) -> Floats:
+        return self._scaled(self._standard_noise(request), bounds)
+
+    def _standard_noise(self, request: NoiseRequest) -> Floats:
+        """Draws are combined before they are scaled, or a bound that moves would break their sensitivity."""
         mechanism, parts = self.guarantee.mechanism, self.guarantee.parts
         assert mechanism is not None
-        return self._scaled(mechanism.draw(request) if parts == 1 else mechanism.draw_part(request, parts), bounds)
+        draw = mechanism.draw if parts == 1 else lambda request: mechanism.draw_part(request, parts)
+        return self.guarantee.correlation.noise(draw, request)
 
     def _scale(self, budget_share: float) -> float:
         """Noise per unit of one group's sensitivity. The groups split `budget_share` equally."""
@@ -124,11 +166,11 @@ class Plan:
 
     def _count_rounding(self, mechanism: Mechanism, step: float) -> None:
         """An update that is rounded before it has a whole draw can move by one more step in every value."""
-        if self.has_central_noise or self.guarantee.parts > 1:
+        if not self.has_client_noise or self.guarantee.parts > 1:
             widths = (group.span.stop - group.span.start for group in self.clipper.groups)
             self._rounding = step * np.array([mechanism.joint_sensitivity(width) for width in widths])
-            if step > _VOTE_SENSITIVITY:  # On a finer grid, halves are exact.
-                self.vote_scale *= step / _VOTE_SENSITIVITY
+            if step > VOTE_SENSITIVITY:  # On a finer grid, halves are exact.
+                self.vote_scale *= step / VOTE_SENSITIVITY
 
     def _keep_noise_above_rounding(self, ring: RingLimits) -> None:
         # It is each client's part of the noise that gets rounded.
@@ -142,10 +184,11 @@ class Plan:
 
     def _keep_updates_in_the_ring(self, mechanism: Mechanism, ring: RingLimits) -> None:
         """From public figures, since a run that stopped for some records and not for others would give them away."""
-        noise = mechanism.largest_size * self.guarantee.placement.is_added_by_clients
+        noise = mechanism.size_beyond(1e-20) * self.guarantee.correlation.deviation_in(self.guarantee.rounds)
+        noise *= not self.has_central_noise
         rounding = 0.0 if self._rounding is None else float(self._rounding.max())
         room = ring.largest_value / (1 + 10 * TOLERANCE)
         self.largest_bound = room / (ring.most_units + noise * self.scale_per_bound) - rounding
-        votes = ring.most_units * _VOTE_SENSITIVITY + noise * self.vote_scale
+        votes = ring.most_units * VOTE_SENSITIVITY + noise * self.vote_scale
         if self.has_votes and votes > room:
             raise ring.refusal(votes / room, "the quantile votes")

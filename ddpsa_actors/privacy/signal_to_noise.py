@@ -17,13 +17,13 @@ def noise_warnings(plan: Plan, units: float, clients: float, steps_follow_noise:
     if guarantee.mechanism is None:
         return []
     bounds = np.ones(len(plan.clipper.groups)) if bounds is None else bounds
-    draws = clients / guarantee.parts if guarantee.placement.is_added_by_clients else 1
+    draws = guarantee.placement.draws_in_sum(clients)
     widths = [group.span.stop - group.span.start for group in plan.clipper.groups]
     scales = plan.scale_per_bound * plan.sensitivities(bounds) / bounds
     draws /= guarantee.unit.releases_per_round  # Local steps average theirs.
     # In L2 lengths: the sum is longest if every unit fills its bounds and all point the same way.
     per_round = guarantee.mechanism.deviation * math.sqrt(draws * np.average(scales**2 * widths)) / units
-    over_the_run = per_round / math.sqrt(guarantee.rounds)
+    over_the_run = per_round * guarantee.correlation.left_over(guarantee.rounds) / math.sqrt(guarantee.rounds)
     if over_the_run > 1:
         finding = f"over all rounds it is {over_the_run:,.3g} times as large as the clipped sums can be"
     elif plan.has_votes and steps_follow_noise and per_round > _RUNAWAY:

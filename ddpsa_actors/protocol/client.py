@@ -39,6 +39,7 @@ class Client(Actor):
     def upload(self, update: Update) -> None:
         if not self.setup.servers:
             self.send(PARAMETER_SERVER, PlainUpdate(self.round, update.noisy))
+        bits = self.setup.scheme.bits if self.setup.scheme else 64
         for server, share in zip(self.setup.servers, update.shares, strict=True):
-            self.send(server, Share(self.round, share))
+            self.send(server, Share(self.round, share, bits=bits))
         self.log(logging.DEBUG, "update sent", self.round)

@@ -9,6 +9,7 @@ from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.local_work import Batch
+from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.protocol.contexts import Contexts
 from ddpsa_actors.protocol.own_records import OwnRecords
 from ddpsa_actors.protocol.readings import Prepared
@@ -25,13 +26,21 @@ class ClientSteps:
 
     def prepare(self, batch: Batch) -> Prepared:
         own, scheme = self.setup.releases.update(batch, self._noised), self.setup.scheme
-        shares = self.share(self.setup.encoding.encode(own.noisy), scheme, batch) if scheme else []
-        return Prepared(batch, own.clipped, own.exact, own.noisy, shares, own.steps)
+        shares = self.share(self._encoded(own), scheme, batch) if scheme else []
+        return Prepared(batch, own.clipped, own.exact, own.noisy, shares, own.steps, own.noise_in_steps)
+
+    def _encoded(self, own: Prepared) -> Words:
+        encoding = self.setup.encoding.at(own.batch.bounds)
+        return (
+            encoding.encode(own.noisy) if own.noisy_in_steps is None else encoding.ring.from_signed(own.noisy_in_steps)
+        )
 
     def _noised(self, batch: Batch) -> Prepared:
         clipped = self.clip(batch)
         exact = np.hstack([clipped.sums, self.vote(clipped)]) if self.plan.has_votes else clipped.sums
-        return Prepared(batch, clipped, exact, np.add(exact, self.noise(clipped.bounds, batch), dtype=np.float64), [])
+        rounding = NoiseRequest(self.setup.streams, "noise/rounding", batch.clients, batch.round, self.plan.length)
+        noisy = self.plan.noised(exact, self.noise(clipped.bounds, batch), batch.bounds, rounding)
+        return Prepared(batch, clipped, exact, noisy.values, [], (), noisy.noise_in_steps, noisy.steps)
 
     def clip(self, batch: Batch) -> Clipped:
         return self.learner.clipped(batch, self.plan.clipper)

@@ -12,6 +12,7 @@ from ddpsa_actors.scenario.schema import Scenario
 STOCK_STREAMS = {
     **dict.fromkeys(("sample", "noise", "mask"), "client"),
     **dict.fromkeys(("cohort", "central-noise"), PARAMETER_SERVER),
+    "server-noise": "server",
     "synthetic": SIMULATOR,
 }
 """The role that owns each purpose for which a run draws. The split, the partition and the first model are public."""

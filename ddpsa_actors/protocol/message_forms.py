@@ -44,7 +44,7 @@ class MessageForms:
             Share: MessageForm("client", "server", lambda share: scheme is not None and scheme.is_share(share.payload)),
             PlainUpdate: MessageForm("client", PARAMETER_SERVER, self._is_plain_update),
             Holdings: MessageForm("server", PARAMETER_SERVER, self._names_clients),
-            SumRequest: MessageForm(PARAMETER_SERVER, "server", self._names_clients),
+            SumRequest: MessageForm(PARAMETER_SERVER, "server", self._is_request),
             ShareSum: MessageForm(
                 "server", PARAMETER_SERVER, lambda sum: bool(scheme and scheme.is_vector(sum.payload))
             ),
@@ -73,6 +73,17 @@ class MessageForms:
             and _is_real_vector(model.weights, plan.parameters)
             and (is_rightly_unbounded or _is_real_vector(model.bounds, len(plan.clipper.groups)))
         )
+
+    def _is_request(self, request: SumRequest) -> bool:
+        plan, bounds = self._setup.plan, request.bounds
+        if plan.has_server_noise and not (
+            bounds is not None
+            and _is_real_vector(bounds, len(plan.clipper.groups))
+            and (bounds > 0).all()
+            and np.isfinite(bounds).all()
+        ):
+            return False
+        return self._names_clients(request)
 
     def _is_plain_update(self, update: PlainUpdate) -> bool:
         return _is_real_vector(update.payload, self._setup.plan.length) and bool(np.isfinite(update.payload).all())

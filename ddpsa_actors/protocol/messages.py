@@ -1,7 +1,7 @@
 """Everything that one party ever tells another, in the order of a round."""
 
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -29,6 +29,8 @@ class _NamesClients(Message):
 @dataclass(frozen=True, slots=True, eq=False)
 class _CarriesVector(Message):
     payload: Payload | Floats
+    bits: int = field(default=64, kw_only=True, repr=False)
+    """On the wire, a narrow ring's values are packed to this width."""
 
     @property
     def value_count(self) -> int:
@@ -36,7 +38,10 @@ class _CarriesVector(Message):
 
     @property
     def payload_bytes(self) -> int:
-        return self.payload.nbytes if isinstance(self.payload, np.ndarray) else _size_of(self.payload)
+        if not isinstance(self.payload, np.ndarray):
+            return _size_of(self.payload)
+        is_packed = self.bits != 64 and type(self.bits) is int
+        return -(-self.payload.size * self.bits // 8) if is_packed else self.payload.nbytes
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -81,6 +86,13 @@ class Holdings(_NamesClients):
 @dataclass(frozen=True, slots=True, eq=False)
 class SumRequest(_NamesClients):
     """Parameter server to server: the one set of clients to sum."""
+
+    bounds: Floats | None = field(default=None, kw_only=True, repr=False)
+    """The round's, if the servers add noise."""
+
+    @property
+    def payload_bytes(self) -> int:
+        return _BYTES_PER_CLIENT_ID * operator.length_hint(self.clients) + _size_of(self.bounds)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -98,7 +98,8 @@ class ParameterServer(Actor):
         )
         if self.include(agreed):
             holders = [server for server in self.setup.servers if server in holdings and agreed <= holdings[server]]
-            self.broadcast(holders, SumRequest(self.round, self.included))
+            bounds = self.bounds if self.plan.has_server_noise else None
+            self.broadcast(holders, SumRequest(self.round, self.included, bounds=bounds))
             self.wait_for(ShareSum, holders, enough=self.threshold, deadlines=4)
 
     def agree(self, holdings: dict[str, frozenset[str]]) -> frozenset[str]:
@@ -117,7 +118,7 @@ class ParameterServer(Actor):
             self.abort(self._too_few("sum", sorted(self.asked, key=index_of)))
             return
         sums = {index_of(server): reply.payload for server, reply in self.replies.items()}
-        self.release(self.setup.encoding.decode(self.setup.scheme.reconstruct(sums)))
+        self.release(self.setup.encoding.at(self.bounds).decode(self.setup.scheme.reconstruct(sums)))
 
     def add_plain_updates(self) -> None:
         self.left_out = {each: "its update did not arrive in time" for each in self.cohort if each not in self.replies}

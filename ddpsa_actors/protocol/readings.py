@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Ints, Words
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.learning.optimizer import OptimizerState
@@ -22,6 +22,9 @@ class Prepared:
     shares: Shares
     steps: tuple["Prepared", ...] = ()
     """With record-level local steps, what each of them released."""
+    noise_in_steps: Ints | None = None
+    noisy_in_steps: Ints | None = None
+    """Where noise is added to whole numbers. They, and not `noisy`, are then what is shared."""
 
 
 class Update:
@@ -72,6 +75,12 @@ class Update:
         return self.noisy - self.exact
 
     @property
+    def noise_in_steps(self) -> Ints | None:
+        """Where noise is added to whole numbers. `noise` then holds the rounding too."""
+        drawn = self.prepared.noise_in_steps
+        return None if drawn is None else drawn[0]
+
+    @property
     def shares(self) -> list[Payload]:
         """One for each server."""
         return [of_server[0] for of_server in self._own.shares] if self._own else self._shares.copy()
@@ -94,6 +103,16 @@ class Update:
 
 
 @dataclass(frozen=True)
+class ServerNoise:
+    """What a server added to its sum."""
+
+    round: int
+    noise: Floats
+    """In steps on a lattice, and otherwise in the model's units."""
+    encoded: Words
+
+
+@dataclass(frozen=True)
 class Outcome:
     """How a round ended, and the parameter server's state after it."""
 
@@ -107,7 +126,7 @@ class Outcome:
     """Why each missing client is missing."""
     abort_reason: str | None = None
     total: Floats | None = None
-    """The decoded sum of the included clients' noisy updates."""
+    """The decoded sum of the included clients' noisy updates, with any noise from the servers."""
     released: Floats | None = None
     """That sum with central noise, if there is any."""
 
@@ -135,4 +154,5 @@ def _only(prepared: Prepared, row: int) -> Prepared:
         prepared.exact[rows].copy(),
         prepared.noisy[rows].copy(),
         [of_server[rows] for of_server in prepared.shares],
+        noise_in_steps=None if prepared.noise_in_steps is None else prepared.noise_in_steps[rows].copy(),
     )

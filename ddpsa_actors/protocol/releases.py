@@ -9,12 +9,12 @@ from ddpsa_actors.learning.local_work import Batch, LocalSgd
 from ddpsa_actors.learning.optimizer import GradientAt
 from ddpsa_actors.protocol.readings import Prepared
 
-Noised = Callable[[Batch], Prepared]
+AddNoise = Callable[[Batch], Prepared]
 """Clips and adds noise. The result has no shares yet."""
 
 
 class OneRelease:
-    def update(self, batch: Batch, noised: Noised) -> Prepared:
+    def update(self, batch: Batch, noised: AddNoise) -> Prepared:
         return noised(batch)
 
 
@@ -26,7 +26,7 @@ class NoisedSteps(OneRelease):
     sample_rate: float
     penalty: GradientAt | None
 
-    def update(self, batch: Batch, noised: Noised) -> Prepared:
+    def update(self, batch: Batch, noised: AddNoise) -> Prepared:
         sgd, parameters, step_size = self.sgd, len(batch.weights), self.sgd.step_sizes(batch.clients).item()
         moved, steps = np.zeros(parameters), []
         with np.errstate(all="ignore"):  # A run may diverge; its figures then say so.

@@ -3,13 +3,17 @@
 import logging
 from typing import ClassVar
 
-from ddpsa_actors.arrays import Words
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.protocol.messages import Deadline, Holdings, Opening, Share, ShareSum, SumRequest
+from ddpsa_actors.protocol.readings import ServerNoise
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.runtime.port import Port
-from ddpsa_actors.scenario.names import PARAMETER_SERVER
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
+from ddpsa_actors.sharing.lattice import nearest
 from ddpsa_actors.sharing.schemes import Payload
 
 
@@ -95,8 +99,22 @@ class Server(Actor):
         elif len(clients) < self.setup.min_clients or not clients <= self.shares.keys():
             self.ignore(request, "unexpected")
         else:
-            self.send(PARAMETER_SERVER, ShareSum(self.round, self.sum_of(clients)))
+            total = self.sum_of(clients)
+            if self.setup.plan.has_server_noise and request.bounds is not None:
+                total = self.scheme.ring.add(total, self._encoded_noise(request.bounds))
+            self.send(PARAMETER_SERVER, ShareSum(self.round, total, bits=self.scheme.bits))
             self.has_summed, self.shares = True, {}
 
     def sum_of(self, clients: set[str]) -> Words:
         return self.scheme.add([share for client, share in self.shares.items() if client in clients])
+
+    def noise(self, bounds: Floats) -> Floats:
+        """This server's part of the round's noise. It is asked only if the servers add any."""
+        return self.setup.plan.server_noise(bounds, self.setup.streams, index_of(self.name), self.round)
+
+    def _encoded_noise(self, bounds: Floats) -> Words:
+        noise = self.noise(bounds)
+        in_steps = self.setup.plan.has_noise_in_steps
+        encoded = self.scheme.ring.from_signed(nearest(noise)) if in_steps else self.setup.encoding.encode(noise)
+        self.report(ServerNoise(self.round, np.rint(noise) if in_steps else noise, encoded))
+        return encoded

@@ -11,7 +11,7 @@ from ddpsa_actors.protocol.releases import OneRelease
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.sharing.encoding import FixedPoint
+from ddpsa_actors.sharing.lattice import Encoding
 from ddpsa_actors.sharing.schemes import Scheme
 
 
@@ -27,7 +27,7 @@ class Setup(NamedTuple):
     first_weights: Floats
     plan: Plan
     scheme: Scheme | None
-    encoding: FixedPoint
+    encoding: Encoding
     optimizer: Optimizer
     cohorts: Cohorts
     streams: RandomSource

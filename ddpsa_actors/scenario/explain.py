@@ -6,7 +6,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ddpsa_actors.errors import did_you_mean
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, NONE
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS, NONE
 from ddpsa_actors.scenario.schema import Scenario
 
 _SHAPES = {
@@ -43,6 +43,10 @@ def _sentence(finding: ErrorDetails) -> str:
         return f'clipping.method is required: {methods} or "{NONE}".'
     if kind == "missing":
         return f"{key} is required."
+    for prefix, modes in {"clipping.method": list(CLIPPING_RULES), "privacy.mechanism": list(MECHANISMS)}.items():
+        if key.startswith(prefix):
+            names = ", ".join(f"'{name}'" for name in (*modes, NONE))
+            return f"{prefix}: must be {names} or 'file.py:Class' (got {finding['input']!r:.80})."
     for prefix, shape in _SHAPES.items():
         if key.startswith(prefix):
             return f"{prefix} {shape}."

@@ -66,6 +66,15 @@ def load_grid(source: Source, overrides: Mapping[str, Any] | None = None) -> Gri
     return Grid(cells, analysis)
 
 
+def swept_keys(source: Source, overrides: Mapping[str, Any] | None) -> set[str]:
+    """Those that the grid or a variant sets."""
+    layers = read_layers(source, overrides)
+    table = merged(layers.written, layers.changes).get("sweep")
+    table = table if isinstance(table, dict) else {}
+    axes = _axes({key: value for key, value in table.items() if key not in ("variants", *Analysis.model_fields)})
+    return {key for _, fixed, own in _plans(axes, table.get("variants")) for key in (*fixed, *own)}
+
+
 def _refuse_pointless(plans: list[Variant], cells: list[Cell], ignored: dict[str, str], analysis: Analysis) -> None:
     for key, reason in ignored.items():
         if all(given(cell.scenario.settings(), key) is None for cell in cells):

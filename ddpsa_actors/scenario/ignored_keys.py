@@ -4,26 +4,26 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ddpsa_actors.scenario import tables
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, FILES, MECHANISMS, SCHEMES, TABLES
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, CUSTOM, FILES, MECHANISMS, NONE, SCHEMES, TABLES, names_a_class
 
 _CSV = {"data.source": {"csv"}}
 _TABLE = {"data.source": TABLES}
 _GRID = {"data.source": {"csv", "excel"}}
 _READ = {"data.source": FILES | TABLES}
 _CLASSES = {"data.task": {"classification"}}
-_NOISED = {"privacy.mechanism": set(MECHANISMS)}
+_NOISED = {"privacy.mechanism": {*MECHANISMS, CUSTOM}}
 _SHARED = {"sharing.scheme": set(SCHEMES)}
-_CLIPPED = {"clipping.method": set(CLIPPING_RULES)}
+_CLIPPED = {"clipping.method": {*CLIPPING_RULES, CUSTOM}}
 LOCAL_KEYS = "training.local_steps", "training.local_learning_rate", "training.proximal"
 _TROUBLES = ("network.jitter_ms", "network.loss", "network.duplicate", "network.client_dropout")
 
 
 def _rules_that_read(key: str) -> dict[str, set[str]]:
-    return {"clipping.method": {name for name, entry in CLIPPING_RULES.items() if key in entry.keys}}
+    return {"clipping.method": {name for name, entry in CLIPPING_RULES.items() if key in entry.keys} | {CUSTOM}}
 
 
 def _mechanisms_set_by(key: str) -> dict[str, set[str]]:
-    return {"privacy.mechanism": {name for name, entry in MECHANISMS.items() if entry.level_key == key}}
+    return {"privacy.mechanism": {name for name, entry in MECHANISMS.items() if entry.level_key == key} | {CUSTOM}}
 
 
 # A key takes effect only while each of the keys beside it has one of the listed values.
@@ -52,6 +52,7 @@ APPLIES_WHEN: dict[str, dict[str, set[str]]] = {
     "federation.servers": _SHARED,
     "training.momentum": {"training.optimizer": {"sgd"}},
     "clipping.bound": _rules_that_read("bound"),
+    "clipping.decay": _rules_that_read("decay"),
     "clipping.quantile": _rules_that_read("quantile"),
     "clipping.rate": _rules_that_read("rate"),
     "clipping.budget_share": _rules_that_read("budget_share") | _NOISED,
@@ -61,12 +62,16 @@ APPLIES_WHEN: dict[str, dict[str, set[str]]] = {
     "privacy.noise_multiplier": _mechanisms_set_by("noise_multiplier"),
     "privacy.epsilon_total": _NOISED,
     "privacy.nominal": _NOISED
-    | {"clipping.method": {name for name, entry in CLIPPING_RULES.items() if entry.reads_records}},
+    | {"clipping.method": {name for name, entry in CLIPPING_RULES.items() if entry.reads_records} | {CUSTOM}},
     "privacy.delta": _NOISED,
     "privacy.noise": _NOISED,
     "privacy.colluding_clients": _NOISED | {"privacy.noise": {"distributed"}},
+    "privacy.colluding_servers": _NOISED | {"privacy.noise": {"servers"}},
+    "privacy.bands": _NOISED,
     "sharing.threshold": {"sharing.scheme": {name for name, entry in SCHEMES.items() if entry.takes_threshold}},
-    "sharing.digits": _SHARED,
+    "sharing.digits": _SHARED
+    | {"privacy.mechanism": {name for name, entry in MECHANISMS.items() if not entry.is_integer} | {NONE, CUSTOM}},
+    "sharing.bits": _SHARED,
     "actors.server": _SHARED,
 }
 
@@ -77,6 +82,10 @@ def ignored_keys(settings: Mapping[str, Any]) -> dict[str, str]:
     if given(settings, "network.calm_from_round") is not None and not any(given(settings, key) for key in _TROUBLES):
         reasons["network.calm_from_round"] = (
             f"network.calm_from_round has no effect without one of {', '.join(_TROUBLES)}."
+        )
+    if given(settings, "federation.cohorts") == "cyclic" and given(settings, "federation.clients_per_round") is None:
+        reasons["federation.cohorts"] = (
+            'federation.cohorts = "cyclic" has no effect without federation.clients_per_round.'
         )
     reasons |= {key: reason for key, reason in _idle_local_keys(settings) if given(settings, key) is not None}
     return {key: reason for key, reason in reasons.items() if reason}
@@ -116,7 +125,7 @@ def takes_effect(key: str, settings: Mapping[str, Any]) -> bool:
 def _why_ignored(key: str, settings: Mapping[str, Any]) -> str | None:
     for switch, values in APPLIES_WHEN[key].items():
         mode = given(settings, switch) or _default(switch)
-        if isinstance(mode, str) and mode not in values:
+        if isinstance(mode, str) and (CUSTOM if names_a_class(mode) else mode) not in values:
             return f'{key} has no effect when {switch} is "{mode}". Remove it, or change {switch}.'
     return None
 

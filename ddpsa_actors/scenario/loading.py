@@ -3,7 +3,7 @@
 import copy
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from ddpsa_actors.scenario.ignored_keys import (
     with_steps_marked,
     without,
 )
+from ddpsa_actors.scenario.modes import names_a_class
 from ddpsa_actors.scenario.plain_values import parse_toml, plain
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
@@ -41,6 +42,8 @@ PATH_KEYS = (
     "observe.own_invariants",
     "probe.adversary",
 )
+MODE_KEYS = "privacy.mechanism", "clipping.method"
+"""They hold a path if they name a class."""
 
 
 def load_scenario(source: Source, overrides: Mapping[str, Any] | None = None) -> Scenario:
@@ -148,9 +151,11 @@ def _layers(settings: Settings, folder: Path, chain: tuple[Path, ...]) -> tuple[
 def _anchored(settings: Settings, folder: Path) -> Settings:
     """Makes paths absolute, so that they survive being inherited by a file in another folder."""
 
-    def anchor(value: Any) -> Any:
+    def anchor(value: Any, is_path: Callable[[Any], bool] = lambda value: True) -> Any:
         if isinstance(value, list):
-            return [anchor(item) for item in value]
+            return [anchor(item, is_path) for item in value]
+        if not is_path(value):
+            return value
         return str(folder / os.path.expanduser(value)) if isinstance(value, str | os.PathLike) else value
 
     def walk(table: Settings, prefix: str) -> None:
@@ -158,6 +163,8 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
             # A sweep and its variants name the same keys, deeper down.
             if f"{prefix}.{key}".endswith(tuple(f".{each}" for each in PATH_KEYS)):
                 table[key] = anchor(value)
+            elif f"{prefix}.{key}".endswith(tuple(f".{each}" for each in MODE_KEYS)):
+                table[key] = anchor(value, names_a_class)
             elif isinstance(value, dict):
                 walk(value, f"{prefix}.{key}")
 

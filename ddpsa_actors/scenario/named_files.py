@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from ddpsa_actors.paths import matching_files
 from ddpsa_actors.scenario.ignored_keys import given
-from ddpsa_actors.scenario.loading import DATA_PATH_KEYS, PATH_KEYS, load_scenario
+from ddpsa_actors.scenario.loading import DATA_PATH_KEYS, MODE_KEYS, PATH_KEYS, load_scenario
+from ddpsa_actors.scenario.modes import names_a_class
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import imported_neighbours, source_file
 
@@ -40,7 +41,8 @@ def with_paths(scenario: Scenario, move: Callable[[NamedPath], Path]) -> Scenari
 
 def _values(scenario: Scenario) -> dict[str, Any]:
     settings = scenario.settings()
-    return {key: value for key in PATH_KEYS if (value := given(settings, key))}
+    classes = {key: value for key in MODE_KEYS if names_a_class(value := given(settings, key))}
+    return {key: value for key in PATH_KEYS if (value := given(settings, key))} | classes
 
 
 def _as_list(value: Any) -> list[str]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES, FIGURES_BY_TASK
 from ddpsa_actors.scenario.ignored_keys import APPLIES_WHEN, given, ignored_keys
-from ddpsa_actors.scenario.modes import FAULT_KEYS, FILES, MECHANISMS, TABLE_FILES, TABLES
+from ddpsa_actors.scenario.modes import FAULT_KEYS, FILES, MECHANISMS, TABLE_FILES, TABLES, is_own
 from ddpsa_actors.scenario.names import require_actor, role_of
 from ddpsa_actors.scenario.tables import MAX_ROUNDS
 
@@ -21,6 +21,7 @@ BUDGET_KEYS = ("privacy.epsilon_per_round", "privacy.noise_multiplier", "privacy
 COHORT_KEYS = ("federation.client_rate", "federation.clients_per_round")
 
 _LEAST_RATE = 1e-300
+_MOST_BANDED_ROUNDS = 100_000
 
 Rules = Iterator[tuple[object, str]]
 """Pairs of (broken, message)."""
@@ -35,7 +36,19 @@ _REQUIRED_WHEN = {
 
 
 def refuse_meaningless(scenario: Scenario) -> None:
-    for rules in (_keys, _magnitudes, _data, _stopping, _budget, _privacy, _faults, _expectations):
+    for rules in (
+        _keys,
+        _magnitudes,
+        _data,
+        _stopping,
+        _budget,
+        _privacy,
+        _noise_from_servers,
+        _bands,
+        _ring,
+        _faults,
+        _expectations,
+    ):
         _enforce(rules(scenario))
     if not scenario.data.has_sites:
         refuse_unfit_federation(scenario, scenario.federation.clients)
@@ -147,16 +160,25 @@ def _budget(scenario: Scenario) -> Rules:
         "Noise without clipping protects nothing, because no bound limits what one unit can change. "
         'Choose a clipping.method, or set privacy.mechanism = "none".',
     )
+    yield (
+        method == "median" and privacy.epsilon_total is not None and not privacy.nominal,
+        "Median clipping reads its bound from private records, so privacy.epsilon_total would not hold. "
+        'Use clipping.method = "private-quantile", or accept a nominal figure with privacy.nominal = true.',
+    )
+    yield (
+        method == "median" and privacy.mechanism in MECHANISMS and MECHANISMS[privacy.mechanism].is_integer,
+        "Integer noise takes its step from a bound common to all clients, and median clipping gives each its own. "
+        'Use clipping.method = "private-quantile" or "static".',
+    )
+    if is_own(privacy.mechanism):  # The assembly holds the rest against its class.
+        has_budget = privacy.epsilon_per_round or privacy.noise_multiplier or privacy.epsilon_total
+        yield not has_budget, f"No privacy budget: set one of {', '.join(BUDGET_KEYS)}."
+        return
     entry, name = MECHANISMS[privacy.mechanism], privacy.mechanism.capitalize()
     per_round = entry.level_key
     yield (
         getattr(privacy, per_round) is None and privacy.epsilon_total is None,
         f'No privacy budget: set privacy.{per_round} or privacy.epsilon_total, or privacy.mechanism = "none".',
-    )
-    yield (
-        method == "median" and privacy.epsilon_total is not None and not privacy.nominal,
-        "Median clipping reads its bound from private records, so privacy.epsilon_total would not hold. "
-        'Use clipping.method = "private-quantile", or accept a nominal figure with privacy.nominal = true.',
     )
     yield (
         per_round == "noise_multiplier" and privacy.delta == 0,
@@ -197,6 +219,50 @@ def _privacy(scenario: Scenario) -> Rules:
     )
 
 
+def _noise_from_servers(scenario: Scenario) -> Rules:
+    if scenario.privacy.noise != "servers":
+        return
+    yield not scenario.servers, 'privacy.noise = "servers" needs servers. Choose a sharing.scheme.'
+    yield (
+        scenario.sharing.threshold is not None,
+        'privacy.noise = "servers" needs sharing.scheme = "additive" or "seeded". Under Shamir, noise on one share is '
+        "not noise on the secret, and the parameter server could leave that share out.",
+    )
+    yield (
+        scenario.colluding_servers >= scenario.servers,
+        f"privacy.colluding_servers ({scenario.colluding_servers}) must be below federation.servers "
+        f"({scenario.servers}), since all of them together can open every update.",
+    )
+
+
+def _bands(scenario: Scenario) -> Rules:
+    privacy = scenario.privacy
+    if (privacy.bands or 1) == 1:
+        return
+    yield (
+        privacy.mechanism != "gaussian",
+        'privacy.bands needs privacy.mechanism = "gaussian": only then is a run with correlated noise one release.',
+    )
+    yield scenario.clipping.method == "median", "privacy.bands needs a public bound, and median clipping has none."
+    yield (
+        scenario.releases_per_round > 1,
+        "privacy.bands correlates the noise of rounds, and record-level local steps each need a whole draw.",
+    )
+    yield (
+        scenario.training.rounds > _MOST_BANDED_ROUNDS,
+        f"With privacy.bands, the limit for training.rounds is {_MOST_BANDED_ROUNDS:,}.",
+    )
+
+
+def _ring(scenario: Scenario) -> Rules:
+    bits, digits = scenario.sharing.bits or 64, scenario.sharing.digits
+    yield (
+        bits < 64 and scenario.clipping.method in ("median", "none") and 10**digits > 2 ** (bits - 1),
+        f"Without a public bound no step can be chosen, and {bits} bits hold no value of 1 at sharing.digits = "
+        f'{digits}. Lower sharing.digits, or use clipping.method = "static" or "private-quantile".',
+    )
+
+
 def _faults(scenario: Scenario) -> Rules:
     for number, fault in enumerate(scenario.faults):
         where = f"faults[{number}]"
@@ -233,5 +299,16 @@ def _federation(scenario: Scenario, clients: int) -> Rules:
             scenario.privacy.colluding_clients >= minimum,
             f"privacy.colluding_clients ({scenario.privacy.colluding_clients}) must be below "
             f"federation.min_clients ({minimum}), or no honest client's noise is left in the sum.",
+        )
+    if (scenario.privacy.bands or 1) > 1 and scenario.privacy.noise in ("local", "distributed"):
+        yield (
+            cohort < clients or federation.client_rate < 1,
+            "Correlated noise cancels only if whoever adds it is in every round, and these clients are sampled. "
+            'Set privacy.noise = "servers" or "central".',
+        )
+        yield (
+            scenario.privacy.noise == "distributed" and minimum < clients,
+            "Parts of correlated noise make a whole only if every sum holds the same clients. Remove "
+            'federation.min_clients, or set privacy.noise = "servers".',
         )
     yield minimum > cohort, f"federation.min_clients is {minimum}, but a round has at most {cohort} clients."

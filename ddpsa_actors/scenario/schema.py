@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from ddpsa_actors.scenario import refusals, tables
 from ddpsa_actors.scenario.ignored_keys import ignored_keys, without
-from ddpsa_actors.scenario.modes import MECHANISMS
+from ddpsa_actors.scenario.modes import MECHANISMS, is_own
 
 
 class Scenario(tables.Table):
@@ -49,7 +49,11 @@ class Scenario(tables.Table):
 
     @property
     def clip_per(self) -> str:
-        whole = self.clipping.method == "static" or self.privacy.unit == "client"
+        whole = (
+            self.clipping.method in ("static", "normalize")
+            or is_own(self.clipping.method)
+            or self.privacy.unit == "client"
+        )
         return self.clipping.per or ("model" if whole else "layer")
 
     @property
@@ -61,6 +65,10 @@ class Scenario(tables.Table):
     def releases_per_round(self) -> int:
         """Under record-level privacy, each local step is one."""
         return self.training.local_steps if self.privacy.unit == "record" else 1
+
+    @property
+    def colluding_servers(self) -> int:
+        return max(0, self.servers - 1) if self.privacy.colluding_servers is None else self.privacy.colluding_servers
 
     @property
     def saves_frozen(self) -> bool:
@@ -99,6 +107,8 @@ class Scenario(tables.Table):
         settings = self.model_dump(exclude_none=True, exclude={"sweep"})
         settings["clipping"] |= {"per": self.clip_per, "norm": self.clip_norm}
         unused = set(ignored_keys(settings))
+        if is_own(self.privacy.mechanism) and self.clipping.norm is None:
+            unused.add("clipping.norm")  # It is the class's.
         if self.federation.clients_per_round:
             unused.add("federation.client_rate")
         if self.privacy.unit == "record" and self.training.local_steps == 1:

@@ -143,6 +143,8 @@ class Federation(Table):
     """Each client's chance of being in a round's cohort."""
     clients_per_round: Count | None = None
     """A cohort of fixed size, in place of `client_rate`."""
+    cohorts: Literal["random", "cyclic"] | None = None
+    """"cyclic" takes `clients_per_round` clients in turn, each once per pass. Default: "random"."""
     deadline_ms: Annotated[float, Field(ge=0.001, le=1e12)] = 1000.0
     """Virtual time that clients get to deliver their shares."""
 
@@ -194,10 +196,12 @@ class Stopping(Table):
 
 
 class Clipping(Table):
-    method: ClippingName
-    """How bounds are chosen. "median" is the paper's and carries no formal guarantee."""
+    method: ClippingName | Reference
+    """Or `file.py:Class`. How bounds are chosen. "median" is the paper's and carries no formal guarantee."""
     bound: Annotated[float, Field(ge=1e-30, le=1e30)] = 1.0
     """Each group's static bound, or where a private quantile starts."""
+    decay: Rate | None = None
+    """A static bound is multiplied by this after each completed round. Default: 1."""
     quantile: Chance = 0.5
     """The quantile of the norms that the bound follows."""
     rate: Annotated[float, Field(gt=0, le=20)] = 0.5
@@ -205,30 +209,34 @@ class Clipping(Table):
     budget_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The part of the budget that a private quantile's votes use."""
     per: Literal["layer", "tensor", "model"] | None = None
-    """What gets its own bound. Default: "model" for static or client-level clipping, else "layer"."""
+    """What gets its own bound. Default: "model" for static, normalized, own or client-level clipping, else "layer"."""
     norm: Literal["l1", "l2"] | None = None
-    """Default: "l2" with the Gaussian mechanism, else "l1"."""
+    """Default: the mechanism's, else "l1"."""
 
 
 class Privacy(Table):
-    mechanism: MechanismName = "laplace"
-    """The distribution of the noise."""
+    mechanism: MechanismName | Reference = "laplace"
+    """Or `file.py:Class`. The distribution of the noise. Passing `mechanism=` sets "custom"."""
     epsilon_per_round: Budget | None = None
     """Laplace budget of one round, or of one record-level local step, before amplification by sampling."""
     noise_multiplier: Annotated[float, Field(ge=1e-3, le=1e9)] | None = None
-    """Gaussian deviation over the sensitivity of the whole joint release."""
+    """Gaussian or Skellam deviation over the sensitivity of the whole joint release."""
     epsilon_total: Annotated[float, Field(ge=1e-4, le=1e5)] | None = None
     """Budget of the whole run; the noise is calibrated to it."""
     nominal: bool = False
     """Accepts that `epsilon_total` does not hold under median clipping."""
     delta: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """0 means pure differential privacy; the Gaussian mechanism needs more."""
-    noise: Literal["local", "distributed", "central"] = "local"
-    """Each client adds a whole draw, each adds a part, or the parameter server adds one."""
+    noise: Literal["local", "distributed", "central", "servers"] = "local"
+    """Each client adds a whole draw, each adds a part, the parameter server adds one, or each server adds a part."""
     unit: Literal["record", "client"] = "record"
     """What is clipped and protected."""
     colluding_clients: Annotated[int, Field(ge=0)] = 1
     """Distributed noise stays sufficient when this many clients reveal their parts."""
+    colluding_servers: Annotated[int, Field(ge=0)] | None = None
+    """Likewise for noise from the servers. Default: all but one."""
+    bands: Annotated[int, Field(ge=1, le=1000)] | None = None
+    """Gaussian noise is correlated over so many rounds, so that much of it cancels. Default: 1, for independent."""
 
 
 class Sharing(Table):
@@ -237,7 +245,9 @@ class Sharing(Table):
     threshold: Annotated[int, Field(ge=2)] | None = None
     """Servers needed to open a Shamir sharing."""
     digits: Annotated[int, Field(ge=0, le=18)] = 10
-    """Decimal places kept by the fixed-point encoding."""
+    """Decimal places kept by the fixed-point encoding. Under 64 bits, it keeps as many of them as fit."""
+    bits: Annotated[int, Field(ge=8, le=64)] | None = None
+    """The width of each shared value. Default: 64."""
 
 
 class Network(Table):
@@ -321,7 +331,10 @@ class Probe(Table):
 
 
 class Audit(Table):
-    observer: Literal["models", "parameter_server", "parameter_server_with_clients", "all_servers"] | None = None
+    observer: (
+        Literal["models", "parameter_server", "parameter_server_with_clients", "colluding_servers", "all_servers"]
+        | None
+    ) = None
     """Default: the strongest that the mode is built to resist."""
 
 

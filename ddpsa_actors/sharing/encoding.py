@@ -1,7 +1,7 @@
 """Fixed point: real numbers to ring elements and back, with no way to wrap around unnoticed."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -40,6 +40,17 @@ class FixedPoint:
             return self.ring.from_signed(np.rint(np.multiply(piece, scale, dtype=np.float64)).astype(np.int64))
 
         return piecewise(encoded, values)
+
+    def at(self, bounds: Floats | None) -> "FixedPoint":
+        """The encoding of a round with these common bounds."""
+        return self
+
+    def encode_sum(self, values: Floats) -> Words:
+        return replace(self, summands=1).encode(values)
+
+    def encode_each(self, values: Floats) -> Words:
+        """Any number of values, one by one."""
+        return self.encode(values)
 
     def decode(self, elements: Words) -> Floats:
         return self.ring.to_signed(elements) / 10.0**self.digits

@@ -11,7 +11,8 @@ _LOW_HALF = np.uint64(2**32 - 1)
 
 
 class Ring(Protocol):
-    modulus: int
+    @property
+    def modulus(self) -> int: ...
 
     def reduce(self, words: Words) -> Words:
         """Ring elements from arbitrary words; uniform words give uniform elements."""

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from itertools import chain
 from typing import ClassVar
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Words, piecewise
 from ddpsa_actors.runtime.streams import keystream_beside
+from ddpsa_actors.sharing.narrow_rings import NarrowRing
 from ddpsa_actors.sharing.rings import PrimeField, Ring, WordRing
 
 Payload = Words | bytes
@@ -34,6 +35,15 @@ class Scheme(ABC):
     length: int
     usual_ring: ClassVar[Ring] = WordRing()
 
+    @classmethod
+    def ring_of(cls, bits: int) -> Ring:
+        return cls.usual_ring if bits == 64 else NarrowRing(2**bits)
+
+    @cached_property
+    def bits(self) -> int:
+        """That each value of a share takes on the wire."""
+        return (self.ring.modulus - 1).bit_length()
+
     @property
     def long_shares(self) -> int:
         """How many of a secret's shares are as long as the secret."""
@@ -53,7 +63,9 @@ class Scheme(ABC):
         """The secret, from at least `threshold` shares keyed by server index."""
 
     def is_vector(self, payload: object) -> bool:
-        return type(payload) is np.ndarray and payload.shape == (self.length,) and payload.dtype == _WORD
+        if not (type(payload) is np.ndarray and payload.shape == (self.length,) and payload.dtype == _WORD):
+            return False
+        return self.ring.modulus > 2**63 or int(payload.max()) < self.ring.modulus
 
     is_share = is_vector
     """Whether a client may send it."""
@@ -129,6 +141,10 @@ class Shamir(Scheme):
     """Server i gets the value at i + 1 of a random polynomial whose value at 0 is the secret."""
 
     usual_ring = PrimeField()
+
+    @classmethod
+    def ring_of(cls, bits: int) -> Ring:
+        return cls.usual_ring if bits == 64 else NarrowRing.field_of(bits)
 
     def split(self, secrets: Words, randomness: Words) -> Shares:
         coefficients, points = (secrets, *self._masks(randomness)), range(1, self.servers + 1)

@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 
 def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpack[StudyArguments]) -> PrivacyStatement:
-    """The privacy of a run in which some client sends in every round. No run spends more."""
+    """The privacy of a run in which some client sends whenever it can. No run spends more."""
     loaded, supplied = scenario_and_supplied(scenario, arguments)
     own_metrics(loaded, supplied)
     dataset = dataset_if_at_hand(loaded, supplied)
-    guarantee = guarantee_for(loaded, len(dataset.sizes) if dataset else loaded.federation.clients)
+    guarantee = guarantee_for(loaded, len(dataset.sizes) if dataset else loaded.federation.clients, supplied)
     warnings = []
     if dataset and guarantee.mechanism:
         groups = groups_for(loaded, supplied, dataset)

@@ -22,7 +22,7 @@ from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.system import ActorSystem
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.simulation.assembly.network import network_for
-from ddpsa_actors.simulation.cast import Cast, own_receivers
+from ddpsa_actors.simulation.cast import Cast, own_classes, own_receivers
 
 # A round with this many times the events that the protocol needs is going in circles.
 _PATIENCE = 100
@@ -52,6 +52,11 @@ class Federation:
             self.system = ActorSystem(self.network, partial(cast.create, port, contexts, updates), self.screen)
             self.parameter_server = typing.cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
         self.screen.latest = self.parameter_server
+
+    @property
+    def unverified(self) -> list[str]:
+        """The user's classes on which any epsilon rests."""
+        return [*own_classes(self.cast), *self.setup.plan.guarantee.unverified]
 
     @property
     def is_finished(self) -> bool:

@@ -16,6 +16,7 @@ from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.instruments.exchange import ExchangeSample
 from ddpsa_actors.simulation.instruments.round_figures import RoundFigures
 from ddpsa_actors.simulation.instruments.traffic import TrafficMeter
+from ddpsa_actors.simulation.instruments.wraps import WrapCounter
 from ddpsa_actors.simulation.learning_parts import LearningParts
 from ddpsa_actors.simulation.stopping import StoppingRule
 
@@ -29,18 +30,23 @@ class Simulation(Federation):
         actors: Cast | None = None,
     ) -> None:
         problem = learning.problem
-        setup = setup_for(scenario, problem.dataset.sizes, Layout(problem.model), problem.penalty_gradient())
+        setup = setup_for(
+            scenario, problem.dataset.sizes, Layout(problem.model), learning.supplied, problem.penalty_gradient()
+        )
         self.learning = learning
         self.warnings = warnings_for(scenario, setup.plan, setup.record_counts)
         self.traffic = TrafficMeter()
         self.round_figures = RoundFigures(setup)
+        self._wraps = [WrapCounter(setup.plan)] if setup.plan.lattice and setup.scheme else []
         self.exchange = ExchangeSample(setup.plan.length * setup.expected_cohort * max(1, scenario.servers))
         self.stopping = StoppingRule(
             scenario.stopping, is_lower_better(scenario.stopping.metric, learning.supplied.metrics or {})
         )
         with learning.learner.turn():
             cast = cast_for(scenario, actors)
-        super().__init__(setup, learning.learner, cast, [self.traffic, self.round_figures, self.exchange, *observers])
+        super().__init__(
+            setup, learning.learner, cast, [self.traffic, self.round_figures, self.exchange, *self._wraps, *observers]
+        )
         self.completed = self.incomplete = 0
         self.outcomes_hash = b""
 
@@ -79,6 +85,7 @@ class Simulation(Federation):
             "virtual_seconds": self.network.clock.now / 1e6,
             "validation": validation,
             **self.round_figures.close_round(outcome),
+            **({"wraps": self._wraps[0].close_round(outcome)} if self._wraps else {}),
             "traffic": self.traffic.close_round(),
         }
         if self.is_finished or self.round % self.scenario.training.checkpoint_every == 0:

@@ -10,6 +10,8 @@ from ddpsa_actors.learning.data.array_records import as_array
 from ddpsa_actors.learning.data.sources import is_frame
 from ddpsa_actors.learning.model_copies import tensors_hash
 from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.privacy.clipping.rule import ClippingRule
+from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 from ddpsa_actors.simulation.cast import Cast, own_classes
 
 
@@ -33,6 +35,9 @@ def _parts(value: Any) -> Iterator[bytes]:
         yield value.to_csv(index=False).encode()
     elif isinstance(value, Mapping):
         yield from (part for name, item in value.items() for part in (str(name).encode(), *_parts(item)))
+    elif isinstance(value, Mechanism | ClippingRule):
+        plain = {name: each for name, each in vars(value).items() if isinstance(each, int | float | str | tuple)}
+        yield f"{type(value).__name__}{sorted(plain.items())}".encode()
     elif callable(value):
         yield getattr(value, "__name__", type(value).__name__).encode()
     elif isinstance(value, tuple) or (isinstance(value, list) and len(value) <= 3):

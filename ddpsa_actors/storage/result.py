@@ -23,6 +23,7 @@ from ddpsa_actors.simulation.cast import own_classes
 from ddpsa_actors.simulation.divergence import NOT_FINITE, divergence
 from ddpsa_actors.simulation.final_figures import FinalFigures, final_figures
 from ddpsa_actors.simulation.instruments.traffic import Traffic
+from ddpsa_actors.simulation.instruments.wraps import wrap_warnings
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
 
@@ -88,6 +89,8 @@ class Result:
     _missing: dict[str, int] = field(repr=False)
     _as_written: Scenario = field(repr=False)
     _predictor: Predictor = field(repr=False)
+    wraps: int | None = None
+    """How many values of the sums wrapped, on a ring where any can."""
 
     @property
     def by_client(self) -> dict[str, dict[str, Any]] | None:
@@ -125,6 +128,7 @@ class Result:
             "traffic": asdict(self.traffic),
             "timing": asdict(self.timing),
             "non_finite_records": self.non_finite_records,
+            **({} if self.wraps is None else {"wraps": self.wraps}),
             "warnings": self.warnings,
         }
         failures = unmet(self.scenario.expectations("run"), summary)
@@ -150,6 +154,8 @@ def result_of(
     figures = final_figures(simulation.learning, weights, simulation.scenario.data.has_classes)
     validation, test, dataset = figures.validation, figures.test, problem.dataset
     diverged = divergence(weights, *_first_and_last_loss(simulation, validation, test, round_lines))
+    can_wrap = simulation.setup.plan.lattice and simulation.setup.scheme
+    wraps = sum(json.loads(line)["wraps"] for line in round_lines.splitlines() if line.strip()) if can_wrap else None
     return Result(
         simulation.digest,
         Rounds(
@@ -164,7 +170,7 @@ def result_of(
         simulation.traffic.totals(),
         Timing(simulation.network.clock.now / 1e6, wall_seconds, simulation.round_seconds / simulation.round),
         simulation.round_figures.non_finite_records,
-        simulation.learning.warnings + simulation.warnings + ([diverged] if diverged else []),
+        simulation.learning.warnings + simulation.warnings + wrap_warnings(wraps) + ([diverged] if diverged else []),
         folder,
         simulation.scenario,
         as_given(model),
@@ -182,6 +188,7 @@ def result_of(
             simulation.scenario.training.memory_gb,
             problem.extractor,
         ),
+        wraps,
     )
 
 

@@ -10,8 +10,10 @@ from typing import Any, Unpack
 from ddpsa_actors.cluster.connection import ClusterArguments, dask_client
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError, describe
 from ddpsa_actors.learning.supplied import Metric, Supplied, SuppliedArguments
-from ddpsa_actors.scenario.grid import Analysis, Grid, label, load_grid
-from ddpsa_actors.scenario.loading import Source
+from ddpsa_actors.scenario.grid import Analysis, Grid, label, load_grid, swept_keys
+from ddpsa_actors.scenario.ignored_keys import given
+from ddpsa_actors.scenario.loading import MODE_KEYS, Source
+from ddpsa_actors.scenario.modes import CUSTOM
 from ddpsa_actors.simulation.assembly.figures import own_metrics, require_figure
 from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.storage.argument_hashes import argument_hashes
@@ -44,11 +46,7 @@ def sweep(
 ) -> Json:
     """Runs the scenario's [sweep] into `out`, and returns what `ddpsa sweep --json` prints."""
     supplied = Supplied.among(execution, Execution.__optional_keys__)
-    grid = (
-        scenario
-        if isinstance(scenario, Grid)
-        else load_grid(scenario, {**(overrides or {}), **supplied.implied_keys()})
-    )
+    grid = scenario if isinstance(scenario, Grid) else _grid_with(scenario, overrides or {}, supplied)
     for cell in grid.cells:
         require_figure(grid.analysis.choose_by, "sweep.choose_by", cell.scenario, own_metrics(cell.scenario, supplied))
     _refuse_replaced_keys(grid, supplied)
@@ -76,6 +74,18 @@ def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution])
     with dask_client(execution) as client, sweep_folder.locked():
         sweep_folder.require_room_for_tables()
         return _complete(sweep_folder, sweep_folder.read_manifest(), client, execution)
+
+
+def _grid_with(source: Source, overrides: Mapping[str, Any], supplied: Supplied) -> Grid:
+    """A sweep over mechanisms or clipping rules runs the caller's own where it says "custom"."""
+    implied = supplied.implied_keys()
+    swept = swept_keys(source, overrides) & implied.keys() & set(MODE_KEYS)
+    grid = load_grid(source, {**overrides, **{key: value for key, value in implied.items() if key not in swept}})
+    for key in (key for key in swept if all(given(cell.scenario.settings(), key) != CUSTOM for cell in grid.cells)):
+        raise InputError(
+            f'The sweep sets {key}, so say which runs take the one from Python: list it there as "{CUSTOM}".'
+        )
+    return grid
 
 
 def _refuse_replaced_keys(grid: Grid, supplied: Supplied) -> None:

@@ -10,7 +10,7 @@ from ddpsa_actors.protocol import messages
 from ddpsa_actors.protocol.client import Client
 from ddpsa_actors.protocol.client_steps import ClientSteps
 from ddpsa_actors.protocol.parameter_server import ParameterServer
-from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
 from ddpsa_actors.protocol.server import Server
 from ddpsa_actors.simulation.cast import Cast
 
@@ -29,6 +29,7 @@ __all__ = [
     "Outcome",
     "ParameterServer",
     "Server",
+    "ServerNoise",
     "Update",
     "assert_invariants",
     "check",

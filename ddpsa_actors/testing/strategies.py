@@ -9,6 +9,7 @@ from ddpsa_actors.scenario.loading import Settings, load_scenario
 from ddpsa_actors.scenario.modes import CLIPPING_RULES, FAULT_KEYS
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, server_name
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.testing.further_modes import with_further_modes
 
 TROUBLED_ROUNDS = 3
 CALM_ROUNDS = 2
@@ -18,9 +19,16 @@ _SCHEMES = ("additive", "seeded", "shamir", "none")
 
 @st.composite
 def federations(
-    draw: st.DrawFn, schemes: tuple[str, ...] = _SCHEMES, max_clients: int = 6, max_servers: int = 5
+    draw: st.DrawFn,
+    schemes: tuple[str, ...] = _SCHEMES,
+    max_clients: int = 6,
+    max_servers: int = 5,
+    all_modes: bool = False,
 ) -> Scenario:
-    """Small scenarios on the synthetic task, over sharing schemes, cohorts and privacy modes."""
+    """Small scenarios on the synthetic task, over sharing schemes, cohorts and privacy modes.
+
+    `all_modes` adds integer, correlated and servers' noise, narrow rings, cyclic cohorts, local steps and more rules.
+    """
     clients, scheme = draw(st.integers(1, max_clients)), draw(st.sampled_from(schemes))
     federation: Settings = {"clients": clients}
     sharing: Settings = {"scheme": scheme}
@@ -38,7 +46,8 @@ def federations(
         "sharing": sharing,
         "training": {"rounds": TROUBLED_ROUNDS + CALM_ROUNDS, "sample_rate": draw(st.sampled_from([1.0, 0.5]))},
     }
-    return load_scenario(settings | draw(_privacy_modes(federation["min_clients"], is_shared)))
+    scenario = load_scenario(settings | draw(_privacy_modes(federation["min_clients"], is_shared)))
+    return draw(with_further_modes(scenario)) if all_modes else scenario
 
 
 @st.composite
@@ -130,9 +139,9 @@ def troubled(draw: st.DrawFn, scenario: Scenario, clients: int | None = None) ->
     return load_scenario(settings, {"federation.min_clients": scenario.min_clients(clients)})
 
 
-def scenarios(schemes: tuple[str, ...] = _SCHEMES) -> st.SearchStrategy[Scenario]:
+def scenarios(schemes: tuple[str, ...] = _SCHEMES, all_modes: bool = False) -> st.SearchStrategy[Scenario]:
     """Any small federation, under any trouble."""
-    return federations(schemes).flatmap(troubled)
+    return federations(schemes, all_modes=all_modes).flatmap(troubled)
 
 
 def shortened(scenario: Scenario, rounds: int) -> Settings:

@@ -1,8 +1,8 @@
 """What a view determines: single updates and sums of them, really reconstructed."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
@@ -26,9 +26,14 @@ class KnownSum:
 
 
 class Knowledge:
-    def __init__(self, view: View, outcomes: Mapping[int, Outcome], forms: MessageForms) -> None:
-        """`outcomes` serves one rule: whoever receives the models counts as learning each released sum."""
-        self.view, self._forms = view, forms
+    def __init__(
+        self, view: View, outcomes: Mapping[int, Outcome], forms: MessageForms, noised_rounds: Container[int] = ()
+    ) -> None:
+        """`outcomes` serves one rule: whoever receives the models counts as learning each released sum.
+
+        In `noised_rounds` the servers added noise to their sums.
+        """
+        self.view, self._forms, self._noised_rounds = view, forms, noised_rounds
         self.observations: dict[int, dict[Form, Any]] = defaultdict(dict)
         self.updates: dict[ClientRound, Floats] = {}
         self.routes: dict[ClientRound, str] = {}
@@ -62,7 +67,11 @@ class Knowledge:
         if updates or sums:
             return updates or sums
         openings = sorted(self.partial_openings().items())
-        return {round: self.view.encoding.decode(words) for (name, round), (_, words) in openings if name == client}
+        return {
+            round: self.view.encoding_in(round).decode(words)
+            for (name, round), (_, words) in openings
+            if name == client
+        }
 
     def easiest_target(self) -> str | None:
         """The first outsider whose update is known, else one in a known sum, else any."""
@@ -87,9 +96,15 @@ class Knowledge:
                 self.observations[share.round][Form(index_of(server), (client,))] = scheme.expand(share.payload)
         asked = self._readable(SumRequest, PARAMETER_SERVER)
         requests = {(server, request.round): tuple(request.clients) for _, server, request in asked}
+        noised: dict[tuple[int, tuple[str, ...]], dict[int, Words]] = defaultdict(dict)
         for server, _, total in self._readable(ShareSum, "server"):
-            if clients := requests.get((server, total.round)):
+            if (clients := requests.get((server, total.round))) and total.round in self._noised_rounds:
+                noised[total.round, clients].setdefault(index_of(server), total.payload)
+            elif clients:
                 self.observations[total.round].setdefault(Form(index_of(server), clients), total.payload)
+        for (round, clients), sums in noised.items():
+            if len(sums) >= scheme.threshold:
+                self._observe_noised(round, clients, view.encoding_in(round).decode(scheme.reconstruct(sums)))
 
     def _readable(self, kind: type[M], role: str) -> list[tuple[str, str, M]]:
         """A message that its recipient ignored can still be studied, if its content makes sense."""
@@ -100,15 +115,21 @@ class Knowledge:
         for round, outcome in outcomes.items():
             if round < self.view.from_round or outcome.total is None or outcome.released is None:
                 continue
-            if np.array_equal(outcome.released, outcome.total):
+            if np.array_equal(outcome.released, outcome.total) and round not in self._noised_rounds:
                 self._observe_plain(round, outcome.included, outcome.total)
-            elif outsiders := [client for client in outcome.included if client not in self.view.members]:
-                # Central noise is in the sum, so it gives no update away exactly.
-                own = sum(self.view.own_updates.get((client, round), 0) for client in outcome.included)
-                self.sums.append(KnownSum(round, dict.fromkeys(outsiders, 1), outcome.released - own))
+            else:
+                self._observe_noised(round, outcome.included, outcome.released)
+
+    def _observe_noised(self, round: int, clients: tuple[str, ...], value: Floats) -> None:
+        """Noise from the servers or the parameter server is in the sum, so it gives no update away exactly."""
+        view = self.view
+        if outsiders := [client for client in clients if client not in view.members]:
+            own = sum(view.own_updates.get((client, round), 0) for client in clients)
+            noise = sum(view.encoding_in(round).decode(each) for key, each in view.own_noise.items() if key[1] == round)
+            self.sums.append(KnownSum(round, dict.fromkeys(outsiders, 1), value - own - noise))
 
     def _observe_plain(self, round: int, clients: tuple[str, ...], value: Floats) -> None:
-        encoded = replace(self.view.encoding, summands=1).encode(value) if self.view.scheme else value
+        encoded = self.view.encoding_in(round).encode_sum(value) if self.view.scheme else value
         self.observations[round][Form(None, clients)] = encoded
 
     def _solve(self, round: int, observed: dict[Form, Any]) -> None:
@@ -119,7 +140,7 @@ class Knowledge:
             if all(client in self.view.members for client in each.secrets):
                 continue
             value = evaluate(each, values, scheme)
-            value = self.view.encoding.decode(value) if scheme else value
+            value = self.view.encoding_in(round).decode(value) if scheme else value
             if len(each.secrets) > 1:
                 self.sums.append(KnownSum(round, each.secrets, value))
                 continue

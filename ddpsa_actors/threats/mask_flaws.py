@@ -28,8 +28,7 @@ class Leak:
 
 
 def find_leaks(knowledge: Knowledge) -> list[Leak]:
-    encoding, openings = knowledge.view.encoding, knowledge.partial_openings()
-    ring = encoding.ring
+    ring, openings = knowledge.view.encoding.ring, knowledge.partial_openings()
 
     def is_small(words: Words) -> bool:
         largest = np.abs(ring.to_signed(words).astype(float)).max()
@@ -40,12 +39,14 @@ def find_leaks(knowledge: Knowledge) -> list[Leak]:
     by_servers: dict[tuple[int, ...], list[tuple[ClientRound, Words]]] = defaultdict(list)
     for key, (servers, words) in openings.items():
         if is_small(words):
-            leaks.append(Leak("narrow masks", {key: 1}, encoding.decode(words)))
+            leaks.append(Leak("narrow masks", {key: 1}, knowledge.view.encoding_in(key[1]).decode(words)))
         else:
             by_servers[servers].append((key, words))
     for alike in by_servers.values():
         # Sorting puts openings under one mask side by side, whichever rounds and clients they are from.
         for (key, words), (other_key, other) in pairwise(sorted(alike, key=lambda each: int(each[1][0]))):
             if is_small(difference := ring.subtract(words, other)):
-                leaks.append(Leak("reused masks", {key: 1, other_key: -1}, encoding.decode(difference)))
+                leaks.append(
+                    Leak("reused masks", {key: 1, other_key: -1}, knowledge.view.encoding_in(key[1]).decode(difference))
+                )
     return leaks

@@ -19,7 +19,7 @@ from ddpsa_actors.scenario.tables import Coalition, Probe
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
-from ddpsa_actors.simulation.cast import Cast, own_classes
+from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.adversary import Adversary, score_adversary
@@ -93,16 +93,16 @@ def probe(
     with simulation.learning.problem.torch_state.turn(simulation.streams.integer("torch/probe")):
         for number, coalition in enumerate(chosen):
             view = wiretap.view(coalition.members, coalition.from_round)
-            knowledge = Knowledge(view, wiretap.truth.outcomes, simulation.screen.forms)
+            knowledge = Knowledge(
+                view, wiretap.truth.outcomes, simulation.screen.forms, wiretap.truth.rounds_with_server_noise
+            )
             verdict = judge_view(knowledge, wiretap.truth, simulation.setup, game.play(knowledge))
             attacks, pictures = _attack(loaded.probe, knowledge, wiretap.truth, side)
             scores = score_adversary(adversary, knowledge.view, wiretap.truth, side) if adversary else None
             verdicts.append(replace(verdict, attacks=attacks, adversary=scores))
             if pictures:
                 recovered[number] = pictures
-    return ProbeReport(
-        simulation.round, simulation.completed, verdicts, loaded, recovered, own_classes(simulation.cast)
-    )
+    return ProbeReport(simulation.round, simulation.completed, verdicts, loaded, recovered, simulation.unverified)
 
 
 def _watch(simulation: Simulation) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ddpsa_actors.arrays import Floats
 from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
@@ -69,10 +70,15 @@ def judge_view(knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResul
 def _errors_of_right_updates(knowledge: Knowledge, truth: Truth, setup: Setup) -> dict[ClientRound, float]:
     """A reconstruction counts only if it is right; with a broken actor it may not be."""
     pairs = {key: (value, truth.nearest_update(key, value)) for key, value in knowledge.updates.items()}
+
+    def as_shared(real: Floats, round: int) -> Floats:
+        encoding = knowledge.view.encoding_in(round)
+        return encoding.decode(encoding.encode(real)) if setup.plan.lattice and setup.scheme else real
+
     return {
         key: float(np.abs(value - real).max())
         for key, (value, real) in pairs.items()
-        if real is not None and _is_close(value, real, setup)
+        if real is not None and _is_close(value, as_shared(real, key[1]), setup)
     }
 
 
@@ -85,4 +91,4 @@ def _epsilon_against(members: tuple[str, ...], has_opened_updates: bool, setup: 
     """A guarantee covers rounds that were not watched too, so what the members could open counts as well."""
     guarantee, roles = setup.plan.guarantee, [role_of(name) for name in members]
     insiders = Insiders(roles.count("server"), PARAMETER_SERVER in members, roles.count("client"), has_opened_updates)
-    return guarantee.epsilon_against(insiders, guarantee.rounds)
+    return guarantee.epsilon_against(insiders, guarantee.most_rounds)

@@ -1,19 +1,19 @@
 """What a coalition has: the messages of its members, their own secrets, and public knowledge."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.arrays import Floats, Ints, Words
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.protocol.messages import GlobalModel
-from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
 from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import index_of, role_of
-from ddpsa_actors.sharing.encoding import FixedPoint
+from ddpsa_actors.sharing.lattice import Encoding
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.simulation import Simulation
 
@@ -33,9 +33,17 @@ class View:
     """The noisy updates of the members who are clients."""
     own_records: dict[str, Records]
     scheme: Scheme | None
-    encoding: FixedPoint
+    encoding: Encoding
     record_counts: Ints
     first_weights: Floats
+    common_bounds: dict[int, Floats | None] = field(default_factory=dict)
+    """By round. They come with the models, which every coalition is taken to see."""
+    own_noise: dict[tuple[str, int], Words] = field(default_factory=dict)
+    """What the members who are servers added to their sums, by round."""
+
+    def encoding_in(self, round: int) -> Encoding:
+        """On a narrow ring or with integer noise, the step follows the round's bounds."""
+        return self.encoding.at(self.common_bounds.get(round))
 
     def messages(self, kind: type[M]) -> list[tuple[str, str, M]]:
         """(sender, recipient, message) for each message of a kind that a member received or sent."""
@@ -58,6 +66,11 @@ class Truth:
     noisy: dict[ClientRound, Floats]
     exact: dict[ClientRound, Floats]
     outcomes: dict[int, Outcome]
+    server_noise: dict[tuple[str, int], Words] = field(default_factory=dict)
+
+    @property
+    def rounds_with_server_noise(self) -> set[int]:
+        return {round for (_, round), noise in self.server_noise.items() if noise.any()}
 
     def nearest_update(self, key: ClientRound, guess: Floats) -> Floats | None:
         """The update of that round or, if a faulty client misnumbered it, whichever of its own is closest."""
@@ -90,6 +103,8 @@ class Wiretap(Observer):
             self.truth.exact[actor, reading.round] = reading.exact.copy()
         elif isinstance(reading, Outcome):
             self.truth.outcomes[reading.round] = reading
+        elif isinstance(reading, ServerNoise):
+            self.truth.server_noise[actor, reading.round] = reading.encoded
 
     def view(self, members: Iterable[str], from_round: int = 1) -> View:
         inside, setup = dict.fromkeys(members), self._simulation.setup
@@ -106,4 +121,6 @@ class Wiretap(Observer):
             setup.encoding,
             setup.record_counts,
             setup.first_weights,
+            {round + 1: each.bounds for round, each in self.truth.outcomes.items()} if setup.plan.lattice else {},
+            {key: noise for key, noise in self.truth.server_noise.items() if key[0] in inside and key[1] >= from_round},
         )

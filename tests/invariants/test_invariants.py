@@ -13,7 +13,7 @@ from ddpsa_actors.testing import INVARIANTS, Cast, Invariant, InvariantViolation
 
 
 @settings(max_examples=int(os.environ.get("SCHEDULES", "300")))
-@given(scenarios())
+@given(scenarios(all_modes=True))
 def test_no_schedule_breaks_an_invariant(scenario):
     assert_invariants(scenario)
 

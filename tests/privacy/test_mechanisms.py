@@ -11,7 +11,7 @@ from ddpsa_actors.privacy.mechanisms.laplace import Laplace
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import MECHANISMS
-from ddpsa_actors.simulation.assembly.privacy import mechanism_for
+from ddpsa_actors.simulation.assembly.own_privacy import mechanism_for
 from ddpsa_actors.testing import assert_invariants
 from ddpsa_actors.threats import audit
 
@@ -24,6 +24,7 @@ def scenario(request):
 
 def test_the_register_agrees_with_the_class(scenario):
     mechanism, entry = mechanism_for(scenario), MECHANISMS[scenario.privacy.mechanism]
+    assert (entry.is_integer, scenario.privacy.mechanism) == (mechanism.is_integer, mechanism.name.lower())
     assert entry.norm == f"l{mechanism.order}"
     assert (entry.level_key == "epsilon_per_round") == (mechanism.pure_epsilon(1.0) is not None)
 
@@ -37,8 +38,12 @@ def test_a_draw_and_a_sum_of_parts_have_the_declared_density_and_median(scenario
         return np.interp(values, grid, mass / mass[-1])
 
     assert cdf(mechanism.median_size) == pytest.approx(0.75, abs=1e-4)
-    parts = [mechanism.draw_part(request, 3).sum(axis=0)] if mechanism.is_divisible else []
-    for sample in [mechanism.draw(request)[0], *parts]:
+    parts = []
+    if mechanism.is_integer:
+        parts = [mechanism.draw_steps(request, np.full(20_000, 1e4), 3).sum(axis=0) / 1e4]
+    elif mechanism.is_divisible:
+        parts = [mechanism.draw_part(request, 3).sum(axis=0)]
+    for sample in [mechanism.sample(20_000), *parts]:
         assert stats.kstest(sample, cdf).pvalue > 1e-4 > stats.kstest(0.9 * sample, cdf).pvalue
 
 

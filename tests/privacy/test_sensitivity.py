@@ -63,14 +63,15 @@ powers = st.sampled_from([0, 0, -38, -30, -24, -12, 12, 19, 29, 38]) | st.intege
     order=st.sampled_from([1, 2]),
     per=st.sampled_from(["tensor", "layer", "model"]),
     steps=st.sampled_from([0, 0, 1, 4]),
+    method=st.sampled_from(["static", "static", "normalize"]),
     seed=st.integers(0, 99),
 )
 def test_one_unit_moves_its_clients_update_by_its_bound_and_no_other_at_all(
-    kind, dtype, magnitudes, bound, order, per, steps, seed
+    kind, dtype, magnitudes, bound, order, per, steps, method, seed
 ):
     torch.manual_seed(seed)
     model, random = MODELS[kind]().to(dtype), np.random.default_rng(seed)
-    keys = {"clipping.bound": bound, "clipping.norm": f"l{order}", "clipping.per": per}
+    keys = {"clipping.method": method, "clipping.bound": bound, "clipping.norm": f"l{order}", "clipping.per": per}
     keys |= {"privacy.unit": "client", "training.local_steps": steps} if steps else {}
     unit = slice(4, 8) if steps else slice(5, 6)
 

@@ -10,6 +10,7 @@ from ddpsa_actors import RunError
 from ddpsa_actors.arrays import CACHED_WORDS
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.sharing.encoding import FixedPoint
+from ddpsa_actors.sharing.narrow_rings import NarrowRing
 from ddpsa_actors.sharing.rings import PrimeField, WordRing
 from ddpsa_actors.sharing.schemes import Additive, Seeded, Shamir
 
@@ -36,6 +37,29 @@ def test_ring_arithmetic_equals_pythons(ring, data):
     assert ring.total(words([[each] for each in (a, b, *more)])).item() == sum((a, b, *more)) % p
     assert ring.to_signed(words([a])).item() == (a if a <= (p - 1) // 2 else a - p)
     assert ring.reduce(words([2**64 - 1])).item() == (2**64 - 1) % p
+
+
+@given(st.integers(8, 63), st.booleans(), st.data())
+def test_a_narrow_rings_arithmetic_equals_pythons(bits, is_field, data):
+    ring = NarrowRing.field_of(bits) if is_field else NarrowRing(2**bits)
+    p = ring.modulus
+    a, b, *more = data.draw(
+        st.lists(st.integers(0, p - 1) | st.integers(p - 9, p - 1) | st.just(p // 2), min_size=2, max_size=9)
+    )
+    assert (ring.add(words([a]), words([b])).item(), ring.subtract(words([a]), words([b])).item()) == (
+        (a + b) % p,
+        (a - b) % p,
+    )
+    assert ring.scale(words([a]), -b).item() == -a * b % p
+    assert ring.total(words([[each] for each in (a, b, *more)])).item() == sum((a, b, *more)) % p
+    assert ring.to_signed(words([a])).item() == (a if a <= (p - 1) // 2 else a - p)
+    assert ring.from_signed(np.array([-a, 2**62])).tolist() == [-a % p, 2**62 % p]
+
+
+def test_each_narrow_field_has_the_largest_prime_of_its_width():
+    from sympy import prevprime
+
+    assert [NarrowRing.field_of(bits).modulus for bits in range(8, 64)] == [prevprime(2**bits) for bits in range(8, 64)]
 
 
 @st.composite

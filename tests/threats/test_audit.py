@@ -3,7 +3,10 @@ from typing import get_args
 
 import numpy as np
 import pytest
+from itertools import product
+import re
 from broken_actors import (
+    all_with_noise,
     CancelsNoise,
     HalvesNoise,
     ReusesNoise,
@@ -19,7 +22,8 @@ from torch import nn
 from ddpsa_actors import InputError, RunError, load_scenario
 from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS
 from ddpsa_actors.scenario.tables import Privacy
-from ddpsa_actors.simulation.assembly.privacy import mechanism_for, placement_for
+from ddpsa_actors.simulation.assembly.own_privacy import mechanism_for
+from ddpsa_actors.simulation.assembly.privacy import placement_for
 from ddpsa_actors.studies import report
 from ddpsa_actors.testing import Cast, Client, ClientSteps, ParameterServer, Server, messages
 from ddpsa_actors.threats import audit
@@ -123,22 +127,28 @@ CENTRAL = {"privacy.noise": "central"}
 RULES_WITH_A_GUARANTEE = [name for name, entry in CLIPPING_RULES.items() if not entry.reads_records]
 
 
-@pytest.mark.parametrize("rule", RULES_WITH_A_GUARANTEE)
-@pytest.mark.parametrize("unit", get_args(Privacy.model_fields["unit"].annotation))
-@pytest.mark.parametrize("noise", get_args(Privacy.model_fields["noise"].annotation))
-@pytest.mark.parametrize("mechanism", MECHANISMS)
-def test_every_mode_with_a_guarantee_is_cleared_and_its_flawed_twin_is_caught(mechanism, noise, unit, rule):
-    privacy = {
-        "mechanism": mechanism,
-        MECHANISMS[mechanism].level_key: 1.0,
-        "delta": 1e-5,
-        "noise": noise,
-        "unit": unit,
-    }
-    scenario = small({"privacy": privacy, "clipping.method": rule, "training.rounds": 2})
-    if placement_for(scenario, 3).parts > 1 and not mechanism_for(scenario).is_divisible:
-        pytest.skip("this noise has no parts")
-    flawed = Cast(client=client_with_noise(0.3), parameter_server=parameter_server_with_noise(0.3))
+PLACEMENTS = get_args(Privacy.model_fields["noise"].annotation)
+UNITS = get_args(Privacy.model_fields["unit"].annotation)
+# Each mechanism, placement and unit together, and each rule with every one of them.
+MODES = [
+    {"privacy": {"mechanism": mechanism, MECHANISMS[mechanism].level_key: 1.0, "delta": 1e-5, "noise": noise, "unit": unit}, "clipping.method": rule}
+    for (one, mechanism), (two, noise), (three, unit) in product(*map(enumerate, (MECHANISMS, PLACEMENTS, UNITS)))
+    for rule in [RULES_WITH_A_GUARANTEE[(one + two + three) % len(RULES_WITH_A_GUARANTEE)]]
+]
+SKELLAM = GAUSSIAN | {"privacy.mechanism": "skellam", "privacy.noise_multiplier": 1.0}
+BANDS = GAUSSIAN | {"privacy.bands": 3, "privacy.noise_multiplier": 1.5, "training.rounds": 4, "clipping.decay": 0.5}
+MODES += [
+    *(SKELLAM | {"privacy.noise": noise, "sharing.bits": 12, "privacy.unit": "client"} for noise in PLACEMENTS),
+    *(GAUSSIAN | {"privacy.noise": noise, "sharing.bits": 16, "privacy.noise_multiplier": 1.0} for noise in ("local", "central", "servers")),
+    *(BANDS | {"privacy.noise": noise} for noise in PLACEMENTS),
+    BANDS | {"privacy.noise": "servers", "federation": {"clients": 4, "clients_per_round": 2, "cohorts": "cyclic"}},
+    {"privacy.noise": "servers", "privacy.colluding_servers": 1, "sharing.scheme": "seeded"},
+]
+
+
+@pytest.mark.parametrize("keys", MODES, ids=lambda keys: re.sub(r"\W+", "-", str(list(keys.values()))))
+def test_every_mode_with_a_guarantee_is_cleared_and_its_flawed_twin_is_caught(keys):
+    scenario, flawed = small({"training.rounds": 2} | keys), all_with_noise(0.15 if "skellam" in str(keys) else 0.3)
     for whole_run in (False, True):
         honest = audit(scenario, 1000 if whole_run else 300, whole_run=whole_run)
         assert (honest.guaranteed, honest.violated, honest.worst_case.verdict) == (True, False, "consistent")

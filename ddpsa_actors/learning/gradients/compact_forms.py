@@ -136,7 +136,9 @@ class Outer:
         return np.where(is_plain(exact), rounded, exact)
 
     def needs_double(self, order: int) -> Mask:
-        return self.inputs.norms(order) > LARGEST_PLAIN_NORM
+        return (
+            np.maximum(self.inputs.norms(order), self.backprops.norms(order) / LARGEST_PLAIN_NORM) > LARGEST_PLAIN_NORM
+        )
 
     def in_double(self, records: Tensor) -> "Outer":
         return Outer(self.backprops.in_double(records), self.inputs.in_double(records))

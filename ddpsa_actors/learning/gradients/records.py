@@ -60,7 +60,9 @@ class Compact(RecordGradients):
         super().__init__(powers, losses.to("cpu", torch.float64).numpy(), clipper.order, largest)
 
     def sums(self, factors: Floats, sizes: Ints) -> Floats:
-        is_extreme = self._needs_double | (factors < _LEAST_PLAIN_FACTOR).any(axis=0)
+        is_extreme = self._needs_double | (
+            (factors < _LEAST_PLAIN_FACTOR) & (self.norms > 0) | (factors > 1 / _LEAST_PLAIN_FACTOR)
+        ).any(axis=0)
         if not is_extreme.any():
             return self._in_short_sums(factors, sizes)
         # Extreme records are added by themselves, so that they change no bit of any other client's sum.

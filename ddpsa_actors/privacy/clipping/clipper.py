@@ -66,9 +66,14 @@ class Clipper:
             )
 
     def factors(self, norms: Floats, bounds: Floats, sizes: Ints) -> Floats:
-        """min(1, bound / norm) for each group and unit."""
+        """For each group and unit. Whatever the rule asks for, none is left longer than its bound."""
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            return np.fmin(1.0, bounds.T.repeat(sizes, axis=1) / norms)  # fmin takes 0 / 0 to 1.
+            by_unit = bounds.T.repeat(sizes, axis=1)
+            factors = self.rule.factors(norms, by_unit)
+            if type(self.rule).factors is ClippingRule.factors:
+                return factors
+            most = np.where(norms > 0, by_unit / norms, 0.0)
+            return np.nan_to_num(np.clip(factors, 0, most), nan=0.0)
 
     def votes(self, norms: Floats, bounds: Floats, sizes: Ints) -> Floats:
         """[clients, groups]: each unit adds 1/2 if its norm is within the bound, and -1/2 if not."""

@@ -11,9 +11,6 @@ class PrivateQuantile(ClippingRule):
     def vote_share(self) -> float:
         return self.settings.budget_share
 
-    def first_bound(self, smallest: float) -> float:
-        return max(self.settings.bound, smallest)
-
     def next_bounds(self, bounds: Floats, mean_votes: Floats) -> Floats:
         unclipped = np.clip(0.5 + mean_votes, 0, 1)
         return bounds * np.exp(-self.settings.rate * (unclipped - self.settings.quantile))

@@ -1,4 +1,4 @@
-"""One public bound for the whole run."""
+"""One public bound, which may decay."""
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.clipping.rule import ClippingRule

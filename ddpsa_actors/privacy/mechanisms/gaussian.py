@@ -12,9 +12,9 @@ from ddpsa_actors.runtime.streams import uniforms
 
 
 class Gaussian(Mechanism):
+    name = "gaussian"
     order = 2
     median_size = NormalDist().inv_cdf(0.75)
-    is_divisible = True
 
     def draw(self, request: NoiseRequest) -> Floats:
         return self.draw_part(request, 1)
@@ -33,13 +33,11 @@ class Gaussian(Mechanism):
     def gaussian_mu(self, level: float) -> float:
         return 1 / level
 
-    def exact_epsilon(self, level: float, rounds: int, delta: float) -> float:
-        return accounting_library().get_epsilon_gaussian(level / math.sqrt(rounds), delta)
+    def exact_epsilon(self, level: float, releases: float, delta: float) -> float:
+        return accounting_library().get_epsilon_gaussian(level / math.sqrt(releases), delta)
 
-    def rdp_event(self, level: float, sampling_rate: float) -> Any:
-        library = accounting_library()
-        event = library.GaussianDpEvent(level)
-        return library.PoissonSampledDpEvent(sampling_rate, event) if sampling_rate < 1 else event
+    def dp_event(self, level: float) -> Any:
+        return accounting_library().GaussianDpEvent(level)
 
     def loss_distribution(self, level: float, sampling_rate: float, step: float) -> Any:
         return accounting_library().pld.privacy_loss_distribution.from_gaussian_mechanism(

@@ -11,9 +11,8 @@ from ddpsa_actors.runtime.streams import uniforms
 
 
 class Laplace(PureMechanism):
-    order = 1
+    name = "laplace"
     median_size = math.log(2)
-    is_divisible = True
 
     def draw(self, request: NoiseRequest) -> Floats:
         return request.transformed(_signed_exponentials)
@@ -25,8 +24,8 @@ class Laplace(PureMechanism):
     def log_density(self, distance: Floats) -> Floats:
         return -distance
 
-    def rdp_event(self, level: float, sampling_rate: float) -> Any:
-        return accounting_library().LaplaceDpEvent(self.multiplier(level)) if sampling_rate == 1 else None
+    def dp_event(self, level: float) -> Any:
+        return accounting_library().LaplaceDpEvent(self.multiplier(level))
 
     def loss_distribution(self, level: float, sampling_rate: float, step: float) -> Any:
         return accounting_library().pld.privacy_loss_distribution.from_laplace_mechanism(

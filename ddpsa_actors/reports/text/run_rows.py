@@ -83,12 +83,12 @@ def budget_rows(privacy: dict[str, Any]) -> Rows:
     if privacy["noise"] is None:
         return rows
     doubt = " (unverified)" if privacy.get("unverified") else ""
-    level = f"multiplier {privacy['noise_multiplier']:.4g}"
+    name, level = privacy["mechanism"], f"multiplier {privacy['noise_multiplier']:.4g}"
     if privacy["epsilon_per_round"]:
         caveat = " before sampling" if privacy["sampling_rate"] < 1 else ""
         level += f", epsilon {rounded_up(privacy['epsilon_per_round'])} a round{caveat}"
         level += " (nominal; it does not hold)" if privacy["epsilon"] is None else doubt
-    rows.append(("Noise", f"{privacy['noise']} {privacy['mechanism'].capitalize()}, {level}"))
+    rows.append(("Noise", f"{privacy['noise']} {name[:1].upper()}{name[1:]}, {level}"))
     rows.append(("Rounds", f"{privacy['rounds_charged']:,}, at sampling rate {privacy['sampling_rate']:.4g}"))
     if privacy["epsilon"] is not None:
         figures = ", ".join(f"{name} {rounded_up(each)}" for name, each in privacy["accountants"].items())

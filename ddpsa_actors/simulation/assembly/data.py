@@ -15,7 +15,7 @@ from ddpsa_actors.learning.data.scaling import Scale, by_bounds, by_moments
 from ddpsa_actors.learning.data.source_records import SourceRecords
 from ddpsa_actors.learning.data.sources import ArrayReader, Sources, held_out_like
 from ddpsa_actors.learning.data.synthetic import draw_points
-from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import TABLES
@@ -23,10 +23,9 @@ from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
 
 _ARRAY_READERS: dict[str, ArrayReader] = {"npz": read_npz, "idx": read_idx}
-_NOTHING = Supplied()
 
 
-def read_source(scenario: Scenario, supplied: Supplied = _NOTHING) -> SourceRecords:
+def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecords:
     settings = scenario.data
     if supplied.data is not None:
         source = _sources(scenario).from_python(supplied.data, "data")
@@ -73,7 +72,7 @@ def _own_sets(scenario: Scenario, supplied: Supplied, source: SourceRecords) -> 
 
 def dataset_for(
     scenario: Scenario,
-    supplied: Supplied = _NOTHING,
+    supplied: Supplied = NOTHING,
     table_dtype: DTypeLike = np.float64,
     extract: Extract | None = None,
 ) -> Dataset:

@@ -1,50 +1,56 @@
-"""The mechanism, the clipping rule, the placement and the unit, and the plan that holds them."""
+"""The placement, the unit and the cohorts, and the guarantee and the plan that hold them."""
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.privacy.clipping.clipper import Group
-from ddpsa_actors.privacy.clipping.rule import UNCLIPPED, ClippingRule
-from ddpsa_actors.privacy.cohorts import Cohorts
+from ddpsa_actors.privacy.cohorts import Cohorts, CyclicCohorts
+from ddpsa_actors.privacy.correlation import Correlation
 from ddpsa_actors.privacy.guarantee import Guarantee
-from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
-from ddpsa_actors.privacy.placements import Central, Distributed, Local, Placement
+from ddpsa_actors.privacy.lattice_plans import IntegerPlan, NarrowPlan
+from ddpsa_actors.privacy.placements import Central, Distributed, Local, Placement, Servers
 from ddpsa_actors.privacy.plan import Plan, RingLimits
+from ddpsa_actors.privacy.resolution import Load
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings
 from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, SteppedRecordUnit, Unit
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS
+from ddpsa_actors.scenario.modes import is_own
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import Clipping
+from ddpsa_actors.sharing.rings import Ring
 from ddpsa_actors.simulation.assembly.cohort_secrecy import cohort_secrecy
-from ddpsa_actors.simulation.assembly.registered import class_in
+from ddpsa_actors.simulation.assembly.own_privacy import mechanism_for, require_fit, rule_from
 from ddpsa_actors.simulation.assembly.sharing import encoding_for, threshold_of
 
 _PLACEMENTS: dict[str, type[Placement]] = {"local": Local, "distributed": Distributed, "central": Central}
 _ORDERS = {"l1": 1, "l2": 2}
 
 
-def mechanism_for(scenario: Scenario) -> Mechanism | None:
-    name = scenario.privacy.mechanism
-    return class_in("privacy.mechanisms", MECHANISMS[name].home)(name) if name in MECHANISMS else None
-
-
-def rule_from(settings: Clipping) -> ClippingRule:
-    entry = CLIPPING_RULES.get(settings.method)
-    return class_in("privacy.clipping", entry.home)(settings) if entry else UNCLIPPED
-
-
 def placement_for(scenario: Scenario, clients: int) -> Placement:
     privacy = scenario.privacy
-    return _PLACEMENTS[privacy.noise](privacy.noise, scenario.min_clients(clients), privacy.colluding_clients)
+    common = privacy.noise, scenario.min_clients(clients), privacy.colluding_clients
+    if privacy.noise == "servers":
+        return Servers(*common, scenario.servers, scenario.colluding_servers)
+    return _PLACEMENTS[privacy.noise](*common)
 
 
 def cohorts_for(scenario: Scenario, clients: int) -> Cohorts:
-    return Cohorts(clients, scenario.federation.client_rate, scenario.federation.clients_per_round)
+    kind = CyclicCohorts if scenario.federation.cohorts == "cyclic" else Cohorts
+    return kind(clients, scenario.federation.client_rate, scenario.federation.clients_per_round)
 
 
-def guarantee_for(scenario: Scenario, clients: int) -> Guarantee:
-    mechanism, placement = mechanism_for(scenario), placement_for(scenario, clients)
+def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING) -> Guarantee:
+    mechanism, placement = mechanism_for(scenario, supplied), placement_for(scenario, clients)
+    rule = rule_from(scenario.clipping, supplied)
+    require_fit(rule, mechanism, scenario)
+    own = [
+        each.name
+        for each, mode in ((mechanism, scenario.privacy.mechanism), (rule, scenario.clipping.method))
+        if each and is_own(mode)
+    ]
     if mechanism and placement.parts > 1 and not mechanism.is_divisible:
         raise InputError(
             f'privacy.noise = "{placement.name}" splits each draw into parts, and {mechanism.name} noise has none. '
@@ -53,21 +59,45 @@ def guarantee_for(scenario: Scenario, clients: int) -> Guarantee:
     return Guarantee(
         scenario.privacy,
         mechanism,
-        rule_from(scenario.clipping),
+        rule,
         placement,
         _unit_for(scenario, clients),
         scenario.training.rounds,
         scenario.stops_early,
         threshold_of(scenario),
         cohort_secrecy(scenario, clients),
+        cohorts_for(scenario, clients),
+        Correlation(scenario.privacy.bands or 1),
+        tuple(own),
     )
 
 
-def plan_for(scenario: Scenario, guarantee: Guarantee, record_counts: Ints, groups: Sequence[Group]) -> Plan:
-    encoding = encoding_for(scenario, len(record_counts))
+def plan_for(
+    scenario: Scenario, guarantee: Guarantee, record_counts: Ints, groups: Sequence[Group], copies: int = 1
+) -> Plan:
+    """`copies` of the model lie side by side in each group."""
+    encoding, mechanism = encoding_for(scenario, len(record_counts)), guarantee.mechanism
+    order = mechanism.order if mechanism and not scenario.clipping.norm else _ORDERS[scenario.clip_norm]
+    is_integer = bool(mechanism and mechanism.is_integer)
+    if is_integer or (scenario.sharing.bits or 64) < 64:
+        is_rounded_first = is_integer or (mechanism and not guarantee.placement.is_added_by_clients)
+        load = _load_for(scenario, record_counts, encoding.ring, 0.0 if is_integer else encoding.step, copies)
+        return (IntegerPlan if is_rounded_first else NarrowPlan)(guarantee, groups, order, load)
     most_units = 1 if guarantee.unit.is_whole_client else int(record_counts.max())
     ring = RingLimits(encoding.digits, encoding.largest_value, most_units) if scenario.servers else None
-    return Plan(guarantee, groups, _ORDERS[scenario.clip_norm], ring)
+    return Plan(guarantee, groups, order, ring)
+
+
+def _load_for(scenario: Scenario, record_counts: Ints, ring: Ring, finest_step: float, copies: int) -> Load:
+    clients, training = cohorts_for(scenario, len(record_counts)).largest_likely_size, scenario.training
+    records = int(np.sort(record_counts)[-clients:].sum())
+    drawn = min(records, training.sample_rate * records + 6 * math.sqrt(training.sample_rate * records) + 6)
+    growth = 1.0
+    if scenario.releases_per_round > 1:
+        growth = max(1.0, training.local_learning_rate * training.local_steps) / training.sample_rate
+    return Load(
+        ring, clients, clients if scenario.privacy.unit == "client" else max(1, drawn), growth, finest_step, copies
+    )
 
 
 def _unit_for(scenario: Scenario, clients: int) -> Unit:
@@ -82,7 +112,7 @@ def warnings_for(scenario: Scenario, plan: Plan, record_counts: Ints) -> list[st
     cohort = cohorts_for(scenario, len(record_counts)).expected_size
     records = round(int(record_counts.sum()) * cohort / len(record_counts))
     units = plan.guarantee.unit.expected_in_release(records)
-    return noise_warnings(plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd")
+    return plan.warnings + noise_warnings(plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd")
 
 
 def classes_named_by(scenario: Scenario) -> dict[str, str]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.optimizer import Adam, GradientAt, Optimizer, Recipe, Schedule, Sgd
+from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.protocol.releases import NoisedSteps, OneRelease
 from ddpsa_actors.protocol.setup import Setup
@@ -25,9 +26,11 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 }
 
 
-def setup_for(scenario: Scenario, record_counts: Ints, layout: Layout, penalty: GradientAt | None = None) -> Setup:
+def setup_for(
+    scenario: Scenario, record_counts: Ints, layout: Layout, supplied: Supplied, penalty: GradientAt | None = None
+) -> Setup:
     plan = plan_for(
-        scenario, guarantee_for(scenario, len(record_counts)), record_counts, layout.groups(scenario.clip_per)
+        scenario, guarantee_for(scenario, len(record_counts), supplied), record_counts, layout.groups(scenario.clip_per)
     )
     return setup_around(plan, scenario, record_counts, layout.weights(), penalty)
 
@@ -55,7 +58,7 @@ def setup_around(
         first_weights=first_weights,
         plan=plan,
         scheme=scheme_for(scenario, plan.length),
-        encoding=encoding_for(scenario, clients),
+        encoding=plan.lattice or encoding_for(scenario, clients),
         optimizer=optimizers[training.optimizer],
         cohorts=cohorts_for(scenario, clients),
         streams=Streams(scenario.seed),

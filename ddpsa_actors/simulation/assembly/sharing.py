@@ -17,10 +17,12 @@ def scheme_for(scenario: Scenario, length: int) -> Scheme | None:
     if (entry := SCHEMES.get(scenario.sharing.scheme)) is None:
         return None
     kind: type[Scheme] = class_in("sharing", entry.home)
-    return kind(kind.usual_ring, scenario.servers, threshold_of(scenario), length)
+    return kind(kind.ring_of(scenario.sharing.bits or 64), scenario.servers, threshold_of(scenario), length)
 
 
 def encoding_for(scenario: Scenario, clients: int) -> FixedPoint:
     scheme = scheme_for(scenario, 1)
     summands = scenario.federation.clients_per_round or clients
+    if scenario.privacy.noise == "servers":
+        summands += scenario.servers
     return FixedPoint(scheme.ring if scheme else WordRing(), scenario.sharing.digits, summands)

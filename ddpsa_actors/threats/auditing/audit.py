@@ -10,10 +10,11 @@ from typing import Unpack
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.accounting import epsilon
+from ddpsa_actors.privacy.cohorts import CyclicCohorts
 from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
-from ddpsa_actors.simulation.cast import Cast, own_classes
+from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing import neighbours
 from ddpsa_actors.threats.auditing.audit_report import AuditReport, FirstRounds
@@ -101,14 +102,16 @@ class _Subject:
         release, delta = self._release, self._scenario.privacy.delta
         if release is None:
             return Claim(None, delta)
-        mu, count = release.mechanism.gaussian_mu(release.level), self._guarantee.releases_in(rounds)
+        mu, guarantee = release.mechanism.gaussian_mu(release.level), self._guarantee
+        count = guarantee.releases_in(guarantee.cohorts.most_rounds_of(rounds), horizon=rounds)
         return Claim(epsilon(replace(release, sampling_rate=1.0), count, delta), delta, mu and mu * math.sqrt(count))
 
     def _report(self, claim: Claim, worst_case: Finding, own_data: Finding | None) -> AuditReport:
-        scenario, unverified = self._scenario, own_classes(self._simulation.cast)
+        scenario, unverified = self._scenario, self._simulation.unverified
         holds = self._guarantee.holds and self._release is not None and not unverified
         setup = self._simulation.setup
-        is_sampled = scenario.training.sample_rate < 1 or setup.expected_cohort < setup.clients
+        is_cohort_drawn = setup.expected_cohort < setup.clients and not isinstance(setup.cohorts, CyclicCohorts)
+        is_sampled = scenario.training.sample_rate < 1 or is_cohort_drawn
         aside = ["sampling: the unit is always drawn, and the claim is the one before amplification"] * is_sampled
         aside += ["faults, timing and the sizes of messages", "the last bits of floating-point noise"]
         return AuditReport(

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.protocol.messages import GlobalModel, ShareSum
-from ddpsa_actors.protocol.readings import Outcome, Update
+from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
@@ -32,6 +32,7 @@ class _Round:
     model: GlobalModel | None = None
     mail: list[Envelope] = field(default_factory=list)
     own_updates: dict[str, Floats] = field(default_factory=dict)
+    own_noise: list[Words] = field(default_factory=list)
     included: tuple[str, ...] = ()
 
 
@@ -64,6 +65,8 @@ class Eavesdropper(Observer):
             self._now += 1
         elif isinstance(reading, Update) and actor in self._members:
             self._rounds[self._now].own_updates[actor] = reading.noisy
+        elif isinstance(reading, ServerNoise) and actor in self._members:
+            self._rounds[self._now].own_noise.append(reading.encoded)
 
     def ended(self, federation: Federation) -> None:
         """The last model is the run's result."""
@@ -76,7 +79,8 @@ class Eavesdropper(Observer):
         drift = self._drift(round.model)
         others = {client: drift * self._others[index_of(client)] for client in round.included}
         known = sum(round.own_updates.get(client, exact) for client, exact in others.items())
-        single, summed = self._reader.read(round.mail)
+        single, summed = self._reader.read(round.mail, round.model.bounds if round.model else None)
+        known += sum(map(self._reader.encoding.decode, round.own_noise))
         if round.model and next_model:
             summed["models"] = self._step_between(round.model, *next_model, round.included)
         readings = single | {channel: total - known for channel, total in summed.items()}
@@ -84,9 +88,10 @@ class Eavesdropper(Observer):
 
     def _drift(self, model: GlobalModel | None) -> Floats | float:
         """How far the round's public bounds have stretched each value."""
-        if not self._setup.plan.has_votes or model is None or model.bounds is None or self._first_bounds is None:
+        if model is None or model.bounds is None or self._first_bounds is None:
             return 1.0
-        return np.concatenate([(model.bounds / self._first_bounds).repeat(self._widths), np.ones(len(self._widths))])
+        votes = np.ones(len(self._widths) * self._setup.plan.has_votes)
+        return np.concatenate([(model.bounds / self._first_bounds).repeat(self._widths), votes])
 
     def _step_between(
         self, model: GlobalModel, weights: Floats, bounds: Floats | None, included: Sequence[str]

@@ -41,4 +41,5 @@ def statistics_of(seen: Floats, laws: Sequence[Law], plan: Plan) -> dict[str, Fl
 
 def _log_density(seen: Floats, law: Law, mechanism: Mechanism | None) -> Floats:
     distance = np.abs(seen - law.mean) / law.scale
-    return (mechanism.log_density(distance) if mechanism else -distance) - np.log(law.scale)
+    declared = mechanism.log_density(distance) if mechanism else -distance
+    return (-(distance ** (mechanism.order if mechanism else 1)) if declared is None else declared) - np.log(law.scale)

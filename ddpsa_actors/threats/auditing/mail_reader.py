@@ -24,9 +24,12 @@ _MOST_CHANNELS = 40
 class MailReader:
     def __init__(self, setup: Setup) -> None:
         self._setup, self.forms = setup, MessageForms(setup)
+        self.encoding = setup.encoding
+        """That of the round which was read last."""
 
-    def read(self, mail: list[Envelope]) -> tuple[Readings, Readings]:
+    def read(self, mail: list[Envelope], bounds: Floats | None) -> tuple[Readings, Readings]:
         """The readings of a single update, and those of a sum."""
+        self.encoding = self._setup.encoding.at(bounds)
         shares: dict[int, Words] = {}
         sums: dict[int, Words] = {}
         strays: dict[tuple[str, str], Array] = {}
@@ -53,7 +56,7 @@ class MailReader:
         if scheme and scheme.is_vector(array):
             missing = next((server for server in range(scheme.servers) if server not in shares), 0)
             opened = self._opened(shares | {index_of(sender) if role_of(sender) == "server" else missing: array})
-            return {channel: self._setup.encoding.decode(array), f"{channel}, opened": opened}
+            return {channel: self.encoding.decode(array), f"{channel}, opened": opened}
         if array.shape in ((plan.length,), (plan.parameters,)) and array.dtype.kind in "fiu":
             return {channel: np.concatenate([array, np.zeros(plan.length - len(array))])}
         return {}
@@ -66,7 +69,7 @@ class MailReader:
         scheme = self._setup.scheme
         assert scheme is not None
         opened = scheme.reconstruct(shares) if len(shares) >= scheme.threshold else scheme.open_partly(shares)
-        return self._setup.encoding.decode(opened)
+        return self.encoding.decode(opened)
 
 
 def _arrays_in(value: Any) -> Iterator[Array]:

@@ -88,7 +88,9 @@ def own_data(simulation: Simulation, clients: int) -> Neighbours:
 
 
 def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neighbours:
-    setup = setup_for(simulation.scenario, simulation.setup.record_counts, Layout(problem.model))
+    setup = setup_for(
+        simulation.scenario, simulation.setup.record_counts, Layout(problem.model), simulation.learning.supplied
+    )
     kind, plan = simulation.cast.client.steps, setup.plan
     unsampled = load_scenario(simulation.scenario, {"training.sample_rate": 1.0})
 

@@ -73,6 +73,8 @@ def _series(stage: Stage, rounds: int, has_unit: Mask) -> dict[str, Floats]:
             work_off()
 
     presence, shift = has_unit.astype(np.float64), (laws[0].mean - laws[1].mean)[: plan.parameters]
-    stage.play(rounds, lambda round: presence, shift, on_round)
+    # Trials must be independent, and rounds with correlated noise are not.
+    run_length = plan.guarantee.rounds if plan.guarantee.correlation.bands == 1 else 1
+    stage.play(rounds, lambda round: presence, shift, on_round, run_length)
     work_off()
     return found

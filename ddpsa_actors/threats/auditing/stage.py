@@ -25,7 +25,8 @@ from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.privacy import plan_for, rule_from
+from ddpsa_actors.simulation.assembly.own_privacy import rule_from
+from ddpsa_actors.simulation.assembly.privacy import plan_for
 from ddpsa_actors.simulation.assembly.setup import setup_around
 from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.federation import Federation
@@ -48,8 +49,8 @@ class Stage:
         spans = [(group.name, group.span) for group in neighbours.plan.clipper.groups]
         groups = [Group(name, slice(copies * span.start, copies * span.stop)) for name, span in spans]
         # The noise stays that of the real scenario, which may have been calibrated to its sampling.
-        guarantee = replace(guarantee, rule=rule_from(scenario.clipping))
-        plan = plan_for(scenario, guarantee, neighbours.record_counts, groups)
+        guarantee = replace(guarantee, rule=rule_from(scenario.clipping, simulation.learning.supplied))
+        plan = plan_for(scenario, guarantee, neighbours.record_counts, groups, copies)
         self.setup = setup_around(plan, scenario, neighbours.record_counts, np.zeros(plan.parameters))
         self.places: Ints = np.hstack([np.arange(plan.parameters)[group.span].reshape(copies, -1) for group in groups])
         """[copies, the model's parameters]: where each lies in an update."""
@@ -64,23 +65,25 @@ class Stage:
         spread[self.places], spread[self.places.size :] = update[:parameters], update[parameters:]
         return spread
 
-    def play(self, rounds: int, presence: Presence, shift: Floats, on_round: Callable[[Readings], None]) -> None:
+    def play(
+        self, rounds: int, presence: Presence, shift: Floats, on_round: Callable[[Readings], None], run_length: int
+    ) -> None:
         """As many runs as make up `rounds`, each with a new seed. The unit adds `shift` to a copy."""
         others = np.array([self.spread(update) for update in self.neighbours.exact(1)])
         others[0] = 0
         listener = Eavesdropper(self.setup, self._members, others, on_round)
-        run_blocking(partial(self._play, rounds, _Replay(self, presence, shift), listener))
+        run_blocking(partial(self._play, rounds, run_length, _Replay(self, presence, shift), listener))
         if not listener.completed:
             raise RunError("No round of the audit completed, so it can say nothing. Try `ddpsa check` on these actors.")
 
-    async def _play(self, rounds: int, replay: Learner, listener: Eavesdropper) -> None:
+    async def _play(self, rounds: int, run_length: int, replay: Learner, listener: Eavesdropper) -> None:
         # The loop is this call's own, so one turn can span it, where one for each instant would double its time.
         with self.neighbours.learner.turn(next(self._seeds)):
             while rounds:
                 scenario = self.setup.scenario.model_copy(update={"seed": next(self._seeds)})
                 setup = self.setup._replace(scenario=scenario, streams=Streams(scenario.seed))
                 federation = _CutShort(setup, replay, self._cast, [listener])
-                federation.last_round = min(rounds, scenario.training.rounds)
+                federation.last_round = min(rounds, run_length)
                 await federation.run()
                 listener.ended(federation)
                 rounds -= federation.round
@@ -98,7 +101,13 @@ def _undisturbed(simulation: Simulation, clients: int) -> Scenario:
     """All of a few clients in every round, no faults, and an optimizer that hides nothing of a sum."""
     real, min_clients = simulation.scenario, simulation.setup.min_clients
     changes: dict[str, dict[str, Any]] = {
-        "federation": {"clients": clients, "min_clients": min_clients, "client_rate": 1.0, "clients_per_round": None},
+        "federation": {
+            "clients": clients,
+            "min_clients": min_clients,
+            "client_rate": 1.0,
+            "clients_per_round": None,
+            "cohorts": None,
+        },
         "training": {"optimizer": "sgd", "learning_rate": 1.0, "momentum": 0.0},
         "clipping": {"rate": SLOW_RATE},
     }

@@ -45,6 +45,10 @@ class WholeRun:
         self.rounds, self.trials = stage.setup.scenario.training.rounds, stage.copies // COPIES_PER_TRIAL
         generator = stage.setup.streams.generator("audit-coins")
         self._signs = np.array([np.ones(self.rounds), generator.choice([-1.0, 1.0], self.rounds)])
+        # The unit is in the rounds of the client that is invited most.
+        self._signs *= np.diff(
+            [stage.setup.plan.guarantee.cohorts.most_rounds_of(each) for each in range(self.rounds + 1)]
+        )
         # [family, quarter, copy]. Exactly half of each quarter holds the unit.
         halves = np.broadcast_to(np.arange(self.trials) % 2 == 0, (2, 4, self.trials))
         self._has_unit = generator.permuted(halves, axis=2)
@@ -82,7 +86,7 @@ class WholeRun:
         def presence(round: int) -> Floats:
             return (self._has_unit * self._signs[:, round - 1, None, None]).ravel()
 
-        stage.play(self.rounds, presence, shift, on_round)
+        stage.play(self.rounds, presence, shift, on_round, self.rounds)
         return seen
 
 

@@ -36,7 +36,7 @@ class Dealer:
         if self._setup.scheme is None:
             real, move = _on_one_grid(real, move)
             return Dealt(players, None, {None: np.array([real, real + move])[self._worlds]})
-        scheme, encode = replace(self._setup.scheme, length=self._length), self._setup.encoding.encode
+        scheme, encode = replace(self._setup.scheme, length=self._length), self._setup.encoding.encode_each
         secrets = np.array([encode(real), scheme.ring.add(encode(real), encode(move))])[self._worlds]
         return Dealt(players, scheme, {None: secrets, **self._shares_of(secrets, scheme, players)})
 
@@ -45,6 +45,7 @@ class Dealer:
         updates = np.array([self._truth.noisy.get((client, round), silent)[: self._length] for client in players])
         halved = updates / 2  # So that the move cannot leave the encoding's range.
         amount, move = np.abs(halved).max() or 1.0, np.zeros(halved.shape)
+        amount = max(amount, self._setup.encoding.step) if self._setup.plan.lattice else amount
         move[0], move[1] = amount, -amount
         return halved, move
 
