@@ -108,6 +108,10 @@ class Data(Table):
         return self.missing == "fill"
 
     @property
+    def is_scaled(self) -> bool:
+        return self.scale != "none"
+
+    @property
     def has_sites(self) -> bool:
         """Whether the data says who the clients are."""
         return self.partition in ("column", "file")

@@ -151,6 +151,7 @@ def result_of(
     problem = simulation.learning.problem
     with problem.torch_state.turn():
         model = copy_of(evaluator.model_with(weights))
+        plain_model = as_given(model)
     figures = final_figures(simulation.learning, weights, simulation.scenario.data.has_classes)
     validation, test, dataset = figures.validation, figures.test, problem.dataset
     diverged = divergence(weights, *_first_and_last_loss(simulation, validation, test, round_lines))
@@ -173,7 +174,7 @@ def result_of(
         simulation.learning.warnings + simulation.warnings + wrap_warnings(wraps) + ([diverged] if diverged else []),
         folder,
         simulation.scenario,
-        as_given(model),
+        plain_model,
         round_lines,
         figures,
         dataset.missing,

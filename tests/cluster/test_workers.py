@@ -377,5 +377,7 @@ def test_state_that_a_model_keeps_on_a_worker_is_found(scheduler):
 
     with pytest.raises(RunError, match="has changed 'last' during the run"):
         ddpsa_actors.run(
-            small(CLIENT_LEVEL | {"training.rounds": 40}), model=Late(nn.Linear(2, 1)), scheduler=scheduler
+            small(CLIENT_LEVEL | {"training.rounds": 40}),
+            model=Late(nn.Dropout(0.1), nn.Linear(2, 1)),
+            scheduler=scheduler,
         )

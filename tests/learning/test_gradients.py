@@ -158,7 +158,7 @@ def test_an_embedding_of_positions_is_common_to_the_batch(name, options, length)
 def test_beside_dropout_a_general_parameter_shares_the_masks_and_drags_no_layer_along(branches):
     def forward(self, x):
         hidden = self.drop(self.a(x)) * self.scale
-        return self.b(hidden if not branches or bool(x.isfinite().all()) else -hidden)
+        return self.b(hidden if not branches or bool(x.isfinite().all()) else hidden.clone())
 
     layers = {"a": nn.Linear(4, 30, False), "b": nn.Linear(30, 1, False), "drop": nn.Dropout()}
     model, x = Lambda(forward, **layers, scale=nn.Parameter(torch.ones(30))).double(), torch.randn(9, 4).double()

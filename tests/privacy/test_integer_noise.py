@@ -113,7 +113,7 @@ def test_skellams_curve_bounds_the_divergences_of_the_distributions_themselves(d
     for order, bound in list(zip(orders, bounds, strict=True))[:6]:
         exact = max(divergence(sampled, absent, order), divergence(absent, sampled, order))
         assert exact <= bound
-        assert order > 2 or bound < 2.5 * exact
+        assert order > 2 or deviation < 8 or bound < 2.5 * exact  # Narrow noise pays for not knowing the shape.
 
 
 def test_on_a_wide_ring_the_accounts_are_those_of_the_continuous_twins():

@@ -103,7 +103,9 @@ def test_correlated_noise_has_its_covariance_across_an_aborted_round_and_a_movin
     kept = [0, 1, 3, 4, 5]
     sums = np.array([run.outcomes[round].released / 0.5**number for number, round in enumerate(kept)])
     rows = noise_matrix(6, 3)[kept]
-    np.testing.assert_allclose(np.cov(sums) / (4 * draws), rows @ rows.T, atol=0.035)
+    covariance = rows @ rows.T
+    standard_error = covariance.max() * math.sqrt(2 / 30_000)
+    np.testing.assert_allclose(np.cov(sums) / (4 * draws), covariance, atol=5 * standard_error)
 
 
 @settings(max_examples=30)

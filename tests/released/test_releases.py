@@ -68,8 +68,9 @@ def as_released(now, before):
 
 
 def test_the_bundled_scenarios_give_what_they_gave(released, current):
-    arguments = [FASHION_MNIST] if os.path.isdir(FASHION_MNIST) else []
-    before, now = (each.run("bundled_digests.py", *arguments) for each in (released, current))
+    images = FASHION_MNIST if os.path.isdir(FASHION_MNIST) else ""
+    before = released.run("bundled_digests.py", images)
+    now = current.run("bundled_digests.py", images, *before)
     assert len({each["digest"] for each in before.values() if each}) > 15
     for name, outcome in before.items():
         assert as_released(now[name], outcome) == outcome, name

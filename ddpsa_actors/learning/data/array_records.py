@@ -76,7 +76,7 @@ def with_gaps(x: Array, settings: Data, where: str) -> Array:
     if x.ndim == 0 or x.size == 0:
         raise InputError(f"{where}: x holds no records.")
     if parts := parts_of(x):
-        if settings.fills_gaps or settings.scale != "none" or settings.missing_values:
+        if settings.fills_gaps or settings.is_scaled or settings.missing_values:
             raise InputError(
                 f'{where}: records of several tensors are taken as they are. Set data.scale = "none", and remove '
                 'data.missing_values and data.missing = "fill".'

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.privacy.mechanisms.gaussian import Gaussian
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, NoiseRequest
 
 
@@ -17,6 +18,7 @@ class Skellam(Mechanism):
     name = "skellam"
     order = 2
     is_integer = True
+    median_size = Gaussian.median_size
     most_steps = math.sqrt(2e12)  # Above a mean of 1e12, the low bits of NumPy's Poisson fail.
 
     def on_ring_of(self, bits: int) -> "Skellam":
@@ -35,3 +37,7 @@ class Skellam(Mechanism):
     def rdp_curve(self, level: float, orders: Ints) -> Floats:
         """The paper's bound, with the L1 sensitivity of whole numbers at most the square of their L2 sensitivity."""
         return (orders / 2 + np.minimum((2 * orders + 5) / (4 * self.least_steps**2), 1.5)) / level**2
+
+    def gaussian_mu(self, level: float) -> float:
+        """Of the Gaussian with the same divergence of order 2. No audit sees the tails in which the two differ."""
+        return math.sqrt(self.rdp_curve(level, np.array([2])).item())

@@ -1,4 +1,4 @@
-"""Prints what each bundled scenario gives when it is cut short. Takes the IDX folder, if there is one."""
+"""Prints what each bundled scenario gives when it is cut short. Takes the IDX folder or "", and any names."""
 
 import json
 import sys
@@ -6,7 +6,6 @@ import sys
 import ddpsa_actors
 from ddpsa_actors.scenario.catalog import bundled
 
-TOO_SLOW = {"fashion-mnist-scattering"}
 
 
 def outcome(name, idx_folder):
@@ -23,5 +22,6 @@ def outcome(name, idx_folder):
     return found | ({} if scenario.data.source == "csv" else {"hash": result.summary["scenario_hash"]})
 
 
-outcomes = {name: outcome(name, sys.argv[1] if sys.argv[1:] else None) for name in bundled() if name not in TOO_SLOW}
+idx_folder, *names = sys.argv[1:]
+outcomes = {name: outcome(name, idx_folder) for name in names or bundled()}
 print(json.dumps(outcomes | {"package": ddpsa_actors.__file__}))
