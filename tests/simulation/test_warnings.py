@@ -66,7 +66,9 @@ def test_divergence_is_seen_with_any_split(split, rate, diverges):
 def test_of_the_bundled_scenarios_only_those_that_cannot_learn_are_warned_of(name, request):
     scenario = load_scenario(name)
     keys = {"data.path": request.getfixturevalue("fashion_mnist")} if scenario.data.source == "idx" else {}
-    scenarios = [cell.scenario for cell in load_grid(name, keys).cells] if scenario.sweep else [load_scenario(scenario, keys)]
+    scenarios = (
+        [cell.scenario for cell in load_grid(name, keys).cells] if scenario.sweep else [load_scenario(scenario, keys)]
+    )
     distinct = {load_scenario(each, {"seed": 0}).to_toml(): each for each in scenarios}.values()
     warned = {(each.privacy.epsilon_total, each.training.rounds) for each in distinct if budget(each).warnings}
     if name == "sound-budgets":

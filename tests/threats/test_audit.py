@@ -166,7 +166,9 @@ def test_every_mode_with_a_guarantee_is_cleared_and_its_flawed_twin_is_caught(ke
             honest = audit(scenario, 5 * trials, whole_run=whole_run)
         assert (honest.guaranteed, honest.violated, honest.worst_case.verdict) == (True, False, "consistent")
         assert trials < 1000 or (honest.mu_lower_bound or honest.worst_case.lower_bound) > 0.25
-        assert audit(scenario, trials, whole_run=whole_run, actors=all_with_noise(0.25)).worst_case.verdict == "violated"
+        assert (
+            audit(scenario, trials, whole_run=whole_run, actors=all_with_noise(0.25)).worst_case.verdict == "violated"
+        )
 
 
 @pytest.mark.parametrize("keys", [{}, CENTRAL, {"privacy.noise": "distributed"}])

@@ -7,7 +7,6 @@ import ddpsa_actors
 from ddpsa_actors.scenario.catalog import bundled
 
 
-
 def outcome(name, idx_folder):
     scenario = ddpsa_actors.load_scenario(name)
     keys = {"training.rounds": min(scenario.training.rounds, 12)}
