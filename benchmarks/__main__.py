@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import against_peers, against_release, scaling, tables
+from benchmarks import against_peers, against_release, defences, scaling, tables
 
 PARTS = {
     "rounds": lambda options: against_peers.rounds(options.peers, options.turns),
@@ -10,6 +10,7 @@ PARTS = {
     "clipping": lambda options: against_peers.clipping(options.peers, options.turns),
     "lora": lambda options: against_peers.lora(options.peers, -(-options.turns // 2)),
     "local-steps": lambda options: against_peers.local_steps(options.turns),
+    "defences": lambda options: defences.large_round(-(-options.turns // 3)),
     "tables": lambda options: tables.million_rows(options.turns),
     "tenfold": lambda options: scaling.tenfold(),
     "populations": lambda options: scaling.populations(),

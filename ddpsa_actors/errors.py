@@ -16,6 +16,10 @@ class RunError(DdpsaError):
     """A run started and could not go on. The command exits with 1."""
 
 
+class UnencodableError(RunError):
+    """An update does not fit the ring."""
+
+
 class StalledError(RunError):
     """A round will never end."""
 

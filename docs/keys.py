@@ -4,13 +4,14 @@ import json
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from ddpsa_actors.scenario.explain import keys_by_table
 
 PAGE = Path(__file__).with_name("scenarios.md")
 MARK = "<!-- python -m docs.keys writes the rest of this page. -->\n"
-REPEATED = {"faults", "coalitions"}
+REPEATED = {"faults", "adversaries", "coalitions"}
 
 
 def row(key: str, field: FieldInfo) -> str:
@@ -20,13 +21,17 @@ def row(key: str, field: FieldInfo) -> str:
     return f"| `{key}` | {default} | {', '.join(choices) + '. ' if choices else ''}{field.description} |\n"
 
 
+def own_keys_first(table: type[BaseModel]) -> list[tuple[str, FieldInfo]]:
+    return sorted(table.model_fields.items(), key=lambda item: item[0] not in table.__annotations__)
+
+
 def page() -> str:
     text = PAGE.read_text(encoding="utf-8").partition(MARK)[0] + MARK
     for name, table in keys_by_table().items():
         if name != "expect":
             text += f"\n### [[{name}]]\n" if name in REPEATED else f"\n### [{name}]\n"
             text += "\n| Key | Default | Meaning |\n|---|---|---|\n"
-            text += "".join(row(key, field) for key, field in table.model_fields.items())
+            text += "".join(row(key, field) for key, field in own_keys_first(table))
     return text
 
 

@@ -181,3 +181,7 @@ def own_files(folder="in"):
         "data": {"source": "csv", "path": f"{folder}/t.csv", "target": "y"},
         "model": {"kind": "custom", "factory": f"{folder}/mine.py:build"},
     }
+
+
+def cheat(actors, does, **keys):
+    return {"adversaries": [{"actors": [actors] if isinstance(actors, str) else actors, "does": does, **keys}]}

@@ -36,7 +36,8 @@ def sweep(
 
 
 def watch_sweep(start: Callable[..., dict[str, Any]], folder: Path, as_json: bool) -> None:
-    from ddpsa_actors.reports.text.sweep_rows import group_table, sweep_note
+    from ddpsa_actors.reports.text.cheat_rows import MATRIX_HEADER, matrix_rows
+    from ddpsa_actors.reports.text.sweep_rows import group_table, headline_metric, sweep_note
 
     with terminal.working("Runs") as advance, terminal.stop_on_interrupt() as stop:
         summary = start(stop=stop, on_progress=lambda ended, total: advance(completed=ended, total=total))
@@ -45,6 +46,9 @@ def watch_sweep(start: Callable[..., dict[str, Any]], folder: Path, as_json: boo
     else:
         header, rows = group_table(summary)
         terminal.print_table(rows, header)
+        if matrix := matrix_rows(summary, headline_metric(summary)):
+            print()
+            terminal.print_table(matrix, MATRIX_HEADER)
         print(f"\n{sweep_note(summary)}\nFolder: {folder}")
     terminal.exit_if(summary["failures"])
 

@@ -25,6 +25,7 @@ from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.local_work import Batch, content_of
+from ddpsa_actors.learning.poison import Changed
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 from ddpsa_actors.runtime.process_state import outside_any_turn
@@ -97,7 +98,11 @@ class RemoteLearner(Learner):
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
         batch = batch._replace(clients=tuple(batch.clients))
-        if batch.clients not in self._tasks or _work_in(batch, clipper) != self._expected:
+        if (
+            isinstance(self.x, Changed)
+            or batch.clients not in self._tasks
+            or _work_in(batch, clipper) != self._expected
+        ):
             return super().clipped(batch, clipper)  # A user's own client may ask for other work.
         task = self._tasks.pop(batch.clients)
         if batch.clients not in self._fetched:

@@ -28,7 +28,8 @@ class EnoughNoise(Invariant):
         self._values = self._small = 0
         self._against = None
         self._guarantee = guarantee = guarantee_for(scenario, self.setup.clients, learning.supplied)
-        if guarantee.mechanism:
+        # Beside cheats, only a whole draw of a client's own is sure to be there.
+        if guarantee.mechanism and not (scenario.adversaries and guarantee.against != "all_servers"):
             self._promised = PromisedNoise(scenario, guarantee, Layout(learning.problem.model), self.setup.plan.lattice)
             self._median_size, self._against = guarantee.mechanism.median_size, guarantee.against
 
@@ -85,6 +86,8 @@ class EnoughNoise(Invariant):
     def _require_whole_draw(
         self, noise: Floats, bounds: Floats, what: str, round: int, is_wrapped: bool = False
     ) -> None:
+        if self.simulation.scenario.adversaries and not self.setup.plan.allows(bounds):
+            return  # A cheat's choice, for which nothing is promised.
         correlation = self._guarantee.correlation
         scales = self._promised.scales(bounds) * correlation.deviation_in(round)
         # Noise that was read off the ring looks smaller than it is, if it went round.

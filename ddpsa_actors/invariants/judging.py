@@ -5,6 +5,7 @@ from typing import Unpack
 
 from ddpsa_actors.errors import InvariantViolation, StalledError
 from ddpsa_actors.invariants import privacy, progress, sums
+from ddpsa_actors.invariants.among_cheats import among_cheats
 from ddpsa_actors.invariants.enough_noise import EnoughNoise
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.learning.supplied import StudyArguments
@@ -50,7 +51,7 @@ def assert_invariants(
 def judge(
     scenario: Scenario, learning: LearningParts, actors: Cast | None, invariants: Iterable[type[Invariant]]
 ) -> None:
-    kinds = dict.fromkeys([*_BUILT_IN, *_own_invariants(scenario), *invariants])
+    kinds = dict.fromkeys([*_built_in_for(scenario), *_own_invariants(scenario), *invariants])
     simulation = Simulation(scenario, learning, [kind() for kind in kinds], actors)
     try:
         run_blocking(simulation.run)
@@ -59,7 +60,13 @@ def judge(
 
 
 def invariants_named_by(scenario: Scenario) -> list[Invariant]:
-    return [kind() for kind in (_BUILT_IN if scenario.observe.invariants else []) + _own_invariants(scenario)]
+    return [
+        kind() for kind in (_built_in_for(scenario) if scenario.observe.invariants else []) + _own_invariants(scenario)
+    ]
+
+
+def _built_in_for(scenario: Scenario) -> list[type[Invariant]]:
+    return [judged for kind in _BUILT_IN if (judged := among_cheats(kind, scenario))]
 
 
 def _own_invariants(scenario: Scenario) -> list[type[Invariant]]:

@@ -11,6 +11,7 @@ from ddpsa_actors.privacy.clipping.median import Median
 from ddpsa_actors.protocol.messages import GlobalModel, Share
 from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
 from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.simulation.simulation import Simulation
 
 # Two shorter masks or draws could be equal by chance.
@@ -155,7 +156,9 @@ class Charged(Invariant):
         ledger, planned = self.simulation.ledger, self.setup.scenario.training.rounds
         for client, _ in self._payers:
             self._owed[client] = self._owed.get(client, 0) + 1
-        for client in sorted({client for client, _ in self._payers} | set(record["included"])):
+        cheaters = self.setup.scenario.cheaters()
+        included = set() if PARAMETER_SERVER in cheaters else set(record["included"]) - cheaters
+        for client in sorted({client for client, _ in self._payers} | included):
             charged, owed = ledger.rounds_charged(client), max(1, self._owed.get(client, 0))
             self.require(
                 owed <= charged <= planned, f"{client} took part in {owed} rounds and is charged for {charged}"

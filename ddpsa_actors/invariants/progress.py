@@ -2,7 +2,7 @@
 
 from ddpsa_actors.invariants.invariant import Invariant, fingerprint, is_admissible
 from ddpsa_actors.protocol.messages import GlobalModel
-from ddpsa_actors.protocol.readings import Outcome
+from ddpsa_actors.protocol.readings import Outcome, SatOut
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.simulation.simulation import Simulation
 
@@ -70,11 +70,17 @@ class Recovers(Invariant):
     def lost(self, envelope: Envelope, reason: str) -> None:
         self._trouble(envelope.message.round)
 
+    def measured(self, actor: str, reading: object) -> None:
+        if isinstance(reading, SatOut):
+            self._trouble(reading.round)
+        super().measured(actor, reading)
+
     def crashed(self, actor: str, round: int) -> None:
         self._trouble(round)
 
     def on_outcome(self, outcome: Outcome) -> None:
-        if not self._is_troubled and len(outcome.cohort) >= self.setup.min_clients:
+        is_cheated = any(each.holds_in(outcome.round) for each in self.setup.scenario.adversaries)
+        if not (self._is_troubled or is_cheated) and len(outcome.cohort) >= self.setup.min_clients:
             self.require(outcome.abort_reason is None, f"nothing failed, yet the round aborted: {outcome.abort_reason}")
             missing = sorted(set(outcome.cohort) - set(outcome.included))
             self.require(not missing, f"nothing failed, yet {missing} were left out")

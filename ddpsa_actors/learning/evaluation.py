@@ -67,6 +67,11 @@ class Evaluator:
         with self._problem.torch_state.turn(), torch.no_grad():
             return self._evaluate(self.model_with(weights), self._splits[split], names)
 
+    def accuracy_on(self, weights: Floats, x: Inputs, y: Tensor) -> float | None:
+        with self._problem.torch_state.turn(), torch.no_grad():
+            found = self._evaluate(self.model_with(weights), self._split("test", x, y), ["accuracy"])
+        return found.figures["accuracy"]
+
     def by_site(self, weights: Floats, owners: Ints, sites: int) -> list[Evaluation]:
         """All figures of each site's test records."""
         test, found = self._splits["test"], []

@@ -1,7 +1,7 @@
 """The clients' records and the model, and what a batch of clients computes from them."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +15,7 @@ from ddpsa_actors.learning.descents.choice import descent_for
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.local_work import Batch, LocalWork, Trained
 from ddpsa_actors.learning.model_copies import copy_of
+from ddpsa_actors.learning.poison import Changed, Poison
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 from ddpsa_actors.runtime.streams import Streams, uniforms
@@ -54,6 +55,15 @@ class Learner:
         if self.engine.uses_torch:
             with self.turn():
                 self.engine.state.require_unchanged()
+
+    @contextmanager
+    def poisoned(self, poison: Poison) -> Iterator[None]:
+        honest = self.x, self.y
+        vars(self).update(x=Changed(self.x, poison.x), y=Changed(self.y, poison.y))
+        try:
+            yield
+        finally:
+            self.x, self.y = honest
 
     def new_engine(self) -> GradientEngine:
         model = copy_of(self.problem.model).to(self.x.device)

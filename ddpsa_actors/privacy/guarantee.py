@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ddpsa_actors.privacy.accounting import Release, calibrate, epsilon
+from ddpsa_actors.privacy.cheating import Cheating
 from ddpsa_actors.privacy.clipping.rule import ClippingRule
 from ddpsa_actors.privacy.cohorts import Cohorts
 from ddpsa_actors.privacy.correlation import Correlation
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism
 from ddpsa_actors.privacy.placements import Exposure, Placement, Servers
 from ddpsa_actors.privacy.units import Unit
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.tables import Privacy
 
 OBSERVERS = {
@@ -58,6 +60,7 @@ class Guarantee:
     correlation: Correlation
     unverified: tuple[str, ...]
     """The user's mechanism and clipping rule, if there are any."""
+    cheating: Cheating | None = None
 
     @property
     def observers(self) -> list[str]:
@@ -131,6 +134,9 @@ class Guarantee:
 
     def exposure_to(self, insiders: Insiders) -> Exposure:
         could_open = insiders.servers >= self.threshold if self.threshold else insiders.parameter_server
+        if (cheating := self.cheating) and not could_open:
+            has_two_sums = cheating.asks_twice and cheating.could_open_two_sums(self.threshold, insiders.servers)
+            could_open = cheating.isolates or cheating.swamps or has_two_sums
         # No other client's noise hides the start of a local step, and correlated noise with gaps is no whole draw.
         has_gaps = (
             self.correlation.bands > 1
@@ -146,6 +152,14 @@ class Guarantee:
 
     def release_against(self, insiders: Insiders) -> Release | None:
         """None if no guarantee holds against them."""
+        if cheating := self.cheating:
+            if len(cheating.clients) == self.cohorts.clients:
+                return None
+            insiders = insiders._replace(
+                servers=max(insiders.servers, cheating.count("server")),
+                parameter_server=insiders.parameter_server or PARAMETER_SERVER in cheating.colluders,
+                clients=max(insiders.clients, cheating.count("client")),
+            )
         draws = self.placement.draws_against(self.exposure_to(insiders))
         if not self.holds or self.release is None or draws < 1:
             return None

@@ -15,7 +15,7 @@ from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.privacy.plan import MIN_NOISE_STEPS, Noised, Plan
 from ddpsa_actors.privacy.resolution import Load, Room
 from ddpsa_actors.runtime.streams import RandomSource
-from ddpsa_actors.sharing.lattice import Lattice, nearest
+from ddpsa_actors.sharing.lattice import MOST_STEPS, Lattice, nearest
 
 _ROUNDING_TRIES = 20
 
@@ -143,7 +143,7 @@ class IntegerPlan(NarrowPlan):
         if not self.guarantee.unit.is_whole_client:
             return rounded
         limits = list(map(self._longest_at, self.lattice.resolutions, self._widths))
-        for client, own, out in zip(request.actors, steps, rounded, strict=True):
+        for client, own, out in zip(request.actors, steps.clip(-MOST_STEPS, MOST_STEPS), rounded, strict=True):
             generator = request.streams.generator(request.purpose, client, request.round)
             for span, width, limit in zip(self.lattice.spans, self._widths, limits, strict=True):
                 out[span] = _within(own[span].reshape(-1, width), limit, self.clipper.order, generator).ravel()

@@ -92,7 +92,11 @@ class Ledger:
             priced = _evenly_spaced(priced[-1])
         prices = {count: self._epsilon(next(p for p in priced if p >= count)) for count in set(counts.values())}
         doubt = {"unverified": True} if unverified else {}
-        return {client: {"rounds": count, "epsilon": prices[count], **doubt} for client, count in counts.items()}
+        cheats = self.guarantee.cheating.clients if self.guarantee.cheating else ()
+        return {
+            client: {"rounds": count, "epsilon": None if client in cheats else prices[count], **doubt}
+            for client, count in counts.items()
+        }
 
     def statement(self, unverified: Sequence[str] = (), warnings: Sequence[str] = ()) -> PrivacyStatement:
         guarantee, rounds = self.guarantee, self.rounds_charged()
@@ -100,8 +104,10 @@ class Ledger:
         per_round = release.pure_epsilon if release else None
         curve = self.curve | {self.rounds: rounds}
         holding = release if guarantee.holds else None
+        if guarantee.cheating:
+            holding = guarantee.release_against(guarantee.insiders_of(guarantee.against))
         return PrivacyStatement(
-            guaranteed=guarantee.holds and not unverified,
+            guaranteed=holding is not None and not unverified,
             epsilon=self._epsilon(rounds),
             delta=privacy.delta,
             nominal_epsilon=per_round and per_round * guarantee.releases_in(rounds),
@@ -112,7 +118,7 @@ class Ledger:
             noise=privacy.noise if release else None,
             epsilon_per_round=per_round,
             noise_multiplier=release.noise_per_sensitivity if release else None,
-            sampling_rate=release.sampling_rate if release else None,
+            sampling_rate=(holding or release).sampling_rate if release else None,
             rounds_charged=rounds,
             accountants=dict(accountants(holding, guarantee.releases_in(rounds), privacy.delta)) if holding else {},
             curve=[[mark, self._epsilon(count)] for mark, count in curve.items()] if holding else [],
@@ -127,6 +133,8 @@ class Ledger:
 
     def _caveats(self, rounds: int, unverified: Sequence[str]) -> Iterator[str]:
         guarantee = self.guarantee
+        if guarantee.holds and guarantee.cheating:
+            yield from guarantee.cheating.notes()
         if guarantee.holds and unverified:
             yield unverified_note(unverified)
         if guarantee.mechanism and (steps := guarantee.unit.releases_per_round) > 1:
@@ -136,8 +144,9 @@ class Ledger:
                 f"The noise is correlated over {bands:,} rounds, so the run is one Gaussian release of sensitivity "
                 f"{math.sqrt(guarantee.releases_in(rounds)):.4g}, which no sampling amplifies."
             )
-        if guarantee.holds and guarantee.cohort_secrecy == CohortSecrecy.FROM_MODELS:
-            against_client = guarantee.epsilon_against(Insiders(clients=1), rounds) or 0.0
+        if guarantee.cohort_secrecy == CohortSecrecy.FROM_MODELS and (
+            against_client := guarantee.epsilon_against(Insiders(clients=1), rounds)
+        ):
             yield (
                 "The timing of rounds can show who was sampled. Against anyone who sees it, as each client does, "
                 f"sampling does not amplify and epsilon is {rounded_up(against_client)}."
@@ -152,6 +161,8 @@ class Ledger:
                 f"{name[:1].upper()}{name[1:]} clipping carries no formal guarantee: the bound is read from private "
                 "records and sets the noise. A nominal or per-round epsilon does not hold."
             )
+        if self.guarantee.cheating and self._epsilon(1) is None:
+            return "With these adversaries, too little noise is sure to hide a client, so no guarantee holds."
         return (
             f"The guarantee covers replacing one {self.guarantee.unit.covers} with nothing; "
             "swapping it for another doubles the sensitivity."

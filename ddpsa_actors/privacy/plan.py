@@ -27,6 +27,8 @@ class RingLimits(NamedTuple):
     """That one update may hold."""
     most_units: int
     """That one client can clip in a round."""
+    period: float | None = None
+    """The ring's size in the model's units, if a cheat could make a sum wrap."""
 
     @property
     def step(self) -> float:
@@ -70,6 +72,7 @@ class Plan:
             raise InputError(f"clipping.budget_share = {rule.vote_share:g} is too small: the votes' noise is infinite.")
         self.smallest_bound, self.largest_bound = SMALLEST_BOUND, 1 / SMALLEST_BOUND
         self._rounding: Floats | None = None
+        self._period = ring.period if ring else None
         if guarantee.mechanism and ring:
             self._count_rounding(guarantee.mechanism, ring.step)
             self._keep_noise_above_rounding(ring)
@@ -102,6 +105,10 @@ class Plan:
         """The bounds common to all clients in round 1, or None if there are no common bounds."""
         return None if self._first_bound is None else np.full(len(self.clipper.groups), self._first_bound)
 
+    def allows(self, bounds: Floats | None) -> bool:
+        """Outside this range the noise would be rounded away, or wrap."""
+        return bounds is None or bool(self.smallest_bound <= bounds.min() <= bounds.max() <= self.largest_bound)
+
     def next_bounds(self, bounds: Floats | None, total: Floats, expected_units: float) -> Floats | None:
         """The common bounds after `total` was released."""
         if bounds is None:
@@ -125,7 +132,9 @@ class Plan:
     def with_central_noise(self, total: Floats, bounds: Floats | None, streams: RandomSource, round: int) -> Floats:
         if not self.has_central_noise or bounds is None:
             return total
-        return total + self._noise(bounds[None], NoiseRequest(streams, "central-noise", [0], round, self.length))[0]
+        noisy = total + self._noise(bounds[None], NoiseRequest(streams, "central-noise", [0], round, self.length))[0]
+        # Pushed to the ring's edge, a sum would show on which side it fell, unless its noise wraps with it.
+        return noisy - self._period * np.rint(noisy / self._period) if self._period else noisy
 
     def sensitivities(self, bounds: Floats) -> Floats:
         """How far one unit can move each group of what the noise is added to."""

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from ddpsa_actors.errors import DefectError, WorkerError
+from ddpsa_actors.errors import DefectError, UnencodableError, WorkerError
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.local_work import Batch, content_of
 from ddpsa_actors.privacy.ledger import Ledger
@@ -25,6 +25,9 @@ from ddpsa_actors.scenario.names import client_name
 # A user's parameter server may send different clients different models.
 _REQUESTS_KEPT = 4
 
+CheatingSteps = Callable[[int, int], StepsRunner | None]
+"""For a client and a round in which it cheats. It is computed alone, and its batch goes on as if it were honest."""
+
 
 class _Request(NamedTuple):
     """The work that one model calls for, whichever message brought it."""
@@ -35,7 +38,15 @@ class _Request(NamedTuple):
 
 
 class BatchedUpdates:
-    def __init__(self, setup: Setup, learner: Learner, steps: StepsRunner, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        learner: Learner,
+        steps: StepsRunner,
+        ledger: Ledger,
+        cheating_steps: CheatingSteps | None = None,
+    ) -> None:
+        self._cheating_steps = cheating_steps
         self._setup, self._learner, self._steps, self._ledger = setup, learner, steps, ledger
         self._groups_in = lru_cache(maxsize=1)(learner.computed_together)
         self._requests: list[_Request] = []
@@ -48,17 +59,22 @@ class BatchedUpdates:
 
     def _release(self, client: int, model: GlobalModel) -> Update:
         """The only way in which a client's records leave the learner, so this is where they are paid for."""
-        request = self._request_for(model)
-        if client not in request.ready:
-            request.ready.update(self._prepare_each(request.batch_of.get(client) or _batch((client,), model)))
-        result = request.ready.pop(client)
+        if self._cheating_steps and (steps := self._cheating_steps(client, model.round)):
+            result = self._prepare_each(_batch((client,), model), steps, model.key)[client]
+        else:
+            request = self._request_for(model)
+            if client not in request.ready:
+                batch = request.batch_of.get(client) or _batch((client,), model)
+                request.ready.update(self._prepare_each(batch, self._steps, model.key))
+            result = request.ready.pop(client)
+        if not isinstance(result, Exception) or isinstance(result, UnencodableError):  # Silence tells something too.
+            self._ledger.charge(client_name(client), model.round)
         if isinstance(result, Exception):
             raise result
-        self._ledger.charge(client_name(client), model.round)
         return result
 
     def _request_for(self, model: GlobalModel) -> _Request:
-        content = content_of(model.round, model.weights, model.bounds)
+        content = *content_of(model.round, model.weights, model.bounds), model.key
         for request in self._requests:
             if request.content == content:
                 return request
@@ -71,20 +87,20 @@ class BatchedUpdates:
         self._requests = [request, *of_this_round][:_REQUESTS_KEPT]
         return request
 
-    def _prepare_each(self, batch: Batch) -> dict[int, Update | Exception]:
+    def _prepare_each(self, batch: Batch, runner: StepsRunner, key: bytes | None) -> dict[int, Update | Exception]:
         """Each client's update, or the error that is its own."""
         try:
-            with self._turn_for(batch), self._steps.acting_for(batch.clients) as steps:
+            with self._turn_for(batch, runner), runner.acting_for(batch.clients, key) as steps:
                 prepared = steps.prepare(batch)
         except Exception as error:
             if len(batch.clients) == 1 or isinstance(error, WorkerError | DefectError):
                 return dict.fromkeys(batch.clients, error)
-            alone = [self._prepare_each(batch._replace(clients=(client,))) for client in batch.clients]
+            alone = [self._prepare_each(batch._replace(clients=(client,)), runner, key) for client in batch.clients]
             return {client: result for each in alone for client, result in each.items()}
         return dict(updates_in(prepared))
 
-    def _turn_for(self, batch: Batch) -> AbstractContextManager[None]:
-        if self._steps.is_stock and not self._learner.engine.uses_torch:
+    def _turn_for(self, batch: Batch, runner: StepsRunner) -> AbstractContextManager[None]:
+        if runner.is_stock and not self._learner.engine.uses_torch:
             return nullcontext()  # It would be a twentieth of such a round.
         seed = self._learner.settings.streams.integer(f"torch/steps/{batch.clients[0]}/{batch.round}")
         return self._learner.turn(seed)

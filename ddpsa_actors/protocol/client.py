@@ -1,12 +1,15 @@
 """A client: take the model, have the update computed, and send its shares."""
 
 import logging
+from itertools import repeat
 from typing import ClassVar
 
+from ddpsa_actors.errors import UnencodableError
 from ddpsa_actors.protocol.batched_updates import OwnUpdates
 from ddpsa_actors.protocol.client_steps import ClientSteps
 from ddpsa_actors.protocol.messages import GlobalModel, PlainUpdate, Share
-from ddpsa_actors.protocol.readings import Update
+from ddpsa_actors.protocol.readings import Caught, SatOut, Update
+from ddpsa_actors.protocol.same_model import digest_of
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
@@ -17,6 +20,8 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
 class Client(Actor):
     steps: ClassVar[type[ClientSteps]] = ClientSteps
     remembers: ClassVar[tuple[str, ...]] = ("round",)
+    digest: bytes | None = None
+    """Of the round's model, if the servers compare them."""
 
     def __init__(self, name: str, network: Port, setup: Setup, workshop: OwnUpdates) -> None:
         super().__init__(name, network)
@@ -30,16 +35,29 @@ class Client(Actor):
             self.ignore(message, "repeated")
         elif message.round < self.round or self.now > message.due:
             self.ignore(message, "late")  # An answer could not count, and would still cost privacy.
+        elif self.setup.compares_models and not self.setup.plan.allows(message.bounds):
+            self.report(Caught(message.round, "same_model"))
+            self.ignore(message, "unexpected")
         else:
             self.round = message.round
-            update = await self.workshop.update_for(self.index, message)
-            self.report(update)
-            self.upload(update)
+            if self.setup.compares_models:
+                self.digest = digest_of(message)
+            try:
+                update = await self.workshop.update_for(self.index, message)
+            except UnencodableError:
+                if not self.setup.scenario.adversaries:
+                    raise
+                self.report(SatOut(self.round))
+            else:
+                self.report(update)
+                self.upload(update)
 
     def upload(self, update: Update) -> None:
-        if not self.setup.servers:
+        setup = self.setup
+        if setup.scheme is None:
             self.send(PARAMETER_SERVER, PlainUpdate(self.round, update.noisy))
-        bits = self.setup.scheme.bits if self.setup.scheme else 64
-        for server, share in zip(self.setup.servers, update.shares, strict=True):
-            self.send(server, Share(self.round, share, bits=bits))
+        else:
+            bits, tags = setup.scheme.bits, update.tags or repeat(None)
+            for server, share, own in zip(setup.servers, update.shares, tags, strict=False):
+                self.send(server, Share(self.round, share, bits=bits, tags=own, digest=self.digest))
         self.log(logging.DEBUG, "update sent", self.round)

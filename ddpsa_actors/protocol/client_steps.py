@@ -15,7 +15,9 @@ from ddpsa_actors.protocol.own_records import OwnRecords
 from ddpsa_actors.protocol.readings import Prepared
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.party_streams import Party
+from ddpsa_actors.sharing.encoding import FixedPoint, Wrapping
 from ddpsa_actors.sharing.schemes import Scheme, Shares
+from ddpsa_actors.sharing.tags import tags_of
 
 
 class ClientSteps:
@@ -24,10 +26,24 @@ class ClientSteps:
     def __init__(self, setup: Setup, learner: OwnRecords) -> None:
         self.setup, self.plan, self.learner = setup, setup.plan, learner
 
+    tag_key: bytes | None = None
+    """The one that came with the batch's model."""
+
     def prepare(self, batch: Batch) -> Prepared:
         own, scheme = self.setup.releases.update(batch, self._noised), self.setup.scheme
-        shares = self.share(self._encoded(own), scheme, batch) if scheme else []
-        return Prepared(batch, own.clipped, own.exact, own.noisy, shares, own.steps, own.noise_in_steps)
+        shares: Shares = []
+        tags = None
+        if scheme:
+            encoded = self._encoded(own)
+            tags = self._shared_tags(encoded, batch)
+            shares = self.share(encoded, scheme, batch)
+        return Prepared(batch, own.clipped, own.exact, own.noisy, shares, own.steps, own.noise_in_steps, tags=tags)
+
+    def _shared_tags(self, encoded: Words, batch: Batch) -> Shares | None:
+        if self.tag_key is None or (scheme := self.setup.tag_scheme) is None:
+            return None
+        masks = self.setup.streams.words("mask/tags", batch.clients, batch.round, scheme.random_words)
+        return scheme.split(tags_of(encoded, self.tag_key, scheme.ring), masks)
 
     def _encoded(self, own: Prepared) -> Words:
         encoding = self.setup.encoding.at(own.batch.bounds)
@@ -58,15 +74,18 @@ class ClientSteps:
 class StepsRunner:
     """Holds the one instance of a `ClientSteps` class, and opens the secrets of one batch at a time to it."""
 
-    def __init__(self, kind: type[ClientSteps], contexts: Contexts, learner: Learner) -> None:
+    def __init__(self, kind: type[ClientSteps], contexts: Contexts, learner: Learner, may_wrap: bool = False) -> None:
         self.is_stock = kind is ClientSteps
         self._batch = Party("client", ())
-        self._steps = kind(contexts.of(self._batch), OwnRecords(learner, self._batch))
+        setup = contexts.of(self._batch)
+        if may_wrap and isinstance(setup.encoding, FixedPoint):
+            setup = setup._replace(encoding=Wrapping(**vars(setup.encoding)))
+        self._steps = kind(setup, OwnRecords(learner, self._batch))
 
     @contextmanager
-    def acting_for(self, clients: Sequence[int]) -> Iterator[ClientSteps]:
-        self._batch.indices = clients
+    def acting_for(self, clients: Sequence[int], tag_key: bytes | None = None) -> Iterator[ClientSteps]:
+        self._batch.indices, self._steps.tag_key = clients, tag_key
         try:
             yield self._steps
         finally:
-            self._batch.indices = ()
+            self._batch.indices, self._steps.tag_key = (), None

@@ -11,7 +11,7 @@ from ddpsa_actors.scenario.schema import Scenario
 
 STOCK_STREAMS = {
     **dict.fromkeys(("sample", "noise", "mask"), "client"),
-    **dict.fromkeys(("cohort", "central-noise"), PARAMETER_SERVER),
+    **dict.fromkeys(("cohort", "central-noise", "tag-key"), PARAMETER_SERVER),
     "server-noise": "server",
     "synthetic": SIMULATOR,
 }

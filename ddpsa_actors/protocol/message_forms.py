@@ -18,9 +18,11 @@ from ddpsa_actors.protocol.messages import (
     ShareSum,
     SumRequest,
 )
+from ddpsa_actors.protocol.same_model import DIGEST_BYTES
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, is_actor
+from ddpsa_actors.sharing.tags import KEY_BYTES
 
 _TIMES = int, float, np.integer
 _LISTS = tuple, list, set, frozenset
@@ -37,17 +39,16 @@ class MessageForms:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._has_bounds = setup, setup.plan.first_bounds() is not None
         self._known_clients = frozenset[str]()
-        scheme, nobody = setup.scheme, MessageForm(None, None, lambda message: False)
+        self._tag_scheme = setup.tag_scheme
+        nobody = MessageForm(None, None, lambda message: False)
         self.by_kind: dict[type[Message], MessageForm] = {
             Opening: MessageForm(PARAMETER_SERVER, "server", self._is_opening),
             GlobalModel: MessageForm(PARAMETER_SERVER, "client", self._is_model),
-            Share: MessageForm("client", "server", lambda share: scheme is not None and scheme.is_share(share.payload)),
+            Share: MessageForm("client", "server", self._is_share),
             PlainUpdate: MessageForm("client", PARAMETER_SERVER, self._is_plain_update),
             Holdings: MessageForm("server", PARAMETER_SERVER, self._names_clients),
             SumRequest: MessageForm(PARAMETER_SERVER, "server", self._is_request),
-            ShareSum: MessageForm(
-                "server", PARAMETER_SERVER, lambda sum: bool(scheme and scheme.is_vector(sum.payload))
-            ),
+            ShareSum: MessageForm("server", PARAMETER_SERVER, self._is_sum),
             Deadline: nobody,
             NextRound: nobody,
             Garbled: nobody,
@@ -71,16 +72,33 @@ class MessageForms:
         return (
             _is_time(model.due)
             and _is_real_vector(model.weights, plan.parameters)
-            and (is_rightly_unbounded or _is_real_vector(model.bounds, len(plan.clipper.groups)))
+            and (is_rightly_unbounded or self._are_bounds(model.bounds))
+            and (_is_bytes(model.key, KEY_BYTES) if self._tag_scheme else model.key is None)
         )
 
+    def _are_bounds(self, bounds: Any) -> bool:
+        return _is_real_vector(bounds, len(self._setup.plan.clipper.groups)) and all(
+            each >= 0 for each in bounds.tolist()
+        )
+
+    def _is_share(self, share: Share) -> bool:
+        scheme, tag_scheme = self._setup.scheme, self._tag_scheme
+        return (
+            scheme is not None
+            and scheme.is_share(share.payload)
+            and (tag_scheme is None or tag_scheme.is_vector(share.tags))
+            and (not self._setup.compares_models or _is_bytes(share.digest, DIGEST_BYTES))
+        )
+
+    def _is_sum(self, total: ShareSum) -> bool:
+        scheme, tag_scheme = self._setup.scheme, self._tag_scheme
+        has_sound_tags = tag_scheme is None or total.tags is None or tag_scheme.is_vector(total.tags)
+        return scheme is not None and scheme.is_vector(total.payload) and has_sound_tags
+
     def _is_request(self, request: SumRequest) -> bool:
-        plan, bounds = self._setup.plan, request.bounds
-        if plan.has_server_noise and not (
-            bounds is not None
-            and _is_real_vector(bounds, len(plan.clipper.groups))
-            and (bounds > 0).all()
-            and np.isfinite(bounds).all()
+        bounds: Any = request.bounds
+        if self._setup.plan.has_server_noise and not (
+            self._are_bounds(bounds) and 0 < bounds.min() <= bounds.max() < math.inf
         ):
             return False
         return self._names_clients(request)
@@ -98,6 +116,10 @@ class MessageForms:
             return False
         self._known_clients = frozenset(names)
         return True
+
+
+def _is_bytes(value: object, length: int) -> bool:
+    return type(value) is bytes and len(value) == length
 
 
 def _is_time(value: object) -> bool:

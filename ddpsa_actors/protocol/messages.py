@@ -31,6 +31,10 @@ class _CarriesVector(Message):
     payload: Payload | Floats
     bits: int = field(default=64, kw_only=True, repr=False)
     """On the wire, a narrow ring's values are packed to this width."""
+    tags: Words | None = field(default=None, kw_only=True, repr=False)
+    """Shared and summed like the payload, if sums are verified by tags."""
+    digest: bytes | None = field(default=None, kw_only=True, repr=False)
+    """Of what the client was sent, if servers compare that."""
 
     @property
     def value_count(self) -> int:
@@ -38,10 +42,14 @@ class _CarriesVector(Message):
 
     @property
     def payload_bytes(self) -> int:
-        if not isinstance(self.payload, np.ndarray):
-            return _size_of(self.payload)
-        is_packed = self.bits != 64 and type(self.bits) is int
-        return -(-self.payload.size * self.bits // 8) if is_packed else self.payload.nbytes
+        if self.tags is None and self.digest is None:
+            return self._packed(self.payload)
+        return self._packed(self.payload) + self._packed(self.tags) + _size_of(self.digest)
+
+    def _packed(self, content: object) -> int:
+        if isinstance(content, np.ndarray) and type(self.bits) is int and self.bits != 64:
+            return -(-content.size * self.bits // 8)
+        return _size_of(content)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -58,10 +66,12 @@ class GlobalModel(Message):
     weights: Floats
     bounds: Floats | None
     due: int
+    key: bytes | None = field(default=None, kw_only=True, repr=False)
+    """For tags, if sums are verified by them. No server may learn it."""
 
     @property
     def payload_bytes(self) -> int:
-        return _size_of(self.weights) + _size_of(self.bounds)
+        return _size_of(self.weights) + _size_of(self.bounds) + _size_of(self.key)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,6 +1,7 @@
 """The learner as a client's arithmetic has it: for the records of the batch in hand, and no others."""
 
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +12,7 @@ from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.local_work import Batch
+from ddpsa_actors.learning.poison import Poison
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 from ddpsa_actors.runtime.party_streams import Party
 
@@ -37,6 +39,10 @@ class OwnRecords:
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
         return self._learner_for(batch.clients).clipped(batch, clipper)
+
+    def poisoned(self, poison: Poison) -> AbstractContextManager[None]:
+        """Inside it, the records are what `poison` makes of them."""
+        return self._learner_for(()).poisoned(poison)
 
     @cached_property
     def engine(self) -> GradientEngine:

@@ -19,12 +19,12 @@ from ddpsa_actors.protocol.messages import (
     ShareSum,
     SumRequest,
 )
-from ddpsa_actors.protocol.readings import Outcome
+from ddpsa_actors.protocol.readings import Caught, Outcome
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.runtime.port import Port
-from ddpsa_actors.scenario.names import client_name, index_of
+from ddpsa_actors.scenario.names import client_name, index_of, server_name
 
 
 class ParameterServer(Actor):
@@ -34,7 +34,7 @@ class ParameterServer(Actor):
     def __init__(self, name: str, network: Port, setup: Setup) -> None:
         super().__init__(name, network)
         self.setup, self.plan = setup, setup.plan
-        self.threshold = setup.scheme.threshold if setup.scheme else 0
+        self.threshold = setup.sum_check.needed if setup.sum_check else 0
         self.weights, self.bounds = setup.first_weights.copy(), setup.plan.first_bounds()
         self.optimizer: OptimizerState = {}
         self.round = self.opened_at = 0
@@ -69,11 +69,15 @@ class ParameterServer(Actor):
             return
         due, servers = self.now + self.setup.deadline, self.setup.servers
         self.broadcast(servers, Opening(round, self.cohort, due))
-        self.broadcast(self.cohort, GlobalModel(round, self.weights, self.bounds, due))
+        self.broadcast(self.cohort, GlobalModel(round, self.weights, self.bounds, due, key=self.tag_key))
         if servers:
             self.wait_for(Holdings, servers, enough=len(servers), deadlines=2)
         else:
             self.wait_for(PlainUpdate, self.cohort, enough=len(self.cohort), deadlines=1)
+
+    @property
+    def tag_key(self) -> bytes | None:
+        return self.setup.sum_check.key(self.setup.streams, self.round) if self.setup.sum_check else None
 
     def wait_for(self, kind: type[Message], senders: Iterable[str], enough: int, deadlines: int) -> None:
         self.awaited, self.asked, self.enough, self.replies = kind, frozenset(senders), enough, {}
@@ -96,11 +100,14 @@ class ParameterServer(Actor):
         self.left_out = reasons_left_out(
             [each for each in self.cohort if each not in agreed], holdings, self.setup.servers
         )
+        if self.setup.compares_models:
+            self.left_out = {each: f"{why}, or was for another model" for each, why in self.left_out.items()}
         if self.include(agreed):
             holders = [server for server in self.setup.servers if server in holdings and agreed <= holdings[server]]
             bounds = self.bounds if self.plan.has_server_noise else None
             self.broadcast(holders, SumRequest(self.round, self.included, bounds=bounds))
-            self.wait_for(ShareSum, holders, enough=self.threshold, deadlines=4)
+            check = self.setup.sum_check
+            self.wait_for(ShareSum, holders, enough=check.awaited(len(holders)) if check else 0, deadlines=4)
 
     def agree(self, holdings: dict[str, frozenset[str]]) -> frozenset[str]:
         return agreed_clients(holdings, self.threshold)
@@ -114,11 +121,17 @@ class ParameterServer(Actor):
         return True
 
     def reconstruct(self) -> None:
-        if len(self.replies) < self.threshold or self.setup.scheme is None:
+        if len(self.replies) < self.threshold or self.setup.sum_check is None:
             self.abort(self._too_few("sum", sorted(self.asked, key=index_of)))
             return
-        sums = {index_of(server): reply.payload for server, reply in self.replies.items()}
-        self.release(self.setup.encoding.at(self.bounds).decode(self.setup.scheme.reconstruct(sums)))
+        sums = {index_of(server): reply for server, reply in self.replies.items()}
+        total, objection, accused = self.setup.sum_check.opened(sums, self.tag_key)
+        if objection:
+            self.report(Caught(self.round, "verify_sums", tuple(map(server_name, accused))))
+        if total is None:
+            self.abort(str(objection))
+        else:
+            self.release(self.setup.encoding.at(self.bounds).decode(total))
 
     def add_plain_updates(self) -> None:
         self.left_out = {each: "its update did not arrive in time" for each in self.cohort if each not in self.replies}
@@ -146,4 +159,6 @@ class ParameterServer(Actor):
 
     def _too_few(self, what: str, servers: Iterable[str]) -> str:
         silent = ", ".join(server for server in servers if server not in self.replies)
-        return f"no {what} came from {silent} in time, and {self.threshold} servers are needed"
+        scheme = self.setup.scheme
+        purpose = ", or the sum is unverifiable" if scheme and scheme.threshold < self.threshold else ""
+        return f"no {what} came from {silent} in time, and {self.threshold} servers are needed{purpose}"

@@ -25,12 +25,13 @@ class Prepared:
     noise_in_steps: Ints | None = None
     noisy_in_steps: Ints | None = None
     """Where noise is added to whole numbers. They, and not `noisy`, are then what is shared."""
+    tags: Shares | None = None
 
 
 class Update:
     """One client's work for one round. It was computed in a batch, and leads to its own row of that alone."""
 
-    __slots__ = ("_cut", "_own", "_plain", "_shares", "losses", "round")
+    __slots__ = ("_cut", "_own", "_plain", "_shares", "losses", "round", "tags")
     row = 0
     """Its row in `prepared`."""
 
@@ -39,6 +40,8 @@ class Update:
         self.losses = clipped.loss_sums.item(row), clipped.loss_counts.item(row), int(clipped.non_finite.item(row))
         """The sum of its records' losses, their number, and the number that were not finite."""
         self._shares = [of_server[row] for of_server in prepared.shares]
+        self.tags: list[Any] | None = prepared.tags and [of_server[row].copy() for of_server in prepared.tags]  # type: ignore[union-attr]
+        """Its shares of them, if sums are verified by tags."""
         self._plain = None if self._shares else _apart([prepared.noisy[row]])[0]
         # Most clients only send, and cutting out the rest would cost more than their round.
         self._cut: Callable[[], Prepared] = lambda: _only(prepared, row)
@@ -113,6 +116,22 @@ class ServerNoise:
 
 
 @dataclass(frozen=True)
+class Caught:
+    """A defence found something wrong."""
+
+    round: int
+    defence: str
+    accused: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class SatOut:
+    """Cheats have led the model to where an honest client's update does not fit the ring."""
+
+    round: int
+
+
+@dataclass(frozen=True)
 class Outcome:
     """How a round ended, and the parameter server's state after it."""
 
@@ -155,4 +174,5 @@ def _only(prepared: Prepared, row: int) -> Prepared:
         prepared.noisy[rows].copy(),
         [of_server[rows] for of_server in prepared.shares],
         noise_in_steps=None if prepared.noise_in_steps is None else prepared.noise_in_steps[rows].copy(),
+        tags=prepared.tags and [_apart(of_server[rows]) for of_server in prepared.tags],
     )

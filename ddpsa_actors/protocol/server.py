@@ -7,29 +7,43 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.protocol.messages import Deadline, Holdings, Opening, Share, ShareSum, SumRequest
-from ddpsa_actors.protocol.readings import ServerNoise
+from ddpsa_actors.protocol.readings import Caught, ServerNoise
+from ddpsa_actors.protocol.same_model import are_alike, largest_alike
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
+from ddpsa_actors.sharing.encoding import FixedPoint, Wrapping
 from ddpsa_actors.sharing.lattice import nearest
 from ddpsa_actors.sharing.schemes import Payload
 
 
 class Server(Actor):
-    remembers: ClassVar[tuple[str, ...]] = ("round", "cohort", "shares", "has_reported", "has_summed")
+    remembers: ClassVar[tuple[str, ...]] = (
+        "round",
+        "cohort",
+        "shares",
+        "has_reported",
+        "has_summed",
+        "tags",
+        "digests",
+    )
 
     def __init__(self, name: str, network: Port, setup: Setup) -> None:
         super().__init__(name, network)
         assert setup.scheme is not None
         self.setup, self.scheme = setup, setup.scheme
+        # Its noise reads no record, and may wrap if a cheat names a huge bound.
+        self._encoding = Wrapping(**vars(setup.encoding)) if isinstance(setup.encoding, FixedPoint) else setup.encoding
         self.begin(0)
 
     def begin(self, round: int) -> None:
         self.round = round
         self.cohort = None
         self.shares: dict[str, Payload] = {}
+        self.tags: dict[str, Words] = {}
+        self.digests: dict[str, bytes] = {}
         self.has_reported = self.has_summed = False
         self.cancel_alarm()
 
@@ -78,6 +92,10 @@ class Server(Actor):
             self.ignore(share, "unexpected")  # It would end the wait for a client that was invited.
         else:
             self.shares[client] = share.payload
+            if share.tags is not None and self.setup.tag_scheme:
+                self.tags[client] = share.tags
+            if share.digest is not None and self.setup.compares_models:
+                self.digests[client] = share.digest
             self.report_if_complete()
 
     def report_if_complete(self) -> None:
@@ -88,22 +106,29 @@ class Server(Actor):
         self.has_reported = True
         self.cancel_alarm()
         held = tuple(client for client in self.cohort or () if client in self.shares)
+        if self.setup.compares_models and (alike := largest_alike(held, self.digests)) != held:
+            self.report(Caught(self.round, "same_model"))
+            held = alike
         self.send(PARAMETER_SERVER, Holdings(self.round, held))
         self.log(logging.DEBUG, "holdings reported", self.round, clients=len(held))
 
     def on_request(self, request: SumRequest) -> None:
         # Two sums over different sets would give away their difference, and a small set its members.
-        clients = set(request.clients)
+        clients, bounds = set(request.clients), request.bounds if self.setup.plan.has_server_noise else None
         if self.has_summed:
             self.ignore(request, "repeated")
         elif len(clients) < self.setup.min_clients or not clients <= self.shares.keys():
             self.ignore(request, "unexpected")
+        elif self.setup.compares_models and not are_alike({self.digests[each] for each in clients}, bounds):
+            self.report(Caught(self.round, "same_model"))
+            self.ignore(request, "unexpected")
         else:
-            total = self.sum_of(clients)
-            if self.setup.plan.has_server_noise and request.bounds is not None:
-                total = self.scheme.ring.add(total, self._encoded_noise(request.bounds))
-            self.send(PARAMETER_SERVER, ShareSum(self.round, total, bits=self.scheme.bits))
-            self.has_summed, self.shares = True, {}
+            total, tag_scheme = self.sum_of(clients), self.setup.tag_scheme
+            if bounds is not None:
+                total = self.scheme.ring.add(total, self._encoded_noise(bounds))
+            tags = tag_scheme.add([self.tags[each] for each in clients]) if tag_scheme else None
+            self.send(PARAMETER_SERVER, ShareSum(self.round, total, bits=self.scheme.bits, tags=tags))
+            self.has_summed, self.shares, self.tags, self.digests = True, {}, {}, {}
 
     def sum_of(self, clients: set[str]) -> Words:
         return self.scheme.add([share for client, share in self.shares.items() if client in clients])
@@ -115,6 +140,6 @@ class Server(Actor):
     def _encoded_noise(self, bounds: Floats) -> Words:
         noise = self.noise(bounds)
         in_steps = self.setup.plan.has_noise_in_steps
-        encoded = self.scheme.ring.from_signed(nearest(noise)) if in_steps else self.setup.encoding.encode(noise)
+        encoded = self.scheme.ring.from_signed(nearest(noise)) if in_steps else self._encoding.encode(noise)
         self.report(ServerNoise(self.round, np.rint(noise) if in_steps else noise, encoded))
         return encoded

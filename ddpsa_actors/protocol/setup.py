@@ -8,6 +8,7 @@ from ddpsa_actors.learning.optimizer import Optimizer
 from ddpsa_actors.privacy.cohorts import Cohorts
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.protocol.releases import OneRelease
+from ddpsa_actors.protocol.sum_checks import OnTrust
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
@@ -32,6 +33,13 @@ class Setup(NamedTuple):
     cohorts: Cohorts
     streams: RandomSource
     releases: OneRelease = OneRelease()
+    sum_check: OnTrust | None = None
+    """None without sharing."""
+    compares_models: bool = False
+
+    @property
+    def tag_scheme(self) -> Scheme | None:
+        return self.sum_check.tag_scheme if self.sum_check else None
 
     @property
     def expected_cohort(self) -> float:

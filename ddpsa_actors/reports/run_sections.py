@@ -58,7 +58,7 @@ def _epsilon(privacy: dict[str, Any]) -> Iterator[Plot]:
         caption = f"Epsilon spent by the worst client, at delta {privacy['delta']:g}."
     elif privacy["nominal_epsilon"]:
         points = np.array([[0, 0], [privacy["rounds_charged"], privacy["nominal_epsilon"]]], float)
-        caption = "The sum of the budgets per round. It does not hold under median clipping."
+        caption = "The sum of the budgets per round. It does not hold, for the reason above."
     else:
         return
     line(axes, points[:, 0], points[:, 1], linestyle="-" if privacy["guaranteed"] else "--")

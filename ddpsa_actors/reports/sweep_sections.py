@@ -9,6 +9,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.reports.parts import EMA, Plot, Section, TextTable, line, literal, new_axes, smoothed
+from ddpsa_actors.reports.text.cheat_rows import MATRIX_HEADER, POISON_NOTE, matrix_rows
 from ddpsa_actors.reports.text.sweep_rows import (
     SweepGroup,
     group_table,
@@ -51,6 +52,9 @@ def sweep_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
     if score and (auc := f"{score.partition('_')[0]}_auc") != score:
         plots += _against_epsilon(methods, auc, "auc")
     notes = [sweep_note(summary), *(f"Failed: {each}" for each in summary["failures"])]
+    if matrix := matrix_rows(summary, score):
+        method = "Outcomes are those of the first seed, and the other figures medians. "
+        yield Section("Attack by defence", [TextTable(matrix, MATRIX_HEADER)], notes=[method + POISON_NOTE])
     yield Section("Methods side by side", [TextTable(rows, header)], plots, notes)
 
     firsts = [each[0] for each in methods.values()][:_MOST_CURVES]

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ddpsa_actors.errors import did_you_mean
+from ddpsa_actors.scenario.cheats import CHEATS
 from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS, NONE
 from ddpsa_actors.scenario.schema import Scenario
 
@@ -47,6 +48,9 @@ def _sentence(finding: ErrorDetails) -> str:
         if key.startswith(prefix):
             names = ", ".join(f"'{name}'" for name in (*modes, NONE))
             return f"{prefix}: must be {names} or 'file.py:Class' (got {finding['input']!r:.80})."
+    if location[0] == "adversaries" and location[2:3] == ("does",):
+        names = ", ".join(f"'{name}'" for name in CHEATS)
+        return f"adversaries[{location[1]}].does: must be {names} or 'file.py:Class' (got {finding['input']!r:.80})."
     for prefix, shape in _SHAPES.items():
         if key.startswith(prefix):
             return f"{prefix} {shape}."

@@ -4,6 +4,7 @@ import copy
 import os
 import tomllib
 from collections.abc import Callable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -136,14 +137,14 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> tuple[Settings, Settings
     return _layers(settings, path.parent, (*extended_by, path))
 
 
-def _layers(settings: Settings, folder: Path, chain: tuple[Path, ...]) -> tuple[Settings, Settings]:
+def _layers(settings: Settings, folder: Path, extended_by: tuple[Path, ...]) -> tuple[Settings, Settings]:
     """A file's own settings, and those it inherits."""
     base = settings.pop("extends", None)
     inherited: Settings = {}
     if base is not None:
         if not isinstance(base, str):
             raise InputError(f"extends must be one path or bundled name, not {base!r}.")
-        parent, ancestors = _read(_locate(base, folder), chain)
+        parent, ancestors = _read(_locate(base, folder), extended_by)
         inherited = merged(ancestors, parent)
     return _anchored(settings, folder), inherited
 
@@ -163,8 +164,11 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
             # A sweep and its variants name the same keys, deeper down.
             if f"{prefix}.{key}".endswith(tuple(f".{each}" for each in PATH_KEYS)):
                 table[key] = anchor(value)
-            elif f"{prefix}.{key}".endswith(tuple(f".{each}" for each in MODE_KEYS)):
+            elif f"{prefix}.{key}".endswith(tuple(f".{each}" for each in MODE_KEYS)) or key == "does":
                 table[key] = anchor(value, names_a_class)
+            elif key == "adversaries" and isinstance(value, list):  # A sweep lists several lists of them.
+                for each in chain.from_iterable(item if isinstance(item, list) else [item] for item in value):
+                    walk(each if isinstance(each, dict) else {}, key)
             elif isinstance(value, dict):
                 walk(value, f"{prefix}.{key}")
 

@@ -12,6 +12,8 @@ from ddpsa_actors.scenario.modes import names_a_class
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import imported_neighbours, source_file
 
+_CHEATS = "adversaries.does"
+
 
 class NamedPath(NamedTuple):
     path: Path
@@ -36,12 +38,20 @@ def with_paths(scenario: Scenario, move: Callable[[NamedPath], Path]) -> Scenari
         named, rest = _split(key, value)
         return f"{move(named)}{rest}"
 
-    return load_scenario(scenario, {key: moved(key, value) for key, value in _values(scenario).items()})
+    changes = {key: moved(key, value) for key, value in _values(scenario).items()}
+    if classes := changes.pop(_CHEATS, None):
+        tables = scenario.settings()["adversaries"]
+        changes["adversaries"] = [
+            each | {"does": classes.pop(0)} if names_a_class(each["does"]) else each for each in tables
+        ]
+    return load_scenario(scenario, changes)
 
 
 def _values(scenario: Scenario) -> dict[str, Any]:
     settings = scenario.settings()
     classes = {key: value for key in MODE_KEYS if names_a_class(value := given(settings, key))}
+    if cheats := [each.does for each in scenario.adversaries if names_a_class(each.does)]:
+        classes[_CHEATS] = cheats
     return {key: value for key in PATH_KEYS if (value := given(settings, key))} | classes
 
 

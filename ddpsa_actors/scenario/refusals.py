@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.scenario.cheat_refusals import Rules, adversary_rules, defence_rules
 from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES, FIGURES_BY_TASK
 from ddpsa_actors.scenario.ignored_keys import APPLIES_WHEN, given, ignored_keys
 from ddpsa_actors.scenario.modes import FAULT_KEYS, FILES, MECHANISMS, TABLE_FILES, TABLES, is_own
@@ -23,8 +23,6 @@ COHORT_KEYS = ("federation.client_rate", "federation.clients_per_round")
 _LEAST_RATE = 1e-300
 _MOST_BANDED_ROUNDS = 100_000
 
-Rules = Iterator[tuple[object, str]]
-"""Pairs of (broken, message)."""
 
 _REQUIRED_WHEN = {
     "data.path": ("data.source", FILES),
@@ -47,6 +45,7 @@ def refuse_meaningless(scenario: Scenario) -> None:
         _bands,
         _ring,
         _faults,
+        defence_rules,
         _expectations,
     ):
         _enforce(rules(scenario))
@@ -57,6 +56,7 @@ def refuse_meaningless(scenario: Scenario) -> None:
 def refuse_unfit_federation(scenario: Scenario, clients: int) -> None:
     """The rules that need the number of clients, which may only be known once the data is read."""
     _enforce(_federation(scenario, clients))
+    _enforce(adversary_rules(scenario, clients))
     for number, fault in enumerate(scenario.faults):
         for name in (fault.actor, *(fault.peers or ())):
             require_actor(name, f"faults[{number}]", clients, scenario.servers)

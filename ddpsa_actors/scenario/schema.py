@@ -28,6 +28,8 @@ class Scenario(tables.Table):
     sharing: tables.Sharing = tables.Sharing()
     network: tables.Network = tables.Network()
     faults: list[tables.Fault] = Field(default_factory=list)
+    adversaries: list[tables.Adversary] = Field(default_factory=list)
+    defences: tables.Defences = tables.Defences()
     actors: tables.Actors = tables.Actors()
     observe: tables.Observe = tables.Observe()
     coalitions: list[tables.Coalition] = Field(default_factory=list)
@@ -69,6 +71,12 @@ class Scenario(tables.Table):
     @property
     def colluding_servers(self) -> int:
         return max(0, self.servers - 1) if self.privacy.colluding_servers is None else self.privacy.colluding_servers
+
+    def cheaters(self, role: str | None = None) -> set[str]:
+        return {name for each in self.adversaries if role in (None, each.role) for name in each.actors}
+
+    def without_adversaries(self) -> "Scenario":
+        return self.model_copy(update={"adversaries": []})
 
     @property
     def saves_frozen(self) -> bool:

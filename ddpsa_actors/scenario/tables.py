@@ -5,7 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from ddpsa_actors.scenario.cheats import CHEATS, OWN_CHEAT, CheatEntry, CheatName
 from ddpsa_actors.scenario.modes import ClippingName, FaultName, MechanismName, SchemeName
+from ddpsa_actors.scenario.names import role_of
 
 MAX_CLIENTS = 1_000_000
 MAX_SERVERS = 100
@@ -271,15 +273,21 @@ class Network(Table):
     """Jitter, loss, duplication and dropout end when this round begins."""
 
 
-class Fault(Table):
+class InRounds(Table):
+    rounds: Annotated[list[Round], Field(min_length=1)] | None = None
+    """The rounds in which it holds. Default: all."""
+    from_round: Round | None = None
+    """In place of `rounds`: from this round on, for good."""
+
+    def holds_in(self, round: int) -> bool:
+        return round in self.rounds if self.rounds else round >= (self.from_round or 1)
+
+
+class Fault(InRounds):
     kind: FaultName
     """The actor goes down, its messages take longer, or its links are cut."""
     actor: str
     """`client-0`, `server-0`, `parameter-server` and so on."""
-    rounds: Annotated[list[Round], Field(min_length=1)] | None = None
-    """The rounds in which the fault holds. Default: all."""
-    from_round: Round | None = None
-    """In place of `rounds`: from this round on, for good."""
     after_messages: Annotated[int, Field(ge=0)] | None = None
     """A crashing actor first sends this many messages in the round. Default: 0."""
     delay_ms: Milliseconds | None = None
@@ -287,11 +295,48 @@ class Fault(Table):
     peers: Annotated[list[str], Field(min_length=1)] | None = None
     """Limits a delay or partition to the links with these actors. Default: all."""
 
-    def holds_in(self, round: int) -> bool:
-        return round in self.rounds if self.rounds else round >= (self.from_round or 1)
-
     def reaches(self, peer: str) -> bool:
         return self.peers is None or peer in self.peers
+
+
+class Adversary(InRounds):
+    actors: Annotated[list[str], Field(min_length=1)]
+    """The parties that cheat, all of one role."""
+    does: CheatName | Reference
+    """Or `file.py:Class`, a subclass of that role's actor, which plays them in those rounds."""
+    factor: Annotated[float, Field(ge=-1e100, le=1e100)] | None = None
+    """Multiplies the clipped sum in "scale" (default -10) and "backdoor", and others' bounds in "split-models"."""
+    label: str | bool | int | None = None
+    """The class that a backdoor's trigger leads to. Default: the first."""
+    steps: Annotated[int, Field(ge=-(2**64), le=2**64)] | None = None
+    """What "tamper" adds on the ring. Default: a sixteenth of the ring."""
+    position: Annotated[int, Field(ge=0)] | None = None
+    """The one value that "tamper" changes; tags come after the update. Default: all of the update."""
+    target: str | None = None
+    """The client that the parameter server isolates."""
+    moves: Annotated[list[Literal["alter", "replay", "withhold", "invent"]], Field(min_length=1)] | None = None
+    """Any of "alter", "replay", "withhold" and "invent", for "disrupt" to choose from. Default: all."""
+    chance: Rate | None = None
+    """That "disrupt" makes a move on a message. Default: 0.5."""
+
+    @property
+    def entry(self) -> CheatEntry:
+        return CHEATS.get(self.does, OWN_CHEAT)
+
+    @property
+    def role(self) -> str:
+        return role_of(self.actors[0])
+
+    @property
+    def name(self) -> str:
+        return self.does.rpartition(":")[2]
+
+
+class Defences(Table):
+    verify_sums: bool | None = None
+    """The parameter server checks the servers' sums, by tags or by spare sums. Default: false."""
+    same_model: bool | None = None
+    """Servers sum only the shares of clients that were sent the same thing. Default: false."""
 
 
 class Actors(Table):

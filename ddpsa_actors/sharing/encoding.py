@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words, piecewise
-from ddpsa_actors.errors import RunError
+from ddpsa_actors.errors import UnencodableError
 from ddpsa_actors.sharing.rings import Ring
 
 
@@ -34,7 +34,7 @@ class FixedPoint:
         largest = max(float(values.max()), -float(values.min()))
         # Python compares a float with an int exactly, and NaN fails the comparison.
         if not float(np.rint(largest * scale)) <= limit:
-            raise RunError(self._too_large(largest, limit))
+            raise UnencodableError(self._too_large(largest, limit))
 
         def encoded(piece: Floats) -> Words:
             return self.ring.from_signed(np.rint(np.multiply(piece, scale, dtype=np.float64)).astype(np.int64))
@@ -65,3 +65,12 @@ class FixedPoint:
             f"{self.summands} clients the limit is {limit * self.step:.3g}. {advice}; "
             "if training is diverging, lower training.learning_rate, or spread a total budget over fewer rounds."
         )
+
+
+class Wrapping(FixedPoint):
+    """A cheat's, which does not keep to its part of the ring."""
+
+    def encode(self, values: Floats) -> Words:
+        with np.errstate(over="ignore"):
+            steps = np.nan_to_num(np.rint(np.multiply(values, 10.0**self.digits, dtype=np.float64)))
+        return self.ring.from_signed(steps.clip(-(2.0**62), 2.0**62).astype(np.int64))

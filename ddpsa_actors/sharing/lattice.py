@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints, Words
-from ddpsa_actors.errors import RunError
+from ddpsa_actors.errors import UnencodableError
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import Ring
 
-_MOST_STEPS = 2.0**62
+MOST_STEPS = 2.0**62
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +73,10 @@ def nearest(steps: Floats | Ints) -> Ints:
     if steps.dtype.kind == "i":
         return steps.astype(np.int64, copy=False)
     if not np.isfinite(steps).all():
-        raise RunError("its update is not finite, so it cannot be encoded. Lower training.learning_rate, or clip.")
-    return np.rint(steps).clip(-_MOST_STEPS, _MOST_STEPS).astype(np.int64)
+        raise UnencodableError(
+            "its update is not finite, so it cannot be encoded. Lower training.learning_rate, or clip."
+        )
+    return np.rint(steps).clip(-MOST_STEPS, MOST_STEPS).astype(np.int64)
 
 
 Encoding = FixedPoint | Lattice

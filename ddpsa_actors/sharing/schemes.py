@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, lru_cache, partial, reduce
 from itertools import chain
 from typing import ClassVar
 
@@ -156,14 +156,25 @@ class Shamir(Scheme):
     def reconstruct(self, shares: Mapping[int, Words]) -> Words:
         if len(shares) < self.threshold:
             raise ValueError(f"{len(shares)} shares cannot open a sharing with threshold {self.threshold}")
-        chosen = sorted(shares)[: self.threshold]
-        weighted = {server: partial(self.ring.scale, factor=self._lagrange(server, chosen)) for server in chosen}
-        return self.add([piecewise(weighted[server], shares[server]) for server in chosen])
+        return self.interpolate(shares, 0)
+
+    def interpolate(self, shares: Mapping[int, Words], point: int) -> Words:
+        """The value there of the polynomial through the first `threshold` shares."""
+        chosen = tuple(sorted(shares)[: self.threshold])
+        weights = zip(chosen, _lagrange(chosen, point, self.ring.modulus), strict=True)
+        return self.add(
+            [piecewise(partial(self.ring.scale, factor=weight), shares[server]) for server, weight in weights]
+        )
 
     def open_partly(self, shares: Mapping[int, Words]) -> Words:
         return replace(self, threshold=len(shares)).reconstruct(shares)
 
-    def _lagrange(self, server: int, chosen: list[int]) -> int:
-        others = [other for other in chosen if other != server]
+
+@lru_cache(maxsize=256)
+def _lagrange(servers: tuple[int, ...], point: int, prime: int) -> list[int]:
+    def weight(server: int) -> int:
+        others = [other for other in servers if other != server]
         denominator = math.prod(other - server for other in others)
-        return math.prod(other + 1 for other in others) * pow(denominator, -1, self.ring.modulus)
+        return math.prod(other + 1 - point for other in others) * pow(denominator, -1, prime) % prime
+
+    return list(map(weight, servers))

@@ -2,16 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import cache
+from typing import Any
 
+from ddpsa_actors.cheats.cheat import Cheats, layered
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.protocol.batched_updates import OwnUpdates
+from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.protocol.batched_updates import CheatingSteps, OwnUpdates
 from ddpsa_actors.protocol.client import Client
+from ddpsa_actors.protocol.client_steps import StepsRunner
 from ddpsa_actors.protocol.contexts import Contexts, party_named
 from ddpsa_actors.protocol.parameter_server import ParameterServer
 from ddpsa_actors.protocol.server import Server
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.party_streams import Party
 from ddpsa_actors.runtime.port import Port
+from ddpsa_actors.scenario.names import client_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
 
@@ -30,11 +36,14 @@ class Cast:
             if not (isinstance(given, type) and issubclass(given, stock)):
                 raise InputError(f"Cast.{role.name} must be a subclass of {stock.__name__}, not {given!r}.")
 
-    def create(self, port: Port, contexts: Contexts, updates_of: Callable[[Party], OwnUpdates], name: str) -> Actor:
+    def create(
+        self, port: Port, contexts: Contexts, updates_of: Callable[[Party], OwnUpdates], cheats: Cheats, name: str
+    ) -> Actor:
         party = party_named(name)
         if party.role == "client":
-            return self.client(name, port, contexts.of(party), updates_of(party))
-        return (self.server if party.role == "server" else self.parameter_server)(name, port, contexts.of(party))
+            return cheats.playing(name, self.client)(name, port, contexts.of(party), updates_of(party))
+        honest = self.server if party.role == "server" else self.parameter_server
+        return cheats.playing(name, honest)(name, port, contexts.of(party))
 
     def replacements(self) -> dict[str, type]:
         return {role: kind for role, kind in vars(self).items() if kind is not getattr(Cast, role)}
@@ -58,3 +67,17 @@ def own_receivers(cast: Cast) -> list[str]:
 def own_classes(cast: Cast) -> list[str]:
     """The names of those on which a stated epsilon rests."""
     return [kind.__name__ for kind in cast.replacements().values()]
+
+
+def cheating_steps(cast: Cast, cheats: Cheats, contexts: Contexts, learner: Learner) -> CheatingSteps | None:
+    @cache
+    def runner(classes: tuple[Any, ...]) -> StepsRunner:
+        with learner.turn():
+            kinds: list[Any] = [each.steps for each in (*classes, cast.client)]
+            return StepsRunner(layered(*kinds), contexts, learner, may_wrap=True)
+
+    def steps_for(client: int, round: int) -> StepsRunner | None:
+        classes = cheats.classes_of(client_name(client), round)
+        return runner(classes) if classes else None
+
+    return steps_for if cheats.all else None

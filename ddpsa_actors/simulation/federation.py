@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
+from ddpsa_actors.cheats.cheat import Cheats
 from ddpsa_actors.errors import StalledError
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.torch_state import flushes_denormals
@@ -22,7 +23,7 @@ from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.system import ActorSystem
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.simulation.assembly.network import network_for
-from ddpsa_actors.simulation.cast import Cast, own_classes, own_receivers
+from ddpsa_actors.simulation.cast import Cast, cheating_steps, own_classes, own_receivers
 
 # A round with this many times the events that the protocol needs is going in circles.
 _PATIENCE = 100
@@ -37,19 +38,28 @@ class _Outcomes(Observer):
 
 
 class Federation:
-    def __init__(self, setup: Setup, learner: Learner, cast: Cast, observers: Iterable[Observer]) -> None:
+    def __init__(
+        self, setup: Setup, learner: Learner, cast: Cast, observers: Iterable[Observer], cheats: Cheats | None = None
+    ) -> None:
+        self.cheats = cheats = cheats or Cheats()
         self.setup, self.scenario, self.cast = setup, setup.scenario, cast
         self.streams = Streams(self.scenario.seed)
         self.ledger = Ledger(setup.plan.guarantee)
         self.round, self.round_seconds = 0, 0.0
         self._learner, self._outcomes = learner, _Outcomes()
         self.network = network_for(self.scenario, Taps([self._outcomes, *observers]))
+        self._own_roles = {
+            *cast.replacements(),
+            *(each.settings.role for each in cheats.all if each.settings.entry.is_arbitrary),
+        }
         port, contexts = self.network.port, Contexts(setup, self.streams)
-        self.screen = Screen(setup, port, cast.replacements(), own_receivers(cast))
+        self.screen = Screen(setup, port, self._own_roles, own_receivers(cast))
         with learner.turn(self.streams.integer("torch/actors")):
             self.steps = StepsRunner(cast.client.steps, contexts, learner)
-            updates = BatchedUpdates(setup, learner, self.steps, self.ledger).for_clients()
-            self.system = ActorSystem(self.network, partial(cast.create, port, contexts, updates), self.screen)
+            updates = BatchedUpdates(
+                setup, learner, self.steps, self.ledger, cheating_steps(cast, cheats, contexts, learner)
+            ).for_clients()
+            self.system = ActorSystem(self.network, partial(cast.create, port, contexts, updates, cheats), self.screen)
             self.parameter_server = typing.cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
         self.screen.latest = self.parameter_server
 
@@ -85,7 +95,7 @@ class Federation:
             tap(self)
         try:
             # Stock actors compute in NumPy, which only one of torch's settings reaches. Batches take their own turns.
-            needs_turns = self.cast.replacements() or flushes_denormals()
+            needs_turns = self._own_roles or flushes_denormals()
             await self.system.run(after_event, turn_for_instant if needs_turns else nullcontext)
         except StalledError as stall:
             raise StalledError(f"Round {self.round + 1} will never end: {stall}.") from None

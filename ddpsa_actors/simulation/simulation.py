@@ -7,13 +7,17 @@ from collections.abc import Iterable
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.protocol.readings import Outcome
 from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.cheats import cheats_for
 from ddpsa_actors.simulation.assembly.figures import is_lower_better
 from ddpsa_actors.simulation.assembly.privacy import warnings_for
 from ddpsa_actors.simulation.assembly.setup import setup_for
 from ddpsa_actors.simulation.cast import Cast, cast_for
 from ddpsa_actors.simulation.federation import Federation
+from ddpsa_actors.simulation.instruments.cheating import CheatWatch
 from ddpsa_actors.simulation.instruments.exchange import ExchangeSample
+from ddpsa_actors.simulation.instruments.isolation import LeaderWatch
 from ddpsa_actors.simulation.instruments.round_figures import RoundFigures
 from ddpsa_actors.simulation.instruments.traffic import TrafficMeter
 from ddpsa_actors.simulation.instruments.wraps import WrapCounter
@@ -43,9 +47,15 @@ class Simulation(Federation):
             scenario.stopping, is_lower_better(scenario.stopping.metric, learning.supplied.metrics or {})
         )
         with learning.learner.turn():
-            cast = cast_for(scenario, actors)
+            cast, cheats = cast_for(scenario, actors), cheats_for(setup, problem)
+        watch = LeaderWatch if scenario.cheaters(PARAMETER_SERVER) else CheatWatch
+        self._watch = [watch(setup, cheats)] if cheats.all or any(is_on for _, is_on in scenario.defences) else []
         super().__init__(
-            setup, learning.learner, cast, [self.traffic, self.round_figures, self.exchange, *self._wraps, *observers]
+            setup,
+            learning.learner,
+            cast,
+            [self.traffic, self.round_figures, self.exchange, *self._wraps, *self._watch, *observers],
+            cheats,
         )
         self.completed = self.incomplete = 0
         self.outcomes_hash = b""
@@ -86,6 +96,7 @@ class Simulation(Federation):
             "validation": validation,
             **self.round_figures.close_round(outcome),
             **({"wraps": self._wraps[0].close_round(outcome)} if self._wraps else {}),
+            **(self._watch[0].close_round(outcome) if self._watch else {}),
             "traffic": self.traffic.close_round(),
         }
         if self.is_finished or self.round % self.scenario.training.checkpoint_every == 0:

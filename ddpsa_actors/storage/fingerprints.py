@@ -21,7 +21,10 @@ from ddpsa_actors.storage.files import file_hash
 def fingerprints(learning: LearningParts, scenario: Scenario, plan: Plan) -> dict[str, str]:
     settings, penalty = scenario.model, learning.problem.penalty_gradient()
     references = [settings.factory, settings.loss, settings.features, *scenario.actors.model_dump().values()]
-    references += filter(names_a_class, (scenario.privacy.mechanism, scenario.clipping.method))
+    references += filter(
+        names_a_class,
+        (scenario.privacy.mechanism, scenario.clipping.method, *(each.does for each in scenario.adversaries)),
+    )
     files = {source_file(reference) for reference in references if reference}
     code = {f"code in {file.name}": file_hash(file) for file in sorted(files) if file.is_file()}
     return {

@@ -1,5 +1,6 @@
 """What a finished run returns."""
 
+import io
 import json
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.adapting import answers_with_logits, as_given
 from ddpsa_actors.learning.data.source_records import Array
 from ddpsa_actors.learning.evaluation import Metrics
@@ -20,6 +22,7 @@ from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.cast import own_classes
+from ddpsa_actors.simulation.cheat_report import cheat_report
 from ddpsa_actors.simulation.divergence import NOT_FINITE, divergence
 from ddpsa_actors.simulation.final_figures import FinalFigures, final_figures
 from ddpsa_actors.simulation.instruments.traffic import Traffic
@@ -91,6 +94,12 @@ class Result:
     _predictor: Predictor = field(repr=False)
     wraps: int | None = None
     """How many values of the sums wrapped, on a ring where any can."""
+    _cheating: dict[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def adversaries(self) -> list[dict[str, Any]]:
+        """What each did. The summary also has the damage, and what the defences found."""
+        return self._cheating.get("adversaries", [])
 
     @property
     def by_client(self) -> dict[str, dict[str, Any]] | None:
@@ -129,6 +138,7 @@ class Result:
             "timing": asdict(self.timing),
             "non_finite_records": self.non_finite_records,
             **({} if self.wraps is None else {"wraps": self.wraps}),
+            **self._cheating,
             "warnings": self.warnings,
         }
         failures = unmet(self.scenario.expectations("run"), summary)
@@ -145,7 +155,12 @@ class Result:
 
 
 def result_of(
-    simulation: Simulation, as_written: Scenario, round_lines: bytes, wall_seconds: float, folder: Path | None
+    simulation: Simulation,
+    as_written: Scenario,
+    round_lines: bytes,
+    wall_seconds: float,
+    folder: Path | None,
+    honest: Floats | None,
 ) -> Result:
     evaluator, weights = simulation.learning.evaluator, simulation.parameter_server.weights
     problem = simulation.learning.problem
@@ -190,6 +205,7 @@ def result_of(
             problem.extractor,
         ),
         wraps,
+        cheat_report(simulation, map(json.loads, io.BytesIO(round_lines)), honest),
     )
 
 

@@ -18,6 +18,7 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import dataset_for
 from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learning
 from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.simulation.cheat_report import honest_weights
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.checkpoint_schema import Content, JournalMark, Origin
@@ -72,7 +73,7 @@ class Run:
         with tempfile.TemporaryFile(buffering=0) as spool:  # Memory stays level however long the run is.
             self._journals[ROUNDS].file = spool
             await self.simulation.run(between_rounds)
-            return self._result(None)
+            return await self._result(None)
 
     async def start_in(self, folder: RunFolder, replaceable: Callable[[], Collection[Path]]) -> Result:
         """`replaceable` is asked, under the folder's lock, which files may give way."""
@@ -136,7 +137,7 @@ class Run:
                     journal.file, journal.crc32 = files.enter_context(covered[name].open_at_end()), covered[name].crc32
                 await simulation.run(between_rounds)
                 self._trace_messages_in_flight()
-                result = self._result(folder)
+                result = await self._result(folder)
                 folder.finish(last, simulation, result)
                 return result
         except WriteError as error:
@@ -153,11 +154,17 @@ class Run:
                     trace.lost(envelope, "run ended")
             trace.flush()
 
-    def _result(self, folder: RunFolder | None) -> Result:
+    async def _result(self, folder: RunFolder | None) -> Result:
+        def stop_if_asked() -> None:
+            if self._attachments.stop.is_set():
+                advice = f" Go on with: {folder.resume_command}" if folder else ""
+                raise Interrupted(f"Stopped in the run without adversaries.{advice}")
+
+        honest = await honest_weights(self.simulation, stop_if_asked) if self.simulation.cheats.all else None
         rounds = self._journals[ROUNDS].file
         rounds.seek(0)
         path = folder.path if folder else None
-        return result_of(self.simulation, self._as_written, rounds.read(), self._wall_seconds, path)
+        return result_of(self.simulation, self._as_written, rounds.read(), self._wall_seconds, path, honest)
 
     def _is_asked_to_stop(self) -> bool:
         return self._attachments.stop.is_set() and not self.simulation.is_finished

@@ -22,6 +22,8 @@ _CHOICES: list[list[Settings]] = [
     [{"federation.cohorts": "cyclic"}],
     [{"training.local_steps": 2}],
     [{"sharing.bits": bits} for bits in (8, 13, 32, 63)],
+    [{"defences.verify_sums": True}],
+    [{"defences.same_model": True}],
 ]
 
 

@@ -50,12 +50,16 @@ def check(
     scenario: Source,
     *,
     examples: int = 200,
+    cheats: bool = False,
     actors: Cast | None = None,
     invariants: Iterable[type[Invariant]] = (),
     on_example: Callable[[], None] = lambda: None,
     **arguments: Unpack[StudyArguments],
 ) -> CheckReport:
-    """Tries the scenario's own first rounds, then generated schedules. The scenario's seed fixes the search."""
+    """Tries the scenario's own first rounds, then generated schedules. The scenario's seed fixes the search.
+
+    With `cheats`, each schedule has one party that alters, replays, withholds or invents messages.
+    """
     (base, supplied), own = scenario_and_supplied(scenario, arguments), list(invariants)
     learning = prepare_learning(base, supplied)
     tried, found = 0, list[Violation]()
@@ -81,7 +85,7 @@ def check(
         suppress_health_check=list(HealthCheck),
         verbosity=Verbosity.quiet,
     )
-    @hypothesis.given(troubled(base, len(learning.problem.dataset.sizes)))
+    @hypothesis.given(troubled(base, len(learning.problem.dataset.sizes), cheats))
     def search(candidate: Scenario) -> None:
         attempt(candidate)
 

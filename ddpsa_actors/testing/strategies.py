@@ -27,7 +27,7 @@ def federations(
 ) -> Scenario:
     """Small scenarios on the synthetic task, over sharing schemes, cohorts and privacy modes.
 
-    `all_modes` adds integer, correlated and servers' noise, narrow rings, cyclic cohorts, local steps and more rules.
+    `all_modes` adds integer, correlated and servers' noise, narrow rings, cyclic cohorts, local steps and defences.
     """
     clients, scheme = draw(st.integers(1, max_clients)), draw(st.sampled_from(schemes))
     federation: Settings = {"clients": clients}
@@ -126,22 +126,44 @@ def fault_schedules(
     return st.lists(faults(), max_size=6)
 
 
+def _disrupters(clients: int, servers: int) -> st.SearchStrategy[Settings]:
+    roles = [
+        [*map(server_name, range(servers))],
+        [*map(client_name, range(min(clients, _TARGETED_CLIENTS)))],
+        [PARAMETER_SERVER],
+    ]
+    return st.fixed_dictionaries(
+        {
+            "actors": st.one_of(*map(st.sampled_from, filter(None, roles))).map(lambda name: [name]),
+            "does": st.just("disrupt"),
+            "moves": st.lists(st.sampled_from(["alter", "replay", "withhold", "invent"]), min_size=1, unique=True),
+            "chance": st.sampled_from([1.0, 0.5, 0.2]),
+            "rounds": st.sets(st.integers(1, TROUBLED_ROUNDS), min_size=1).map(sorted),
+        }
+    )
+
+
 @st.composite
-def troubled(draw: st.DrawFn, scenario: Scenario, clients: int | None = None) -> Scenario:
+def troubled(draw: st.DrawFn, scenario: Scenario, clients: int | None = None, cheats: bool = False) -> Scenario:
     """The scenario, cut to a few rounds, with a drawn network and fault schedule in place of its own.
 
-    Pass `clients` when the scenario takes their number from its data.
+    Pass `clients` when the scenario takes their number from its data. With `cheats`, one party disrupts the
+    troubled rounds, in place of the scenario's adversaries.
     """
     clients, deadline = clients or scenario.federation.clients, scenario.federation.deadline_ms
     network = draw(st.just({"latency_ms": min(scenario.network.latency_ms, deadline / 2)}) | networks(deadline))
     faults = draw(fault_schedules(clients, scenario.servers, deadline, network["latency_ms"]))
     settings = shortened(scenario, TROUBLED_ROUNDS + CALM_ROUNDS) | {"network": network, "faults": faults}
+    if cheats:
+        settings["adversaries"] = [draw(_disrupters(clients, scenario.servers))]
     return load_scenario(settings, {"federation.min_clients": scenario.min_clients(clients)})
 
 
-def scenarios(schemes: tuple[str, ...] = _SCHEMES, all_modes: bool = False) -> st.SearchStrategy[Scenario]:
+def scenarios(
+    schemes: tuple[str, ...] = _SCHEMES, all_modes: bool = False, cheats: bool = False
+) -> st.SearchStrategy[Scenario]:
     """Any small federation, under any trouble."""
-    return federations(schemes, all_modes=all_modes).flatmap(troubled)
+    return federations(schemes, all_modes=all_modes).flatmap(lambda each: troubled(each, cheats=cheats))
 
 
 def shortened(scenario: Scenario, rounds: int) -> Settings:

@@ -1,7 +1,7 @@
 """What a view determines: single updates and sums of them, really reconstructed."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -39,6 +39,8 @@ class Knowledge:
         self.routes: dict[ClientRound, str] = {}
         """How each update was found: "received", "shares" or "elimination"."""
         self.sums: list[KnownSum] = []
+        self.isolated: dict[ClientRound, Floats] = {}
+        """Sums that are one client's update in most places, since the others were sent other models."""
         self.has_models = any(isinstance(each.message, GlobalModel) for each in view.received)
         self._read_messages()
         if self.has_models and PARAMETER_SERVER not in view.members:
@@ -62,7 +64,7 @@ class Knowledge:
 
     def best_estimates(self, client: str) -> dict[int, Floats]:
         """By round: the client's updates; failing any, sums that hold it; failing those, what its shares open to."""
-        updates = {round: update for (name, round), update in self.updates.items() if name == client}
+        updates = {round: update for (name, round), update in (self.isolated | self.updates).items() if name == client}
         sums = {each.round: each.value * each.clients[client] for each in self.sums if client in each.clients}
         if updates or sums:
             return updates or sums
@@ -76,12 +78,24 @@ class Knowledge:
     def easiest_target(self) -> str | None:
         """The first outsider whose update is known, else one in a known sum, else any."""
         in_sums = [client for each in self.sums for client in each.clients]
-        for clients in ([client for client, _ in self.updates], in_sums):
+        for clients in ([client for client, _ in self.updates | self.isolated], in_sums):
             if clients:
                 return min(clients, key=index_of)
         everyone = map(client_name, range(len(self.view.record_counts)))
         seen = sorted((client for client, _ in self.partial_openings()), key=index_of)
         return next((client for client in chain(seen, everyone) if client not in self.view.members), None)
+
+    def models_sent(self) -> dict[int, dict[str, GlobalModel]]:
+        """By round and client."""
+        found: dict[int, dict[str, GlobalModel]] = defaultdict(dict)
+        for _, client, model in self._readable(GlobalModel, PARAMETER_SERVER):
+            found[model.round].setdefault(client, model)
+        return found
+
+    def server_bounds(self) -> Iterator[tuple[int, Floats]]:
+        """Those by which servers were asked to scale their noise, with the round."""
+        requests = (each[2] for each in self._readable(SumRequest, PARAMETER_SERVER))
+        return ((each.round, each.bounds) for each in requests if isinstance(each.bounds, np.ndarray))
 
     def _read_messages(self) -> None:
         view, scheme = self.view, self.view.scheme

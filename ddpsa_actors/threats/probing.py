@@ -13,7 +13,7 @@ from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, server_name
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Coalition, Probe
 from ddpsa_actors.scenario.user_code import load_subclass
@@ -28,6 +28,7 @@ from ddpsa_actors.threats.attacks.inversion import Recovered
 from ddpsa_actors.threats.attacks.side_information import SideInformation
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.secrecy_game.game import SecrecyGame
+from ddpsa_actors.threats.unequal_models import isolated_updates
 from ddpsa_actors.threats.verdict import Verdict, judge_view
 from ddpsa_actors.threats.view import Truth, Wiretap
 
@@ -61,6 +62,8 @@ class ProbeReport:
             "unverified": self.unverified,
             "coalitions": [asdict(each) for each in self.coalitions],
         }
+        if cheaters := self.scenario.cheaters("client"):
+            found["cheating_clients"] = sorted(cheaters, key=index_of)
         failures = [] if self.completed else ["No round completed, so the verdicts say little."]
         return found | {"failures": failures + unmet(self.scenario.expectations("probe"), {"probe": found})}
 
@@ -96,6 +99,7 @@ def probe(
             knowledge = Knowledge(
                 view, wiretap.truth.outcomes, simulation.screen.forms, wiretap.truth.rounds_with_server_noise
             )
+            knowledge.isolated = isolated_updates(knowledge, wiretap.truth)
             verdict = judge_view(knowledge, wiretap.truth, simulation.setup, game.play(knowledge))
             attacks, pictures = _attack(loaded.probe, knowledge, wiretap.truth, side)
             scores = score_adversary(adversary, knowledge.view, wiretap.truth, side) if adversary else None
@@ -108,7 +112,7 @@ def probe(
 def _watch(simulation: Simulation) -> None:
     """The run is cut short rather than shortened, so that its noise is that of the full run."""
     scenario, setup = simulation.scenario, simulation.setup
-    named = [max(fault.rounds or [fault.from_round or 1]) for fault in scenario.faults]
+    named = [max(fault.rounds or [fault.from_round or 1]) for fault in (*scenario.faults, *scenario.adversaries)]
     named += [coalition.from_round for coalition in scenario.coalitions]
     rounds = min(scenario.training.rounds, scenario.probe.rounds or max([_DEFAULT_ROUNDS, *named]))
     vectors = rounds * (setup.expected_cohort + 2) * (2 * len(setup.servers) + 4)

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
+from ddpsa_actors.privacy.cheating import Cheating
 from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.mask_flaws import find_leaks
 from ddpsa_actors.threats.secrecy_game.game import GameResult
+from ddpsa_actors.threats.unequal_models import unequal_terms
 from ddpsa_actors.threats.view import ClientRound, Truth
 
 # A reconstruction counts when its error is this small beside the truth.
@@ -26,12 +28,12 @@ class Verdict:
     """"nothing", "aggregate" or "updates"."""
     exposed_clients: list[str]
     how: list[str]
-    """Of "received", "shares", "elimination", "narrow masks" and "reused masks"."""
+    """Of "received", "shares", "elimination", "split models", "narrow masks" and "reused masks"."""
     updates_reconstructed: int
     largest_error: float | None
     """Between a reconstructed update and the one that was sent."""
     flaws: list[str]
-    """Faults seen in the masks, whether or not this coalition gains from them."""
+    """Faults seen in the masks or in what the parameter server sent, whether or not this coalition gains from them."""
     epsilon: float | None
     """For all planned rounds, even if the coalition also sees the models. None where none holds."""
     game: GameResult | None
@@ -49,6 +51,12 @@ def judge_view(knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResul
         if _is_close(leak.guess, real, setup):
             exposed |= {client for client, _ in leak.updates}
             how.add(leak.flaw)
+    flaws = {leak.flaw for leak in leaks} | unequal_terms(knowledge)
+    has_opened_updates = bool(flaws or how)  # Other weights alone leave everyone's noise in the sum.
+    if isolated := {key: value for key, value in knowledge.isolated.items() if key not in errors}:
+        errors |= {key: float(np.abs(value - truth.noisy[key]).max()) for key, value in isolated.items()}
+        exposed |= {client for client, _ in isolated}
+        how.add("split models")
     has_released = PARAMETER_SERVER in view.members and any(
         outcome.total is not None for round, outcome in truth.outcomes.items() if round >= view.from_round
     )
@@ -61,8 +69,8 @@ def judge_view(knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResul
         how=sorted(how),
         updates_reconstructed=len(errors),
         largest_error=max(errors.values(), default=None),
-        flaws=sorted({leak.flaw for leak in leaks}),
-        epsilon=_epsilon_against(view.members, bool(leaks or how), setup),
+        flaws=sorted(flaws | _open_doors(view.members, setup)),
+        epsilon=_epsilon_against(view.members, has_opened_updates, exposed, setup),
         game=game,
     )
 
@@ -87,8 +95,20 @@ def _is_close(guess: Any, real: Any, setup: Setup) -> bool:
     return bool(np.linalg.norm(guess - real) <= rounding + _CLOSE * np.linalg.norm(real))
 
 
-def _epsilon_against(members: tuple[str, ...], has_opened_updates: bool, setup: Setup) -> float | None:
+def _open_doors(members: tuple[str, ...], setup: Setup) -> set[str]:
+    """What a parameter server that cheats at all could also do, and no defence would stop."""
+    guarantee, servers = setup.plan.guarantee, sum(role_of(name) == "server" for name in members)
+    cheating = guarantee.cheating
+    is_leader = cheating is not None and PARAMETER_SERVER in cheating.colluders and PARAMETER_SERVER in members
+    has_room = cheating and servers < guarantee.threshold and cheating.could_open_two_sums(guarantee.threshold, servers)
+    return {"room for two sums"} if is_leader and has_room else set()
+
+
+def _epsilon_against(
+    members: tuple[str, ...], has_opened_updates: bool, exposed: set[str], setup: Setup
+) -> float | None:
     """A guarantee covers rounds that were not watched too, so what the members could open counts as well."""
-    guarantee, roles = setup.plan.guarantee, [role_of(name) for name in members]
-    insiders = Insiders(roles.count("server"), PARAMETER_SERVER in members, roles.count("client"), has_opened_updates)
-    return guarantee.epsilon_against(insiders, guarantee.most_rounds)
+    guarantee, cheating = setup.plan.guarantee, setup.plan.guarantee.cheating or Cheating()
+    roles = [role_of(name) for name in {*members, *cheating.colluders}]
+    insiders = Insiders(roles.count("server"), PARAMETER_SERVER in roles, roles.count("client"), has_opened_updates)
+    return None if exposed & cheating.clients else guarantee.epsilon_against(insiders, guarantee.most_rounds)

@@ -53,9 +53,10 @@ class View:
             if isinstance(each.message, kind)
         ]
 
-    def weights_in(self, round: int) -> Floats:
-        """The latest model seen by that round, or else the starting one."""
-        seen = {model.round: model.weights for _, _, model in self.messages(GlobalModel) if model.round <= round}
+    def weights_in(self, round: int, client: str | None = None) -> Floats:
+        """The latest model seen by that round, or else the starting one. Of several, the one that `client` got."""
+        models = sorted(self.messages(GlobalModel), key=lambda each: each[1] == client)
+        seen = {model.round: model.weights for _, _, model in models if model.round <= round}
         return seen[max(seen)] if seen else self.first_weights
 
 

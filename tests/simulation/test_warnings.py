@@ -74,7 +74,7 @@ def test_of_the_bundled_scenarios_only_those_that_cannot_learn_are_warned_of(nam
     if name == "sound-budgets":
         assert warned == {(0.05, 45), (0.02, 45), (0.02, 20)}  # Those that diverge.
     else:
-        assert bool(warned) == name.startswith("inversion-noised")
+        assert bool(warned) == name.startswith(("inversion-noised", "dp-ftrl-rivals"))  # Its independent noise.
 
 
 def test_a_budget_needs_neither_its_data_nor_for_a_small_model_torch(ddpsa):

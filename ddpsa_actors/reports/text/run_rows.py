@@ -5,6 +5,7 @@ from typing import Any
 
 from ddpsa_actors.privacy.guarantee import OBSERVERS
 from ddpsa_actors.privacy.ledger import rounded_up
+from ddpsa_actors.reports.text.cheat_rows import cheat_rows
 
 Rows = list[tuple[str, str]]
 
@@ -21,6 +22,7 @@ def run_rows(summary: dict[str, Any]) -> Rows:
         )
     if missing := summary.get("missing"):
         rows.append(("Missing", f"{missing['filled_cells']:,} cells filled, {missing['dropped_rows']:,} rows dropped"))
+    rows += cheat_rows(summary)
     rows += [("Undefined", each) for each in undefined_notes(summary, split)]
     if summary["non_finite_records"]:
         rows.append(

@@ -40,10 +40,20 @@ def attack_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
 
 
 def probe_note(probe: dict[str, Any]) -> str:
-    return (
-        f"From the messages up to round {probe['rounds']}. Epsilon covers the whole run, at delta {probe['delta']:g}. "
-        f"The intervals of the secrecy game hold together at {probe['confidence']:.0%}."
-    ) + (f" {unverified_note(probe['unverified'])}" if probe.get("unverified") else "")
+    notes = [
+        f"From the messages up to round {probe['rounds']}. Epsilon covers the whole run, at delta {probe['delta']:g}.",
+        f"The intervals of the secrecy game hold together at {probe['confidence']:.0%}.",
+    ]
+    if probe.get("unverified"):
+        notes.append(unverified_note(probe["unverified"]))
+    if probe.get("cheating_clients"):
+        notes.append(f"No epsilon holds for the clients that cheat: {_some(probe['cheating_clients'])}.")
+    if any("room for two sums" in each["flaws"] for each in probe["coalitions"]):
+        notes.append(
+            "With so low a threshold, a cheating parameter server could ask two groups of servers for different sets "
+            "and subtract. No defence stops that."
+        )
+    return " ".join(notes)
 
 
 def audit_rows(audit: dict[str, Any]) -> list[tuple[str, str]]:

@@ -21,6 +21,7 @@ from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, SteppedRecordUnit
 from ddpsa_actors.scenario.modes import is_own
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.rings import Ring
+from ddpsa_actors.simulation.assembly.cheating import cheating_in, unverified_cheats
 from ddpsa_actors.simulation.assembly.cohort_secrecy import cohort_secrecy
 from ddpsa_actors.simulation.assembly.own_privacy import mechanism_for, require_fit, rule_from
 from ddpsa_actors.simulation.assembly.sharing import encoding_for, threshold_of
@@ -68,7 +69,8 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
         cohort_secrecy(scenario, clients),
         cohorts_for(scenario, clients),
         Correlation(scenario.privacy.bands or 1),
-        tuple(own),
+        (*own, *unverified_cheats(scenario)),
+        cheating_in(scenario),
     )
 
 
@@ -84,7 +86,8 @@ def plan_for(
         load = _load_for(scenario, record_counts, encoding.ring, 0.0 if is_integer else encoding.step, copies)
         return (IntegerPlan if is_rounded_first else NarrowPlan)(guarantee, groups, order, load)
     most_units = 1 if guarantee.unit.is_whole_client else int(record_counts.max())
-    ring = RingLimits(encoding.digits, encoding.largest_value, most_units) if scenario.servers else None
+    period = encoding.ring.modulus * encoding.step if scenario.adversaries else None
+    ring = RingLimits(encoding.digits, encoding.largest_value, most_units, period) if scenario.servers else None
     return Plan(guarantee, groups, order, ring)
 
 

@@ -10,11 +10,13 @@ from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.protocol.releases import NoisedSteps, OneRelease
 from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.protocol.sum_checks import BySpareSums, ByTags, OnTrust
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Training
+from ddpsa_actors.sharing.schemes import Scheme, Shamir
 from ddpsa_actors.simulation.assembly.learning import local_sgd
 from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for
 from ddpsa_actors.simulation.assembly.sharing import encoding_for, scheme_for
@@ -57,13 +59,21 @@ def setup_around(
         deadline=microseconds(scenario.federation.deadline_ms),
         first_weights=first_weights,
         plan=plan,
-        scheme=scheme_for(scenario, plan.length),
+        scheme=(scheme := scheme_for(scenario, plan.length)),
         encoding=plan.lattice or encoding_for(scenario, clients),
         optimizer=optimizers[training.optimizer],
         cohorts=cohorts_for(scenario, clients),
         streams=Streams(scenario.seed),
         releases=releases,
+        sum_check=_sum_check_for(scenario, scheme) if scheme else None,
+        compares_models=bool(scenario.defences.same_model),
     )
+
+
+def _sum_check_for(scenario: Scenario, scheme: Scheme) -> OnTrust:
+    if not scenario.defences.verify_sums:
+        return OnTrust(scheme)
+    return BySpareSums(scheme) if isinstance(scheme, Shamir) else ByTags(scheme)
 
 
 def _schedule_for(training: Training) -> Schedule | None:

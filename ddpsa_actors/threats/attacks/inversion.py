@@ -43,7 +43,7 @@ def invert(knowledge: Knowledge, side: SideInformation, target: str) -> dict[str
         guesses, method = x.mean(0, keepdim=True).cpu().numpy(), "nothing to invert"
     else:
         round, update = next(iter(estimates.items()))
-        side.engine.layout.load(knowledge.view.weights_in(round))
+        side.engine.layout.load(knowledge.view.weights_in(round, target))
         if spans := _first_linear_layer(side, x):
             guesses, method = _closed_form(update[spans[0]], update[spans[1]], count), "closed form"
         else:

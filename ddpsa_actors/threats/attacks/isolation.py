@@ -11,10 +11,12 @@ from ddpsa_actors.threats.view import Truth
 
 def isolate(knowledge: Knowledge, truth: Truth, target: str) -> dict[str, Any]:
     """Scores what sets the client apart from the average one, since any sum gives the average away."""
-    singles = [KnownSum(round, {client: 1}, value) for (client, round), value in knowledge.updates.items()]
-    sums = [
-        each for each in knowledge.sums + singles if all((name, each.round) in truth.exact for name in each.clients)
+    singles = [
+        KnownSum(round, {client: 1}, value)
+        for (client, round), value in (knowledge.isolated | knowledge.updates).items()
     ]
+    whole_sums = [each for each in knowledge.sums if (target, each.round) not in knowledge.isolated]
+    sums = [each for each in whole_sums + singles if all((name, each.round) in truth.exact for name in each.clients)]
     clients = sorted({client for each in sums for client in each.clients})
     result = {"score": 0.0, "chance": 0.0, "isolated": False}
     if target not in clients:

@@ -14,6 +14,7 @@ from ddpsa_actors.privacy.cohorts import CyclicCohorts
 from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing import neighbours
@@ -40,11 +41,24 @@ def audit(
 ) -> AuditReport:
     """`trials` counts the scored trials per side. A whole run, and the scenario's own data, may get fewer."""
     (loaded, supplied), trials = scenario_and_supplied(scenario, arguments), operator.index(trials)
-    simulation = Simulation(loaded, prepare_learning(loaded, supplied), actors=actors)
+    simulation = Simulation(loaded.without_adversaries(), prepare_learning(loaded, supplied), actors=actors)
     subject = _Subject(simulation)
     if not 1 <= trials <= (most := MAX_CLIENT_TRIALS // (1 if whole_run else subject.clients)):
         raise InputError(f"Trials must lie between 1 and {most:,} when each takes {subject.clients} clients.")
-    return subject.over_the_run(trials) if whole_run else subject.in_one_round(trials)
+    report = subject.over_the_run(trials) if whole_run else subject.in_one_round(trials)
+    if not loaded.adversaries:
+        return report
+    # The claim is the honest parties'. With the cheats it may be larger, or gone.
+    honest, cheated = simulation.setup.plan.guarantee, guarantee_for(loaded, simulation.setup.clients, supplied)
+    under_cheats = cheated.release_against(insiders := honest.insiders_of(report.observer))
+    is_lost = under_cheats is None or under_cheats.level != getattr(honest.release_against(insiders), "level", None)
+    return replace(
+        report,
+        scenario=loaded,
+        guaranteed=report.guaranteed and not is_lost and not cheated.unverified,
+        nominal=report.nominal or is_lost,
+        set_aside=["the adversaries: every party is played honestly", *report.set_aside],
+    )
 
 
 class _Subject:

@@ -1,0 +1,1 @@
+"""What a party in [[adversaries]] does, one file each. scenario/cheats.py registers them."""

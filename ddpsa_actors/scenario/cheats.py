@@ -1,0 +1,36 @@
+"""The register of what a party in [[adversaries]] can do, and what that does to a guarantee."""
+
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
+
+
+class CheatEntry(NamedTuple):
+    home: str
+    """`module:function` under cheats."""
+    role: str | None
+    """None if any party can do it."""
+    keys: tuple[str, ...] = ()
+    """The keys of [[adversaries]] that it reads, besides the actors and the rounds."""
+    colludes: bool = True
+    """Whether its noise and what it knows must count as the observer's."""
+    is_arbitrary: bool = False
+    """Whether it may send anything at all."""
+
+
+CHEATS = {
+    "scale": CheatEntry("scale:scaling", "client", ("factor",), colludes=False),
+    "flip-labels": CheatEntry("flip_labels:flipping_labels", "client", colludes=False),
+    "backdoor": CheatEntry("backdoor:planting_backdoor", "client", ("factor", "label"), colludes=False),
+    "skip-noise": CheatEntry("skip_noise:skipping_noise", "client"),
+    "tamper": CheatEntry("tamper:tampering", "server", ("steps", "position")),
+    "split-models": CheatEntry("split_models:splitting_models", PARAMETER_SERVER, ("target", "factor")),
+    "split-sets": CheatEntry("split_sets:splitting_sets", PARAMETER_SERVER, ("target",)),
+    "disrupt": CheatEntry("disrupt:disrupting", None, ("moves", "chance"), is_arbitrary=True),
+}
+OWN_CHEAT = CheatEntry("", None, is_arbitrary=True)
+
+if TYPE_CHECKING:
+    CheatName = str
+else:
+    CheatName = Literal[*CHEATS]

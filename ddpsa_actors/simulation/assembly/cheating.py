@@ -1,0 +1,30 @@
+"""What a scenario's adversaries could do to its guarantee. In doubt, the most."""
+
+from ddpsa_actors.privacy.cheating import Cheating
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
+from ddpsa_actors.scenario.schema import Scenario
+
+_SWAMPING_FACTOR = 1e6
+
+
+def cheating_in(scenario: Scenario) -> Cheating | None:
+    if not (adversaries := scenario.adversaries):
+        return None
+    leaders = [each for each in adversaries if each.role == PARAMETER_SERVER]
+    # Other weights alone leave everyone's noise in the sum. Other bounds or keys need not.
+    changes_bounds = any(each.entry.is_arbitrary or each.factor not in (None, 1) for each in leaders)
+    is_oversized = any(each.entry.is_arbitrary or abs(each.factor or 1) > _SWAMPING_FACTOR for each in adversaries)
+    return Cheating(
+        clients=frozenset(scenario.cheaters("client")),
+        colluders=frozenset(name for each in adversaries if each.entry.colludes for name in each.actors),
+        isolates=changes_bounds and not scenario.defences.same_model,
+        asks_twice=any(each.entry.is_arbitrary or each.does == "split-sets" for each in leaders),
+        swamps=is_oversized and not scenario.servers,
+        servers=scenario.servers,
+    )
+
+
+def unverified_cheats(scenario: Scenario) -> list[str]:
+    """A parameter server also chooses the cohorts, and can weigh clients by asking for many sets."""
+    leaders = (each for each in scenario.adversaries if each.role == PARAMETER_SERVER and each.entry.is_arbitrary)
+    return [each.name for each in leaders]

@@ -1,0 +1,24 @@
+"""The parties that cheat."""
+
+from ddpsa_actors.cheats.cheat import STOCK_ACTORS, Behaviour, Cheat, Cheats
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.scenario.modes import names_a_class
+from ddpsa_actors.scenario.user_code import load_subclass
+from ddpsa_actors.sharing.tags import TAGS
+from ddpsa_actors.simulation.assembly.registered import class_in
+
+
+def cheats_for(setup: Setup, problem: Problem) -> Cheats:
+    cheats = []
+    for number, settings in enumerate(setup.scenario.adversaries):
+        where, values = f"adversaries[{number}]", setup.plan.length + TAGS * bool(setup.tag_scheme)
+        if (settings.position or 0) >= values:
+            raise InputError(f"{where}.position is {settings.position}, and a sum has {values:,} values.")
+        if names_a_class(settings.does):
+            behaviour = Behaviour(load_subclass(settings.does, f"{where}.does", STOCK_ACTORS[settings.role]))
+        else:
+            behaviour = class_in("cheats", settings.entry.home)(settings, problem)
+        cheats.append(Cheat(settings, behaviour))
+    return Cheats(cheats)
