@@ -11,7 +11,7 @@ from ddpsa_actors.scenario.explain import keys_by_table
 
 PAGE = Path(__file__).with_name("scenarios.md")
 MARK = "<!-- python -m docs.keys writes the rest of this page. -->\n"
-REPEATED = {"faults", "adversaries", "coalitions"}
+REPEATED = {"devices", "faults", "adversaries", "coalitions"}
 
 
 def row(key: str, field: FieldInfo) -> str:

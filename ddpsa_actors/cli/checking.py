@@ -15,6 +15,7 @@ def check(
     scenario: options.ScenarioName,
     examples: Annotated[int, typer.Option(min=1, metavar="N", help="How many schedules to try.")] = 200,
     cheats: Annotated[bool, typer.Option("--cheats", help="Have one party cheat in each schedule.")] = False,
+    devices: Annotated[bool, typer.Option("--devices", help="Draw devices and retries too.")] = False,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Where to write a failing scenario. Default: NAME-failure.toml.")
     ] = None,
@@ -35,7 +36,9 @@ def check(
     from ddpsa_actors.storage.files import unused_path, write_atomically
 
     with terminal.working("Schedules", examples) as advance:
-        report = testing.check(loaded, examples=examples, cheats=cheats, on_example=lambda: advance(advance=1))
+        report = testing.check(
+            loaded, examples=examples, cheats=cheats, devices=devices, on_example=lambda: advance(advance=1)
+        )
     violations, failures = [], []
     for each in report.violations:
         path = out or unused_path(Path(f"{options.short_name(scenario)}-failure.toml"))

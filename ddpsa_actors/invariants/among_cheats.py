@@ -31,7 +31,11 @@ def among_cheats(kind: type[Invariant], scenario: Scenario) -> type[Invariant] |
         if actor not in cheaters or isinstance(reading, Outcome):
             kind.measured(self, actor, reading)
 
-    return kind if kind is sums.ExactSum else type(kind.__name__, (kind,), {"sent": sent, "measured": measured})
+    return (
+        kind
+        if kind in (sums.ExactSum, progress.Recovers)
+        else type(kind.__name__, (kind,), {"sent": sent, "measured": measured})
+    )
 
 
 def _still_holds(kind: type[Invariant], scenario: Scenario) -> bool:

@@ -61,10 +61,18 @@ class Recovers(Invariant):
 
     def new_round(self) -> None:
         self._is_troubled = False
+        self._on_the_way: dict[object, Envelope] = {}
 
     def sent(self, envelope: Envelope) -> None:
-        # The model and a share must both fit in one deadline.
-        if 2 * (envelope.arrives_at - envelope.sent_at) > self.setup.deadline:
+        self._trouble_if_slow(envelope, envelope.arrives_at)
+        self._on_the_way[envelope.sender, envelope.recipient, id(envelope.message)] = envelope
+
+    def delivered(self, envelope: Envelope) -> None:
+        self._trouble_if_slow(envelope, envelope.arrives_at)  # A downlink may have added to its time.
+        self._on_the_way.pop((envelope.sender, envelope.recipient, id(envelope.message)), None)
+
+    def _trouble_if_slow(self, envelope: Envelope, until: int) -> None:
+        if 2 * (until - envelope.sent_at) > self.setup.deadline:  # The model and a share must both fit in one deadline.
             self._trouble(envelope.message.round)
 
     def lost(self, envelope: Envelope, reason: str) -> None:
@@ -79,6 +87,8 @@ class Recovers(Invariant):
         self._trouble(round)
 
     def on_outcome(self, outcome: Outcome) -> None:
+        for envelope in self._on_the_way.values():
+            self._trouble_if_slow(envelope, self.simulation.network.clock.now)
         is_cheated = any(each.holds_in(outcome.round) for each in self.setup.scenario.adversaries)
         if not (self._is_troubled or is_cheated) and len(outcome.cohort) >= self.setup.min_clients:
             self.require(outcome.abort_reason is None, f"nothing failed, yet the round aborted: {outcome.abort_reason}")

@@ -62,7 +62,7 @@ class OneSet(Invariant):
     def new_round(self) -> None:
         self._named: tuple[str, ...] | None = None
         self._asked: set[str] = set()
-        self._summed: set[str] = set()
+        self._summed: dict[str, ShareSum] = {}
 
     def sent(self, envelope: Envelope) -> None:
         sender, recipient, message = envelope[:3]
@@ -75,8 +75,9 @@ class OneSet(Invariant):
             self._asked.add(recipient)
         elif isinstance(message, ShareSum):
             self.require(sender in self._asked, f"{sender} sent a sum before a set was named to it")
-            self.require(sender not in self._summed, f"{sender} sent a second sum")
-            self._summed.add(sender)
+            is_resent = self._summed.get(sender) is message and self.setup.scenario.network.retries
+            self.require(sender not in self._summed or is_resent, f"{sender} sent a second sum")
+            self._summed[sender] = message
 
     def on_outcome(self, outcome: Outcome) -> None:
         if outcome.total is not None and self.setup.scheme:

@@ -13,7 +13,7 @@ STOCK_STREAMS = {
     **dict.fromkeys(("sample", "noise", "mask"), "client"),
     **dict.fromkeys(("cohort", "central-noise", "tag-key"), PARAMETER_SERVER),
     "server-noise": "server",
-    "synthetic": SIMULATOR,
+    **dict.fromkeys(("synthetic", "devices"), SIMULATOR),
 }
 """The role that owns each purpose for which a run draws. The split, the partition and the first model are public."""
 SIMULATOR_LABELS = frozenset({"torch", "link", "dropout"})

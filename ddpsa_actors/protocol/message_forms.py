@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ddpsa_actors.privacy.clipping.rule import SMALLEST_BOUND
 from ddpsa_actors.protocol.messages import (
     Deadline,
     Garbled,
@@ -77,9 +78,9 @@ class MessageForms:
         )
 
     def _are_bounds(self, bounds: Any) -> bool:
-        return _is_real_vector(bounds, len(self._setup.plan.clipper.groups)) and all(
-            each >= 0 for each in bounds.tolist()
-        )
+        plan = self._setup.plan
+        least = SMALLEST_BOUND**2 if plan.lattice else 0  # A lattice's step is a part of the bound.
+        return _is_real_vector(bounds, len(plan.clipper.groups)) and all(each >= least for each in bounds.tolist())
 
     def _is_share(self, share: Share) -> bool:
         scheme, tag_scheme = self._setup.scheme, self._tag_scheme

@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 
 from ddpsa_actors.arrays import Floats
 
-EMA = 0.99
 _MOST_POINTS = 800
 _MOST_LEGEND_ENTRIES = 12
 
@@ -65,15 +64,6 @@ def finish(axes: Axes, log_y: bool = False) -> None:
         axes.set_yscale("log", nonpositive="mask")
     if 0 < len(axes.get_legend_handles_labels()[0]) <= _MOST_LEGEND_ENTRIES:
         axes.legend(fontsize=8, framealpha=0.7, edgecolor="none")
-
-
-def smoothed(values: Floats) -> Floats:
-    """An exponential moving average, corrected for its start so that a short run is not biased to round 1."""
-    result, total, weight = np.full(len(values), np.nan), 0.0, 0.0
-    for position in np.flatnonzero(np.isfinite(values)):
-        total, weight = EMA * total + values[position], EMA * weight + 1
-        result[position] = total / weight
-    return result
 
 
 def literal(text: str) -> str:

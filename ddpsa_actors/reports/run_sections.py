@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.reports.held_out_sections import held_out_sections
-from ddpsa_actors.reports.parts import EMA, Plot, Section, TextTable, finish, line, new_axes, smoothed
+from ddpsa_actors.reports.parts import Plot, Section, TextTable, finish, line, new_axes
 from ddpsa_actors.reports.sequence import sequence_diagram
 from ddpsa_actors.reports.text.run_rows import budget_rows, run_rows
+from ddpsa_actors.reports.time_sections import time_sections
 from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES
 from ddpsa_actors.simulation.instruments.round_figures import NORM_QUANTILES
 from ddpsa_actors.storage.files import read_json
 from ddpsa_actors.storage.formats import DATA, EXCHANGE
-from ddpsa_actors.storage.history import History
+from ddpsa_actors.storage.history import EMA, History
 
 _GROUPS_SHOWN = 8
 _NAMES_SHOWN = 40
@@ -35,6 +36,7 @@ def run_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
         notes = [f"The first {_GROUPS_SHOWN} groups are drawn; {hidden} more are in rounds.jsonl."] * (hidden > 0)
         yield Section(f"Clipping and noise at {history.client}", plots=list(_clipping(history)), notes=notes)
     yield Section("Participation and traffic", plots=[_participation(history), _traffic(history)])
+    yield from time_sections({"this run": [summary]})
     if sample := read_json(folder / EXCHANGE):
         notes = [f"Aborted: {sample['reason']}."] if sample["reason"] else []
         notes += [f"{client} was left out: {why}." for client, why in sample["left_out"].items()]
@@ -67,11 +69,11 @@ def _epsilon(privacy: dict[str, Any]) -> Iterator[Plot]:
 
 def _learning(history: History) -> Iterator[Plot]:
     figure, axes = new_axes("round", "loss")
-    line(axes, history.rounds, history.series(lambda record: record["train_loss"]), "training")
+    line(axes, history.rounds, history.series("train_loss"), "training")
     line(axes, history.rounds, history.validation("loss"), "validation")
     finish(axes, log_y=True)
     yield Plot("loss", "Training loss before each step, and validation loss after it.", figure)
-    read: dict[str, Any] = next((record["validation"] for record in history.records if record["validation"]), {})
+    read: dict[str, Any] = next((record["validation"] for record in history.records if "validation" in record), {})
     for number, metric in enumerate(each for each in read if each != "loss"):
         name, file_name = _TITLES.get(metric, metric), metric if metric in BUILT_IN_FIGURES else f"metric-{number}"
         if np.isfinite(scores := history.validation(metric)).any():
@@ -104,14 +106,14 @@ def _clipping(history: History) -> Iterator[Plot]:
     finish(axes, log_y=True)
     yield Plot("norms", "Norms before clipping: the median, the middle half, and 5 to 95%.", figure)
 
-    noise, bias = history.noise(), history.over_groups("clipping_bias")
+    noise, bias = history.series("noise"), history.series("clipping_bias")
     if np.nansum(noise) or np.nansum(bias):
         figure, axes = new_axes("round", "L2 length")
         if np.nansum(noise):
             line(axes, rounds, noise, "noise", color="C0", alpha=0.3, lw=0.6)
-            line(axes, rounds, smoothed(noise), f"noise, EMA {EMA}", color="C0")
+            line(axes, rounds, history.series("smoothed_noise"), f"noise, EMA {EMA}", color="C0")
         if np.nansum(bias):
-            line(axes, rounds, smoothed(bias), f"clipping bias, EMA {EMA}", color="C1")
+            line(axes, rounds, history.series("smoothed_bias"), f"clipping bias, EMA {EMA}", color="C1")
         finish(axes, log_y=True)
         yield Plot(
             "noise", "The noise added by this client, or centrally, beside what clipping took from its sum.", figure
@@ -124,9 +126,9 @@ def _group_name(group: str) -> str:
 
 def _participation(history: History) -> Plot:
     figure, axes = new_axes("round", "clients")
-    line(axes, history.rounds, history.series(lambda record: len(record["included"]) or None), "included")
-    line(axes, history.rounds, history.series(lambda record: len(record["left_out"])), "left out")
-    aborted = [record["round"] for record in history.records if record["status"] == "aborted"]
+    line(axes, history.rounds, history.series("included"), "included")
+    line(axes, history.rounds, np.nan_to_num(history.series("left_out")), "left out")
+    aborted = [record["round"] for record in history.records if "aborted" in record]
     if aborted:
         axes.plot(aborted, np.zeros(len(aborted)), "x", color="C3", markersize=5, label="aborted")
     axes.yaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
@@ -136,12 +138,12 @@ def _participation(history: History) -> Plot:
 
 def _traffic(history: History) -> Plot:
     figure, axes = new_axes("round", "bytes so far")
-    by_link = [record["traffic"]["bytes_by_link"] for record in history.records]
+    by_link = [record["bytes_so_far"] for record in history.records]
     for link in sorted({link for each in by_link for link in each}):
         line(
             axes,
             history.rounds,
-            np.cumsum([each.get(link, 0) for each in by_link], dtype=float),
+            np.array([each.get(link, 0) for each in by_link], float),
             link.replace(">", " to "),
         )
     finish(axes)

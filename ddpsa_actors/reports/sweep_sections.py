@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.reports.parts import EMA, Plot, Section, TextTable, line, literal, new_axes, smoothed
+from ddpsa_actors.reports.parts import Plot, Section, TextTable, line, literal, new_axes
 from ddpsa_actors.reports.text.cheat_rows import MATRIX_HEADER, POISON_NOTE, matrix_rows
 from ddpsa_actors.reports.text.sweep_rows import (
     SweepGroup,
@@ -19,9 +19,10 @@ from ddpsa_actors.reports.text.sweep_rows import (
     number,
     sweep_note,
 )
+from ddpsa_actors.reports.time_sections import target_sections, time_sections
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS
-from ddpsa_actors.storage.history import History
+from ddpsa_actors.storage.history import EMA, History, stretch_for
 
 _MOST_CURVES = 10
 _DOUBTS = {
@@ -56,6 +57,12 @@ def sweep_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
         method = "Outcomes are those of the first seed, and the other figures medians. "
         yield Section("Attack by defence", [TextTable(matrix, MATRIX_HEADER)], notes=[method + POISON_NOTE])
     yield Section("Methods side by side", [TextTable(rows, header)], plots, notes)
+
+    yield from target_sections(summary)
+    runs = {run["folder"]: run for run in summary["runs"]}
+    yield from time_sections(
+        {label(each["variant"], each["values"]): [runs[name] for name in each["folders"]] for each in groups}
+    )
 
     firsts = [each[0] for each in methods.values()][:_MOST_CURVES]
     notes = [f"The first {_MOST_CURVES} of {len(methods)} methods are drawn."] * (len(methods) > _MOST_CURVES)
@@ -147,16 +154,20 @@ def _over_rounds(folder: Path, summary: dict[str, Any], groups: list[SweepGroup]
     runs = {run["folder"]: run for run in summary["runs"]}
     readings: dict[str, tuple[str, Callable[[History], Floats]]] = {
         "convergence": ("validation loss", lambda history: history.validation("loss")),
-        "bounds": ("bound, over all groups", lambda history: history.over_groups("bound")),
-        "noise": (f"noise, EMA {EMA}", lambda history: smoothed(history.noise())),
-        "clipping-bias": (f"clipping bias, EMA {EMA}", lambda history: smoothed(history.over_groups("clipping_bias"))),
+        "bounds": ("bound, over all groups", lambda history: history.series("bound")),
+        "noise": (f"noise, EMA {EMA}", lambda history: history.series("smoothed_noise")),
+        "clipping-bias": (f"clipping bias, EMA {EMA}", lambda history: history.series("smoothed_bias")),
     }
     plots = {name: new_axes("round", axis, size=(9, 3.6)) for name, (axis, _) in readings.items()}
     for position, group in enumerate(groups):
-        histories = [History(folder / each, runs[each]) for each in group["folders"]]
-        rounds = min((history.rounds for history in histories), key=len)
-        for name, (_, read) in readings.items():
-            values = np.ma.median(np.ma.masked_invalid([read(each)[: len(rounds)] for each in histories]), axis=0)
+        stretch = max(stretch_for(runs[each]) for each in group["folders"])
+        histories = (History(folder / each, runs[each], stretch) for each in group["folders"])
+        series = [
+            {"round": each.rounds} | {name: read(each) for name, (_, read) in readings.items()} for each in histories
+        ]
+        rounds = min((each["round"] for each in series), key=len)
+        for name in readings:
+            values = np.ma.median(np.ma.masked_invalid([each[name][: len(rounds)] for each in series]), axis=0)
             if np.nansum(values := values.filled(np.nan)):
                 line(plots[name][1], rounds, values, label(group["variant"], group["values"]), color=f"C{position}")
     for name, (figure, axes) in plots.items():

@@ -1,7 +1,7 @@
 """Scripted faults and random dropout. A fault in round r touches the messages of round r."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ddpsa_actors.runtime.messages import microseconds
@@ -43,9 +43,15 @@ class Delay(ScriptedFault):
 
 class Faults:
     def __init__(
-        self, scripted: Sequence[ScriptedFault], model: tables.Network, sends_per_client: int, streams: Streams
+        self,
+        scripted: Sequence[ScriptedFault],
+        model: tables.Network,
+        sends_per_client: int,
+        streams: Streams,
+        is_away: Callable[[str, int], bool] | None = None,
     ) -> None:
-        self.are_possible = bool(scripted or model.client_dropout)
+        self.are_possible = bool(scripted or model.client_dropout or is_away)
+        self._is_away = is_away
         self._model, self._sends_per_client, self._streams = model, sends_per_client, streams
         self._by_actor: dict[str, list[ScriptedFault]] = defaultdict(list)
         for fault in scripted:
@@ -56,6 +62,8 @@ class Faults:
 
     def sends_before_crash(self, actor: str, round: int) -> int | None:
         """None if the actor stays up in this round."""
+        if self._is_away and self._is_away(actor, round):
+            return 0
         limits = [fault.sends_before_crash() for fault in self._holding(actor, round)]
         if self._model.client_dropout and role_of(actor) == "client" and not self.is_calm(round):
             drops, when, _, _ = self._streams.chances(f"dropout/{actor}/{round}")

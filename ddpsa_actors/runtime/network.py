@@ -12,6 +12,11 @@ from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario import tables
 
 _new = tuple.__new__  # Twice as fast as a named tuple's own constructor.
+NETWORK_LOSS = "network loss"
+
+
+def transfer_time(envelope: Envelope, mbps: float) -> int:
+    return round(8 * envelope.nbytes / mbps)
 
 
 class Network:
@@ -26,13 +31,15 @@ class Network:
         self._is_random = bool(model.jitter_ms or model.loss or model.duplicate)
         self._has_faults = faults.are_possible
         self.tallies: dict[int, dict[str, int]] = {}
+        self.busy_until: dict[str, int] = {}
+        """For links that have queues."""
 
     def send(self, sender: str, outbox: Iterable[tuple[str, Message]]) -> None:
         now = self.clock.now
         arrival = now + self._latency
         sent = [_new(Envelope, (sender, recipient, message, now, arrival)) for recipient, message in outbox]
         if bandwidth := self._model.bandwidth_mbps:
-            sent = [each._replace(arrives_at=arrival + round(8 * each.nbytes / bandwidth)) for each in sent]
+            sent = [each._replace(arrives_at=arrival + transfer_time(each, bandwidth)) for each in sent]
         if self._has_faults or self._is_random:
             sent = list(filter(None, map(self._send_unreliably, sent)))
         else:
@@ -40,15 +47,22 @@ class Network:
             if self.taps.sent:
                 for envelope, tap in product(sent, self.taps.sent):
                     tap(envelope)
+        self._tell_of(sent)
+
+    def _tell_of(self, sent: list[Envelope]) -> None:
         if sent:
             for tap in self.taps.sent_together:
                 tap(sent)
+
+    def _arriving(self, due: list[Envelope]) -> Iterable[Envelope]:
+        """Those that reach their recipient's door at this instant."""
+        return due
 
     def next_mail(self) -> dict[str, list[Envelope]]:
         """Advances the clock and returns what each actor gets at that instant."""
         arrivals, alarms = self.clock.advance()
         mail = {alarm.recipient: [alarm] for alarm in alarms}
-        for envelope in arrivals:
+        for envelope in self._arriving(arrivals):
             if self._has_faults and self._is_down(envelope.recipient, envelope.message.round):
                 self._lose(envelope, "recipient down")
                 continue
@@ -63,22 +77,25 @@ class Network:
 
     def _send_unreliably(self, envelope: Envelope) -> Envelope | None:
         """The envelope as it left, unless its sender is down."""
-        sender, recipient, round = envelope.sender, envelope.recipient, envelope.message.round
+        sender, round = envelope.sender, envelope.message.round
         if self._is_down(sender, round):
             return None
         self._count(sender, round)
+        return self._travel(envelope)[0]
+
+    def _travel(self, envelope: Envelope) -> tuple[Envelope, str | None]:
+        """The envelope as it left, and why it is lost if it is."""
+        sender, recipient, round = envelope.sender, envelope.recipient, envelope.message.round
         delayed = envelope.arrives_at + self._faults.delay(sender, recipient, round)
         is_lost, jitters = self._draw_journey(envelope)
         copies = [envelope._replace(arrives_at=delayed + jitter) for jitter in jitters]
         for tap in self.taps.sent:
             tap(copies[0])
-        if self._faults.is_cut(sender, recipient, round):
-            self._lose(copies[0], "partition")
-        elif is_lost:
-            self._lose(copies[0], "network loss")
+        if fate := "partition" if self._faults.is_cut(sender, recipient, round) else NETWORK_LOSS if is_lost else None:
+            self._lose(copies[0], fate)
         else:
             self.clock.schedule(copies)
-        return copies[0]
+        return copies[0], fate
 
     def _draw_journey(self, envelope: Envelope) -> tuple[bool, list[int]]:
         """Whether the message is lost, and the jitter of each copy."""

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.explain import explain
+from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES, FIGURES_BY_TASK
 from ddpsa_actors.scenario.ignored_keys import ClientLevelSteps, given, ignored_keys, with_steps_marked, without
 from ddpsa_actors.scenario.loading import Layers, Settings, Source, merged, nested, read_layers, validated
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
@@ -27,6 +28,8 @@ class Analysis(Table):
     choose: list[str] = Field(default_factory=list)
     choose_by: str = "loss"
     converged_loss: Positive | None = None
+    target: float | None = None
+    target_metric: str = "loss"
     loss_at: list[Round] = Field(default_factory=list)
 
 
@@ -87,8 +90,21 @@ def _refuse_pointless(plans: list[Variant], cells: list[Cell], ignored: dict[str
             raise InputError(f"sweep.choose: {key!r} is not a swept key other than the seed.")
     if "choose_by" in analysis.model_fields_set and not analysis.choose:
         raise InputError("sweep.choose_by has no effect without sweep.choose.")
+    _refuse_unread_target(cells, analysis)
     if analysis.model_fields_set and not all(cell.scenario.data.has_validation for cell in cells):
         raise InputError(f"sweep.{min(analysis.model_fields_set)} reads the validation split, and data.split has none.")
+
+
+def _refuse_unread_target(cells: list[Cell], analysis: Analysis) -> None:
+    if "target_metric" in analysis.model_fields_set and analysis.target is None:
+        raise InputError("sweep.target_metric has no effect without sweep.target.")
+    for scenario in (cell.scenario for cell in cells):
+        each_round = *FIGURES_BY_TASK[scenario.data.task][:2], scenario.stopping.metric
+        if analysis.target_metric in BUILT_IN_FIGURES and analysis.target_metric not in each_round:
+            raise InputError(
+                f'sweep.target_metric: "{analysis.target_metric}" is not read in every round. Make it the '
+                "stopping.metric, with a stopping.target."
+            )
 
 
 def _is_outbid(key: str, fixed: Settings) -> bool:

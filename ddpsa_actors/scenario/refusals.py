@@ -10,8 +10,9 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.cheat_refusals import Rules, adversary_rules, defence_rules
 from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES, FIGURES_BY_TASK
 from ddpsa_actors.scenario.ignored_keys import APPLIES_WHEN, given, ignored_keys
-from ddpsa_actors.scenario.modes import FAULT_KEYS, FILES, MECHANISMS, TABLE_FILES, TABLES, is_own
+from ddpsa_actors.scenario.modes import FILES, MECHANISMS, TABLE_FILES, TABLES, is_own
 from ddpsa_actors.scenario.names import require_actor, role_of
+from ddpsa_actors.scenario.network_refusals import device_rules, fault_rules
 from ddpsa_actors.scenario.tables import MAX_ROUNDS
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ def refuse_meaningless(scenario: Scenario) -> None:
         _noise_from_servers,
         _bands,
         _ring,
-        _faults,
+        fault_rules,
+        device_rules,
         defence_rules,
         _expectations,
     ):
@@ -60,6 +62,9 @@ def refuse_unfit_federation(scenario: Scenario, clients: int) -> None:
     for number, fault in enumerate(scenario.faults):
         for name in (fault.actor, *(fault.peers or ())):
             require_actor(name, f"faults[{number}]", clients, scenario.servers)
+    for number, device in enumerate(scenario.devices):
+        for name in device.actors or ():
+            require_actor(name, f"devices[{number}]", clients, scenario.servers)
     for number, coalition in enumerate(scenario.coalitions):
         for name in coalition.members:
             require_actor(name, f"coalitions[{number}]", clients, scenario.servers)
@@ -263,17 +268,6 @@ def _ring(scenario: Scenario) -> Rules:
     )
 
 
-def _faults(scenario: Scenario) -> Rules:
-    for number, fault in enumerate(scenario.faults):
-        where = f"faults[{number}]"
-        yield fault.rounds and fault.from_round, f"{where}: give rounds or from_round, not both."
-        yield fault.kind == "delay" and fault.delay_ms is None, f"{where}: a delay needs delay_ms."
-        yield fault.actor in (fault.peers or ()), f"{where}: {fault.actor} is among its own peers."
-        for key in dict.fromkeys(key for keys in FAULT_KEYS.values() for key in keys):
-            ignored = getattr(fault, key) is not None and key not in FAULT_KEYS[fault.kind]
-            yield ignored, f"{where}.{key} has no effect on a {fault.kind}."
-
-
 def _expectations(scenario: Scenario) -> Rules:
     for path, expectation in scenario.expect.items():
         yield not expectation.model_dump(exclude_none=True), f'expect."{path}" needs min, max or equals.'
@@ -290,6 +284,10 @@ def _federation(scenario: Scenario, clients: int) -> Rules:
     yield cohort > clients, f"federation.clients_per_round is {cohort}, but there are only {clients} clients."
     if scenario.privacy.noise == "distributed":
         partial = cohort < clients or federation.client_rate < 1 or scenario.network.client_dropout > 0
+        partial |= any(
+            each.availability < 1 and (each.share or "client" in map(role_of, each.actors or ()))
+            for each in scenario.devices
+        )
         yield (
             partial and federation.min_clients is None,
             "With client sampling or dropout, distributed noise needs federation.min_clients: "

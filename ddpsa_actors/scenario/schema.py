@@ -27,6 +27,7 @@ class Scenario(tables.Table):
     privacy: tables.Privacy = tables.Privacy()
     sharing: tables.Sharing = tables.Sharing()
     network: tables.Network = tables.Network()
+    devices: Annotated[list[tables.Device], Field(max_length=1000)] = Field(default_factory=list)
     faults: list[tables.Fault] = Field(default_factory=list)
     adversaries: list[tables.Adversary] = Field(default_factory=list)
     defences: tables.Defences = tables.Defences()
@@ -71,6 +72,10 @@ class Scenario(tables.Table):
     @property
     def colluding_servers(self) -> int:
         return max(0, self.servers - 1) if self.privacy.colluding_servers is None else self.privacy.colluding_servers
+
+    @property
+    def device_names(self) -> list[str]:
+        return [each.name or f"device-{number}" for number, each in enumerate(self.devices)]
 
     def cheaters(self, role: str | None = None) -> set[str]:
         return {name for each in self.adversaries if role in (None, each.role) for name in each.actors}

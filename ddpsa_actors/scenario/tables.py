@@ -271,6 +271,33 @@ class Network(Table):
     """Each client's chance, each round, of crashing before its last send."""
     calm_from_round: Round | None = None
     """Jitter, loss, duplication and dropout end when this round begins."""
+    retries: Annotated[int, Field(ge=0, le=20)] | None = None
+    """How often a lost message is sent again, until its deadline. Default: 0."""
+    retry_ms: Annotated[float, Field(ge=0.001, le=1e12)] | None = None
+    """The wait before each. Default: so that those of a model and a share fit in one deadline."""
+
+
+class Device(Table):
+    name: Annotated[str, Field(min_length=1, max_length=80)] | None = None
+    """What reports call this class. Default: `device-0` and so on."""
+    share: Rate | None = None
+    """The part of the clients that is of this class, drawn from the seed."""
+    actors: Annotated[list[str], Field(min_length=1)] | None = None
+    """In place of `share`: these parties, of any role."""
+    uplink_mbps: Annotated[float, Field(ge=1e-9)] | None = None
+    """All that a party sends queues on it. Default: unlimited."""
+    downlink_mbps: Annotated[float, Field(ge=1e-9)] | None = None
+    """Likewise for all that it receives."""
+    latency_ms: Milliseconds = 0.0
+    """Added to the network's, for each message to or from it."""
+    ms_per_record: Milliseconds = 0.0
+    """A client's compute time, for each record of a step's expected batch."""
+    availability: Chance = 1.0
+    """Its chance of being reachable in a round."""
+
+    @property
+    def has_queues(self) -> bool:
+        return bool(self.uplink_mbps or self.downlink_mbps)
 
 
 class InRounds(Table):

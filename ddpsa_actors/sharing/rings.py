@@ -1,13 +1,16 @@
 """Modular arithmetic on arrays of 64-bit words."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
 
-from ddpsa_actors.arrays import Ints, Words
+from ddpsa_actors.arrays import Floats, Ints, Words
 
 _HALF = np.uint64(32)
 _LOW_HALF = np.uint64(2**32 - 1)
+_FEW_ROWS, _MOST_ROWS = 4, 1 << 13
 
 
 class Ring(Protocol):
@@ -103,3 +106,24 @@ def _wide_product(words: Words, factor: int) -> tuple[Words, Words]:
     middle = high * factor_low + (low * factor_low >> _HALF)
     other_middle = low * factor_high + (middle & _LOW_HALF)
     return high * factor_high + (middle >> _HALF) + (other_middle >> _HALF), words * np.uint64(factor)
+
+
+def weighted_sum(ring: Ring, weights: Sequence[int], rows: Sequence[Words]) -> Words:
+    """For many rows, products of 16-bit limbs are summed exactly in float64, by BLAS."""
+    if not _FEW_ROWS < len(rows) <= _MOST_ROWS:
+        return ring.total(
+            np.array(
+                [row if weight == 1 else ring.scale(row, weight) for weight, row in zip(weights, rows, strict=True)]
+            )
+        )
+    limbs = np.array(rows).view("<u2").reshape(len(rows), -1, 4).transpose(0, 2, 1).astype(np.float64, order="C")
+    parts = (_limbs_of(tuple(weights), ring.modulus) @ limbs.reshape(4 * len(rows), -1)).astype(np.uint64)
+    low, high = ring.reduce(parts[::2] + (parts[1::2] << np.uint64(16)))
+    return ring.add(low, ring.scale(high, 2**32))
+
+
+@lru_cache(maxsize=64)
+def _limbs_of(weights: tuple[int, ...], modulus: int) -> Floats:
+    """[4, 4 x weights]: of each weight times the place of each of a word's limbs."""
+    shifted = np.array([(weight << shift) % modulus for weight in weights for shift in (0, 16, 32, 48)], np.uint64)
+    return shifted.view("<u2").reshape(-1, 4).T.astype(np.float64)

@@ -13,7 +13,7 @@ import numpy as np
 from ddpsa_actors.arrays import Words, piecewise
 from ddpsa_actors.runtime.streams import keystream_beside
 from ddpsa_actors.sharing.narrow_rings import NarrowRing
-from ddpsa_actors.sharing.rings import PrimeField, Ring, WordRing
+from ddpsa_actors.sharing.rings import PrimeField, Ring, WordRing, weighted_sum
 
 Payload = Words | bytes
 """A share as it is sent: a vector, or the seed of one."""
@@ -161,10 +161,8 @@ class Shamir(Scheme):
     def interpolate(self, shares: Mapping[int, Words], point: int) -> Words:
         """The value there of the polynomial through the first `threshold` shares."""
         chosen = tuple(sorted(shares)[: self.threshold])
-        weights = zip(chosen, _lagrange(chosen, point, self.ring.modulus), strict=True)
-        return self.add(
-            [piecewise(partial(self.ring.scale, factor=weight), shares[server]) for server, weight in weights]
-        )
+        weights = _lagrange(chosen, point, self.ring.modulus)
+        return piecewise(lambda *rows: weighted_sum(self.ring, weights, rows), *(shares[server] for server in chosen))
 
     def open_partly(self, shares: Mapping[int, Words]) -> Words:
         return replace(self, threshold=len(shares)).reconstruct(shares)

@@ -1,12 +1,13 @@
 """Linear tags under a secret key, on a ring whose size is a power of two.
 
 An error of half the ring passes any one linear tag half the time, so there are many: each is the sum of a random subset
-of the values. A long vector is shortened block by block in the same way, with fresh subsets at each level. An error
-survives a level except with a chance of 2^-44, and no vector that fits in memory has more than eight levels.
+of the values. A long vector is first shortened, level by level, with fresh randomness. An error survives a level except
+with a chance of 2^-44, and there are at most four.
 """
 
 import hashlib
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -15,27 +16,42 @@ from ddpsa_actors.sharing.rings import Ring
 
 TAGS = 44
 KEY_BYTES = 32
-_ROWS, _COLUMNS = 1024, 32
-"""Of a block. So many half-words add up exactly in float64, where BLAS can do it."""
+_ROWS = 1024
+"""So many half-words add up exactly in float64, where BLAS can do it."""
+_PASSES, _BUCKETS, _WIDTH = 4, 1 << 11, 8
 
 
 def tags_of(vectors: Words, key: bytes, ring: Ring) -> Words:
     """[vectors, TAGS]"""
+    if vectors.shape[1] > _PASSES * _BUCKETS * _WIDTH:
+        vectors = np.array([_bucket_sums(vector, key) for vector in vectors])
     level = 0
     while vectors.shape[1] > _ROWS:
-        vectors = np.array([_shortened(vector, _subsets(key, level)) for vector in vectors])
+        columns = -(-vectors.shape[1] // _ROWS)
+        blocks = np.pad(vectors, ((0, 0), (0, -vectors.shape[1] % columns))).reshape(len(vectors), -1, columns)
+        vectors = np.array([_subset_sums(block, _subsets(key, level)).ravel() for block in blocks])
         level += 1
     return ring.reduce(_subset_sums(np.ascontiguousarray(vectors.T), _subsets(key, level)).T)
 
 
-def _shortened(vector: Words, subsets: Floats) -> Words:
-    sums = []
-    for start in range(0, len(vector), _ROWS * _COLUMNS):
-        block = vector[start : start + _ROWS * _COLUMNS]
-        columns = -(-len(block) // _ROWS)
-        whole = np.pad(block, (0, -len(block) % columns)) if len(block) % columns else np.ascontiguousarray(block)
-        sums.append(_subset_sums(whole.reshape(-1, columns), subsets).ravel())
-    return np.concatenate(sums)
+def _bucket_sums(vector: Words, key: bytes) -> Words:
+    """Each pass adds every short run of values to a random bucket, which is far less work than 11 subsets.
+
+    An error in a run is cancelled only if it falls into the one bucket that holds its opposite.
+    """
+    whole = len(vector) // _WIDTH * _WIDTH
+    sums = _buckets(key, whole // _WIDTH) @ vector[:whole].reshape(-1, _WIDTH)
+    return np.concatenate([sums.ravel(), vector[whole:]])
+
+
+@lru_cache(maxsize=1)
+def _buckets(key: bytes, runs: int) -> Any:
+    from scipy.sparse import csc_array
+
+    chosen = np.frombuffer(hashlib.shake_256(key).digest(2 * runs * _PASSES), "<u2").reshape(runs, _PASSES) % _BUCKETS
+    rows = (chosen + _BUCKETS * np.arange(_PASSES)).ravel()
+    starts = _PASSES * np.arange(runs + 1)
+    return csc_array((np.ones(len(rows), np.uint64), rows, starts), shape=(_PASSES * _BUCKETS, runs))
 
 
 def _subset_sums(block: Words, subsets: Floats) -> Words:

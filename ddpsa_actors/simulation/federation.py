@@ -2,6 +2,7 @@
 
 import time
 import typing
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -14,15 +15,17 @@ from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.protocol.batched_updates import BatchedUpdates
 from ddpsa_actors.protocol.client_steps import StepsRunner
 from ddpsa_actors.protocol.contexts import Contexts
+from ddpsa_actors.protocol.deadlines import deadline_of
 from ddpsa_actors.protocol.parameter_server import ParameterServer
 from ddpsa_actors.protocol.readings import Outcome
 from ddpsa_actors.protocol.screening import Screen
 from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.observer import Observer, Taps
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.system import ActorSystem
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
-from ddpsa_actors.simulation.assembly.network import network_for
+from ddpsa_actors.simulation.assembly.network import is_timed, network_for, timed_network_for
 from ddpsa_actors.simulation.cast import Cast, cheating_steps, own_classes, own_receivers
 
 # A round with this many times the events that the protocol needs is going in circles.
@@ -47,7 +50,7 @@ class Federation:
         self.ledger = Ledger(setup.plan.guarantee)
         self.round, self.round_seconds = 0, 0.0
         self._learner, self._outcomes = learner, _Outcomes()
-        self.network = network_for(self.scenario, Taps([self._outcomes, *observers]))
+        self.network = self._network_with(Taps([self._outcomes, *observers]))
         self._own_roles = {
             *cast.replacements(),
             *(each.settings.role for each in cheats.all if each.settings.entry.is_arbitrary),
@@ -63,6 +66,17 @@ class Federation:
             self.parameter_server = typing.cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
         self.screen.latest = self.parameter_server
 
+    def _network_with(self, taps: Taps) -> Network:
+        if not is_timed(self.scenario):
+            return network_for(self.scenario, taps)
+        federation = weakref.proxy(self)  # A cycle would keep a finished run's data in memory.
+        return timed_network_for(
+            self.scenario,
+            taps,
+            self.setup.record_counts,
+            lambda message: deadline_of(message, federation.parameter_server, federation.setup.deadline),
+        )
+
     @property
     def unverified(self) -> list[str]:
         """The user's classes on which any epsilon rests."""
@@ -73,7 +87,12 @@ class Federation:
         return self.round >= self.scenario.training.rounds
 
     async def run(self, between_rounds: Callable[[], None] = lambda: None) -> None:
-        most_events = _PATIENCE * (self.setup.clients + 10) * (len(self.setup.servers) + 2)
+        most_events = (
+            _PATIENCE
+            * (self.setup.clients + 10)
+            * (len(self.setup.servers) + 2)
+            * (1 + (self.scenario.network.retries or 0))
+        )
         events, mark = -1, time.perf_counter()  # `after_event` is also called before the first.
 
         def after_event() -> bool:

@@ -11,14 +11,16 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.cheats import cheats_for
 from ddpsa_actors.simulation.assembly.figures import is_lower_better
+from ddpsa_actors.simulation.assembly.network import devices_for
 from ddpsa_actors.simulation.assembly.privacy import warnings_for
 from ddpsa_actors.simulation.assembly.setup import setup_for
 from ddpsa_actors.simulation.cast import Cast, cast_for
 from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.instruments.cheating import CheatWatch
-from ddpsa_actors.simulation.instruments.exchange import ExchangeSample
+from ddpsa_actors.simulation.instruments.exchange import ExchangeSample, QueuedExchangeSample
 from ddpsa_actors.simulation.instruments.isolation import LeaderWatch
 from ddpsa_actors.simulation.instruments.round_figures import RoundFigures
+from ddpsa_actors.simulation.instruments.round_time import RoundTime
 from ddpsa_actors.simulation.instruments.traffic import TrafficMeter
 from ddpsa_actors.simulation.instruments.wraps import WrapCounter
 from ddpsa_actors.simulation.learning_parts import LearningParts
@@ -42,7 +44,8 @@ class Simulation(Federation):
         self.traffic = TrafficMeter()
         self.round_figures = RoundFigures(setup)
         self._wraps = [WrapCounter(setup.plan)] if setup.plan.lattice and setup.scheme else []
-        self.exchange = ExchangeSample(setup.plan.length * setup.expected_cohort * max(1, scenario.servers))
+        sample = QueuedExchangeSample if scenario.devices else ExchangeSample
+        self.exchange = sample(setup.plan.length, setup.expected_cohort * max(1, scenario.servers))
         self.stopping = StoppingRule(
             scenario.stopping, is_lower_better(scenario.stopping.metric, learning.supplied.metrics or {})
         )
@@ -50,11 +53,12 @@ class Simulation(Federation):
             cast, cheats = cast_for(scenario, actors), cheats_for(setup, problem)
         watch = LeaderWatch if scenario.cheaters(PARAMETER_SERVER) else CheatWatch
         self._watch = [watch(setup, cheats)] if cheats.all or any(is_on for _, is_on in scenario.defences) else []
+        self._timer = [RoundTime(scenario, devices_for(scenario, setup.record_counts))] if scenario.devices else []
         super().__init__(
             setup,
             learning.learner,
             cast,
-            [self.traffic, self.round_figures, self.exchange, *self._wraps, *self._watch, *observers],
+            [self.traffic, self.round_figures, self.exchange, *self._wraps, *self._watch, *self._timer, *observers],
             cheats,
         )
         self.completed = self.incomplete = 0
@@ -97,6 +101,7 @@ class Simulation(Federation):
             **self.round_figures.close_round(outcome),
             **({"wraps": self._wraps[0].close_round(outcome)} if self._wraps else {}),
             **(self._watch[0].close_round(outcome) if self._watch else {}),
+            **(self._timer[0].close_round(outcome, self.network.clock.now) if self._timer else {}),
             "traffic": self.traffic.close_round(),
         }
         if self.is_finished or self.round % self.scenario.training.checkpoint_every == 0:

@@ -1,6 +1,6 @@
 """What a checkpoint holds. The names here are the file's, so a change needs a new format and a migration."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Encoded = Any
@@ -69,6 +69,9 @@ class NetworkState:
     in_flight: list[StoredEnvelope]
     alarms: list[StoredEnvelope]
     tallies_by_round: dict[int, dict[str, int]]
+    stages: dict[int, int] = field(default_factory=dict)
+    """By position in `in_flight`, for a message that is in a downlink (0) or waits to be sent again."""
+    busy_until: dict[str, Time] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -79,10 +79,20 @@ def remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def read_json(path: Path, lines: bool = False) -> Any:
+def read_json(path: Path) -> Any:
+    with _reading(path):
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+
+
+def json_lines(path: Path) -> Iterator[Any]:
+    with _reading(path), path.open(encoding="utf-8-sig") as file:
+        yield from (json.loads(line) for line in file if line.strip())
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        return [json.loads(line) for line in text.splitlines() if line.strip()] if lines else json.loads(text)
+        yield
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} cannot be read: {error}") from None
 

@@ -1,7 +1,8 @@
-"""A run's rounds.jsonl, as series over rounds."""
+"""A run's rounds.jsonl: read line by line, or as series that are thinned to what a figure can show."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,53 +10,114 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.storage.files import read_json
+from ddpsa_actors.storage.files import json_lines
 from ddpsa_actors.storage.formats import ROUNDS, SCENARIO
+
+Record = dict[str, Any]
+EMA = 0.99
+_MOST_POINTS = 1000
+
+
+def records_in(folder: Path, summary: dict[str, Any]) -> Iterator[Record]:
+    """They must be the run's rounds, whole and in order."""
+    path, rounds, count = folder / ROUNDS, summary["rounds"]["completed"] + summary["rounds"]["aborted"], 0
+    for count, record in enumerate(json_lines(path), 1):
+        if count > rounds or _round_of(record) != count:
+            raise _not_whole(path, rounds)
+        yield record
+    if count < rounds:
+        raise _not_whole(path, rounds)
+
+
+class Readings:
+    """Follows the first watched client that ever takes part."""
+
+    def __init__(self) -> None:
+        self.client = ""
+        self.has_central_noise = False
+
+    def of(self, record: Record) -> dict[str, float]:
+        """L2 lengths over all groups, NaN without a reading. The noise is the central one, if there is any."""
+        self.client = self.client or next(iter(record["watched"]), "")
+        groups = list(record["watched"].get(self.client, {}).values()) or [{}]
+        found = {
+            key: math.sqrt(sum(_number(each.get(key)) ** 2 for each in groups))
+            for key in ("bound", "clipping_bias", "noise")
+        }
+        self.has_central_noise |= "central_noise" in record
+        return found | ({"noise": _number(record.get("central_noise"))} if self.has_central_noise else {})
+
+
+class MovingAverage:
+    """Exponential, and corrected for its start so that a short run is not biased to round 1."""
+
+    def __init__(self) -> None:
+        self._total = self._weight = 0.0
+
+    def after(self, value: float) -> float:
+        if not math.isfinite(value):
+            return math.nan
+        self._total, self._weight = EMA * self._total + value, EMA * self._weight + 1
+        return self._total / self._weight
 
 
 class History:
-    """Every series has one value per round, NaN where there was no reading."""
+    """Each point stands for a stretch of rounds, with the latest reading in it, or NaN. Memory is level in rounds."""
 
-    def __init__(self, folder: Path, summary: dict[str, Any]) -> None:
-        self.records: list[dict[str, Any]] = read_json(folder / ROUNDS, lines=True)
-        _require_whole(folder / ROUNDS, self.records, summary["rounds"]["completed"] + summary["rounds"]["aborted"])
-        self.rounds = np.arange(1, len(self.records) + 1)
-        first: dict[str, Any] = next((record["watched"] for record in self.records if record["watched"]), {})
-        self.client = next(iter(first), "")
-        """The first watched client that ever took part, if any did."""
-        self.groups: list[str] = list(first.get(self.client, ()))
+    def __init__(self, folder: Path, summary: dict[str, Any], stretch: int | None = None) -> None:
+        self.records: list[Record] = []
+        readings, noise, bias, traffic = Readings(), MovingAverage(), MovingAverage(), Counter[str]()
+        stretch = stretch or stretch_for(summary)
+        for record in records_in(folder, summary):
+            lengths = readings.of(record)
+            lengths |= {
+                "smoothed_noise": noise.after(lengths["noise"]),
+                "smoothed_bias": bias.after(lengths["clipping_bias"]),
+            }
+            traffic.update(record["traffic"]["bytes_by_link"])
+            point = {
+                **{key: record[key] for key in ("round", "virtual_seconds", "train_loss", "validation")},
+                **{key: value for key, value in lengths.items() if math.isfinite(value)},
+                "included": len(record["included"]) or None,
+                "left_out": len(record["left_out"]) or None,
+                "aborted": record["status"] == "aborted" or None,
+                "watched": record["watched"].get(readings.client),
+                "bytes_so_far": dict(traffic),
+            }
+            if record["round"] == 1 or (record["round"] - 2) % stretch == 0:
+                self.records.append({})
+            self.records[-1] |= {key: value for key, value in point.items() if value is not None}
+        self.rounds = self.series("round")
+        self.client = readings.client
+        self.groups: list[str] = list(next((each["watched"] for each in self.records if "watched" in each), ()))
 
-    def series(self, read: Callable[[dict[str, Any]], Any]) -> Floats:
-        return np.array([read(record) for record in self.records], dtype=float)
+    def series(self, key: str) -> Floats:
+        return np.array([record.get(key) for record in self.records], dtype=float)
 
     def validation(self, metric: str) -> Floats:
-        return self.series(lambda record: (record["validation"] or {}).get(metric))
+        return np.array([record.get("validation", {}).get(metric) for record in self.records], dtype=float)
 
     def watched(self, group: str, key: str, missing: Any = None) -> Floats:
-        def read(record: dict[str, Any]) -> Any:
-            value = record["watched"].get(self.client, {}).get(group, {}).get(key)
-            return missing if value is None else value
-
-        return self.series(read)
-
-    def over_groups(self, key: str) -> Floats:
-        """The L2 length of a reading over all groups."""
-        if not self.groups:
-            return np.full(len(self.records), math.nan)
-        return np.sqrt(sum(self.watched(group, key) ** 2 for group in self.groups))
-
-    def noise(self) -> Floats:
-        """The length of the central noise if there is any, or else of the watched client's."""
-        central = self.series(lambda record: record.get("central_noise"))
-        return central if np.isfinite(central).any() else self.over_groups("noise")
+        values = (record.get("watched", {}).get(group, {}).get(key) for record in self.records)
+        return np.array([missing if each is None else each for each in values], dtype=float)
 
 
-def _require_whole(path: Path, records: list[Any], rounds: int) -> None:
-    found = [record.get("round") if isinstance(record, dict) else None for record in records]
-    if found == list(range(1, rounds + 1)):
-        return
+def stretch_for(summary: dict[str, Any]) -> int:
+    return math.ceil((summary["rounds"]["completed"] + summary["rounds"]["aborted"]) / _MOST_POINTS)
+
+
+def _number(value: float | None) -> float:
+    return math.nan if value is None or abs(value) > 1e150 else value
+
+
+def _round_of(record: object) -> object:
+    return record.get("round") if isinstance(record, dict) else None
+
+
+def _not_whole(path: Path, rounds: int) -> InputError:
+    found = list(map(_round_of, json_lines(path)))
     missing = sorted(set(range(1, rounds + 1)).difference(each for each in found if isinstance(each, int)))
     problem = f"has {len(found):,} lines, and not the run's {rounds:,} rounds in order"
     if missing:
         problem = f"is missing {len(missing):,} of the run's {rounds:,} rounds, the first being round {missing[0]:,}"
-    raise InputError(f"{path} {problem}. Restore it from a copy, or run {path.with_name(SCENARIO)} again.")
+    return InputError(f"{path} {problem}. Restore it from a copy, or run {path.with_name(SCENARIO)} again.")

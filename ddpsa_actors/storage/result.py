@@ -2,6 +2,7 @@
 
 import io
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,7 @@ from ddpsa_actors.simulation.cast import own_classes
 from ddpsa_actors.simulation.cheat_report import cheat_report
 from ddpsa_actors.simulation.divergence import NOT_FINITE, divergence
 from ddpsa_actors.simulation.final_figures import FinalFigures, final_figures
+from ddpsa_actors.simulation.instruments.round_time import totals_by_device
 from ddpsa_actors.simulation.instruments.traffic import Traffic
 from ddpsa_actors.simulation.instruments.wraps import wrap_warnings
 from ddpsa_actors.simulation.simulation import Simulation
@@ -94,12 +96,13 @@ class Result:
     _predictor: Predictor = field(repr=False)
     wraps: int | None = None
     """How many values of the sums wrapped, on a ring where any can."""
-    _cheating: dict[str, Any] = field(default_factory=dict, repr=False)
+    _further: dict[str, Any] = field(default_factory=dict, repr=False)
+    """The summary's keys on adversaries, defences and devices."""
 
     @property
     def adversaries(self) -> list[dict[str, Any]]:
         """What each did. The summary also has the damage, and what the defences found."""
-        return self._cheating.get("adversaries", [])
+        return self._further.get("adversaries", [])
 
     @property
     def by_client(self) -> dict[str, dict[str, Any]] | None:
@@ -138,7 +141,7 @@ class Result:
             "timing": asdict(self.timing),
             "non_finite_records": self.non_finite_records,
             **({} if self.wraps is None else {"wraps": self.wraps}),
-            **self._cheating,
+            **self._further,
             "warnings": self.warnings,
         }
         failures = unmet(self.scenario.expectations("run"), summary)
@@ -171,7 +174,11 @@ def result_of(
     validation, test, dataset = figures.validation, figures.test, problem.dataset
     diverged = divergence(weights, *_first_and_last_loss(simulation, validation, test, round_lines))
     can_wrap = simulation.setup.plan.lattice and simulation.setup.scheme
-    wraps = sum(json.loads(line)["wraps"] for line in round_lines.splitlines() if line.strip()) if can_wrap else None
+
+    def records() -> Iterator[dict[str, Any]]:
+        return (json.loads(line) for line in io.BytesIO(round_lines) if line.strip())
+
+    wraps = sum(record["wraps"] for record in records()) if can_wrap else None
     return Result(
         simulation.digest,
         Rounds(
@@ -205,7 +212,8 @@ def result_of(
             problem.extractor,
         ),
         wraps,
-        cheat_report(simulation, map(json.loads, io.BytesIO(round_lines)), honest),
+        cheat_report(simulation, records(), honest)
+        | (totals_by_device(records()) if simulation.scenario.devices else {}),
     )
 
 

@@ -14,6 +14,7 @@ from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.runtime.timed_network import Staged
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import dataset_for
 from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learning
@@ -151,7 +152,8 @@ class Run:
         if isinstance(trace := self._journals.get(TRACE), Trace):
             for _, envelopes in sorted(self.simulation.network.clock.in_flight.items()):
                 for envelope in envelopes:
-                    trace.lost(envelope, "run ended")
+                    if not (isinstance(envelope, Staged) and envelope.stage):  # That one was traced as lost.
+                        trace.lost(envelope, "run ended")
             trace.flush()
 
     async def _result(self, folder: RunFolder | None) -> Result:

@@ -10,6 +10,7 @@ from ddpsa_actors.protocol.messages import Garbled
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.runtime.timed_network import Staged
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.checkpoint_schema import (
     Accounts,
@@ -85,9 +86,11 @@ def _network_state(simulation: Simulation, encoder: Encoder) -> NetworkState:
                 raise
             return stored(envelope._replace(message=Garbled(message.round)))  # It will be ignored either way.
 
-    clock = simulation.network.clock
-    in_flight = [stored(envelope) for due in clock.in_flight.values() for envelope in due]
-    return NetworkState(clock.now, in_flight, list(map(stored, clock.alarms.values())), simulation.network.tallies)
+    network, clock = simulation.network, simulation.network.clock
+    in_flight = [envelope for due in clock.in_flight.values() for envelope in due]
+    stages = {position: each.stage for position, each in enumerate(in_flight) if isinstance(each, Staged)}
+    messages, alarms = (list(map(stored, envelopes)) for envelopes in (in_flight, clock.alarms.values()))
+    return NetworkState(clock.now, messages, alarms, network.tallies, stages, network.busy_until)
 
 
 def _restore_network(network: Network, state: NetworkState, decoder: Decoder) -> None:
@@ -96,5 +99,8 @@ def _restore_network(network: Network, state: NetworkState, decoder: Decoder) ->
 
     network.clock.now = state.now
     network.clock.alarms = {alarm.recipient: alarm for alarm in envelopes(state.alarms)}
-    network.clock.schedule(envelopes(state.in_flight))
-    network.tallies = state.tallies_by_round
+    network.clock.schedule(
+        Staged.of(each, state.stages[position]) if position in state.stages else each
+        for position, each in enumerate(envelopes(state.in_flight))
+    )
+    network.tallies, network.busy_until = state.tallies_by_round, state.busy_until

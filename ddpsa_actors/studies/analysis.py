@@ -3,10 +3,12 @@
 import json
 import math
 import statistics
+import tomllib
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
@@ -15,25 +17,71 @@ from ddpsa_actors.learning.supplied import Metric
 from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES
 from ddpsa_actors.scenario.grid import Analysis
 from ddpsa_actors.simulation.assembly.figures import is_lower_better
-from ddpsa_actors.storage.history import History
+from ddpsa_actors.storage.history import Readings, records_in
 from ddpsa_actors.storage.spreadsheet import csv_bytes
 
 Json = dict[str, Any]
+_TO_TARGET = "rounds_to_target", "seconds_to_target", "bytes_to_target"
 
 
-def metrics_of(summary: Json, folder: Path, analysis: Analysis) -> dict[str, float | None]:
-    history, privacy = History(folder, summary), summary["privacy"]
+class Target(NamedTuple):
+    metric: str
+    value: float
+    is_lower_better: bool
+
+    def is_met_in(self, record: Json) -> bool:
+        found = (record["validation"] or {}).get(self.metric)
+        return found is not None and (found <= self.value if self.is_lower_better else found >= self.value)
+
+
+def target_of(analysis: Analysis, scenario: str, own: Mapping[str, Metric]) -> Target | None:
+    """The sweep's, or else the loss that counts as converged, or else the one at which the run stops."""
+    stopping = tomllib.loads(scenario).get("stopping", {})
+    offers = (
+        (analysis.target_metric, analysis.target),
+        ("loss", analysis.converged_loss),
+        (stopping.get("metric"), stopping.get("target")),
+    )
+    return next((Target(name, value, is_lower_better(name, own)) for name, value in offers if value is not None), None)
+
+
+def _over_rounds(records: Iterable[Json], analysis: Analysis, target: Target | None) -> dict[str, float | None]:
+    found: dict[str, float | None] = {} if analysis.converged_loss is None else {"converged_round": None}
+    found |= dict.fromkeys(f"validation_loss_at_{round}" for round in analysis.loss_at)
+    to_target: dict[str, float | None] = dict.fromkeys(_TO_TARGET if target else ())
+    readings, sent, lengths = Readings(), 0, {"clipping_bias": array("d"), "noise": array("d")}
+    for record in records:
+        round, loss = record["round"], (record["validation"] or {}).get("loss")
+        sent += record["traffic"]["bytes"]
+        if analysis.converged_loss and loss is not None and loss <= analysis.converged_loss:
+            found["converged_round"] = found["converged_round"] or round
+        if round in analysis.loss_at:
+            found[f"validation_loss_at_{round}"] = loss
+        if target and to_target["rounds_to_target"] is None and target.is_met_in(record):
+            to_target = dict(zip(_TO_TARGET, (round, record["virtual_seconds"], sent), strict=True))
+        of_round = readings.of(record)
+        for key, series in lengths.items():
+            series.append(of_round[key])
+    means = {key: _finite(np.nanmean(each)) if np.isfinite(each).any() else None for key, each in lengths.items()}
+    return found | means | to_target
+
+
+def _of_devices(summary: Json) -> dict[str, float | None]:
+    if "devices" not in summary:
+        return {}
+    return {
+        "virtual_seconds": summary["timing"]["virtual_seconds"],
+        **{f"seconds_in_{phase}": time for phase, time in summary["seconds_by_phase"].items()},
+        **{f"left_out_of_{name}": each["left_out"] / each["invited"] for name, each in summary["devices"].items()},
+    }
+
+
+def metrics_of(summary: Json, folder: Path, analysis: Analysis, target: Target | None) -> dict[str, float | None]:
+    privacy = summary["privacy"]
     metrics = {
         f"{split}_{name}": value for split in ("validation", "test") for name, value in (summary[split] or {}).items()
     }
-    losses = history.validation("loss")
-    if analysis.converged_loss is not None:
-        reached = history.rounds[losses <= analysis.converged_loss]
-        metrics["converged_round"] = int(reached[0]) if len(reached) else None
-    for round in analysis.loss_at:
-        metrics[f"validation_loss_at_{round}"] = _finite(losses[round - 1]) if round <= len(losses) else None
-    for key, readings in (("clipping_bias", history.over_groups("clipping_bias")), ("noise", history.noise())):
-        metrics[key] = _finite(np.nanmean(readings)) if np.isfinite(readings).any() else None
+    metrics |= _over_rounds(records_in(folder, summary), analysis, target) | _of_devices(summary)
     return metrics | {
         "rounds_completed": summary["rounds"]["completed"],
         "epsilon": privacy["epsilon"] if privacy["guaranteed"] else None,

@@ -48,7 +48,10 @@ def sweep(
     supplied = Supplied.among(execution, Execution.__optional_keys__)
     grid = scenario if isinstance(scenario, Grid) else _grid_with(scenario, overrides or {}, supplied)
     for cell in grid.cells:
-        require_figure(grid.analysis.choose_by, "sweep.choose_by", cell.scenario, own_metrics(cell.scenario, supplied))
+        for key in ("choose_by", "target_metric"):
+            require_figure(
+                getattr(grid.analysis, key), f"sweep.{key}", cell.scenario, own_metrics(cell.scenario, supplied)
+            )
     _refuse_replaced_keys(grid, supplied)
     manifest = _manifest_of(grid)
     manifest.python_only = argument_hashes(supplied, execution.get("actors"))
@@ -148,7 +151,7 @@ def _summarise(path: Path, manifest: Manifest, errors: Mapping[Path, str | None]
         if error := errors.get(folder):
             run = {"error": error, "failures": [error], "metrics": {}}
         else:
-            run = _with_metrics(folder, settings)
+            run = _with_metrics(folder, settings, analysis.target_of(settings, manifest.scenarios[cell["folder"]], own))
         runs.append(cell | run)
         failures += [f"{label(cell['variant'], cell['values'])}: {each}" for each in run["failures"]]
     groups = analysis.over_seeds(runs, own)
@@ -157,9 +160,11 @@ def _summarise(path: Path, manifest: Manifest, errors: Mapping[Path, str | None]
     return {"format": FORMAT, "analysis": settings.model_dump(), **found}
 
 
-def _with_metrics(folder: Path, settings: Analysis) -> Json:
+def _with_metrics(folder: Path, settings: Analysis, target: analysis.Target | None) -> Json:
     run = read_json(folder / SUMMARY)
     try:
-        return run | {"metrics": analysis.metrics_of(run, folder, settings) if run["rounds"]["completed"] else {}}
+        return run | {
+            "metrics": analysis.metrics_of(run, folder, settings, target) if run["rounds"]["completed"] else {}
+        }
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder} holds files that ddpsa did not write this way ({describe(error)}).") from None

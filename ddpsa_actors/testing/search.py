@@ -51,6 +51,7 @@ def check(
     *,
     examples: int = 200,
     cheats: bool = False,
+    devices: bool = False,
     actors: Cast | None = None,
     invariants: Iterable[type[Invariant]] = (),
     on_example: Callable[[], None] = lambda: None,
@@ -59,6 +60,7 @@ def check(
     """Tries the scenario's own first rounds, then generated schedules. The scenario's seed fixes the search.
 
     With `cheats`, each schedule has one party that alters, replays, withholds or invents messages.
+    With `devices`, it has drawn devices and retries.
     """
     (base, supplied), own = scenario_and_supplied(scenario, arguments), list(invariants)
     learning = prepare_learning(base, supplied)
@@ -85,7 +87,7 @@ def check(
         suppress_health_check=list(HealthCheck),
         verbosity=Verbosity.quiet,
     )
-    @hypothesis.given(troubled(base, len(learning.problem.dataset.sizes), cheats))
+    @hypothesis.given(troubled(base, len(learning.problem.dataset.sizes), cheats, devices))
     def search(candidate: Scenario) -> None:
         attempt(candidate)
 

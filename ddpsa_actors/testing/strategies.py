@@ -1,5 +1,6 @@
 """Hypothesis strategies. Each shrinks toward a small federation on a perfect network without faults."""
 
+import operator
 from typing import Any
 
 from hypothesis import strategies as st
@@ -9,6 +10,7 @@ from ddpsa_actors.scenario.loading import Settings, load_scenario
 from ddpsa_actors.scenario.modes import CLIPPING_RULES, FAULT_KEYS
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, server_name
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.network import is_timed
 from ddpsa_actors.testing.further_modes import with_further_modes
 
 TROUBLED_ROUNDS = 3
@@ -126,6 +128,23 @@ def fault_schedules(
     return st.lists(faults(), max_size=6)
 
 
+def _devices(servers: int, deadline_ms: float) -> st.SearchStrategy[list[Settings]]:
+    rates = st.sampled_from([100.0, 0.01, 0.001])
+    keys: dict[str, st.SearchStrategy[Any]] = {
+        "uplink_mbps": rates,
+        "downlink_mbps": rates,
+        "latency_ms": st.sampled_from([deadline_ms * part for part in (0.05, 0.3, 1.0)]),
+        "availability": st.sampled_from([0.9, 0.5]),
+    }
+    computing = {"ms_per_record": st.sampled_from([deadline_ms * part for part in (0.001, 0.1)])}
+    of_clients = st.fixed_dictionaries({"share": st.sampled_from([0.5, 0.2])}, optional=keys | computing)
+    others = st.sampled_from([PARAMETER_SERVER, *map(server_name, range(servers))]).map(lambda name: [name])
+    of_others = st.lists(
+        st.fixed_dictionaries({"actors": others}, optional=keys), max_size=2, unique_by=lambda each: each["actors"][0]
+    )
+    return st.builds(operator.add, st.lists(of_clients, max_size=2), of_others)
+
+
 def _disrupters(clients: int, servers: int) -> st.SearchStrategy[Settings]:
     roles = [
         [*map(server_name, range(servers))],
@@ -144,26 +163,35 @@ def _disrupters(clients: int, servers: int) -> st.SearchStrategy[Settings]:
 
 
 @st.composite
-def troubled(draw: st.DrawFn, scenario: Scenario, clients: int | None = None, cheats: bool = False) -> Scenario:
+def troubled(
+    draw: st.DrawFn, scenario: Scenario, clients: int | None = None, cheats: bool = False, devices: bool = False
+) -> Scenario:
     """The scenario, cut to a few rounds, with a drawn network and fault schedule in place of its own.
 
     Pass `clients` when the scenario takes their number from its data. With `cheats`, one party disrupts the
-    troubled rounds, in place of the scenario's adversaries.
+    troubled rounds, in place of the scenario's adversaries. With `devices`, or if the scenario has any devices or
+    retries, those are drawn too.
     """
     clients, deadline = clients or scenario.federation.clients, scenario.federation.deadline_ms
     network = draw(st.just({"latency_ms": min(scenario.network.latency_ms, deadline / 2)}) | networks(deadline))
     faults = draw(fault_schedules(clients, scenario.servers, deadline, network["latency_ms"]))
     settings = shortened(scenario, TROUBLED_ROUNDS + CALM_ROUNDS) | {"network": network, "faults": faults}
+    if devices or is_timed(scenario):
+        settings["network"] = network | {"retries": draw(st.sampled_from([0, 1, 3]))}
+        own = st.just(settings.get("devices", []))
+        settings["devices"] = draw(own | _devices(scenario.servers, deadline))
     if cheats:
         settings["adversaries"] = [draw(_disrupters(clients, scenario.servers))]
     return load_scenario(settings, {"federation.min_clients": scenario.min_clients(clients)})
 
 
 def scenarios(
-    schemes: tuple[str, ...] = _SCHEMES, all_modes: bool = False, cheats: bool = False
+    schemes: tuple[str, ...] = _SCHEMES, all_modes: bool = False, cheats: bool = False, devices: bool = False
 ) -> st.SearchStrategy[Scenario]:
     """Any small federation, under any trouble."""
-    return federations(schemes, all_modes=all_modes).flatmap(lambda each: troubled(each, cheats=cheats))
+    return federations(schemes, all_modes=all_modes).flatmap(
+        lambda each: troubled(each, cheats=cheats, devices=devices)
+    )
 
 
 def shortened(scenario: Scenario, rounds: int) -> Settings:

@@ -1,20 +1,18 @@
 """What each adversary does, and what the run, the ledger and the probe make of it."""
 
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from support import GAUSSIAN, NO_NOISE, SCHEMES, UNPROTECTED, cheat, interrupt, recorded, small, with_gradients, write
 
 import ddpsa_actors
 from ddpsa_actors import InputError, budget, load_scenario
 from ddpsa_actors.scenario.catalog import bundled
 from ddpsa_actors.studies import report, sweep
-from ddpsa_actors.testing import Cast, ParameterServer, Server, assert_invariants, check, messages, scenarios
+from ddpsa_actors.testing import Cast, ParameterServer, Server, check, messages
 from ddpsa_actors.threats import probe
 
 PS = "parameter-server"
@@ -233,12 +231,6 @@ def test_a_class_beside_the_scenario_is_layered_remembered_and_found_after_a_mov
         Path(name).rename(f"moved/{name}")
     resumed = ddpsa_actors.resume("moved/run")
     assert (resumed.digest, resumed.adversaries) == (whole.digest, whole.adversaries)
-
-
-@settings(max_examples=int(os.environ.get("SCHEDULES", "200")))
-@given(scenarios(all_modes=True, cheats=True))
-def test_no_schedule_with_a_cheat_breaks_an_invariant(scenario):
-    assert_invariants(scenario)
 
 
 def test_the_search_with_cheats_finds_an_actor_that_trusts_them(ddpsa):

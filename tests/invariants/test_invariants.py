@@ -3,7 +3,8 @@ from pathlib import Path
 
 import broken_actors as broken
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
 from support import GAUSSIAN, SCHEMES, small
 
 from ddpsa_actors import load_scenario
@@ -12,8 +13,13 @@ from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.testing import INVARIANTS, Cast, Invariant, InvariantViolation, assert_invariants, check, scenarios
 
 
-@settings(max_examples=int(os.environ.get("SCHEDULES", "300")))
-@given(scenarios(all_modes=True))
+@seed(int(os.environ.get("SEARCH_SEED", "0")))
+@settings(max_examples=int(os.environ.get("SCHEDULES", "400")))
+@given(
+    st.tuples(st.booleans(), st.booleans()).flatmap(
+        lambda drawn: scenarios(all_modes=True, cheats=drawn[0], devices=drawn[1])
+    )
+)
 def test_no_schedule_breaks_an_invariant(scenario):
     assert_invariants(scenario)
 

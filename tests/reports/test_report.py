@@ -10,7 +10,7 @@ import pytest
 from support import SMALL, read_csv, small
 
 import ddpsa_actors
-from ddpsa_actors.reports.parts import smoothed
+from ddpsa_actors.storage.history import MovingAverage
 from ddpsa_actors.studies import report, sweep
 
 HOSTILE = "<script>alert(1)</script> $x^$"
@@ -104,4 +104,4 @@ def test_a_folder_without_results_is_named(ddpsa):
 
 
 def test_smoothing_is_an_exponential_average_that_skips_gaps():
-    np.testing.assert_allclose(smoothed(np.array([1, np.nan, 3])), [1, np.nan, (0.99 * 1 + 3) / 1.99])
+    np.testing.assert_allclose(list(map(MovingAverage().after, [1, np.nan, 3])), [1, np.nan, (0.99 * 1 + 3) / 1.99])

@@ -29,12 +29,12 @@ def test_the_tags_of_a_sum_are_the_sum_of_the_tags(length, ring):
         assert (subsets @ vectors[0].astype(object) % ring.modulus).tolist() == each[0].tolist()
 
 
-@pytest.mark.parametrize("length", [2, 5000])
-@pytest.mark.parametrize("places", [[0], [0, 1], slice(None)])
+@pytest.mark.parametrize("length", [2, 5000, 70_003])
+@pytest.mark.parametrize("places", [[-1], [0, 1], slice(None, None, 8), slice(None)])
 def test_half_the_ring_passes_each_tag_by_a_fair_coin_of_its_own(length, places):
     error = np.zeros((1, length), np.uint64)
     error[0, places] = 2**63
-    passed = np.array([tags_of(error, key.to_bytes(32), WordRing())[0] == 0 for key in range(400)])
+    passed = np.array([tags_of(error, key.to_bytes(32), WordRing())[0] == 0 for key in range(300)])
     assert not passed.all(axis=1).any()
     assert stats.binomtest(int(passed.sum()), passed.size).pvalue > 1e-4
     assert passed.sum(axis=1).var() == pytest.approx(TAGS / 4, rel=0.3)

@@ -1,6 +1,6 @@
 """Results in words. No epsilon appears without saying whether it holds."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from ddpsa_actors.privacy.guarantee import OBSERVERS
@@ -41,8 +41,25 @@ def run_rows(summary: dict[str, Any]) -> Rows:
             f"{timing['wall_seconds']:.1f} s ({1000 * timing['seconds_per_round']:,.2f} ms a round); "
             f"{timing['virtual_seconds']:,.1f} s of virtual time",
         ),
+        *_device_rows(summary),
         ("Digest", summary["digest"]),
     ]
+
+
+def _device_rows(summary: dict[str, Any]) -> Rows:
+    if "devices" not in summary:
+        return []
+    total = sum(summary["seconds_by_phase"].values())
+    phases = ", ".join(f"{phase} {time / total:.0%}" for phase, time in summary["seconds_by_phase"].items() if time)
+    return [("Phases", phases or "no virtual time"), ("Left out", left_out_by_device([summary]))]
+
+
+def left_out_by_device(runs: list[dict[str, Any]]) -> str:
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for run in runs:
+        for name, counts in run["devices"].items():
+            totals[name].update(counts)
+    return ", ".join(f"{name} {each['left_out'] / each['invited']:.0%}" for name, each in totals.items()) or "-"
 
 
 def undefined_notes(summary: dict[str, Any], prefix: str) -> list[str]:

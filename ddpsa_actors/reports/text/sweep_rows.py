@@ -38,6 +38,9 @@ def group_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
             columns[_title(auc)] = lambda group: number(median(group, auc), 6 if auc == score else 4)
     if summary["analysis"]["converged_loss"]:
         columns["Converged in"] = lambda group: number(median(group, "converged_round"), 6)
+    if any("seconds_to_target" in group["metrics"] for group in groups):
+        columns["Seconds to target"] = lambda group: number(median(group, "seconds_to_target"), 4)
+        columns["MB to target"] = lambda group: number((size := median(group, "bytes_to_target")) and size / 1e6, 4)
     return list(columns), [[show(group) for show in columns.values()] for group in groups]
 
 
@@ -45,6 +48,8 @@ def sweep_note(summary: dict[str, Any]) -> str:
     note, settings = "Figures are medians over seeds.", summary["analysis"]
     if settings["converged_loss"]:
         note += f" Converged is the first round with a validation loss of {settings['converged_loss']:g} or less."
+    if any("seconds_to_target" in group["metrics"] for group in summary["groups"]):
+        note += f" {target_note(summary)}"
     if settings["choose"]:
         note += (
             f" * marks the best {' and '.join(settings['choose'])} by validation {settings.get('choose_by', 'loss')}."
@@ -52,6 +57,15 @@ def sweep_note(summary: dict[str, Any]) -> str:
     if warned := sum(bool(run.get("warnings")) for run in summary["runs"]):
         note += f" {warned:,} of the runs have warnings of too much noise or of divergence; see their summaries."
     return note + " Epsilon is the largest over seeds and covers one run; trying many is not charged."
+
+
+def target_note(summary: dict[str, Any]) -> str:
+    settings, target = summary["analysis"], "the one at which each run stops"
+    if settings.get("target") is not None:
+        target = f"a validation {settings['target_metric']} of {settings['target']:g}"
+    elif settings["converged_loss"]:
+        target = f"a validation loss of {settings['converged_loss']:g}"
+    return f"The target is {target}, and its seconds are virtual."
 
 
 def number(value: float | None, digits: int) -> str:

@@ -29,15 +29,25 @@ def _presence_can_decide_a_round(scenario: Scenario) -> bool:
     crashes_midway = any(fault.after_messages for fault in scenario.faults if fault.actor == PARAMETER_SERVER)
     # Servers wait longer for a client that is late, and a larger cohort makes longer messages.
     delays = [fault.delay_ms or 0 for fault in scenario.faults if role_of(fault.actor) != "client"]
+    delays += [2 * each.latency_ms for each in scenario.devices if set(map(role_of, each.actors or ())) - {"client"}]
+    # In a queue one client's message holds up another's, and a longer wait leaves less time for retries.
+    is_contended = any(each.has_queues for each in scenario.devices) or bool(network.retries and network.loss)
     longest = sum(map(microseconds, (network.latency_ms, network.jitter_ms, *delays)))  # Rounded as the network does.
     may_miss_a_deadline = longest > microseconds(scenario.federation.deadline_ms)
     is_slow = bool(scenario.servers) and (may_miss_a_deadline or network.bandwidth_mbps is not None)
-    return crashes_midway or is_slow or (rides_out_faults and _is_irregular(scenario))
+    return crashes_midway or is_contended or is_slow or (rides_out_faults and _is_irregular(scenario))
 
 
 def _is_irregular(scenario: Scenario) -> bool:
     """Whether one client can make a round longer, which the next model's deadline shows."""
     network = scenario.network
     is_always_late = 2 * microseconds(network.latency_ms) > microseconds(scenario.federation.deadline_ms)
-    troubles = scenario.faults, network.loss, network.client_dropout, network.jitter_ms, network.bandwidth_mbps
+    troubles = (
+        scenario.faults,
+        scenario.devices,
+        network.loss,
+        network.client_dropout,
+        network.jitter_ms,
+        network.bandwidth_mbps,
+    )
     return is_always_late or any(troubles)

@@ -116,7 +116,7 @@ def _undisturbed(simulation: Simulation, clients: int) -> Scenario:
         changes["training"] |= {"sample_rate": 1.0, "local_learning_rate": 1 / steps}
     changed = {table: getattr(real, table).model_copy(update=keys) for table, keys in changes.items()}
     network = tables.Network(latency_ms=min(real.network.latency_ms, real.federation.deadline_ms / 4))
-    return real.model_copy(update=changed | {"network": network, "faults": []})
+    return real.model_copy(update=changed | {"network": network, "faults": [], "devices": []})
 
 
 def _replaying(cast: Cast) -> Cast:

@@ -51,6 +51,16 @@ class Dealer:
 
     def _shares_of(self, secrets: Words, scheme: Scheme, players: tuple[str, ...]) -> dict[int | None, Words]:
         clients = [index_of(client) for client in players]
+        if self._steps.is_stock:  # The same masks, for all trials in one call.
+            words = [
+                self._setup.streams.words("mask", clients, trial + 1, scheme.random_words)
+                for trial in range(len(secrets))
+            ]
+            together = scheme.split(secrets.reshape(-1, scheme.length), np.concatenate(words))
+            return {
+                server: np.array(list(map(scheme.expand, shares))).reshape(secrets.shape)
+                for server, shares in enumerate(together)
+            }
         with self._steps.acting_for(clients) as steps:
             by_trial = [
                 steps.share(encoded, scheme, Batch(clients, trial, self._setup.first_weights, None))

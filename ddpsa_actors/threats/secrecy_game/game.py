@@ -13,7 +13,7 @@ from ddpsa_actors.threats.confidence import rate_at_least, rate_at_most
 from ddpsa_actors.threats.elimination import Form
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.secrecy_game.dealer import Dealer
-from ddpsa_actors.threats.secrecy_game.guesser import features_of, right_guesses
+from ddpsa_actors.threats.secrecy_game.guesser import Guesser
 from ddpsa_actors.threats.secrecy_game.players import most_revealing_round
 from ddpsa_actors.threats.view import Truth
 
@@ -32,7 +32,8 @@ class SecrecyGame:
         self._trials = simulation.scenario.probe.trials
         # The first half trains the guesser and the second scores it.
         self._worlds = simulation.streams.generator("secrecy-game").integers(2, size=2 * self._trials)
-        self._deal = lru_cache(maxsize=4)(Dealer(simulation, truth, self._worlds).deal)
+        dealer, worlds = Dealer(simulation, truth, self._worlds), self._worlds
+        self._guesser = lru_cache(maxsize=4)(lambda round, players: Guesser(dealer.deal(round, players), worlds))
 
     def play(self, knowledge: Knowledge) -> GameResult | None:
         """None if no round had two outsiders, for then the aggregate allows one world only."""
@@ -40,7 +41,7 @@ class SecrecyGame:
         if len(players) < 2:
             return None
         forms = _about_players(knowledge.observations.get(round, ()), players)
-        right = right_guesses(features_of(forms, self._deal(round, players)), self._worlds)
+        right = self._guesser(round, players).right_guesses(forms)
         low, high = (bound(right, self._trials, self._miss_chance / 2) for bound in (rate_at_least, rate_at_most))
         return GameResult(2 * right / self._trials - 1, (2 * float(low) - 1, 2 * float(high) - 1), self._trials)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,18 +12,53 @@ from ddpsa_actors.threats.elimination import Form, consequences, evaluate
 from ddpsa_actors.threats.secrecy_game.dealer import Dealt
 
 
-def features_of(forms: tuple[Form, ...], dealt: Dealt) -> Floats:
-    """[features, trials]: every value seen, all that follows from them, and each partial opening."""
-    trials = len(dealt.held_by[None])
-    # Laid end to end, the values of all trials are one long secret.
-    scheme = dealt.scheme and replace(dealt.scheme, length=trials * dealt.scheme.length)
-    seen = {form: _observed(form, dealt, scheme) for form in forms}
-    vectors = [*seen.values()]
-    vectors += [evaluate(each, [*seen.values()], scheme) for each in consequences(forms, dealt.scheme)]
-    if scheme:
-        vectors += _partial_openings(seen, dealt.players[:2], scheme)
-        vectors = [scheme.ring.to_signed(each) for each in vectors]
-    return np.hstack([each.reshape(trials, -1) for each in vectors or [np.zeros(trials)]], dtype=float).T
+class Feature(NamedTuple):
+    """One number in each trial."""
+
+    runs: int
+    """How often neighbouring trials are of one world, among those to train on."""
+    values: Floats
+
+
+class Guesser:
+    """For one deal. Coalitions share most of what they see, so each observation is weighed once."""
+
+    def __init__(self, dealt: Dealt, worlds: Ints) -> None:
+        self._dealt, self._worlds = dealt, worlds
+        # Laid end to end, the values of all trials are one long secret.
+        self._scheme = dealt.scheme and replace(dealt.scheme, length=len(worlds) * dealt.scheme.length)
+        self._weighed: dict[Form, tuple[Any, Feature]] = {}
+
+    def right_guesses(self, forms: tuple[Form, ...]) -> int:
+        """Trains on the first half of the trials, and guesses for each other trial the world of the nearest one."""
+        half, worlds = len(self._worlds) // 2, self._worlds
+        feature = max(
+            self._features(forms), key=lambda each: each.runs, default=Feature(0, np.zeros(len(worlds)))
+        ).values
+        order = np.argsort(feature[:half], kind="stable")
+        known_values, known_worlds = feature[order], worlds[order]
+        midpoints = (known_values[1:] + known_values[:-1]) / 2
+        guesses = known_worlds[np.searchsorted(midpoints, feature[half:])]
+        return int((guesses == worlds[half:]).sum())
+
+    def _features(self, forms: tuple[Form, ...]) -> Iterator[Feature]:
+        """Of every value seen, all that follows from them, and each partial opening."""
+        for form in forms:
+            if form not in self._weighed:
+                self._weighed[form] = (vector := _observed(form, self._dealt, self._scheme)), self._most_telling(vector)
+            yield self._weighed[form][1]
+        seen = {form: self._weighed[form][0] for form in forms}
+        for each in consequences(forms, self._dealt.scheme):
+            yield self._most_telling(evaluate(each, [*seen.values()], self._scheme))
+        if self._scheme:
+            yield from map(self._most_telling, _partial_openings(seen, self._dealt.players[:2], self._scheme))
+
+    def _most_telling(self, vector: Any) -> Feature:
+        signed, half = self._scheme.ring.to_signed(vector) if self._scheme else vector, len(self._worlds) // 2
+        features = signed.reshape(len(self._worlds), -1).astype(float).T
+        in_order = self._worlds[np.argsort(features[:, :half], axis=1, kind="stable")]
+        runs = (in_order[:, 1:] == in_order[:, :-1]).sum(axis=1)
+        return Feature(int(runs.max()), features[runs.argmax()].copy())
 
 
 def _observed(form: Form, dealt: Dealt, scheme: Scheme | None) -> Any:
@@ -38,20 +73,3 @@ def _partial_openings(seen: dict[Form, Any], players: tuple[str, ...], scheme: S
         }
         if own:
             yield scheme.open_partly(own)
-
-
-def right_guesses(features: Floats, worlds: Ints) -> int:
-    """Trains on the first half of the trials, and guesses for each other trial the world of the nearest one."""
-    half = len(worlds) // 2
-    feature = features[_most_telling(features[:, :half], worlds[:half])]
-    order = np.argsort(feature[:half], kind="stable")
-    known_values, known_worlds = feature[order], worlds[order]
-    midpoints = (known_values[1:] + known_values[:-1]) / 2
-    guesses = known_worlds[np.searchsorted(midpoints, feature[half:])]
-    return int((guesses == worlds[half:]).sum())
-
-
-def _most_telling(features: Floats, worlds: Ints) -> int:
-    """The feature along which neighbouring trials are most often of one world."""
-    in_order = worlds[np.argsort(features, axis=1, kind="stable")]
-    return int((in_order[:, 1:] == in_order[:, :-1]).sum(axis=1).argmax())

@@ -1,0 +1,106 @@
+"""A network on which messages queue at their two ends, computing takes time, and what is lost is sent again."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from ddpsa_actors.runtime.devices import Devices
+from ddpsa_actors.runtime.faults import Faults
+from ddpsa_actors.runtime.messages import Envelope, Message, microseconds
+from ddpsa_actors.runtime.network import NETWORK_LOSS, Network, transfer_time
+from ddpsa_actors.runtime.observer import Taps
+from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.scenario import tables
+
+DeadlineOf = Callable[[Message], float]
+"""The time after which a message is of no use."""
+
+
+class Staged(Envelope):
+    """On the clock for a step of its way. At stage 0 it is leaving a downlink, and at stage n it is sent again."""
+
+    stage: int
+
+    @classmethod
+    def of(cls, envelope: Envelope, stage: int) -> "Staged":
+        staged = cls(*envelope)
+        staged.stage = stage
+        return staged
+
+
+class Retries(NamedTuple):
+    most: int
+    wait: int
+
+
+class TimedNetwork(Network):
+    def __init__(
+        self,
+        model: tables.Network,
+        faults: Faults,
+        streams: Streams,
+        taps: Taps,
+        devices: Devices,
+        retries: Retries,
+        deadline_of: DeadlineOf,
+    ) -> None:
+        super().__init__(model, faults, streams, taps)
+        self.devices, self._retries, self._deadline_of = devices, retries, deadline_of
+
+    def send(self, sender: str, outbox: Iterable[tuple[str, Message]]) -> None:
+        sent, computed_at = [], self.clock.now + self.devices.compute_time(sender)
+        for recipient, message in outbox:
+            if not self._is_down(sender, message.round):
+                self._count(sender, message.round)
+                sent.append(
+                    self._transmit(
+                        sender, recipient, message, computed_at if message.value_count else self.clock.now, 0
+                    )
+                )
+        self._tell_of(sent)
+
+    def close_round(self, round: int) -> None:
+        super().close_round(round)
+        self.busy_until = {link: time for link, time in self.busy_until.items() if time > self.clock.now}
+
+    def _arriving(self, due: list[Envelope]) -> Iterator[Envelope]:
+        for envelope in due:
+            sender, recipient, message, _, _ = envelope
+            if not isinstance(envelope, Staged):
+                rate = self.devices.of(recipient).downlink_mbps
+                if rate is None or self._is_down(recipient, message.round):
+                    yield envelope
+                elif (done := self._queued(f"to {recipient}", rate, envelope, self.clock.now)) is None:
+                    self._lose(envelope, "link busy")
+                else:
+                    self.clock.schedule([Staged.of(envelope._replace(arrives_at=done), 0)])
+            elif not envelope.stage:
+                yield Envelope(*envelope)
+            elif self.clock.now <= self._deadline_of(message) and not self._is_down(sender, message.round):
+                self._tell_of([self._transmit(sender, recipient, message, self.clock.now, envelope.stage)])
+
+    def _transmit(self, sender: str, recipient: str, message: Message, ready_at: int, attempt: int) -> Envelope:
+        envelope = Envelope(sender, recipient, message, self.clock.now, ready_at)
+        source, sink = self.devices.of(sender), self.devices.of(recipient)
+        done = (
+            self._queued(f"from {sender}", source.uplink_mbps, envelope, ready_at) if source.uplink_mbps else ready_at
+        )
+        if done is None:
+            for tap in self.taps.sent:
+                tap(envelope)
+            self._lose(envelope, "link busy")
+            return envelope
+        on_the_way = self._latency + microseconds(source.latency_ms) + microseconds(sink.latency_ms)
+        on_the_way += transfer_time(envelope, self._model.bandwidth_mbps) if self._model.bandwidth_mbps else 0
+        envelope, fate = self._travel(envelope._replace(arrives_at=done + on_the_way))
+        again_at = done + self._retries.wait
+        if fate == NETWORK_LOSS and attempt < self._retries.most and again_at <= self._deadline_of(message):
+            self.clock.schedule([Staged.of(envelope._replace(arrives_at=again_at), attempt + 1)])
+        return envelope
+
+    def _queued(self, link: str, mbps: float, envelope: Envelope, ready_at: int) -> int | None:
+        """When the message is through. None if its turn would come only after its deadline."""
+        start = max(ready_at, self.busy_until.get(link, 0))
+        if start > max(ready_at, self._deadline_of(envelope.message)):
+            return None
+        self.busy_until[link] = done = start + transfer_time(envelope, mbps)
+        return done
