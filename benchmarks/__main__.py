@@ -14,6 +14,9 @@ PARTS = {
     "tables": lambda options: tables.million_rows(options.turns),
     "tenfold": lambda options: scaling.tenfold(),
     "populations": lambda options: scaling.populations(),
+    "million": lambda options: scaling.million_clients(),
+    "probe": lambda options: scaling.many_servers(),
+    "report": lambda options: scaling.long_reports(),
     "workers": lambda options: scaling.workers(),
 }
 

@@ -11,6 +11,7 @@ def rounds(peers: str, turns: int) -> None:
             "ours, by autograd": Job("rounds_ours.secret_shared", (clients, count, "autograd")),
             "pfl, torch.func": Job("rounds_pfl.in_the_clear", (clients, count, "torch.func"), peers),
             "pfl, gradient by hand": Job("rounds_pfl.in_the_clear", (clients, count, "hand"), peers),
+            "bare NumPy, no actors": Job("rounds_numpy.secret_shared", (clients, 3 * count)),
         }
         title = f"A round of the paper's task, {clients:,} clients"
         report.compare(title, race(jobs, turns), {"pfl, torch.func": speedup, "pfl, gradient by hand": 1})

@@ -16,8 +16,8 @@ def rounds(turns: int) -> None:
     with tempfile.TemporaryDirectory() as released:
         archive = subprocess.check_output(["git", "archive", "--format=zip", RELEASE, "ddpsa_actors"])
         zipfile.ZipFile(io.BytesIO(archive)).extractall(released)
-        for clients, count in ((3, 300), (100, 60), (1000, 10)):
+        for clients, count, most in ((3, 300, 1.1), (100, 60, 1.1), (1000, 10, 2 / 3)):
             job = Job("rounds_ours.secret_shared", (clients, count, "closed form"))
             results = race({"ours": job, RELEASE: replace(job, package_root=released)}, 2 * turns)
             report.compare(f"A round of the paper's task, {clients:,} clients", results, {})
-            report.figure(f"ours over {RELEASE}", results["ours"].time_over(results[RELEASE]), "x", 1.1)
+            report.figure(f"ours over {RELEASE}", results["ours"].time_over(results[RELEASE]), "x", most)

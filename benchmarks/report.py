@@ -8,7 +8,7 @@ from benchmarks.contender import Measurement
 
 
 def verdict(figure: float, least: float = 0, most: float = math.inf) -> str:
-    target = f"at least {least:g}" if least else f"at most {most:g}"
+    target = f"at least {least:g}" if least else f"at most {most:.3g}"
     return f"{target}: {'met' if least <= figure <= most else 'MISSED'}"
 
 

@@ -1,5 +1,6 @@
 """This project beside itself: larger, longer, and on more processes."""
 
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -83,3 +84,32 @@ def workers() -> None:
         if (each.answer != here.answer).any():
             raise SystemExit(f"--workers {count} gives another digest")
         print(f"  --workers {count}: {each.seconds:.2f} s, {here.time_over(each):.2f}x as fast, the same digest")
+
+
+def million_clients() -> None:
+    def one_round(clients: int) -> Job:
+        return _whole(_federation(clients, 1) | {"data.samples": 3 * clients, "sharing.digits": 6})
+
+    few, many = race({"few": one_round(1000)}, 9 * _TURNS)["few"], _alone(one_round(1_000_000))
+    print(f"\nOne round of 1,000 clients, then of a million: {few.seconds:.3f} and {many.seconds:.0f} s")
+    report.figure("time per client", many.seconds / few.seconds / 1000, "x", 1.5)
+    report.figure("peak memory", many.peak_bytes / 1e9, " GB", 3)
+
+
+def many_servers() -> None:
+    keys = {"federation.servers": 100, "sharing.scheme": "shamir", "sharing.threshold": 50, "training.rounds": 20}
+    rounds, probe = race({"rounds": _whole(keys), "probe": Job("whole_runs.probed", (keys,))}, 1).values()
+    print(
+        f"\n20 rounds of 50-of-100 Shamir, then a probe of 200 coalitions: {rounds.seconds:.1f} and {probe.seconds:.1f} s"
+    )
+    report.figure("time", probe.time_over(rounds), "x", 10)
+
+
+def long_reports() -> None:
+    peaks = []
+    for rounds in (10_000, 100_000):
+        with tempfile.TemporaryDirectory() as folder:
+            _alone(Job("whole_runs.saved", ({"training.rounds": rounds, "data.samples": 100}, folder)))
+            peaks.append(_alone(Job("whole_runs.reported", (folder,))).peak_bytes)
+    print(f"\nA report on 10,000 rounds, then on 100,000: {peaks[0] / 1e6:.0f} and {peaks[1] / 1e6:.0f} MB")
+    report.figure("peak memory", peaks[1] / peaks[0], "x", 1.05)

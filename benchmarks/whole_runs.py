@@ -46,3 +46,28 @@ def peaks_by_round(keys: Keys) -> Work:
 
     _run(keys, observers=[Peaks()])
     return Work(lambda: 0.0, np.array(peaks))
+
+
+def probed(keys: Keys) -> Work:
+    """Every size of coalition, with and without the parameter server."""
+    from ddpsa_actors.threats import probe
+
+    def timed() -> float:
+        began = time.perf_counter()
+        probe("paper-adaptive", overrides=keys)
+        return time.perf_counter() - began
+
+    _run({"training.rounds": 1})
+    return Work(timed)
+
+
+def saved(keys: Keys, folder: str) -> Work:
+    ddpsa_actors.run("paper-adaptive", overrides=keys, out=folder)
+    return Work(lambda: 0.0)
+
+
+def reported(folder: str) -> Work:
+    from ddpsa_actors.studies import report
+
+    report(folder)
+    return Work(lambda: 0.0)

@@ -19,6 +19,7 @@ from ddpsa_actors.sharing.lattice import Lattice
 # Rounding to fixed point would eat noise that spans fewer encoding steps.
 MIN_NOISE_STEPS = 1000
 VOTE_SENSITIVITY = 0.5
+_USUAL_BOUND = 10
 
 
 class RingLimits(NamedTuple):
@@ -72,7 +73,7 @@ class Plan:
             raise InputError(f"clipping.budget_share = {rule.vote_share:g} is too small: the votes' noise is infinite.")
         self.smallest_bound, self.largest_bound = SMALLEST_BOUND, 1 / SMALLEST_BOUND
         self._rounding: Floats | None = None
-        self._period = ring.period if ring else None
+        self._ring, self._period = ring, ring.period if ring else None
         if guarantee.mechanism and ring:
             self._count_rounding(guarantee.mechanism, ring.step)
             self._keep_noise_above_rounding(ring)
@@ -99,7 +100,15 @@ class Plan:
 
     @property
     def warnings(self) -> list[str]:
-        return []
+        """With a common bound, the same figures refuse the scenario."""
+        if not (self._ring and self.clipper.rule.reads_records and self.largest_bound < _USUAL_BOUND):
+            return []
+        digits = self._ring.digits - math.ceil(math.log10(_USUAL_BOUND / self.largest_bound))
+        return [
+            f"At sharing.digits = {self._ring.digits}, the ring has room for these clients and their noise only while "
+            f"their bounds stay under about {self.largest_bound:.2g}, and a larger one stops the run. "
+            f"Lower sharing.digits to {max(0, digits)}."
+        ]
 
     def first_bounds(self) -> Floats | None:
         """The bounds common to all clients in round 1, or None if there are no common bounds."""

@@ -20,7 +20,6 @@ from ddpsa_actors.protocol.messages import GlobalModel
 from ddpsa_actors.protocol.readings import Update, updates_in
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.party_streams import Party
-from ddpsa_actors.scenario.names import client_name
 
 # A user's parameter server may send different clients different models.
 _REQUESTS_KEPT = 4
@@ -50,27 +49,34 @@ class BatchedUpdates:
         self._setup, self._learner, self._steps, self._ledger = setup, learner, steps, ledger
         self._groups_in = lru_cache(maxsize=1)(learner.computed_together)
         self._requests: list[_Request] = []
+        self._latest: tuple[GlobalModel | None, _Request] = None, _Request((), {}, {})
 
-    def for_clients(self) -> Callable[[Party], "OwnUpdates"]:
-        def take(client: int, model: GlobalModel) -> Update:  # A closure, so that no attribute of a client leads here.
-            return self._release(client, model)
+    def for_clients(self) -> Callable[[Party, str], "OwnUpdates"]:
+        # A closure, so that no attribute of a client leads here.
+        def take(client: int, name: str, model: GlobalModel) -> Update:
+            return self._release(client, name, model)
 
         return partial(OwnUpdates, take=take)
 
-    def _release(self, client: int, model: GlobalModel) -> Update:
+    def _release(self, client: int, name: str, model: GlobalModel) -> Update:
         """The only way in which a client's records leave the learner, so this is where they are paid for."""
         if self._cheating_steps and (steps := self._cheating_steps(client, model.round)):
             result = self._prepare_each(_batch((client,), model), steps, model.key)[client]
         else:
-            request = self._request_for(model)
+            # A broadcast is one message, and need not be compared again for a client whose result is waiting.
+            is_waiting = model is self._latest[0] and client in self._latest[1].ready
+            request = self._latest[1] if is_waiting else self._request_for(model)
+            if not is_waiting:
+                self._latest = model, request
             if client not in request.ready:
                 batch = request.batch_of.get(client) or _batch((client,), model)
                 request.ready.update(self._prepare_each(batch, self._steps, model.key))
             result = request.ready.pop(client)
-        if not isinstance(result, Exception) or isinstance(result, UnencodableError):  # Silence tells something too.
-            self._ledger.charge(client_name(client), model.round)
         if isinstance(result, Exception):
+            if isinstance(result, UnencodableError):  # Silence tells something too.
+                self._ledger.charge(name, model.round)
             raise result
+        self._ledger.charge(name, model.round)
         return result
 
     def _request_for(self, model: GlobalModel) -> _Request:
@@ -109,15 +115,15 @@ class BatchedUpdates:
 class OwnUpdates:
     """One client's way to the service."""
 
-    __slots__ = ("_party", "_take")
+    __slots__ = ("_name", "_party", "_take")
 
-    def __init__(self, party: Party, take: Callable[[int, GlobalModel], Update]) -> None:
-        self._party, self._take = party, take
+    def __init__(self, party: Party, name: str, take: Callable[[int, str, GlobalModel], Update]) -> None:
+        self._party, self._name, self._take = party, name, take
 
     async def update_for(self, client: int, model: GlobalModel) -> Update:
         if client not in self._party.indices:
             self._party.require_own([client], "the update")
-        return self._take(client, model)
+        return self._take(client, self._name, model)
 
 
 def _batch(clients: tuple[int, ...], model: GlobalModel) -> Batch:

@@ -1,7 +1,6 @@
 """A client: take the model, have the update computed, and send its shares."""
 
 import logging
-from itertools import repeat
 from typing import ClassVar
 
 from ddpsa_actors.errors import UnencodableError
@@ -53,11 +52,11 @@ class Client(Actor):
                 self.upload(update)
 
     def upload(self, update: Update) -> None:
-        setup = self.setup
+        setup, round = self.setup, self.round
         if setup.scheme is None:
-            self.send(PARAMETER_SERVER, PlainUpdate(self.round, update.noisy))
+            self.send(PARAMETER_SERVER, PlainUpdate(round, update.noisy))
         else:
-            bits, tags = setup.scheme.bits, update.tags or repeat(None)
-            for server, share, own in zip(setup.servers, update.shares, tags, strict=False):
-                self.send(server, Share(self.round, share, bits=bits, tags=own, digest=self.digest))
-        self.log(logging.DEBUG, "update sent", self.round)
+            bits, shares, tags, digest = setup.scheme.bits, update.shares, update.tags, self.digest
+            for number, server in enumerate(setup.servers):
+                self.send(server, Share(round, shares[number], bits, tags[number] if tags else None, digest))
+        self.log(logging.DEBUG, "update sent", round)

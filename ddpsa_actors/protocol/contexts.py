@@ -41,13 +41,14 @@ class Contexts:
     """Makes each party's `Setup` from the simulation's."""
 
     def __init__(self, setup: Setup, streams: Streams) -> None:
-        self._public = setup._replace(
-            scenario=PublicScenario.of(setup.scenario), first_weights=setup.first_weights.copy()
-        )
+        public = setup._replace(scenario=PublicScenario.of(setup.scenario), first_weights=setup.first_weights.copy())
+        place = Setup._fields.index("streams")
+        self._before_streams, self._after_streams = public[:place], public[place + 1 :]
         self._permit = permit_over(streams, STOCK_STREAMS, SIMULATOR_LABELS)
 
     def of(self, party: Party) -> Setup:
-        return self._public._replace(streams=PartyStreams(party, self._permit))
+        # `_replace` would be half the cost of a new client.
+        return tuple.__new__(Setup, (*self._before_streams, PartyStreams(party, self._permit), *self._after_streams))
 
 
 def party_named(name: str) -> Party:

@@ -1,7 +1,8 @@
 """Who may send each of the protocol's messages to whom, and what it must hold."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from ddpsa_actors.protocol.messages import (
 from ddpsa_actors.protocol.same_model import DIGEST_BYTES
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.messages import Message
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, is_actor
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, are_clients
 from ddpsa_actors.sharing.tags import KEY_BYTES
 
 _TIMES = int, float, np.integer
@@ -63,6 +64,18 @@ class MessageForms:
         """Whoever sent it to whom. A user's own kind has no form to break."""
         form = self.inherited_by(message)
         return form is None or form.is_well_formed(message)
+
+    def are_plain_shares(self, shares: Sequence[Any]) -> bool:
+        """False unless they are all well formed, and need no tags or digest."""
+        scheme, payloads = self._setup.scheme, list(map(attrgetter("payload"), shares))
+        if scheme is None or self._tag_scheme or self._setup.compares_models or not scheme.is_share(payloads[0]):
+            return False
+        if len(set(map(type, payloads))) > 1:
+            return False
+        if isinstance(payloads[0], bytes):
+            return len(set(map(len, payloads))) == 1
+        are_alike = len(set(map(attrgetter("shape"), payloads))) == len(set(map(attrgetter("dtype"), payloads))) == 1
+        return are_alike and scheme.ring.modulus > 2**63
 
     def _is_opening(self, opening: Opening) -> bool:
         return _is_time(opening.due) and self._names_clients(opening)
@@ -113,7 +126,7 @@ class MessageForms:
             return False
         if self._known_clients.issuperset(names):  # A round's lists are all parts of its cohort.
             return True
-        if PARAMETER_SERVER in names or not all(is_actor(name, self._setup.clients, 0) for name in names):
+        if not are_clients(names, self._setup.clients):
             return False
         self._known_clients = frozenset(names)
         return True

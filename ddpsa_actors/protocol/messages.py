@@ -1,7 +1,7 @@
 """Everything that one party ever tells another, in the order of a round."""
 
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 
@@ -74,11 +74,26 @@ class GlobalModel(Message):
         return _size_of(self.weights) + _size_of(self.bounds) + _size_of(self.key)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, init=False)
 class Share(_CarriesVector):
     """Client to server: one share of its noisy update."""
 
     payload: Payload
+
+    def __init__(
+        self, round: int, payload: Payload, bits: int = 64, tags: Words | None = None, digest: bytes | None = None
+    ) -> None:
+        # Most messages are shares, and a frozen dataclass's own constructor takes three times as long.
+        _set_round(self, round)
+        _set_payload(self, payload)
+        _set_bits(self, bits)
+        _set_tags(self, tags)
+        _set_digest(self, digest)
+
+
+_set_round, _set_payload, _set_bits, _set_tags, _set_digest = (
+    getattr(Share, each.name).__set__ for each in fields(Share)
+)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -1,7 +1,8 @@
 """The parameter server: open a round, name one set of clients, reconstruct their sum, and step."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 from typing import Any, ClassVar
 
 import numpy as np
@@ -40,6 +41,8 @@ class ParameterServer(Actor):
         self.round = self.opened_at = 0
         self.cohort: tuple[str, ...] = ()
         self.included: tuple[str, ...] = ()
+        self._invited: Sequence[int] = ()
+        self._names: tuple[str, ...] = ()
         self.left_out: dict[str, str] = {}
         self.awaited: type[Message] | None = None
         self.asked: frozenset[str] = frozenset()
@@ -63,7 +66,9 @@ class ParameterServer(Actor):
 
     def open_round(self, round: int) -> None:
         self.round, self.opened_at, self.left_out = round, self.now, {}
-        self.cohort = tuple(map(client_name, self.setup.cohort(round)))
+        if (invited := self.setup.cohort(round)) != self._invited:
+            self._invited, self._names = invited, tuple(map(client_name, invited))
+        self.cohort = self._names
         if len(self.cohort) < self.setup.min_clients:
             self.abort(f"{len(self.cohort)} clients were sampled, and min_clients is {self.setup.min_clients}")
             return
@@ -98,7 +103,7 @@ class ParameterServer(Actor):
             return
         agreed = self.agree(holdings)
         self.left_out = reasons_left_out(
-            [each for each in self.cohort if each not in agreed], holdings, self.setup.servers
+            list(filterfalse(agreed.__contains__, self.cohort)), holdings, self.setup.servers
         )
         if self.setup.compares_models:
             self.left_out = {each: f"{why}, or was for another model" for each, why in self.left_out.items()}
@@ -114,7 +119,7 @@ class ParameterServer(Actor):
 
     def include(self, clients: frozenset[str]) -> bool:
         """Settles whom the round includes, or aborts it."""
-        self.included = tuple(client for client in self.cohort if client in clients)
+        self.included = tuple(filter(clients.__contains__, self.cohort))
         if len(self.included) < self.setup.min_clients:
             self.abort(f"{len(self.included)} clients got through, and min_clients is {self.setup.min_clients}")
             return False

@@ -34,18 +34,19 @@ class Update:
     __slots__ = ("_cut", "_own", "_plain", "_shares", "losses", "round", "tags")
     row = 0
     """Its row in `prepared`."""
+    round: int
+    losses: tuple[float, float, int]
+    """The sum of its records' losses, their number, and the number that were not finite."""
+    tags: Sequence[Any] | None
+    """Its shares of them, if sums are verified by tags."""
+    _shares: Sequence[Payload]
+    _plain: Floats | None
+    _cut: Callable[[], Prepared]
+    """Most clients only send, and cutting out the rest would cost more than their round."""
+    _own: Prepared | None
 
     def __init__(self, prepared: Prepared, row: int) -> None:
-        clipped, self.round = prepared.clipped, prepared.batch.round
-        self.losses = clipped.loss_sums.item(row), clipped.loss_counts.item(row), int(clipped.non_finite.item(row))
-        """The sum of its records' losses, their number, and the number that were not finite."""
-        self._shares = [of_server[row] for of_server in prepared.shares]
-        self.tags: list[Any] | None = prepared.tags and [of_server[row].copy() for of_server in prepared.tags]  # type: ignore[union-attr]
-        """Its shares of them, if sums are verified by tags."""
-        self._plain = None if self._shares else _apart([prepared.noisy[row]])[0]
-        # Most clients only send, and cutting out the rest would cost more than their round.
-        self._cut: Callable[[], Prepared] = lambda: _only(prepared, row)
-        self._own: Prepared | None = None
+        _fill([self], _only(prepared, row))
 
     @property
     def prepared(self) -> Prepared:
@@ -86,7 +87,7 @@ class Update:
     @property
     def shares(self) -> list[Payload]:
         """One for each server."""
-        return [of_server[0] for of_server in self._own.shares] if self._own else self._shares.copy()
+        return [of_server[0] for of_server in self._own.shares] if self._own else list(self._shares)
 
     @property
     def releases(self) -> list["Update"]:
@@ -152,8 +153,27 @@ class Outcome:
 
 def updates_in(prepared: Prepared) -> dict[int, Update]:
     """By client."""
-    prepared = replace(prepared, shares=[_apart(of_server) for of_server in prepared.shares])
-    return {client: Update(prepared, row) for row, client in enumerate(prepared.batch.clients)}
+    clients = prepared.batch.clients
+    updates = list(map(Update.__new__, [Update] * len(clients)))
+    _fill(updates, replace(prepared, shares=[_apart(of_server) for of_server in prepared.shares]))
+    return dict(zip(clients, updates, strict=True))
+
+
+def _fill(updates: list[Update], prepared: Prepared) -> None:
+    """Column by column, which is several times as fast as one update after another."""
+    clipped, round, nothing = prepared.clipped, prepared.batch.round, [None] * len(updates)
+    losses = zip(
+        clipped.loss_sums.tolist(), clipped.loss_counts.tolist(), clipped.non_finite.astype(int).tolist(), strict=True
+    )
+    shares: Any = zip(*prepared.shares, strict=True) if prepared.shares else [()] * len(updates)
+    plain = nothing if prepared.shares else _apart(list(prepared.noisy))
+    tags: Any = zip(*map(_apart, prepared.tags), strict=True) if prepared.tags else nothing
+    for row, (update, own_losses, own_shares, own_plain, own_tags) in enumerate(
+        zip(updates, losses, shares, plain, tags, strict=True)
+    ):
+        update.round, update.losses, update.tags = round, own_losses, own_tags
+        update._shares, update._plain, update._own = own_shares, own_plain, None
+        update._cut = lambda row=row: _only(prepared, row)  # type: ignore[misc]
 
 
 def _apart(rows: Sequence[Any]) -> Sequence[Any]:

@@ -4,18 +4,20 @@ import copy
 import logging
 from collections.abc import Collection
 from dataclasses import replace
+from operator import attrgetter, itemgetter
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ddpsa_actors.protocol.message_forms import MessageForm, MessageForms
-from ddpsa_actors.protocol.messages import Garbled, GlobalModel
+from ddpsa_actors.protocol.messages import Garbled, GlobalModel, Share
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.logs import log
-from ddpsa_actors.runtime.messages import Envelope, Message
+from ddpsa_actors.runtime.messages import Envelope, Message, Outbox, Outboxes
 from ddpsa_actors.runtime.port import Port
-from ddpsa_actors.runtime.system import Outbox
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, is_actor, role_of
+
+_MANY = 8
 
 
 class Objection(NamedTuple):
@@ -38,10 +40,31 @@ class Screen:
         self.latest: OpenRound
         self._port, self._own_receivers, self._copies_models = port, own_receivers, "client" in own_roles
         self._counts = setup.clients, len(setup.servers)
-        self._has_warned = False
+        self._has_warned, self._has_own_actors = False, bool(own_roles)
+        self._cleared_model: object = None
 
     def turn_away(self, envelope: Envelope, objection: Objection) -> None:
         self._drop(envelope.sender, envelope.recipient, envelope.message, objection)
+
+    def clears(self, mailbox: list[Envelope]) -> bool:
+        """The same check, once for a broadcast model, and column by column for a server's many shares."""
+        _, recipient, message, _, _ = first = mailbox[0]
+        if len(mailbox) == 1:
+            if message is self._cleared_model:
+                return True
+            if type(message) is GlobalModel and not self._has_own_actors and self.objection_to(first) is None:
+                self._cleared_model = message
+                return True
+        if len(mailbox) < _MANY or role_of(recipient) != "server":
+            return False
+        senders, messages = list(map(itemgetter(0), mailbox)), list(map(itemgetter(2), mailbox))
+        return (
+            role_of(min(senders)) == role_of(max(senders)) == "client"  # Each role's names sort together.
+            and set(map(type, messages)) == {Share}
+            and set(map(attrgetter("round"), messages)) == {self.latest.round}
+            and min(map(itemgetter(3), mailbox)) >= self.latest.opened_at
+            and self.forms.are_plain_shares(messages)
+        )
 
     def objection_to(self, envelope: Envelope) -> Objection | None:
         """Whether a message is late or repeated is for its recipient to say."""
@@ -63,8 +86,15 @@ class Screen:
             return Objection("malformed", "its content has the wrong type or shape, or is not finite")
         return None
 
-    def sendable(self, sender: str, outbox: Outbox) -> Outbox:
-        """The network needs a recipient and a round."""
+    def sendable(self, outboxes: Outboxes) -> Outboxes:
+        """The network needs a recipient and a round, which stock actors always give."""
+        return (
+            [(sender, self._sendable(sender, outbox)) for sender, outbox in outboxes]
+            if self._has_own_actors
+            else outboxes
+        )
+
+    def _sendable(self, sender: str, outbox: Outbox) -> Outbox:
         clients, servers = self._counts
         for recipient, message in outbox:
             is_addressed = isinstance(recipient, str) and is_actor(recipient, clients, servers)

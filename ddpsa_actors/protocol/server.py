@@ -57,6 +57,9 @@ class Server(Actor):
         self._cohort, self._invited = clients, frozenset(clients or ())
 
     async def receive(self, sender: str, message: Message) -> None:
+        if type(message) is Share and message.round == self.round:  # Nearly all are.
+            self.on_share(sender, message)
+            return
         # A share may overtake the opening, and a server that was down may have missed any number of rounds.
         if message.round > self.round and isinstance(message, Share | Opening | SumRequest):
             self.begin(message.round)
@@ -105,7 +108,7 @@ class Server(Actor):
     def report_holdings(self) -> None:
         self.has_reported = True
         self.cancel_alarm()
-        held = tuple(client for client in self.cohort or () if client in self.shares)
+        held = tuple(filter(self.shares.__contains__, self.cohort or ()))
         if self.setup.compares_models and (alike := largest_alike(held, self.digests)) != held:
             self.report(Caught(self.round, "same_model"))
             held = alike
@@ -131,7 +134,12 @@ class Server(Actor):
             self.has_summed, self.shares, self.tags, self.digests = True, {}, {}, {}
 
     def sum_of(self, clients: set[str]) -> Words:
-        return self.scheme.add([share for client, share in self.shares.items() if client in clients])
+        is_everyone = self.shares.keys() == clients
+        return self.scheme.add(
+            list(self.shares.values())
+            if is_everyone
+            else [share for client, share in self.shares.items() if client in clients]
+        )
 
     def noise(self, bounds: Floats) -> Floats:
         """This server's part of the round's noise. It is asked only if the servers add any."""

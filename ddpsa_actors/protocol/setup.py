@@ -51,5 +51,6 @@ class Setup(NamedTuple):
 
     def expected_units(self, included: Sequence[str]) -> float:
         """The divisor of their sum."""
-        records = int(self.record_counts[[index_of(name) for name in included]].sum())
+        is_everyone = len(included) == self.clients == len(set(included))
+        records = int((self.record_counts if is_everyone else self.record_counts[list(map(index_of, included))]).sum())
         return self.plan.guarantee.unit.expected_in_sum(records)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from itertools import repeat
 from typing import ClassVar
 
 from ddpsa_actors.runtime.logs import LOGGER, log
@@ -31,6 +32,9 @@ class Actor:
         self.outbox.append((recipient, message))
 
     def broadcast(self, recipients: Iterable[str], message: Message) -> None:
+        if type(self).send is Actor.send:
+            self.outbox += zip(recipients, repeat(message))
+            return
         for recipient in recipients:
             self.send(recipient, message)
 

@@ -20,10 +20,13 @@ class Clock:
 
     def schedule(self, envelopes: Iterable[Envelope]) -> None:
         for envelope in envelopes:
-            if (due := self.in_flight.get(envelope.arrives_at)) is None:
-                due = self.in_flight[envelope.arrives_at] = []
-                heapq.heappush(self._times, envelope.arrives_at)
-            due.append(envelope)
+            self.due_at(envelope.arrives_at).append(envelope)
+
+    def due_at(self, time: int) -> list[Envelope]:
+        if (due := self.in_flight.get(time)) is None:
+            due = self.in_flight[time] = []
+            heapq.heappush(self._times, time)
+        return due
 
     def set_alarm(self, actor: str, at: int, message: Message) -> None:
         at = at.item() if isinstance(at, np.generic) else at  # Times end up in JSON.

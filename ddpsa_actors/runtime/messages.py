@@ -36,3 +36,9 @@ class Envelope(NamedTuple):
     @property
     def nbytes(self) -> int:
         return HEADER_BYTES + self.message.payload_bytes
+
+
+Outbox = list[tuple[str, Message]]
+"""Recipients, each with its message."""
+Outboxes = list[tuple[str, Outbox]]
+"""With their senders."""

@@ -5,7 +5,7 @@ from itertools import product
 
 from ddpsa_actors.runtime.clock import Clock
 from ddpsa_actors.runtime.faults import Faults
-from ddpsa_actors.runtime.messages import Envelope, Message, microseconds
+from ddpsa_actors.runtime.messages import Envelope, Outboxes, microseconds
 from ddpsa_actors.runtime.observer import Taps
 from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.runtime.streams import Streams
@@ -34,16 +34,23 @@ class Network:
         self.busy_until: dict[str, int] = {}
         """For links that have queues."""
 
-    def send(self, sender: str, outbox: Iterable[tuple[str, Message]]) -> None:
+    def send_all(self, outboxes: Outboxes) -> None:
         now = self.clock.now
         arrival = now + self._latency
-        sent = [_new(Envelope, (sender, recipient, message, now, arrival)) for recipient, message in outbox]
+        sent = [
+            _new(Envelope, (sender, recipient, message, now, arrival))
+            for sender, outbox in outboxes
+            for recipient, message in outbox
+        ]
         if bandwidth := self._model.bandwidth_mbps:
             sent = [each._replace(arrives_at=arrival + transfer_time(each, bandwidth)) for each in sent]
         if self._has_faults or self._is_random:
             sent = list(filter(None, map(self._send_unreliably, sent)))
         else:
-            self.clock.schedule(sent)
+            if bandwidth:
+                self.clock.schedule(sent)
+            elif sent:
+                self.clock.due_at(arrival).extend(sent)
             if self.taps.sent:
                 for envelope, tap in product(sent, self.taps.sent):
                     tap(envelope)
@@ -62,14 +69,21 @@ class Network:
         """Advances the clock and returns what each actor gets at that instant."""
         arrivals, alarms = self.clock.advance()
         mail = {alarm.recipient: [alarm] for alarm in alarms}
-        for envelope in self._arriving(arrivals):
-            if self._has_faults and self._is_down(envelope.recipient, envelope.message.round):
-                self._lose(envelope, "recipient down")
-                continue
-            mail.setdefault(envelope.recipient, []).append(envelope)
-            for tap in self.taps.delivered:
-                tap(envelope)
+        due = self._arriving(arrivals)
+        for envelope in filter(self._is_delivered, due) if self._has_faults or self.taps.delivered else due:
+            if (mailbox := mail.get(envelope[1])) is None:
+                mail[envelope[1]] = [envelope]
+            else:
+                mailbox.append(envelope)
         return mail
+
+    def _is_delivered(self, envelope: Envelope) -> bool:
+        if self._has_faults and self._is_down(envelope.recipient, envelope.message.round):
+            self._lose(envelope, "recipient down")
+            return False
+        for tap in self.taps.delivered:
+            tap(envelope)
+        return True
 
     def close_round(self, round: int) -> None:
         """Forgets the counts of earlier rounds, and of any round that a faulty party made up."""

@@ -38,7 +38,7 @@ class Instrument(Observer):
     """An observer of every run. A call per message would cost more than a small client's whole round."""
 
     def sent_together(self, envelopes: Sequence[Envelope]) -> None:
-        """In place of `sent`: all that one sender sent at one instant, which is not nothing."""
+        """In place of `sent`: one or more messages of one instant, with each sender's side by side."""
 
 
 class Taps:

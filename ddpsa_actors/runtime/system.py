@@ -8,6 +8,7 @@ import gc
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
 from typing import Any, Protocol
 
 import anyio.lowlevel
@@ -15,20 +16,24 @@ from anyio.abc import TaskGroup
 
 from ddpsa_actors.errors import InvariantViolation, RunError, WorkerError, describe
 from ddpsa_actors.runtime.actor import Actor
-from ddpsa_actors.runtime.messages import Envelope, Message
+from ddpsa_actors.runtime.messages import Envelope, Outboxes
 from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.stepping import stepwise
 
-Outbox = list[tuple[str, Message]]
+_SENDERS_AT_ONCE = 2048
 
 _COLLECTIONS_PER_FULL_ONE = 200
+_OBJECTS_PER_ACTOR = 30
 
 
 class Gate(Protocol):
     """Stands between the actors and the network."""
 
-    def sendable(self, sender: str, outbox: Outbox) -> Outbox:
+    def sendable(self, outboxes: Outboxes) -> Outboxes:
         """What the network can carry."""
+
+    def clears(self, mailbox: list[Envelope]) -> bool:
+        """True only if it would object to none of them. It is quicker to see that for many at once."""
 
     def objection_to(self, envelope: Envelope) -> Any:
         """None for a message that may reach its recipient."""
@@ -37,7 +42,9 @@ class Gate(Protocol):
 
 
 class ActorSystem:
-    def __init__(self, network: Network, create: Callable[[str], Actor], gate: Gate) -> None:
+    def __init__(self, network: Network, create: Callable[[str], Actor], gate: Gate, busy_actors: int = 0) -> None:
+        """`busy_actors` is about how many have mail at one instant."""
+        self._busy_actors = busy_actors
         self.network = network
         self.actors: dict[str, Actor] = {}
         self._create, self._gate = create, gate
@@ -68,7 +75,7 @@ class ActorSystem:
                 failures.append(error)  # Raised outside the task group, which would wrap it in an exception group.
                 tasks.cancel_scope.cancel()
 
-        with _rare_full_collections():
+        with _rare_collections(self._busy_actors):
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(drive, tasks)
         if failures:
@@ -83,11 +90,13 @@ class ActorSystem:
             self._all_idle = anyio.Event()
             await self._all_idle.wait()
         # Outboxes are emptied in the order of the mail, so the event loop's order decides nothing.
-        for name in mail:
-            if name in self._failures:
-                raise self._failures.pop(name)
-            if outbox := self.actors[name].outbox:
-                self.network.send(name, self._gate.sendable(name, outbox))
+        if self._failures:
+            raise self._failures.pop(next(name for name in mail if name in self._failures))
+        names = iter(mail)
+        while some := list(islice(names, _SENDERS_AT_ONCE)):
+            outboxes = [(name, outbox) for name in some if (outbox := self.actors[name].outbox)]
+            self.network.send_all(self._gate.sendable(outboxes))
+            for _, outbox in outboxes:
                 outbox.clear()
 
     async def _serve(self, tasks: TaskGroup) -> None:
@@ -98,39 +107,46 @@ class ActorSystem:
         await stepwise(self._empty_mailboxes(), self._turn, call_relief)
 
     async def _empty_mailboxes(self) -> None:
-        while self._mailboxes:
-            name, envelopes = self._mailboxes.popleft()
-            self._busy += 1
-            await self._handle(name, envelopes)
-            self._busy -= 1
+        mailboxes, actors, gate = self._mailboxes, self.actors, self._gate
+        self._busy += 1
+        while mailboxes:
+            name, envelopes = mailboxes.popleft()
+            envelope = envelopes[0]
+            try:
+                receive, is_cleared = (actors.get(name) or self.actor(name)).receive, gate.clears(envelopes)
+                for envelope in envelopes:
+                    if is_cleared:
+                        await receive(envelope[0], envelope[2])
+                    elif objection := gate.objection_to(envelope):
+                        gate.turn_away(envelope, objection)
+                    else:
+                        await actors[name].receive(envelope.sender, envelope.message)
+            except (Exception, KeyboardInterrupt, SystemExit, anyio.get_cancelled_exc_class()) as error:
+                await self._fail(name, envelope, error)
+            envelopes.clear()  # Large payloads need not outlive their turn.
+        self._busy -= 1
         if self._all_idle and not self._busy:
             self._all_idle.set()
 
-    async def _handle(self, name: str, envelopes: list[Envelope]) -> None:
-        try:
-            envelope = envelopes[0]
-            actor = self.actor(name)
-            for envelope in envelopes:
-                if objection := self._gate.objection_to(envelope):
-                    self._gate.turn_away(envelope, objection)
-                else:
-                    await actor.receive(envelope.sender, envelope.message)
-        except (InvariantViolation, WorkerError, KeyboardInterrupt, SystemExit) as error:  # No failure of this actor's.
+    async def _fail(self, name: str, envelope: Envelope, error: BaseException) -> None:
+        self._mailboxes.clear()  # The first failure in the mail's order ends the run, and these come later.
+        if isinstance(error, InvariantViolation | WorkerError | KeyboardInterrupt | SystemExit):  # Not this actor's.
             self._failures[name] = error
-        except (Exception, anyio.get_cancelled_exc_class()) as error:
-            await anyio.lowlevel.checkpoint_if_cancelled()  # The whole run may be, and not just what the actor awaited.
-            self._failures[name] = RunError(f"{name} failed in round {envelope.message.round}: {describe(error)}")
-            self._failures[name].__cause__ = error
-        envelopes.clear()  # Large payloads need not outlive their turn.
+            return
+        await anyio.lowlevel.checkpoint_if_cancelled()  # The whole run may be, and not just what the actor awaited.
+        self._failures[name] = RunError(f"{name} failed in round {envelope.message.round}: {describe(error)}")
+        self._failures[name].__cause__ = error
 
 
 @contextmanager
-def _rare_full_collections() -> Iterator[None]:
-    """A large round's messages outlive the young collections, and a full one walks all of torch's objects too."""
+def _rare_collections(actors: int) -> Iterator[None]:
+    """A large round's messages would be walked again and again, and a full collection walks all of torch too."""
     young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, max(old, _COLLECTIONS_PER_FULL_ONE))
+    if old >= _COLLECTIONS_PER_FULL_ONE:  # It is the user's choice, or that of a run beside this one.
+        yield
+        return
+    gc.set_threshold(young and max(young, _OBJECTS_PER_ACTOR * actors), middle, _COLLECTIONS_PER_FULL_ONE)
     try:
         yield
     finally:
-        if old < _COLLECTIONS_PER_FULL_ONE:  # Otherwise it is the user's choice, or that of a run beside this one.
-            gc.set_threshold(young, middle, old)
+        gc.set_threshold(young, middle, old)

@@ -1,11 +1,11 @@
 """A network on which messages queue at their two ends, computing takes time, and what is lost is sent again."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ddpsa_actors.runtime.devices import Devices
 from ddpsa_actors.runtime.faults import Faults
-from ddpsa_actors.runtime.messages import Envelope, Message, microseconds
+from ddpsa_actors.runtime.messages import Envelope, Message, Outbox, Outboxes, microseconds
 from ddpsa_actors.runtime.network import NETWORK_LOSS, Network, transfer_time
 from ddpsa_actors.runtime.observer import Taps
 from ddpsa_actors.runtime.streams import Streams
@@ -46,7 +46,11 @@ class TimedNetwork(Network):
         super().__init__(model, faults, streams, taps)
         self.devices, self._retries, self._deadline_of = devices, retries, deadline_of
 
-    def send(self, sender: str, outbox: Iterable[tuple[str, Message]]) -> None:
+    def send_all(self, outboxes: Outboxes) -> None:
+        for sender, outbox in outboxes:
+            self._send(sender, outbox)
+
+    def _send(self, sender: str, outbox: Outbox) -> None:
         sent, computed_at = [], self.clock.now + self.devices.compute_time(sender)
         for recipient, message in outbox:
             if not self._is_down(sender, message.round):

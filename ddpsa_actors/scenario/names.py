@@ -1,6 +1,7 @@
 """What the parties are called, in scenarios, messages and records."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 
 from ddpsa_actors.errors import InputError
@@ -32,6 +33,12 @@ def is_actor(name: str, clients: int, servers: int) -> bool:
     if numbered := _NUMBERED.fullmatch(name):
         return int(numbered[2]) < (clients if numbered[1] == "client" else servers)
     return name == PARAMETER_SERVER
+
+
+def are_clients(names: Iterable[str], clients: int) -> bool:
+    return all(
+        (found := _NUMBERED.fullmatch(name)) and found[1] == "client" and int(found[2]) < clients for name in names
+    )
 
 
 def require_actor(name: str, key: str, clients: int, servers: int) -> None:

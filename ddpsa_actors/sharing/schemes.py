@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial, reduce
 from itertools import chain
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -82,9 +82,10 @@ class Scheme(ABC):
         return self.add([payload]) if isinstance(payload, bytes) else payload
 
     def add(self, payloads: Sequence[Payload]) -> Words:
-        vectors = [each for each in payloads if not isinstance(each, bytes)]
+        seeds = [each for each in payloads if isinstance(each, bytes)]
+        vectors: Any = [each for each in payloads if not isinstance(each, bytes)] if seeds else payloads
         total = piecewise(self._total, *vectors) if vectors else np.zeros(self.length, np.uint64)
-        for seed in (each for each in payloads if isinstance(each, bytes)):
+        for seed in seeds:
             for piece, mask in keystream_beside(total, seed):
                 piece[:] = self.ring.add(piece, self.ring.reduce(mask))
         return total

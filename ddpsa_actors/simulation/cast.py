@@ -37,11 +37,11 @@ class Cast:
                 raise InputError(f"Cast.{role.name} must be a subclass of {stock.__name__}, not {given!r}.")
 
     def create(
-        self, port: Port, contexts: Contexts, updates_of: Callable[[Party], OwnUpdates], cheats: Cheats, name: str
+        self, port: Port, contexts: Contexts, updates_of: Callable[[Party, str], OwnUpdates], cheats: Cheats, name: str
     ) -> Actor:
         party = party_named(name)
         if party.role == "client":
-            return cheats.playing(name, self.client)(name, port, contexts.of(party), updates_of(party))
+            return cheats.playing(name, self.client)(name, port, contexts.of(party), updates_of(party, name))
         honest = self.server if party.role == "server" else self.parameter_server
         return cheats.playing(name, honest)(name, port, contexts.of(party))
 

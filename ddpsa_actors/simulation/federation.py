@@ -62,7 +62,12 @@ class Federation:
             updates = BatchedUpdates(
                 setup, learner, self.steps, self.ledger, cheating_steps(cast, cheats, contexts, learner)
             ).for_clients()
-            self.system = ActorSystem(self.network, partial(cast.create, port, contexts, updates, cheats), self.screen)
+            self.system = ActorSystem(
+                self.network,
+                partial(cast.create, port, contexts, updates, cheats),
+                self.screen,
+                round(setup.expected_cohort),
+            )
             self.parameter_server = typing.cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
         self.screen.latest = self.parameter_server
 

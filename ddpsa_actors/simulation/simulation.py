@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable
 
 from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.protocol.client import Client
 from ddpsa_actors.protocol.readings import Outcome
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
@@ -41,7 +42,6 @@ class Simulation(Federation):
         )
         self.learning = learning
         self.warnings = warnings_for(scenario, setup.plan, setup.record_counts)
-        self.traffic = TrafficMeter()
         self.round_figures = RoundFigures(setup)
         self._wraps = [WrapCounter(setup.plan)] if setup.plan.lattice and setup.scheme else []
         sample = QueuedExchangeSample if scenario.devices else ExchangeSample
@@ -51,6 +51,7 @@ class Simulation(Federation):
         )
         with learning.learner.turn():
             cast, cheats = cast_for(scenario, actors), cheats_for(setup, problem)
+        self.traffic = TrafficMeter(scenario.servers if cast.client is Client and not cheats.all else 0)
         watch = LeaderWatch if scenario.cheaters(PARAMETER_SERVER) else CheatWatch
         self._watch = [watch(setup, cheats)] if cheats.all or any(is_on for _, is_on in scenario.defences) else []
         self._timer = [RoundTime(scenario, devices_for(scenario, setup.record_counts))] if scenario.devices else []

@@ -10,7 +10,7 @@ def test_the_network_follows_its_model():
     settings = {"jitter_ms": 100, "loss": 0.2, "duplicate": 0.1, "latency_ms": 20, "bandwidth_mbps": 0.128}
     network = network_for(small({"network": settings}), Taps([]))
     for round in range(1, 5001):
-        network.send("client-0", [("server-0", Message(round))])
+        network.send_all([("client-0", [("server-0", Message(round))])])
     arrivals = [each for due in network.clock.in_flight.values() for each in due]
     arrived = len({each.message.round for each in arrivals})
     assert stats.binomtest(arrived, 5000, 0.8).pvalue > 0.001

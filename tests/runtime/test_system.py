@@ -20,8 +20,11 @@ class Ping(Message):
 
 
 class OpenGate:
-    def sendable(self, sender, outbox):
-        return outbox
+    def sendable(self, outboxes):
+        return outboxes
+
+    def clears(self, mailbox):
+        return False
 
     def objection_to(self, envelope):
         return None
@@ -48,7 +51,7 @@ def gossip(dawdle, events=6, backend="asyncio"):
 
     recording = Recording()
     network = network_for(small({"network.latency_ms": 30_000}), Taps([recording]))
-    network.send("client-0", [("client-1", Ping(1, 5))])
+    network.send_all([("client-0", [("client-1", Ping(1, 5))])])
     steps = iter(range(events + 1))
     anyio.run(system_of(Gossip, network).run, lambda: next(steps) == events, backend=backend)
     return [(each.sender, each.recipient, each.arrives_at) for each in recording.mail]
@@ -78,7 +81,7 @@ def waiting_for(thing):
                 await thing()
 
     network = network_for(small(), Taps([]))
-    network.send("client-0", [(f"client-{n}", Message(1)) for n in (1, 2, 3)])
+    network.send_all([("client-0", [(f"client-{n}", Message(1)) for n in (1, 2, 3)])])
     return system_of(Waiting, network).run(lambda: False)
 
 
@@ -135,7 +138,7 @@ def test_actors_that_never_wait_cost_no_task_each():
             tasks.append(len(anyio.get_running_tasks()))
 
     tasks, network = [], network_for(small(), Taps([]))
-    network.send("server-0", [(f"client-{n}", Message(1)) for n in range(200)])
+    network.send_all([("server-0", [(f"client-{n}", Message(1)) for n in range(200)])])
     anyio.run(system_of(Counting, network).run, lambda: bool(tasks))
     assert len(tasks) == 200
     assert max(tasks) <= 3

@@ -25,12 +25,12 @@ class CheatWatch(Instrument):
         self._screen = simulation.screen
 
     def sent_together(self, envelopes: Sequence[Envelope]) -> None:
-        sender = envelopes[0].sender
-        for number, (settings, behaviour) in enumerate(self._cheats if sender in self._cheaters else ()):
-            sent = (each.message for each in envelopes if isinstance(each.message, behaviour.shows_in))
-            round = self._screen.latest.round
-            if sender in settings.actors and settings.holds_in(round) and any(each.round == round for each in sent):
-                self._acted.add(number)
+        round = self._screen.latest.round
+        for sender, _, message, _, _ in (each for each in envelopes if each[0] in self._cheaters):
+            for number, (settings, behaviour) in enumerate(self._cheats):
+                is_its_doing = message.round == round and isinstance(message, behaviour.shows_in)
+                if is_its_doing and sender in settings.actors and settings.holds_in(round):
+                    self._acted.add(number)
 
     def measured(self, actor: str, reading: object) -> None:
         if isinstance(reading, Caught):

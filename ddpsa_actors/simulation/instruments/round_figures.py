@@ -2,6 +2,7 @@
 
 import logging
 import math
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,16 +22,15 @@ class RoundFigures(Observer):
         self._watched_names = setup.scenario.observe.clients
         self._is_watched = frozenset(self._watched_names).__contains__
         self.non_finite_records = 0
-        self._losses: list[tuple[float, float]] = []
+        self._losses: list[tuple[float, float, int]] = []
         self._non_finite: dict[str, int] = {}
         self._watched: dict[str, Any] = {}
 
     def measured(self, actor: str, reading: object) -> None:
         if isinstance(reading, Update):
-            loss, records, non_finite = reading.losses
-            self._losses.append((loss, records))
-            if non_finite:
-                self._non_finite[actor] = non_finite
+            self._losses.append(losses := reading.losses)
+            if losses[2]:
+                self._non_finite[actor] = losses[2]
             if self._is_watched(actor):
                 with np.errstate(invalid="ignore"):  # The sums of a diverging run may be infinite.
                     self._watched[actor] = self._by_group(reading.releases[0])
@@ -44,8 +44,8 @@ class RoundFigures(Observer):
                 records=self._non_finite,
             )
         self.non_finite_records += sum(self._non_finite.values())
-        records = sum(count for _, count in self._losses)
-        losses = [loss for loss, _ in self._losses]
+        records = sum(map(itemgetter(1), self._losses))
+        losses = list(map(itemgetter(0), self._losses))
         figures = {
             # An exact sum does not depend on the order in which clients reported.
             "train_loss": math.fsum(losses) / records if records and all(map(math.isfinite, losses)) else None,

@@ -4,11 +4,15 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
+from ddpsa_actors.protocol.messages import Share
 from ddpsa_actors.runtime.messages import HEADER_BYTES, Envelope, Message
 from ddpsa_actors.runtime.observer import Instrument
-from ddpsa_actors.scenario.names import role_of
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
+
+_ROLES = {role[0]: role for role in ("client", "server", PARAMETER_SERVER)}
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,9 @@ class Traffic:
 
 
 class TrafficMeter(Instrument):
-    def __init__(self) -> None:
+    def __init__(self, shares_per_upload: int = 0) -> None:
+        """0 unless each client sends that many shares and nothing else."""
+        self._shares_per_upload = shares_per_upload
         self.counts: dict[str, int] = {}
         self.most_values = 0
         self._dropped: Counter[str] = Counter()
@@ -34,15 +40,28 @@ class TrafficMeter(Instrument):
 
     def sent_together(self, envelopes: Sequence[Envelope]) -> None:
         self._messages += len(envelopes)
-        role = role_of(envelopes[0].sender)
-        bytes_to, is_client = self._links[role], role == "client"
-        measured, size = None, 0
+        if uploads := self._alike_uploads(envelopes):
+            first = [each.message for each in envelopes[: self._shares_per_upload]]
+            self._links["client"]["server"] += uploads * sum(HEADER_BYTES + each.payload_bytes for each in first)
+            self.most_values = max(self.most_values, sum(each.value_count for each in first))
+            return
+        measured, size, bytes_by_initials = None, 0, defaultdict[tuple[str, str], int](int)
         for sender, recipient, message, _, _ in envelopes:
             if message is not measured:  # A broadcast is one message.
                 measured, size = message, HEADER_BYTES + message.payload_bytes
-            bytes_to[role_of(recipient)] += size
-            if is_client:
+            bytes_by_initials[sender[0], recipient[0]] += size
+            if sender[0] == "c":
                 self._uploads[message.round][sender] += message.value_count
+        for (sender, recipient), size in bytes_by_initials.items():
+            self._links[_ROLES[sender]][_ROLES[recipient]] += size
+
+    def _alike_uploads(self, envelopes: Sequence[Envelope]) -> int:
+        """How many, if these are the whole uploads of several stock clients. One then stands for all."""
+        if not 0 < self._shares_per_upload < len(envelopes) or type(envelopes[0].message) is not Share:
+            return 0
+        senders = set(map(itemgetter(0), envelopes))
+        are_whole = len(senders) * self._shares_per_upload == len(envelopes)
+        return len(senders) if are_whole and role_of(max(senders)) == "client" else 0
 
     def lost(self, envelope: Envelope, reason: str) -> None:
         self._dropped["lost"] += 1
