@@ -99,9 +99,7 @@ def million_clients() -> None:
 def many_servers() -> None:
     keys = {"federation.servers": 100, "sharing.scheme": "shamir", "sharing.threshold": 50, "training.rounds": 20}
     rounds, probe = race({"rounds": _whole(keys), "probe": Job("whole_runs.probed", (keys,))}, 1).values()
-    print(
-        f"\n20 rounds of 50-of-100 Shamir, then a probe of 200 coalitions: {rounds.seconds:.1f} and {probe.seconds:.1f} s"
-    )
+    print(f"\n20 rounds of 50-of-100 Shamir, and a probe of them: {rounds.seconds:.1f} and {probe.seconds:.1f} s")
     report.figure("time", probe.time_over(rounds), "x", 10)
 
 

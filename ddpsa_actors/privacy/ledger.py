@@ -85,18 +85,20 @@ class Ledger:
         return self.worst if client is None else self.accounts.get(client, 0)
 
     def by_client(self, unverified: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
-        """Each client that was charged. Among many different counts, one is rounded up to save time."""
-        counts = {client: self.rounds_charged(client) for client in self.accounts}
+        """Each client that was charged; equal entries are one object. Among many counts, some are rounded up."""
+        counts = {
+            own: self.rounds_charged(client)
+            for own, client in {own: client for client, own in self.accounts.items()}.items()
+        }
         priced = sorted(set(counts.values()))
         if len(priced) > _CURVE_POINTS and self.guarantee.privacy.delta:
             priced = _evenly_spaced(priced[-1])
         prices = {count: self._epsilon(next(p for p in priced if p >= count)) for count in set(counts.values())}
         doubt = {"unverified": True} if unverified else {}
-        cheats = self.guarantee.cheating.clients if self.guarantee.cheating else ()
-        return {
-            client: {"rounds": count, "epsilon": None if client in cheats else prices[count], **doubt}
-            for client, count in counts.items()
-        }
+        entries = {own: {"rounds": count, "epsilon": prices[count], **doubt} for own, count in counts.items()}
+        found = {client: entries[own] for client, own in self.accounts.items()}
+        cheats = self.guarantee.cheating.clients if self.guarantee.cheating else frozenset()
+        return found | {client: found[client] | {"epsilon": None} for client in cheats & found.keys()}
 
     def statement(self, unverified: Sequence[str] = (), warnings: Sequence[str] = ()) -> PrivacyStatement:
         guarantee, rounds = self.guarantee, self.rounds_charged()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import combinations
 
 from ddpsa_actors.scenario.names import index_of
@@ -9,11 +10,17 @@ from ddpsa_actors.scenario.names import index_of
 _MOST_COMBINATIONS = 2000
 
 
+@lru_cache(maxsize=1)
+def as_set(clients: tuple[str, ...]) -> frozenset[str]:
+    """Most of a round's lists are its whole cohort, and a set of a million names is large."""
+    return frozenset(clients)
+
+
 def agreed_clients(holdings: Mapping[str, frozenset[str]], threshold: int) -> frozenset[str]:
     """Ties go to the lowest client numbers. With very many servers the search is greedy."""
     held = [holdings[server] for server in sorted(holdings, key=index_of)]
     fullest = max(held, key=len)
-    if held.count(fullest) >= threshold and all(each <= fullest for each in held):
+    if held.count(fullest) >= threshold and all(each is fullest or each <= fullest for each in held):
         return fullest
     if math.comb(len(held), threshold) > _MOST_COMBINATIONS:
         return _greedy(held, threshold)

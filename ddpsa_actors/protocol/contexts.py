@@ -1,12 +1,13 @@
 """What each party is given: all that is public, and its own randomness."""
 
+import sys
 from typing import Any
 
 from ddpsa_actors.errors import SecretError
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.party_streams import NO_SEED, SIMULATOR, Party, PartyStreams, permit_over
 from ddpsa_actors.runtime.streams import Streams
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
 
 STOCK_STREAMS = {
@@ -52,4 +53,5 @@ class Contexts:
 
 
 def party_named(name: str) -> Party:
-    return Party(role_of(name), () if name == PARAMETER_SERVER else (index_of(name),))
+    role, _, index = name.rpartition("-")
+    return Party(name, ()) if name == PARAMETER_SERVER else Party(sys.intern(role), (int(index),))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ddpsa_actors.privacy.clipping.rule import SMALLEST_BOUND
+from ddpsa_actors.protocol.agreement import as_set
 from ddpsa_actors.protocol.messages import (
     Deadline,
     Garbled,
@@ -58,7 +59,7 @@ class MessageForms:
 
     def inherited_by(self, message: Message) -> MessageForm | None:
         """That of its kind, or of the protocol's kind from which a user derived it."""
-        return next((self.by_kind[kind] for kind in type(message).__mro__ if kind in self.by_kind), None)
+        return self.by_kind.get(type(message)) or next(filter(None, map(self.by_kind.get, type(message).__mro__)), None)
 
     def is_well_formed(self, message: Message) -> bool:
         """Whoever sent it to whom. A user's own kind has no form to break."""
@@ -128,7 +129,7 @@ class MessageForms:
             return True
         if not are_clients(names, self._setup.clients):
             return False
-        self._known_clients = frozenset(names)
+        self._known_clients = as_set(tuple(names))
         return True
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.optimizer import OptimizerState
-from ddpsa_actors.protocol.agreement import agreed_clients, reasons_left_out
+from ddpsa_actors.protocol.agreement import agreed_clients, as_set, reasons_left_out
 from ddpsa_actors.protocol.messages import (
     Deadline,
     GlobalModel,
@@ -91,7 +91,7 @@ class ParameterServer(Actor):
     def proceed(self) -> None:
         """Takes the next step with the replies that have come."""
         if self.awaited is Holdings:
-            self.request_sums({server: frozenset(reply.clients) for server, reply in self.replies.items()})
+            self.request_sums({server: as_set(tuple(reply.clients)) for server, reply in self.replies.items()})
         elif self.awaited is ShareSum:
             self.reconstruct()
         else:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.protocol.agreement import as_set
 from ddpsa_actors.protocol.messages import Deadline, Holdings, Opening, Share, ShareSum, SumRequest
 from ddpsa_actors.protocol.readings import Caught, ServerNoise
 from ddpsa_actors.protocol.same_model import are_alike, largest_alike
@@ -54,7 +55,7 @@ class Server(Actor):
 
     @cohort.setter
     def cohort(self, clients: tuple[str, ...] | None) -> None:
-        self._cohort, self._invited = clients, frozenset(clients or ())
+        self._cohort, self._invited = clients, as_set(tuple(clients or ()))
 
     async def receive(self, sender: str, message: Message) -> None:
         if type(message) is Share and message.round == self.round:  # Nearly all are.

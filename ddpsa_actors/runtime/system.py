@@ -85,14 +85,16 @@ class ActorSystem:
         if self.network.clock.rang_alarms:  # As at the start of each round.
             await anyio.lowlevel.checkpoint()
         self._mailboxes.extend(mail.items())
+        in_order = list(mail)
+        mail.clear()
         await self._serve(tasks)
         if self._busy:
             self._all_idle = anyio.Event()
             await self._all_idle.wait()
         # Outboxes are emptied in the order of the mail, so the event loop's order decides nothing.
         if self._failures:
-            raise self._failures.pop(next(name for name in mail if name in self._failures))
-        names = iter(mail)
+            raise self._failures.pop(next(name for name in in_order if name in self._failures))
+        names = iter(in_order)
         while some := list(islice(names, _SENDERS_AT_ONCE)):
             outboxes = [(name, outbox) for name in some if (outbox := self.actors[name].outbox)]
             self.network.send_all(self._gate.sendable(outboxes))

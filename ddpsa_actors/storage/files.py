@@ -52,6 +52,14 @@ def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
 
 
+def table_bytes(table: dict[str, Any]) -> bytes:
+    """As `json_bytes`, for a great many plain names that share a few entries. The indenting encoder is slow."""
+    entries = {id(each): each for each in table.values()}
+    texts = {key: json_bytes(each).decode().rstrip().replace("\n", "\n  ") for key, each in entries.items()}
+    lines = ",\n".join(f'  "{name}": {texts[id(each)]}' for name, each in table.items())
+    return f"{{\n{lines}\n}}\n".encode() if table else json_bytes(table)
+
+
 def unused_path(wanted: Path) -> Path:
     """`wanted`, or the first of name-2, name-3, ... that does not exist."""
     numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2))

@@ -19,6 +19,7 @@ from ddpsa_actors.storage.files import (
     refuse_to_replace,
     remove,
     remove_if_empty,
+    table_bytes,
     with_hashes,
     write_atomically,
 )
@@ -91,7 +92,7 @@ class RunFolder(Folder):
         files = {
             MODEL: safetensors.torch.save(saved_tensors(result.model, simulation.scenario.saves_frozen)),
             DATA: json_bytes(result._predictor.description),
-            LEDGER: json_bytes(simulation.ledger.by_client(result.privacy.unverified)),
+            LEDGER: table_bytes(simulation.ledger.by_client(result.privacy.unverified)),
             EXCHANGE: json_bytes(simulation.exchange.sample),
             **({TEST_CURVES: json_bytes(curves)} if (curves := result._figures.curves) else {}),
             SUMMARY: json_bytes(result.summary),

@@ -37,7 +37,8 @@ class Encoder:
                 return ["dict", list(value.items())]
             return ["dict", [[self.encode(key), self.encode(item)] for key, item in value.items()]]
         if isinstance(value, Envelope) or type(value) in _COLLECTIONS.values():
-            return [type(value).__name__, [self.encode(item) for item in value]]
+            are_names = set(map(type, value)) <= {str}  # A cohort, say.
+            return [type(value).__name__, list(value if are_names else map(self.encode, value))]
         raise RunError(f"A checkpoint cannot hold a {type(value).__name__}; `remembers` takes plain data and arrays.")
 
     def _encode_shared(self, value: Array | Message) -> list[Any]:

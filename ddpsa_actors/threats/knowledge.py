@@ -34,6 +34,10 @@ class Knowledge:
         In `noised_rounds` the servers added noise to their sums.
         """
         self.view, self._forms, self._noised_rounds = view, forms, noised_rounds
+        self._mail: dict[type, list[Any]] = defaultdict(list)
+        for sender, recipient, message, _, _ in (*view.received, *view.sent):
+            for kind in type(message).__mro__[:-2]:
+                self._mail[kind].append((sender, recipient, message))
         self.observations: dict[int, dict[Form, Any]] = defaultdict(dict)
         self.updates: dict[ClientRound, Floats] = {}
         self.routes: dict[ClientRound, str] = {}
@@ -94,8 +98,8 @@ class Knowledge:
 
     def server_bounds(self) -> Iterator[tuple[int, Floats]]:
         """Those by which servers were asked to scale their noise, with the round."""
-        requests = (each[2] for each in self._readable(SumRequest, PARAMETER_SERVER))
-        return ((each.round, each.bounds) for each in requests if isinstance(each.bounds, np.ndarray))
+        requests = (each[2] for each in self._mail[SumRequest] if isinstance(each[2].bounds, np.ndarray))
+        return ((each.round, each.bounds) for each in requests if self._forms.is_well_formed(each))
 
     def _read_messages(self) -> None:
         view, scheme = self.view, self.view.scheme
@@ -122,8 +126,8 @@ class Knowledge:
 
     def _readable(self, kind: type[M], role: str) -> list[tuple[str, str, M]]:
         """A message that its recipient ignored can still be studied, if its content makes sense."""
-        from_role = (each for each in self.view.messages(kind) if role_of(each[0]) == role)
-        return [each for each in from_role if self._forms.is_well_formed(each[2])]
+        of_kind = (each for each in self._mail[kind] if role_of(each[0]) == role)
+        return [each for each in of_kind if self._forms.is_well_formed(each[2])]
 
     def _read_models(self, outcomes: Mapping[int, Outcome]) -> None:
         for round, outcome in outcomes.items():
