@@ -8,7 +8,6 @@ import gc
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import islice
 from typing import Any, Protocol
 
 import anyio.lowlevel
@@ -20,7 +19,7 @@ from ddpsa_actors.runtime.messages import Envelope, Outboxes
 from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.stepping import stepwise
 
-_SENDERS_AT_ONCE = 2048
+_ACTORS_AT_ONCE = 2048
 
 _COLLECTIONS_PER_FULL_ONE = 200
 _OBJECTS_PER_ACTOR = 30
@@ -42,9 +41,14 @@ class Gate(Protocol):
 
 
 class ActorSystem:
-    def __init__(self, network: Network, create: Callable[[str], Actor], gate: Gate, busy_actors: int = 0) -> None:
-        """`busy_actors` is about how many have mail at one instant."""
-        self._busy_actors = busy_actors
+    def __init__(
+        self, network: Network, create: Callable[[str], Actor], gate: Gate, busy_actors: int = 0, may_wait: bool = True
+    ) -> None:
+        """`busy_actors` is about how many have mail at one instant.
+
+        Unless they `may_wait` for each other, they are served a part at a time, which takes less memory.
+        """
+        self._busy_actors, self._may_wait = busy_actors, may_wait
         self.network = network
         self.actors: dict[str, Actor] = {}
         self._create, self._gate = create, gate
@@ -84,18 +88,18 @@ class ActorSystem:
     async def _deliver(self, mail: dict[str, list[Envelope]], tasks: TaskGroup) -> None:
         if self.network.clock.rang_alarms:  # As at the start of each round.
             await anyio.lowlevel.checkpoint()
-        self._mailboxes.extend(mail.items())
-        in_order = list(mail)
-        mail.clear()
-        await self._serve(tasks)
-        if self._busy:
-            self._all_idle = anyio.Event()
-            await self._all_idle.wait()
-        # Outboxes are emptied in the order of the mail, so the event loop's order decides nothing.
-        if self._failures:
-            raise self._failures.pop(next(name for name in in_order if name in self._failures))
-        names = iter(in_order)
-        while some := list(islice(names, _SENDERS_AT_ONCE)):
+        names = list(mail)
+        step = max(1, len(names)) if self._may_wait else _ACTORS_AT_ONCE
+        for start in range(0, len(names), step):
+            some = names[start : start + step]
+            self._mailboxes.extend(zip(some, map(mail.pop, some), strict=True))
+            await self._serve(tasks)
+            if self._busy:
+                self._all_idle = anyio.Event()
+                await self._all_idle.wait()
+            # In the order of the mail, so that the event loop's order decides nothing.
+            if self._failures:
+                raise self._failures.pop(next(name for name in some if name in self._failures))
             outboxes = [(name, outbox) for name in some if (outbox := self.actors[name].outbox)]
             self.network.send_all(self._gate.sendable(outboxes))
             for _, outbox in outboxes:

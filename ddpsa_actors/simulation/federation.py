@@ -67,6 +67,7 @@ class Federation:
                 partial(cast.create, port, contexts, updates, cheats),
                 self.screen,
                 round(setup.expected_cohort),
+                bool(self._own_roles),
             )
             self.parameter_server = typing.cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
         self.screen.latest = self.parameter_server

@@ -15,7 +15,10 @@ _SHOWN = 6
 
 def cheat_rows(summary: Json) -> list[tuple[str, str]]:
     rows = [
-        ("Cheat", f"{_some(each['actors'])}, {each['does']}: acted in {each['rounds']:,} rounds; {outcome_of(each)}")
+        (
+            "Cheat",
+            f"{_some(each['actors'])}, {each['does']}: acted in {each['rounds']:,} of the rounds; {outcome_of(each)}",
+        )
         for each in summary.get("adversaries", ())
     ]
     if honest := summary.get("honest_test"):
@@ -81,7 +84,7 @@ def matrix_rows(sweep: Json, score: str | None) -> list[tuple[str, ...]]:
 
 
 def _outcome_in(run: Json) -> str:
-    aborted = [f"{run['rounds']['aborted']:,} rounds aborted"] * bool(run["rounds"]["aborted"])
+    aborted = [f"{run['rounds']['aborted']:,} aborted"] * bool(run["rounds"]["aborted"])
     lost = ["no epsilon holds"] * (run["privacy"]["noise"] is not None and run["privacy"]["epsilon"] is None)
     return "; ".join([*map(outcome_of, run.get("adversaries", ())), *aborted, *lost]) or "-"
 
