@@ -13,7 +13,7 @@ from ddpsa_actors.reports.text.sweep_rows import median, target_note
 from ddpsa_actors.scenario.grid import label
 
 Json = dict[str, Any]
-_MOST_BARS = 40
+_MOST_BARS = 60
 
 
 def target_sections(sweep: Json) -> Iterator[Section]:

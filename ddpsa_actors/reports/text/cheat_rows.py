@@ -41,9 +41,7 @@ def outcome_of(adversary: Json) -> str:
         parts.append(f"isolated {_some(names)} in {_rounds(rounds)}" if names else "isolated nobody")
     if (rate := adversary.get("success_rate")) is not None:
         usual = adversary["honest_success_rate"]
-        parts.append(
-            f"the trigger works on {rate:.0%}" + ("" if usual is None else f" (without the attack, {usual:.0%})")
-        )
+        parts.append(f"the trigger works on {rate:.0%}" + ("" if usual is None else f", up from {usual:.0%}"))
     return "; ".join(parts)
 
 
@@ -60,7 +58,8 @@ def matrix_rows(sweep: Json, score: str | None) -> list[tuple[str, ...]]:
             if not key.startswith(("seed", "defences", "adversaries"))
         }
         does = " and ".join(each["does"] for each in run.get("adversaries", ())) or "none"
-        cells[label(run["variant"] or does, others), " and ".join(run.get("defences", ())) or "none"].append(run)
+        defences = list(run.get("defences", ["none"]))
+        cells[label(run["variant"] or does, others), "both" if defences[1:] else defences[0]].append(run)
 
     def cost(cell: list[Json], attack: str, table: str, key: str, unit: str, scale: float) -> str:
         own, *plain = (
