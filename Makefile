@@ -7,7 +7,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dask,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dask,dev]"
 	touch $@
 
 demo: setup
@@ -31,7 +31,7 @@ soak: setup
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv --clear .venv-oldest
 	$(PYTHON) tests/lower_bounds.py > .venv-oldest/bounds.txt
-	.venv-oldest/bin/pip install --quiet --no-compile --constraint .venv-oldest/bounds.txt --editable ".[dask,dev]"
+	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/bounds.txt --editable ".[dask,dev]"
 	touch $@
 
 oldest: .venv-oldest/installed
@@ -40,7 +40,7 @@ oldest: .venv-oldest/installed
 # The peers pin their own dependencies, so they get their own environment.
 .venv-peers/installed: benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet --no-compile --constraint constraints.txt --requirement benchmarks/peers.txt
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt --requirement benchmarks/peers.txt
 	touch $@
 
 bench: setup .venv-peers/installed
