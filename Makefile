@@ -23,8 +23,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 soak: setup
-	SCHEDULES=10000 $(BIN)/pytest -q tests/invariants/test_invariants.py -k no_schedule --hypothesis-show-statistics
-	SCHEDULES=10000 $(BIN)/pytest -q tests/cheats -k no_schedule
+	$(BIN)/python tests/soak.py 100000
 	UNITS=3000 $(BIN)/pytest -q tests/privacy/test_sensitivity.py -k one_unit
 
 # The tests, with every dependency at its lower bound. That torch comes with CUDA, and takes several GB.

@@ -87,3 +87,12 @@ def test_the_example_of_a_new_mechanism_takes_one_file_and_one_line():
     modes.write_text(modes.read_text("utf-8").replace("MECHANISMS = {\n", "MECHANISMS = {\n" + entry), "utf-8")
     command = [sys.executable, "-m", "pytest", "-q", "-k", "logistic", ROOT / "tests/privacy/test_mechanisms.py"]
     assert "3 passed" in subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def test_the_example_of_a_cheat_is_caught(ddpsa):
+    write(
+        "mine.py", re.search(r"```python cheat\n(.*?)```", (ROOT / "docs/cheats.md").read_text("utf-8"), re.DOTALL)[1]
+    )
+    cheat = '--set=adversaries=[{actors = ["server-1"], does = "mine.py:Forgets", rounds = [2]}]'
+    found = ddpsa("run", "sound-twentieth", cheat, "--set=defences.verify_sums=true", "--json").json
+    assert found["adversaries"][0]["caught_rounds"] == [2]

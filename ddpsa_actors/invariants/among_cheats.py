@@ -6,8 +6,10 @@ from ddpsa_actors.protocol.readings import Outcome
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.cheating import can_push_sums
 
 _TRUST_THE_PARAMETER_SERVER = (
+    sums.ExactSum,
     sums.OneSet,
     sums.MinimumRespected,
     sums.CountedOnce,
@@ -39,12 +41,6 @@ def among_cheats(kind: type[Invariant], scenario: Scenario) -> type[Invariant] |
 
 
 def _still_holds(kind: type[Invariant], scenario: Scenario) -> bool:
-    servers, is_led_astray = scenario.cheaters("server"), bool(scenario.cheaters(PARAMETER_SERVER))
-    if kind is sums.ExactSum:
-        forges = any(
-            each.role == "client" and (each.entry.is_arbitrary or "factor" in each.entry.keys)
-            for each in scenario.adversaries
-        )
-        is_checked = scenario.defences.verify_sums and (len(servers) == 1 or not scenario.sharing.threshold)
-        return bool(is_checked or not servers) and not forges and not is_led_astray
-    return not (is_led_astray and kind in _TRUST_THE_PARAMETER_SERVER)
+    if scenario.cheaters(PARAMETER_SERVER) and kind in _TRUST_THE_PARAMETER_SERVER:
+        return False
+    return not (kind is sums.ExactSum and can_push_sums(scenario))

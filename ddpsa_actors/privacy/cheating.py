@@ -16,6 +16,8 @@ class Cheating:
     """Whether the parameter server may make everyone else's noise vanish."""
     asks_twice: bool = False
     """Whether it may ask different servers for different sets."""
+    picks_cohorts: bool = False
+    """Whether it may invite a client out of turn."""
     swamps: bool = False
     """Whether an unshared update may be so large that floating point loses the noise beside it."""
     servers: int = 0

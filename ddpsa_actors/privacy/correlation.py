@@ -48,6 +48,8 @@ def _squared_sensitivity(correlation: Correlation, rounds_taken: int, separation
     """The inverse's entries are positive and fall, so the earliest rounds are the worst."""
     from scipy.signal import lfilter
 
+    if (rounds_taken - 1) * separation >= horizon:
+        separation = 1  # Someone did not keep to the cohorts.
     taken = np.zeros(horizon)
     taken[: rounds_taken * separation : separation] = 1
     return float(np.square(lfilter([1.0], correlation.weights, taken)).sum())

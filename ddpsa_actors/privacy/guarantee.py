@@ -1,6 +1,7 @@
 """What a scenario promises, and against whom. In doubt, the weaker guarantee."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -61,6 +62,8 @@ class Guarantee:
     unverified: tuple[str, ...]
     """The user's mechanism and clipping rule, if there are any."""
     cheating: Cheating | None = None
+    most_draws: float = math.inf
+    """That count. Whole draws that are each rounded to coarse steps add up to less than their sum."""
 
     @property
     def observers(self) -> list[str]:
@@ -69,7 +72,10 @@ class Guarantee:
     @property
     def most_rounds(self) -> int:
         """That one client takes part in."""
-        return self.cohorts.most_rounds_of(self.rounds)
+        return self.most_rounds_of(self.rounds)
+
+    def most_rounds_of(self, rounds: int) -> int:
+        return rounds if self.cheating and self.cheating.picks_cohorts else self.cohorts.most_rounds_of(rounds)
 
     @property
     def client_sampling_amplifies(self) -> bool:
@@ -102,17 +108,16 @@ class Guarantee:
             is_inverse = privacy.noise_multiplier and isinstance(mechanism, PureMechanism)
             return Release(mechanism, 1 / level if is_inverse else level, rate)
         assert privacy.epsilon_total is not None
-        releases = self.releases_in(self.most_rounds)
+        honest = replace(self, cheating=None)
+        releases = honest.releases_in(honest.most_rounds)
         if not self.holds and isinstance(mechanism, PureMechanism):
             return Release(mechanism, privacy.epsilon_total / releases, rate)  # The paper's rule.
         return calibrate(mechanism, rate, releases, privacy.epsilon_total, privacy.delta)
 
     def releases_in(self, rounds: int, horizon: int | None = None) -> float:
         """For a unit that is in so many of the run's rounds, or of the first `horizon`."""
-        return (
-            self.correlation.releases(rounds, self.cohorts.separation, horizon or self.rounds)
-            * self.unit.releases_per_round
-        )
+        separation = 1 if self.cheating and self.cheating.picks_cohorts else self.cohorts.separation
+        return self.correlation.releases(rounds, separation, horizon or self.rounds) * self.unit.releases_per_round
 
     def _sampling_rate(self, is_cohort_secret: bool) -> float:
         return self.unit.sampling_rate(is_cohort_secret) if self.correlation.bands == 1 else 1.0
@@ -160,7 +165,7 @@ class Guarantee:
                 parameter_server=insiders.parameter_server or PARAMETER_SERVER in cheating.colluders,
                 clients=max(insiders.clients, cheating.count("client")),
             )
-        draws = self.placement.draws_against(self.exposure_to(insiders))
+        draws = min(self.most_draws, self.placement.draws_against(self.exposure_to(insiders)))
         if not self.holds or self.release is None or draws < 1:
             return None
         needed = CohortSecrecy.FROM_CLIENTS if insiders.clients else CohortSecrecy.FROM_MODELS

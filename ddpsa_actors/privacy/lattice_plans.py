@@ -59,10 +59,10 @@ class NarrowPlan(Plan):
             return self.scale_per_bound * self._sensitivity_at(resolution, width)
 
         found = {width: room.resolution(width, is_rotated, partial(scale_at, width)) for width in set(self._widths)}
-        finest = np.array([found[width][0] for width in self._widths])
-        return np.minimum(
-            finest * room.load.finest_step, bounds
-        ) / room.load.finest_step if room.load.finest_step else finest, all(fits for _, fits in found.values())
+        resolutions, step = np.array([found[width][0] for width in self._widths]), room.load.finest_step
+        if step:
+            resolutions = np.minimum(resolutions * step, bounds) / step
+        return resolutions, all(fits for _, fits in found.values())
 
     @property
     def _least_steps(self) -> float:

@@ -60,7 +60,7 @@ class Ledger:
         """The most that a run can spend: some client sends in every round that it can be invited to."""
         ledger = cls(guarantee)
         ledger.rounds, ledger.worst = guarantee.rounds, guarantee.most_rounds
-        ledger.curve = {mark: guarantee.cohorts.most_rounds_of(mark) for mark in ledger._marks}
+        ledger.curve = {mark: guarantee.most_rounds_of(mark) for mark in ledger._marks}
         return ledger
 
     def charge(self, client: str, round: int) -> None:

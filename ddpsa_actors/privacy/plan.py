@@ -28,8 +28,6 @@ class RingLimits(NamedTuple):
     """That one update may hold."""
     most_units: int
     """That one client can clip in a round."""
-    period: float | None = None
-    """The ring's size in the model's units, if a cheat could make a sum wrap."""
 
     @property
     def step(self) -> float:
@@ -73,7 +71,7 @@ class Plan:
             raise InputError(f"clipping.budget_share = {rule.vote_share:g} is too small: the votes' noise is infinite.")
         self.smallest_bound, self.largest_bound = SMALLEST_BOUND, 1 / SMALLEST_BOUND
         self._rounding: Floats | None = None
-        self._ring, self._period = ring, ring.period if ring else None
+        self._ring = ring
         if guarantee.mechanism and ring:
             self._count_rounding(guarantee.mechanism, ring.step)
             self._keep_noise_above_rounding(ring)
@@ -122,8 +120,8 @@ class Plan:
         """The common bounds after `total` was released."""
         if bounds is None:
             return None
-        moved = self.clipper.rule.next_bounds(bounds, total[self.parameters :] / expected_units)
-        return moved if moved is bounds else moved.clip(self.smallest_bound, self.largest_bound)
+        moved = self.clipper.rule.next_bounds(bounds.copy(), total[self.parameters :] / expected_units)
+        return np.minimum(np.maximum(moved, self.smallest_bound), self.largest_bound)
 
     def client_noise(self, bounds: Floats, streams: RandomSource, clients: Sequence[int], round: int) -> Floats:
         """[clients, length]: a whole draw each, a part of one, or zeros."""
@@ -141,9 +139,7 @@ class Plan:
     def with_central_noise(self, total: Floats, bounds: Floats | None, streams: RandomSource, round: int) -> Floats:
         if not self.has_central_noise or bounds is None:
             return total
-        noisy = total + self._noise(bounds[None], NoiseRequest(streams, "central-noise", [0], round, self.length))[0]
-        # Pushed to the ring's edge, a sum would show on which side it fell, unless its noise wraps with it.
-        return noisy - self._period * np.rint(noisy / self._period) if self._period else noisy
+        return total + self._noise(bounds[None], NoiseRequest(streams, "central-noise", [0], round, self.length))[0]
 
     def sensitivities(self, bounds: Floats) -> Floats:
         """How far one unit can move each group of what the noise is added to."""

@@ -28,6 +28,7 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER, are_clients
 from ddpsa_actors.sharing.tags import KEY_BYTES
 
 _TIMES = int, float, np.integer
+_FLOATS = tuple(map(np.dtype, (np.float32, np.float64, np.float16)))
 _LISTS = tuple, list, set, frozenset
 
 
@@ -142,4 +143,4 @@ def _is_time(value: object) -> bool:
 
 
 def _is_real_vector(value: object, length: int) -> bool:
-    return type(value) is np.ndarray and value.shape == (length,) and value.dtype.kind == "f"
+    return type(value) is np.ndarray and value.shape == (length,) and value.dtype in _FLOATS

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.learning.optimizer import OptimizerState
 from ddpsa_actors.protocol.agreement import agreed_clients, as_set, reasons_left_out
 from ddpsa_actors.protocol.messages import (
@@ -43,6 +43,7 @@ class ParameterServer(Actor):
         self.included: tuple[str, ...] = ()
         self._invited: Sequence[int] = ()
         self._names: tuple[str, ...] = ()
+        self._opened: Words | None = None
         self.left_out: dict[str, str] = {}
         self.awaited: type[Message] | None = None
         self.asked: frozenset[str] = frozenset()
@@ -136,6 +137,7 @@ class ParameterServer(Actor):
         if total is None:
             self.abort(str(objection))
         else:
+            self._opened = total if self.setup.noises_in_ring else None
             self.release(self.setup.encoding.at(self.bounds).decode(total))
 
     def add_plain_updates(self) -> None:
@@ -144,13 +146,23 @@ class ParameterServer(Actor):
             self.release(sum((self.replies[each].payload for each in self.included), np.zeros(self.plan.length)))
 
     def release(self, total: Floats) -> None:
-        released = self.plan.with_central_noise(total, self.bounds, self.setup.streams, self.round)
+        released = self._with_central_noise(total)
         units = self.setup.expected_units(self.included)
         gradient = released[: self.plan.parameters] / units
         self.weights = self.setup.optimizer.step(self.weights, gradient, self.optimizer, self.round)
         self.bounds = self.plan.next_bounds(self.bounds, released, units)
         self.log(logging.INFO, "round completed", self.round, included=len(self.included), left_out=len(self.left_out))
         self.end_round(included=self.included, total=total, released=released)
+
+    def _with_central_noise(self, total: Floats) -> Floats:
+        setup, encoding = self.setup, self.setup.encoding
+        if self._opened is None:
+            return self.plan.with_central_noise(total, self.bounds, setup.streams, self.round)
+        # At the ring's edge a decoded sum would show its sign, and far from zero a float would round it coarsely.
+        noise = self.plan.with_central_noise(
+            total - encoding.decode(self._opened), self.bounds, setup.streams, self.round
+        )
+        return encoding.decode(encoding.ring.add(self._opened, encoding.encode_sum(noise)))
 
     def abort(self, reason: str) -> None:
         self.log(logging.INFO, "round aborted", self.round, reason=reason)

@@ -15,7 +15,6 @@ from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
-from ddpsa_actors.sharing.encoding import FixedPoint, Wrapping
 from ddpsa_actors.sharing.lattice import nearest
 from ddpsa_actors.sharing.schemes import Payload
 
@@ -35,8 +34,6 @@ class Server(Actor):
         super().__init__(name, network)
         assert setup.scheme is not None
         self.setup, self.scheme = setup, setup.scheme
-        # Its noise reads no record, and may wrap if a cheat names a huge bound.
-        self._encoding = Wrapping(**vars(setup.encoding)) if isinstance(setup.encoding, FixedPoint) else setup.encoding
         self.begin(0)
 
     def begin(self, round: int) -> None:
@@ -149,6 +146,6 @@ class Server(Actor):
     def _encoded_noise(self, bounds: Floats) -> Words:
         noise = self.noise(bounds)
         in_steps = self.setup.plan.has_noise_in_steps
-        encoded = self.scheme.ring.from_signed(nearest(noise)) if in_steps else self._encoding.encode(noise)
+        encoded = self.scheme.ring.from_signed(nearest(noise)) if in_steps else self.setup.encoding.encode_sum(noise)
         self.report(ServerNoise(self.round, np.rint(noise) if in_steps else noise, encoded))
         return encoded

@@ -1,13 +1,15 @@
 """Fixed point: real numbers to ring elements and back, with no way to wrap around unnoticed."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words, piecewise
 from ddpsa_actors.errors import UnencodableError
 from ddpsa_actors.sharing.rings import Ring
+
+_LARGEST_WORD = math.nextafter(2.0**63, 0)
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,14 @@ class FixedPoint:
         return self
 
     def encode_sum(self, values: Floats) -> Words:
-        return replace(self, summands=1).encode(values)
+        """Of any size. What is past the ring's edge lands near it."""
+        with np.errstate(over="ignore"):
+            steps = np.nan_to_num(np.rint(np.multiply(values, 10.0**self.digits, dtype=np.float64)))
+        return self.ring.from_signed(steps.clip(-_LARGEST_WORD, _LARGEST_WORD).astype(np.int64))
 
     def encode_each(self, values: Floats) -> Words:
         """Any number of values, one by one."""
-        return self.encode(values)
+        return self.encode_sum(values)
 
     def decode(self, elements: Words) -> Floats:
         return self.ring.to_signed(elements) / 10.0**self.digits
@@ -71,6 +76,4 @@ class Wrapping(FixedPoint):
     """A cheat's, which does not keep to its part of the ring."""
 
     def encode(self, values: Floats) -> Words:
-        with np.errstate(over="ignore"):
-            steps = np.nan_to_num(np.rint(np.multiply(values, 10.0**self.digits, dtype=np.float64)))
-        return self.ring.from_signed(steps.clip(-(2.0**62), 2.0**62).astype(np.int64))
+        return self.encode_sum(values)

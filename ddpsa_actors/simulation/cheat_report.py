@@ -60,7 +60,7 @@ def _note_round(found: Json, settings: tables.Adversary, record: Json) -> None:
     found["rounds"] += 1
     for defence, accused in record["caught"].items():
         could_be = settings.entry.is_arbitrary or _CATCHES[defence] == settings.role
-        if could_be and not (accused and settings.role == "server" and set(accused).isdisjoint(settings.actors)):
+        if could_be and (not accused or not set(accused).isdisjoint(settings.actors)):
             found["caught_rounds"].append(record["round"])
             break
     if record["isolated"] and "isolated" in found:

@@ -89,11 +89,11 @@ class Knowledge:
         seen = sorted((client for client, _ in self.partial_openings()), key=index_of)
         return next((client for client in chain(seen, everyone) if client not in self.view.members), None)
 
-    def models_sent(self) -> dict[int, dict[str, GlobalModel]]:
-        """By round and client."""
-        found: dict[int, dict[str, GlobalModel]] = defaultdict(dict)
+    def models_sent(self) -> dict[int, list[tuple[str, GlobalModel]]]:
+        """By round, each with its client. One may have been sent several."""
+        found: dict[int, list[tuple[str, GlobalModel]]] = defaultdict(list)
         for _, client, model in self._readable(GlobalModel, PARAMETER_SERVER):
-            found[model.round].setdefault(client, model)
+            found[model.round].append((client, model))
         return found
 
     def server_bounds(self) -> Iterator[tuple[int, Floats]]:

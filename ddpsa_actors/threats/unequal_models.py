@@ -5,24 +5,30 @@ from collections import defaultdict
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.simulation.instruments.isolation import singled_out, stands_alone
+from ddpsa_actors.simulation.instruments.isolation import are_unequal, standing_alone
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.view import ClientRound, Truth
 
 
 def isolated_updates(knowledge: Knowledge, truth: Truth) -> dict[ClientRound, Floats]:
-    """The messages say whom it singled out. The truth says whether the others' updates did vanish."""
+    """The messages say in which sums the models differed. The truth says whether all updates but one did vanish."""
     found: dict[ClientRound, Floats] = {}
-    sent, parameters = knowledge.models_sent(), len(knowledge.view.first_weights)
+    sent, silent = knowledge.models_sent(), np.zeros(len(knowledge.view.first_weights))
     for known in knowledge.sums:
-        models = {client: sent[known.round][client] for client in known.clients if client in sent[known.round]}
-        if len(models) == len(known.clients) and (suspects := singled_out(models)):
-            exact = {
-                client: truth.exact.get((client, known.round), np.zeros(parameters))[:parameters] for client in models
-            }
-            found |= {
-                (each, known.round): known.value / known.clients[each] for each in suspects if stands_alone(each, exact)
-            }
+        if are_unequal(model for client, model in sent[known.round] if client in known.clients):
+            exact = {client: truth.exact.get((client, known.round), silent)[: len(silent)] for client in known.clients}
+            found |= {(each, known.round): known.value / known.clients[each] for each in standing_alone(exact)}
+    return found
+
+
+def isolated_by_key(knowledge: Knowledge) -> set[str]:
+    """If one client's key is not the others', the tags' sum less the sum's tags is linear in its update alone."""
+    found, sent = set[str](), knowledge.models_sent()
+    for known in knowledge.sums:
+        by_key = defaultdict(set)
+        for client, model in (each for each in sent[known.round] if each[0] in known.clients):
+            by_key[model.key].add(client)
+        found.update(*(clients for clients in by_key.values() if len(clients) == 1 and len(by_key) == 2))
     return found
 
 
@@ -32,7 +38,7 @@ def unequal_terms(knowledge: Knowledge) -> set[str]:
     for round, bounds in knowledge.server_bounds():
         of_servers[round].append(bounds)
     for known in knowledge.sums:
-        models = [sent[known.round][client] for client in known.clients if client in sent[known.round]]
+        models = [model for client, model in sent[known.round] if client in known.clients]
         all_bounds = [each.bounds for each in models if each.bounds is not None] + of_servers[known.round]
         if models and len({tuple(each.tolist()) for each in all_bounds}) > 1:
             found.add("unequal bounds")

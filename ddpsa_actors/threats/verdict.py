@@ -13,7 +13,7 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.mask_flaws import find_leaks
 from ddpsa_actors.threats.secrecy_game.game import GameResult
-from ddpsa_actors.threats.unequal_models import unequal_terms
+from ddpsa_actors.threats.unequal_models import isolated_by_key, unequal_terms
 from ddpsa_actors.threats.view import ClientRound, Truth
 
 # A reconstruction counts when its error is this small beside the truth.
@@ -28,7 +28,7 @@ class Verdict:
     """"nothing", "aggregate" or "updates"."""
     exposed_clients: list[str]
     how: list[str]
-    """Of "received", "shares", "elimination", "split models", "narrow masks" and "reused masks"."""
+    """Of "received", "shares", "elimination", "split models", "unequal keys", "narrow masks" and "reused masks"."""
     updates_reconstructed: int
     largest_error: float | None
     """Between a reconstructed update and the one that was sent."""
@@ -57,6 +57,9 @@ def judge_view(knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResul
         errors |= {key: float(np.abs(value - truth.noisy[key]).max()) for key, value in isolated.items()}
         exposed |= {client for client, _ in isolated}
         how.add("split models")
+    if by_key := isolated_by_key(knowledge):
+        exposed |= by_key
+        how.add("unequal keys")
     has_released = PARAMETER_SERVER in view.members and any(
         outcome.total is not None for round, outcome in truth.outcomes.items() if round >= view.from_round
     )

@@ -132,6 +132,31 @@ def test_a_sum_pushed_to_the_rings_edge_does_not_show_its_sign_past_central_nois
     assert (outcome.released < 0).mean() == pytest.approx(0.5, abs=0.05)
 
 
+def test_far_from_zero_no_sum_is_rounded_before_its_noise():
+    keys = {"privacy.noise": "central", "privacy.epsilon_per_round": 0.01, "sharing.digits": 1, "training.rounds": 1}
+    keys |= cheat("server-0", "tamper", steps=2**62 + 512)
+    one, moved = (with_gradients(size * np.eye(3, 500), range(3), keys).outcomes[0] for size in (0, 1))
+    assert not np.array_equal(one.total, moved.total)  # Decoded, a change of ten steps has become 1,024.
+    assert np.array_equal(one.released, moved.released)
+
+
+def test_layered_factors_can_swamp_unshared_noise():
+    keys, once = SCHEMES["none"] | {"privacy.noise": "central"}, cheat("client-0", "scale", factor=1e5)
+    assert [budget(small(keys | {"adversaries": once["adversaries"] * times})).epsilon for times in (1, 3)] == [3, None]
+
+
+def test_a_parameter_server_that_may_do_anything_is_not_held_to_cyclic_cohorts():
+    keys = GAUSSIAN | {"federation": {"clients": 6, "clients_per_round": 2, "cohorts": "cyclic"}, "training.rounds": 6}
+    keys |= {"privacy.noise": "servers", "privacy.bands": 3, "defences.same_model": True}
+    everyone = budget(small(keys | {"federation": {"clients": 6}})).epsilon
+    assert budget(small(keys | cheat(PS, "disrupt"))).epsilon == everyone > 2 * budget(small(keys)).epsilon
+
+
+def test_a_probe_watches_an_oversized_update():
+    found = probe(small(cheat("client-0", "scale", factor=1e15)), [["client-0"], [PS]]).coalitions
+    assert [each.learns for each in found] == ["aggregate", "aggregate"]
+
+
 def test_a_cheating_server_knows_the_cohort():
     honest, cheated = (budget("dp-fedavg", overrides=keys) for keys in ({}, cheat("server-0", "tamper")))
     assert (cheated.noise_multiplier, cheated.sampling_rate) == (honest.noise_multiplier, 1)
@@ -187,11 +212,20 @@ class Zeroes(ParameterServer):
         super().send(recipient, message)
 
 
+class Feints(Zeroes):
+    """The true model comes first, and too late."""
+
+    def send(self, recipient, message):
+        if isinstance(message, messages.GlobalModel):
+            ParameterServer.send(self, recipient, replace(message, due=-1))
+        super().send(recipient, message)
+
+
 class Nudges(Zeroes):
     by = 0.99
 
 
-@pytest.mark.parametrize(("kind", "exposed"), [("Zeroes", ["client-1"]), ("Nudges", [])])
+@pytest.mark.parametrize(("kind", "exposed"), [("Zeroes", ["client-1"]), ("Feints", ["client-1"]), ("Nudges", [])])
 def test_verdicts_hold_for_a_users_own_class(kind, exposed):
     named = f"{__file__}:{kind}"
     for keys in (cheat(PS, named, from_round=2), {"actors.parameter_server": named}):

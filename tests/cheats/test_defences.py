@@ -131,6 +131,23 @@ def test_no_server_sums_clients_that_were_told_different_things(change):
     assert recorded(VERIFY | SAME, actors=actors).messages(messages.ShareSum) == []
 
 
+def test_a_key_of_its_own_exposes_a_client():
+    actors = Cast(
+        parameter_server=type("Leader", (AsksForAll,), {"change": staticmethod(lambda model: {"key": bytes(32)})})
+    )
+    (verdict,) = probe(
+        small(VERIFY | {"privacy.noise": "distributed"}), [["parameter-server"]], actors=actors
+    ).coalitions
+    assert (verdict.exposed_clients, verdict.how, verdict.epsilon) == (["client-0"], ["unequal keys"], None)
+
+
+@pytest.mark.parametrize("dtype", [">f8", np.longdouble])
+def test_a_model_of_an_odd_type_is_ignored(dtype):
+    change = staticmethod(lambda model: {"weights": model.weights.astype(dtype)})
+    run = recorded(actors=Cast(parameter_server=type("Leader", (AsksForAll,), {"change": change})))
+    assert run.result.traffic.ignored["malformed"] == 3
+
+
 def test_servers_that_add_noise_take_no_other_bounds_than_the_clients_got():
     class Shrinks(ParameterServer):
         def send(self, recipient, message):

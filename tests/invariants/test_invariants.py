@@ -1,9 +1,8 @@
-import os
 from pathlib import Path
 
 import broken_actors as broken
 import pytest
-from hypothesis import given, seed, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import GAUSSIAN, SCHEMES, small
 
@@ -13,8 +12,7 @@ from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.testing import INVARIANTS, Cast, Invariant, InvariantViolation, assert_invariants, check, scenarios
 
 
-@seed(int(os.environ.get("SEARCH_SEED", "0")))
-@settings(max_examples=int(os.environ.get("SCHEDULES", "400")))
+@settings(max_examples=300)
 @given(
     st.tuples(st.booleans(), st.booleans()).flatmap(
         lambda drawn: scenarios(all_modes=True, cheats=drawn[0], devices=drawn[1])

@@ -206,3 +206,9 @@ def test_a_probe_opens_on_a_narrow_ring_what_it_opens_on_a_wide_one(scheme):
 def test_what_is_not_sound_is_refused(keys, message):
     with pytest.raises(InputError, match=message):
         budget(small(keys))
+
+
+@pytest.mark.parametrize("noise", ["local", "servers"])
+def test_continuous_draws_that_are_each_rounded_on_a_narrow_ring_do_not_add_up(noise):
+    wide, narrow = (budget(small(GAUSSIAN | {"privacy.noise": noise, "sharing.bits": bits})) for bits in (64, 8))
+    assert narrow.observers["models"] == narrow.epsilon == wide.epsilon > wide.observers["models"]

@@ -51,9 +51,7 @@ def test_noise_is_laplace_at_its_stated_scale_and_differs_by_client_layer_and_ro
 
 @pytest.mark.parametrize(("mechanism", "distribution"), [(Laplace, stats.laplace()), (Gaussian, stats.norm())])
 def test_noise_drawn_in_pieces_goes_on_from_noise_drawn_whole(mechanism, distribution):
-    short, long = (
-        mechanism("any").draw(NoiseRequest(Streams(0), "noise", [4, 2], 1, length)) for length in (101, 70_001)
-    )
+    short, long = (mechanism().draw(NoiseRequest(Streams(0), "noise", [4, 2], 1, length)) for length in (101, 70_001))
     assert np.array_equal(short, long[:, :101])
     assert fits(long, distribution)
     assert len(np.unique(long)) == long.size

@@ -179,3 +179,14 @@ class Flat(Logistic):
 def test_a_class_that_cannot_serve_is_refused(keys, own, message):
     with pytest.raises(InputError, match=message):
         ddpsa_actors.run(small(keys), **own)
+
+
+def test_a_rule_that_moves_its_bounds_in_place_keeps_to_their_floor():
+    class InPlace(ClippingRule):
+        def next_bounds(self, bounds, mean_votes):
+            bounds *= 1e-9
+            return bounds
+
+    assert ddpsa_actors.run(small(), clipping=InPlace).history[-1]["watched"]["client-0"]["model"][
+        "bound"
+    ] == pytest.approx(1e-7)

@@ -232,6 +232,6 @@ def test_every_stream_of_a_run_has_an_owner(monkeypatch):
         "training.sample_rate": 0.5,
         "model.kind": "mlp",
     }
-    for noise in ("local", "central"):
-        ddpsa_actors.run(small(keys | {"privacy.noise": noise}))
+    for more in ({"defences.verify_sums": True}, {"privacy.noise": "central"}, {"privacy.noise": "servers"}):
+        ddpsa_actors.run(small(keys | more | {"devices": [{"share": 0.5}]}))
     assert drawn == {*STOCK_STREAMS, *SIMULATOR_LABELS, "split", "partition", "model"}

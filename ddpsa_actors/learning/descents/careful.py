@@ -15,6 +15,9 @@ from ddpsa_actors.learning.local_work import Batch, LocalSgd, Trained
 from ddpsa_actors.learning.optimizer import GradientAt
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 
+# Gradients that overflow this far from the start do so because the steps diverged, and not for a bad record.
+_ASTRAY = 1e15
+
 
 class DrawnRecords(Protocol):
     """The learner, as a descent uses it."""
@@ -52,10 +55,11 @@ class Careful:
         for step in range(1, self.sgd.steps):
             (update,) = updates
             weights = (batch.weights - update).astype(batch.weights.dtype)
-            if not np.isfinite(weights).all():
+            is_finite = np.isfinite(weights).all()
+            found = self.records.gradient_sums(batch._replace(weights=weights), clipper, step) if is_finite else None
+            if found is None or (found.non_finite.any() and np.abs(update).max() > _ASTRAY):
                 updates[:] = np.nan
                 break
-            found = self.records.gradient_sums(batch._replace(weights=weights), clipper, step)
             updates += step_sizes * found.sums + self.sgd.pull(weights, update, self.penalty)
             non_finite = non_finite + found.non_finite
         return Trained(updates, first.loss_sums, first.loss_counts, non_finite, first.units)

@@ -1,5 +1,7 @@
 """What a scenario's adversaries could do to its guarantee. In doubt, the most."""
 
+import math
+
 from ddpsa_actors.privacy.cheating import Cheating
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
@@ -13,15 +15,27 @@ def cheating_in(scenario: Scenario) -> Cheating | None:
     leaders = [each for each in adversaries if each.role == PARAMETER_SERVER]
     # Other weights alone leave everyone's noise in the sum. Other bounds or keys need not.
     changes_bounds = any(each.entry.is_arbitrary or each.factor not in (None, 1) for each in leaders)
-    is_oversized = any(each.entry.is_arbitrary or abs(each.factor or 1) > _SWAMPING_FACTOR for each in adversaries)
+    factors = math.prod(
+        max(1.0, abs(each.factor or 10)) for each in adversaries if "factor" in each.entry.keys
+    )  # They may be layered.
+    is_oversized = factors > _SWAMPING_FACTOR or any(each.entry.is_arbitrary for each in adversaries)
     return Cheating(
         clients=frozenset(scenario.cheaters("client")),
         colluders=frozenset(name for each in adversaries if each.entry.colludes for name in each.actors),
         isolates=changes_bounds and not scenario.defences.same_model,
         asks_twice=any(each.entry.is_arbitrary or each.does == "split-sets" for each in leaders),
+        picks_cohorts=any(each.entry.is_arbitrary for each in leaders),
         swamps=is_oversized and not scenario.servers,
         servers=scenario.servers,
     )
+
+
+def can_push_sums(scenario: Scenario) -> bool:
+    """Whether a sum that is released may be other than that of the honest protocol's updates, by any amount."""
+    servers = scenario.cheaters("server")
+    is_checked = scenario.defences.verify_sums and (len(servers) == 1 or not scenario.sharing.threshold)
+    others = (each.entry for each in scenario.adversaries if each.role != "server")
+    return bool(servers and not is_checked) or any(each.is_arbitrary or "factor" in each.keys for each in others)
 
 
 def unverified_cheats(scenario: Scenario) -> list[str]:

@@ -57,6 +57,7 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
             f'privacy.noise = "{placement.name}" splits each draw into parts, and {mechanism.name} noise has none. '
             'Set privacy.noise = "local" or "central".'
         )
+    is_coarse = (scenario.sharing.bits or 64) < 64 and not (mechanism and mechanism.is_integer)
     return Guarantee(
         scenario.privacy,
         mechanism,
@@ -71,6 +72,7 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
         Correlation(scenario.privacy.bands or 1),
         (*own, *unverified_cheats(scenario)),
         cheating_in(scenario),
+        most_draws=1 if is_coarse and placement.parts == 1 else math.inf,
     )
 
 
@@ -86,8 +88,7 @@ def plan_for(
         load = _load_for(scenario, record_counts, encoding.ring, 0.0 if is_integer else encoding.step, copies)
         return (IntegerPlan if is_rounded_first else NarrowPlan)(guarantee, groups, order, load)
     most_units = 1 if guarantee.unit.is_whole_client else int(record_counts.max())
-    period = encoding.ring.modulus * encoding.step if scenario.adversaries else None
-    ring = RingLimits(encoding.digits, encoding.largest_value, most_units, period) if scenario.servers else None
+    ring = RingLimits(encoding.digits, encoding.largest_value, most_units) if scenario.servers else None
     return Plan(guarantee, groups, order, ring)
 
 

@@ -41,6 +41,7 @@ class CheatWatch(Instrument):
     def close_round(self, outcome: Outcome) -> dict[str, Any]:
         caught = [each for each in self._caught if each.round == outcome.round]
         accused = {each.defence: list(each.accused) for each in caught}
+        self._acted = {each for each in self._acted if self._cheats[each].settings.target in (None, *outcome.cohort)}
         found: dict[str, Any] = {"caught": dict(sorted(accused.items()))}
         if self._cheats:
             found |= {

@@ -1,8 +1,7 @@
 """Whom a cheating parameter server got out of a sum."""
 
 from collections import Counter
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterable, Mapping
 from itertools import combinations
 
 import numpy as np
@@ -23,7 +22,7 @@ class LeaderWatch(CheatWatch):
 
     def _forget(self) -> None:
         super()._forget()
-        self._models: dict[str, GlobalModel] = {}
+        self._models: list[GlobalModel] = []
         self._updates: dict[str, Floats] = {}
         self._asked: dict[str, frozenset[str]] = {}
         self._summed: Counter[frozenset[str]] = Counter()
@@ -38,7 +37,7 @@ class LeaderWatch(CheatWatch):
         if message.round != self._screen.latest.round or self._screen.objection_to(envelope):
             return
         if isinstance(message, GlobalModel):
-            self._models.setdefault(recipient, message)
+            self._models.append(message)
         elif isinstance(message, SumRequest):
             self._asked[recipient] = frozenset(message.clients)
         elif isinstance(message, ShareSum) and sender in self._asked:
@@ -49,24 +48,21 @@ class LeaderWatch(CheatWatch):
         opened = [clients for clients, count in self._summed.items() if count >= threshold]
         found = {min(one ^ other) for one, other in combinations(opened, 2) if len(one ^ other) == 1}
         for clients in opened if threshold else [frozenset(outcome.included)]:
-            if clients <= self._updates.keys() & self._models.keys():
-                updates = {client: self._updates[client] for client in clients}
-                found |= {
-                    each
-                    for each in singled_out({each: self._models[each] for each in clients})
-                    if stands_alone(each, updates)
-                }
+            if clients <= self._updates.keys() and are_unequal(self._models):
+                found.update(standing_alone({client: self._updates[client] for client in sorted(clients)}))
         return sorted(found, key=index_of)
 
 
-def singled_out(models: Mapping[str, GlobalModel]) -> list[str]:
-    """The clients that were sent weights or bounds that no other one was."""
-    content = cache(lambda model: content_of(model.round, model.weights, model.bounds))
-    counts = Counter(map(content, models.values()))
-    return [client for client, model in models.items() if counts[content(model)] == 1 and len(counts) > 1]
+def are_unequal(models: Iterable[GlobalModel]) -> bool:
+    return len({content_of(each.round, each.weights, each.bounds) for each in set(models)}) > 1
 
 
-def stands_alone(client: str, updates: Mapping[str, Floats]) -> bool:
-    """Whether the others add next to nothing in most of the places where its update is not zero."""
-    own, others = np.abs(updates[client]), np.abs(sum(each for name, each in updates.items() if name != client))
-    return bool(2 * np.count_nonzero(others < _NEGLIGIBLE * own) > np.count_nonzero(own))
+def standing_alone(updates: Mapping[str, Floats]) -> list[str]:
+    """The clients to whose update the others add next to nothing, in most of the places where it is not zero."""
+    total = sum(updates.values())
+    return [
+        client
+        for client, own in updates.items()
+        if len(updates) > 1
+        and 2 * np.count_nonzero(np.abs(total - own) < _NEGLIGIBLE * np.abs(own)) > np.count_nonzero(own)
+    ]
