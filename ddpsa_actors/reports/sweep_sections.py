@@ -127,7 +127,7 @@ def _against_epsilon(methods: dict[str, list[SweepGroup]], score: str, file_name
                 style = {"marker": "o", "ls": "--", "markerfacecolor": "white"} if doubt else {"marker": "o"}
                 line(axes, x, middle, name + doubt, color=colour, **style)
                 spreads.append((x, *ends, colour))
-    epsilons = [each for x, *_ in spreads for each in x]
+    epsilons = [float(each) for spread in spreads for each in spread[0]]
     if not epsilons or (len(methods) > _MOST_CURVES and max(epsilons) < 1.1 * min(epsilons)):
         return  # A study of something else.
     axes.set_xscale("log")

@@ -1,6 +1,7 @@
 """Hypothesis strategies. Each shrinks toward a small federation on a perfect network without faults."""
 
 import operator
+from functools import lru_cache
 from typing import Any
 
 from hypothesis import strategies as st
@@ -72,6 +73,7 @@ def _privacy_modes(draw: st.DrawFn, min_clients: int, is_shared: bool) -> Settin
     return settings
 
 
+@lru_cache(maxsize=64)
 def networks(deadline_ms: float = 1000.0, rounds: int = TROUBLED_ROUNDS) -> st.SearchStrategy[Settings]:
     """[network] tables that misbehave for `rounds` rounds and are calm after that."""
     chances = st.sampled_from([0.05, 0.2, 0.5, 1.0])
@@ -94,6 +96,7 @@ def networks(deadline_ms: float = 1000.0, rounds: int = TROUBLED_ROUNDS) -> st.S
     return st.fixed_dictionaries({"latency_ms": latency} | keys).map(calming)
 
 
+@lru_cache(maxsize=64)
 def fault_schedules(
     clients: int, servers: int, deadline_ms: float = 1000.0, latency_ms: float = 20.0, rounds: int = TROUBLED_ROUNDS
 ) -> st.SearchStrategy[list[Settings]]:
@@ -128,6 +131,7 @@ def fault_schedules(
     return st.lists(faults(), max_size=6)
 
 
+@lru_cache(maxsize=64)
 def _devices(servers: int, deadline_ms: float) -> st.SearchStrategy[list[Settings]]:
     rates = st.sampled_from([100.0, 0.01, 0.001])
     keys: dict[str, st.SearchStrategy[Any]] = {
@@ -145,6 +149,7 @@ def _devices(servers: int, deadline_ms: float) -> st.SearchStrategy[list[Setting
     return st.builds(operator.add, st.lists(of_clients, max_size=2), of_others)
 
 
+@lru_cache(maxsize=64)
 def _disrupters(clients: int, servers: int) -> st.SearchStrategy[Settings]:
     roles = [
         [*map(server_name, range(servers))],
