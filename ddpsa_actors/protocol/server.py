@@ -52,7 +52,7 @@ class Server(Actor):
 
     @cohort.setter
     def cohort(self, clients: tuple[str, ...] | None) -> None:
-        self._cohort, self._invited = clients, as_set(tuple(clients or ()))
+        self._cohort, self._invited = clients, as_set(tuple(clients)) if clients else frozenset()
 
     async def receive(self, sender: str, message: Message) -> None:
         if type(message) is Share and message.round == self.round:  # Nearly all are.

@@ -49,8 +49,8 @@ def _buckets(key: bytes, runs: int) -> Any:
     from scipy.sparse import csc_array
 
     chosen = np.frombuffer(hashlib.shake_256(key).digest(2 * runs * _PASSES), "<u2").reshape(runs, _PASSES) % _BUCKETS
-    rows = (chosen + _BUCKETS * np.arange(_PASSES)).ravel()
-    starts = _PASSES * np.arange(runs + 1)
+    rows = (chosen + _BUCKETS * np.arange(_PASSES, dtype=np.int32)).ravel()
+    starts = _PASSES * np.arange(runs + 1, dtype=np.int32)
     return csc_array((np.ones(len(rows), np.uint64), rows, starts), shape=(_PASSES * _BUCKETS, runs))
 
 

@@ -29,8 +29,7 @@ class Checkpoint:
         return state.progress.rounds >= planned or state.stopping.reason is not None
 
     def to_bytes(self) -> bytes:
-        text = json.dumps(self.content, default=vars)
-        arrays = self.arrays | {"json": np.frombuffer(text.encode(), np.uint8)}
+        arrays = self.arrays | {"json": np.frombuffer(json.dumps(self.content, default=vars).encode(), np.uint8)}
         return safetensors.numpy.save(arrays | {"sha256": _checksum(arrays)})
 
     @classmethod

@@ -3,6 +3,7 @@
 import codecs
 import errno
 import hashlib
+import io
 import json
 import os
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -56,8 +57,13 @@ def table_bytes(table: dict[str, Any]) -> bytes:
     """As `json_bytes`, for a great many plain names that share a few entries. The indenting encoder is slow."""
     entries = {id(each): each for each in table.values()}
     texts = {key: json_bytes(each).decode().rstrip().replace("\n", "\n  ") for key, each in entries.items()}
-    lines = ",\n".join(f'  "{name}": {texts[id(each)]}' for name, each in table.items())
-    return f"{{\n{lines}\n}}\n".encode() if table else json_bytes(table)
+    content = io.BytesIO()
+    content.writelines(
+        f'{"," if place else "{"}\n  "{name}": {texts[id(each)]}'.encode()
+        for place, (name, each) in enumerate(table.items())
+    )
+    content.write(b"\n}\n" if table else b"{}\n")
+    return content.getvalue()
 
 
 def unused_path(wanted: Path) -> Path:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from operator import itemgetter
+from array import array
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,14 @@ class RoundFigures(Observer):
         self._watched_names = setup.scenario.observe.clients
         self._is_watched = frozenset(self._watched_names).__contains__
         self.non_finite_records = 0
-        self._losses: list[tuple[float, float, int]] = []
+        self._losses = array("d")
+        """The three figures of each update, end to end."""
         self._non_finite: dict[str, int] = {}
         self._watched: dict[str, Any] = {}
 
     def measured(self, actor: str, reading: object) -> None:
         if isinstance(reading, Update):
-            self._losses.append(losses := reading.losses)
+            self._losses.extend(losses := reading.losses)
             if losses[2]:
                 self._non_finite[actor] = losses[2]
             if self._is_watched(actor):
@@ -44,8 +45,8 @@ class RoundFigures(Observer):
                 records=self._non_finite,
             )
         self.non_finite_records += sum(self._non_finite.values())
-        records = sum(map(itemgetter(1), self._losses))
-        losses = list(map(itemgetter(0), self._losses))
+        records = sum(self._losses[1::3])
+        losses = self._losses[::3]
         figures = {
             # An exact sum does not depend on the order in which clients reported.
             "train_loss": math.fsum(losses) / records if records and all(map(math.isfinite, losses)) else None,
@@ -54,7 +55,7 @@ class RoundFigures(Observer):
         }
         if self._plan.has_central_noise and outcome.released is not None and outcome.total is not None:
             figures["central_noise"] = _length((outcome.released - outcome.total)[: self._plan.parameters])
-        self._losses, self._non_finite, self._watched = [], {}, {}
+        self._losses, self._non_finite, self._watched = array("d"), {}, {}
         return figures
 
     def _by_group(self, update: Update) -> dict[str, Any]:

@@ -45,15 +45,13 @@ class TrafficMeter(Instrument):
             self._links["client"]["server"] += uploads * sum(HEADER_BYTES + each.payload_bytes for each in first)
             self.most_values = max(self.most_values, sum(each.value_count for each in first))
             return
-        measured, size, bytes_by_initials = None, 0, defaultdict[tuple[str, str], int](int)
+        measured, size, links = None, 0, self._links
         for sender, recipient, message, _, _ in envelopes:
             if message is not measured:  # A broadcast is one message.
                 measured, size = message, HEADER_BYTES + message.payload_bytes
-            bytes_by_initials[sender[0], recipient[0]] += size
+            links[_ROLES[sender[0]]][_ROLES[recipient[0]]] += size
             if sender[0] == "c":
                 self._uploads[message.round][sender] += message.value_count
-        for (sender, recipient), size in bytes_by_initials.items():
-            self._links[_ROLES[sender]][_ROLES[recipient]] += size
 
     def _alike_uploads(self, envelopes: Sequence[Envelope]) -> int:
         """How many, if these are the whole uploads of several stock clients. One then stands for all."""
