@@ -83,8 +83,7 @@ class FreshRandomness(Invariant):
             if np.log2(np.abs(noise).clip(min=1)).sum() >= _ENOUGH_BITS:
                 self._require_new(fingerprint(noise.astype(np.int64)), use)
             return
-        with np.errstate(invalid="ignore"):  # A cheat may name an infinite bound.
-            standard = np.nan_to_num(noise / self.setup.plan.scales(bounds).clip(min=1e-300), posinf=0, neginf=0)
+        standard = np.nan_to_num(noise / self.setup.plan.scales(bounds).clip(min=1e-300))
         # Noise is read as a difference, so its last bits vary; too few values could then meet by chance.
         if np.count_nonzero(np.abs(standard) > 1e-3) >= 3:
             self._require_new(fingerprint(np.round(standard, 7) + 0.0), use)

@@ -93,9 +93,13 @@ class MessageForms:
         )
 
     def _are_bounds(self, bounds: Any) -> bool:
+        """A lattice's step and the noise's scale follow from them."""
         plan = self._setup.plan
-        least = SMALLEST_BOUND**2 if plan.lattice else 0  # A lattice's step is a part of the bound.
-        return _is_real_vector(bounds, len(plan.clipper.groups)) and all(each >= least for each in bounds.tolist())
+        least = SMALLEST_BOUND**2 if plan.lattice else 0
+        most = SMALLEST_BOUND**-2 if plan.lattice or plan.placement else math.inf
+        return _is_real_vector(bounds, len(plan.clipper.groups)) and all(
+            least <= each <= most for each in bounds.tolist()
+        )
 
     def _is_share(self, share: Share) -> bool:
         scheme, tag_scheme = self._setup.scheme, self._tag_scheme
@@ -113,9 +117,7 @@ class MessageForms:
 
     def _is_request(self, request: SumRequest) -> bool:
         bounds: Any = request.bounds
-        if self._setup.plan.has_server_noise and not (
-            self._are_bounds(bounds) and 0 < bounds.min() <= bounds.max() < math.inf
-        ):
+        if self._setup.plan.has_server_noise and not (self._are_bounds(bounds) and bounds.min() > 0):
             return False
         return self._names_clients(request)
 

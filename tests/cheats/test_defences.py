@@ -148,6 +148,16 @@ def test_a_model_of_an_odd_type_is_ignored(dtype):
     assert run.result.traffic.ignored["malformed"] == 3
 
 
+@pytest.mark.parametrize("bound", [np.inf, np.nan, -1.0, 0.0])
+def test_a_bound_that_gives_no_step_is_ignored(bound):
+    change = staticmethod(lambda model: {"bounds": np.array([bound])})
+    run = recorded(
+        {"privacy.mechanism": "discrete-laplace"},
+        actors=Cast(parameter_server=type("Leader", (AsksForAll,), {"change": change})),
+    )
+    assert run.result.traffic.ignored["malformed"] == 3
+
+
 def test_servers_that_add_noise_take_no_other_bounds_than_the_clients_got():
     class Shrinks(ParameterServer):
         def send(self, recipient, message):
