@@ -69,10 +69,10 @@ class Screen:
     def objection_to(self, envelope: Envelope) -> Objection | None:
         """Whether a message is late or repeated is for its recipient to say."""
         sender, recipient, message, sent_at, _ = envelope
-        form = self.forms.by_kind.get(type(message))
-        if form is None:
-            form = self._derived_form(envelope)
-        if form is None or sender == recipient:
+        if (
+            sender == recipient
+            or (form := self.forms.by_kind.get(type(message)) or self._derived_form(envelope)) is None
+        ):
             return None
         from_role, to_role, is_well_formed = form
         if role_of(sender) != from_role or role_of(recipient) != to_role:

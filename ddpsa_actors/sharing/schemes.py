@@ -92,6 +92,8 @@ class Scheme(ABC):
 
     def _total(self, *vectors: Words) -> Words:
         step = max(1, _WORDS_SUMMED_AT_ONCE // len(vectors[0]))
+        if len(vectors) <= step:
+            return self.ring.total(np.array(vectors))
         starts = range(0, len(vectors), step)
         return reduce(self.ring.add, (self.ring.total(np.array(vectors[start : start + step])) for start in starts))
 
