@@ -61,6 +61,7 @@ class Recovers(Invariant):
 
     def new_round(self) -> None:
         self._is_troubled = False
+        self._rounds_heard_of: set[int] = set()
         self._on_the_way: dict[object, Envelope] = {}
 
     def sent(self, envelope: Envelope) -> None:
@@ -69,6 +70,7 @@ class Recovers(Invariant):
 
     def delivered(self, envelope: Envelope) -> None:
         self._trouble_if_slow(envelope, envelope.arrives_at)  # A downlink may have added to its time.
+        self._rounds_heard_of.add(envelope.message.round)
         self._on_the_way.pop((envelope.sender, envelope.recipient, id(envelope.message)), None)
 
     def _trouble_if_slow(self, envelope: Envelope, until: int) -> None:
@@ -89,7 +91,9 @@ class Recovers(Invariant):
     def on_outcome(self, outcome: Outcome) -> None:
         for envelope in self._on_the_way.values():
             self._trouble_if_slow(envelope, self.simulation.network.clock.now)
-        is_cheated = any(each.holds_in(outcome.round) for each in self.setup.scenario.adversaries)
+        # A cheat that is still in an earlier round may number its messages for this one.
+        rounds = {outcome.round - 1, outcome.round, *self._rounds_heard_of}
+        is_cheated = any(each.holds_in(round) for each in self.setup.scenario.adversaries for round in rounds)
         if not (self._is_troubled or is_cheated) and len(outcome.cohort) >= self.setup.min_clients:
             self.require(outcome.abort_reason is None, f"nothing failed, yet the round aborted: {outcome.abort_reason}")
             missing = sorted(set(outcome.cohort) - set(outcome.included))
