@@ -9,6 +9,8 @@ from benchmarks.contender import Job, Measurement, race
 
 Keys = dict[str, Any]
 _TURNS = 3
+_MEASURABLE_BYTES = 5e6
+"""A smaller run fits in memory that the process already holds."""
 
 
 def _federation(clients: int, rounds: int, cohort: int | None = None) -> Keys:
@@ -55,7 +57,7 @@ def tenfold() -> None:
         # What the kernel takes to hand out fresh memory varies twentyfold on a virtual machine.
         report.figure("time outside the kernel", large.user_seconds / small.user_seconds, "x", 12)
         report.figure("peak memory", large.peak_bytes / small.peak_bytes, "x", 12)
-        if what != "rounds":  # Rounds add next to nothing, and a ratio of that would be noise.
+        if small.added_bytes > _MEASURABLE_BYTES:
             report.figure("peak memory above the libraries", large.added_bytes / small.added_bytes, "x", 12)
         if what == "parameters":
             report.figure("peak memory of 20 clients with seeded shares", large.peak_bytes / 1e9, " GB", 4)
