@@ -62,6 +62,15 @@ def test_two_of_five_with_one_liar_ends_with_the_honest_weights(liar):
     assert set(result.summary["damage"].values()) == {0}
 
 
+def test_a_catch_that_names_the_liar_is_credited_to_no_other_cheat():
+    cheats = [*cheat("server-0", "tamper")["adversaries"], *cheat("client-0", "disrupt")["adversaries"]]
+    result = ddpsa_actors.run(small(TWO_OF_FIVE | VERIFY | {"adversaries": cheats}))
+    assert result.summary["defences"]["verify_sums"]["accused"] == ["server-0"]
+    liar, client = result.adversaries
+    assert liar["caught_rounds"] == result.summary["defences"]["verify_sums"]["caught_rounds"] != []
+    assert (client["rounds"], client["caught_rounds"]) == (3, [])
+
+
 def test_one_spare_sum_detects_and_none_accuses_nobody():
     faults = [crash("server-4", [1, 2, 3]), crash("server-3", [2, 3]), crash("server-2", [3], after_messages=1)]
     history = ddpsa_actors.run(small(TWO_OF_FIVE | VERIFY | cheat("server-0", "tamper") | {"faults": faults})).history
