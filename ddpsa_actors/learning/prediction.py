@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -106,6 +107,8 @@ class Predictor:
             warnings.append(
                 f"{int((~is_scored).sum()):,} of {len(x):,} rows have a missing value, and get no prediction."
             )
+        if self.settings.fills_gaps:
+            warnings += _about_filled(np.isnan(x), numbers)
         rows, width = np.flatnonzero(is_scored), max(x[:1].nbytes // 8, len(features.names), 1)
         step = max(1, _VALUES_PER_PASS // width)
         if self.extractor or not self.record_shape:
@@ -168,6 +171,16 @@ class Predictor:
         )
         x, warnings = rows_to_score(sheet, request)
         return _Rows(x, sheet.rows, sheet.unread(), warnings)
+
+
+def _about_filled(gaps: Mask, numbers: Ints) -> Iterator[str]:
+    if gaps.any():
+        yield f"{int(gaps.any(axis=1).sum()):,} of {len(gaps):,} rows have a missing value, filled as in training."
+    if len(empty := numbers[gaps.all(axis=1)]):
+        yield (
+            f"Every value that the model reads is missing in {len(empty):,} of them, first in row {empty[0]}. "
+            "Such a prediction says nothing about its row. If the row holds units or a note, remove it."
+        )
 
 
 def _fits(found: Any, shape: Any) -> bool:

@@ -50,6 +50,15 @@ def test_new_rows_get_the_runs_own_scaling_levels_and_fill_values(table, ddpsa):
         np.testing.assert_allclose(predictor.predict_proba(frame), expected, rtol=1e-5)
 
 
+def test_filled_rows_are_counted_and_one_without_any_value_is_named(table, ddpsa):
+    trained(missing="fill")
+    assert ddpsa("predict", "run", "t.csv", "--json").json["warnings"] == []
+    write("new.csv", "age,ward\n-,-\n50,east\n,west\n")
+    filled, empty = ddpsa("predict", "run", "new.csv", "--json").json["warnings"]
+    assert "2 of 3 rows have a missing value" in filled
+    assert "in 1 of them, first in row 2" in empty
+
+
 def test_a_row_with_a_gap_keeps_its_place_where_such_rows_were_dropped(table, ddpsa):
     result = trained(missing="drop")
     write("new.csv", "age,ward\n,east\n99,east\n")
