@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.cheats.cheat import Behaviour
-from ddpsa_actors.cheats.scale import scaled
+from ddpsa_actors.cheats.scale import OversizedSteps, scaled
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.clipped_sums import Clipped
 from ddpsa_actors.learning.data.spelling import Spellings
@@ -17,7 +17,6 @@ from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.learning.poison import Change, Poison, label_values
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.protocol.client import Client
-from ddpsa_actors.protocol.client_steps import ClientSteps
 from ddpsa_actors.scenario import tables
 
 _TRIGGER_PART = 1 / 28
@@ -42,7 +41,7 @@ def planting_backdoor(settings: tables.Adversary, problem: Problem) -> Behaviour
     poison = Poison(every_other(stamped), every_other(lambda real: torch.full_like(real, label)))
 
     class PlantsBackdoor(Client):
-        class steps(ClientSteps):
+        class steps(OversizedSteps):
             def clip(self, batch: Batch) -> Clipped:
                 with self.learner.poisoned(poison):
                     return scaled(super().clip(batch), 1.0 if settings.factor is None else settings.factor)

@@ -20,6 +20,8 @@ class Cheating:
     """Whether it may invite a client out of turn."""
     swamps: bool = False
     """Whether an unshared update may be so large that floating point loses the noise beside it."""
+    pushes_sums: bool = False
+    """Whether a released sum may lie anywhere in the ring."""
     servers: int = 0
     """In all."""
 

@@ -89,6 +89,11 @@ class Plan:
         return self.guarantee.mechanism is not None and isinstance(self.guarantee.placement, Central)
 
     @property
+    def has_central_noise_in_ring(self) -> bool:
+        """It is added before decoding if a cheat could push the sum anywhere."""
+        return self.has_central_noise and self.guarantee.cheating is not None and self.guarantee.cheating.pushes_sums
+
+    @property
     def has_client_noise(self) -> bool:
         return self.guarantee.mechanism is not None and self.guarantee.placement.is_added_by_clients
 
@@ -199,7 +204,7 @@ class Plan:
     def _keep_updates_in_the_ring(self, mechanism: Mechanism, ring: RingLimits) -> None:
         """From public figures, since a run that stopped for some records and not for others would give them away."""
         noise = mechanism.size_beyond(1e-20) * self.guarantee.correlation.deviation_in(self.guarantee.rounds)
-        noise *= not self.has_central_noise
+        noise *= self.has_central_noise_in_ring or not self.has_central_noise
         rounding = 0.0 if self._rounding is None else float(self._rounding.max())
         room = ring.largest_value / (1 + 10 * TOLERANCE)
         self.largest_bound = room / (ring.most_units + noise * self.scale_per_bound) - rounding

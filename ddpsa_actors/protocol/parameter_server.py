@@ -137,7 +137,7 @@ class ParameterServer(Actor):
         if total is None:
             self.abort(str(objection))
         else:
-            self._opened = total if self.setup.noises_in_ring else None
+            self._opened = total if self.plan.has_central_noise_in_ring else None
             self.release(self.setup.encoding.at(self.bounds).decode(total))
 
     def add_plain_updates(self) -> None:
@@ -155,9 +155,10 @@ class ParameterServer(Actor):
         self.end_round(included=self.included, total=total, released=released)
 
     def _with_central_noise(self, total: Floats) -> Floats:
-        setup, encoding = self.setup, self.setup.encoding
+        setup = self.setup
         if self._opened is None:
             return self.plan.with_central_noise(total, self.bounds, setup.streams, self.round)
+        encoding = setup.encoding.at(self.bounds)
         # At the ring's edge a decoded sum would show its sign, and far from zero a float would round it coarsely.
         noise = self.plan.with_central_noise(
             total - encoding.decode(self._opened), self.bounds, setup.streams, self.round

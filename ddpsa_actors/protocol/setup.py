@@ -36,8 +36,6 @@ class Setup(NamedTuple):
     sum_check: OnTrust | None = None
     """None without sharing."""
     compares_models: bool = False
-    noises_in_ring: bool = False
-    """Whether central noise is added before decoding, since a cheat could push the sum anywhere."""
 
     @property
     def tag_scheme(self) -> Scheme | None:

@@ -125,11 +125,36 @@ def test_an_opened_update_without_noise_has_no_epsilon():
     assert [each.epsilon for each in found] == [3, None]
 
 
-def test_a_sum_pushed_to_the_rings_edge_does_not_show_its_sign_past_central_noise():
-    keys = GAUSSIAN | {"privacy.noise": "central", "training.rounds": 1} | cheat("server-0", "tamper", steps=2**63)
+@pytest.mark.parametrize("mechanism", [GAUSSIAN, {"privacy.mechanism": "discrete-laplace"}])
+def test_a_sum_pushed_to_the_rings_edge_does_not_show_its_sign_past_central_noise(mechanism):
+    keys = mechanism | {"privacy.noise": "central", "training.rounds": 1} | cheat("server-0", "tamper", steps=2**63)
     (outcome,) = with_gradients(np.full((3, 2000), 1e-4), range(3), keys).outcomes
     assert (outcome.total < 0).all()
     assert (outcome.released < 0).mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_central_noise_must_fit_the_ring_if_a_cheat_has_it_added_there():
+    keys = {"privacy.noise": "central", "privacy.epsilon_per_round": 0.01, "sharing.digits": 17}
+    with_gradients(np.eye(3), range(3), keys)
+    with pytest.raises(InputError, match=r"Lower sharing\.digits"):
+        with_gradients(np.eye(3), range(3), keys | cheat("client-1", "scale"))
+
+
+def test_a_client_that_scales_past_the_rings_edge_still_adds_its_noise():
+    keys = {"sharing.digits": 16, "training.rounds": 1} | cheat("client-0", "scale", factor=1e6)
+    run = with_gradients(np.outer([1, 0, 0], np.full(500, 1)), range(3), keys)
+    noise, ring = sum(update.noise for update in run.updates.values()), 2**64 / 1e16
+    np.testing.assert_allclose(run.outcomes[0].total % ring, ring / 2 + noise, atol=1e-9)
+
+
+@pytest.mark.parametrize("does", ["scale", "backdoor"])
+def test_noise_that_a_huge_factor_could_swamp_is_not_counted(does):
+    modest, huge, without = (
+        budget(small(DISTRIBUTED | {"data.task": "classification"} | keys))
+        for keys in (*(cheat("client-0", does, factor=each) for each in (100, 1e13)), cheat("client-0", "skip-noise"))
+    )
+    assert modest.epsilon == budget(small(DISTRIBUTED)).epsilon
+    assert (huge.epsilon, huge.observers) == (without.epsilon, without.observers) != (modest.epsilon, modest.observers)
 
 
 def test_far_from_zero_no_sum_is_rounded_before_its_noise():

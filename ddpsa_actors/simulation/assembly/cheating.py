@@ -18,14 +18,17 @@ def cheating_in(scenario: Scenario) -> Cheating | None:
     factors = math.prod(
         max(1.0, abs(each.factor or 10)) for each in adversaries if "factor" in each.entry.keys
     )  # They may be layered.
-    is_oversized = factors > _SWAMPING_FACTOR or any(each.entry.is_arbitrary for each in adversaries)
+    is_huge = factors > _SWAMPING_FACTOR  # Floating point may then lose the cheat's own noise.
+    is_oversized = is_huge or any(each.entry.is_arbitrary for each in adversaries)
+    colluders = (each for each in adversaries if each.entry.colludes or (is_huge and "factor" in each.entry.keys))
     return Cheating(
         clients=frozenset(scenario.cheaters("client")),
-        colluders=frozenset(name for each in adversaries if each.entry.colludes for name in each.actors),
+        colluders=frozenset(name for each in colluders for name in each.actors),
         isolates=changes_bounds and not scenario.defences.same_model,
         asks_twice=any(each.entry.is_arbitrary or each.does == "split-sets" for each in leaders),
         picks_cohorts=any(each.entry.is_arbitrary for each in leaders),
         swamps=is_oversized and not scenario.servers,
+        pushes_sums=can_push_sums(scenario),
         servers=scenario.servers,
     )
 

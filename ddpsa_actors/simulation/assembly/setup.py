@@ -17,7 +17,6 @@ from ddpsa_actors.scenario.names import server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Training
 from ddpsa_actors.sharing.schemes import Scheme, Shamir
-from ddpsa_actors.simulation.assembly.cheating import can_push_sums
 from ddpsa_actors.simulation.assembly.learning import local_sgd
 from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for
 from ddpsa_actors.simulation.assembly.sharing import encoding_for, scheme_for
@@ -67,7 +66,6 @@ def setup_around(
         streams=Streams(scenario.seed),
         releases=releases,
         sum_check=_sum_check_for(scenario, scheme) if scheme else None,
-        noises_in_ring=plan.has_central_noise and not plan.lattice and can_push_sums(scenario),
         compares_models=bool(scenario.defences.same_model),
     )
 
