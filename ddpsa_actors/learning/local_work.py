@@ -34,6 +34,9 @@ class LocalSgd:
     expected_batches: Floats
     """For each client."""
     proximal: float
+    takes_all_records: bool
+    hides_cohort: bool
+    """Whether the guarantee may rest on nobody knowing who was sampled."""
 
     def step_sizes(self, clients: Sequence[int]) -> Floats:
         """[clients, 1], for sums of gradients."""

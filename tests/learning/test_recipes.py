@@ -1,6 +1,7 @@
 """Weight decay, schedules, penalties and local steps, against plain torch loops."""
 
 import copy
+import itertools
 import math
 
 import numpy as np
@@ -15,9 +16,11 @@ from torch.nn.utils import parameters_to_vector
 
 import ddpsa_actors
 from ddpsa_actors import InputError, load_scenario
+from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.grid import load_grid
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.testing import Cast, Client, ClientSteps, check
 from ddpsa_actors.threats import audit
 
@@ -138,6 +141,35 @@ def test_every_descent_is_local_sgd(kind, build, sizes, steps, rate, proximal, p
         ]
         expected = local_sgd(model, x[owners == client], y[owners == client], draws, rate, proximal, penalty)
         np.testing.assert_allclose(run.updates[f"client-{client}", 1].exact, expected, 1e-8, 1e-12)
+
+
+def trained_clients(keys, data, cohort):
+    """The updates of all but client 0, in several rounds. Unstable steps would make much of a change in a last bit."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(10, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
+    keys = GAUSSIAN | ALL | {"privacy.unit": "client", "privacy.noise": "central", "data.partition": "column"} | keys
+    scenario = small(keys | {"training.local_steps": 4, "training.local_learning_rate": 1.0})
+    simulation = Simulation(scenario, prepare_learning(scenario, Supplied(model, nn.L1Loss(), data=data)))
+    learner, setup, found = simulation.learning.learner, simulation.setup, {}
+    with learner.turn():
+        for round, clients in itertools.product(range(1, 9), learner.computed_together(cohort)):
+            sums = learner.clipped(Batch(clients, round, setup.first_weights, np.ones(1)), setup.plan.clipper).sums
+            found |= {(round, client): own for client, own in zip(clients, sums, strict=True) if client}
+    return np.array([found[key] for key in sorted(found)])
+
+
+def test_no_bit_of_a_clients_training_shows_who_else_was_sampled():
+    owners = np.repeat(range(6), [22, 19, 19, 19, 19, 19])
+    data = *np.split(np.random.default_rng(0).normal(size=(len(owners), 11)).astype(np.float32), [10], axis=1), owners
+    keys = {"federation.client_rate": 0.5, "federation.min_clients": 0}
+    np.testing.assert_array_equal(*(trained_clients(keys, data, range(first, 6)) for first in (0, 1)))
+
+
+def test_no_bit_of_a_clients_training_shows_whether_anothers_records_are_alike():
+    owners = np.array([0, *range(30)])
+    x, y = np.split(np.random.default_rng(0).normal(size=(len(owners), 11)).astype(np.float32), [10], axis=1)
+    alike, keys = np.where(owners[:, None] > 0, x, 0), {"training.sample_rate": 0.5}
+    np.testing.assert_array_equal(*(trained_clients(keys, (each, y, owners), range(30)) for each in (x, alike)))
 
 
 @pytest.mark.parametrize("build", [MODELS["Together"][0], MODELS["Plain"][0]])

@@ -23,6 +23,8 @@ _OVERHEAD = 3e6
 
 
 def suits_together(engine: GradientEngine, sgd: LocalSgd) -> bool:
+    if sgd.hides_cohort:  # A batch's shape moves last bits, and unstable steps can grow those until they show.
+        return False
     strategy = engine.strategy
     is_linear = all(type(each.module) is nn.Linear for each in strategy.tuned) and all(
         len(each) == 1 for each in strategy.output_shapes
@@ -37,8 +39,9 @@ def suits_together(engine: GradientEngine, sgd: LocalSgd) -> bool:
 class _Drift:
     """How far one layer has moved, for each client: the sum of backprops[i] times inputs[i]."""
 
-    def __init__(self, layer: TunedLayer, clients: int) -> None:
-        self.layer, self._clients = layer, clients
+    def __init__(self, layer: TunedLayer, clients: int, sgd: LocalSgd, called: list[nn.Module]) -> None:
+        """`called` is shared by a model's layers, which enter themselves as they run."""
+        self.layer, self._clients, self._sgd, self._called = layer, clients, sgd, called
         self._weight, self._bias = (getattr(layer.module, name) for name in ("weight", "bias"))
         outputs, inputs = self._weight.shape
         self._inputs, self._backprops = (self._weight.new_zeros(clients, 0, width) for width in (inputs, outputs))
@@ -46,9 +49,10 @@ class _Drift:
 
     def forward(self, module: nn.Module, inputs: Tensor) -> Tensor:
         own = inputs.reshape(self._clients, -1, inputs.shape[1])
-        # Without sampling, a first layer meets the same records in every step.
-        is_one_block = self._at_start.numel() == self._backprops.numel()
-        self._is_repeat = is_one_block and not inputs.requires_grad and _are_same_bits(own, self._inputs)
+        # Without sampling, the first layer meets the same inputs in every step. To compare them instead would
+        # let one client's records decide how the others' are rounded.
+        self._is_repeat = self._sgd.takes_all_records and self._called[:1] == [module]
+        self._called.append(module)
         if not self._is_repeat:
             bias = None if self._bias is None else self._bias.detach()
             self._at_start = functional.linear(inputs, self._weight.detach(), bias)
@@ -75,10 +79,6 @@ class _Drift:
                 torch.mm(backprops.mT, inputs, out=row[spans["weight"]].view(self._weight.shape))
 
 
-def _are_same_bits(one: Tensor, other: Tensor) -> bool:
-    return one.shape == other.shape and torch.equal(*(each.contiguous().view(torch.int32) for each in (one, other)))
-
-
 class Together(Plain):
     @property
     def takes_many(self) -> bool:
@@ -97,7 +97,8 @@ class Together(Plain):
         records, engine, sgd, clients = self.records, self.records.engine, self.sgd, len(batch.clients)
         layout, like = engine.layout, next(iter(engine.layout.parameters.values())).detach()
         layout.load(batch.weights)
-        drifts = [_Drift(layer, clients) for layer in engine.strategy.tuned]
+        called: list[nn.Module] = []
+        drifts = [_Drift(layer, clients, sgd, called) for layer in engine.strategy.tuned]
         layers = [each.layer._replace(rule=each.layer.rule._replace(forward=each.forward)) for each in drifts]
         updates, step_sizes = (
             like.new_empty(clients, layout.size),

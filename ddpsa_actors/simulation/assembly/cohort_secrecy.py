@@ -9,10 +9,16 @@ from ddpsa_actors.simulation.assembly.sharing import threshold_of
 _NEGLIGIBLE = 1e-6
 
 
+def sampling_could_amplify(scenario: Scenario, clients: int) -> bool:
+    """Whatever the network and the faults."""
+    privacy = scenario.privacy
+    is_suited = (privacy.unit, privacy.noise, scenario.min_clients(clients)) == ("client", "central", 0)
+    return is_suited and scenario.federation.client_rate < 1 and (privacy.bands or 1) == 1
+
+
 def cohort_secrecy(scenario: Scenario, clients: int) -> CohortSecrecy:
     privacy, rate = scenario.privacy, scenario.federation.client_rate
-    could_amplify = (privacy.unit, privacy.noise, scenario.min_clients(clients)) == ("client", "central", 0)
-    if not (could_amplify and rate < 1) or (privacy.bands or 1) > 1 or _presence_can_decide_a_round(scenario):
+    if not sampling_could_amplify(scenario, clients) or _presence_can_decide_a_round(scenario):
         return CohortSecrecy.NONE
     # A round is also shorter if nobody is in it, which matters unless the others are all but sure to fill it.
     others_absent = scenario.training.rounds * (1 - rate) ** (clients - 1)
