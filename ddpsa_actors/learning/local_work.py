@@ -98,6 +98,11 @@ class LocalTraining(LocalWork):
         bounds = np.full(norms.T.shape, np.inf if batch.bounds is None else batch.bounds)
         unclipped = {row: updates[row].copy() for row in watched}
         for group, factors in zip(clipper.groups, clipper.factors(norms, bounds, ones), strict=True):
-            is_plain = np.finfo(updates.dtype).tiny < factors.min() <= factors.max() <= 1
-            updates[:, group.span] *= factors[:, None].astype(updates.dtype if is_plain else np.float64)
+            updates[:, group.span] *= _narrowed(factors, updates.dtype)[:, None]
         return Clipped(updates, bounds, norms, ones, losses[0], losses[1], non_finite, unclipped)
+
+
+def _narrowed(factors: Floats, dtype: np.dtype[np.floating]) -> Floats:
+    """Rounded to the faster type where that is safe. Each decides for itself, so none moves another's last bit."""
+    is_safe, narrow = (np.finfo(dtype).tiny < factors) & (factors <= 1), factors.clip(max=1).astype(dtype)
+    return narrow if is_safe.all() else np.where(is_safe, narrow, factors)

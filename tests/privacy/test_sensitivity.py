@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import GAUSSIAN, NO_NOISE, recorded, small, with_gradients
 from torch import nn
@@ -55,6 +55,17 @@ powers = st.sampled_from([0, 0, -38, -30, -24, -12, 12, 19, 29, 38]) | st.intege
 
 
 @settings(max_examples=int(os.environ.get("UNITS", "120")))
+@example(
+    kind="linear",
+    dtype=torch.float32,
+    magnitudes=[(0, 1), (0, 0), (0, 0)],
+    bound=1.0,
+    order=1,
+    per="tensor",
+    steps=4,
+    method="normalize",
+    seed=0,
+)
 @given(
     kind=st.sampled_from(list(MODELS)),
     dtype=st.sampled_from([torch.float32, torch.float32, torch.float64, torch.bfloat16, torch.float16]),
