@@ -162,7 +162,7 @@ def test_a_regressions_figures_are_those_of_the_returned_model(loss, to_values):
     )
     values = to_values(result.model(x[:30])).detach()
     assert result.test.mae == pytest.approx(mean_absolute_error(y[:30], values))
-    assert result.test.r2 == pytest.approx(r2_score(y[:30], values, multioutput="variance_weighted"))
+    assert result.test.r2 == pytest.approx(r2_score(y[:30].numpy(), values.numpy(), multioutput="variance_weighted"))
     np.testing.assert_allclose(result.predict(x[:30]), values)
 
 
