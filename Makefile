@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint soak oldest bench
+.PHONY: setup demo test test-long lint soak oldest bench
 
 setup: .venv/installed
 
@@ -14,7 +14,10 @@ demo: setup
 	$(BIN)/ddpsa run paper-adaptive
 
 test: setup
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not long"
+
+test-long: setup
+	$(BIN)/pytest -q -n 2 -m long
 
 lint: setup
 	$(BIN)/ruff check .
@@ -22,7 +25,7 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-soak: setup
+soak: test-long
 	$(BIN)/python tests/soak.py 100000
 	UNITS=3000 $(BIN)/pytest -q tests/privacy/test_sensitivity.py -k one_unit
 

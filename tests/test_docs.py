@@ -42,6 +42,7 @@ def test_a_python_example_runs(block, capsys):
     assert tests or capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_the_lora_example_learns():
     from huggingface_hub import snapshot_download
 
@@ -67,6 +68,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.long
 def test_the_tutorial_runs_from_site_files_to_predictions(ddpsa):
     text = (ROOT / "docs/tutorial.md").read_text("utf-8")
     for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+ file\n(.*?)```", text, re.DOTALL):
@@ -78,6 +80,7 @@ def test_the_tutorial_runs_from_site_files_to_predictions(ddpsa):
     assert [row["prediction"] in ("benign", "malignant") for row in read_csv("predictions.csv")] == [True] * 5
 
 
+@pytest.mark.long
 def test_the_example_of_a_new_mechanism_takes_one_file_and_one_line():
     text = (ROOT / "docs/development.md").read_text("utf-8")
     source, entry = (re.search(rf"```python {part}\n(.*?)```", text, re.DOTALL)[1] for part in ("mechanism", "entry"))

@@ -292,6 +292,7 @@ def test_a_class_beside_the_scenario_is_layered_remembered_and_found_after_a_mov
     assert (resumed.digest, resumed.adversaries) == (whole.digest, whole.adversaries)
 
 
+@pytest.mark.long
 def test_the_search_with_cheats_finds_an_actor_that_trusts_them(ddpsa):
     class Trusting(Server):
         def on_request(self, request):
@@ -305,6 +306,7 @@ def test_the_search_with_cheats_finds_an_actor_that_trusts_them(ddpsa):
 
 
 @pytest.mark.parametrize("name", [name for name in bundled() if name.startswith("cheat-")])
+@pytest.mark.long
 def test_a_bundled_scenario_shows_what_it_says(name):
     assert ddpsa_actors.run(name).failures == []
     assert not load_scenario(name).coalitions or probe(name).summary["failures"] == []

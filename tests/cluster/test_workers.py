@@ -30,7 +30,7 @@ from ddpsa_actors.studies import sweep
 from ddpsa_actors.testing import Cast, ClientSteps
 from ddpsa_actors.testing import Client as ProtocolClient
 
-pytestmark = pytest.mark.xdist_group("cluster")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("cluster")]
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
 # Large enough for several batches of several clients.

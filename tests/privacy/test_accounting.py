@@ -170,6 +170,7 @@ def test_sound_adaptive_reaches_the_papers_r2_at_a_total_epsilon_of_a_tenth():
 
 
 @pytest.mark.parametrize(("name", "target"), [("dp-sgd", 1), ("dp-fedavg", 3)])
+@pytest.mark.long
 def test_the_standard_mechanisms_learn_within_their_budget(name, target):
     result = ddpsa_actors.run(name)
     assert result.test.r2 > 0.99
@@ -232,6 +233,7 @@ def test_sampling_does_not_amplify_where_an_abort_could_show_the_cohort(keys, ex
     assert budget(small(SAMPLED | keys)).epsilon == expected
 
 
+@pytest.mark.long
 def test_wherever_sampling_amplifies_one_clients_presence_changes_no_other_fate(monkeypatch):
     """The same generated trouble, with client-0 in every cohort and in none."""
 

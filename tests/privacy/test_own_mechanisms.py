@@ -54,6 +54,7 @@ class Halving(ClippingRule):
 
 @pytest.mark.parametrize(("kind", "slack"), [(ByEvent, 1.005), (ByDistribution, 1.005), (ByCurve, 1.6)])
 @pytest.mark.parametrize("rate", [1.0, 0.1])
+@pytest.mark.long
 def test_each_way_of_accounting_calibrates_like_the_built_in_gaussian(kind, slack, rate):
     scenario = small(TOTAL | {"training.sample_rate": rate})
     own, stock = budget(scenario, mechanism=kind), budget(scenario)
@@ -70,6 +71,7 @@ def test_two_instances_are_not_taken_for_each_other():
 
 
 @pytest.mark.parametrize("noise", ["local", "central", "servers"])
+@pytest.mark.long
 def test_it_is_judged_by_what_it_declares_and_a_false_claim_is_refuted(noise):
     scenario = small({"privacy.noise": noise, "model.kind": "mlp"})
     own = {"mechanism": Logistic(), "clipping": Halving}

@@ -72,6 +72,7 @@ def test_client_level_training_is_federated_averaging_of_clipped_updates(steps, 
     torch.testing.assert_close(nn.utils.parameters_to_vector(trained.parameters()), expected, rtol=0, atol=1e-9)
 
 
+@pytest.mark.long
 def test_the_demo_reaches_the_papers_accuracy_with_nine_values_a_round():
     result = ddpsa_actors.run("paper-adaptive")
     assert result.test.r2 >= 0.999

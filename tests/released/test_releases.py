@@ -67,6 +67,7 @@ def as_released(now, before):
     return now
 
 
+@pytest.mark.long
 def test_the_bundled_scenarios_give_what_they_gave(released, current):
     images = FASHION_MNIST if os.path.isdir(FASHION_MNIST) else ""
     before = released.run("bundled_digests.py", images)
@@ -76,6 +77,7 @@ def test_the_bundled_scenarios_give_what_they_gave(released, current):
         assert as_released(now[name], outcome) == outcome, name
 
 
+@pytest.mark.long
 def test_a_program_that_uses_every_released_name_gives_what_it_gave(released, current):
     before, now = released.run("uses_75e2cd4.py", folder="before"), current.run("uses_75e2cd4.py", folder="now")
     for part, outcome in before.items():

@@ -36,6 +36,7 @@ def objects_gained_per_round(keys, *observers):
     return (census.blocks[last] - census.blocks[last // 2]) / (last // 2)
 
 
+@pytest.mark.long
 def test_memory_is_level_after_warm_up():
     stormy = {"network": {"loss": 0.01, "duplicate": 0.1, "client_dropout": 0.05}}
     keys = stormy | {"training.rounds": 2000, "data.split": [1, 0, 0]}

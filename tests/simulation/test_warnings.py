@@ -63,6 +63,7 @@ def test_divergence_is_seen_with_any_split(split, rate, diverges):
 
 
 @pytest.mark.parametrize("name", bundled())
+@pytest.mark.long
 def test_of_the_bundled_scenarios_only_those_that_cannot_learn_are_warned_of(name, request):
     scenario = load_scenario(name)
     keys = {"data.path": request.getfixturevalue("fashion_mnist")} if scenario.data.source == "idx" else {}

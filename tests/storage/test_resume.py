@@ -79,6 +79,7 @@ def test_resuming_a_finished_run_changes_nothing(ddpsa):
     assert tree("run") == before
 
 
+@pytest.mark.long
 def test_a_run_killed_at_random_moments_resumes_to_the_same_result():
     scenario = small(STORMY | {"training.rounds": 300, "training.checkpoint_every": 3, "observe.invariants": False})
     Path("scenario.toml").write_text(scenario.to_toml())

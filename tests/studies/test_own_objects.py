@@ -55,6 +55,7 @@ def test_a_sweep_runs_them_and_chooses_by_any_figure(figure):
     assert studies.report("out").exists()
 
 
+@pytest.mark.long
 def test_a_sweep_on_workers_is_finished_only_with_what_it_began_with():
     summary = studies.sweep(SCENARIO | {"sweep": {"seed": [0]}}, "out", workers=1, **own())
     assert (

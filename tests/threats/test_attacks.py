@@ -72,6 +72,7 @@ def test_a_users_record_guesses_are_scored():
 
 
 @pytest.mark.parametrize("defence", ["unprotected", "clipped", "noised", "shared", "noised-shared"])
+@pytest.mark.long
 def test_the_bundled_inversions_meet_their_expectations(ddpsa, fashion_mnist, defence):
     finished = ddpsa("probe", f"inversion-{defence}", f"--set=data.path={fashion_mnist}", "--out", "found", "--json")
     assert finished.code == 0
@@ -96,6 +97,7 @@ def test_an_attack_takes_the_best_that_the_view_has():
 
 
 @pytest.mark.parametrize("partition", ["iid", "dirichlet"])
+@pytest.mark.long
 def test_the_stated_spread_of_luck_is_the_real_one(partition):
     keys = {
         "data.partition": partition,

@@ -36,6 +36,7 @@ def test_the_rate_bounds_are_clopper_pearson(hits):
     assert (rate_at_least(hits, 100, 0.025), rate_at_most(hits, 100, 0.025)) == pytest.approx(expected)
 
 
+@pytest.mark.long
 def test_the_papers_median_is_refuted(ddpsa):
     finished = ddpsa("audit", "threat-median-leak", "--trials=3000", "--json")
     found = finished.json
@@ -52,6 +53,7 @@ def test_static_laplace_is_nearly_tight():
     assert report.own_data.lower_bound > 0.5
 
 
+@pytest.mark.long
 def test_a_private_quantile_is_cleared_with_its_votes_and_caught_without_their_noise():
     assert audit(small(QUANTILE), 1000).worst_case.verdict == "consistent"
     caught = audit(small(QUANTILE), 1000, actors=Cast(client=VotesInTheClear)).worst_case
@@ -93,6 +95,7 @@ def test_the_observer_decides_what_is_seen_and_claimed():
     assert audit(small(NO_NOISE), 100).worst_case.lower_bound > 3
 
 
+@pytest.mark.long
 def test_a_claim_beyond_the_reach_of_the_trials_is_inconclusive(ddpsa):
     text = ddpsa("audit", "sound-adaptive", "--trials", 1000).out
     assert "inconclusive" in text
@@ -157,6 +160,7 @@ MODES += [
 
 
 @pytest.mark.parametrize("keys", MODES, ids=lambda keys: re.sub(r"\W+", "-", str(list(keys.values()))))
+@pytest.mark.long
 def test_every_mode_with_a_guarantee_is_cleared_and_its_flawed_twin_is_caught(keys):
     scenario = small({"training.rounds": 2} | keys)
     for whole_run in (False, True):
@@ -274,6 +278,7 @@ def test_cancelling_noise_passes_the_audit_of_one_round():
 
 
 @pytest.mark.parametrize(("name", "verdict"), [("dp-sgd", "violated"), ("dp-fedavg", "inconclusive")])
+@pytest.mark.long
 def test_a_parameter_server_without_noise_is_refuted_even_where_the_whole_claim_is_out_of_reach(name, verdict):
     assert not audit(name, whole_run=True).violated
     found = audit(name, whole_run=True, actors=Cast(parameter_server=parameter_server_with_noise(0))).summary
@@ -284,6 +289,7 @@ def test_a_parameter_server_without_noise_is_refuted_even_where_the_whole_claim_
 @pytest.mark.parametrize(
     "keys", [GAUSSIAN | {"training.rounds": 8}, {"training.rounds": 1}], ids=["gaussian", "laplace"]
 )
+@pytest.mark.long
 def test_the_whole_run_audit_accuses_honest_parties_no_more_often_than_its_confidence_allows(keys):
     """Both claims are tight, so nothing but the confidence bound protects them."""
     reports = [audit(small(keys | {"seed": seed}), 400, whole_run=True) for seed in range(100)]
