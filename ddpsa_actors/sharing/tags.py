@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.arrays import Words
 from ddpsa_actors.sharing.rings import Ring
 
 TAGS = 44
 KEY_BYTES = 32
 _ROWS = 1024
-"""So many half-words add up exactly in float64, where BLAS can do it."""
 _PASSES, _BUCKETS, _WIDTH = 4, 1 << 11, 8
 
 
@@ -54,12 +53,12 @@ def _buckets(key: bytes, runs: int) -> Any:
     return csc_array((np.ones(len(rows), np.uint64), rows, starts), shape=(_PASSES * _BUCKETS, runs))
 
 
-def _subset_sums(block: Words, subsets: Floats) -> Words:
-    halves = (subsets[:, : len(block)] @ block.view("<u4").astype(np.float64)).astype(np.uint64)
-    return halves[:, ::2] + (halves[:, 1::2] << np.uint64(32))
+def _subset_sums(block: Words, subsets: Words) -> Words:
+    """In integers: a product of floats wakes BLAS's threads, which then spin on other cores for the whole round."""
+    return np.einsum("tr,rc->tc", subsets[:, : len(block)], block)
 
 
 @lru_cache(maxsize=8)
-def _subsets(key: bytes, level: int) -> Floats:
+def _subsets(key: bytes, level: int) -> Words:
     bits = hashlib.shake_256(key + bytes([level])).digest(TAGS * _ROWS // 8)
-    return np.unpackbits(np.frombuffer(bits, np.uint8)).reshape(TAGS, _ROWS).astype(np.float64)
+    return np.unpackbits(np.frombuffer(bits, np.uint8)).reshape(TAGS, _ROWS).astype(np.uint64)
