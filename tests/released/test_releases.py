@@ -15,7 +15,7 @@ from support import FASHION_MNIST, digests, own_files, small, tree, write
 import ddpsa_actors
 from ddpsa_actors.studies import report, resume_sweep
 
-RELEASES = ["75e2cd4"]
+RELEASES = ["75e2cd4", "f4fdcfa"]
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 
@@ -23,8 +23,8 @@ ROOT = HERE.parent.parent
 class Code:
     """One version of the package."""
 
-    def __init__(self, root):
-        self.root = root
+    def __init__(self, root, commit=None):
+        self.root, self.commit = root, commit
 
     def run(self, program, *arguments, folder="."):
         """What one of the programs in this folder prints, read as JSON."""
@@ -47,7 +47,7 @@ def released(request, tmp_path_factory):
         pytest.skip(f"needs a clone whose history holds {request.param}")
     folder = tmp_path_factory.mktemp(request.param)
     zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
-    return Code(folder)
+    return Code(folder, request.param)
 
 
 @pytest.fixture(scope="session")
@@ -55,6 +55,7 @@ def current():
     return Code(ROOT)
 
 
+since_f4fdcfa = pytest.mark.parametrize("released", RELEASES[1:], indirect=True)
 CORRECTED = {"chance_spread"}
 
 
@@ -79,9 +80,25 @@ def test_the_bundled_scenarios_give_what_they_gave(released, current):
 
 @pytest.mark.long
 def test_a_program_that_uses_every_released_name_gives_what_it_gave(released, current):
-    before, now = released.run("uses_75e2cd4.py", folder="before"), current.run("uses_75e2cd4.py", folder="now")
+    program = f"uses_{released.commit}.py"
+    before, now = released.run(program, folder="before"), current.run(program, folder="now")
     for part, outcome in before.items():
         assert as_released(now[part], outcome) == outcome, part
+
+
+def test_every_released_name_is_there_with_its_arguments(released, current):
+    before, now = released.run("public_names.py"), current.run("public_names.py")
+    assert len(before) > 200
+    assert {name: now[name][: len(each)] for name, each in before.items() if name in now} == before
+
+
+@pytest.mark.long
+@since_f4fdcfa
+def test_combinations_of_modes_are_refused_or_give_what_they_gave(released, current):
+    before, now = (each.run("combined_modes.py", "500") for each in (released, current))
+    assert 100 < sum(isinstance(each, dict) for each in before.values()) < 400
+    for keys, outcome in before.items():
+        assert as_released(now[keys], outcome) == outcome, keys
 
 
 def test_a_releases_folders_open_whole_after_a_move_and_a_copy_through_windows(released):
@@ -111,3 +128,20 @@ def test_a_releases_folders_open_whole_after_a_move_and_a_copy_through_windows(r
     ddpsa_actors.run(small(), out="after/run", overwrite=True)
     ddpsa_actors.run(small(), out="fresh")
     assert tree("after/run").keys() == {*tree("fresh"), "figures/loss-final.svg"}
+
+
+@since_f4fdcfa
+def test_a_releases_defended_runs_resume_and_its_features_findings_and_reports_are_known(released, ddpsa):
+    written = released.run("write_busy_folders.py")
+    whole = tree("run")
+    for name in ("run", "stopped-run"):
+        summary = as_released(ddpsa_actors.resume(name).summary, written["summary"])
+        assert summary | {"timing": None} == written["summary"] | {"timing": None}
+        for file in ("rounds.jsonl", "trace.jsonl", "ledger.json", "exchange.json", "model.safetensors"):
+            assert Path(name, file).read_bytes() == whole[file], file
+
+    ddpsa_actors.run(small(), out="run", overwrite=True)
+    ddpsa_actors.run(small(), out="fresh")
+    assert tree("run").keys() == tree("fresh").keys()
+    assert ddpsa(*written["probe"], "--overwrite").code == 0
+    assert not Path("found/report.html").exists()
