@@ -15,7 +15,7 @@ from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
-STOCK_ACTORS: dict[str, type[Actor]] = {"client": Client, "server": Server, PARAMETER_SERVER: ParameterServer}
+BUILT_IN_ACTORS: dict[str, type[Actor]] = {"client": Client, "server": Server, PARAMETER_SERVER: ParameterServer}
 Success = Callable[[Evaluator, Floats], float | None]
 
 

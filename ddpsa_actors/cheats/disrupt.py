@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ddpsa_actors.cheats.cheat import STOCK_ACTORS, Behaviour
+from ddpsa_actors.cheats.cheat import BUILT_IN_ACTORS, Behaviour
 from ddpsa_actors.cheats.forgery import altered, invented, one_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.runtime.messages import Message
@@ -15,10 +15,10 @@ _MOVES = "alter", "replay", "withhold", "invent"
 
 
 def disrupting(settings: tables.Adversary, problem: Problem) -> Behaviour:
-    stock: Any = STOCK_ACTORS[settings.role]
+    built_in: Any = BUILT_IN_ACTORS[settings.role]
 
-    class Disrupts(stock):  # type: ignore[misc]
-        remembers = (*stock.remembers, "sends", "seen")
+    class Disrupts(built_in):  # type: ignore[misc]
+        remembers = (*built_in.remembers, "sends", "seen")
         sends = 0
         seen: tuple[Message, ...] = ()
         """The latest that it sent or received."""

@@ -21,8 +21,8 @@ from ddpsa_actors.protocol.same_model import DIGEST_BYTES
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name
+from ddpsa_actors.sharing.mac import KEY_BYTES
 from ddpsa_actors.sharing.schemes import Scheme
-from ddpsa_actors.sharing.tags import KEY_BYTES
 
 T = TypeVar("T")
 Dice = np.random.Generator

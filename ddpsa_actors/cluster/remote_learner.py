@@ -28,7 +28,7 @@ from ddpsa_actors.learning.local_work import Batch, content_of
 from ddpsa_actors.learning.poison import Changed
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping.clipper import Clipper
-from ddpsa_actors.runtime.process_state import outside_any_turn
+from ddpsa_actors.runtime.process_state import outside_any_scope
 
 Results = dict[Sequence[int], Clipped | str]
 """For each batch's clients their sums, or the error in words."""
@@ -51,7 +51,7 @@ class RemoteLearner(Learner):
         self._fetched: Results = {}
         resident = _Resident(_pickled(problem, settings))
         try:
-            with outside_any_turn():
+            with outside_any_scope():
                 client.register_plugin(resident, name=self._name)
         except Exception as error:
             self.close()
@@ -68,7 +68,7 @@ class RemoteLearner(Learner):
     def require_no_kept_state(self) -> None:
         super().require_no_kept_state()
         try:
-            with outside_any_turn():
+            with outside_any_scope():
                 findings = self._client.run(_kept_state_on_worker, self._name, on_error="ignore")
         except Exception as error:
             if self._stop.is_set():
@@ -106,7 +106,7 @@ class RemoteLearner(Learner):
             return super().clipped(batch, clipper)  # A user's own client may ask for other work.
         task = self._tasks.pop(batch.clients)
         if batch.clients not in self._fetched:
-            with outside_any_turn():
+            with outside_any_scope():
                 self._fetched |= self._result_of(task)
         if batch.clients not in self._fetched:
             return super().clipped(batch, clipper)
@@ -157,14 +157,14 @@ class _Resident(WorkerPlugin):
         require_version(self._version)
         problem, settings = pickle.loads(self._pickled)
         del self._pickled
-        with problem.torch_state.turn():
+        with problem.torch_settings.scoped():
             self.learner = Learner(problem, settings)
 
 
 def _clipped_on_worker(name: str, batches: Sequence[Batch], clipper: Clipper) -> Results:
     resident: Any = get_worker().plugins[name]
     found: Results = {}
-    with resident.learner.problem.torch_state.turn():
+    with resident.learner.problem.torch_settings.scoped():
         for batch in batches:
             try:
                 found[batch.clients] = resident.learner.clipped(batch, clipper)

@@ -64,7 +64,7 @@ class EnoughNoise(Invariant):
         if self._against == "models":
             noise = central_noise_of(outcome, self.setup.plan, bounds)
             self._require_whole_draw(
-                noise, bounds, "the released sum", outcome.round, is_wrapped=self._promised.is_in_steps
+                noise, bounds, "the released sum", outcome.round, is_wrapped=self._promised.is_on_lattice
             )
         elif self._against == "parameter_server_with_clients":
             colluders = scenario.privacy.colluding_clients
@@ -93,7 +93,7 @@ class EnoughNoise(Invariant):
         # Noise that was read off the ring looks smaller than it is, if it went round.
         is_judged = (scales > 0) & (scales < (self.setup.encoding.ring.modulus / 16 if is_wrapped else math.inf))
         # A whole number may be 0, and stands for anything up to the next.
-        sizes = (np.abs(noise[is_judged]) + self._promised.is_in_steps) / scales[is_judged]
+        sizes = (np.abs(noise[is_judged]) + self._promised.is_on_lattice) / scales[is_judged]
         bare = np.count_nonzero(sizes == 0)
         self.require(bare <= len(sizes) // 10_000, f"{what} has {bare} values without any noise")
         # Half of a whole draw's values lie under its median size. Hoeffding's bound says how many more may.

@@ -51,7 +51,7 @@ def assert_invariants(
 def judge(
     scenario: Scenario, learning: LearningParts, actors: Cast | None, invariants: Iterable[type[Invariant]]
 ) -> None:
-    kinds = dict.fromkeys([*_built_in_for(scenario), *_own_invariants(scenario), *invariants])
+    kinds = dict.fromkeys([*_built_in_for(scenario), *_custom_invariants(scenario), *invariants])
     simulation = Simulation(scenario, learning, [kind() for kind in kinds], actors)
     try:
         run_blocking(simulation.run)
@@ -61,7 +61,8 @@ def judge(
 
 def invariants_named_by(scenario: Scenario) -> list[Invariant]:
     return [
-        kind() for kind in (_built_in_for(scenario) if scenario.observe.invariants else []) + _own_invariants(scenario)
+        kind()
+        for kind in (_built_in_for(scenario) if scenario.observe.invariants else []) + _custom_invariants(scenario)
     ]
 
 
@@ -69,5 +70,5 @@ def _built_in_for(scenario: Scenario) -> list[type[Invariant]]:
     return [judged for kind in _BUILT_IN if (judged := among_cheats(kind, scenario))]
 
 
-def _own_invariants(scenario: Scenario) -> list[type[Invariant]]:
+def _custom_invariants(scenario: Scenario) -> list[type[Invariant]]:
     return [load_subclass(each, "observe.own_invariants", Invariant) for each in scenario.observe.own_invariants]

@@ -8,7 +8,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.privacy.guarantee import Guarantee
-from ddpsa_actors.scenario.modes import is_own
+from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.lattice import Lattice
 
@@ -30,9 +30,9 @@ class PromisedNoise:
             scenario.servers and (placement.parts > 1 or not placement.is_added_by_clients)
         )
         self._lattice, self._step = lattice, 10.0**-scenario.sharing.digits if is_rounded_first and not lattice else 0.0
-        self.is_in_steps = bool(lattice) and (mechanism.is_integer or not placement.is_added_by_clients)
+        self.is_on_lattice = bool(lattice) and (mechanism.is_integer or not placement.is_added_by_clients)
         # A whole client's update can be rounded without growing.
-        grows = is_rounded_first and not (self.is_in_steps and guarantee.unit.is_whole_client)
+        grows = is_rounded_first and not (self.is_on_lattice and guarantee.unit.is_whole_client)
         self._rounding_steps = bool(grows) * np.array(self._widths) ** (1 / mechanism.order)
         self._per_bound = per_sensitivity(1 - vote_share)
         self._of_votes = (
@@ -42,7 +42,7 @@ class PromisedNoise:
     def scales(self, bounds: Floats) -> Floats:
         steps = bounds / self._lattice.resolutions if self._lattice else self._step
         by_group, of_votes = self._per_bound * (bounds + steps * self._rounding_steps), np.array(self._of_votes)
-        if self._lattice and self.is_in_steps:
+        if self._lattice and self.is_on_lattice:
             by_group, of_votes = by_group / steps, of_votes * self._lattice.vote_resolution
         return np.concatenate([np.repeat(by_group, self._widths), of_votes])
 
@@ -51,7 +51,7 @@ def _multiplier(scenario: Scenario, guarantee: Guarantee) -> float:
     privacy, release = scenario.privacy, guarantee.release
     if privacy.noise_multiplier:
         return privacy.noise_multiplier
-    if privacy.epsilon_per_round and not is_own(privacy.mechanism):
+    if privacy.epsilon_per_round and not is_custom(privacy.mechanism):
         return 1 / privacy.epsilon_per_round
     assert release is not None
     return release.noise_per_sensitivity  # Only an accountant can spread a total.

@@ -23,7 +23,7 @@ Metrics = dict[str, float | None]
 
 
 class Evaluation(NamedTuple):
-    figures: dict[str, Any]
+    metrics: dict[str, Any]
     reasons: dict[str, str]
     """For each figure that is None."""
 
@@ -37,16 +37,18 @@ class _Split(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, problem: Problem, chunk_records: int, own_metrics: Mapping[str, Metric], watched: str) -> None:
+    def __init__(
+        self, problem: Problem, chunk_records: int, custom_metrics: Mapping[str, Metric], watched: str
+    ) -> None:
         """`watched` is a figure that every round needs."""
-        self._problem, self._chunk_records, self._own_metrics = problem, chunk_records, own_metrics
+        self._problem, self._chunk_records, self._custom_metrics = problem, chunk_records, custom_metrics
         self._model = copy_of(problem.model).to(problem.device).eval()
         self._layout = Layout(self._model)
         self._splits = {
             name: self._split(name, *problem.tensors(getattr(problem.dataset, name))) for name in ("validation", "test")
         }
-        self.names = (*problem.task.figure_names, *own_metrics)
-        self._each_round = tuple(dict.fromkeys((*self.names[:2], watched, *own_metrics)))
+        self.names = (*problem.task.metric_names, *custom_metrics)
+        self._each_round = tuple(dict.fromkeys((*self.names[:2], watched, *custom_metrics)))
 
     def _split(self, name: str, x: Inputs, y: Tensor) -> _Split:
         return _Split(name, x, y, self._problem.task.counted_records(y), self._problem.task.tallies(y))
@@ -56,26 +58,26 @@ class Evaluator:
         self._layout.load(weights)
         return self._model
 
-    def metrics(self, weights: Floats, split: str) -> Metrics | None:
+    def round_metrics(self, weights: Floats, split: str) -> Metrics | None:
         """The figures of every round. None for an empty split."""
         found = self.evaluate(weights, split, self._each_round)
-        return found.figures if found else None
+        return found.metrics if found else None
 
     def evaluate(self, weights: Floats, split: str, names: Sequence[str]) -> Evaluation | None:
         if not len(self._splits[split].y):
             return None
-        with self._problem.torch_state.turn(), torch.no_grad():
+        with self._problem.torch_settings.scoped(), torch.no_grad():
             return self._evaluate(self.model_with(weights), self._splits[split], names)
 
     def accuracy_on(self, weights: Floats, x: Inputs, y: Tensor) -> float | None:
-        with self._problem.torch_state.turn(), torch.no_grad():
+        with self._problem.torch_settings.scoped(), torch.no_grad():
             found = self._evaluate(self.model_with(weights), self._split("test", x, y), ["accuracy"])
-        return found.figures["accuracy"]
+        return found.metrics["accuracy"]
 
     def by_site(self, weights: Floats, owners: Ints, sites: int) -> list[Evaluation]:
         """All figures of each site's test records."""
         test, found = self._splits["test"], []
-        with self._problem.torch_state.turn(), torch.no_grad():
+        with self._problem.torch_settings.scoped(), torch.no_grad():
             model = self.model_with(weights)
             for rows in (torch.from_numpy(np.flatnonzero(owners == site)).to(test.y.device) for site in range(sites)):
                 if len(rows):
@@ -94,23 +96,23 @@ class Evaluator:
             raise RunError(f"The model failed on the {split.name} split: {describe(error)}") from error
         found = Evaluation({}, {})
 
-        def figure(name: str) -> Any:
-            if name in self._own_metrics:
-                return _own_figure(self._own_metrics[name], kept, split)
+        def metric(name: str) -> Any:
+            if name in self._custom_metrics:
+                return _custom_metric(self._custom_metrics[name], kept, split)
             if name != "loss" and unreadable:
                 raise unreadable
             if name != "loss" and not of_tally:
-                of_tally.update(tally.figures())
+                of_tally.update(tally.metrics())
             return loss if name == "loss" else of_tally[name]()
 
         of_tally: dict[str, Callable[[], Any]] = {}
         for name in names:
             try:
-                found.figures[name] = value = figure(name)
+                found.metrics[name] = value = metric(name)
                 if isinstance(value, float) and not math.isfinite(value):
                     raise Undefined("it is not a finite number")
             except Undefined as reason:
-                found.figures[name], found.reasons[name] = None, str(reason)
+                found.metrics[name], found.reasons[name] = None, str(reason)
         return found
 
     def _pass_over(
@@ -123,7 +125,7 @@ class Evaluator:
             outputs, targets = model(split.x[rows].clone()), split.y[rows]
             losses = self._problem.loss(outputs, targets)
             total += float((losses if split.counted is None else losses[split.counted[rows]]).sum(dtype=torch.float64))
-            if self._own_metrics:
+            if self._custom_metrics:
                 kept.append(outputs)
             try:
                 tally.add(outputs, targets)
@@ -133,7 +135,7 @@ class Evaluator:
         return total / (count or math.nan), unreadable
 
 
-def _own_figure(metric: Metric, outputs: list[Tensor], split: _Split) -> float:
+def _custom_metric(metric: Metric, outputs: list[Tensor], split: _Split) -> float:
     """Each metric gets its own copies. One that fails on a split, as on a small site, costs only that figure."""
     try:
         return float(metric(tree_map(_end_to_end, *outputs), split.y.to("cpu", copy=True)))

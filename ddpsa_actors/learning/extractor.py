@@ -18,7 +18,7 @@ from ddpsa_actors.learning.gradients.model_trial import trial_records
 from ddpsa_actors.learning.gradients.safety import refuse_unsafe_layers
 from ddpsa_actors.learning.inputs import Inputs, as_inputs
 from ddpsa_actors.learning.model_copies import tensors_hash
-from ddpsa_actors.learning.torch_state import TorchState
+from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.runtime.progress import with_progress
 
 _VALUES_PER_PASS = 1 << 21
@@ -31,7 +31,7 @@ class FeatureStore(Protocol):
 
 
 class Extractor:
-    def __init__(self, module: nn.Module, state: TorchState, code_hash: str) -> None:
+    def __init__(self, module: nn.Module, state: TorchSettings, code_hash: str) -> None:
         self._module, self._state, self._code_hash = (
             module.requires_grad_(False).to(state.device).eval(),
             state,
@@ -42,7 +42,7 @@ class Extractor:
 
     def of_all(self, x: Array, store: FeatureStore | None, memory_gb: float) -> Array:
         """It is first checked as a model is, since a feature that held another record would pass that one's bound."""
-        with self._state.turn():
+        with self._state.scoped():
             few = self._few_of(x)
             watch = StateWatch(self._module, _any_loss)
             step = self._checked(few, watch, x)
@@ -60,7 +60,7 @@ class Extractor:
 
     def of_some(self, x: Array) -> Array:
         """For records that no guarantee covers."""
-        with self._state.turn():
+        with self._state.scoped():
             step = _MOST_RECORDS_PER_PASS
             return np.concatenate(
                 [self._apply(self._tensors(x[start : start + step])) for start in range(0, len(x), step)]

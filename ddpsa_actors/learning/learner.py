@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ddpsa_actors.arrays import Ints, blocks
 from ddpsa_actors.learning.clipped_sums import Clipped, clipped_sums
-from ddpsa_actors.learning.descents.choice import descent_for
+from ddpsa_actors.learning.descents.choice import trainer_for
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.local_work import Batch, LocalWork, Trained
 from ddpsa_actors.learning.model_copies import copy_of
@@ -44,16 +44,16 @@ class Learner:
         self.x, self.y = problem.tensors(problem.dataset.train)
         self.engine = self.new_engine()
         sgd = settings.work.sgd
-        self._descent = descent_for(self, sgd, problem.penalty_gradient()) if sgd else None
+        self._descent = trainer_for(self, sgd, problem.penalty_gradient()) if sgd else None
 
-    def turn(self, seed: int = 0) -> AbstractContextManager[None]:
+    def torch_scope(self, seed: int = 0) -> AbstractContextManager[None]:
         """For work that may use torch."""
-        return self.problem.torch_state.turn(seed)
+        return self.problem.torch_settings.scoped(seed)
 
     def require_no_kept_state(self) -> None:
         """A model may begin to keep state only after its trial."""
         if self.engine.uses_torch:
-            with self.turn():
+            with self.torch_scope():
                 self.engine.state.require_unchanged()
 
     @contextmanager

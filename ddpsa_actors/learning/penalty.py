@@ -10,13 +10,13 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.adapting import as_given
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.learning.torch_state import TorchState
+from ddpsa_actors.learning.torch_settings import TorchSettings
 
 PenaltyTerm = Callable[[nn.Module], Tensor]
 
 
 class Penalty:
-    def __init__(self, term: PenaltyTerm, model: nn.Module, state: TorchState) -> None:
+    def __init__(self, term: PenaltyTerm, model: nn.Module, state: TorchSettings) -> None:
         self._term, self._state = term, state
         self._model = as_given(model)
         self._layout = Layout(self._model)
@@ -24,7 +24,7 @@ class Penalty:
 
     def __call__(self, weights: Floats) -> Floats:
         """Its gradient."""
-        with self._state.turn():
+        with self._state.scoped():
             self._layout.load(weights)
             try:
                 found = torch.autograd.grad(

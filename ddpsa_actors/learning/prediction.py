@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from ddpsa_actors.arrays import Ints, Mask
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.array_files import arrays_in
-from ddpsa_actors.learning.data.array_records import as_array, as_records, rows_with_gaps, with_gaps
+from ddpsa_actors.learning.data.array_records import as_array, as_records, rows_with_missing, with_missing
 from ddpsa_actors.learning.data.features import Features
 from ddpsa_actors.learning.data.fields import form_of, shapes_in
 from ddpsa_actors.learning.data.labels import as_labels, names_for
@@ -26,7 +26,7 @@ from ddpsa_actors.learning.inputs import as_input, as_inputs
 from ddpsa_actors.learning.models import Shape
 from ddpsa_actors.learning.tasks.answers import Undefined
 from ddpsa_actors.learning.tasks.task import Task
-from ddpsa_actors.learning.torch_state import TorchState
+from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.paths import usable_path
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.scenario.tables import Data
@@ -69,7 +69,7 @@ class _Rows(NamedTuple):
 class Predictor:
     model: nn.Module
     task: Task[Any]
-    torch_state: TorchState
+    torch_settings: TorchSettings
     record_shape: Shape | None
     description: dict[str, Any]
     """The content of data.json."""
@@ -100,20 +100,20 @@ class Predictor:
     def predictions(self, records: Any) -> Predictions:
         features = Features.described_by(self.description)
         x, numbers, unread, warnings = self._read(records, features.columns)
-        is_scored = np.ones(len(x), bool) if self.settings.fills_gaps else ~rows_with_gaps(x)
+        is_scored = np.ones(len(x), bool) if self.settings.fills_missing else ~rows_with_missing(x)
         if not is_scored.any():
             raise InputError("Every row has a missing value, and the model was trained without any.")
         if not is_scored.all():
             warnings.append(
                 f"{int((~is_scored).sum()):,} of {len(x):,} rows have a missing value, and get no prediction."
             )
-        if self.settings.fills_gaps:
+        if self.settings.fills_missing:
             warnings += _about_filled(np.isnan(x), numbers)
         rows, width = np.flatnonzero(is_scored), max(x[:1].nbytes // 8, len(features.names), 1)
         step = max(1, _VALUES_PER_PASS // width)
         if self.extractor or not self.record_shape:
             step = min(step, _RECORDS_PER_PASS)
-        with self.torch_state.turn(), torch.no_grad():
+        with self.torch_settings.scoped(), torch.no_grad():
             passes = [self._answers(features.of(x, rows[start : start + step])) for start in range(0, len(rows), step)]
         values = np.concatenate([each for each, _ in passes])
         by_pass = [each for _, each in passes if each is not None]
@@ -122,7 +122,7 @@ class Predictor:
         return Predictions(numbers, is_scored, values, probabilities, as_labels(classes).tolist(), unread, warnings)
 
     def _answers(self, x: Array) -> tuple[Array, Array | None]:
-        device, target = self.torch_state.device, self.description["y"]
+        device, target = self.torch_settings.device, self.description["y"]
         targets = as_input(np.zeros((len(x), *target["shape"]), target["dtype"]), self.model, device)
         x = self.extractor.of_some(x) if self.extractor else x
         try:
@@ -140,14 +140,16 @@ class Predictor:
         try:
             if is_path and Path(records).suffix.lower() == ".npz":
                 records = arrays_in(usable_path(records), ("x",), self.memory_gb)["x"]
-            elif is_path or (is_frame(records) and columns and (self.settings.target or not self.settings.fills_gaps)):
+            elif is_path or (
+                is_frame(records) and columns and (self.settings.target or not self.settings.fills_missing)
+            ):
                 return self._of_table(records, columns)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
         if any(column.levels is not None for column in columns):
             raise InputError("The model reads a table with categories. Give a file or a DataFrame.")
         form = self.description["x"]
-        x = with_gaps(
+        x = with_missing(
             as_records(records, None, "x") if "fields" in form else as_array(records, "x"), self.settings, "The records"
         )
         shape, found = [len(columns)] if columns else shapes_in(form), shapes_in(form_of(x))

@@ -12,7 +12,7 @@ from ddpsa_actors.learning.inputs import Inputs, as_input, as_inputs
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.penalty import Penalty, PenaltyTerm
 from ddpsa_actors.learning.tasks.task import Task
-from ddpsa_actors.learning.torch_state import TorchState
+from ddpsa_actors.learning.torch_settings import TorchSettings
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Problem:
     model: nn.Module
     """As it starts. Whoever computes with it takes a copy."""
     task: Task[Any]
-    torch_state: TorchState
+    torch_settings: TorchSettings
     record_shape: tuple[int, ...] | None
     """The shape that a built-in model wants. Any other model gets the records as they are."""
     penalty: PenaltyTerm | None = None
@@ -34,10 +34,10 @@ class Problem:
 
     @property
     def device(self) -> torch.device:
-        return self.torch_state.device
+        return self.torch_settings.device
 
     def penalty_gradient(self) -> Penalty | None:
-        return self.penalty and Penalty(self.penalty, self.model, self.torch_state)
+        return self.penalty and Penalty(self.penalty, self.model, self.torch_settings)
 
     def tensors(self, records: Records) -> tuple[Inputs, Tensor]:
         return as_inputs(records.x, self.model, self.device, self.record_shape), as_input(

@@ -45,27 +45,27 @@ def accountants(release: Release, rounds: float, delta: float) -> dict[str, floa
     """Epsilon by each accountant that applies. Every figure is a valid upper bound."""
     if rounds == 0:
         return {"basic": 0.0}
-    figures = {}
+    epsilons = {}
     if release.pure_epsilon is not None:
         each = _amplified(release.pure_epsilon, release.sampling_rate)
-        figures["basic"] = rounds * each
+        epsilons["basic"] = rounds * each
         if delta and each < 100:
-            figures["advanced"] = each * (math.sqrt(-2 * rounds * math.log(delta)) + rounds * math.expm1(each))
+            epsilons["advanced"] = each * (math.sqrt(-2 * rounds * math.log(delta)) + rounds * math.expm1(each))
     if delta and (one_round := _one_round_rdp(release)):
         orders, divergences = one_round
-        figures["rdp"] = accounting_library().rdp.compute_epsilon(orders, rounds * divergences, delta)[0]
-    if delta and rounds <= _PLD_MAX_ROUNDS and (rough := min(figures.values(), default=0.0)) < 1e5:
-        figures["pld"] = _pld(release, rounds, delta, rough)
-    return {name: float(figure) for name, figure in figures.items() if math.isfinite(figure)}
+        epsilons["rdp"] = accounting_library().rdp.compute_epsilon(orders, rounds * divergences, delta)[0]
+    if delta and rounds <= _PLD_MAX_ROUNDS and (rough := min(epsilons.values(), default=0.0)) < 1e5:
+        epsilons["pld"] = _pld(release, rounds, delta, rough)
+    return {name: float(epsilon) for name, epsilon in epsilons.items() if math.isfinite(epsilon)}
 
 
 def epsilon(release: Release, rounds: float, delta: float) -> float:
-    if not (figures := accountants(release, rounds, delta)):
+    if not (epsilons := accountants(release, rounds, delta)):
         raise InputError(
             f"No accountant gives an epsilon for {release.mechanism.name} at privacy.delta = {delta:g}. A mechanism "
             "needs a pure_epsilon, or with a delta above 0, a dp_event, an rdp_curve or a loss_distribution."
         )
-    return min(figures.values())
+    return min(epsilons.values())
 
 
 @lru_cache(maxsize=256)

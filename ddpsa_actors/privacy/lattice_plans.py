@@ -12,10 +12,10 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.clipping.clipper import Group
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
-from ddpsa_actors.privacy.plan import MIN_NOISE_STEPS, Noised, Plan
-from ddpsa_actors.privacy.resolution import Load, Room
+from ddpsa_actors.privacy.plan import MIN_NOISE_UNITS, Noised, Plan
+from ddpsa_actors.privacy.resolution import RingHeadroom, WorstCaseSum
 from ddpsa_actors.runtime.streams import RandomSource
-from ddpsa_actors.sharing.lattice import MOST_STEPS, Lattice, nearest
+from ddpsa_actors.sharing.lattice import MOST_UNITS, Lattice, nearest
 
 _ROUNDING_TRIES = 20
 
@@ -25,10 +25,10 @@ class NarrowPlan(Plan):
 
     lattice: Lattice
 
-    def __init__(self, guarantee: Guarantee, groups: Sequence[Group], order: int, load: Load) -> None:
+    def __init__(self, guarantee: Guarantee, groups: Sequence[Group], order: int, load: WorstCaseSum) -> None:
         super().__init__(guarantee, groups, order, None)
         self._widths = [(group.span.stop - group.span.start) // load.copies for group in groups]
-        room, bounds = Room.of(load, guarantee), self.first_bounds()
+        room, bounds = RingHeadroom.of(load, guarantee), self.first_bounds()
         is_rotated = order == 2 and bounds is not None
         resolutions, fits = self._resolutions(room, bounds, is_rotated)
         vote_resolution, votes_fit = room.vote_resolution(self.vote_scale) if self.has_votes else (1.0, True)
@@ -51,7 +51,7 @@ class NarrowPlan(Plan):
     def sensitivities(self, bounds: Floats) -> Floats:
         return bounds * (self._sensitivities / self.lattice.resolutions)
 
-    def _resolutions(self, room: Room, bounds: Floats | None, is_rotated: bool) -> tuple[Floats, bool]:
+    def _resolutions(self, room: RingHeadroom, bounds: Floats | None, is_rotated: bool) -> tuple[Floats, bool]:
         if bounds is None:
             return np.full(len(self._widths), 1 / room.load.finest_step), True
 
@@ -83,10 +83,10 @@ class NarrowPlan(Plan):
             mechanism
             and not mechanism.is_integer
             and parts > 1
-            and self._scales_in_steps().min() < MIN_NOISE_STEPS * math.sqrt(parts)
+            and self._scales_in_steps().min() < MIN_NOISE_UNITS * math.sqrt(parts)
         ):
             raise InputError(
-                f"Each part of the noise spans under {MIN_NOISE_STEPS:,} steps of this ring, and rounded parts of "
+                f"Each part of the noise spans under {MIN_NOISE_UNITS:,} steps of this ring, and rounded parts of "
                 'continuous noise make no whole draw. Raise sharing.bits, or set privacy.mechanism = "skellam" or '
                 '"discrete-laplace".'
             )
@@ -109,8 +109,8 @@ class IntegerPlan(NarrowPlan):
 
     def noised(self, exact: Floats, noise: Floats, bounds: Floats | None, request: NoiseRequest) -> Noised:
         lattice, whole_noise = self.lattice.at(bounds), nearest(noise)
-        steps = self._rounded(lattice.in_steps(exact), request) + whole_noise
-        return Noised(lattice.from_steps(steps), steps, whole_noise)
+        steps = self._rounded(lattice.to_units(exact), request) + whole_noise
+        return Noised(lattice.from_units(steps), steps, whole_noise)
 
     def with_central_noise(self, total: Floats, bounds: Floats | None, streams: RandomSource, round: int) -> Floats:
         """In the ring, since a sum that wrapped before its noise would have no bounded sensitivity outside it."""
@@ -143,7 +143,7 @@ class IntegerPlan(NarrowPlan):
         if not self.guarantee.unit.is_whole_client:
             return rounded
         limits = list(map(self._longest_at, self.lattice.resolutions, self._widths))
-        for client, own, out in zip(request.actors, steps.clip(-MOST_STEPS, MOST_STEPS), rounded, strict=True):
+        for client, own, out in zip(request.actors, steps.clip(-MOST_UNITS, MOST_UNITS), rounded, strict=True):
             generator = request.streams.generator(request.purpose, client, request.round)
             for span, width, limit in zip(self.lattice.spans, self._widths, limits, strict=True):
                 out[span] = _within(own[span].reshape(-1, width), limit, self.clipper.order, generator).ravel()

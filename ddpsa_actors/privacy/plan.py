@@ -17,7 +17,7 @@ from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.sharing.lattice import Lattice
 
 # Rounding to fixed point would eat noise that spans fewer encoding steps.
-MIN_NOISE_STEPS = 1000
+MIN_NOISE_UNITS = 1000
 VOTE_SENSITIVITY = 0.5
 _USUAL_BOUND = 10
 
@@ -193,11 +193,11 @@ class Plan:
 
     def _keep_noise_above_rounding(self, ring: RingLimits) -> None:
         # It is each client's part of the noise that gets rounded.
-        least_scale = MIN_NOISE_STEPS * ring.step * math.sqrt(self.guarantee.parts)
+        least_scale = MIN_NOISE_UNITS * ring.step * math.sqrt(self.guarantee.parts)
         self.smallest_bound = least_scale / self.scale_per_bound
         if self.has_votes and self.vote_scale < least_scale:
             raise InputError(
-                f"The noise on the quantile votes spans fewer than {MIN_NOISE_STEPS:,} encoding steps at "
+                f"The noise on the quantile votes spans fewer than {MIN_NOISE_UNITS:,} encoding steps at "
                 f"sharing.digits = {ring.digits}. Raise sharing.digits."
             )
 

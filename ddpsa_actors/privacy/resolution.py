@@ -12,10 +12,10 @@ from ddpsa_actors.sharing.rings import Ring
 _RARELY = 1e-9
 _ROTATED_DEVIATIONS = 6
 # Float64 carries whole numbers of this size through a rotation and back.
-_EXACT_STEPS = 2**44
+_EXACT_UNITS = 2**44
 
 
-class Load(NamedTuple):
+class WorstCaseSum(NamedTuple):
     """What a round's sum has to hold."""
 
     ring: Ring
@@ -28,15 +28,15 @@ class Load(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Room:
-    load: Load
+class RingHeadroom:
+    load: WorstCaseSum
     noise_size: float
     """Of the sum's noise, in scales of a whole draw, but rarely."""
     most_steps: float
     """For such a scale."""
 
     @classmethod
-    def of(cls, load: Load, guarantee: Guarantee) -> "Room":
+    def of(cls, load: WorstCaseSum, guarantee: Guarantee) -> "RingHeadroom":
         if (mechanism := guarantee.mechanism) is None:
             return cls(load, 0.0, math.inf)
         draws = math.sqrt(guarantee.placement.draws_in_sum(load.clients)) * guarantee.correlation.deviation_in(
@@ -46,13 +46,13 @@ class Room:
 
     @property
     def steps(self) -> float:
-        return min(_EXACT_STEPS, (self.load.ring.modulus - 1) // 2) / self.load.growth
+        return min(_EXACT_UNITS, (self.load.ring.modulus - 1) // 2) / self.load.growth
 
     def resolution(self, width: int, is_rotated: bool, scale_at: Callable[[float], float]) -> tuple[float, bool]:
         """The finest at which a group's sum rarely wraps, and whether there is one. `scale_at` gives its noise."""
         from scipy.optimize import brentq
 
-        is_spread = is_rotated and self.load.ring.modulus <= 2 * _EXACT_STEPS
+        is_spread = is_rotated and self.load.ring.modulus <= 2 * _EXACT_UNITS
         signal = self.load.units * (min(1.0, _ROTATED_DEVIATIONS / math.sqrt(width)) if is_spread else 1.0)
 
         def size(resolution: float) -> float:

@@ -106,10 +106,10 @@ class BatchedUpdates:
         return dict(updates_in(prepared))
 
     def _turn_for(self, batch: Batch, runner: StepsRunner) -> AbstractContextManager[None]:
-        if runner.is_stock and not self._learner.engine.uses_torch:
+        if runner.is_built_in and not self._learner.engine.uses_torch:
             return nullcontext()  # It would be a twentieth of such a round.
         seed = self._learner.settings.streams.integer(f"torch/steps/{batch.clients[0]}/{batch.round}")
-        return self._learner.turn(seed)
+        return self._learner.torch_scope(seed)
 
 
 class OwnUpdates:

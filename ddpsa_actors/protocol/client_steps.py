@@ -16,8 +16,8 @@ from ddpsa_actors.protocol.readings import Prepared
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.party_streams import Party
 from ddpsa_actors.sharing.encoding import FixedPoint, Wrapping
+from ddpsa_actors.sharing.mac import linear_mac
 from ddpsa_actors.sharing.schemes import Scheme, Shares
-from ddpsa_actors.sharing.tags import tags_of
 
 
 class ClientSteps:
@@ -43,7 +43,7 @@ class ClientSteps:
         if self.tag_key is None or (scheme := self.setup.tag_scheme) is None:
             return None
         masks = self.setup.streams.words("mask/tags", batch.clients, batch.round, scheme.random_words)
-        return scheme.split(tags_of(encoded, self.tag_key, scheme.ring), masks)
+        return scheme.split(linear_mac(encoded, self.tag_key, scheme.ring), masks)
 
     def _encoded(self, own: Prepared) -> Words:
         encoding = self.setup.encoding.at(own.batch.bounds)
@@ -75,7 +75,7 @@ class StepsRunner:
     """Holds the one instance of a `ClientSteps` class, and opens the secrets of one batch at a time to it."""
 
     def __init__(self, kind: type[ClientSteps], contexts: Contexts, learner: Learner, may_wrap: bool = False) -> None:
-        self.is_stock = kind is ClientSteps
+        self.is_built_in = kind is ClientSteps
         self._batch = Party("client", ())
         setup = contexts.of(self._batch)
         if may_wrap and isinstance(setup.encoding, FixedPoint):

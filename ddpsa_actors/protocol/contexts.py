@@ -10,7 +10,7 @@ from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
 
-STOCK_STREAMS = {
+BUILT_IN_STREAMS = {
     **dict.fromkeys(("sample", "noise", "mask"), "client"),
     **dict.fromkeys(("cohort", "central-noise", "tag-key"), PARAMETER_SERVER),
     "server-noise": "server",
@@ -45,7 +45,7 @@ class Contexts:
         public = setup._replace(scenario=PublicScenario.of(setup.scenario), first_weights=setup.first_weights.copy())
         place = Setup._fields.index("streams")
         self._before_streams, self._after_streams = public[:place], public[place + 1 :]
-        self._permit = permit_over(streams, STOCK_STREAMS, SIMULATOR_LABELS)
+        self._permit = permit_over(streams, BUILT_IN_STREAMS, SIMULATOR_LABELS)
 
     def of(self, party: Party) -> Setup:
         # `_replace` would be half the cost of a new client.

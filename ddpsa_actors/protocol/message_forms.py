@@ -25,7 +25,7 @@ from ddpsa_actors.protocol.same_model import DIGEST_BYTES
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, are_clients
-from ddpsa_actors.sharing.tags import KEY_BYTES
+from ddpsa_actors.sharing.mac import KEY_BYTES
 
 _TIMES = int, float, np.integer
 _FLOATS = tuple(map(np.dtype, (np.float32, np.float64, np.float16)))

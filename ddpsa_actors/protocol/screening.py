@@ -34,11 +34,11 @@ class OpenRound(Protocol):
 
 
 class Screen:
-    def __init__(self, setup: Setup, port: Port, own_roles: Collection[str], own_receivers: Collection[str]) -> None:
-        """A user's classes play `own_roles`, and those of `own_receivers` have a `receive` of their own."""
+    def __init__(self, setup: Setup, port: Port, own_roles: Collection[str], custom_receivers: Collection[str]) -> None:
+        """A user's classes play `own_roles`, and those of `custom_receivers` have a `receive` of their own."""
         self.forms = MessageForms(setup)
         self.latest: OpenRound
-        self._port, self._own_receivers, self._copies_models = port, own_receivers, "client" in own_roles
+        self._port, self._own_receivers, self._copies_models = port, custom_receivers, "client" in own_roles
         self._counts = setup.clients, len(setup.servers)
         self._has_warned, self._has_own_actors = False, bool(own_roles)
         self._cleared_model: object = None

@@ -145,7 +145,7 @@ class Server(Actor):
 
     def _encoded_noise(self, bounds: Floats) -> Words:
         noise = self.noise(bounds)
-        in_steps = self.setup.plan.has_noise_in_steps
-        encoded = self.scheme.ring.from_signed(nearest(noise)) if in_steps else self.setup.encoding.encode_sum(noise)
-        self.report(ServerNoise(self.round, np.rint(noise) if in_steps else noise, encoded))
+        to_units = self.setup.plan.has_noise_in_steps
+        encoded = self.scheme.ring.from_signed(nearest(noise)) if to_units else self.setup.encoding.encode_sum(noise)
+        self.report(ServerNoise(self.round, np.rint(noise) if to_units else noise, encoded))
         return encoded

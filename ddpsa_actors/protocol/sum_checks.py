@@ -11,8 +11,8 @@ from ddpsa_actors.arrays import Words
 from ddpsa_actors.protocol.messages import ShareSum
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.sharing.correction import wrong_shares
+from ddpsa_actors.sharing.mac import KEY_BYTES, TAGS, linear_mac
 from ddpsa_actors.sharing.schemes import Scheme, Shamir
-from ddpsa_actors.sharing.tags import KEY_BYTES, TAGS, tags_of
 
 
 class Opened(NamedTuple):
@@ -61,7 +61,7 @@ class ByTags(OnTrust):
         assert total is not None
         assert key is not None
         if len(tags) == len(sums) and np.array_equal(
-            self.tag_scheme.reconstruct(tags), tags_of(total[None], key, self.scheme.ring)[0]
+            self.tag_scheme.reconstruct(tags), linear_mac(total[None], key, self.scheme.ring)[0]
         ):
             return Opened(total)
         return Opened(None, "the sum does not match its tags, so a server or a client cheated")

@@ -11,7 +11,7 @@ from ddpsa_actors.reports.parts import Plot, Section, TextTable, finish, line, n
 from ddpsa_actors.reports.sequence import sequence_diagram
 from ddpsa_actors.reports.text.run_rows import budget_rows, run_rows
 from ddpsa_actors.reports.time_sections import time_sections
-from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES
+from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS
 from ddpsa_actors.simulation.instruments.round_figures import NORM_QUANTILES
 from ddpsa_actors.storage.files import read_json
 from ddpsa_actors.storage.formats import DATA, EXCHANGE
@@ -75,7 +75,7 @@ def _learning(history: History) -> Iterator[Plot]:
     yield Plot("loss", "Training loss before each step, and validation loss after it.", figure)
     read: dict[str, Any] = next((record["validation"] for record in history.records if "validation" in record), {})
     for number, metric in enumerate(each for each in read if each != "loss"):
-        name, file_name = _TITLES.get(metric, metric), metric if metric in BUILT_IN_FIGURES else f"metric-{number}"
+        name, file_name = _TITLES.get(metric, metric), metric if metric in BUILT_IN_METRICS else f"metric-{number}"
         if np.isfinite(scores := history.validation(metric)).any():
             figure, axes = new_axes("round", f"validation {name}")
             line(axes, history.rounds, scores)

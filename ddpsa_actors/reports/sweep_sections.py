@@ -153,21 +153,21 @@ def _spread(group: SweepGroup, score: str) -> Floats:
 
 def _over_rounds(folder: Path, summary: dict[str, Any], groups: list[SweepGroup]) -> Iterator[Plot]:
     runs = {run["folder"]: run for run in summary["runs"]}
-    readings: dict[str, tuple[str, Callable[[History], Floats]]] = {
+    diagnostics: dict[str, tuple[str, Callable[[History], Floats]]] = {
         "convergence": ("validation loss", lambda history: history.validation("loss")),
         "bounds": ("bound, over all groups", lambda history: history.series("bound")),
         "noise": (f"noise, EMA {EMA}", lambda history: history.series("smoothed_noise")),
         "clipping-bias": (f"clipping bias, EMA {EMA}", lambda history: history.series("smoothed_bias")),
     }
-    plots = {name: new_axes("round", axis, size=(9, 3.6)) for name, (axis, _) in readings.items()}
+    plots = {name: new_axes("round", axis, size=(9, 3.6)) for name, (axis, _) in diagnostics.items()}
     for position, group in enumerate(groups):
         stretch = max(stretch_for(runs[each]) for each in group["folders"])
         histories = (History(folder / each, runs[each], stretch) for each in group["folders"])
         series = [
-            {"round": each.rounds} | {name: read(each) for name, (_, read) in readings.items()} for each in histories
+            {"round": each.rounds} | {name: read(each) for name, (_, read) in diagnostics.items()} for each in histories
         ]
         rounds = min((each["round"] for each in series), key=len)
-        for name in readings:
+        for name in diagnostics:
             values = np.ma.median(np.ma.masked_invalid([each[name][: len(rounds)] for each in series]), axis=0)
             if np.nansum(values := values.filled(np.nan)):
                 line(plots[name][1], rounds, values, label(group["variant"], group["values"]), color=f"C{position}")
@@ -175,4 +175,6 @@ def _over_rounds(folder: Path, summary: dict[str, Any], groups: list[SweepGroup]
         if axes.get_lines():
             axes.set_yscale("log", nonpositive="mask")
             figure.legend(loc="outside right center", fontsize=8, frameon=False)
-            yield Plot(name, f"Median {readings[name][0]}, for each method at its first budget.", figure, is_wide=True)
+            yield Plot(
+                name, f"Median {diagnostics[name][0]}, for each method at its first budget.", figure, is_wide=True
+            )

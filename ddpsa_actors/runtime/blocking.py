@@ -10,7 +10,7 @@ from typing import TypeVar
 import anyio
 from anyio.from_thread import start_blocking_portal
 
-from ddpsa_actors.runtime.process_state import outside_any_turn
+from ddpsa_actors.runtime.process_state import outside_any_scope
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ def run_blocking(start: Callable[[], Awaitable[T]], stop: threading.Event | None
     """If the caller is interrupted while another thread does the work, `stop` is set, or else the work is cancelled."""
     if not _is_loop_running():
         return anyio.run(start)
-    with outside_any_turn(), start_blocking_portal() as portal:
+    with outside_any_scope(), start_blocking_portal() as portal:
         work = portal.start_task_soon(start)
         try:
             return work.result()

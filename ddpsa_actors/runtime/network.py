@@ -6,7 +6,7 @@ from itertools import product
 from ddpsa_actors.runtime.clock import Clock
 from ddpsa_actors.runtime.faults import Faults
 from ddpsa_actors.runtime.messages import Envelope, Outboxes, microseconds
-from ddpsa_actors.runtime.observer import Taps
+from ddpsa_actors.runtime.observer import Hooks
 from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario import tables
@@ -20,10 +20,10 @@ def transfer_time(envelope: Envelope, mbps: float) -> int:
 
 
 class Network:
-    def __init__(self, model: tables.Network, faults: Faults, streams: Streams, taps: Taps) -> None:
+    def __init__(self, model: tables.Network, faults: Faults, streams: Streams, hooks: Hooks) -> None:
         self.clock = Clock()
-        self.taps = taps
-        self.port = Port(self.clock, taps)
+        self.hooks = hooks
+        self.port = Port(self.clock, hooks)
         self._model = model
         self._streams = streams
         self._faults = faults
@@ -51,15 +51,15 @@ class Network:
                 self.clock.schedule(sent)
             elif sent:
                 self.clock.due_at(arrival).extend(sent)
-            if self.taps.sent:
-                for envelope, tap in product(sent, self.taps.sent):
-                    tap(envelope)
+            if self.hooks.sent:
+                for envelope, hook in product(sent, self.hooks.sent):
+                    hook(envelope)
         self._tell_of(sent)
 
     def _tell_of(self, sent: list[Envelope]) -> None:
         if sent:
-            for tap in self.taps.sent_together:
-                tap(sent)
+            for hook in self.hooks.sent_together:
+                hook(sent)
 
     def _arriving(self, due: list[Envelope]) -> Iterable[Envelope]:
         """Those that reach their recipient's door at this instant."""
@@ -70,7 +70,7 @@ class Network:
         arrivals, alarms = self.clock.advance()
         mail = {alarm.recipient: [alarm] for alarm in alarms}
         due = self._arriving(arrivals)
-        for envelope in filter(self._is_delivered, due) if self._has_faults or self.taps.delivered else due:
+        for envelope in filter(self._is_delivered, due) if self._has_faults or self.hooks.delivered else due:
             if (mailbox := mail.get(envelope[1])) is None:
                 mail[envelope[1]] = [envelope]
             else:
@@ -81,8 +81,8 @@ class Network:
         if self._has_faults and self._is_down(envelope.recipient, envelope.message.round):
             self._lose(envelope, "recipient down")
             return False
-        for tap in self.taps.delivered:
-            tap(envelope)
+        for hook in self.hooks.delivered:
+            hook(envelope)
         return True
 
     def close_round(self, round: int) -> None:
@@ -103,8 +103,8 @@ class Network:
         delayed = envelope.arrives_at + self._faults.delay(sender, recipient, round)
         is_lost, jitters = self._draw_journey(envelope)
         copies = [envelope._replace(arrives_at=delayed + jitter) for jitter in jitters]
-        for tap in self.taps.sent:
-            tap(copies[0])
+        for hook in self.hooks.sent:
+            hook(copies[0])
         if fate := "partition" if self._faults.is_cut(sender, recipient, round) else NETWORK_LOSS if is_lost else None:
             self._lose(copies[0], fate)
         else:
@@ -127,8 +127,8 @@ class Network:
         if limit is None or self.tallies.get(round, {}).get(actor, 0) < limit:
             return False
         if self._count(f"down/{actor}", round) == 1:
-            for tap in self.taps.crashed:
-                tap(actor, round)
+            for hook in self.hooks.crashed:
+                hook(actor, round)
         return True
 
     def _count(self, what: str, round: int) -> int:
@@ -137,5 +137,5 @@ class Network:
         return tally[what]
 
     def _lose(self, envelope: Envelope, reason: str) -> None:
-        for tap in self.taps.lost:
-            tap(envelope, reason)
+        for hook in self.hooks.lost:
+            hook(envelope, reason)

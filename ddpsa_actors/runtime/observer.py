@@ -34,14 +34,14 @@ class Observer:
         """A round is over; `record` is its line of rounds.jsonl."""
 
 
-class Instrument(Observer):
+class Collector(Observer):
     """An observer of every run. A call per message would cost more than a small client's whole round."""
 
     def sent_together(self, envelopes: Sequence[Envelope]) -> None:
         """In place of `sent`: one or more messages of one instant, with each sender's side by side."""
 
 
-class Taps:
+class Hooks:
     """For each hook, the observers that override it, so that an unused hook costs nothing."""
 
     def __init__(self, observers: Iterable[Observer]) -> None:
@@ -58,9 +58,9 @@ class Taps:
 
     def detach(self) -> None:
         """An observer may hold the simulation, and that cycle would keep a finished run's data in memory."""
-        for hooks in vars(self).values():
-            hooks.clear()
+        for observers in vars(self).values():
+            observers.clear()
 
     def _overriding(self, hook: str) -> list[Callable[..., None]]:
-        unused = getattr(Instrument, hook)
+        unused = getattr(Collector, hook)
         return [getattr(each, hook) for each in self._observers if getattr(type(each), hook, unused) is not unused]

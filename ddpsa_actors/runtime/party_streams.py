@@ -56,18 +56,18 @@ class PartyStreams:
         raise SecretError(NO_SEED)
 
 
-def permit_over(streams: Streams, stock_owners: Mapping[str, str], simulator_labels: Container[str]) -> Permit:
+def permit_over(streams: Streams, built_in_owners: Mapping[str, str], simulator_labels: Container[str]) -> Permit:
     """A closure, so that no attribute of a party leads to `streams`.
 
     Client 0 and server 0 have the same index, so each purpose belongs to one role: a new one to the first that uses it.
     """
-    owners = dict(stock_owners)
+    owners = dict(built_in_owners)
 
     def permit(party: Party, purpose: str, actors: Sequence[int] | None) -> Streams:
         name = purpose.partition("/")[0]
         if actors is None and name in simulator_labels:
             raise SecretError(_not_its_own(name, SIMULATOR))
-        asker = PUBLIC if actors is None and name not in stock_owners else party.role
+        asker = PUBLIC if actors is None and name not in built_in_owners else party.role
         if (owner := owners.setdefault(name, asker)) != asker:
             raise SecretError(_not_its_own(name, owner))
         if asker not in (PUBLIC, PARAMETER_SERVER):

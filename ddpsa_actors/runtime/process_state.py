@@ -5,18 +5,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-_TURN = threading.RLock()
+_LOCK = threading.RLock()
 
 
 class _Held(threading.local):
     def __init__(self) -> None:
-        self.turns: list[Turn] = []
+        self.scopes: list[SettingsScope] = []
 
 
 _held = _Held()
 
 
-class Turn(ABC):
+class SettingsScope(ABC):
     """A stretch of work with the settings to itself. It may be entered again, and must not span an `await`."""
 
     @abstractmethod
@@ -27,8 +27,8 @@ class Turn(ABC):
         """Undoes as much of `apply` as was done."""
 
     def __enter__(self) -> None:
-        _TURN.acquire()
-        _held.turns.append(self)
+        _LOCK.acquire()
+        _held.scopes.append(self)
         try:
             self.apply()
         except BaseException:
@@ -39,16 +39,16 @@ class Turn(ABC):
         try:
             self.hand_back()
         finally:
-            _held.turns.pop()
-            _TURN.release()
+            _held.scopes.pop()
+            _LOCK.release()
 
 
 @contextmanager
-def outside_any_turn() -> Iterator[None]:
+def outside_any_scope() -> Iterator[None]:
     """For waiting on another thread, which may need a turn of its own."""
     with ExitStack() as afterwards:
-        while _held.turns:
-            turn = _held.turns[-1]
-            turn.__exit__()
-            afterwards.callback(turn.__enter__)
+        while _held.scopes:
+            scope = _held.scopes[-1]
+            scope.__exit__()
+            afterwards.callback(scope.__enter__)
         yield

@@ -52,7 +52,7 @@ class ActorSystem:
         self.network = network
         self.actors: dict[str, Actor] = {}
         self._create, self._gate = create, gate
-        self._turn: AbstractContextManager[None] = nullcontext()
+        self._scope: AbstractContextManager[None] = nullcontext()
         self._mailboxes: deque[tuple[str, list[Envelope]]] = deque()
         self._failures: dict[str, BaseException] = {}
         self._busy = 0
@@ -65,15 +65,15 @@ class ActorSystem:
         return self.actors[name]
 
     async def run(
-        self, is_finished: Callable[[], bool], new_turn: Callable[[], AbstractContextManager[None]] = nullcontext
+        self, is_finished: Callable[[], bool], new_scope: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> None:
-        """`is_finished` is asked whenever every actor is idle. `new_turn` is for actors that may use torch."""
+        """`is_finished` is asked whenever every actor is idle. `new_scope` is for actors that may use torch."""
         failures: list[BaseException] = []
 
         async def drive(tasks: TaskGroup) -> None:
             try:
                 while not is_finished():
-                    self._turn = new_turn()
+                    self._scope = new_scope()
                     await self._deliver(self.network.next_mail(), tasks)
             except (Exception, KeyboardInterrupt, SystemExit) as error:
                 failures.append(error)  # Raised outside the task group, which would wrap it in an exception group.
@@ -110,7 +110,7 @@ class ActorSystem:
             if self._mailboxes:
                 tasks.start_soon(self._serve, tasks)
 
-        await stepwise(self._empty_mailboxes(), self._turn, call_relief)
+        await stepwise(self._empty_mailboxes(), self._scope, call_relief)
 
     async def _empty_mailboxes(self) -> None:
         mailboxes, actors, gate = self._mailboxes, self.actors, self._gate

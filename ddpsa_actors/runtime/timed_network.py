@@ -7,7 +7,7 @@ from ddpsa_actors.runtime.devices import Devices
 from ddpsa_actors.runtime.faults import Faults
 from ddpsa_actors.runtime.messages import Envelope, Message, Outbox, Outboxes, microseconds
 from ddpsa_actors.runtime.network import NETWORK_LOSS, Network, transfer_time
-from ddpsa_actors.runtime.observer import Taps
+from ddpsa_actors.runtime.observer import Hooks
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario import tables
 
@@ -38,12 +38,12 @@ class TimedNetwork(Network):
         model: tables.Network,
         faults: Faults,
         streams: Streams,
-        taps: Taps,
+        hooks: Hooks,
         devices: Devices,
         retries: Retries,
         deadline_of: DeadlineOf,
     ) -> None:
-        super().__init__(model, faults, streams, taps)
+        super().__init__(model, faults, streams, hooks)
         self.devices, self._retries, self._deadline_of = devices, retries, deadline_of
 
     def send_all(self, outboxes: Outboxes) -> None:
@@ -89,8 +89,8 @@ class TimedNetwork(Network):
             self._queued(f"from {sender}", source.uplink_mbps, envelope, ready_at) if source.uplink_mbps else ready_at
         )
         if done is None:
-            for tap in self.taps.sent:
-                tap(envelope)
+            for hook in self.hooks.sent:
+                hook(envelope)
             self._lose(envelope, "link busy")
             return envelope
         on_the_way = self._latency + microseconds(source.latency_ms) + microseconds(sink.latency_ms)

@@ -28,7 +28,7 @@ CHEATS = {
     "split-sets": CheatEntry("split_sets:splitting_sets", PARAMETER_SERVER, ("target",)),
     "disrupt": CheatEntry("disrupt:disrupting", None, ("moves", "chance"), is_arbitrary=True),
 }
-OWN_CHEAT = CheatEntry("", None, is_arbitrary=True)
+CUSTOM_CHEAT = CheatEntry("", None, is_arbitrary=True)
 
 if TYPE_CHECKING:
     CheatName = str

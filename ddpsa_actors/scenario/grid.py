@@ -10,9 +10,9 @@ from pydantic import Field, ValidationError
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.explain import explain
-from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES, FIGURES_BY_TASK
 from ddpsa_actors.scenario.ignored_keys import ClientLevelSteps, given, ignored_keys, with_steps_marked, without
 from ddpsa_actors.scenario.loading import Layers, Settings, Source, merged, nested, read_layers, validated
+from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS, METRICS_BY_TASK
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Positive, Round, Table
@@ -99,8 +99,8 @@ def _refuse_unread_target(cells: list[Cell], analysis: Analysis) -> None:
     if "target_metric" in analysis.model_fields_set and analysis.target is None:
         raise InputError("sweep.target_metric has no effect without sweep.target.")
     for scenario in (cell.scenario for cell in cells):
-        each_round = *FIGURES_BY_TASK[scenario.data.task][:2], scenario.stopping.metric
-        if analysis.target_metric in BUILT_IN_FIGURES and analysis.target_metric not in each_round:
+        each_round = *METRICS_BY_TASK[scenario.data.task][:2], scenario.stopping.metric
+        if analysis.target_metric in BUILT_IN_METRICS and analysis.target_metric not in each_round:
             raise InputError(
                 f'sweep.target_metric: "{analysis.target_metric}" is not read in every round. Make it the '
                 "stopping.metric, with a stopping.target."

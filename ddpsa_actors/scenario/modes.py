@@ -65,7 +65,7 @@ def names_a_class(mode: object) -> bool:
     return isinstance(mode, str) and ".py:" in mode
 
 
-def is_own(mode: object) -> bool:
+def is_custom(mode: object) -> bool:
     return mode == CUSTOM or names_a_class(mode)
 
 

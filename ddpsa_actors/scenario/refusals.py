@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.cheat_refusals import Rules, adversary_rules, defence_rules
-from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES, FIGURES_BY_TASK
 from ddpsa_actors.scenario.ignored_keys import APPLIES_WHEN, given, ignored_keys
-from ddpsa_actors.scenario.modes import FILES, MECHANISMS, TABLE_FILES, TABLES, is_own
+from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS, METRICS_BY_TASK
+from ddpsa_actors.scenario.modes import FILES, MECHANISMS, TABLE_FILES, TABLES, is_custom
 from ddpsa_actors.scenario.names import require_actor, role_of
 from ddpsa_actors.scenario.network_refusals import device_rules, fault_rules
 from ddpsa_actors.scenario.tables import MAX_ROUNDS
@@ -151,7 +151,7 @@ def _stopping(scenario: Scenario) -> Rules:
         "[stopping] reads the validation split, and data.split has none.",
     )
     yield (
-        stopping.metric in BUILT_IN_FIGURES and stopping.metric not in FIGURES_BY_TASK[task],
+        stopping.metric in BUILT_IN_METRICS and stopping.metric not in METRICS_BY_TASK[task],
         f'stopping.metric = "{stopping.metric}" does not exist for {task}.',
     )
 
@@ -175,7 +175,7 @@ def _budget(scenario: Scenario) -> Rules:
         "Integer noise takes its step from a bound common to all clients, and median clipping gives each its own. "
         'Use clipping.method = "private-quantile" or "static".',
     )
-    if is_own(privacy.mechanism):  # The assembly holds the rest against its class.
+    if is_custom(privacy.mechanism):  # The assembly holds the rest against its class.
         has_budget = privacy.epsilon_per_round or privacy.noise_multiplier or privacy.epsilon_total
         yield not has_budget, f"No privacy budget: set one of {', '.join(BUDGET_KEYS)}."
         return

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from ddpsa_actors.scenario import refusals, tables
 from ddpsa_actors.scenario.ignored_keys import ignored_keys, without
-from ddpsa_actors.scenario.modes import MECHANISMS, is_own
+from ddpsa_actors.scenario.modes import MECHANISMS, is_custom
 
 
 class Scenario(tables.Table):
@@ -54,7 +54,7 @@ class Scenario(tables.Table):
     def clip_per(self) -> str:
         whole = (
             self.clipping.method in ("static", "normalize")
-            or is_own(self.clipping.method)
+            or is_custom(self.clipping.method)
             or self.privacy.unit == "client"
         )
         return self.clipping.per or ("model" if whole else "layer")
@@ -120,7 +120,7 @@ class Scenario(tables.Table):
         settings = self.model_dump(exclude_none=True, exclude={"sweep"})
         settings["clipping"] |= {"per": self.clip_per, "norm": self.clip_norm}
         unused = set(ignored_keys(settings))
-        if is_own(self.privacy.mechanism) and self.clipping.norm is None:
+        if is_custom(self.privacy.mechanism) and self.clipping.norm is None:
             unused.add("clipping.norm")  # It is the class's.
         if self.federation.clients_per_round:
             unused.add("federation.client_rate")

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from ddpsa_actors.scenario.cheats import CHEATS, OWN_CHEAT, CheatEntry, CheatName
+from ddpsa_actors.scenario.cheats import CHEATS, CUSTOM_CHEAT, CheatEntry, CheatName
 from ddpsa_actors.scenario.modes import ClippingName, FaultName, MechanismName, SchemeName
 from ddpsa_actors.scenario.names import role_of
 
@@ -102,11 +102,11 @@ class Data(Table):
         return self.task == "classification"
 
     @property
-    def refuses_gaps(self) -> bool:
+    def refuses_missing(self) -> bool:
         return self.missing in (None, "refuse")
 
     @property
-    def fills_gaps(self) -> bool:
+    def fills_missing(self) -> bool:
         return self.missing == "fill"
 
     @property
@@ -348,7 +348,7 @@ class Adversary(InRounds):
 
     @property
     def entry(self) -> CheatEntry:
-        return CHEATS.get(self.does, OWN_CHEAT)
+        return CHEATS.get(self.does, CUSTOM_CHEAT)
 
     @property
     def role(self) -> str:

@@ -9,7 +9,7 @@ from ddpsa_actors.errors import UnencodableError
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import Ring
 
-MOST_STEPS = 2.0**62
+MOST_UNITS = 2.0**62
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Lattice:
         return float((self.bounds / self.resolutions).max())
 
     def encode(self, values: Floats) -> Words:
-        return self.ring.from_signed(nearest(self.in_steps(values)))
+        return self.ring.from_signed(nearest(self.to_units(values)))
 
     encode_sum = encode
 
@@ -45,9 +45,9 @@ class Lattice:
         return self.ring.from_signed(nearest(values / self.step))
 
     def decode(self, elements: Words) -> Floats:
-        return self.from_steps(self.ring.to_signed(elements))
+        return self.from_units(self.ring.to_signed(elements))
 
-    def in_steps(self, values: Floats) -> Floats:
+    def to_units(self, values: Floats) -> Floats:
         """Of [..., length], before any rounding."""
         steps = np.multiply(values, self.vote_resolution, dtype=np.float64)
         for span, resolution, bound in zip(self.spans, self.resolutions, self.bounds, strict=True):
@@ -55,7 +55,7 @@ class Lattice:
             steps[..., span] = part if self.signs is None else self._transformed(part * self.signs[span], 2)
         return steps
 
-    def from_steps(self, steps: Ints | Floats) -> Floats:
+    def from_units(self, steps: Ints | Floats) -> Floats:
         values = steps / self.vote_resolution
         for span, resolution, bound in zip(self.spans, self.resolutions, self.bounds, strict=True):
             part = steps[..., span] * (bound / resolution)
@@ -76,7 +76,7 @@ def nearest(steps: Floats | Ints) -> Ints:
         raise UnencodableError(
             "its update is not finite, so it cannot be encoded. Lower training.learning_rate, or clip."
         )
-    return np.rint(steps).clip(-MOST_STEPS, MOST_STEPS).astype(np.int64)
+    return np.rint(steps).clip(-MOST_UNITS, MOST_UNITS).astype(np.int64)
 
 
 Encoding = FixedPoint | Lattice

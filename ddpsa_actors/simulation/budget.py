@@ -7,7 +7,7 @@ from ddpsa_actors.privacy.ledger import Ledger, PrivacyStatement
 from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.data import dataset_if_at_hand
-from ddpsa_actors.simulation.assembly.figures import own_metrics
+from ddpsa_actors.simulation.assembly.figures import custom_metrics
 from ddpsa_actors.simulation.assembly.privacy import classes_named_by, guarantee_for, plan_for, warnings_for
 from ddpsa_actors.simulation.assembly.shapes import groups_for
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpack[StudyArguments]) -> PrivacyStatement:
     """The privacy of a run in which some client sends whenever it can. No run spends more."""
     loaded, supplied = scenario_and_supplied(scenario, arguments)
-    own_metrics(loaded, supplied)
+    custom_metrics(loaded, supplied)
     dataset = dataset_if_at_hand(loaded, supplied)
     guarantee = guarantee_for(loaded, len(dataset.sizes) if dataset else loaded.federation.clients, supplied)
     warnings = []

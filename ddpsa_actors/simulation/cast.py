@@ -32,9 +32,9 @@ class Cast:
 
     def __post_init__(self) -> None:
         for role in fields(self):
-            given, stock = getattr(self, role.name), getattr(Cast, role.name)
-            if not (isinstance(given, type) and issubclass(given, stock)):
-                raise InputError(f"Cast.{role.name} must be a subclass of {stock.__name__}, not {given!r}.")
+            given, built_in = getattr(self, role.name), getattr(Cast, role.name)
+            if not (isinstance(given, type) and issubclass(given, built_in)):
+                raise InputError(f"Cast.{role.name} must be a subclass of {built_in.__name__}, not {given!r}.")
 
     def create(
         self, port: Port, contexts: Contexts, updates_of: Callable[[Party, str], OwnUpdates], cheats: Cheats, name: str
@@ -58,13 +58,13 @@ def cast_for(scenario: Scenario, given: Cast | None) -> Cast:
     return Cast(**(named | (given.replacements() if given else {})))
 
 
-def own_receivers(cast: Cast) -> list[str]:
+def custom_receivers(cast: Cast) -> list[str]:
     """The roles whose class has a `receive` of its own."""
     own = [role for role, kind in vars(cast).items() if kind.receive is not getattr(Cast, role).receive]
     return [role.replace("_", "-") for role in own]
 
 
-def own_classes(cast: Cast) -> list[str]:
+def custom_classes(cast: Cast) -> list[str]:
     """The names of those on which a stated epsilon rests."""
     return [kind.__name__ for kind in cast.replacements().values()]
 
@@ -72,7 +72,7 @@ def own_classes(cast: Cast) -> list[str]:
 def cheating_steps(cast: Cast, cheats: Cheats, contexts: Contexts, learner: Learner) -> CheatingSteps | None:
     @cache
     def runner(classes: tuple[Any, ...]) -> StepsRunner:
-        with learner.turn():
+        with learner.torch_scope():
             kinds: list[Any] = [each.steps for each in (*classes, cast.client)]
             return StepsRunner(layered(*kinds), contexts, learner, may_wrap=True)
 

@@ -78,8 +78,8 @@ def _damage(evaluator: Evaluator, weights: Floats, honest: Floats | None) -> Jso
         return {"honest_test": None, "damage": None}
     after = evaluator.evaluate(weights, "test", evaluator.names)
     assert after is not None
-    pairs = {name: (after.figures[name], figure) for name, figure in before.figures.items()}
+    pairs = {name: (after.metrics[name], metric) for name, metric in before.metrics.items()}
     return {
-        "honest_test": before.figures,
+        "honest_test": before.metrics,
         "damage": {name: None if None in pair else pair[0] - pair[1] for name, pair in pairs.items()},
     }

@@ -10,7 +10,7 @@ from functools import partial
 from ddpsa_actors.cheats.cheat import Cheats
 from ddpsa_actors.errors import StalledError
 from ddpsa_actors.learning.learner import Learner
-from ddpsa_actors.learning.torch_state import flushes_denormals
+from ddpsa_actors.learning.torch_settings import flushes_denormals
 from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.protocol.batched_updates import BatchedUpdates
 from ddpsa_actors.protocol.client_steps import StepsRunner
@@ -21,12 +21,12 @@ from ddpsa_actors.protocol.readings import Outcome
 from ddpsa_actors.protocol.screening import Screen
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.network import Network
-from ddpsa_actors.runtime.observer import Observer, Taps
+from ddpsa_actors.runtime.observer import Hooks, Observer
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.system import ActorSystem
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.simulation.assembly.network import is_timed, network_for, timed_network_for
-from ddpsa_actors.simulation.cast import Cast, cheating_steps, own_classes, own_receivers
+from ddpsa_actors.simulation.cast import Cast, cheating_steps, custom_classes, custom_receivers
 
 # A round with this many times the events that the protocol needs is going in circles.
 _PATIENCE = 100
@@ -50,14 +50,14 @@ class Federation:
         self.ledger = Ledger(setup.plan.guarantee)
         self.round, self.round_seconds = 0, 0.0
         self._learner, self._outcomes = learner, _Outcomes()
-        self.network = self._network_with(Taps([self._outcomes, *observers]))
+        self.network = self._network_with(Hooks([self._outcomes, *observers]))
         self._own_roles = {
             *cast.replacements(),
             *(each.settings.role for each in cheats.all if each.settings.entry.is_arbitrary),
         }
         port, contexts = self.network.port, Contexts(setup, self.streams)
-        self.screen = Screen(setup, port, self._own_roles, own_receivers(cast))
-        with learner.turn(self.streams.integer("torch/actors")):
+        self.screen = Screen(setup, port, self._own_roles, custom_receivers(cast))
+        with learner.torch_scope(self.streams.integer("torch/actors")):
             self.steps = StepsRunner(cast.client.steps, contexts, learner)
             updates = BatchedUpdates(
                 setup, learner, self.steps, self.ledger, cheating_steps(cast, cheats, contexts, learner)
@@ -72,13 +72,13 @@ class Federation:
             self.parameter_server = typing.cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
         self.screen.latest = self.parameter_server
 
-    def _network_with(self, taps: Taps) -> Network:
+    def _network_with(self, hooks: Hooks) -> Network:
         if not is_timed(self.scenario):
-            return network_for(self.scenario, taps)
+            return network_for(self.scenario, hooks)
         federation = weakref.proxy(self)  # A cycle would keep a finished run's data in memory.
         return timed_network_for(
             self.scenario,
-            taps,
+            hooks,
             self.setup.record_counts,
             lambda message: deadline_of(message, federation.parameter_server, federation.setup.deadline),
         )
@@ -86,7 +86,7 @@ class Federation:
     @property
     def unverified(self) -> list[str]:
         """The user's classes on which any epsilon rests."""
-        return [*own_classes(self.cast), *self.setup.plan.guarantee.unverified]
+        return [*custom_classes(self.cast), *self.setup.plan.guarantee.unverified]
 
     @property
     def is_finished(self) -> bool:
@@ -113,19 +113,19 @@ class Federation:
                 raise StalledError(f"it is still going after {most_events:,} events")
             return self.is_finished
 
-        def turn_for_instant() -> AbstractContextManager[None]:
-            return self._learner.turn(self.streams.integer(f"torch/actors/{self.round}/{events}"))
+        def scope_for_instant() -> AbstractContextManager[None]:
+            return self._learner.torch_scope(self.streams.integer(f"torch/actors/{self.round}/{events}"))
 
-        for tap in self.network.taps.started:
-            tap(self)
+        for hook in self.network.hooks.started:
+            hook(self)
         try:
             # Stock actors compute in NumPy, which only one of torch's settings reaches. Batches take their own turns.
-            needs_turns = self._own_roles or flushes_denormals()
-            await self.system.run(after_event, turn_for_instant if needs_turns else nullcontext)
+            needs_scope = self._own_roles or flushes_denormals()
+            await self.system.run(after_event, scope_for_instant if needs_scope else nullcontext)
         except StalledError as stall:
             raise StalledError(f"Round {self.round + 1} will never end: {stall}.") from None
         finally:
-            self.network.taps.detach()
+            self.network.hooks.detach()
 
     def _close_round(self, outcome: Outcome) -> None:
         self.round += 1

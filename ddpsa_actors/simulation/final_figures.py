@@ -13,7 +13,7 @@ MOST_SITES = 1000
 
 
 @dataclass(frozen=True)
-class FinalFigures:
+class FinalMetrics:
     validation: Metrics | None
     test: Metrics | None
     by_client: dict[str, dict[str, Any]] | None
@@ -22,11 +22,11 @@ class FinalFigures:
     curves: dict[str, Any] | None
 
 
-def final_figures(learning: LearningParts, weights: Floats, has_classes: bool) -> FinalFigures:
+def final_metrics(learning: LearningParts, weights: Floats, has_classes: bool) -> FinalMetrics:
     evaluator, dataset = learning.evaluator, learning.problem.dataset
     validation = evaluator.evaluate(weights, "validation", evaluator.names)
     test = evaluator.evaluate(weights, "test", (*evaluator.names, *[CURVES] * has_classes))
-    curves = test.figures.pop(CURVES, None) if test else None
+    curves = test.metrics.pop(CURVES, None) if test else None
     found, by_client, undefined = {"validation": validation, "test": test}, None, {}
     if test and dataset.owners:
         if len(dataset.owners) > MOST_SITES:
@@ -37,7 +37,7 @@ def final_figures(learning: LearningParts, weights: Floats, has_classes: bool) -
             by_client, sites = {}, evaluator.by_site(weights, dataset.test_owners, len(dataset.owners))
             for index, (site, evaluation) in enumerate(zip(dataset.owners, sites, strict=True)):
                 records = int((dataset.test_owners == index).sum())
-                by_client[client_name(index)] = {"site": site, "records": records, **evaluation.figures}
+                by_client[client_name(index)] = {"site": site, "records": records, **evaluation.metrics}
                 found[f"by_client.{client_name(index)}"] = evaluation
     reasons = {
         f"{path}.{name}": why
@@ -46,9 +46,9 @@ def final_figures(learning: LearningParts, weights: Floats, has_classes: bool) -
         for name, why in each.reasons.items()
         if name != CURVES
     }
-    return FinalFigures(
-        validation.figures if validation else None,
-        test.figures if test else None,
+    return FinalMetrics(
+        validation.metrics if validation else None,
+        test.metrics if test else None,
         by_client,
         reasons | undefined,
         curves,

@@ -19,8 +19,8 @@ from ddpsa_actors.simulation.cast import Cast, cast_for
 from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.instruments.cheating import CheatWatch
 from ddpsa_actors.simulation.instruments.exchange import ExchangeSample, QueuedExchangeSample
-from ddpsa_actors.simulation.instruments.isolation import LeaderWatch
-from ddpsa_actors.simulation.instruments.round_figures import RoundFigures
+from ddpsa_actors.simulation.instruments.isolation import IsolationWatch
+from ddpsa_actors.simulation.instruments.round_figures import RoundDiagnostics
 from ddpsa_actors.simulation.instruments.round_time import RoundTime
 from ddpsa_actors.simulation.instruments.traffic import TrafficMeter
 from ddpsa_actors.simulation.instruments.wraps import WrapCounter
@@ -42,24 +42,24 @@ class Simulation(Federation):
         )
         self.learning = learning
         self.warnings = warnings_for(scenario, setup.plan, setup.record_counts)
-        self.round_figures = RoundFigures(setup)
+        self.diagnostics = RoundDiagnostics(setup)
         self._wraps = [WrapCounter(setup.plan)] if setup.plan.lattice and setup.scheme else []
         sample = QueuedExchangeSample if scenario.devices else ExchangeSample
         self.exchange = sample(setup.plan.length, setup.expected_cohort * max(1, scenario.servers))
         self.stopping = StoppingRule(
             scenario.stopping, is_lower_better(scenario.stopping.metric, learning.supplied.metrics or {})
         )
-        with learning.learner.turn():
+        with learning.learner.torch_scope():
             cast, cheats = cast_for(scenario, actors), cheats_for(setup, problem)
         self.traffic = TrafficMeter(scenario.servers if cast.client is Client and not cheats.all else 0)
-        watch = LeaderWatch if scenario.cheaters(PARAMETER_SERVER) else CheatWatch
+        watch = IsolationWatch if scenario.cheaters(PARAMETER_SERVER) else CheatWatch
         self._watch = [watch(setup, cheats)] if cheats.all or any(is_on for _, is_on in scenario.defences) else []
         self._timer = [RoundTime(scenario, devices_for(scenario, setup.record_counts))] if scenario.devices else []
         super().__init__(
             setup,
             learning.learner,
             cast,
-            [self.traffic, self.round_figures, self.exchange, *self._wraps, *self._watch, *self._timer, *observers],
+            [self.traffic, self.diagnostics, self.exchange, *self._wraps, *self._watch, *self._timer, *observers],
             cheats,
         )
         self.completed = self.incomplete = 0
@@ -91,7 +91,7 @@ class Simulation(Federation):
         self.outcomes_hash = hashlib.sha256(self.outcomes_hash + json.dumps(result).encode()).digest()
         validation = None
         if is_completed and self.round % self.scenario.training.evaluate_every == 0:
-            validation = self.learning.evaluator.metrics(outcome.weights, "validation")
+            validation = self.learning.evaluator.round_metrics(outcome.weights, "validation")
         if validation and self.scenario.stops_early:
             self.stopping.consider(validation)
         record = result | {
@@ -99,7 +99,7 @@ class Simulation(Federation):
             "reason": outcome.abort_reason,
             "virtual_seconds": self.network.clock.now / 1e6,
             "validation": validation,
-            **self.round_figures.close_round(outcome),
+            **self.diagnostics.close_round(outcome),
             **({"wraps": self._wraps[0].close_round(outcome)} if self._wraps else {}),
             **(self._watch[0].close_round(outcome) if self._watch else {}),
             **(self._timer[0].close_round(outcome, self.network.clock.now) if self._timer else {}),
@@ -108,5 +108,5 @@ class Simulation(Federation):
         if self.is_finished or self.round % self.scenario.training.checkpoint_every == 0:
             self.learning.learner.require_no_kept_state()
         self.ledger.close_round(self.round)
-        for tap in self.network.taps.round_ended:
-            tap(record)
+        for hook in self.network.hooks.round_ended:
+            hook(record)

@@ -12,13 +12,13 @@ from ddpsa_actors.learning.model_copies import tensors_hash
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.clipping.rule import ClippingRule
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
-from ddpsa_actors.simulation.cast import Cast, own_classes
+from ddpsa_actors.simulation.cast import Cast, custom_classes
 
 
 def argument_hashes(supplied: Supplied, actors: Cast | None) -> dict[str, str]:
     """Code is known only by its name."""
     found = {name: _hash_of(getattr(supplied, name)) for name in supplied.names()}
-    return found | ({"actors": _hash_of(own_classes(actors))} if actors and actors.replacements() else {})
+    return found | ({"actors": _hash_of(custom_classes(actors))} if actors and actors.replacements() else {})
 
 
 def _hash_of(value: Any) -> str:

@@ -62,7 +62,7 @@ def hash_of_saved(model: nn.Module) -> str:
 def _behaviour(learning: LearningParts) -> str:
     """The starting losses of a few records, which tell of changes in code that no fingerprinted file holds."""
     x, y = trial_records(learning.learner.x, learning.learner.y)
-    with learning.problem.torch_state.turn():
+    with learning.problem.torch_settings.scoped():
         # Not the evaluator's model: that becomes the result, so it never sees a training record.
         model = copy_of(learning.problem.model).to(x.device).eval()
         try:

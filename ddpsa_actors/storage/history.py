@@ -29,7 +29,7 @@ def records_in(folder: Path, summary: dict[str, Any]) -> Iterator[Record]:
         raise _not_whole(path, rounds)
 
 
-class Readings:
+class Diagnostics:
     """Follows the first watched client that ever takes part."""
 
     def __init__(self) -> None:
@@ -66,10 +66,10 @@ class History:
 
     def __init__(self, folder: Path, summary: dict[str, Any], stretch: int | None = None) -> None:
         self.records: list[Record] = []
-        readings, noise, bias, traffic = Readings(), MovingAverage(), MovingAverage(), Counter[str]()
+        diagnostics, noise, bias, traffic = Diagnostics(), MovingAverage(), MovingAverage(), Counter[str]()
         stretch = stretch or stretch_for(summary)
         for record in records_in(folder, summary):
-            lengths = readings.of(record)
+            lengths = diagnostics.of(record)
             lengths |= {
                 "smoothed_noise": noise.after(lengths["noise"]),
                 "smoothed_bias": bias.after(lengths["clipping_bias"]),
@@ -81,14 +81,14 @@ class History:
                 "included": len(record["included"]) or None,
                 "left_out": len(record["left_out"]) or None,
                 "aborted": record["status"] == "aborted" or None,
-                "watched": record["watched"].get(readings.client),
+                "watched": record["watched"].get(diagnostics.client),
                 "bytes_so_far": dict(traffic),
             }
             if record["round"] == 1 or (record["round"] - 2) % stretch == 0:
                 self.records.append({})
             self.records[-1] |= {key: value for key, value in point.items() if value is not None}
         self.rounds = self.series("round")
-        self.client = readings.client
+        self.client = diagnostics.client
         self.groups: list[str] = list(next((each["watched"] for each in self.records if "watched" in each), ()))
 
     def series(self, key: str) -> Floats:

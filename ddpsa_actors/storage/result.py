@@ -20,12 +20,12 @@ from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.ledger import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
-from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES
+from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.cast import own_classes
+from ddpsa_actors.simulation.cast import custom_classes
 from ddpsa_actors.simulation.cheat_report import cheat_report
 from ddpsa_actors.simulation.divergence import NOT_FINITE, divergence
-from ddpsa_actors.simulation.final_figures import FinalFigures, final_figures
+from ddpsa_actors.simulation.final_figures import FinalMetrics, final_metrics
 from ddpsa_actors.simulation.instruments.round_time import totals_by_device
 from ddpsa_actors.simulation.instruments.traffic import Traffic
 from ddpsa_actors.simulation.instruments.wraps import wrap_warnings
@@ -46,9 +46,9 @@ class Scores:
     """Those of `metrics=`, which are attributes too."""
 
     @classmethod
-    def of(cls, figures: Metrics) -> "Scores":
-        own = {name: value for name, value in figures.items() if name not in BUILT_IN_FIGURES}
-        return cls(**{name: value for name, value in figures.items() if name not in own}, own=own)
+    def of(cls, metrics: Metrics) -> "Scores":
+        own = {name: value for name, value in metrics.items() if name not in BUILT_IN_METRICS}
+        return cls(**{name: value for name, value in metrics.items() if name not in own}, own=own)
 
     def __getattr__(self, name: str) -> float | None:
         if name not in vars(self).get("own", ()):
@@ -90,7 +90,7 @@ class Result:
     model: nn.Module = field(repr=False)
     """The trained model, in evaluation mode."""
     _round_lines: bytes = field(repr=False)
-    _figures: FinalFigures = field(repr=False)
+    _metrics: FinalMetrics = field(repr=False)
     _missing: dict[str, int] = field(repr=False)
     _as_written: Scenario = field(repr=False)
     _predictor: Predictor = field(repr=False)
@@ -107,7 +107,7 @@ class Result:
     @property
     def by_client(self) -> dict[str, dict[str, Any]] | None:
         """Each site's test figures, under a partition by column or file."""
-        return self._figures.by_client
+        return self._metrics.by_client
 
     def predict(self, records: Any) -> Array:
         """Labels or values for a file, a DataFrame or an array, prepared as the training records were."""
@@ -125,17 +125,17 @@ class Result:
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The content of summary.json."""
-        figures, data = self._figures, self.scenario.data
+        metrics, data = self._metrics, self.scenario.data
         summary = {
             "format": FORMAT,
             "digest": self.digest,
             "scenario_hash": self._as_written.fingerprint(),
             "rounds": asdict(self.rounds),
-            "validation": figures.validation,
-            "test": figures.test,
-            **({"by_client": figures.by_client} if data.has_sites else {}),
-            **({"undefined": figures.undefined} if figures.undefined else {}),
-            **({} if data.refuses_gaps else {"missing": self._missing}),
+            "validation": metrics.validation,
+            "test": metrics.test,
+            **({"by_client": metrics.by_client} if data.has_sites else {}),
+            **({"undefined": metrics.undefined} if metrics.undefined else {}),
+            **({} if data.refuses_missing else {"missing": self._missing}),
             "privacy": asdict(self.privacy),
             "traffic": asdict(self.traffic),
             "timing": asdict(self.timing),
@@ -167,11 +167,11 @@ def result_of(
 ) -> Result:
     evaluator, weights = simulation.learning.evaluator, simulation.parameter_server.weights
     problem = simulation.learning.problem
-    with problem.torch_state.turn():
+    with problem.torch_settings.scoped():
         model = copy_of(evaluator.model_with(weights))
         plain_model = as_given(model)
-    figures = final_figures(simulation.learning, weights, simulation.scenario.data.has_classes)
-    validation, test, dataset = figures.validation, figures.test, problem.dataset
+    metrics = final_metrics(simulation.learning, weights, simulation.scenario.data.has_classes)
+    validation, test, dataset = metrics.validation, metrics.test, problem.dataset
     diverged = divergence(weights, *_first_and_last_loss(simulation, validation, test, round_lines))
     can_wrap = simulation.setup.plan.lattice and simulation.setup.scheme
 
@@ -189,22 +189,22 @@ def result_of(
         ),
         Scores.of(validation) if validation else None,
         Scores.of(test) if test else None,
-        simulation.ledger.statement(own_classes(simulation.cast), simulation.warnings),
+        simulation.ledger.statement(custom_classes(simulation.cast), simulation.warnings),
         simulation.traffic.totals(),
         Timing(simulation.network.clock.now / 1e6, wall_seconds, simulation.round_seconds / simulation.round),
-        simulation.round_figures.non_finite_records,
+        simulation.diagnostics.non_finite_records,
         simulation.learning.warnings + simulation.warnings + wrap_warnings(wraps) + ([diverged] if diverged else []),
         folder,
         simulation.scenario,
         plain_model,
         round_lines,
-        figures,
+        metrics,
         dataset.missing,
         as_written,
         Predictor(
             model,
             problem.task,
-            problem.torch_state,
+            problem.torch_settings,
             problem.record_shape,
             dataset.description() | _needs_of(problem, simulation.scenario),
             simulation.scenario.data,
@@ -230,7 +230,7 @@ def _first_and_last_loss(
 ) -> tuple[float | None, float | None]:
     """On held-out records, or failing those, as the clients read it."""
     if last := validation or test:
-        first = simulation.learning.evaluator.metrics(
+        first = simulation.learning.evaluator.round_metrics(
             simulation.setup.first_weights, "validation" if validation else "test"
         )
         return first["loss"] if first else None, last["loss"]

@@ -94,7 +94,7 @@ class RunFolder(Folder):
             DATA: json_bytes(result._predictor.description),
             LEDGER: table_bytes(simulation.ledger.by_client(result.privacy.unverified)),
             EXCHANGE: json_bytes(simulation.exchange.sample),
-            **({TEST_CURVES: json_bytes(curves)} if (curves := result._figures.curves) else {}),
+            **({TEST_CURVES: json_bytes(curves)} if (curves := result._metrics.curves) else {}),
             SUMMARY: json_bytes(result.summary),
         }
         hashes = {name: content_hash(name, content) for name, content in files.items()}

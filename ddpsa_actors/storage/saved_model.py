@@ -19,13 +19,13 @@ from ddpsa_actors.learning.model_copies import tensors_hash
 from ddpsa_actors.learning.models import Shape
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.learning.torch_state import TorchState
+from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
 from ddpsa_actors.simulation.assembly.data import dataset_for
 from ddpsa_actors.simulation.assembly.extractor import extractor_for
-from ddpsa_actors.simulation.assembly.own_modules import own_loss, own_model
+from ddpsa_actors.simulation.assembly.own_modules import custom_loss, custom_model
 from ddpsa_actors.simulation.assembly.problem import built_in_model
 from ddpsa_actors.simulation.assembly.task import task_for
 from ddpsa_actors.storage.checkpoint import Checkpoint
@@ -67,9 +67,9 @@ def load_predictor(
 def _predictor(
     scenario: Scenario, supplied: Supplied, description: dict[str, Any], weights: dict[str, Tensor]
 ) -> Predictor:
-    state, record_shape = TorchState(torch.device("cpu"), scenario.training.threads), None
-    with state.turn():
-        model = own_model(scenario, supplied)
+    state, record_shape = TorchSettings(torch.device("cpu"), scenario.training.threads), None
+    with state.scoped():
+        model = custom_model(scenario, supplied)
         description = _as_format_1_left_out(scenario, weights, is_built_in=model is None) | description
         if model is None:
             shape = tuple(description.get("extracted", description["x"])["shape"] or _shape_behind(scenario, weights))
@@ -77,7 +77,7 @@ def _predictor(
         model, extractor = _with_weights(model, weights, description), extractor_for(scenario, state)
         if extractor and extractor.fingerprint != description["extractor"]:
             raise InputError("model.features no longer has the weights that the run's extractor had.")
-        task = task_for(scenario, own_loss(scenario, supplied))
+        task = task_for(scenario, custom_loss(scenario, supplied))
         state = replace(state, default_dtype=torch.get_default_dtype())
     if "fields" in description.get("extracted", description["x"]):
         take_fields(model)

@@ -33,7 +33,7 @@ def snapshot_of(simulation: Simulation) -> tuple[State, dict[str, Array]]:
             simulation.completed,
             simulation.incomplete,
             simulation.outcomes_hash.hex(),
-            simulation.round_figures.non_finite_records,
+            simulation.diagnostics.non_finite_records,
             simulation.round_seconds,
         ),
         Accounts(ledger.accounts, ledger.last_charged, ledger.curve),
@@ -52,7 +52,7 @@ def restore(simulation: Simulation, state: State, arrays: dict[str, Array]) -> N
     simulation.round = ledger.rounds = progress.rounds
     simulation.completed, simulation.incomplete = progress.completed, progress.with_clients_left_out
     simulation.outcomes_hash = bytes.fromhex(progress.outcomes_hash)
-    simulation.round_figures.non_finite_records = progress.non_finite_records
+    simulation.diagnostics.non_finite_records = progress.non_finite_records
     simulation.round_seconds = progress.seconds_in_rounds
     ledger.accounts, ledger.last_charged = state.accounts.rounds_by_client, state.accounts.last_round_by_client
     ledger.curve, ledger.worst = state.accounts.worst_by_round, max(ledger.accounts.values(), default=0)
@@ -61,7 +61,7 @@ def restore(simulation: Simulation, state: State, arrays: dict[str, Array]) -> N
     stopping.reason, stopping.best, stopping.waited = state.stopping.reason, state.stopping.best, state.stopping.waited
     simulation.exchange.sample = state.exchange
     # Actors come first: a new one may touch its alarm, and the clock's state must have the last word.
-    with simulation.learning.problem.torch_state.turn():
+    with simulation.learning.problem.torch_settings.scoped():
         for attribute, table in state.actors.items():
             for name, value in decoder.decode(table).items():
                 setattr(simulation.system.actor(name), attribute, value)

@@ -14,10 +14,10 @@ import numpy as np
 from scipy.special import stdtrit
 
 from ddpsa_actors.learning.supplied import Metric
-from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES
 from ddpsa_actors.scenario.grid import Analysis
+from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS
 from ddpsa_actors.simulation.assembly.figures import is_lower_better
-from ddpsa_actors.storage.history import Readings, records_in
+from ddpsa_actors.storage.history import Diagnostics, records_in
 from ddpsa_actors.storage.spreadsheet import csv_bytes
 
 Json = dict[str, Any]
@@ -49,7 +49,7 @@ def _over_rounds(records: Iterable[Json], analysis: Analysis, target: Target | N
     found: dict[str, float | None] = {} if analysis.converged_loss is None else {"converged_round": None}
     found |= dict.fromkeys(f"validation_loss_at_{round}" for round in analysis.loss_at)
     to_target: dict[str, float | None] = dict.fromkeys(_TO_TARGET if target else ())
-    readings, sent, lengths = Readings(), 0, {"clipping_bias": array("d"), "noise": array("d")}
+    diagnostics, sent, lengths = Diagnostics(), 0, {"clipping_bias": array("d"), "noise": array("d")}
     for record in records:
         round, loss = record["round"], (record["validation"] or {}).get("loss")
         sent += record["traffic"]["bytes"]
@@ -59,7 +59,7 @@ def _over_rounds(records: Iterable[Json], analysis: Analysis, target: Target | N
             found[f"validation_loss_at_{round}"] = loss
         if target and to_target["rounds_to_target"] is None and target.is_met_in(record):
             to_target = dict(zip(_TO_TARGET, (round, record["virtual_seconds"], sent), strict=True))
-        of_round = readings.of(record)
+        of_round = diagnostics.of(record)
         for key, series in lengths.items():
             series.append(of_round[key])
     means = {key: _finite(np.nanmean(each)) if np.isfinite(each).any() else None for key, each in lengths.items()}
@@ -130,9 +130,9 @@ def mark_best(groups: list[Json], settings: Analysis, own: Mapping[str, Metric])
 
 def _sign_of(name: str, own: Mapping[str, Metric]) -> int:
     """1 where less is better, and -1 where more is."""
-    figure = name.partition("_")[2]
-    is_quality = name.startswith(("validation_", "test_")) and figure in (*BUILT_IN_FIGURES, *own)
-    return -1 if name == "rounds_completed" or (is_quality and not is_lower_better(figure, own)) else 1
+    metric = name.partition("_")[2]
+    is_quality = name.startswith(("validation_", "test_")) and metric in (*BUILT_IN_METRICS, *own)
+    return -1 if name == "rounds_completed" or (is_quality and not is_lower_better(metric, own)) else 1
 
 
 def runs_csv(runs: list[Json]) -> bytes:

@@ -14,7 +14,7 @@ from ddpsa_actors.scenario.grid import Analysis, Grid, label, load_grid, swept_k
 from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import MODE_KEYS, Source
 from ddpsa_actors.scenario.modes import CUSTOM
-from ddpsa_actors.simulation.assembly.figures import own_metrics, require_figure
+from ddpsa_actors.simulation.assembly.figures import custom_metrics, require_metric
 from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.storage.argument_hashes import argument_hashes
 from ddpsa_actors.storage.feature_cache import FeatureCache
@@ -49,8 +49,8 @@ def sweep(
     grid = scenario if isinstance(scenario, Grid) else _grid_with(scenario, overrides or {}, supplied)
     for cell in grid.cells:
         for key in ("choose_by", "target_metric"):
-            require_figure(
-                getattr(grid.analysis, key), f"sweep.{key}", cell.scenario, own_metrics(cell.scenario, supplied)
+            require_metric(
+                getattr(grid.analysis, key), f"sweep.{key}", cell.scenario, custom_metrics(cell.scenario, supplied)
             )
     _refuse_replaced_keys(grid, supplied)
     manifest = _manifest_of(grid)

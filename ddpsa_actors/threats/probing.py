@@ -93,7 +93,7 @@ def probe(
     chosen = loaded.coalitions or _server_coalitions(loaded.servers)
     game = SecrecyGame(simulation, wiretap.truth, miss_chance=(1 - CONFIDENCE) / len(chosen))
     verdicts, recovered, side = [], {}, cache(partial(SideInformation, simulation))
-    with simulation.learning.problem.torch_state.turn(simulation.streams.integer("torch/probe")):
+    with simulation.learning.problem.torch_settings.scoped(simulation.streams.integer("torch/probe")):
         for number, coalition in enumerate(chosen):
             view = wiretap.view(coalition.members, coalition.from_round)
             knowledge = Knowledge(

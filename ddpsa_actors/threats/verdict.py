@@ -102,9 +102,9 @@ def _open_doors(members: tuple[str, ...], setup: Setup) -> set[str]:
     """What a parameter server that cheats at all could also do, and no defence would stop."""
     guarantee, servers = setup.plan.guarantee, sum(role_of(name) == "server" for name in members)
     cheating = guarantee.cheating
-    is_leader = cheating is not None and PARAMETER_SERVER in cheating.colluders and PARAMETER_SERVER in members
+    is_cheating = cheating is not None and PARAMETER_SERVER in cheating.colluders and PARAMETER_SERVER in members
     has_room = cheating and servers < guarantee.threshold and cheating.could_open_two_sums(guarantee.threshold, servers)
-    return {"room for two sums"} if is_leader and has_room else set()
+    return {"room for two sums"} if is_cheating and has_room else set()
 
 
 def _epsilon_against(

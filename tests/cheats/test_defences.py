@@ -13,7 +13,7 @@ from support import GAUSSIAN, NO_NOISE, SCHEMES, cheat, crash, interrupt, record
 import ddpsa_actors
 from ddpsa_actors import InputError, RunError
 from ddpsa_actors.protocol.sum_checks import ByTags, OnTrust
-from ddpsa_actors.sharing.tags import TAGS
+from ddpsa_actors.sharing.mac import TAGS
 from ddpsa_actors.testing import Cast, Client, InvariantViolation, ParameterServer, Server, check, messages, scenarios
 from ddpsa_actors.threats import probe
 

@@ -41,7 +41,7 @@ class Lambda(nn.Module):
 
 
 def assert_equals_loop(
-    model, x, sizes=None, per="layer", order=1, chunk=None, written_out=False, y=None, loss=wavy_loss
+    model, x, sizes=None, per="layer", order=1, chunk=None, materialised=False, y=None, loss=wavy_loss
 ):
     model, x = model.double().to(DEVICE), (x.double() if x.is_floating_point() else x).to(DEVICE)
     y = (torch.linspace(0, 1, len(x), dtype=torch.float64) if y is None else y).to(DEVICE)
@@ -49,7 +49,7 @@ def assert_equals_loop(
     engine = GradientEngine(copy.deepcopy(model), Regression(loss).loss, x, y)
     loss = loss or functional.mse_loss
     engine.chunk_records, engine.kept_chunks = chunk or engine.chunk_records, 2
-    engine.writes_out &= written_out
+    engine.materialises &= materialised
     groups, weights = engine.layout.groups(per), engine.layout.weights()
     found = clipped_sums(engine, clipper_for("median", groups, order), weights, (x, y), sizes, watched=[0])
 
@@ -68,8 +68,8 @@ def assert_equals_loop(
     return engine
 
 
-def tuned_names(engine):
-    return {name for layer in engine.strategy.tuned for name in layer.names.values()}
+def names_with_rules(engine):
+    return {name for layer in engine.strategy.with_rules for name in layer.names.values()}
 
 
 @st.composite
@@ -80,7 +80,7 @@ def clipping(draw):
         "per": draw(st.sampled_from(["layer", "tensor", "model"])),
         "order": draw(st.sampled_from([1, 2])),
         "chunk": draw(st.sampled_from([None, 1, 3])),
-        "written_out": draw(st.booleans()),
+        "materialised": draw(st.booleans()),
     }
 
 
@@ -89,19 +89,19 @@ def clipping(draw):
 def test_linear_layers(options, middle_axes, width, bias, in_place):
     model = nn.Sequential(nn.Linear(width, 3, bias), nn.LeakyReLU(inplace=in_place), nn.Linear(3, 2))
     engine = assert_equals_loop(model, torch.randn(sum(options["sizes"]), *middle_axes, width), **options)
-    assert tuned_names(engine) == set(engine.layout.parameters)
+    assert names_with_rules(engine) == set(engine.layout.parameters)
 
 
 @settings(max_examples=40)
 @given(clipping(), st.integers(1, 4), st.integers(20, 40), st.booleans())
-def test_wide_layers_on_sequences_are_never_written_out(options, positions, width, is_gpt2s):
+def test_wide_layers_on_sequences_are_never_materialised(options, positions, width, is_gpt2s):
     from transformers.pytorch_utils import Conv1D
 
     layer = Conv1D(30, width) if is_gpt2s else nn.Linear(width, 30)
     model = nn.Sequential(layer, nn.Tanh(), nn.Linear(30, 30).requires_grad_(False), nn.Linear(30, 1))
     x = torch.randn(sum(options["sizes"]), positions, width)
     engine = assert_equals_loop(model, x, **options)
-    assert tuned_names(engine) == set(engine.layout.parameters)
+    assert names_with_rules(engine) == set(engine.layout.parameters)
     forms, _ = engine._forms(x.double().to(DEVICE), torch.zeros(len(x), device=DEVICE).double())
     assert (type(forms["0.weight"]), type(forms["3.weight"])) == (Ghost, Dense)
 
@@ -132,7 +132,7 @@ def test_normalisations(options, kind, groups):
     for each in model.parameters():
         nn.init.normal_(each)
     engine = assert_equals_loop(model, torch.randn(sum(options["sizes"]), 6, 4), **options)
-    assert tuned_names(engine) == set(engine.layout.parameters)
+    assert names_with_rules(engine) == set(engine.layout.parameters)
 
 
 POSITIONS = {
@@ -147,11 +147,11 @@ POSITIONS = {
 @settings(max_examples=5)
 @given(options=clipping(), length=st.sampled_from([1, 3, 7]))
 def test_an_embedding_of_positions_is_common_to_the_batch(name, options, length):
-    places, is_tuned = POSITIONS[name]
+    places, has_rule = POSITIONS[name]
     layers = {"words": nn.Embedding(5, 3), "places": nn.Embedding(7, 3)}
     model = Lambda(lambda m, x: (m.words(x) + places(m, torch.arange(length, device=x.device))).tanh(), **layers)
     engine = assert_equals_loop(model, torch.randint(5, (sum(options["sizes"]), length)), **options)
-    assert tuned_names(engine) == {"words.weight", *["places.weight"] * is_tuned}
+    assert names_with_rules(engine) == {"words.weight", *["places.weight"] * has_rule}
 
 
 @pytest.mark.parametrize("branches", [False, True])
@@ -163,8 +163,8 @@ def test_beside_dropout_a_general_parameter_shares_the_masks_and_drags_no_layer_
     layers = {"a": nn.Linear(4, 30, False), "b": nn.Linear(30, 1, False), "drop": nn.Dropout()}
     model, x = Lambda(forward, **layers, scale=nn.Parameter(torch.ones(30))).double(), torch.randn(9, 4).double()
     engine = GradientEngine(copy.deepcopy(model), wavy_loss, x, x[:, 0])
-    engine.writes_out = False
-    assert (tuned_names(engine), engine.strategy.can_vectorise) == ({"a.weight", "b.weight"}, not branches)
+    engine.materialises = False
+    assert (names_with_rules(engine), engine.strategy.can_vectorise) == ({"a.weight", "b.weight"}, not branches)
     clipper = clipper_for("none", engine.layout.groups("model"), 2)
     found = clipped_sums(engine, clipper, engine.layout.weights(), (x, x[:, 0]), np.ones(9, np.int64)).sums
     masks = torch.from_numpy(found[:, engine.layout.spans["scale"]] != 0)
@@ -180,7 +180,7 @@ def test_beside_dropout_a_general_parameter_shares_the_masks_and_drags_no_layer_
 @given(clipping(), st.integers(1, 4), st.integers(1, 3))
 def test_linear_regression_in_closed_form(options, inputs, outputs):
     x, y = torch.randn(sum(options["sizes"]), inputs + outputs).double().split([inputs, outputs], dim=1)
-    engine = assert_equals_loop(nn.Linear(inputs, outputs), x, y=y, loss=None, **options | {"written_out": True})
+    engine = assert_equals_loop(nn.Linear(inputs, outputs), x, y=y, loss=None, **options | {"materialised": True})
     assert engine.has_closed_form == (DEVICE == "cpu")
 
 
@@ -194,15 +194,15 @@ def frozen_bias():
     "build", [lambda: hooked(), lambda: Doubled(3, 3), lambda: nn.Linear(3, 3, False), frozen_bias]
 )
 def test_an_altered_linear_layer_is_not_taken_in_closed_form(build):
-    assert_equals_loop(build(), torch.randn(6, 3), y=torch.randn(6, 3).double(), loss=None, written_out=True)
+    assert_equals_loop(build(), torch.randn(6, 3), y=torch.randn(6, 3).double(), loss=None, materialised=True)
 
 
-@pytest.mark.parametrize("written_out", [False, True])
+@pytest.mark.parametrize("materialised", [False, True])
 @pytest.mark.parametrize("loss", [None, functional.mse_loss])
-def test_a_record_that_is_not_finite_counts_as_zero_on_every_path(written_out, loss):
+def test_a_record_that_is_not_finite_counts_as_zero_on_every_path(materialised, loss):
     x, y, model = torch.randn(5, 3), torch.randn(5, 1), nn.Linear(3, 1)
     engine = GradientEngine(copy.deepcopy(model), Regression(loss).loss, x, y)
-    engine.writes_out &= written_out
+    engine.materialises &= materialised
     x[1, 0], y[3] = 1e30, torch.nan
     clipper = clipper_for("none", engine.layout.groups("tensor"), 2)
     found = clipped_sums(engine, clipper, engine.layout.weights(), (x, y), np.array([5]))
@@ -235,7 +235,7 @@ def test_convolutions(options, axes, data):
     engine = assert_equals_loop(
         layer, torch.randn(sum(options["sizes"]), layer.in_channels, *per_axis(5, 6)), **options
     )
-    assert tuned_names(engine) == set(engine.layout.parameters)
+    assert names_with_rules(engine) == set(engine.layout.parameters)
 
 
 @settings(max_examples=40)
@@ -243,7 +243,7 @@ def test_convolutions(options, axes, data):
 def test_embeddings(options, token_axes, padding, sparse):
     model = nn.Sequential(nn.Embedding(4, 3, padding, sparse=sparse), nn.Linear(3, 2))
     engine = assert_equals_loop(model, torch.randint(4, (sum(options["sizes"]), *token_axes)), **options)
-    assert tuned_names(engine) == set(engine.layout.parameters)
+    assert names_with_rules(engine) == set(engine.layout.parameters)
 
 
 class Doubled(nn.Linear):
@@ -317,7 +317,7 @@ def test_awkward_models(name, options):
 def test_the_norms_kept_between_rounds_are_those_of_the_records_at_hand():
     model, x, y = nn.Sequential(nn.Flatten(), nn.Linear(6, 2)), torch.randn(12, 2, 3), torch.zeros(12)
     engine = GradientEngine(copy.deepcopy(model), wavy_loss, x, y)
-    engine.writes_out = False
+    engine.materialises = False
     first, last = slice(6), slice(6, 12)
     for rows, order, scale in [(first, 1, 1), (first, 1, 1), (last, 1, 1), (first, 2, 1), (first, 1, 3)]:
         if scale != 1:
@@ -353,9 +353,9 @@ def test_lstm_on_two_records():
     assert_equals_loop(model, torch.randn(2, 5, 3))
 
 
-def test_tuned_and_general_layers_work_side_by_side():
+def test_layers_with_and_without_rules_work_side_by_side():
     engine = assert_equals_loop(nn.Sequential(nn.Linear(3, 4), nn.PReLU(), nn.Linear(4, 1)), torch.randn(6, 3))
-    assert tuned_names(engine) == {"0.weight", "0.bias", "2.weight", "2.bias"}
+    assert names_with_rules(engine) == {"0.weight", "0.bias", "2.weight", "2.bias"}
     assert engine.strategy.can_vectorise
 
 
@@ -366,7 +366,7 @@ def test_a_second_use_that_the_trial_never_met_is_still_caught():
 
     x = torch.randn(20, 3)
     x[1, 0], x[2], x[3] = 0.125, 0, 9  # The trial takes the first, the smallest and the largest.
-    assert tuned_names(assert_equals_loop(Lambda(rarely_twice, a=nn.Linear(3, 3)), x))
+    assert names_with_rules(assert_equals_loop(Lambda(rarely_twice, a=nn.Linear(3, 3)), x))
 
 
 def test_tied_weights_count_once_with_their_first_owner():
@@ -464,7 +464,7 @@ def test_a_model_that_may_mix_only_while_training_sees_one_record_at_a_time():
         nn.Sequential(nn.Linear(3, 8), nn.RReLU()),
         Lambda(lambda m, x: m.a(x - m.training * x.mean(0)), a=nn.Linear(3, 3)),
     ):
-        assert GradientEngine(model, wavy_loss, torch.randn(9, 3), torch.zeros(9)).strategy.tuned == []
+        assert GradientEngine(model, wavy_loss, torch.randn(9, 3), torch.zeros(9)).strategy.with_rules == []
 
 
 @pytest.mark.parametrize("position", [0, 131_071, 131_072, -1])

@@ -65,7 +65,7 @@ MIXING = {
 def test_a_model_that_mixes_records_is_refused_at_any_scale_and_in_any_type(habit, dtype, x_scale, y_offset):
     if (habit, dtype) == ("rescales only what is huge", torch.bfloat16):  # There it is as small as rounding.
         x = torch.randn(9, 3).to(dtype) * x_scale
-        assert GradientEngine(Net(MIXING[habit]).to(dtype), Regression().loss, x, x[:, 0]).strategy.tuned == []
+        assert GradientEngine(Net(MIXING[habit]).to(dtype), Regression().loss, x, x[:, 0]).strategy.with_rules == []
         return
     with pytest.raises(InputError, match="mixes records"):
         run(MIXING[habit], dtype, x_scale, y_offset)
@@ -205,4 +205,4 @@ def test_an_embedding_that_scales_by_frequency_is_accepted():
 
 def test_a_model_that_another_records_overflow_would_reach_sees_one_record_at_a_time():
     x, model = torch.randn(9, 3), Net(lambda net, x: net.layer(torch.eye(len(x)) @ x))
-    assert GradientEngine(model, Regression().loss, x, x[:, 0]).strategy.tuned == []
+    assert GradientEngine(model, Regression().loss, x, x[:, 0]).strategy.with_rules == []

@@ -150,7 +150,7 @@ def test_a_model_that_writes_records_into_a_frozen_parameter_is_refused():
 
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "gpt2 with lora"])
-def test_transformers_go_in_unwrapped_and_take_the_tuned_path(kind):
+def test_transformers_go_in_unwrapped_and_use_per_sample_rules(kind):
     import peft
     import transformers
 

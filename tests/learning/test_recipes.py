@@ -91,9 +91,9 @@ def partly_frozen():
 
 
 MODELS = {
-    "Careful": [lambda: nn.Linear(12, 1)],
-    "Together": [lambda: nn.Sequential(nn.Linear(12, 7), nn.ReLU(), nn.Linear(7, 1)), partly_frozen],
-    "Plain": [
+    "PerSampleTrainer": [lambda: nn.Linear(12, 1)],
+    "BatchedTrainer": [lambda: nn.Sequential(nn.Linear(12, 7), nn.ReLU(), nn.Linear(7, 1)), partly_frozen],
+    "StandardTrainer": [
         lambda: nn.Sequential(
             nn.Unflatten(1, (2, 2, 3)), nn.Conv2d(2, 3, 2), nn.Flatten(), nn.PReLU(), nn.Linear(6, 1)
         ),
@@ -134,7 +134,7 @@ def test_every_descent_is_local_sgd(kind, build, sizes, steps, rate, proximal, p
     keys = UNPROTECTED | ALL | {"training": keys, "privacy.unit": "client", "data.partition": "column"}
     run = recorded(keys, model=model, data=(x, y, owners), penalty=penalty)
     learner = prepare_learning(small(keys), Supplied(model, data=(x, y, owners), penalty=penalty)).learner
-    assert type(learner._descent).__name__ == ("Plain" if penalty and kind == "Together" else kind)
+    assert type(learner.trainer).__name__ == ("StandardTrainer" if penalty and kind == "BatchedTrainer" else kind)
     for client in range(len(sizes)):
         draws = [
             torch.arange(len(x))[learner.draw([client], 1, step)[0]] - sum(sizes[:client]) for step in range(steps)
@@ -151,7 +151,7 @@ def trained_clients(keys, data, cohort):
     scenario = small(keys | {"training.local_steps": 4, "training.local_learning_rate": 1.0})
     simulation = Simulation(scenario, prepare_learning(scenario, Supplied(model, nn.L1Loss(), data=data)))
     learner, setup, found = simulation.learning.learner, simulation.setup, {}
-    with learner.turn():
+    with learner.torch_scope():
         for round, clients in itertools.product(range(1, 9), learner.computed_together(cohort)):
             sums = learner.clipped(Batch(clients, round, setup.first_weights, np.ones(1)), setup.plan.clipper).sums
             found |= {(round, client): own for client, own in zip(clients, sums, strict=True) if client}
@@ -172,7 +172,7 @@ def test_no_bit_of_a_clients_training_shows_whether_anothers_records_are_alike()
     np.testing.assert_array_equal(*(trained_clients(keys, (each, y, owners), range(30)) for each in (x, alike)))
 
 
-@pytest.mark.parametrize("build", [MODELS["Together"][0], MODELS["Plain"][0]])
+@pytest.mark.parametrize("build", [MODELS["BatchedTrainer"][0], MODELS["StandardTrainer"][0]])
 def test_in_local_steps_a_record_that_overflows_counts_as_zero_alone(build):
     model, x, y, owners = build(), torch.randn(12, 12), torch.randn(12, 1), np.arange(12) // 4
     x[5] = 1e30

@@ -23,7 +23,7 @@ from ddpsa_actors.threats import audit, probe
 MLP = {"model.kind": "mlp", "model.hidden": [64, 64], "training.optimizer": "sgd", "training.learning_rate": 0.1}
 
 
-def torch_state():
+def torch_settings():
     precisions = [torch.backends, torch.backends.mkldnn, getattr(torch.backends.mkldnn, "matmul", None)]
     return (
         torch.get_num_threads(),
@@ -79,7 +79,7 @@ class Reporting(nn.Linear):
     seen: ClassVar[set] = set()
 
     def forward(self, x):
-        threads, dtype, device, _, *rest, precision, flushes = torch_state()
+        threads, dtype, device, _, *rest, precision, flushes = torch_settings()
         self.seen.add((threads, dtype, device, *rest, "bf16" in precision or precision == "medium", flushes))
         return super().forward(x)
 
@@ -95,9 +95,9 @@ def test_the_callers_settings_change_nothing_and_are_handed_back(caller):
     model = Reporting(2, 1)
     usual = outcomes()
     with CALLERS[caller]():
-        before, random_before = torch_state(), torch.get_rng_state()
+        before, random_before = torch_settings(), torch.get_rng_state()
         assert outcomes() == usual
-        assert torch_state() == before
+        assert torch_settings() == before
         assert torch.equal(torch.get_rng_state(), random_before)
 
 
@@ -125,10 +125,10 @@ def test_the_settings_are_handed_back_after_a_failure_and_after_a_model_changed_
             torch.set_default_dtype(torch.float64)
             raise ValueError
 
-    before = torch_state()
+    before = torch_settings()
     with pytest.raises(RunError):
         ddpsa_actors.run(small({"training.threads": 2}), model=Meddling(2, 1))
-    assert torch_state() == before
+    assert torch_settings() == before
 
 
 def test_a_model_that_needs_float64_as_the_default_gets_it():

@@ -52,7 +52,7 @@ def test_the_reconstructed_sum_has_whole_noise_of_the_promised_law(keys, bits, n
     )
     setup, run = setup_of(keys, np.zeros((3, 2000)), [0, 1, 2])
     lattice, multiplier = setup.encoding, run.result.privacy.noise_multiplier
-    steps = np.array([lattice.in_steps(outcome.released) for outcome in run.outcomes])
+    steps = np.array([lattice.to_units(outcome.released) for outcome in run.outcomes])
     np.testing.assert_allclose(steps, np.rint(steps), atol=1e-3, rtol=0)
     scale = setup.plan.scales(np.ones(1))[0] * lattice.resolutions[0]
     assert multiplier * lattice.resolutions[0] <= scale
@@ -91,7 +91,7 @@ def test_one_unit_moves_the_whole_numbers_by_no_more_than_the_noise_is_scaled_to
     for sign, world in ((1, gradients), (-1, without)):
         setup, run = setup_of(keys, world, [0, 0, 0, 0, 1, 2])
         update = run.updates["client-0", 1]
-        moved = moved + sign * (np.rint(setup.encoding.in_steps(update.noisy)) - update.noise_in_steps)
+        moved = moved + sign * (np.rint(setup.encoding.to_units(update.noisy)) - update.noise_in_steps)
     scale = setup.plan.scales(np.ones(1))[0] * setup.encoding.resolutions[0]
     assert np.linalg.norm(moved, setup.plan.clipper.order) <= scale / run.result.privacy.noise_multiplier * (1 + 1e-4)
     assert scale >= setup.plan.guarantee.mechanism.least_steps * (1 - 1e-9)

@@ -13,7 +13,7 @@ from support import SCHEMES, recorded, small
 import ddpsa_actors
 from ddpsa_actors import Observer, RunError
 from ddpsa_actors.learning.local_work import Batch
-from ddpsa_actors.protocol.contexts import SIMULATOR_LABELS, STOCK_STREAMS
+from ddpsa_actors.protocol.contexts import BUILT_IN_STREAMS, SIMULATOR_LABELS
 from ddpsa_actors.runtime.clock import Clock
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.testing import Cast, Client, ClientSteps, ParameterServer, Server, messages
@@ -234,4 +234,4 @@ def test_every_stream_of_a_run_has_an_owner(monkeypatch):
     }
     for more in ({"defences.verify_sums": True}, {"privacy.noise": "central"}, {"privacy.noise": "servers"}):
         ddpsa_actors.run(small(keys | more | {"devices": [{"share": 0.5}]}))
-    assert drawn == {*STOCK_STREAMS, *SIMULATOR_LABELS, "split", "partition", "model"}
+    assert drawn == {*BUILT_IN_STREAMS, *SIMULATOR_LABELS, "split", "partition", "model"}

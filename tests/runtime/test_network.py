@@ -2,13 +2,13 @@ from scipy import stats
 from support import small
 
 from ddpsa_actors.runtime.messages import Message
-from ddpsa_actors.runtime.observer import Taps
+from ddpsa_actors.runtime.observer import Hooks
 from ddpsa_actors.simulation.assembly.network import network_for
 
 
 def test_the_network_follows_its_model():
     settings = {"jitter_ms": 100, "loss": 0.2, "duplicate": 0.1, "latency_ms": 20, "bandwidth_mbps": 0.128}
-    network = network_for(small({"network": settings}), Taps([]))
+    network = network_for(small({"network": settings}), Hooks([]))
     for round in range(1, 5001):
         network.send_all([("client-0", [("server-0", Message(round))])])
     arrivals = [each for due in network.clock.in_flight.values() for each in due]

@@ -9,7 +9,7 @@ from support import Recording, small
 from ddpsa_actors.errors import RunError, StalledError
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
-from ddpsa_actors.runtime.observer import Taps
+from ddpsa_actors.runtime.observer import Hooks
 from ddpsa_actors.runtime.system import ActorSystem
 from ddpsa_actors.simulation.assembly.network import network_for
 
@@ -50,7 +50,7 @@ def gossip(dawdle, events=6, backend="asyncio"):
                 )
 
     recording = Recording()
-    network = network_for(small({"network.latency_ms": 30_000}), Taps([recording]))
+    network = network_for(small({"network.latency_ms": 30_000}), Hooks([recording]))
     network.send_all([("client-0", [("client-1", Ping(1, 5))])])
     steps = iter(range(events + 1))
     anyio.run(system_of(Gossip, network).run, lambda: next(steps) == events, backend=backend)
@@ -80,7 +80,7 @@ def waiting_for(thing):
             if self.name != "client-3":
                 await thing()
 
-    network = network_for(small(), Taps([]))
+    network = network_for(small(), Hooks([]))
     network.send_all([("client-0", [(f"client-{n}", Message(1)) for n in (1, 2, 3)])])
     return system_of(Waiting, network).run(lambda: False)
 
@@ -137,7 +137,7 @@ def test_actors_that_never_wait_cost_no_task_each():
         async def receive(self, sender, message):
             tasks.append(len(anyio.get_running_tasks()))
 
-    tasks, network = [], network_for(small(), Taps([]))
+    tasks, network = [], network_for(small(), Hooks([]))
     network.send_all([("server-0", [(f"client-{n}", Message(1)) for n in range(200)])])
     anyio.run(system_of(Counting, network).run, lambda: bool(tasks))
     assert len(tasks) == 200

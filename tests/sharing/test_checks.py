@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from ddpsa_actors.sharing import tags
+from ddpsa_actors.sharing import mac
 from ddpsa_actors.sharing.correction import wrong_shares
+from ddpsa_actors.sharing.mac import TAGS, linear_mac
 from ddpsa_actors.sharing.narrow_rings import NarrowRing
 from ddpsa_actors.sharing.rings import WordRing
 from ddpsa_actors.sharing.schemes import Shamir
-from ddpsa_actors.sharing.tags import TAGS, tags_of
 
 
 def random_words(seed, *shape):
@@ -22,10 +22,10 @@ def random_words(seed, *shape):
 @pytest.mark.parametrize("ring", [WordRing(), NarrowRing(2**13)])
 def test_the_tags_of_a_sum_are_the_sum_of_the_tags(length, ring):
     vectors, key = ring.reduce(random_words(0, 3, length)), bytes(32)
-    each, whole = tags_of(vectors, key, ring), tags_of(ring.total(vectors)[None], key, ring)
+    each, whole = linear_mac(vectors, key, ring), linear_mac(ring.total(vectors)[None], key, ring)
     assert (each.astype(object).sum(axis=0) % ring.modulus).tolist() == whole[0].tolist()
     if length <= 1024:
-        subsets = tags._subsets(key, 0)[:, :length].astype(int).astype(object)
+        subsets = mac._subsets(key, 0)[:, :length].astype(int).astype(object)
         assert (subsets @ vectors[0].astype(object) % ring.modulus).tolist() == each[0].tolist()
 
 
@@ -34,7 +34,7 @@ def test_the_tags_of_a_sum_are_the_sum_of_the_tags(length, ring):
 def test_half_the_ring_passes_each_tag_by_a_fair_coin_of_its_own(length, places):
     error = np.zeros((1, length), np.uint64)
     error[0, places] = 2**63
-    passed = np.array([tags_of(error, key.to_bytes(32), WordRing())[0] == 0 for key in range(300)])
+    passed = np.array([linear_mac(error, key.to_bytes(32), WordRing())[0] == 0 for key in range(300)])
     assert not passed.all(axis=1).any()
     assert stats.binomtest(int(passed.sum()), passed.size).pvalue > 1e-4
     assert passed.sum(axis=1).var() == pytest.approx(TAGS / 4, rel=0.3)

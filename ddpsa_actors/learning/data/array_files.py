@@ -53,7 +53,7 @@ def read_idx(folder: Path, settings: Data, memory_gb: float) -> SourceRecords:
         if pixels.shape[1:] != images[0].shape[1:]:
             raise InputError(f"{folder}: the train and t10k images differ in size.")
     x = np.concatenate(images)[:, None] / np.float32(255)
-    if not settings.refuses_gaps or settings.missing_values:
+    if not settings.refuses_missing or settings.missing_values:
         raise InputError("IDX files have no missing cells. Remove data.missing and data.missing_values.")
     records = records_of_arrays(x, np.concatenate(labels), None, settings, str(folder))
     return replace(records, own_test_rows=len(x) - len(images[0]))

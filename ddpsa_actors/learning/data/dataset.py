@@ -84,7 +84,7 @@ class Preparation:
     shares: list[float]
     partition: Partition
     scale: Scale | None
-    fills_gaps: bool
+    fills_missing: bool
     table_dtype: DTypeLike
     extract: Extract | None = None
 
@@ -92,7 +92,7 @@ class Preparation:
 def build_dataset(source: SourceRecords, own: dict[str, SourceRecords], how: Preparation, streams: Streams) -> Dataset:
     """`own` holds the validation and test sets that are not cut from the source."""
     train, *held_out = _split(source, how.shares, own.keys(), streams.generator("split"))
-    owners, clients, client_of = how.partition.deal(source, train, streams.generator("partition"))
+    owners, clients, client_of = how.partition.assign(source, train, streams.generator("partition"))
     narrow = client_of.astype(np.min_scalar_type(clients))  # Small types sort by radix.
     train = train[np.argsort(narrow, kind="stable")]
     (validation, validation_rows), (test, test_rows) = (
@@ -107,7 +107,7 @@ def build_dataset(source: SourceRecords, own: dict[str, SourceRecords], how: Pre
     def records(of: SourceRecords, rows: Ints) -> Records:
         return Records(inputs[id(of)](rows), of.y[rows])
 
-    filled = sum(int(np.isnan(each.x).sum()) for each in sources) if how.fills_gaps else 0
+    filled = sum(int(np.isnan(each.x).sum()) for each in sources) if how.fills_missing else 0
     return Dataset(
         records(source, train),
         np.bincount(client_of, minlength=clients),
@@ -131,7 +131,7 @@ def _inputs_of(source: SourceRecords, features: Features, how: Preparation) -> C
 def _features(columns: list[Column], validation: Array, how: Preparation) -> Features:
     """No training record comes here."""
     scaling = how.scale(columns, validation) if how.scale else None
-    if not how.fills_gaps:
+    if not how.fills_missing:
         return Features(columns, scaling)
     fill = (scaling or by_moments(columns, validation)).centre
     return Features(columns, scaling, np.broadcast_to(fill, len(columns)))

@@ -62,8 +62,8 @@ class Features:
             return
         is_number, numbers = self._is_number, cells
         if self.fill is not None:
-            out[:, self._starts + self._widths - 1] = gaps = np.isnan(cells)
-            numbers = np.where(gaps, self.fill, cells)
+            out[:, self._starts + self._widths - 1] = missing = np.isnan(cells)
+            numbers = np.where(missing, self.fill, cells)
         out[:, self._starts[is_number]] = self._scaled(numbers)[:, is_number]
         levels = cells[:, ~is_number]
         row, category = np.nonzero(levels >= 0)

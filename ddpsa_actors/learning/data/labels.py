@@ -8,7 +8,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Mask
 from ddpsa_actors.errors import InputError, did_you_mean
-from ddpsa_actors.learning.data.source_records import Array, SourceRecords, sorted_levels
+from ddpsa_actors.learning.data.source_records import Array, SourceRecords, sorted_categories
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in
 
 IGNORED_LABEL = -100
@@ -21,7 +21,7 @@ def numbered(y: Array) -> tuple[list[str], Array]:
     if y.dtype.kind == "f" and (y != np.round(y)).any():
         return [], y
     if y.dtype.kind in "US" or ((y < 0) & (y != IGNORED_LABEL)).any() or y.max() > _MAX_CLASS_INDEX:
-        return sorted_levels(y)
+        return sorted_categories(y)
     # Indices are kept as they are, since the user's model may have outputs for absent classes.
     return indices(int(y.max()) + 1), y.astype(np.int64)
 

@@ -13,7 +13,7 @@ from ddpsa_actors.scenario.tables import MAX_CLIENTS
 _TARGET_BINS = 10
 
 
-class Deal(NamedTuple):
+class Assignment(NamedTuple):
     owners: list[str]
     """The value that each client stands for, if they stand for any."""
     clients: int
@@ -22,16 +22,16 @@ class Deal(NamedTuple):
 
 
 class Partition(Protocol):
-    def deal(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Deal: ...
+    def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Assignment: ...
 
 
 @dataclass(frozen=True)
 class Iid:
     clients: int
 
-    def deal(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Deal:
+    def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Assignment:
         _require_a_record_each(self.clients, train)
-        return Deal([], self.clients, generator.permutation(len(train)) % self.clients)
+        return Assignment([], self.clients, generator.permutation(len(train)) % self.clients)
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Dirichlet:
     alpha: float
     has_classes: bool
 
-    def deal(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Deal:
+    def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Assignment:
         _require_a_record_each(self.clients, train)
         strata, client_of = self._strata(source.y[train]), np.empty(len(train), np.int64)
         for stratum in np.unique(strata):
@@ -50,7 +50,7 @@ class Dirichlet:
             proportions = generator.dirichlet(np.full(self.clients, self.alpha))
             client_of[members] = generator.choice(self.clients, len(members), p=proportions)
         client_of[generator.permutation(len(train))[: self.clients]] = np.arange(self.clients)
-        return Deal([], self.clients, client_of)
+        return Assignment([], self.clients, client_of)
 
     def _strata(self, y: Array) -> Ints:
         """The label, or the decile of a regression target."""
@@ -59,13 +59,13 @@ class Dirichlet:
 
 
 class ByOwner:
-    def deal(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Deal:
+    def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Assignment:
         if source.owners is None:
             raise InputError('data.partition = "column" needs a data.client_column, or an array called client.')
         owners, client_of = source.owners
         if len(owners) > MAX_CLIENTS:
             raise InputError(f"The data names {len(owners):,} clients; the limit is {MAX_CLIENTS:,}.")
-        return Deal(owners, len(owners), client_of[train])
+        return Assignment(owners, len(owners), client_of[train])
 
 
 def _require_a_record_each(clients: int, train: Ints) -> None:

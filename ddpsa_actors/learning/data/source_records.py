@@ -46,7 +46,7 @@ def require_memory(what: str, needed_bytes: float, limit_gb: float) -> None:
         )
 
 
-def sorted_levels(values: Array) -> tuple[list[str], Array]:
+def sorted_categories(values: Array) -> tuple[list[str], Array]:
     """The distinct values in order, and each value's position among them. Numerals sort as numbers."""
     levels, positions = np.unique(values, return_inverse=True)
     names = levels.astype(str)

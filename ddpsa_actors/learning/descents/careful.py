@@ -36,7 +36,7 @@ class DrawnRecords(Protocol):
 
 
 @dataclass(frozen=True)
-class Careful:
+class PerSampleTrainer:
     records: DrawnRecords
     sgd: LocalSgd
     penalty: GradientAt | None

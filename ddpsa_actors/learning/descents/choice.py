@@ -4,22 +4,24 @@ from contextlib import suppress
 
 import torch
 
-from ddpsa_actors.learning.descents.careful import Careful, DrawnRecords
-from ddpsa_actors.learning.descents.plain import Plain
-from ddpsa_actors.learning.descents.together import Together, suits_together
+from ddpsa_actors.learning.descents.careful import DrawnRecords, PerSampleTrainer
+from ddpsa_actors.learning.descents.plain import StandardTrainer
+from ddpsa_actors.learning.descents.together import BatchedTrainer, suits_batched_trainer
 from ddpsa_actors.learning.gradients.agreement import agree
 from ddpsa_actors.learning.gradients.model_trial import ModelTrial, tamed, trial_records
 from ddpsa_actors.learning.local_work import LocalSgd
 from ddpsa_actors.learning.optimizer import GradientAt
 
 
-def descent_for(records: DrawnRecords, sgd: LocalSgd, penalty: GradientAt | None) -> Careful:
+def trainer_for(records: DrawnRecords, sgd: LocalSgd, penalty: GradientAt | None) -> PerSampleTrainer:
     engine = records.engine
     is_precise = all(each.dtype == engine.layout.dtype for each in engine.layout.parameters.values())
     if sgd.steps == 1 or not (engine.uses_torch and engine.strategy.may_batch and is_precise):
-        return Careful(records, sgd, penalty)
+        return PerSampleTrainer(records, sgd, penalty)
     _lay_channels_last_if_alike(records)
-    return (Together if penalty is None and suits_together(engine, sgd) else Plain)(records, sgd, penalty)
+    return (BatchedTrainer if penalty is None and suits_batched_trainer(engine, sgd) else StandardTrainer)(
+        records, sgd, penalty
+    )
 
 
 def _lay_channels_last_if_alike(records: DrawnRecords) -> None:

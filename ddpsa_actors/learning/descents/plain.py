@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpsa_actors.learning.descents.careful import Careful
+from ddpsa_actors.learning.descents.careful import PerSampleTrainer
 from ddpsa_actors.learning.local_work import Batch, Trained
-from ddpsa_actors.learning.torch_state import seed_torch
+from ddpsa_actors.learning.torch_settings import seed_torch
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 
 
-class Plain(Careful):
+class StandardTrainer(PerSampleTrainer):
     def trained(self, batch: Batch, clipper: Clipper) -> Trained:
         engine, sgd, device = self.records.engine, self.sgd, self.records.y.device
         layout, step_size = engine.layout, sgd.step_sizes(batch.clients).item()

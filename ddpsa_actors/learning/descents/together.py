@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ddpsa_actors.arrays import Mask
-from ddpsa_actors.learning.descents.plain import Plain
+from ddpsa_actors.learning.descents.plain import StandardTrainer
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.gradients.tapped_pass import Tapped, tapped_pass
-from ddpsa_actors.learning.gradients.tunable import TunedLayer
+from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass
+from ddpsa_actors.learning.gradients.tunable import LayerWithRule
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.local_work import Batch, LocalSgd, Trained
 from ddpsa_actors.privacy.clipping.clipper import Clipper
@@ -22,24 +22,24 @@ from ddpsa_actors.privacy.clipping.clipper import Clipper
 _OVERHEAD = 3e6
 
 
-def suits_together(engine: GradientEngine, sgd: LocalSgd) -> bool:
+def suits_batched_trainer(engine: GradientEngine, sgd: LocalSgd) -> bool:
     if sgd.hides_cohort:  # A batch's shape moves last bits, and unstable steps can grow those until they show.
         return False
     strategy = engine.strategy
-    is_linear = all(type(each.module) is nn.Linear for each in strategy.tuned) and all(
+    is_linear = all(type(each.module) is nn.Linear for each in strategy.with_rules) and all(
         len(each) == 1 for each in strategy.output_shapes
     )
     if strategy.others or strategy.is_random or not is_linear or len(sgd.expected_batches) < 2:
         return False
     records = float(np.sqrt(np.mean(sgd.expected_batches**4) / np.mean(sgd.expected_batches**2)))
-    sides = sum(sum(layer.parameters()[0].shape) for layer in strategy.tuned)
+    sides = sum(sum(layer.parameters()[0].shape) for layer in strategy.with_rules)
     return sgd.steps * records**2 * sides < _OVERHEAD + 4 * engine.layout.size
 
 
 class _Drift:
     """How far one layer has moved, for each client: the sum of backprops[i] times inputs[i]."""
 
-    def __init__(self, layer: TunedLayer, clients: int, sgd: LocalSgd, called: list[nn.Module]) -> None:
+    def __init__(self, layer: LayerWithRule, clients: int, sgd: LocalSgd, called: list[nn.Module]) -> None:
         """`called` is shared by a model's layers, which enter themselves as they run."""
         self.layer, self._clients, self._sgd, self._called = layer, clients, sgd, called
         self._weight, self._bias = (getattr(layer.module, name) for name in ("weight", "bias"))
@@ -59,7 +59,7 @@ class _Drift:
         overlaps = own @ self._inputs.mT * ("weight" in self.layer.names) + ("bias" in self.layer.names)
         return self._at_start - (overlaps @ self._backprops).flatten(0, 1)
 
-    def add(self, step: Tapped, step_sizes: Tensor, kept: float) -> None:
+    def add(self, step: HookedLayer, step_sizes: Tensor, kept: float) -> None:
         inputs, backprops = (each.reshape(self._clients, -1, each.shape[1]) for each in step[1:])
         earlier, latest = self._backprops * kept, backprops * step_sizes[..., None]
         if self._is_repeat:
@@ -79,7 +79,7 @@ class _Drift:
                 torch.mm(backprops.mT, inputs, out=row[spans["weight"]].view(self._weight.shape))
 
 
-class Together(Plain):
+class BatchedTrainer(StandardTrainer):
     @property
     def takes_many(self) -> bool:
         return True
@@ -98,7 +98,7 @@ class Together(Plain):
         layout, like = engine.layout, next(iter(engine.layout.parameters.values())).detach()
         layout.load(batch.weights)
         called: list[nn.Module] = []
-        drifts = [_Drift(layer, clients, sgd, called) for layer in engine.strategy.tuned]
+        drifts = [_Drift(layer, clients, sgd, called) for layer in engine.strategy.with_rules]
         layers = [each.layer._replace(rule=each.layer.rule._replace(forward=each.forward)) for each in drifts]
         updates, step_sizes = (
             like.new_empty(clients, layout.size),
@@ -107,16 +107,16 @@ class Together(Plain):
         loss_sums, drawn, is_sound = np.zeros(clients), np.zeros(clients, np.int64), np.ones(clients, bool)
         for step in range(sgd.steps):
             rows, is_real = self._padded_draw(batch, step)
-            losses, tapped, _ = tapped_pass(
+            losses, hooked, _ = hooked_pass(
                 engine.model, engine.loss, layers, records.x[rows], records.y[rows], is_real.flatten()
             )
-            if len(tapped) < len(layers):  # Some record takes the model another way.
+            if len(hooked) < len(layers):  # Some record takes the model another way.
                 is_sound[:] = False
                 break
             if not step:
                 loss_sums = (losses.view(clients, -1).double() * is_real).sum(1).numpy(force=True)
                 drawn = is_real.sum(1).numpy(force=True)
-            for drift, each in zip(drifts, tapped, strict=True):
+            for drift, each in zip(drifts, hooked, strict=True):
                 drift.add(each, step_sizes, kept=1 - sgd.learning_rate * sgd.proximal)
         for drift in drifts:
             drift.write(updates, layout)

@@ -35,7 +35,7 @@ class CompactForm(Protocol):
     def erase(self, records: Tensor) -> "CompactForm":
         """A copy in which the masked records are zero."""
 
-    def written_out(self) -> Floats:
+    def materialised(self) -> Floats:
         """[parameter size, records]"""
 
 
@@ -97,7 +97,7 @@ class Dense:
     def erase(self, records: Tensor) -> "Dense":
         return replace(self, gradients=self.gradients.masked_fill(records[:, None], 0), known_norms={})
 
-    def written_out(self) -> Floats:
+    def materialised(self) -> Floats:
         return self.gradients.numpy().T
 
 
@@ -111,7 +111,7 @@ class ChannelsLast(Dense):
         super().sum_into(out, factors, rows)
         out.copy_(self._reordered(out.clone()))
 
-    def written_out(self) -> Floats:
+    def materialised(self) -> Floats:
         return self._reordered(self.gradients).numpy().T
 
     def _reordered(self, rows: Tensor) -> Tensor:
@@ -150,8 +150,8 @@ class Outer:
     def erase(self, records: Tensor) -> "Outer":
         return Outer(self.backprops.erase(records), self.inputs.erase(records))
 
-    def written_out(self) -> Floats:
-        backprops, inputs = self.backprops.written_out().copy(), self.inputs.written_out().copy()
+    def materialised(self) -> Floats:
+        backprops, inputs = self.backprops.materialised().copy(), self.inputs.materialised().copy()
         with np.errstate(all="ignore"):
             return (backprops[:, None] * inputs).reshape(-1, inputs.shape[1])
 
@@ -189,7 +189,7 @@ class Lookup:
     def erase(self, records: Tensor) -> "Lookup":
         return Lookup(self.backprops.masked_fill(records[:, None, None], 0), self.tokens, self.table_rows)
 
-    def written_out(self) -> Floats:
+    def materialised(self) -> Floats:
         return self._by_client(self.backprops, self.tokens, len(self.tokens)).numpy().T
 
     def _by_client(self, vectors: Tensor, tokens: Tensor, clients: int) -> Tensor:

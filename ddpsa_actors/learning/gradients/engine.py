@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.gradients import general, side_by_side
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Dense, Outer
+from ddpsa_actors.learning.gradients.hooked_pass import hooked_pass
 from ddpsa_actors.learning.gradients.kept_state import StateWatch
 from ddpsa_actors.learning.gradients.linear import is_linear_regression, regression_gradients
 from ddpsa_actors.learning.gradients.model_trial import ModelTrial
-from ddpsa_actors.learning.gradients.records import Compact, RecordGradients, WrittenOut
+from ddpsa_actors.learning.gradients.records import Compact, Materialised, RecordGradients
 from ddpsa_actors.learning.gradients.side_by_side import Gradients
 from ddpsa_actors.learning.gradients.strategy import choose_strategy
-from ddpsa_actors.learning.gradients.tapped_pass import tapped_pass
 from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
-from ddpsa_actors.learning.torch_state import seed_torch
+from ddpsa_actors.learning.torch_settings import seed_torch
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 
 _FEW_PARAMETERS = 16
@@ -40,7 +40,7 @@ class GradientEngine:
         self.strategy = choose_strategy(ModelTrial(model, self.layout, loss, x, y), self.state)
         self.state.settle()
         self.has_closed_form = (
-            bool(self.strategy.tuned) and isinstance(x, Tensor) and is_linear_regression(model, loss, x, y)
+            bool(self.strategy.with_rules) and isinstance(x, Tensor) and is_linear_regression(model, loss, x, y)
         )
         record_bytes = self.strategy.values_per_record * self.layout.dtype.itemsize
         self.chunk_records = self.strategy.records_per_pass(model, x.device)
@@ -48,34 +48,34 @@ class GradientEngine:
         self.kept_chunks = max(1, int(spare_bytes // (record_bytes * self.chunk_records)))
         """How many passes may wait in memory for their bound."""
         size = self.layout.size
-        self.writes_out = y.is_cpu and (size <= _FEW_PARAMETERS or size * len(x) <= _FEW_VALUES)
+        self.materialises = y.is_cpu and (size <= _FEW_PARAMETERS or size * len(x) <= _FEW_VALUES)
         """The two forms overflow at different sizes, so a secret sample's size must not choose between them."""
         self._is_in_records = _storage_test(x)
         self._norms_at: Callable[[Hashable], dict[int, Floats]] = lru_cache(_REMEMBERED_PASSES)(lambda place: {})
 
     @property
     def uses_torch(self) -> bool:
-        return not (self.writes_out and self.has_closed_form)
+        return not (self.materialises and self.has_closed_form)
 
     def gradients(
         self, weights: Floats, x: Inputs, y: Tensor, clipper: Clipper, seed: Callable[[], int]
     ) -> RecordGradients:
         """`seed` gives the seed for the model's random layers."""
         if not self.uses_torch and isinstance(x, Tensor):
-            return WrittenOut(*regression_gradients(weights, x.numpy(), y.numpy()), clipper)
+            return Materialised(*regression_gradients(weights, x.numpy(), y.numpy()), clipper)
         self.layout.load(weights)
         seed_torch(seed(), x.device)
         forms, losses = self._forms(x, y)
-        if not self.writes_out:
+        if not self.materialises:
             self._recall_record_norms(forms)
             return Compact(forms, losses, self.layout, clipper)
-        gradients = np.concatenate([forms[name].written_out() for name in self.layout.spans], dtype=np.float64)
-        return WrittenOut(gradients, losses.to(torch.float64).numpy(), clipper)
+        gradients = np.concatenate([forms[name].materialised() for name in self.layout.spans], dtype=np.float64)
+        return Materialised(gradients, losses.to(torch.float64).numpy(), clipper)
 
     def _forms(self, x: Inputs, y: Tensor) -> tuple[dict[str, CompactForm], Tensor]:
         strategy, parameters = self.strategy, self.layout.parameters
         forms: dict[str, CompactForm] = {}
-        if found := self._tuned_pass(x, y):
+        if found := self._pass_by_rules(x, y):
             losses, forms = found.losses, self._as_forms(found)
         if len(forms) < len(parameters):
             if strategy.is_random:
@@ -86,23 +86,23 @@ class GradientEngine:
             forms |= self._as_forms(Gradients(losses, [], gradients))
         return forms, losses
 
-    def _tuned_pass(self, x: Inputs, y: Tensor) -> Gradients | None:
+    def _pass_by_rules(self, x: Inputs, y: Tensor) -> Gradients | None:
         strategy, model, loss = self.strategy, self.model, self.loss
-        if not strategy.tuned:
+        if not strategy.with_rules:
             return None
         if not (strategy.is_random and strategy.others):
-            losses, tapped, _ = tapped_pass(model, loss, strategy.tuned, self.input_for(x), y)
-            return Gradients(losses, tapped, {})
+            losses, hooked, _ = hooked_pass(model, loss, strategy.with_rules, self.input_for(x), y)
+            return Gradients(losses, hooked, {})
         if strategy.can_vectorise:
             return side_by_side.vectorised(
-                model, loss, strategy.tuned, strategy.output_shapes, strategy.others, self.input_for(x), y
+                model, loss, strategy.with_rules, strategy.output_shapes, strategy.others, self.input_for(x), y
             )
-        return side_by_side.looped(model, loss, strategy.tuned, strategy.others, x, y)
+        return side_by_side.looped(model, loss, strategy.with_rules, strategy.others, x, y)
 
     def _as_forms(self, found: Gradients) -> dict[str, CompactForm]:
         dtype, records = self.layout.dtype, len(found.losses)
-        forms = {name: form for each in found.tapped for name, form in each.forms(dtype).items()}
-        return forms | {name: Dense(each.reshape(records, -1).to(dtype)) for name, each in found.written_out.items()}
+        forms = {name: form for each in found.hooked for name, form in each.forms(dtype).items()}
+        return forms | {name: Dense(each.reshape(records, -1).to(dtype)) for name, each in found.materialised.items()}
 
     def _recall_record_norms(self, forms: dict[str, CompactForm]) -> None:
         """A first layer's inputs are the records themselves, whose norms are the same in every round."""

@@ -93,5 +93,5 @@ class Ghost:
         left, right = (each.masked_fill(records[:, None, None], 0) for each in (self.left, self.right))
         return Ghost(left, right)
 
-    def written_out(self) -> Floats:
+    def materialised(self) -> Floats:
         return torch.bmm(self.left.mT, self.right).flatten(1).numpy().T

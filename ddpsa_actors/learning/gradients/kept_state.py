@@ -17,7 +17,7 @@ from ddpsa_actors.learning.data.source_records import Array
 from ddpsa_actors.learning.inputs import Inputs, Like, mapped, with_fractions
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.model_copies import bytes_of, copy_of, is_shared
-from ddpsa_actors.learning.torch_state import seed_torch
+from ddpsa_actors.learning.torch_settings import seed_torch
 
 Marks = dict[str, tuple[bool, str]]
 """By the path to each value that a model holds: whether it is an array or a float, and a hash of it."""

@@ -14,7 +14,7 @@ Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _SHORT_ROW = 16
 
 
-class Rule(NamedTuple):
+class PerSampleRule(NamedTuple):
     forward: Callable[[Any, Tensor], Tensor]
     """The stock forward, on parameters that autograd does not follow."""
     is_batched: Callable[[Any, Tensor], bool]
@@ -22,11 +22,11 @@ class Rule(NamedTuple):
     bias: Callable[[Any, Tensor], CompactForm] | None = None
 
 
-def rule_for(layer: nn.Module) -> Rule | None:
+def rule_for(layer: nn.Module) -> PerSampleRule | None:
     """None unless the layer is stock: a subclass, a patch or a computed weight could mean anything."""
     own = dict(layer.named_parameters(recurse=False))
-    stock = {name for name in ("weight", "bias") if getattr(layer, name, None) is not None}
-    if "forward" in vars(layer) or own.keys() != stock or getattr(layer, "scale_grad_by_freq", False):
+    built_in = {name for name in ("weight", "bias") if getattr(layer, name, None) is not None}
+    if "forward" in vars(layer) or own.keys() != built_in or getattr(layer, "scale_grad_by_freq", False):
         return None
     kind = type(layer)
     is_gpt2s = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
@@ -106,20 +106,20 @@ def _has_an_axis_of_records(layer: nn.LayerNorm | nn.RMSNorm, inputs: Tensor) ->
     return inputs.ndim > len(layer.normalized_shape)
 
 
-_TRANSPOSED_LINEAR = Rule(
+_TRANSPOSED_LINEAR = PerSampleRule(
     forward=lambda layer, inputs: functional.linear(inputs, layer.weight.detach().mT, layer.bias.detach()),
     is_batched=lambda layer, inputs: inputs.ndim >= 2,
     weight=lambda layer, inputs, backprops: summed_over_positions(inputs, backprops),
     bias=_linear_bias,
 )
-_CONVOLUTION = Rule(
+_CONVOLUTION = PerSampleRule(
     forward=lambda layer, inputs: layer._conv_forward(inputs, *_detached(layer)),
     is_batched=lambda layer, inputs: inputs.ndim == len(layer.kernel_size) + 2,
     weight=_convolution_weight,
     bias=_by_channel,
 )
-_RULES: dict[type[nn.Module], Rule] = {
-    nn.Linear: Rule(
+_RULES: dict[type[nn.Module], PerSampleRule] = {
+    nn.Linear: PerSampleRule(
         forward=_linear_forward,
         is_batched=lambda layer, inputs: inputs.ndim >= 2,
         weight=_linear_weight,
@@ -128,7 +128,7 @@ _RULES: dict[type[nn.Module], Rule] = {
     nn.Conv1d: _CONVOLUTION,
     nn.Conv2d: _CONVOLUTION,
     nn.Conv3d: _CONVOLUTION,
-    nn.LayerNorm: Rule(
+    nn.LayerNorm: PerSampleRule(
         forward=lambda layer, inputs: functional.layer_norm(
             inputs, layer.normalized_shape, *_detached(layer), layer.eps
         ),
@@ -138,7 +138,7 @@ _RULES: dict[type[nn.Module], Rule] = {
         ),
         bias=_by_feature,
     ),
-    nn.RMSNorm: Rule(
+    nn.RMSNorm: PerSampleRule(
         forward=lambda layer, inputs: functional.rms_norm(
             inputs, layer.normalized_shape, layer.weight.detach(), layer.eps
         ),
@@ -147,7 +147,7 @@ _RULES: dict[type[nn.Module], Rule] = {
             layer, backprops * functional.rms_norm(inputs, layer.normalized_shape, eps=layer.eps)
         ),
     ),
-    nn.GroupNorm: Rule(
+    nn.GroupNorm: PerSampleRule(
         forward=lambda layer, inputs: functional.group_norm(inputs, layer.num_groups, *_detached(layer), layer.eps),
         is_batched=lambda layer, inputs: True,
         weight=lambda layer, inputs, backprops: _by_channel(
@@ -155,7 +155,7 @@ _RULES: dict[type[nn.Module], Rule] = {
         ),
         bias=_by_channel,
     ),
-    nn.Embedding: Rule(
+    nn.Embedding: PerSampleRule(
         forward=lambda layer, tokens: functional.embedding(tokens, layer.weight.detach()),
         is_batched=lambda layer, tokens: tokens.ndim >= 1,
         weight=_embedding_weight,

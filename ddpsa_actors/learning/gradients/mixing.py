@@ -20,7 +20,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.gradients.safety import evaluating
 from ddpsa_actors.learning.inputs import Inputs, mapped, tensors_of, with_fractions
 from ddpsa_actors.learning.losses import Loss
-from ddpsa_actors.learning.torch_state import seed_torch
+from ddpsa_actors.learning.torch_settings import seed_torch
 
 _SCALES = 2.0**-40, 2.0**12, 2.0**40
 _ROUNDING_UNITS = 64

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from ddpsa_actors.learning.gradients import general, side_by_side
 from ddpsa_actors.learning.gradients.agreement import agree, agree_row_by_row
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm
-from ddpsa_actors.learning.gradients.tapped_pass import Tapped, standing_in, tapped_pass
-from ddpsa_actors.learning.gradients.tunable import TunedLayer
+from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass, standing_in
+from ddpsa_actors.learning.gradients.tunable import LayerWithRule
 from ddpsa_actors.learning.inputs import Inputs, Like, mapped, rows_of_values, tensors_of, with_fractions
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
-from ddpsa_actors.learning.torch_state import random_state, seed_torch
+from ddpsa_actors.learning.torch_settings import random_state, seed_torch
 
 _SURVEYED_RECORDS = 4096
 _TAME_BITS = 10
@@ -97,24 +97,24 @@ class ModelTrial:
         one_by_one = torch.cat([self._losses(slice(row, row + 1)) for row in range(len(self.x))])
         return not agree(one_by_one.detach(), self._losses().detach())
 
-    def with_row_per_record(self, layers: list[TunedLayer], against_overflow: bool = False) -> list[TunedLayer]:
+    def with_row_per_record(self, layers: list[LayerWithRule], against_overflow: bool = False) -> list[LayerWithRule]:
         """The layers whose row i belongs to record i alone: weighting a record's loss scales just that row.
 
         Against overflow, it must also stay as it is when other records' gradients are huge, or not finite.
         """
         weights = 2.0 ** torch.arange(len(self.x), device=self.x.device)
         plain, weighted = self._backprops(layers), self._backprops(layers, weights)
-        tapped = [each for each in layers if each.module in plain and each.module in weighted]
+        hooked = [each for each in layers if each.module in plain and each.module in weighted]
         layers = [
-            each for each in tapped if agree_row_by_row(plain[each.module], weighted[each.module] / weights[:, None])
+            each for each in hooked if agree_row_by_row(plain[each.module], weighted[each.module] / weights[:, None])
         ]
         return self._unmoved_by_overflow(layers, plain) if against_overflow else layers
 
-    def _backprops(self, layers: list[TunedLayer], weights: Tensor | None = None) -> dict[nn.Module, Tensor]:
-        tapped = self._tap(layers, weights) if layers else []
-        return {each.layer.module: each.backprops.reshape(len(self.x), -1) for each in tapped}
+    def _backprops(self, layers: list[LayerWithRule], weights: Tensor | None = None) -> dict[nn.Module, Tensor]:
+        hooked = self._hooked(layers, weights) if layers else []
+        return {each.layer.module: each.backprops.reshape(len(self.x), -1) for each in hooked}
 
-    def _unmoved_by_overflow(self, layers: list[TunedLayer], usual: dict[nn.Module, Tensor]) -> list[TunedLayer]:
+    def _unmoved_by_overflow(self, layers: list[LayerWithRule], usual: dict[nn.Module, Tensor]) -> list[LayerWithRule]:
         is_other = torch.arange(len(self.x), device=self.x.device) % 2 == 1
         for weight in (2.0**50, math.inf):
             disturbed = self._backprops(layers, torch.where(is_other, weight, 1.0))
@@ -126,7 +126,7 @@ class ModelTrial:
             ]
         return layers
 
-    def with_common_inputs_marked(self, layers: list[TunedLayer]) -> list[TunedLayer]:
+    def with_common_inputs_marked(self, layers: list[LayerWithRule]) -> list[LayerWithRule]:
         """An embedding whose input does not grow with the batch, if the model takes a row of it for each record."""
         lookups = [layer for layer in layers if isinstance(layer.module, nn.Embedding)]
         if not lookups:
@@ -139,14 +139,14 @@ class ModelTrial:
             seed_torch(0, self.x.device)
             with suppress(Exception):  # The model may need that input as it was.
                 marked = layer._replace(is_common=True)
-                if agree(tapped_pass(self.model, self.loss, [marked], self.x.clone(), self.y).losses, losses):
+                if agree(hooked_pass(self.model, self.loss, [marked], self.x.clone(), self.y).losses, losses):
                     common[layer.module] = marked
         return [common.get(layer.module, layer) for layer in layers]
 
-    def _input_shapes(self, layers: list[TunedLayer]) -> tuple[Tensor, dict[nn.Module, list[torch.Size]]]:
+    def _input_shapes(self, layers: list[LayerWithRule]) -> tuple[Tensor, dict[nn.Module, list[torch.Size]]]:
         shapes: dict[nn.Module, list[torch.Size]] = defaultdict(list)
 
-        def forward(layer: TunedLayer, inputs: Tensor) -> Tensor:
+        def forward(layer: LayerWithRule, inputs: Tensor) -> Tensor:
             shapes[layer.module].append(inputs.shape)
             return type(layer.module).forward(layer.module, inputs)
 
@@ -154,9 +154,9 @@ class ModelTrial:
         with standing_in(layers, forward):
             return self._losses().detach(), shapes
 
-    def matching_autograd(self, layers: list[TunedLayer]) -> list[Tapped]:
+    def matching_autograd(self, layers: list[LayerWithRule]) -> list[HookedLayer]:
         """The layers whose gradients add up to the ordinary one. A model that differentiates itself has none."""
-        if not (tapped := self._tap(layers)):
+        if not (hooked := self._hooked(layers)):
             return []
         expected, dtype = self.ordinary_gradient(), self.layout.dtype
         ones = torch.ones(1, len(self.x), dtype=dtype, device=self.x.device)
@@ -169,7 +169,7 @@ class ModelTrial:
                 form.sum_into(part, ones, slice(None))
             return agree(torch.cat([expected[name].to_dense().reshape(1, -1) for name in forms], dim=1), total)
 
-        return [each for each in tapped if adds_up(each.forms(dtype))]
+        return [each for each in hooked if adds_up(each.forms(dtype))]
 
     def can_vectorise(self, parameters: general.Parameters, is_random: bool) -> bool:
         """Whether torch.func gives what the one-record loop gives."""
@@ -182,7 +182,7 @@ class ModelTrial:
         return is_random or all(agree(gradients[name], expected[name]) for name in parameters)
 
     def can_vectorise_beside(
-        self, layers: list[TunedLayer], shapes: list[torch.Size], others: general.Parameters
+        self, layers: list[LayerWithRule], shapes: list[torch.Size], others: general.Parameters
     ) -> bool:
         try:
             side_by_side.vectorised(self.model, self.loss, layers, shapes, others, self.x[:2].clone(), self.y[:2])
@@ -193,9 +193,9 @@ class ModelTrial:
     def _losses(self, rows: slice = slice(None)) -> Tensor:
         return self.loss(self.model(self.x[rows].clone()), self.y[rows])
 
-    def _tap(self, layers: list[TunedLayer], weights: Tensor | None = None) -> list[Tapped]:
+    def _hooked(self, layers: list[LayerWithRule], weights: Tensor | None = None) -> list[HookedLayer]:
         seed_torch(0, self.x.device)
-        return tapped_pass(self.model, self.loss, layers, self.x.clone(), self.y, weights).tapped
+        return hooked_pass(self.model, self.loss, layers, self.x.clone(), self.y, weights).hooked
 
     def ordinary_gradient(self) -> dict[str, Tensor]:
         seed_torch(0, self.x.device)

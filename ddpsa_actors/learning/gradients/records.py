@@ -112,7 +112,7 @@ def _sum_into(parts: list[_Part], out: torch.Tensor, factors: torch.Tensor, rows
         form.sum_into(out[:, span], factors[group], rows)
 
 
-class WrittenOut(RecordGradients):
+class Materialised(RecordGradients):
     """One NumPy array, [parameters, records]. With few of either, torch's cost per call outweighs the arithmetic."""
 
     def __init__(self, gradients: Floats, losses: Floats, clipper: Clipper) -> None:

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from ddpsa_actors.learning.gradients.general import Parameters, as_function_of
-from ddpsa_actors.learning.gradients.tapped_pass import Tapped, standing_in, tapped_pass
-from ddpsa_actors.learning.gradients.tunable import TunedLayer
+from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass, standing_in
+from ddpsa_actors.learning.gradients.tunable import LayerWithRule
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.losses import Loss
 
 
 class Gradients(NamedTuple):
     losses: Tensor
-    tapped: list[Tapped]
-    written_out: dict[str, Tensor]
+    hooked: list[HookedLayer]
+    materialised: dict[str, Tensor]
 
 
 def vectorised(
     model: nn.Module,
     loss: Loss,
-    layers: list[TunedLayer],
+    layers: list[LayerWithRule],
     shapes: list[torch.Size],
     others: Parameters,
     x: Inputs,
@@ -40,7 +40,7 @@ def vectorised(
     ) -> tuple[Tensor, Any]:
         seen = {}
 
-        def forward(layer: TunedLayer, inputs: Tensor) -> Tensor:
+        def forward(layer: LayerWithRule, inputs: Tensor) -> Tensor:
             seen[numbers[layer.module]] = inputs = layer.for_each_record(inputs, 1)
             return type(layer.module).forward(layer.module, inputs) + zeros[numbers[layer.module]]
 
@@ -58,26 +58,26 @@ def vectorised(
             {name: each.detach() for name, each in others.items()}, zeros, x, y
         )
     return Gradients(
-        losses, [Tapped(layer, inputs[at][:, 0], backprops[at]) for at, layer in enumerate(layers)], gradients
+        losses, [HookedLayer(layer, inputs[at][:, 0], backprops[at]) for at, layer in enumerate(layers)], gradients
     )
 
 
 def looped(
-    model: nn.Module, loss: Loss, layers: list[TunedLayer], others: Parameters, x: Inputs, y: Tensor
+    model: nn.Module, loss: Loss, layers: list[LayerWithRule], others: Parameters, x: Inputs, y: Tensor
 ) -> Gradients | None:
     """None if the records do not all use the layers alike."""
     rows = (slice(row, row + 1) for row in range(len(x)))
-    passes = [tapped_pass(model, loss, layers, x[row].clone(), y[row], others=list(others.values())) for row in rows]
-    shapes = {tuple(each.inputs.shape for each in one.tapped) for one in passes}
-    if len(shapes) > 1 or len(passes[0].tapped) < len(layers):
+    passes = [hooked_pass(model, loss, layers, x[row].clone(), y[row], others=list(others.values())) for row in rows]
+    shapes = {tuple(each.inputs.shape for each in one.hooked) for one in passes}
+    if len(shapes) > 1 or len(passes[0].hooked) < len(layers):
         return None
-    tapped = [
-        Tapped(own[0].layer, torch.cat([each.inputs for each in own]), torch.cat([each.backprops for each in own]))
-        for own in zip(*(one.tapped for one in passes), strict=True)
+    hooked = [
+        HookedLayer(own[0].layer, torch.cat([each.inputs for each in own]), torch.cat([each.backprops for each in own]))
+        for own in zip(*(one.hooked for one in passes), strict=True)
     ]
     by_parameter = zip(others.items(), *(one.of_others for one in passes), strict=True)
     gradients = {
         name: torch.stack([torch.zeros_like(parameter) if each is None else each.to_dense() for each in found])
         for (name, parameter), *found in by_parameter
     }
-    return Gradients(torch.cat([one.losses for one in passes]), tapped, gradients)
+    return Gradients(torch.cat([one.losses for one in passes]), hooked, gradients)

@@ -17,10 +17,10 @@ from ddpsa_actors.learning.gradients.kept_state import StateWatch
 from ddpsa_actors.learning.gradients.mixing import keeps_many_apart, keeps_records_apart
 from ddpsa_actors.learning.gradients.model_trial import ModelTrial, tamed, trial_records
 from ddpsa_actors.learning.gradients.safety import evaluating, refuse_unsafe_layers
-from ddpsa_actors.learning.gradients.tunable import TunedLayer, tunable_layers
+from ddpsa_actors.learning.gradients.tunable import LayerWithRule, layers_with_rules
 from ddpsa_actors.learning.inputs import mapped
 from ddpsa_actors.learning.layout import Layout, bytes_in
-from ddpsa_actors.learning.torch_state import seed_torch
+from ddpsa_actors.learning.torch_settings import seed_torch
 from ddpsa_actors.runtime.logs import log
 
 # Small passes reuse memory that is already mapped and cached, which a CPU rewards.
@@ -32,7 +32,7 @@ _LARGE_MODEL_BYTES = 1 << 25
 
 @dataclass(frozen=True)
 class Strategy:
-    tuned: list[TunedLayer]
+    with_rules: list[LayerWithRule]
     can_vectorise: bool
     """Whether torch.func handles `others`."""
     is_random: bool
@@ -86,7 +86,9 @@ def _checked(whole: ModelTrial, state: StateWatch, prepare: Callable[[Any], Any]
     few = replace(whole, x=x, y=y)
     strategy = _by_trial(few, may_batch=keeps_records_apart(model, loss, x, y))
     one_pass = slice(strategy.records_per_pass(model, x.device))
-    if strategy.tuned and not keeps_many_apart(model, loss, prepare(whole.x[one_pass]), prepare(whole.y[one_pass])):
+    if strategy.with_rules and not keeps_many_apart(
+        model, loss, prepare(whole.x[one_pass]), prepare(whole.y[one_pass])
+    ):
         return _by_trial(few, may_batch=False)
     return strategy
 
@@ -97,20 +99,22 @@ def _by_trial(trial: ModelTrial, may_batch: bool) -> Strategy:
     trial = trial.on_stand_ins()
     with evaluating(trial.model) if habits.is_random else nullcontext():
         may_batch = may_batch and not trial.depends_on_batch(is_random=habits.is_random and trial.habits().is_random)
-        tapped = trial.matching_autograd(layers) if may_batch and layers else []
-    forms = {name: form for each in tapped for name, form in each.forms(trial.layout.dtype).items()}
-    tuned, shapes = [each.layer for each in tapped], [each.backprops.shape[1:] for each in tapped]
+        hooked = trial.matching_autograd(layers) if may_batch and layers else []
+    forms = {name: form for each in hooked for name, form in each.forms(trial.layout.dtype).items()}
+    with_rules, shapes = [each.layer for each in hooked], [each.backprops.shape[1:] for each in hooked]
     others = {name: each for name, each in parameters.items() if name not in forms}
     can_vectorise = bool(others) and trial.can_vectorise(others, habits.is_random)
-    if can_vectorise and tuned and habits.is_random:
-        can_vectorise = trial.can_vectorise_beside(tuned, shapes, others)
-    written_out = [each for name, each in parameters.items() if name in others or isinstance(forms[name], Dense)]
-    values = 3 * habits.activations_per_record + 2 * sum(each.numel() for each in written_out)
-    return Strategy(tuned, can_vectorise, habits.is_random, habits.changes_input, values, others, shapes, may_batch)
+    if can_vectorise and with_rules and habits.is_random:
+        can_vectorise = trial.can_vectorise_beside(with_rules, shapes, others)
+    materialised = [each for name, each in parameters.items() if name in others or isinstance(forms[name], Dense)]
+    values = 3 * habits.activations_per_record + 2 * sum(each.numel() for each in materialised)
+    return Strategy(
+        with_rules, can_vectorise, habits.is_random, habits.changes_input, values, others, shapes, may_batch
+    )
 
 
-def _with_row_per_record(trial: ModelTrial) -> list[TunedLayer]:
+def _with_row_per_record(trial: ModelTrial) -> list[LayerWithRule]:
     # Two sizes and two orders, so that neither a sequence length nor a sort passes for the batch.
     fewer = trial.on_fewer_reversed()
-    layers = fewer.with_row_per_record(trial.with_common_inputs_marked(tunable_layers(trial.model)))
+    layers = fewer.with_row_per_record(trial.with_common_inputs_marked(layers_with_rules(trial.model)))
     return trial.with_row_per_record(layers, against_overflow=True)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from ddpsa_actors.learning.gradients.layers import Rule, rule_for
+from ddpsa_actors.learning.gradients.layers import PerSampleRule, rule_for
 
 
-class TunedLayer(NamedTuple):
+class LayerWithRule(NamedTuple):
     module: nn.Module
-    rule: Rule
+    rule: PerSampleRule
     names: dict[str, str]
     """From "weight" or "bias", where trainable, to its name in the model."""
     is_common: bool = False
@@ -26,7 +26,7 @@ class TunedLayer(NamedTuple):
         return [getattr(self.module, name) for name in self.names]
 
 
-def tunable_layers(model: nn.Module) -> list[TunedLayer]:
+def layers_with_rules(model: nn.Module) -> list[LayerWithRule]:
     """The stock layers with trainable parameters that no other layer shares."""
     owners = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
     layers = []
@@ -34,5 +34,5 @@ def tunable_layers(model: nn.Module) -> list[TunedLayer]:
         trainable = {name: each for name, each in module.named_parameters(recurse=False) if each.requires_grad}
         is_tied = any(owners[id(each)] > 1 for each in trainable.values())
         if trainable and not is_tied and (rule := rule_for(module)):
-            layers.append(TunedLayer(module, rule, {name: f"{path}.{name}".lstrip(".") for name in trainable}))
+            layers.append(LayerWithRule(module, rule, {name: f"{path}.{name}".lstrip(".") for name in trainable}))
     return layers

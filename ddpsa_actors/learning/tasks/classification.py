@@ -18,31 +18,31 @@ from ddpsa_actors.learning.tasks.answers import Choices, Undefined, from_logits
 from ddpsa_actors.learning.tasks.class_figures import Outcomes
 from ddpsa_actors.learning.tasks.label_forms import INDICES, LabelForm
 from ddpsa_actors.learning.tasks.own_losses import choices_by_trial
-from ddpsa_actors.learning.tasks.stock_losses import AS_CHOICES, StockCall
-from ddpsa_actors.learning.tasks.task import Figures, Tally, Task
-from ddpsa_actors.scenario.figures import FIGURES_BY_TASK
+from ddpsa_actors.learning.tasks.stock_losses import AS_CHOICES, TorchLossCall
+from ddpsa_actors.learning.tasks.task import LazyMetrics, Tally, Task
+from ddpsa_actors.scenario.metrics import METRICS_BY_TASK
 
 CURVES = "curves"
 """Asked for like a figure."""
 
 
 class Classification(Task[Choices]):
-    figure_names = FIGURES_BY_TASK["classification"]
+    metric_names = METRICS_BY_TASK["classification"]
 
     def __init__(
-        self, own_loss: Loss | None = None, form: LabelForm = INDICES, weights: list[float] | None = None
+        self, custom_loss: Loss | None = None, form: LabelForm = INDICES, weights: list[float] | None = None
     ) -> None:
         """`weights` are by class."""
-        super().__init__(own_loss)
+        super().__init__(custom_loss)
         self._ignored = form.ignored
-        if own_loss is None:
+        if custom_loss is None:
             self.loss = (
                 partial(cross_entropy, class_weights=torch.tensor(weights, dtype=torch.float64))
                 if weights
                 else cross_entropy
             )
             return
-        self.loss = PerRecord(own_loss, form.is_cast)
+        self.loss = PerRecord(custom_loss, form.is_cast)
         if weights:
             labels = form.labels or range(len(weights))
             lowest = min(form.ignored, *labels)
@@ -90,7 +90,7 @@ class Classification(Task[Choices]):
     def _read_as_usual(self, outputs: Tensor, targets: Tensor) -> Choices:
         return from_logits(class_scores(outputs, targets), targets.reshape(-1))
 
-    def _stock_reading(self, name: str) -> Callable[[StockCall], Choices]:
+    def _torch_loss_reading(self, name: str) -> Callable[[TorchLossCall], Choices]:
         if name not in AS_CHOICES:
             raise Undefined(f"{name} does not say which class the outputs choose")
         return AS_CHOICES[name]
@@ -111,8 +111,8 @@ class _Verdicts:
             raise Undefined("some outputs are not numbers")
         self.parts.append(Outcomes.of(choices, self.with_ranks))
 
-    def figures(self) -> Figures:
+    def metrics(self) -> LazyMetrics:
         outcomes = Outcomes.joined(self.parts)
         if not len(outcomes.truth):
             raise Undefined("all its labels are ignored")
-        return {name: getattr(outcomes, name) for name in (*self.task.figure_names[1:], CURVES)}
+        return {name: getattr(outcomes, name) for name in (*self.task.metric_names[1:], CURVES)}

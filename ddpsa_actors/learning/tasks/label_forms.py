@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ddpsa_actors.learning.data.labels import IGNORED_LABEL, indices
 from ddpsa_actors.learning.losses import Loss
-from ddpsa_actors.learning.tasks.stock_losses import LISTED, SIGNED, stock_calls
+from ddpsa_actors.learning.tasks.stock_losses import LISTED, SIGNED, torch_loss_calls
 
 
 class LabelForm(NamedTuple):
@@ -25,7 +25,7 @@ INDICES = LabelForm()
 
 def label_form(loss: Loss, outputs: Tensor, targets: Tensor, classes: list[str]) -> LabelForm:
     """Only the shapes and types of `outputs` and `targets` count."""
-    for call in stock_calls(loss, outputs, torch.zeros_like(targets)):
+    for call in torch_loss_calls(loss, outputs, torch.zeros_like(targets)):
         if call.name in SIGNED and len(classes) == 2 and not call.target.any():
             return LabelForm([-1, 1])
         ignored = call.options.get("ignore_index", IGNORED_LABEL)

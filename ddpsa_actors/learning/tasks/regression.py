@@ -13,17 +13,17 @@ from ddpsa_actors.learning.data.source_records import Array
 from ddpsa_actors.learning.losses import Loss, PerRecord, squared_error
 from ddpsa_actors.learning.tasks.answers import Undefined
 from ddpsa_actors.learning.tasks.own_losses import require_best_at_targets
-from ddpsa_actors.learning.tasks.stock_losses import AS_VALUES, StockCall
-from ddpsa_actors.learning.tasks.task import Figures, Tally, Task
-from ddpsa_actors.scenario.figures import FIGURES_BY_TASK
+from ddpsa_actors.learning.tasks.stock_losses import AS_VALUES, TorchLossCall
+from ddpsa_actors.learning.tasks.task import LazyMetrics, Tally, Task
+from ddpsa_actors.scenario.metrics import METRICS_BY_TASK
 
 
 class Regression(Task[Tensor]):
-    figure_names = FIGURES_BY_TASK["regression"]
+    metric_names = METRICS_BY_TASK["regression"]
 
-    def __init__(self, own_loss: Loss | None = None) -> None:
-        super().__init__(own_loss)
-        self.loss = squared_error if own_loss is None else PerRecord(own_loss)
+    def __init__(self, custom_loss: Loss | None = None) -> None:
+        super().__init__(custom_loss)
+        self.loss = squared_error if custom_loss is None else PerRecord(custom_loss)
 
     def output_width(self, dataset: Dataset) -> int:
         return math.prod(dataset.train.y.shape[1:])
@@ -43,7 +43,7 @@ class Regression(Task[Tensor]):
     def _read_as_usual(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return outputs
 
-    def _stock_reading(self, name: str) -> Callable[[StockCall], Tensor]:
+    def _torch_loss_reading(self, name: str) -> Callable[[TorchLossCall], Tensor]:
         if name not in AS_VALUES:
             raise Undefined(f'{name} is a loss for labels, and data.task is "regression"')
         return AS_VALUES[name]
@@ -68,7 +68,7 @@ class _Errors:
         if self.wants_absolute:
             self.absolute += float(functional.l1_loss(values.double(), targets.double(), reduction="sum"))
 
-    def figures(self) -> Figures:
+    def metrics(self) -> LazyMetrics:
         return {"r2": self._r2, "mae": lambda: self.absolute / self.count}
 
     def _r2(self) -> float:

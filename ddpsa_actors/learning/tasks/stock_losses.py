@@ -29,14 +29,14 @@ from ddpsa_actors.learning.tasks.answers import (
 )
 
 
-class StockCall(NamedTuple):
+class TorchLossCall(NamedTuple):
     name: str
     input: Tensor
     target: Tensor
     options: dict[str, Any]
 
 
-def _indices_or_distributions(read: Callable[[Tensor, Tensor], Choices], call: StockCall) -> Choices:
+def _indices_or_distributions(read: Callable[[Tensor, Tensor], Choices], call: TorchLossCall) -> Choices:
     scores = classes_last(call.input, 1)
     if call.target.shape == call.input.shape:
         return read(scores, likeliest(classes_last(call.target, 1)))
@@ -44,7 +44,7 @@ def _indices_or_distributions(read: Callable[[Tensor, Tensor], Choices], call: S
     return read(scores, labels.masked_fill(labels == call.options.get("ignore_index", IGNORED_LABEL), -1))
 
 
-def _distributions(call: StockCall) -> tuple[int, Tensor]:
+def _distributions(call: TorchLossCall) -> tuple[int, Tensor]:
     """For a loss that does not say on which axis the classes lie."""
     target = call.target.exp() if call.options.get("log_target") else call.target
     axes = [
@@ -57,12 +57,12 @@ def _distributions(call: StockCall) -> tuple[int, Tensor]:
     return axes[0], likeliest(classes_last(target, axes[0]))
 
 
-def _divergence(call: StockCall) -> Choices:
+def _divergence(call: TorchLossCall) -> Choices:
     axis, truth = _distributions(call)
     return from_log_probabilities(classes_last(call.input, axis), truth)
 
 
-def _nearest(call: StockCall) -> Choices:
+def _nearest(call: TorchLossCall) -> Choices:
     """A regression loss on labels."""
     if call.input.ndim == 1 or call.input.shape[1:].numel() == 1:
         return from_margins(call.input.double() - 0.5, call.target, are_logits=False)
@@ -71,7 +71,7 @@ def _nearest(call: StockCall) -> Choices:
 
 
 _DISTANCES = "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "gaussian_nll_loss"
-AS_CHOICES: dict[str, Callable[[StockCall], Choices]] = {
+AS_CHOICES: dict[str, Callable[[TorchLossCall], Choices]] = {
     "cross_entropy": partial(_indices_or_distributions, from_logits),
     "nll_loss": partial(_indices_or_distributions, from_log_probabilities),
     "multi_margin_loss": partial(_indices_or_distributions, partial(Choices, log_probabilities=None)),
@@ -82,7 +82,7 @@ AS_CHOICES: dict[str, Callable[[StockCall], Choices]] = {
     "soft_margin_loss": lambda call: from_margins(call.input, (call.target + 1) / 2),
     **dict.fromkeys(_DISTANCES, _nearest),
 }
-AS_VALUES: dict[str, Callable[[StockCall], Tensor]] = {
+AS_VALUES: dict[str, Callable[[TorchLossCall], Tensor]] = {
     **dict.fromkeys((*_DISTANCES, "binary_cross_entropy"), lambda call: call.input),
     "binary_cross_entropy_with_logits": lambda call: call.input.sigmoid(),
     "poisson_nll_loss": lambda call: call.input.exp() if call.options.get("log_input", True) else call.input,
@@ -97,15 +97,15 @@ _NAMES = {getattr(functional, name): name for name in (*AS_CHOICES, *AS_VALUES, 
 class _Watch(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[StockCall] = []
+        self.calls: list[TorchLossCall] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _NAMES:
-            self.calls.append(StockCall(_NAMES[func], args[0], args[1], kwargs or {}))
+            self.calls.append(TorchLossCall(_NAMES[func], args[0], args[1], kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 
-def stock_calls(loss: Loss, outputs: Tensor, targets: Tensor) -> list[StockCall]:
+def torch_loss_calls(loss: Loss, outputs: Tensor, targets: Tensor) -> list[TorchLossCall]:
     """Those that the loss makes, or begins to make before it fails."""
     with _Watch() as watch, suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -116,7 +116,7 @@ def stock_calls(loss: Loss, outputs: Tensor, targets: Tensor) -> list[StockCall]
 def call_on_the_labels(loss: Loss, outputs: Tensor, targets: Tensor) -> int | None:
     """The number of the one call that gets the labels for what they are, and outputs that do not depend on them."""
     values = (0, 1, 0.25) if targets.is_floating_point() else (0, 1)
-    trials = [stock_calls(loss, outputs, torch.full_like(targets, value)) for value in values]
+    trials = [torch_loss_calls(loss, outputs, torch.full_like(targets, value)) for value in values]
     found = [
         number
         for number, calls in enumerate(zip(*trials, strict=False))
@@ -129,7 +129,7 @@ def call_on_the_labels(loss: Loss, outputs: Tensor, targets: Tensor) -> int | No
     return found[0] if len(found) == 1 else None
 
 
-def _is_label(value: float, call: StockCall) -> bool:
+def _is_label(value: float, call: TorchLossCall) -> bool:
     target = call.target
     counted = target[target != call.options.get("ignore_index", IGNORED_LABEL)] if value else target[target >= -1]
     if counted.numel() and bool((counted == (2 * value - 1 if call.name in SIGNED and value != 0.25 else value)).all()):
@@ -138,5 +138,5 @@ def _is_label(value: float, call: StockCall) -> bool:
     return is_by_class and bool((target.argmax(1) == value).all() and (target.amax(1) > target.amin(1)).all())
 
 
-def is_stock_module(loss: Loss) -> bool:
+def is_torch_loss_module(loss: Loss) -> bool:
     return type(loss).__module__ == nn.MSELoss.__module__

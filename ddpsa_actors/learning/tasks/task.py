@@ -12,10 +12,15 @@ from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.source_records import Array
 from ddpsa_actors.learning.losses import Loss, PerRecord, shaped_like
 from ddpsa_actors.learning.tasks.answers import Undefined
-from ddpsa_actors.learning.tasks.stock_losses import StockCall, call_on_the_labels, is_stock_module, stock_calls
+from ddpsa_actors.learning.tasks.stock_losses import (
+    TorchLossCall,
+    call_on_the_labels,
+    is_torch_loss_module,
+    torch_loss_calls,
+)
 
 Answer = TypeVar("Answer")
-Figures = Mapping[str, Callable[[], Any]]
+LazyMetrics = Mapping[str, Callable[[], Any]]
 """Each is worked out on request, and may raise `Undefined`."""
 
 
@@ -24,16 +29,16 @@ class Tally(Protocol):
 
     def add(self, outputs: Tensor, targets: Tensor) -> None: ...
 
-    def figures(self) -> Figures: ...
+    def metrics(self) -> LazyMetrics: ...
 
 
 class Task(ABC, Generic[Answer]):
-    figure_names: ClassVar[tuple[str, ...]]
+    metric_names: ClassVar[tuple[str, ...]]
     loss: Loss
     """One value for each record."""
 
-    def __init__(self, own_loss: Loss | None) -> None:
-        self.own_loss = own_loss
+    def __init__(self, custom_loss: Loss | None) -> None:
+        self.custom_loss = custom_loss
         self._reading: Callable[[Tensor, Tensor], Answer] | Undefined | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -57,38 +62,38 @@ class Task(ABC, Generic[Answer]):
 
     def read(self, outputs: Tensor, targets: Tensor) -> Answer:
         """Raises `Undefined`."""
-        if self.own_loss is None:
+        if self.custom_loss is None:
             return self._read_as_usual(outputs, targets)
         if self._reading is None:
             try:
-                self._reading = self._own_reading(self.own_loss, outputs, targets)
+                self._reading = self._custom_reading(self.custom_loss, outputs, targets)
             except Undefined as reason:
                 self._reading = reason
         if isinstance(self._reading, Undefined):
             raise Undefined(*self._reading.args)
         return self._reading(outputs, targets)
 
-    def _own_reading(self, loss: Loss, outputs: Any, targets: Tensor) -> Callable[[Tensor, Tensor], Answer]:
+    def _custom_reading(self, loss: Loss, outputs: Any, targets: Tensor) -> Callable[[Tensor, Tensor], Answer]:
         # Made up, so that no record decides how the outputs are read.
         generator, pair = torch.Generator().manual_seed(0), torch.zeros_like(targets[[0, 0]])
         made_up = tree_map_only(
             Tensor, lambda each: torch.rand(2, *each.shape[1:], generator=generator).to(each), outputs
         )
-        if (number := 0 if is_stock_module(loss) else call_on_the_labels(loss, made_up, pair)) is None:
+        if (number := 0 if is_torch_loss_module(loss) else call_on_the_labels(loss, made_up, pair)) is None:
             if not isinstance(outputs, Tensor):
                 raise Undefined(
                     "the model returns several values, and the loss hands none of them to one of torch's own"
                 )
             return self._reading_by_trial(PerRecord(loss), made_up, pair)
-        if not (calls := stock_calls(loss, made_up, pair)):
+        if not (calls := torch_loss_calls(loss, made_up, pair)):
             raise Undefined(f"{type(loss).__name__} compares no outputs with labels")
         call = calls[number]
-        read = self._stock_reading(call.name)
-        if is_stock_module(loss):  # It hands on what it gets, and need not be watched each time.
+        read = self._torch_loss_reading(call.name)
+        if is_torch_loss_module(loss):  # It hands on what it gets, and need not be watched each time.
             return lambda outputs, targets: read(call._replace(input=outputs, target=shaped_like(outputs, targets)))
 
         def watched(outputs: Tensor, targets: Tensor) -> Answer:
-            if len(calls := stock_calls(loss, outputs, targets)) <= number or calls[number].name != call.name:
+            if len(calls := torch_loss_calls(loss, outputs, targets)) <= number or calls[number].name != call.name:
                 raise Undefined(f"the loss does not always call {call.name}")
             return read(calls[number])
 
@@ -98,7 +103,7 @@ class Task(ABC, Generic[Answer]):
     def _read_as_usual(self, outputs: Tensor, targets: Tensor) -> Answer: ...
 
     @abstractmethod
-    def _stock_reading(self, name: str) -> Callable[[StockCall], Answer]: ...
+    def _torch_loss_reading(self, name: str) -> Callable[[TorchLossCall], Answer]: ...
 
     @abstractmethod
     def _reading_by_trial(self, loss: Loss, outputs: Tensor, targets: Tensor) -> Callable[[Tensor, Tensor], Answer]: ...

@@ -5,7 +5,7 @@ from typing import ClassVar
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints
-from ddpsa_actors.scenario.modes import NONE, is_own
+from ddpsa_actors.scenario.modes import NONE, is_custom
 from ddpsa_actors.scenario.tables import Clipping
 
 SMALLEST_BOUND = 1e-30
@@ -25,7 +25,7 @@ class ClippingRule:
 
     @property
     def name(self) -> str:
-        return type(self).__name__ if is_own(self.settings.method) else self.settings.method
+        return type(self).__name__ if is_custom(self.settings.method) else self.settings.method
 
     @property
     def vote_share(self) -> float:

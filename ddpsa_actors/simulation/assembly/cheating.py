@@ -12,9 +12,9 @@ _SWAMPING_FACTOR = 1e6
 def cheating_in(scenario: Scenario) -> Cheating | None:
     if not (adversaries := scenario.adversaries):
         return None
-    leaders = [each for each in adversaries if each.role == PARAMETER_SERVER]
+    parameter_servers = [each for each in adversaries if each.role == PARAMETER_SERVER]
     # Other weights alone leave everyone's noise in the sum. Other bounds or keys need not.
-    changes_bounds = any(each.entry.is_arbitrary or each.factor not in (None, 1) for each in leaders)
+    changes_bounds = any(each.entry.is_arbitrary or each.factor not in (None, 1) for each in parameter_servers)
     factors = math.prod(
         max(1.0, abs(each.factor or 10)) for each in adversaries if "factor" in each.entry.keys
     )  # They may be layered.
@@ -25,8 +25,8 @@ def cheating_in(scenario: Scenario) -> Cheating | None:
         clients=frozenset(scenario.cheaters("client")),
         colluders=frozenset(name for each in colluders for name in each.actors),
         isolates=changes_bounds and not scenario.defences.same_model,
-        asks_twice=any(each.entry.is_arbitrary or each.does == "split-sets" for each in leaders),
-        picks_cohorts=any(each.entry.is_arbitrary for each in leaders),
+        asks_twice=any(each.entry.is_arbitrary or each.does == "split-sets" for each in parameter_servers),
+        picks_cohorts=any(each.entry.is_arbitrary for each in parameter_servers),
         swamps=is_oversized and not scenario.servers,
         pushes_sums=can_push_sums(scenario),
         servers=scenario.servers,
@@ -43,5 +43,7 @@ def can_push_sums(scenario: Scenario) -> bool:
 
 def unverified_cheats(scenario: Scenario) -> list[str]:
     """A parameter server also chooses the cohorts, and can weigh clients by asking for many sets."""
-    leaders = (each for each in scenario.adversaries if each.role == PARAMETER_SERVER and each.entry.is_arbitrary)
-    return [each.name for each in leaders]
+    parameter_servers = (
+        each for each in scenario.adversaries if each.role == PARAMETER_SERVER and each.entry.is_arbitrary
+    )
+    return [each.name for each in parameter_servers]

@@ -1,12 +1,12 @@
 """The parties that cheat."""
 
-from ddpsa_actors.cheats.cheat import STOCK_ACTORS, Behaviour, Cheat, Cheats
+from ddpsa_actors.cheats.cheat import BUILT_IN_ACTORS, Behaviour, Cheat, Cheats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.scenario.modes import names_a_class
 from ddpsa_actors.scenario.user_code import load_subclass
-from ddpsa_actors.sharing.tags import TAGS
+from ddpsa_actors.sharing.mac import TAGS
 from ddpsa_actors.simulation.assembly.registered import class_in
 
 
@@ -17,7 +17,7 @@ def cheats_for(setup: Setup, problem: Problem) -> Cheats:
         if (settings.position or 0) >= values:
             raise InputError(f"{where}.position is {settings.position}, and a sum has {values:,} values.")
         if names_a_class(settings.does):
-            behaviour = Behaviour(load_subclass(settings.does, f"{where}.does", STOCK_ACTORS[settings.role]))
+            behaviour = Behaviour(load_subclass(settings.does, f"{where}.does", BUILT_IN_ACTORS[settings.role]))
         else:
             behaviour = class_in("cheats", settings.entry.home)(settings, problem)
         cheats.append(Cheat(settings, behaviour))

@@ -41,8 +41,8 @@ def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecor
         source = draw_points(
             settings.samples, Streams(scenario.seed).generator("synthetic"), scenario.training.memory_gb
         )
-    has_own_loss = supplied.loss is not None or scenario.model.loss
-    if settings.has_classes and not source.classes and (not has_own_loss or settings.positive):
+    has_custom_loss = supplied.loss is not None or scenario.model.loss
+    if settings.has_classes and not source.classes and (not has_custom_loss or settings.positive):
         raise InputError(
             'y holds fractions, which are no labels. Set data.task = "regression", or pass a loss for them.'
         )
@@ -90,7 +90,7 @@ def dataset_for(
     }
     dtype = table_dtype if settings.source in TABLES else np.float64
     how = Preparation(
-        settings.split, partitions[settings.partition], scales[settings.scale], settings.fills_gaps, dtype, extract
+        settings.split, partitions[settings.partition], scales[settings.scale], settings.fills_missing, dtype, extract
     )
     source = read_source(scenario, supplied)
     dataset = build_dataset(source, _own_sets(scenario, supplied, source), how, Streams(scenario.seed))

@@ -4,26 +4,26 @@ from collections.abc import Collection, Mapping
 
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.supplied import Metric, Supplied
-from ddpsa_actors.scenario.figures import BUILT_IN_FIGURES, FIGURES_BY_TASK, LOWER_IS_BETTER
+from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS, LOWER_IS_BETTER, METRICS_BY_TASK
 from ddpsa_actors.scenario.schema import Scenario
 
 _TAKEN = "site", "records", "curves", "own"
 
 
-def own_metrics(scenario: Scenario, supplied: Supplied) -> Mapping[str, Metric]:
+def custom_metrics(scenario: Scenario, supplied: Supplied) -> Mapping[str, Metric]:
     """Checked, as is the stopping rule that may name one."""
     metrics = {} if supplied.metrics is None else supplied.metrics
     if not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
         raise InputError('metrics must be a table of functions by name, such as {"recall": recall}.')
     for name in metrics:
-        if not isinstance(name, str) or not name or "." in name or name in (*BUILT_IN_FIGURES, *_TAKEN):
+        if not isinstance(name, str) or not name or "." in name or name in (*BUILT_IN_METRICS, *_TAKEN):
             raise InputError(f"metrics: {name!r} cannot be a metric's name. It must be new, and hold no full stop.")
-    require_figure(scenario.stopping.metric, "stopping.metric", scenario, metrics)
+    require_metric(scenario.stopping.metric, "stopping.metric", scenario, metrics)
     return metrics
 
 
-def require_figure(name: str, key: str, scenario: Scenario, metrics: Collection[str]) -> None:
-    if name not in (known := [*FIGURES_BY_TASK[scenario.data.task], *metrics]):
+def require_metric(name: str, key: str, scenario: Scenario, metrics: Collection[str]) -> None:
+    if name not in (known := [*METRICS_BY_TASK[scenario.data.task], *metrics]):
         hint = did_you_mean(name, known) or f" Choose one of {', '.join(known)}, or pass it in metrics=."
         raise InputError(f"{key}: the run has no figure {name!r}.{hint}")
 

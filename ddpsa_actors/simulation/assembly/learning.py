@@ -17,7 +17,7 @@ from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.cohort_secrecy import sampling_could_amplify
-from ddpsa_actors.simulation.assembly.figures import own_metrics
+from ddpsa_actors.simulation.assembly.figures import custom_metrics
 from ddpsa_actors.simulation.assembly.problem import problem_for
 from ddpsa_actors.simulation.assembly.sharing import scheme_for
 from ddpsa_actors.simulation.assembly.task import loss_warnings
@@ -37,10 +37,10 @@ _BYTES_PER_ACTIVE_CLIENT = 4000
 def prepare_learning(
     scenario: Scenario, supplied: Supplied, make_learner: MakeLearner = Learner, store: FeatureStore | None = None
 ) -> LearningParts:
-    metrics = own_metrics(scenario, supplied)
+    metrics = custom_metrics(scenario, supplied)
     problem = problem_for(scenario, supplied, store)
     _require_memory(scenario, problem)
-    with problem.torch_state.turn():
+    with problem.torch_settings.scoped():
         learner = make_learner(problem, learner_settings(scenario, problem.dataset.sizes))
         evaluator = Evaluator(problem, learner.engine.chunk_records, metrics, scenario.stopping.metric)
     return LearningParts(problem, learner, evaluator, supplied, problem.dataset.warnings + loss_warnings(problem))

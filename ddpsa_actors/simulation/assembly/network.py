@@ -7,7 +7,7 @@ from ddpsa_actors.runtime.devices import Devices
 from ddpsa_actors.runtime.faults import Crash, Delay, Faults, LinkCut, ScriptedFault
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.network import Network
-from ddpsa_actors.runtime.observer import Taps
+from ddpsa_actors.runtime.observer import Hooks
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.timed_network import DeadlineOf, Retries, TimedNetwork
 from ddpsa_actors.scenario.schema import Scenario
@@ -24,15 +24,15 @@ def is_timed(scenario: Scenario) -> bool:
     return bool(scenario.devices or scenario.network.retries)
 
 
-def network_for(scenario: Scenario, taps: Taps) -> Network:
-    return Network(scenario.network, _faults_for(scenario, None), Streams(scenario.seed), taps)
+def network_for(scenario: Scenario, hooks: Hooks) -> Network:
+    return Network(scenario.network, _faults_for(scenario, None), Streams(scenario.seed), hooks)
 
 
-def timed_network_for(scenario: Scenario, taps: Taps, record_counts: Ints, deadline_of: DeadlineOf) -> Network:
+def timed_network_for(scenario: Scenario, hooks: Hooks, record_counts: Ints, deadline_of: DeadlineOf) -> Network:
     devices = devices_for(scenario, record_counts)
     faults = _faults_for(scenario, devices.is_away if any(each.availability < 1 for each in scenario.devices) else None)
     return TimedNetwork(
-        scenario.network, faults, Streams(scenario.seed), taps, devices, _retries(scenario), deadline_of
+        scenario.network, faults, Streams(scenario.seed), hooks, devices, _retries(scenario), deadline_of
     )
 
 

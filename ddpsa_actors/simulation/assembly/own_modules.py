@@ -19,7 +19,7 @@ from ddpsa_actors.scenario.user_code import load_reference
 _DEFAULT_DTYPE_OF: WeakKeyDictionary[Any, torch.dtype] = WeakKeyDictionary()
 
 
-def own_model(scenario: Scenario, supplied: Supplied) -> nn.Module | None:
+def custom_model(scenario: Scenario, supplied: Supplied) -> nn.Module | None:
     """A copy of the caller's or the factory's."""
     model, factory = supplied.model, scenario.model.factory
     if model is None and factory:
@@ -32,7 +32,7 @@ def own_model(scenario: Scenario, supplied: Supplied) -> nn.Module | None:
     return copied(model, "The model")
 
 
-def own_loss(scenario: Scenario, supplied: Supplied) -> Loss | None:
+def custom_loss(scenario: Scenario, supplied: Supplied) -> Loss | None:
     if supplied.loss is not None or scenario.model.loss is None:
         return supplied.loss
     loss = load_reference(scenario.model.loss, "model.loss")

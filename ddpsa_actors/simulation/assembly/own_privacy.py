@@ -11,7 +11,7 @@ from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.privacy.accounting import Release, epsilon
 from ddpsa_actors.privacy.clipping.rule import UNCLIPPED, ClippingRule
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, CUSTOM, MECHANISMS, is_own, names_a_class
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, CUSTOM, MECHANISMS, is_custom, names_a_class
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Clipping
 from ddpsa_actors.scenario.user_code import load_reference
@@ -20,7 +20,7 @@ from ddpsa_actors.simulation.assembly.registered import class_in
 
 def mechanism_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Mechanism | None:
     name = scenario.privacy.mechanism
-    if not is_own(name):
+    if not is_custom(name):
         return _built_in(name, scenario.sharing.bits or 64) if name in MECHANISMS else None
     mechanism: Mechanism = _own(name, supplied.mechanism, "privacy.mechanism", Mechanism).on_ring_of(
         scenario.sharing.bits or 64
@@ -36,7 +36,7 @@ def _built_in(name: str, bits: int) -> Mechanism:
 
 
 def rule_from(settings: Clipping, supplied: Supplied = NOTHING) -> ClippingRule:
-    if is_own(settings.method):
+    if is_custom(settings.method):
         rule = _own(settings.method, supplied.clipping, "clipping.method", ClippingRule)
     elif entry := CLIPPING_RULES.get(settings.method):
         rule = class_in("privacy.clipping", entry.home)()

@@ -15,10 +15,10 @@ from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.lattice_plans import IntegerPlan, NarrowPlan
 from ddpsa_actors.privacy.placements import Central, Distributed, Local, Placement, Servers
 from ddpsa_actors.privacy.plan import Plan, RingLimits
-from ddpsa_actors.privacy.resolution import Load
+from ddpsa_actors.privacy.resolution import WorstCaseSum
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings
 from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, SteppedRecordUnit, Unit
-from ddpsa_actors.scenario.modes import is_own
+from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.rings import Ring
 from ddpsa_actors.simulation.assembly.cheating import cheating_in, unverified_cheats
@@ -50,7 +50,7 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
     own = [
         each.name
         for each, mode in ((mechanism, scenario.privacy.mechanism), (rule, scenario.clipping.method))
-        if each and is_own(mode)
+        if each and is_custom(mode)
     ]
     if mechanism and placement.parts > 1 and not mechanism.is_divisible:
         raise InputError(
@@ -92,14 +92,14 @@ def plan_for(
     return Plan(guarantee, groups, order, ring)
 
 
-def _load_for(scenario: Scenario, record_counts: Ints, ring: Ring, finest_step: float, copies: int) -> Load:
+def _load_for(scenario: Scenario, record_counts: Ints, ring: Ring, finest_step: float, copies: int) -> WorstCaseSum:
     clients, training = cohorts_for(scenario, len(record_counts)).largest_likely_size, scenario.training
     records = int(np.sort(record_counts)[-clients:].sum())
     drawn = min(records, training.sample_rate * records + 6 * math.sqrt(training.sample_rate * records) + 6)
     growth = 1.0
     if scenario.releases_per_round > 1:
         growth = max(1.0, training.local_learning_rate * training.local_steps) / training.sample_rate
-    return Load(
+    return WorstCaseSum(
         ring, clients, clients if scenario.privacy.unit == "client" else max(1, drawn), growth, finest_step, copies
     )
 

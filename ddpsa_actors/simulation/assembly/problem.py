@@ -20,29 +20,29 @@ from ddpsa_actors.learning.model_copies import copy_of
 from ddpsa_actors.learning.models import Architecture, Cnn, Linear, Mlp, Shape
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.learning.torch_state import TorchState
+from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import dataset_for
 from ddpsa_actors.simulation.assembly.extractor import extracting, extractor_for
-from ddpsa_actors.simulation.assembly.own_modules import own_loss, own_model
+from ddpsa_actors.simulation.assembly.own_modules import custom_loss, custom_model
 from ddpsa_actors.simulation.assembly.task import task_for, with_labels_and_weights
 
 _BYTES_PER_PARAMETER = 100
 
 
 def problem_for(scenario: Scenario, supplied: Supplied, store: FeatureStore | None = None) -> Problem:
-    state = torch_state_for(scenario)
+    state = torch_settings_for(scenario)
     if not (supplied.penalty is None or callable(supplied.penalty)):
         raise InputError(f"penalty must be a function of the model, not {type(supplied.penalty).__name__}.")
-    with state.turn():
-        own, extractor = own_model(scenario, supplied), extractor_for(scenario, state)
+    with state.scoped():
+        own, extractor = custom_model(scenario, supplied), extractor_for(scenario, state)
         dtype = np.float32 if own is None or working_dtype(own) == torch.float32 else np.float64
         dataset = dataset_for(
             scenario, supplied, dtype, extracting(extractor, store, scenario.training.memory_gb) if extractor else None
         )
         model, record_shape = (own, None) if own is not None else _new_model(scenario, dataset)
-        task = task_for(scenario, own_loss(scenario, supplied))
+        task = task_for(scenario, custom_loss(scenario, supplied))
         state = replace(state, default_dtype=torch.get_default_dtype())
         if parts_of(dataset.train.x):
             take_fields(model)
@@ -54,15 +54,15 @@ def problem_for(scenario: Scenario, supplied: Supplied, store: FeatureStore | No
 
 
 def starting_model(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> nn.Module:
-    with TorchState(torch.device("cpu")).turn():
-        own = own_model(scenario, supplied)
+    with TorchSettings(torch.device("cpu")).scoped():
+        own = custom_model(scenario, supplied)
         return _new_model(scenario, dataset)[0] if own is None else own
 
 
-def torch_state_for(scenario: Scenario) -> TorchState:
+def torch_settings_for(scenario: Scenario) -> TorchSettings:
     if scenario.training.device == "cuda" and not torch.cuda.is_available():
         raise InputError(f'training.device is "cuda", but torch {torch.__version__} finds no CUDA device.')
-    return TorchState(torch.device(scenario.training.device), scenario.training.threads)
+    return TorchSettings(torch.device(scenario.training.device), scenario.training.threads)
 
 
 def _new_model(scenario: Scenario, dataset: Dataset) -> tuple[nn.Module, Shape]:
@@ -92,7 +92,7 @@ def _is_read_at_logits(problem: Problem) -> bool:
     outputs = None
     with torch.no_grad(), suppress(Exception):  # A failure of the model is met, and named, by a client.
         outputs = copy_of(problem.model).eval()(x.clone())
-        if problem.task.own_loss is not None and hasattr(outputs, "logits"):
+        if problem.task.custom_loss is not None and hasattr(outputs, "logits"):
             copy.deepcopy(problem.loss)(outputs, y)
             return False
     return hasattr(outputs, "logits")
@@ -103,9 +103,9 @@ def _in_a_type_that_works(problem: Problem) -> Problem:
     if Layout(problem.model).dtype != torch.float64:
         return problem
     x, y = problem.tensors(Records(*(array[:1] for array in problem.dataset.train)))
-    for dtype in (problem.torch_state.default_dtype, torch.float64):
-        state = replace(problem.torch_state, default_dtype=dtype)
-        with state.turn(), suppress(Exception):  # Any other failure is met, and named, by a client.
+    for dtype in (problem.torch_settings.default_dtype, torch.float64):
+        state = replace(problem.torch_settings, default_dtype=dtype)
+        with state.scoped(), suppress(Exception):  # Any other failure is met, and named, by a client.
             problem.loss(copy_of(problem.model)(x.clone()), y)
-            return replace(problem, torch_state=state)
+            return replace(problem, torch_settings=state)
     return problem

@@ -29,7 +29,7 @@ def task_for(scenario: Scenario, loss: Loss | None) -> Task[Any]:
 
 
 def with_labels_and_weights(problem: Problem, scenario: Scenario) -> Problem:
-    settings, dataset, loss = scenario.data, problem.dataset, problem.task.own_loss
+    settings, dataset, loss = scenario.data, problem.dataset, problem.task.custom_loss
     if not settings.has_classes or (loss is None and not settings.class_weights):
         return problem
     form, weights = INDICES if loss is None else _label_form(problem, loss), None
@@ -48,17 +48,21 @@ def with_labels_and_weights(problem: Problem, scenario: Scenario) -> Problem:
 
 def _label_form(problem: Problem, loss: Loss) -> LabelForm:
     x, y = problem.tensors(Records(*(np.zeros_like(array[[0, 0]]) for array in problem.dataset.train)))
-    with problem.torch_state.turn(), torch.no_grad(), suppress(Exception):  # A client meets any failure, and names it.
+    with (
+        problem.torch_settings.scoped(),
+        torch.no_grad(),
+        suppress(Exception),
+    ):  # A client meets any failure, and names it.
         return label_form(loss, copy_of(problem.model).eval()(x), y, problem.dataset.classes)
     return INDICES
 
 
 def loss_warnings(problem: Problem) -> list[str]:
     """A loss that has a gradient when its outputs have none reads parameters, which cannot be those of our copy."""
-    if problem.task.own_loss is None:
+    if problem.task.custom_loss is None:
         return []
     x, y = problem.tensors(Records(*(np.zeros_like(array[:1]) for array in problem.dataset.train)))
-    with problem.torch_state.turn(), suppress(Exception):  # A client meets any failure, and names it.
+    with problem.torch_settings.scoped(), suppress(Exception):  # A client meets any failure, and names it.
         with torch.no_grad():
             outputs = copy_of(problem.model).eval()(x)
         if copy.deepcopy(problem.loss)(outputs, y).requires_grad:

@@ -7,11 +7,11 @@ from ddpsa_actors.cheats.cheat import Cheats
 from ddpsa_actors.protocol.readings import Caught, Outcome, SatOut
 from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.messages import Envelope
-from ddpsa_actors.runtime.observer import Instrument
+from ddpsa_actors.runtime.observer import Collector
 from ddpsa_actors.scenario.names import index_of
 
 
-class CheatWatch(Instrument):
+class CheatWatch(Collector):
     def __init__(self, setup: Setup, cheats: Cheats) -> None:
         self._setup, self._cheats, self._cheaters = setup, cheats.all, setup.scenario.cheaters()
         self._forget()

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 from ddpsa_actors.runtime.messages import Envelope, Message
-from ddpsa_actors.runtime.observer import Instrument
+from ddpsa_actors.runtime.observer import Collector
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
 
 _ACTORS_PER_ROLE = 5
@@ -19,7 +19,7 @@ class _Stripped(Message):
     kind: type[Message]
 
 
-class ExchangeSample(Instrument):
+class ExchangeSample(Collector):
     def __init__(self, length: int, shares_per_round: float) -> None:
         # Stripping a message takes longer than sending a small one, and keeping large ones would raise the peak memory.
         self._keeps_payloads = length <= _SHORT or length * shares_per_round <= _MOST_VALUES_KEPT

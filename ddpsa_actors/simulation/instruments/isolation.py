@@ -17,7 +17,7 @@ from ddpsa_actors.simulation.instruments.cheating import CheatWatch
 _NEGLIGIBLE = 1e-3
 
 
-class LeaderWatch(CheatWatch):
+class IsolationWatch(CheatWatch):
     """For a parameter server that cheats, and so must be followed message by message."""
 
     def _forget(self) -> None:

@@ -16,7 +16,7 @@ from ddpsa_actors.runtime.observer import Observer
 NORM_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 
 
-class RoundFigures(Observer):
+class RoundDiagnostics(Observer):
     def __init__(self, setup: Setup) -> None:
         self._plan = setup.plan
         self._watched_names = setup.scenario.observe.clients

@@ -27,10 +27,10 @@ class RoundTime(Observer):
         self._asked_at: int | None = None
 
     def started(self, simulation: Any) -> None:
-        self._leader = simulation.parameter_server
+        self._parameter_server = simulation.parameter_server
 
     def sent(self, envelope: Envelope) -> None:
-        if envelope.message.round != self._leader.round or self._asked_at is not None:
+        if envelope.message.round != self._parameter_server.round or self._asked_at is not None:
             return
         if isinstance(envelope.message, Holdings):
             self._reported.setdefault(envelope.sender, envelope.sent_at)
@@ -39,7 +39,7 @@ class RoundTime(Observer):
 
     def delivered(self, envelope: Envelope) -> None:
         sender, recipient, message, _, arrives_at = envelope
-        if message.round != self._leader.round or recipient in self._reported or self._asked_at is not None:
+        if message.round != self._parameter_server.round or recipient in self._reported or self._asked_at is not None:
             return
         if isinstance(message, GlobalModel):
             self._got_model.setdefault(recipient, arrives_at)
@@ -56,7 +56,7 @@ class RoundTime(Observer):
         return {"time_ms": {name: time / 1000 for name, time in phases.items() if time}, "devices": by_class}
 
     def _phases(self, outcome: Outcome, now: int) -> dict[str, int]:
-        began, included = self._leader.opened_at, set(outcome.included)
+        began, included = self._parameter_server.opened_at, set(outcome.included)
         if outcome.abort_reason is not None:
             return {"aborted": now - began}
         uploads = ((time, client) for (client, _), time in self._uploaded.items() if client in included)
@@ -66,7 +66,7 @@ class RoundTime(Observer):
         asked = now if self._asked_at is None else self._asked_at
         # Unless a server never answered, and the parameter server waited for that.
         reported = max(self._reported.values(), default=asked)
-        if asked >= began + 2 * self._leader.setup.deadline:
+        if asked >= began + 2 * self._parameter_server.setup.deadline:
             reported = asked
         marks = list(accumulate([began, got_model, computed, uploaded, reported, asked, now], max))
         return {name: end - start for name, (start, end) in zip(PHASES, pairwise(marks), strict=False)}

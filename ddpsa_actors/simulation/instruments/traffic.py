@@ -9,7 +9,7 @@ from typing import Any
 
 from ddpsa_actors.protocol.messages import Share
 from ddpsa_actors.runtime.messages import HEADER_BYTES, Envelope, Message
-from ddpsa_actors.runtime.observer import Instrument
+from ddpsa_actors.runtime.observer import Collector
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
 
 _ROLES = {role[0]: role for role in ("client", "server", PARAMETER_SERVER)}
@@ -27,7 +27,7 @@ class Traffic:
     """Messages that arrived and were dropped, by reason."""
 
 
-class TrafficMeter(Instrument):
+class TrafficMeter(Collector):
     def __init__(self, shares_per_upload: int = 0) -> None:
         """0 unless each client sends that many shares and nothing else."""
         self._shares_per_upload = shares_per_upload

@@ -25,7 +25,7 @@ class WrapCounter(Observer):
 
     def measured(self, actor: str, reading: object) -> None:
         if isinstance(reading, Update):
-            self._steps[actor] = np.rint(self._lattice.at(self._bounds).in_steps(reading.noisy))
+            self._steps[actor] = np.rint(self._lattice.at(self._bounds).to_units(reading.noisy))
         elif isinstance(reading, ServerNoise):
             self._steps[actor] = reading.noise
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.gradients.tapped_pass import tapped_pass
+from ddpsa_actors.learning.gradients.hooked_pass import hooked_pass
 from ddpsa_actors.learning.inputs import rows_of_values
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.threats.attacks.side_information import SideInformation, root_mean_square, unit
@@ -98,7 +98,7 @@ def _own_part(records: Floats, average: Floats) -> Floats:
 def _first_linear_layer(side: SideInformation, x: Tensor) -> tuple[slice, slice] | None:
     """Where the weight and bias of a linear layer that takes the record itself lie in an update."""
     engine, y = side.engine, side.reference[1]
-    for layer, inputs, _ in tapped_pass(engine.model, engine.loss, engine.strategy.tuned, x.clone(), y).tapped:
+    for layer, inputs, _ in hooked_pass(engine.model, engine.loss, engine.strategy.with_rules, x.clone(), y).hooked:
         if isinstance(layer.module, nn.Linear) and len(layer.names) == 2 and torch.equal(inputs, x.reshape(len(x), -1)):
             return engine.layout.spans[layer.names["weight"]], engine.layout.spans[layer.names["bias"]]
     return None

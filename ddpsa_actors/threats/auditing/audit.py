@@ -19,10 +19,10 @@ from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing import neighbours
 from ddpsa_actors.threats.auditing.audit_report import AuditReport, FirstRounds
+from ddpsa_actors.threats.auditing.harness import AuditHarness
 from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
 from ddpsa_actors.threats.auditing.one_round import audit_one_round, copies_for
-from ddpsa_actors.threats.auditing.stage import Stage
 from ddpsa_actors.threats.auditing.whole_run import COPIES_PER_TRIAL, WholeRun, affordable_trials
 
 MAX_CLIENT_TRIALS = 5_000_000
@@ -77,14 +77,14 @@ class _Subject:
             _VALUES_ON_OWN_DATA // (self.clients * own.plan.length), _ROUNDS_ON_OWN_DATA * copies_for(own, trials)
         )
         findings = [
-            audit_one_round(self._stage(inputs, copies_for(inputs, count)), count, claim)
+            audit_one_round(self._harness(inputs, copies_for(inputs, count)), count, claim)
             for inputs, count in ((worst, trials), (own, max(1, min(trials, affordable))))
         ]
         return self._report(claim, findings[0], findings[1])
 
     def over_the_run(self, trials: int) -> AuditReport:
         inputs, rounds = self._inputs(neighbours.worst_case), self._guarantee.rounds
-        run = WholeRun(self._stage(inputs, COPIES_PER_TRIAL * affordable_trials(inputs, rounds, trials)))
+        run = WholeRun(self._harness(inputs, COPIES_PER_TRIAL * affordable_trials(inputs, rounds, trials)))
         claim = self._claim(rounds)
         report = self._report(claim, run.finding(rounds, claim), None)
         if inputs.plan.has_votes:
@@ -106,11 +106,11 @@ class _Subject:
         return FirstRounds(few, claim.epsilon, claim.mu, run.finding(few, claim))
 
     def _inputs(self, build: Callable[[Simulation, int], Neighbours]) -> Neighbours:
-        with self._simulation.learning.learner.turn(self._simulation.streams.integer("torch/audit")):
+        with self._simulation.learning.learner.torch_scope(self._simulation.streams.integer("torch/audit")):
             return build(self._simulation, self.clients)
 
-    def _stage(self, inputs: Neighbours, copies: int) -> Stage:
-        return Stage(self._simulation, inputs, self._insiders, copies)
+    def _harness(self, inputs: Neighbours, copies: int) -> AuditHarness:
+        return AuditHarness(self._simulation, inputs, self._insiders, copies)
 
     def _claim(self, rounds: int) -> Claim:
         release, delta = self._release, self._scenario.privacy.delta

@@ -15,7 +15,7 @@ from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
 from ddpsa_actors.simulation.federation import Federation
-from ddpsa_actors.threats.auditing.mail_reader import TARGET, MailReader, Readings
+from ddpsa_actors.threats.auditing.mail_reader import TARGET, Estimates, MailReader
 
 
 def members_of(insiders: Insiders, setup: Setup) -> frozenset[str]:
@@ -38,7 +38,7 @@ class _Round:
 
 class Eavesdropper(Observer):
     def __init__(
-        self, setup: Setup, members: frozenset[str], others: Floats, on_round: Callable[[Readings], None]
+        self, setup: Setup, members: frozenset[str], others: Floats, on_round: Callable[[Estimates], None]
     ) -> None:
         """`others` is each client's update before noise, with zeros for the first. `on_round` gets guesses of its."""
         self._setup, self._members, self._others, self._on_round = setup, members, others, on_round
@@ -83,8 +83,8 @@ class Eavesdropper(Observer):
         known += sum(map(self._reader.encoding.decode, round.own_noise))
         if round.model and next_model:
             summed["models"] = self._step_between(round.model, *next_model, round.included)
-        readings = single | {channel: total - known for channel, total in summed.items()}
-        self._on_round({channel: reading / drift for channel, reading in readings.items()})
+        estimates = single | {channel: total - known for channel, total in summed.items()}
+        self._on_round({channel: reading / drift for channel, reading in estimates.items()})
 
     def _drift(self, model: GlobalModel | None) -> Floats | float:
         """How far the round's public bounds have stretched each value."""

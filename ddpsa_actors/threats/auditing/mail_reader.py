@@ -15,7 +15,7 @@ from ddpsa_actors.protocol.setup import Setup
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
 
-Readings = dict[str, Floats]
+Estimates = dict[str, Floats]
 """By the channel through which it came."""
 TARGET = client_name(0)
 _MOST_CHANNELS = 40
@@ -27,7 +27,7 @@ class MailReader:
         self.encoding = setup.encoding
         """That of the round which was read last."""
 
-    def read(self, mail: list[Envelope], bounds: Floats | None) -> tuple[Readings, Readings]:
+    def read(self, mail: list[Envelope], bounds: Floats | None) -> tuple[Estimates, Estimates]:
         """The readings of a single update, and those of a sum."""
         self.encoding = self._setup.encoding.at(bounds)
         shares: dict[int, Words] = {}
@@ -50,7 +50,7 @@ class MailReader:
             single |= self._in_stray(array, sender, shares, channel)
         return single, {"sums": self._opened(sums)} if sums else {}
 
-    def _in_stray(self, array: Array, sender: str, shares: dict[int, Words], channel: str) -> Readings:
+    def _in_stray(self, array: Array, sender: str, shares: dict[int, Words], channel: str) -> Estimates:
         """An array outside the protocol's routes may be an update, its encoding, or a share that the observer lacks."""
         plan, scheme = self._setup.plan, self._setup.scheme
         if scheme and scheme.is_vector(array):

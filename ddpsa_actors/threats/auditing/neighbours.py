@@ -76,7 +76,7 @@ def worst_case(simulation: Simulation, clients: int) -> Neighbours:
     dataset = replace(
         real.dataset, train=Records(x, np.zeros(len(x))), sizes=np.array([len(sizes)] + [1] * (clients - 1))
     )
-    task, on_cpu = Regression(lambda outputs, _: outputs), replace(real.torch_state, device=torch.device("cpu"))
+    task, on_cpu = Regression(lambda outputs, _: outputs), replace(real.torch_settings, device=torch.device("cpu"))
     problem = Problem(dataset, _Canary(groups), task, on_cpu, None)
     return _neighbours(simulation, problem, clients)
 

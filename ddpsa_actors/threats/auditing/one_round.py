@@ -5,11 +5,11 @@ from collections import defaultdict
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Mask
+from ddpsa_actors.threats.auditing.harness import AuditHarness
 from ddpsa_actors.threats.auditing.likelihood import expected_law, statistics_of
 from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding, Sample, find_bound
-from ddpsa_actors.threats.auditing.mail_reader import Readings
+from ddpsa_actors.threats.auditing.mail_reader import Estimates
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
-from ddpsa_actors.threats.auditing.stage import Stage
 
 _MOST_COPIES = 500
 _VALUES_PER_ROUND = 1 << 15
@@ -25,17 +25,17 @@ def copies_for(neighbours: Neighbours, trials: int) -> int:
     return max(1, min(_MOST_COPIES, trials // 20, _VALUES_PER_ROUND // plan.length))
 
 
-def audit_one_round(stage: Stage, trials: int, claim: Claim) -> Finding:
-    choosing = trials if stage.copies > 1 else min(trials, max(_FEWEST_CHOOSING, trials // 4))
-    return find_bound(_sample(stage, choosing), _sample(stage, trials), claim)
+def audit_one_round(harness: AuditHarness, trials: int, claim: Claim) -> Finding:
+    choosing = trials if harness.copies > 1 else min(trials, max(_FEWEST_CHOOSING, trials // 4))
+    return find_bound(_sample(harness, choosing), _sample(harness, trials), claim)
 
 
-def _sample(stage: Stage, trials: int) -> Sample:
+def _sample(harness: AuditHarness, trials: int) -> Sample:
     """Each copy has the unit in one of two series of rounds, by a fair coin, and lacks it in the other."""
-    coins = stage.setup.streams.generator("audit-coins").random(stage.copies) < 0.5
-    rounds = -(-trials // stage.copies)
-    first, second = (_series(stage, rounds, has_unit) for has_unit in (coins, ~coins))
-    missing = np.full((rounds, stage.copies), np.nan)
+    coins = harness.setup.streams.generator("audit-coins").random(harness.copies) < 0.5
+    rounds = -(-trials // harness.copies)
+    first, second = (_series(harness, rounds, has_unit) for has_unit in (coins, ~coins))
+    missing = np.full((rounds, harness.copies), np.nan)
     sample: Sample = {}
     for name in sorted(first.keys() | second.keys()):
         one, other = first.get(name, missing), second.get(name, missing)
@@ -43,23 +43,23 @@ def _sample(stage: Stage, trials: int) -> Sample:
     return sample
 
 
-def _series(stage: Stage, rounds: int, has_unit: Mask) -> dict[str, Floats]:
+def _series(harness: AuditHarness, rounds: int, has_unit: Mask) -> dict[str, Floats]:
     """Each statistic of each channel, as [rounds, copies]. NaN where a round gave no such reading."""
-    plan = stage.neighbours.plan
-    laws = [expected_law(stage.neighbours, world, stage.setup.encoding.step) for world in (0, 1)]
+    plan = harness.neighbours.plan
+    laws = [expected_law(harness.neighbours, world, harness.setup.encoding.step) for world in (0, 1)]
     means = np.where(has_unit[:, None], laws[0].mean, laws[1].mean)
-    places = stage.places if stage.copies > 1 else np.arange(plan.length)[None]
-    found: dict[str, Floats] = defaultdict(lambda: np.full((rounds, stage.copies), np.nan))
-    waiting: list[Readings] = []
+    places = harness.places if harness.copies > 1 else np.arange(plan.length)[None]
+    found: dict[str, Floats] = defaultdict(lambda: np.full((rounds, harness.copies), np.nan))
+    waiting: list[Estimates] = []
     done = 0
 
     def work_off() -> None:
         nonlocal done
-        for channel in {channel for readings in waiting for channel in readings}:
-            rows = [row for row, readings in enumerate(waiting) if channel in readings]
+        for channel in {channel for estimates in waiting for channel in estimates}:
+            rows = [row for row, estimates in enumerate(waiting) if channel in estimates]
             seen = np.array([waiting[row][channel] for row in rows])[:, places]
             views = {channel: seen}
-            if stage.copies > 1:  # Noise that is the same in every value shows in a neighbour, whose input is known.
+            if harness.copies > 1:  # Noise that is the same in every value shows in a neighbour, whose input is known.
                 views[f"{channel}, less a neighbour's noise"] = seen - np.roll(seen - means, 1, axis=1)
             for view, values in views.items():
                 for name, statistic in statistics_of(values, laws, plan).items():
@@ -67,14 +67,14 @@ def _series(stage: Stage, rounds: int, has_unit: Mask) -> dict[str, Floats]:
         done += len(waiting)
         waiting.clear()
 
-    def on_round(readings: Readings) -> None:
-        waiting.append(readings)
-        if len(waiting) * stage.setup.plan.length >= _VALUES_AT_ONCE:
+    def on_round(estimates: Estimates) -> None:
+        waiting.append(estimates)
+        if len(waiting) * harness.setup.plan.length >= _VALUES_AT_ONCE:
             work_off()
 
     presence, shift = has_unit.astype(np.float64), (laws[0].mean - laws[1].mean)[: plan.parameters]
     # Trials must be independent, and rounds with correlated noise are not.
     run_length = plan.guarantee.rounds if plan.guarantee.correlation.bands == 1 else 1
-    stage.play(rounds, lambda round: presence, shift, on_round, run_length)
+    harness.play(rounds, lambda round: presence, shift, on_round, run_length)
     work_off()
     return found

@@ -14,11 +14,11 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.threats.auditing.harness import AuditHarness
 from ddpsa_actors.threats.auditing.likelihood import DECIMALS
 from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding, Sample, find_bound
-from ddpsa_actors.threats.auditing.mail_reader import Readings
+from ddpsa_actors.threats.auditing.mail_reader import Estimates
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
-from ddpsa_actors.threats.auditing.stage import Stage
 
 _MOST_TRIALS, _FEWEST_TRIALS = 5000, 50
 _VALUES_KEPT = 2 * 10**7
@@ -41,18 +41,18 @@ def affordable_trials(neighbours: Neighbours, rounds: int, trials: int) -> int:
 
 
 class WholeRun:
-    def __init__(self, stage: Stage) -> None:
-        self.rounds, self.trials = stage.setup.scenario.training.rounds, stage.copies // COPIES_PER_TRIAL
-        generator = stage.setup.streams.generator("audit-coins")
+    def __init__(self, harness: AuditHarness) -> None:
+        self.rounds, self.trials = harness.setup.scenario.training.rounds, harness.copies // COPIES_PER_TRIAL
+        generator = harness.setup.streams.generator("audit-coins")
         self._signs = np.array([np.ones(self.rounds), generator.choice([-1.0, 1.0], self.rounds)])
         # The unit is in the rounds of the client that is invited most.
         self._signs *= np.diff(
-            [stage.setup.plan.guarantee.cohorts.most_rounds_of(each) for each in range(self.rounds + 1)]
+            [harness.setup.plan.guarantee.cohorts.most_rounds_of(each) for each in range(self.rounds + 1)]
         )
         # [family, quarter, copy]. Exactly half of each quarter holds the unit.
         halves = np.broadcast_to(np.arange(self.trials) % 2 == 0, (2, 4, self.trials))
         self._has_unit = generator.permuted(halves, axis=2)
-        self._seen = self._watch(stage)
+        self._seen = self._watch(harness)
 
     def finding(self, rounds: int, claim: Claim) -> Finding:
         """From the first `rounds` rounds."""
@@ -68,25 +68,25 @@ class WholeRun:
                     sample[f"{channel}: family {family}, ridge {ridge}"] = values[has_unit], values[~has_unit]
         return find_bound(choosing, scoring, claim)
 
-    def _watch(self, stage: Stage) -> dict[str, Floats]:
+    def _watch(self, harness: AuditHarness) -> dict[str, Floats]:
         """By channel, [round, family, quarter, copy]: how many units each copy seems to hold."""
-        neighbours, parameters = stage.neighbours, stage.neighbours.plan.parameters
+        neighbours, parameters = harness.neighbours, harness.neighbours.plan.parameters
         with_unit, without = (neighbours.exact(world)[0, :parameters] for world in (0, 1))
         # Where the bound hinges on the unit, the copies could not have a bound each.
         shift = neighbours.worlds[0][0].bounds[0] if neighbours.plan.clipper.rule.reads_records else with_unit - without
         seen: dict[str, Floats] = defaultdict(lambda: np.zeros((self.rounds, *self._has_unit.shape), np.float32))
         rounds = count()
 
-        def on_round(readings: Readings) -> None:
+        def on_round(estimates: Estimates) -> None:
             round = next(rounds)
-            for channel, reading in readings.items():
-                units = (reading[stage.places] - without) @ shift / (shift @ shift or 1)
+            for channel, estimate in estimates.items():
+                units = (estimate[harness.places] - without) @ shift / (shift @ shift or 1)
                 seen[channel][round] = np.nan_to_num(units).clip(-1e15, 1e15).reshape(self._has_unit.shape)
 
         def presence(round: int) -> Floats:
             return (self._has_unit * self._signs[:, round - 1, None, None]).ravel()
 
-        stage.play(self.rounds, presence, shift, on_round, self.rounds)
+        harness.play(self.rounds, presence, shift, on_round, self.rounds)
         return seen
 
 

@@ -51,7 +51,7 @@ class Dealer:
 
     def _shares_of(self, secrets: Words, scheme: Scheme, players: tuple[str, ...]) -> dict[int | None, Words]:
         clients = [index_of(client) for client in players]
-        if self._steps.is_stock:  # The same masks, for all trials in one call.
+        if self._steps.is_built_in:  # The same masks, for all trials in one call.
             words = [
                 self._setup.streams.words("mask", clients, trial + 1, scheme.random_words)
                 for trial in range(len(secrets))

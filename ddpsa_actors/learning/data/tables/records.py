@@ -14,13 +14,13 @@ from ddpsa_actors.learning.data.source_records import (
     Owners,
     SourceRecords,
     require_memory,
-    sorted_levels,
+    sorted_categories,
 )
 from ddpsa_actors.learning.data.spelling import Spellings, tidy
 from ddpsa_actors.learning.data.tables.numerals import MISSING
 from ddpsa_actors.learning.data.tables.request import Request
 from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
-from ddpsa_actors.learning.data.tables.values import ColumnReader, Values, require_few_levels
+from ddpsa_actors.learning.data.tables.values import ColumnReader, Values, require_few_categories
 
 _NOT_NUMERIC = "If the column is not numeric, list it in data.categories or data.ignore."
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE)
@@ -35,7 +35,7 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
     names = table.feature_names()
     x, columns, warnings = table.cells(names) if request.features is None else table.cells_like(request.features)
     is_lost = np.isnan(target.numbers) | np.isnan(owners.numbers)
-    if not (settings.refuses_gaps or settings.fills_gaps):
+    if not (settings.refuses_missing or settings.fills_missing):
         is_lost |= rows_with(np.isnan(x))
     if is_lost.all():
         raise InputError(f"Every row of {sheets[0].name} has a missing value, so none is left. See data.ignore.")
@@ -43,7 +43,7 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
         x = x[~is_lost]
         target, owners = (each._replace(numbers=each.numbers[~is_lost]) for each in (target, owners))
     if request.features is None:
-        columns = [table.with_sorted_levels(column, x[:, at]) for at, column in enumerate(columns)]
+        columns = [table.with_sorted_categories(column, x[:, at]) for at, column in enumerate(columns)]
         _require_room_for_features(x, columns, request.memory_gb)
     classes, y = table.labels(target)
     return SourceRecords(x, y, table.sites(owners), columns, classes, 0, int(is_lost.sum()), warnings)
@@ -93,10 +93,10 @@ class _Table:
         if not self._settings.has_classes:
             return [], target.numbers
         if target.texts is None:
-            return sorted_levels(target.numbers.astype(np.int64))
+            return sorted_categories(target.numbers.astype(np.int64))
         classes, positions = target.levels()
         if not self._is_declared(parts := self._parts(self._settings.target or "", "data.target")):
-            require_few_levels(parts[0], classes, len(positions))
+            require_few_categories(parts[0], classes, len(positions))
         return classes, positions.astype(np.int64)
 
     def _owner_parts(self) -> list[Cells]:
@@ -153,13 +153,13 @@ class _Table:
             columns.append(Column(name, values.texts))
         return _side_by_side(numbers), columns, []
 
-    def with_sorted_levels(self, column: Column, cells: Array) -> Column:
+    def with_sorted_categories(self, column: Column, cells: Array) -> Column:
         """Renumbers the cells in place."""
         if column.levels is None:
             return column
         levels, cells[:] = Values(cells, column.levels).levels()
         if column.name not in self._declared:
-            require_few_levels(self._sheets[0].columns[column.name], levels, len(cells))
+            require_few_categories(self._sheets[0].columns[column.name], levels, len(cells))
         return Column(column.name, levels)
 
     def cells_like(self, columns: list[Column]) -> tuple[Array, list[Column], list[str]]:
@@ -177,8 +177,8 @@ class _Table:
         return x, columns, warnings
 
     def _among(self, levels: list[str], parts: list[Cells], warnings: list[str]) -> Floats:
-        marks_are_levels = self._is_declared(parts) or any(level.lower() in MISSING for level in levels)
-        texts, positions = self._reader.texts(parts, marks_are_levels, may_vary=True).levels()
+        marks_are_categories = self._is_declared(parts) or any(level.lower() in MISSING for level in levels)
+        texts, positions = self._reader.texts(parts, marks_are_categories, may_vary=True).levels()
         found = list(map(Spellings(levels).find, texts))
         renumbered = np.array([*(-1 if each is None else each for each in found), np.nan])
         cells = renumbered[np.nan_to_num(positions, nan=-1).astype(np.int64)]

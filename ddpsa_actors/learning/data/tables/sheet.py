@@ -56,8 +56,11 @@ def _distinct(file: str, name: str, values: pd.Series) -> tuple[Array, list[str]
         positions, distinct = pd.factorize(values, use_na_sentinel=False)
     except (TypeError, NotImplementedError):
         raise InputError(f"{file}, column {name!r}: its cells hold lists or tables. List it in data.ignore.") from None
-    gaps = pd.isna(distinct)
-    texts = ["" if is_gap else tidy(as_written(each)) for each, is_gap in zip(distinct.tolist(), gaps, strict=True)]
+    missing = pd.isna(distinct)
+    texts = [
+        "" if is_missing else tidy(as_written(each))
+        for each, is_missing in zip(distinct.tolist(), missing, strict=True)
+    ]
     numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
     return np.array([numbers[text] for text in texts], np.int32)[positions], list(numbers)
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Mask
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.array_records import GAP_ADVICE
-from ddpsa_actors.learning.data.source_records import sorted_levels
+from ddpsa_actors.learning.data.array_records import MISSING_ADVICE
+from ddpsa_actors.learning.data.source_records import sorted_categories
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, spelling_aside, tidy
 from ddpsa_actors.learning.data.tables.numerals import MISSING, MISSING_NUMBER, Notation, evident_mark, is_number_like
 from ddpsa_actors.learning.data.tables.request import Request
 from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
 
-_FEW_LEVELS = 20
+_FEW_CATEGORIES = 20
 _UNLESS_CATEGORY = "list the column in data.categories"
 
 
@@ -31,7 +31,7 @@ class Values(NamedTuple):
         assert self.texts is not None
         codes = np.nan_to_num(self.numbers, nan=len(self.texts)).astype(np.int64)
         present = np.flatnonzero(np.bincount(codes, minlength=len(self.texts) + 1)[:-1])
-        levels, places = sorted_levels(np.array(self.texts, object)[present])
+        levels, places = sorted_categories(np.array(self.texts, object)[present])
         positions = np.full(len(self.texts) + 1, np.nan)
         positions[present] = places
         return levels, positions[codes]
@@ -42,7 +42,7 @@ class ColumnReader:
 
     def __init__(self, sheets: list[Sheet], request: Request) -> None:
         self._settings = settings = request.settings
-        self._advice = GAP_ADVICE if request.has_target else "The model was trained without gaps. Fill it in."
+        self._advice = MISSING_ADVICE if request.has_target else "The model was trained without gaps. Fill it in."
         own = [as_written(mark) for mark in settings.missing_values or ()]
         self._own_marks = Spellings(map(tidy, own))
         self._missing_numbers = [number for number in map(number_in, own) if number is not None]
@@ -84,7 +84,7 @@ class ColumnReader:
         if not np.isfinite(numbers).all():
             if (is_infinite := np.isinf(numbers)).any():
                 raise cells.error(is_infinite, "the number is not finite. Mend it, or remove the row.")
-            self._refuse_gaps(cells, np.isnan(numbers))
+            self._refuse_missing(cells, np.isnan(numbers))
         return numbers
 
     def _number(self, cells: Cells, position: int, text: str, advice: str) -> float:
@@ -103,7 +103,7 @@ class ColumnReader:
 
     def texts(self, parts: list[Cells], is_declared: bool, may_vary: bool = False) -> Values:
         """A declared category is taken as it is written; any other must be unambiguous."""
-        marks = frozenset[str]() if is_declared and self._settings.refuses_gaps else MISSING
+        marks = frozenset[str]() if is_declared and self._settings.refuses_missing else MISSING
         written = [part.as_text() for part in parts]
         usual = _usual_numerals([texts for _, texts in written])
         known: dict[str, int] = {}
@@ -122,23 +122,23 @@ class ColumnReader:
                     raise part.error(codes == at, problem)
                 positions[at] = known.setdefault(text, len(known))
             found.append(positions[codes])
-            self._refuse_gaps(part, np.isnan(found[-1]), f" If it is a level of its own, {_UNLESS_CATEGORY}.")
+            self._refuse_missing(part, np.isnan(found[-1]), f" If it is a level of its own, {_UNLESS_CATEGORY}.")
         return Values(np.concatenate(found), list(known))
 
     def _is_missing(self, text: str, marks: frozenset[str]) -> bool:
         return text.lower() in marks or bool(self._settings.missing_values and self._own_marks.matches(text))
 
-    def _refuse_gaps(self, cells: Cells, gaps: Mask, more: str = "") -> None:
-        if self._settings.refuses_gaps and gaps.any():
-            if gaps.all() and len(gaps) > 1:
+    def _refuse_missing(self, cells: Cells, missing: Mask, more: str = "") -> None:
+        if self._settings.refuses_missing and missing.any():
+            if missing.all() and len(missing) > 1:
                 more = " The whole column is, so you could list it in data.ignore."
-            text = cells.texts[cells.content[gaps.argmax()]] if cells.texts else ""
+            text = cells.texts[cells.content[missing.argmax()]] if cells.texts else ""
             problem = f"{text!r} marks a missing value" if text else "the cell is empty or marked as missing"
-            raise cells.error(gaps, f"{problem}. {self._advice}{more}")
+            raise cells.error(missing, f"{problem}. {self._advice}{more}")
 
 
-def require_few_levels(cells: Cells, levels: list[str], rows: int) -> None:
-    if len(levels) > max(_FEW_LEVELS, rows // 2):
+def require_few_categories(cells: Cells, levels: list[str], rows: int) -> None:
+    if len(levels) > max(_FEW_CATEGORIES, rows // 2):
         raise InputError(
             f"{cells.file}, column {cells.name!r}: {len(levels)} different values in {rows} rows look like names or "
             "free text, and levels are treated as public. To go on, list it in data.categories or data.ignore."

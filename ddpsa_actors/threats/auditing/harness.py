@@ -32,7 +32,7 @@ from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, members_of
-from ddpsa_actors.threats.auditing.mail_reader import Readings
+from ddpsa_actors.threats.auditing.mail_reader import Estimates
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
 
 # A private quantile still moves, and so shows its votes, but by too little to change what is clipped.
@@ -42,7 +42,7 @@ Presence = Callable[[int], Floats]
 """For a round, how many times each copy holds the unit: 0, 1, or -1 for its opposite."""
 
 
-class Stage:
+class AuditHarness:
     def __init__(self, simulation: Simulation, neighbours: Neighbours, insiders: Insiders, copies: int) -> None:
         self.neighbours, self.copies = neighbours, copies
         scenario, guarantee = _undisturbed(simulation, len(neighbours.record_counts)), simulation.setup.plan.guarantee
@@ -66,7 +66,7 @@ class Stage:
         return spread
 
     def play(
-        self, rounds: int, presence: Presence, shift: Floats, on_round: Callable[[Readings], None], run_length: int
+        self, rounds: int, presence: Presence, shift: Floats, on_round: Callable[[Estimates], None], run_length: int
     ) -> None:
         """As many runs as make up `rounds`, each with a new seed. The unit adds `shift` to a copy."""
         others = np.array([self.spread(update) for update in self.neighbours.exact(1)])
@@ -78,7 +78,7 @@ class Stage:
 
     async def _play(self, rounds: int, run_length: int, replay: Learner, listener: Eavesdropper) -> None:
         # The loop is this call's own, so one turn can span it, where one for each instant would double its time.
-        with self.neighbours.learner.turn(next(self._seeds)):
+        with self.neighbours.learner.torch_scope(next(self._seeds)):
             while rounds:
                 scenario = self.setup.scenario.model_copy(update={"seed": next(self._seeds)})
                 setup = self.setup._replace(scenario=scenario, streams=Streams(scenario.seed))
@@ -130,17 +130,17 @@ def _replaying(cast: Cast) -> Cast:
 class _Replay(Learner):
     """The first client's sum has the unit where `presence` says. Its bounds and votes follow any copy that has it."""
 
-    def __init__(self, stage: Stage, presence: Presence, shift: Floats) -> None:
-        vars(self).update(vars(stage.neighbours.learner))
-        self._worlds = [_stacked(world) for world in stage.neighbours.worlds]
-        self._presence, self._shift, self._places = presence, shift, stage.places
-        self._releases = stage.setup.scenario.releases_per_round
-        self._first_bounds = stage.setup.plan.first_bounds()
-        self._widths = [group.span.stop - group.span.start for group in stage.setup.plan.clipper.groups]
-        self._without = np.empty((stage.setup.clients, stage.places.size))
-        self._without[:, stage.places] = self._worlds[1].sums[:, None]
+    def __init__(self, harness: AuditHarness, presence: Presence, shift: Floats) -> None:
+        vars(self).update(vars(harness.neighbours.learner))
+        self._worlds = [_stacked(world) for world in harness.neighbours.worlds]
+        self._presence, self._shift, self._places = presence, shift, harness.places
+        self._releases = harness.setup.scenario.releases_per_round
+        self._first_bounds = harness.setup.plan.first_bounds()
+        self._widths = [group.span.stop - group.span.start for group in harness.setup.plan.clipper.groups]
+        self._without = np.empty((harness.setup.clients, harness.places.size))
+        self._without[:, harness.places] = self._worlds[1].sums[:, None]
 
-    def turn(self, seed: int = 0) -> AbstractContextManager[None]:
+    def torch_scope(self, seed: int = 0) -> AbstractContextManager[None]:
         return nullcontext()
 
     def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:

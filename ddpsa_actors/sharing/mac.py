@@ -20,7 +20,7 @@ _ROWS = 1024
 _PASSES, _BUCKETS, _WIDTH = 4, 1 << 11, 8
 
 
-def tags_of(vectors: Words, key: bytes, ring: Ring) -> Words:
+def linear_mac(vectors: Words, key: bytes, ring: Ring) -> Words:
     """[vectors, TAGS]"""
     if vectors.shape[1] > _PASSES * _BUCKETS * _WIDTH:
         vectors = np.array([_bucket_sums(vector, key) for vector in vectors])

@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Outer
-from ddpsa_actors.learning.gradients.tunable import TunedLayer
+from ddpsa_actors.learning.gradients.tunable import LayerWithRule
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.losses import Loss
 
 
-class Tapped(NamedTuple):
+class HookedLayer(NamedTuple):
     """What went into a layer and what came back to it, with one row per record."""
 
-    layer: TunedLayer
+    layer: LayerWithRule
     inputs: Tensor
     backprops: Tensor
 
@@ -49,7 +49,7 @@ class _Call(NamedTuple):
     edge: GradientEdge
     """Where the gradient of the outputs arrives."""
 
-    def has_row_per_record(self, layer: TunedLayer, records: int) -> bool:
+    def has_row_per_record(self, layer: LayerWithRule, records: int) -> bool:
         return layer.rule.is_batched(layer.module, self.inputs) and len(self.inputs) == records
 
     def fits(self, backprops: Tensor) -> bool:
@@ -60,16 +60,16 @@ class _Call(NamedTuple):
 
 class Pass(NamedTuple):
     losses: Tensor
-    tapped: list[Tapped]
+    hooked: list[HookedLayer]
     """The layers that it proved to be used once, on one row per record."""
     of_others: Sequence[Tensor | None] = ()
     """The whole batch's gradients of further parameters."""
 
 
-def tapped_pass(
+def hooked_pass(
     model: nn.Module,
     loss: Loss,
-    layers: list[TunedLayer],
+    layers: list[LayerWithRule],
     x: Inputs,
     y: Tensor,
     weights: Tensor | None = None,
@@ -77,7 +77,7 @@ def tapped_pass(
 ) -> Pass:
     calls: dict[nn.Module, list[_Call]] = defaultdict(list)
 
-    def forward(layer: TunedLayer, inputs: Tensor) -> Tensor:
+    def forward(layer: LayerWithRule, inputs: Tensor) -> Tensor:
         inputs = layer.for_each_record(inputs, len(y))
         outputs = layer.rule.forward(layer.module, inputs)
         if torch.is_grad_enabled():
@@ -92,15 +92,15 @@ def tapped_pass(
             return Pass(losses.detach(), [])
         total = (losses if weights is None else losses * weights).sum()
         found = _backprops(total, used_once, [*(calls[layer.module][0].edge for layer in used_once), *others])
-    tapped = []
+    hooked = []
     for layer, backprops in zip(used_once, found, strict=False):
         call, *repeats = calls[layer.module]  # Activation checkpointing calls a layer again on the way back.
         if backprops is not None and not repeats and call.fits(backprops) and call.has_row_per_record(layer, len(x)):
-            tapped.append(Tapped(layer, call.inputs, backprops))
-    return Pass(losses.detach(), tapped, found[len(used_once) :])
+            hooked.append(HookedLayer(layer, call.inputs, backprops))
+    return Pass(losses.detach(), hooked, found[len(used_once) :])
 
 
-def _backprops(total: Tensor, layers: list[TunedLayer], edges: list[GradientEdge | Tensor]) -> list[Tensor | None]:
+def _backprops(total: Tensor, layers: list[LayerWithRule], edges: list[GradientEdge | Tensor]) -> list[Tensor | None]:
     """The gradient at each layer's outputs. None if it has none, or if its parameters were used elsewhere too."""
     parameters = [(number, each) for number, layer in enumerate(layers) for each in layer.parameters()]
     wanted: list[Any] = [*edges, *(each for _, each in parameters)]
@@ -111,8 +111,8 @@ def _backprops(total: Tensor, layers: list[TunedLayer], edges: list[GradientEdge
 
 
 @contextmanager
-def standing_in(layers: list[TunedLayer], forward: Callable[[TunedLayer, Tensor], Tensor]) -> Iterator[None]:
-    def call(layer: TunedLayer, *arguments: Tensor, **keywords: Tensor) -> Tensor:
+def standing_in(layers: list[LayerWithRule], forward: Callable[[LayerWithRule, Tensor], Tensor]) -> Iterator[None]:
+    def call(layer: LayerWithRule, *arguments: Tensor, **keywords: Tensor) -> Tensor:
         (inputs,) = *arguments, *keywords.values()
         return forward(layer, inputs)
 

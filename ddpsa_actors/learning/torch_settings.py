@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from ddpsa_actors.runtime.process_state import Turn
+from ddpsa_actors.runtime.process_state import SettingsScope
 
 
 class _Setting(NamedTuple):
@@ -21,7 +21,7 @@ class _Setting(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TorchState:
+class TorchSettings:
     device: torch.device
     threads: int = 1
     default_dtype: torch.dtype = torch.float32
@@ -31,14 +31,18 @@ class TorchState:
         return _settings_for(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TorchState, (self.device, self.threads, self.default_dtype)  # A worker finds its own torch's functions.
+        return TorchSettings, (
+            self.device,
+            self.threads,
+            self.default_dtype,
+        )  # A worker finds its own torch's functions.
 
-    def turn(self, seed: int = 0) -> Turn:
+    def scoped(self, seed: int = 0) -> SettingsScope:
         """Inside it torch has these settings, its defaults for all others, and generators that start from `seed`."""
-        return _TorchTurn(self._settings, self.device, seed)
+        return _TorchScope(self._settings, self.device, seed)
 
 
-class _TorchTurn(Turn):
+class _TorchScope(SettingsScope):
     def __init__(self, settings: list[_Setting], device: torch.device, seed: int) -> None:
         self._settings, self._device, self._seed = settings, device, seed
         self._generators = _generators_of(device)
@@ -81,7 +85,7 @@ class _TorchTurn(Turn):
         self._modes.append(mode)
 
 
-def _settings_for(state: TorchState) -> list[_Setting]:
+def _settings_for(state: TorchSettings) -> list[_Setting]:
     backends, on_cuda = torch.backends, state.device.type == "cuda"
     settings = [
         _Setting(torch.get_num_threads, torch.set_num_threads, state.threads),
