@@ -14,7 +14,7 @@ def noise_of(update: Update) -> Floats:
 def central_noise_of(outcome: Outcome, plan: Plan, bounds: Floats | None) -> Floats:
     assert outcome.released is not None
     assert outcome.total is not None
-    if not (plan.lattice and plan.has_noise_in_steps):
+    if not (plan.lattice and plan.noise.is_on_lattice):
         return outcome.released - outcome.total
     lattice = plan.lattice.at(bounds)
     added = lattice.ring.subtract(lattice.encode(outcome.released), lattice.encode(outcome.total))

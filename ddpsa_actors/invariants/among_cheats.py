@@ -2,11 +2,11 @@
 
 from ddpsa_actors.invariants import privacy, progress, sums
 from ddpsa_actors.invariants.invariant import Invariant
+from ddpsa_actors.privacy.cheating import can_push_sums
 from ddpsa_actors.protocol.readings import Outcome
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.cheating import can_push_sums
 
 _TRUST_THE_PARAMETER_SERVER = (
     sums.ExactSum,

@@ -79,7 +79,7 @@ class FreshRandomness(Invariant):
     def _require_new_noise(self, noise: Floats, bounds: Floats, use: str) -> None:
         if not noise.any():
             return
-        if self.setup.plan.has_noise_in_steps:
+        if self.setup.plan.noise.is_on_lattice:
             if np.log2(np.abs(noise).clip(min=1)).sum() >= _ENOUGH_BITS:
                 self._require_new(fingerprint(noise.astype(np.int64)), use)
             return

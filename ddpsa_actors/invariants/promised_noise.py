@@ -10,7 +10,7 @@ from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.sharing.lattice import Lattice
+from ddpsa_actors.sharing.encoding import Lattice
 
 _VOTE_SENSITIVITY = 0.5
 
@@ -20,7 +20,7 @@ class PromisedNoise:
         """`guarantee` is a new one, since a party could change the run's."""
         mechanism, placement, vote_share = guarantee.mechanism, guarantee.placement, guarantee.rule.vote_share
         assert mechanism is not None
-        self._widths = [group.span.stop - group.span.start for group in layout.groups(scenario.clip_per)]
+        self._widths = [group.size for group in layout.groups(scenario.clip_per)]
         multiplier = _multiplier(scenario, guarantee)
 
         def per_sensitivity(budget_share: float) -> float:

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
 
 from ddpsa_actors.privacy.accounting import Release, calibrate, epsilon
 from ddpsa_actors.privacy.cheating import Cheating
 from ddpsa_actors.privacy.clipping.rule import ClippingRule
+from ddpsa_actors.privacy.cohort_secrecy import CohortSecrecy
 from ddpsa_actors.privacy.cohorts import Cohorts
 from ddpsa_actors.privacy.correlation import Correlation
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism
@@ -24,15 +24,6 @@ OBSERVERS = {
     "colluding_servers": "the parameter server, the colluding servers and any clients",
     "all_servers": "all servers together, or anyone who sees single updates",
 }
-
-
-class CohortSecrecy(IntEnum):
-    """From whom the sampling of clients is hidden, where it could amplify at all."""
-
-    NONE = 0
-    FROM_MODELS = 1
-    FROM_CLIENTS = 2
-    """Too, who see when each round begins."""
 
 
 class Insiders(NamedTuple):
@@ -84,6 +75,11 @@ class Guarantee:
     @property
     def holds(self) -> bool:
         return self.mechanism is not None and not self.rule.reads_records
+
+    @property
+    def has_noise_in_ring(self) -> bool:
+        """Says whether the ring must hold the noise. Central noise joins it there if a cheat can push the sum."""
+        return not self.placement.is_central or (self.cheating is not None and self.cheating.pushes_sums)
 
     @property
     def against(self) -> str:

@@ -7,7 +7,8 @@ from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from ddpsa_actors.privacy.accounting import accountants
-from ddpsa_actors.privacy.guarantee import CohortSecrecy, Guarantee, Insiders
+from ddpsa_actors.privacy.cohort_secrecy import CohortSecrecy
+from ddpsa_actors.privacy.guarantee import Guarantee, Insiders
 
 _CURVE_POINTS = 12
 _NOT_COVERED = "Validation and test rows, instrument readings and the run folder (it holds the seed) are not private."

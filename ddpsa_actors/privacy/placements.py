@@ -25,6 +25,7 @@ class Placement(ABC):
     against: ClassVar[str]
     """The strongest observer that it is built to resist."""
     is_added_by_clients: ClassVar[bool]
+    is_central: ClassVar[bool] = False
 
     @property
     def parts(self) -> int:
@@ -70,6 +71,7 @@ class Central(Placement):
 
     against = "models"
     is_added_by_clients = False
+    is_central = True
 
     def draws_against(self, exposure: Exposure) -> float:
         return 0 if exposure.opens_updates or exposure.sees_sum else 1

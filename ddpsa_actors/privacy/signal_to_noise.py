@@ -18,7 +18,7 @@ def noise_warnings(plan: Plan, units: float, clients: float, steps_follow_noise:
         return []
     bounds = np.ones(len(plan.clipper.groups)) if bounds is None else bounds
     draws = guarantee.placement.draws_in_sum(clients)
-    widths = [group.span.stop - group.span.start for group in plan.clipper.groups]
+    widths = [group.size for group in plan.layout.groups]
     scales = plan.scale_per_bound * plan.sensitivities(bounds) / bounds
     draws /= guarantee.unit.releases_per_round  # Local steps average theirs.
     # In L2 lengths: the sum is longest if every unit fills its bounds and all point the same way.

@@ -55,8 +55,8 @@ class ClientSteps:
         clipped = self.clip(batch)
         exact = np.hstack([clipped.sums, self.vote(clipped)]) if self.plan.has_votes else clipped.sums
         rounding = NoiseRequest(self.setup.streams, "noise/rounding", batch.clients, batch.round, self.plan.length)
-        noisy = self.plan.noised(exact, self.noise(clipped.bounds, batch), batch.bounds, rounding)
-        return Prepared(batch, clipped, exact, noisy.values, [], (), noisy.noise_in_steps, noisy.steps)
+        noisy = self.plan.noise.added(exact, self.noise(clipped.bounds, batch), batch.bounds, rounding)
+        return Prepared(batch, clipped, exact, noisy.values, [], (), noisy.noise_in_units, noisy.in_units)
 
     def clip(self, batch: Batch) -> Clipped:
         return self.learner.clipped(batch, self.plan.clipper)

@@ -137,7 +137,7 @@ class ParameterServer(Actor):
         if total is None:
             self.abort(str(objection))
         else:
-            self._opened = total if self.plan.has_central_noise_in_ring else None
+            self._opened = total if self.plan.has_central_noise and self.plan.guarantee.has_noise_in_ring else None
             self.release(self.setup.encoding.at(self.bounds).decode(total))
 
     def add_plain_updates(self) -> None:

@@ -15,7 +15,7 @@ from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
-from ddpsa_actors.sharing.lattice import nearest
+from ddpsa_actors.sharing.encoding import nearest
 from ddpsa_actors.sharing.schemes import Payload
 
 
@@ -145,7 +145,7 @@ class Server(Actor):
 
     def _encoded_noise(self, bounds: Floats) -> Words:
         noise = self.noise(bounds)
-        to_units = self.setup.plan.has_noise_in_steps
+        to_units = self.setup.plan.noise.is_on_lattice
         encoded = self.scheme.ring.from_signed(nearest(noise)) if to_units else self.setup.encoding.encode_sum(noise)
         self.report(ServerNoise(self.round, np.rint(noise) if to_units else noise, encoded))
         return encoded

@@ -12,7 +12,7 @@ from ddpsa_actors.protocol.sum_checks import OnTrust
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.sharing.lattice import Encoding
+from ddpsa_actors.sharing.encoding import Encoding
 from ddpsa_actors.sharing.schemes import Scheme
 
 

@@ -16,6 +16,8 @@ class CheatEntry(NamedTuple):
     """Whether its noise and what it knows must count as the observer's."""
     is_arbitrary: bool = False
     """Whether it may send anything at all."""
+    asks_twice: bool = False
+    """Whether it asks different servers for the sums of different sets."""
 
 
 CHEATS = {
@@ -25,7 +27,7 @@ CHEATS = {
     "skip-noise": CheatEntry("skip_noise:skipping_noise", "client"),
     "tamper": CheatEntry("tamper:tampering", "server", ("steps", "position")),
     "split-models": CheatEntry("split_models:splitting_models", PARAMETER_SERVER, ("target", "factor")),
-    "split-sets": CheatEntry("split_sets:splitting_sets", PARAMETER_SERVER, ("target",)),
+    "split-sets": CheatEntry("split_sets:splitting_sets", PARAMETER_SERVER, ("target",), asks_twice=True),
     "disrupt": CheatEntry("disrupt:disrupting", None, ("moves", "chance"), is_arbitrary=True),
 }
 CUSTOM_CHEAT = CheatEntry("", None, is_arbitrary=True)

@@ -13,7 +13,7 @@ from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
 from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import index_of, role_of
-from ddpsa_actors.sharing.lattice import Encoding
+from ddpsa_actors.sharing.encoding import Encoding
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.simulation import Simulation
 

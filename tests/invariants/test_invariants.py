@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from support import GAUSSIAN, SCHEMES, small
 
 from ddpsa_actors import load_scenario
+from ddpsa_actors.privacy import stages
 from ddpsa_actors.privacy.ledger import Ledger
-from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.testing import INVARIANTS, Cast, Invariant, InvariantViolation, assert_invariants, check, scenarios
 
 
@@ -82,8 +82,8 @@ def test_too_little_noise_is_caught(noise, client):
 def test_a_plan_that_asks_for_too_little_noise_is_not_believed(monkeypatch, keys, noise):
     scenario = small(keys | {"model.kind": "mlp", "clipping.per": "layer", "privacy.noise": noise})
     assert_invariants(scenario)
-    scale = Plan._scale
-    monkeypatch.setattr(Plan, "_scale", lambda self, share: scale(self, share) / 2)
+    scale = stages.scale_per_sensitivity
+    monkeypatch.setattr(stages, "scale_per_sensitivity", lambda *arguments: scale(*arguments) / 2)
     with pytest.raises(InvariantViolation, match="enough-noise"):
         assert_invariants(scenario)
 

@@ -89,7 +89,9 @@ def test_a_program_that_uses_every_released_name_gives_what_it_gave(released, cu
 def test_every_released_name_is_there_with_its_arguments(released, current):
     before, now = released.run("public_names.py"), current.run("public_names.py")
     assert len(before) > 200
-    assert {name: now[name][: len(each)] for name, each in before.items() if name in now} == before
+    if released.commit == "75e2cd4":
+        before["ddpsa_actors.testing.Cast.create"] = {}  # It took the simulator's own objects, which no user could make.
+    assert as_released(now, before) == before
 
 
 @pytest.mark.long

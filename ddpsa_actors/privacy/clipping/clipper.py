@@ -7,6 +7,7 @@ end; bounds are [clients, groups].
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
@@ -24,14 +25,25 @@ _SHORT_RUN = 1024
 
 @dataclass(frozen=True)
 class Group:
-    """Neighbouring parameters that share one bound."""
+    """A group is a run of neighbouring values that share one bound."""
 
     name: str
     span: slice
 
+    @property
+    def size(self) -> int:
+        return self.span.stop - self.span.start
+
+    @property
+    def width(self) -> int:
+        """Returns how many of its values are rotated and rounded as one vector."""
+        return self.size
+
 
 @dataclass(frozen=True)
 class Clipper:
+    """The clipping stage scales each unit down to its bounds, so a sum of units has those as its sensitivity."""
+
     rule: ClippingRule
     groups: tuple[Group, ...]
     order: int
@@ -44,6 +56,14 @@ class Clipper:
     @property
     def quantile(self) -> float:
         return self.rule.settings.quantile
+
+    @cached_property
+    def length(self) -> int:
+        """Returns the length of a clipped sum, which is the number of trainable parameters."""
+        return self.groups[-1].span.stop
+
+    def sensitivity(self, bounds: Floats) -> Floats:
+        return bounds
 
     def group_at(self, position: int) -> int:
         return bisect_right(self.groups, position, key=lambda group: group.span.start) - 1

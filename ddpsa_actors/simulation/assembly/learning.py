@@ -13,11 +13,12 @@ from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.local_work import LocalSgd, LocalTraining, LocalWork
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.privacy.cohort_secrecy import sampling_could_amplify
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.cohort_secrecy import sampling_could_amplify
 from ddpsa_actors.simulation.assembly.figures import custom_metrics
+from ddpsa_actors.simulation.assembly.privacy import placement_for, unit_for
 from ddpsa_actors.simulation.assembly.problem import problem_for
 from ddpsa_actors.simulation.assembly.sharing import scheme_for
 from ddpsa_actors.simulation.assembly.task import loss_warnings
@@ -55,14 +56,14 @@ def learner_settings(scenario: Scenario, record_counts: Ints) -> LearnerSettings
 
 
 def local_sgd(scenario: Scenario, record_counts: Ints) -> LocalSgd:
-    training = scenario.training
+    training, clients = scenario.training, len(record_counts)
     return LocalSgd(
         training.local_steps,
         training.local_learning_rate,
         expected_batches=training.sample_rate * np.maximum(1, record_counts),
         proximal=training.proximal or 0.0,
         takes_all_records=training.sample_rate == 1,
-        hides_cohort=sampling_could_amplify(scenario, len(record_counts)),
+        hides_cohort=sampling_could_amplify(scenario, unit_for(scenario, clients), placement_for(scenario, clients)),
     )
 
 

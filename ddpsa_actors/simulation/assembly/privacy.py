@@ -8,21 +8,23 @@ import numpy as np
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
-from ddpsa_actors.privacy.clipping.clipper import Group
+from ddpsa_actors.privacy.cheating import cheating_in, unverified_cheats
+from ddpsa_actors.privacy.clipping.clipper import Clipper, Group
+from ddpsa_actors.privacy.cohort_secrecy import cohort_secrecy
 from ddpsa_actors.privacy.cohorts import Cohorts, CyclicCohorts
 from ddpsa_actors.privacy.correlation import Correlation
 from ddpsa_actors.privacy.guarantee import Guarantee
-from ddpsa_actors.privacy.lattice_plans import IntegerPlan, NarrowPlan
+from ddpsa_actors.privacy.lattice_quantisation import LatticeQuantisation, RoundingBeforeNoise, WorstCaseSum
+from ddpsa_actors.privacy.noise import LatticeNoise, Noise
 from ddpsa_actors.privacy.placements import Central, Distributed, Local, Placement, Servers
-from ddpsa_actors.privacy.plan import Plan, RingLimits
-from ddpsa_actors.privacy.resolution import WorstCaseSum
+from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.privacy.quantisation import FixedPointQuantisation, Quantisation
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings
+from ddpsa_actors.privacy.stages import Calibration, Transform, UpdateLayout
 from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, SteppedRecordUnit, Unit
 from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.rings import Ring
-from ddpsa_actors.simulation.assembly.cheating import cheating_in, unverified_cheats
-from ddpsa_actors.simulation.assembly.cohort_secrecy import cohort_secrecy
 from ddpsa_actors.simulation.assembly.own_privacy import mechanism_for, require_fit, rule_from
 from ddpsa_actors.simulation.assembly.sharing import encoding_for, threshold_of
 
@@ -45,7 +47,7 @@ def cohorts_for(scenario: Scenario, clients: int) -> Cohorts:
 
 def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING) -> Guarantee:
     mechanism, placement = mechanism_for(scenario, supplied), placement_for(scenario, clients)
-    rule = rule_from(scenario.clipping, supplied)
+    rule, unit = rule_from(scenario.clipping, supplied), unit_for(scenario, clients)
     require_fit(rule, mechanism, scenario)
     own = [
         each.name
@@ -63,11 +65,11 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
         mechanism,
         rule,
         placement,
-        _unit_for(scenario, clients),
+        unit,
         scenario.training.rounds,
         scenario.stops_early,
         threshold_of(scenario),
-        cohort_secrecy(scenario, clients),
+        cohort_secrecy(scenario, unit, placement, clients),
         cohorts_for(scenario, clients),
         Correlation(scenario.privacy.bands or 1),
         (*own, *unverified_cheats(scenario)),
@@ -76,23 +78,42 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
     )
 
 
-def plan_for(
-    scenario: Scenario, guarantee: Guarantee, record_counts: Ints, groups: Sequence[Group], copies: int = 1
-) -> Plan:
-    """`copies` of the model lie side by side in each group."""
-    encoding, mechanism = encoding_for(scenario, len(record_counts)), guarantee.mechanism
+def plan_for(scenario: Scenario, guarantee: Guarantee, record_counts: Ints, groups: Sequence[Group]) -> Plan:
+    mechanism = guarantee.mechanism
     order = mechanism.order if mechanism and not scenario.clipping.norm else _ORDERS[scenario.clip_norm]
-    is_integer = bool(mechanism and mechanism.is_integer)
+    clipper = Clipper(guarantee.rule, tuple(groups), order)
+    transforms = transforms_for(scenario, clipper.groups)
+    layout = UpdateLayout(transforms[-1].groups if transforms else clipper.groups, guarantee.rule.vote_share > 0)
+    calibration = Calibration.of(guarantee, layout, order)
+    return Plan(clipper, transforms, calibration, *_noise_and_quantisation(scenario, calibration, record_counts))
+
+
+def transforms_for(scenario: Scenario, groups: tuple[Group, ...]) -> list[Transform]:
+    """Returns the maps between clipping and noise, each built on the groups of the one before. No key asks for one."""
+    return []
+
+
+def _noise_and_quantisation(
+    scenario: Scenario, calibration: Calibration, record_counts: Ints
+) -> tuple[Noise, Quantisation]:
+    guarantee, encoding = calibration.guarantee, encoding_for(scenario, len(record_counts))
+    is_integer = guarantee.mechanism is not None and guarantee.mechanism.is_integer
+    quantisation: Quantisation
     if is_integer or (scenario.sharing.bits or 64) < 64:
-        is_rounded_first = is_integer or (mechanism and not guarantee.placement.is_added_by_clients)
-        load = _load_for(scenario, record_counts, encoding.ring, 0.0 if is_integer else encoding.step, copies)
-        return (IntegerPlan if is_rounded_first else NarrowPlan)(guarantee, groups, order, load)
-    most_units = 1 if guarantee.unit.is_whole_client else int(record_counts.max())
-    ring = RingLimits(encoding.digits, encoding.largest_value, most_units) if scenario.servers else None
-    return Plan(guarantee, groups, order, ring)
+        worst = _worst_case_sum(scenario, record_counts, encoding.ring, 0.0 if is_integer else encoding.step)
+        if is_integer or (guarantee.mechanism and not guarantee.placement.is_added_by_clients):
+            rounding = RoundingBeforeNoise(calibration, encoding, worst)
+            return LatticeNoise(calibration, rounding), rounding
+        quantisation = LatticeQuantisation(calibration, encoding, worst)
+    elif scenario.servers:
+        most_units = 1 if guarantee.unit.is_whole_client else int(record_counts.max())
+        quantisation = FixedPointQuantisation(calibration, encoding, most_units)
+    else:
+        quantisation = Quantisation(calibration, encoding)
+    return Noise(calibration, quantisation), quantisation
 
 
-def _load_for(scenario: Scenario, record_counts: Ints, ring: Ring, finest_step: float, copies: int) -> WorstCaseSum:
+def _worst_case_sum(scenario: Scenario, record_counts: Ints, ring: Ring, finest_step: float) -> WorstCaseSum:
     clients, training = cohorts_for(scenario, len(record_counts)).largest_likely_size, scenario.training
     records = int(np.sort(record_counts)[-clients:].sum())
     drawn = min(records, training.sample_rate * records + 6 * math.sqrt(training.sample_rate * records) + 6)
@@ -100,11 +121,11 @@ def _load_for(scenario: Scenario, record_counts: Ints, ring: Ring, finest_step: 
     if scenario.releases_per_round > 1:
         growth = max(1.0, training.local_learning_rate * training.local_steps) / training.sample_rate
     return WorstCaseSum(
-        ring, clients, clients if scenario.privacy.unit == "client" else max(1, drawn), growth, finest_step, copies
+        ring, clients, clients if scenario.privacy.unit == "client" else max(1, drawn), growth, finest_step
     )
 
 
-def _unit_for(scenario: Scenario, clients: int) -> Unit:
+def unit_for(scenario: Scenario, clients: int) -> Unit:
     if scenario.privacy.unit == "client":
         return ClientUnit(scenario.federation.client_rate, cohorts_for(scenario, clients).expected_size)
     if scenario.releases_per_round > 1:
@@ -116,7 +137,9 @@ def warnings_for(scenario: Scenario, plan: Plan, record_counts: Ints) -> list[st
     cohort = cohorts_for(scenario, len(record_counts)).expected_size
     records = round(int(record_counts.sum()) * cohort / len(record_counts))
     units = plan.guarantee.unit.expected_in_release(records)
-    return plan.warnings + noise_warnings(plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd")
+    return plan.quantisation.warnings + noise_warnings(
+        plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd"
+    )
 
 
 def classes_named_by(scenario: Scenario) -> dict[str, str]:

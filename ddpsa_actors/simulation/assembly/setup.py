@@ -19,7 +19,7 @@ from ddpsa_actors.scenario.tables import Training
 from ddpsa_actors.sharing.schemes import Scheme, Shamir
 from ddpsa_actors.simulation.assembly.learning import local_sgd
 from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for
-from ddpsa_actors.simulation.assembly.sharing import encoding_for, scheme_for
+from ddpsa_actors.simulation.assembly.sharing import scheme_for
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
@@ -60,7 +60,7 @@ def setup_around(
         first_weights=first_weights,
         plan=plan,
         scheme=(scheme := scheme_for(scenario, plan.length)),
-        encoding=plan.lattice or encoding_for(scenario, clients),
+        encoding=plan.quantisation.encoding,
         optimizer=optimizers[training.optimizer],
         cohorts=cohorts_for(scenario, clients),
         streams=Streams(scenario.seed),

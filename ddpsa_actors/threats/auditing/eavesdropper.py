@@ -43,7 +43,7 @@ class Eavesdropper(Observer):
         """`others` is each client's update before noise, with zeros for the first. `on_round` gets guesses of its."""
         self._setup, self._members, self._others, self._on_round = setup, members, others, on_round
         self._reader, self._rounds = MailReader(setup), defaultdict[int, _Round](_Round)
-        self._widths = [group.span.stop - group.span.start for group in setup.plan.clipper.groups]
+        self._widths = [group.size for group in setup.plan.clipper.groups]
         self._first_bounds = setup.plan.first_bounds()
         self._now = 1
         self.completed = 0

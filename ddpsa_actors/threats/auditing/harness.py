@@ -6,7 +6,7 @@ without the unit, and so one round holds a trial for each copy.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -42,15 +42,29 @@ Presence = Callable[[int], Floats]
 """For a round, how many times each copy holds the unit: 0, 1, or -1 for its opposite."""
 
 
+@dataclass(frozen=True)
+class _TiledGroup(Group):
+    """It holds one group of each copy of the model, side by side, and each is rotated and rounded by itself."""
+
+    copies: int
+
+    @classmethod
+    def of(cls, group: Group, copies: int) -> "_TiledGroup":
+        return cls(group.name, slice(copies * group.span.start, copies * group.span.stop), copies)
+
+    @property
+    def width(self) -> int:
+        return self.size // self.copies
+
+
 class AuditHarness:
     def __init__(self, simulation: Simulation, neighbours: Neighbours, insiders: Insiders, copies: int) -> None:
         self.neighbours, self.copies = neighbours, copies
         scenario, guarantee = _undisturbed(simulation, len(neighbours.record_counts)), simulation.setup.plan.guarantee
-        spans = [(group.name, group.span) for group in neighbours.plan.clipper.groups]
-        groups = [Group(name, slice(copies * span.start, copies * span.stop)) for name, span in spans]
+        groups = [_TiledGroup.of(group, copies) for group in neighbours.plan.clipper.groups]
         # The noise stays that of the real scenario, which may have been calibrated to its sampling.
         guarantee = replace(guarantee, rule=rule_from(scenario.clipping, simulation.learning.supplied))
-        plan = plan_for(scenario, guarantee, neighbours.record_counts, groups, copies)
+        plan = plan_for(scenario, guarantee, neighbours.record_counts, groups)
         self.setup = setup_around(plan, scenario, neighbours.record_counts, np.zeros(plan.parameters))
         self.places: Ints = np.hstack([np.arange(plan.parameters)[group.span].reshape(copies, -1) for group in groups])
         """[copies, the model's parameters]: where each lies in an update."""
@@ -136,7 +150,7 @@ class _Replay(Learner):
         self._presence, self._shift, self._places = presence, shift, harness.places
         self._releases = harness.setup.scenario.releases_per_round
         self._first_bounds = harness.setup.plan.first_bounds()
-        self._widths = [group.span.stop - group.span.start for group in harness.setup.plan.clipper.groups]
+        self._widths = [group.size for group in harness.setup.plan.clipper.groups]
         self._without = np.empty((harness.setup.clients, harness.places.size))
         self._without[:, harness.places] = self._worlds[1].sums[:, None]
 

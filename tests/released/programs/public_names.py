@@ -13,13 +13,17 @@ HOMES = ["ddpsa_actors", *(f"ddpsa_actors.{each}" for each in ("mechanisms", "te
 
 
 def arguments_of(function):
+    """Those that may go by position, in order, and those that go by keyword alone."""
     parameters = inspect.signature(function).parameters.values()
-    return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    by_position = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+    return {str(place): name for place, name in enumerate(by_position)} | {
+        each.name: "keyword" for each in parameters if each.kind == each.KEYWORD_ONLY
+    }
 
 
 def members_of(kind):
     fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
-    found = {name: [] for name in (*dir(kind), *fields, *getattr(kind, "model_fields", ()))}
+    found = {name: {} for name in (*dir(kind), *fields, *getattr(kind, "model_fields", ()))}
     found |= {name: arguments_of(each) for name, each in inspect.getmembers_static(kind, inspect.isfunction)}
     return {name: each for name, each in found.items() if not name.startswith("_")}
 
@@ -33,7 +37,7 @@ for home in map(importlib.import_module, filter(importlib.util.find_spec, HOMES)
 
 names = {}
 for name, each in exported.items():
-    names[name] = arguments_of(each) if inspect.isfunction(each) else []
+    names[name] = arguments_of(each) if inspect.isfunction(each) else {}
     if inspect.isclass(each):
         names |= {f"{name}.{member}": arguments for member, arguments in members_of(each).items()}
 print(json.dumps(names | {"package": ddpsa_actors.__file__}))

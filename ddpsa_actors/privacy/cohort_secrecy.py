@@ -1,24 +1,34 @@
 """Who could tell, from aborts or timing, that a client was sampled. Sampling amplifies only against the others."""
 
-from ddpsa_actors.privacy.guarantee import CohortSecrecy
+from enum import IntEnum
+
+from ddpsa_actors.privacy.placements import Placement
+from ddpsa_actors.privacy.units import Unit
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.sharing import threshold_of
 
 _NEGLIGIBLE = 1e-6
 
 
-def sampling_could_amplify(scenario: Scenario, clients: int) -> bool:
-    """Whatever the network and the faults."""
-    privacy = scenario.privacy
-    is_suited = (privacy.unit, privacy.noise, scenario.min_clients(clients)) == ("client", "central", 0)
-    return is_suited and scenario.federation.client_rate < 1 and (privacy.bands or 1) == 1
+class CohortSecrecy(IntEnum):
+    """From whom the sampling of clients is hidden, where it could amplify at all."""
+
+    NONE = 0
+    FROM_MODELS = 1
+    FROM_CLIENTS = 2
+    """It is hidden from the clients too, although they see when each round begins."""
 
 
-def cohort_secrecy(scenario: Scenario, clients: int) -> CohortSecrecy:
+def sampling_could_amplify(scenario: Scenario, unit: Unit, placement: Placement) -> bool:
+    """Says whether the modes allow amplification by sampling clients, whatever the network and the faults."""
+    is_suited = unit.is_whole_client and placement.is_central and placement.min_clients == 0
+    return is_suited and scenario.federation.client_rate < 1 and (scenario.privacy.bands or 1) == 1
+
+
+def cohort_secrecy(scenario: Scenario, unit: Unit, placement: Placement, clients: int) -> CohortSecrecy:
     privacy, rate = scenario.privacy, scenario.federation.client_rate
-    if not sampling_could_amplify(scenario, clients) or _presence_can_decide_a_round(scenario):
+    if not sampling_could_amplify(scenario, unit, placement) or _presence_can_decide_a_round(scenario):
         return CohortSecrecy.NONE
     # A round is also shorter if nobody is in it, which matters unless the others are all but sure to fill it.
     others_absent = scenario.training.rounds * (1 - rate) ** (clients - 1)
@@ -30,7 +40,7 @@ def cohort_secrecy(scenario: Scenario, clients: int) -> CohortSecrecy:
 def _presence_can_decide_a_round(scenario: Scenario) -> bool:
     """Whether it aborts, or who else is included. Either shows in the models."""
     network = scenario.network
-    rides_out_faults = threshold_of(scenario) < scenario.servers
+    rides_out_faults = (scenario.sharing.threshold or scenario.servers) < scenario.servers
     # How far its messages last depends on how many clients it invites.
     crashes_midway = any(fault.after_messages for fault in scenario.faults if fault.actor == PARAMETER_SERVER)
     # Servers wait longer for a client that is late, and a larger cohort makes longer messages.

@@ -1,0 +1,96 @@
+"""The noise stage: it draws the mechanism's noise at the calibrated scale, and adds it to updates or to their sum."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.privacy.lattice_quantisation import RoundingBeforeNoise
+from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
+from ddpsa_actors.privacy.quantisation import Quantisation
+from ddpsa_actors.privacy.stages import Calibration
+from ddpsa_actors.sharing.encoding import nearest
+
+
+class Noisy(NamedTuple):
+    """These are the updates of a batch of clients with their noise, each [clients, length]."""
+
+    values: Floats
+    in_units: Ints | None = None
+    """The same on the lattice, if the noise was added there. This is then what gets shared."""
+    noise_in_units: Ints | None = None
+
+
+class Noise:
+    """This noise is continuous, and is added in the model's units before any rounding."""
+
+    is_on_lattice = False
+
+    def __init__(self, calibration: Calibration, quantisation: Quantisation) -> None:
+        self.length, self.sensitivity = calibration.layout.length, quantisation.sensitivity
+        self._guarantee, self._layout = calibration.guarantee, calibration.layout
+        self._scale_per_bound, self._vote_scale = calibration.scale_per_bound, quantisation.vote_scale
+
+    def draw(self, bounds: Floats, request: NoiseRequest) -> Floats:
+        """Returns [actors, length] for bounds of [actors, groups]: the full noise for each, or a noise share."""
+        return self.scaled(self._standard(request), bounds)
+
+    def zeros(self, clients: int) -> Floats:
+        return np.zeros((clients, self.length))
+
+    def added(self, exact: Floats, noise: Floats, bounds: Floats | None, rounding: NoiseRequest) -> Noisy:
+        """Returns clients' updates with their noise. `rounding` gives any randomness that rounding needs."""
+        return Noisy(np.add(exact, noise, dtype=np.float64))
+
+    def added_to_sum(self, total: Floats, bounds: Floats, request: NoiseRequest) -> Floats:
+        return total + self.draw(bounds[None], request)[0]
+
+    def scaled(self, noise: Floats, bounds: Floats) -> Floats:
+        """Stretches rows of standard noise, in place, to the scale of the full noise for their bounds."""
+        scales = self._scale_per_bound * self.sensitivity(bounds)
+        for number, group in enumerate(self._layout.groups):
+            noise[:, group.span] *= scales[:, number, None]
+        if self._layout.has_votes:
+            noise[:, self._layout.values :] *= self._vote_scale
+        return noise
+
+    def _standard(self, request: NoiseRequest) -> Floats:
+        """Draws are combined before they are scaled, or a bound that moves would break their sensitivity."""
+        mechanism, parts = self._guarantee.mechanism, self._guarantee.parts
+        assert mechanism is not None
+        draw = mechanism.draw if parts == 1 else lambda request: mechanism.draw_part(request, parts)
+        return self._guarantee.correlation.noise(draw, request)
+
+
+class LatticeNoise(Noise):
+    """This noise is whole numbers of quantisation units, added after rounding.
+
+    It is an integer mechanism's, or continuous noise from the servers or the parameter server, rounded.
+    """
+
+    is_on_lattice = True
+
+    def __init__(self, calibration: Calibration, quantisation: RoundingBeforeNoise) -> None:
+        super().__init__(calibration, quantisation)
+        self._quantisation = quantisation
+
+    def draw(self, bounds: Floats, request: NoiseRequest) -> Any:
+        mechanism, scales = self._guarantee.mechanism, self._quantisation.scales_in_units()
+        assert mechanism is not None
+        if mechanism.is_integer:
+            return nearest(mechanism.draw_steps(request, scales, self._guarantee.parts))
+        return nearest(self._standard(request) * scales)
+
+    def zeros(self, clients: int) -> Any:
+        return np.zeros((clients, self.length), np.int64)
+
+    def added(self, exact: Floats, noise: Floats, bounds: Floats | None, rounding: NoiseRequest) -> Noisy:
+        lattice, whole_noise = self._quantisation.encoding.at(bounds), nearest(noise)
+        units = self._quantisation.rounded(lattice.to_units(exact), rounding) + whole_noise
+        return Noisy(lattice.from_units(units), units, whole_noise)
+
+    def added_to_sum(self, total: Floats, bounds: Floats, request: NoiseRequest) -> Floats:
+        """It adds in the ring, since a sum that wrapped before its noise has no bounded sensitivity outside it."""
+        lattice = self._quantisation.encoding.at(bounds)
+        noise = lattice.ring.from_signed(self.draw(bounds[None], request)[0])
+        return lattice.decode(lattice.ring.add(lattice.encode(total), noise))
