@@ -8,9 +8,9 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any, Unpack
 
+from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.cluster.connection import ClusterArguments, dask_client, wants_cluster
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.invariants.judging import invariants_named_by
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied, SuppliedArguments
@@ -19,7 +19,7 @@ from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
-from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.simulation.judging import invariants_named_by
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.formats import TRACE
 from ddpsa_actors.storage.relocation import relocated

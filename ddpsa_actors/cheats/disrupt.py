@@ -1,17 +1,30 @@
 """Any party alters, replays, withholds or invents messages at random. `ddpsa check --cheats` plays it."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any, TypeVar
 
-from ddpsa_actors.cheats.cheat import BUILT_IN_ACTORS, Behaviour
-from ddpsa_actors.cheats.forgery import altered, invented, one_of
+import numpy as np
+
+from ddpsa_actors.actors.cast import BUILT_IN_ACTORS
+from ddpsa_actors.cheats.cheat import Behaviour
 from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.protocols.multi_server.defences import DIGEST_BYTES, LinearMac
+from ddpsa_actors.protocols.multi_server.messages import Holdings, Opening, Share, ShareSum, SumRequest
+from ddpsa_actors.protocols.unshared.protocol import PlainUpdate
+from ddpsa_actors.rounds.messages import Deadline, GlobalModel, NextRound
+from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.scenario import tables
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
+from ddpsa_actors.sharing.mac import KEY_BYTES
+from ddpsa_actors.sharing.schemes import Scheme
 
 _KEPT = 8
 _MOVES = "alter", "replay", "withhold", "invent"
+T = TypeVar("T")
+Dice = np.random.Generator
+_CLIENTS_NAMED = 8
 
 
 def disrupting(settings: tables.Adversary, problem: Problem) -> Behaviour:
@@ -46,3 +59,65 @@ def disrupting(settings: tables.Adversary, problem: Problem) -> Behaviour:
                     super().send(victim, forgery)
 
     return Behaviour(Disrupts)
+
+
+def one_of(choices: Sequence[T], dice: Dice) -> T:
+    return choices[int(dice.integers(len(choices)))]
+
+
+def altered(message: Message, setup: Setup, dice: Dice) -> Message:
+    """With one field changed, seldom its round."""
+    names = [each.name for each in fields(message) if each.name != "bits" and getattr(message, each.name) is not None]
+    name = one_of(["round", *names[1:] * 3], dice)
+    return replace(message, **{name: _other_than(getattr(message, name), setup, dice)})
+
+
+def _other_than(value: Any, setup: Setup, dice: Dice) -> Any:
+    if isinstance(value, int):
+        return value + one_of([-1, 1, -setup.deadline, 5 * setup.deadline], dice)
+    if isinstance(value, bytes):
+        return dice.bytes(len(value) - (dice.random() < 0.1))
+    if not isinstance(value, np.ndarray):
+        return one_of(
+            [(*value, *_some_clients(setup, dice)), tuple(value)[1:], _some_clients(setup, dice), ("nobody",)], dice
+        )
+    if dice.random() < 0.1:
+        return one_of([value[1:], value.astype(np.int32 if value.dtype.kind == "u" else np.complex64), None], dice)
+    changed, place = value.copy(), dice.integers(len(value))
+    if value.dtype.kind == "u" and setup.scheme:
+        error = np.full(1, 2 ** int(dice.integers(setup.scheme.bits)), np.uint64)
+        changed[place] = setup.scheme.ring.add(value[place : place + 1], error)[0]
+    else:
+        changed[place] = one_of([0.0, -1.0, 1e-30, 3.0, 1e30, np.inf, np.nan], dice)
+    return changed
+
+
+def invented(round: int, now: int, setup: Setup, dice: Dice) -> tuple[str, Message]:
+    """A recipient, and a message of any kind."""
+    client, server = client_name(int(dice.integers(setup.clients))), one_of(setup.servers or [PARAMETER_SERVER], dice)
+    clients, due, bounds = _some_clients(setup, dice), now + setup.deadline, setup.plan.first_bounds()
+
+    tag_scheme = next((each.tag_scheme for each in setup.defences if isinstance(each, LinearMac)), None)
+
+    def words(scheme: Scheme | None) -> Any:
+        return scheme and scheme.ring.reduce(dice.integers(2**64, size=scheme.length, dtype=np.uint64))
+
+    key, digest = dice.bytes(KEY_BYTES) if tag_scheme else None, dice.bytes(DIGEST_BYTES)
+    recipient, message = one_of(
+        [
+            (server, Opening(round, clients, due)),
+            (client, GlobalModel(round, setup.first_weights + 1, bounds, due, key=key)),
+            (server, Share(round, words(setup.scheme), tags=words(tag_scheme), digest=digest)),
+            (PARAMETER_SERVER, PlainUpdate(round, dice.normal(size=setup.plan.length))),
+            (PARAMETER_SERVER, Holdings(round, clients)),
+            (server, SumRequest(round, clients, bounds=bounds)),
+            (PARAMETER_SERVER, ShareSum(round, words(setup.scheme), tags=words(tag_scheme))),
+            (one_of([server, PARAMETER_SERVER], dice), one_of([Deadline(round), NextRound(round + 1)], dice)),
+        ],
+        dice,
+    )
+    return one_of([recipient] * 4 + [client, server], dice), message
+
+
+def _some_clients(setup: Setup, dice: Dice) -> tuple[str, ...]:
+    return tuple(client_name(index) for index in range(min(setup.clients, _CLIENTS_NAMED)) if dice.random() < 0.7)

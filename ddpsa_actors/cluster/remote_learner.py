@@ -21,11 +21,9 @@ from ddpsa_actors.cluster.connection import cluster_failure
 from ddpsa_actors.cluster.pickling import pickled_for_workers
 from ddpsa_actors.cluster.versions import require_version, version_here
 from ddpsa_actors.errors import InputError, RunError, WorkerError, describe
-from ddpsa_actors.learning.clipped_sums import Clipped
+from ddpsa_actors.learning.clipped_sums import Batch, Clipped, content_of
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
-from ddpsa_actors.learning.local_work import Batch, content_of
-from ddpsa_actors.learning.poison import Changed
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 from ddpsa_actors.runtime.process_state import outside_any_scope
@@ -81,7 +79,7 @@ class RemoteLearner(Learner):
         self._tasks, self._fetched = {}, {}
         if len(batches) < 2:
             return  # There is nothing to spread, and a task takes longer than a small round.
-        if self.settings.work.releases > 1:
+        if self.settings.releases > 1:
             return  # Each step waits for noise, which stays in this process.
         self._expected = _work_in(batches[0], clipper)
         values = self.engine.layout.size * sum(len(batch.clients) for batch in batches)
@@ -98,11 +96,7 @@ class RemoteLearner(Learner):
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
         batch = batch._replace(clients=tuple(batch.clients))
-        if (
-            isinstance(self.x, Changed)
-            or batch.clients not in self._tasks
-            or _work_in(batch, clipper) != self._expected
-        ):
+        if batch.clients not in self._tasks or _work_in(batch, clipper) != self._expected:
             return super().clipped(batch, clipper)  # A user's own client may ask for other work.
         task = self._tasks.pop(batch.clients)
         if batch.clients not in self._fetched:

@@ -1,1 +1,1 @@
-"""The judges of a run. They need no Hypothesis."""
+"""The judges of a run that hold under any protocol. They need no Hypothesis."""

@@ -6,20 +6,21 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ddpsa_actors.errors import InvariantViolation
-from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
-from ddpsa_actors.simulation.simulation import Simulation
 
 
 class Invariant(Observer):
     """Subclass it, give it a `name`, override any hooks, and call `require`. Each run gets a new instance."""
 
     name: ClassVar[str] = ""
+    _trusts_parameter_server: ClassVar[bool] = False
 
-    def started(self, simulation: Simulation) -> None:
+    def started(self, simulation: Any) -> None:
         self.simulation = simulation
-        self.setup = simulation.setup
+        self.setup: Setup = simulation.setup
         self._bounds = simulation.parameter_server.bounds
         """The common ones of the round in progress."""
         self.new_round()
@@ -58,7 +59,7 @@ class Invariant(Observer):
         self.new_round()
 
 
-def is_admissible(envelope: Envelope, simulation: Simulation) -> bool:
+def is_admissible(envelope: Envelope, simulation: Any) -> bool:
     """A message that the screen drops counts as silence."""
     return simulation.screen.objection_to(envelope) is None
 

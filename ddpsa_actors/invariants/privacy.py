@@ -1,54 +1,33 @@
 """What keeps an update private: fresh randomness, bounded norms, and an honest ledger."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.invariants.added_noise import central_noise_of, noise_of
 from ddpsa_actors.invariants.invariant import Invariant, fingerprint, is_admissible
+from ddpsa_actors.invariants.noise import central_noise_of, noise_of
 from ddpsa_actors.privacy.clipping.median import Median
-from ddpsa_actors.protocol.messages import GlobalModel, Share
-from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.messages import GlobalModel
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
-from ddpsa_actors.simulation.simulation import Simulation
 
 # Two shorter masks or draws could be equal by chance.
-_ENOUGH_BITS = 64
-
-
-class OneShareEach(Invariant):
-    """No server receives two different shares of one update."""
-
-    name = "one-share-each"
-
-    def started(self, simulation: Simulation) -> None:
-        super().started(simulation)
-        self._first: dict[tuple[str, str, int], bytes] = {}
-
-    def sent(self, envelope: Envelope) -> None:
-        client, server, message = envelope[:3]
-        if isinstance(message, Share) and is_admissible(envelope, self.simulation):
-            share = fingerprint(message.payload)
-            same = self._first.setdefault((client, server, message.round), share) == share
-            self.require(same, f"{client} sent {server} two different shares of its round {message.round} update")
+ENOUGH_BITS = 64
 
 
 class FreshRandomness(Invariant):
-    """Masks and noise never repeat."""
+    """Noise never repeats."""
 
     name = "fresh-randomness"
 
-    def started(self, simulation: Simulation) -> None:
+    def started(self, simulation: Any) -> None:
         super().started(simulation)
         self._first_use: dict[bytes, str] = {}
 
-    def new_round(self) -> None:
-        self._updates: dict[str, Update] = {}
-
     def on_update(self, client: str, update: Update) -> None:
-        self._updates[client] = update
         for step, release in enumerate(update.releases):
             use = f"the noise of {client} in round {update.round}" + f", step {step + 1}," * bool(step)
             self._require_new_noise(noise_of(release), release.bounds, use)
@@ -62,25 +41,11 @@ class FreshRandomness(Invariant):
         if self._bounds is not None:
             self._require_new_noise(added.noise, self._bounds, f"the noise of {server} in round {added.round}")
 
-    def sent(self, envelope: Envelope) -> None:
-        client, server, message = envelope[:3]
-        scheme = self.setup.scheme
-        if not isinstance(message, Share) or scheme is None or not is_admissible(envelope, self.simulation):
-            return
-        if scheme.length * scheme.bits < _ENOUGH_BITS:
-            return
-        use = f"the mask of {client} for {server} in round {message.round}"
-        share = scheme.expand(message.payload)
-        self._require_new(fingerprint(share), use)
-        if client in self._updates:  # A share is a mask, or the update plus one.
-            secret = self.setup.encoding.at(self._bounds).encode(self._updates[client].noisy)
-            self._require_new(fingerprint(scheme.ring.subtract(share, secret)), use)
-
     def _require_new_noise(self, noise: Floats, bounds: Floats, use: str) -> None:
         if not noise.any():
             return
         if self.setup.plan.noise.is_on_lattice:
-            if np.log2(np.abs(noise).clip(min=1)).sum() >= _ENOUGH_BITS:
+            if np.log2(np.abs(noise).clip(min=1)).sum() >= ENOUGH_BITS:
                 self._require_new(fingerprint(noise.astype(np.int64)), use)
             return
         standard = np.nan_to_num(noise / self.setup.plan.scales(bounds).clip(min=1e-300))
@@ -97,6 +62,7 @@ class BoundedNorms(Invariant):
     """Clipped norms respect their bound, and the bound is the one that was announced."""
 
     name = "bounded-norms"
+    _trusts_parameter_server = True
 
     def new_round(self) -> None:
         self._announced: dict[str, Floats | None] = {}
@@ -129,11 +95,11 @@ class BoundedNorms(Invariant):
                 norms * plan.clipper.rule.factors(norms, np.broadcast_to(bounds[:, None], norms.shape))
             )
         most = declared.clip(0, bounds[:, None]).sum(axis=1)
-        found = plan.clipper.norms(update.exact[None])[:, 0]
+        found = replace(plan.clipper, groups=plan.layout.groups).norms(update.exact[None])[:, 0]
         self.require(
             (found <= most * (1 + 1e-4) + 1e-35).all(), f"{client} sends norms {found}; clipping allows {most}"
         )
-        votes = update.exact[plan.parameters :]
+        votes = update.exact[plan.layout.values :]
         self.require((np.abs(votes) <= norms.shape[1] / 2).all(), f"{client} casts more votes than it has units")
 
 
@@ -142,7 +108,7 @@ class Charged(Invariant):
 
     name = "charged"
 
-    def started(self, simulation: Simulation) -> None:
+    def started(self, simulation: Any) -> None:
         super().started(simulation)
         self._owed = dict(simulation.ledger.accounts)
 

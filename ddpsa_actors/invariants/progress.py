@@ -1,18 +1,20 @@
 """Failures cost a round and nothing more."""
 
+from typing import Any
+
 from ddpsa_actors.invariants.invariant import Invariant, fingerprint, is_admissible
-from ddpsa_actors.protocol.messages import GlobalModel
-from ddpsa_actors.protocol.readings import Outcome, SatOut
+from ddpsa_actors.rounds.events import Outcome, SatOut
+from ddpsa_actors.rounds.messages import GlobalModel
 from ddpsa_actors.runtime.messages import Envelope
-from ddpsa_actors.simulation.simulation import Simulation
 
 
 class AbortChangesNothing(Invariant):
     """An aborted round leaves the model, the bounds and the optimizer alone."""
 
     name = "abort-changes-nothing"
+    _trusts_parameter_server = True
 
-    def started(self, simulation: Simulation) -> None:
+    def started(self, simulation: Any) -> None:
         super().started(simulation)
         server = simulation.parameter_server
         self._model = fingerprint(server.weights, server.bounds)

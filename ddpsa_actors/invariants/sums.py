@@ -1,20 +1,23 @@
 """The released sum is the right one, over the right clients."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.arrays import Floats
 from ddpsa_actors.invariants.invariant import Invariant, is_admissible
-from ddpsa_actors.protocol.messages import Holdings, PlainUpdate, Share, ShareSum, SumRequest
-from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.messages import is_upload
 from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
 
 class ExactSum(Invariant):
     """The decoded sum equals the plain sum over the included clients."""
 
     name = "exact-sum"
+    _trusts_parameter_server = True
 
     def new_round(self) -> None:
         self._noisy: dict[str, Floats] = {}
@@ -54,45 +57,11 @@ class ExactSum(Invariant):
         )
 
 
-class OneSet(Invariant):
-    """All servers sum one set of clients, once."""
-
-    name = "one-set"
-
-    def new_round(self) -> None:
-        self._named: tuple[str, ...] | None = None
-        self._asked: set[str] = set()
-        self._summed: dict[str, ShareSum] = {}
-
-    def sent(self, envelope: Envelope) -> None:
-        sender, recipient, message = envelope[:3]
-        if message.round != self.round or not is_admissible(envelope, self.simulation):
-            return
-        if isinstance(message, SumRequest):
-            same = self._named is None or set(self._named) == set(message.clients)
-            self.require(same, f"two sets were named: {self._named} and {message.clients}")
-            self._named = message.clients
-            self._asked.add(recipient)
-        elif isinstance(message, ShareSum):
-            self.require(sender in self._asked, f"{sender} sent a sum before a set was named to it")
-            is_resent = self._summed.get(sender) is message and self.setup.scenario.network.retries
-            self.require(sender not in self._summed or is_resent, f"{sender} sent a second sum")
-            self._summed[sender] = message
-
-    def on_outcome(self, outcome: Outcome) -> None:
-        if outcome.total is not None and self.setup.scheme:
-            same = self._named is not None and sorted(self._named) == sorted(outcome.included)
-            self.require(same, f"the round includes {outcome.included}, but the servers were named {self._named}")
-
-
 class MinimumRespected(Invariant):
-    """Nothing is asked for or released below `min_clients`."""
+    """Nothing is released below `min_clients`."""
 
     name = "min-clients"
-
-    def sent(self, envelope: Envelope) -> None:
-        if isinstance(envelope.message, SumRequest) and is_admissible(envelope, self.simulation):
-            self._require_enough(envelope.message.clients, "asked for")
+    _trusts_parameter_server = True
 
     def on_outcome(self, outcome: Outcome) -> None:
         if outcome.total is not None:
@@ -107,43 +76,21 @@ class CountedOnce(Invariant):
     """No message counts twice, or in another round."""
 
     name = "counted-once"
+    _trusts_parameter_server = True
 
     def new_round(self) -> None:
-        self._received: dict[str, dict[str, Share | PlainUpdate]] = defaultdict(dict)
-        self._requests: dict[str, SumRequest] = {}
-        self._noise: dict[str, list[Words]] = defaultdict(list)
-
-    def on_server_noise(self, server: str, added: ServerNoise) -> None:
-        self._noise[server] = [added.encoded]
+        self._received: dict[str, dict[str, Any]] = defaultdict(dict)
+        """The first upload of each client, by its recipient."""
 
     def delivered(self, envelope: Envelope) -> None:
         sender, recipient, message = envelope[:3]
-        if message.round == self.round and is_admissible(envelope, self.simulation):
-            if isinstance(message, Share | PlainUpdate):
-                self._received[recipient].setdefault(sender, message)
-            elif isinstance(message, SumRequest):
-                self._requests.setdefault(recipient, message)
-
-    def sent(self, envelope: Envelope) -> None:
-        server, _, message = envelope[:3]
-        scheme = self.setup.scheme
-        if message.round != self.round or scheme is None or not is_admissible(envelope, self.simulation):
-            return
-        if isinstance(message, Holdings):
-            self._require_received(server, message.clients)
-        elif isinstance(message, ShareSum) and server in self._requests:
-            clients = self._requests[server].clients
-            self._require_received(server, clients)
-            shares = [share.payload for client in clients if isinstance(share := self._received[server][client], Share)]
-            self.require(
-                np.array_equal(message.payload, scheme.add([*shares, *self._noise[server]])),
-                f"the sum from {server} is not this round's shares of {list(clients)}, each taken once",
-            )
+        if is_upload(message) and message.round == self.round and is_admissible(envelope, self.simulation):
+            self._received[recipient].setdefault(sender, message)
 
     def on_outcome(self, outcome: Outcome) -> None:
         self.require(len(set(outcome.included)) == len(outcome.included), f"{outcome.included} has a client twice")
-        if self.setup.scheme is None:
-            self._require_received(self.simulation.parameter_server.name, outcome.included)
+        if not self.setup.servers:
+            self._require_received(PARAMETER_SERVER, outcome.included)
 
     def _require_received(self, actor: str, clients: tuple[str, ...]) -> None:
         unheard = [client for client in clients if client not in self._received[actor]]

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +13,23 @@ from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.records import RecordGradients
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.privacy.clipping.clipper import Clipper
+
+
+class Batch(NamedTuple):
+    """A batch is some clients whose work for a round is done together. Each of its results has one row per client.
+
+    `weights` is the round's model as [parameters]. `bounds` is [groups], or None unless all clients clip alike.
+    """
+
+    clients: Sequence[int]
+    round: int
+    weights: Floats
+    bounds: Floats | None
+
+
+def content_of(round: int, weights: Floats, bounds: Floats | None) -> tuple[object, ...]:
+    """Equal for two requests exactly if they call for the same work."""
+    return round, weights.dtype, weights.tobytes(), None if bounds is None else np.asarray(bounds, float).tobytes()
 
 
 @dataclass(frozen=True)
@@ -58,28 +76,25 @@ def clipped_sums(
     watched: Sequence[int] = (),
     seed_at: Callable[[int], int] = lambda start: 0,
 ) -> Clipped:
-    """`records` holds `sizes[i]` rows for client i. `seed_at` gives torch's seed for the pass that starts at a row."""
+    """Takes each record's gradient, scales it down to its bounds, and sums by client.
+
+    `records` holds `sizes[i]` rows for client i. They go through the model in passes that fit in memory, and `seed_at`
+    gives torch's seed for the pass that starts at a row.
+    """
     (x, y), count, step = records, int(sizes.sum()), engine.chunk_records
     starts = range(0, count, step)
+    passes = {
+        start: records if count <= step else (x[start : start + step], y[start : start + step]) for start in starts
+    }
     norms, losses_and_faults = np.empty((len(clipper.groups), count)), np.empty((2, count))
 
-    def compute(start: int) -> RecordGradients:
-        rows = slice(start, start + step)
-        own = records if len(starts) == 1 else (x[rows], y[rows])
-        found = engine.gradients(weights, *own, clipper, lambda: seed_at(start))
-        norms[:, rows], losses_and_faults[0, rows], losses_and_faults[1, rows] = (
-            found.norms,
-            found.losses,
-            found.non_finite,
-        )
-        return found
-
-    kept = {}
+    kept: dict[int, RecordGradients] = {}
     if clipper.rule.reads_records:
-        # The bound needs every norm first. Passes that do not fit in memory are run again.
-        for start in starts[: -engine.kept_chunks]:
-            compute(start)
-        kept = {start: compute(start) for start in starts[-engine.kept_chunks :]}
+        # The bound needs every norm first. Passes that do not fit in memory are run again below.
+        for start in starts:
+            kept.pop(start - engine.kept_chunks * step, None)
+            kept[start] = engine.gradients(weights, *passes[start], clipper, partial(seed_at, start))
+            norms[:, start : start + step] = kept[start].norms
         bounds = clipper.rule.own_bounds(norms, sizes)
     else:
         bounds = np.full((len(sizes), len(clipper.groups)), np.inf if common_bounds is None else common_bounds)
@@ -87,11 +102,13 @@ def clipped_sums(
     sums = None
     unclipped: dict[int, Floats] = {row: np.zeros(engine.layout.size) for row in watched}
     for start in reversed(starts):
-        gradients = kept.pop(start, None) or compute(start)
-        inside = sizes if len(starts) == 1 else _rows_inside(sizes, start, step)
+        gradients = kept.pop(start, None) or engine.gradients(weights, *passes[start], clipper, partial(seed_at, start))
+        rows, inside = slice(start, start + step), sizes if count <= step else _rows_inside(sizes, start, step)
+        norms[:, rows] = gradients.norms
+        losses_and_faults[0, rows], losses_and_faults[1, rows] = gradients.losses, gradients.non_finite
         more = gradients.sums(clipper.factors(gradients.norms, bounds, inside), inside)
         if sums is None:
-            sums = more if len(starts) == 1 else more.astype(np.float64)
+            sums = more if count <= step else more.astype(np.float64)
         else:
             with np.errstate(invalid="ignore"):  # Sums that nothing clips may be infinite.
                 sums += more

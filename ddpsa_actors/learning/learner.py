@@ -1,21 +1,21 @@
 """The clients' records and the model, and what a batch of clients computes from them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ddpsa_actors.arrays import Ints, blocks
-from ddpsa_actors.learning.clipped_sums import Clipped, clipped_sums
-from ddpsa_actors.learning.descents.choice import trainer_for
+from ddpsa_actors.learning.batched_training import trainer_for
+from ddpsa_actors.learning.clipped_sums import Batch, Clipped, clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.local_work import Batch, LocalWork, Trained
+from ddpsa_actors.learning.local_training import LocalSgd
 from ddpsa_actors.learning.model_copies import copy_of
-from ddpsa_actors.learning.poison import Changed, Poison
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 from ddpsa_actors.runtime.streams import Streams, uniforms
@@ -29,7 +29,10 @@ _SPARE_MEMORY = 1 / 8
 
 @dataclass(frozen=True)
 class LearnerSettings:
-    work: LocalWork
+    local_sgd: LocalSgd | None
+    """How clients train if each is one unit. None if the units are records."""
+    releases: int
+    """How many clipped sums a client takes in a round, each at weights of its own."""
     sample_rate: float
     watched: frozenset[int]
     """The clients whose sums are also taken without clipping."""
@@ -38,13 +41,18 @@ class LearnerSettings:
 
 
 class Learner:
+    """The learner holds all training records and the model, and computes clipped sums in this process.
+
+    The Dask executor and the audit's replay derive from it, and get the same sums from elsewhere.
+    """
+
     def __init__(self, problem: Problem, settings: LearnerSettings) -> None:
         self.problem, self.settings = problem, settings
         self._dataset, self._streams = problem.dataset, settings.streams
         self.x, self.y = problem.tensors(problem.dataset.train)
         self.engine = self.new_engine()
-        sgd = settings.work.sgd
-        self._descent = trainer_for(self, sgd, problem.penalty_gradient()) if sgd else None
+        sgd = settings.local_sgd
+        self.trainer = trainer_for(self, sgd, problem.penalty_gradient()) if sgd else None
 
     def torch_scope(self, seed: int = 0) -> AbstractContextManager[None]:
         """For work that may use torch."""
@@ -56,14 +64,11 @@ class Learner:
             with self.torch_scope():
                 self.engine.state.require_unchanged()
 
-    @contextmanager
-    def poisoned(self, poison: Poison) -> Iterator[None]:
-        honest = self.x, self.y
-        vars(self).update(x=Changed(self.x, poison.x), y=Changed(self.y, poison.y))
-        try:
-            yield
-        finally:
-            self.x, self.y = honest
+    def with_records(self, x: Any, y: Any) -> "Learner":
+        """Returns a learner in this process that has the same model, and other records in the same rows."""
+        other = Learner.__new__(Learner)
+        vars(other).update(vars(self), x=x, y=y, trainer=self.trainer and replace(self.trainer, records=other))
+        return other
 
     def new_engine(self) -> GradientEngine:
         model = copy_of(self.problem.model).to(self.x.device)
@@ -71,10 +76,11 @@ class Learner:
 
     def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
         """The clients of each batch. Sums differ bitwise with the batch, so only the cohort decides."""
-        work, descent = self.settings.work, self._descent
-        values = _VALUES_PER_BATCH * (_MORE_FOR_STEPS if work.sgd and work.sgd.steps > 1 else 1)
+        trainer = self.trainer
+        values = _VALUES_PER_BATCH * (_MORE_FOR_STEPS if trainer and trainer.sgd.steps > 1 else 1)
         most = min(_CLIENTS_PER_BATCH, values // self.engine.layout.size)
-        if self.engine.strategy.is_random or work.releases > 1 or (descent and not descent.takes_many) or most <= 1:
+        steps_alone = self.settings.releases > 1 or (trainer is not None and not trainer.takes_many)
+        if self.engine.strategy.is_random or steps_alone or most <= 1:
             return [(client,) for client in cohort]
         members = np.array(cohort, np.int64)
         members = members[np.argsort(-self._dataset.sizes[members], kind="stable")]  # Equal sizes make one block.
@@ -91,20 +97,17 @@ class Learner:
         """Tells of a round's batches, so that a learner with other processes can set them to work."""
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
+        """Returns each client's sum of clipped units: its records' gradients, or its one locally trained update."""
         watched = [row for row, client in enumerate(batch.clients) if client in self.settings.watched]
-        clipped = self.settings.work.clipped(batch, clipper, watched, self)
+        if self.trainer:
+            clipped = self.trainer.clipped(batch, clipper, watched)
+        else:
+            rows, sizes = self.draw(batch.clients, batch.round, 0)
+            records, seed_at = (self.x[rows], self.y[rows]), partial(self.seed_for, batch, 0)
+            clipped = clipped_sums(self.engine, clipper, batch.weights, records, sizes, batch.bounds, watched, seed_at)
         if batch.bounds is not None:
             clipper.require_within(clipped.sums, clipped.bounds, clipped.units)
         return clipped
-
-    def trained(self, batch: Batch, clipper: Clipper) -> Trained:
-        assert self._descent is not None
-        return self._descent.trained(batch, clipper)
-
-    def gradient_sums(self, batch: Batch, clipper: Clipper, step: int = 0, watched: Sequence[int] = ()) -> Clipped:
-        rows, sizes = self.draw(batch.clients, batch.round, step)
-        records, seed_at = (self.x[rows], self.y[rows]), partial(self.seed_for, batch, step)
-        return clipped_sums(self.engine, clipper, batch.weights, records, sizes, batch.bounds, watched, seed_at)
 
     def seed_for(self, batch: Batch, step: int, start: int) -> int:
         """Torch's, for the pass that starts at that row."""

@@ -8,7 +8,7 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import DefectError
 from ddpsa_actors.privacy.clipping.clipper import Clipper
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
-from ddpsa_actors.privacy.noise import Noise
+from ddpsa_actors.privacy.noise import Noise, Noisy
 from ddpsa_actors.privacy.quantisation import Quantisation
 from ddpsa_actors.privacy.stages import Calibration, Transform
 from ddpsa_actors.runtime.streams import RandomSource
@@ -83,6 +83,20 @@ class Plan:
         if not self.has_client_noise:
             return self.noise.zeros(len(clients))
         return self.noise.draw(bounds, NoiseRequest(streams, "noise", clients, round, self.length))
+
+    def add_noise(
+        self,
+        exact: Floats,
+        noise: Floats,
+        bounds: Floats | None,
+        streams: RandomSource,
+        clients: Sequence[int],
+        round: int,
+    ) -> Noisy:
+        """Adds two arrays of [clients, length]. Before integer noise it rounds, which may draw from `streams`."""
+        return self.noise.added(
+            exact, noise, bounds, NoiseRequest(streams, "noise/rounding", clients, round, self.length)
+        )
 
     def server_noise(self, bounds: Floats, streams: RandomSource, server: int, round: int) -> Floats:
         """Returns one server's noise share, as [length]."""

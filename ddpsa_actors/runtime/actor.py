@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterable
+from functools import lru_cache
 from itertools import repeat
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ddpsa_actors.runtime.logs import LOGGER, log
 from ddpsa_actors.runtime.messages import Message
@@ -57,3 +58,14 @@ class Actor:
     def log(self, level: int, event: str, round: int, **fields: object) -> None:
         if LOGGER.isEnabledFor(level):
             log(level, event, actor=self.name, round=round, time_ms=self.now / 1000, **fields)
+
+
+def layered(*kinds: type[Any]) -> type[Any]:
+    """Returns a class that derives from them all. The methods of an earlier one come before those of a later one."""
+    return _layered(*kinds)  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _layered(*kinds: Any) -> type[Any]:
+    bases = [each for each in dict.fromkeys(kinds) if not any(each in other.__mro__[1:] for other in kinds)]
+    return bases[0] if len(bases) == 1 else type(bases[0].__name__, tuple(bases), {})

@@ -21,13 +21,13 @@ class CheatEntry(NamedTuple):
 
 
 CHEATS = {
-    "scale": CheatEntry("scale:scaling", "client", ("factor",), colludes=False),
-    "flip-labels": CheatEntry("flip_labels:flipping_labels", "client", colludes=False),
-    "backdoor": CheatEntry("backdoor:planting_backdoor", "client", ("factor", "label"), colludes=False),
-    "skip-noise": CheatEntry("skip_noise:skipping_noise", "client"),
-    "tamper": CheatEntry("tamper:tampering", "server", ("steps", "position")),
-    "split-models": CheatEntry("split_models:splitting_models", PARAMETER_SERVER, ("target", "factor")),
-    "split-sets": CheatEntry("split_sets:splitting_sets", PARAMETER_SERVER, ("target",), asks_twice=True),
+    "scale": CheatEntry("clients:scaling", "client", ("factor",), colludes=False),
+    "flip-labels": CheatEntry("clients:flipping_labels", "client", colludes=False),
+    "backdoor": CheatEntry("clients:planting_backdoor", "client", ("factor", "label"), colludes=False),
+    "skip-noise": CheatEntry("clients:skipping_noise", "client"),
+    "tamper": CheatEntry("servers:tampering", "server", ("steps", "position")),
+    "split-models": CheatEntry("servers:splitting_models", PARAMETER_SERVER, ("target", "factor")),
+    "split-sets": CheatEntry("servers:splitting_sets", PARAMETER_SERVER, ("target",), asks_twice=True),
     "disrupt": CheatEntry("disrupt:disrupting", None, ("moves", "chance"), is_arbitrary=True),
 }
 CUSTOM_CHEAT = CheatEntry("", None, is_arbitrary=True)

@@ -46,3 +46,9 @@ def require_actor(name: str, key: str, clients: int, servers: int) -> None:
         counts = {"client": clients, "server": servers}
         ranges = [f"{role}-0 to {role}-{count - 1}" for role, count in counts.items() if count]
         raise InputError(f"{key}: there is no {name!r}. The actors are {', '.join(ranges)} and {PARAMETER_SERVER}.")
+
+
+@lru_cache(maxsize=1)
+def as_set(clients: tuple[str, ...]) -> frozenset[str]:
+    """Most of a round's lists are its whole cohort, and a set of a million names is large."""
+    return frozenset(clients)

@@ -161,10 +161,3 @@ def nearest(units: Floats | Ints) -> Ints:
 
 
 Encoding = FixedPoint | Lattice
-
-
-class Wrapping(FixedPoint):
-    """A cheat's, which does not keep to its part of the ring."""
-
-    def encode(self, values: Floats) -> Words:
-        return self.encode_sum(values)

@@ -12,7 +12,7 @@ from ddpsa_actors.simulation.assembly.privacy import classes_named_by, guarantee
 from ddpsa_actors.simulation.assembly.shapes import groups_for
 
 if TYPE_CHECKING:
-    from ddpsa_actors.simulation.cast import Cast
+    from ddpsa_actors.actors.cast import Cast
 
 
 def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpack[StudyArguments]) -> PrivacyStatement:

@@ -7,26 +7,23 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
+from ddpsa_actors.actors.cast import Cast, ParameterServer, custom_classes, custom_receivers, under
 from ddpsa_actors.cheats.cheat import Cheats
 from ddpsa_actors.errors import StalledError
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.torch_settings import flushes_denormals
 from ddpsa_actors.privacy.ledger import Ledger
-from ddpsa_actors.protocol.batched_updates import BatchedUpdates
-from ddpsa_actors.protocol.client_steps import StepsRunner
-from ddpsa_actors.protocol.contexts import Contexts
-from ddpsa_actors.protocol.deadlines import deadline_of
-from ddpsa_actors.protocol.parameter_server import ParameterServer
-from ddpsa_actors.protocol.readings import Outcome
-from ddpsa_actors.protocol.screening import Screen
-from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.rounds.events import Outcome
+from ddpsa_actors.rounds.executor import BatchExecutor, handles_on
+from ddpsa_actors.rounds.isolation import Contexts
+from ddpsa_actors.rounds.screening import Screen
+from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.observer import Hooks, Observer
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.system import ActorSystem
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.simulation.assembly.network import is_timed, network_for, timed_network_for
-from ddpsa_actors.simulation.cast import Cast, cheating_steps, custom_classes, custom_receivers
 
 # A round with this many times the events that the protocol needs is going in circles.
 _PATIENCE = 100
@@ -51,23 +48,16 @@ class Federation:
         self.round, self.round_seconds = 0, 0.0
         self._learner, self._outcomes = learner, _Outcomes()
         self.network = self._network_with(Hooks([self._outcomes, *observers]))
-        self._own_roles = {
-            *cast.replacements(),
-            *(each.settings.role for each in cheats.all if each.settings.entry.is_arbitrary),
-        }
+        arbitrary = (each.settings.role for each in cheats.all if each.settings.entry.is_arbitrary)
+        self._custom_roles = {*cast.replacements(), *arbitrary}
         port, contexts = self.network.port, Contexts(setup, self.streams)
-        self.screen = Screen(setup, port, self._own_roles, custom_receivers(cast))
+        self.screen = Screen(setup, port, self._custom_roles, custom_receivers(cast), is_honest=not cheats.all)
         with learner.torch_scope(self.streams.integer("torch/actors")):
-            self.steps = StepsRunner(cast.client.steps, contexts, learner)
-            updates = BatchedUpdates(
-                setup, learner, self.steps, self.ledger, cheating_steps(cast, cheats, contexts, learner)
-            ).for_clients()
+            self.executor = BatchExecutor(cast.client.steps, setup, contexts, learner)
+            updates = handles_on(cheats.around(self.executor, cast.client.steps, setup, contexts, learner), self.ledger)
+            create = partial(under(setup.protocol, cast).create, port, contexts, updates, cheats)
             self.system = ActorSystem(
-                self.network,
-                partial(cast.create, port, contexts, updates, cheats),
-                self.screen,
-                round(setup.expected_cohort),
-                bool(self._own_roles),
+                self.network, create, self.screen, round(setup.expected_cohort), bool(self._custom_roles)
             )
             self.parameter_server = typing.cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
         self.screen.latest = self.parameter_server
@@ -80,7 +70,7 @@ class Federation:
             self.scenario,
             hooks,
             self.setup.record_counts,
-            lambda message: deadline_of(message, federation.parameter_server, federation.setup.deadline),
+            lambda message: federation.screen.deadline_of(message),
         )
 
     @property
@@ -120,7 +110,7 @@ class Federation:
             hook(self)
         try:
             # Stock actors compute in NumPy, which only one of torch's settings reaches. Batches take their own turns.
-            needs_scope = self._own_roles or flushes_denormals()
+            needs_scope = self._custom_roles or flushes_denormals()
             await self.system.run(after_event, scope_for_instant if needs_scope else nullcontext)
         except StalledError as stall:
             raise StalledError(f"Round {self.round + 1} will never end: {stall}.") from None

@@ -4,22 +4,23 @@ import hashlib
 import json
 from collections.abc import Iterable
 
+from ddpsa_actors.actors.cast import Cast, cast_for
+from ddpsa_actors.cheats.servers import IsolationWatch
+from ddpsa_actors.cheats.watch import CheatWatch
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.protocol.client import Client
-from ddpsa_actors.protocol.readings import Outcome
+from ddpsa_actors.privacy.guarantee import Guarantee
+from ddpsa_actors.rounds.client import Client
+from ddpsa_actors.rounds.events import Outcome
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.cheats import cheats_for
 from ddpsa_actors.simulation.assembly.figures import is_lower_better
 from ddpsa_actors.simulation.assembly.network import devices_for
-from ddpsa_actors.simulation.assembly.privacy import warnings_for
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for, warnings_for
 from ddpsa_actors.simulation.assembly.setup import setup_for
-from ddpsa_actors.simulation.cast import Cast, cast_for
 from ddpsa_actors.simulation.federation import Federation
-from ddpsa_actors.simulation.instruments.cheating import CheatWatch
 from ddpsa_actors.simulation.instruments.exchange import ExchangeSample, QueuedExchangeSample
-from ddpsa_actors.simulation.instruments.isolation import IsolationWatch
 from ddpsa_actors.simulation.instruments.round_figures import RoundDiagnostics
 from ddpsa_actors.simulation.instruments.round_time import RoundTime
 from ddpsa_actors.simulation.instruments.traffic import TrafficMeter
@@ -45,13 +46,15 @@ class Simulation(Federation):
         self.diagnostics = RoundDiagnostics(setup)
         self._wraps = [WrapCounter(setup.plan)] if setup.plan.lattice and setup.scheme else []
         sample = QueuedExchangeSample if scenario.devices else ExchangeSample
-        self.exchange = sample(setup.plan.length, setup.expected_cohort * max(1, scenario.servers))
+        self.exchange = sample(setup.plan.length, setup.expected_cohort * setup.protocol.messages_per_upload)
         self.stopping = StoppingRule(
             scenario.stopping, is_lower_better(scenario.stopping.metric, learning.supplied.metrics or {})
         )
         with learning.learner.torch_scope():
             cast, cheats = cast_for(scenario, actors), cheats_for(setup, problem)
-        self.traffic = TrafficMeter(scenario.servers if cast.client is Client and not cheats.all else 0)
+        self.traffic = TrafficMeter(
+            setup.protocol.messages_per_upload if cast.client is Client and not cheats.all else 0
+        )
         watch = IsolationWatch if scenario.cheaters(PARAMETER_SERVER) else CheatWatch
         self._watch = [watch(setup, cheats)] if cheats.all or any(is_on for _, is_on in scenario.defences) else []
         self._timer = [RoundTime(scenario, devices_for(scenario, setup.record_counts))] if scenario.devices else []
@@ -69,6 +72,10 @@ class Simulation(Federation):
     def workbench(self) -> LearningParts:
         """The released name of `learning`."""
         return self.learning
+
+    def fresh_guarantee(self) -> Guarantee:
+        """Works the guarantee out again from the scenario, since a party could have changed the run's own."""
+        return guarantee_for(self.scenario, self.setup.clients, self.learning.supplied)
 
     @property
     def is_finished(self) -> bool:

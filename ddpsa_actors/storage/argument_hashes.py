@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
+from ddpsa_actors.actors.cast import Cast, custom_classes
 from ddpsa_actors.learning.data.array_records import as_array
 from ddpsa_actors.learning.data.sources import is_frame
 from ddpsa_actors.learning.model_copies import tensors_hash
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.clipping.rule import ClippingRule
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
-from ddpsa_actors.simulation.cast import Cast, custom_classes
 
 
 def argument_hashes(supplied: Supplied, actors: Cast | None) -> dict[str, str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from ddpsa_actors.actors.cast import custom_classes
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.adapting import answers_with_logits, as_given
 from ddpsa_actors.learning.data.source_records import Array
@@ -22,7 +23,6 @@ from ddpsa_actors.privacy.ledger import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.cast import custom_classes
 from ddpsa_actors.simulation.cheat_report import cheat_report
 from ddpsa_actors.simulation.divergence import NOT_FINITE, divergence
 from ddpsa_actors.simulation.final_figures import FinalMetrics, final_metrics

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.supplied import Supplied
@@ -18,7 +19,6 @@ from ddpsa_actors.runtime.timed_network import Staged
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import dataset_for
 from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learning
-from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.cheat_report import honest_weights
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.checkpoint import Checkpoint

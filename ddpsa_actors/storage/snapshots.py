@@ -6,7 +6,7 @@ from typing import Any
 
 from ddpsa_actors.errors import RunError
 from ddpsa_actors.learning.data.source_records import Array
-from ddpsa_actors.protocol.messages import Garbled
+from ddpsa_actors.rounds.messages import Garbled
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.network import Network

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from ddpsa_actors.errors import Interrupted, describe
-from ddpsa_actors.invariants.judging import invariants_named_by
 from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.simulation.judging import invariants_named_by
 from ddpsa_actors.storage.files import WriteError
 from ddpsa_actors.storage.run_folder import RunFolder
 from ddpsa_actors.storage.runs import Attachments, Run

@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Unpack
 
+from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.cluster.connection import ClusterArguments, dask_client
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError, describe
 from ddpsa_actors.learning.supplied import Metric, Supplied, SuppliedArguments
@@ -15,7 +16,6 @@ from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import MODE_KEYS, Source
 from ddpsa_actors.scenario.modes import CUSTOM
 from ddpsa_actors.simulation.assembly.figures import custom_metrics, require_metric
-from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.storage.argument_hashes import argument_hashes
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError, json_bytes, read_json

@@ -2,21 +2,22 @@
 
 from typing import TYPE_CHECKING
 
+from ddpsa_actors.actors import messages
+from ddpsa_actors.actors.cast import INVARIANTS_OF_PROTOCOLS, Cast, ParameterServer
 from ddpsa_actors.errors import InvariantViolation
 from ddpsa_actors.invariants.invariant import Invariant
-from ddpsa_actors.invariants.judging import INVARIANTS, assert_invariants
 from ddpsa_actors.lazy import lazy_names
-from ddpsa_actors.protocol import messages
-from ddpsa_actors.protocol.client import Client
-from ddpsa_actors.protocol.client_steps import ClientSteps
-from ddpsa_actors.protocol.parameter_server import ParameterServer
-from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
-from ddpsa_actors.protocol.server import Server
-from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.protocols.multi_server.server import Server
+from ddpsa_actors.rounds.client import Client, ClientSteps
+from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
+from ddpsa_actors.simulation.judging import assert_invariants, invariants_with
 
 if TYPE_CHECKING:
     from ddpsa_actors.testing.search import CheckReport, check
     from ddpsa_actors.testing.strategies import fault_schedules, federations, networks, scenarios, troubled
+
+INVARIANTS = invariants_with(INVARIANTS_OF_PROTOCOLS)
+"""The class of each built-in invariant, by its name."""
 
 __all__ = [
     "INVARIANTS",

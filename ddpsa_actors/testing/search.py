@@ -9,16 +9,16 @@ import hypothesis
 import tomli_w
 from hypothesis import HealthCheck, Phase, Verbosity
 
+from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InvariantViolation, RunError
 from ddpsa_actors.invariants.invariant import Invariant
-from ddpsa_actors.invariants.judging import judge
 from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import reference_to
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
-from ddpsa_actors.simulation.cast import Cast
+from ddpsa_actors.simulation.judging import judge
 from ddpsa_actors.testing.strategies import shortened, troubled
 
 _ROUNDS_AS_WRITTEN = 10

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
-from ddpsa_actors.protocol.message_forms import MessageForms
-from ddpsa_actors.protocol.messages import GlobalModel, PlainUpdate, Share, ShareSum, SumRequest
-from ddpsa_actors.protocol.readings import Outcome
+from ddpsa_actors.rounds.events import Outcome
+from ddpsa_actors.rounds.messages import CarriesVector, GlobalModel, MessageChecks, route_of
+from ddpsa_actors.rounds.protocol import AggregationProtocol
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
 from ddpsa_actors.threats.elimination import Form, consequences, evaluate
-from ddpsa_actors.threats.view import ClientRound, M, View
+from ddpsa_actors.threats.view import ClientRound, View
 
 
 @dataclass(frozen=True)
@@ -27,17 +27,21 @@ class KnownSum:
 
 class Knowledge:
     def __init__(
-        self, view: View, outcomes: Mapping[int, Outcome], forms: MessageForms, noised_rounds: Container[int] = ()
+        self,
+        view: View,
+        outcomes: Mapping[int, Outcome],
+        protocol: AggregationProtocol,
+        checks: MessageChecks,
+        noised_rounds: Container[int] = (),
     ) -> None:
         """`outcomes` serves one rule: whoever receives the models counts as learning each released sum.
 
         In `noised_rounds` the servers added noise to their sums.
         """
-        self.view, self._forms, self._noised_rounds = view, forms, noised_rounds
-        self._mail: dict[type, list[Any]] = defaultdict(list)
-        for sender, recipient, message, _, _ in (*view.received, *view.sent):
-            for kind in type(message).__mro__[:-2]:
-                self._mail[kind].append((sender, recipient, message))
+        self.view, self._protocol, self._noised_rounds = view, protocol, noised_rounds
+        self._well_formed = [each for each in (*view.received, *view.sent) if checks.is_well_formed(each.message)]
+        # A message that its recipient ignored can still be studied, if it comes from the right role and makes sense.
+        self._mail = [each for each in self._well_formed if role_of(each.sender) == route_of(each.message).sender]
         self.observations: dict[int, dict[Form, Any]] = defaultdict(dict)
         self.updates: dict[ClientRound, Floats] = {}
         self.routes: dict[ClientRound, str] = {}
@@ -92,42 +96,28 @@ class Knowledge:
     def models_sent(self) -> dict[int, list[tuple[str, GlobalModel]]]:
         """By round, each with its client. One may have been sent several."""
         found: dict[int, list[tuple[str, GlobalModel]]] = defaultdict(list)
-        for _, client, model in self._readable(GlobalModel, PARAMETER_SERVER):
-            found[model.round].append((client, model))
+        for _, client, model, _, _ in self._mail:
+            if isinstance(model, GlobalModel):
+                found[model.round].append((client, model))
         return found
 
     def server_bounds(self) -> Iterator[tuple[int, Floats]]:
-        """Those by which servers were asked to scale their noise, with the round."""
-        requests = (each[2] for each in self._mail[SumRequest] if isinstance(each[2].bounds, np.ndarray))
-        return ((each.round, each.bounds) for each in requests if self._forms.is_well_formed(each))
+        """Yields each round in which a server was asked to scale its noise, with the bounds that it was told."""
+        for envelope in self._well_formed:
+            if isinstance(bounds := self._protocol.bounds_for_noise(envelope.message), np.ndarray):
+                yield envelope.message.round, bounds
 
     def _read_messages(self) -> None:
-        view, scheme = self.view, self.view.scheme
-        for (client, round), update in view.own_updates.items():
+        for (client, round), update in self.view.own_updates.items():
             self._observe_plain(round, (client,), update)
-        for client, _, plain in self._readable(PlainUpdate, "client"):
-            self._observe_plain(plain.round, (client,), plain.payload)
-        if scheme is None:
-            return
-        for client, server, share in self._readable(Share, "client"):
-            if role_of(server) == "server":
-                self.observations[share.round][Form(index_of(server), (client,))] = scheme.expand(share.payload)
-        asked = self._readable(SumRequest, PARAMETER_SERVER)
-        requests = {(server, request.round): tuple(request.clients) for _, server, request in asked}
-        noised: dict[tuple[int, tuple[str, ...]], dict[int, Words]] = defaultdict(dict)
-        for server, _, total in self._readable(ShareSum, "server"):
-            if (clients := requests.get((server, total.round))) and total.round in self._noised_rounds:
-                noised[total.round, clients].setdefault(index_of(server), total.payload)
-            elif clients:
-                self.observations[total.round].setdefault(Form(index_of(server), clients), total.payload)
-        for (round, clients), sums in noised.items():
-            if len(sums) >= scheme.threshold:
-                self._observe_noised(round, clients, view.encoding_in(round).decode(scheme.reconstruct(sums)))
-
-    def _readable(self, kind: type[M], role: str) -> list[tuple[str, str, M]]:
-        """A message that its recipient ignored can still be studied, if its content makes sense."""
-        of_kind = (each for each in self._mail[kind] if role_of(each[0]) == role)
-        return [each for each in of_kind if self._forms.is_well_formed(each[2])]
+        for client, _, message, _, _ in self._mail:
+            if isinstance(message, CarriesVector) and message.ROUTE.carries == "update":
+                self._observe_plain(message.round, (client,), np.asarray(message.payload))
+        for seen in self._protocol.observations(self._mail, self._noised_rounds):
+            if seen.has_server_noise:
+                self._observe_noised(seen.round, seen.clients, self.view.encoding_in(seen.round).decode(seen.value))
+            else:
+                self.observations[seen.round].setdefault(Form(seen.server, seen.clients), seen.value)
 
     def _read_models(self, outcomes: Mapping[int, Outcome]) -> None:
         for round, outcome in outcomes.items():

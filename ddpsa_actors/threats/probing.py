@@ -7,6 +7,7 @@ from functools import cache, partial
 from itertools import combinations
 from typing import Any, Unpack
 
+from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, Interrupted
 from ddpsa_actors.learning.data.source_records import require_memory
 from ddpsa_actors.learning.supplied import StudyArguments
@@ -19,7 +20,6 @@ from ddpsa_actors.scenario.tables import Coalition, Probe
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
-from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.adversary import Adversary, score_adversary
@@ -97,7 +97,11 @@ def probe(
         for number, coalition in enumerate(chosen):
             view = wiretap.view(coalition.members, coalition.from_round)
             knowledge = Knowledge(
-                view, wiretap.truth.outcomes, simulation.screen.forms, wiretap.truth.rounds_with_server_noise
+                view,
+                wiretap.truth.outcomes,
+                simulation.setup.protocol,
+                simulation.screen.checks,
+                wiretap.truth.rounds_with_server_noise,
             )
             knowledge.isolated = isolated_updates(knowledge, wiretap.truth)
             verdict = judge_view(knowledge, wiretap.truth, simulation.setup, game.play(knowledge))

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.simulation.instruments.isolation import are_unequal, standing_alone
+from ddpsa_actors.cheats.servers import are_unequal, standing_alone
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.view import ClientRound, Truth
 

@@ -8,7 +8,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.privacy.cheating import Cheating
 from ddpsa_actors.privacy.guarantee import Insiders
-from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.mask_flaws import find_leaks

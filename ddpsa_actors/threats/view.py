@@ -8,8 +8,8 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints, Words
 from ddpsa_actors.learning.data.dataset import Records
-from ddpsa_actors.protocol.messages import GlobalModel
-from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.messages import GlobalModel
 from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import index_of, role_of

@@ -12,7 +12,7 @@ from support import GAUSSIAN, NO_NOISE, SCHEMES, cheat, crash, interrupt, record
 
 import ddpsa_actors
 from ddpsa_actors import InputError, RunError
-from ddpsa_actors.protocol.sum_checks import ByTags, OnTrust
+from ddpsa_actors.protocols.multi_server.defences import LinearMac, MultiServerDefence
 from ddpsa_actors.sharing.mac import TAGS
 from ddpsa_actors.testing import Cast, Client, InvariantViolation, ParameterServer, Server, check, messages, scenarios
 from ddpsa_actors.threats import probe
@@ -47,7 +47,7 @@ def test_without_the_defence_the_same_change_is_released(keys):
 
 
 def test_the_invariants_catch_a_check_that_lets_a_change_through(monkeypatch):
-    monkeypatch.setattr(ByTags, "opened", OnTrust.opened)
+    monkeypatch.setattr(LinearMac, "at_reconstruction", MultiServerDefence.at_reconstruction)
     (violation,) = check(small(VERIFY), cheats=True).violations
     assert violation.invariant == "exact-sum"
     with pytest.raises(InvariantViolation, match="exact-sum"):
@@ -106,7 +106,7 @@ def test_keys_are_fresh_and_tags_are_masked():
 
     class WantsTheKey(Server):
         def on_opening(self, opening):
-            self.setup.sum_check.key(self.setup.streams, opening.round)
+            self.setup.defences[0].key(self.setup.streams, opening.round)
 
     with pytest.raises(RunError, match="belongs to another party"):
         recorded(VERIFY, actors=Cast(server=WantsTheKey))

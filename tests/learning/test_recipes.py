@@ -16,7 +16,7 @@ from torch.nn.utils import parameters_to_vector
 
 import ddpsa_actors
 from ddpsa_actors import InputError, load_scenario
-from ddpsa_actors.learning.local_work import Batch
+from ddpsa_actors.learning.clipped_sums import Batch
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.grid import load_grid
 from ddpsa_actors.simulation.assembly.learning import prepare_learning

@@ -90,7 +90,9 @@ def test_every_released_name_is_there_with_its_arguments(released, current):
     before, now = released.run("public_names.py"), current.run("public_names.py")
     assert len(before) > 200
     if released.commit == "75e2cd4":
-        before["ddpsa_actors.testing.Cast.create"] = {}  # It took the simulator's own objects, which no user could make.
+        before[
+            "ddpsa_actors.testing.Cast.create"
+        ] = {}  # It took the simulator's own objects, which no user could make.
     assert as_released(now, before) == before
 
 

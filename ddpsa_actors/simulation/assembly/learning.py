@@ -10,7 +10,7 @@ from ddpsa_actors.learning.evaluation import Evaluator
 from ddpsa_actors.learning.extractor import FeatureStore
 from ddpsa_actors.learning.layout import Layout, bytes_in
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
-from ddpsa_actors.learning.local_work import LocalSgd, LocalTraining, LocalWork
+from ddpsa_actors.learning.local_training import LocalSgd
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.cohort_secrecy import sampling_could_amplify
@@ -48,11 +48,11 @@ def prepare_learning(
 
 
 def learner_settings(scenario: Scenario, record_counts: Ints) -> LearnerSettings:
-    training, work = scenario.training, LocalWork(scenario.releases_per_round)
-    if scenario.privacy.unit == "client":
-        work = LocalTraining(sgd=local_sgd(scenario, record_counts))
-    watched = frozenset(map(index_of, scenario.observe.clients))
-    return LearnerSettings(work, training.sample_rate, watched, training.memory_gb, Streams(scenario.seed))
+    training, watched = scenario.training, frozenset(map(index_of, scenario.observe.clients))
+    sgd = local_sgd(scenario, record_counts) if scenario.privacy.unit == "client" else None
+    return LearnerSettings(
+        sgd, scenario.releases_per_round, training.sample_rate, watched, training.memory_gb, Streams(scenario.seed)
+    )
 
 
 def local_sgd(scenario: Scenario, record_counts: Ints) -> LocalSgd:

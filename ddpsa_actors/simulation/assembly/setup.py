@@ -8,18 +8,14 @@ from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.optimizer import Adam, GradientAt, Optimizer, Recipe, Schedule, Sgd
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.protocol.releases import NoisedSteps, OneRelease
-from ddpsa_actors.protocol.setup import Setup
-from ddpsa_actors.protocol.sum_checks import BySpareSums, ByTags, OnTrust
+from ddpsa_actors.rounds.setup import LocalSteps, Setup
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
-from ddpsa_actors.scenario.names import server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Training
-from ddpsa_actors.sharing.schemes import Scheme, Shamir
 from ddpsa_actors.simulation.assembly.learning import local_sgd
 from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for
-from ddpsa_actors.simulation.assembly.sharing import scheme_for
+from ddpsa_actors.simulation.assembly.sharing import defences_for, protocol_for
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
@@ -41,9 +37,10 @@ def setup_around(
     plan: Plan, scenario: Scenario, record_counts: Ints, first_weights: Floats, penalty: GradientAt | None = None
 ) -> Setup:
     clients, training = len(record_counts), scenario.training
-    releases, is_stepping = OneRelease(), scenario.privacy.unit == "client" or scenario.releases_per_round > 1
+    protocol, local_steps = protocol_for(scenario, plan.length), None
+    is_stepping = scenario.privacy.unit == "client" or scenario.releases_per_round > 1
     if scenario.releases_per_round > 1:
-        releases = NoisedSteps(local_sgd(scenario, record_counts), training.sample_rate, penalty)
+        local_steps = LocalSteps(local_sgd(scenario, record_counts), training.sample_rate, penalty)
     # A penalty belongs where the loss's gradient is followed.
     recipe = Recipe(training.weight_decay or 0.0, _schedule_for(training), None if is_stepping else penalty)
     optimizers: dict[str, Optimizer] = {
@@ -54,26 +51,20 @@ def setup_around(
         scenario=scenario,
         record_counts=record_counts,
         clients=clients,
-        servers=tuple(map(server_name, range(scenario.servers))),
+        servers=protocol.servers,
         min_clients=scenario.min_clients(clients),
         deadline=microseconds(scenario.federation.deadline_ms),
         first_weights=first_weights,
         plan=plan,
-        scheme=(scheme := scheme_for(scenario, plan.length)),
+        scheme=protocol.scheme,
         encoding=plan.quantisation.encoding,
         optimizer=optimizers[training.optimizer],
         cohorts=cohorts_for(scenario, clients),
         streams=Streams(scenario.seed),
-        releases=releases,
-        sum_check=_sum_check_for(scenario, scheme) if scheme else None,
-        compares_models=bool(scenario.defences.same_model),
+        protocol=protocol,
+        defences=defences_for(scenario, plan, protocol.scheme),
+        local_steps=local_steps,
     )
-
-
-def _sum_check_for(scenario: Scenario, scheme: Scheme) -> OnTrust:
-    if not scenario.defences.verify_sums:
-        return OnTrust(scheme)
-    return BySpareSums(scheme) if isinstance(scheme, Shamir) else ByTags(scheme)
 
 
 def _schedule_for(training: Training) -> Schedule | None:

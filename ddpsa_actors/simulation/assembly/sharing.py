@@ -1,6 +1,9 @@
 """The sharing scheme."""
 
+from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.rounds.protocol import AggregationProtocol, Defence
 from ddpsa_actors.scenario.modes import SCHEMES
+from ddpsa_actors.scenario.names import server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import WordRing
@@ -26,3 +29,13 @@ def encoding_for(scenario: Scenario, clients: int) -> FixedPoint:
     if scenario.privacy.noise == "servers":
         summands += scenario.servers
     return FixedPoint(scheme.ring if scheme else WordRing(), scenario.sharing.digits, summands)
+
+
+def protocol_for(scenario: Scenario, length: int) -> AggregationProtocol:
+    home = "multi_server.protocol:MultiServer" if scenario.servers else "unshared.protocol:Unshared"
+    return class_in("protocols", home)(tuple(map(server_name, range(scenario.servers))), scheme_for(scenario, length))
+
+
+def defences_for(scenario: Scenario, plan: Plan, scheme: Scheme | None) -> tuple[Defence, ...]:
+    homes = {"verify_sums": "multi_server.defences:verify_sums", "same_model": "multi_server.defences:SameModel"}
+    return tuple(class_in("protocols", homes[name])(plan, scheme) for name, is_on in scenario.defences if is_on)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, quantiles
-from ddpsa_actors.protocol.readings import Outcome, Update
-from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.rounds.events import Outcome, Update
+from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.observer import Observer
 
@@ -54,7 +54,7 @@ class RoundDiagnostics(Observer):
             "watched": {name: self._watched[name] for name in self._watched_names if name in self._watched},
         }
         if self._plan.has_central_noise and outcome.released is not None and outcome.total is not None:
-            figures["central_noise"] = _length((outcome.released - outcome.total)[: self._plan.parameters])
+            figures["central_noise"] = _length((outcome.released - outcome.total)[: self._plan.layout.values])
         self._losses, self._non_finite, self._watched = array("d"), {}, {}
         return figures
 
@@ -70,7 +70,7 @@ class RoundDiagnostics(Observer):
                 "norm_quantiles": list(map(float, quantiles(norms[number], NORM_QUANTILES))) if units else None,
                 "clipped_fraction": over / units if units else None,
                 "clipping_bias": _length(bias[group.span]) if over else 0.0,  # Not the two sums' rounding.
-                "noise": _length(noise[group.span]),
+                "noise": _length(noise[self._plan.layout.groups[number].span]),
                 "noise_scale": self._plan.scale_per_bound * sensitivities[number] if self._plan.placement else 0.0,
             }
         return figures

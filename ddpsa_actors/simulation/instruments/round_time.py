@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Any
 
-from ddpsa_actors.protocol.messages import GlobalModel, Holdings, PlainUpdate, Share, SumRequest
-from ddpsa_actors.protocol.readings import Outcome
+from ddpsa_actors.rounds.events import Outcome
+from ddpsa_actors.rounds.messages import ROUND_DEADLINES, GlobalModel, is_upload, route_of
 from ddpsa_actors.runtime.devices import Devices
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
@@ -25,6 +25,7 @@ class RoundTime(Observer):
         self._uploaded: dict[tuple[str, str], int] = {}
         self._reported: dict[str, int] = {}
         self._asked_at: int | None = None
+        self._deadlines_to_report = ROUND_DEADLINES
 
     def started(self, simulation: Any) -> None:
         self._parameter_server = simulation.parameter_server
@@ -32,9 +33,11 @@ class RoundTime(Observer):
     def sent(self, envelope: Envelope) -> None:
         if envelope.message.round != self._parameter_server.round or self._asked_at is not None:
             return
-        if isinstance(envelope.message, Holdings):
+        route = route_of(envelope.message)
+        if route.begins == "agreement":
             self._reported.setdefault(envelope.sender, envelope.sent_at)
-        elif isinstance(envelope.message, SumRequest):
+            self._deadlines_to_report = route.deadlines
+        elif route.begins == "sums":
             self._asked_at = envelope.sent_at
 
     def delivered(self, envelope: Envelope) -> None:
@@ -43,7 +46,7 @@ class RoundTime(Observer):
             return
         if isinstance(message, GlobalModel):
             self._got_model.setdefault(recipient, arrives_at)
-        elif isinstance(message, Share | PlainUpdate):
+        elif is_upload(message):
             self._uploaded.setdefault((sender, recipient), arrives_at)
 
     def close_round(self, outcome: Outcome, now: int) -> dict[str, Any]:
@@ -66,7 +69,7 @@ class RoundTime(Observer):
         asked = now if self._asked_at is None else self._asked_at
         # Unless a server never answered, and the parameter server waited for that.
         reported = max(self._reported.values(), default=asked)
-        if asked >= began + 2 * self._parameter_server.setup.deadline:
+        if asked >= began + self._deadlines_to_report * self._parameter_server.setup.deadline:
             reported = asked
         marks = list(accumulate([began, got_model, computed, uploaded, reported, asked, now], max))
         return {name: end - start for name, (start, end) in zip(PHASES, pairwise(marks), strict=False)}

@@ -7,7 +7,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from ddpsa_actors.protocol.messages import Share
+from ddpsa_actors.rounds.messages import is_upload
 from ddpsa_actors.runtime.messages import HEADER_BYTES, Envelope, Message
 from ddpsa_actors.runtime.observer import Collector
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
@@ -28,9 +28,9 @@ class Traffic:
 
 
 class TrafficMeter(Collector):
-    def __init__(self, shares_per_upload: int = 0) -> None:
-        """0 unless each client sends that many shares and nothing else."""
-        self._shares_per_upload = shares_per_upload
+    def __init__(self, messages_per_upload: int = 0) -> None:
+        """`messages_per_upload` is 0 unless each client sends that many messages at once, and nothing else."""
+        self._messages_per_upload = messages_per_upload
         self.counts: dict[str, int] = {}
         self.most_values = 0
         self._dropped: Counter[str] = Counter()
@@ -41,8 +41,9 @@ class TrafficMeter(Collector):
     def sent_together(self, envelopes: Sequence[Envelope]) -> None:
         self._messages += len(envelopes)
         if uploads := self._alike_uploads(envelopes):
-            first = [each.message for each in envelopes[: self._shares_per_upload]]
-            self._links["client"]["server"] += uploads * sum(HEADER_BYTES + each.payload_bytes for each in first)
+            first = [each.message for each in envelopes[: self._messages_per_upload]]
+            size = sum(HEADER_BYTES + each.payload_bytes for each in first)
+            self._links["client"][role_of(envelopes[0].recipient)] += uploads * size
             self.most_values = max(self.most_values, sum(each.value_count for each in first))
             return
         measured, size, links = None, 0, self._links
@@ -55,10 +56,10 @@ class TrafficMeter(Collector):
 
     def _alike_uploads(self, envelopes: Sequence[Envelope]) -> int:
         """How many, if these are the whole uploads of several stock clients. One then stands for all."""
-        if not 0 < self._shares_per_upload < len(envelopes) or type(envelopes[0].message) is not Share:
+        if not 0 < self._messages_per_upload < len(envelopes) or not is_upload(envelopes[0].message):
             return 0
         senders = set(map(itemgetter(0), envelopes))
-        are_whole = len(senders) * self._shares_per_upload == len(envelopes)
+        are_whole = len(senders) * self._messages_per_upload == len(envelopes)
         return len(senders) if are_whole and role_of(max(senders)) == "client" else 0
 
     def lost(self, envelope: Envelope, reason: str) -> None:

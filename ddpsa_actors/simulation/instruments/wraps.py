@@ -7,7 +7,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import role_of

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Unpack
 
+from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.accounting import epsilon
@@ -15,7 +16,6 @@ from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
-from ddpsa_actors.simulation.cast import Cast
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing import neighbours
 from ddpsa_actors.threats.auditing.audit_report import AuditReport, FirstRounds

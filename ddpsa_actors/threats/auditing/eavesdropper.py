@@ -8,9 +8,9 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.privacy.guarantee import Insiders
-from ddpsa_actors.protocol.messages import GlobalModel, ShareSum
-from ddpsa_actors.protocol.readings import Outcome, ServerNoise, Update
-from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.messages import GlobalModel, route_of
+from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
@@ -50,9 +50,9 @@ class Eavesdropper(Observer):
 
     def delivered(self, envelope: Envelope) -> None:
         sender, recipient, message = envelope[:3]
-        if recipient == TARGET and isinstance(message, GlobalModel) and self._reader.forms.is_well_formed(message):
+        if recipient == TARGET and isinstance(message, GlobalModel) and self._reader.checks.is_well_formed(message):
             self._rounds[self._now].model = message
-        if recipient in self._members and (sender not in self._members or isinstance(message, ShareSum)):
+        if recipient in self._members and (sender not in self._members or route_of(message).carries == "sum"):
             self._rounds[message.round if message.round in self._rounds else self._now].mail.append(envelope)
 
     def measured(self, actor: str, reading: object) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,9 @@ from torch import Tensor
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.learning.data.source_records import Array
-from ddpsa_actors.protocol.message_forms import MessageForms
-from ddpsa_actors.protocol.messages import Share, ShareSum
-from ddpsa_actors.protocol.setup import Setup
+from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.messages import Envelope
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
+from ddpsa_actors.scenario.names import client_name, index_of, role_of
 
 Estimates = dict[str, Floats]
 """By the channel through which it came."""
@@ -23,28 +22,18 @@ _MOST_CHANNELS = 40
 
 class MailReader:
     def __init__(self, setup: Setup) -> None:
-        self._setup, self.forms = setup, MessageForms(setup)
+        self._setup, self.checks = setup, setup.message_checks()
         self.encoding = setup.encoding
         """That of the round which was read last."""
 
     def read(self, mail: list[Envelope], bounds: Floats | None) -> tuple[Estimates, Estimates]:
         """The readings of a single update, and those of a sum."""
         self.encoding = self._setup.encoding.at(bounds)
-        shares: dict[int, Words] = {}
-        sums: dict[int, Words] = {}
+        shares, sums, rest = self._setup.protocol.sorted_mail(mail, TARGET, self.checks)
         strays: dict[tuple[str, str], Array] = {}
-        for sender, recipient, message, _, _ in mail:
-            route = type(message), role_of(sender), role_of(recipient)
-            if route == (Share, "client", "server") and (sender != TARGET or index_of(recipient) not in shares):
-                if sender == TARGET and self.forms.is_well_formed(message):
-                    shares[index_of(recipient)] = self._expanded(message)
-            elif route == (ShareSum, "server", PARAMETER_SERVER) and index_of(sender) not in sums:
-                if self.forms.is_well_formed(message):
-                    sums[index_of(sender)] = self._expanded(message)
-            elif sender == TARGET or route[1] != "client":
-                for array in _arrays_in(message):
-                    if len(strays) < _MOST_CHANNELS:
-                        strays[sender, f"{route[0].__name__} {len(strays)} from {sender}"] = array
+        for sender, _, message, _, _ in (each for each in rest if each[0] == TARGET or role_of(each[0]) != "client"):
+            for array in islice(_arrays_in(message), _MOST_CHANNELS - len(strays)):
+                strays[sender, f"{type(message).__name__} {len(strays)} from {sender}"] = array
         single = {"shares": self._opened(shares)} if shares else {}
         for (sender, channel), array in strays.items():
             single |= self._in_stray(array, sender, shares, channel)
@@ -60,10 +49,6 @@ class MailReader:
         if array.shape in ((plan.length,), (plan.parameters,)) and array.dtype.kind in "fiu":
             return {channel: np.concatenate([array, np.zeros(plan.length - len(array))])}
         return {}
-
-    def _expanded(self, message: Any) -> Words:
-        assert self._setup.scheme is not None
-        return self._setup.scheme.expand(message.payload)
 
     def _opened(self, shares: dict[int, Words]) -> Floats:
         scheme = self._setup.scheme

@@ -8,18 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from ddpsa_actors.arrays import Floats, Ints
-from ddpsa_actors.learning.clipped_sums import Clipped
+from ddpsa_actors.learning.clipped_sums import Batch, Clipped
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.data.fields import parts_of
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.learner import Learner
-from ddpsa_actors.learning.local_work import Batch
 from ddpsa_actors.learning.model_copies import copy_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.tasks.regression import Regression
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.protocol.client_steps import StepsRunner
-from ddpsa_actors.protocol.contexts import Contexts
+from ddpsa_actors.rounds.executor import BatchExecutor
+from ddpsa_actors.rounds.isolation import Contexts
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.simulation.assembly.learning import learner_settings
 from ddpsa_actors.simulation.assembly.setup import setup_for
@@ -98,9 +97,9 @@ def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neigh
         return Learner(data, learner_settings(unsampled, data.dataset.sizes))
 
     def clip(learner: Learner, clients: Iterable[int]) -> Iterator[Clipped]:
-        runner = StepsRunner(kind, Contexts(setup, simulation.streams), learner)
+        executor = BatchExecutor(kind, setup, Contexts(setup, simulation.streams), learner)
         for client in clients:
-            with runner.acting_for([client]) as steps:
+            with executor.acting_for([client]) as steps:
                 yield steps.clip(Batch([client], 1, setup.first_weights, plan.first_bounds()))
 
     learner = learner_on(problem)

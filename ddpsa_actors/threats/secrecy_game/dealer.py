@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints, Words
-from ddpsa_actors.learning.local_work import Batch
+from ddpsa_actors.learning.clipped_sums import Batch
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.simulation import Simulation
@@ -28,7 +28,7 @@ class Dealt(NamedTuple):
 class Dealer:
     def __init__(self, simulation: Simulation, truth: Truth, worlds: Ints) -> None:
         """`worlds` has a 0 or a 1 for each trial."""
-        self._setup, self._steps, self._truth, self._worlds = simulation.setup, simulation.steps, truth, worlds
+        self._setup, self._executor, self._truth, self._worlds = simulation.setup, simulation.executor, truth, worlds
         self._length = min(_MOST_VALUES, self._setup.plan.length)
 
     def deal(self, round: int, players: tuple[str, ...]) -> Dealt:
@@ -51,7 +51,7 @@ class Dealer:
 
     def _shares_of(self, secrets: Words, scheme: Scheme, players: tuple[str, ...]) -> dict[int | None, Words]:
         clients = [index_of(client) for client in players]
-        if self._steps.is_built_in:  # The same masks, for all trials in one call.
+        if self._executor.is_built_in:  # The same masks, for all trials in one call.
             words = [
                 self._setup.streams.words("mask", clients, trial + 1, scheme.random_words)
                 for trial in range(len(secrets))
@@ -61,7 +61,7 @@ class Dealer:
                 server: np.array(list(map(scheme.expand, shares))).reshape(secrets.shape)
                 for server, shares in enumerate(together)
             }
-        with self._steps.acting_for(clients) as steps:
+        with self._executor.acting_for(clients) as steps:
             by_trial = [
                 steps.share(encoded, scheme, Batch(clients, trial, self._setup.first_weights, None))
                 for trial, encoded in enumerate(secrets, start=1)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ddpsa_actors.protocol.readings import Outcome
+from ddpsa_actors.rounds.events import Outcome
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.view import Truth
 

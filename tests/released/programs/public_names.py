@@ -25,7 +25,7 @@ def members_of(kind):
     fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     found = {name: {} for name in (*dir(kind), *fields, *getattr(kind, "model_fields", ()))}
     found |= {name: arguments_of(each) for name, each in inspect.getmembers_static(kind, inspect.isfunction)}
-    return {name: each for name, each in found.items() if not name.startswith("_")}
+    return {name: each for name, each in found.items() if not name.startswith("_") and name not in dir(tuple)}
 
 
 exported = {f"messages.{name}": each for name, each in vars(messages).items() if name[0] != "_"}
@@ -37,7 +37,7 @@ for home in map(importlib.import_module, filter(importlib.util.find_spec, HOMES)
 
 names = {}
 for name, each in exported.items():
-    names[name] = arguments_of(each) if inspect.isfunction(each) else {}
+    names[name] = arguments_of(each) if inspect.isfunction(inspect.unwrap(each)) else {}
     if inspect.isclass(each):
         names |= {f"{name}.{member}": arguments for member, arguments in members_of(each).items()}
 print(json.dumps(names | {"package": ddpsa_actors.__file__}))

@@ -1,0 +1,169 @@
+"""Local steps of many clients at once, for a model of linear layers.
+
+A client's weights are the round's, less one outer product for each record of its steps so far. So all clients share
+each large matrix product, and a client's weights are never written out until its update is.
+"""
+
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ddpsa_actors.arrays import Mask
+from ddpsa_actors.learning.clipped_sums import Batch
+from ddpsa_actors.learning.gradients.agreement import agree
+from ddpsa_actors.learning.gradients.engine import GradientEngine
+from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass
+from ddpsa_actors.learning.gradients.model_trial import ModelTrial, tamed, trial_records
+from ddpsa_actors.learning.gradients.tunable import LayerWithRule
+from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.local_training import DrawnRecords, LocalSgd, PerSampleTrainer, StandardTrainer, Trained
+from ddpsa_actors.learning.optimizer import GradientAt
+from ddpsa_actors.privacy.clipping.clipper import Clipper
+
+# What a client's step costs in calls alone, in multiplications.
+_OVERHEAD = 3e6
+
+
+def suits_batched_trainer(engine: GradientEngine, sgd: LocalSgd) -> bool:
+    if sgd.hides_cohort:  # A batch's shape moves last bits, and unstable steps can grow those until they show.
+        return False
+    strategy = engine.strategy
+    is_linear = all(type(each.module) is nn.Linear for each in strategy.with_rules) and all(
+        len(each) == 1 for each in strategy.output_shapes
+    )
+    if strategy.others or strategy.is_random or not is_linear or len(sgd.expected_batches) < 2:
+        return False
+    records = float(np.sqrt(np.mean(sgd.expected_batches**4) / np.mean(sgd.expected_batches**2)))
+    sides = sum(sum(layer.parameters()[0].shape) for layer in strategy.with_rules)
+    return sgd.steps * records**2 * sides < _OVERHEAD + 4 * engine.layout.size
+
+
+class _Drift:
+    """How far one layer has moved, for each client: the sum of backprops[i] times inputs[i]."""
+
+    def __init__(self, layer: LayerWithRule, clients: int, sgd: LocalSgd, called: list[nn.Module]) -> None:
+        """`called` is shared by a model's layers, which enter themselves as they run."""
+        self.layer, self._clients, self._sgd, self._called = layer, clients, sgd, called
+        self._weight, self._bias = (getattr(layer.module, name) for name in ("weight", "bias"))
+        outputs, inputs = self._weight.shape
+        self._inputs, self._backprops = (self._weight.new_zeros(clients, 0, width) for width in (inputs, outputs))
+        self._is_repeat, self._at_start = False, self._backprops
+
+    def forward(self, module: nn.Module, inputs: Tensor) -> Tensor:
+        own = inputs.reshape(self._clients, -1, inputs.shape[1])
+        # Without sampling, the first layer meets the same inputs in every step. To compare them instead would
+        # let one client's records decide how the others' are rounded.
+        self._is_repeat = self._sgd.takes_all_records and self._called[:1] == [module]
+        self._called.append(module)
+        if not self._is_repeat:
+            bias = None if self._bias is None else self._bias.detach()
+            self._at_start = functional.linear(inputs, self._weight.detach(), bias)
+        overlaps = own @ self._inputs.mT * ("weight" in self.layer.names) + ("bias" in self.layer.names)
+        return self._at_start - (overlaps @ self._backprops).flatten(0, 1)
+
+    def add(self, step: HookedLayer, step_sizes: Tensor, kept: float) -> None:
+        inputs, backprops = (each.reshape(self._clients, -1, each.shape[1]) for each in step[1:])
+        earlier, latest = self._backprops * kept, backprops * step_sizes[..., None]
+        if self._is_repeat:
+            self._backprops = earlier + latest
+        else:
+            self._inputs, self._backprops = (
+                torch.cat([self._inputs, inputs], dim=1),
+                torch.cat([earlier, latest], dim=1),
+            )
+
+    def write(self, updates: Tensor, layout: Layout) -> None:
+        spans = {name: layout.spans[full] for name, full in self.layer.names.items()}
+        if "bias" in spans:
+            updates[:, spans["bias"]] = self._backprops.sum(1)
+        if "weight" in spans:
+            for row, backprops, inputs in zip(updates, self._backprops, self._inputs, strict=True):
+                torch.mm(backprops.mT, inputs, out=row[spans["weight"]].view(self._weight.shape))
+
+
+class BatchedTrainer(StandardTrainer):
+    @property
+    def takes_many(self) -> bool:
+        return True
+
+    def trained(self, batch: Batch, clipper: Clipper) -> Trained:
+        found, is_sound = self._all_at_once(batch)
+        for row in np.flatnonzero(~is_sound).tolist():
+            alone = super().trained(batch._replace(clients=batch.clients[row : row + 1]), clipper)
+            for whole, own in zip(found, alone, strict=True):
+                whole[row] = own[0]
+        return found
+
+    def _all_at_once(self, batch: Batch) -> tuple[Trained, Mask]:
+        """And for which clients that worked."""
+        records, engine, sgd, clients = self.records, self.records.engine, self.sgd, len(batch.clients)
+        layout, like = engine.layout, next(iter(engine.layout.parameters.values())).detach()
+        layout.load(batch.weights)
+        called: list[nn.Module] = []
+        drifts = [_Drift(layer, clients, sgd, called) for layer in engine.strategy.with_rules]
+        layers = [each.layer._replace(rule=each.layer.rule._replace(forward=each.forward)) for each in drifts]
+        updates, step_sizes = (
+            like.new_empty(clients, layout.size),
+            torch.from_numpy(sgd.step_sizes(batch.clients)).to(like),
+        )
+        loss_sums, drawn, is_sound = np.zeros(clients), np.zeros(clients, np.int64), np.ones(clients, bool)
+        for step in range(sgd.steps):
+            rows, is_real = self._padded_draw(batch, step)
+            losses, hooked, _ = hooked_pass(
+                engine.model, engine.loss, layers, records.x[rows], records.y[rows], is_real.flatten()
+            )
+            if len(hooked) < len(layers):  # Some record takes the model another way.
+                is_sound[:] = False
+                break
+            if not step:
+                loss_sums = (losses.view(clients, -1).double() * is_real).sum(1).numpy(force=True)
+                drawn = is_real.sum(1).numpy(force=True)
+            for drift, each in zip(drifts, hooked, strict=True):
+                drift.add(each, step_sizes, kept=1 - sgd.learning_rate * sgd.proximal)
+        for drift in drifts:
+            drift.write(updates, layout)
+        is_sound &= np.isfinite(loss_sums + updates.sum(1).numpy(force=True))
+        return Trained(
+            updates.numpy(force=True), loss_sums, drawn.astype(np.float64), np.zeros(clients), drawn
+        ), is_sound
+
+    def _padded_draw(self, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
+        """Equally many rows for each client, and [clients, rows] of which ones count."""
+        rows, counts = self.records.draw(batch.clients, batch.round, step)
+        device = self.records.y.device
+        is_real = torch.from_numpy(np.arange(max(1, counts.max())) < counts[:, None]).to(device)
+        padded = self.records.first_rows(batch.clients)[:, None].repeat(1, is_real.shape[1])
+        padded[is_real] = torch.arange(rows.start, rows.stop, device=device) if isinstance(rows, slice) else rows
+        return padded.flatten(), is_real
+
+
+def trainer_for(records: DrawnRecords, sgd: LocalSgd, penalty: GradientAt | None) -> PerSampleTrainer:
+    """Returns the fastest local trainer that the model allows."""
+    engine = records.engine
+    is_precise = all(each.dtype == engine.layout.dtype for each in engine.layout.parameters.values())
+    if sgd.steps == 1 or not (engine.uses_torch and engine.strategy.may_batch and is_precise):
+        return PerSampleTrainer(records, sgd, penalty)
+    _lay_channels_last_if_alike(records)
+    return (BatchedTrainer if penalty is None and suits_batched_trainer(engine, sgd) else StandardTrainer)(
+        records, sgd, penalty
+    )
+
+
+def _lay_channels_last_if_alike(records: DrawnRecords) -> None:
+    """Pooling is then several times as fast on a CPU. A model that cannot take it, as with `view`, stays as it is."""
+    engine, (x, y) = records.engine, trial_records(records.x, records.y, few=True)
+    kernels = [each for each in engine.layout.parameters.values() if each.ndim == 4 and each.is_cpu]
+    if not kernels:
+        return
+    trial = ModelTrial(engine.model, engine.layout, engine.loss, tamed(x), tamed(y)).on_stand_ins()
+    before, usual = [each.data for each in kernels], trial.ordinary_gradient()
+    for kernel in kernels:
+        kernel.data = kernel.data.to(memory_format=torch.channels_last)
+    with suppress(Exception):
+        if all(map(agree, usual.values(), trial.ordinary_gradient().values())):
+            return
+    for kernel, data in zip(kernels, before, strict=True):
+        kernel.data = data

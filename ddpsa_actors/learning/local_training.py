@@ -1,0 +1,171 @@
+"""Local SGD for client-level privacy, as in DP-FedAvg. All trainers give the same update but for rounding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.learning.clipped_sums import Batch, Clipped, clipped_sums
+from ddpsa_actors.learning.gradients.engine import GradientEngine
+from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.optimizer import GradientAt
+from ddpsa_actors.learning.torch_settings import seed_torch
+from ddpsa_actors.privacy.clipping.clipper import LARGEST_NORM, Clipper
+from ddpsa_actors.privacy.clipping.rule import UNCLIPPED
+
+# Gradients that overflow this far from the start do so because the steps diverged, and not for a bad record.
+_ASTRAY = 1e15
+
+
+@dataclass(frozen=True)
+class LocalSgd:
+    steps: int
+    learning_rate: float
+    expected_batches: Floats
+    """For each client."""
+    proximal: float
+    takes_all_records: bool
+    hides_cohort: bool
+    """Whether the guarantee may rest on nobody knowing who was sampled."""
+
+    def step_sizes(self, clients: Sequence[int]) -> Floats:
+        """[clients, 1], for sums of gradients."""
+        return self.learning_rate / self.expected_batches[list(clients), None]
+
+    def pull(self, weights: Floats, moved: Floats | None, penalty: GradientAt | None) -> Floats | float:
+        """The part of a step that reads no record. `moved` is the round's model less `weights`."""
+        back = 0.0 if moved is None or not self.proximal else self.proximal * moved
+        return self.learning_rate * ((penalty(weights) if penalty else 0.0) - back)
+
+
+class Trained(NamedTuple):
+    """One row per client."""
+
+    updates: Floats
+    """Start minus end."""
+    loss_sums: Floats
+    loss_counts: Floats
+    """Of the first step."""
+    non_finite: Floats
+    drawn: Ints
+    """How many records the first step had."""
+
+
+class DrawnRecords(Protocol):
+    """The learner, as a descent uses it."""
+
+    engine: GradientEngine
+    x: Inputs
+    y: Tensor
+
+    def draw(self, clients: Sequence[int], round: int, step: int) -> tuple[slice | Tensor, Ints]: ...
+
+    def first_rows(self, clients: Sequence[int]) -> Tensor: ...
+
+    def seed_for(self, batch: Batch, step: int, start: int) -> int: ...
+
+
+@dataclass(frozen=True)
+class PerSampleTrainer:
+    """It steps by per-record gradients. Any model can take them, and a record that is not finite counts as zero."""
+
+    records: DrawnRecords
+    sgd: LocalSgd
+    penalty: GradientAt | None
+
+    @property
+    def takes_many(self) -> bool:
+        """Whether a batch may hold several clients. They part ways after their first step."""
+        return self.sgd.steps == 1
+
+    def clipped(self, batch: Batch, clipper: Clipper, watched: Sequence[int]) -> Clipped:
+        """Trains each client, and clips the way back to the round's model as one unit."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            trained = self.trained(batch._replace(bounds=None), replace(clipper, rule=UNCLIPPED))
+        updates = trained.updates
+        ones, norms = np.ones(len(updates), np.int64), clipper.norms(updates)
+        is_lost = ~(norms <= LARGEST_NORM).all(axis=0)  # Local steps diverged, and the whole update counts as zero.
+        updates[is_lost] = norms[:, is_lost] = 0
+        non_finite = np.where(is_lost, np.maximum(trained.non_finite, trained.drawn), trained.non_finite)
+        bounds = np.full(norms.T.shape, np.inf if batch.bounds is None else batch.bounds)
+        unclipped = {row: updates[row].copy() for row in watched}
+        for group, factors in zip(clipper.groups, clipper.factors(norms, bounds, ones), strict=True):
+            updates[:, group.span] *= _narrowed(factors, updates.dtype)[:, None]
+        return Clipped(updates, bounds, norms, ones, trained.loss_sums, trained.loss_counts, non_finite, unclipped)
+
+    def trained(self, batch: Batch, clipper: Clipper) -> Trained:
+        step_sizes, first = self.sgd.step_sizes(batch.clients), self._gradient_sums(batch, clipper)
+        updates, non_finite = (
+            step_sizes * first.sums + self.sgd.pull(batch.weights, None, self.penalty),
+            first.non_finite,
+        )
+        for step in range(1, self.sgd.steps):
+            (update,) = updates
+            weights = (batch.weights - update).astype(batch.weights.dtype)
+            is_finite = np.isfinite(weights).all()
+            found = self._gradient_sums(batch._replace(weights=weights), clipper, step) if is_finite else None
+            if found is None or (found.non_finite.any() and np.abs(update).max() > _ASTRAY):
+                updates[:] = np.nan
+                break
+            updates += step_sizes * found.sums + self.sgd.pull(weights, update, self.penalty)
+            non_finite = non_finite + found.non_finite
+        return Trained(updates, first.loss_sums, first.loss_counts, non_finite, first.units)
+
+    def _gradient_sums(self, batch: Batch, clipper: Clipper, step: int = 0) -> Clipped:
+        records = self.records
+        rows, sizes = records.draw(batch.clients, batch.round, step)
+        drawn, seed_at = (records.x[rows], records.y[rows]), partial(records.seed_for, batch, step)
+        return clipped_sums(records.engine, clipper, batch.weights, drawn, sizes, seed_at=seed_at)
+
+
+def _narrowed(factors: Floats, dtype: np.dtype[np.floating]) -> Floats:
+    """Rounded to the faster type where that is safe. Each decides for itself, so none moves another's last bit."""
+    is_safe, narrow = (np.finfo(dtype).tiny < factors) & (factors <= 1), factors.clip(max=1).astype(dtype)
+    return narrow if is_safe.all() else np.where(is_safe, narrow, factors)
+
+
+class StandardTrainer(PerSampleTrainer):
+    """It steps by ordinary backward passes, since records that are not the unit need no gradients of their own."""
+
+    def trained(self, batch: Batch, clipper: Clipper) -> Trained:
+        engine, sgd, device = self.records.engine, self.sgd, self.records.y.device
+        layout, step_size = engine.layout, sgd.step_sizes(batch.clients).item()
+        parameters, weights = list(layout.parameters.values()), [each.detach() for each in layout.parameters.values()]
+        layout.load(batch.weights)
+        # Kept apart from the weights, beside which a small update would lose its last bits.
+        moved, first = [torch.zeros_like(each) for each in weights], (0.0, 0)
+        for step in range(sgd.steps):
+            loss, count, gradients = self._summed_gradient(batch, step, parameters)
+            first = first if step else (loss, count)
+            if sgd.proximal:
+                gradients = list(
+                    torch._foreach_add(gradients, moved, alpha=-sgd.learning_rate * sgd.proximal / step_size)
+                )
+            if self.penalty:
+                pull = torch.from_numpy(self.penalty(layout.weights())).to(device) * (sgd.learning_rate / step_size)
+                gradients = list(torch._foreach_add(gradients, layout.shaped(pull)))
+            torch._foreach_add_(moved, gradients, alpha=step_size)
+            torch._foreach_add_(weights, gradients, alpha=-step_size)
+        updates, (loss, count) = torch.cat([each.reshape(-1) for each in moved]).numpy(force=True)[None], first
+        if not np.isfinite(loss + updates.sum()):
+            return super().trained(batch, clipper)
+        return Trained(updates, np.array([loss]), np.array([float(count)]), np.zeros(1), np.array([count]))
+
+    def _summed_gradient(self, batch: Batch, step: int, parameters: list[Any]) -> tuple[float, int, list[Tensor]]:
+        records, engine = self.records, self.records.engine
+        rows, _ = records.draw(batch.clients, batch.round, step)
+        x, y, total, gradients = records.x[rows], records.y[rows], 0.0, list[Tensor]()
+        for start in range(0, len(y), engine.chunk_records):
+            some = slice(start, start + engine.chunk_records)
+            seed_torch(records.seed_for(batch, step, start), y.device)
+            loss = engine.loss(engine.model(engine.input_for(x[some])), y[some]).sum()
+            total += loss.item()
+            if loss.requires_grad:
+                found = [each.to_dense() for each in torch.autograd.grad(loss, parameters, materialize_grads=True)]
+                gradients = list(torch._foreach_add(gradients, found)) if gradients else found
+        return total, len(y), gradients or [torch.zeros_like(each) for each in parameters]

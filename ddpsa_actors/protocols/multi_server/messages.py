@@ -1,0 +1,91 @@
+"""The messages of the multi-server protocol, in the order of a round."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.rounds.messages import CarriesVector, MessageChecks, NamesClients, Route, is_time, size_of
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
+from ddpsa_actors.sharing.schemes import Payload
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Opening(NamesClients):
+    """The parameter server tells a server to expect shares from this cohort until the virtual time `due`."""
+
+    ROUTE = Route(PARAMETER_SERVER, "server", deadlines=1)
+
+    due: int
+
+    def _is_well_formed(self, checks: MessageChecks) -> bool:
+        return is_time(self.due) and checks.are_clients(self.clients)
+
+
+@dataclass(frozen=True, slots=True, eq=False, init=False)
+class Share(CarriesVector):
+    """A client sends a server one share of its noisy update: [length] ring elements, or the seed of them."""
+
+    ROUTE = Route("client", "server", deadlines=1, carries="share")
+
+    payload: Payload
+
+    def __init__(
+        self, round: int, payload: Payload, bits: int = 64, tags: Words | None = None, digest: bytes | None = None
+    ) -> None:
+        # Most messages are shares, and a frozen dataclass's own constructor takes three times as long.
+        _set_round(self, round)
+        _set_payload(self, payload)
+        _set_bits(self, bits)
+        _set_tags(self, tags)
+        _set_digest(self, digest)
+
+    def _is_well_formed(self, checks: MessageChecks) -> bool:
+        return checks.scheme is not None and checks.scheme.is_share(self.payload)
+
+
+_set_round, _set_payload, _set_bits, _set_tags, _set_digest = (
+    getattr(Share, each.name).__set__ for each in fields(Share)
+)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Holdings(NamesClients):
+    """A server tells the parameter server whose shares it holds."""
+
+    ROUTE = Route("server", PARAMETER_SERVER, deadlines=2, begins="agreement")
+
+    def _is_well_formed(self, checks: MessageChecks) -> bool:
+        return checks.are_clients(self.clients)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SumRequest(NamesClients):
+    """The parameter server names the one set of clients whose shares a server is to sum."""
+
+    ROUTE = Route(PARAMETER_SERVER, "server", begins="sums", can_diverge=True)
+
+    bounds: Floats | None = field(default=None, kw_only=True, repr=False)
+    """The round's [groups] bounds, if the servers add noise."""
+
+    @property
+    def payload_bytes(self) -> int:
+        """Returns the size of the names and the bounds."""
+        return self._bytes_of_names() + size_of(self.bounds)
+
+    def _is_well_formed(self, checks: MessageChecks) -> bool:
+        bounds: Any = self.bounds
+        if checks.plan.has_server_noise and not (checks.are_bounds(bounds) and bounds.min() > 0):
+            return False
+        return checks.are_clients(self.clients)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ShareSum(CarriesVector):
+    """A server sends the parameter server the sum of those clients' shares, as [length] ring elements."""
+
+    ROUTE = Route("server", PARAMETER_SERVER, carries="sum")
+
+    payload: Words
+
+    def _is_well_formed(self, checks: MessageChecks) -> bool:
+        return checks.scheme is not None and checks.scheme.is_vector(self.payload)

@@ -1,0 +1,1 @@
+"""No secret sharing: each client sends its noisy update straight to the parameter server."""
