@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from ddpsa_actors.learning.losses import Loss
     from ddpsa_actors.learning.penalty import PenaltyTerm
-    from ddpsa_actors.privacy.clipping.rule import ClippingRule
+    from ddpsa_actors.privacy.clipping.rules import ClippingRule
     from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 
 Metric = Callable[[Any, Any], Any]

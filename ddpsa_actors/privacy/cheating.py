@@ -53,19 +53,19 @@ def cheating_in(scenario: Scenario) -> Cheating | None:
         return None
     parameter_servers = [each for each in adversaries if each.role == PARAMETER_SERVER]
     # Other weights alone leave everyone's noise in the sum. Other bounds or keys need not.
-    changes_bounds = any(each.entry.is_arbitrary or each.factor not in (None, 1) for each in parameter_servers)
+    changes_bounds = any(each.mode.is_arbitrary or each.factor not in (None, 1) for each in parameter_servers)
     factors = math.prod(
-        max(1.0, abs(each.factor or 10)) for each in adversaries if "factor" in each.entry.keys
+        max(1.0, abs(each.factor or 10)) for each in adversaries if "factor" in each.mode.reads
     )  # They may be layered.
     is_huge = factors > _SWAMPING_FACTOR  # Floating point may then lose the cheat's own noise.
-    is_oversized = is_huge or any(each.entry.is_arbitrary for each in adversaries)
-    colluders = (each for each in adversaries if each.entry.colludes or (is_huge and "factor" in each.entry.keys))
+    is_oversized = is_huge or any(each.mode.is_arbitrary for each in adversaries)
+    colluders = (each for each in adversaries if each.mode.colludes or (is_huge and "factor" in each.mode.reads))
     return Cheating(
         clients=frozenset(scenario.cheaters("client")),
         colluders=frozenset(name for each in colluders for name in each.actors),
         isolates=changes_bounds and not scenario.defences.same_model,
-        asks_twice=any(each.entry.is_arbitrary or each.entry.asks_twice for each in parameter_servers),
-        picks_cohorts=any(each.entry.is_arbitrary for each in parameter_servers),
+        asks_twice=any(each.mode.is_arbitrary or each.mode.asks_twice for each in parameter_servers),
+        picks_cohorts=any(each.mode.is_arbitrary for each in parameter_servers),
         swamps=is_oversized and not scenario.servers,
         pushes_sums=can_push_sums(scenario),
         servers=scenario.servers,
@@ -76,13 +76,13 @@ def can_push_sums(scenario: Scenario) -> bool:
     """Whether a sum that is released may be other than that of the honest protocol's updates, by any amount."""
     servers = scenario.cheaters("server")
     is_checked = scenario.defences.verify_sums and (len(servers) == 1 or not scenario.sharing.threshold)
-    others = (each.entry for each in scenario.adversaries if each.role != "server")
-    return bool(servers and not is_checked) or any(each.is_arbitrary or "factor" in each.keys for each in others)
+    others = (each.mode for each in scenario.adversaries if each.role != "server")
+    return bool(servers and not is_checked) or any(each.is_arbitrary or "factor" in each.reads for each in others)
 
 
 def unverified_cheats(scenario: Scenario) -> list[str]:
     """A parameter server also chooses the cohorts, and can weigh clients by asking for many sets."""
     parameter_servers = (
-        each for each in scenario.adversaries if each.role == PARAMETER_SERVER and each.entry.is_arbitrary
+        each for each in scenario.adversaries if each.role == PARAMETER_SERVER and each.mode.is_arbitrary
     )
     return [each.name for each in parameter_servers]

@@ -23,7 +23,7 @@ class CohortSecrecy(IntEnum):
 def sampling_could_amplify(scenario: Scenario, unit: Unit, placement: Placement) -> bool:
     """Says whether the modes allow amplification by sampling clients, whatever the network and the faults."""
     is_suited = unit.is_whole_client and placement.is_central and placement.min_clients == 0
-    return is_suited and scenario.federation.client_rate < 1 and (scenario.privacy.bands or 1) == 1
+    return is_suited and scenario.federation.client_rate < 1 and not scenario.privacy.is_correlated
 
 
 def cohort_secrecy(scenario: Scenario, unit: Unit, placement: Placement, clients: int) -> CohortSecrecy:

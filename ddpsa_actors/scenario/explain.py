@@ -6,8 +6,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ddpsa_actors.errors import did_you_mean
-from ddpsa_actors.scenario.cheats import CHEATS
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS, NONE
+from ddpsa_actors.scenario.modes import CHEATS, CLIPPING_RULES, MECHANISMS, NONE
 from ddpsa_actors.scenario.schema import Scenario
 
 _SHAPES = {

@@ -1,84 +1,37 @@
 """Which keys a mode ignores. Works on raw settings, so it can run before they are validated."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from ddpsa_actors.scenario import tables
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, CUSTOM, FILES, MECHANISMS, NONE, SCHEMES, TABLES, names_a_class
+from ddpsa_actors.scenario.modes import (
+    CUSTOM,
+    SWITCHES,
+    names_a_class,
+)
 
-_CSV = {"data.source": {"csv"}}
-_TABLE = {"data.source": TABLES}
-_GRID = {"data.source": {"csv", "excel"}}
-_READ = {"data.source": FILES | TABLES}
-_CLASSES = {"data.task": {"classification"}}
-_NOISED = {"privacy.mechanism": {*MECHANISMS, CUSTOM}}
-_SHARED = {"sharing.scheme": set(SCHEMES)}
-_CLIPPED = {"clipping.method": {*CLIPPING_RULES, CUSTOM}}
 LOCAL_KEYS = "training.local_steps", "training.local_learning_rate", "training.proximal"
 _TROUBLES = ("network.jitter_ms", "network.loss", "network.duplicate", "network.client_dropout")
 
 
-def _rules_that_read(key: str) -> dict[str, set[str]]:
-    return {"clipping.method": {name for name, entry in CLIPPING_RULES.items() if key in entry.keys} | {CUSTOM}}
+def _readers() -> dict[str, dict[str, set[str]]]:
+    found: dict[str, dict[str, set[str]]] = defaultdict(partial(defaultdict, set))
+    for switch, modes in SWITCHES.items():
+        for name, mode in modes.items():
+            for key in (*mode.requires, *mode.reads):
+                found[key][switch].add(name)
+    return dict(found)
 
 
-def _mechanisms_set_by(key: str) -> dict[str, set[str]]:
-    return {"privacy.mechanism": {name for name, entry in MECHANISMS.items() if entry.level_key == key} | {CUSTOM}}
-
-
-# A key takes effect only while each of the keys beside it has one of the listed values.
-APPLIES_WHEN: dict[str, dict[str, set[str]]] = {
-    "data.samples": {"data.source": {"synthetic"}},
-    "data.path": {"data.source": FILES},
-    "data.test_path": _READ,
-    "data.validation_path": _READ,
-    "data.positive": _CLASSES,
-    "data.class_weights": _CLASSES,
-    "data.columns": _GRID,
-    "data.sheet": {"data.source": {"excel"}},
-    "data.target": _TABLE,
-    "data.categories": _TABLE,
-    "data.ignore": _TABLE,
-    "data.separator": _CSV,
-    "data.decimal": _GRID,
-    "data.encoding": _CSV,
-    "data.header_row": _GRID,
-    "data.client_column": _TABLE | {"data.partition": {"column"}},
-    "data.alpha": {"data.partition": {"dirichlet"}},
-    "data.bounds": {"data.scale": {"bounds"}},
-    "model.hidden": {"model.kind": {"mlp"}},
-    "model.factory": {"model.kind": {"custom"}},
-    "federation.clients": {"data.partition": {"iid", "dirichlet"}},
-    "federation.servers": _SHARED,
-    "training.momentum": {"training.optimizer": {"sgd"}},
-    "clipping.bound": _rules_that_read("bound"),
-    "clipping.decay": _rules_that_read("decay"),
-    "clipping.quantile": _rules_that_read("quantile"),
-    "clipping.rate": _rules_that_read("rate"),
-    "clipping.budget_share": _rules_that_read("budget_share") | _NOISED,
-    "clipping.per": _CLIPPED,
-    "clipping.norm": _CLIPPED,
-    "privacy.epsilon_per_round": _mechanisms_set_by("epsilon_per_round"),
-    "privacy.noise_multiplier": _mechanisms_set_by("noise_multiplier"),
-    "privacy.epsilon_total": _NOISED,
-    "privacy.nominal": _NOISED
-    | {"clipping.method": {name for name, entry in CLIPPING_RULES.items() if entry.reads_records} | {CUSTOM}},
-    "privacy.delta": _NOISED,
-    "privacy.noise": _NOISED,
-    "privacy.colluding_clients": _NOISED | {"privacy.noise": {"distributed"}},
-    "privacy.colluding_servers": _NOISED | {"privacy.noise": {"servers"}},
-    "privacy.bands": _NOISED,
-    "sharing.threshold": {"sharing.scheme": {name for name, entry in SCHEMES.items() if entry.takes_threshold}},
-    "sharing.digits": _SHARED
-    | {"privacy.mechanism": {name for name, entry in MECHANISMS.items() if not entry.is_integer} | {NONE, CUSTOM}},
-    "sharing.bits": _SHARED,
-    "actors.server": _SHARED,
-}
+_READERS = _readers()
+"""A key takes effect only while each of the switches beside it is set to one of the listed modes."""
 
 
 def ignored_keys(settings: Mapping[str, Any]) -> dict[str, str]:
     """Maps each key that is set but has no effect to the reason."""
-    reasons = {key: _why_ignored(key, settings) for key in APPLIES_WHEN if given(settings, key) is not None}
+    reasons = {key: _why_ignored(key, settings) for key in _READERS if given(settings, key) is not None}
     if given(settings, "network.calm_from_round") is not None and not any(given(settings, key) for key in _TROUBLES):
         reasons["network.calm_from_round"] = (
             f"network.calm_from_round has no effect without one of {', '.join(_TROUBLES)}."
@@ -125,7 +78,7 @@ def takes_effect(key: str, settings: Mapping[str, Any]) -> bool:
 
 
 def _why_ignored(key: str, settings: Mapping[str, Any]) -> str | None:
-    for switch, values in APPLIES_WHEN[key].items():
+    for switch, values in _READERS[key].items():
         mode = given(settings, switch) or _default(switch)
         if isinstance(mode, str) and (CUSTOM if names_a_class(mode) else mode) not in values:
             return f'{key} has no effect when {switch} is "{mode}". Remove it, or change {switch}.'

@@ -1,64 +1,334 @@
-"""The register of mechanisms, clipping rules and sharing schemes.
+"""The register of modes. Each declares here, once, the keys that it reads, its traits, and what it needs of the others.
 
-An entry says what a scenario file must know of a mode, and where its class lives. Only the assembly imports that class.
+Which keys have no effect, which are missing, and which modes do not go together all follow from these declarations.
+`home` says where a mode's class lives, and only the assembly imports it.
 """
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Literal
+
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
 NONE = "none"
 CUSTOM = "custom"
 """The user's own class. It stands in a scenario if that comes from Python; a file names it as `file.py:Class`."""
-TABLE_FILES = {"csv", "parquet", "excel"}
-TABLES = {*TABLE_FILES, "dataframe"}
-FILES = {*TABLE_FILES, "npz", "idx"}
 
 
-class MechanismEntry(NamedTuple):
-    home: str
-    """`module:Class` under privacy/mechanisms."""
+@dataclass(frozen=True, eq=False)
+class Trait:
+    """A trait is something true of a scenario that one mode brings and another may depend on."""
+
+    to_get: str = ""
+    """The advice for a scenario that lacks it."""
+    to_avoid: str = ""
+    """The advice for a scenario that has it."""
+
+
+CLASSES = Trait(to_get='Set data.task = "classification".')
+TABLE_FILE = Trait(to_get='Set data.source = "csv", "parquet" or "excel".')
+CLIPPED = Trait(to_get='Choose a clipping.method, or set privacy.mechanism = "none".')
+OWN_BOUNDS = Trait(to_avoid='Use clipping.method = "private-quantile" or "static".')
+"""Each client takes its bounds from its own records, so no guarantee holds."""
+COMMON_BOUNDS = Trait()
+ONE_BOUND_BY_DEFAULT = Trait()
+NOISE = Trait(to_get="Choose a privacy.mechanism.")
+GAUSSIAN_NOISE = Trait(to_get='Set privacy.mechanism = "gaussian".')
+FULL_NOISE_AT_CLIENTS = Trait(
+    to_get='Set privacy.noise = "local", privacy.unit = "client", or training.local_steps = 1.'
+)
+NOISE_AT_CLIENTS = Trait(to_get='Set privacy.noise = "local" or "distributed".')
+NOISE_SHARES_AT_CLIENTS = Trait()
+NOISE_AT_SERVERS = Trait(to_avoid="Choose another privacy.noise.")
+NOISY_LOCAL_STEPS = Trait(to_avoid="Set training.local_steps = 1.")
+SECRET_SUM = Trait(to_get='Choose a sharing.scheme, or set privacy.noise = "local".')
+SERVERS = Trait(to_get="Choose a sharing.scheme.")
+THRESHOLD = Trait(to_avoid='Set sharing.scheme = "additive" or "seeded".')
+
+
+@dataclass(frozen=True)
+class Mode:
+    home: str = ""
+    """`module:name` under the package that holds modes of its kind."""
+    _: KW_ONLY
+    reads: tuple[str, ...] = ()
+    """A key that some modes of a switch read has no effect under its other modes."""
+    requires: tuple[str, ...] = ()
+    """It reads these keys too, and they must be set."""
+    has: tuple[Trait, ...] = ()
+    needs: Mapping[Trait, str] = field(default_factory=dict)
+    excludes: Mapping[Trait, str] = field(default_factory=dict)
+    """Each of these two has, by trait, the reason that a refusal gives."""
+
+
+# Data, models and training
+
+_OF_FILES = "data.test_path", "data.validation_path"
+_OF_TABLES = *_OF_FILES, "data.categories", "data.ignore", "data.client_column"
+_OF_GRIDS = *_OF_TABLES, "data.columns", "data.decimal", "data.header_row"
+_TABLE_FILE = partial(Mode, requires=("data.path", "data.target"), has=(TABLE_FILE,))
+SOURCES = {
+    "synthetic": Mode(reads=("data.samples",)),
+    "csv": _TABLE_FILE(reads=(*_OF_GRIDS, "data.separator", "data.encoding")),
+    "parquet": _TABLE_FILE(reads=_OF_TABLES),
+    "excel": _TABLE_FILE(reads=(*_OF_GRIDS, "data.sheet")),
+    "dataframe": Mode(reads=_OF_TABLES, requires=("data.target",)),
+    "npz": Mode(reads=_OF_FILES, requires=("data.path",)),
+    "idx": Mode(reads=_OF_FILES, requires=("data.path",)),
+}
+TABLES = {name for name, mode in SOURCES.items() if "data.target" in mode.requires}
+_TASKS = {"regression": Mode(), "classification": Mode(reads=("data.positive", "data.class_weights"), has=(CLASSES,))}
+_PARTITIONS = {
+    "iid": Mode(reads=("federation.clients",)),
+    "dirichlet": Mode(reads=("federation.clients", "data.alpha")),
+    "column": Mode(reads=("data.client_column",)),
+    "file": Mode(needs={TABLE_FILE: 'data.partition = "file" needs one table file for each site.'}),
+}
+_SCALES = {NONE: Mode(), "bounds": Mode(requires=("data.bounds",)), "standard": Mode()}
+_MODELS = {
+    "linear": Mode(),
+    "mlp": Mode(reads=("model.hidden",)),
+    "cnn": Mode(),
+    CUSTOM: Mode(requires=("model.factory",)),
+}
+_OPTIMIZERS = {"adam": Mode(), "sgd": Mode(reads=("training.momentum",))}
+
+
+# Clipping
+
+
+def _rule(home: str, *keys: str, has: tuple[Trait, ...]) -> Mode:
+    own = (f"clipping.{key}" for key in (*keys, "per", "norm") if "." not in key)
+    return Mode(home, reads=(*own, *(key for key in keys if "." in key)), has=(CLIPPED, *has))
+
+
+_VOTING = "bound", "quantile", "rate", "budget_share"
+CLIPPING_RULES = {
+    "median": _rule("rules:Median", "quantile", "privacy.nominal", has=(OWN_BOUNDS,)),
+    "static": _rule("rules:Static", "bound", "decay", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT)),
+    "normalize": _rule("rules:Normalize", "bound", "decay", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT)),
+    "private-quantile": _rule("rules:PrivateQuantile", *_VOTING, has=(COMMON_BOUNDS,)),
+}
+# A scenario cannot look into a user's class, so the assembly refuses one that turns out to have its own bounds.
+_CUSTOM_RULE = _rule("", *_VOTING, "decay", "privacy.nominal", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT))
+
+
+# Noise
+
+
+@dataclass(frozen=True, kw_only=True)
+class MechanismMode(Mode):
     norm: str
     """The norm that its noise is scaled to."""
     level_key: str
     """The key of [privacy] that sets one round's noise."""
-    is_integer: bool = False
+    is_integer: bool
 
 
-class ClippingEntry(NamedTuple):
-    home: str
-    """`module:Class` under privacy/clipping."""
-    keys: tuple[str, ...] = ()
-    """The keys of [clipping] that it reads, besides `per` and `norm`."""
-    reads_records: bool = False
-    """Each client takes its bound from its own records, so no guarantee holds."""
+_OF_NOISE = (
+    *(f"privacy.{key}" for key in ("epsilon_total", "nominal", "delta", "noise", "bands")),
+    *("privacy.colluding_clients", "privacy.colluding_servers", "clipping.budget_share"),
+)
+_NOISE_NEEDS = {CLIPPED: "Noise without clipping protects nothing, because no bound limits what one unit can change."}
+_INTEGER_NOISE_EXCLUDES = {
+    OWN_BOUNDS: "Integer noise takes its quantisation unit from a bound common to all clients, and median clipping "
+    "gives each its own."
+}
 
 
-class SchemeEntry(NamedTuple):
-    home: str
-    """`module:Class` under sharing."""
-    takes_threshold: bool = False
+def _mechanism(home: str, norm: str, level_key: str, *has: Trait, is_integer: bool = False) -> MechanismMode:
+    return MechanismMode(
+        home,
+        reads=(*_OF_NOISE, f"privacy.{level_key}", *(() if is_integer else ("sharing.digits",))),
+        has=(NOISE, *has),
+        needs=_NOISE_NEEDS,
+        excludes=_INTEGER_NOISE_EXCLUDES if is_integer else {},
+        norm=norm,
+        level_key=level_key,
+        is_integer=is_integer,
+    )
 
 
 MECHANISMS = {
-    "laplace": MechanismEntry("laplace:Laplace", norm="l1", level_key="epsilon_per_round"),
-    "gaussian": MechanismEntry("gaussian:Gaussian", norm="l2", level_key="noise_multiplier"),
-    "discrete-laplace": MechanismEntry("discrete_laplace:DiscreteLaplace", "l1", "epsilon_per_round", is_integer=True),
-    "skellam": MechanismEntry("skellam:Skellam", "l2", "noise_multiplier", is_integer=True),
+    "laplace": _mechanism("laplace:Laplace", "l1", "epsilon_per_round"),
+    "gaussian": _mechanism("gaussian:Gaussian", "l2", "noise_multiplier", GAUSSIAN_NOISE),
+    "discrete-laplace": _mechanism("laplace:DiscreteLaplace", "l1", "epsilon_per_round", is_integer=True),
+    "skellam": _mechanism("gaussian:Skellam", "l2", "noise_multiplier", is_integer=True),
 }
-CLIPPING_RULES = {
-    "median": ClippingEntry("median:Median", ("quantile",), reads_records=True),
-    "static": ClippingEntry("static:Static", ("bound", "decay")),
-    "normalize": ClippingEntry("normalize:Normalize", ("bound", "decay")),
-    "private-quantile": ClippingEntry(
-        "private_quantile:PrivateQuantile", ("bound", "quantile", "rate", "budget_share")
+_CUSTOM_MECHANISM = Mode(
+    reads=(*_OF_NOISE, "privacy.epsilon_per_round", "privacy.noise_multiplier", "sharing.digits"),
+    has=(NOISE,),
+    needs=_NOISE_NEEDS,
+)
+
+
+def _without_own_bounds(placement: str) -> dict[Trait, str]:
+    why = "needs one bound common to all clients, and median clipping gives each its own."
+    return {OWN_BOUNDS: f'privacy.noise = "{placement}" {why}'}
+
+
+_PLACEMENTS = {
+    "local": Mode(has=(NOISE_AT_CLIENTS, FULL_NOISE_AT_CLIENTS)),
+    "distributed": Mode(
+        reads=("privacy.colluding_clients",),
+        has=(NOISE_AT_CLIENTS, NOISE_SHARES_AT_CLIENTS),
+        needs={
+            SECRET_SUM: "Distributed noise needs secret sharing: without it the parameter server sees each update with "
+            "only a share of the noise."
+        },
+        excludes=_without_own_bounds("distributed"),
+    ),
+    "central": Mode(excludes=_without_own_bounds("central")),
+    "servers": Mode(
+        reads=("privacy.colluding_servers",),
+        has=(NOISE_AT_SERVERS,),
+        needs={SERVERS: 'privacy.noise = "servers" needs servers.'},
+        excludes=_without_own_bounds("servers")
+        | {
+            THRESHOLD: 'privacy.noise = "servers" needs every server\'s sum. Under Shamir, noise on one share is not '
+            "noise on the secret, and the parameter server could leave that share out."
+        },
     ),
 }
-SCHEMES = {
-    "additive": SchemeEntry("schemes:Additive"),
-    "seeded": SchemeEntry("schemes:Seeded"),
-    "shamir": SchemeEntry("schemes:Shamir", takes_threshold=True),
+_UNITS = {
+    "record": Mode(),
+    "client": Mode(
+        has=(ONE_BOUND_BY_DEFAULT,),
+        excludes={
+            OWN_BOUNDS: 'With privacy.unit = "client" a client has one update, whose median is itself, so nothing is '
+            "clipped."
+        },
+    ),
 }
+RECORD_LEVEL_STEPS = Mode(
+    has=(NOISY_LOCAL_STEPS,),
+    needs={
+        FULL_NOISE_AT_CLIENTS: "Under record-level privacy each local step starts from the last, so each needs the "
+        "full noise."
+    },
+)
+CORRELATED_NOISE = Mode(
+    needs={GAUSSIAN_NOISE: "privacy.bands needs Gaussian noise: only then is a run with correlated noise one release."},
+    excludes={
+        OWN_BOUNDS: "privacy.bands needs a public bound, and median clipping has none.",
+        NOISY_LOCAL_STEPS: "privacy.bands correlates the noise of rounds, and record-level local steps each need the "
+        "full noise.",
+    },
+)
+
+
+# Protocols and their defences
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchemeMode(Mode):
+    protocol: str
+    """`module:Class` under protocols. `home` is that of its secret sharing, if it has any."""
+
+
+_MULTI_SERVER = partial(
+    SchemeMode,
+    protocol="multi_server.protocol:MultiServer",
+    reads=("federation.servers", "sharing.digits", "sharing.bits", "actors.server"),
+    has=(SERVERS, SECRET_SUM),
+)
+SCHEMES = {
+    "additive": _MULTI_SERVER("schemes:Additive"),
+    "seeded": _MULTI_SERVER("schemes:Seeded"),
+    "shamir": _MULTI_SERVER("schemes:Shamir", requires=("sharing.threshold",), has=(SERVERS, SECRET_SUM, THRESHOLD)),
+    NONE: SchemeMode(protocol="unshared.protocol:Unshared"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DefenceMode(Mode):
+    catches: str
+    """The role whose cheats it can catch."""
+
+
+DEFENCES = {
+    "verify_sums": DefenceMode(
+        "multi_server.defences:verify_sums",
+        catches="server",
+        needs={SERVERS: "defences.verify_sums needs servers."},
+        excludes={
+            NOISE_AT_SERVERS: 'defences.verify_sums cannot go with privacy.noise = "servers": the MAC\'s tags are made '
+            "before that noise, and would hand the parameter server a noise-free function of the sum."
+        },
+    ),
+    "same_model": DefenceMode(
+        "multi_server.defences:SameModel",
+        catches=PARAMETER_SERVER,
+        needs={SERVERS: "defences.same_model needs servers."},
+    ),
+}
+
+
+# Faults and cheats
+
 FAULT_KEYS = {"crash": ("after_messages",), "delay": ("delay_ms", "peers"), "partition": ("peers",)}
 """The keys of [[faults]] that each kind reads, besides the actor and the rounds."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheatMode(Mode):
+    """It `reads` keys of its own table in [[adversaries]], besides the actors and the rounds."""
+
+    role: str | None
+    """The role that can do it, or None for any."""
+    colludes: bool = True
+    """Whether its noise and what it knows must count as the observer's."""
+    is_arbitrary: bool = False
+    """Whether it may send anything at all."""
+    asks_twice: bool = False
+    """Whether it asks two groups of servers for the sums of different sets."""
+    scales_bounds: bool = False
+    """Whether its `factor` multiplies the bounds of others."""
+
+
+_NO_NOISE_TO_SKIP = "there is no noise for a client to skip."
+CHEATS = {
+    "scale": CheatMode("clients:scaling", role="client", reads=("factor",), colludes=False),
+    "flip-labels": CheatMode("clients:flipping_labels", role="client", colludes=False),
+    "backdoor": CheatMode(
+        "clients:planting_backdoor",
+        role="client",
+        reads=("factor", "label"),
+        colludes=False,
+        needs={CLASSES: "a backdoor needs classes."},
+    ),
+    "skip-noise": CheatMode(
+        "clients:skipping_noise", role="client", needs={NOISE: _NO_NOISE_TO_SKIP, NOISE_AT_CLIENTS: _NO_NOISE_TO_SKIP}
+    ),
+    "tamper": CheatMode("servers:tampering", role="server", reads=("steps", "position")),
+    "split-models": CheatMode(
+        "servers:splitting_models", role=PARAMETER_SERVER, reads=("target", "factor"), scales_bounds=True
+    ),
+    "split-sets": CheatMode("servers:splitting_sets", role=PARAMETER_SERVER, reads=("target",), asks_twice=True),
+    "disrupt": CheatMode("disrupt:disrupting", role=None, reads=("moves", "chance"), is_arbitrary=True),
+}
+CUSTOM_CHEAT = CheatMode(role=None, is_arbitrary=True)
+
+
+SWITCHES: dict[str, Mapping[str, Mode]] = {
+    "data.source": SOURCES,
+    "data.task": _TASKS,
+    "data.partition": _PARTITIONS,
+    "data.scale": _SCALES,
+    "model.kind": _MODELS,
+    "training.optimizer": _OPTIMIZERS,
+    "sharing.scheme": SCHEMES,
+    "clipping.method": {**CLIPPING_RULES, NONE: Mode(), CUSTOM: _CUSTOM_RULE},
+    "privacy.mechanism": {**MECHANISMS, NONE: Mode(reads=("sharing.digits",)), CUSTOM: _CUSTOM_MECHANISM},
+    "privacy.noise": _PLACEMENTS,
+    "privacy.unit": _UNITS,
+}
+"""The keys that choose a mode, each with its modes by name."""
+
+
+def mode_named(switch: str, name: str) -> Mode | None:
+    return SWITCHES[switch].get(CUSTOM if names_a_class(name) else name)
 
 
 def names_a_class(mode: object) -> bool:
@@ -74,8 +344,10 @@ if TYPE_CHECKING:
     ClippingName = str
     SchemeName = str
     FaultName = str
+    CheatName = str
 else:
-    MechanismName = Literal[*MECHANISMS, NONE, CUSTOM]
-    ClippingName = Literal[*CLIPPING_RULES, NONE, CUSTOM]
-    SchemeName = Literal[*SCHEMES, NONE]
+    MechanismName = Literal[*SWITCHES["privacy.mechanism"]]
+    ClippingName = Literal[*SWITCHES["clipping.method"]]
+    SchemeName = Literal[*SCHEMES]
     FaultName = Literal[*FAULT_KEYS]
+    CheatName = Literal[*CHEATS]

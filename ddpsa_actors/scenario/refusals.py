@@ -1,22 +1,29 @@
 """Combinations of keys that mean nothing, each with the reason that the user is given."""
 
-from __future__ import annotations
-
 import math
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.scenario.cheat_refusals import Rules, adversary_rules, defence_rules
-from ddpsa_actors.scenario.ignored_keys import APPLIES_WHEN, given, ignored_keys
+from ddpsa_actors.scenario import tables
+from ddpsa_actors.scenario.ignored_keys import given, ignored_keys
 from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS, METRICS_BY_TASK
-from ddpsa_actors.scenario.modes import FILES, MECHANISMS, TABLE_FILES, TABLES, is_custom
+from ddpsa_actors.scenario.modes import (
+    CHEATS,
+    COMMON_BOUNDS,
+    FAULT_KEYS,
+    MECHANISMS,
+    NOISE,
+    NOISE_AT_CLIENTS,
+    NOISE_AT_SERVERS,
+    NOISE_SHARES_AT_CLIENTS,
+    OWN_BOUNDS,
+    SWITCHES,
+    TABLES,
+    is_custom,
+)
 from ddpsa_actors.scenario.names import require_actor, role_of
-from ddpsa_actors.scenario.network_refusals import device_rules, fault_rules
-from ddpsa_actors.scenario.tables import MAX_ROUNDS
-
-if TYPE_CHECKING:
-    from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import MAX_ROUNDS, OTHER_DEVICES, AllTables, has_trait, modes_of
 
 BUDGET_KEYS = ("privacy.epsilon_per_round", "privacy.noise_multiplier", "privacy.epsilon_total")
 COHORT_KEYS = ("federation.client_rate", "federation.clients_per_round")
@@ -25,29 +32,23 @@ _LEAST_RATE = 1e-300
 _MOST_BANDED_ROUNDS = 100_000
 
 
-_REQUIRED_WHEN = {
-    "data.path": ("data.source", FILES),
-    "data.target": ("data.source", TABLES),
-    "data.bounds": ("data.scale", {"bounds"}),
-    "model.factory": ("model.kind", {"custom"}),
-    "sharing.threshold": ("sharing.scheme", APPLIES_WHEN["sharing.threshold"]["sharing.scheme"]),
-}
+Rules = Iterator[tuple[object, str]]
+"""Pairs of (broken, message)."""
 
 
-def refuse_meaningless(scenario: Scenario) -> None:
+def refuse_meaningless(scenario: AllTables) -> None:
     for rules in (
         _keys,
         _magnitudes,
         _data,
         _stopping,
+        _modes,
         _budget,
-        _privacy,
-        _noise_from_servers,
-        _bands,
+        _noise,
         _ring,
-        fault_rules,
-        device_rules,
-        defence_rules,
+        _faults,
+        _devices,
+        _defences,
         _expectations,
     ):
         _enforce(rules(scenario))
@@ -55,10 +56,10 @@ def refuse_meaningless(scenario: Scenario) -> None:
         refuse_unfit_federation(scenario, scenario.federation.clients)
 
 
-def refuse_unfit_federation(scenario: Scenario, clients: int) -> None:
+def refuse_unfit_federation(scenario: AllTables, clients: int) -> None:
     """The rules that need the number of clients, which may only be known once the data is read."""
     _enforce(_federation(scenario, clients))
-    _enforce(adversary_rules(scenario, clients))
+    _enforce(_adversaries(scenario, clients))
     for number, fault in enumerate(scenario.faults):
         for name in (fault.actor, *(fault.peers or ())):
             require_actor(name, f"faults[{number}]", clients, scenario.servers)
@@ -82,13 +83,14 @@ def _enforce(rules: Rules) -> None:
             raise InputError(message)
 
 
-def _keys(scenario: Scenario) -> Rules:
+def _keys(scenario: AllTables) -> Rules:
     settings = scenario.settings()
     for reason in ignored_keys(settings).values():
         yield True, reason
-    for key, (switch, modes) in _REQUIRED_WHEN.items():
-        mode = given(settings, switch)
-        yield mode in modes and given(settings, key) is None, f'{key} is required when {switch} is "{mode}".'
+    for switch, modes in SWITCHES.items():
+        name = given(settings, switch)
+        for key in modes[name].requires if name in modes else ():
+            yield given(settings, key) is None, f'{key} is required when {switch} is "{name}".'
     yield (
         scenario.probe.attribute is not None and "attribute" not in scenario.probe.attacks,
         'probe.attribute has no effect unless probe.attacks lists "attribute".',
@@ -98,7 +100,17 @@ def _keys(scenario: Scenario) -> Rules:
         yield len(chosen) > 1, f"{' and '.join(chosen)} contradict each other. Keep one."
 
 
-def _magnitudes(scenario: Scenario) -> Rules:
+def _modes(scenario: AllTables) -> Rules:
+    modes = modes_of(scenario)
+    traits = {trait for mode in modes for trait in mode.has}
+    located = [("", mode) for mode in modes]
+    located += [(f"adversaries[{number}]: ", each.mode) for number, each in enumerate(scenario.adversaries)]
+    for where, mode in located:
+        yield from ((trait in traits, f"{where}{why} {trait.to_avoid}") for trait, why in mode.excludes.items())
+        yield from ((trait not in traits, f"{where}{why} {trait.to_get}") for trait, why in mode.needs.items())
+
+
+def _magnitudes(scenario: AllTables) -> Rules:
     memory_gb = scenario.training.memory_gb
     yield math.isinf(memory_gb * 1e9), f"training.memory_gb = {memory_gb:g} is too large to count in bytes."
     for key in ("training.sample_rate", "federation.client_rate"):
@@ -106,7 +118,7 @@ def _magnitudes(scenario: Scenario) -> Rules:
         yield rate < _LEAST_RATE, f"{key} = {rate:g} is too small to account for; the least is {_LEAST_RATE:g}."
 
 
-def _data(scenario: Scenario) -> Rules:
+def _data(scenario: AllTables) -> Rules:
     data = scenario.data
     yield (not math.isclose(sum(data.split), 1, abs_tol=1e-6), f"data.split adds up to {sum(data.split):g}, not 1.")
     yield data.split[0] == 0, "data.split leaves no records for training."
@@ -114,10 +126,6 @@ def _data(scenario: Scenario) -> Rules:
     yield (
         data.source in TABLES and data.partition == "column" and data.client_column is None,
         'data.client_column is required when data.partition is "column".',
-    )
-    yield (
-        data.partition == "file" and data.source not in TABLE_FILES,
-        f'data.partition = "file" needs one table file for each site, and data.source is "{data.source}".',
     )
     for key in ("path", "test_path", "validation_path"):
         is_list = isinstance(getattr(data, key), list)
@@ -136,7 +144,7 @@ def _data(scenario: Scenario) -> Rules:
         )
 
 
-def _stopping(scenario: Scenario) -> Rules:
+def _stopping(scenario: AllTables) -> Rules:
     stopping, task = scenario.stopping, scenario.data.task
     yield (
         stopping.model_fields_set and not scenario.stops_early,
@@ -156,24 +164,14 @@ def _stopping(scenario: Scenario) -> Rules:
     )
 
 
-def _budget(scenario: Scenario) -> Rules:
-    privacy, method = scenario.privacy, scenario.clipping.method
-    if privacy.mechanism == "none":
+def _budget(scenario: AllTables) -> Rules:
+    privacy = scenario.privacy
+    if not has_trait(scenario, NOISE):
         return
     yield (
-        method == "none",
-        "Noise without clipping protects nothing, because no bound limits what one unit can change. "
-        'Choose a clipping.method, or set privacy.mechanism = "none".',
-    )
-    yield (
-        method == "median" and privacy.epsilon_total is not None and not privacy.nominal,
+        has_trait(scenario, OWN_BOUNDS) and privacy.epsilon_total is not None and not privacy.nominal,
         "Median clipping reads its bound from private records, so privacy.epsilon_total would not hold. "
-        'Use clipping.method = "private-quantile", or accept a nominal figure with privacy.nominal = true.',
-    )
-    yield (
-        method == "median" and privacy.mechanism in MECHANISMS and MECHANISMS[privacy.mechanism].is_integer,
-        "Integer noise takes its step from a bound common to all clients, and median clipping gives each its own. "
-        'Use clipping.method = "private-quantile" or "static".',
+        'Use clipping.method = "private-quantile", or accept a nominal epsilon with privacy.nominal = true.',
     )
     if is_custom(privacy.mechanism):  # The assembly holds the rest against its class.
         has_budget = privacy.epsilon_per_round or privacy.noise_multiplier or privacy.epsilon_total
@@ -191,89 +189,43 @@ def _budget(scenario: Scenario) -> Rules:
     )
     yield (
         entry.norm == "l1" and scenario.clip_norm == "l2",
-        f"{name} noise is scaled to an L1 bound, and an L2 bound does not limit the L1 norm to the same figure. "
+        f"{name} noise is scaled to an L1 bound, and an L2 bound does not limit the L1 norm to the same number. "
         'Set clipping.norm = "l1" or privacy.mechanism = "gaussian".',
     )
 
 
-def _privacy(scenario: Scenario) -> Rules:
-    privacy, median = scenario.privacy, scenario.clipping.method == "median"
-    yield (
-        median and privacy.noise != "local",
-        f'privacy.noise = "{privacy.noise}" needs one bound common to all clients, and median clipping gives '
-        'each its own. Use clipping.method = "private-quantile" or "static".',
-    )
-    yield (
-        median and privacy.unit == "client",
-        'With privacy.unit = "client" a client has one update, whose median is itself, so nothing is clipped. '
-        'Use clipping.method = "private-quantile" or "static".',
-    )
-    yield (
-        scenario.releases_per_round > 1 and privacy.noise != "local",
-        "Under record-level privacy each local step starts from the last, so each needs a whole draw of noise. "
-        'Set privacy.noise = "local", privacy.unit = "client", or training.local_steps = 1.',
-    )
+def _noise(scenario: AllTables) -> Rules:
     yield (
         scenario.releases_per_round * scenario.training.rounds > MAX_ROUNDS,
         f"training.rounds times training.local_steps is over {MAX_ROUNDS:,}, the limit for record-level steps.",
     )
     yield (
-        privacy.noise == "distributed" and scenario.sharing.scheme == "none",
-        "Distributed noise needs secret sharing: without it the parameter server sees each update with only "
-        'a part of the noise. Choose a sharing.scheme, or set privacy.noise = "local".',
-    )
-
-
-def _noise_from_servers(scenario: Scenario) -> Rules:
-    if scenario.privacy.noise != "servers":
-        return
-    yield not scenario.servers, 'privacy.noise = "servers" needs servers. Choose a sharing.scheme.'
-    yield (
-        scenario.sharing.threshold is not None,
-        'privacy.noise = "servers" needs sharing.scheme = "additive" or "seeded". Under Shamir, noise on one share is '
-        "not noise on the secret, and the parameter server could leave that share out.",
-    )
-    yield (
-        scenario.colluding_servers >= scenario.servers,
+        has_trait(scenario, NOISE_AT_SERVERS) and scenario.colluding_servers >= scenario.servers,
         f"privacy.colluding_servers ({scenario.colluding_servers}) must be below federation.servers "
         f"({scenario.servers}), since all of them together can open every update.",
     )
-
-
-def _bands(scenario: Scenario) -> Rules:
-    privacy = scenario.privacy
-    if (privacy.bands or 1) == 1:
-        return
     yield (
-        privacy.mechanism != "gaussian",
-        'privacy.bands needs privacy.mechanism = "gaussian": only then is a run with correlated noise one release.',
-    )
-    yield scenario.clipping.method == "median", "privacy.bands needs a public bound, and median clipping has none."
-    yield (
-        scenario.releases_per_round > 1,
-        "privacy.bands correlates the noise of rounds, and record-level local steps each need a whole draw.",
-    )
-    yield (
-        scenario.training.rounds > _MOST_BANDED_ROUNDS,
+        scenario.privacy.is_correlated and scenario.training.rounds > _MOST_BANDED_ROUNDS,
         f"With privacy.bands, the limit for training.rounds is {_MOST_BANDED_ROUNDS:,}.",
     )
 
 
-def _ring(scenario: Scenario) -> Rules:
-    bits, digits = scenario.sharing.bits or 64, scenario.sharing.digits
+def _ring(scenario: AllTables) -> Rules:
+    bits, digits = scenario.sharing.ring_bits, scenario.sharing.digits
     yield (
-        bits < 64 and scenario.clipping.method in ("median", "none") and 10**digits > 2 ** (bits - 1),
-        f"Without a public bound no step can be chosen, and {bits} bits hold no value of 1 at sharing.digits = "
-        f'{digits}. Lower sharing.digits, or use clipping.method = "static" or "private-quantile".',
+        scenario.sharing.is_narrow and not has_trait(scenario, COMMON_BOUNDS) and 10**digits > 2 ** (bits - 1),
+        f"Without a public bound no quantisation unit can be chosen, and {bits} bits hold no value of 1 at "
+        f"sharing.digits = {digits}. Lower sharing.digits, or use clipping.method = "
+        '"static" or "private-quantile".',
     )
 
 
-def _expectations(scenario: Scenario) -> Rules:
+def _expectations(scenario: AllTables) -> Rules:
     for path, expectation in scenario.expect.items():
         yield not expectation.model_dump(exclude_none=True), f'expect."{path}" needs min, max or equals.'
 
 
-def _federation(scenario: Scenario, clients: int) -> Rules:
+def _federation(scenario: AllTables, clients: int) -> Rules:
     federation, minimum = scenario.federation, scenario.min_clients(clients)
     cohort = federation.clients_per_round or clients
     threshold = scenario.sharing.threshold or 0
@@ -282,7 +234,7 @@ def _federation(scenario: Scenario, clients: int) -> Rules:
         f"sharing.threshold is {threshold}, but federation.servers is {scenario.servers}.",
     )
     yield cohort > clients, f"federation.clients_per_round is {cohort}, but there are only {clients} clients."
-    if scenario.privacy.noise == "distributed":
+    if has_trait(scenario, NOISE_SHARES_AT_CLIENTS):
         partial = cohort < clients or federation.client_rate < 1 or scenario.network.client_dropout > 0
         partial |= any(
             each.availability < 1 and (each.share or "client" in map(role_of, each.actors or ()))
@@ -291,22 +243,86 @@ def _federation(scenario: Scenario, clients: int) -> Rules:
         yield (
             partial and federation.min_clients is None,
             "With client sampling or dropout, distributed noise needs federation.min_clients: "
-            "the fewest clients whose parts must still add up to enough noise.",
+            "the fewest clients whose noise shares must still add up to enough noise.",
         )
         yield (
             scenario.privacy.colluding_clients >= minimum,
             f"privacy.colluding_clients ({scenario.privacy.colluding_clients}) must be below "
             f"federation.min_clients ({minimum}), or no honest client's noise is left in the sum.",
         )
-    if (scenario.privacy.bands or 1) > 1 and scenario.privacy.noise in ("local", "distributed"):
+    if scenario.privacy.is_correlated and has_trait(scenario, NOISE_AT_CLIENTS):
         yield (
             cohort < clients or federation.client_rate < 1,
             "Correlated noise cancels only if whoever adds it is in every round, and these clients are sampled. "
             'Set privacy.noise = "servers" or "central".',
         )
         yield (
-            scenario.privacy.noise == "distributed" and minimum < clients,
-            "Parts of correlated noise make a whole only if every sum holds the same clients. Remove "
-            'federation.min_clients, or set privacy.noise = "servers".',
+            has_trait(scenario, NOISE_SHARES_AT_CLIENTS) and minimum < clients,
+            "Shares of correlated noise add up to the full noise only if every sum holds the same clients. "
+            'Remove federation.min_clients, or set privacy.noise = "servers".',
         )
     yield minimum > cohort, f"federation.min_clients is {minimum}, but a round has at most {cohort} clients."
+
+
+def _devices(scenario: AllTables) -> Rules:
+    named: dict[str, str] = {}
+    for number, device in enumerate(scenario.devices):
+        where = f"devices[{number}]"
+        yield (device.share is None) == (device.actors is None), f"{where}: give share or actors, and not both."
+        for name in device.actors or ():
+            yield named.setdefault(name, where) != where, f"{where}: {name} is already in {named[name]}."
+        has_clients = device.share or any(role_of(name) == "client" for name in device.actors or ())
+        yield (
+            device.ms_per_record and not has_clients,
+            f"{where}.ms_per_record has no effect: only clients have records.",
+        )
+    total, names = sum(device.share or 0 for device in scenario.devices), [*scenario.device_names, OTHER_DEVICES]
+    yield total > 1 + 1e-9, f"The shares of [[devices]] add up to {total:g}, which is more than all clients."
+    yield len(set(names)) < len(names), f'[[devices]] need different names, and none can be "{OTHER_DEVICES}".'
+
+
+def _faults(scenario: AllTables) -> Rules:
+    for number, fault in enumerate(scenario.faults):
+        where = f"faults[{number}]"
+        yield fault.rounds and fault.from_round, f"{where}: give rounds or from_round, not both."
+        yield fault.kind == "delay" and fault.delay_ms is None, f"{where}: a delay needs delay_ms."
+        yield fault.actor in (fault.peers or ()), f"{where}: {fault.actor} is among its own peers."
+        for key in dict.fromkeys(key for keys in FAULT_KEYS.values() for key in keys):
+            ignored = getattr(fault, key) is not None and key not in FAULT_KEYS[fault.kind]
+            yield ignored, f"{where}.{key} has no effect on a {fault.kind}."
+
+
+def _defences(scenario: AllTables) -> Rules:
+    yield (
+        scenario.defences.verify_sums and scenario.sharing.threshold == scenario.servers,
+        "Under Shamir, defences.verify_sums needs a redundant share. Raise federation.servers above sharing.threshold.",
+    )
+
+
+def _adversaries(scenario: AllTables, clients: int) -> Rules:
+    for number, adversary in enumerate(scenario.adversaries):
+        where, entry = f"adversaries[{number}]", adversary.mode
+        for name in (*adversary.actors, *filter(None, [adversary.target])):
+            require_actor(name, where, clients, scenario.servers)
+        yield adversary.rounds and adversary.from_round, f"{where}: give rounds or from_round, not both."
+        for name in adversary.actors:
+            role = entry.role or adversary.role
+            yield role_of(name) != role, f'{where}: "{adversary.name}" is played by a {role}, and {name} is none.'
+        for key in dict.fromkeys(key for each in CHEATS.values() for key in each.reads):
+            is_idle = getattr(adversary, key) is not None and key not in entry.reads
+            yield is_idle, f'{where}.{key} has no effect on "{adversary.name}".'
+        yield (
+            "target" in entry.reads and role_of(adversary.target or "") != "client",
+            f'{where}: "{adversary.name}" needs a client as its target, such as "client-0".',
+        )
+        yield from ((broken, f"{where}: {why}") for broken, why in _numbers_of(adversary, scenario))
+
+
+def _numbers_of(adversary: tables.Adversary, scenario: AllTables) -> Rules:
+    yield (
+        adversary.mode.asks_twice and not 0 < 2 * (scenario.sharing.threshold or 0) <= scenario.servers,
+        "two sets need Shamir sharing with a threshold of at most half the servers.",
+    )
+    if adversary.mode.scales_bounds and adversary.factor is not None:
+        yield adversary.factor < 0, "a factor for bounds cannot be negative."
+        yield not has_trait(scenario, COMMON_BOUNDS), "factor has no effect without a common bound."

@@ -1,17 +1,41 @@
 """The tables of a scenario file: each key with its type, range, default and meaning."""
 
 import os
-from typing import Annotated, Literal
+from operator import attrgetter
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from ddpsa_actors.scenario.cheats import CHEATS, CUSTOM_CHEAT, CheatEntry, CheatName
-from ddpsa_actors.scenario.modes import ClippingName, FaultName, MechanismName, SchemeName
+from ddpsa_actors.scenario.modes import (
+    CHEATS,
+    CORRELATED_NOISE,
+    CUSTOM_CHEAT,
+    DEFENCES,
+    MECHANISMS,
+    NOISE_SHARES_AT_CLIENTS,
+    ONE_BOUND_BY_DEFAULT,
+    RECORD_LEVEL_STEPS,
+    SCHEMES,
+    SERVERS,
+    SWITCHES,
+    CheatMode,
+    CheatName,
+    ClippingName,
+    FaultName,
+    MechanismName,
+    Mode,
+    SchemeName,
+    Trait,
+    mode_named,
+)
 from ddpsa_actors.scenario.names import role_of
 
 MAX_CLIENTS = 1_000_000
 MAX_SERVERS = 100
 MAX_ROUNDS = 1_000_000_000
+OTHER_DEVICES = "other"
+"""The class of the parties that no table covers."""
+
 
 Count = Annotated[int, Field(ge=1, le=10**12)]
 Round = Annotated[int, Field(ge=1, le=MAX_ROUNDS)]
@@ -244,6 +268,10 @@ class Privacy(Table):
     bands: Annotated[int, Field(ge=1, le=1000)] | None = None
     """Gaussian noise is correlated over so many rounds, so that much of it cancels. Default: 1, for independent."""
 
+    @property
+    def is_correlated(self) -> bool:
+        return (self.bands or 1) > 1
+
 
 class Sharing(Table):
     scheme: SchemeName = "additive"
@@ -254,6 +282,14 @@ class Sharing(Table):
     """Decimal places kept by the fixed-point encoding. Under 64 bits, it keeps as many of them as fit."""
     bits: Annotated[int, Field(ge=8, le=64)] | None = None
     """The width of each shared value. Default: 64."""
+
+    @property
+    def ring_bits(self) -> int:
+        return self.bits or 64
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.ring_bits < 64
 
 
 class Network(Table):
@@ -347,7 +383,7 @@ class Adversary(InRounds):
     """That "disrupt" makes a move on a message. Default: 0.5."""
 
     @property
-    def entry(self) -> CheatEntry:
+    def mode(self) -> CheatMode:
         return CHEATS.get(self.does, CUSTOM_CHEAT)
 
     @property
@@ -421,3 +457,103 @@ class Expectation(Table):
     """The figure is at most this."""
     equals: bool | float | str | list[str] | None = None
     """The value is exactly this."""
+
+
+class AllTables(Table):
+    """These are a scenario's tables and what follows from them, before they are held against each other."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Every random draw derives from it."""
+    data: Data = Data()
+    model: Model = Model()
+    federation: Federation = Federation()
+    training: Training = Training()
+    stopping: Stopping = Stopping()
+    clipping: Clipping
+    privacy: Privacy = Privacy()
+    sharing: Sharing = Sharing()
+    network: Network = Network()
+    devices: Annotated[list[Device], Field(max_length=1000)] = Field(default_factory=list)
+    faults: list[Fault] = Field(default_factory=list)
+    adversaries: list[Adversary] = Field(default_factory=list)
+    defences: Defences = Defences()
+    actors: Actors = Actors()
+    observe: Observe = Observe()
+    coalitions: list[Coalition] = Field(default_factory=list)
+    probe: Probe = Probe()
+    audit: Audit = Audit()
+    sweep: dict[str, Any] = Field(default_factory=dict)
+    """Dotted keys with lists of values, and named variants, for `ddpsa sweep`."""
+    expect: dict[str, Expectation] = Field(default_factory=dict)
+    """Dotted paths into the summary, or under probe. and audit., each with what must hold there."""
+
+    @property
+    def servers(self) -> int:
+        """Returns the number of intermediate servers, which is 0 under a protocol that has none."""
+        return self.federation.servers if SERVERS in SCHEMES[self.sharing.scheme].has else 0
+
+    @property
+    def clip_per(self) -> str:
+        """Returns what gets a bound of its own: each "layer", each "tensor", or the whole "model"."""
+        return self.clipping.per or ("model" if has_trait(self, ONE_BOUND_BY_DEFAULT) else "layer")
+
+    @property
+    def clip_norm(self) -> str:
+        mechanism = MECHANISMS.get(self.privacy.mechanism)
+        return self.clipping.norm or (mechanism.norm if mechanism else "l1")
+
+    @property
+    def releases_per_round(self) -> int:
+        """Under record-level privacy, each local step is one."""
+        return self.training.local_steps if self.privacy.unit == "record" else 1
+
+    @property
+    def colluding_servers(self) -> int:
+        return max(0, self.servers - 1) if self.privacy.colluding_servers is None else self.privacy.colluding_servers
+
+    @property
+    def device_names(self) -> list[str]:
+        return [each.name or f"device-{number}" for number, each in enumerate(self.devices)]
+
+    def cheaters(self, role: str | None = None) -> set[str]:
+        return {name for each in self.adversaries if role in (None, each.role) for name in each.actors}
+
+    @property
+    def saves_frozen(self) -> bool:
+        return self.model.save != "trainable"
+
+    @property
+    def stops_early(self) -> bool:
+        return self.stopping.target is not None or self.stopping.patience is not None
+
+    def min_clients(self, clients: int) -> int:
+        if self.federation.min_clients is not None:
+            return self.federation.min_clients
+        return clients if has_trait(self, NOISE_SHARES_AT_CLIENTS) else min(2, clients)
+
+    def expectations(self, command: str) -> dict[str, Expectation]:
+        """Those that "run", "probe" or "audit" answers for."""
+
+        def owner(path: str) -> str:
+            head = path.partition(".")[0]
+            return head if head in ("probe", "audit") else "run"
+
+        return {path: each for path, each in self.expect.items() if owner(path) == command}
+
+    def settings(self) -> dict[str, Any]:
+        """The keys that were given, as a file would hold them."""
+        return self.model_dump(exclude_unset=True, exclude_none=True)
+
+
+def modes_of(scenario: AllTables) -> list[Mode]:
+    """Returns the modes that are in force, apart from those of cheats."""
+    modes = [mode for switch in SWITCHES if (mode := mode_named(switch, attrgetter(switch)(scenario)))]
+    if scenario.releases_per_round > 1:
+        modes.append(RECORD_LEVEL_STEPS)
+    if scenario.privacy.is_correlated:
+        modes.append(CORRELATED_NOISE)
+    return modes + [DEFENCES[name] for name, is_on in scenario.defences if is_on]
+
+
+def has_trait(scenario: AllTables, trait: Trait) -> bool:
+    return any(trait in mode.has for mode in modes_of(scenario))

@@ -9,11 +9,11 @@ from ddpsa_actors.errors import RunError, WorkerError
 from ddpsa_actors.learning.evaluation import Evaluator
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.scenario import tables
+from ddpsa_actors.scenario.modes import DEFENCES
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
 from ddpsa_actors.simulation.simulation import Simulation
 
 Json = dict[str, Any]
-_CATCHES = {"verify_sums": "server", "same_model": PARAMETER_SERVER}
 
 
 async def honest_weights(simulation: Simulation, between_rounds: Callable[[], None]) -> Floats | None:
@@ -59,7 +59,7 @@ def cheat_report(simulation: Simulation, records: Iterable[Json], honest: Floats
 def _note_round(found: Json, settings: tables.Adversary, record: Json) -> None:
     found["rounds"] += 1
     for defence, accused in record["caught"].items():
-        could_be = settings.entry.is_arbitrary or _CATCHES[defence] == settings.role
+        could_be = settings.mode.is_arbitrary or DEFENCES[defence].catches == settings.role
         if could_be and (not accused or not set(accused).isdisjoint(settings.actors)):
             found["caught_rounds"].append(record["round"])
             break

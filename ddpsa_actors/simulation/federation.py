@@ -48,7 +48,7 @@ class Federation:
         self.round, self.round_seconds = 0, 0.0
         self._learner, self._outcomes = learner, _Outcomes()
         self.network = self._network_with(Hooks([self._outcomes, *observers]))
-        arbitrary = (each.settings.role for each in cheats.all if each.settings.entry.is_arbitrary)
+        arbitrary = (each.settings.role for each in cheats.all if each.settings.mode.is_arbitrary)
         self._custom_roles = {*cast.replacements(), *arbitrary}
         port, contexts = self.network.port, Contexts(setup, self.streams)
         self.screen = Screen(setup, port, self._custom_roles, custom_receivers(cast), is_honest=not cheats.all)

@@ -21,7 +21,7 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
-from ddpsa_actors.simulation.assembly.sharing import protocol_for
+from ddpsa_actors.simulation.assembly.setup import protocol_for
 from ddpsa_actors.simulation.learning_parts import LearningParts
 from ddpsa_actors.simulation.simulation import Simulation
 

@@ -11,7 +11,7 @@ from ddpsa_actors.learning.data.array_records import as_array
 from ddpsa_actors.learning.data.sources import is_frame
 from ddpsa_actors.learning.model_copies import tensors_hash
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.privacy.clipping.rule import ClippingRule
+from ddpsa_actors.privacy.clipping.rules import ClippingRule
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 
 

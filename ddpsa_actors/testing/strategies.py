@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ddpsa_actors.scenario.ignored_keys import takes_effect
 from ddpsa_actors.scenario.loading import Settings, load_scenario
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, FAULT_KEYS
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, FAULT_KEYS, OWN_BOUNDS
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.network import is_timed
@@ -61,7 +61,7 @@ def _privacy_modes(draw: st.DrawFn, min_clients: int, is_shared: bool) -> Settin
     rule = CLIPPING_RULES.get(method)
     privacy: Settings = dict(draw(st.sampled_from([laplace, gaussian, none] if rule else [none])))
     settings: Settings = {"clipping": {"method": method}, "privacy": privacy}
-    if rule and rule.reads_records:
+    if rule and OWN_BOUNDS in rule.has:
         return settings
     privacy["unit"] = draw(st.sampled_from(["record", "client"]))
     if takes_effect("privacy.noise", settings):

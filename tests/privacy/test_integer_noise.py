@@ -13,7 +13,7 @@ from support import GAUSSIAN, NO_NOISE, SCHEMES, UNPROTECTED, Dot, Recording, do
 
 import ddpsa_actors
 from ddpsa_actors import InputError, Observer, budget
-from ddpsa_actors.privacy.mechanisms.skellam import Skellam
+from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
 from ddpsa_actors.privacy.sampled_rdp import ORDERS, after_sampling
 from ddpsa_actors.testing import InvariantViolation, assert_invariants, messages
 from ddpsa_actors.threats import probe
@@ -195,7 +195,7 @@ def test_a_probe_opens_on_a_narrow_ring_what_it_opens_on_a_wide_one(scheme):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        (GAUSSIAN | {"sharing.bits": 12, "privacy.noise": "distributed"}, "rounded parts of continuous noise"),
+        (GAUSSIAN | {"sharing.bits": 12, "privacy.noise": "distributed"}, "rounded shares of continuous noise"),
         (SKELLAM | {"clipping.method": "median"}, "bound common to all"),
         (SKELLAM | {"sharing.digits": 4}, "digits has no effect"),
         (UNPROTECTED | {"sharing.bits": 16}, "Without a public bound"),

@@ -20,7 +20,7 @@ from support import GAUSSIAN, NO_NOISE, SCHEMES, small
 from torch import nn
 
 from ddpsa_actors import InputError, RunError, load_scenario
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS, OWN_BOUNDS
 from ddpsa_actors.scenario.tables import Privacy
 from ddpsa_actors.studies import report
 from ddpsa_actors.testing import Cast, Client, ClientSteps, ParameterServer, Server, messages
@@ -125,7 +125,7 @@ def test_it_is_the_first_client_that_is_audited():
 
 
 CENTRAL = {"privacy.noise": "central"}
-RULES_WITH_A_GUARANTEE = [name for name, entry in CLIPPING_RULES.items() if not entry.reads_records]
+RULES_WITH_A_GUARANTEE = [name for name, entry in CLIPPING_RULES.items() if OWN_BOUNDS not in entry.has]
 
 
 PLACEMENTS = get_args(Privacy.model_fields["noise"].annotation)

@@ -1,1 +1,1 @@
-"""Clipping, and the rules that choose its bounds, one file each. scenario/modes.py registers them."""
+"""Clipping, and the rules that choose its bounds."""

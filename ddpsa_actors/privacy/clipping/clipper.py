@@ -14,7 +14,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints, client_totals
 from ddpsa_actors.errors import DefectError
-from ddpsa_actors.privacy.clipping.rule import ClippingRule
+from ddpsa_actors.privacy.clipping.rules import ClippingRule
 
 LARGEST_NORM = 1e100
 """A unit with a larger norm counts as zero. Below it, no factor underflows and no underflow matters."""

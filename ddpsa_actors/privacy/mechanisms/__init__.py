@@ -1,1 +1,1 @@
-"""The noise distributions, one file each. scenario/modes.py registers them."""
+"""The noise distributions. scenario/modes.py registers them."""

@@ -1,11 +1,11 @@
-"""Laplace noise, scaled to an L1 bound."""
+"""Laplace noise and its integer counterpart, scaled to an L1 bound."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.arrays import Floats, Ints, Words
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest, PureMechanism, accounting_library
 from ddpsa_actors.runtime.streams import uniforms
 
@@ -37,3 +37,20 @@ def _signed_exponentials(words: Words) -> Floats:
     noise = np.log(uniforms(words))
     noise.view(np.uint64)[...] ^= words << np.uint64(63)  # The sign is a bit that `uniforms` left unused.
     return noise
+
+
+class DiscreteLaplace(PureMechanism):
+    """Integer noise with P(k) in proportion to exp(-|k| / scale), scaled to an L1 bound."""
+
+    name = "discrete-laplace"
+    is_integer = True
+    # NumPy draws a Poisson whose mean is a Gamma times the scale, and above 1e12 its low bits fail.
+    most_steps = 1e10
+
+    def draw_steps(self, request: NoiseRequest, scales: Floats, parts: int) -> Ints:
+        # A draw is a difference of two geometric variables, and each of those is a sum of negative binomials.
+        chances, shape = -np.expm1(-1 / scales), (2, request.length)
+        return request.sampled(lambda generator: np.subtract(*generator.negative_binomial(1 / parts, chances, shape)))
+
+    def log_density(self, distance: Floats) -> Floats:
+        return -distance

@@ -23,7 +23,7 @@ def cheats_for(setup: Setup, problem: Problem) -> Cheats:
         if names_a_class(settings.does):
             behaviour = Behaviour(load_subclass(settings.does, f"{where}.does", BUILT_IN_ACTORS[settings.role]))
         else:
-            behaviour = class_in("cheats", settings.entry.home)(settings, problem)
+            behaviour = class_in("cheats", settings.mode.home)(settings, problem)
         cheats.append(Cheat(settings, behaviour))
     precautions: dict[str, type] = {"client": SitsOut}
     if setup.plan.has_central_noise and setup.plan.guarantee.has_noise_in_ring:

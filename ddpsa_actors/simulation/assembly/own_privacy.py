@@ -9,11 +9,11 @@ import numpy as np
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.privacy.accounting import Release, epsilon
-from ddpsa_actors.privacy.clipping.rule import UNCLIPPED, ClippingRule
+from ddpsa_actors.privacy.clipping.rules import UNCLIPPED, ClippingRule
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, CUSTOM, MECHANISMS, is_custom, names_a_class
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, CUSTOM, MECHANISMS, OWN_BOUNDS, is_custom, names_a_class
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import Clipping
+from ddpsa_actors.scenario.tables import Clipping, modes_of
 from ddpsa_actors.scenario.user_code import load_reference
 from ddpsa_actors.simulation.assembly.registered import class_in
 
@@ -21,9 +21,9 @@ from ddpsa_actors.simulation.assembly.registered import class_in
 def mechanism_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Mechanism | None:
     name = scenario.privacy.mechanism
     if not is_custom(name):
-        return _built_in(name, scenario.sharing.bits or 64) if name in MECHANISMS else None
+        return _built_in(name, scenario.sharing.ring_bits) if name in MECHANISMS else None
     mechanism: Mechanism = _own(name, supplied.mechanism, "privacy.mechanism", Mechanism).on_ring_of(
-        scenario.sharing.bits or 64
+        scenario.sharing.ring_bits
     )
     _require_usable(mechanism, scenario)
     return mechanism
@@ -53,7 +53,7 @@ def require_fit(rule: ClippingRule, mechanism: Mechanism | None, scenario: Scena
         raise InputError(f"{rule.name}.vote_share must be at least 0 and under 1.")
     if not (rule.reads_records and mechanism):
         return
-    if mechanism.is_integer or (privacy.noise, privacy.unit, privacy.bands or 1) != ("local", "record", 1):
+    if mechanism.is_integer or any(OWN_BOUNDS in mode.excludes for mode in modes_of(scenario)):
         raise InputError(
             f"{rule.name} gives each client a bound of its own, which allows only independent, continuous, local noise "
             "on records."
@@ -61,7 +61,7 @@ def require_fit(rule: ClippingRule, mechanism: Mechanism | None, scenario: Scena
     if privacy.epsilon_total and not privacy.nominal:
         raise InputError(
             f"{rule.name} reads its bound from private records, so privacy.epsilon_total would not hold. Accept a "
-            "nominal figure with privacy.nominal = true."
+            "nominal epsilon with privacy.nominal = true."
         )
 
 

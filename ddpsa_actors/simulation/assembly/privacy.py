@@ -59,7 +59,7 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
             f'privacy.noise = "{placement.name}" splits each draw into parts, and {mechanism.name} noise has none. '
             'Set privacy.noise = "local" or "central".'
         )
-    is_coarse = (scenario.sharing.bits or 64) < 64 and not (mechanism and mechanism.is_integer)
+    is_coarse = scenario.sharing.is_narrow and not (mechanism and mechanism.is_integer)
     return Guarantee(
         scenario.privacy,
         mechanism,
@@ -99,7 +99,7 @@ def _noise_and_quantisation(
     guarantee, encoding = calibration.guarantee, encoding_for(scenario, len(record_counts))
     is_integer = guarantee.mechanism is not None and guarantee.mechanism.is_integer
     quantisation: Quantisation
-    if is_integer or (scenario.sharing.bits or 64) < 64:
+    if is_integer or scenario.sharing.is_narrow:
         worst = _worst_case_sum(scenario, record_counts, encoding.ring, 0.0 if is_integer else encoding.step)
         if is_integer or (guarantee.mechanism and not guarantee.placement.is_added_by_clients):
             rounding = RoundingBeforeNoise(calibration, encoding, worst)

@@ -8,14 +8,19 @@ from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.optimizer import Adam, GradientAt, Optimizer, Recipe, Schedule, Sgd
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.rounds.protocol import AggregationProtocol, Defence
 from ddpsa_actors.rounds.setup import LocalSteps, Setup
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.scenario.modes import DEFENCES, SCHEMES
+from ddpsa_actors.scenario.names import server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Training
+from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.assembly.learning import local_sgd
 from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for
-from ddpsa_actors.simulation.assembly.sharing import defences_for, protocol_for
+from ddpsa_actors.simulation.assembly.registered import class_in
+from ddpsa_actors.simulation.assembly.sharing import scheme_for
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
@@ -71,3 +76,12 @@ def _schedule_for(training: Training) -> Schedule | None:
     if not (training.schedule or training.warmup_rounds):
         return None
     return Schedule(_SCHEDULES[training.schedule or "constant"], training.rounds, training.warmup_rounds or 0)
+
+
+def protocol_for(scenario: Scenario, length: int) -> AggregationProtocol:
+    home = SCHEMES[scenario.sharing.scheme].protocol
+    return class_in("protocols", home)(tuple(map(server_name, range(scenario.servers))), scheme_for(scenario, length))
+
+
+def defences_for(scenario: Scenario, plan: Plan, scheme: Scheme | None) -> tuple[Defence, ...]:
+    return tuple(class_in("protocols", DEFENCES[name].home)(plan, scheme) for name, is_on in scenario.defences if is_on)

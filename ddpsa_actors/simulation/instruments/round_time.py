@@ -10,8 +10,8 @@ from ddpsa_actors.rounds.messages import ROUND_DEADLINES, GlobalModel, is_upload
 from ddpsa_actors.runtime.devices import Devices
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
-from ddpsa_actors.scenario.network_refusals import OTHER_DEVICES
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import OTHER_DEVICES
 
 PHASES = "download", "compute", "upload", "waiting", "agreement", "sums", "aborted"
 

@@ -1,15 +1,17 @@
-"""What a clipping rule decides: the bounds, how they move, the votes that move them, and each unit's factor."""
+"""What a clipping rule decides, and the built-in rules. scenario/modes.py registers them."""
 
 from typing import ClassVar
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.arrays import Floats, Ints, blocks, quantiles
+from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.modes import NONE, is_custom
 from ddpsa_actors.scenario.tables import Clipping
 
 SMALLEST_BOUND = 1e-30
 """A bound that moves stays between this and its inverse."""
+_STABILITY = 0.01
 
 
 class ClippingRule:
@@ -55,3 +57,48 @@ class _Unclipped(ClippingRule):
 
 
 UNCLIPPED = _Unclipped()
+
+
+class Median(ClippingRule):
+    """The paper's rule: each client clips at a quantile of its own records' norms."""
+
+    reads_records = True
+
+    def own_bounds(self, norms: Floats, sizes: Ints) -> Floats:
+        bounds = np.zeros((len(sizes), len(norms)))  # An empty draw keeps its 0.
+        for block in blocks(sizes):
+            if block.size:
+                by_client = norms[:, block.rows].reshape(len(norms), -1, block.size)
+                bounds[block.clients] = quantiles(by_client, [self.settings.quantile])[0].T
+        return bounds
+
+
+class Static(ClippingRule):
+    """One public bound, which may decay."""
+
+    def first_bound(self, smallest: float) -> float:
+        if self.settings.bound < smallest * (1 - 1e-9):
+            raise InputError(
+                f"The noise for clipping.bound = {self.settings.bound:g} spans too few encoding steps, so rounding "
+                f"would eat it. Raise sharing.digits, or the bound to at least {smallest:.3g}."
+            )
+        return max(self.settings.bound, smallest)
+
+
+class Normalize(Static):
+    """Automatic clipping (Bu et al., arXiv 2206.07136): each unit is scaled up or down to nearly the bound."""
+
+    def factors(self, norms: Floats, bounds: Floats) -> Floats:
+        return bounds / (norms + _STABILITY)
+
+
+class PrivateQuantile(ClippingRule):
+    """Noisy votes move a common bound toward a quantile of the norms (Andrew et al., arXiv 1905.03871)."""
+
+    @property
+    def vote_share(self) -> float:
+        return self.settings.budget_share
+
+    def next_bounds(self, bounds: Floats, mean_votes: Floats) -> Floats:
+        unclipped = np.clip(0.5 + mean_votes, 0, 1)
+        return bounds * np.exp(-self.settings.rate * (unclipped - self.settings.quantile))
