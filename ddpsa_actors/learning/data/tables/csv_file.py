@@ -1,20 +1,21 @@
-"""Reads a CSV file, gzipped or not. pandas takes the cells, and the csv module the header and any uneven row."""
+"""Reads a CSV file, gzipped or not. pandas parses it, and the csv module looks at its first rows and doubtful ones."""
 
 import codecs
 import csv
 import gzip
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import compress, count, islice
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 
+from ddpsa_actors.arrays import Mask
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.source_records import require_memory
 from ddpsa_actors.learning.data.spelling import tidy
@@ -75,25 +76,17 @@ class _CsvFile:
 
     def sheet(self) -> Sheet:
         numbers, decimal = self._plain_numbers()
-        blank: list[int] = []
         try:
-            frame = self._frame(max(map(len, [self._names, *self._preview])), numbers, decimal)
-            if self._may_be_uneven(frame):
-                _, blank = self._require_even_rows()
-        except UnicodeError:
-            raise
-        except ValueError:  # A row or a cell is unlike the first ones. As text, it can be judged and named.
-            width, blank = self._require_even_rows()
-            frame = self._frame(width, set(), ".")
-            for position in numbers if decimal == "." else ():
-                with suppress(ValueError):
-                    if not frame[position].str.contains("_").any():
-                        frame[position] = frame[position].mask(frame[position].isin(_USUAL_MARKS)).astype(np.float64)
+            frame = self._cells(max(map(len, [self._names, *self._preview])), numbers, decimal)
+            _, blank = self._require_even_rows(self._may_be_uneven(frame))
+        except pd.errors.ParserError:  # A row is longer than the first ones, or a quote is open.
+            width, blank = self._require_even_rows(None)
+            frame = self._cells(width, numbers, decimal)
         frame = frame.drop(index=blank) if blank else frame
         sheet = sheet_of(self._name, self._names, frame, frame.index.to_numpy() + self._skipped + 1, self._request)
         fractions = ((each.content % 1 > 0).any() for each in sheet.columns.values() if each.texts is None)
         has_points = self._separator == "," or (decimal == "." and any(fractions))
-        return replace(sheet, may_have_decimal_commas=not has_points)
+        return replace(sheet, may_have_decimal_commas=not has_points, has_decimal_commas=decimal == ",")
 
     @property
     def _encoding(self) -> str:
@@ -123,22 +116,11 @@ class _CsvFile:
         has_marks = any("," in cell for at, cells in numerals.items() if not is_plain[at] for cell in cells)
         return set() if has_marks else {position for position in numerals if is_plain[position]}, decimal
 
-    def _frame(self, width: int, numbers: set[int], decimal: str) -> pd.DataFrame:
-        words = self._plain_words() - numbers if numbers else set()
-        types = {at: np.float64 if at in numbers else str for at in range(width) if at not in words}
-        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
-            frame = self._read(width, types, numbers, decimal)
-        if not all(isinstance(frame[position].dtype, pd.StringDtype) for position in words):
-            raise ValueError("pandas took some words for numbers")
-        return frame
-
-    def _plain_words(self) -> set[int]:
-        """The columns that pandas will find to be text, which it reads faster than text that it is told of."""
-        cells = {at: {row[at].lower() for row in self._preview if at < len(row)} for at in range(len(self._names))}
-        return {at for at, own in cells.items() if any(map(str.isalpha, own - MISSING_NUMBER - {"true", "false"}))}
-
-    def _read(self, width: int, types: Mapping[int, type], numbers: set[int], decimal: str) -> pd.DataFrame:
-        return pd.read_csv(
+    def _cells(self, width: int, numbers: set[int], decimal: str) -> pd.DataFrame:
+        """pandas types the plain columns itself, which is fastest. One that it types wrongly is taken as text."""
+        words = self._plain_words() - numbers
+        read = partial(
+            pd.read_csv,
             self._path.absolute(),  # By its path, pandas reads a large file on all cores.
             compression="gzip" if _opener(self._path) is gzip.open else None,
             encoding=self._encoding,
@@ -147,45 +129,55 @@ class _CsvFile:
             decimal=decimal,
             header=None,
             names=range(width),
-            dtype=types,
-            na_values=dict.fromkeys(numbers, _USUAL_MARKS),
             keep_default_na=False,
             skipinitialspace=True,
             skip_blank_lines=False,
         )
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            as_text = dict.fromkeys(set(range(width)) - numbers - words, str)
+            frame = read(dtype=as_text, na_values=dict.fromkeys(numbers, _USUAL_MARKS))
+        as_numbers = {at for at in numbers if frame[at].dtype.kind in "iuf"}
+        if mixed := [at for at in frame if at not in as_numbers and not isinstance(frame[at].dtype, pd.StringDtype)]:
+            frame[mixed] = read(dtype=str)[mixed]  # A large file is typed in pieces, which may disagree.
+        return frame.astype(dict.fromkeys(as_numbers, np.float64))
 
-    def _may_be_uneven(self, frame: pd.DataFrame) -> bool:
-        """pandas pads a short row with gaps, and lets a stray quote swallow lines."""
-        last = frame[max(position for position, name in enumerate(self._names) if name)]
+    def _plain_words(self) -> set[int]:
+        """The columns that pandas will find to be text, which it reads faster than text that it is told of."""
+        cells = {at: {row[at].lower() for row in self._preview if at < len(row)} for at in range(len(self._names))}
+        return {at for at, own in cells.items() if any(map(str.isalpha, own - MISSING_NUMBER - {"true", "false"}))}
+
+    def _may_be_uneven(self, frame: pd.DataFrame) -> Mask | None:
+        """Marks the rows that pandas may have padded. None stands for all, since a stray quote may swallow lines."""
         texts = [values for _, values in frame.items() if values.dtype.kind != "f"]
-        return bool(
-            frame.shape[1] > len(self._names)
-            or last.hasnans
-            or (last.dtype.kind != "f" and last.str.strip().eq("").any())
-            or any(each.str.contains(end, regex=False).any() for each in texts for end in "\r\n")
-        )
+        if any(each.str.contains(end, regex=False).any() for each in texts for end in "\r\n"):
+            return None
+        last = frame[max(position for position, name in enumerate(self._names) if name)]
+        is_short = last.isna() if last.dtype.kind == "f" else last.isna() | last.str.strip().eq("")
+        return (is_short | frame.iloc[:, len(self._names) :].ne("").any(axis=1)).to_numpy()
 
-    def _require_even_rows(self) -> tuple[int, list[int]]:
-        """Returns the greatest number of cells, and the positions of blank rows."""
-        names, widest, blank = self._names, len(self._names), []
+    def _require_even_rows(self, doubtful: Mask | None) -> tuple[int, list[int]]:
+        """Counts the cells of the doubtful rows. Returns the greatest count, and the positions of blank rows."""
+        names, widest, blank = self._names, len(self._names), list[int]()
         with self._text() as file:
             for _ in islice(_reader(file, self._separator), self._skipped):
                 pass
-            position = -1
-            try:
-                for position, row in enumerate(_reader(file, self._separator, strict=True)):
-                    if len(row) > widest:
-                        widest = len(row)
-                    if not any(map(str.strip, row)):
-                        blank.append(position)
-                    elif len(row) != len(names) and any([*map(str.strip, row[len(names) :]), *names[len(row) :]]):
-                        raise InputError(
-                            f"{self._name}, row {self._skipped + position + 1}: {len(row)} cells, but the table has "
-                            f"{len(names)} columns. Mend the row, or remove it if it is a note and no record."
-                        )
-            except csv.Error as error:
-                row_number = self._skipped + position + 2
-                raise InputError(f"{self._name}, row {row_number}: {error}. Check the quotes.") from None
+            lines = file if doubtful is None else compress(file, np.trim_zeros(doubtful, "b").tolist())
+            rows = _reader(lines, self._separator, strict=True)
+            for position in count() if doubtful is None else np.flatnonzero(doubtful).tolist():
+                where = f"{self._name}, row {self._skipped + position + 1}"
+                try:
+                    if (row := next(rows, None)) is None:
+                        break
+                except csv.Error as error:
+                    raise InputError(f"{where}: {error}. Check the quotes.") from None
+                widest = max(widest, len(row))
+                if not any(map(str.strip, row)):
+                    blank.append(position)
+                elif len(row) != len(names) and any([*map(str.strip, row[len(names) :]), *names[len(row) :]]):
+                    raise InputError(
+                        f"{where}: {len(row)} cells, but the table has {len(names)} columns. Mend the row, or remove "
+                        "it if it is a note and no record."
+                    )
         return widest, blank
 
 

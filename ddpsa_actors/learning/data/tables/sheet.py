@@ -73,6 +73,8 @@ class Sheet:
     """Without the ignored ones."""
     ignored: list[tuple[str, pd.Series]]
     may_have_decimal_commas: bool = True
+    has_decimal_commas: bool = False
+    """Whether the columns that are already numbers were written with them."""
 
     def column(self, name: str, key: str) -> Cells:
         """`key` starts the message if there is none."""

@@ -150,6 +150,8 @@ def _notation(sheet: Sheet, request: Request) -> Notation:
         return Notation(",", is_certain=True)
     columns, as_text = list(sheet.columns.values()), request.text_among(list(sheet.columns))
     mark = evident_mark(text for at, cells in enumerate(columns) if at not in as_text for text in cells.texts or ())
+    if mark is None and sheet.has_decimal_commas:
+        mark = ","
     if mark == "," and not sheet.may_have_decimal_commas:  # Between commas, "1,2" may be a list.
         mark = None
     return Notation(mark or ".", is_certain=mark is not None)
