@@ -21,10 +21,10 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.judging import invariants_named_by
 from ddpsa_actors.storage.feature_cache import FeatureCache
+from ddpsa_actors.storage.fingerprints import relocated
+from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import TRACE
-from ddpsa_actors.storage.relocation import relocated
 from ddpsa_actors.storage.result import Result
-from ddpsa_actors.storage.run_folder import RunFolder
 from ddpsa_actors.storage.runs import Attachments, Run
 
 FolderPath = str | os.PathLike[str]

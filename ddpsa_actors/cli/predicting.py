@@ -13,8 +13,7 @@ import typer
 from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.paths import usable_path
-from ddpsa_actors.storage.files import content_as_written, refuse_to_replace, write_atomically
-from ddpsa_actors.storage.spreadsheet import csv_bytes, csv_text
+from ddpsa_actors.storage.files import content_as_written, csv_bytes, csv_text, refuse_to_replace, write_atomically
 
 if TYPE_CHECKING:
     from ddpsa_actors.learning.prediction import Predictions

@@ -13,7 +13,7 @@ from ddpsa_actors.cli.options import LogFormat, LogLevel
 from ddpsa_actors.cli.studying import watch_sweep
 from ddpsa_actors.paths import usable_path
 from ddpsa_actors.runtime.observer import Observer
-from ddpsa_actors.storage.formats import CHECKPOINT, MANIFEST
+from ddpsa_actors.storage.formats import CHECKPOINT, SWEEP_PLAN
 
 if TYPE_CHECKING:
     from ddpsa_actors.storage.result import Result
@@ -57,7 +57,7 @@ def resume(
     terminal.configure_logs(log_level, log_format)
     from ddpsa_actors import api, studies
 
-    if (usable_path(folder, "The folder") / MANIFEST).exists() and not (folder / CHECKPOINT).exists():
+    if (usable_path(folder, "The folder") / SWEEP_PLAN).exists() and not (folder / CHECKPOINT).exists():
         watch_sweep(partial(studies.resume_sweep, folder, workers=workers, scheduler=scheduler), folder, as_json)
     else:
         _watch(partial(api.resume, folder, workers=workers, scheduler=scheduler), as_json)

@@ -18,9 +18,18 @@ from ddpsa_actors.reports.run_sections import run_sections
 from ddpsa_actors.reports.sweep_sections import sweep_sections
 from ddpsa_actors.reports.threat_sections import audit_sections, probe_sections
 from ddpsa_actors.storage.files import read_json
-from ddpsa_actors.storage.formats import AUDIT, CHECKPOINT, FORMAT, MANIFEST, PROBE, SCENARIO, SUMMARY, WHOLE_RUN_AUDIT
-from ddpsa_actors.storage.report_files import write_report
-from ddpsa_actors.storage.run_folder import RunFolder
+from ddpsa_actors.storage.findings import write_report
+from ddpsa_actors.storage.folders import RunFolder
+from ddpsa_actors.storage.formats import (
+    AUDIT,
+    CHECKPOINT,
+    FORMAT,
+    PROBE,
+    SCENARIO,
+    SUMMARY,
+    SWEEP_PLAN,
+    WHOLE_RUN_AUDIT,
+)
 
 _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
 
@@ -54,7 +63,7 @@ def _sections(path: Path) -> Iterator[Section]:
         raise InputError(f"{path / later[0]} comes from a later release. Upgrade ddpsa-actors.")
     if SUMMARY in found:
         yield from (sweep_sections if "groups" in found[SUMMARY] else run_sections)(path, found[SUMMARY])
-    elif (path / MANIFEST).exists() or (path / CHECKPOINT).exists():
+    elif (path / SWEEP_PLAN).exists() or (path / CHECKPOINT).exists():
         raise InputError(f"{path} is not finished. Finish it with: {RunFolder(path).resume_command}")
     if len({each["scenario_hash"] for each in found.values() if "scenario_hash" in each}) > 1:
         note = f"{' and '.join(found)} do not all come from one scenario. Read each part below by itself."

@@ -12,8 +12,7 @@ from safetensors import SafetensorError
 from ddpsa_actors.learning.data.source_records import Array
 from ddpsa_actors.storage.files import write_atomically, writing
 from ddpsa_actors.storage.formats import FEATURES
-
-_MARK = "ddpsa-features"
+from ddpsa_actors.storage.manifest import Manifest
 
 
 class FeatureCache:
@@ -38,29 +37,21 @@ class FeatureCache:
         self._is_open = True
         while self._waiting:
             path, features = self._waiting.popitem()
-            if not os.path.lexists(path) or (_is_ours(path) and _read(path) is None):
+            manifest, name = Manifest(self._folder), f"{FEATURES}/{path.name}"
+            if not os.path.lexists(path) or (manifest.own([name]) and _read(path) is None):
+                manifest.enter({name: None})  # It has a checksum of its own, by which a damaged one is written again.
                 with writing(path):
                     path.parent.mkdir(exist_ok=True)
-                marks = {_MARK: path.stem, "crc32": _checksum(features)}
+                marks = {"crc32": _checksum(features)}
                 write_atomically(path, safetensors.numpy.save({"features": features}, marks))
         return self
-
-
-def cached_files(folder: Path) -> list[Path]:
-    return sorted(filter(_is_ours, (folder / FEATURES).glob("*.safetensors")))
-
-
-def _is_ours(path: Path) -> bool:
-    with suppress(OSError, SafetensorError), safetensors.safe_open(path, "numpy") as file:
-        return (file.metadata() or {}).get(_MARK) == path.stem
-    return False
 
 
 def _read(path: Path) -> Array | None:
     """None if it is absent or damaged."""
     with suppress(OSError, SafetensorError, KeyError, TypeError), safetensors.safe_open(path, "numpy") as file:
         marks, features = file.metadata(), file.get_tensor("features")
-        return features if (marks[_MARK], marks["crc32"]) == (path.stem, _checksum(features)) else None
+        return features if marks["crc32"] == _checksum(features) else None
     return None
 
 

@@ -1,12 +1,14 @@
 """Writing files so that a crash or a full disk destroys nothing."""
 
 import codecs
+import csv
 import errno
 import hashlib
 import io
 import json
 import os
-from collections.abc import Container, Iterable, Iterator, Mapping
+import re
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -111,12 +113,6 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} cannot be read: {error}") from None
 
 
-def is_json_with(path: Path, keys: set[str]) -> bool:
-    with suppress(InputError):
-        return isinstance(content := read_json(path), dict) and keys <= content.keys()
-    return False
-
-
 def file_hash(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -139,15 +135,29 @@ def content_hash(name: str, content: bytes) -> str:
     return hashlib.sha256(content if Path(name).suffix in _BINARY else _as_plain_text(content)).hexdigest()
 
 
-def with_hashes(folder: Path, hashes: Mapping[str, str]) -> list[Path]:
-    """The files that still have the content of which these hashes were taken."""
-    contents = {name: content_as_written(folder / name) for name in hashes}
-    return [
-        folder / name
-        for name, found in contents.items()
-        if found is not None and content_hash(name, found) == hashes[name]
-    ]
+def hash_as_written(path: Path) -> str | None:
+    """Returns the `content_hash` of a file, or None if it cannot be read."""
+    content = content_as_written(path)
+    return None if content is None else content_hash(path.name, content)
 
 
 def _as_plain_text(content: bytes) -> bytes:
     return content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_as_text, row) for row in (header, *rows))
+    return text.getvalue()
+
+
+def csv_bytes(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
+    return csv_text(header, rows).encode("utf-8-sig")  # Spreadsheets need the mark to read UTF-8.
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet must not take a user's text for a formula."""
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False)
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula and not re.fullmatch(r"-[0-9]+(\.[0-9]+)?", cell) else cell

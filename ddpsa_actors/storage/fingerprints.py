@@ -1,17 +1,28 @@
-"""Hashes of what a resumed run must find unchanged."""
+"""Fingerprints tell a resumed run or sweep that its inputs are unchanged, and find them again after a move."""
 
 import hashlib
+import os
+from collections.abc import Container, Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-import safetensors.torch
 from torch import nn
 
+from ddpsa_actors.actors.cast import Cast, custom_classes
+from ddpsa_actors.learning.data.array_records import as_array
+from ddpsa_actors.learning.data.sources import is_frame
 from ddpsa_actors.learning.gradients.model_trial import trial_records
-from ddpsa_actors.learning.layout import Layout, saved_tensors
+from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.model_copies import copy_of, tensors_hash
+from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.privacy.clipping.rules import ClippingRule
+from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.scenario.catalog import BUNDLED_FOLDER
 from ddpsa_actors.scenario.modes import names_a_class
-from ddpsa_actors.scenario.named_files import named_paths
+from ddpsa_actors.scenario.named_files import NamedPath, named_paths, with_paths
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
 from ddpsa_actors.simulation.learning_parts import LearningParts
@@ -55,10 +66,6 @@ def _behaviour_of_plan(plan: Plan) -> str:
     )
 
 
-def hash_of_saved(model: nn.Module) -> str:
-    return hashlib.sha256(safetensors.torch.save(saved_tensors(model))).hexdigest()
-
-
 def _behaviour(learning: LearningParts) -> str:
     """The starting losses of a few records, which tell of changes in code that no fingerprinted file holds."""
     x, y = trial_records(learning.learner.x, learning.learner.y)
@@ -73,3 +80,61 @@ def _behaviour(learning: LearningParts) -> str:
 
 def code_hashes(scenario: Scenario) -> list[str]:
     return sorted({file_hash(path) for path, is_code in named_paths(scenario) if is_code and path.is_file()})
+
+
+def argument_hashes(supplied: Supplied, actors: Cast | None) -> dict[str, str]:
+    """Code is known only by its name."""
+    found = {name: _hash_of(getattr(supplied, name)) for name in supplied.names()}
+    return found | ({"actors": _hash_of(custom_classes(actors))} if actors and actors.replacements() else {})
+
+
+def _hash_of(value: Any) -> str:
+    digest = hashlib.sha256()
+    for part in _parts(value):
+        digest.update(part)
+    return digest.hexdigest()
+
+
+def _parts(value: Any) -> Iterator[bytes]:
+    if isinstance(value, nn.Module):
+        yield f"{type(value).__name__}{tensors_hash(value.state_dict())}".encode()
+    elif is_frame(value):
+        yield value.to_csv(index=False).encode()
+    elif isinstance(value, Mapping):
+        yield from (part for name, item in value.items() for part in (str(name).encode(), *_parts(item)))
+    elif isinstance(value, Mechanism | ClippingRule):
+        plain = {name: each for name, each in vars(value).items() if isinstance(each, int | float | str | tuple)}
+        yield f"{type(value).__name__}{sorted(plain.items())}".encode()
+    elif callable(value):
+        yield getattr(value, "__name__", type(value).__name__).encode()
+    elif isinstance(value, tuple) or (isinstance(value, list) and len(value) <= 3):
+        yield from (part for item in value for part in _parts(item))
+    else:
+        array = as_array(value, "data")
+        yield repr((array.shape, array.dtype.str)).encode() + array.tobytes()
+
+
+def relocated(scenario: Scenario, folder: Path, code_hashes: Container[str]) -> Scenario:
+    """A missing path is looked for around `folder`, by as much of its end as can be found.
+
+    Code is taken only if it has one of the hashes, since it will be run. Data is checked once it is read.
+    """
+    if all(_is_there(each) for each in named_paths(scenario)):
+        return scenario
+    roots = [each for start in (folder.absolute(), folder.resolve()) for each in (start, *start.parents)]
+
+    def found(named: NamedPath) -> Path:
+        if _is_there(named):
+            return named.path
+        parts = Path(os.path.normpath(named.path)).parts
+        for cut, root in product(range(1, len(parts)), [*roots, BUNDLED_FOLDER]):
+            place = root.joinpath(*parts[cut:])
+            if NamedPath(place, named.is_code).files() and (not named.is_code or file_hash(place) in code_hashes):
+                return place
+        return named.path
+
+    return with_paths(scenario, found)
+
+
+def _is_there(named: NamedPath) -> bool:
+    return os.path.exists(named.path) or bool(named.files())

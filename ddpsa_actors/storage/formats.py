@@ -2,7 +2,11 @@
 
 FORMAT = 1
 """Of summaries, a sweep's plan, and the findings of a probe or an audit."""
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
+
+# Any folder's
+MANIFEST = ".ddpsa-manifest.json"
+LOCK = ".lock"
 
 # A run's
 SCENARIO = "scenario.toml"
@@ -15,17 +19,17 @@ LEDGER = "ledger.json"
 EXCHANGE = "exchange.json"
 SUMMARY = "summary.json"
 TEST_CURVES = "test-curves.json"
-RESULTS_OF_FORMAT_1 = SUMMARY, EXCHANGE, LEDGER, DATA, MODEL
-RESULTS = *RESULTS_OF_FORMAT_1, TEST_CURVES
+RESULTS = SUMMARY, EXCHANGE, LEDGER, DATA, MODEL, TEST_CURVES
 """Written once the run has ended."""
 
 # A run's or a sweep's
 FEATURES = "features"
 
 # A sweep's, beside its summary
-MANIFEST = "sweep.json"
+SWEEP_PLAN = "sweep.json"
 RUNS_TABLE = "runs.csv"
 GROUPS_TABLE = "groups.csv"
+SWEEP_TABLES = RUNS_TABLE, GROUPS_TABLE, SUMMARY
 
 # A probe's and an audit's
 PROBE = "probe.json"

@@ -17,20 +17,18 @@ from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.timed_network import Staged
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.data import dataset_for
 from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learning
 from ddpsa_actors.simulation.cheat_report import honest_weights
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.storage.checkpoint import Checkpoint
-from ddpsa_actors.storage.checkpoint_schema import Content, JournalMark, Origin
+from ddpsa_actors.storage.checkpoint import Checkpoint, Content, JournalMark, Origin
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError
-from ddpsa_actors.storage.fingerprints import code_hashes, fingerprints, hash_of_saved
+from ddpsa_actors.storage.fingerprints import code_hashes, fingerprints
+from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, ROUNDS, TRACE
-from ddpsa_actors.storage.journal_recovery import covered_part
-from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace
+from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace, covered_part
+from ddpsa_actors.storage.migrations.models import earlier_fingerprint
 from ddpsa_actors.storage.result import Result, result_of
-from ddpsa_actors.storage.run_folder import RunFolder
 from ddpsa_actors.storage.snapshots import restore, snapshot_of
 
 
@@ -89,9 +87,10 @@ class Run:
     async def resume_in(self, folder: RunFolder, checkpoint: Checkpoint) -> Result:
         """The caller holds the folder's lock."""
         found, content = self._fingerprints(), checkpoint.content
+        scenario, learning = self.simulation.scenario, self.simulation.learning
         for what, fingerprint in content.origin.fingerprints.items():
-            if found.get(what) != fingerprint and self._as_released(what) != fingerprint:
-                path = self.simulation.scenario.data.path
+            if found.get(what) != fingerprint and earlier_fingerprint(what, scenario, learning) != fingerprint:
+                path = scenario.data.path
                 where = f" in {path}" if path and what == "input data" else ""
                 raise InputError(
                     f"The {what} has changed{where} since the run in {folder.path} began, so it cannot be resumed. "
@@ -102,25 +101,17 @@ class Run:
         self._began -= self._wall_seconds
         return await self._continue_in(folder, checkpoint)
 
-    def _as_released(self, what: str) -> str | None:
-        """Release 75e2cd4 held every table in float64, whatever the model's type, and hashed a model's file."""
-        if what == "input data":
-            return dataset_for(self.simulation.scenario, self._attachments.supplied).fingerprint()
-        return hash_of_saved(self.simulation.learning.problem.model) if what == "starting model" else None
-
     def _checkpoint(self, origin: Origin, marks: dict[str, JournalMark]) -> Checkpoint:
         state, arrays = snapshot_of(self.simulation)
-        return Checkpoint(Content(CHECKPOINT_FORMAT, origin, marks, self._wall_seconds, state, results={}), arrays)
+        return Checkpoint(Content(CHECKPOINT_FORMAT, origin, marks, self._wall_seconds, state), arrays)
 
     async def _continue_in(self, folder: RunFolder, checkpoint: Checkpoint) -> Result:
         simulation, origin, marks = self.simulation, checkpoint.content.origin, checkpoint.content.journals
-        last = checkpoint
         if self._attachments.cache:
             self._attachments.cache.open()
         covered = {name: covered_part(folder.path / name, marks[name]) for name in self._journals}
 
         def between_rounds() -> None:
-            nonlocal last
             self._wall_seconds = time.perf_counter() - self._began
             is_stopping = self._is_asked_to_stop()
             if is_stopping:  # A resumed run begins with a fresh model, and would not know.
@@ -128,7 +119,7 @@ class Run:
             is_due = simulation.round % simulation.scenario.training.checkpoint_every == 0
             if is_due or is_stopping or simulation.is_finished:
                 reached = {name: journal.durable_mark() for name, journal in self._journals.items()}
-                folder.save(last := self._checkpoint(origin, reached))
+                folder.save(self._checkpoint(origin, reached))
             if is_stopping:
                 raise Interrupted(f"Stopped after round {simulation.round}. Go on with: {folder.resume_command}")
 
@@ -139,7 +130,7 @@ class Run:
                 await simulation.run(between_rounds)
                 self._trace_messages_in_flight()
                 result = await self._result(folder)
-                folder.finish(last, simulation, result)
+                folder.finish(simulation, result)
                 return result
         except WriteError as error:
             advice = f"The last checkpoint is intact. Once there is room, go on with: {folder.resume_command}"

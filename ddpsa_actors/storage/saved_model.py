@@ -16,23 +16,24 @@ from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
 from ddpsa_actors.learning.layout import frozen_parameters
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.model_copies import tensors_hash
-from ddpsa_actors.learning.models import Shape
+from ddpsa_actors.learning.models import weights_by_layer
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
-from ddpsa_actors.simulation.assembly.data import dataset_for
 from ddpsa_actors.simulation.assembly.extractor import extractor_for
 from ddpsa_actors.simulation.assembly.own_modules import custom_loss, custom_model
 from ddpsa_actors.simulation.assembly.problem import built_in_model
 from ddpsa_actors.simulation.assembly.task import task_for
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import file_hash, read_json
+from ddpsa_actors.storage.fingerprints import relocated
+from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import CHECKPOINT, DATA, MODEL
-from ddpsa_actors.storage.relocation import relocated
-from ddpsa_actors.storage.run_folder import RunFolder
+from ddpsa_actors.storage.manifest import Manifest
+from ddpsa_actors.storage.migrations.models import migrated_description, shape_behind
 
 
 def load_predictor(
@@ -44,7 +45,8 @@ def load_predictor(
         raise InputError(f"{run.path} is not the folder of a run. A sweep's runs are in its runs/ folder.")
     checkpoint, supplied = Checkpoint.read(run.path / CHECKPOINT), Supplied(model, loss)
     origin = checkpoint.content.origin
-    if not {run.path / MODEL, run.path / DATA} <= {path for path in run.own_files() if path.exists()}:
+    manifest = Manifest(run.path)
+    if not (checkpoint.is_finished and all(map(manifest.is_there_unchanged, (MODEL, DATA)))):
         advice = "Restore them from a copy." if checkpoint.is_finished else f"Finish it with: {run.resume_command}"
         raise InputError(f"{run.path} lacks the {MODEL} and {DATA} that its run wrote. {advice}")
     if (needed := [name for name in ("model", "loss") if name in origin.python_only]) != supplied.names():
@@ -70,10 +72,10 @@ def _predictor(
     state, record_shape = TorchSettings(torch.device("cpu"), scenario.training.threads), None
     with state.scoped():
         model = custom_model(scenario, supplied)
-        description = _as_format_1_left_out(scenario, weights, is_built_in=model is None) | description
+        description = migrated_description(description, scenario, weights, is_built_in=model is None)
         if model is None:
-            shape = tuple(description.get("extracted", description["x"])["shape"] or _shape_behind(scenario, weights))
-            model, record_shape = built_in_model(scenario, shape, len(_layers(weights)[-1]))
+            shape = tuple(description.get("extracted", description["x"])["shape"] or shape_behind(scenario, weights))
+            model, record_shape = built_in_model(scenario, shape, len(weights_by_layer(weights)[-1]))
         model, extractor = _with_weights(model, weights, description), extractor_for(scenario, state)
         if extractor and extractor.fingerprint != description["extractor"]:
             raise InputError("model.features no longer has the weights that the run's extractor had.")
@@ -108,20 +110,3 @@ def _with_weights(model: nn.Module, weights: dict[str, Tensor], description: dic
     if unmatched := [*unexpected, *(name for name in missing if name not in frozen)]:
         raise LookupError(unmatched[0])
     return model
-
-
-def _as_format_1_left_out(scenario: Scenario, weights: dict[str, Tensor], is_built_in: bool) -> dict[str, Any]:
-    outputs = len(_layers(weights)[-1]) if is_built_in and not scenario.data.has_classes else 1
-    target = {"shape": [outputs] * (outputs > 1), "dtype": "int64" if scenario.data.has_classes else "float64"}
-    return {"x": {"shape": None}, "y": target}
-
-
-def _shape_behind(scenario: Scenario, weights: dict[str, Tensor]) -> Shape:
-    first = _layers(weights)[0]
-    return (first.shape[1],) if first.ndim == 2 else dataset_for(scenario).train.x.shape[1:]
-
-
-def _layers(weights: dict[str, Tensor]) -> list[Tensor]:
-    """The weights of a built-in model, in order."""
-    names = [name for name in weights if name.endswith("weight")]
-    return [weights[name] for name in sorted(names, key=lambda name: (len(name), name))]

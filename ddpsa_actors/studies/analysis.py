@@ -17,8 +17,8 @@ from ddpsa_actors.learning.supplied import Metric
 from ddpsa_actors.scenario.grid import Analysis
 from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS
 from ddpsa_actors.simulation.assembly.figures import is_lower_better
+from ddpsa_actors.storage.files import csv_bytes
 from ddpsa_actors.storage.history import Diagnostics, records_in
-from ddpsa_actors.storage.spreadsheet import csv_bytes
 
 Json = dict[str, Any]
 _TO_TARGET = "rounds_to_target", "seconds_to_target", "bytes_to_target"

@@ -10,7 +10,7 @@ from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.simulation.judging import invariants_named_by
 from ddpsa_actors.storage.files import WriteError
-from ddpsa_actors.storage.run_folder import RunFolder
+from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.runs import Attachments, Run
 from ddpsa_actors.studies.pending import Ended, InputChanged, InputWatch, PendingRun
 

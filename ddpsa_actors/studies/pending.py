@@ -12,10 +12,9 @@ from ddpsa_actors.scenario.named_files import named_paths
 from ddpsa_actors.scenario.plain_values import parse_toml
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.storage.files import content_hash, file_hash
-from ddpsa_actors.storage.formats import MANIFEST, SCENARIO, SUMMARY
-from ddpsa_actors.storage.relocation import relocated
-from ddpsa_actors.storage.run_folder import RunFolder
-from ddpsa_actors.storage.sweep_folder import Manifest, SweepFolder
+from ddpsa_actors.storage.fingerprints import relocated
+from ddpsa_actors.storage.folders import RunFolder, SweepFolder, SweepPlan
+from ddpsa_actors.storage.formats import SCENARIO, SUMMARY, SWEEP_PLAN
 
 Ended = Generator[tuple[Path, str | None], None, None]
 """Each run's folder as it ends, with its error if it failed."""
@@ -32,9 +31,9 @@ class InputChanged(InputError):
     """Runs on two versions of a file must not be averaged."""
 
 
-def pending_runs(folder: SweepFolder, manifest: Manifest) -> list[PendingRun]:
-    runs, hashes = [], set(manifest.inputs.values())
-    for name, text in manifest.scenarios.items():
+def pending_runs(folder: SweepFolder, plan: SweepPlan) -> list[PendingRun]:
+    runs, hashes = [], set(plan.inputs.values())
+    for name, text in plan.scenarios.items():
         run = folder.run_folder(name)
         if run.scenario_differs_from(text):
             raise InputError(
@@ -44,7 +43,7 @@ def pending_runs(folder: SweepFolder, manifest: Manifest) -> list[PendingRun]:
             try:
                 as_written = load_scenario(parse_toml(text))
             except (ValueError, InputError) as error:
-                raise InputError(f"{folder.path / MANIFEST} is damaged in the scenario of {name}: {error}") from None
+                raise InputError(f"{folder.path / SWEEP_PLAN} is damaged in the scenario of {name}: {error}") from None
             runs.append(PendingRun(run, relocated(as_written, folder.path, hashes), as_written))
     return runs
 
@@ -52,11 +51,11 @@ def pending_runs(folder: SweepFolder, manifest: Manifest) -> list[PendingRun]:
 class InputWatch:
     """Holds each input file to the content that it had when the sweep first met it."""
 
-    def __init__(self, folder: SweepFolder, manifest: Manifest) -> None:
-        self._folder, self._manifest = folder, manifest
+    def __init__(self, folder: SweepFolder, plan: SweepPlan) -> None:
+        self._folder, self._plan = folder, plan
 
     def require_unchanged(self, runs: Iterable[PendingRun]) -> None:
-        known, files = self._manifest.inputs, {key: path for run in runs for key, path in _inputs_of(run)}
+        known, files = self._plan.inputs, {key: path for run in runs for key, path in _inputs_of(run)}
         found = {key: _hash_of(path) for key, path in files.items()}
         for key, path in files.items():
             if known.get(key, found[key]) != found[key]:
@@ -66,7 +65,7 @@ class InputWatch:
                 )
         if found.keys() - known.keys():
             known.update(found)
-            self._folder.write_manifest(self._manifest)
+            self._folder.write_plan(self._plan)
 
 
 def _inputs_of(run: PendingRun) -> Iterator[tuple[str, Path]]:

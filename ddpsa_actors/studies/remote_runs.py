@@ -22,9 +22,9 @@ from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.plain_values import parse_toml
 from ddpsa_actors.simulation.assembly.problem import problem_for
 from ddpsa_actors.storage.feature_cache import FeatureCache
-from ddpsa_actors.storage.files import refuse_to_replace, remove, write_atomically
-from ddpsa_actors.storage.formats import CHECKPOINT, FEATURES, RESULTS, ROUNDS, SCENARIO
-from ddpsa_actors.storage.run_folder import RunFolder
+from ddpsa_actors.storage.files import refuse_to_replace
+from ddpsa_actors.storage.folders import RunFolder
+from ddpsa_actors.storage.formats import CHECKPOINT, FEATURES
 from ddpsa_actors.storage.runs import Attachments
 from ddpsa_actors.studies.local_runs import finish_run, prepared
 from ddpsa_actors.studies.pending import Ended, InputWatch, PendingRun
@@ -157,20 +157,9 @@ def _collect(client: Any, future: Any, folder: RunFolder) -> str | None:
 
 
 def _store(files: FileContents, folder: RunFolder) -> None:
-    """If the disk fills up on the way, the folder can be resumed."""
-    if CHECKPOINT not in files:
-        return
-    with folder.locked():
-        if not folder.has_checkpoint:
-            refuse_to_replace(folder.files_of_a_run(), own=())
-        # A checkpoint must not cover more of a journal than is there, and it vouches for the results.
-        try:
-            for name in (ROUNDS, CHECKPOINT, SCENARIO, *reversed(RESULTS)):
-                if name in files:
-                    write_atomically(folder.path / name, files[name])
-        finally:
-            if not folder.has_checkpoint:
-                remove([folder.path / ROUNDS])
+    if CHECKPOINT in files:
+        with folder.locked():
+            folder.store(files)
 
 
 def _wind_down(client: Any, folders: dict[Any, RunFolder]) -> None:

@@ -16,13 +16,13 @@ from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import MODE_KEYS, Source
 from ddpsa_actors.scenario.modes import CUSTOM
 from ddpsa_actors.simulation.assembly.figures import custom_metrics, require_metric
-from ddpsa_actors.storage.argument_hashes import argument_hashes
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError, json_bytes, read_json
+from ddpsa_actors.storage.findings import remove_report
+from ddpsa_actors.storage.fingerprints import argument_hashes
+from ddpsa_actors.storage.folders import PlannedRun, SweepFolder, SweepPlan
 from ddpsa_actors.storage.formats import FORMAT, GROUPS_TABLE, RUNS_TABLE, SUMMARY
-from ddpsa_actors.storage.report_files import remove_report
 from ddpsa_actors.storage.runs import Attachments
-from ddpsa_actors.storage.sweep_folder import Manifest, PlannedRun, SweepFolder
 from ddpsa_actors.studies import analysis
 from ddpsa_actors.studies.analysis import Json
 from ddpsa_actors.studies.local_runs import in_process
@@ -53,19 +53,19 @@ def sweep(
                 getattr(grid.analysis, key), f"sweep.{key}", cell.scenario, custom_metrics(cell.scenario, supplied)
             )
     _refuse_replaced_keys(grid, supplied)
-    manifest = _manifest_of(grid)
-    manifest.python_only = argument_hashes(supplied, execution.get("actors"))
+    plan = _plan_of(grid)
+    plan.python_only = argument_hashes(supplied, execution.get("actors"))
     folder = SweepFolder(out)
     folder.require_free(overwrite)
     with dask_client(execution) as client, folder.locked():
-        folder.begin(manifest, folder.require_free(overwrite))
-        return _complete(folder, manifest, client, execution)
+        folder.begin(plan, folder.require_free(overwrite))
+        return _complete(folder, plan, client, execution)
 
 
 def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution]) -> Json:
     """Keeps the finished runs, and does the others, the failed ones included. Pass the objects that `sweep` got."""
     sweep_folder = SweepFolder(folder)
-    begun_with = sweep_folder.read_manifest().python_only  # Before a cluster is started for it.
+    begun_with = sweep_folder.read_plan().python_only  # Before a cluster is started for it.
     given = argument_hashes(Supplied.among(execution, Execution.__optional_keys__), execution.get("actors"))
     if given.keys() != begun_with.keys():
         arguments = "".join(f", {name}=..." for name in begun_with)
@@ -76,7 +76,7 @@ def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution])
         raise InputError(f"{name} is not what the sweep in {folder} began with. Pass that, or start a new sweep.")
     with dask_client(execution) as client, sweep_folder.locked():
         sweep_folder.require_room_for_tables()
-        return _complete(sweep_folder, sweep_folder.read_manifest(), client, execution)
+        return _complete(sweep_folder, sweep_folder.read_plan(), client, execution)
 
 
 def _grid_with(source: Source, overrides: Mapping[str, Any], supplied: Supplied) -> Grid:
@@ -98,18 +98,18 @@ def _refuse_replaced_keys(grid: Grid, supplied: Supplied) -> None:
             raise InputError(f"sweep: {key} has no effect, because {name}= replaces it.")
 
 
-def _manifest_of(grid: Grid) -> Manifest:
+def _plan_of(grid: Grid) -> SweepPlan:
     names: dict[str, str] = {}  # A key that some runs ignore makes them one and the same.
     cells = []
     for cell in grid.cells:
         name = names.setdefault(cell.scenario.to_toml(), f"runs/{len(names) + 1:04}")
         cells.append(PlannedRun(variant=cell.variant, values=cell.values, folder=name))
     scenarios = {name: text for text, name in names.items()}
-    return Manifest(format=FORMAT, analysis=grid.analysis, cells=cells, scenarios=scenarios, inputs={}, tables={})
+    return SweepPlan(format=FORMAT, analysis=grid.analysis, cells=cells, scenarios=scenarios, inputs={}, tables={})
 
 
-def _complete(folder: SweepFolder, manifest: Manifest, client: Any, execution: Execution) -> Json:
-    pending, total, watch = pending_runs(folder, manifest), len(manifest.scenarios), InputWatch(folder, manifest)
+def _complete(folder: SweepFolder, plan: SweepPlan, client: Any, execution: Execution) -> Json:
+    pending, total, watch = pending_runs(folder, plan), len(plan.scenarios), InputWatch(folder, plan)
     stop, on_progress = execution.get("stop") or threading.Event(), execution.get("on_progress", lambda *_: None)
     shared = Attachments(
         Supplied.among(execution, execution), actors=execution.get("actors"), cache=FeatureCache(folder.path).open()
@@ -128,9 +128,9 @@ def _complete(folder: SweepFolder, manifest: Manifest, client: Any, execution: E
         raise Interrupted(f"Stopped. What was done is kept. Go on with: {folder.resume_command}") from None
     except (WriteError, WorkerError) as error:
         raise type(error)(f"{error} Finish the whole sweep with: {folder.resume_command}") from error
-    summary = _summarise(folder.path, manifest, errors, shared.supplied.metrics or {})
+    summary = _summarise(folder.path, plan, errors, shared.supplied.metrics or {})
     tables = {RUNS_TABLE: analysis.runs_csv(summary["runs"]), GROUPS_TABLE: analysis.groups_csv(summary["groups"])}
-    folder.finish(manifest, tables | {SUMMARY: json_bytes(summary)})
+    folder.finish(tables | {SUMMARY: json_bytes(summary)})
     return summary
 
 
@@ -144,14 +144,14 @@ def _ending(
     return on_dask(client, pending, shared, watch, stop)
 
 
-def _summarise(path: Path, manifest: Manifest, errors: Mapping[Path, str | None], own: Mapping[str, Metric]) -> Json:
-    settings, runs, failures = manifest.analysis, [], []
-    for cell in (each.model_dump() for each in manifest.cells):
+def _summarise(path: Path, plan: SweepPlan, errors: Mapping[Path, str | None], own: Mapping[str, Metric]) -> Json:
+    settings, runs, failures = plan.analysis, [], []
+    for cell in (each.model_dump() for each in plan.cells):
         folder = path / cell["folder"]
         if error := errors.get(folder):
             run = {"error": error, "failures": [error], "metrics": {}}
         else:
-            run = _with_metrics(folder, settings, analysis.target_of(settings, manifest.scenarios[cell["folder"]], own))
+            run = _with_metrics(folder, settings, analysis.target_of(settings, plan.scenarios[cell["folder"]], own))
         runs.append(cell | run)
         failures += [f"{label(cell['variant'], cell['values'])}: {each}" for each in run["failures"]]
     groups = analysis.over_seeds(runs, own)

@@ -11,6 +11,7 @@ from torch import nn
 import ddpsa_actors
 from ddpsa_actors import InputError, load_predictor
 from ddpsa_actors.learning.data.features import Features
+from ddpsa_actors.storage.migrations.models import columns_behind
 
 KEYS = UNPROTECTED | {
     "data": {"source": "csv", "path": "t.csv", "target": "outcome", "task": "classification", "scale": "standard"},
@@ -116,9 +117,7 @@ def test_a_model_from_python_is_passed_again_and_takes_arrays(ddpsa):
 def test_a_description_of_format_1_gives_the_same_features(table):
     trained()
     description = json.loads(Path("run/data.json").read_text())
-    old, new = (
-        Features.described_by({key: description[key] for key in keys})
-        for keys in (["features", "scaling"], description)
-    )
+    migrated = {"scaling": description["scaling"], "columns": columns_behind(description["features"])}
+    old, new = Features.described_by(migrated), Features.described_by(description)
     assert old.columns == new.columns
     assert old.description() == new.description() == {key: description[key] for key in new.description()}

@@ -13,6 +13,7 @@ from support import SMALL, UNPROTECTED, interrupt, small, tree, write
 
 import ddpsa_actors
 from ddpsa_actors import InputError, Interrupted
+from ddpsa_actors.storage.formats import MANIFEST
 from ddpsa_actors.studies import report, resume_sweep, sweep
 
 SWEPT = SMALL | {"sweep": {"seed": [0, 1, 2]}}
@@ -115,7 +116,7 @@ def test_findings_replace_only_findings(ddpsa, command):
     assert ddpsa(*arguments).code == 0
     report("found")
     assert ddpsa(*arguments).code == 0
-    assert sorted(tree("found")) == [f"{command}.json", "recovered.png"]
+    assert sorted(tree("found")) == [MANIFEST, f"{command}.json", "recovered.png"]
     write(f"found/{command}.json", '{"format": 1}')
     assert "is in the way" in ddpsa(*arguments).err
 
@@ -160,3 +161,29 @@ def test_a_report_says_what_a_log_lacks(ddpsa, start, log, kept, message):
     write(f"{log}/rounds.jsonl", "".join(lines[number] for number in kept))
     finished = ddpsa("report", "out")
     assert (finished.code, message in finished.err, Path("out/report.html").exists()) == (2, True, False)
+
+
+def test_a_copy_without_hidden_files_still_predicts_and_resumes_but_is_not_overwritten():
+    result = ddpsa_actors.run(small(), out="run")
+    Path("run", MANIFEST).unlink()
+    assert ddpsa_actors.load_predictor("run").predict([[0.5, 0.5]]) == result.predict([[0.5, 0.5]])
+    assert refused(lambda: ddpsa_actors.run(small(), out="run", overwrite=True), "summary.json is in the way")
+    assert ddpsa_actors.resume("run").digest == result.digest
+    assert ddpsa_actors.run(small(UNPROTECTED), out="run", overwrite=True).digest != result.digest
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{", "cannot be read.*Restore it"),
+        ("[]", "is damaged"),
+        ('{"format": 1, "files": {"figures/../../notes.txt": null}}', "is damaged"),
+        ('{"format": 1, "files": {"../figures/notes.txt": null}}', "is damaged"),
+        ('{"format": 2, "files": {}}', "later release"),
+    ],
+)
+def test_a_manifest_that_is_damaged_or_leads_out_of_its_folder_changes_nothing(content, message):
+    ddpsa_actors.run(small(), out="run")
+    write("notes.txt"), write("figures/notes.txt"), write(f"run/{MANIFEST}", content)
+    assert refused(lambda: ddpsa_actors.run(small(), out="run", overwrite=True), message)
+    assert refused(lambda: report("run"), message)

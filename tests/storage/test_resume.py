@@ -29,6 +29,7 @@ from torch import nn
 
 import ddpsa_actors
 from ddpsa_actors import InputError, Interrupted, Observer, RunError
+from ddpsa_actors.storage.formats import MANIFEST
 
 STORMY = {
     "training.rounds": 6,
@@ -50,6 +51,7 @@ def assert_same_run(folder, other):
     summaries = [json.loads(each.pop("summary.json")) for each in (ours, theirs)]
     for files, summary in zip((ours, theirs), summaries, strict=True):
         del files["checkpoint.safetensors"], summary["timing"]["wall_seconds"], summary["timing"]["seconds_per_round"]
+        files[MANIFEST] = json.loads(files[MANIFEST])["files"] | {"summary.json": "holds the times"}
     assert summaries[0] == summaries[1]
     assert ours == theirs
 

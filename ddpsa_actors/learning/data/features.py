@@ -96,7 +96,7 @@ class Features:
 
     @classmethod
     def described_by(cls, description: dict[str, Any]) -> "Features":
-        listed = description["columns"] if "columns" in description else _columns_behind(description["features"])
+        listed = description["columns"]
         fill = np.array([each["fill"] or 0.0 for each in listed]) if listed and "fill" in listed[0] else None
         unscaled = cls([Column(each["name"], each["levels"]) for each in listed], fill=fill)
         if not description["scaling"]:
@@ -105,14 +105,3 @@ class Features:
         if not unscaled._are_the_columns:
             centre, spread = centre[unscaled._starts], spread[unscaled._starts]
         return replace(unscaled, scaling=Scaling(centre, spread))
-
-
-def _columns_behind(features: list[str]) -> list[dict[str, Any]]:
-    """Format 1 lists only the features. Those of a category are neighbours that start with its name and "="."""
-    columns: list[dict[str, Any]] = []
-    for name, equals, level in (feature.partition("=") for feature in features):
-        if not (equals and columns and columns[-1]["name"] == name):
-            columns.append({"name": name, "levels": [] if equals else None})
-        if equals:
-            columns[-1]["levels"].append(level)
-    return columns

@@ -60,6 +60,11 @@ def _from_1(old: Json) -> Json:
     }
 
 
+def _from_2(old: Json) -> Json:
+    """Format 2 held the hashes of the run's results, which are now in the folder's manifest."""
+    return {key: value for key, value in old.items() if key != "results"} | {"format": 3}
+
+
 def _plain(value: Any) -> Any:
     """Undoes format 1's tags, but for references to messages."""
     match value:
@@ -72,5 +77,5 @@ def _plain(value: Any) -> Any:
     return value
 
 
-_STEPS: dict[int, Callable[[Json], Json]] = {1: _from_1}
+_STEPS: dict[int, Callable[[Json], Json]] = {1: _from_1, 2: _from_2}
 """By the format that each starts from."""

@@ -1,0 +1,271 @@
+"""The folders of runs and sweeps."""
+
+import os
+import shlex
+import tomllib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import safetensors.torch
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field, ValidationError
+
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.layout import saved_tensors
+from ddpsa_actors.paths import usable_path
+from ddpsa_actors.scenario.grid import Analysis
+from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.storage.checkpoint import Checkpoint
+from ddpsa_actors.storage.files import (
+    PARTIAL_SUFFIX,
+    content_hash,
+    json_bytes,
+    read_json,
+    refuse_to_replace,
+    remove,
+    remove_if_empty,
+    table_bytes,
+    write_atomically,
+    write_json,
+    writing,
+)
+from ddpsa_actors.storage.findings import report_files
+from ddpsa_actors.storage.formats import (
+    CHECKPOINT,
+    DATA,
+    EXCHANGE,
+    FEATURES,
+    FORMAT,
+    LEDGER,
+    LOCK,
+    MANIFEST,
+    MODEL,
+    RESULTS,
+    ROUNDS,
+    SCENARIO,
+    SUMMARY,
+    SWEEP_PLAN,
+    SWEEP_TABLES,
+    TEST_CURVES,
+    TRACE,
+)
+from ddpsa_actors.storage.manifest import Manifest
+from ddpsa_actors.storage.result import Result
+
+RunName = Annotated[str, Field(pattern=r"^runs/[0-9]{4,5}$")]
+
+
+class Folder(ABC):
+    """The folder of a run or a sweep has one writer at a time, and loses none of anyone else's files."""
+
+    kind: ClassVar[str]
+    marker: ClassVar[str]
+    """The file whose content shows that the folder is of this kind."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = usable_path(path, "The folder")
+
+    @property
+    def resume_command(self) -> str:
+        return f"ddpsa resume {shlex.quote(str(self.path))}"
+
+    @abstractmethod
+    def own_files(self) -> list[Path]:
+        """Returns the files that a new result would replace. It raises if the marker is not ours."""
+
+    def require_free(self, overwrite: bool) -> list[Path]:
+        """Returns the files that a new result would replace."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file, not a folder.")
+        if all(
+            each.name in (LOCK, MANIFEST, MANIFEST + PARTIAL_SUFFIX, self.marker + PARTIAL_SUFFIX)
+            for each in self.path.glob("*")
+        ):
+            return []
+        refusal = f"{self.path} is not empty and is not a {self.kind} folder. Choose another --out."
+        if not (self.path / self.marker).exists():
+            raise InputError(refusal)
+        try:
+            own = self.own_files()
+        except InputError as error:
+            raise InputError(f"{refusal} {error}") from None
+        if not overwrite:
+            raise InputError(
+                f"{self.path} already holds a {self.kind}. Choose another --out, replace it with --overwrite, "
+                f"or continue it with: {self.resume_command}"
+            )
+        return own
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / LOCK, thread_local=False)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(timeout=0)
+            except Timeout:
+                raise InputError(f"Another process is writing to {self.path}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+class RunFolder(Folder):
+    kind, marker = "run", CHECKPOINT
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return (self.path / CHECKPOINT).is_file()
+
+    def own_files(self) -> list[Path]:
+        Checkpoint.read(self.path / CHECKPOINT)
+        manifest = Manifest(self.path)
+        own = [*manifest.own([*RESULTS, ROUNDS, TRACE, SCENARIO]), *manifest.own_under(FEATURES)]
+        return [*report_files(manifest), *own, self.path / CHECKPOINT]
+
+    def files_of_a_run(self, journals: Iterable[str] = (ROUNDS,)) -> list[Path]:
+        return [self.path / name for name in (*RESULTS, *journals, SCENARIO, CHECKPOINT)]
+
+    def require_run(self) -> None:
+        if not self.has_checkpoint:
+            raise InputError(f"{self.path} has no {CHECKPOINT}, so there is no run to resume.")
+
+    def begin(self, first: Checkpoint, replaced: Collection[Path]) -> None:
+        """The old checkpoint gives way to the new in one step, so that the folder is always known to be ours."""
+        # A user may have edited the folder's scenario and run that. It can stay as it is.
+        kept = [] if self.scenario_differs_from(first.content.origin.scenario) else [self.path / SCENARIO]
+        refuse_to_replace(self.files_of_a_run(first.content.journals), [*replaced, *kept])
+        Manifest(self.path).remove(path for path in replaced if path.name != CHECKPOINT)
+        self.save(first)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        scenario = checkpoint.content.origin.scenario.encode()
+        changing = dict.fromkeys([CHECKPOINT, *checkpoint.content.journals])
+        Manifest(self.path).enter(changing | {SCENARIO: content_hash(SCENARIO, scenario)})
+        write_atomically(self.path / CHECKPOINT, checkpoint.to_bytes())
+        if not (self.path / SCENARIO).exists():
+            write_atomically(self.path / SCENARIO, scenario)
+
+    def load(self) -> Checkpoint:
+        """The checkpoint, once the folder's other files are seen to belong with it."""
+        checkpoint = Checkpoint.read(self.path / CHECKPOINT)
+        if self.scenario_differs_from(checkpoint.content.origin.scenario):
+            raise InputError(
+                f"{self.path / SCENARIO} was edited after the run began, and a run keeps its scenario. "
+                "Undo the edit to resume, or run the file into a new folder."
+            )
+        if not checkpoint.is_finished:  # Otherwise `finish` also accepts a file that is what it would write.
+            Manifest(self.path).require_room(RESULTS)
+        return checkpoint
+
+    def finish(self, simulation: Simulation, result: Result) -> None:
+        files = {
+            MODEL: safetensors.torch.save(saved_tensors(result.model, simulation.scenario.saves_frozen)),
+            DATA: json_bytes(result._predictor.description),
+            LEDGER: table_bytes(simulation.ledger.by_client(result.privacy.unverified)),
+            EXCHANGE: json_bytes(simulation.exchange.sample),
+            **({TEST_CURVES: json_bytes(curves)} if (curves := result._metrics.curves) else {}),
+            SUMMARY: json_bytes(result.summary),
+        }
+        Manifest(self.path).write(files)
+
+    def store(self, files: Mapping[str, bytes]) -> None:
+        """Takes in the files of a run that was advanced elsewhere. If the disk fills up, it can still be resumed."""
+        if not self.has_checkpoint:
+            refuse_to_replace(self.files_of_a_run(), own=())
+        fixed = {name: content_hash(name, files[name]) for name in (SCENARIO, *RESULTS) if name in files}
+        Manifest(self.path).enter(dict.fromkeys([CHECKPOINT, ROUNDS]) | fixed)
+        try:
+            # A checkpoint must not cover more of a journal than is there.
+            for name in (ROUNDS, CHECKPOINT, SCENARIO, *reversed(RESULTS)):
+                if name in files:
+                    write_atomically(self.path / name, files[name])
+        finally:
+            if not self.has_checkpoint:
+                remove([self.path / ROUNDS])
+
+    def scenario_differs_from(self, text: str) -> bool:
+        try:
+            return tomllib.loads((self.path / SCENARIO).read_text(encoding="utf-8-sig")) != tomllib.loads(text)
+        except FileNotFoundError:
+            return False  # The next checkpoint writes it again.
+        except (OSError, ValueError, RecursionError):
+            return True
+
+
+class PlannedRun(BaseModel):
+    variant: str | None
+    values: dict[str, Any]
+    folder: RunName
+
+
+class SweepPlan(BaseModel):
+    """The content of sweep.json."""
+
+    format: int = Field(ge=1)
+    analysis: Analysis
+    cells: list[PlannedRun] = Field(min_length=1)
+    scenarios: dict[RunName, str]
+    inputs: dict[str, str]
+    """The SHA-256 of each file that a run has read, by the path under which the sweep began."""
+    python_only: dict[str, str] = {}
+    """A hash of each argument that must be passed again."""
+
+
+class SweepFolder(Folder):
+    kind, marker = "sweep", SWEEP_PLAN
+
+    def run_folder(self, name: str) -> RunFolder:
+        return RunFolder(self.path / name)
+
+    def read_plan(self) -> SweepPlan:
+        path = self.path / SWEEP_PLAN
+        content = read_json(path)
+        if isinstance(content, dict) and isinstance(content.get("format"), int) and content["format"] > FORMAT:
+            raise InputError(f"{path} comes from a later release. Upgrade ddpsa-actors.")
+        try:
+            plan = SweepPlan.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = f"{'.'.join(map(str, first['loc'])) or 'its content'}: {first['msg']}"
+            raise InputError(f"{path} is damaged, or is not the plan of a ddpsa sweep ({cause}).") from None
+        if {cell.folder for cell in plan.cells} != plan.scenarios.keys():
+            raise InputError(f"{path} is damaged: its cells and its scenarios name different runs.")
+        return plan
+
+    def write_plan(self, plan: SweepPlan) -> None:
+        Manifest(self.path).enter({SWEEP_PLAN: None})
+        write_json(self.path / SWEEP_PLAN, plan.model_dump())
+
+    def own_files(self) -> list[Path]:
+        runs = [self.run_folder(name) for name in self.read_plan().scenarios]
+        of_runs = [path for run in runs if run.has_checkpoint for path in run.own_files()]
+        return [*self._own_beside_runs(), *of_runs, self.path / SWEEP_PLAN]
+
+    def _own_beside_runs(self) -> list[Path]:
+        manifest = Manifest(self.path)
+        return [*report_files(manifest), *manifest.own(SWEEP_TABLES), *manifest.own_under(FEATURES)]
+
+    def begin(self, plan: SweepPlan, replaced: Sequence[Path]) -> None:
+        of_runs = [path for name in plan.scenarios for path in self.run_folder(name).files_of_a_run()]
+        refuse_to_replace([*(self.path / name for name in SWEEP_TABLES), *of_runs], set(replaced))
+        old_runs = [RunFolder(path.parent) for path in replaced if path.name == CHECKPOINT]
+        for run in old_runs:
+            with run.locked():  # Refuses a run that is being resumed by itself.
+                pass
+        Manifest(self.path).remove(self._own_beside_runs() if replaced else ())
+        for run in old_runs:
+            Manifest(run.path).remove(run.own_files())
+            remove([run.path / LOCK])
+            remove_if_empty(run.path)
+        self.write_plan(plan)
+
+    def require_room_for_tables(self) -> None:
+        Manifest(self.path).require_room(SWEEP_TABLES)
+
+    def finish(self, tables: Mapping[str, bytes]) -> None:
+        Manifest(self.path).write(tables)

@@ -1,0 +1,115 @@
+"""The manifest of a folder: the one record of which files ddpsa wrote there, and so may replace or remove."""
+
+import codecs
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path, PurePosixPath
+
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.storage.files import (
+    content_hash,
+    hash_as_written,
+    read_json,
+    refuse_to_replace,
+    remove,
+    remove_if_empty,
+    write_atomically,
+    write_json,
+    writing,
+)
+from ddpsa_actors.storage.formats import FEATURES, FIGURES, FORMAT, MANIFEST
+from ddpsa_actors.storage.migrations.manifests import manifest_from_marks
+
+# No name may lead out of the folder, since the manifest decides what is removed.
+_NAME = re.compile(rf"(({FIGURES}|{FEATURES})/)?[^./\\:][^/\\:]*")
+
+
+class Manifest:
+    """It maps each name to the hash of its content, or to None for a file that changes as a run goes.
+
+    A name is entered before its file is written, so a crash never leaves a file of ours unaccounted for.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._path = folder, folder / MANIFEST
+        self._is_saved = os.path.lexists(self._path)
+        self._hashes = self._read() if self._is_saved else manifest_from_marks(folder)
+
+    def own(self, names: Iterable[str]) -> list[Path]:
+        """Returns those of the files that are there as ddpsa wrote them."""
+        return [self._folder / name for name in names if name in self._hashes and self.is_there_unchanged(name)]
+
+    def own_under(self, subfolder: str) -> list[Path]:
+        return self.own(sorted(name for name in self._hashes if PurePosixPath(name).parent.name == subfolder))
+
+    def is_there_unchanged(self, name: str) -> bool:
+        """Says whether the file exists, and nothing in the manifest speaks against it."""
+        path = self._folder / name
+        if (expected := self._hashes.get(name)) is not None:
+            return hash_as_written(path) == expected
+        return _is_journal(path) if path.suffix == ".jsonl" else path.is_file()
+
+    def require_room(self, names: Collection[str]) -> None:
+        refuse_to_replace([self._folder / name for name in names], self.own(names))
+
+    def enter(self, hashes: Mapping[str, str | None]) -> None:
+        if not (self._is_saved and hashes.items() <= self._hashes.items()):
+            self._hashes |= hashes
+            self._save()
+
+    def write(self, files: Mapping[str, bytes], outdated: Iterable[Path] = ()) -> None:
+        """Writes the files in order and removes `outdated`, or changes nothing if someone else's file is in the way."""
+        hashes = {name: content_hash(name, content) for name, content in files.items()}
+        changed = [name for name in files if hash_as_written(self._folder / name) != hashes[name]]
+        self.require_room(changed)
+        self.remove([*outdated, *self.own(changed)])
+        self.enter(hashes)
+        for name, content in files.items():
+            path = self._folder / name
+            with writing(path.parent):
+                path.parent.mkdir(exist_ok=True)
+            write_atomically(path, content)
+
+    def remove(self, paths: Iterable[Path]) -> None:
+        """Removes files of this folder that are ours, with their entries and any subfolder that they leave empty."""
+        if not (paths := list(paths)):
+            return
+        self.enter({})  # In an older folder, one of these files may be all that vouches for the others.
+        remove(paths)
+        for subfolder in {path.parent for path in paths} - {self._folder}:
+            remove_if_empty(subfolder)
+        self._hashes = {name: each for name, each in self._hashes.items() if os.path.lexists(self._folder / name)}
+        self._save()
+
+    def _save(self) -> None:
+        if self._hashes:
+            with writing(self._folder):
+                self._folder.mkdir(parents=True, exist_ok=True)
+            write_json(self._path, {"format": FORMAT, "files": self._hashes})
+        else:
+            remove([self._path])
+        self._is_saved = bool(self._hashes)
+
+    def _read(self) -> dict[str, str | None]:
+        advice = "Restore it from a copy, or remove it: ddpsa then treats the results in that folder as yours."
+        try:
+            content = read_json(self._path)
+        except InputError as error:
+            raise InputError(f"{error}. {advice}") from None
+        match content:
+            case {"format": int(format)} if format > FORMAT:
+                raise InputError(f"{self._path} comes from a later release. Upgrade ddpsa-actors.")
+            case {"files": dict(hashes)} if all(map(_NAME.fullmatch, hashes)):
+                return hashes
+        raise InputError(f"{self._path} is damaged. {advice}")
+
+
+def _is_journal(path: Path) -> bool:
+    """Whether it begins as each of our lines does, however much of it is left."""
+    start = b'{"round": '
+    try:
+        with path.open("rb") as file:
+            return start.startswith(file.read(64).removeprefix(codecs.BOM_UTF8).lstrip()[: len(start)])
+    except OSError:
+        return False

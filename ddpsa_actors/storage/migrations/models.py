@@ -1,0 +1,50 @@
+"""What release 75e2cd4 wrote differently about a run's data and model."""
+
+import hashlib
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from ddpsa_actors.learning.layout import saved_tensors
+from ddpsa_actors.learning.models import Shape, weights_by_layer
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.data import dataset_for
+from ddpsa_actors.simulation.learning_parts import LearningParts
+
+
+def migrated_description(
+    description: dict[str, Any], scenario: Scenario, weights: dict[str, Tensor], is_built_in: bool
+) -> dict[str, Any]:
+    """Adds to a data.json what format 1 left out: the columns, and the forms of a record and of its target."""
+    if "columns" in description:
+        return description
+    outputs = len(weights_by_layer(weights)[-1]) if is_built_in and not scenario.data.has_classes else 1
+    target = {"shape": [outputs] if outputs > 1 else [], "dtype": "int64" if scenario.data.has_classes else "float64"}
+    return {"x": {"shape": None}, "y": target, "columns": columns_behind(description["features"])} | description
+
+
+def earlier_fingerprint(what: str, scenario: Scenario, learning: LearningParts) -> str | None:
+    """That release held every table in float64, whatever the model's type, and hashed a model's file."""
+    if what == "input data":
+        return dataset_for(scenario, learning.supplied).fingerprint()
+    if what == "starting model":
+        return hashlib.sha256(safetensors.torch.save(saved_tensors(learning.problem.model))).hexdigest()
+    return None
+
+
+def columns_behind(features: list[str]) -> list[dict[str, Any]]:
+    """Format 1 lists only the features. Those of a category are neighbours that start with its name and "="."""
+    columns: list[dict[str, Any]] = []
+    for name, equals, level in (feature.partition("=") for feature in features):
+        if not (equals and columns and columns[-1]["name"] == name):
+            columns.append({"name": name, "levels": [] if equals else None})
+        if equals:
+            columns[-1]["levels"].append(level)
+    return columns
+
+
+def shape_behind(scenario: Scenario, weights: dict[str, Tensor]) -> Shape:
+    """Returns the shape of a built-in model's record, where data.json does not have it."""
+    first = weights_by_layer(weights)[0]
+    return (first.shape[1],) if first.ndim == 2 else dataset_for(scenario).train.x.shape[1:]
