@@ -8,9 +8,9 @@ from benchmarks.workloads import image_task
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.losses import cross_entropy
-from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.scenario.tables import Clipping
-from ddpsa_actors.simulation.assembly.own_privacy import rule_from
+from ddpsa_actors.simulation.assembly.mechanisms import rule_from
 
 
 def plain_backward(kind: str) -> Work:

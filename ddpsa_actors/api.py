@@ -14,8 +14,8 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied, SuppliedArguments
-from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied

@@ -1,7 +1,8 @@
-"""A package's names, imported on first use, so that no command waits for a library that it does not need."""
+"""Imports on first use, so that no command waits for a library or a mode that it does not need."""
 
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 
@@ -15,3 +16,7 @@ def lazy_names(package: str, names_by_module: Mapping[str, Sequence[str]]) -> Ca
         return getattr(import_module(f"{__package__}.{homes[name]}"), name)
 
     return find
+
+
+def class_in(package: str, home: str) -> Any:
+    return resolve_name(f"ddpsa_actors.{package}.{home}")

@@ -15,7 +15,7 @@ from ddpsa_actors.cheats.watch import CheatWatch
 from ddpsa_actors.learning.clipped_sums import content_of
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.problem import Problem
-from ddpsa_actors.privacy.clipping.rules import SMALLEST_BOUND
+from ddpsa_actors.privacy.clipping import SMALLEST_BOUND
 from ddpsa_actors.protocols.multi_server.messages import ShareSum, SumRequest
 from ddpsa_actors.protocols.multi_server.server import Server
 from ddpsa_actors.rounds.events import Outcome, Update

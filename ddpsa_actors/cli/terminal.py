@@ -16,7 +16,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from ddpsa_actors.cli.options import LogFormat, LogLevel
-from ddpsa_actors.runtime.progress import bar_console
+from ddpsa_actors.runtime.logs import bar_console
 
 Advance = Callable[..., None]
 

@@ -33,7 +33,7 @@ def probe(
         report = threats.probe(loaded, [] if every else None)
     summary = report.summary
     if findings:
-        from ddpsa_actors.reports.recovered_images import recovered_png
+        from ddpsa_actors.reports.threat_sections import recovered_png
 
         findings.save(summary, recovered_png(report))
     if as_json:

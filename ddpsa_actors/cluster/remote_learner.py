@@ -17,16 +17,15 @@ from typing import Any
 from anyio import to_thread
 from distributed import WorkerPlugin, get_worker
 
-from ddpsa_actors.cluster.connection import cluster_failure
-from ddpsa_actors.cluster.pickling import pickled_for_workers
-from ddpsa_actors.cluster.versions import require_version, version_here
+from ddpsa_actors.cluster.connection import cluster_failure, require_version, version_here
+from ddpsa_actors.cluster.transport import pickled_for_workers
 from ddpsa_actors.errors import InputError, RunError, WorkerError, describe
 from ddpsa_actors.learning.clipped_sums import Batch, Clipped, content_of
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.problem import Problem
-from ddpsa_actors.privacy.clipping.clipper import Clipper
-from ddpsa_actors.runtime.process_state import outside_any_scope
+from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.runtime.threads import outside_any_scope
 
 Results = dict[Sequence[int], Clipped | str]
 """For each batch's clients their sums, or the error in words."""

@@ -8,7 +8,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.invariants.invariant import Invariant, fingerprint, is_admissible
 from ddpsa_actors.invariants.noise import central_noise_of, noise_of
-from ddpsa_actors.privacy.clipping.rules import Median
+from ddpsa_actors.privacy.clipping import Median
 from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
 from ddpsa_actors.rounds.messages import GlobalModel
 from ddpsa_actors.runtime.messages import Envelope

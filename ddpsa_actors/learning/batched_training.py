@@ -13,15 +13,14 @@ from torch.nn import functional
 
 from ddpsa_actors.arrays import Mask
 from ddpsa_actors.learning.clipped_sums import Batch
-from ddpsa_actors.learning.gradients.agreement import agree
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass
-from ddpsa_actors.learning.gradients.model_trial import ModelTrial, tamed, trial_records
-from ddpsa_actors.learning.gradients.tunable import LayerWithRule
+from ddpsa_actors.learning.gradients.layers import LayerWithRule
+from ddpsa_actors.learning.gradients.model_trial import ModelTrial, agree, tamed, trial_records
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.local_training import DrawnRecords, LocalSgd, PerSampleTrainer, StandardTrainer, Trained
 from ddpsa_actors.learning.optimizer import GradientAt
-from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.privacy.clipping import Clipper
 
 # What a client's step costs in calls alone, in multiplications.
 _OVERHEAD = 3e6

@@ -12,7 +12,7 @@ from ddpsa_actors.arrays import Floats, Ints, client_totals, rows_of
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.records import RecordGradients
 from ddpsa_actors.learning.inputs import Inputs
-from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.privacy.clipping import Clipper
 
 
 class Batch(NamedTuple):

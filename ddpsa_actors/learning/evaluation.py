@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_map
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import RunError, describe
 from ddpsa_actors.learning.inputs import Inputs
-from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.learning.model_copies import copy_of
+from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Metric
 from ddpsa_actors.learning.tasks.answers import Undefined

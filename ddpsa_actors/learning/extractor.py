@@ -10,16 +10,15 @@ from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
-from ddpsa_actors.learning.data.array_records import as_array
-from ddpsa_actors.learning.data.source_records import Array, require_memory
+from ddpsa_actors.learning.data.arrays import as_array
+from ddpsa_actors.learning.data.records import Array, require_memory
 from ddpsa_actors.learning.gradients.kept_state import StateWatch
-from ddpsa_actors.learning.gradients.mixing import keeps_many_apart, keeps_records_apart
+from ddpsa_actors.learning.gradients.mixing import keeps_many_apart, keeps_records_apart, refuse_unsafe_layers
 from ddpsa_actors.learning.gradients.model_trial import trial_records
-from ddpsa_actors.learning.gradients.safety import refuse_unsafe_layers
 from ddpsa_actors.learning.inputs import Inputs, as_inputs
-from ddpsa_actors.learning.model_copies import tensors_hash
+from ddpsa_actors.learning.layout import tensors_hash
 from ddpsa_actors.learning.torch_settings import TorchSettings
-from ddpsa_actors.runtime.progress import with_progress
+from ddpsa_actors.runtime.logs import with_progress
 
 _VALUES_PER_PASS = 1 << 21
 _MOST_RECORDS_PER_PASS = 128

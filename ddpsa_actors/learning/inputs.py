@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import register_pytree_node
 
-from ddpsa_actors.learning.data.fields import parts_of
-from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.data.records import Array, parts_of
 
 
 class Fields:

@@ -14,10 +14,10 @@ from ddpsa_actors.arrays import Ints, blocks
 from ddpsa_actors.learning.batched_training import trainer_for
 from ddpsa_actors.learning.clipped_sums import Batch, Clipped, clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
+from ddpsa_actors.learning.layout import copy_of
 from ddpsa_actors.learning.local_training import LocalSgd
-from ddpsa_actors.learning.model_copies import copy_of
 from ddpsa_actors.learning.problem import Problem
-from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.runtime.streams import Streams, uniforms
 
 # A batch's updates are written out together, so their size limits it too.

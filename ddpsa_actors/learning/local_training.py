@@ -15,8 +15,7 @@ from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.optimizer import GradientAt
 from ddpsa_actors.learning.torch_settings import seed_torch
-from ddpsa_actors.privacy.clipping.clipper import LARGEST_NORM, Clipper
-from ddpsa_actors.privacy.clipping.rules import UNCLIPPED
+from ddpsa_actors.privacy.clipping import LARGEST_NORM, UNCLIPPED, Clipper
 
 # Gradients that overflow this far from the start do so because the steps diverged, and not for a bad record.
 _ASTRAY = 1e15

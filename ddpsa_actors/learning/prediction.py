@@ -14,12 +14,10 @@ from torch.utils._pytree import tree_leaves
 
 from ddpsa_actors.arrays import Ints, Mask
 from ddpsa_actors.errors import InputError, describe
-from ddpsa_actors.learning.data.array_files import arrays_in
-from ddpsa_actors.learning.data.array_records import as_array, as_records, rows_with_missing, with_missing
+from ddpsa_actors.learning.data.arrays import arrays_in, as_array, as_records, rows_with_missing, with_missing
 from ddpsa_actors.learning.data.features import Features
-from ddpsa_actors.learning.data.fields import form_of, shapes_in
 from ddpsa_actors.learning.data.labels import as_labels, names_for
-from ddpsa_actors.learning.data.source_records import Array, Column
+from ddpsa_actors.learning.data.records import Array, Column, form_of, shapes_in
 from ddpsa_actors.learning.data.sources import is_frame
 from ddpsa_actors.learning.extractor import Extractor
 from ddpsa_actors.learning.inputs import as_input, as_inputs
@@ -158,10 +156,9 @@ class Predictor:
         return _Rows(x, np.arange(len(x)), [], [])
 
     def _of_table(self, records: Any, columns: list[Column]) -> _Rows:
-        from ddpsa_actors.learning.data.tables.files import read_sheets
+        from ddpsa_actors.learning.data.tables.files import read_frame, read_sheets
         from ddpsa_actors.learning.data.tables.records import rows_to_score
         from ddpsa_actors.learning.data.tables.request import Request
-        from ddpsa_actors.learning.data.tables.typed_files import read_frame
 
         if not columns:
             raise InputError("The model was trained on arrays, which have no column names. Give an NPZ file with x.")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from ddpsa_actors.runtime.process_state import SettingsScope
+from ddpsa_actors.runtime.threads import SettingsScope
 
 
 class _Setting(NamedTuple):

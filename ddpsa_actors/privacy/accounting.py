@@ -11,7 +11,6 @@ import numpy as np
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism, accounting_library
-from ddpsa_actors.privacy.sampled_rdp import ORDERS, after_sampling
 
 _PLD_STEP = 1e-4
 _LEAST_LOG_NOISE, _MOST_LOG_NOISE = -6, 40
@@ -20,6 +19,8 @@ _PLD_MAX_ROUNDS = 1_000_000
 _PLD_ERROR_PER_ROUND = 2e-15
 # Numerical calibration aims this far under the target, so that a coarser accountant agrees that it is met.
 _CALIBRATION_MARGIN = 1e-3
+ORDERS = np.arange(2, 1025)
+_REPORTED = np.unique(np.concatenate([np.arange(2, 65), np.geomspace(64, ORDERS[-1], 25).astype(int)]))
 
 
 @dataclass(frozen=True)
@@ -174,3 +175,25 @@ def _events(release: Release) -> list[Any]:
 @lru_cache(maxsize=4)
 def _one_round_pld(release: Release, step: float) -> Any:
     return release.mechanism.loss_distribution(release.level, release.sampling_rate, step)
+
+
+def after_sampling(curve: Floats, rate: float) -> tuple[Floats, Floats]:
+    """Bounds the Renyi DP of any mechanism after Poisson sampling (Zhu and Wang, ICML 2019, theorem 5).
+
+    It takes the divergence at each of `ORDERS`, and returns some orders with a bound at each.
+    """
+    if rate == 1:
+        return ORDERS.astype(np.float64), curve
+    bounds = [min(curve[order - 2], _bound(curve, order, rate)) for order in _REPORTED.tolist()]
+    return _REPORTED.astype(np.float64), np.array(bounds)
+
+
+def _bound(curve: Floats, order: int, rate: float) -> float:
+    from scipy.special import logsumexp
+    from scipy.stats import binom
+
+    drawn = np.arange(order + 1)
+    logarithms = binom.logpmf(drawn, order, rate)
+    logarithms[2:] += (drawn[2:] - 1) * curve[: order - 1]
+    logarithms[3:] += math.log(3)
+    return max(0.0, float(logsumexp(logarithms)) / (order - 1))

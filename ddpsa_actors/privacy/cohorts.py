@@ -1,10 +1,18 @@
-"""Which clients each round invites."""
+"""Which clients each round invites, and who could tell. Sampling amplifies only against those who cannot."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
+from ddpsa_actors.privacy.placements import Placement
+from ddpsa_actors.privacy.units import Unit
+from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import RandomSource
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
+from ddpsa_actors.scenario.schema import Scenario
+
+_NEGLIGIBLE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -56,3 +64,61 @@ class CyclicCohorts(Cohorts):
     def invited(self, streams: RandomSource, round: int) -> Sequence[int]:
         size = self.largest_likely_size
         return tuple(sorted(place % self.clients for place in range((round - 1) * size, round * size)))
+
+
+class CohortSecrecy(IntEnum):
+    """From whom the sampling of clients is hidden, where it could amplify at all."""
+
+    NONE = 0
+    FROM_MODELS = 1
+    FROM_CLIENTS = 2
+    """It is hidden from the clients too, although they see when each round begins."""
+
+
+def sampling_could_amplify(scenario: Scenario, unit: Unit, placement: Placement) -> bool:
+    """Says whether the modes allow amplification by sampling clients, whatever the network and the faults."""
+    is_suited = unit.is_whole_client and placement.is_central and placement.min_clients == 0
+    return is_suited and scenario.federation.client_rate < 1 and not scenario.privacy.is_correlated
+
+
+def cohort_secrecy(scenario: Scenario, unit: Unit, placement: Placement, clients: int) -> CohortSecrecy:
+    privacy, rate = scenario.privacy, scenario.federation.client_rate
+    if not sampling_could_amplify(scenario, unit, placement) or _presence_can_decide_a_round(scenario):
+        return CohortSecrecy.NONE
+    # A round is also shorter if nobody is in it, which matters unless the others are all but sure to fill it.
+    others_absent = scenario.training.rounds * (1 - rate) ** (clients - 1)
+    if _is_irregular(scenario) or others_absent > _NEGLIGIBLE * privacy.delta:
+        return CohortSecrecy.FROM_MODELS
+    return CohortSecrecy.FROM_CLIENTS
+
+
+def _presence_can_decide_a_round(scenario: Scenario) -> bool:
+    """Whether it aborts, or who else is included. Either shows in the models."""
+    network = scenario.network
+    rides_out_faults = (scenario.sharing.threshold or scenario.servers) < scenario.servers
+    # How far its messages last depends on how many clients it invites.
+    crashes_midway = any(fault.after_messages for fault in scenario.faults if fault.actor == PARAMETER_SERVER)
+    # Servers wait longer for a client that is late, and a larger cohort makes longer messages.
+    delays = [fault.delay_ms or 0 for fault in scenario.faults if role_of(fault.actor) != "client"]
+    delays += [2 * each.latency_ms for each in scenario.devices if set(map(role_of, each.actors or ())) - {"client"}]
+    # In a queue one client's message holds up another's, and a longer wait leaves less time for retries.
+    is_contended = any(each.has_queues for each in scenario.devices) or bool(network.retries and network.loss)
+    longest = sum(map(microseconds, (network.latency_ms, network.jitter_ms, *delays)))  # Rounded as the network does.
+    may_miss_a_deadline = longest > microseconds(scenario.federation.deadline_ms)
+    is_slow = bool(scenario.servers) and (may_miss_a_deadline or network.bandwidth_mbps is not None)
+    return crashes_midway or is_contended or is_slow or (rides_out_faults and _is_irregular(scenario))
+
+
+def _is_irregular(scenario: Scenario) -> bool:
+    """Whether one client can make a round longer, which the next model's deadline shows."""
+    network = scenario.network
+    is_always_late = 2 * microseconds(network.latency_ms) > microseconds(scenario.federation.deadline_ms)
+    troubles = (
+        scenario.faults,
+        scenario.devices,
+        network.loss,
+        network.client_dropout,
+        network.jitter_ms,
+        network.bandwidth_mbps,
+    )
+    return is_always_late or any(troubles)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from ddpsa_actors.privacy.accounting import Release, calibrate, epsilon
 from ddpsa_actors.privacy.cheating import Cheating
-from ddpsa_actors.privacy.clipping.rules import ClippingRule
-from ddpsa_actors.privacy.cohort_secrecy import CohortSecrecy
-from ddpsa_actors.privacy.cohorts import Cohorts
+from ddpsa_actors.privacy.clipping import ClippingRule
+from ddpsa_actors.privacy.cohorts import Cohorts, CohortSecrecy
 from ddpsa_actors.privacy.correlation import Correlation
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism
 from ddpsa_actors.privacy.placements import Exposure, Placement, Servers

@@ -7,7 +7,7 @@ from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from ddpsa_actors.privacy.accounting import accountants
-from ddpsa_actors.privacy.cohort_secrecy import CohortSecrecy
+from ddpsa_actors.privacy.cohorts import CohortSecrecy
 from ddpsa_actors.privacy.guarantee import Guarantee, Insiders
 
 _CURVE_POINTS = 12

@@ -6,7 +6,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import DefectError
-from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.privacy.noise import Noise, Noisy
 from ddpsa_actors.privacy.quantisation import Quantisation

@@ -11,8 +11,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.privacy.clipping.clipper import TOLERANCE
-from ddpsa_actors.privacy.clipping.rules import SMALLEST_BOUND
+from ddpsa_actors.privacy.clipping import SMALLEST_BOUND, TOLERANCE
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 from ddpsa_actors.privacy.stages import VOTE_SENSITIVITY, Calibration
 from ddpsa_actors.sharing.encoding import Encoding, FixedPoint

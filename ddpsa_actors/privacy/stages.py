@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.privacy.clipping.clipper import Group
+from ddpsa_actors.privacy.clipping import Group
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.runtime.streams import RandomSource
 

@@ -1,5 +1,6 @@
 """The reports of a probe and of an audit."""
 
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ddpsa_actors.reports.parts import Plot, Section, TextTable, finish, line, n
 from ddpsa_actors.reports.text import threat_rows
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.storage.formats import RECOVERED
+from ddpsa_actors.threats.probing import ProbeReport
 
 _COLOURS = {"nothing": "#1b7837", "aggregate": "#2166ac", "updates": "#b2182b"}
 
@@ -96,3 +98,29 @@ def _membership_curves(coalitions: list[dict[str, Any]]) -> Iterator[Plot]:
         line(axes, [0, 1], np.array([0.0, 1.0]), "chance", color="0.6", ls=":", marker="")
         finish(axes)
         yield Plot("membership-roc", "Membership inference on each coalition's view.", figure)
+
+
+def recovered_png(report: ProbeReport) -> bytes | None:
+    """One row per coalition, or None if inversion was not tried on images."""
+    rows = {number: each for number, each in report.recovered.items() if each.originals.ndim in (3, 4)}
+    if not rows:
+        return None
+    pairs = max(len(each.originals) for each in rows.values())
+    figure = Figure(figsize=(max(5, 2.6 * pairs), 1.9 * len(rows)), layout="constrained")
+    for panel, (number, found) in zip(figure.subfigures(len(rows), squeeze=False)[:, 0], rows.items(), strict=True):
+        verdict = report.coalitions[number]
+        scores = verdict.attacks["inversion"]
+        title = f"{', '.join(verdict.members)}: score {scores['score']:z.2f}, chance {scores['chance']:z.2f}"
+        panel.suptitle(title, fontsize=9, wrap=True)
+        axes = panel.subplots(1, 2 * pairs)
+        for each in axes:
+            each.set_axis_off()
+        images = [image for pair in zip(found.originals, found.guesses, strict=True) for image in pair]
+        for position, image in enumerate(images):
+            channels = image.reshape(-1, *image.shape[-2:])
+            shown = np.moveaxis(channels, 0, -1) if len(channels) == 3 else channels.mean(axis=0)
+            axes[position].imshow((shown - shown.min()) / (np.ptp(shown) or 1), cmap="gray")
+            axes[position].set_title("recovered" if position % 2 else "original", fontsize=8)
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=120)
+    return content.getvalue()

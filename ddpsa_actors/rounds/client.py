@@ -13,10 +13,9 @@ from ddpsa_actors.rounds.events import Prepared, Update
 from ddpsa_actors.rounds.isolation import OwnRecords
 from ddpsa_actors.rounds.messages import GlobalModel
 from ddpsa_actors.rounds.setup import Setup
-from ddpsa_actors.runtime.actor import Actor
+from ddpsa_actors.runtime.actor import Actor, Port
 from ddpsa_actors.runtime.messages import Message
-from ddpsa_actors.runtime.party_streams import Party
-from ddpsa_actors.runtime.port import Port
+from ddpsa_actors.runtime.streams import Party
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.sharing.schemes import Scheme, Shares
 

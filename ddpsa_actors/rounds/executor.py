@@ -21,7 +21,7 @@ from ddpsa_actors.rounds.local_steps import TakesLocalSteps
 from ddpsa_actors.rounds.messages import GlobalModel
 from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.actor import layered
-from ddpsa_actors.runtime.party_streams import Party
+from ddpsa_actors.runtime.streams import Party
 
 # A user's parameter server may send different clients different models.
 _REQUESTS_KEPT = 4

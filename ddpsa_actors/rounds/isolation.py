@@ -16,10 +16,9 @@ from ddpsa_actors.learning.clipped_sums import Batch, Clipped
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.learner import Learner
-from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.rounds.setup import Setup
-from ddpsa_actors.runtime.party_streams import NO_SEED, SIMULATOR, Party, PartyStreams, permit_over
-from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.runtime.streams import NO_SEED, SIMULATOR, Party, PartyStreams, Streams, permit_over
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.encoding import Encoding

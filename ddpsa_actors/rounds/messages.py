@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
-from ddpsa_actors.privacy.clipping.rules import SMALLEST_BOUND
+from ddpsa_actors.privacy.clipping import SMALLEST_BOUND
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, are_clients, as_set

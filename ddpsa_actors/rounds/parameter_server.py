@@ -9,9 +9,8 @@ from ddpsa_actors.learning.optimizer import OptimizerState
 from ddpsa_actors.rounds.events import Outcome
 from ddpsa_actors.rounds.messages import Deadline, GlobalModel, NextRound
 from ddpsa_actors.rounds.setup import Setup
-from ddpsa_actors.runtime.actor import Actor
+from ddpsa_actors.runtime.actor import Actor, Port
 from ddpsa_actors.runtime.messages import Message
-from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.scenario.names import client_name
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from ddpsa_actors.rounds.messages import ROUND_DEADLINES, CheckedMessage, Garbled, GlobalModel, is_derived, route_of
 from ddpsa_actors.rounds.setup import Setup
+from ddpsa_actors.runtime.actor import Port
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.messages import Envelope, Message, Outbox, Outboxes
-from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, is_actor, role_of
 
 

@@ -1,7 +1,13 @@
-"""What travels between actors. Times are whole microseconds of virtual time, so ties are exact."""
+"""Messages, and the virtual clock on which they travel. Times are whole microseconds, so ties are exact."""
 
+import heapq
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
+
+from ddpsa_actors.errors import StalledError
 
 HEADER_BYTES = 16
 
@@ -42,3 +48,42 @@ Outbox = list[tuple[str, Message]]
 """Recipients, each with its message."""
 Outboxes = list[tuple[str, Outbox]]
 """With their senders."""
+
+
+class Clock:
+    """Virtual time: a queue of envelopes and alarms that jumps to whatever is due next."""
+
+    def __init__(self) -> None:
+        self.now = 0
+        self.in_flight: dict[int, list[Envelope]] = {}
+        self.alarms: dict[str, Envelope] = {}
+        self.rang_alarms = False
+        """Whether the last event was one of alarms."""
+        self._times: list[int] = []
+
+    def schedule(self, envelopes: Iterable[Envelope]) -> None:
+        for envelope in envelopes:
+            self.due_at(envelope.arrives_at).append(envelope)
+
+    def due_at(self, time: int) -> list[Envelope]:
+        if (due := self.in_flight.get(time)) is None:
+            due = self.in_flight[time] = []
+            heapq.heappush(self._times, time)
+        return due
+
+    def set_alarm(self, actor: str, at: int, message: Message) -> None:
+        at = at.item() if isinstance(at, np.generic) else at  # Times end up in JSON.
+        self.alarms[actor] = Envelope(actor, actor, message, self.now, max(at, self.now))
+
+    def advance(self) -> tuple[list[Envelope], list[Envelope]]:
+        """Moves to the next event. Returns the messages due then, in the order sent, and the alarms."""
+        upcoming = [alarm.arrives_at for alarm in self.alarms.values()] + self._times[:1]
+        if not upcoming:
+            raise StalledError("no message is in flight and no alarm is set")
+        self.now = min(upcoming)
+        self.rang_alarms = not self._times or self._times[0] != self.now
+        if not self.rang_alarms:
+            # Alarms wait for the next call, so a message that arrives at a deadline has met it.
+            return self.in_flight.pop(heapq.heappop(self._times)), []
+        ringing = sorted(actor for actor, alarm in self.alarms.items() if alarm.arrives_at == self.now)
+        return [], [self.alarms.pop(actor) for actor in ringing]

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from itertools import product
 
-from ddpsa_actors.runtime.clock import Clock
+from ddpsa_actors.runtime.actor import Port
 from ddpsa_actors.runtime.faults import Faults
-from ddpsa_actors.runtime.messages import Envelope, Outboxes, microseconds
+from ddpsa_actors.runtime.messages import Clock, Envelope, Outboxes, microseconds
 from ddpsa_actors.runtime.observer import Hooks
-from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario import tables
 

@@ -5,8 +5,9 @@ Another task then takes over the rest. So actors run side by side, and a client 
 """
 
 import gc
+import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
@@ -17,7 +18,6 @@ from ddpsa_actors.errors import InvariantViolation, RunError, WorkerError, descr
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Envelope, Outboxes
 from ddpsa_actors.runtime.network import Network
-from ddpsa_actors.runtime.stepping import stepwise
 
 _ACTORS_AT_ONCE = 2048
 
@@ -156,3 +156,22 @@ def _rare_collections(actors: int) -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(young, middle, old)
+
+
+@types.coroutine
+def stepwise(
+    coroutine: Coroutine[Any, Any, None], around_step: AbstractContextManager[None], on_wait: Callable[[], None]
+) -> Generator[Any, Any, None]:
+    """A step runs up to the coroutine's next real wait."""
+    resume, value = coroutine.send, None
+    while True:
+        try:
+            with around_step:
+                request = resume(value)
+        except StopIteration:
+            return
+        on_wait()
+        try:
+            resume, value = coroutine.send, (yield request)
+        except BaseException as error:
+            resume, value = coroutine.throw, error

@@ -12,7 +12,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.explain import explain
 from ddpsa_actors.scenario.ignored_keys import ClientLevelSteps, given, ignored_keys, with_steps_marked, without
 from ddpsa_actors.scenario.loading import Layers, Settings, Source, merged, nested, read_layers, validated
-from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS, METRICS_BY_TASK
+from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Positive, Round, Table

@@ -22,7 +22,6 @@ from ddpsa_actors.scenario.ignored_keys import (
     without,
 )
 from ddpsa_actors.scenario.modes import names_a_class
-from ddpsa_actors.scenario.plain_values import parse_toml, plain
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 
@@ -45,6 +44,8 @@ PATH_KEYS = (
 )
 MODE_KEYS = "privacy.mechanism", "clipping.method"
 """They hold a path if they name a class."""
+MAX_DEPTH = 50
+_TOO_DEEP = f"its tables or lists are nested too deeply; the limit is {MAX_DEPTH} levels"
 
 
 def load_scenario(source: Source, overrides: Mapping[str, Any] | None = None) -> Scenario:
@@ -205,3 +206,24 @@ def nested(overrides: Mapping[str, Any]) -> Settings:
         else:
             raise InputError(f"{dotted} cannot be set: {table} is not a table.")
     return tables
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """Raises ValueError."""
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+
+
+def plain(value: Any, depth: int = 0) -> Any:
+    """A copy with Python's own numbers, lists and dicts in place of NumPy's, torch's, tuples and ranges."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"The scenario cannot be read: {_TOO_DEEP}.")
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key: plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [plain(item, depth + 1) for item in value]
+    return value

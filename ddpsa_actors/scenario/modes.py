@@ -14,6 +14,24 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER
 NONE = "none"
 CUSTOM = "custom"
 """The user's own class. It stands in a scenario if that comes from Python; a file names it as `file.py:Class`."""
+_OF_FILES = "data.test_path", "data.validation_path"
+_OF_TABLES = *_OF_FILES, "data.categories", "data.ignore", "data.client_column"
+_OF_GRIDS = *_OF_TABLES, "data.columns", "data.decimal", "data.header_row"
+_VOTING = "bound", "quantile", "rate", "budget_share"
+_OF_NOISE = (
+    *(f"privacy.{key}" for key in ("epsilon_total", "nominal", "delta", "noise", "bands")),
+    *("privacy.colluding_clients", "privacy.colluding_servers", "clipping.budget_share"),
+)
+FAULT_KEYS = {"crash": ("after_messages",), "delay": ("delay_ms", "peers"), "partition": ("peers",)}
+"""The keys of [[faults]] that each kind reads, besides the actor and the rounds."""
+_NO_NOISE_TO_SKIP = "there is no noise for a client to skip."
+METRICS_BY_TASK = {
+    "regression": ("loss", "r2", "mae"),
+    "classification": ("loss", "accuracy", "auc", "f1", "balanced_accuracy"),
+}
+"""By task. The first two are read in every round."""
+BUILT_IN_METRICS = frozenset(name for names in METRICS_BY_TASK.values() for name in names)
+LOWER_IS_BETTER = frozenset({"loss", "mae"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +82,6 @@ class Mode:
 
 # Data, models and training
 
-_OF_FILES = "data.test_path", "data.validation_path"
-_OF_TABLES = *_OF_FILES, "data.categories", "data.ignore", "data.client_column"
-_OF_GRIDS = *_OF_TABLES, "data.columns", "data.decimal", "data.header_row"
 _TABLE_FILE = partial(Mode, requires=("data.path", "data.target"), has=(TABLE_FILE,))
 SOURCES = {
     "synthetic": Mode(reads=("data.samples",)),
@@ -103,12 +118,11 @@ def _rule(home: str, *keys: str, has: tuple[Trait, ...]) -> Mode:
     return Mode(home, reads=(*own, *(key for key in keys if "." in key)), has=(CLIPPED, *has))
 
 
-_VOTING = "bound", "quantile", "rate", "budget_share"
 CLIPPING_RULES = {
-    "median": _rule("rules:Median", "quantile", "privacy.nominal", has=(OWN_BOUNDS,)),
-    "static": _rule("rules:Static", "bound", "decay", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT)),
-    "normalize": _rule("rules:Normalize", "bound", "decay", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT)),
-    "private-quantile": _rule("rules:PrivateQuantile", *_VOTING, has=(COMMON_BOUNDS,)),
+    "median": _rule("clipping:Median", "quantile", "privacy.nominal", has=(OWN_BOUNDS,)),
+    "static": _rule("clipping:Static", "bound", "decay", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT)),
+    "normalize": _rule("clipping:Normalize", "bound", "decay", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT)),
+    "private-quantile": _rule("clipping:PrivateQuantile", *_VOTING, has=(COMMON_BOUNDS,)),
 }
 # A scenario cannot look into a user's class, so the assembly refuses one that turns out to have its own bounds.
 _CUSTOM_RULE = _rule("", *_VOTING, "decay", "privacy.nominal", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT))
@@ -126,10 +140,6 @@ class MechanismMode(Mode):
     is_integer: bool
 
 
-_OF_NOISE = (
-    *(f"privacy.{key}" for key in ("epsilon_total", "nominal", "delta", "noise", "bands")),
-    *("privacy.colluding_clients", "privacy.colluding_servers", "clipping.budget_share"),
-)
 _NOISE_NEEDS = {CLIPPED: "Noise without clipping protects nothing, because no bound limits what one unit can change."}
 _INTEGER_NOISE_EXCLUDES = {
     OWN_BOUNDS: "Integer noise takes its quantisation unit from a bound common to all clients, and median clipping "
@@ -267,9 +277,6 @@ DEFENCES = {
 
 # Faults and cheats
 
-FAULT_KEYS = {"crash": ("after_messages",), "delay": ("delay_ms", "peers"), "partition": ("peers",)}
-"""The keys of [[faults]] that each kind reads, besides the actor and the rounds."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class CheatMode(Mode):
@@ -287,7 +294,6 @@ class CheatMode(Mode):
     """Whether its `factor` multiplies the bounds of others."""
 
 
-_NO_NOISE_TO_SKIP = "there is no noise for a client to skip."
 CHEATS = {
     "scale": CheatMode("clients:scaling", role="client", reads=("factor",), colludes=False),
     "flip-labels": CheatMode("clients:flipping_labels", role="client", colludes=False),

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.ignored_keys import given, ignored_keys
-from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS, METRICS_BY_TASK
 from ddpsa_actors.scenario.modes import (
+    BUILT_IN_METRICS,
     CHEATS,
     COMMON_BOUNDS,
     FAULT_KEYS,
     MECHANISMS,
+    METRICS_BY_TASK,
     NOISE,
     NOISE_AT_CLIENTS,
     NOISE_AT_SERVERS,

@@ -1,19 +1,19 @@
 """Secret-sharing schemes. All are linear: the sums of shares are shares of the sum."""
 
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial, reduce
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ddpsa_actors.arrays import Words, piecewise
 from ddpsa_actors.runtime.streams import keystream_beside
-from ddpsa_actors.sharing.narrow_rings import NarrowRing
-from ddpsa_actors.sharing.rings import PrimeField, Ring, WordRing, weighted_sum
+from ddpsa_actors.sharing.rings import NarrowRing, PrimeField, Ring, WordRing, weighted_sum
 
 Payload = Words | bytes
 """A share as it is sent: a vector, or the seed of one."""
@@ -179,3 +179,54 @@ def _lagrange(servers: tuple[int, ...], point: int, prime: int) -> list[int]:
         return math.prod(other + 1 - point for other in others) * pow(denominator, -1, prime) % prime
 
     return list(map(weight, servers))
+
+
+def wrong_shares(scheme: Shamir, shares: Mapping[int, Words]) -> set[int] | None:
+    """Returns the servers whose shares are wrong, or None if the redundant shares are too few to say which.
+
+    Shamir shares are a Reed-Solomon code: one redundant share shows a wrong one, and two find it.
+    """
+    wrong, most = set[int](), (len(shares) - scheme.threshold) // 2
+    while (position := _disagreement(scheme, {each: shares[each] for each in shares.keys() - wrong})) is not None:
+        values = {server + 1: int(share[position]) for server, share in shares.items()}
+        found = {point - 1 for point in _wrong_points(values, scheme.threshold, scheme.ring.modulus)}
+        if found <= wrong or len(wrong | found) > most:
+            return None
+        wrong |= found
+    return wrong
+
+
+def _disagreement(scheme: Shamir, shares: Mapping[int, Words]) -> int | None:
+    for spare in sorted(shares)[scheme.threshold :]:
+        if (differs := scheme.interpolate(shares, spare + 1) != shares[spare]).any():
+            return int(differs.argmax())
+    return None
+
+
+def _wrong_points(values: dict[int, int], threshold: int, prime: int) -> list[int]:
+    """The syndromes follow a recurrence whose roots are the points with wrong values."""
+    weighted = {
+        point: value * pow(math.prod(point - other for other in values if other != point), -1, prime)
+        for point, value in values.items()
+    }
+    syndromes = [
+        sum(value * pow(point, power, prime) for point, value in weighted.items()) % prime
+        for power in range(len(values) - threshold)
+    ]
+    locator = _shortest_recurrence(syndromes, prime)
+    return [point for point in values if not reduce(lambda total, term: total * point + term, locator) % prime]
+
+
+def _shortest_recurrence(sequence: list[int], prime: int) -> list[int]:
+    """By Berlekamp and Massey."""
+    current, previous, previous_miss, length = [1], [1], 1, 0
+    for place in range(len(sequence)):
+        previous = [0, *previous]
+        if not (miss := sum(map(operator.mul, current, sequence[place::-1])) % prime):
+            continue
+        factor = miss * pow(previous_miss, -1, prime)
+        mended = [(one - factor * other) % prime for one, other in zip_longest(current, previous, fillvalue=0)]
+        if 2 * length <= place:
+            previous, previous_miss, length = current, miss, place + 1 - length
+        current = mended
+    return current

@@ -13,16 +13,15 @@ from ddpsa_actors.invariants.sums import CountedOnce, ExactSum, MinimumRespected
 from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.cheating import can_push_sums
 from ddpsa_actors.rounds.events import Outcome
-from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.loading import Source
+from ddpsa_actors.scenario.named_files import load_subclass
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.assembly.learning import LearningParts, prepare_learning
 from ddpsa_actors.simulation.assembly.setup import protocol_for
-from ddpsa_actors.simulation.learning_parts import LearningParts
 from ddpsa_actors.simulation.simulation import Simulation
 
 _GENERAL: tuple[type[Invariant], ...] = (

@@ -14,18 +14,15 @@ from ddpsa_actors.rounds.events import Outcome
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.cheats import cheats_for
-from ddpsa_actors.simulation.assembly.figures import is_lower_better
+from ddpsa_actors.simulation.assembly.arguments import is_lower_better
+from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.simulation.assembly.network import devices_for
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for, warnings_for
-from ddpsa_actors.simulation.assembly.setup import setup_for
+from ddpsa_actors.simulation.assembly.setup import cheats_for, setup_for
+from ddpsa_actors.simulation.collectors.diagnostics import RoundDiagnostics, WrapCounter
+from ddpsa_actors.simulation.collectors.round_time import RoundTime
+from ddpsa_actors.simulation.collectors.traffic import ExchangeSample, QueuedExchangeSample, TrafficMeter
 from ddpsa_actors.simulation.federation import Federation
-from ddpsa_actors.simulation.instruments.exchange import ExchangeSample, QueuedExchangeSample
-from ddpsa_actors.simulation.instruments.round_figures import RoundDiagnostics
-from ddpsa_actors.simulation.instruments.round_time import RoundTime
-from ddpsa_actors.simulation.instruments.traffic import TrafficMeter
-from ddpsa_actors.simulation.instruments.wraps import WrapCounter
-from ddpsa_actors.simulation.learning_parts import LearningParts
 from ddpsa_actors.simulation.stopping import StoppingRule
 
 

@@ -1,9 +1,15 @@
-"""Ends a run early, on a validation target or a plateau."""
+"""Ends a run early, on a validation target or a plateau, and tells one that diverged from one that learned little."""
 
 import math
 
+import numpy as np
+
+from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.evaluation import Metrics
 from ddpsa_actors.scenario.tables import Stopping
+
+_WORSE = 10
+NOT_FINITE = "The run diverged: its weights are not finite. Lower training.learning_rate."
 
 
 class StoppingRule:
@@ -25,3 +31,16 @@ class StoppingRule:
             self.reason = "target"
         elif settings.patience is not None and self.waited >= settings.patience:
             self.reason = "plateau"
+
+
+def divergence(weights: Floats, first_loss: float | None, last_loss: float | None) -> str | None:
+    """A sentence, if it did. A loss is None where it is not finite."""
+    if not np.isfinite(weights).all():
+        return NOT_FINITE
+    if first_loss is None or (last_loss is not None and last_loss <= first_loss + (_WORSE - 1) * abs(first_loss)):
+        return None
+    end = "one that is not finite" if last_loss is None else f"{last_loss:.3g}"
+    return (
+        f"The run diverged: its loss went from {first_loss:.3g} to {end}. Lower training.learning_rate, or the noise "
+        "of each round."
+    )

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from safetensors import SafetensorError
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, SCENARIO
 from ddpsa_actors.storage.migrations.checkpoints import migrated
 

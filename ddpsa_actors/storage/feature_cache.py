@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.storage.files import write_atomically, writing
 from ddpsa_actors.storage.formats import FEATURES
 from ddpsa_actors.storage.manifest import Manifest

@@ -11,21 +11,19 @@ import numpy as np
 from torch import nn
 
 from ddpsa_actors.actors.cast import Cast, custom_classes
-from ddpsa_actors.learning.data.array_records import as_array
+from ddpsa_actors.learning.data.arrays import as_array
 from ddpsa_actors.learning.data.sources import is_frame
 from ddpsa_actors.learning.gradients.model_trial import trial_records
-from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.learning.model_copies import copy_of, tensors_hash
+from ddpsa_actors.learning.layout import Layout, copy_of, tensors_hash
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.privacy.clipping.rules import ClippingRule
+from ddpsa_actors.privacy.clipping import ClippingRule
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.scenario.catalog import BUNDLED_FOLDER
 from ddpsa_actors.scenario.modes import names_a_class
-from ddpsa_actors.scenario.named_files import NamedPath, named_paths, with_paths
+from ddpsa_actors.scenario.named_files import NamedPath, named_paths, source_file, with_paths
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.user_code import source_file
-from ddpsa_actors.simulation.learning_parts import LearningParts
+from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.storage.files import file_hash
 
 

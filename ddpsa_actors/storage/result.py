@@ -13,23 +13,21 @@ from torch import nn
 from ddpsa_actors.actors.cast import custom_classes
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.adapting import answers_with_logits, as_given
-from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.evaluation import Metrics
-from ddpsa_actors.learning.layout import frozen_parameters
-from ddpsa_actors.learning.model_copies import copy_of, tensors_hash
+from ddpsa_actors.learning.layout import copy_of, frozen_parameters, tensors_hash
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.ledger import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
-from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS
+from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.cheat_report import cheat_report
-from ddpsa_actors.simulation.divergence import NOT_FINITE, divergence
-from ddpsa_actors.simulation.final_figures import FinalMetrics, final_metrics
-from ddpsa_actors.simulation.instruments.round_time import totals_by_device
-from ddpsa_actors.simulation.instruments.traffic import Traffic
-from ddpsa_actors.simulation.instruments.wraps import wrap_warnings
+from ddpsa_actors.simulation.collectors.diagnostics import wrap_warnings
+from ddpsa_actors.simulation.collectors.round_time import totals_by_device
+from ddpsa_actors.simulation.collectors.traffic import Traffic
 from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.simulation.stopping import NOT_FINITE, divergence
+from ddpsa_actors.simulation.summary import FinalMetrics, cheat_report, final_metrics
 from ddpsa_actors.storage.formats import FORMAT
 
 

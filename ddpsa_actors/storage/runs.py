@@ -18,8 +18,8 @@ from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.timed_network import Staged
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learning
-from ddpsa_actors.simulation.cheat_report import honest_weights
 from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.simulation.summary import honest_weights
 from ddpsa_actors.storage.checkpoint import Checkpoint, Content, JournalMark, Origin
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError

@@ -13,20 +13,17 @@ from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
-from ddpsa_actors.learning.layout import frozen_parameters
+from ddpsa_actors.learning.layout import frozen_parameters, tensors_hash
 from ddpsa_actors.learning.losses import Loss
-from ddpsa_actors.learning.model_copies import tensors_hash
 from ddpsa_actors.learning.models import weights_by_layer
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.scenario.loading import load_scenario
+from ddpsa_actors.scenario.named_files import source_file
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.user_code import source_file
-from ddpsa_actors.simulation.assembly.extractor import extractor_for
-from ddpsa_actors.simulation.assembly.own_modules import custom_loss, custom_model
-from ddpsa_actors.simulation.assembly.problem import built_in_model
-from ddpsa_actors.simulation.assembly.task import task_for
+from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, extractor_for
+from ddpsa_actors.simulation.assembly.problem import built_in_model, task_for
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import file_hash, read_json
 from ddpsa_actors.storage.fingerprints import relocated

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.errors import InputError, RunError
-from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.rounds.messages import Garbled
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Envelope, Message

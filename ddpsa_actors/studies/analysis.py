@@ -15,8 +15,8 @@ from scipy.special import stdtrit
 
 from ddpsa_actors.learning.supplied import Metric
 from ddpsa_actors.scenario.grid import Analysis
-from ddpsa_actors.scenario.metrics import BUILT_IN_METRICS
-from ddpsa_actors.simulation.assembly.figures import is_lower_better
+from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
+from ddpsa_actors.simulation.assembly.arguments import is_lower_better
 from ddpsa_actors.storage.files import csv_bytes
 from ddpsa_actors.storage.history import Diagnostics, records_in
 

@@ -13,21 +13,26 @@ from typing import Any, NamedTuple
 
 from distributed import as_completed, get_worker
 
-from ddpsa_actors.cluster.input_files import FileContents, copy_under, files_to_send, pack, unpack
-from ddpsa_actors.cluster.pickling import pickled_for_workers
-from ddpsa_actors.cluster.stopping import ask_to_stop, stop_for_this_task
-from ddpsa_actors.cluster.versions import VersionMismatch, require_version, version_here, version_mismatch
+from ddpsa_actors.cluster.connection import VersionMismatch, require_version, version_here, version_mismatch
+from ddpsa_actors.cluster.transport import (
+    FileContents,
+    ask_to_stop,
+    copy_under,
+    files_to_send,
+    pack,
+    pickled_for_workers,
+    stop_for_this_task,
+    unpack,
+)
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError, describe
-from ddpsa_actors.scenario.loading import load_scenario
-from ddpsa_actors.scenario.plain_values import parse_toml
+from ddpsa_actors.scenario.loading import load_scenario, parse_toml
 from ddpsa_actors.simulation.assembly.problem import problem_for
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import refuse_to_replace
 from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import CHECKPOINT, FEATURES
 from ddpsa_actors.storage.runs import Attachments
-from ddpsa_actors.studies.local_runs import finish_run, prepared
-from ddpsa_actors.studies.pending import Ended, InputWatch, PendingRun
+from ddpsa_actors.studies.runs import Ended, InputWatch, PendingRun, finish_run, prepared
 
 _POLL_SECONDS = 0.1
 

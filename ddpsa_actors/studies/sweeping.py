@@ -15,7 +15,7 @@ from ddpsa_actors.scenario.grid import Analysis, Grid, label, load_grid, swept_k
 from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import MODE_KEYS, Source
 from ddpsa_actors.scenario.modes import CUSTOM
-from ddpsa_actors.simulation.assembly.figures import custom_metrics, require_metric
+from ddpsa_actors.simulation.assembly.arguments import custom_metrics, require_metric
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError, json_bytes, read_json
 from ddpsa_actors.storage.findings import remove_report
@@ -25,8 +25,7 @@ from ddpsa_actors.storage.formats import FORMAT, GROUPS_TABLE, RUNS_TABLE, SUMMA
 from ddpsa_actors.storage.runs import Attachments
 from ddpsa_actors.studies import analysis
 from ddpsa_actors.studies.analysis import Json
-from ddpsa_actors.studies.local_runs import in_process
-from ddpsa_actors.studies.pending import Ended, InputWatch, PendingRun, pending_runs
+from ddpsa_actors.studies.runs import Ended, InputWatch, PendingRun, in_process, pending_runs
 
 
 class Execution(ClusterArguments, SuppliedArguments, total=False):

@@ -2,13 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from ddpsa_actors.actors import messages
-from ddpsa_actors.actors.cast import INVARIANTS_OF_PROTOCOLS, Cast, ParameterServer
+from ddpsa_actors.actors import Cast, Client, ClientSteps, ParameterServer, Server, messages
+from ddpsa_actors.actors.cast import INVARIANTS_OF_PROTOCOLS
 from ddpsa_actors.errors import InvariantViolation
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.lazy import lazy_names
-from ddpsa_actors.protocols.multi_server.server import Server
-from ddpsa_actors.rounds.client import Client, ClientSteps
 from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
 from ddpsa_actors.simulation.judging import assert_invariants, invariants_with
 

@@ -1,23 +1,41 @@
 """Hypothesis strategies. Each shrinks toward a small federation on a perfect network without faults."""
 
 import operator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from hypothesis import strategies as st
 
+from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.ignored_keys import takes_effect
 from ddpsa_actors.scenario.loading import Settings, load_scenario
 from ddpsa_actors.scenario.modes import CLIPPING_RULES, FAULT_KEYS, OWN_BOUNDS
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.network import is_timed
-from ddpsa_actors.testing.further_modes import with_further_modes
+from ddpsa_actors.simulation.budget import budget
 
 TROUBLED_ROUNDS = 3
 CALM_ROUNDS = 2
 _TARGETED_CLIENTS = 8
 _SCHEMES = ("additive", "seeded", "shamir", "none")
+_GAUSSIAN = {"privacy.noise_multiplier": 1.0, "privacy.delta": 1e-5, "clipping.method": "static"}
+_CHOICES: list[list[Settings]] = [
+    [
+        _GAUSSIAN | {"privacy.mechanism": "skellam"},
+        {"privacy.mechanism": "skellam", "privacy.noise_multiplier": 1.0, "privacy.delta": 1e-5},
+        {"privacy.mechanism": "discrete-laplace", "privacy.epsilon_per_round": 1.0},
+        _GAUSSIAN | {"privacy.mechanism": "gaussian", "privacy.bands": 3},
+    ],
+    [{"privacy.noise": "servers"}, {"privacy.noise": "servers", "privacy.colluding_servers": 0}],
+    [{"clipping.method": "normalize"}, {"clipping.decay": 0.7}],
+    [{"federation.cohorts": "cyclic"}],
+    [{"training.local_steps": 2}],
+    [{"sharing.bits": bits} for bits in (8, 13, 32, 63)],
+    [{"defences.verify_sums": True}],
+    [{"defences.same_model": True}],
+]
 
 
 @st.composite
@@ -203,3 +221,15 @@ def shortened(scenario: Scenario, rounds: int) -> Settings:
     """The scenario's settings for exactly `rounds` rounds, without what only suits the full run."""
     settings = {table: content for table, content in scenario.settings().items() if table not in ("stopping", "expect")}
     return settings | {"training": settings.get("training", {}) | {"rounds": rounds}}
+
+
+@st.composite
+def with_further_modes(draw: st.DrawFn, scenario: Scenario) -> Scenario:
+    """Each drawn change is kept unless it is refused beside the others."""
+    for choices in _CHOICES:
+        if changes := draw(st.sampled_from([{}, *choices])):
+            with suppress(InputError):
+                changed = load_scenario(scenario, changes)
+                budget(changed)
+                scenario = changed
+    return scenario

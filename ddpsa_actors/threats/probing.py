@@ -9,15 +9,15 @@ from typing import Any, Unpack
 
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, Interrupted
-from ddpsa_actors.learning.data.source_records import require_memory
+from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.supplied import StudyArguments
-from ddpsa_actors.runtime.blocking import run_blocking
+from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.named_files import load_subclass
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Coalition, Probe
-from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
@@ -26,9 +26,9 @@ from ddpsa_actors.threats.adversary import Adversary, score_adversary
 from ddpsa_actors.threats.attacks.catalog import ATTACKS, Attempt
 from ddpsa_actors.threats.attacks.inversion import Recovered
 from ddpsa_actors.threats.attacks.side_information import SideInformation
+from ddpsa_actors.threats.flaws import isolated_updates
 from ddpsa_actors.threats.knowledge import Knowledge
-from ddpsa_actors.threats.secrecy_game.game import SecrecyGame
-from ddpsa_actors.threats.unequal_models import isolated_updates
+from ddpsa_actors.threats.secrecy_game import SecrecyGame
 from ddpsa_actors.threats.verdict import Verdict, judge_view
 from ddpsa_actors.threats.view import Truth, Wiretap
 

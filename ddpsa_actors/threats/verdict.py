@@ -10,10 +10,9 @@ from ddpsa_actors.privacy.cheating import Cheating
 from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
+from ddpsa_actors.threats.flaws import find_leaks, isolated_by_key, unequal_terms
 from ddpsa_actors.threats.knowledge import Knowledge
-from ddpsa_actors.threats.mask_flaws import find_leaks
-from ddpsa_actors.threats.secrecy_game.game import GameResult
-from ddpsa_actors.threats.unequal_models import isolated_by_key, unequal_terms
+from ddpsa_actors.threats.secrecy_game import GameResult
 from ddpsa_actors.threats.view import ClientRound, Truth
 
 # A reconstruction counts when its error is this small beside the truth.

@@ -23,7 +23,7 @@ from torch import nn
 import ddpsa_actors
 from ddpsa_actors import InputError, Interrupted, Observer, RunError
 from ddpsa_actors.cluster import remote_learner
-from ddpsa_actors.cluster.versions import version_here
+from ddpsa_actors.cluster.connection import version_here
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.studies import sweep

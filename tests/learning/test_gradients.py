@@ -14,13 +14,12 @@ from torch.nn import functional
 
 from ddpsa_actors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
-from ddpsa_actors.learning.gradients.agreement import agree
-from ddpsa_actors.learning.gradients.compact_forms import Dense
+from ddpsa_actors.learning.gradients.compact_forms import Dense, Ghost
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.gradients.ghost import Ghost
+from ddpsa_actors.learning.gradients.model_trial import agree
 from ddpsa_actors.learning.tasks.classification import Classification
 from ddpsa_actors.learning.tasks.regression import Regression
-from ddpsa_actors.privacy.clipping.clipper import Group
+from ddpsa_actors.privacy.clipping import Group
 
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 

@@ -13,8 +13,8 @@ from support import GAUSSIAN, NO_NOISE, SCHEMES, UNPROTECTED, Dot, Recording, do
 
 import ddpsa_actors
 from ddpsa_actors import InputError, Observer, budget
+from ddpsa_actors.privacy.accounting import ORDERS, after_sampling
 from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
-from ddpsa_actors.privacy.sampled_rdp import ORDERS, after_sampling
 from ddpsa_actors.testing import InvariantViolation, assert_invariants, messages
 from ddpsa_actors.threats import probe
 

@@ -14,7 +14,7 @@ from torch import nn
 import ddpsa_actors
 from ddpsa_actors import InputError, RunError, load_scenario
 from ddpsa_actors.learning.gradients.compact_forms import row_norms
-from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.privacy.clipping import Clipper
 
 OWNERS = np.repeat([0, 1, 2], 4)
 MODELS = {

@@ -14,7 +14,7 @@ import ddpsa_actors
 from ddpsa_actors import Observer, RunError
 from ddpsa_actors.learning.clipped_sums import Batch
 from ddpsa_actors.rounds.isolation import BUILT_IN_STREAMS, SIMULATOR_LABELS
-from ddpsa_actors.runtime.clock import Clock
+from ddpsa_actors.runtime.messages import Clock
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.testing import Cast, Client, ClientSteps, ParameterServer, Server, messages
 

@@ -7,11 +7,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from ddpsa_actors.sharing import mac
-from ddpsa_actors.sharing.correction import wrong_shares
 from ddpsa_actors.sharing.mac import TAGS, linear_mac
-from ddpsa_actors.sharing.narrow_rings import NarrowRing
-from ddpsa_actors.sharing.rings import WordRing
-from ddpsa_actors.sharing.schemes import Shamir
+from ddpsa_actors.sharing.rings import NarrowRing, WordRing
+from ddpsa_actors.sharing.schemes import Shamir, wrong_shares
 
 
 def random_words(seed, *shape):

@@ -10,8 +10,7 @@ from ddpsa_actors import RunError
 from ddpsa_actors.arrays import CACHED_WORDS
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.sharing.encoding import FixedPoint
-from ddpsa_actors.sharing.narrow_rings import NarrowRing
-from ddpsa_actors.sharing.rings import PrimeField, WordRing
+from ddpsa_actors.sharing.rings import NarrowRing, PrimeField, WordRing
 from ddpsa_actors.sharing.schemes import Additive, Seeded, Shamir
 
 RINGS = [WordRing(), PrimeField()]

@@ -25,7 +25,7 @@ from ddpsa_actors.scenario.tables import Privacy
 from ddpsa_actors.studies import report
 from ddpsa_actors.testing import Cast, Client, ClientSteps, ParameterServer, Server, messages
 from ddpsa_actors.threats import audit
-from ddpsa_actors.threats.confidence import rate_at_least, rate_at_most
+from ddpsa_actors.threats.rates import rate_at_least, rate_at_most
 
 QUANTILE = {"clipping.method": "private-quantile"}
 

@@ -11,11 +11,9 @@ from numpy.typing import DTypeLike
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.features import Features
-from ddpsa_actors.learning.data.fields import form_of
+from ddpsa_actors.learning.data.features import Features, Scale, by_moments
 from ddpsa_actors.learning.data.partition import Partition
-from ddpsa_actors.learning.data.scaling import Scale, by_moments
-from ddpsa_actors.learning.data.source_records import Array, Column, SourceRecords
+from ddpsa_actors.learning.data.records import Array, Column, SourceRecords, form_of
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import client_name
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Mask
 from ddpsa_actors.errors import InputError, did_you_mean
-from ddpsa_actors.learning.data.source_records import Array, SourceRecords, sorted_categories
+from ddpsa_actors.learning.data.records import Array, SourceRecords, sorted_categories
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in
 
 IGNORED_LABEL = -100

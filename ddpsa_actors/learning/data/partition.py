@@ -7,7 +7,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.source_records import Array, SourceRecords
+from ddpsa_actors.learning.data.records import Array, SourceRecords
 from ddpsa_actors.scenario.tables import MAX_CLIENTS
 
 _TARGET_BINS = 10

@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.array_files import read_npz
-from ddpsa_actors.learning.data.array_records import as_array, as_records, records_of_arrays
-from ddpsa_actors.learning.data.fields import form_of, shapes_in
+from ddpsa_actors.learning.data.arrays import as_array, as_records, read_npz, records_of_arrays
 from ddpsa_actors.learning.data.labels import labelled_like, positive_labels
-from ddpsa_actors.learning.data.source_records import Owners, SourceRecords
+from ddpsa_actors.learning.data.records import Owners, SourceRecords, form_of, shapes_in
 from ddpsa_actors.learning.data.spelling import Spellings
 from ddpsa_actors.paths import matching_files, usable_path
 from ddpsa_actors.scenario.tables import Data
@@ -66,7 +64,7 @@ class Sources:
 
     def from_python(self, data: Any, name: str, like: SourceRecords | None = None) -> SourceRecords:
         if is_frame(data):
-            from ddpsa_actors.learning.data.tables.typed_files import read_frame
+            from ddpsa_actors.learning.data.tables.files import read_frame
 
             return self._of_table(lambda request: [read_frame(data, name, request)], like)
         if not isinstance(data, tuple | list) or len(data) not in (2, 3):

@@ -1,4 +1,7 @@
-"""Per-record gradients of a model, by the path that its strategy allows."""
+"""Per-record gradients of a model, by the path that its strategy allows.
+
+The paper's linear regression has a closed form, since autograd would cost more than the rest of its round.
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -9,20 +12,25 @@ import torch
 from torch import Tensor, nn
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.learning.gradients import general, side_by_side
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Dense, Outer
+from ddpsa_actors.learning.gradients.general import (
+    Gradients,
+    looped,
+    looped_beside_rules,
+    vectorised,
+    vectorised_beside_rules,
+)
 from ddpsa_actors.learning.gradients.hooked_pass import hooked_pass
 from ddpsa_actors.learning.gradients.kept_state import StateWatch
-from ddpsa_actors.learning.gradients.linear import is_linear_regression, regression_gradients
+from ddpsa_actors.learning.gradients.layers import rule_for
 from ddpsa_actors.learning.gradients.model_trial import ModelTrial
 from ddpsa_actors.learning.gradients.records import Compact, Materialised, RecordGradients
-from ddpsa_actors.learning.gradients.side_by_side import Gradients
 from ddpsa_actors.learning.gradients.strategy import choose_strategy
 from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.learning.losses import Loss
+from ddpsa_actors.learning.losses import Loss, squared_error
 from ddpsa_actors.learning.torch_settings import seed_torch
-from ddpsa_actors.privacy.clipping.clipper import Clipper
+from ddpsa_actors.privacy.clipping import Clipper
 
 _FEW_PARAMETERS = 16
 _FEW_VALUES = 1 << 16
@@ -81,7 +89,7 @@ class GradientEngine:
             if strategy.is_random:
                 forms = {}  # A second pass draws other masks.
             rest = {name: each for name, each in parameters.items() if name not in forms}
-            compute = general.vectorised if strategy.can_vectorise else general.looped
+            compute = vectorised if strategy.can_vectorise else looped
             losses, gradients = compute(self.model, self.loss, rest, self.input_for(x), y)
             forms |= self._as_forms(Gradients(losses, [], gradients))
         return forms, losses
@@ -94,10 +102,10 @@ class GradientEngine:
             losses, hooked, _ = hooked_pass(model, loss, strategy.with_rules, self.input_for(x), y)
             return Gradients(losses, hooked, {})
         if strategy.can_vectorise:
-            return side_by_side.vectorised(
+            return vectorised_beside_rules(
                 model, loss, strategy.with_rules, strategy.output_shapes, strategy.others, self.input_for(x), y
             )
-        return side_by_side.looped(model, loss, strategy.with_rules, strategy.others, x, y)
+        return looped_beside_rules(model, loss, strategy.with_rules, strategy.others, x, y)
 
     def _as_forms(self, found: Gradients) -> dict[str, CompactForm]:
         dtype, records = self.layout.dtype, len(found.losses)
@@ -124,3 +132,35 @@ def _storage_test(records: Inputs) -> Callable[[Tensor], bool]:
     return lambda tensor: any(
         tensor.untyped_storage().data_ptr() == each.untyped_storage().data_ptr() for each in tensors_of(records)
     )
+
+
+def is_linear_regression(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> bool:
+    kinds = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
+    hooks = (getattr(model, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}") for kind in kinds)
+    return (
+        type(model) is nn.Linear
+        and rule_for(model) is not None
+        and not any(hooks)
+        and list(dict(model.named_parameters())) == ["weight", "bias"]
+        and all(each.requires_grad and each.dtype == x.dtype == y.dtype for each in model.parameters())
+        and loss is squared_error
+        and x.ndim == 2
+        and x.is_cpu
+        and x.dtype in (torch.float32, torch.float64)
+    )
+
+
+def regression_gradients(weights: Floats, x: Floats, y: Floats) -> tuple[Floats, Floats]:
+    """The gradients as [parameters, records], and the losses."""
+    inputs, targets = x.T.copy(), y.reshape(len(y), -1).T
+    outputs = len(targets)
+    gradients = np.empty((len(weights), len(x)))
+    with np.errstate(all="ignore"):
+        # Unlike a matrix product, einsum uses no threads, whose number would change the last bits.
+        errors = np.einsum("oi,ir->or", weights[:-outputs].reshape(outputs, -1), inputs)
+        errors += weights[-outputs:, None]
+        errors -= targets
+        backprops = errors * (2 / outputs)
+        gradients[:-outputs] = (backprops[:, None] * inputs).reshape(-1, len(x))
+        gradients[-outputs:] = backprops
+        return gradients, np.einsum("or,or->r", errors, errors).astype(np.float64) / outputs

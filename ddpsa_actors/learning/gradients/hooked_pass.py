@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Outer
-from ddpsa_actors.learning.gradients.tunable import LayerWithRule
+from ddpsa_actors.learning.gradients.layers import LayerWithRule
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.losses import Loss
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, RunError
-from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.inputs import Inputs, Like, mapped, with_fractions
+from ddpsa_actors.learning.layout import bytes_of, copy_of, is_shared
 from ddpsa_actors.learning.losses import Loss
-from ddpsa_actors.learning.model_copies import bytes_of, copy_of, is_shared
 from ddpsa_actors.learning.torch_settings import seed_torch
 
 Marks = dict[str, tuple[bool, str]]

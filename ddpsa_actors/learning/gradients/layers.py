@@ -1,5 +1,6 @@
-"""The layers with a tuned path: per-record gradients from a layer's inputs and its backprops."""
+"""Per-sample gradient rules, which give a layer's gradients from its inputs and its backprops."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,8 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ddpsa_actors.learning.gradients.compact_forms import CACHED_VALUES, ChannelsLast, CompactForm, Dense, Lookup, Outer
-from ddpsa_actors.learning.gradients.ghost import summed_over_positions
+from ddpsa_actors.learning.gradients.compact_forms import (
+    CACHED_VALUES,
+    ChannelsLast,
+    CompactForm,
+    Dense,
+    Lookup,
+    Outer,
+    summed_over_positions,
+)
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _SHORT_ROW = 16
@@ -161,3 +169,33 @@ _RULES: dict[type[nn.Module], PerSampleRule] = {
         weight=_embedding_weight,
     ),
 }
+
+
+class LayerWithRule(NamedTuple):
+    module: nn.Module
+    rule: PerSampleRule
+    names: dict[str, str]
+    """From "weight" or "bias", where trainable, to its name in the model."""
+    is_common: bool = False
+    """It gets the same input for the whole batch, as an embedding of positions does."""
+
+    def for_each_record(self, inputs: Tensor, records: int) -> Tensor:
+        """A common input is given a row for each record. Otherwise their gradients would come back added up."""
+        if not self.is_common:
+            return inputs
+        return inputs.expand(records, *inputs.shape[inputs.ndim > 1 and len(inputs) == 1 :])
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [getattr(self.module, name) for name in self.names]
+
+
+def layers_with_rules(model: nn.Module) -> list[LayerWithRule]:
+    """The stock layers with trainable parameters that no other layer shares."""
+    owners = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
+    layers = []
+    for path, module in model.named_modules():
+        trainable = {name: each for name, each in module.named_parameters(recurse=False) if each.requires_grad}
+        is_tied = any(owners[id(each)] > 1 for each in trainable.values())
+        if trainable and not is_tied and (rule := rule_for(module)):
+            layers.append(LayerWithRule(module, rule, {name: f"{path}.{name}".lstrip(".") for name in trainable}))
+    return layers

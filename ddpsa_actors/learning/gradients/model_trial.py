@@ -9,11 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ddpsa_actors.learning.gradients import general, side_by_side
-from ddpsa_actors.learning.gradients.agreement import agree, agree_row_by_row
-from ddpsa_actors.learning.gradients.compact_forms import CompactForm
+from ddpsa_actors.learning.gradients.compact_forms import CACHED_VALUES, CompactForm
+from ddpsa_actors.learning.gradients.general import Parameters, looped, vectorised, vectorised_beside_rules
 from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass, standing_in
-from ddpsa_actors.learning.gradients.tunable import LayerWithRule
+from ddpsa_actors.learning.gradients.layers import LayerWithRule
 from ddpsa_actors.learning.inputs import Inputs, Like, mapped, rows_of_values, tensors_of, with_fractions
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
@@ -171,21 +170,19 @@ class ModelTrial:
 
         return [each for each in hooked if adds_up(each.forms(dtype))]
 
-    def can_vectorise(self, parameters: general.Parameters, is_random: bool) -> bool:
+    def can_vectorise(self, parameters: Parameters, is_random: bool) -> bool:
         """Whether torch.func gives what the one-record loop gives."""
         x, y = self.x[:2], self.y[:2]
         try:
-            _, gradients = general.vectorised(self.model, self.loss, parameters, x.clone(), y)
+            _, gradients = vectorised(self.model, self.loss, parameters, x.clone(), y)
         except Exception:  # Control flow on values, or an operation that has no batching rule.
             return False
-        _, expected = general.looped(self.model, self.loss, parameters, x, y)
+        _, expected = looped(self.model, self.loss, parameters, x, y)
         return is_random or all(agree(gradients[name], expected[name]) for name in parameters)
 
-    def can_vectorise_beside(
-        self, layers: list[LayerWithRule], shapes: list[torch.Size], others: general.Parameters
-    ) -> bool:
+    def can_vectorise_beside(self, layers: list[LayerWithRule], shapes: list[torch.Size], others: Parameters) -> bool:
         try:
-            side_by_side.vectorised(self.model, self.loss, layers, shapes, others, self.x[:2].clone(), self.y[:2])
+            vectorised_beside_rules(self.model, self.loss, layers, shapes, others, self.x[:2].clone(), self.y[:2])
         except Exception:  # As above.
             return False
         return True
@@ -216,3 +213,24 @@ def _count_activations(model: nn.Module, x: Inputs) -> int:
             hooks.enter_context(module.register_forward_hook(count))
         model(x)
     return sum(counts)
+
+
+def agree(one: Tensor, other: Tensor, *, exactly: bool = False) -> bool:
+    """Whether two tensors are equal but for rounding, where they are finite."""
+    if one.shape != other.shape:
+        return False
+    relative = torch.finfo(one.dtype).eps ** 0.5 if one.is_floating_point() and not exactly else 0.0
+    flat = [each.detach().flatten() for each in (one, other)]
+    error = size = 0.0
+    # In pieces, since a large layer's gradient would need several copies of itself in doubles.
+    for start in range(0, one.numel(), CACHED_VALUES):
+        mine, theirs = (each[start : start + CACHED_VALUES].double().nan_to_num(0, 0, 0) for each in flat)
+        error, size = max(error, float((mine - theirs).abs().max())), max(size, float(theirs.abs().max()))
+    return error <= relative * size
+
+
+def agree_row_by_row(one: Tensor, other: Tensor) -> bool:
+    """To within a few units of rounding in each row, however small that row is beside the others."""
+    kind = torch.finfo(one.dtype)
+    one, other = (each.detach().nan_to_num(0, 0, 0) for each in (one, other))
+    return bool(((one - other).abs().amax(1) <= 4 * kind.eps * other.abs().amax(1) + kind.tiny).all())

@@ -8,7 +8,7 @@ import torch
 from ddpsa_actors.arrays import Floats, Ints, Mask, blocks, client_totals
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.privacy.clipping.clipper import LARGEST_NORM, Clipper
+from ddpsa_actors.privacy.clipping import LARGEST_NORM, Clipper
 
 # With a smaller factor, or a longer sum, float32's rounding would no longer be small beside one bound.
 _LEAST_PLAIN_FACTOR = 1e-12

@@ -14,10 +14,14 @@ from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.gradients.compact_forms import Dense
 from ddpsa_actors.learning.gradients.general import Parameters
 from ddpsa_actors.learning.gradients.kept_state import StateWatch
-from ddpsa_actors.learning.gradients.mixing import keeps_many_apart, keeps_records_apart
+from ddpsa_actors.learning.gradients.layers import LayerWithRule, layers_with_rules
+from ddpsa_actors.learning.gradients.mixing import (
+    evaluating,
+    keeps_many_apart,
+    keeps_records_apart,
+    refuse_unsafe_layers,
+)
 from ddpsa_actors.learning.gradients.model_trial import ModelTrial, tamed, trial_records
-from ddpsa_actors.learning.gradients.safety import evaluating, refuse_unsafe_layers
-from ddpsa_actors.learning.gradients.tunable import LayerWithRule, layers_with_rules
 from ddpsa_actors.learning.inputs import mapped
 from ddpsa_actors.learning.layout import Layout, bytes_in
 from ddpsa_actors.learning.torch_settings import seed_torch

@@ -5,25 +5,63 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.dataset import Dataset
-from ddpsa_actors.learning.data.labels import as_labels, names_for
-from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.data.labels import IGNORED_LABEL, as_labels, indices, names_for
+from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.losses import Loss, PerRecord, WeightedByLabel, class_scores, cross_entropy
 from ddpsa_actors.learning.tasks.answers import Choices, Undefined, from_logits
-from ddpsa_actors.learning.tasks.class_figures import Outcomes
-from ddpsa_actors.learning.tasks.label_forms import INDICES, LabelForm
-from ddpsa_actors.learning.tasks.own_losses import choices_by_trial
-from ddpsa_actors.learning.tasks.stock_losses import AS_CHOICES, TorchLossCall
+from ddpsa_actors.learning.tasks.class_metrics import Outcomes
+from ddpsa_actors.learning.tasks.custom_losses import (
+    AS_CHOICES,
+    LISTED,
+    SIGNED,
+    TorchLossCall,
+    choices_by_trial,
+    torch_loss_calls,
+)
 from ddpsa_actors.learning.tasks.task import LazyMetrics, Tally, Task
-from ddpsa_actors.scenario.metrics import METRICS_BY_TASK
+from ddpsa_actors.scenario.modes import METRICS_BY_TASK
 
 CURVES = "curves"
 """Asked for like a figure."""
+
+
+class LabelForm(NamedTuple):
+    labels: list[int] | None = None
+    """What stands for each class in place of its position."""
+    classes: list[str] | None = None
+    """Their names from then on, if those change."""
+    ignored: int = IGNORED_LABEL
+    is_cast: bool = True
+    """Whether labels take the outputs' shape and type if there is one for each."""
+
+
+INDICES = LabelForm()
+
+
+def label_form(loss: Loss, outputs: Tensor, targets: Tensor, classes: list[str]) -> LabelForm:
+    """Only the shapes and types of `outputs` and `targets` count."""
+    for call in torch_loss_calls(loss, outputs, torch.zeros_like(targets)):
+        if call.name in SIGNED and len(classes) == 2 and not call.target.any():
+            return LabelForm([-1, 1])
+        ignored = call.options.get("ignore_index", IGNORED_LABEL)
+        end = -1 if call.name == LISTED else ignored
+        if end < 0 and str(end) in map(_whole, classes):
+            labels = [int(_whole(name)) for name in classes]
+            return LabelForm(labels, indices(max(labels) + 1), end, call.name != LISTED)
+        if call.name == LISTED or ignored != IGNORED_LABEL:
+            return LabelForm(ignored=ignored, is_cast=call.name != LISTED)
+    return INDICES
+
+
+def _whole(name: str) -> str:
+    return name.removesuffix(".0")
 
 
 class Classification(Task[Choices]):

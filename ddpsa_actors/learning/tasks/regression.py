@@ -9,13 +9,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ddpsa_actors.learning.data.dataset import Dataset
-from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.losses import Loss, PerRecord, squared_error
 from ddpsa_actors.learning.tasks.answers import Undefined
-from ddpsa_actors.learning.tasks.own_losses import require_best_at_targets
-from ddpsa_actors.learning.tasks.stock_losses import AS_VALUES, TorchLossCall
+from ddpsa_actors.learning.tasks.custom_losses import AS_VALUES, TorchLossCall, require_best_at_targets
 from ddpsa_actors.learning.tasks.task import LazyMetrics, Tally, Task
-from ddpsa_actors.scenario.metrics import METRICS_BY_TASK
+from ddpsa_actors.scenario.modes import METRICS_BY_TASK
 
 
 class Regression(Task[Tensor]):

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ddpsa_actors.learning.data.dataset import Dataset
-from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.losses import Loss, PerRecord, shaped_like
 from ddpsa_actors.learning.tasks.answers import Undefined
-from ddpsa_actors.learning.tasks.stock_losses import (
+from ddpsa_actors.learning.tasks.custom_losses import (
     TorchLossCall,
     call_on_the_labels,
     is_torch_loss_module,

@@ -19,9 +19,8 @@ from ddpsa_actors.rounds.protocol import Defence
 from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.messages import Message, Outbox
 from ddpsa_actors.runtime.streams import RandomSource
-from ddpsa_actors.sharing.correction import wrong_shares
 from ddpsa_actors.sharing.mac import KEY_BYTES, TAGS, linear_mac
-from ddpsa_actors.sharing.schemes import Scheme, Shamir
+from ddpsa_actors.sharing.schemes import Scheme, Shamir, wrong_shares
 
 _HALF_DIGEST = 16
 DIGEST_BYTES = 2 * _HALF_DIGEST

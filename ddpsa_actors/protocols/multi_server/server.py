@@ -11,9 +11,8 @@ from ddpsa_actors.protocols.multi_server.messages import Holdings, Opening, Shar
 from ddpsa_actors.rounds.events import ServerNoise
 from ddpsa_actors.rounds.messages import Deadline
 from ddpsa_actors.rounds.setup import Setup
-from ddpsa_actors.runtime.actor import Actor
+from ddpsa_actors.runtime.actor import Actor, Port
 from ddpsa_actors.runtime.messages import Message
-from ddpsa_actors.runtime.port import Port
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, as_set, index_of
 from ddpsa_actors.sharing.encoding import nearest
 from ddpsa_actors.sharing.schemes import Payload

@@ -1,4 +1,4 @@
 """Turns a scenario into objects. Outside this package and `scenario`, nothing compares a mode's name.
 
-Only `problem`, `learning` and `setup` import torch, so that `budget` seldom has to load it.
+`arguments`, `data`, `mechanisms` and `privacy` do not import torch, so that `budget` seldom has to load it.
 """

@@ -1,11 +1,15 @@
-"""The scenario and the objects that a call from Python asks for."""
+"""The scenario, the objects and the metrics that a call from Python asks for."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ddpsa_actors.learning.supplied import StudyArguments, Supplied
+from ddpsa_actors.errors import InputError, did_you_mean
+from ddpsa_actors.learning.supplied import Metric, StudyArguments, Supplied
 from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER, METRICS_BY_TASK
 from ddpsa_actors.scenario.schema import Scenario
+
+_TAKEN = "site", "records", "curves", "own"
 
 
 def scenario_and_supplied(
@@ -13,3 +17,26 @@ def scenario_and_supplied(
 ) -> tuple[Scenario, Supplied]:
     supplied = Supplied.among(arguments, known)
     return load_scenario(source, {**(arguments.get("overrides") or {}), **supplied.implied_keys()}), supplied
+
+
+def custom_metrics(scenario: Scenario, supplied: Supplied) -> Mapping[str, Metric]:
+    """Checked, as is the stopping rule that may name one."""
+    metrics = {} if supplied.metrics is None else supplied.metrics
+    if not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
+        raise InputError('metrics must be a table of functions by name, such as {"recall": recall}.')
+    for name in metrics:
+        if not isinstance(name, str) or not name or "." in name or name in (*BUILT_IN_METRICS, *_TAKEN):
+            raise InputError(f"metrics: {name!r} cannot be a metric's name. It must be new, and hold no full stop.")
+    require_metric(scenario.stopping.metric, "stopping.metric", scenario, metrics)
+    return metrics
+
+
+def require_metric(name: str, key: str, scenario: Scenario, metrics: Collection[str]) -> None:
+    if name not in (known := [*METRICS_BY_TASK[scenario.data.task], *metrics]):
+        hint = did_you_mean(name, known) or f" Choose one of {', '.join(known)}, or pass it in metrics=."
+        raise InputError(f"{key}: the run has no figure {name!r}.{hint}")
+
+
+def is_lower_better(name: str, metrics: Mapping[str, Metric]) -> bool:
+    """A user's metric says so as those of torchmetrics do."""
+    return name in LOWER_IS_BETTER or getattr(metrics.get(name), "higher_is_better", True) is False

@@ -7,14 +7,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.array_files import read_idx, read_npz
+from ddpsa_actors.learning.data.arrays import draw_points, read_idx, read_npz
 from ddpsa_actors.learning.data.dataset import Dataset, Extract, Preparation, build_dataset
+from ddpsa_actors.learning.data.features import Scale, by_bounds, by_moments
 from ddpsa_actors.learning.data.labels import with_positive
 from ddpsa_actors.learning.data.partition import ByOwner, Dirichlet, Iid, Partition
-from ddpsa_actors.learning.data.scaling import Scale, by_bounds, by_moments
-from ddpsa_actors.learning.data.source_records import SourceRecords
+from ddpsa_actors.learning.data.records import SourceRecords
 from ddpsa_actors.learning.data.sources import ArrayReader, Sources, held_out_like
-from ddpsa_actors.learning.data.synthetic import draw_points
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.streams import Streams
@@ -102,7 +101,7 @@ def dataset_if_at_hand(scenario: Scenario, supplied: Supplied) -> Dataset | None
     """None if the scenario's data cannot be read, unless it decides who the clients are."""
     try:
         if scenario.model.features:
-            from ddpsa_actors.simulation.assembly.extractor import as_if_extracting  # It needs torch.
+            from ddpsa_actors.simulation.assembly.models import as_if_extracting  # It needs torch.
 
             return dataset_for(scenario, supplied, np.float32, as_if_extracting(scenario))
         return dataset_for(scenario, supplied, np.float32)

@@ -1,11 +1,12 @@
-"""The learner and the evaluator."""
+"""The learner and the evaluator, which are the costly part of a simulation. Runs can share them."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from ddpsa_actors.arrays import Ints
-from ddpsa_actors.learning.data.source_records import require_memory
+from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.evaluation import Evaluator
 from ddpsa_actors.learning.extractor import FeatureStore
 from ddpsa_actors.learning.layout import Layout, bytes_in
@@ -13,19 +14,15 @@ from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.local_training import LocalSgd
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.privacy.cohort_secrecy import sampling_could_amplify
+from ddpsa_actors.privacy.cohorts import sampling_could_amplify
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.figures import custom_metrics
-from ddpsa_actors.simulation.assembly.privacy import placement_for, unit_for
-from ddpsa_actors.simulation.assembly.problem import problem_for
-from ddpsa_actors.simulation.assembly.sharing import scheme_for
-from ddpsa_actors.simulation.assembly.task import loss_warnings
-from ddpsa_actors.simulation.learning_parts import LearningParts
+from ddpsa_actors.simulation.assembly.arguments import custom_metrics
+from ddpsa_actors.simulation.assembly.privacy import placement_for, scheme_for, unit_for
+from ddpsa_actors.simulation.assembly.problem import loss_warnings, problem_for
 
 MakeLearner = Callable[[Problem, LearnerSettings], Learner]
-
 _WORKING_VECTORS = 12
 _COPIES_OF_RECORDS = 3
 _COPIES_OF_MODEL = 4
@@ -33,6 +30,15 @@ _COPIES_OF_MODEL = 4
 _BYTES_PER_MESSAGE = 500
 _BYTES_PER_CLIENT = 1000
 _BYTES_PER_ACTIVE_CLIENT = 4000
+
+
+@dataclass(frozen=True)
+class LearningParts:
+    problem: Problem
+    learner: Learner
+    evaluator: Evaluator
+    supplied: Supplied
+    warnings: list[str]
 
 
 def prepare_learning(

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 
 from ddpsa_actors.arrays import Ints
-from ddpsa_actors.runtime.devices import Devices
 from ddpsa_actors.runtime.faults import Crash, Delay, Faults, LinkCut, ScriptedFault
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.observer import Hooks
 from ddpsa_actors.runtime.streams import Streams
-from ddpsa_actors.runtime.timed_network import DeadlineOf, Retries, TimedNetwork
+from ddpsa_actors.runtime.timed_network import DeadlineOf, Devices, Retries, TimedNetwork
 from ddpsa_actors.scenario.schema import Scenario
 
 _FAULTS: dict[str, type[ScriptedFault]] = {"crash": Crash, "delay": Delay, "partition": LinkCut}

@@ -1,4 +1,4 @@
-"""The placement, the unit and the cohorts, and the guarantee and the plan that hold them."""
+"""The guarantee of a scenario, and the plan of stages that gives it."""
 
 import math
 from collections.abc import Sequence
@@ -7,11 +7,11 @@ import numpy as np
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.lazy import class_in
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.privacy.cheating import cheating_in, unverified_cheats
-from ddpsa_actors.privacy.clipping.clipper import Clipper, Group
-from ddpsa_actors.privacy.cohort_secrecy import cohort_secrecy
-from ddpsa_actors.privacy.cohorts import Cohorts, CyclicCohorts
+from ddpsa_actors.privacy.clipping import Clipper, Group
+from ddpsa_actors.privacy.cohorts import Cohorts, CyclicCohorts, cohort_secrecy
 from ddpsa_actors.privacy.correlation import Correlation
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.lattice_quantisation import LatticeQuantisation, RoundingBeforeNoise, WorstCaseSum
@@ -22,11 +22,12 @@ from ddpsa_actors.privacy.quantisation import FixedPointQuantisation, Quantisati
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings
 from ddpsa_actors.privacy.stages import Calibration, Transform, UpdateLayout
 from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, SteppedRecordUnit, Unit
-from ddpsa_actors.scenario.modes import is_custom
+from ddpsa_actors.scenario.modes import SCHEMES, is_custom
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.sharing.rings import Ring
-from ddpsa_actors.simulation.assembly.own_privacy import mechanism_for, require_fit, rule_from
-from ddpsa_actors.simulation.assembly.sharing import encoding_for, threshold_of
+from ddpsa_actors.sharing.encoding import FixedPoint
+from ddpsa_actors.sharing.rings import Ring, WordRing
+from ddpsa_actors.sharing.schemes import Scheme
+from ddpsa_actors.simulation.assembly.mechanisms import mechanism_for, require_fit, rule_from
 
 _PLACEMENTS: dict[str, type[Placement]] = {"local": Local, "distributed": Distributed, "central": Central}
 _ORDERS = {"l1": 1, "l2": 2}
@@ -145,3 +146,23 @@ def warnings_for(scenario: Scenario, plan: Plan, record_counts: Ints) -> list[st
 def classes_named_by(scenario: Scenario) -> dict[str, str]:
     """By role."""
     return {role: each.rpartition(":")[2] for role, each in scenario.actors.model_dump(exclude_none=True).items()}
+
+
+def threshold_of(scenario: Scenario) -> int:
+    """Servers needed to open a share, or 0 if updates are not shared."""
+    return scenario.sharing.threshold or scenario.servers
+
+
+def scheme_for(scenario: Scenario, length: int) -> Scheme | None:
+    if not (home := SCHEMES[scenario.sharing.scheme].home):
+        return None
+    kind: type[Scheme] = class_in("sharing", home)
+    return kind(kind.ring_of(scenario.sharing.ring_bits), scenario.servers, threshold_of(scenario), length)
+
+
+def encoding_for(scenario: Scenario, clients: int) -> FixedPoint:
+    scheme = scheme_for(scenario, 1)
+    summands = scenario.federation.clients_per_round or clients
+    if scenario.privacy.noise == "servers":
+        summands += scenario.servers
+    return FixedPoint(scheme.ring if scheme else WordRing(), scenario.sharing.digits, summands)

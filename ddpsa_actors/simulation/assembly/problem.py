@@ -1,8 +1,10 @@
 """The task, the starting model and torch's settings, which with the data make the problem."""
 
 import copy
+import math
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,22 +13,23 @@ from torch import nn
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
 from ddpsa_actors.learning.data.dataset import Dataset, Records
-from ddpsa_actors.learning.data.fields import parts_of
-from ddpsa_actors.learning.data.source_records import require_memory
+from ddpsa_actors.learning.data.labels import relabelled, weights_by_class
+from ddpsa_actors.learning.data.records import parts_of, require_memory
 from ddpsa_actors.learning.extractor import FeatureStore
 from ddpsa_actors.learning.inputs import working_dtype
-from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.learning.model_copies import copy_of
+from ddpsa_actors.learning.layout import Layout, copy_of
+from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.models import Architecture, Cnn, Linear, Mlp, Shape
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.learning.tasks.classification import INDICES, Classification, LabelForm, label_form
+from ddpsa_actors.learning.tasks.regression import Regression
+from ddpsa_actors.learning.tasks.task import Task
 from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import dataset_for
-from ddpsa_actors.simulation.assembly.extractor import extracting, extractor_for
-from ddpsa_actors.simulation.assembly.own_modules import custom_loss, custom_model
-from ddpsa_actors.simulation.assembly.task import task_for, with_labels_and_weights
+from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, extracting, extractor_for
 
 _BYTES_PER_PARAMETER = 100
 
@@ -109,3 +112,54 @@ def _in_a_type_that_works(problem: Problem) -> Problem:
             problem.loss(copy_of(problem.model)(x.clone()), y)
             return replace(problem, torch_settings=state)
     return problem
+
+
+def task_for(scenario: Scenario, loss: Loss | None) -> Task[Any]:
+    if loss is not None and not callable(loss):
+        raise InputError(f"loss must be a function of outputs and targets, not {type(loss).__name__}.")
+    return Classification(loss) if scenario.data.has_classes else Regression(loss)
+
+
+def with_labels_and_weights(problem: Problem, scenario: Scenario) -> Problem:
+    settings, dataset, loss = scenario.data, problem.dataset, problem.task.custom_loss
+    if not settings.has_classes or (loss is None and not settings.class_weights):
+        return problem
+    form, weights = INDICES if loss is None else _label_form(problem, loss), None
+    if settings.class_weights:
+        if loss is not None and math.prod(dataset.train.y.shape[1:]) > 1:
+            raise InputError(
+                "With your own loss, data.class_weights needs one label per record. Weigh them in the loss."
+            )
+        weights = weights_by_class(settings.class_weights, dataset.classes, settings.positive or ())
+    if form.labels:
+        splits: dict[str, Any] = {name: getattr(dataset, name) for name in ("train", "validation", "test")}
+        splits = {name: Records(x, relabelled(y, form.labels)) for name, (x, y) in splits.items()}
+        dataset = replace(dataset, classes=form.classes or dataset.classes, **splits)
+    return replace(problem, dataset=dataset, task=Classification(loss, form, weights))
+
+
+def _label_form(problem: Problem, loss: Loss) -> LabelForm:
+    x, y = problem.tensors(Records(*(np.zeros_like(array[[0, 0]]) for array in problem.dataset.train)))
+    with (
+        problem.torch_settings.scoped(),
+        torch.no_grad(),
+        suppress(Exception),
+    ):  # A client meets any failure, and names it.
+        return label_form(loss, copy_of(problem.model).eval()(x), y, problem.dataset.classes)
+    return INDICES
+
+
+def loss_warnings(problem: Problem) -> list[str]:
+    """A loss that has a gradient when its outputs have none reads parameters, which cannot be those of our copy."""
+    if problem.task.custom_loss is None:
+        return []
+    x, y = problem.tensors(Records(*(np.zeros_like(array[:1]) for array in problem.dataset.train)))
+    with problem.torch_settings.scoped(), suppress(Exception):  # A client meets any failure, and names it.
+        with torch.no_grad():
+            outputs = copy_of(problem.model).eval()(x)
+        if copy.deepcopy(problem.loss)(outputs, y).requires_grad:
+            return [
+                "The loss reads parameters that it is not given, and that part has no effect: the run trains a copy "
+                "of the model. Pass a term on the model's parameters as penalty=fn(model)."
+            ]
+    return []

@@ -1,26 +1,30 @@
-"""What the protocol needs before round 1."""
+"""What a round needs before the first one begins: the setup, the protocol, its defences and any cheats."""
 
 import math
 from collections.abc import Callable
 
+from ddpsa_actors.actors.cast import BUILT_IN_ACTORS
 from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.cheats.cheat import AddsNoiseInTheRing, Behaviour, Cheat, Cheats, SitsOut
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.lazy import class_in
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.optimizer import Adam, GradientAt, Optimizer, Recipe, Schedule, Sgd
+from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.rounds.protocol import AggregationProtocol, Defence
 from ddpsa_actors.rounds.setup import LocalSteps, Setup
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
-from ddpsa_actors.scenario.modes import DEFENCES, SCHEMES
-from ddpsa_actors.scenario.names import server_name
+from ddpsa_actors.scenario.modes import DEFENCES, SCHEMES, names_a_class
+from ddpsa_actors.scenario.named_files import load_subclass
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Training
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.assembly.learning import local_sgd
-from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for
-from ddpsa_actors.simulation.assembly.registered import class_in
-from ddpsa_actors.simulation.assembly.sharing import scheme_for
+from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for, scheme_for
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
@@ -85,3 +89,23 @@ def protocol_for(scenario: Scenario, length: int) -> AggregationProtocol:
 
 def defences_for(scenario: Scenario, plan: Plan, scheme: Scheme | None) -> tuple[Defence, ...]:
     return tuple(class_in("protocols", DEFENCES[name].home)(plan, scheme) for name, is_on in scenario.defences if is_on)
+
+
+def cheats_for(setup: Setup, problem: Problem) -> Cheats:
+    cheats = []
+    for number, settings in enumerate(setup.scenario.adversaries):
+        where, values = (
+            f"adversaries[{number}]",
+            setup.plan.length + sum(each.appended_values for each in setup.defences),
+        )
+        if (settings.position or 0) >= values:
+            raise InputError(f"{where}.position is {settings.position}, and a sum has {values:,} values.")
+        if names_a_class(settings.does):
+            behaviour = Behaviour(load_subclass(settings.does, f"{where}.does", BUILT_IN_ACTORS[settings.role]))
+        else:
+            behaviour = class_in("cheats", settings.mode.home)(settings, problem)
+        cheats.append(Cheat(settings, behaviour))
+    precautions: dict[str, type] = {"client": SitsOut}
+    if setup.plan.has_central_noise and setup.plan.guarantee.has_noise_in_ring:
+        precautions[PARAMETER_SERVER] = AddsNoiseInTheRing
+    return Cheats(cheats, precautions)

@@ -10,7 +10,7 @@ from ddpsa_actors.learning.layout import saved_tensors
 from ddpsa_actors.learning.models import Shape, weights_by_layer
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import dataset_for
-from ddpsa_actors.simulation.learning_parts import LearningParts
+from ddpsa_actors.simulation.assembly.learning import LearningParts
 
 
 def migrated_description(

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ddpsa_actors.scenario.tables import Probe
-from ddpsa_actors.threats.attacks.inference import infer_attribute, infer_membership
+from ddpsa_actors.threats.attacks.inference import infer_attribute, infer_membership, isolate
 from ddpsa_actors.threats.attacks.inversion import invert
-from ddpsa_actors.threats.attacks.isolation import isolate
 from ddpsa_actors.threats.attacks.side_information import SideInformation
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.view import Truth

@@ -13,9 +13,8 @@ from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs
-from ddpsa_actors.learning.model_copies import copy_of
-from ddpsa_actors.privacy.clipping.clipper import Clipper
-from ddpsa_actors.privacy.clipping.rules import UNCLIPPED
+from ddpsa_actors.learning.layout import copy_of
+from ddpsa_actors.privacy.clipping import UNCLIPPED, Clipper
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.simulation.simulation import Simulation
 

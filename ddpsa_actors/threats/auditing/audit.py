@@ -1,26 +1,28 @@
-"""`audit`: how well an observer of the real parties can tell neighbouring inputs apart, held against the claim."""
+"""`audit` measures how well an observer of the real parties tells neighbouring inputs apart, against the claim."""
 
 import math
 import operator
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Unpack
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Unpack
 
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.accounting import epsilon
 from ddpsa_actors.privacy.cohorts import CyclicCohorts
+from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source
+from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.auditing import neighbours
-from ddpsa_actors.threats.auditing.audit_report import AuditReport, FirstRounds
 from ddpsa_actors.threats.auditing.harness import AuditHarness
-from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding
+from ddpsa_actors.threats.auditing.lower_bound import AUDIT_CONFIDENCE, Claim, Finding
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
 from ddpsa_actors.threats.auditing.one_round import audit_one_round, copies_for
 from ddpsa_actors.threats.auditing.whole_run import COPIES_PER_TRIAL, WholeRun, affordable_trials
@@ -29,6 +31,71 @@ MAX_CLIENT_TRIALS = 5_000_000
 _VALUES_ON_OWN_DATA = 12_500_000
 _ROUNDS_ON_OWN_DATA = 2000
 _EASY_REACH = 0.5
+
+
+@dataclass(frozen=True)
+class FirstRounds:
+    """The start of a run whose whole claim is too large for any test to refute."""
+
+    rounds: int
+    claimed_epsilon: float | None
+    claimed_mu: float | None
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class AuditReport:
+    observer: str
+    claimed_epsilon: float | None
+    """For one round or for all, before amplification by sampling."""
+    guaranteed: bool
+    """False if the claim is only nominal, or rests on a user's classes."""
+    worst_case: Finding
+    own_data: Finding | None
+    """None for a whole run."""
+    scenario: Scenario = field(repr=False)
+    claimed_mu: float | None = None
+    nominal: bool = False
+    """The claim does not hold even for the stock classes."""
+    whole_run: bool = False
+    first_rounds: FirstRounds | None = None
+    set_aside: list[str] = field(default_factory=list)
+    unverified: list[str] = field(default_factory=list)
+
+    @property
+    def mu_lower_bound(self) -> float | None:
+        return self.worst_case.mu_lower_bound
+
+    @property
+    def violated(self) -> bool:
+        findings = self.worst_case, self.own_data, self.first_rounds and self.first_rounds.finding
+        return any(each.verdict == "violated" for each in findings if each)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What `ddpsa audit --json` prints."""
+        first = self.first_rounds and asdict(self.first_rounds)
+        found = {
+            "format": FORMAT,
+            "scenario_hash": self.scenario.fingerprint(),
+            "observer": self.observer,
+            "whole_run": self.whole_run,
+            "rounds": self.scenario.training.rounds if self.whole_run else 1,
+            "claimed_epsilon": self.claimed_epsilon,
+            "claimed_mu": self.claimed_mu,
+            "guaranteed": self.guaranteed,
+            "nominal": self.nominal,
+            "unverified": self.unverified,
+            "delta": self.scenario.privacy.delta,
+            "confidence": AUDIT_CONFIDENCE,
+            "violated": self.violated,
+            **asdict(self.worst_case),
+            "own_data": self.own_data and asdict(self.own_data),
+            "first_rounds": first and first.pop("finding") | first,
+            "set_aside": self.set_aside,
+        }
+        failures = ["The audit found less privacy than is claimed."] if self.violated else []
+        return found | {"failures": failures + unmet(self.scenario.expectations("audit"), {"audit": found})}
 
 
 def audit(

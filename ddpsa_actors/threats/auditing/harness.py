@@ -18,20 +18,19 @@ from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import RunError
 from ddpsa_actors.learning.clipped_sums import Batch, Clipped
 from ddpsa_actors.learning.learner import Learner
-from ddpsa_actors.privacy.clipping.clipper import Clipper, Group
+from ddpsa_actors.privacy.clipping import Clipper, Group
 from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.rounds.client import ClientSteps
-from ddpsa_actors.runtime.blocking import run_blocking
 from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.own_privacy import rule_from
+from ddpsa_actors.simulation.assembly.mechanisms import rule_from
 from ddpsa_actors.simulation.assembly.privacy import plan_for
 from ddpsa_actors.simulation.assembly.setup import setup_around
 from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, members_of
-from ddpsa_actors.threats.auditing.mail_reader import Estimates
+from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, Estimates, members_of
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
 
 # A private quantile still moves, and so shows its votes, but by too little to change what is clipped.

@@ -1,6 +1,6 @@
-"""From the trials' statistics to lower bounds on epsilon and on mu, and a verdict on the claim."""
+"""From an observer's estimates to test statistics, lower bounds on epsilon and on mu, and a verdict on the claim."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product, starmap
@@ -10,20 +10,54 @@ import numpy as np
 from scipy.special import ndtri
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.threats.confidence import rate_at_least, rate_at_most
-from ddpsa_actors.threats.roc import count_above, roc_curve
+from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
+from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.threats.auditing.neighbours import Neighbours
+from ddpsa_actors.threats.rates import count_above, rate_at_least, rate_at_most, roc_curve
 
+# The last bits of floating-point noise do leak, but the claim is about the ideal mechanism.
+DECIMALS = 7
 AUDIT_CONFIDENCE = 0.95
 _MISS_CHANCE = (1 - AUDIT_CONFIDENCE) / 2
 # A rule is chosen by a stricter bound, so that a lucky threshold far in the tail does not win.
 _CHOOSING_MISS_CHANCE = 1e-5
 _THRESHOLDS = np.unique(np.concatenate([np.linspace(0, 1, 101), 1 - np.geomspace(1e-5, 0.01, 30)]))
 _UNREAD = -1e300
-
 Sample = dict[str, tuple[Floats, Floats]]
 """Each statistic's values in equally many trials with the unit and without. NaN where there was nothing to read."""
 Measure = Callable[[Any, Any, int, float], Floats]
 """A lower bound from true and false positives, the trials, and the chance that each rate's bound misses."""
+
+
+class Law(NamedTuple):
+    """Of each value in the first client's update."""
+
+    mean: Floats
+    scale: Floats
+
+
+def expected_law(neighbours: Neighbours, world: int, least_scale: float) -> Law:
+    plan, own_bounds = neighbours.plan, neighbours.worlds[world][0].bounds[0]
+    scales = plan.scales(own_bounds) if plan.guarantee.mechanism else np.zeros(plan.length)
+    return Law(neighbours.exact(world)[0], np.maximum(scales, least_scale))
+
+
+def statistics_of(seen: Floats, laws: Sequence[Law], plan: Plan) -> dict[str, Floats]:
+    """From [..., length]: log-likelihood ratios of the whole and of the gradient, and the votes in a plain sum."""
+    with np.errstate(all="ignore"):  # A user's message may hold anything.
+        first, second = (_log_density(seen, law, plan.guarantee.mechanism) for law in laws)
+        ratios = first - second
+        found = {"whole": ratios.sum(axis=-1)}
+        if plan.has_votes:
+            found["gradient"] = ratios[..., : plan.parameters].sum(axis=-1)
+            found["votes"] = seen[..., plan.parameters :] @ (laws[0].mean - laws[1].mean)[plan.parameters :]
+        return {name: values.round(DECIMALS) for name, values in found.items()}
+
+
+def _log_density(seen: Floats, law: Law, mechanism: Mechanism | None) -> Floats:
+    distance = np.abs(seen - law.mean) / law.scale
+    declared = mechanism.log_density(distance) if mechanism else -distance
+    return (-(distance ** (mechanism.order if mechanism else 1)) if declared is None else declared) - np.log(law.scale)
 
 
 class Claim(NamedTuple):

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.learning.clipped_sums import Batch, Clipped
 from ddpsa_actors.learning.data.dataset import Records
-from ddpsa_actors.learning.data.fields import parts_of
-from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.data.records import parts_of
+from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.learner import Learner
-from ddpsa_actors.learning.model_copies import copy_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.tasks.regression import Regression
 from ddpsa_actors.privacy.plan import Plan

@@ -5,10 +5,9 @@ from collections import defaultdict
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Mask
+from ddpsa_actors.threats.auditing.eavesdropper import Estimates
 from ddpsa_actors.threats.auditing.harness import AuditHarness
-from ddpsa_actors.threats.auditing.likelihood import expected_law, statistics_of
-from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding, Sample, find_bound
-from ddpsa_actors.threats.auditing.mail_reader import Estimates
+from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding, Sample, expected_law, find_bound, statistics_of
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
 
 _MOST_COPIES = 500

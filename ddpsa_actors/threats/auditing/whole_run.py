@@ -14,10 +14,9 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.threats.auditing.eavesdropper import Estimates
 from ddpsa_actors.threats.auditing.harness import AuditHarness
-from ddpsa_actors.threats.auditing.likelihood import DECIMALS
-from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding, Sample, find_bound
-from ddpsa_actors.threats.auditing.mail_reader import Estimates
+from ddpsa_actors.threats.auditing.lower_bound import DECIMALS, Claim, Finding, Sample, find_bound
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
 
 _MOST_TRIALS, _FEWEST_TRIALS = 5000, 50

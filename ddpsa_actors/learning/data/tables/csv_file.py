@@ -17,11 +17,11 @@ import pandas as pd
 
 from ddpsa_actors.arrays import Mask
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.source_records import require_memory
+from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.data.spelling import tidy
-from ddpsa_actors.learning.data.tables.numerals import MISSING_NUMBER, evident_mark, is_number_like, number_from
 from ddpsa_actors.learning.data.tables.request import SEARCHED_ROWS, Request
 from ddpsa_actors.learning.data.tables.sheet import Sheet, sheet_of
+from ddpsa_actors.learning.data.tables.values import MISSING_NUMBER, evident_mark, is_number_like, number_from
 
 _SEPARATORS = ",;\t|"
 _PREVIEWED_LINES = 3 * SEARCHED_ROWS

@@ -7,8 +7,8 @@ import numpy as np
 
 from ddpsa_actors.arrays import CACHED_WORDS, Floats
 from ddpsa_actors.errors import InputError, did_you_mean
-from ddpsa_actors.learning.data.array_records import rows_with
-from ddpsa_actors.learning.data.source_records import (
+from ddpsa_actors.learning.data.arrays import rows_with
+from ddpsa_actors.learning.data.records import (
     Array,
     Column,
     Owners,
@@ -17,10 +17,9 @@ from ddpsa_actors.learning.data.source_records import (
     sorted_categories,
 )
 from ddpsa_actors.learning.data.spelling import Spellings, tidy
-from ddpsa_actors.learning.data.tables.numerals import MISSING
 from ddpsa_actors.learning.data.tables.request import Request
 from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
-from ddpsa_actors.learning.data.tables.values import ColumnReader, Values, require_few_categories
+from ddpsa_actors.learning.data.tables.values import MISSING, ColumnReader, Values, require_few_categories
 
 _NOT_NUMERIC = "If the column is not numeric, list it in data.categories or data.ignore."
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE)

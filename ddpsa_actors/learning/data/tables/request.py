@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpsa_actors.errors import InputError, did_you_mean
-from ddpsa_actors.learning.data.source_records import Column
+from ddpsa_actors.learning.data.records import Column
 from ddpsa_actors.learning.data.spelling import Spellings, number_in, spelling_aside, tidy
 from ddpsa_actors.scenario.tables import Data
 

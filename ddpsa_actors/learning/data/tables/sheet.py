@@ -8,7 +8,7 @@ import pandas as pd
 
 from ddpsa_actors.arrays import Ints, Mask
 from ddpsa_actors.errors import InputError, did_you_mean
-from ddpsa_actors.learning.data.source_records import Array
+from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, tidy
 from ddpsa_actors.learning.data.tables.request import Request
 

@@ -1,0 +1,104 @@
+"""What every reader returns: all the records of a source, before splitting.
+
+Records of several arrays are held as one structured array, so that they are split and partitioned like any others.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ddpsa_actors.arrays import Ints
+from ddpsa_actors.errors import InputError
+
+Array = NDArray[Any]
+
+
+class Column(NamedTuple):
+    name: str
+    levels: list[str] | None = None
+    """Those of a category, whose cells are positions in this list, or -1 for none of them."""
+
+
+class Owners(NamedTuple):
+    names: list[str]
+    of_records: Ints
+    """A position in `names`, or -1 for a held-out record that is no site's."""
+
+
+@dataclass(frozen=True)
+class SourceRecords:
+    x: Array
+    """NaN stands for a cell that is to be filled."""
+    y: Array
+    owners: Owners | None = None
+    columns: list[Column] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)
+    own_test_rows: int = 0
+    """So many rows at the end join the test set."""
+    dropped_rows: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+
+def require_memory(what: str, needed_bytes: float, limit_gb: float) -> None:
+    if needed_bytes > limit_gb * 1e9:
+        raise InputError(
+            f"{what} would need about {needed_bytes / 1e9:,.3g} GB of memory, more than training.memory_gb = "
+            f"{limit_gb:g}. Make it smaller, or raise the limit if this machine has the memory."
+        )
+
+
+def sorted_categories(values: Array) -> tuple[list[str], Array]:
+    """The distinct values in order, and each value's position among them. Numerals sort as numbers."""
+    levels, positions = np.unique(values, return_inverse=True)
+    names = levels.astype(str)
+    try:
+        order = np.argsort(levels.astype(float), kind="stable")
+    except ValueError:
+        order = np.arange(len(levels))
+    return names[order].tolist(), np.argsort(order)[positions].reshape(values.shape)
+
+
+def named_parts(x: Any, records: int | None) -> dict[str, Any] | None:
+    """None for a single array. So is a tuple of rows, as `zip` gives, which the number of records tells."""
+    if isinstance(x, Mapping):
+        return dict(x)
+    if not (isinstance(x, tuple) and x and all(getattr(each, "shape", ()) for each in x)):
+        return None
+    is_rows = len(x) == records and len({tuple(each.shape) for each in x}) == 1
+    is_fields = records is None or len({len(each) for each in x}) == 1 or len(x) != records
+    return {str(position): each for position, each in enumerate(x)} if is_fields and not is_rows else None
+
+
+def as_structured(parts: Mapping[str, Array], where: str) -> Array:
+    if not parts or not all(isinstance(name, str) and name for name in parts):
+        raise InputError(f"{where} must hold one or more tensors, under the names of the model's arguments.")
+    if len(counts := {each.shape[:1] for each in parts.values()}) > 1 or () in counts:
+        shapes = {name: list(each.shape) for name, each in parts.items()}
+        raise InputError(f"{where}: each tensor needs one row for each record, and their shapes are {shapes}.")
+    for name, each in parts.items():
+        if each.dtype.kind not in "biuf":
+            raise InputError(f"{where}[{name!r}] must hold real numbers, not {each.dtype}.")
+    form = [(name, each.dtype.newbyteorder("="), each.shape[1:]) for name, each in sorted(parts.items())]
+    whole = np.empty(counts.pop(), form)
+    for name, each in parts.items():
+        whole[name] = each
+    return whole
+
+
+def parts_of(x: Array) -> dict[str, Array]:
+    """Empty for plain records."""
+    return {name: x[name] for name in x.dtype.names or ()}
+
+
+def form_of(x: Array) -> dict[str, Any]:
+    """Of one record, as data.json holds it."""
+    if parts := parts_of(x):
+        return {"fields": {name: form_of(each) for name, each in parts.items()}}
+    return {"shape": list(x.shape[1:]), "dtype": x.dtype.name}
+
+
+def shapes_in(form: dict[str, Any]) -> Any:
+    return {name: each["shape"] for name, each in form["fields"].items()} if "fields" in form else form["shape"]

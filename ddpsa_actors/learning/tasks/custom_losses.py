@@ -1,0 +1,203 @@
+"""Reads a model's outputs as the user's loss reads them: by the torch loss that it calls, or else by trial."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ddpsa_actors.learning.data.labels import IGNORED_LABEL
+from ddpsa_actors.learning.losses import Loss, class_scores, shaped_like
+from ddpsa_actors.learning.tasks.answers import (
+    Choices,
+    Undefined,
+    classes_last,
+    from_chances,
+    from_log_probabilities,
+    from_logits,
+    from_margins,
+    likeliest,
+)
+
+_DISTANCES = "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "gaussian_nll_loss"
+SIGNED = "soft_margin_loss", "hinge_embedding_loss"
+"""Their labels are -1 and 1."""
+LISTED = "multilabel_margin_loss"
+"""Its labels are lists of classes that end with -1."""
+_TRIED_RECORDS = 8
+_UNKNOWN = "the loss is none of torch's own, and trials do not show that it takes the outputs for"
+
+
+class TorchLossCall(NamedTuple):
+    name: str
+    input: Tensor
+    target: Tensor
+    options: dict[str, Any]
+
+
+def _indices_or_distributions(read: Callable[[Tensor, Tensor], Choices], call: TorchLossCall) -> Choices:
+    scores = classes_last(call.input, 1)
+    if call.target.shape == call.input.shape:
+        return read(scores, likeliest(classes_last(call.target, 1)))
+    labels = call.target.reshape(-1)
+    return read(scores, labels.masked_fill(labels == call.options.get("ignore_index", IGNORED_LABEL), -1))
+
+
+def _distributions(call: TorchLossCall) -> tuple[int, Tensor]:
+    """For a loss that does not say on which axis the classes lie."""
+    target = call.target.exp() if call.options.get("log_target") else call.target
+    axes = [
+        axis
+        for axis in range(1, target.ndim)
+        if target.shape[axis] > 1 and bool(((target.sum(axis) - 1).abs() < 0.02).all())
+    ]
+    if len(axes) != 1 or target.shape != call.input.shape:
+        raise Undefined(f"{call.name} got labels that are not one-hot along one axis")
+    return axes[0], likeliest(classes_last(target, axes[0]))
+
+
+def _divergence(call: TorchLossCall) -> Choices:
+    axis, truth = _distributions(call)
+    return from_log_probabilities(classes_last(call.input, axis), truth)
+
+
+def _nearest(call: TorchLossCall) -> Choices:
+    """A regression loss on labels."""
+    if call.input.ndim == 1 or call.input.shape[1:].numel() == 1:
+        return from_margins(call.input.double() - 0.5, call.target, are_logits=False)
+    axis, truth = _distributions(call)
+    return Choices(classes_last(call.input, axis), truth, None)
+
+
+AS_CHOICES: dict[str, Callable[[TorchLossCall], Choices]] = {
+    "cross_entropy": partial(_indices_or_distributions, from_logits),
+    "nll_loss": partial(_indices_or_distributions, from_log_probabilities),
+    "multi_margin_loss": partial(_indices_or_distributions, partial(Choices, log_probabilities=None)),
+    "kl_div": _divergence,
+    "binary_cross_entropy": lambda call: from_chances(call.input, call.target),
+    "binary_cross_entropy_with_logits": lambda call: from_margins(call.input, call.target),
+    "multilabel_soft_margin_loss": lambda call: from_margins(call.input, call.target),
+    "soft_margin_loss": lambda call: from_margins(call.input, (call.target + 1) / 2),
+    **dict.fromkeys(_DISTANCES, _nearest),
+}
+AS_VALUES: dict[str, Callable[[TorchLossCall], Tensor]] = {
+    **dict.fromkeys((*_DISTANCES, "binary_cross_entropy"), lambda call: call.input),
+    "binary_cross_entropy_with_logits": lambda call: call.input.sigmoid(),
+    "poisson_nll_loss": lambda call: call.input.exp() if call.options.get("log_input", True) else call.input,
+}
+_NAMES = {getattr(functional, name): name for name in (*AS_CHOICES, *AS_VALUES, *SIGNED, LISTED, "ctc_loss")}
+
+
+class _Watch(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[TorchLossCall] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _NAMES:
+            self.calls.append(TorchLossCall(_NAMES[func], args[0], args[1], kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def torch_loss_calls(loss: Loss, outputs: Tensor, targets: Tensor) -> list[TorchLossCall]:
+    """Those that the loss makes, or begins to make before it fails."""
+    with _Watch() as watch, suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        loss(outputs, shaped_like(outputs, targets))
+    return watch.calls
+
+
+def call_on_the_labels(loss: Loss, outputs: Tensor, targets: Tensor) -> int | None:
+    """The number of the one call that gets the labels for what they are, and outputs that do not depend on them."""
+    values = (0, 1, 0.25) if targets.is_floating_point() else (0, 1)
+    trials = [torch_loss_calls(loss, outputs, torch.full_like(targets, value)) for value in values]
+    found = [
+        number
+        for number, calls in enumerate(zip(*trials, strict=False))
+        if all(
+            _is_label(value, call) and torch.equal(call.input, calls[0].input)
+            for value, call in zip(values, calls, strict=True)
+        )
+        and not len(calls[0].input.flatten()) % len(targets)
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _is_label(value: float, call: TorchLossCall) -> bool:
+    target = call.target
+    counted = target[target != call.options.get("ignore_index", IGNORED_LABEL)] if value else target[target >= -1]
+    if counted.numel() and bool((counted == (2 * value - 1 if call.name in SIGNED and value != 0.25 else value)).all()):
+        return True
+    is_by_class = target.ndim == 2 and target.shape[1] > 1 and call.name in ("cross_entropy", "kl_div", *_DISTANCES)
+    return is_by_class and bool((target.argmax(1) == value).all() and (target.amax(1) > target.amin(1)).all())
+
+
+def is_torch_loss_module(loss: Loss) -> bool:
+    return type(loss).__module__ == nn.MSELoss.__module__
+
+
+def choices_by_trial(loss: Loss, outputs: Tensor, targets: Tensor) -> Callable[[Tensor, Tensor], Choices]:
+    """`loss` gives one value for each record. Only the shapes and types of `outputs` and `targets` count."""
+    outputs, targets = (each.new_zeros(_TRIED_RECORDS, *each.shape[1:]) for each in (outputs, targets))
+    with suppress(Exception):  # Made-up values may be none that the loss can take.
+        if outputs.shape[1:].numel() == targets.shape[1:].numel():
+            threshold = _threshold(loss, outputs, targets)
+            if threshold is not None:
+                return lambda outputs, targets: from_margins(outputs.double() - threshold, targets, are_logits=False)
+        elif _wants_highest_score(loss, outputs, targets):
+            return lambda outputs, targets: Choices(class_scores(outputs, targets), targets.reshape(-1), None)
+    raise Undefined(f"{_UNKNOWN} scores of classes")
+
+
+def _threshold(loss: Loss, outputs: Tensor, targets: Tensor) -> float | None:
+    """Where the loss turns from no to yes: at 0 as for logits, or at a half as for probabilities."""
+
+    def preference(output: float) -> float:
+        no, yes = (loss(outputs + output, targets + label)[0] for label in (0, 1))
+        return float((no - yes) / (no.abs() + yes.abs()))
+
+    rounding = 4 * torch.finfo(outputs.dtype).eps + 1e-5
+    for threshold in (0.0, 0.5):
+        with suppress(RuntimeError):
+            if abs(preference(threshold)) < rounding and preference(threshold - 0.4) < 0 < preference(threshold + 0.4):
+                return threshold
+    return None
+
+
+def _wants_highest_score(loss: Loss, outputs: Tensor, targets: Tensor) -> bool:
+    """Whether it likes scores best that peak at each label's own class, in that label's own place."""
+    places = class_scores(torch.arange(outputs.numel(), device=outputs.device).view(outputs.shape), targets)
+    classes = places.shape[1]
+    labels = torch.randint(classes, targets.shape, generator=torch.Generator().manual_seed(0)).to(targets)
+
+    def peaking_at(chosen: Tensor) -> float:
+        scores = torch.full_like(outputs, 0.1 / classes, memory_format=torch.contiguous_format)
+        scores.view(-1)[places.gather(1, chosen.reshape(-1, 1))] = 0.9
+        return float(loss(scores, labels).sum())
+
+    shifted = [labels.reshape(-1).roll(step) for step in (-1, 1)]
+    rivals = [
+        each for each in ((labels + 1) % classes, *shifted) if not torch.equal(each.reshape(-1), labels.reshape(-1))
+    ]
+    return all(peaking_at(labels) < peaking_at(each) for each in rivals)
+
+
+def require_best_at_targets(loss: Loss, outputs: Tensor, targets: Tensor) -> None:
+    """Otherwise the outputs are something else than predictions, such as their logarithms."""
+    outputs, targets = (each.new_zeros(1, *each.shape[1:]) for each in (outputs, targets))
+
+    def is_best(value: float) -> bool:
+        lower, exact, higher = (float(loss(outputs + value * factor, targets + value)) for factor in (0.75, 1, 1.25))
+        return exact <= min(lower, higher) and exact < max(lower, higher)
+
+    with suppress(Exception):  # Made-up values may be none that the loss can take.
+        if outputs.numel() == targets.numel() and all(
+            map(is_best, (0.5, 8) if targets.is_floating_point() else (1, 8))
+        ):
+            return
+    raise Undefined(f"{_UNKNOWN} predictions of the targets")

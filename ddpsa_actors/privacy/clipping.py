@@ -1,0 +1,220 @@
+"""Clipping: the rules that choose the bounds, and the stage that scales each unit down to them.
+
+A unit is a record, or a whole client. Norms are [groups, units], with each client's units end to end. Bounds are
+[clients, groups]. scenario/modes.py registers the built-in rules.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import ClassVar
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Ints, blocks, client_totals, quantiles
+from ddpsa_actors.errors import DefectError, InputError
+from ddpsa_actors.scenario.modes import NONE, is_custom
+from ddpsa_actors.scenario.tables import Clipping
+
+SMALLEST_BOUND = 1e-30
+"""A bound that moves stays between this and its inverse."""
+_STABILITY = 0.01
+LARGEST_NORM = 1e100
+"""A unit with a larger norm counts as zero. Below it, no factor underflows and no underflow matters."""
+TOLERANCE = 1e-4
+"""Rounding may take a unit this far past its bound, as a part of it."""
+_SHORT_RUN = 1024
+_GROUP_OF: dict[str, Callable[[str], str]] = {
+    "tensor": lambda tensor: tensor,
+    "layer": lambda tensor: tensor.rpartition(".")[0] or "model",
+    "model": lambda tensor: "model",
+}
+
+
+class ClippingRule:
+    """As it stands, it clips at `clipping.bound`. Norms are [groups, units], and a bound is its group's sensitivity.
+
+    It must keep no state: a resumed run, and each worker, has a rule of its own.
+    """
+
+    settings = Clipping(method=NONE)
+    """The scenario's [clipping]."""
+    reads_records: ClassVar[bool] = False
+    """Whether it defines `own_bounds`. No guarantee then holds."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__ if is_custom(self.settings.method) else self.settings.method
+
+    @property
+    def vote_share(self) -> float:
+        """The part of the budget for one vote total per group, sent after the clipped sum. 0 without votes."""
+        return 0.0
+
+    def first_bound(self, smallest: float) -> float | None:
+        """Common to all clients and groups in round 1. Below `smallest`, rounding would eat the noise."""
+        return None if self.reads_records else max(self.settings.bound, smallest)
+
+    def next_bounds(self, bounds: Floats, mean_votes: Floats) -> Floats:
+        """The common bounds after a completed round. They may depend on nothing but what it released."""
+        return bounds * self.settings.decay if self.settings.decay else bounds
+
+    def own_bounds(self, norms: Floats, sizes: Ints) -> Floats:
+        """[clients, groups], from the norms of each client's `sizes` units."""
+        raise NotImplementedError
+
+    def factors(self, norms: Floats, bounds: Floats) -> Floats:
+        """What each unit is multiplied by, from its own norm and bound alone. Times the norm, at most the bound."""
+        return np.fmin(1.0, bounds / norms)  # fmin takes 0 / 0 to 1.
+
+
+class _Unclipped(ClippingRule):
+    def first_bound(self, smallest: float) -> None:
+        return None
+
+
+UNCLIPPED = _Unclipped()
+
+
+class Median(ClippingRule):
+    """The paper's rule: each client clips at a quantile of its own records' norms."""
+
+    reads_records = True
+
+    def own_bounds(self, norms: Floats, sizes: Ints) -> Floats:
+        bounds = np.zeros((len(sizes), len(norms)))  # An empty draw keeps its 0.
+        for block in blocks(sizes):
+            if block.size:
+                by_client = norms[:, block.rows].reshape(len(norms), -1, block.size)
+                bounds[block.clients] = quantiles(by_client, [self.settings.quantile])[0].T
+        return bounds
+
+
+class Static(ClippingRule):
+    """One public bound, which may decay."""
+
+    def first_bound(self, smallest: float) -> float:
+        if self.settings.bound < smallest * (1 - 1e-9):
+            raise InputError(
+                f"The noise for clipping.bound = {self.settings.bound:g} spans too few encoding steps, so rounding "
+                f"would eat it. Raise sharing.digits, or the bound to at least {smallest:.3g}."
+            )
+        return max(self.settings.bound, smallest)
+
+
+class Normalize(Static):
+    """Automatic clipping (Bu et al., arXiv 2206.07136): each unit is scaled up or down to nearly the bound."""
+
+    def factors(self, norms: Floats, bounds: Floats) -> Floats:
+        return bounds / (norms + _STABILITY)
+
+
+class PrivateQuantile(ClippingRule):
+    """Noisy votes move a common bound toward a quantile of the norms (Andrew et al., arXiv 1905.03871)."""
+
+    @property
+    def vote_share(self) -> float:
+        return self.settings.budget_share
+
+    def next_bounds(self, bounds: Floats, mean_votes: Floats) -> Floats:
+        unclipped = np.clip(0.5 + mean_votes, 0, 1)
+        return bounds * np.exp(-self.settings.rate * (unclipped - self.settings.quantile))
+
+
+@dataclass(frozen=True)
+class Group:
+    """A group is a run of neighbouring values that share one bound."""
+
+    name: str
+    span: slice
+
+    @property
+    def size(self) -> int:
+        return self.span.stop - self.span.start
+
+    @property
+    def width(self) -> int:
+        """Returns how many of its values are rotated and rounded as one vector."""
+        return self.size
+
+
+@dataclass(frozen=True)
+class Clipper:
+    """The clipping stage scales each unit down to its bounds, so a sum of units has those as its sensitivity."""
+
+    rule: ClippingRule
+    groups: tuple[Group, ...]
+    order: int
+    """1 for the L1 norm, 2 for L2."""
+
+    @property
+    def method(self) -> str:
+        return self.rule.name
+
+    @property
+    def quantile(self) -> float:
+        return self.rule.settings.quantile
+
+    @cached_property
+    def length(self) -> int:
+        """Returns the length of a clipped sum, which is the number of trainable parameters."""
+        return self.groups[-1].span.stop
+
+    def sensitivity(self, bounds: Floats) -> Floats:
+        return bounds
+
+    def group_at(self, position: int) -> int:
+        return bisect_right(self.groups, position, key=lambda group: group.span.start) - 1
+
+    def norms(self, vectors: Floats) -> Floats:
+        """[groups, rows] for vectors that are laid out like the model."""
+        if self.order == 2 and vectors.dtype == np.float32:
+            return np.sqrt([_sums_of_squares(vectors[:, group.span]) for group in self.groups])
+        parts = (vectors[:, group.span].astype(np.float64, copy=False) for group in self.groups)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.array([np.linalg.norm(part, self.order, axis=1) for part in parts])
+
+    def require_within(self, sums: Floats, bounds: Floats, units: Ints) -> None:
+        """The last check before the noise. No data can fail it, only a defect."""
+        most = bounds.T * units * (1 + 10 * TOLERANCE)
+        if not (self.norms(sums) <= most).all():
+            raise DefectError(
+                "A clipped sum is longer than its bound allows, so the guarantee would not hold, and it was not "
+                "released. This is a defect in ddpsa-actors; please report it with the model."
+            )
+
+    def factors(self, norms: Floats, bounds: Floats, sizes: Ints) -> Floats:
+        """For each group and unit. Whatever the rule asks for, none is left longer than its bound."""
+        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+            by_unit = bounds.T.repeat(sizes, axis=1)
+            factors = self.rule.factors(norms, by_unit)
+            if type(self.rule).factors is ClippingRule.factors:
+                return factors
+            most = np.where(norms > 0, by_unit / norms, 0.0)
+            return np.nan_to_num(np.clip(factors, 0, most), nan=0.0)
+
+    def votes(self, norms: Floats, bounds: Floats, sizes: Ints) -> Floats:
+        """[clients, groups]: each unit adds 1/2 if its norm is within the bound, and -1/2 if not."""
+        return client_totals((norms <= np.repeat(bounds.T, sizes, axis=1)) - 0.5, sizes).T
+
+
+def _sums_of_squares(rows: Floats) -> Floats:
+    """Of float32 rows: in short runs, so that rounding stays small, and in float64 where a square may be lost."""
+    whole = rows.shape[1] // _SHORT_RUN * _SHORT_RUN
+    runs, rest = rows[:, :whole].reshape(len(rows), whole // _SHORT_RUN, _SHORT_RUN), rows[:, whole:]
+    sums = np.einsum("irj,irj->ir", runs, runs).sum(axis=1, dtype=np.float64) + np.einsum("ij,ij->i", rest, rest)
+    extreme = rows[is_extreme := ~((sums > 1e-20) & (sums < 1e20))]
+    sums[is_extreme] = np.einsum("ij,ij->i", extreme, extreme, dtype=np.float64)
+    return sums
+
+
+def groups_of(sizes: Mapping[str, int], per: str) -> list[Group]:
+    """`sizes` is by the name of each tensor, in the model's order."""
+    groups, start = [], 0
+    for name, tensors in groupby(sizes, _GROUP_OF[per]):
+        stop = start + sum(sizes[tensor] for tensor in tensors)
+        groups.append(Group(name, slice(start, stop)))
+        start = stop
+    return groups

@@ -1,1 +1,0 @@
-"""Clipping, and the rules that choose its bounds."""

@@ -1,0 +1,106 @@
+"""The mechanism and the clipping rule, whether built in or the user's."""
+
+import copy
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.errors import InputError, describe
+from ddpsa_actors.lazy import class_in
+from ddpsa_actors.learning.supplied import NOTHING, Supplied
+from ddpsa_actors.privacy.accounting import Release, epsilon
+from ddpsa_actors.privacy.clipping import UNCLIPPED, ClippingRule
+from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, CUSTOM, MECHANISMS, OWN_BOUNDS, is_custom, names_a_class
+from ddpsa_actors.scenario.named_files import load_reference
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import Clipping, modes_of
+
+
+def mechanism_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Mechanism | None:
+    name = scenario.privacy.mechanism
+    if not is_custom(name):
+        return _built_in(name, scenario.sharing.ring_bits) if name in MECHANISMS else None
+    mechanism: Mechanism = _own(name, supplied.mechanism, "privacy.mechanism", Mechanism).on_ring_of(
+        scenario.sharing.ring_bits
+    )
+    _require_usable(mechanism, scenario)
+    return mechanism
+
+
+@cache
+def _built_in(name: str, bits: int) -> Mechanism:
+    """One object for each, by which accounts are remembered."""
+    return class_in("privacy.mechanisms", MECHANISMS[name].home)().on_ring_of(bits)
+
+
+def rule_from(settings: Clipping, supplied: Supplied = NOTHING) -> ClippingRule:
+    if is_custom(settings.method):
+        rule = _own(settings.method, supplied.clipping, "clipping.method", ClippingRule)
+    elif entry := CLIPPING_RULES.get(settings.method):
+        rule = class_in("privacy", entry.home)()
+    else:
+        return UNCLIPPED
+    vars(rule)["settings"] = settings
+    return rule
+
+
+def require_fit(rule: ClippingRule, mechanism: Mechanism | None, scenario: Scenario) -> None:
+    """What the scenario cannot refuse by itself, since it does not know a user's classes."""
+    privacy = scenario.privacy
+    if not 0 <= rule.vote_share < 1:
+        raise InputError(f"{rule.name}.vote_share must be at least 0 and under 1.")
+    if not (rule.reads_records and mechanism):
+        return
+    if mechanism.is_integer or any(OWN_BOUNDS in mode.excludes for mode in modes_of(scenario)):
+        raise InputError(
+            f"{rule.name} gives each client a bound of its own, which allows only independent, continuous, local noise "
+            "on records."
+        )
+    if privacy.epsilon_total and not privacy.nominal:
+        raise InputError(
+            f"{rule.name} reads its bound from private records, so privacy.epsilon_total would not hold. Accept a "
+            "nominal epsilon with privacy.nominal = true."
+        )
+
+
+def _own(name: str, given: Any, key: str, base: type) -> Any:
+    """An object of our own, so that nothing remembered of it can go stale."""
+    if names_a_class(name):
+        given = load_reference(name, key)
+    elif given is None:
+        raise InputError(f'{key} is "{CUSTOM}", so it must come from Python. In a file, name it as "file.py:Class".')
+    if not issubclass(given if isinstance(given, type) else type(given), base):
+        raise InputError(
+            f"{key} must be a subclass of ddpsa_actors.mechanisms.{base.__name__} or an instance, not {given!r}."
+        )
+    try:
+        return given() if isinstance(given, type) else copy.deepcopy(given)
+    except Exception as error:
+        raise InputError(f"{key}: {given!r} cannot be made or copied: {describe(error)}") from error
+
+
+def _require_usable(mechanism: Mechanism, scenario: Scenario) -> None:
+    name, privacy, order = mechanism.name, scenario.privacy, getattr(mechanism, "order", None)
+    if order not in (1, 2):
+        raise InputError(f"{name} must set order to 1 or 2: the norm that its noise is scaled to.")
+    if order == 1 and scenario.clipping.norm == "l2":
+        raise InputError(f'{name} is scaled to an L1 bound, which an L2 bound does not give. Set clipping.norm = "l1".')
+    if privacy.epsilon_per_round and not isinstance(mechanism, PureMechanism):
+        raise InputError(f"{name} is no PureMechanism, so set privacy.noise_multiplier or privacy.epsilon_total.")
+    try:
+        sample, again = (np.asarray(mechanism.sample(8)) for _ in range(2))
+        epsilon(Release(mechanism, 1.0), 1, privacy.delta)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{name} failed to draw noise, or to account for it: {describe(error)}") from error
+    if sample.shape != (8,) or sample.dtype != np.float64 or not np.isfinite(sample).all():
+        raise InputError(
+            f"{name} must draw finite float64 noise, with a row of request.length for each of request.actors."
+        )
+    if not np.array_equal(sample, again):
+        raise InputError(
+            f"{name} draws other noise for the same request, so a run could not be replayed. Use request.sampled."
+        )

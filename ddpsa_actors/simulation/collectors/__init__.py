@@ -1,0 +1,1 @@
+"""Collectors are the observers that measure every run."""

@@ -1,0 +1,125 @@
+"""Turns the actors' events into the diagnostics of a round's record."""
+
+import logging
+import math
+from array import array
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, quantiles
+from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.setup import Setup
+from ddpsa_actors.runtime.logs import log
+from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.scenario.names import role_of
+
+NORM_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
+
+
+class RoundDiagnostics(Observer):
+    def __init__(self, setup: Setup) -> None:
+        self._plan = setup.plan
+        self._watched_names = setup.scenario.observe.clients
+        self._is_watched = frozenset(self._watched_names).__contains__
+        self.non_finite_records = 0
+        self._losses = array("d")
+        """The three figures of each update, end to end."""
+        self._non_finite: dict[str, int] = {}
+        self._watched: dict[str, Any] = {}
+
+    def measured(self, actor: str, reading: object) -> None:
+        if isinstance(reading, Update):
+            self._losses.extend(losses := reading.losses)
+            if losses[2]:
+                self._non_finite[actor] = losses[2]
+            if self._is_watched(actor):
+                with np.errstate(invalid="ignore"):  # The sums of a diverging run may be infinite.
+                    self._watched[actor] = self._by_group(reading.releases[0])
+
+    def close_round(self, outcome: Outcome) -> dict[str, Any]:
+        if self._non_finite and not self.non_finite_records:
+            log(
+                logging.WARNING,
+                "gradients that are not finite count as zero",
+                round=outcome.round,
+                records=self._non_finite,
+            )
+        self.non_finite_records += sum(self._non_finite.values())
+        records = sum(self._losses[1::3])
+        losses = self._losses[::3]
+        figures = {
+            # An exact sum does not depend on the order in which clients reported.
+            "train_loss": math.fsum(losses) / records if records and all(map(math.isfinite, losses)) else None,
+            "non_finite_records": dict(sorted(self._non_finite.items())),
+            "watched": {name: self._watched[name] for name in self._watched_names if name in self._watched},
+        }
+        if self._plan.has_central_noise and outcome.released is not None and outcome.total is not None:
+            figures["central_noise"] = _length((outcome.released - outcome.total)[: self._plan.layout.values])
+        self._losses, self._non_finite, self._watched = array("d"), {}, {}
+        return figures
+
+    def _by_group(self, update: Update) -> dict[str, Any]:
+        clipped, noise, norms = update.prepared.clipped, update.noise, update.norms
+        bias = clipped.unclipped[update.row] - clipped.sums[update.row]
+        units = norms.shape[1]
+        sensitivities, figures = self._plan.sensitivities(update.bounds).tolist(), {}
+        for number, (group, bound) in enumerate(zip(self._plan.clipper.groups, update.bounds.tolist(), strict=True)):
+            over = int(np.count_nonzero(norms[number] > bound))
+            figures[group.name] = {
+                "bound": bound if math.isfinite(bound) else None,
+                "norm_quantiles": list(map(float, quantiles(norms[number], NORM_QUANTILES))) if units else None,
+                "clipped_fraction": over / units if units else None,
+                "clipping_bias": _length(bias[group.span]) if over else 0.0,  # Not the two sums' rounding.
+                "noise": _length(noise[self._plan.layout.groups[number].span]),
+                "noise_scale": self._plan.scale_per_bound * sensitivities[number] if self._plan.placement else 0.0,
+            }
+        return figures
+
+
+def _length(vector: Floats) -> float | None:
+    length = math.sqrt(np.einsum("i,i", vector, vector))
+    return length if math.isfinite(length) else None
+
+
+class WrapCounter(Observer):
+    """Counts the values of a round's sum that wrapped around the ring. No party could tell."""
+
+    def __init__(self, plan: Plan) -> None:
+        assert plan.lattice is not None
+        self._plan, self._lattice, self._has_warned = plan, plan.lattice, False
+        self._steps: dict[str, Floats] = {}
+        self._bounds: Floats | None = None
+
+    def started(self, simulation: Any) -> None:
+        self._bounds = simulation.parameter_server.bounds
+
+    def measured(self, actor: str, reading: object) -> None:
+        if isinstance(reading, Update):
+            self._steps[actor] = np.rint(self._lattice.at(self._bounds).to_units(reading.noisy))
+        elif isinstance(reading, ServerNoise):
+            self._steps[actor] = reading.noise
+
+    def close_round(self, outcome: Outcome) -> int:
+        lattice, steps = self._lattice.at(self._bounds), self._steps
+        self._bounds, self._steps = outcome.bounds, {}
+        if outcome.total is None or outcome.released is None:
+            return 0
+        summed = [*outcome.included, *(name for name in steps if role_of(name) == "server")]
+        unwrapped = sum((steps[name] for name in summed if name in steps), np.zeros(len(outcome.total)))
+        ring = lattice.ring
+        if self._plan.has_central_noise:
+            unwrapped += ring.to_signed(ring.subtract(lattice.encode(outcome.released), lattice.encode(outcome.total)))
+        count = int(np.count_nonzero((unwrapped > (ring.modulus - 1) // 2) | (unwrapped < -(ring.modulus // 2))))
+        if count and not self._has_warned:
+            self._has_warned = True
+            log(
+                logging.WARNING, "values wrapped around the ring; raise sharing.bits", round=outcome.round, values=count
+            )
+        return count
+
+
+def wrap_warnings(wraps: int | None) -> list[str]:
+    advice = "That costs accuracy and no privacy. Raise sharing.bits."
+    return [f"{wraps:,} values of the sums wrapped around the ring. {advice}"] if wraps else []

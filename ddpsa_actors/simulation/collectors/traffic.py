@@ -1,0 +1,196 @@
+"""Counts what crosses the network, and keeps one round's messages for the report to draw."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from ddpsa_actors.rounds.messages import is_upload
+from ddpsa_actors.runtime.messages import HEADER_BYTES, Envelope, Message
+from ddpsa_actors.runtime.observer import Collector
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
+
+_ROLES = {role[0]: role for role in ("client", "server", PARAMETER_SERVER)}
+_ACTORS_PER_ROLE = 5
+_SHORT, _MOST_VALUES_KEPT = 64, 1 << 20
+
+
+@dataclass(frozen=True)
+class Traffic:
+    values_per_client_round: int
+    """The most values that one client uploaded in one round."""
+    bytes: int
+    messages: int
+    bytes_by_link: dict[str, int]
+    lost: int
+    ignored: dict[str, int]
+    """Messages that arrived and were dropped, by reason."""
+
+
+class TrafficMeter(Collector):
+    def __init__(self, messages_per_upload: int = 0) -> None:
+        """`messages_per_upload` is 0 unless each client sends that many messages at once, and nothing else."""
+        self._messages_per_upload = messages_per_upload
+        self.counts: dict[str, int] = {}
+        self.most_values = 0
+        self._dropped: Counter[str] = Counter()
+        self._uploads: dict[int, dict[str, int]] = defaultdict(partial(defaultdict, int))
+        self._links: dict[str, dict[str, int]] = defaultdict(partial(defaultdict, int))
+        self._messages = 0
+
+    def sent_together(self, envelopes: Sequence[Envelope]) -> None:
+        self._messages += len(envelopes)
+        if uploads := self._alike_uploads(envelopes):
+            first = [each.message for each in envelopes[: self._messages_per_upload]]
+            size = sum(HEADER_BYTES + each.payload_bytes for each in first)
+            self._links["client"][role_of(envelopes[0].recipient)] += uploads * size
+            self.most_values = max(self.most_values, sum(each.value_count for each in first))
+            return
+        measured, size, links = None, 0, self._links
+        for sender, recipient, message, _, _ in envelopes:
+            if message is not measured:  # A broadcast is one message.
+                measured, size = message, HEADER_BYTES + message.payload_bytes
+            links[_ROLES[sender[0]]][_ROLES[recipient[0]]] += size
+            if sender[0] == "c":
+                self._uploads[message.round][sender] += message.value_count
+
+    def _alike_uploads(self, envelopes: Sequence[Envelope]) -> int:
+        """How many, if these are the whole uploads of several stock clients. One then stands for all."""
+        if not 0 < self._messages_per_upload < len(envelopes) or not is_upload(envelopes[0].message):
+            return 0
+        senders = set(map(itemgetter(0), envelopes))
+        are_whole = len(senders) * self._messages_per_upload == len(envelopes)
+        return len(senders) if are_whole and role_of(max(senders)) == "client" else 0
+
+    def lost(self, envelope: Envelope, reason: str) -> None:
+        self._dropped["lost"] += 1
+
+    def ignored(self, actor: str, message: Message, reason: str) -> None:
+        self._dropped[f"ignored/{reason}"] += 1
+
+    def close_round(self) -> dict[str, Any]:
+        """The traffic since the last call."""
+        for by_client in self._uploads.values():
+            self.most_values = max(self.most_values, *by_client.values())
+        counts = {"messages": self._messages, **self._dropped}
+        for sender, bytes_to in self._links.items():
+            counts |= {f"link/{sender}>{recipient}": count for recipient, count in bytes_to.items()}
+        for key, count in counts.items():
+            self.counts[key] = self.counts.get(key, 0) + count
+        self._messages = 0
+        for table in (self._dropped, self._uploads, self._links):
+            table.clear()
+        return _grouped(counts)
+
+    def totals(self) -> Traffic:
+        return Traffic(self.most_values, **_grouped(self.counts))
+
+
+def _grouped(counts: dict[str, int]) -> dict[str, Any]:
+    def under(prefix: str) -> dict[str, int]:
+        return {key.removeprefix(prefix): counts[key] for key in sorted(counts) if key.startswith(prefix)}
+
+    links = under("link/")
+    return {
+        "bytes": sum(links.values()),
+        "messages": counts.get("messages", 0),
+        "bytes_by_link": links,
+        "lost": counts.get("lost", 0),
+        "ignored": under("ignored/"),
+    }
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Stripped(Message):
+    kind: type[Message]
+
+
+class ExchangeSample(Collector):
+    """Keeps the messages of one round for the report to draw: the first troubled round, or else the first."""
+
+    def __init__(self, length: int, shares_per_round: float) -> None:
+        # Stripping a message takes longer than sending a small one, and keeping large ones would raise the peak memory.
+        self._keeps_payloads = length <= _SHORT or length * shares_per_round <= _MOST_VALUES_KEPT
+        self.sample: dict[str, Any] = {}
+        self._sent: list[Envelope] = []
+        self._lost: dict[tuple[str, str, type, int], str] = {}
+        self._down: set[tuple[str, int]] = set()
+
+    def sent_together(self, envelopes: Sequence[Envelope]) -> None:
+        if self._keeps_payloads:
+            self._sent += envelopes
+        else:
+            self._sent += [
+                each._replace(message=_Stripped(each.message.round, type(each.message))) for each in envelopes
+            ]
+
+    def lost(self, envelope: Envelope, reason: str) -> None:
+        self._lost[_key_of(envelope)] = reason
+
+    def crashed(self, actor: str, round: int) -> None:
+        self._down.add((actor, round))
+
+    def round_ended(self, record: dict[str, Any]) -> None:
+        is_troubled = bool(self._lost or self._down or record["left_out"] or record["reason"])
+        if self._sent and (not self.sample or (is_troubled and not self.sample["troubled"])):
+            self.sample = {"troubled": is_troubled} | self._describe(record)
+        self._sent, self._lost, self._down = [], {}, set()
+
+    def _describe(self, record: dict[str, Any]) -> dict[str, Any]:
+        down = sorted(actor for actor, round in self._down if round == record["round"])
+        notable = {*down, *record["left_out"], *(name for key in self._lost for name in key[:2])}
+        everyone = {*map(itemgetter(0), self._sent), *map(itemgetter(1), self._sent)}
+        actors = []
+        for role in ("client", "server"):
+            ranked = ((name not in notable, len(name), name) for name in everyone if name.startswith(role))
+            actors.append(sorted((each[2] for each in heapq.nsmallest(_ACTORS_PER_ROLE, ranked)), key=index_of))
+        shown = [*actors[0], *actors[1], PARAMETER_SERVER]
+        is_shown = frozenset(shown).__contains__
+        among_shown = (each for each in self._sent if is_shown(each[0]) and is_shown(each[1]))
+        messages = [self._line(each) for each in among_shown if each.message.round == record["round"]]
+        return {
+            **{key: record[key] for key in ("round", "status", "reason")},
+            "left_out": {name: why for name, why in record["left_out"].items() if name in shown},
+            "ended_ms": 1000 * record["virtual_seconds"],
+            "actors": shown,
+            "actors_in_all": len(everyone),
+            "down": [name for name in down if name in shown],
+            "messages": messages,
+        }
+
+    def _line(self, envelope: Envelope) -> dict[str, Any]:
+        sender, recipient, kind, sent_at = key = _key_of(envelope)
+        return {
+            "sender": sender,
+            "recipient": recipient,
+            "kind": kind.__name__,
+            "sent_ms": sent_at / 1000,
+            "arrives_ms": envelope.arrives_at / 1000,
+            "fate": self._lost.get(key, "delivered"),
+        }
+
+
+class QueuedExchangeSample(ExchangeSample):
+    """Behind a downlink, a message's time of arrival is known only once it is there."""
+
+    def __init__(self, length: int, shares_per_round: float) -> None:
+        super().__init__(length, shares_per_round)
+        self._arrivals: dict[tuple[str, str, type, int], int] = {}
+
+    def delivered(self, envelope: Envelope) -> None:
+        self._arrivals.setdefault(_key_of(envelope), envelope.arrives_at)
+
+    def round_ended(self, record: dict[str, Any]) -> None:
+        super().round_ended(record)
+        self._arrivals = {}
+
+    def _line(self, envelope: Envelope) -> dict[str, Any]:
+        return super()._line(envelope._replace(arrives_at=self._arrivals.get(_key_of(envelope), envelope.arrives_at)))
+
+
+def _key_of(envelope: Envelope) -> tuple[str, str, type, int]:
+    sender, recipient, message, sent_at, _ = envelope
+    return sender, recipient, message.kind if isinstance(message, _Stripped) else type(message), sent_at

@@ -1,0 +1,132 @@
+"""What a summary says of the trained model: its metrics on each set and site, and what the adversaries did to it."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.errors import RunError, WorkerError
+from ddpsa_actors.learning.evaluation import Evaluator, Metrics
+from ddpsa_actors.learning.tasks.classification import CURVES
+from ddpsa_actors.runtime.logs import log
+from ddpsa_actors.scenario import tables
+from ddpsa_actors.scenario.modes import DEFENCES
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
+from ddpsa_actors.simulation.assembly.learning import LearningParts
+from ddpsa_actors.simulation.simulation import Simulation
+
+MOST_SITES = 1000
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class FinalMetrics:
+    validation: Metrics | None
+    test: Metrics | None
+    by_client: dict[str, dict[str, Any]] | None
+    undefined: dict[str, str]
+    """By its path in the summary, why a figure is None."""
+    curves: dict[str, Any] | None
+
+
+def final_metrics(learning: LearningParts, weights: Floats, has_classes: bool) -> FinalMetrics:
+    evaluator, dataset = learning.evaluator, learning.problem.dataset
+    validation = evaluator.evaluate(weights, "validation", evaluator.names)
+    test = evaluator.evaluate(weights, "test", (*evaluator.names, *[CURVES] * has_classes))
+    curves = test.metrics.pop(CURVES, None) if test else None
+    found, by_client, undefined = {"validation": validation, "test": test}, None, {}
+    if test and dataset.owners:
+        if len(dataset.owners) > MOST_SITES:
+            undefined["by_client"] = f"there are over {MOST_SITES:,} clients"
+        elif dataset.test_owners is None or not (dataset.test_owners >= 0).any():
+            undefined["by_client"] = "the test set does not say which site each record is from"
+        else:
+            by_client, sites = {}, evaluator.by_site(weights, dataset.test_owners, len(dataset.owners))
+            for index, (site, evaluation) in enumerate(zip(dataset.owners, sites, strict=True)):
+                records = int((dataset.test_owners == index).sum())
+                by_client[client_name(index)] = {"site": site, "records": records, **evaluation.metrics}
+                found[f"by_client.{client_name(index)}"] = evaluation
+    reasons = {
+        f"{path}.{name}": why
+        for path, each in found.items()
+        if each
+        for name, why in each.reasons.items()
+        if name != CURVES
+    }
+    return FinalMetrics(
+        validation.metrics if validation else None,
+        test.metrics if test else None,
+        by_client,
+        reasons | undefined,
+        curves,
+    )
+
+
+async def honest_weights(simulation: Simulation, between_rounds: Callable[[], None]) -> Floats | None:
+    """Of the run with the same seed and defences, and no adversary. None if that cannot finish."""
+    twin = Simulation(simulation.scenario.without_adversaries(), simulation.learning, actors=simulation.cast)
+    try:
+        await twin.run(between_rounds)
+    except WorkerError:
+        raise
+    except RunError as error:
+        log(logging.WARNING, "the run without adversaries failed, so there is no damage to report", cause=str(error))
+        return None
+    return twin.parameter_server.weights
+
+
+def cheat_report(simulation: Simulation, records: Iterable[Json], honest: Floats | None) -> Json:
+    """The summary's keys on adversaries and defences, if there are any."""
+    scenario, evaluator = simulation.scenario, simulation.learning.evaluator
+    defences: Json = {name: {"caught_rounds": [], "accused": []} for name, is_on in scenario.defences if is_on}
+    adversaries: list[Json] = [
+        {"actors": each.actors, "does": each.name, "rounds": 0, "caught_rounds": []}
+        | ({"isolated_rounds": [], "isolated": []} if each.role == PARAMETER_SERVER else {})
+        for each in scenario.adversaries
+    ]
+    sat_out = 0
+    for record in records if defences or adversaries else ():
+        sat_out += len(record.get("sat_out", ()))
+        for name, accused in record["caught"].items():
+            _note(defences[name], "caught_rounds", "accused", record["round"], accused)
+        for number in record.get("cheated", ()):
+            _note_round(adversaries[number], scenario.adversaries[number], record)
+    report: Json = {"defences": defences} if defences else {}
+    if not adversaries:
+        return report
+    weights = simulation.parameter_server.weights
+    for found, cheat in zip(adversaries, simulation.cheats.all, strict=True):
+        if success := cheat.behaviour.success:
+            found["success_rate"] = success(evaluator, weights)
+            found["honest_success_rate"] = None if honest is None else success(evaluator, honest)
+    return report | {"adversaries": adversaries, "sat_out": sat_out, **_damage(evaluator, weights, honest)}
+
+
+def _note_round(found: Json, settings: tables.Adversary, record: Json) -> None:
+    found["rounds"] += 1
+    for defence, accused in record["caught"].items():
+        could_be = settings.mode.is_arbitrary or DEFENCES[defence].catches == settings.role
+        if could_be and (not accused or not set(accused).isdisjoint(settings.actors)):
+            found["caught_rounds"].append(record["round"])
+            break
+    if record["isolated"] and "isolated" in found:
+        _note(found, "isolated_rounds", "isolated", record["round"], record["isolated"])
+
+
+def _note(found: Json, rounds: str, parties: str, round: int, names: list[str]) -> None:
+    found[rounds].append(round)
+    found[parties] = sorted({*found[parties], *names}, key=index_of)
+
+
+def _damage(evaluator: Evaluator, weights: Floats, honest: Floats | None) -> Json:
+    """Each test figure less the honest run's."""
+    if honest is None or (before := evaluator.evaluate(honest, "test", evaluator.names)) is None:
+        return {"honest_test": None, "damage": None}
+    after = evaluator.evaluate(weights, "test", evaluator.names)
+    assert after is not None
+    pairs = {name: (after.metrics[name], metric) for name, metric in before.metrics.items()}
+    return {
+        "honest_test": before.metrics,
+        "damage": {name: None if None in pair else pair[0] - pair[1] for name, pair in pairs.items()},
+    }

@@ -1,0 +1,90 @@
+"""Flaws that show in a view: masks that are not uniform, and a parameter server that tells clients different things.
+
+What too few shares open to should be uniform in the ring. A value near zero, or two values near each other, then
+cannot be chance, and is the update, or the difference of two, under little or no mask.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.cheats.servers import are_unequal, standing_alone
+from ddpsa_actors.threats.knowledge import Knowledge
+from ddpsa_actors.threats.view import ClientRound, Truth
+
+_FALSE_ALARM = 1e-9
+
+
+@dataclass(frozen=True)
+class Leak:
+    flaw: str
+    """"narrow masks" or "reused masks"."""
+    updates: dict[ClientRound, int]
+    """The updates, with their signs, whose sum `guess` is taken to be."""
+    guess: Floats
+
+
+def find_leaks(knowledge: Knowledge) -> list[Leak]:
+    ring, openings = knowledge.view.encoding.ring, knowledge.partial_openings()
+
+    def is_small(words: Words) -> bool:
+        largest = np.abs(ring.to_signed(words).astype(float)).max()
+        log_chance = len(words) * math.log((2 * largest + 1) / ring.modulus)
+        return log_chance < math.log(_FALSE_ALARM / len(openings) ** 2)
+
+    leaks = []
+    by_servers: dict[tuple[int, ...], list[tuple[ClientRound, Words]]] = defaultdict(list)
+    for key, (servers, words) in openings.items():
+        if is_small(words):
+            leaks.append(Leak("narrow masks", {key: 1}, knowledge.view.encoding_in(key[1]).decode(words)))
+        else:
+            by_servers[servers].append((key, words))
+    for alike in by_servers.values():
+        # Sorting puts openings under one mask side by side, whichever rounds and clients they are from.
+        for (key, words), (other_key, other) in pairwise(sorted(alike, key=lambda each: int(each[1][0]))):
+            if is_small(difference := ring.subtract(words, other)):
+                leaks.append(
+                    Leak("reused masks", {key: 1, other_key: -1}, knowledge.view.encoding_in(key[1]).decode(difference))
+                )
+    return leaks
+
+
+def isolated_updates(knowledge: Knowledge, truth: Truth) -> dict[ClientRound, Floats]:
+    """The messages say in which sums the models differed. The truth says whether all updates but one did vanish."""
+    found: dict[ClientRound, Floats] = {}
+    sent, silent = knowledge.models_sent(), np.zeros(len(knowledge.view.first_weights))
+    for known in knowledge.sums:
+        if are_unequal(model for client, model in sent[known.round] if client in known.clients):
+            exact = {client: truth.exact.get((client, known.round), silent)[: len(silent)] for client in known.clients}
+            found |= {(each, known.round): known.value / known.clients[each] for each in standing_alone(exact)}
+    return found
+
+
+def isolated_by_key(knowledge: Knowledge) -> set[str]:
+    """If one client's key is not the others', the tags' sum less the sum's tags is linear in its update alone."""
+    found, sent = set[str](), knowledge.models_sent()
+    for known in knowledge.sums:
+        by_key = defaultdict(set)
+        for client, model in (each for each in sent[known.round] if each[0] in known.clients):
+            by_key[model.key].add(client)
+        found.update(*(clients for clients in by_key.values() if len(clients) == 1 and len(by_key) == 2))
+    return found
+
+
+def unequal_terms(knowledge: Knowledge) -> set[str]:
+    """Within a sum that the coalition knows. Smaller bounds take away noise, and other keys give tags of a part."""
+    found, sent, of_servers = set(), knowledge.models_sent(), defaultdict(list)
+    for round, bounds in knowledge.server_bounds():
+        of_servers[round].append(bounds)
+    for known in knowledge.sums:
+        models = [model for client, model in sent[known.round] if client in known.clients]
+        all_bounds = [each.bounds for each in models if each.bounds is not None] + of_servers[known.round]
+        if models and len({tuple(each.tolist()) for each in all_bounds}) > 1:
+            found.add("unequal bounds")
+        if len({each.key for each in models}) > 1:
+            found.add("unequal keys")
+    return found

@@ -1,1 +1,0 @@
-"""Can a coalition tell apart two worlds that have the same aggregate?"""
