@@ -67,17 +67,22 @@ def client_totals(values: Floats, sizes: Ints) -> Floats:
     return totals
 
 
-def quantiles(values: Floats, levels: Sequence[float]) -> list[Floats]:
-    """Along the last axis, interpolated as by numpy.quantile, whose checks cost more than a small round."""
-    positions = [level * (values.shape[-1] - 1) for level in levels]
-    ordered = (np.sort(values) if len(levels) > 1 else _ordered_around(values, math.ceil(positions[0]))).T
-    ends = ((ordered[math.floor(each)], ordered[math.ceil(each)], each % 1) for each in positions)
-    return [(low + part * (high - low) if part else low).T for low, high, part in ends]
+def quantiles(values: Floats, levels: Sequence[float]) -> list[float]:
+    """Returns what numpy.quantile would for one row of norms. Its checks cost more than a small round."""
+    ordered, found = np.sort(values), []
+    for position in (level * (len(values) - 1) for level in levels):
+        low, high = ordered.item(math.floor(position)), ordered.item(math.ceil(position))
+        found.append(low + position % 1 * (high - low) if position % 1 else low)
+    return found
 
 
-def _ordered_around(values: Floats, rank: int) -> Floats:
-    """Several times as fast as a sort, and like one at `rank` and just before it."""
-    parted = np.partition(values, rank)
-    if rank:
-        parted[..., rank - 1] = parted[..., :rank].max(axis=-1)
-    return parted
+def quantile_of_norms(norms: Floats, level: float) -> Floats:
+    """Returns one quantile along the last axis, interpolated as by numpy.quantile. No value may be negative or NaN."""
+    position = level * (norms.shape[-1] - 1)
+    rank = math.ceil(position)
+    # Such floats have the order of their bits, and whole numbers are compared faster.
+    parted = np.partition(np.asarray(norms, np.float64).view(np.int64), rank).view(np.float64)
+    if not position % 1:
+        return parted[..., rank]
+    low = parted[..., :rank].max(axis=-1)
+    return low + position % 1 * (parted[..., rank] - low)

@@ -13,7 +13,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Ints, blocks, client_totals, quantiles
+from ddpsa_actors.arrays import Floats, Ints, blocks, client_totals, quantile_of_norms
 from ddpsa_actors.errors import DefectError, InputError
 from ddpsa_actors.scenario.modes import NONE, is_custom
 from ddpsa_actors.scenario.tables import Clipping
@@ -88,7 +88,7 @@ class Median(ClippingRule):
         for block in blocks(sizes):
             if block.size:
                 by_client = norms[:, block.rows].reshape(len(norms), -1, block.size)
-                bounds[block.clients] = quantiles(by_client, [self.settings.quantile])[0].T
+                bounds[block.clients] = quantile_of_norms(by_client, self.settings.quantile).T
         return bounds
 
 

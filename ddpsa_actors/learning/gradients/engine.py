@@ -58,6 +58,7 @@ class GradientEngine:
         size = self.layout.size
         self.materialises = y.is_cpu and (size <= _FEW_PARAMETERS or size * len(x) <= _FEW_VALUES)
         """The two forms overflow at different sizes, so a secret sample's size must not choose between them."""
+        self._latest_columns: tuple[Tensor, Tensor, tuple[Floats, Floats]] | None = None
         self._is_in_records = _storage_test(x)
         self._norms_at: Callable[[Hashable], dict[int, Floats]] = lru_cache(_REMEMBERED_PASSES)(lambda place: {})
 
@@ -70,7 +71,7 @@ class GradientEngine:
     ) -> RecordGradients:
         """`seed` gives the seed for the model's random layers."""
         if not self.uses_torch and isinstance(x, Tensor):
-            return Materialised(*regression_gradients(weights, x.numpy(), y.numpy()), clipper)
+            return Materialised(*regression_gradients(weights, *self._by_column(x, y)), clipper)
         self.layout.load(weights)
         seed_torch(seed(), x.device)
         forms, losses = self._forms(x, y)
@@ -79,6 +80,14 @@ class GradientEngine:
             return Compact(forms, losses, self.layout, clipper)
         gradients = np.concatenate([forms[name].materialised() for name in self.layout.spans], dtype=np.float64)
         return Materialised(gradients, losses.to(torch.float64).numpy(), clipper)
+
+    def _by_column(self, x: Tensor, y: Tensor) -> tuple[Floats, Floats]:
+        """Returns the records as [features, records] and [outputs, records], and keeps those of the latest pass."""
+        if self._latest_columns is not None and self._latest_columns[0] is x and self._latest_columns[1] is y:
+            return self._latest_columns[2]
+        columns = x.numpy().T.copy(), y.numpy().reshape(len(y), -1).T
+        self._latest_columns = (x, y, columns) if self._is_in_records(x) else None  # Others may be written to.
+        return columns
 
     def _forms(self, x: Inputs, y: Tensor) -> tuple[dict[str, CompactForm], Tensor]:
         strategy, parameters = self.strategy, self.layout.parameters
@@ -150,17 +159,16 @@ def is_linear_regression(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> 
     )
 
 
-def regression_gradients(weights: Floats, x: Floats, y: Floats) -> tuple[Floats, Floats]:
+def regression_gradients(weights: Floats, inputs: Floats, targets: Floats) -> tuple[Floats, Floats]:
     """The gradients as [parameters, records], and the losses."""
-    inputs, targets = x.T.copy(), y.reshape(len(y), -1).T
-    outputs = len(targets)
-    gradients = np.empty((len(weights), len(x)))
+    outputs, records = targets.shape
+    gradients = np.empty((len(weights), records))
     with np.errstate(all="ignore"):
         # Unlike a matrix product, einsum uses no threads, whose number would change the last bits.
         errors = np.einsum("oi,ir->or", weights[:-outputs].reshape(outputs, -1), inputs)
         errors += weights[-outputs:, None]
         errors -= targets
         backprops = errors * (2 / outputs)
-        gradients[:-outputs] = (backprops[:, None] * inputs).reshape(-1, len(x))
+        np.multiply(backprops[:, None], inputs, out=gradients[:-outputs].reshape(outputs, -1, records))
         gradients[-outputs:] = backprops
         return gradients, np.einsum("or,or->r", errors, errors).astype(np.float64) / outputs

@@ -69,7 +69,7 @@ class RoundDiagnostics(Observer):
             over = int(np.count_nonzero(norms[number] > bound))
             figures[group.name] = {
                 "bound": bound if math.isfinite(bound) else None,
-                "norm_quantiles": list(map(float, quantiles(norms[number], NORM_QUANTILES))) if units else None,
+                "norm_quantiles": quantiles(norms[number], NORM_QUANTILES) if units else None,
                 "clipped_fraction": over / units if units else None,
                 "clipping_bias": _length(bias[group.span]) if over else 0.0,  # Not the two sums' rounding.
                 "noise": _length(noise[self._plan.layout.groups[number].span]),
