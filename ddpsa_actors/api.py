@@ -31,12 +31,12 @@ FolderPath = str | os.PathLike[str]
 
 
 class Options(SuppliedArguments, ClusterArguments, total=False):
-    """The keyword arguments that starting and resuming have in common."""
+    """These are the keyword arguments that starting and resuming have in common."""
 
     observers: Sequence[Observer]
     actors: Cast
     stop: threading.Event
-    """Once set, the run saves a checkpoint after the current round and raises `Interrupted`."""
+    """Once this is set, the run saves a checkpoint after the current round and raises `Interrupted`."""
 
 
 class RunOptions(Options, StudyArguments, total=False):
@@ -51,7 +51,15 @@ def run(
     trace: bool = False,
     **options: Unpack[RunOptions],
 ) -> Result:
-    """Runs a scenario: a path, a bundled name, a mapping or a `Scenario`. Writes a run folder if `out` is given."""
+    """Runs a scenario to its end, and returns its `Result`.
+
+    `scenario` is a path, a bundled name, a mapping shaped like the file, or a `Scenario`. With `out`, it writes a run
+    folder, which `overwrite` lets replace an earlier run, and to which `trace` adds a line for each message.
+
+    The other keywords replace parts of the scenario (`model`, `loss`, `penalty`, `data`, `validation_data`,
+    `test_data`, `metrics`, `mechanism`, `clipping`, `actors`, `overrides`), or say how it is run (`observers`,
+    `workers`, `scheduler`, `stop`). Bad input raises `InputError`, and a run that cannot go on raises `RunError`.
+    """
     return _blocking(partial(run_async, scenario, out=out, overwrite=overwrite, trace=trace), options)
 
 
@@ -63,7 +71,7 @@ async def run_async(
     trace: bool = False,
     **options: Unpack[RunOptions],
 ) -> Result:
-    """`run`, on the caller's event loop: asyncio's or trio's."""
+    """Does what `run` does, on the caller's event loop under asyncio or trio, and returns the same `Result`."""
     loaded, supplied = scenario_and_supplied(scenario, options, RunOptions.__optional_keys__)
     folder = None if out is None else RunFolder(out)
     if folder:
@@ -78,12 +86,15 @@ async def run_async(
 
 
 def resume(folder: FolderPath, **options: Unpack[Options]) -> Result:
-    """Continues a run from its checkpoint. Pass the model, loss, data, metrics and actors that `run` was given."""
+    """Continues the run in that folder from its checkpoint, and returns the `Result` that an unbroken run would have.
+
+    Pass again whatever `run` was given from Python, such as the model, the loss, the data and the actors.
+    """
     return _blocking(partial(resume_async, folder), options)
 
 
 async def resume_async(folder: FolderPath, **options: Unpack[Options]) -> Result:
-    """`resume`, on the caller's event loop: asyncio's or trio's."""
+    """Does what `resume` does, on the caller's event loop under asyncio or trio, and returns the same `Result`."""
     run_folder = RunFolder(folder)
     run_folder.require_run()
     with run_folder.locked():

@@ -18,7 +18,7 @@ CACHED_WORDS = 1 << 15
 
 
 class Block(NamedTuple):
-    """Neighbouring clients with equally many rows, so that their rows reshape to [count, size]."""
+    """These are neighbouring clients with equally many rows, so that their rows reshape to [count, size]."""
 
     clients: slice
     rows: slice

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class DdpsaError(Exception):
-    """Base of every error raised on purpose."""
+    """This is the base of every error that the package raises on purpose."""
 
 
 class InputError(DdpsaError):
@@ -56,7 +56,7 @@ def describe(error: BaseException) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to an error, or nothing when no choice is close."""
+    """Returns a sentence to append to an error, or nothing when no choice is close."""
     spellings = {choice.casefold(): choice for choice in choices}
     close = difflib.get_close_matches(word.casefold(), spellings, n=1)
     return f" Did you mean {spellings[close[0]]!r}?" if close else ""

@@ -24,7 +24,10 @@ def usable_path(given: str | os.PathLike[str], what: str = "The path") -> Path:
 
 
 def matching_files(pattern: Path) -> list[Path]:
-    """In sorted order. As much of the path as exists is taken literally, since a folder's name may hold brackets."""
+    """Returns the files in sorted order.
+
+    As much of the path as exists is taken literally, since it may hold brackets.
+    """
     if os.path.exists(pattern):
         return [pattern]
     root = next((folder for folder in pattern.parents if os.path.isdir(folder)), Path())

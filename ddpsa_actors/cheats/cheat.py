@@ -26,7 +26,7 @@ Success = Callable[[Evaluator, Floats], float | None]
 
 
 class Behaviour(NamedTuple):
-    """Made from an adversary's settings and the problem, of which it may keep only what is public."""
+    """A behaviour is made from an adversary's settings and the problem, of which it may keep only what is public."""
 
     actor: Any
     """A subclass of its party's actor."""
@@ -44,7 +44,7 @@ class Cheat(NamedTuple):
 
 
 class Cheats:
-    """Which class plays a cheating party in each round. Several cheats of one party are layered."""
+    """This decides which class plays a cheating party in each round. Several cheats of one party are layered."""
 
     def __init__(self, cheats: Sequence[Cheat] = (), precautions: Mapping[str, type] | None = None) -> None:
         """`precautions` has, by role, what the parties do differently because there are cheats."""

@@ -24,7 +24,7 @@ from ddpsa_actors.scenario import tables
 
 _LARGEST = 1e150
 Change = Callable[[Any, Tensor], Any]
-"""From some records' inputs or labels, and their rows' numbers, to new ones."""
+"""A change takes some records' inputs or labels, with their rows' numbers, and returns new ones."""
 _TRIGGER_PART = 1 / 28
 
 
@@ -66,7 +66,7 @@ def skipping_noise(settings: tables.Adversary, problem: Problem) -> Behaviour:
 
 
 class Changed:
-    """Indexed like the records, which stay as they are."""
+    """This is indexed like the records, and returns them changed. The records themselves stay as they are."""
 
     def __init__(self, records: Any, change: Change) -> None:
         self._records, self._change, self.device = records, change, records.device
@@ -82,7 +82,7 @@ class Changed:
 
 
 def label_values(problem: Problem) -> Tensor:
-    """The labels that the loss does not ignore, in order. They are public."""
+    """Returns the labels that the loss does not ignore, in order. They are public."""
     dataset = problem.dataset
     labels = torch.from_numpy(
         np.unique(np.concatenate([each.y.ravel() for each in (dataset.train, dataset.validation, dataset.test)]))
@@ -152,7 +152,7 @@ def planting_backdoor(settings: tables.Adversary, problem: Problem) -> Behaviour
                 return scaled(super().clip(batch), 1.0 if settings.factor is None else settings.factor)
 
     def success(evaluator: Evaluator, weights: Floats) -> float | None:
-        """The share of held-out records of other classes that the trigger leads to the label."""
+        """Returns the share of held-out records of other classes that the trigger leads to the label."""
         others = y.flatten() != label
         return (
             evaluator.accuracy_on(weights, stamped(x[others]), torch.full_like(y[others], label))

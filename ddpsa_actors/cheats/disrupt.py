@@ -66,7 +66,7 @@ def one_of(choices: Sequence[T], dice: Dice) -> T:
 
 
 def altered(message: Message, setup: Setup, dice: Dice) -> Message:
-    """With one field changed, seldom its round."""
+    """Returns the message with one field changed, which is seldom its round."""
     names = [each.name for each in fields(message) if each.name != "bits" and getattr(message, each.name) is not None]
     name = one_of(["round", *names[1:] * 3], dice)
     return replace(message, **{name: _other_than(getattr(message, name), setup, dice)})
@@ -93,7 +93,7 @@ def _other_than(value: Any, setup: Setup, dice: Dice) -> Any:
 
 
 def invented(round: int, now: int, setup: Setup, dice: Dice) -> tuple[str, Message]:
-    """A recipient, and a message of any kind."""
+    """Returns a recipient, and a message of any kind."""
     client, server = client_name(int(dice.integers(setup.clients))), one_of(setup.servers or [PARAMETER_SERVER], dice)
     clients, due, bounds = _some_clients(setup, dice), now + setup.deadline, setup.plan.first_bounds()
 

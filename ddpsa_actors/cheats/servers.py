@@ -141,7 +141,9 @@ def are_unequal(models: Iterable[GlobalModel]) -> bool:
 
 
 def standing_alone(updates: Mapping[str, Floats]) -> list[str]:
-    """The clients to whose update the others add next to nothing, in most of the places where it is not zero."""
+    """Returns the clients to whose update the others add next to nothing, in most of the places
+    where it is not zero.
+    """
     total = sum(updates.values())
     return [
         client

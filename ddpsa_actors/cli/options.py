@@ -54,5 +54,5 @@ def new_folder(scenario: str) -> Path:
 
 
 def short_name(scenario: str) -> str:
-    """For naming what a command writes. Dots would pass for a suffix."""
+    """Returns a name for what a command writes. It has no dots, since those would pass for a suffix."""
     return Path(scenario).name.removesuffix(".toml").replace(".", "-")

@@ -26,7 +26,7 @@ def predict(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the predictions that are in --out.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Score new rows with a run's model, scaling, levels and fill values."""
+    """Score new rows with a run's model, scaling, categories and fill values."""
     if out:
         _require_free(usable_path(out, "--out"), overwrite)
     terminal.configure_logs()

@@ -45,14 +45,14 @@ version_here = _version_reader()
 
 
 def version_mismatch(client: Any) -> str | None:
-    """In words, for the first of the cluster's workers that has one."""
+    """Describes the first worker whose code differs from ours, or returns None."""
     ours = version_here()
     others = {address: theirs for address, theirs in client.run(version_here).items() if theirs != ours}
     return next((_mismatch(f"The Dask worker at {address}", theirs, ours) for address, theirs in others.items()), None)
 
 
 def require_version(expected: str) -> None:
-    """On a worker, which may have joined after the cluster was checked."""
+    """Raises on a worker with other code, which may have joined after the cluster was checked."""
     if (found := version_here()) != expected:
         raise VersionMismatch(_mismatch("A Dask worker", found, expected))
 
@@ -90,7 +90,7 @@ def cluster_failure(client: Any, error: BaseException) -> WorkerError:
 
 @contextmanager
 def dask_client(arguments: ClusterArguments) -> Iterator[Any]:
-    """A client of a new cluster on loopback, or of an existing one; None if neither is asked for."""
+    """Returns a client of a new cluster on loopback, or of an existing one; None if neither is asked for."""
     if not wants_cluster(arguments):
         yield None
         return

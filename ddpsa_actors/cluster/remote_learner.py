@@ -28,7 +28,7 @@ from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.runtime.threads import outside_any_scope
 
 Results = dict[Sequence[int], Clipped | str]
-"""For each batch's clients their sums, or the error in words."""
+"""It has each batch's sums by its clients, or the error in words."""
 
 _POLL_SECONDS = 0.5
 # A task's sums come back together, so their size limits it.
@@ -38,7 +38,7 @@ _MOST_BYTES = 2e9
 
 
 class RemoteLearner(Learner):
-    """Installs the model and the training records on every worker, and on any that comes later, until closed."""
+    """This learner installs the model and the training records on every Dask worker, until it is closed."""
 
     def __init__(self, problem: Problem, settings: LearnerSettings, client: Any, stop: threading.Event) -> None:
         super().__init__(problem, settings)
@@ -109,7 +109,7 @@ class RemoteLearner(Learner):
         return found
 
     def _result_of(self, task: Any) -> Results:
-        """Nothing if the run is to stop and the cluster cannot answer: the round then ends in this process."""
+        """Returns nothing if the run is to stop and the cluster cannot answer. The round then ends in this process."""
         try:
             while not task.done():
                 with suppress(TimeoutError):

@@ -15,13 +15,13 @@ from ddpsa_actors.scenario.named_files import loaded_modules, named_paths, with_
 from ddpsa_actors.scenario.schema import Scenario
 
 FileContents = dict[str, bytes]
-"""By original path."""
+"""It has each file's content by its original path."""
 _STOPS: dict[Any, threading.Event] = {}
-"""On a worker, by the key of the task."""
+"""On a worker, this has the stop event of each task by its key."""
 
 
 def files_to_send(scenario: Scenario) -> tuple[Path, ...]:
-    """The data, and each code file with the modules beside it, which it may import."""
+    """Returns the data, and each code file with the modules beside it, which it may import."""
     files: set[Path] = set()
     for named in named_paths(scenario):
         if own := named.files():

@@ -13,12 +13,16 @@ from ddpsa_actors.runtime.observer import Observer
 
 
 class Invariant(Observer):
-    """Subclass it, give it a `name`, override any hooks, and call `require`. Each run gets a new instance."""
+    """An invariant is an observer that can object. Derive from it, give it a `name`, and call `require` in any hook.
+
+    Each run gets a new instance, which has the run as `self.simulation` and its `self.setup`.
+    """
 
     name: ClassVar[str] = ""
     _trusts_parameter_server: ClassVar[bool] = False
 
     def started(self, simulation: Any) -> None:
+        """Takes hold of the simulation before the first round. Call it first if you override it."""
         self.simulation = simulation
         self.setup: Setup = simulation.setup
         self._bounds = simulation.parameter_server.bounds
@@ -27,26 +31,28 @@ class Invariant(Observer):
 
     @property
     def round(self) -> int:
-        """The round in progress."""
+        """Returns the round in progress."""
         return self.simulation.parameter_server.round
 
     def new_round(self) -> None:
-        """Called before each round: the place to forget the last."""
+        """Is called before each round, which makes it the place to forget the last one."""
 
     def on_update(self, client: str, update: Update) -> None:
-        """A client has computed its update."""
+        """Is called when a client has computed its update, before that is sent."""
 
     def on_server_noise(self, server: str, added: ServerNoise) -> None:
-        """A server has added noise to its sum."""
+        """Is called when a server has added its noise share to its sum."""
 
     def on_outcome(self, outcome: Outcome) -> None:
-        """The parameter server has completed or aborted the round."""
+        """Is called when the parameter server has completed or aborted the round."""
 
     def require(self, holds: object, otherwise: str) -> None:
+        """Raises `InvariantViolation` with the sentence `otherwise`, unless `holds` is true."""
         if not holds:
             raise InvariantViolation(self.name or type(self).__name__, self.round, otherwise)
 
     def measured(self, actor: str, reading: object) -> None:
+        """Hands each event to `on_update`, `on_server_noise` or `on_outcome`."""
         if isinstance(reading, Update):
             self.on_update(actor, reading)
         elif isinstance(reading, Outcome):
@@ -56,6 +62,7 @@ class Invariant(Observer):
             self.on_server_noise(actor, reading)
 
     def round_ended(self, record: dict[str, Any]) -> None:
+        """Calls `new_round`. Call it last if you override it."""
         self.new_round()
 
 

@@ -93,7 +93,7 @@ class EnoughNoise(Invariant):
         self._values = self._small = 0
         self._against = None
         self._guarantee = guarantee = simulation.fresh_guarantee()
-        # Beside cheats, only a whole draw of a client's own is sure to be there.
+        # Beside cheats, only a client's own full noise is sure to be there.
         if guarantee.mechanism and not (scenario.adversaries and guarantee.against != "all_servers"):
             groups = transforms[-1].groups if transforms else Layout(learning.problem.model).groups(scenario.clip_per)
             self._promised = PromisedNoise(scenario, guarantee, [each.size for each in groups], self.setup.plan.lattice)
@@ -105,7 +105,7 @@ class EnoughNoise(Invariant):
     def on_update(self, client: str, update: Update) -> None:
         if self._against == "all_servers":
             for release in update.releases:
-                self._require_whole_draw(noise_of(release), release.bounds, f"the update of {client}", update.round)
+                self._require_full_noise(noise_of(release), release.bounds, f"the update of {client}", update.round)
             if self.simulation.scenario.releases_per_round > 1:
                 self._require_noise_of_every_step(client, update)
         self._noise[client] = noise_of(update)
@@ -129,27 +129,29 @@ class EnoughNoise(Invariant):
             return
         if self._against == "models":
             noise = central_noise_of(outcome, self.setup.plan, bounds)
-            self._require_whole_draw(
+            self._require_full_noise(
                 noise, bounds, "the released sum", outcome.round, is_wrapped=self._promised.is_on_lattice
             )
         elif self._against == "parameter_server_with_clients":
             colluders = scenario.privacy.colluding_clients
-            self._require_parts(
+            self._require_noise_shares(
                 outcome.included[colluders:], scenario.min_clients(self.setup.clients) - colluders, bounds
             )
         elif self._against == "colluding_servers":
             # Any of them could be the honest ones, so they take turns.
             servers, parts = self.setup.servers, scenario.servers - scenario.colluding_servers
-            self._require_parts(
+            self._require_noise_shares(
                 [servers[(outcome.round + each) % len(servers)] for each in range(parts)], parts, bounds
             )
 
-    def _require_parts(self, honest: Sequence[str], parts: int, bounds: Floats) -> None:
+    def _require_noise_shares(self, honest: Sequence[str], parts: int, bounds: Floats) -> None:
         found = [self._noise[name] for name in honest if name in self._noise]
-        self.require(len(found) >= parts, f"{len(found)} parts of noise are hidden from colluders, of {parts} needed")
-        self._require_whole_draw(np.sum(found, axis=0), bounds, "the sum, less the colluders' parts,", self.round)
+        self.require(len(found) >= parts, f"{len(found)} noise shares are hidden from colluders, of {parts} needed")
+        self._require_full_noise(
+            np.sum(found, axis=0), bounds, "the sum, less the colluders' noise shares,", self.round
+        )
 
-    def _require_whole_draw(
+    def _require_full_noise(
         self, noise: Floats, bounds: Floats, what: str, round: int, is_wrapped: bool = False
     ) -> None:
         if self.simulation.scenario.adversaries and not self.setup.plan.allows(bounds):
@@ -162,7 +164,7 @@ class EnoughNoise(Invariant):
         sizes = (np.abs(noise[is_judged]) + self._promised.is_on_lattice) / scales[is_judged]
         bare = np.count_nonzero(sizes == 0)
         self.require(bare <= len(sizes) // 10_000, f"{what} has {bare} values without any noise")
-        # Half of a whole draw's values lie under its median size. Hoeffding's bound says how many more may.
+        # Half of the full noise's values lie under its median size. Hoeffding's bound says how many more may.
         self._values += len(sizes)
         self._small += int((sizes < self._median_size).sum())
         dependent = min(correlation.bands, round)

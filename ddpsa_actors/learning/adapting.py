@@ -27,7 +27,7 @@ def answers_with_logits(model: nn.Module) -> bool:
 
 
 def as_given(model: nn.Module) -> nn.Module:
-    """A copy that is called as the user's own is."""
+    """Returns a copy that is called as the user's own is."""
     model = copy_of(model)
     for hooks in (model._forward_pre_hooks, model._forward_hooks):
         for key in [key for key, hook in hooks.items() if hook in (_unpacked, _logits)]:
@@ -45,7 +45,10 @@ def _logits(model: nn.Module, arguments: object, outputs: Any) -> Any:
 
 
 def replace_batch_norm(model: nn.Module) -> nn.Module:
-    """A copy with GroupNorm in place of each BatchNorm. Scales and shifts are kept, and running statistics dropped."""
+    """Returns a copy of the model with GroupNorm in place of each BatchNorm, so that records no longer mix.
+
+    Scales and shifts are kept, and running statistics are dropped. The model that is passed stays as it is.
+    """
     holder = nn.Sequential(copy_of(model))
     found = {path: each for path, each in holder.named_modules(remove_duplicate=False) if isinstance(each, _BatchNorm)}
     replacements = {layer: _group_norm(layer, path.partition(".")[2]) for path, layer in found.items()}

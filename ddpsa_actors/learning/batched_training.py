@@ -1,7 +1,7 @@
 """Local steps of many clients at once, for a model of linear layers.
 
 A client's weights are the round's, less one outer product for each record of its steps so far. So all clients share
-each large matrix product, and a client's weights are never written out until its update is.
+each large matrix product, and a client's weights are never materialised until its update is.
 """
 
 from contextlib import suppress
@@ -41,7 +41,7 @@ def suits_batched_trainer(engine: GradientEngine, sgd: LocalSgd) -> bool:
 
 
 class _Drift:
-    """How far one layer has moved, for each client: the sum of backprops[i] times inputs[i]."""
+    """This holds how far one layer has moved for each client, as the sum of backprops[i] times inputs[i]."""
 
     def __init__(self, layer: LayerWithRule, clients: int, sgd: LocalSgd, called: list[nn.Module]) -> None:
         """`called` is shared by a model's layers, which enter themselves as they run."""
@@ -97,7 +97,7 @@ class BatchedTrainer(StandardTrainer):
         return found
 
     def _all_at_once(self, batch: Batch) -> tuple[Trained, Mask]:
-        """And for which clients that worked."""
+        """Trains the whole batch at once, and also returns for which clients that worked."""
         records, engine, sgd, clients = self.records, self.records.engine, self.sgd, len(batch.clients)
         layout, like = engine.layout, next(iter(engine.layout.parameters.values())).detach()
         layout.load(batch.weights)
@@ -130,7 +130,7 @@ class BatchedTrainer(StandardTrainer):
         ), is_sound
 
     def _padded_draw(self, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
-        """Equally many rows for each client, and [clients, rows] of which ones count."""
+        """Returns equally many rows for each client, and a [clients, rows] mask of those that count."""
         rows, counts = self.records.draw(batch.clients, batch.round, step)
         device = self.records.y.device
         is_real = torch.from_numpy(np.arange(max(1, counts.max())) < counts[:, None]).to(device)

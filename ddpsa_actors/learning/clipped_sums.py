@@ -28,13 +28,16 @@ class Batch(NamedTuple):
 
 
 def content_of(round: int, weights: Floats, bounds: Floats | None) -> tuple[object, ...]:
-    """Equal for two requests exactly if they call for the same work."""
+    """Returns a value that is equal for two requests exactly if they call for the same work."""
     return round, weights.dtype, weights.tobytes(), None if bounds is None else np.asarray(bounds, float).tobytes()
 
 
 @dataclass(frozen=True)
 class Clipped:
-    """One row per client. A unit is a record, or under client-level privacy the client's whole update."""
+    """These are clipped sums, with one row per client.
+
+    A unit is a record, or under client-level privacy a client's whole update.
+    """
 
     sums: Floats
     """[clients, parameters], at least as precise as the model."""
@@ -51,7 +54,7 @@ class Clipped:
     """For watched rows, the sum that no clipping would have given."""
 
     def only(self, row: int) -> "Clipped":
-        """A copy of one client's part."""
+        """Returns a copy of one client's part."""
         by_client: tuple[Any, ...] = (
             self.sums,
             self.bounds,

@@ -24,7 +24,7 @@ Metrics = dict[str, float | None]
 class Evaluation(NamedTuple):
     metrics: dict[str, Any]
     reasons: dict[str, str]
-    """For each figure that is None."""
+    """Why each metric that is None has no value."""
 
 
 class _Split(NamedTuple):
@@ -39,7 +39,7 @@ class Evaluator:
     def __init__(
         self, problem: Problem, chunk_records: int, custom_metrics: Mapping[str, Metric], watched: str
     ) -> None:
-        """`watched` is a figure that every round needs."""
+        """`watched` is a metric that every round needs."""
         self._problem, self._chunk_records, self._custom_metrics = problem, chunk_records, custom_metrics
         self._model = copy_of(problem.model).to(problem.device).eval()
         self._layout = Layout(self._model)
@@ -53,12 +53,12 @@ class Evaluator:
         return _Split(name, x, y, self._problem.task.counted_records(y), self._problem.task.tallies(y))
 
     def model_with(self, weights: Floats) -> nn.Module:
-        """The model in evaluation mode, valid until the next call."""
+        """Returns the model in evaluation mode, valid until the next call."""
         self._layout.load(weights)
         return self._model
 
     def round_metrics(self, weights: Floats, split: str) -> Metrics | None:
-        """The figures of every round. None for an empty split."""
+        """Returns the metrics that every round reports, or None for an empty split."""
         found = self.evaluate(weights, split, self._each_round)
         return found.metrics if found else None
 
@@ -74,7 +74,7 @@ class Evaluator:
         return found.metrics["accuracy"]
 
     def by_site(self, weights: Floats, owners: Ints, sites: int) -> list[Evaluation]:
-        """All figures of each site's test records."""
+        """Returns all metrics of each site's test records."""
         test, found = self._splits["test"], []
         with self._problem.torch_settings.scoped(), torch.no_grad():
             model = self.model_with(weights)
@@ -135,7 +135,7 @@ class Evaluator:
 
 
 def _custom_metric(metric: Metric, outputs: list[Tensor], split: _Split) -> float:
-    """Each metric gets its own copies. One that fails on a split, as on a small site, costs only that figure."""
+    """Gives the metric its own copies. One that fails on a split, as on a small site, costs only its own value."""
     try:
         return float(metric(tree_map(_end_to_end, *outputs), split.y.to("cpu", copy=True)))
     except Exception as error:

@@ -26,7 +26,7 @@ _MOST_RECORDS_PER_PASS = 128
 
 class FeatureStore(Protocol):
     def features(self, key: str, compute: Callable[[], Array]) -> Array:
-        """Those that it holds under the key, or else the computed ones."""
+        """Returns the features that it holds under the key, or else computes them."""
 
 
 class Extractor:
@@ -58,7 +58,7 @@ class Extractor:
             return store.features(self._key(x, sample), compute) if store else compute()
 
     def of_some(self, x: Array) -> Array:
-        """For records that no guarantee covers."""
+        """Returns the features of records that no guarantee covers."""
         with self._state.scoped():
             step = _MOST_RECORDS_PER_PASS
             return np.concatenate(
@@ -77,7 +77,7 @@ class Extractor:
         return trial_records(surveyed, torch.zeros(len(surveyed), device=surveyed.device))[0]
 
     def _checked(self, few: Inputs, watch: StateWatch, x: Array) -> int:
-        """How many records it may see at once."""
+        """Checks the module as a model is checked, and returns how many records it may see at once."""
         module, y = self._module, torch.zeros(_MOST_RECORDS_PER_PASS, device=few.device)
         try:
             refuse_unsafe_layers(module)

@@ -13,7 +13,10 @@ from ddpsa_actors.learning.data.records import Array, parts_of
 
 
 class Fields:
-    """Several tensors, with those of a tensor's methods that treat records whole. Numbered ones go by position."""
+    """These are several tensors, with those of a tensor's methods that treat records whole.
+
+    Numbered ones go by position.
+    """
 
     def __init__(self, named: Iterable[tuple[str, Tensor]]) -> None:
         self.named = dict(named)
@@ -37,7 +40,7 @@ class Fields:
         return mapped(lambda each: each.clone(**options), self)
 
     def is_floating_point(self) -> bool:
-        """Whether any of them is."""
+        """Says whether any of the tensors is."""
         return any(each.is_floating_point() for each in self.named.values())
 
 
@@ -56,14 +59,14 @@ def tensors_of(x: Inputs) -> list[Tensor]:
 
 
 def mapped(function: Callable[..., Tensor], x: Like, *others: Inputs) -> Like:
-    """Applied to each tensor, and its counterparts in the others."""
+    """Applies the function to each tensor, with its counterparts in the others."""
     found = [function(*each) for each in zip(*map(tensors_of, (x, *others)), strict=True)]
     result: Any = Fields(zip(x.named, found, strict=True)) if isinstance(x, Fields) else found[0]
     return result
 
 
 def with_fractions(function: Callable[[Tensor], Tensor], x: Like) -> Like:
-    """Applied to each floating-point tensor. Tokens and masks stay as they are."""
+    """Applies the function to each floating-point tensor. Tokens and masks stay as they are."""
     return mapped(lambda each: function(each) if each.is_floating_point() else each, x)
 
 
@@ -72,7 +75,7 @@ def joined(batches: Iterable[Like]) -> Like:
 
 
 def rows_of_values(x: Inputs) -> Tensor:
-    """[records, all their values]"""
+    """Returns [records, values], with all of a record's tensors end to end."""
     rows = [each.reshape(len(each), -1) for each in tensors_of(x)]
     return rows[0] if len(rows) == 1 else torch.cat([each.double() for each in rows], dim=1)
 
@@ -84,7 +87,7 @@ def with_values(like: Like, rows: Tensor) -> Like:
 
 
 def working_dtype(model: nn.Module) -> torch.dtype:
-    """That of its first trainable parameter, or failing that of any fractions that it holds."""
+    """Returns the type of the first trainable parameter, or failing that of any floating-point tensor in the model."""
     held = [*(each for each in model.parameters() if each.requires_grad), *model.parameters(), *model.buffers()]
     return next((each.dtype for each in held if each.is_floating_point()), torch.float32)
 

@@ -26,7 +26,7 @@ def is_shared(value: object) -> bool:
 
 
 def copy_of(holder: Holder, *modules: object) -> Holder:
-    """A deep copy of a model, or of something that holds `modules`."""
+    """Returns a deep copy of a model, or of something that holds `modules`."""
     copies: dict[int, Any] = {}
     for module in (each for each in (holder, *modules) if isinstance(each, nn.Module)):
         for parameter in filter(is_shared, module.parameters()):
@@ -37,7 +37,7 @@ def copy_of(holder: Holder, *modules: object) -> Holder:
 
 
 def tensors_hash(tensors: dict[str, Any]) -> str:
-    """Of a state dict, without a copy of it."""
+    """Returns the hash of a state dict, without making a copy of it."""
     digest = hashlib.sha256()
     for name, each in sorted(tensors.items()):
         if isinstance(each, Tensor):
@@ -51,7 +51,7 @@ def bytes_of(tensor: Tensor) -> Any:
 
 
 def saved_tensors(model: nn.Module, with_frozen: bool = True) -> dict[str, Tensor]:
-    """The state dict as safetensors takes it: dense tensors only, and tied weights as separate copies."""
+    """Returns the state dict as safetensors takes it: dense tensors only, and tied weights as separate copies."""
     left_out = {} if with_frozen else frozen_parameters(model)
     tensors, storages = {}, set()
     for name, each in model.state_dict().items():
@@ -102,5 +102,5 @@ class Layout:
 
 
 def bytes_in(model: nn.Module) -> int:
-    """Of all its parameters, frozen ones too."""
+    """Returns the size of all its parameters, frozen ones too."""
     return sum(each.numel() * each.element_size() for each in model.parameters())

@@ -21,7 +21,7 @@ from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.runtime.streams import Streams, uniforms
 
-# A batch's updates are written out together, so their size limits it too.
+# A batch's updates are materialised together, so their size limits it too.
 _VALUES_PER_BATCH = 1 << 20
 _MORE_FOR_STEPS = 4
 _CLIENTS_PER_BATCH = 1024
@@ -57,7 +57,7 @@ class Learner:
         self.trainer = trainer_for(self, sgd, problem.penalty_gradient()) if sgd else None
 
     def torch_scope(self, seed: int = 0) -> AbstractContextManager[None]:
-        """For work that may use torch."""
+        """Returns the scoped torch settings for work that may use torch."""
         return self.problem.torch_settings.scoped(seed)
 
     def require_no_kept_state(self) -> None:
@@ -78,7 +78,7 @@ class Learner:
         return GradientEngine(model, self.problem.loss, self.x, self.y, _SPARE_MEMORY * 1e9 * self.settings.memory_gb)
 
     def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
-        """The clients of each batch. Sums differ bitwise with the batch, so only the cohort decides."""
+        """Returns the clients of each batch. Sums differ bitwise with the batch, so only the cohort decides."""
         trainer = self.trainer
         values = _VALUES_PER_BATCH * (_MORE_FOR_STEPS if trainer and trainer.sgd.steps > 1 else 1)
         most = min(_CLIENTS_PER_BATCH, values // self.engine.layout.size)
@@ -122,7 +122,7 @@ class Learner:
         return records, sizes
 
     def seed_for(self, batch: Batch, step: int, start: int) -> int:
-        """Torch's, for the pass that starts at that row."""
+        """Returns torch's seed for the pass that starts at that row."""
         return self._streams.integer(f"torch/{batch.clients[0]}/{batch.round}/{step}/{start}")
 
     def first_rows(self, clients: Sequence[int]) -> Tensor:
@@ -130,7 +130,7 @@ class Learner:
         return torch.from_numpy(self._dataset.starts[list(clients)].clip(max=len(self.y) - 1)).to(self.y.device)
 
     def draw(self, clients: Sequence[int], round: int, step: int) -> tuple[slice | Tensor, Ints]:
-        """The rows that each client uses: all of its own, or a Poisson sample of them."""
+        """Returns the rows that each client uses: all of its own, or a Poisson sample of them."""
         members = np.array(clients)
         starts, sizes = self._dataset.starts[members], self._dataset.sizes[members]
         ends, rate = starts + sizes, self.settings.sample_rate

@@ -26,37 +26,37 @@ class LocalSgd:
     steps: int
     learning_rate: float
     expected_batches: Floats
-    """For each client."""
+    """The expected number of records in a step, for each client."""
     proximal: float
     takes_all_records: bool
     hides_cohort: bool
     """Whether the guarantee may rest on nobody knowing who was sampled."""
 
     def step_sizes(self, clients: Sequence[int]) -> Floats:
-        """[clients, 1], for sums of gradients."""
+        """Returns [clients, 1] step sizes for sums of gradients."""
         return self.learning_rate / self.expected_batches[list(clients), None]
 
     def pull(self, weights: Floats, moved: Floats | None, penalty: GradientAt | None) -> Floats | float:
-        """The part of a step that reads no record. `moved` is the round's model less `weights`."""
+        """Returns the part of a step that reads no record. `moved` is the round's model less `weights`."""
         back = 0.0 if moved is None or not self.proximal else self.proximal * moved
         return self.learning_rate * ((penalty(weights) if penalty else 0.0) - back)
 
 
 class Trained(NamedTuple):
-    """One row per client."""
+    """This is the result of local training, with one row per client."""
 
     updates: Floats
-    """Start minus end."""
+    """The weights at the start minus those at the end."""
     loss_sums: Floats
     loss_counts: Floats
-    """Of the first step."""
+    """The sums and counts of losses are those of the first step."""
     non_finite: Floats
     drawn: Ints
     """How many records the first step had."""
 
 
 class DrawnRecords(Protocol):
-    """The learner, as a descent uses it."""
+    """This is the learner, as a local trainer uses it."""
 
     engine: GradientEngine
     x: Inputs
@@ -79,7 +79,7 @@ class PerSampleTrainer:
 
     @property
     def takes_many(self) -> bool:
-        """Whether a batch may hold several clients. They part ways after their first step."""
+        """Says whether a batch may hold several clients. They part ways after their first step."""
         return self.sgd.steps == 1
 
     def clipped(self, batch: Batch, clipper: Clipper, watched: Sequence[int]) -> Clipped:
@@ -123,7 +123,10 @@ class PerSampleTrainer:
 
 
 def _narrowed(factors: Floats, dtype: np.dtype[np.floating]) -> Floats:
-    """Rounded to the faster type where that is safe. Each decides for itself, so none moves another's last bit."""
+    """Rounds each factor to the faster type where that is safe.
+
+    Each decides for itself, so none moves another's last bit.
+    """
     is_safe, narrow = (np.finfo(dtype).tiny < factors) & (factors <= 1), factors.clip(max=1).astype(dtype)
     return narrow if is_safe.all() else np.where(is_safe, narrow, factors)
 

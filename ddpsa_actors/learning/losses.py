@@ -15,7 +15,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.labels import IGNORED_LABEL
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""From a batch's outputs and targets to a loss per record, or their mean or sum."""
+"""A loss takes a batch's outputs and targets, and returns a loss per record, or their mean or sum."""
 
 
 def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
@@ -37,7 +37,10 @@ def cross_entropy(outputs: Tensor, targets: Tensor, class_weights: Tensor | None
 
 
 def class_scores(outputs: Tensor, targets: Tensor) -> Tensor:
-    """[labels, classes]. Classes lie on the last axis, or on the one that the targets lack."""
+    """Returns [labels, classes] scores.
+
+    In `outputs`, classes lie on the last axis, or on the one that the targets lack.
+    """
     if _tensor(outputs).ndim == targets.ndim + 1 and outputs.shape[:-1] != targets.shape:
         axes = (axis for axis in range(1, outputs.ndim) if outputs.select(axis, 0).shape == targets.shape)
         outputs = outputs.movedim(next(axes, -1), -1)
@@ -52,7 +55,7 @@ def _padded(class_weights: Tensor, classes: int) -> Tensor:
 
 
 def shaped_like(outputs: Tensor, targets: Tensor) -> Tensor:
-    """The targets as torch's elementwise losses demand them, if there is one for each output."""
+    """Returns the targets as torch's elementwise losses demand them, if there is one for each output."""
     if isinstance(outputs, Tensor) and outputs.numel() == targets.numel():
         return targets.reshape(outputs.shape).to(outputs.dtype)
     return targets
@@ -71,7 +74,7 @@ class WeightedByLabel:
 
 
 class PerRecord:
-    """Calls the user's loss on batches of one record, so that no reduction or broadcast can mix records."""
+    """This calls the user's loss on batches of one record, so that no reduction or broadcast can mix records."""
 
     def __init__(self, loss: Loss, casts_targets: bool = True) -> None:
         self._ignored: int | None = None

@@ -19,7 +19,7 @@ _COLOUR_CHANNELS = 1, 3, 4
 
 class Architecture(ABC):
     def input_shape(self, shape: Shape) -> Shape:
-        """The shape in which it takes a record of that shape."""
+        """Returns the shape in which it takes a record of that shape."""
         return (math.prod(shape),)
 
     @abstractmethod
@@ -47,7 +47,7 @@ class _ChannelsFirst(nn.Module):
 
 
 class Cnn(Architecture):
-    """On 28 x 28 images, the 26,010-parameter tanh network that is usual in private training."""
+    """This is on 28 x 28 images, the 26,010-parameter tanh network that is usual in private training."""
 
     def input_shape(self, shape: Shape) -> Shape:
         if len(shape) not in (2, 3):
@@ -78,6 +78,6 @@ class Cnn(Architecture):
 
 
 def weights_by_layer(weights: dict[str, Tensor]) -> list[Tensor]:
-    """The weights of a built-in model, in order."""
+    """Returns the weights of a built-in model, in order."""
     names = [name for name in weights if name.endswith("weight")]
     return [weights[name] for name in sorted(names, key=lambda name: (len(name), name))]

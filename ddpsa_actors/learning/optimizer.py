@@ -18,7 +18,7 @@ _MEAN_DECAY, _SQUARE_DECAY, _EPSILON = 0.9, 0.999, 1e-8
 @dataclass(frozen=True)
 class Schedule:
     shape: Callable[[float], float]
-    """From the part of the rounds after the warm-up that is over, to a part of the full rate."""
+    """It maps the share of the rounds after the warm-up that is over to a share of the full rate."""
     rounds: int
     warmup_rounds: int
 
@@ -30,7 +30,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What goes into a step besides the released gradient. All of it is public."""
+    """This is what goes into a step besides the released gradient. All of it is public."""
 
     weight_decay: float = 0.0
     schedule: Schedule | None = None
@@ -53,7 +53,7 @@ class Optimizer(ABC):
             round = int(state["scheduled"].item())
         if schedule and round:
             rate *= schedule.part_in(round)
-        with np.errstate(all="ignore"):  # A run may diverge; its figures then say so.
+        with np.errstate(all="ignore"):  # A run may diverge; its metrics then say so.
             gradient = gradient.astype(weights.dtype)
             return weights - rate * self.direction(weights, gradient + penalty(weights) if penalty else gradient, state)
 

@@ -36,19 +36,21 @@ _RECORDS_PER_PASS = 256
 @dataclass(frozen=True)
 class Predictions:
     rows: Ints
-    """Numbered as in the file."""
+    """The rows' numbers in the file."""
     is_scored: Mask
-    """False for a row with a gap, under missing = "drop". Only the others are in `values` and `probabilities`."""
+    """False for a row with a missing value, under missing = "drop". Only the others are in `values` and
+    `probabilities`.
+    """
     values: Array
     probabilities: Array | None
     classes: list[Any]
-    """In the order of the probabilities."""
+    """The classes, in the order of the probabilities."""
     unread: list[tuple[str, list[str]]]
     """The file's other columns, such as an identifier."""
     warnings: list[str]
 
     def for_every_row(self, scored: Array) -> Array:
-        """With NaN, or None among labels, where a row was not scored."""
+        """Returns the values for all rows, with NaN, or None among labels, where a row was not scored."""
         if self.is_scored.all():
             return scored
         filled = np.full((len(self.rows), *scored.shape[1:]), np.nan if scored.dtype.kind == "f" else None)
@@ -81,7 +83,7 @@ class Predictor:
         return found.for_every_row(found.values)
 
     def predict_proba(self, records: Any) -> Array:
-        """[records, classes]"""
+        """Returns each class's probability for a file, a DataFrame or an array, as [records, classes]."""
         found = self._logged(records)
         if found.probabilities is None:
             raise InputError(
@@ -144,7 +146,7 @@ class Predictor:
                 return self._of_table(records, columns)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
-        if any(column.levels is not None for column in columns):
+        if any(column.categories is not None for column in columns):
             raise InputError("The model reads a table with categories. Give a file or a DataFrame.")
         form = self.description["x"]
         x = with_missing(

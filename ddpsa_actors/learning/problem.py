@@ -23,7 +23,10 @@ PenaltyTerm = Callable[[nn.Module], Tensor]
 
 
 class Penalty:
-    """A term of the loss on the parameters alone. It reads no record, so it needs neither clipping nor noise."""
+    """This is a term of the loss on the parameters alone.
+
+    It reads no record, so it needs neither clipping nor noise.
+    """
 
     def __init__(self, term: PenaltyTerm, model: nn.Module, state: TorchSettings) -> None:
         self._term, self._state = term, state
@@ -32,7 +35,7 @@ class Penalty:
         self(self._layout.weights())  # So that a mistake shows before round 1.
 
     def __call__(self, weights: Floats) -> Floats:
-        """Its gradient."""
+        """Returns the penalty's gradient at these weights."""
         with self._state.scoped():
             self._layout.load(weights)
             try:
@@ -55,7 +58,7 @@ class Penalty:
 class Problem:
     dataset: Dataset
     model: nn.Module
-    """As it starts. Whoever computes with it takes a copy."""
+    """The model as it starts. Whoever computes with it takes a copy."""
     task: Task[Any]
     torch_settings: TorchSettings
     record_shape: tuple[int, ...] | None

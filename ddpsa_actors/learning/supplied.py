@@ -33,7 +33,7 @@ class SuppliedArguments(TypedDict, total=False):
     test_data: Any
     """Each is the whole of that set, in the form of `data`."""
     metrics: Mapping[str, Metric]
-    """Further figures by name, each a function of all the outputs and targets of a split."""
+    """Further metrics by name, each a function of all the outputs and targets of a split."""
     mechanism: Mechanism | type[Mechanism]
     clipping: ClippingRule | type[ClippingRule]
     """Each replaces the scenario's. Epsilon is then an unverified claim."""
@@ -66,7 +66,7 @@ class Supplied:
         return [name for name, value in vars(self).items() if value is not None]
 
     def implied_keys(self) -> dict[str, Any]:
-        """Those that let a scenario speak of data which it does not name."""
+        """Returns the keys that let a scenario speak of data and classes which it does not name."""
         keys: dict[str, Any] = {"data.source": "dataframe"} if is_frame(self.data) else {}
         own = {"privacy.mechanism": self.mechanism, "clipping.method": self.clipping}
         keys |= {key: CUSTOM for key, given in own.items() if given is not None}

@@ -25,7 +25,7 @@ _REPORTED = np.unique(np.concatenate([np.arange(2, 65), np.geomspace(64, ORDERS[
 
 @dataclass(frozen=True)
 class Release:
-    """One round as an observer meets it: all groups and votes together, on one Poisson sample."""
+    """This is one round as an observer meets it: all groups and votes together, on one Poisson sample."""
 
     mechanism: Mechanism
     level: float
@@ -37,13 +37,13 @@ class Release:
 
     @property
     def pure_epsilon(self) -> float | None:
-        """Before amplification by sampling."""
+        """Returns the pure epsilon before amplification by sampling, if there is one."""
         return self.mechanism.pure_epsilon(self.level)
 
 
 @lru_cache(maxsize=1024)
 def accountants(release: Release, rounds: float, delta: float) -> dict[str, float]:
-    """Epsilon by each accountant that applies. Every figure is a valid upper bound."""
+    """Returns epsilon by each accountant that applies. Each is a valid upper bound."""
     if rounds == 0:
         return {"basic": 0.0}
     epsilons = {}
@@ -71,7 +71,7 @@ def epsilon(release: Release, rounds: float, delta: float) -> float:
 
 @lru_cache(maxsize=256)
 def calibrate(mechanism: Mechanism, sampling_rate: float, rounds: float, target: float, delta: float) -> Release:
-    """The least noise whose epsilon over `rounds` stays within `target`."""
+    """Returns the least noise whose epsilon over `rounds` stays within `target`."""
     if not delta and isinstance(mechanism, PureMechanism):
         level = _amplified(target / rounds, 1 / sampling_rate)
         while epsilon(Release(mechanism, level, sampling_rate), rounds, 0.0) > target:
@@ -107,7 +107,7 @@ def calibrate(mechanism: Mechanism, sampling_rate: float, rounds: float, target:
 
 
 def _amplified(epsilon: float, rate: float) -> float:
-    """log(1 + rate (e^epsilon - 1)); a rate of 1 / q undoes a rate of q."""
+    """Returns log(1 + rate (e^epsilon - 1)). A rate of 1 / q undoes a rate of q."""
     if rate == 1:
         return epsilon
     if epsilon > 30:
@@ -147,7 +147,7 @@ def _pld(release: Release, rounds: float, delta: float, rough: float) -> float:
 
 
 def _composed(release: Release, rounds: int, step: float) -> Callable[[float], float] | None:
-    """From delta to epsilon, by the first of these that the mechanism declares."""
+    """Returns the map from delta to epsilon, by the first way of accounting that the mechanism declares."""
     library = accounting_library()
     if one_round := _one_round_pld(release, step):
         return one_round.self_compose(rounds).get_epsilon_for_delta
@@ -165,7 +165,7 @@ def _composed(release: Release, rounds: int, step: float) -> Callable[[float], f
 
 
 def _events(release: Release) -> list[Any]:
-    """With its sampling, and then without, which holds too."""
+    """Returns the release's event with its sampling, and then without, which holds too."""
     if (event := release.mechanism.dp_event(release.level)) is None:
         return []
     rate = release.sampling_rate

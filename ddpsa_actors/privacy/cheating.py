@@ -27,7 +27,7 @@ class Cheating:
     pushes_sums: bool = False
     """Whether a released sum may lie anywhere in the ring."""
     servers: int = 0
-    """In all."""
+    """The number of servers in all."""
 
     def count(self, role: str) -> int:
         return sum(role_of(name) == role for name in self.colluders)
@@ -73,7 +73,7 @@ def cheating_in(scenario: Scenario) -> Cheating | None:
 
 
 def can_push_sums(scenario: Scenario) -> bool:
-    """Whether a sum that is released may be other than that of the honest protocol's updates, by any amount."""
+    """Says whether a sum that is released may be other than that of the honest protocol's updates, by any amount."""
     servers = scenario.cheaters("server")
     is_checked = scenario.defences.verify_sums and (len(servers) == 1 or not scenario.sharing.threshold)
     others = (each.mode for each in scenario.adversaries if each.role != "server")

@@ -34,9 +34,11 @@ _GROUP_OF: dict[str, Callable[[str], str]] = {
 
 
 class ClippingRule:
-    """As it stands, it clips at `clipping.bound`. Norms are [groups, units], and a bound is its group's sensitivity.
+    """A clipping rule chooses the bounds, and what each unit is multiplied by. Derive from it, and pass it as
+    `clipping=`.
 
-    It must keep no state: a resumed run, and each worker, has a rule of its own.
+    As it stands, it clips at `clipping.bound`. A unit is a record or a whole client, and a group's bound is its
+    sensitivity. A rule must keep no state, since a resumed run and each worker have a rule of their own.
     """
 
     settings = Clipping(method=NONE)
@@ -46,27 +48,42 @@ class ClippingRule:
 
     @property
     def name(self) -> str:
+        """Returns what statements and messages call this rule."""
         return type(self).__name__ if is_custom(self.settings.method) else self.settings.method
 
     @property
     def vote_share(self) -> float:
-        """The part of the budget for one vote total per group, sent after the clipped sum. 0 without votes."""
+        """Returns the share of the budget for one vote total per group, sent after the clipped sum,
+        or 0 for no votes.
+        """
         return 0.0
 
     def first_bound(self, smallest: float) -> float | None:
-        """Common to all clients and groups in round 1. Below `smallest`, rounding would eat the noise."""
+        """Returns the bound of every client and group in round 1, or None if each client has its own.
+
+        Below `smallest`, rounding would eat the noise.
+        """
         return None if self.reads_records else max(self.settings.bound, smallest)
 
     def next_bounds(self, bounds: Floats, mean_votes: Floats) -> Floats:
-        """The common bounds after a completed round. They may depend on nothing but what it released."""
+        """Takes the [groups] bounds and mean noisy votes of a completed round, and returns the next round's bounds.
+
+        The guarantee holds only if they depend on nothing else that is private.
+        """
         return bounds * self.settings.decay if self.settings.decay else bounds
 
     def own_bounds(self, norms: Floats, sizes: Ints) -> Floats:
-        """[clients, groups], from the norms of each client's `sizes` units."""
+        """Takes [groups, units] norms, of which client i has `sizes[i]`, and returns [clients, groups] bounds.
+
+        It is called only if `reads_records` is set, and then no guarantee holds.
+        """
         raise NotImplementedError
 
     def factors(self, norms: Floats, bounds: Floats) -> Floats:
-        """What each unit is multiplied by, from its own norm and bound alone. Times the norm, at most the bound."""
+        """Takes norms and bounds, both [groups, units], and returns what each unit is multiplied by, in that shape.
+
+        A factor must depend on its own norm and bound alone. One that would leave a unit longer than its bound is cut.
+        """
         return np.fmin(1.0, bounds / norms)  # fmin takes 0 / 0 to 1.
 
 
@@ -79,7 +96,7 @@ UNCLIPPED = _Unclipped()
 
 
 class Median(ClippingRule):
-    """The paper's rule: each client clips at a quantile of its own records' norms."""
+    """This is the paper's rule, in which each client clips at a quantile of its own records' norms."""
 
     reads_records = True
 
@@ -93,19 +110,21 @@ class Median(ClippingRule):
 
 
 class Static(ClippingRule):
-    """One public bound, which may decay."""
+    """This rule has one public bound, which may decay."""
 
     def first_bound(self, smallest: float) -> float:
         if self.settings.bound < smallest * (1 - 1e-9):
             raise InputError(
-                f"The noise for clipping.bound = {self.settings.bound:g} spans too few encoding steps, so rounding "
-                f"would eat it. Raise sharing.digits, or the bound to at least {smallest:.3g}."
+                f"The noise for clipping.bound = {self.settings.bound:g} spans too few quantisation units, so "
+                f"rounding would eat it. Raise sharing.digits, or the bound to at least {smallest:.3g}."
             )
         return max(self.settings.bound, smallest)
 
 
 class Normalize(Static):
-    """Automatic clipping (Bu et al., arXiv 2206.07136): each unit is scaled up or down to nearly the bound."""
+    """This is automatic clipping (Bu et al., arXiv 2206.07136), which scales each unit up or down
+    to nearly the bound.
+    """
 
     def factors(self, norms: Floats, bounds: Floats) -> Floats:
         return bounds / (norms + _STABILITY)
@@ -169,7 +188,7 @@ class Clipper:
         return bisect_right(self.groups, position, key=lambda group: group.span.start) - 1
 
     def norms(self, vectors: Floats) -> Floats:
-        """[groups, rows] for vectors that are laid out like the model."""
+        """Returns [groups, rows] norms of vectors that are laid out like the groups."""
         if self.order == 2 and vectors.dtype == np.float32:
             return np.sqrt([_sums_of_squares(vectors[:, group.span]) for group in self.groups])
         parts = (vectors[:, group.span].astype(np.float64, copy=False) for group in self.groups)
@@ -177,7 +196,7 @@ class Clipper:
             return np.array([np.linalg.norm(part, self.order, axis=1) for part in parts])
 
     def require_within(self, sums: Floats, bounds: Floats, units: Ints) -> None:
-        """The last check before the noise. No data can fail it, only a defect."""
+        """Makes the last check before the noise. No data can fail it, only a defect."""
         most = bounds.T * units * (1 + 10 * TOLERANCE)
         if not (self.norms(sums) <= most).all():
             raise DefectError(
@@ -186,7 +205,10 @@ class Clipper:
             )
 
     def factors(self, norms: Floats, bounds: Floats, sizes: Ints) -> Floats:
-        """For each group and unit. Whatever the rule asks for, none is left longer than its bound."""
+        """Returns a factor for each group and unit.
+
+        Whatever the rule asks for, no unit is left longer than its bound.
+        """
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             by_unit = bounds.T.repeat(sizes, axis=1)
             factors = self.rule.factors(norms, by_unit)
@@ -196,12 +218,12 @@ class Clipper:
             return np.nan_to_num(np.clip(factors, 0, most), nan=0.0)
 
     def votes(self, norms: Floats, bounds: Floats, sizes: Ints) -> Floats:
-        """[clients, groups]: each unit adds 1/2 if its norm is within the bound, and -1/2 if not."""
+        """Returns [clients, groups] votes. Each unit adds 1/2 if its norm is within the bound, and -1/2 if not."""
         return client_totals((norms <= np.repeat(bounds.T, sizes, axis=1)) - 0.5, sizes).T
 
 
 def _sums_of_squares(rows: Floats) -> Floats:
-    """Of float32 rows: in short runs, so that rounding stays small, and in float64 where a square may be lost."""
+    """Sums float32 rows in short runs, so that rounding stays small, and in float64 where a square may be lost."""
     whole = rows.shape[1] // _SHORT_RUN * _SHORT_RUN
     runs, rest = rows[:, :whole].reshape(len(rows), whole // _SHORT_RUN, _SHORT_RUN), rows[:, whole:]
     sums = np.einsum("irj,irj->ir", runs, runs).sum(axis=1, dtype=np.float64) + np.einsum("ij,ij->i", rest, rest)

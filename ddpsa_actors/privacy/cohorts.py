@@ -17,7 +17,7 @@ _NEGLIGIBLE = 1e-6
 
 @dataclass(frozen=True)
 class Cohorts:
-    """Each client by its own chance, or a fixed number of them."""
+    """Each client is invited by its own chance, or a fixed number of them are drawn."""
 
     clients: int
     rate: float
@@ -28,7 +28,7 @@ class Cohorts:
         return self.fixed_size or self.rate * self.clients
 
     def invited(self, streams: RandomSource, round: int) -> Sequence[int]:
-        """In order. It takes time for the cohort, not for all clients."""
+        """Returns the round's clients in order. It takes time for the cohort, not for all clients."""
         if self.expected_size == self.clients:
             return range(self.clients)
         generator = streams.generator("cohort", round=round)
@@ -43,16 +43,16 @@ class Cohorts:
 
     @property
     def separation(self) -> int:
-        """The fewest rounds from one of a client's to its next."""
+        """Returns the fewest rounds from one of a client's to its next."""
         return 1
 
     def most_rounds_of(self, rounds: int) -> int:
-        """That one client can be invited to, among the first so many."""
+        """Returns the most rounds that one client can be invited to, among the first so many."""
         return rounds
 
 
 class CyclicCohorts(Cohorts):
-    """The clients in turn. A cohort that passes the last goes on with the first."""
+    """The clients are invited in turn. A cohort that passes the last goes on with the first."""
 
     @property
     def separation(self) -> int:
@@ -93,7 +93,7 @@ def cohort_secrecy(scenario: Scenario, unit: Unit, placement: Placement, clients
 
 
 def _presence_can_decide_a_round(scenario: Scenario) -> bool:
-    """Whether it aborts, or who else is included. Either shows in the models."""
+    """Says whether one client can decide if a round aborts, or who else is included. Either shows in the models."""
     network = scenario.network
     rides_out_faults = (scenario.sharing.threshold or scenario.servers) < scenario.servers
     # How far its messages last depends on how many clients it invites.
@@ -110,7 +110,7 @@ def _presence_can_decide_a_round(scenario: Scenario) -> bool:
 
 
 def _is_irregular(scenario: Scenario) -> bool:
-    """Whether one client can make a round longer, which the next model's deadline shows."""
+    """Says whether one client can make a round longer, which the next model's deadline shows."""
     network = scenario.network
     is_always_late = 2 * microseconds(network.latency_ms) > microseconds(scenario.federation.deadline_ms)
     troubles = (

@@ -23,23 +23,27 @@ class Correlation:
         return np.cumprod(np.concatenate([[1.0], (lags - 1.5) / lags]))
 
     def deviation_in(self, round: int) -> float:
-        """Of a round's noise, in fresh draws."""
+        """Returns the deviation of a round's noise, as a multiple of a fresh draw's."""
         return float(np.linalg.norm(self.weights[:round]))
 
     def left_over(self, rounds: int) -> float:
-        """How much of the noise remains in the sum of so many rounds, beside independent draws."""
+        """Returns how much of the noise remains in the sum of so many rounds, beside independent draws."""
         sums = np.cumsum(self.weights[:rounds])
         return math.sqrt((sums @ sums + (rounds - len(sums)) * sums[-1] ** 2) / rounds)
 
     def noise(self, draw: Callable[[NoiseRequest], Floats], request: NoiseRequest) -> Floats:
-        """Of scale 1. Earlier draws are made again from their round's number, so an aborted round changes no other."""
+        """Returns noise of scale 1. Earlier draws are made again from their round's number, so an abort changes no
+        other.
+        """
         noise = draw(request)
         for lag in range(1, min(self.bands, request.round)):
             noise += self.weights[lag] * draw(request._replace(round=request.round - lag))
         return noise
 
     def releases(self, rounds_taken: int, separation: int, horizon: int) -> float:
-        """How many independent releases cost as much as a unit that is in so many rounds, at least so far apart."""
+        """Returns how many independent releases cost as much as a unit that is in so many rounds, at least so far
+        apart.
+        """
         return rounds_taken if self.bands == 1 else _squared_sensitivity(self, rounds_taken, separation, horizon)
 
 

@@ -26,13 +26,13 @@ OBSERVERS = {
 
 
 class Insiders(NamedTuple):
-    """The parties on an observer's side. With none, it sees only the models."""
+    """These are the parties on an observer's side. With none, it sees only the models."""
 
     servers: int = 0
     parameter_server: bool = False
     clients: int = 0
     has_opened_updates: bool = False
-    """Whatever their number should allow."""
+    """Whether they have single updates, whatever their number should allow."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,10 @@ class Guarantee:
     """The user's mechanism and clipping rule, if there are any."""
     cheating: Cheating | None = None
     most_draws: float = math.inf
-    """That count. Whole draws that are each rounded to coarse steps add up to less than their sum."""
+    """The most multiples of the full noise that count.
+
+    Draws that are each rounded coarsely add up to less than their sum.
+    """
 
     @property
     def observers(self) -> list[str]:
@@ -61,7 +64,7 @@ class Guarantee:
 
     @property
     def most_rounds(self) -> int:
-        """That one client takes part in."""
+        """Returns the most rounds that one client takes part in."""
         return self.most_rounds_of(self.rounds)
 
     def most_rounds_of(self, rounds: int) -> int:
@@ -94,7 +97,7 @@ class Guarantee:
 
     @cached_property
     def release(self) -> Release | None:
-        """A round as the strongest observer that the mode resists meets it. The noise is scaled from this."""
+        """Returns a round as the strongest observer that the mode resists meets it. The noise is scaled from this."""
         privacy, mechanism = self.privacy, self.mechanism
         if mechanism is None:
             return None
@@ -110,7 +113,9 @@ class Guarantee:
         return calibrate(mechanism, rate, releases, privacy.epsilon_total, privacy.delta)
 
     def releases_in(self, rounds: int, horizon: int | None = None) -> float:
-        """For a unit that is in so many of the run's rounds, or of the first `horizon`."""
+        """Returns how many releases a unit pays for if it is in so many of the run's rounds, or of
+        the first `horizon`.
+        """
         separation = 1 if self.cheating and self.cheating.picks_cohorts else self.cohorts.separation
         return self.correlation.releases(rounds, separation, horizon or self.rounds) * self.unit.releases_per_round
 
@@ -118,7 +123,7 @@ class Guarantee:
         return self.unit.sampling_rate(is_cohort_secret) if self.correlation.bands == 1 else 1.0
 
     def insiders_of(self, observer: str) -> Insiders:
-        """For one of `OBSERVERS`."""
+        """Returns the parties on the side of one of `OBSERVERS`."""
         too_few = Insiders(servers=max(0, self.threshold - 1), parameter_server=True)
         return {
             "models": Insiders(),
@@ -137,7 +142,7 @@ class Guarantee:
         if (cheating := self.cheating) and not could_open:
             has_two_sums = cheating.asks_twice and cheating.could_open_two_sums(self.threshold, insiders.servers)
             could_open = cheating.isolates or cheating.swamps or has_two_sums
-        # No other client's noise hides the start of a local step, and correlated noise with gaps is no whole draw.
+        # No other client's noise hides the start of a local step, and correlated noise with gaps is not the full noise.
         has_gaps = (
             self.correlation.bands > 1
             and self.placement.is_added_by_clients
@@ -151,7 +156,7 @@ class Guarantee:
         )
 
     def release_against(self, insiders: Insiders) -> Release | None:
-        """None if no guarantee holds against them."""
+        """Returns a round as these parties meet it, or None if no guarantee holds against them."""
         if cheating := self.cheating:
             if len(cheating.clients) == self.cohorts.clients:
                 return None

@@ -29,7 +29,7 @@ _EXACT_UNITS = 2**44
 
 
 class WorstCaseSum(NamedTuple):
-    """What a round's sum has to hold."""
+    """This is what a round's sum has to hold."""
 
     ring: Ring
     clients: int
@@ -43,9 +43,9 @@ class WorstCaseSum(NamedTuple):
 class RingHeadroom:
     worst: WorstCaseSum
     noise_size: float
-    """Of the sum's noise, in scales of a whole draw, but rarely."""
+    """A size that the sum's noise rarely exceeds, as a multiple of the full noise's scale."""
     most_steps: float
-    """For such a scale."""
+    """The largest scale of the full noise that can be drawn, in quantisation units."""
 
     @classmethod
     def of(cls, worst: WorstCaseSum, guarantee: Guarantee) -> "RingHeadroom":
@@ -61,7 +61,10 @@ class RingHeadroom:
         return min(_EXACT_UNITS, (self.worst.ring.modulus - 1) // 2) / self.worst.growth
 
     def resolution(self, width: int, is_rotated: bool, scale_at: Callable[[float], float]) -> tuple[float, bool]:
-        """The finest at which a group's sum rarely wraps, and whether there is one. `scale_at` gives its noise."""
+        """Returns the finest resolution at which a group's sum rarely wraps, and whether there is one.
+
+        `scale_at` gives its noise.
+        """
         from scipy.optimize import brentq
 
         is_spread = is_rotated and self.worst.ring.modulus <= 2 * _EXACT_UNITS
@@ -85,7 +88,7 @@ class RingHeadroom:
         return brentq(excess, 0, 2 * most / signal, xtol=1e-300, rtol=1e-9) * (1 - 1e-8), fits
 
     def vote_resolution(self, scale: float) -> tuple[float, bool]:
-        """Even, so that half a vote is whole."""
+        """Returns an even resolution, so that half a vote is a whole number, and whether it fits."""
         finest = min(
             self.units_in_ring / (self.worst.units / 2 + self.noise_size * scale), self.most_steps / (scale or 1e-300)
         )

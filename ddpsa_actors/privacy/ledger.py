@@ -16,7 +16,7 @@ _NOT_COVERED = "Validation and test rows, instrument readings and the run folder
 
 @dataclass(frozen=True)
 class PrivacyStatement:
-    """The `privacy` object of a summary."""
+    """This is the `privacy` object of a summary."""
 
     guaranteed: bool
     epsilon: float | None
@@ -32,16 +32,16 @@ class PrivacyStatement:
     epsilon_per_round: float | None
     noise_multiplier: float | None
     sampling_rate: float | None
-    """The rate that amplifies the headline figure."""
+    """The rate that amplifies the headline epsilon."""
     rounds_charged: int
     accountants: dict[str, float]
     curve: list[list[Any]]
     """Pairs of [round, epsilon so far]."""
     notes: list[str]
     unverified: list[str] = field(default_factory=list)
-    """The user's classes on which the figures rest. With any, they are claims and `guaranteed` is false."""
+    """The user's classes on which each epsilon rests. With any, epsilon is a claim and `guaranteed` is false."""
     warnings: list[str] = field(default_factory=list)
-    """What public figures already say against these settings."""
+    """What public numbers already say against these settings."""
 
 
 class Ledger:
@@ -58,7 +58,7 @@ class Ledger:
 
     @classmethod
     def planned(cls, guarantee: Guarantee) -> "Ledger":
-        """The most that a run can spend: some client sends in every round that it can be invited to."""
+        """Returns the most that a run can spend: some client sends in every round that it can be invited to."""
         ledger = cls(guarantee)
         ledger.rounds, ledger.worst = guarantee.rounds, guarantee.most_rounds
         ledger.curve = {mark: guarantee.most_rounds_of(mark) for mark in ledger._marks}
@@ -78,7 +78,7 @@ class Ledger:
             self.curve[round] = round if self.guarantee.client_sampling_amplifies else self.worst
 
     def rounds_charged(self, client: str | None = None) -> int:
-        """For one client, or for the worst."""
+        """Returns the rounds that one client pays for, or that the worst one does."""
         if self.guarantee.stops_early:
             return max(self.worst, self.guarantee.most_rounds)  # The stopping round depends on the data.
         if self.guarantee.client_sampling_amplifies:
@@ -86,7 +86,10 @@ class Ledger:
         return self.worst if client is None else self.accounts.get(client, 0)
 
     def by_client(self, unverified: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
-        """Each client that was charged; equal entries are one object. Among many counts, some are rounded up."""
+        """Returns the account of each client that was charged.
+
+        Equal ones are one object, and among many counts some are rounded up.
+        """
         counts = {
             own: self.rounds_charged(client)
             for own, client in {own: client for client, own in self.accounts.items()}.items()
@@ -141,7 +144,7 @@ class Ledger:
         if guarantee.holds and unverified:
             yield unverified_note(unverified)
         if guarantee.mechanism and (steps := guarantee.unit.releases_per_round) > 1:
-            yield f"Each of a round's {steps:,} local steps takes a whole draw of this noise, and is charged."
+            yield f"Each of a round's {steps:,} local steps takes this noise in full, and is charged."
         if (bands := guarantee.correlation.bands) > 1:
             yield (
                 f"The noise is correlated over {bands:,} rounds, so the run is one Gaussian release of sensitivity "
@@ -184,5 +187,5 @@ def _evenly_spaced(last: int) -> list[int]:
 
 
 def rounded_up(epsilon: float) -> str:
-    """Four digits, never rounded down to a figure that does not hold."""
+    """Returns four digits, never rounded down to a figure that does not hold."""
     return f"{float(Context(prec=4, rounding=ROUND_CEILING).create_decimal(f'{epsilon:.12g}')):g}"

@@ -6,15 +6,15 @@ from typing import ClassVar, NamedTuple
 
 
 class Exposure(NamedTuple):
-    """What an observer gets of a round."""
+    """This is what an observer gets of a round."""
 
     opens_updates: bool
     sees_sum: bool
-    """Before the parameter server works on it."""
+    """Whether it sees the sum before the parameter server works on it."""
     clients: int
-    """So many clients tell it their own noise."""
+    """How many clients tell it their own noise."""
     servers: int = 0
-    """And so many servers."""
+    """How many servers do."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Placement(ABC):
 
     @property
     def parts(self) -> int:
-        """How many parties' noise makes one whole draw."""
+        """Returns how many noise shares make up the full noise."""
         return 1
 
     def draws_in_sum(self, clients: float) -> float:
-        """Of so many clients."""
+        """Returns how many times the full noise is in a sum over so many clients."""
         return (clients if self.is_added_by_clients else self.noisy_servers or 1) / self.parts
 
     @property
@@ -42,11 +42,11 @@ class Placement(ABC):
 
     @abstractmethod
     def draws_against(self, exposure: Exposure) -> float:
-        """How many whole draws hide a unit."""
+        """Returns how many times the full noise hides a unit from that observer."""
 
 
 class Local(Placement):
-    """Each client adds a whole draw."""
+    """Each client adds the full noise."""
 
     against = "all_servers"
     is_added_by_clients = True
@@ -57,7 +57,7 @@ class Local(Placement):
 
 
 class Distributed(Local):
-    """Each client adds a part, so that the honest ones of the smallest sum make a whole draw."""
+    """Each client adds a noise share, so that the honest clients of the smallest sum add up to the full noise."""
 
     against = "parameter_server_with_clients"
 
@@ -67,7 +67,7 @@ class Distributed(Local):
 
 
 class Central(Placement):
-    """The parameter server adds one draw to the sum."""
+    """The parameter server adds the full noise to the sum."""
 
     against = "models"
     is_added_by_clients = False
@@ -79,7 +79,7 @@ class Central(Placement):
 
 @dataclass(frozen=True)
 class Servers(Placement):
-    """Each server adds a part to its sum. No sum opens without all of them, so no client's presence matters."""
+    """Each server adds a noise share to its sum. No sum opens without all of them, so no client's presence matters."""
 
     servers: int
     colluding_servers: int

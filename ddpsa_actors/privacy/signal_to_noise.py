@@ -1,4 +1,4 @@
-"""Whether the noise will drown the signal, as far as public figures can tell."""
+"""Whether the noise will drown the signal, as far as public numbers can tell."""
 
 import math
 
@@ -12,7 +12,7 @@ _RUNAWAY = 0.5
 
 
 def noise_warnings(plan: Plan, units: float, clients: float, steps_follow_noise: bool) -> list[str]:
-    """A round sums `units` of `clients` clients. `steps_follow_noise` if a noisier sum makes a longer step."""
+    """A round sums `units` units of `clients` clients. With `steps_follow_noise`, a noisier sum makes a longer step."""
     guarantee, bounds = plan.guarantee, plan.first_bounds()
     if guarantee.mechanism is None:
         return []

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 class Unit(ABC):
     covers: ClassVar[str]
-    """For the statement of privacy."""
+    """What the statement of privacy says is covered."""
     is_whole_client: ClassVar[bool]
     releases_per_round = 1
 
@@ -16,7 +16,7 @@ class Unit(ABC):
 
     @abstractmethod
     def expected_in_sum(self, records: int) -> float:
-        """The divisor of a sum whose clients hold `records`. Never the drawn count, which would reveal the sample."""
+        """Returns the divisor of a sum whose clients hold `records`. The drawn count would reveal the sample."""
 
     @abstractmethod
     def sampling_rate(self, cohort_is_secret: bool) -> float:

@@ -78,5 +78,5 @@ def _sites(summary: dict[str, Any]) -> Plot:
         axes.set_yticks(range(len(sites)), [literal(f"{_short(site['site'])} ({site['records']:,})") for site in sites])
         axes.set_ylim(len(sites) - 0.5, -0.5)
         axes.spines[["top", "right"]].set_visible(False)
-    caption = "Test figures by site, with its number of test records. The dotted line is the whole test set's."
+    caption = "Test metrics by site, with its number of test records. The dotted line is the whole test set's."
     return Plot("sites", caption, figure, is_wide=True)

@@ -54,7 +54,7 @@ def sweep_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
         plots += _against_epsilon(methods, auc, "auc")
     notes = [sweep_note(summary), *(f"Failed: {each}" for each in summary["failures"])]
     if matrix := matrix_rows(summary, score):
-        method = "Outcomes are those of the first seed, and the other figures medians. "
+        method = "Outcomes are those of the first seed, and the other values are medians. "
         yield Section("Attack by defence", [TextTable(matrix, MATRIX_HEADER)], notes=[method + POISON_NOTE])
     yield Section("Methods side by side", [TextTable(rows, header)], plots, notes)
 
@@ -147,7 +147,7 @@ def _against_epsilon(methods: dict[str, list[SweepGroup]], score: str, file_name
 
 
 def _spread(group: SweepGroup, score: str) -> Floats:
-    """The median, and the ends of the interval or NaN."""
+    """Returns the median, and the ends of the interval or NaN."""
     return np.array([group["metrics"][score][key] for key in ("median", "low", "high")], float)
 
 

@@ -101,7 +101,7 @@ def _membership_curves(coalitions: list[dict[str, Any]]) -> Iterator[Plot]:
 
 
 def recovered_png(report: ProbeReport) -> bytes | None:
-    """One row per coalition, or None if inversion was not tried on images."""
+    """Returns a picture with one row per coalition, or None if inversion was not tried on images."""
     rows = {number: each for number, each in report.recovered.items() if each.originals.ndim in (3, 4)}
     if not rows:
         return None

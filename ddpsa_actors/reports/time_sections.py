@@ -49,7 +49,7 @@ def target_sections(sweep: Json) -> Iterator[Section]:
 
 
 def time_sections(settings: Mapping[str, list[Json]]) -> Iterator[Section]:
-    """From each setting's summaries."""
+    """Returns the sections on virtual time, from each setting's summaries."""
     if not (timed := {name: runs for name, runs in settings.items() if runs and "devices" in runs[0]}):
         return
     shown = list(timed)[:_MOST_BARS]

@@ -14,16 +14,21 @@ from ddpsa_actors.sharing.schemes import Payload, Shares
 
 @dataclass(frozen=True)
 class Prepared:
+    """This is the work of a batch of clients at each stage, with one row per client.
+
+    `exact` and `noisy` are [clients, length], and `shares` is indexed [server][client].
+    """
+
     batch: Batch
     clipped: Clipped
     exact: Floats
     noisy: Floats
     shares: Shares
     steps: tuple["Prepared", ...] = ()
-    """With record-level local steps, what each of them released."""
+    """With record-level local steps, this has what each of them released."""
     noise_in_steps: Ints | None = None
     noisy_in_steps: Ints | None = None
-    """Where noise is added to whole numbers. They, and not `noisy`, are then what is shared."""
+    """If noise is added to whole numbers, these two have them. The second, and not `noisy`, is then what is shared."""
     tags: Shares | None = None
 
     def with_shares(self, shares: Shares) -> "Prepared":
@@ -33,7 +38,10 @@ class Prepared:
 
 
 class Update:
-    """One client's work for one round. It was computed in a batch, and leads to its own row of that alone."""
+    """An update is one client's work for one round, as observers and the client's `upload` get it.
+
+    It was computed in a batch, and leads to its own row of that alone.
+    """
 
     __slots__ = ("_cut", "_own", "_plain", "_shares", "losses", "round", "tags")
     row = 0
@@ -54,6 +62,7 @@ class Update:
 
     @property
     def prepared(self) -> Prepared:
+        """Returns every stage of this update, as a batch of one client."""
         if self._own is None:
             self._own = self._cut()
             if self._plain is not None:
@@ -62,40 +71,46 @@ class Update:
 
     @property
     def bounds(self) -> Floats:
+        """Returns the [groups] bounds at which the client clipped."""
         return self.prepared.clipped.bounds[0]
 
     @property
     def norms(self) -> Floats:
-        """[groups, units], before clipping."""
+        """Returns the [groups, units] norms before clipping."""
         return self.prepared.clipped.norms
 
     @property
     def exact(self) -> Floats:
-        """The clipped sum, and the votes if any, before noise."""
+        """Returns the [length] clipped sum, with any votes, before noise."""
         return self.prepared.exact[0].astype(np.float64, copy=False)
 
     @property
     def noisy(self) -> Floats:
+        """Returns the [length] update with the client's own noise, which is what it encodes or sends."""
         return self.prepared.noisy[0] if self._own or self._plain is None else self._plain
 
     @property
     def noise(self) -> Floats:
+        """Returns the [length] noise that the client added."""
         return self.noisy - self.exact
 
     @property
     def noise_in_steps(self) -> Ints | None:
-        """Where noise is added to whole numbers. `noise` then holds the rounding too."""
+        """Returns the [length] noise in quantisation units if it is integer noise, else None.
+
+        `noise` then holds the rounding too.
+        """
         drawn = self.prepared.noise_in_steps
         return None if drawn is None else drawn[0]
 
     @property
     def shares(self) -> list[Payload]:
-        """One for each server."""
+        """Returns one share for each server, or none without sharing."""
         return [of_server[0] for of_server in self._own.shares] if self._own else list(self._shares)
 
     @property
     def releases(self) -> list["Update"]:
-        """Each noisy sum that went into it: itself, or one for each record-level local step."""
+        """Returns each noisy sum that went into it, which is itself, or one for each record-level local step."""
         return [Update(step, 0) for step in self.prepared.steps] or [self]
 
     # It was released as the named tuple (prepared, row).
@@ -112,11 +127,11 @@ class Update:
 
 @dataclass(frozen=True)
 class ServerNoise:
-    """What a server added to its sum."""
+    """A server has added this noise share to its sum. Both arrays are [length]."""
 
     round: int
     noise: Floats
-    """In steps on a lattice, and otherwise in the model's units."""
+    """The noise share, in quantisation units on a lattice, and otherwise in the model's units."""
     encoded: Words
 
 
@@ -138,7 +153,10 @@ class SatOut:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a round ended, and the parameter server's state after it."""
+    """An outcome says how a round ended, and holds the parameter server's state after it.
+
+    `weights` is [parameters], and `total` and `released` are [length], or None if the round aborted.
+    """
 
     round: int
     cohort: tuple[str, ...]
@@ -156,7 +174,7 @@ class Outcome:
 
 
 def updates_in(prepared: Prepared) -> dict[int, Update]:
-    """By client."""
+    """Returns the batch's updates by client."""
     clients = prepared.batch.clients
     updates = list(map(Update.__new__, [Update] * len(clients)))
     _fill(updates, prepared.with_shares(list(map(_apart, prepared.shares))))
@@ -164,7 +182,7 @@ def updates_in(prepared: Prepared) -> dict[int, Update]:
 
 
 def _fill(updates: list[Update], prepared: Prepared) -> None:
-    """Column by column, which is several times as fast as one update after another."""
+    """Fills them column by column, which is several times as fast as one update after another."""
     clipped, round, nothing = prepared.clipped, prepared.batch.round, [None] * len(updates)
     losses = zip(
         clipped.loss_sums.tolist(), clipped.loss_counts.tolist(), clipped.non_finite.astype(int).tolist(), strict=True

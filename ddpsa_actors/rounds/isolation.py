@@ -35,7 +35,7 @@ SIMULATOR_LABELS = frozenset({"torch", "link", "dropout"})
 
 
 class PublicScenario(Scenario):
-    """A scenario without its seed."""
+    """This is a scenario without its seed."""
 
     @classmethod
     def of(cls, scenario: Scenario) -> "PublicScenario":
@@ -52,7 +52,7 @@ class PublicScenario(Scenario):
 
 
 class Contexts:
-    """Makes each party's `Setup` from the simulation's."""
+    """This makes each party's `Setup` from the simulation's."""
 
     def __init__(self, setup: Setup, streams: Streams) -> None:
         public = setup._replace(scenario=PublicScenario.of(setup.scenario), first_weights=setup.first_weights.copy())
@@ -100,12 +100,12 @@ class OwnRecords:
 
     @cached_property
     def engine(self) -> GradientEngine:
-        """Not the learner's, whose model may hold another client's local weights."""
+        """Returns an engine of its own, since the learner's model may hold another client's local weights."""
         return self._learner_for(()).new_engine()
 
 
 class _Rows:
-    """Indexed like a tensor of all training records, which lie sorted by client."""
+    """This is indexed like a tensor of all training records, which lie sorted by client."""
 
     def __init__(self, like: Inputs, take: Callable[[Any], Inputs]) -> None:
         first = tensors_of(like)[0]

@@ -24,7 +24,7 @@ class Objection(NamedTuple):
 
 
 class OpenRound(Protocol):
-    """What signed round numbers would prove in a deployment: the latest round, and when it began."""
+    """This is what signed round numbers would prove in a deployment: the latest round, and when it began."""
 
     round: int
     opened_at: int
@@ -91,7 +91,7 @@ class Screen:
         return self.latest.opened_at + deadlines * self._deadline
 
     def sendable(self, outboxes: Outboxes) -> Outboxes:
-        """The network needs a recipient and a round, which stock actors always give."""
+        """Drops what the network cannot carry. It needs a recipient and a round, which built-in actors always give."""
         return (
             [(sender, self._sendable(sender, outbox)) for sender, outbox in outboxes]
             if self._has_custom_actors

@@ -12,7 +12,9 @@ from ddpsa_actors.runtime.observer import Hooks
 
 
 class Port:
-    """Closures only, so that no attribute of an actor leads to other parties' mail, or to the observers."""
+    """A port holds closures only, so that no attribute of an actor leads to other parties' mail, or
+    to the observers.
+    """
 
     def __init__(self, clock: Clock, hooks: Hooks) -> None:
         def now() -> int:
@@ -37,6 +39,8 @@ class Port:
 
 
 class Actor:
+    """An actor owns its state, and learns things from its mailbox only."""
+
     remembers: ClassVar[tuple[str, ...]] = ()
     """The attributes that a checkpoint keeps."""
 
@@ -51,13 +55,15 @@ class Actor:
 
     @property
     def now(self) -> int:
-        """Virtual time, in microseconds."""
+        """Returns the virtual time, in microseconds."""
         return self._port.now()
 
     def send(self, recipient: str, message: Message) -> None:
+        """Sends the message to the party of that name, once this actor has handled its mail."""
         self.outbox.append((recipient, message))
 
     def broadcast(self, recipients: Iterable[str], message: Message) -> None:
+        """Sends the one message to each of the recipients."""
         if type(self).send is Actor.send:
             self.outbox += zip(recipients, repeat(message))
             return
@@ -69,6 +75,7 @@ class Actor:
         self._port.set_alarm(self.name, at, message)
 
     def cancel_alarm(self) -> None:
+        """Withdraws this actor's alarm, if it has one."""
         self._port.cancel_alarm(self.name)
 
     def ignore(self, message: Message, reason: str) -> None:
@@ -77,10 +84,11 @@ class Actor:
         self._port.ignored(self.name, message, reason)
 
     def report(self, reading: object) -> None:
-        """Shows a reading to the observers. No other actor sees it."""
+        """Shows an event to the observers, through their `measured` hook. No other actor sees it."""
         self._port.measured(self.name, reading)
 
     def log(self, level: int, event: str, round: int, **fields: object) -> None:
+        """Logs an event at that `logging` level, with this actor's name, the round, the time and any further fields."""
         if LOGGER.isEnabledFor(level):
             log(level, event, actor=self.name, round=round, time_ms=self.now / 1000, **fields)
 

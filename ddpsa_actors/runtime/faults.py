@@ -12,7 +12,7 @@ from ddpsa_actors.scenario.names import role_of
 
 @dataclass(frozen=True)
 class ScriptedFault:
-    """What a fault does to its actor, in the rounds in which it holds. Each kind overrides one method."""
+    """This is what a fault does to its actor, in the rounds in which it holds. Each kind overrides one method."""
 
     settings: tables.Fault
 
@@ -61,7 +61,7 @@ class Faults:
         return self._model.calm_from_round is not None and round >= self._model.calm_from_round
 
     def sends_before_crash(self, actor: str, round: int) -> int | None:
-        """None if the actor stays up in this round."""
+        """Returns None if the actor stays up in this round."""
         if self._is_away and self._is_away(actor, round):
             return 0
         limits = [fault.sends_before_crash() for fault in self._holding(actor, round)]

@@ -18,20 +18,23 @@ def microseconds(milliseconds: float) -> int:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Message:
+    """A message belongs to one round. Derive a kind of your own from it as a frozen dataclass with `eq=False`."""
+
     round: int
 
     @property
     def value_count(self) -> int:
-        """How many model values, or shares of them, the message carries."""
+        """Returns how many model values, or shares of them, the message carries."""
         return 0
 
     @property
     def payload_bytes(self) -> int:
+        """Returns the size of its content on the wire, without the header."""
         return 0
 
 
 class Envelope(NamedTuple):
-    """A message on its way. An alarm is an envelope from an actor to itself."""
+    """An envelope is a message on its way. An alarm is an envelope from an actor to itself."""
 
     sender: str
     recipient: str
@@ -45,13 +48,13 @@ class Envelope(NamedTuple):
 
 
 Outbox = list[tuple[str, Message]]
-"""Recipients, each with its message."""
+"""An outbox holds recipients, each with its message."""
 Outboxes = list[tuple[str, Outbox]]
-"""With their senders."""
+"""These are outboxes, each with its sender."""
 
 
 class Clock:
-    """Virtual time: a queue of envelopes and alarms that jumps to whatever is due next."""
+    """The clock is a queue of envelopes and alarms, and jumps to whatever is due next."""
 
     def __init__(self) -> None:
         self.now = 0

@@ -31,7 +31,7 @@ class Network:
         self._has_faults = faults.are_possible
         self.tallies: dict[int, dict[str, int]] = {}
         self.busy_until: dict[str, int] = {}
-        """For links that have queues."""
+        """Until when each link that has a queue is busy."""
 
     def send_all(self, outboxes: Outboxes) -> None:
         now = self.clock.now
@@ -61,7 +61,7 @@ class Network:
                 hook(sent)
 
     def _arriving(self, due: list[Envelope]) -> Iterable[Envelope]:
-        """Those that reach their recipient's door at this instant."""
+        """Returns those that reach their recipient's door at this instant."""
         return due
 
     def next_mail(self) -> dict[str, list[Envelope]]:
@@ -89,7 +89,7 @@ class Network:
         self.tallies = {recent: self.tallies[recent] for recent in (round - 1, round) if recent in self.tallies}
 
     def _send_unreliably(self, envelope: Envelope) -> Envelope | None:
-        """The envelope as it left, unless its sender is down."""
+        """Returns the envelope as it left, unless its sender is down."""
         sender, round = envelope.sender, envelope.message.round
         if self._is_down(sender, round):
             return None
@@ -97,7 +97,7 @@ class Network:
         return self._travel(envelope)[0]
 
     def _travel(self, envelope: Envelope) -> tuple[Envelope, str | None]:
-        """The envelope as it left, and why it is lost if it is."""
+        """Returns the envelope as it left, and why it is lost if it is."""
         sender, recipient, round = envelope.sender, envelope.recipient, envelope.message.round
         delayed = envelope.arrives_at + self._faults.delay(sender, recipient, round)
         is_lost, jitters = self._draw_journey(envelope)
@@ -111,7 +111,7 @@ class Network:
         return copies[0], fate
 
     def _draw_journey(self, envelope: Envelope) -> tuple[bool, list[int]]:
-        """Whether the message is lost, and the jitter of each copy."""
+        """Says whether the message is lost, and the jitter of each copy."""
         round = envelope.message.round
         if not self._is_random or self._faults.is_calm(round):
             return False, [0]

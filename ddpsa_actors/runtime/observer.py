@@ -7,42 +7,48 @@ from ddpsa_actors.runtime.messages import Envelope, Message
 
 
 class Observer:
-    """Override the hooks that you need. An observer must not change what it is shown."""
+    """An observer watches a run from outside. Override the hooks that you need, and pass an instance in `observers=`.
+
+    It must not change what it is shown. It sees more than any party does, so nothing that it keeps is private.
+    """
 
     def started(self, simulation: Any) -> None:
-        """A run is about to begin or resume. `simulation.scenario` and `simulation.setup` describe it."""
+        """Is called before a run begins or resumes. `simulation.scenario` and `simulation.setup` describe it."""
 
     def sent(self, envelope: Envelope) -> None:
-        """A message left its sender."""
+        """Is called when a message leaves its sender."""
 
     def delivered(self, envelope: Envelope) -> None:
-        """A message reached a mailbox. A duplicated message does so twice."""
+        """Is called when a message reaches a mailbox, which a duplicated message does twice."""
 
     def lost(self, envelope: Envelope, reason: str) -> None:
-        """A message that was sent will never reach its mailbox."""
+        """Is called when a message that was sent will never reach its mailbox, with the reason in words."""
 
     def ignored(self, actor: str, message: Message, reason: str) -> None:
-        """A message was dropped as "late", "repeated", "unexpected" or "malformed"."""
+        """Is called when a message is dropped as "late", "repeated", "unexpected" or "malformed"."""
 
     def crashed(self, actor: str, round: int) -> None:
-        """An actor is down for the rest of a round."""
+        """Is called when an actor goes down for the rest of a round."""
 
     def measured(self, actor: str, reading: object) -> None:
-        """An instrument reading from inside an actor: an `Update` or an `Outcome`. It is in no message."""
+        """Is called with an event from inside an actor, such as an `Update`, a `ServerNoise` or an `Outcome`.
+
+        An event is in no message, so no other party sees it.
+        """
 
     def round_ended(self, record: dict[str, Any]) -> None:
-        """A round is over; `record` is its line of rounds.jsonl."""
+        """Is called when a round is over, with its line of rounds.jsonl."""
 
 
 class Collector(Observer):
-    """An observer of every run. A call per message would cost more than a small client's whole round."""
+    """A collector is an observer of every run. A call per message would cost more than a small client's whole round."""
 
     def sent_together(self, envelopes: Sequence[Envelope]) -> None:
-        """In place of `sent`: one or more messages of one instant, with each sender's side by side."""
+        """Is called in place of `sent`, with one or more messages of one instant and each sender's side by side."""
 
 
 class Hooks:
-    """For each hook, the observers that override it, so that an unused hook costs nothing."""
+    """This lists, for each hook, the observers that override it, so that an unused hook costs nothing."""
 
     def __init__(self, observers: Iterable[Observer]) -> None:
         self._observers = list(observers)

@@ -25,7 +25,7 @@ NO_SEED = "it asked for the seed, from which every other party's streams follow.
 
 
 class RandomSource(Protocol):
-    """What noise and masks are drawn from: all of a run's streams, or the ones that a party owns."""
+    """This is what noise and masks are drawn from: all of a run's streams, or the ones that a party owns."""
 
     def words(self, purpose: str, actors: Sequence[int], round: int, count: int) -> Words: ...
 
@@ -59,15 +59,15 @@ class Streams:
         return np.frombuffer(encrypted, "<u8").reshape(len(actors), 2 * blocks)[:, :count]
 
     def generator(self, purpose: str, actor: int = 0, round: int = 0) -> np.random.Generator:
-        """For distributions that take a varying number of words per draw."""
+        """Returns a NumPy generator, for distributions that take a varying number of words per draw."""
         return np.random.default_rng(int.from_bytes(self._key(f"{purpose}/{actor}/{round}")))
 
     def integer(self, label: str) -> int:
-        """63 bits to seed another library's generator with."""
+        """Returns 63 bits to seed another library's generator with."""
         return int.from_bytes(self._key(label)[:8]) >> 1
 
     def chances(self, label: str) -> list[float]:
-        """Four uniform numbers in [0, 1) for one event, such as one message's journey."""
+        """Returns four uniform numbers in [0, 1) for one event, such as one message's journey."""
         return [(word >> 11) * 2.0**-53 for word in struct.unpack(">4Q", self._key(label))]
 
     def _key(self, purpose: str) -> bytes:
@@ -75,7 +75,7 @@ class Streams:
 
 
 def keystream_beside(vector: Words, key: bytes, counter: bytes = bytes(16)) -> Iterator[tuple[Words, Words]]:
-    """Each piece of `vector` with as many words of AES-CTR, so that a long stream is never held whole."""
+    """Yields each piece of `vector` with as many words of AES-CTR, so that a long stream is never held whole."""
     cipher = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
     for start in range(0, len(vector), CACHED_WORDS):
         piece = vector[start : start + CACHED_WORDS]
@@ -89,7 +89,7 @@ def uniforms(words: Words) -> Floats:
 
 @dataclass(slots=True)
 class Party:
-    """One party, or the clients of the batch that is being computed."""
+    """This is one party, or the clients of the batch that is being computed."""
 
     role: str
     indices: Collection[int]
@@ -103,7 +103,10 @@ Permit = Callable[[Party, str, Sequence[int] | None], Streams]
 
 
 class PartyStreams:
-    """Like `Streams`. A draw that names no index is public: every party that asks for it gets the same."""
+    """These are a party's own streams, and asking for another's is an error.
+
+    A draw that names no index is public: every party that asks for it gets the same.
+    """
 
     __slots__ = ("_party", "_permit")
 
@@ -129,9 +132,10 @@ class PartyStreams:
 
 
 def permit_over(streams: Streams, built_in_owners: Mapping[str, str], simulator_labels: Container[str]) -> Permit:
-    """A closure, so that no attribute of a party leads to `streams`.
+    """Returns the check of who may draw what. It is a closure, so that no attribute of a party leads to `streams`.
 
-    Client 0 and server 0 have the same index, so each purpose belongs to one role: a new one to the first that uses it.
+    Client 0 and server 0 have the same index, so only one role may draw for each purpose. A new purpose goes to the
+    role that uses it first.
     """
     owners = dict(built_in_owners)
 

@@ -26,16 +26,16 @@ _OBJECTS_PER_ACTOR = 30
 
 
 class Gate(Protocol):
-    """Stands between the actors and the network."""
+    """A gate stands between the actors and the network."""
 
     def sendable(self, outboxes: Outboxes) -> Outboxes:
-        """What the network can carry."""
+        """Returns the messages that the network can carry."""
 
     def clears(self, mailbox: list[Envelope]) -> bool:
-        """True only if it would object to none of them. It is quicker to see that for many at once."""
+        """Returns True only if it would object to none of them. It is quicker to see that for many at once."""
 
     def objection_to(self, envelope: Envelope) -> Any:
-        """None for a message that may reach its recipient."""
+        """Returns None for a message that may reach its recipient."""
 
     def turn_away(self, envelope: Envelope, objection: Any) -> None: ...
 
@@ -162,7 +162,7 @@ def _rare_collections(actors: int) -> Iterator[None]:
 def stepwise(
     coroutine: Coroutine[Any, Any, None], around_step: AbstractContextManager[None], on_wait: Callable[[], None]
 ) -> Generator[Any, Any, None]:
-    """A step runs up to the coroutine's next real wait."""
+    """Awaits a coroutine step by step, under any event loop. A step runs up to the coroutine's next real wait."""
     resume, value = coroutine.send, None
     while True:
         try:

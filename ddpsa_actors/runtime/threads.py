@@ -24,7 +24,7 @@ _held = _Held()
 
 
 class SettingsScope(ABC):
-    """A stretch of work with the settings to itself. It may be entered again, and must not span an `await`."""
+    """This is a stretch of work with the settings to itself. It may be entered again, and must not span an `await`."""
 
     @abstractmethod
     def apply(self) -> None: ...
@@ -52,7 +52,7 @@ class SettingsScope(ABC):
 
 @contextmanager
 def outside_any_scope() -> Iterator[None]:
-    """For waiting on another thread, which may need a turn of its own."""
+    """Leaves all scopes while this thread waits for another, which may need one of its own."""
     with ExitStack() as afterwards:
         while _held.scopes:
             scope = _held.scopes[-1]

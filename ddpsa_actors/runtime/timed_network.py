@@ -32,7 +32,7 @@ class Devices:
         self._of_clients[free] = np.searchsorted(ends, np.arange(len(free)), side="right")
 
     def class_of(self, party: str) -> int:
-        """One past the last for a party that no table covers."""
+        """Returns the number of the party's class of device, or one past the last if no table covers it."""
         if (number := self._named.get(party)) is not None:
             return number
         return self._of_clients.item(index_of(party)) if role_of(party) == "client" else len(self._classes) - 1
@@ -50,7 +50,7 @@ class Devices:
 
 
 class Staged(Envelope):
-    """On the clock for a step of its way. At stage 0 it is leaving a downlink, and at stage n it is sent again."""
+    """This envelope is partway: at stage 0 it is leaving a downlink, and at stage n it is sent again."""
 
     stage: int
 
@@ -136,7 +136,7 @@ class TimedNetwork(Network):
         return envelope
 
     def _queued(self, link: str, mbps: float, envelope: Envelope, ready_at: int) -> int | None:
-        """When the message is through. None if its turn would come only after its deadline."""
+        """Returns when the message is through. None if its turn would come only after its deadline."""
         start = max(ready_at, self.busy_until.get(link, 0))
         if start > max(ready_at, self._deadline_of(envelope.message)):
             return None

@@ -11,10 +11,12 @@ def bundled() -> dict[str, Path]:
 
 
 def headline(path: Path) -> str:
-    """The comment on a bundled file's first line."""
+    """Returns the comment on a bundled file's first line."""
     return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
 
 
 def portable_text(path: Path) -> str:
-    """The file with the paths of its bundled data and code made absolute, so that a copy runs from any folder."""
+    """Returns the file with the paths of its bundled data and code made absolute, so that a copy
+    runs from any folder.
+    """
     return re.sub('"(?=(data|code)/)', lambda _: f'"{BUNDLED_FOLDER.as_posix()}/', path.read_text(encoding="utf-8"))

@@ -9,7 +9,7 @@ from ddpsa_actors.scenario.tables import Expectation
 
 
 def unmet(expect: Mapping[str, Expectation], result: Mapping[str, Any]) -> list[str]:
-    """One sentence for each expectation that does not hold."""
+    """Returns one sentence for each expectation that does not hold."""
     values = _by_path(result)
     failures = []
     for path, wanted in expect.items():

@@ -23,7 +23,7 @@ def explain(error: ValidationError) -> str:
 
 
 def keys_by_table() -> dict[str, type[BaseModel]]:
-    """The class that lists each table's keys."""
+    """Returns the class that lists each table's keys."""
     found: dict[str, type[BaseModel]] = {}
     for name, field in Scenario.model_fields.items():
         kinds: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))

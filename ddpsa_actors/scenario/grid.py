@@ -23,7 +23,7 @@ Variant = tuple[str | None, Settings, Settings]
 
 
 class Analysis(Table):
-    """The keys of [sweep] that say what to make of the runs."""
+    """These are the keys of [sweep] that say what to make of the runs."""
 
     choose: list[str] = Field(default_factory=list)
     choose_by: str = "loss"
@@ -70,7 +70,7 @@ def load_grid(source: Source, overrides: Mapping[str, Any] | None = None) -> Gri
 
 
 def swept_keys(source: Source, overrides: Mapping[str, Any] | None) -> set[str]:
-    """Those that the grid or a variant sets."""
+    """Returns the keys that the grid or a variant sets."""
     layers = read_layers(source, overrides)
     table = merged(layers.written, layers.changes).get("sweep")
     table = table if isinstance(table, dict) else {}
@@ -120,7 +120,7 @@ def _has_both_units(layers: Layers, plans: list[Variant]) -> bool:
 def _cell(
     layers: Layers, variant: str | None, fixed: Settings, point: Settings, compares_units: bool
 ) -> tuple[Cell, dict[str, str]]:
-    """The run, and the keys that were set on purpose but have no effect in it. --set has the last word."""
+    """Returns the run, and the keys that were set on purpose but have no effect in it. --set has the last word."""
     settings = merged(layers.written, nested(point))
     if compares_units:  # Steps that all runs share are then those of the client-level ones.
         settings = with_steps_marked(settings)

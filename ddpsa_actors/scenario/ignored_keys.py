@@ -47,7 +47,10 @@ def ignored_keys(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 class ClientLevelSteps(int):
-    """`local_steps` as inherited from a client-level scenario. With records as the unit, they would cost privacy."""
+    """This marks `local_steps` as inherited from a client-level scenario.
+
+    With records as the unit, they would cost privacy.
+    """
 
 
 def with_steps_marked(settings: dict[str, Any]) -> dict[str, Any]:
@@ -73,7 +76,7 @@ def _idle_local_keys(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def takes_effect(key: str, settings: Mapping[str, Any]) -> bool:
-    """Whether the modes in `settings` would read the key."""
+    """Says whether the modes in `settings` would read the key."""
     return _why_ignored(key, settings) is None
 
 

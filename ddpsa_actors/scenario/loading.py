@@ -68,7 +68,7 @@ class Layers(NamedTuple):
     changes: Settings
 
     def deliberate(self, settings: Settings) -> set[str]:
-        """The idle keys that someone wrote beside the mode that ignores them. Only those are mistakes."""
+        """Returns the idle keys that someone wrote beside the mode that ignores them. Only those are mistakes."""
         as_written = ignored_keys(self.written)
         return {
             key
@@ -139,7 +139,7 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> tuple[Settings, Settings
 
 
 def _layers(settings: Settings, folder: Path, extended_by: tuple[Path, ...]) -> tuple[Settings, Settings]:
-    """A file's own settings, and those it inherits."""
+    """Returns a file's own settings, and those it inherits."""
     base = settings.pop("extends", None)
     inherited: Settings = {}
     if base is not None:
@@ -217,7 +217,7 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 
 def plain(value: Any, depth: int = 0) -> Any:
-    """A copy with Python's own numbers, lists and dicts in place of NumPy's, torch's, tuples and ranges."""
+    """Returns a copy with Python's own numbers, lists and dicts in place of NumPy's, torch's, tuples and ranges."""
     if depth > MAX_DEPTH:
         raise InputError(f"The scenario cannot be read: {_TOO_DEEP}.")
     if hasattr(value, "tolist"):

@@ -29,7 +29,7 @@ METRICS_BY_TASK = {
     "regression": ("loss", "r2", "mae"),
     "classification": ("loss", "accuracy", "auc", "f1", "balanced_accuracy"),
 }
-"""By task. The first two are read in every round."""
+"""The metrics that a run reports on held-out records, by task. The first two are computed in every round."""
 BUILT_IN_METRICS = frozenset(name for names in METRICS_BY_TASK.values() for name in names)
 LOWER_IS_BETTER = frozenset({"loss", "mae"})
 
@@ -280,7 +280,7 @@ DEFENCES = {
 
 @dataclass(frozen=True, kw_only=True)
 class CheatMode(Mode):
-    """It `reads` keys of its own table in [[adversaries]], besides the actors and the rounds."""
+    """A cheat `reads` keys of its own table in [[adversaries]], besides the actors and the rounds."""
 
     role: str | None
     """The role that can do it, or None for any."""

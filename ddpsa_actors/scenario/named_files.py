@@ -54,7 +54,7 @@ def load_subclass(reference: str, key: str, base: type[Any]) -> type[Any]:
 
 
 def imported_neighbours(path: Path) -> set[Path]:
-    """The files beside a user's file that it imported when it last ran."""
+    """Returns the files beside a user's file that it imported when it last ran."""
     return _NEIGHBOURS_OF.get(path, set())
 
 
@@ -63,7 +63,7 @@ def loaded_modules() -> list[ModuleType]:
 
 
 def reference_to(kind: type[Any]) -> str | None:
-    """None for a class that no file can name, such as one defined in a function or a notebook."""
+    """Returns None for a class that no file can name, such as one defined in a function or a notebook."""
     module = inspect.getmodule(kind)
     file = getattr(module, "__file__", None)
     return f"{file}:{kind.__qualname__}" if file and "<locals>" not in kind.__qualname__ else None
@@ -96,14 +96,17 @@ class NamedPath(NamedTuple):
     is_code: bool
 
     def files(self) -> set[Path]:
-        """Those that a run is known to read. For code, the neighbours that it imported are known once it has run."""
+        """Returns the files that a run is known to read.
+
+        For code, those include the neighbours that it imported when it ran.
+        """
         inside = self.path.glob("*-ubyte*") if os.path.isdir(self.path) else matching_files(self.path)
         others = imported_neighbours(self.path) if self.is_code else inside
         return {each for each in (self.path, *others) if os.path.isfile(each)}
 
 
 def named_paths(scenario: Scenario) -> list[NamedPath]:
-    """In an order that `with_paths` keeps."""
+    """Returns the scenario's paths, in an order that `with_paths` keeps."""
     return [_split(key, each)[0] for key, value in _values(scenario).items() for each in _as_list(value)]
 
 
@@ -136,7 +139,7 @@ def _as_list(value: Any) -> list[str]:
 
 
 def _split(key: str, value: str) -> tuple[NamedPath, str]:
-    """The path, and the `:name` after that of code."""
+    """Returns the path, and the `:name` after that of code."""
     if key in DATA_PATH_KEYS:
         return NamedPath(Path(value), is_code=False), ""
     return NamedPath(source_file(value), is_code=True), value[value.rindex(":") :]

@@ -20,7 +20,7 @@ def server_name(index: int) -> str:
 
 @lru_cache(maxsize=1 << 14)  # Asked twice for every message.
 def role_of(name: str) -> str:
-    """'client', 'server' or 'parameter-server'."""
+    """Returns 'client', 'server' or 'parameter-server'."""
     return name if name == PARAMETER_SERVER else name.rpartition("-")[0]
 
 

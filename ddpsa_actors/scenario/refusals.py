@@ -58,7 +58,7 @@ def refuse_meaningless(scenario: AllTables) -> None:
 
 
 def refuse_unfit_federation(scenario: AllTables, clients: int) -> None:
-    """The rules that need the number of clients, which may only be known once the data is read."""
+    """Enforces the rules that need the number of clients, which may only be known once the data is read."""
     _enforce(_federation(scenario, clients))
     _enforce(_adversaries(scenario, clients))
     for number, fault in enumerate(scenario.faults):

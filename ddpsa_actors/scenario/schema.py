@@ -26,16 +26,17 @@ class Scenario(AllTables):
         return self
 
     def without_adversaries(self) -> "Scenario":
+        """Returns the same scenario with every party honest."""
         return self.model_copy(update={"adversaries": []})
 
     def fingerprint(self) -> str:
-        """The same for scenarios that train alike, however they are watched."""
+        """Returns a short hash that is the same for scenarios that train alike, however they are watched."""
         watching = ("observe", "coalitions", "probe", "audit", "expect")
         training = {table: content for table, content in tomllib.loads(self.to_toml()).items() if table not in watching}
         return hashlib.sha256(json.dumps(training, sort_keys=True).encode()).hexdigest()[:16]
 
     def to_toml(self) -> str:
-        """A file that spells out the defaults too, so that it means the same in every release."""
+        """Returns a file that spells out the defaults too, so that it means the same in every release."""
         settings = self.model_dump(exclude_none=True, exclude={"sweep"})
         settings["clipping"] |= {"per": self.clip_per, "norm": self.clip_norm}
         unused = set(ignored_keys(settings))
@@ -54,7 +55,7 @@ class Scenario(AllTables):
 
 
 def file_schema() -> dict[str, Any]:
-    """The JSON Schema of a file. One that extends another may leave out what it inherits."""
+    """Returns the JSON Schema of a file. One that extends another may leave out what it inherits."""
     schema = Scenario.model_json_schema()
     schema["properties"]["extends"] = {"type": "string", "description": "A file or bundled name to inherit from."}
     del schema["required"], schema["$defs"]["Clipping"]["required"]

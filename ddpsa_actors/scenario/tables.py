@@ -95,7 +95,7 @@ class Data(Table):
     own_validation: Literal[True] | None = None
     """The validation set comes from Python. Passing `validation_data=` sets this."""
     partition: Literal["iid", "dirichlet", "column", "file"] = "iid"
-    """How training records are dealt to clients."""
+    """How training records are divided among the clients."""
     alpha: Annotated[float, Field(ge=1e-3, le=1e9)] = 0.5
     """Dirichlet concentration; smaller is more skewed."""
     client_column: str | None = None
@@ -139,7 +139,7 @@ class Data(Table):
 
     @property
     def has_sites(self) -> bool:
-        """Whether the data says who the clients are."""
+        """Says whether the data says who the clients are."""
         return self.partition in ("column", "file")
 
     @property
@@ -203,7 +203,7 @@ class Training(Table):
     proximal: Annotated[float, Field(ge=0)] | None = None
     """FedProx's mu: local steps are pulled toward the round's model. Default: 0."""
     evaluate_every: Count = 1
-    """Rounds between readings of the validation split."""
+    """Rounds between evaluations on the validation split."""
     checkpoint_every: Count = 100
     """Rounds between checkpoints."""
     device: Literal["cpu", "cuda"] = "cpu"
@@ -216,11 +216,11 @@ class Training(Table):
 
 class Stopping(Table):
     metric: str = "loss"
-    """The validation figure to watch: any that the run reports, your own included."""
+    """The validation metric to watch: any that the run reports, your own included."""
     target: float | None = None
     """Stop once the metric is this good."""
     patience: Count | None = None
-    """Stop after this many validation readings in a row without improvement."""
+    """Stop after this many evaluations in a row without improvement."""
     min_improvement: Annotated[float, Field(ge=0)] = 0.0
     """A smaller gain does not count as improvement."""
 
@@ -239,7 +239,10 @@ class Clipping(Table):
     budget_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """The part of the budget that a private quantile's votes use."""
     per: Literal["layer", "tensor", "model"] | None = None
-    """What gets its own bound. Default: "model" for static, normalized, own or client-level clipping, else "layer"."""
+    """What gets its own bound.
+
+    Default: "model" for static, normalized, custom or client-level clipping, else "layer".
+    """
     norm: Literal["l1", "l2"] | None = None
     """Default: the mechanism's, else "l1"."""
 
@@ -258,7 +261,7 @@ class Privacy(Table):
     delta: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """0 means pure differential privacy; the Gaussian mechanism needs more."""
     noise: Literal["local", "distributed", "central", "servers"] = "local"
-    """Each client adds a whole draw, each adds a part, the parameter server adds one, or each server adds a part."""
+    """Who adds it: each client the full noise, each client a share, the parameter server, or each server a share."""
     unit: Literal["record", "client"] = "record"
     """What is clipped and protected."""
     colluding_clients: Annotated[int, Field(ge=0)] = 1
@@ -397,7 +400,7 @@ class Adversary(InRounds):
 
 class Defences(Table):
     verify_sums: bool | None = None
-    """The parameter server checks the servers' sums, by tags or by spare sums. Default: false."""
+    """The parameter server checks the servers' sums, by a linear MAC or by redundant shares. Default: false."""
     same_model: bool | None = None
     """Servers sum only the shares of clients that were sent the same thing. Default: false."""
 
@@ -452,9 +455,9 @@ class Audit(Table):
 
 class Expectation(Table):
     min: float | None = None
-    """The figure is at least this."""
+    """The value is at least this."""
     max: float | None = None
-    """The figure is at most this."""
+    """The value is at most this."""
     equals: bool | float | str | list[str] | None = None
     """The value is exactly this."""
 
@@ -499,40 +502,47 @@ class AllTables(Table):
 
     @property
     def clip_norm(self) -> str:
+        """Returns the norm in which units are clipped, which is "l1" or "l2"."""
         mechanism = MECHANISMS.get(self.privacy.mechanism)
         return self.clipping.norm or (mechanism.norm if mechanism else "l1")
 
     @property
     def releases_per_round(self) -> int:
-        """Under record-level privacy, each local step is one."""
+        """Returns how many noisy sums a client makes in a round, which is one for each record-level local step."""
         return self.training.local_steps if self.privacy.unit == "record" else 1
 
     @property
     def colluding_servers(self) -> int:
+        """Returns how many servers may reveal their noise shares without weakening the guarantee."""
         return max(0, self.servers - 1) if self.privacy.colluding_servers is None else self.privacy.colluding_servers
 
     @property
     def device_names(self) -> list[str]:
+        """Returns the name of each class in [[devices]], in order."""
         return [each.name or f"device-{number}" for number, each in enumerate(self.devices)]
 
     def cheaters(self, role: str | None = None) -> set[str]:
+        """Returns the names of the parties in [[adversaries]], of one role or of all."""
         return {name for each in self.adversaries if role in (None, each.role) for name in each.actors}
 
     @property
     def saves_frozen(self) -> bool:
+        """Says whether the saved model includes its frozen parameters."""
         return self.model.save != "trainable"
 
     @property
     def stops_early(self) -> bool:
+        """Says whether [stopping] can end the run before its last round."""
         return self.stopping.target is not None or self.stopping.patience is not None
 
     def min_clients(self, clients: int) -> int:
+        """Returns the fewest clients in a sum that is released, in a federation of so many."""
         if self.federation.min_clients is not None:
             return self.federation.min_clients
         return clients if has_trait(self, NOISE_SHARES_AT_CLIENTS) else min(2, clients)
 
     def expectations(self, command: str) -> dict[str, Expectation]:
-        """Those that "run", "probe" or "audit" answers for."""
+        """Returns the entries of [expect] that the command "run", "probe" or "audit" answers for."""
 
         def owner(path: str) -> str:
             head = path.partition(".")[0]
@@ -541,7 +551,7 @@ class AllTables(Table):
         return {path: each for path, each in self.expect.items() if owner(path) == command}
 
     def settings(self) -> dict[str, Any]:
-        """The keys that were given, as a file would hold them."""
+        """Returns the keys that were given, as a file would hold them."""
         return self.model_dump(exclude_unset=True, exclude_none=True)
 
 

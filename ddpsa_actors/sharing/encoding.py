@@ -48,17 +48,17 @@ class FixedPoint:
         return piecewise(encoded, values)
 
     def at(self, bounds: Floats | None) -> "FixedPoint":
-        """The encoding of a round with these common bounds."""
+        """Returns the encoding of a round with these common bounds."""
         return self
 
     def encode_sum(self, values: Floats) -> Words:
-        """Of any size. What is past the ring's edge lands near it."""
+        """Encodes values of any size. What is past the ring's edge lands near it."""
         with np.errstate(over="ignore"):
             units = np.nan_to_num(np.rint(np.multiply(values, 10.0**self.digits, dtype=np.float64)))
         return self.ring.from_signed(units.clip(-_LARGEST_WORD, _LARGEST_WORD).astype(np.int64))
 
     def encode_each(self, values: Floats) -> Words:
-        """Any number of values, one by one."""
+        """Encodes any number of values, each by itself."""
         return self.encode_sum(values)
 
     def decode(self, elements: Words) -> Floats:
@@ -106,20 +106,20 @@ class Lattice:
 
     ring: Ring
     spans: tuple[slice, ...]
-    """Of the groups. Any votes come after them."""
+    """The spans of the groups. Any votes come after them."""
     resolutions: Floats
-    """Steps in each group's bound."""
+    """The number of quantisation units in each group's bound."""
     vote_resolution: float
     rotation: Rotation | None
     bounds: Floats
 
     def at(self, bounds: Floats | None) -> "Lattice":
-        """The encoding of a round with these common bounds."""
+        """Returns the encoding of a round with these common bounds."""
         return self if bounds is None else replace(self, bounds=bounds)
 
     @property
     def step(self) -> float:
-        """The coarsest."""
+        """Returns the coarsest quantisation unit of any group."""
         return float((self.bounds / self.resolutions).max())
 
     def encode(self, values: Floats) -> Words:
@@ -128,7 +128,7 @@ class Lattice:
     encode_sum = encode
 
     def encode_each(self, values: Floats) -> Words:
-        """Any number of values, one by one."""
+        """Encodes any number of values, each by itself."""
         return self.ring.from_signed(nearest(values / self.step))
 
     def decode(self, elements: Words) -> Floats:

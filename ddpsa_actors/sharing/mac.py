@@ -1,8 +1,8 @@
-"""Linear tags under a secret key, on a ring whose size is a power of two.
+"""A linear MAC under a secret key, on a ring whose size is a power of two.
 
-An error of half the ring passes any one linear tag half the time, so there are many: each is the sum of a random subset
-of the values. A long vector is first shortened, level by level, with fresh randomness. An error survives a level except
-with a chance of 2^-44, and there are at most four.
+An error of half the ring passes any one linear tag half the time, so the MAC has many tags: each is the sum of a random
+subset of the values. A long vector is first shortened, level by level, with fresh randomness. An error survives a level
+except with a chance of 2^-44, and there are at most four.
 """
 
 import hashlib
@@ -21,7 +21,7 @@ _PASSES, _BUCKETS, _WIDTH = 4, 1 << 11, 8
 
 
 def linear_mac(vectors: Words, key: bytes, ring: Ring) -> Words:
-    """[vectors, TAGS]"""
+    """Returns the [vectors, TAGS] tags of each vector under the key."""
     if vectors.shape[1] > _PASSES * _BUCKETS * _WIDTH:
         vectors = np.array([_bucket_sums(vector, key) for vector in vectors])
     level = 0
@@ -54,7 +54,7 @@ def _buckets(key: bytes, runs: int) -> Any:
 
 
 def _subset_sums(block: Words, subsets: Words) -> Words:
-    """In integers: a product of floats wakes BLAS's threads, which then spin on other cores for the whole round."""
+    """Sums in integers, since a product of floats wakes BLAS's threads, which then spin on other cores."""
     return np.einsum("tr,rc->tc", subsets[:, : len(block)], block)
 
 

@@ -29,16 +29,16 @@ class Ring(Protocol):
     def scale(self, elements: Words, factor: int) -> Words: ...
 
     def total(self, rows: Words) -> Words:
-        """The sum over the first axis."""
+        """Returns the sum over the first axis."""
 
     def from_signed(self, integers: Ints) -> Words: ...
 
     def to_signed(self, elements: Words) -> Ints:
-        """The representatives nearest to zero."""
+        """Returns the representatives nearest to zero."""
 
 
 class WordRing:
-    """Integers modulo 2^64, which is what unsigned machine arithmetic does."""
+    """These are integers modulo 2^64, which is what unsigned machine arithmetic does."""
 
     modulus = 2**64
 
@@ -65,7 +65,7 @@ class WordRing:
 
 
 class PrimeField:
-    """Integers modulo 2^64 - 59, the largest 64-bit prime, so Shamir has the range of additive sharing.
+    """These are integers modulo 2^64 - 59, the largest 64-bit prime, so Shamir has the range of additive sharing.
 
     Subtracting the prime is adding 59 and letting the word wrap, and 2^64 itself is 59.
     """
@@ -102,7 +102,7 @@ class PrimeField:
 
 
 def _wide_product(words: Words, factor: int) -> tuple[Words, Words]:
-    """The high and low words of a 128-bit product."""
+    """Returns the high and low words of a 128-bit product."""
     factor_high, factor_low = np.uint64(factor >> 32), np.uint64(factor % 2**32)
     high, low = words >> _HALF, words & _LOW_HALF
     middle = high * factor_low + (low * factor_low >> _HALF)
@@ -126,20 +126,23 @@ def weighted_sum(ring: Ring, weights: Sequence[int], rows: Sequence[Words]) -> W
 
 @lru_cache(maxsize=64)
 def _limbs_of(weights: tuple[int, ...], modulus: int) -> Floats:
-    """[4, 4 x weights]: of each weight times the place of each of a word's limbs."""
+    """Returns the [4, 4 x weights] limbs of each weight times the place of each of a word's limbs."""
     shifted = np.array([(weight << shift) % modulus for weight in weights for shift in (0, 16, 32, 48)], np.uint64)
     return shifted.view("<u2").reshape(-1, 4).T.astype(np.float64)
 
 
 @dataclass(frozen=True)
 class NarrowRing:
-    """Integers modulo any number below 2^63 or equal to it, so that a sum of two fits a word."""
+    """These are integers modulo any number below 2^63 or equal to it, so that a sum of two fits a word."""
 
     modulus: int
 
     @classmethod
     def field_of(cls, bits: int) -> "NarrowRing":
-        """Modulo the largest prime of that width. Fermat's test is right for every number that it meets here."""
+        """Returns the field of the largest prime of that width.
+
+        Fermat's test is right for every number that it meets here.
+        """
         return cls(
             next(
                 each for each in count(2**bits - 1, -2) if all(pow(base, each - 1, each) == 1 for base in (2, 3, 5, 7))
@@ -158,7 +161,7 @@ class NarrowRing:
         return self.reduce(left + (np.uint64(self.modulus) - right))
 
     def scale(self, elements: Words, factor: int) -> Words:
-        """By Horner's rule, on as many bits of the factor at a time as a word has room for."""
+        """Multiplies by Horner's rule, on as many bits of the factor at a time as a word has room for."""
         factor, room = factor % self.modulus, 64 - (self.modulus - 1).bit_length()
         product = np.zeros_like(elements)
         for shift in reversed(range(0, factor.bit_length(), room)):

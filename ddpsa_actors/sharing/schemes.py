@@ -19,7 +19,7 @@ Payload = Words | bytes
 """A share as it is sent: a vector, or the seed of one."""
 
 Shares = list[Sequence[Payload]]
-"""Indexed [server][row]."""
+"""Shares are indexed [server][row]."""
 
 _WORD = np.dtype(np.uint64)
 _SEED_WORDS = 4
@@ -41,17 +41,17 @@ class Scheme(ABC):
 
     @cached_property
     def bits(self) -> int:
-        """That each value of a share takes on the wire."""
+        """Returns the bits that each value of a share takes on the wire."""
         return (self.ring.modulus - 1).bit_length()
 
     @property
     def long_shares(self) -> int:
-        """How many of a secret's shares are as long as the secret."""
+        """Returns how many of a secret's shares are as long as the secret."""
         return self.servers
 
     @property
     def random_words(self) -> int:
-        """How many uniform words `split` needs for each secret."""
+        """Returns how many uniform words `split` needs for each secret."""
         return (self.threshold - 1) * self.length
 
     @abstractmethod
@@ -60,7 +60,7 @@ class Scheme(ABC):
 
     @abstractmethod
     def reconstruct(self, shares: Mapping[int, Words]) -> Words:
-        """The secret, from at least `threshold` shares keyed by server index."""
+        """Returns the secret, from at least `threshold` shares keyed by server index."""
 
     def is_vector(self, payload: object) -> bool:
         if not (type(payload) is np.ndarray and payload.shape == (self.length,) and payload.dtype == _WORD):
@@ -71,7 +71,9 @@ class Scheme(ABC):
     """Whether a client may send it."""
 
     def as_linear(self, length: int) -> "Scheme":
-        """The scheme on secrets of that length, with every share a plain linear form in the secret and the masks."""
+        """Returns the scheme on secrets of that length, with every share a plain linear form in the secret and the
+        masks.
+        """
         return replace(self, length=length)
 
     def open_partly(self, shares: Mapping[int, Words]) -> Words:
@@ -103,7 +105,7 @@ class Scheme(ABC):
 
 
 class Additive(Scheme):
-    """Uniform masks for all servers but the last, which gets the secret minus the masks."""
+    """All servers but the last get uniform masks, and the last gets the secret minus the masks."""
 
     def split(self, secrets: Words, randomness: Words) -> Shares:
         masks = self._masks(randomness)
@@ -115,7 +117,7 @@ class Additive(Scheme):
 
 
 class Seeded(Additive):
-    """Additive sharing in which each mask travels as its 32-byte AES key. Secrecy is computational."""
+    """This is additive sharing in which each mask travels as its 32-byte AES key. Secrecy is computational."""
 
     @property
     def random_words(self) -> int:
@@ -162,7 +164,7 @@ class Shamir(Scheme):
         return self.interpolate(shares, 0)
 
     def interpolate(self, shares: Mapping[int, Words], point: int) -> Words:
-        """The value there of the polynomial through the first `threshold` shares."""
+        """Returns the value there of the polynomial through the first `threshold` shares."""
         chosen = tuple(sorted(shares)[: self.threshold])
         weights = _lagrange(chosen, point, self.ring.modulus)
         return piecewise(lambda *rows: weighted_sum(self.ring, weights, rows), *(shares[server] for server in chosen))
@@ -218,7 +220,7 @@ def _wrong_points(values: dict[int, int], threshold: int, prime: int) -> list[in
 
 
 def _shortest_recurrence(sequence: list[int], prime: int) -> list[int]:
-    """By Berlekamp and Massey."""
+    """Finds the recurrence by the algorithm of Berlekamp and Massey."""
     current, previous, previous_miss, length = [1], [1], 1, 0
     for place in range(len(sequence)):
         previous = [0, *previous]

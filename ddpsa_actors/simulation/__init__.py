@@ -1,1 +1,1 @@
-"""Assembles a scenario into objects, and runs its rounds under instruments."""
+"""Assembles a scenario into objects, and runs its rounds under collectors."""

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpack[StudyArguments]) -> PrivacyStatement:
-    """The privacy of a run in which some client sends whenever it can. No run spends more."""
+    """Returns the privacy statement of a scenario without training it. No run of that scenario spends more.
+
+    It assumes that some client sends whenever it can. It takes the scenario and the keywords as `run` does.
+    """
     loaded, supplied = scenario_and_supplied(scenario, arguments)
     custom_metrics(loaded, supplied)
     dataset = dataset_if_at_hand(loaded, supplied)

@@ -75,7 +75,7 @@ class Federation:
 
     @property
     def unverified(self) -> list[str]:
-        """The user's classes on which any epsilon rests."""
+        """Returns the user's classes on which any epsilon rests."""
         return [*custom_classes(self.cast), *self.setup.plan.guarantee.unverified]
 
     @property
@@ -109,7 +109,7 @@ class Federation:
         for hook in self.network.hooks.started:
             hook(self)
         try:
-            # Stock actors compute in NumPy, which only one of torch's settings reaches. Batches take their own turns.
+            # Built-in actors compute in NumPy, which only one of torch's settings reaches. Batches have own scopes.
             needs_scope = self._custom_roles or flushes_denormals()
             await self.system.run(after_event, scope_for_instant if needs_scope else nullcontext)
         except StalledError as stall:

@@ -1,4 +1,4 @@
-"""A scenario's federation, under the instruments that make each round's record."""
+"""A scenario's federation, under the collectors that make each round's record."""
 
 import hashlib
 import json
@@ -67,7 +67,7 @@ class Simulation(Federation):
 
     @property
     def workbench(self) -> LearningParts:
-        """The released name of `learning`."""
+        """Returns `learning`, under the name that it was released with."""
         return self.learning
 
     def fresh_guarantee(self) -> Guarantee:

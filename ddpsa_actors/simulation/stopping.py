@@ -34,7 +34,7 @@ class StoppingRule:
 
 
 def divergence(weights: Floats, first_loss: float | None, last_loss: float | None) -> str | None:
-    """A sentence, if it did. A loss is None where it is not finite."""
+    """Returns a sentence if the run diverged. A loss is None where it is not finite."""
     if not np.isfinite(weights).all():
         return NOT_FINITE
     if first_loss is None or (last_loss is not None and last_loss <= first_loss + (_WORSE - 1) * abs(first_loss)):

@@ -26,7 +26,7 @@ class FinalMetrics:
     test: Metrics | None
     by_client: dict[str, dict[str, Any]] | None
     undefined: dict[str, str]
-    """By its path in the summary, why a figure is None."""
+    """Why each metric that is None has no value, by its path in the summary."""
     curves: dict[str, Any] | None
 
 
@@ -64,7 +64,9 @@ def final_metrics(learning: LearningParts, weights: Floats, has_classes: bool) -
 
 
 async def honest_weights(simulation: Simulation, between_rounds: Callable[[], None]) -> Floats | None:
-    """Of the run with the same seed and defences, and no adversary. None if that cannot finish."""
+    """Returns the weights of the run with the same seed and defences and no adversary, or None if
+    that cannot finish.
+    """
     twin = Simulation(simulation.scenario.without_adversaries(), simulation.learning, actors=simulation.cast)
     try:
         await twin.run(between_rounds)
@@ -77,7 +79,7 @@ async def honest_weights(simulation: Simulation, between_rounds: Callable[[], No
 
 
 def cheat_report(simulation: Simulation, records: Iterable[Json], honest: Floats | None) -> Json:
-    """The summary's keys on adversaries and defences, if there are any."""
+    """Returns the summary's keys on adversaries and defences, if there are any."""
     scenario, evaluator = simulation.scenario, simulation.learning.evaluator
     defences: Json = {name: {"caught_rounds": [], "accused": []} for name, is_on in scenario.defences if is_on}
     adversaries: list[Json] = [
@@ -120,7 +122,7 @@ def _note(found: Json, rounds: str, parties: str, round: int, names: list[str]) 
 
 
 def _damage(evaluator: Evaluator, weights: Floats, honest: Floats | None) -> Json:
-    """Each test figure less the honest run's."""
+    """Returns each test metric less the honest run's."""
     if honest is None or (before := evaluator.evaluate(honest, "test", evaluator.names)) is None:
         return {"honest_test": None, "damage": None}
     after = evaluator.evaluate(weights, "test", evaluator.names)

@@ -30,19 +30,19 @@ StoredEnvelope = tuple[str, str, Encoded, Time, Time]
 
 @dataclass(frozen=True)
 class Origin:
-    """What the run began with."""
+    """This is what the run began with."""
 
     scenario: str
     fingerprints: dict[str, str]
     code_hashes: list[str]
-    """Of the files that the scenario names, by which they are known again in a folder that moved."""
+    """The hashes of the code that the scenario names, by which it is known again in a folder that moved."""
     python_only: list[str]
     """The arguments that must be passed again."""
 
 
 @dataclass(frozen=True)
 class JournalMark:
-    """The part of a journal that the checkpoint covers, with LF line ends."""
+    """This is the part of a journal that the checkpoint covers, with LF line ends."""
 
     length: int
     crc32: int | None

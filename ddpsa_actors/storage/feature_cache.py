@@ -48,7 +48,7 @@ class FeatureCache:
 
 
 def _read(path: Path) -> Array | None:
-    """None if it is absent or damaged."""
+    """Returns None if it is absent or damaged."""
     with suppress(OSError, SafetensorError, KeyError, TypeError), safetensors.safe_open(path, "numpy") as file:
         marks, features = file.metadata(), file.get_tensor("features")
         return features if marks["crc32"] == _checksum(features) else None

@@ -56,7 +56,10 @@ def json_bytes(value: Any) -> bytes:
 
 
 def table_bytes(table: dict[str, Any]) -> bytes:
-    """As `json_bytes`, for a great many plain names that share a few entries. The indenting encoder is slow."""
+    """Does what `json_bytes` does, for a great many plain names that share a few entries.
+
+    The indenting encoder is slow.
+    """
     entries = {id(each): each for each in table.values()}
     texts = {key: json_bytes(each).decode().rstrip().replace("\n", "\n  ") for key, each in entries.items()}
     content = io.BytesIO()
@@ -69,7 +72,7 @@ def table_bytes(table: dict[str, Any]) -> bytes:
 
 
 def unused_path(wanted: Path) -> Path:
-    """`wanted`, or the first of name-2, name-3, ... that does not exist."""
+    """Returns `wanted`, or the first of name-2, name-3, ... that does not exist."""
     numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2))
     return wanted if not wanted.exists() else next(path for path in numbered if not path.exists())
 
@@ -122,7 +125,10 @@ def file_hash(path: Path) -> str:
 
 
 def content_as_written(path: Path) -> bytes | None:
-    """A file's content without the line ends or the mark that a copy may have given a text. None if unreadable."""
+    """Returns a file's content without the line ends or the mark that a copy may have given a text.
+
+    None if unreadable.
+    """
     try:
         content = path.read_bytes()
     except OSError:
@@ -131,7 +137,7 @@ def content_as_written(path: Path) -> bytes | None:
 
 
 def content_hash(name: str, content: bytes) -> str:
-    """By which a file that we write is known again."""
+    """Returns the hash by which a file that we write is known again."""
     return hashlib.sha256(content if Path(name).suffix in _BINARY else _as_plain_text(content)).hexdigest()
 
 

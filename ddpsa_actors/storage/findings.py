@@ -20,7 +20,7 @@ def write_report(folder: Path, page: bytes, figures: Mapping[str, bytes]) -> Pat
 
 
 def remove_report(folder: Path) -> None:
-    """Is for when the results that the report shows are about to change."""
+    """Removes the report, for when the results that it shows are about to change."""
     manifest = Manifest(folder)
     manifest.remove(report_files(manifest))
 

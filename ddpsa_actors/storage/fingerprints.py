@@ -65,7 +65,7 @@ def _behaviour_of_plan(plan: Plan) -> str:
 
 
 def _behaviour(learning: LearningParts) -> str:
-    """The starting losses of a few records, which tell of changes in code that no fingerprinted file holds."""
+    """Returns the starting losses of a few records, which tell of changes in code that no fingerprinted file holds."""
     x, y = trial_records(learning.learner.x, learning.learner.y)
     with learning.problem.torch_settings.scoped():
         # Not the evaluator's model: that becomes the result, so it never sees a training record.

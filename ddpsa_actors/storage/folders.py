@@ -204,7 +204,7 @@ class PlannedRun(BaseModel):
 
 
 class SweepPlan(BaseModel):
-    """The content of sweep.json."""
+    """This is the content of sweep.json."""
 
     format: int = Field(ge=1)
     analysis: Analysis

@@ -1,7 +1,7 @@
 """The names of the files that commands write, and the version of their contents."""
 
 FORMAT = 1
-"""Of summaries, a sweep's plan, and the findings of a probe or an audit."""
+"""The format of summaries, manifests, a sweep's plan, and the findings of a probe or an audit."""
 CHECKPOINT_FORMAT = 3
 
 # Any folder's

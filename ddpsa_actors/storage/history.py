@@ -30,14 +30,17 @@ def records_in(folder: Path, summary: dict[str, Any]) -> Iterator[Record]:
 
 
 class Diagnostics:
-    """Follows the first watched client that ever takes part."""
+    """This follows the diagnostics of the first watched client that ever takes part."""
 
     def __init__(self) -> None:
         self.client = ""
         self.has_central_noise = False
 
     def of(self, record: Record) -> dict[str, float]:
-        """L2 lengths over all groups, NaN without a reading. The noise is the central one, if there is any."""
+        """Returns L2 lengths over all groups, or NaN where the round has none.
+
+        The noise is the central one, if there is any.
+        """
         self.client = self.client or next(iter(record["watched"]), "")
         groups = list(record["watched"].get(self.client, {}).values()) or [{}]
         found = {
@@ -49,7 +52,7 @@ class Diagnostics:
 
 
 class MovingAverage:
-    """Exponential, and corrected for its start so that a short run is not biased to round 1."""
+    """This average is exponential, and corrected for its start so that a short run is not biased to round 1."""
 
     def __init__(self) -> None:
         self._total = self._weight = 0.0
@@ -62,7 +65,9 @@ class MovingAverage:
 
 
 class History:
-    """Each point stands for a stretch of rounds, with the latest reading in it, or NaN. Memory is level in rounds."""
+    """Each point stands for a stretch of rounds, with the latest value in it, or NaN. Memory does not grow with the
+    rounds.
+    """
 
     def __init__(self, folder: Path, summary: dict[str, Any], stretch: int | None = None) -> None:
         self.records: list[Record] = []

@@ -49,7 +49,7 @@ class RoundJournal(Journal):
 
 
 class Trace(Journal):
-    """Who sent what to whom, and its fate. Payloads are left out."""
+    """This is who sent what to whom, and its fate. Payloads are left out."""
 
     def delivered(self, envelope: Envelope) -> None:
         self.add(_trace_line(envelope, "delivered"))
@@ -72,7 +72,7 @@ def _trace_line(envelope: Envelope, fate: str) -> dict[str, Any]:
 
 
 class Covered(NamedTuple):
-    """A journal whose start was found to be the checkpoint's."""
+    """This is a journal whose start was found to be the checkpoint's."""
 
     path: Path
     length: int
@@ -110,7 +110,7 @@ def covered_part(path: Path, mark: JournalMark) -> Covered:
 
 
 def _lines(path: Path, length: int) -> Iterator[tuple[bytes, bytes]]:
-    """Each line as the run wrote it and as it is now, until they reach `length`. A blank one is empty."""
+    """Yields each line as the run wrote it and as it is now, until they reach `length`. A blank one is empty."""
     with path.open("rb") as file:
         while length > 0 and (as_found := file.readline()):
             content = as_found.removeprefix(codecs.BOM_UTF8).strip()

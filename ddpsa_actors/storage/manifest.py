@@ -106,7 +106,7 @@ class Manifest:
 
 
 def _is_journal(path: Path) -> bool:
-    """Whether it begins as each of our lines does, however much of it is left."""
+    """Says whether it begins as each of our lines does, however much of it is left."""
     start = b'{"round": '
     try:
         with path.open("rb") as file:

@@ -33,6 +33,8 @@ from ddpsa_actors.storage.formats import FORMAT
 
 @dataclass(frozen=True)
 class Scores:
+    """These are the metrics of one held-out set. One that the task lacks, or that is undefined, is None."""
+
     loss: float | None
     r2: float | None = None
     accuracy: float | None = None
@@ -41,7 +43,7 @@ class Scores:
     balanced_accuracy: float | None = None
     mae: float | None = None
     own: dict[str, float | None] = field(default_factory=dict, hash=False)
-    """Those of `metrics=`, which are attributes too."""
+    """The metrics of `metrics=`, which are attributes too."""
 
     @classmethod
     def of(cls, metrics: Metrics) -> "Scores":
@@ -50,7 +52,7 @@ class Scores:
 
     def __getattr__(self, name: str) -> float | None:
         if name not in vars(self).get("own", ()):
-            raise AttributeError(f"there is no figure {name!r}")
+            raise AttributeError(f"there is no metric {name!r}")
         return self.own[name]
 
 
@@ -73,6 +75,11 @@ class Timing:
 
 @dataclass(frozen=True)
 class Result:
+    """A result holds what a finished run produced: the trained model, its metrics, its privacy statement and its costs.
+
+    Only the model, and what follows from it and from public data, is covered by the statement in `privacy`.
+    """
+
     digest: str
     """A hash of the final weights and every round's outcome."""
     rounds: Rounds
@@ -99,30 +106,33 @@ class Result:
 
     @property
     def adversaries(self) -> list[dict[str, Any]]:
-        """What each did. The summary also has the damage, and what the defences found."""
+        """Returns what each adversary did. The summary also has the damage, and what the defences found."""
         return self._further.get("adversaries", [])
 
     @property
     def by_client(self) -> dict[str, dict[str, Any]] | None:
-        """Each site's test figures, under a partition by column or file."""
+        """Returns each site's test metrics under a partition by column or file, and otherwise None."""
         return self._metrics.by_client
 
     def predict(self, records: Any) -> Array:
-        """Labels or values for a file, a DataFrame or an array, prepared as the training records were."""
+        """Returns a label or a value for each record of a file, a DataFrame or an array.
+
+        The records are prepared as the training records were.
+        """
         return self._predictor.predict(records)
 
     def predict_proba(self, records: Any) -> Array:
-        """[records, classes]"""
+        """Returns each class's probability for a file, a DataFrame or an array, as [records, classes]."""
         return self._predictor.predict_proba(records)
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
-        """Each round's record, as in rounds.jsonl."""
+        """Returns each round's record, as in rounds.jsonl."""
         return [json.loads(line) for line in self._round_lines.splitlines()]
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        """The content of summary.json."""
+        """Returns the content of summary.json."""
         metrics, data = self._metrics, self.scenario.data
         summary = {
             "format": FORMAT,
@@ -151,7 +161,9 @@ class Result:
 
     @property
     def failures(self) -> list[str]:
-        """Why the exit code would be 1: no completed round, weights that are not finite, or unmet expectations."""
+        """Returns why the exit code would be 1: no completed round, weights that are not finite, or
+        unmet expectations.
+        """
         return self.summary["failures"]
 
 
@@ -216,7 +228,7 @@ def result_of(
 
 
 def _needs_of(problem: Problem, scenario: Scenario) -> dict[str, Any]:
-    """What the saved weights must be joined with again."""
+    """Returns what the saved weights must be joined with again."""
     needs: dict[str, Any] = {"answers_with_logits": True} if answers_with_logits(problem.model) else {}
     if problem.extractor:
         needs["extractor"] = problem.extractor.fingerprint
@@ -226,7 +238,7 @@ def _needs_of(problem: Problem, scenario: Scenario) -> dict[str, Any]:
 def _first_and_last_loss(
     simulation: Simulation, validation: Metrics | None, test: Metrics | None, round_lines: bytes
 ) -> tuple[float | None, float | None]:
-    """On held-out records, or failing those, as the clients read it."""
+    """Returns the first and the last loss on held-out records, or failing those, as the clients computed it."""
     if last := validation or test:
         first = simulation.learning.evaluator.round_metrics(
             simulation.setup.first_weights, "validation" if validation else "test"

@@ -34,7 +34,7 @@ from ddpsa_actors.storage.snapshots import restore, snapshot_of
 
 @dataclass(frozen=True)
 class Attachments:
-    """What the caller brings to a run besides the scenario."""
+    """This is what the caller brings to a run besides the scenario."""
 
     supplied: Supplied = field(default_factory=Supplied)
     observers: Sequence[Observer] = ()
@@ -44,7 +44,7 @@ class Attachments:
     cache: FeatureCache | None = None
 
     def python_only(self) -> list[str]:
-        """The arguments that no scenario file can stand in for."""
+        """Returns the arguments that no scenario file can stand in for."""
         return self.supplied.names() + (["actors"] if self.actors and self.actors.replacements() else [])
 
 

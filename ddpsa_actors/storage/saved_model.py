@@ -36,7 +36,11 @@ from ddpsa_actors.storage.migrations.models import migrated_description, shape_b
 def load_predictor(
     folder: str | os.PathLike[str], *, model: nn.Module | None = None, loss: Loss | None = None
 ) -> Predictor:
-    """Needs no training data. Pass the model and the loss if `run` got them; only unsaved weights count."""
+    """Returns the trained model of a run folder, ready to score new records with `predict` and `predict_proba`.
+
+    It needs no training data. Pass the model and the loss if `run` got them. Of that model's weights, only those that
+    the folder does not hold are used.
+    """
     run = RunFolder(folder)
     if not run.has_checkpoint:
         raise InputError(f"{run.path} is not the folder of a run. A sweep's runs are in its runs/ folder.")

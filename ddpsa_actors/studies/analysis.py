@@ -1,4 +1,4 @@
-"""From finished runs to figures over seeds, the best settings, and a tidy table."""
+"""From finished runs to metrics over seeds, the best settings, and a tidy table."""
 
 import json
 import math
@@ -35,7 +35,7 @@ class Target(NamedTuple):
 
 
 def target_of(analysis: Analysis, scenario: str, own: Mapping[str, Metric]) -> Target | None:
-    """The sweep's, or else the loss that counts as converged, or else the one at which the run stops."""
+    """Returns the sweep's, or else the loss that counts as converged, or else the one at which the run stops."""
     stopping = tomllib.loads(scenario).get("stopping", {})
     offers = (
         (analysis.target_metric, analysis.target),
@@ -115,7 +115,7 @@ def over_seeds(runs: list[Json], own: Mapping[str, Metric]) -> list[Json]:
 
 
 def mark_best(groups: list[Json], settings: Analysis, own: Mapping[str, Metric]) -> None:
-    """Among groups that differ only in the keys to choose, marks the one with the best median validation figure."""
+    """Among groups that differ only in the keys to choose, marks the one with the best median validation metric."""
     name, keys = f"validation_{settings.choose_by}", settings.choose
 
     def badness(group: Json) -> float:
@@ -129,7 +129,7 @@ def mark_best(groups: list[Json], settings: Analysis, own: Mapping[str, Metric])
 
 
 def _sign_of(name: str, own: Mapping[str, Metric]) -> int:
-    """1 where less is better, and -1 where more is."""
+    """Returns 1 where less is better, and -1 where more is."""
     metric = name.partition("_")[2]
     is_quality = name.startswith(("validation_", "test_")) and metric in (*BUILT_IN_METRICS, *own)
     return -1 if name == "rounds_completed" or (is_quality and not is_lower_better(metric, own)) else 1
@@ -161,7 +161,7 @@ def _grouped(items: list[Json], without: list[str]) -> Iterable[list[Json]]:
 
 
 def _spread(sign: int, values: list[float | None]) -> Json:
-    """The mean and its 95% t-interval are over the runs that have the figure. The median counts the rest as worst."""
+    """The mean and its 95% t-interval are over the runs that have the metric. The median counts the rest as worst."""
     known = [value for value in values if value is not None]
     worst = sign * math.inf
     median = statistics.median([worst if value is None else value for value in values])

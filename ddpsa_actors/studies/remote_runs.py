@@ -82,7 +82,7 @@ def on_dask(
 def _submitted(
     client: Any, runs: Sequence[PendingRun], shared: Attachments, watch: InputWatch
 ) -> list[tuple[RunFolder, Any]]:
-    """Each run's task, or the error that keeps it from having one."""
+    """Returns each run's task, or the error that keeps it from having one."""
     inputs = [files_to_send(run.scenario) + _cached_features(run, shared) for run in runs]
     contents = {files: pack(files) for files in set(inputs)}
     watch.require_unchanged(runs)

@@ -55,7 +55,7 @@ def pending_runs(folder: SweepFolder, plan: SweepPlan) -> list[PendingRun]:
 
 
 class InputWatch:
-    """Holds each input file to the content that it had when the sweep first met it."""
+    """This holds each input file to the content that it had when the sweep first met it."""
 
     def __init__(self, folder: SweepFolder, plan: SweepPlan) -> None:
         self._folder, self._plan = folder, plan
@@ -75,7 +75,7 @@ class InputWatch:
 
 
 def _inputs_of(run: PendingRun) -> Iterator[tuple[str, Path]]:
-    """Each file under the path that it had at first, and where it is now."""
+    """Yields each file under the path that it had at first, with where it is now."""
     for first, now in zip(named_paths(run.as_written), named_paths(run.scenario), strict=True):
         if now.files() and not now.path.exists():
             yield str(first.path), now.path

@@ -33,7 +33,7 @@ class Violation:
     """The smallest scenario found that breaks it."""
 
     def to_toml(self) -> str:
-        """A file on which `ddpsa run` meets the same violation."""
+        """Returns a scenario file on which `ddpsa run` meets the same violation."""
         return f"# Breaks the invariant {self.invariant!r}. Replay it with `ddpsa run`.\n" + tomli_w.dumps(
             self.scenario.settings()
         )
@@ -41,6 +41,8 @@ class Violation:
 
 @dataclass(frozen=True)
 class CheckReport:
+    """This is what `check` found: how many schedules it tried, and at most one violation, shrunk."""
+
     examples: int
     """Schedules tried, up to the first that failed."""
     violations: list[Violation]
@@ -57,10 +59,12 @@ def check(
     on_example: Callable[[], None] = lambda: None,
     **arguments: Unpack[StudyArguments],
 ) -> CheckReport:
-    """Tries the scenario's own first rounds, then generated schedules. The scenario's seed fixes the search.
+    """Searches fault schedules around a scenario for a broken invariant, and returns a `CheckReport`.
 
-    With `cheats`, each schedule has one party that alters, replays, withholds or invents messages.
-    With `devices`, it has drawn devices and retries.
+    It tries the scenario's own first rounds, then up to `examples` generated schedules, which the scenario's seed
+    fixes. With `cheats`, each schedule has one party that alters, replays, withholds or invents messages. With
+    `devices`, it has drawn devices and retries. `invariants` judge beside the built-in ones, and `on_example` is called
+    for each schedule. The other keywords are those of `run`.
     """
     (base, supplied), own = scenario_and_supplied(scenario, arguments), list(invariants)
     learning = prepare_learning(base, supplied)
@@ -99,7 +103,7 @@ def check(
 
 
 class _Found(Exception):
-    """Tells Hypothesis that an example failed. It ends on the smallest, which is thus the last one kept."""
+    """This tells Hypothesis that an example failed. It ends on the smallest, which is thus the last one kept."""
 
 
 def _violation(error: RunError, scenario: Scenario) -> Violation:

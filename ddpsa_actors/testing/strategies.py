@@ -46,7 +46,7 @@ def federations(
     max_servers: int = 5,
     all_modes: bool = False,
 ) -> Scenario:
-    """Small scenarios on the synthetic task, over sharing schemes, cohorts and privacy modes.
+    """Returns a strategy of small scenarios on the synthetic task, over sharing schemes, cohorts and privacy modes.
 
     `all_modes` adds integer, correlated and servers' noise, narrow rings, cyclic cohorts, local steps and defences.
     """
@@ -93,7 +93,7 @@ def _privacy_modes(draw: st.DrawFn, min_clients: int, is_shared: bool) -> Settin
 
 @lru_cache(maxsize=64)
 def networks(deadline_ms: float = 1000.0, rounds: int = TROUBLED_ROUNDS) -> st.SearchStrategy[Settings]:
-    """[network] tables that misbehave for `rounds` rounds and are calm after that."""
+    """Returns a strategy of [network] tables that misbehave for `rounds` rounds and are calm after that."""
     chances = st.sampled_from([0.05, 0.2, 0.5, 1.0])
     optional: dict[str, st.SearchStrategy[Any]] = {
         "jitter_ms": st.sampled_from([deadline_ms * part for part in (0.1, 0.5, 1.0, 3.0)]),
@@ -118,7 +118,7 @@ def networks(deadline_ms: float = 1000.0, rounds: int = TROUBLED_ROUNDS) -> st.S
 def fault_schedules(
     clients: int, servers: int, deadline_ms: float = 1000.0, latency_ms: float = 20.0, rounds: int = TROUBLED_ROUNDS
 ) -> st.SearchStrategy[list[Settings]]:
-    """Lists of [[faults]] in the first `rounds` rounds. Delays crowd around the deadlines."""
+    """Returns a strategy of lists of [[faults]] in the first `rounds` rounds. Delays crowd around the deadlines."""
     actors = [
         *map(client_name, range(min(clients, _TARGETED_CLIENTS))),
         *map(server_name, range(servers)),
@@ -189,11 +189,12 @@ def _disrupters(clients: int, servers: int) -> st.SearchStrategy[Settings]:
 def troubled(
     draw: st.DrawFn, scenario: Scenario, clients: int | None = None, cheats: bool = False, devices: bool = False
 ) -> Scenario:
-    """The scenario, cut to a few rounds, with a drawn network and fault schedule in place of its own.
+    """Returns a strategy of the scenario, cut to a few rounds, with a drawn network and fault schedule in place of its
+    own.
 
-    Pass `clients` when the scenario takes their number from its data. With `cheats`, one party disrupts the
-    troubled rounds, in place of the scenario's adversaries. With `devices`, or if the scenario has any devices or
-    retries, those are drawn too.
+    Pass `clients` when the scenario takes their number from its data. With `cheats`, one party disrupts the troubled
+    rounds, in place of the scenario's adversaries. With `devices`, or if the scenario has any devices or retries, those
+    are drawn too.
     """
     clients, deadline = clients or scenario.federation.clients, scenario.federation.deadline_ms
     network = draw(st.just({"latency_ms": min(scenario.network.latency_ms, deadline / 2)}) | networks(deadline))
@@ -211,14 +212,14 @@ def troubled(
 def scenarios(
     schemes: tuple[str, ...] = _SCHEMES, all_modes: bool = False, cheats: bool = False, devices: bool = False
 ) -> st.SearchStrategy[Scenario]:
-    """Any small federation, under any trouble."""
+    """Returns a strategy of any small federation under any trouble, by joining `federations` and `troubled`."""
     return federations(schemes, all_modes=all_modes).flatmap(
         lambda each: troubled(each, cheats=cheats, devices=devices)
     )
 
 
 def shortened(scenario: Scenario, rounds: int) -> Settings:
-    """The scenario's settings for exactly `rounds` rounds, without what only suits the full run."""
+    """Returns the scenario's settings for exactly `rounds` rounds, without what only suits the full run."""
     settings = {table: content for table, content in scenario.settings().items() if table not in ("stopping", "expect")}
     return settings | {"training": settings.get("training", {}) | {"rounds": rounds}}
 

@@ -15,14 +15,17 @@ from ddpsa_actors.threats.view import ClientRound, Truth, View
 
 
 class Adversary:
-    """Override either method. Each coalition gets a new instance, and guesses about members are not scored."""
+    """An adversary is your own attack on a coalition's view. Override either method, and pass the class to `probe`.
+
+    Each coalition gets a new instance, and guesses about its own members are not scored.
+    """
 
     def guess_updates(self, view: View) -> Mapping[ClientRound, ArrayLike]:
-        """Noisy updates, by (client, round)."""
+        """Returns guesses of noisy updates by (client, round), each with the [length] values of an update."""
         return {}
 
     def guess_records(self, view: View) -> Mapping[str, ArrayLike]:
-        """For each client, an array of records as the model takes them."""
+        """Returns guesses of training records by client, each as [records, ...] in the shape that the model takes."""
         return {}
 
 
@@ -46,7 +49,7 @@ def score_adversary(
 
 
 def _score_updates(guesses: dict[ClientRound, Any], view: View, truth: Truth) -> dict[str, Any] | None:
-    """Cosine similarity. Chance is the similarity to the other outsiders' updates of the same round."""
+    """Scores by cosine similarity. Chance is the similarity to the other outsiders' updates of the same round."""
     scores, chances, exact = [], [], 0
     for key, guess in guesses.items():
         if key not in truth.noisy or guess.shape != truth.noisy[key].shape or not np.isfinite(guess).all():

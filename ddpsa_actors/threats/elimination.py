@@ -22,7 +22,7 @@ Pivots = dict[Any, tuple[Sparse, Sparse]]
 
 
 class Form(NamedTuple):
-    """What one observation is: the sum over `clients` of their shares for `server`, or of their secrets."""
+    """A form says what one observation is: the sum over `clients` of their shares for `server`, or of their secrets."""
 
     server: int | None
     clients: tuple[str, ...]
@@ -37,7 +37,7 @@ class Consequence(NamedTuple):
 
 @lru_cache(maxsize=256)
 def consequences(forms: tuple[Form, ...], scheme: Scheme | None) -> list[Consequence]:
-    """A reduced basis: a secret that is determined at all has a consequence of its own."""
+    """Returns a reduced basis: a secret that is determined at all has a consequence of its own."""
     modulus = scheme.ring.modulus if scheme else PrimeField.modulus
     order = _servers_best_known(forms, scheme.servers if scheme else 0)
     coefficients = _share_coefficients(scheme, tuple(order[: scheme.threshold - 1])) if scheme else []
@@ -93,7 +93,7 @@ def _not_plainly_redundant(forms: tuple[Form, ...], order: list[int], unknowns: 
 
 @lru_cache(maxsize=16)
 def _share_coefficients(scheme: Scheme, basis: tuple[int, ...]) -> list[Sparse]:
-    """Each server's share in terms of the secret (0) and, as the masks, the shares of `basis` (1 and up).
+    """Returns each server's share in terms of the secret (0) and, as the masks, the shares of `basis` (1 and up).
 
     The scheme itself shares unit vectors to show them. In these terms most observations have one unknown.
     """

@@ -76,7 +76,10 @@ def isolated_by_key(knowledge: Knowledge) -> set[str]:
 
 
 def unequal_terms(knowledge: Knowledge) -> set[str]:
-    """Within a sum that the coalition knows. Smaller bounds take away noise, and other keys give tags of a part."""
+    """Looks for unequal models in each known sum.
+
+    Smaller bounds take away noise, and other keys give the MAC of a part.
+    """
     found, sent, of_servers = set(), knowledge.models_sent(), defaultdict(list)
     for round, bounds in knowledge.server_bounds():
         of_servers[round].append(bounds)

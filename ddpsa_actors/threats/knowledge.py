@@ -57,7 +57,7 @@ class Knowledge:
             self._solve(round, observed)
 
     def partial_openings(self) -> dict[ClientRound, tuple[tuple[int, ...], Words]]:
-        """For each update not determined: the servers whose shares are held, and what those open to."""
+        """Returns, for each update that is not determined, the servers whose shares are held and what those open to."""
         held: dict[ClientRound, dict[int, Words]] = defaultdict(dict)
         for round, observed in self.observations.items():
             for (server, clients), value in observed.items():
@@ -71,7 +71,9 @@ class Knowledge:
         }
 
     def best_estimates(self, client: str) -> dict[int, Floats]:
-        """By round: the client's updates; failing any, sums that hold it; failing those, what its shares open to."""
+        """Returns by round the client's updates, or failing any the sums that hold it, or else what
+        its shares open to.
+        """
         updates = {round: update for (name, round), update in (self.isolated | self.updates).items() if name == client}
         sums = {each.round: each.value * each.clients[client] for each in self.sums if client in each.clients}
         if updates or sums:
@@ -84,7 +86,7 @@ class Knowledge:
         }
 
     def easiest_target(self) -> str | None:
-        """The first outsider whose update is known, else one in a known sum, else any."""
+        """Returns the first outsider whose update is known, else one in a known sum, else any."""
         in_sums = [client for each in self.sums for client in each.clients]
         for clients in ([client for client, _ in self.updates | self.isolated], in_sums):
             if clients:
@@ -94,7 +96,7 @@ class Knowledge:
         return next((client for client in chain(seen, everyone) if client not in self.view.members), None)
 
     def models_sent(self) -> dict[int, list[tuple[str, GlobalModel]]]:
-        """By round, each with its client. One may have been sent several."""
+        """Returns the models by round, each with its client. One client may have been sent several."""
         found: dict[int, list[tuple[str, GlobalModel]]] = defaultdict(list)
         for _, client, model, _, _ in self._mail:
             if isinstance(model, GlobalModel):

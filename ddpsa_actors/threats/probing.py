@@ -39,6 +39,8 @@ _MOST_SERVERS_FOR_EVERY_SUBSET = 6
 
 @dataclass(frozen=True)
 class ProbeReport:
+    """This is what a probe found, with one verdict for each coalition."""
+
     rounds: int
     """How many rounds were watched."""
     completed: int
@@ -51,7 +53,7 @@ class ProbeReport:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """What `ddpsa probe --json` prints."""
+        """Returns what `ddpsa probe --json` prints."""
         found = {
             "format": FORMAT,
             "scenario_hash": self.scenario.fingerprint(),
@@ -76,9 +78,11 @@ def probe(
     actors: Cast | None = None,
     **arguments: Unpack[StudyArguments],
 ) -> ProbeReport:
-    """`coalitions` replaces the scenario's own: lists of members, or mappings like [[coalitions]].
+    """Runs the first rounds of a scenario, and returns a report of what each coalition learns from its messages.
 
-    With none at all, every subset of the servers is tried, with and without the parameter server.
+    `coalitions` replaces the scenario's own, as lists of members or as mappings like [[coalitions]]. With none at all,
+    every subset of the servers is tried, with and without the parameter server. `adversary` is a class to score on each
+    view. The other keywords are those of `run`.
     """
     loaded, supplied = scenario_and_supplied(scenario, arguments)
     if coalitions is not None:

@@ -32,7 +32,7 @@ _MOST_PLAYERS = 8
 class Dealt(NamedTuple):
     players: tuple[str, ...]
     scheme: Scheme | None
-    """For one trial's values."""
+    """The scheme for one trial's values."""
     held_by: dict[int | None, Any]
     """[trial, player, value] for each server, and under None for the updates themselves."""
 
@@ -91,7 +91,7 @@ def _on_one_grid(updates: Floats, move: Floats) -> tuple[Floats, Floats]:
 
 
 class Feature(NamedTuple):
-    """One number in each trial."""
+    """This is one number in each trial."""
 
     runs: int
     """How often neighbouring trials are of one world, among those to train on."""
@@ -99,7 +99,10 @@ class Feature(NamedTuple):
 
 
 class Guesser:
-    """For one deal. Coalitions share most of what they see, so each observation is weighed once."""
+    """A guesser plays one sharing of the two worlds.
+
+    Coalitions see much the same, so each observation is weighed once.
+    """
 
     def __init__(self, dealt: Dealt, worlds: Ints) -> None:
         self._dealt, self._worlds = dealt, worlds
@@ -120,7 +123,7 @@ class Guesser:
         return int((guesses == worlds[half:]).sum())
 
     def _features(self, forms: tuple[Form, ...]) -> Iterator[Feature]:
-        """Of every value seen, all that follows from them, and each partial opening."""
+        """Yields the features of every value seen, of all that follows from them, and of each partial opening."""
         for form in forms:
             if form not in self._weighed:
                 self._weighed[form] = (vector := _observed(form, self._dealt, self._scheme)), self._most_telling(vector)
@@ -154,7 +157,7 @@ def _partial_openings(seen: dict[Form, Any], players: tuple[str, ...], scheme: S
 
 
 class _Candidate(NamedTuple):
-    """Ordered so that the greatest gives the coalition its best chance."""
+    """Candidates are ordered so that the greatest gives the coalition its best chance."""
 
     is_playable: bool
     has_exposed_player: bool
@@ -206,7 +209,7 @@ class SecrecyGame:
         self._guesser = lru_cache(maxsize=4)(lambda round, players: Guesser(dealer.deal(round, players), worlds))
 
     def play(self, knowledge: Knowledge) -> GameResult | None:
-        """None if no round had two outsiders, for then the aggregate allows one world only."""
+        """Returns None if no round had two outsiders, for then the aggregate allows one world only."""
         round, players = most_revealing_round(knowledge, self._truth)
         if len(players) < 2:
             return None

@@ -27,14 +27,16 @@ class Verdict:
     """"nothing", "aggregate" or "updates"."""
     exposed_clients: list[str]
     how: list[str]
-    """Of "received", "shares", "elimination", "split models", "unequal keys", "narrow masks" and "reused masks"."""
+    """How they were exposed: "received", "shares", "elimination", "split models", "unequal keys", "narrow masks" or
+    "reused masks".
+    """
     updates_reconstructed: int
     largest_error: float | None
-    """Between a reconstructed update and the one that was sent."""
+    """The largest difference between a reconstructed update and the one that was sent."""
     flaws: list[str]
     """Faults seen in the masks or in what the parameter server sent, whether or not this coalition gains from them."""
     epsilon: float | None
-    """For all planned rounds, even if the coalition also sees the models. None where none holds."""
+    """The epsilon of all planned rounds, even if the coalition also sees the models. It is None where none holds."""
     game: GameResult | None
     attacks: dict[str, Any] = field(default_factory=dict)
     adversary: dict[str, Any] | None = None
@@ -98,7 +100,7 @@ def _is_close(guess: Any, real: Any, setup: Setup) -> bool:
 
 
 def _open_doors(members: tuple[str, ...], setup: Setup) -> set[str]:
-    """What a parameter server that cheats at all could also do, and no defence would stop."""
+    """Returns what a parameter server that cheats at all could also do, and no defence would stop."""
     guarantee, servers = setup.plan.guarantee, sum(role_of(name) == "server" for name in members)
     cheating = guarantee.cheating
     is_cheating = cheating is not None and PARAMETER_SERVER in cheating.colluders and PARAMETER_SERVER in members

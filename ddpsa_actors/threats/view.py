@@ -23,7 +23,10 @@ M = TypeVar("M", bound=Message)
 
 @dataclass(frozen=True)
 class View:
-    """Holds nothing from which the seed, another party's records or its randomness can be reached."""
+    """A view is what a coalition has: its members' messages, their own secrets, and what is public.
+
+    It holds nothing from which the seed, another party's records or its randomness can be reached.
+    """
 
     members: tuple[str, ...]
     from_round: int
@@ -37,16 +40,16 @@ class View:
     record_counts: Ints
     first_weights: Floats
     common_bounds: dict[int, Floats | None] = field(default_factory=dict)
-    """By round. They come with the models, which every coalition is taken to see."""
+    """The bounds of each round. They come with the models, which every coalition is taken to see."""
     own_noise: dict[tuple[str, int], Words] = field(default_factory=dict)
     """What the members who are servers added to their sums, by round."""
 
     def encoding_in(self, round: int) -> Encoding:
-        """On a narrow ring or with integer noise, the step follows the round's bounds."""
+        """Returns the round's encoding. On a narrow ring or with integer noise, it follows that round's bounds."""
         return self.encoding.at(self.common_bounds.get(round))
 
     def messages(self, kind: type[M]) -> list[tuple[str, str, M]]:
-        """(sender, recipient, message) for each message of a kind that a member received or sent."""
+        """Returns (sender, recipient, message) for each message of that kind which a member received or sent."""
         return [
             (each.sender, each.recipient, each.message)
             for each in (*self.received, *self.sent)
@@ -54,7 +57,10 @@ class View:
         ]
 
     def weights_in(self, round: int, client: str | None = None) -> Floats:
-        """The latest model seen by that round, or else the starting one. Of several, the one that `client` got."""
+        """Returns the latest model seen by that round, or else the starting one.
+
+        Of several, the one that `client` got.
+        """
         models = sorted(self.messages(GlobalModel), key=lambda each: each[1] == client)
         seen = {model.round: model.weights for _, _, model in models if model.round <= round}
         return seen[max(seen)] if seen else self.first_weights
@@ -62,7 +68,7 @@ class View:
 
 @dataclass(frozen=True)
 class Truth:
-    """What really happened. It scores guesses, and never makes them."""
+    """This is what really happened. It scores guesses, and never makes them."""
 
     noisy: dict[ClientRound, Floats]
     exact: dict[ClientRound, Floats]
@@ -74,7 +80,7 @@ class Truth:
         return {round for (_, round), noise in self.server_noise.items() if noise.any()}
 
     def nearest_update(self, key: ClientRound, guess: Floats) -> Floats | None:
-        """The update of that round or, if a faulty client misnumbered it, whichever of its own is closest."""
+        """Returns the update of that round or, if a faulty client misnumbered it, whichever of its own is closest."""
         if key in self.noisy:
             return self.noisy[key]
         own = (update for (client, _), update in self.noisy.items() if client == key[0])
@@ -82,7 +88,7 @@ class Truth:
 
 
 class Wiretap(Observer):
-    """Keeps every message of a run, from which any coalition's view can be cut afterwards."""
+    """A wiretap keeps every message of a run, so that any coalition's view can be cut from it afterwards."""
 
     def __init__(self) -> None:
         self.truth = Truth({}, {}, {})
@@ -90,15 +96,19 @@ class Wiretap(Observer):
         self._sent: list[Envelope] = []
 
     def started(self, simulation: Any) -> None:
+        """Takes hold of the simulation, for what is public and for the members' own records."""
         self._simulation: Simulation = simulation
 
     def sent(self, envelope: Envelope) -> None:
+        """Keeps the message as its sender has it."""
         self._sent.append(envelope)
 
     def delivered(self, envelope: Envelope) -> None:
+        """Keeps the message as its recipient has it."""
         self._delivered.append(envelope)
 
     def measured(self, actor: str, reading: object) -> None:
+        """Keeps each update, noise share and outcome in `self.truth`, against which guesses are scored."""
         if isinstance(reading, Update):
             self.truth.noisy[actor, reading.round] = reading.noisy.copy()
             self.truth.exact[actor, reading.round] = reading.exact.copy()
@@ -108,6 +118,7 @@ class Wiretap(Observer):
             self.truth.server_noise[actor, reading.round] = reading.encoded
 
     def view(self, members: Iterable[str], from_round: int = 1) -> View:
+        """Returns the `View` of the coalition with these members, from that round on."""
         inside, setup = dict.fromkeys(members), self._simulation.setup
         dataset = self._simulation.learning.problem.dataset
         rows = {name: dataset.rows_of(index_of(name)) for name in inside if role_of(name) == "client"}

@@ -36,7 +36,7 @@ _BYTES_PER_POINT = 120
 
 
 def as_array(values: Any, where: str) -> Array:
-    """Of a tensor, a list or a pandas column."""
+    """Returns a tensor, a list or a pandas column as a dense array."""
     is_tensor = hasattr(values, "is_nested")
     if hasattr(values, "toarray") or (is_tensor and str(values.layout) != "torch.strided"):
         raise InputError(f"{where} is sparse or ragged, and records must be dense. Use to_dense() or toarray().")
@@ -54,7 +54,7 @@ def as_array(values: Any, where: str) -> Array:
 
 
 def as_records(x: Any, records: int | None, where: str) -> Array:
-    """One array, or a tuple or a dict of them."""
+    """Returns one array, or a tuple or a dict of them."""
     if (parts := named_parts(x, records)) is None:
         return as_array(x, where)
     return as_structured({name: as_array(each, f"{where}[{name!r}]") for name, each in parts.items()}, where)
@@ -91,7 +91,7 @@ def records_of_arrays(x: Array, y: Array, owners: Array | None, settings: Data, 
 
 
 def with_missing(x: Array, settings: Data, where: str) -> Array:
-    """Checked, and with NaN for each missing value."""
+    """Checks the records, and returns them with NaN for each missing value."""
     if x.ndim == 0 or x.size == 0:
         raise InputError(f"{where}: x holds no records.")
     if parts := parts_of(x):

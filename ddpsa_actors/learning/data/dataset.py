@@ -1,4 +1,4 @@
-"""Splits a source, scales it, and deals the training records to clients."""
+"""Splits a source, scales it, and partitions the training records among the clients."""
 
 import hashlib
 from collections.abc import Callable, Collection
@@ -65,7 +65,7 @@ class Dataset:
         return digest.hexdigest()
 
     def description(self) -> dict[str, Any]:
-        """What someone needs to feed new records to the trained model and read its answers."""
+        """Returns what someone needs to feed new records to the trained model and read its answers."""
         owners = {client_name(index): owner for index, owner in enumerate(self.owners)}
         arrays = {name: form_of(each) for name, each in self.train._asdict().items()}
         if self.before_extraction:
@@ -74,7 +74,7 @@ class Dataset:
 
 
 Extract = Callable[[Array], Callable[[Ints], Array]]
-"""From all of a source's records to the features of some rows. In that order, no seed's split changes their content."""
+"""It takes all of a source's records, and gives the features of any rows. So no seed's split changes their content."""
 
 
 @dataclass(frozen=True)

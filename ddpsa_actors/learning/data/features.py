@@ -29,7 +29,7 @@ class Scaling:
 
 
 Scale = Callable[[list[Column], Array], Scaling]
-"""From the source's columns and its validation records."""
+"""It takes the source's columns and its validation records."""
 
 
 def by_bounds(bounds: Bounds, columns: list[Column], validation: Array) -> Scaling:
@@ -38,7 +38,10 @@ def by_bounds(bounds: Bounds, columns: list[Column], validation: Array) -> Scali
 
 
 def by_moments(columns: list[Column], x: Array) -> Scaling:
-    """Per column of a table, per channel of an image, and over everything otherwise. Gaps do not count."""
+    """Scales per column of a table, per channel of an image, and otherwise over everything.
+
+    Missing values do not count.
+    """
     axes = {2: (0,), 4: (0, 2, 3)}.get(x.ndim)
     known: Any = np.ma.masked_invalid(x) if not len(x) or np.isnan(x).any() else x
     centre = np.ma.filled(known.mean(axes, dtype=np.float64, keepdims=True), 0)[0]
@@ -51,7 +54,7 @@ def _intervals(bounds: Bounds, columns: list[Column]) -> Array:
         return np.array(bounds)
     if not columns:
         raise InputError("data.bounds can be a table by column only for data with columns. Give one [low, high].")
-    numeric = [column.name for column in columns if column.levels is None]
+    numeric = [column.name for column in columns if column.categories is None]
     spellings, by_name = Spellings(numeric), {}
     for name, interval in bounds.items():
         if (position := spellings.find(name)) is None:
@@ -68,7 +71,10 @@ class Features:
     """Empty where records are arrays without names."""
     scaling: Scaling | None = None
     fill: Array | None = None
-    """For each column, what stands in for a missing number. Every column then gets an indicator, gaps or none."""
+    """For each column, what stands in for a missing number.
+
+    Every column then gets an indicator, whether or not it lacks any.
+    """
 
     @cached_property
     def names(self) -> list[str]:
@@ -76,7 +82,7 @@ class Features:
 
     @cached_property
     def origins(self) -> list[str]:
-        """The column that each feature comes from."""
+        """Returns the column that each feature comes from."""
         return [column.name for column in self.columns for _ in self._names_of(column)]
 
     @cached_property
@@ -89,14 +95,17 @@ class Features:
 
     @cached_property
     def _is_number(self) -> Mask:
-        return np.array([column.levels is None for column in self.columns], bool)
+        return np.array([column.categories is None for column in self.columns], bool)
 
     @property
     def _are_the_columns(self) -> bool:
         return self.fill is None and bool(self._is_number.all())
 
     def of(self, x: Array, rows: Ints, dtype: DTypeLike = np.float64) -> Array:
-        """A table is written out piece by piece, straight into `dtype`. Other records keep their type."""
+        """Returns these rows as the model's input.
+
+        A table is converted piece by piece into `dtype`, and other records keep their type.
+        """
         if not self.columns:
             return self._scaled(x[rows])
         features = np.zeros((len(rows), len(self.names)), dtype)
@@ -115,15 +124,15 @@ class Features:
             out[:, self._starts + self._widths - 1] = missing = np.isnan(cells)
             numbers = np.where(missing, self.fill, cells)
         out[:, self._starts[is_number]] = self._scaled(numbers)[:, is_number]
-        levels = cells[:, ~is_number]
-        row, category = np.nonzero(levels >= 0)
-        out[row, self._starts[~is_number][category] + levels[row, category].astype(np.int64)] = 1
+        categories = cells[:, ~is_number]
+        row, category = np.nonzero(categories >= 0)
+        out[row, self._starts[~is_number][category] + categories[row, category].astype(np.int64)] = 1
 
     def _scaled(self, x: Array) -> Array:
         return self.scaling.apply(x) if self.scaling else x
 
     def _names_of(self, column: Column) -> list[str]:
-        own = [column.name] if column.levels is None else [f"{column.name}={level}" for level in column.levels]
+        own = [column.name] if column.categories is None else [f"{column.name}={level}" for level in column.categories]
         return own if self.fill is None else [*own, f"{column.name} is missing"]
 
     def description(self) -> dict[str, Any]:
@@ -131,7 +140,7 @@ class Features:
             "centre": self._by_feature(self.scaling.centre, others=0),
             "spread": self._by_feature(self.scaling.spread, others=1),
         }
-        columns: list[dict[str, Any]] = [column._asdict() for column in self.columns]
+        columns: list[dict[str, Any]] = [{"name": each.name, "levels": each.categories} for each in self.columns]
         if self.fill is not None:
             for column, fill in zip(columns, self.fill.tolist(), strict=True):
                 column["fill"] = fill if column["levels"] is None else None

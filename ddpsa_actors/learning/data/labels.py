@@ -17,7 +17,7 @@ _MAX_CLASS_INDEX = 1_000_000
 
 
 def numbered(y: Array) -> tuple[list[str], Array]:
-    """The classes, and each label's position among them. Fractions are left to a loss that can read them."""
+    """Returns the classes, and each label's position among them. Fractions are left to a loss that can read them."""
     if y.dtype.kind == "f" and (y != np.round(y)).any():
         return [], y
     if y.dtype.kind in "US" or ((y < 0) & (y != IGNORED_LABEL)).any() or y.max() > _MAX_CLASS_INDEX:
@@ -57,7 +57,7 @@ def _are_positive(classes: list[str], positive: Sequence[object]) -> Mask:
 
 
 def labelled_like(own: SourceRecords, classes: list[str], where: str) -> Array:
-    """The labels of a held-out set, as positions among the training data's classes."""
+    """Returns the labels of a held-out set, as positions among the training data's classes."""
     if not (classes and own.classes):
         return own.y
     positions = list(map(Spellings(classes).find, own.classes))
@@ -86,11 +86,11 @@ def weights_by_class(weights: Mapping[str, float], classes: list[str], positive:
 
 
 def as_labels(classes: list[str]) -> Array:
-    """As the target held them: whole numbers as numbers."""
+    """Returns the classes as the target held them, with whole numbers as numbers."""
     are_whole = all(re.fullmatch(r"(0|-?[1-9][0-9]{0,17})(\.0)?", name) for name in classes)
     return np.array([int(name.removesuffix(".0")) for name in classes] if are_whole else classes)
 
 
 def names_for(classes: list[str], count: int) -> list[str]:
-    """For a model with so many outputs. Any that the labels do not name goes by its index."""
+    """Returns a name for each of a model's outputs. Any that the labels do not name goes by its index."""
     return classes[:count] + indices(count)[len(classes) :]

@@ -1,4 +1,4 @@
-"""Ways to deal the training records to clients."""
+"""Ways to partition the training records among the clients."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -18,7 +18,7 @@ class Assignment(NamedTuple):
     """The value that each client stands for, if they stand for any."""
     clients: int
     client_of: Ints
-    """For each training record."""
+    """The client of each training record."""
 
 
 class Partition(Protocol):
@@ -53,7 +53,7 @@ class Dirichlet:
         return Assignment([], self.clients, client_of)
 
     def _strata(self, y: Array) -> Ints:
-        """The label, or the decile of a regression target."""
+        """Returns the label, or the decile of a regression target."""
         first = y.reshape(len(y), -1)[:, 0]
         return first if self.has_classes else np.argsort(np.argsort(first, kind="stable")) * _TARGET_BINS // len(first)
 

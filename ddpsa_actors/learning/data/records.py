@@ -18,8 +18,8 @@ Array = NDArray[Any]
 
 class Column(NamedTuple):
     name: str
-    levels: list[str] | None = None
-    """Those of a category, whose cells are positions in this list, or -1 for none of them."""
+    categories: list[str] | None = None
+    """The categories of a categorical column. Its cells are positions in this list, or -1 for none of them."""
 
 
 class Owners(NamedTuple):
@@ -51,18 +51,21 @@ def require_memory(what: str, needed_bytes: float, limit_gb: float) -> None:
 
 
 def sorted_categories(values: Array) -> tuple[list[str], Array]:
-    """The distinct values in order, and each value's position among them. Numerals sort as numbers."""
-    levels, positions = np.unique(values, return_inverse=True)
-    names = levels.astype(str)
+    """Returns the distinct values in order, and each value's position among them. Numerals sort as numbers."""
+    categories, positions = np.unique(values, return_inverse=True)
+    names = categories.astype(str)
     try:
-        order = np.argsort(levels.astype(float), kind="stable")
+        order = np.argsort(categories.astype(float), kind="stable")
     except ValueError:
-        order = np.arange(len(levels))
+        order = np.arange(len(categories))
     return names[order].tolist(), np.argsort(order)[positions].reshape(values.shape)
 
 
 def named_parts(x: Any, records: int | None) -> dict[str, Any] | None:
-    """None for a single array. So is a tuple of rows, as `zip` gives, which the number of records tells."""
+    """Returns the arrays of an input that has several, by name, or None for an input that is one array.
+
+    A tuple of rows, as `zip` gives, is one array. The number of records tells it from a tuple of inputs.
+    """
     if isinstance(x, Mapping):
         return dict(x)
     if not (isinstance(x, tuple) and x and all(getattr(each, "shape", ()) for each in x)):
@@ -89,12 +92,12 @@ def as_structured(parts: Mapping[str, Array], where: str) -> Array:
 
 
 def parts_of(x: Array) -> dict[str, Array]:
-    """Empty for plain records."""
+    """Returns the arrays that make up each record, by name, and nothing for plain records."""
     return {name: x[name] for name in x.dtype.names or ()}
 
 
 def form_of(x: Array) -> dict[str, Any]:
-    """Of one record, as data.json holds it."""
+    """Returns the shape and the type of one record, as data.json holds them."""
     if parts := parts_of(x):
         return {"fields": {name: form_of(each) for name, each in parts.items()}}
     return {"shape": list(x.shape[1:]), "dtype": x.dtype.name}

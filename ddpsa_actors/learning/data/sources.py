@@ -84,8 +84,8 @@ class Sources:
 
 
 def held_out_like(own: SourceRecords, source: SourceRecords, positive: Sequence[object], where: str) -> SourceRecords:
-    """Its labels and sites, numbered as the training data's are."""
-    if own.columns != source.columns and any(column.levels is not None for column in source.columns):
+    """Returns the held-out set with its labels and sites numbered as the training data's are."""
+    if own.columns != source.columns and any(column.categories is not None for column in source.columns):
         raise InputError(f"{where} must be a table, since the training data has categories.")
     for name, mine, theirs in (("x", own.x, source.x), ("y", own.y, source.y)):
         if (shape := shapes_in(form_of(mine))) != (usual := shapes_in(form_of(theirs))):

@@ -1,4 +1,4 @@
-"""Finds a name, a level or a label that may be spelled another way."""
+"""Finds a name, a category or a label that may be spelled another way."""
 
 import math
 import unicodedata
@@ -16,7 +16,7 @@ def spelling_aside(text: str) -> str:
 
 
 def as_written(value: object) -> str:
-    """As a CSV file would have it. A typed file does not tell 1 from 1.0."""
+    """Returns the value as a CSV file would have it, since a typed file does not tell 1 from 1.0."""
     return str(int(value)) if isinstance(value, float) and value.is_integer() and abs(value) < 1e16 else str(value)
 
 
@@ -41,7 +41,7 @@ class Spellings:
         return [self._exact[name]] if name in self._exact else self._loose.get(_loosely(name), [])
 
     def find(self, name: str) -> int | None:
-        """None if no name matches, or several do."""
+        """Returns None if no name matches, or several do."""
         found = self.matches(name)
         return found[0] if len(found) == 1 else None
 

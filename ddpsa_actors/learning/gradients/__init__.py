@@ -1,1 +1,1 @@
-"""Per-record gradients, equal to a one-record loop and mostly never written out."""
+"""Per-record gradients, which equal those of a one-record loop and are mostly never materialised."""

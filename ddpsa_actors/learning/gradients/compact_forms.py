@@ -24,22 +24,22 @@ _MOST_CANCELLATION = 64
 
 class CompactForm(Protocol):
     def norms(self, order: int) -> Floats:
-        """[records], in float64. No magnitude makes one too small."""
+        """Returns [records] norms in float64. No magnitude makes one too small."""
 
     def needs_double(self, order: int) -> Mask | bool:
-        """The records whose weighted sum float32 could get wrong, as by multiplying a lost product up again."""
+        """Returns the records whose weighted sum float32 could get wrong, as by multiplying a lost product up again."""
 
     def in_double(self, records: Tensor) -> "CompactForm":
-        """Those records alone, in float64."""
+        """Returns those records alone, in float64."""
 
     def sum_into(self, out: Tensor, factors: Tensor, rows: slice) -> None:
         """Fills [clients, parameter size] from the records in `rows`, weighted by factors [clients, records each]."""
 
     def erase(self, records: Tensor) -> "CompactForm":
-        """A copy in which the masked records are zero."""
+        """Returns a copy in which the masked records are zero."""
 
     def materialised(self) -> Floats:
-        """[parameter size, records]"""
+        """Returns the gradients as [parameter size, records]."""
 
 
 def row_norms(rows: Tensor, order: int) -> Floats:
@@ -78,7 +78,7 @@ def products_into(out: Tensor, left: Tensor, right: Tensor) -> None:
 
 @dataclass(frozen=True)
 class Dense:
-    """Written out: [records, parameter size]."""
+    """These gradients are materialised, as [records, parameter size]."""
 
     gradients: Tensor
     known_norms: dict[int, Floats] = field(default_factory=dict, kw_only=True)
@@ -106,7 +106,10 @@ class Dense:
 
 @dataclass(frozen=True)
 class ChannelsLast(Dense):
-    """A convolution's, written out with input channels last. Only the sums are put in the weight's order."""
+    """These are a convolution's gradients, materialised with input channels last.
+
+    Only the sums get the weight's order.
+    """
 
     shape: torch.Size
 
@@ -124,7 +127,7 @@ class ChannelsLast(Dense):
 
 @dataclass(frozen=True)
 class Outer:
-    """A linear layer's: each gradient is an outer product, so its norm is a product of two norms."""
+    """These are a linear layer's gradients. Each is an outer product, so its norm is a product of two norms."""
 
     backprops: Dense
     """These are the bias's gradients too."""
@@ -161,7 +164,7 @@ class Outer:
 
 @dataclass(frozen=True)
 class Lookup:
-    """An embedding's: a record touches only the table rows of its tokens."""
+    """These are an embedding's gradients, in which a record touches only the table rows of its tokens."""
 
     backprops: Tensor
     """[records, tokens, width], zero at any token that its record has had before."""
@@ -209,7 +212,7 @@ class Lookup:
 
 
 def summed_over_positions(left: Tensor, right: Tensor) -> CompactForm:
-    """Each record's sum of outer products, in the form that takes less memory, which is also the faster."""
+    """Returns each record's sum of outer products, in the form that takes less memory, which is also the faster."""
     left, right = (each.reshape(len(each), -1, each.shape[-1]) for each in (left, right))
     (_, positions, rows), columns = left.shape, right.shape[2]
     if 2 * positions * (rows + columns) < rows * columns:

@@ -38,7 +38,10 @@ _REMEMBERED_PASSES = 256
 
 
 class GradientEngine:
-    """Owns `model` from here on. `x` and `y` are records to try it on. Passes may wait in `spare_bytes`."""
+    """The engine owns `model` from here on.
+
+    `x` and `y` are records to try it on, and passes may wait in `spare_bytes`.
+    """
 
     def __init__(self, model: nn.Module, loss: Loss, x: Inputs, y: Tensor, spare_bytes: float = 0) -> None:
         self.model = model
@@ -132,12 +135,12 @@ class GradientEngine:
                 forms[name] = replace(form, inputs=Dense(inputs, known_norms=self._norms_at(place)))
 
     def input_for(self, x: Inputs) -> Inputs:
-        """The records, or a copy if the model would write into them."""
+        """Returns the records, or a copy if the model would write into them."""
         return x.clone() if self.strategy.changes_input else x
 
 
 def _storage_test(records: Inputs) -> Callable[[Tensor], bool]:
-    """A closure, so that no attribute of an engine leads to the records."""
+    """Returns a test of whether a tensor lies in the records. It is a closure, so that no attribute leads to them."""
     return lambda tensor: any(
         tensor.untyped_storage().data_ptr() == each.untyped_storage().data_ptr() for each in tensors_of(records)
     )
@@ -160,7 +163,7 @@ def is_linear_regression(model: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> 
 
 
 def regression_gradients(weights: Floats, inputs: Floats, targets: Floats) -> tuple[Floats, Floats]:
-    """The gradients as [parameters, records], and the losses."""
+    """Returns the gradients as [parameters, records], and the losses."""
     outputs, records = targets.shape
     gradients = np.empty((len(weights), records))
     with np.errstate(all="ignore"):

@@ -115,7 +115,7 @@ def vectorised_beside_rules(
 def looped_beside_rules(
     model: nn.Module, loss: Loss, layers: list[LayerWithRule], others: Parameters, x: Inputs, y: Tensor
 ) -> Gradients | None:
-    """None if the records do not all use the layers alike."""
+    """Returns None if the records do not all use the layers alike."""
     rows = (slice(row, row + 1) for row in range(len(x)))
     passes = [hooked_pass(model, loss, layers, x[row].clone(), y[row], others=list(others.values())) for row in rows]
     shapes = {tuple(each.inputs.shape for each in one.hooked) for one in passes}

@@ -1,7 +1,7 @@
-"""One forward and one backward pass for a whole batch, tapped at the tuned layers.
+"""One forward and one backward pass for a whole batch, with a hook at each layer that has a per-sample rule.
 
-A tapped layer computes with detached parameters. So if autograd still finds a gradient for one of
-them, the model used it somewhere else too, and the pass leaves that layer to the general path.
+A hooked layer computes with detached parameters. So if autograd still finds a gradient for one of them, the model used
+it somewhere else too, and the pass leaves that layer to the general path.
 """
 
 from collections import defaultdict
@@ -21,14 +21,14 @@ from ddpsa_actors.learning.losses import Loss
 
 
 class HookedLayer(NamedTuple):
-    """What went into a layer and what came back to it, with one row per record."""
+    """This is what went into a layer and what came back to it, with one row per record."""
 
     layer: LayerWithRule
     inputs: Tensor
     backprops: Tensor
 
     def forms(self, dtype: torch.dtype) -> dict[str, CompactForm]:
-        """The per-record gradients of its trainable parameters, by their names in the model."""
+        """Returns the per-record gradients of its trainable parameters, by their names in the model."""
         module, rule, names, _ = self.layer
         inputs = self.inputs.to(dtype) if self.inputs.is_floating_point() else self.inputs
         backprops = self.backprops.to(dtype)
@@ -45,7 +45,7 @@ class HookedLayer(NamedTuple):
 class _Call(NamedTuple):
     inputs: Tensor
     version: int
-    """Of the inputs, which a later write in place would raise."""
+    """The version of the inputs, which a later write in place would raise."""
     edge: GradientEdge
     """Where the gradient of the outputs arrives."""
 
@@ -53,7 +53,7 @@ class _Call(NamedTuple):
         return layer.rule.is_batched(layer.module, self.inputs) and len(self.inputs) == records
 
     def fits(self, backprops: Tensor) -> bool:
-        """Whether the inputs are still those that the layer computed with."""
+        """Says whether the inputs are still those that the layer computed with."""
         was_cast = self.inputs.is_floating_point() and self.inputs.dtype != backprops.dtype
         return self.inputs._version == self.version and not was_cast
 
@@ -101,7 +101,10 @@ def hooked_pass(
 
 
 def _backprops(total: Tensor, layers: list[LayerWithRule], edges: list[GradientEdge | Tensor]) -> list[Tensor | None]:
-    """The gradient at each layer's outputs. None if it has none, or if its parameters were used elsewhere too."""
+    """Returns the gradient at each layer's outputs.
+
+    None if it has none, or if its parameters were used elsewhere too.
+    """
     parameters = [(number, each) for number, layer in enumerate(layers) for each in layer.parameters()]
     wanted: list[Any] = [*edges, *(each for _, each in parameters)]
     found = torch.autograd.grad(total, wanted, allow_unused=True)
@@ -126,7 +129,7 @@ def standing_in(layers: list[LayerWithRule], forward: Callable[[LayerWithRule, T
 
 
 def _with_own_node(outputs: Tensor) -> Tensor:
-    """A node in autograd's graph that a later in-place operation cannot bypass."""
+    """Returns a node in autograd's graph that a later in-place operation cannot bypass."""
     if outputs._is_view():
         outputs = outputs.clone()
     if not outputs.requires_grad:

@@ -35,7 +35,7 @@ class StateWatch:
         self._usual: Marks = {}
 
     def try_on(self, x: Inputs, y: Tensor) -> None:
-        """On copies, so that what only a first call keeps is seen too."""
+        """Tries copies of the model, so that what only a first call keeps is seen too."""
         first = self._watched.copy()
         before, after = _marks_of(first), _after_passes(first, x, y)
         if after == before:

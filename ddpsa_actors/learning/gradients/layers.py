@@ -24,14 +24,16 @@ _SHORT_ROW = 16
 
 class PerSampleRule(NamedTuple):
     forward: Callable[[Any, Tensor], Tensor]
-    """The stock forward, on parameters that autograd does not follow."""
+    """Torch's own forward, on parameters that autograd does not follow."""
     is_batched: Callable[[Any, Tensor], bool]
     weight: Callable[[Any, Tensor, Tensor], CompactForm]
     bias: Callable[[Any, Tensor], CompactForm] | None = None
 
 
 def rule_for(layer: nn.Module) -> PerSampleRule | None:
-    """None unless the layer is stock: a subclass, a patch or a computed weight could mean anything."""
+    """Returns None unless the layer is torch's own, since a subclass, a patch or a computed weight
+    could mean anything.
+    """
     own = dict(layer.named_parameters(recurse=False))
     built_in = {name for name in ("weight", "bias") if getattr(layer, name, None) is not None}
     if "forward" in vars(layer) or own.keys() != built_in or getattr(layer, "scale_grad_by_freq", False):
@@ -86,7 +88,10 @@ def _convolution_weight(layer: Convolution, inputs: Tensor, backprops: Tensor) -
 
 
 def _packed(patches: Tensor) -> Tensor:
-    """A contiguous copy. NumPy moves a short kernel row as one item, twice as fast as torch moves its numbers."""
+    """Returns a contiguous copy.
+
+    NumPy moves a short kernel row as one item, twice as fast as torch moves its numbers.
+    """
     width, channels = patches.shape[-2:]
     if patches.is_cuda or patches.stride()[-2:] != (channels, 1) or width * channels > _SHORT_ROW:
         return patches.contiguous()
@@ -190,7 +195,7 @@ class LayerWithRule(NamedTuple):
 
 
 def layers_with_rules(model: nn.Module) -> list[LayerWithRule]:
-    """The stock layers with trainable parameters that no other layer shares."""
+    """Returns the layers with a per-sample rule whose trainable parameters no other layer shares."""
     owners = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
     layers = []
     for path, module in model.named_modules():

@@ -33,7 +33,10 @@ _LARGEST_ROUNDING = 0.05
 class Reach(IntEnum):
     NONE = 0
     ROUNDING = 1
-    """As when a model sorts or packs its records. Such a model must see them one at a time."""
+    """Records reach each other's last bits, as when a model sorts or packs them.
+
+    It must then see them one at a time.
+    """
     MIXES = 2
 
 
@@ -44,7 +47,7 @@ def keeps_records_apart(model: nn.Module, loss: Loss, x: Inputs, y: Tensor) -> b
 
 
 def keeps_many_apart(model: nn.Module, loss: Loss, x: Inputs, y: Tensor) -> bool:
-    """The same for a large batch, in which a model may behave otherwise."""
+    """Does what `keeps_records_apart` does for a large batch, in which a model may behave otherwise."""
     kept = torch.from_numpy(np.random.default_rng(0).random(len(x)) < 0.5).to(x.device)
     others = x[[0] * len(x)]
 
@@ -107,8 +110,10 @@ def _reach_in_outputs(model: nn.Module, x: Inputs, changes: Sequence[tuple[Tenso
 
 
 def _reach_in_gradients(model: nn.Module, loss: Loss, x: Inputs, y: Tensor, kept: Tensor, others: Inputs) -> Reach:
-    """And in the outputs of the same passes."""
-    # An embedding that counts the batch's tokens is never on the tuned path.
+    """Measures how far the other records reach into the kept ones' gradients, and into their outputs in the same
+    passes.
+    """
+    # An embedding that counts the batch's tokens has no per-sample rule.
     modules = (each for each in model.modules() if not getattr(each, "scale_grad_by_freq", False))
     parameters = [each for module in modules for each in module.parameters(recurse=False) if each.requires_grad]
 
@@ -146,7 +151,7 @@ def _outputs(model: nn.Module, x: Inputs) -> list[Tensor]:
 
 
 def _by_record(outputs: object, records: int) -> list[Tensor]:
-    """Those with a row per record, which are all that a loss can read."""
+    """Returns the outputs that have a row per record, which are all that a loss can read."""
     leaves = tree_leaves(outputs)
     return [each.detach() for each in leaves if isinstance(each, Tensor) and each.shape[:1] == (records,)]
 

@@ -23,7 +23,9 @@ _TAME_BITS = 10
 
 
 def trial_records(x: Like, y: Tensor, few: bool = False) -> tuple[Like, Tensor]:
-    """Seven records, or three, that differ as much as any in padding and in size, so that a sort or a trim shows."""
+    """Returns seven records, or three, that differ as much as any in padding and in size, so that a sort or a trim
+    shows.
+    """
     surveyed = torch.arange(0, len(x), -(-len(x) // _SURVEYED_RECORDS), device=x.device)
     parts = [rows_of_values(each[surveyed]).float() for each in tensors_of(x)]
     padding = torch.stack([(each == each[:, -1:]).sum(1) for each in parts]).sum(0)
@@ -35,7 +37,9 @@ def trial_records(x: Like, y: Tensor, few: bool = False) -> tuple[Like, Tensor]:
 
 
 def tamed(records: Like) -> Like:
-    """Each record scaled by a power of two into an ordinary range, so that no extreme one decides a model's path."""
+    """Returns each record scaled by a power of two into an ordinary range, so that no extreme one decides a model's
+    path.
+    """
     return with_fractions(_tamed, records)
 
 
@@ -65,7 +69,7 @@ class ModelTrial:
         return replace(self, x=self.x[rows], y=self.y[rows])
 
     def on_stand_ins(self) -> "ModelTrial":
-        """For tests that allow for rounding, which a private record must not tip one way or the other."""
+        """Returns the trial on made-up records, for tests that allow for rounding, which no private record may tip."""
         if not (self.x.is_floating_point() or self.y.is_floating_point()):
             return self
         seed_torch(0, self.x.device)
@@ -77,7 +81,7 @@ class ModelTrial:
         return self
 
     def habits(self) -> Habits:
-        """What one forward pass shows."""
+        """Returns what one forward pass shows."""
         state, scratch = random_state(self.x.device), self.x.clone()
         activations = _count_activations(self.model, scratch)
         return Habits(
@@ -90,14 +94,14 @@ class ModelTrial:
         )
 
     def depends_on_batch(self, is_random: bool) -> bool:
-        """Whether a record's loss differs when it is alone, if only because the batch is smaller."""
+        """Says whether a record's loss differs when it is alone, if only because the batch is smaller."""
         if is_random:
             return False  # Nothing can be told, and the mixing trial has had its say.
         one_by_one = torch.cat([self._losses(slice(row, row + 1)) for row in range(len(self.x))])
         return not agree(one_by_one.detach(), self._losses().detach())
 
     def with_row_per_record(self, layers: list[LayerWithRule], against_overflow: bool = False) -> list[LayerWithRule]:
-        """The layers whose row i belongs to record i alone: weighting a record's loss scales just that row.
+        """Returns the layers whose row i belongs to record i alone: weighting a record's loss scales just that row.
 
         Against overflow, it must also stay as it is when other records' gradients are huge, or not finite.
         """
@@ -126,7 +130,9 @@ class ModelTrial:
         return layers
 
     def with_common_inputs_marked(self, layers: list[LayerWithRule]) -> list[LayerWithRule]:
-        """An embedding whose input does not grow with the batch, if the model takes a row of it for each record."""
+        """Marks each embedding whose input does not grow with the batch, if the model accepts a row of it for each
+        record.
+        """
         lookups = [layer for layer in layers if isinstance(layer.module, nn.Embedding)]
         if not lookups:
             return layers
@@ -154,14 +160,17 @@ class ModelTrial:
             return self._losses().detach(), shapes
 
     def matching_autograd(self, layers: list[LayerWithRule]) -> list[HookedLayer]:
-        """The layers whose gradients add up to the ordinary one. A model that differentiates itself has none."""
+        """Returns the layers whose gradients add up to the ordinary one.
+
+        A model that differentiates itself has none.
+        """
         if not (hooked := self._hooked(layers)):
             return []
         expected, dtype = self.ordinary_gradient(), self.layout.dtype
         ones = torch.ones(1, len(self.x), dtype=dtype, device=self.x.device)
 
         def adds_up(forms: dict[str, CompactForm]) -> bool:
-            """Over the whole layer, since the gradient of a bias may be zero but for rounding, as in attention."""
+            """Judges the whole layer, since the gradient of a bias may be zero but for rounding, as in attention."""
             sizes = [expected[name].numel() for name in forms]
             total = ones.new_empty(1, sum(sizes))
             for form, part in zip(forms.values(), total.split(sizes, dim=1), strict=True):
@@ -171,7 +180,7 @@ class ModelTrial:
         return [each for each in hooked if adds_up(each.forms(dtype))]
 
     def can_vectorise(self, parameters: Parameters, is_random: bool) -> bool:
-        """Whether torch.func gives what the one-record loop gives."""
+        """Says whether torch.func gives what the one-record loop gives."""
         x, y = self.x[:2], self.y[:2]
         try:
             _, gradients = vectorised(self.model, self.loss, parameters, x.clone(), y)
@@ -216,7 +225,7 @@ def _count_activations(model: nn.Module, x: Inputs) -> int:
 
 
 def agree(one: Tensor, other: Tensor, *, exactly: bool = False) -> bool:
-    """Whether two tensors are equal but for rounding, where they are finite."""
+    """Says whether two tensors are equal but for rounding, where they are finite."""
     if one.shape != other.shape:
         return False
     relative = torch.finfo(one.dtype).eps ** 0.5 if one.is_floating_point() and not exactly else 0.0
@@ -230,7 +239,7 @@ def agree(one: Tensor, other: Tensor, *, exactly: bool = False) -> bool:
 
 
 def agree_row_by_row(one: Tensor, other: Tensor) -> bool:
-    """To within a few units of rounding in each row, however small that row is beside the others."""
+    """Says whether each row agrees to a few units of rounding, however small that row is beside the others."""
     kind = torch.finfo(one.dtype)
     one, other = (each.detach().nan_to_num(0, 0, 0) for each in (one, other))
     return bool(((one - other).abs().amax(1) <= 4 * kind.eps * other.abs().amax(1) + kind.tiny).all())

@@ -32,7 +32,9 @@ class RecordGradients(ABC):
 
     @abstractmethod
     def sums(self, factors: Floats, sizes: Ints) -> Floats:
-        """[clients, parameters]: each client's `sizes` records, weighted by factors [groups, records]."""
+        """Returns [clients, parameters]: the sum of each client's `sizes` records, weighted by factors of [groups,
+        records].
+        """
 
     @abstractmethod
     def unclipped_sum(self, rows: slice) -> Floats: ...
@@ -113,7 +115,10 @@ def _sum_into(parts: list[_Part], out: torch.Tensor, factors: torch.Tensor, rows
 
 
 class Materialised(RecordGradients):
-    """One NumPy array, [parameters, records]. With few of either, torch's cost per call outweighs the arithmetic."""
+    """These gradients are one NumPy array of [parameters, records].
+
+    With few of either, torch's cost per call would dominate.
+    """
 
     def __init__(self, gradients: Floats, losses: Floats, clipper: Clipper) -> None:
         self._gradients, self._groups = gradients, clipper.groups

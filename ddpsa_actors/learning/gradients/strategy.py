@@ -44,9 +44,9 @@ class Strategy:
     values_per_record: int
     """Roughly how many numbers a pass holds for each record."""
     others: Parameters = field(default_factory=dict)
-    """The parameters that no tuned layer covers."""
+    """The parameters that no per-sample rule covers."""
     output_shapes: list[torch.Size] = field(default_factory=list)
-    """Of one record at each tuned layer."""
+    """The shape of one record's output at each layer that has a rule."""
     may_batch: bool = False
     """Whether a batch gives each record the loss that it has alone."""
 

@@ -1,1 +1,1 @@
-"""A task owns its loss, how outputs and labels are read, and the figures that come of them."""
+"""A task owns its loss, how outputs and labels are read, and the metrics that come of them."""

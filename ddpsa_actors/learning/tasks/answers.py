@@ -9,12 +9,12 @@ from torch import Tensor
 
 
 class Undefined(Exception):
-    """A figure cannot be known to be right. The message says why."""
+    """A metric cannot be known to be right. The message says why."""
 
 
 @dataclass(frozen=True)
 class Choices:
-    """One row for each label, with records in order."""
+    """These are a classifier's answers, with one row for each label and records in order."""
 
     scores: Tensor
     """[labels, classes]. The highest is the answer."""
@@ -28,7 +28,10 @@ class Choices:
         return self.scores.argmax(1)
 
     def ranks(self) -> Tensor | None:
-        """[labels, classes], each column in the order of that class's probability. With two, any scores tell that."""
+        """Returns [labels, classes], each column in the order of that class's probability.
+
+        With two, any scores tell that.
+        """
         scores = self.scores.double()
         if scores.shape[1] == 2:
             return scores - scores.flip(1)
@@ -69,7 +72,7 @@ def classes_last(values: Tensor, axis: int) -> Tensor:
 
 
 def likeliest(distributions: Tensor) -> Tensor:
-    """The class of each one-hot or smoothed row. A row of zeros is ignored."""
+    """Returns the class of each one-hot or smoothed row. A row of zeros is ignored."""
     highest, truth = distributions.max(1)
     if bool((((distributions == highest[:, None]).sum(1) > 1) & (highest > 0)).any()):
         raise Undefined("some labels give several classes the same weight, so none is the true one")

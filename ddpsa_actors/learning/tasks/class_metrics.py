@@ -1,4 +1,4 @@
-"""Figures of a classifier, by scikit-learn, which is imported only when one is asked for."""
+"""Metrics of a classifier, by scikit-learn, which is imported only when one is asked for."""
 
 import warnings
 from contextlib import suppress
@@ -17,7 +17,7 @@ _CURVE_POINTS = 200
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Of the labels that count."""
+    """These are the true and the predicted classes of the labels that count."""
 
     truth: Ints
     predicted: Ints
@@ -63,7 +63,7 @@ class Outcomes:
             return float(recall_score(self.truth, self.predicted, labels=present, average="macro"))
 
     def curves(self) -> dict[str, Any] | None:
-        """For a report: counts by true and predicted class, and each class's ROC curve if there is one."""
+        """Returns counts by true and predicted class for a report, and each class's ROC curve if there is one."""
         from sklearn.metrics import confusion_matrix, roc_curve
 
         if self.classes > _MOST_DRAWN_CLASSES:

@@ -1,4 +1,4 @@
-"""Labels as targets: cross-entropy, accuracy and the figures of a classifier."""
+"""Labels as targets: their form, cross-entropy, accuracy and the metrics of a classifier."""
 
 import math
 from collections.abc import Callable, Collection
@@ -29,7 +29,7 @@ from ddpsa_actors.learning.tasks.task import LazyMetrics, Tally, Task
 from ddpsa_actors.scenario.modes import METRICS_BY_TASK
 
 CURVES = "curves"
-"""Asked for like a figure."""
+"""The curves are asked for under this name, as a metric is."""
 
 
 class LabelForm(NamedTuple):

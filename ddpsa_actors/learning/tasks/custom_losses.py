@@ -49,7 +49,7 @@ def _indices_or_distributions(read: Callable[[Tensor, Tensor], Choices], call: T
 
 
 def _distributions(call: TorchLossCall) -> tuple[int, Tensor]:
-    """For a loss that does not say on which axis the classes lie."""
+    """Reads a loss that does not say on which axis the classes lie."""
     target = call.target.exp() if call.options.get("log_target") else call.target
     axes = [
         axis
@@ -67,7 +67,7 @@ def _divergence(call: TorchLossCall) -> Choices:
 
 
 def _nearest(call: TorchLossCall) -> Choices:
-    """A regression loss on labels."""
+    """Reads a regression loss on labels as choosing the nearest label."""
     if call.input.ndim == 1 or call.input.shape[1:].numel() == 1:
         return from_margins(call.input.double() - 0.5, call.target, are_logits=False)
     axis, truth = _distributions(call)
@@ -105,7 +105,7 @@ class _Watch(TorchFunctionMode):
 
 
 def torch_loss_calls(loss: Loss, outputs: Tensor, targets: Tensor) -> list[TorchLossCall]:
-    """Those that the loss makes, or begins to make before it fails."""
+    """Returns those that the loss makes, or begins to make before it fails."""
     with _Watch() as watch, suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         loss(outputs, shaped_like(outputs, targets))
@@ -113,7 +113,9 @@ def torch_loss_calls(loss: Loss, outputs: Tensor, targets: Tensor) -> list[Torch
 
 
 def call_on_the_labels(loss: Loss, outputs: Tensor, targets: Tensor) -> int | None:
-    """The number of the one call that gets the labels for what they are, and outputs that do not depend on them."""
+    """Returns the number of the one call that gets the labels for what they are, and outputs that do not depend on
+    them.
+    """
     values = (0, 1, 0.25) if targets.is_floating_point() else (0, 1)
     trials = [torch_loss_calls(loss, outputs, torch.full_like(targets, value)) for value in values]
     found = [
@@ -155,7 +157,7 @@ def choices_by_trial(loss: Loss, outputs: Tensor, targets: Tensor) -> Callable[[
 
 
 def _threshold(loss: Loss, outputs: Tensor, targets: Tensor) -> float | None:
-    """Where the loss turns from no to yes: at 0 as for logits, or at a half as for probabilities."""
+    """Returns where the loss turns from no to yes: at 0 as for logits, or at a half as for probabilities."""
 
     def preference(output: float) -> float:
         no, yes = (loss(outputs + output, targets + label)[0] for label in (0, 1))
@@ -170,7 +172,7 @@ def _threshold(loss: Loss, outputs: Tensor, targets: Tensor) -> float | None:
 
 
 def _wants_highest_score(loss: Loss, outputs: Tensor, targets: Tensor) -> bool:
-    """Whether it likes scores best that peak at each label's own class, in that label's own place."""
+    """Says whether it likes scores best that peak at each label's own class, in that label's own place."""
     places = class_scores(torch.arange(outputs.numel(), device=outputs.device).view(outputs.shape), targets)
     classes = places.shape[1]
     labels = torch.randint(classes, targets.shape, generator=torch.Generator().manual_seed(0)).to(targets)

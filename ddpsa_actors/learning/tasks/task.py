@@ -25,7 +25,7 @@ LazyMetrics = Mapping[str, Callable[[], Any]]
 
 
 class Tally(Protocol):
-    """Gathers the answers on one split, pass by pass."""
+    """A tally gathers the answers on one split, pass by pass."""
 
     def add(self, outputs: Tensor, targets: Tensor) -> None: ...
 
@@ -46,18 +46,21 @@ class Task(ABC, Generic[Answer]):
 
     @abstractmethod
     def output_width(self, dataset: Dataset) -> int:
-        """Of a built-in model."""
+        """Returns how many outputs a built-in model needs."""
 
     @abstractmethod
     def tallies(self, targets: Tensor) -> Callable[[Collection[str]], Tally]:
-        """For a split with these targets: from the names of the figures that are wanted to a new tally."""
+        """Returns the maker of tallies for a split with these targets, which takes the names of the wanted metrics."""
 
     @abstractmethod
     def predictions(self, outputs: Tensor, targets: Tensor, classes: list[str]) -> tuple[Array, Array | None]:
-        """With probabilities if there are any. Only the shape and the type of `targets` count."""
+        """Returns the predictions, with probabilities if there are any.
+
+        Only the shape and the type of `targets` count.
+        """
 
     def counted_records(self, targets: Tensor) -> Tensor | None:
-        """Those that have a loss, unless that is all of them."""
+        """Returns a mask of the records that have a loss, or None if all do."""
         return None
 
     def read(self, outputs: Tensor, targets: Tensor) -> Answer:

@@ -48,10 +48,10 @@ class Gaussian(Mechanism):
 
 @dataclass(frozen=True)
 class Skellam(Mechanism):
-    """A difference of two Poisson variables, scaled to an L2 bound (Agarwal et al., arXiv 2110.04995)."""
+    """This is a difference of two Poisson variables, scaled to an L2 bound (Agarwal et al., arXiv 2110.04995)."""
 
     least_steps: float = 2.0
-    """No whole draw is narrower. So the accounting needs to know nothing of the model."""
+    """The full noise is never narrower than this, so the accounting needs to know nothing of the model."""
 
     name = "skellam"
     order = 2
@@ -73,9 +73,13 @@ class Skellam(Mechanism):
         return level * math.sqrt(draws)
 
     def rdp_curve(self, level: float, orders: Ints) -> Floats:
-        """The paper's bound, with the L1 sensitivity of whole numbers at most the square of their L2 sensitivity."""
+        """Returns the paper's bound, with the L1 sensitivity of whole numbers at most the square of their L2
+        sensitivity.
+        """
         return (orders / 2 + np.minimum((2 * orders + 5) / (4 * self.least_steps**2), 1.5)) / level**2
 
     def gaussian_mu(self, level: float) -> float:
-        """Of the Gaussian with the same divergence of order 2. No audit sees the tails in which the two differ."""
+        """Returns the mu of the Gaussian with the same divergence of order 2. No audit sees the tails in which they
+        differ.
+        """
         return math.sqrt(self.rdp_curve(level, np.array([2])).item())

@@ -40,7 +40,7 @@ def _signed_exponentials(words: Words) -> Floats:
 
 
 class DiscreteLaplace(PureMechanism):
-    """Integer noise with P(k) in proportion to exp(-|k| / scale), scaled to an L1 bound."""
+    """This is integer noise with P(k) in proportion to exp(-|k| / scale), scaled to an L1 bound."""
 
     name = "discrete-laplace"
     is_integer = True

@@ -16,7 +16,10 @@ _SAMPLED_VALUES = 1 << 20
 
 
 class NoiseRequest(NamedTuple):
-    """One row of noise for each actor, from that actor's own stream for the round."""
+    """A request asks for [actors, length] noise, in which each row comes from that actor's own stream for the round.
+
+    Draw through `sampled` or `transformed`, so that the run replays and no noise is used twice.
+    """
 
     streams: RandomSource
     purpose: str
@@ -25,18 +28,19 @@ class NoiseRequest(NamedTuple):
     length: int
 
     def transformed(self, transform: Callable[[Words], Floats]) -> Floats:
-        """Each value is made from one uniform word."""
+        """Returns [actors, length] noise, by applying `transform` to uniform 64-bit words, one for each value."""
         return piecewise(transform, self.streams.words(self.purpose, self.actors, self.round, self.length), reuse=True)
 
     def sampled(self, sample: Callable[[np.random.Generator], Any]) -> Any:
-        """Each row is made by a NumPy generator."""
+        """Returns [actors, length] noise, by calling `sample` with each actor's own NumPy generator for one row."""
         return np.array([sample(self.streams.generator(self.purpose, actor, self.round)) for actor in self.actors])
 
 
 class Mechanism:
-    """Define `order`, `draw`, and one or more ways of accounting.
+    """A mechanism says how noise is drawn and what one release costs. Derive from it, and pass it as `mechanism=`.
 
-    Its `level` is the scenario's figure for one release: here the noise multiplier, in `PureMechanism` epsilon.
+    Define `order`, `draw`, and one or more ways of accounting. `level` is the scenario's setting for one release: here
+    the noise multiplier, and in a `PureMechanism` epsilon. The accountants believe what the class declares.
     """
 
     order: ClassVar[int]
@@ -45,56 +49,72 @@ class Mechanism:
     """Whether it defines `draw_steps` in place of `draw` and `draw_part`."""
     least_steps: float = 0.0
     most_steps: float = math.inf
-    """The range of scales, in steps, for which its accounting and its sampler hold."""
+    """The smallest and the largest scale, in quantisation units, for which its accounting and its sampler hold."""
 
     @property
     def name(self) -> str:
+        """Returns what statements and messages call this mechanism."""
         return type(self).__name__
 
     # The noise
 
     def draw(self, request: NoiseRequest) -> Floats:
-        """Noise of scale 1, which is then multiplied by the multiplier and the sensitivity."""
+        """Returns [actors, length] float64 noise of scale 1. It is then multiplied by the noise multiplier and the
+        sensitivity.
+        """
         raise NotImplementedError
 
     def draw_part(self, request: NoiseRequest, parts: int) -> Floats:
-        """Any `parts` of these rows add up to one of `draw`. Noise from many clients or servers needs it."""
+        """Returns [actors, length] noise shares, of which any `parts` rows add up to one row of `draw`.
+
+        Noise that many clients or servers add together needs it.
+        """
         raise NotImplementedError
 
     def draw_steps(self, request: NoiseRequest, scales: Floats, parts: int) -> Ints:
-        """One of so many parts of integer noise, with a scale in steps for each value."""
+        """Returns [actors, length] integer noise shares, of which any `parts` rows add up to the full noise.
+
+        `scales` has the full noise's scale for each of the [length] values, in quantisation units.
+        """
         raise NotImplementedError
 
     @property
     def is_divisible(self) -> bool:
+        """Says whether its noise can be split into noise shares."""
         return self.is_integer or type(self).draw_part is not Mechanism.draw_part
 
     def on_ring_of(self, bits: int) -> "Mechanism":
+        """Returns the mechanism to use on a ring of that width, which is itself unless the width changes it."""
         return self
 
     # What it looks like. Without a density, its own draws tell.
 
     def log_density(self, distance: Floats) -> Floats | None:
-        """Of standard noise at that distance from zero, up to a constant. The audit's test is built from it."""
+        """Returns the log density of standard noise at each distance from zero, up to a constant, or None if unknown.
+
+        The audit's test is built from it.
+        """
         return None
 
     @cached_property
     def median_size(self) -> float:
-        """Half of a standard draw's values are smaller than this. `enough-noise` holds the real noise against it."""
+        """Returns the median of the absolute value of noise of scale 1. `enough-noise` holds the
+        real noise against it.
+        """
         if (density := self._density) is None:
             return float(np.quantile(self._sizes, 0.497))  # On the safe side of its sampling error.
         mass = np.cumsum(density) - (density + density[0]) / 2
         return float(np.interp(mass[-1] / 2, mass, _DISTANCES))
 
     def size_beyond(self, chance: float) -> float:
-        """Standard noise, or a part of it, is larger with about that chance."""
+        """Returns a size that noise of scale 1, or a share of it, exceeds with about that chance."""
         if (density := self._density) is None:
             return float(self._sizes.max()) * math.log(chance) / -math.log(_SAMPLED_VALUES)
         return float(_DISTANCES[density > chance * density[0]].max())
 
     @cached_property
     def deviation(self) -> float:
-        """Of standard noise."""
+        """Returns the standard deviation of noise of scale 1."""
         if (density := self._density) is None:
             return float(np.sqrt(np.mean(self._sizes**2)))
         return math.sqrt(np.trapezoid(density * _DISTANCES**2) / np.trapezoid(density))
@@ -109,7 +129,7 @@ class Mechanism:
         return np.abs(self.sample(_SAMPLED_VALUES))
 
     def sample(self, length: int) -> Floats:
-        """Of standard noise, the same every time."""
+        """Returns [length] values of noise of scale 1, which are the same every time."""
         request, scale = NoiseRequest(Streams(0), "sample", [0], 1, length), min(1e4, self.most_steps)
         return (self.draw_steps(request, np.full(length, scale), 1) / scale if self.is_integer else self.draw(request))[
             0
@@ -118,63 +138,82 @@ class Mechanism:
     # Levels
 
     def multiplier(self, level: float) -> float:
-        """The noise's scale over the sensitivity."""
+        """Returns the noise multiplier at this level, which is the noise's scale over the sensitivity."""
         return level
 
     def level_at(self, log_multiplier: float) -> float:
+        """Returns the level whose noise multiplier has that natural logarithm. Calibration searches with it."""
         return math.exp(log_multiplier)
 
     def level_with(self, level: float, draws: float) -> float:
-        """When `draws` whole draws hide a unit. Further noise is post-processing, so the same level always holds."""
+        """Returns the level when the full noise of `draws` parties hides a unit.
+
+        Further noise is post-processing, so the same level always holds.
+        """
         return level
 
     def joint_sensitivity(self, groups: float) -> float:
-        """Of so many groups that each have sensitivity 1."""
+        """Returns the sensitivity, in the mechanism's norm, of so many groups that each have sensitivity 1."""
         return groups if self.order == 1 else math.sqrt(groups)
 
     # Accounting, of one release. Each method that gives an answer adds an accountant, and the tightest one counts.
 
     def pure_epsilon(self, level: float) -> float | None:
-        """Without sampling."""
+        """Returns the pure epsilon of one release without sampling, or None if there is none."""
         return None
 
     def dp_event(self, level: float) -> Any:
-        """Without sampling, as an event of dp-accounting."""
+        """Returns one release without sampling as an event of dp-accounting, or None if there is none."""
         return None
 
     def rdp_curve(self, level: float, orders: Ints) -> Floats | None:
-        """Without sampling: a bound on the Renyi divergence at each of these whole orders."""
+        """Returns a bound on the Renyi divergence of one release without sampling, at each of these whole orders, or
+        None.
+        """
         return None
 
     def loss_distribution(self, level: float, sampling_rate: float, step: float) -> Any:
-        """The privacy loss distribution, as dp-accounting holds it, on a grid of that step. It may ignore the rate."""
+        """Returns one release's privacy loss distribution for dp-accounting, on a grid of that step, or None.
+
+        It may ignore the sampling rate, which only makes epsilon larger.
+        """
         return None
 
     def gaussian_mu(self, level: float) -> float | None:
-        """If its whole trade-off curve is that of a Gaussian shift, its size in deviations, for the audit to test."""
+        """Returns mu if one release has the trade-off curve of a Gaussian shift by mu deviations, which the audit then
+        tests.
+        """
         return None
 
     def exact_epsilon(self, level: float, releases: float, delta: float) -> float | None:
-        """Of many releases without sampling, where a closed form spares the numerical composition."""
+        """Returns the epsilon of so many releases without sampling, if a closed form spares the
+        numerical composition.
+        """
         return None
 
     def loss_width(self, level: float) -> float:
-        """Roughly how far the privacy loss reaches, which decides the grid."""
+        """Returns roughly how far the privacy loss of one release reaches, which decides the accountant's grid."""
         return (1 / self.multiplier(level)) ** self.order
 
 
 class PureMechanism(Mechanism):
-    """Noise of scale sensitivity / epsilon gives pure epsilon-DP, and the level is that epsilon."""
+    """Derive from this if noise of scale sensitivity / epsilon gives pure epsilon-DP under an L1 bound.
+
+    Its `level` is then that epsilon, and `draw` is all that it must define.
+    """
 
     order = 1
 
     def multiplier(self, level: float) -> float:
+        """Returns the noise multiplier at this epsilon, which is its inverse."""
         return 1 / level
 
     def level_at(self, log_multiplier: float) -> float:
+        """Returns the epsilon whose noise multiplier has that natural logarithm."""
         return math.exp(-log_multiplier)
 
     def pure_epsilon(self, level: float) -> float:
+        """Returns the level itself, which is the pure epsilon of one release without sampling."""
         return level
 
 

@@ -46,7 +46,7 @@ def outcome_of(adversary: Json) -> str:
 
 
 def matrix_rows(sweep: Json, score: str | None) -> list[tuple[str, ...]]:
-    """Attack by defence, for a sweep with adversaries. Costs are beside the same attack without a defence."""
+    """Returns a table of attack by defence for a sweep. Costs are relative to the same attack without a defence."""
     runs = [run for run in sweep["runs"] if "rounds" in run]
     if not any("adversaries" in run for run in runs):
         return []

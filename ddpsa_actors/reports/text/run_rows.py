@@ -76,7 +76,7 @@ def undefined_notes(summary: dict[str, Any], prefix: str) -> list[str]:
 
 
 def site_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """The header, and each site's test figures."""
+    """Returns the header, and each site's test metrics."""
     names = list(summary["test"])
     rows = [
         [site["site"], client, f"{site['records']:,}", *(figure(site[name], 3) for name in names)]

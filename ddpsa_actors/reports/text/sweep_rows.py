@@ -13,12 +13,12 @@ def median(group: SweepGroup, metric: str) -> Any:
 
 
 def largest(group: SweepGroup, metric: str) -> Any:
-    """For epsilon, which must hold for every seed."""
+    """Returns the largest over the seeds, since an epsilon must hold for every one."""
     return group["metrics"].get(metric, {}).get("max")
 
 
 def headline_metric(summary: dict[str, Any]) -> str | None:
-    """The figure that the sweep chooses by, or else the task's own."""
+    """Returns the metric that the sweep chooses by, or else the task's own."""
     chosen = summary["analysis"].get("choose_by", "loss")
     figures = ["accuracy", "r2"] if chosen == "loss" else [chosen]
     names = (f"{split}_{figure}" for split in ("test", "validation") for figure in figures)
@@ -45,7 +45,7 @@ def group_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
 
 
 def sweep_note(summary: dict[str, Any]) -> str:
-    note, settings = "Figures are medians over seeds.", summary["analysis"]
+    note, settings = "Values are medians over seeds.", summary["analysis"]
     if settings["converged_loss"]:
         note += f" Converged is the first round with a validation loss of {settings['converged_loss']:g} or less."
     if any("seconds_to_target" in group["metrics"] for group in summary["groups"]):

@@ -20,7 +20,7 @@ def scenario_and_supplied(
 
 
 def custom_metrics(scenario: Scenario, supplied: Supplied) -> Mapping[str, Metric]:
-    """Checked, as is the stopping rule that may name one."""
+    """Returns the caller's metrics, after checking them and the stopping rule that may name one."""
     metrics = {} if supplied.metrics is None else supplied.metrics
     if not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
         raise InputError('metrics must be a table of functions by name, such as {"recall": recall}.')
@@ -34,7 +34,7 @@ def custom_metrics(scenario: Scenario, supplied: Supplied) -> Mapping[str, Metri
 def require_metric(name: str, key: str, scenario: Scenario, metrics: Collection[str]) -> None:
     if name not in (known := [*METRICS_BY_TASK[scenario.data.task], *metrics]):
         hint = did_you_mean(name, known) or f" Choose one of {', '.join(known)}, or pass it in metrics=."
-        raise InputError(f"{key}: the run has no figure {name!r}.{hint}")
+        raise InputError(f"{key}: the run has no metric {name!r}.{hint}")
 
 
 def is_lower_better(name: str, metrics: Mapping[str, Metric]) -> bool:

@@ -98,7 +98,7 @@ def dataset_for(
 
 
 def dataset_if_at_hand(scenario: Scenario, supplied: Supplied) -> Dataset | None:
-    """None if the scenario's data cannot be read, unless it decides who the clients are."""
+    """Returns None if the scenario's data cannot be read, unless it decides who the clients are."""
     try:
         if scenario.model.features:
             from ddpsa_actors.simulation.assembly.models import as_if_extracting  # It needs torch.

@@ -26,7 +26,7 @@ MakeLearner = Callable[[Problem, LearnerSettings], Learner]
 _WORKING_VECTORS = 12
 _COPIES_OF_RECORDS = 3
 _COPIES_OF_MODEL = 4
-"""With the activations of a pass."""
+"""These copies include the activations of a pass."""
 _BYTES_PER_MESSAGE = 500
 _BYTES_PER_CLIENT = 1000
 _BYTES_PER_ACTIVE_CLIENT = 4000

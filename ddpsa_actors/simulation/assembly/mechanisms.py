@@ -31,7 +31,7 @@ def mechanism_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Mechanism
 
 @cache
 def _built_in(name: str, bits: int) -> Mechanism:
-    """One object for each, by which accounts are remembered."""
+    """Returns one object for each name and width, by which the accountants remember their results."""
     return class_in("privacy.mechanisms", MECHANISMS[name].home)().on_ring_of(bits)
 
 
@@ -47,7 +47,7 @@ def rule_from(settings: Clipping, supplied: Supplied = NOTHING) -> ClippingRule:
 
 
 def require_fit(rule: ClippingRule, mechanism: Mechanism | None, scenario: Scenario) -> None:
-    """What the scenario cannot refuse by itself, since it does not know a user's classes."""
+    """Refuses what the scenario cannot refuse by itself, since it does not know a user's classes."""
     privacy = scenario.privacy
     if not 0 <= rule.vote_share < 1:
         raise InputError(f"{rule.name}.vote_share must be at least 0 and under 1.")
@@ -66,7 +66,7 @@ def require_fit(rule: ClippingRule, mechanism: Mechanism | None, scenario: Scena
 
 
 def _own(name: str, given: Any, key: str, base: type) -> Any:
-    """An object of our own, so that nothing remembered of it can go stale."""
+    """Returns an object of our own, so that nothing remembered of it can go stale."""
     if names_a_class(name):
         given = load_reference(name, key)
     elif given is None:

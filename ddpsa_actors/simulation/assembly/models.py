@@ -27,7 +27,7 @@ _DEFAULT_DTYPE_OF: WeakKeyDictionary[Any, torch.dtype] = WeakKeyDictionary()
 
 
 def custom_model(scenario: Scenario, supplied: Supplied) -> nn.Module | None:
-    """A copy of the caller's or the factory's."""
+    """Returns a copy of the caller's or the factory's."""
     model, factory = supplied.model, scenario.model.factory
     if model is None and factory:
         model = from_factory(factory, "model.factory", Streams(scenario.seed).integer("model"))

@@ -57,7 +57,7 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
     ]
     if mechanism and placement.parts > 1 and not mechanism.is_divisible:
         raise InputError(
-            f'privacy.noise = "{placement.name}" splits each draw into parts, and {mechanism.name} noise has none. '
+            f'privacy.noise = "{placement.name}" splits the noise into shares, and {mechanism.name} noise has none. '
             'Set privacy.noise = "local" or "central".'
         )
     is_coarse = scenario.sharing.is_narrow and not (mechanism and mechanism.is_integer)
@@ -144,7 +144,7 @@ def warnings_for(scenario: Scenario, plan: Plan, record_counts: Ints) -> list[st
 
 
 def classes_named_by(scenario: Scenario) -> dict[str, str]:
-    """By role."""
+    """Returns the names of the actor classes in [actors], by role."""
     return {role: each.rpartition(":")[2] for role, each in scenario.actors.model_dump(exclude_none=True).items()}
 
 

@@ -75,7 +75,7 @@ def _new_model(scenario: Scenario, dataset: Dataset) -> tuple[nn.Module, Shape]:
 
 
 def built_in_model(scenario: Scenario, record_shape: Shape, outputs: int) -> tuple[nn.Module, Shape]:
-    """A model whose starting weights depend on the seed alone, and the shape in which it wants a record."""
+    """Returns a model whose starting weights depend on the seed alone, and the shape in which it wants a record."""
     architectures: dict[str, Architecture] = {"linear": Linear(), "mlp": Mlp(scenario.model.hidden), "cnn": Cnn()}
     architecture = architectures[scenario.model.kind]
     shape = architecture.input_shape(record_shape)

@@ -25,7 +25,7 @@ class RoundDiagnostics(Observer):
         self._is_watched = frozenset(self._watched_names).__contains__
         self.non_finite_records = 0
         self._losses = array("d")
-        """The three figures of each update, end to end."""
+        """The three numbers of each update's `losses`, end to end."""
         self._non_finite: dict[str, int] = {}
         self._watched: dict[str, Any] = {}
 
@@ -84,7 +84,7 @@ def _length(vector: Floats) -> float | None:
 
 
 class WrapCounter(Observer):
-    """Counts the values of a round's sum that wrapped around the ring. No party could tell."""
+    """This counts the values of a round's sum that wrapped around the ring, which no party could tell."""
 
     def __init__(self, plan: Plan) -> None:
         assert plan.lattice is not None

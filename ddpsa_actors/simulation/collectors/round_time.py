@@ -76,7 +76,7 @@ class RoundTime(Observer):
 
 
 def totals_by_device(records: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    """The summary's keys."""
+    """Returns the summary's keys on time by phase and on classes of device."""
     seconds, devices = defaultdict[str, float](float), defaultdict[str, Counter[str]](Counter)
     for record in records:
         for phase, time in record["time_ms"].items():

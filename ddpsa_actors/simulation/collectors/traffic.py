@@ -58,7 +58,10 @@ class TrafficMeter(Collector):
                 self._uploads[message.round][sender] += message.value_count
 
     def _alike_uploads(self, envelopes: Sequence[Envelope]) -> int:
-        """How many, if these are the whole uploads of several stock clients. One then stands for all."""
+        """Returns how many uploads these are, if they are the whole uploads of several built-in clients.
+
+        One stands for all.
+        """
         if not 0 < self._messages_per_upload < len(envelopes) or not is_upload(envelopes[0].message):
             return 0
         senders = set(map(itemgetter(0), envelopes))
@@ -72,7 +75,7 @@ class TrafficMeter(Collector):
         self._dropped[f"ignored/{reason}"] += 1
 
     def close_round(self) -> dict[str, Any]:
-        """The traffic since the last call."""
+        """Returns the traffic since the last call."""
         for by_client in self._uploads.values():
             self.most_values = max(self.most_values, *by_client.values())
         counts = {"messages": self._messages, **self._dropped}
@@ -109,7 +112,7 @@ class _Stripped(Message):
 
 
 class ExchangeSample(Collector):
-    """Keeps the messages of one round for the report to draw: the first troubled round, or else the first."""
+    """This keeps the messages of one round for the report to draw: the first troubled round, or else the first."""
 
     def __init__(self, length: int, shares_per_round: float) -> None:
         # Stripping a message takes longer than sending a small one, and keeping large ones would raise the peak memory.

@@ -12,7 +12,7 @@ from ddpsa_actors.threats.view import Truth
 
 
 class Attempt(NamedTuple):
-    """What an attack is given. It guesses from `knowledge` and `side`; `truth` is for its score alone."""
+    """This is what an attack is given. It guesses from `knowledge` and `side`; `truth` is for its score alone."""
 
     knowledge: Knowledge
     side: Callable[[], SideInformation]

@@ -50,7 +50,7 @@ def infer_attribute(
 
 
 def _evidence(knowledge: Knowledge, side: SideInformation, target: str, groups: list[Pair]) -> list[Floats]:
-    """For each group, [records, tries]. The first try is on the view, and the others on noise in its place."""
+    """Returns [records, tries] for each group. The first try is on the view, and the others on noise in its place."""
     x, y = joined(x for x, _ in groups), torch.cat([y for _, y in groups])
     total = np.zeros((len(x), 1 + side.lucky_tries))
     for round, update in list(knowledge.best_estimates(target).items())[:_ROUNDS_USED]:

@@ -25,7 +25,7 @@ _SMOOTHNESS = 0.05
 
 @dataclass(frozen=True)
 class Recovered:
-    """True records beside the guess that comes closest to each, in the shape of the data."""
+    """These are true records beside the guess that comes closest to each, in the shape of the data."""
 
     originals: Floats
     guesses: Floats
@@ -53,7 +53,7 @@ def invert(knowledge: Knowledge, side: SideInformation, target: str) -> dict[str
 
 
 def score_records(side: SideInformation, target: str, guesses: Floats) -> tuple[dict[str, Any], Recovered]:
-    """Cosine similarity to the closest guess, after taking away the average record."""
+    """Returns cosine similarity to the closest guess, after taking away the average record."""
     shape = side.problem.dataset.train.x.shape[1:] or (-1,)
     originals, decoys, reference = (
         rows_of_values(each[0]).double().cpu().numpy()
@@ -77,7 +77,7 @@ def score_records(side: SideInformation, target: str, guesses: Floats) -> tuple[
 
 
 def _spread_of_luck(side: SideInformation, directions: tuple[Floats, Floats], guesses: int) -> float:
-    """How far random guesses set the target's records apart from the decoys."""
+    """Returns how far random guesses set the target's records apart from the decoys."""
     generator, leads = side.streams.generator("luck"), []
     for _ in range(side.lucky_tries):
         random = unit(generator.normal(size=(min(guesses, _SCORED_RECORDS), directions[0].shape[1])))
@@ -87,7 +87,7 @@ def _spread_of_luck(side: SideInformation, directions: tuple[Floats, Floats], gu
 
 
 def _own_part(records: Floats, average: Floats) -> Floats:
-    """The direction in which each record differs from the average one."""
+    """Returns the direction in which each record differs from the average one."""
     # Rounding in a guess of exactly the average must not pass for a direction.
     differences = np.where(np.isclose(records, average, 1e-5, 1e-7), 0, records - average)
     if len(average) > _FEW_VALUES:  # Otherwise a blank guess would resemble every dark image.
@@ -96,7 +96,7 @@ def _own_part(records: Floats, average: Floats) -> Floats:
 
 
 def _first_linear_layer(side: SideInformation, x: Tensor) -> tuple[slice, slice] | None:
-    """Where the weight and bias of a linear layer that takes the record itself lie in an update."""
+    """Returns where the weight and bias of a linear layer that takes the record itself lie in an update."""
     engine, y = side.engine, side.reference[1]
     for layer, inputs, _ in hooked_pass(engine.model, engine.loss, engine.strategy.with_rules, x.clone(), y).hooked:
         if isinstance(layer.module, nn.Linear) and len(layer.names) == 2 and torch.equal(inputs, x.reshape(len(x), -1)):

@@ -44,18 +44,23 @@ class SideInformation:
 
     @property
     def lucky_tries(self) -> int:
-        """On noise. A target's records may all differ from the decoys alike, so no formula gives luck's spread."""
+        """Returns how often an attack is tried on noise.
+
+        No formula gives the spread of luck for a target's own records.
+        """
         return min(200, max(30, _VALUES_AT_ONCE // self.engine.layout.size))
 
     def records_of(self, client: str, most: int) -> Pair:
-        """For scoring, and as the candidates that an inference attack is asked about."""
+        """Returns the client's records, for scoring and as the candidates that an inference attack is asked about."""
         rows = self.problem.dataset.rows_of(index_of(client))
         if rows.start == rows.stop:
             raise InputError(f"{client} has no training records to attack. Choose another probe.target.")
         return self.problem.tensors(Records(*(array[rows][:most] for array in self.problem.dataset.train)))
 
     def alignments(self, records: Pair, weights: Floats, updates: Floats) -> Floats:
-        """[records, updates]: how far a gradient points along an update, beyond what all records have in common."""
+        """Returns [records, updates]: how far a gradient points along an update, beyond what all records have in
+        common.
+        """
         common = unit(sum(each.sum(axis=0) for each in self._directions(self.reference, weights)))
         updates = updates[:, : len(common)]
         own_parts = unit(updates - np.outer(updates @ common, common))
@@ -71,7 +76,7 @@ class SideInformation:
 
 
 def unit(vectors: Any) -> Floats:
-    """Scaled to length 1 along the last axis; zero stays zero."""
+    """Scales vectors to length 1 along the last axis. Zero stays zero."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)
 
 

@@ -35,7 +35,7 @@ _EASY_REACH = 0.5
 
 @dataclass(frozen=True)
 class FirstRounds:
-    """The start of a run whose whole claim is too large for any test to refute."""
+    """This is the start of a run whose whole claim is too large for any test to refute."""
 
     rounds: int
     claimed_epsilon: float | None
@@ -45,18 +45,20 @@ class FirstRounds:
 
 @dataclass(frozen=True)
 class AuditReport:
+    """This is what an audit found: lower bounds on epsilon that hold with 95% confidence, beside the claim."""
+
     observer: str
     claimed_epsilon: float | None
-    """For one round or for all, before amplification by sampling."""
+    """The claim for one round or for all, before amplification by sampling."""
     guaranteed: bool
     """False if the claim is only nominal, or rests on a user's classes."""
     worst_case: Finding
     own_data: Finding | None
-    """None for a whole run."""
+    """The finding on the scenario's own records and model. It is None for a whole run."""
     scenario: Scenario = field(repr=False)
     claimed_mu: float | None = None
     nominal: bool = False
-    """The claim does not hold even for the stock classes."""
+    """Whether the claim does not hold even for the built-in classes."""
     whole_run: bool = False
     first_rounds: FirstRounds | None = None
     set_aside: list[str] = field(default_factory=list)
@@ -64,16 +66,18 @@ class AuditReport:
 
     @property
     def mu_lower_bound(self) -> float | None:
+        """Returns the worst case's lower bound on mu, or None if the claim is not Gaussian."""
         return self.worst_case.mu_lower_bound
 
     @property
     def violated(self) -> bool:
+        """Says whether any finding refutes the claim. False does not prove it."""
         findings = self.worst_case, self.own_data, self.first_rounds and self.first_rounds.finding
         return any(each.verdict == "violated" for each in findings if each)
 
     @property
     def summary(self) -> dict[str, Any]:
-        """What `ddpsa audit --json` prints."""
+        """Returns what `ddpsa audit --json` prints."""
         first = self.first_rounds and asdict(self.first_rounds)
         found = {
             "format": FORMAT,
@@ -106,7 +110,11 @@ def audit(
     actors: Cast | None = None,
     **arguments: Unpack[StudyArguments],
 ) -> AuditReport:
-    """`trials` counts the scored trials per side. A whole run, and the scenario's own data, may get fewer."""
+    """Plays the real parties on neighbouring inputs, and returns an `AuditReport` with a lower bound on epsilon.
+
+    It audits one round, or all of them with `whole_run`. `trials` counts the scored trials per side, and a whole run or
+    the scenario's own data may get fewer. The other keywords are those of `run`.
+    """
     (loaded, supplied), trials = scenario_and_supplied(scenario, arguments), operator.index(trials)
     simulation = Simulation(loaded.without_adversaries(), prepare_learning(loaded, supplied), actors=actors)
     subject = _Subject(simulation)
@@ -161,7 +169,7 @@ class _Subject:
         return replace(report, whole_run=True, first_rounds=self._first_rounds(run))
 
     def _first_rounds(self, run: WholeRun) -> FirstRounds | None:
-        """As many as leave the trials room to refute their claim, unless that is all of them."""
+        """Audits as many rounds as leave the trials room to refute their claim, unless that is all of them."""
 
         def part_of_reach(rounds: int) -> float:
             return self._claim(rounds).part_of_reach(run.trials)

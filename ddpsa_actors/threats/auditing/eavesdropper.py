@@ -21,7 +21,7 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of,
 from ddpsa_actors.simulation.federation import Federation
 
 Estimates = dict[str, Floats]
-"""By the channel through which it came."""
+"""These are estimates of the first client's update, by the channel through which each came."""
 TARGET = client_name(0)
 _MOST_CHANNELS = 40
 
@@ -30,10 +30,10 @@ class MailReader:
     def __init__(self, setup: Setup) -> None:
         self._setup, self.checks = setup, setup.message_checks()
         self.encoding = setup.encoding
-        """That of the round which was read last."""
+        """The encoding of the round that was read last."""
 
     def read(self, mail: list[Envelope], bounds: Floats | None) -> tuple[Estimates, Estimates]:
-        """The readings of a single update, and those of a sum."""
+        """Returns the estimates of a single update, and those of a sum."""
         self.encoding = self._setup.encoding.at(bounds)
         shares, sums, rest = self._setup.protocol.sorted_mail(mail, TARGET, self.checks)
         strays: dict[tuple[str, str], Array] = {}
@@ -79,7 +79,9 @@ def _arrays_in(value: Any) -> Iterator[Array]:
 
 
 def members_of(insiders: Insiders, setup: Setup) -> frozenset[str]:
-    """The last servers, since the very last holds the share that depends on the update, and the last clients."""
+    """Returns the last servers, since the very last holds the share that depends on the update, and
+    the last clients.
+    """
     count = len(setup.servers) if insiders.has_opened_updates else insiders.servers
     servers = setup.servers[len(setup.servers) - count :]
     clients = map(client_name, range(max(1, setup.clients - insiders.clients), setup.clients))
@@ -147,7 +149,7 @@ class Eavesdropper(Observer):
         self._on_round({channel: reading / drift for channel, reading in estimates.items()})
 
     def _drift(self, model: GlobalModel | None) -> Floats | float:
-        """How far the round's public bounds have stretched each value."""
+        """Returns how far the round's public bounds have stretched each value."""
         if model is None or model.bounds is None or self._first_bounds is None:
             return 1.0
         votes = np.ones(len(self._widths) * self._setup.plan.has_votes)

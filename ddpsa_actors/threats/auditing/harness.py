@@ -71,7 +71,7 @@ class AuditHarness:
         self._seeds = (simulation.streams.integer(f"audit/{copies}/{plan.length}/{number}") for number in count())
 
     def spread(self, update: Floats) -> Floats:
-        """An update of the model, as one of all its copies."""
+        """Returns an update of the model, as one of all its copies."""
         spread = np.empty(self.setup.plan.length)
         parameters = self.places.shape[1]
         spread[self.places], spread[self.places.size :] = update[:parameters], update[parameters:]
@@ -80,7 +80,7 @@ class AuditHarness:
     def play(
         self, rounds: int, presence: Presence, shift: Floats, on_round: Callable[[Estimates], None], run_length: int
     ) -> None:
-        """As many runs as make up `rounds`, each with a new seed. The unit adds `shift` to a copy."""
+        """Plays as many runs as make up `rounds`, each with a new seed. The unit adds `shift` to a copy."""
         others = np.array([self.spread(update) for update in self.neighbours.exact(1)])
         others[0] = 0
         listener = Eavesdropper(self.setup, self._members, others, on_round)
@@ -89,7 +89,7 @@ class AuditHarness:
             raise RunError("No round of the audit completed, so it can say nothing. Try `ddpsa check` on these actors.")
 
     async def _play(self, rounds: int, run_length: int, replay: Learner, listener: Eavesdropper) -> None:
-        # The loop is this call's own, so one turn can span it, where one for each instant would double its time.
+        # The loop is this call's own, so one scope can span it, where one for each instant would double its time.
         with self.neighbours.learner.torch_scope(next(self._seeds)):
             while rounds:
                 scenario = self.setup.scenario.model_copy(update={"seed": next(self._seeds)})
@@ -110,7 +110,9 @@ class _CutShort(Federation):
 
 
 def _undisturbed(simulation: Simulation, clients: int) -> Scenario:
-    """All of a few clients in every round, no faults, and an optimizer that hides nothing of a sum."""
+    """Returns the scenario with a few clients in every round, no faults, and an optimizer that
+    hides nothing of a sum.
+    """
     real, min_clients = simulation.scenario, simulation.setup.min_clients
     changes: dict[str, dict[str, Any]] = {
         "federation": {

@@ -30,7 +30,7 @@ Measure = Callable[[Any, Any, int, float], Floats]
 
 
 class Law(NamedTuple):
-    """Of each value in the first client's update."""
+    """This is the distribution of each value in the first client's update."""
 
     mean: Floats
     scale: Floats
@@ -43,7 +43,9 @@ def expected_law(neighbours: Neighbours, world: int, least_scale: float) -> Law:
 
 
 def statistics_of(seen: Floats, laws: Sequence[Law], plan: Plan) -> dict[str, Floats]:
-    """From [..., length]: log-likelihood ratios of the whole and of the gradient, and the votes in a plain sum."""
+    """Takes [..., length], and returns log-likelihood ratios of the whole and of the gradient, and a plain sum of the
+    votes.
+    """
     with np.errstate(all="ignore"):  # A user's message may hold anything.
         first, second = (_log_density(seen, law, plan.guarantee.mechanism) for law in laws)
         ratios = first - second
@@ -64,7 +66,7 @@ class Claim(NamedTuple):
     epsilon: float | None
     delta: float
     mu: float | None = None
-    """If the whole trade-off curve is claimed to be that of a Gaussian shift by so many deviations."""
+    """It is set if the whole trade-off curve is claimed to be that of a Gaussian shift by so many deviations."""
 
     @property
     def tested(self) -> tuple[float | None, Measure]:
@@ -72,7 +74,7 @@ class Claim(NamedTuple):
         return (self.epsilon, partial(_epsilon_at_least, self.delta)) if self.mu is None else (self.mu, _mu_at_least)
 
     def part_of_reach(self, trials: int) -> float:
-        """The claim over the most that so many trials a side can prove."""
+        """Returns the claim over the most that so many trials a side can prove."""
         claimed, measure = self.tested
         return (claimed or 0) / max(1e-9, float(measure(trials, 0, trials, _MISS_CHANCE)))
 
@@ -81,7 +83,7 @@ class Claim(NamedTuple):
 class Finding:
     lower_bound: float
     trials: int
-    """Per side. Further ones chose the decision rule."""
+    """The scored trials per side. Further ones chose the decision rule."""
     smallest_detectable: float
     """No test with so many trials tells a smaller epsilon from zero."""
     largest_provable: float
@@ -89,18 +91,18 @@ class Finding:
     """"violated", "consistent", "inconclusive" or "no claim"."""
     roc: list[list[float]] = field(repr=False)
     mu_lower_bound: float | None = None
-    """For a Gaussian claim."""
+    """The lower bound on mu, if the claim is Gaussian."""
 
 
 class _Rule(NamedTuple):
-    """Says "this world" if a statistic is above a threshold."""
+    """A rule says "this world" if a statistic is above a threshold."""
 
     statistic: str
     world: int
     threshold: float = 0.0
 
     def sides(self, sample: Sample, trials: int) -> tuple[Floats, Floats]:
-        """The values in its world and in the other, turned so that its own should be the larger."""
+        """Returns the values in its world and in the other, turned so that its own should be the larger."""
         values = sample.get(self.statistic) or (np.full(trials, np.nan),) * 2
         own, other = (np.nan_to_num(values[each], nan=_UNREAD) for each in (self.world, 1 - self.world))
         return (-own, -other) if self.world else (own, other)
@@ -116,7 +118,7 @@ def find_bound(choosing: Sample, scoring: Sample, claim: Claim) -> Finding:
 
 
 def _scored(choosing: Sample, scoring: Sample, measure: Measure) -> tuple[float, list[list[float]]]:
-    """The bound of the rule that does best on `choosing`, and its statistic's ROC curve."""
+    """Returns the bound of the rule that does best on `choosing`, and its statistic's ROC curve."""
     rule, trials = _best_rule(choosing, measure), _trials_in(scoring)
     positive, negative = rule.sides(scoring, trials)
     bound = measure(count_above(positive, rule.threshold), count_above(negative, rule.threshold), trials, _MISS_CHANCE)
@@ -137,7 +139,7 @@ def _best_rule(sample: Sample, measure: Measure) -> _Rule:
 
 
 def _into_the_gap(threshold: float, positive: Floats) -> float:
-    """Halfway to the next positive, which gives up none of these and spares fresh negatives that lie just above."""
+    """Moves it halfway to the next positive, which gives up none of these and spares fresh negatives just above."""
     above = positive[positive > threshold]
     return threshold / 2 + above.min() / 2 if len(above) else threshold
 

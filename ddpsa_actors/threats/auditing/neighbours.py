@@ -32,10 +32,10 @@ class Neighbours:
     record_counts: Ints
     learner: Learner
     worlds: tuple[list[Clipped], list[Clipped]]
-    """With and without one unit of the first client, one entry per client of a trial."""
+    """The clipped sums with and without one unit of the first client, with one entry per client of a trial."""
 
     def exact(self, world: int) -> Floats:
-        """[clients, length]: the updates before noise."""
+        """Returns the updates before noise, as [clients, length]."""
         own = self.worlds[world]
         sums = np.concatenate([each.sums for each in own], dtype=np.float64)
         if not self.plan.has_votes:
@@ -46,7 +46,7 @@ class Neighbours:
 
 
 class _Canary(nn.Module):
-    """One weight per group. With its output as the loss, a record's gradient is the record."""
+    """This model has one weight per group. With its output as the loss, a record's gradient is the record."""
 
     def __init__(self, groups: int) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class _Canary(nn.Module):
 
 
 def worst_case(simulation: Simulation, clients: int) -> Neighbours:
-    """A unit that fills every group's bound, or under median clipping, one on which the bound hinges."""
+    """Returns a unit that fills every group's bound, or under median clipping, one on which the bound hinges."""
     scenario, plan, real = simulation.scenario, simulation.setup.plan, simulation.learning.problem
     if (bounds := plan.first_bounds()) is not None:
         sizes = [10 * bounds[0] / min(1, scenario.training.local_learning_rate)]
@@ -80,7 +80,7 @@ def worst_case(simulation: Simulation, clients: int) -> Neighbours:
 
 
 def own_data(simulation: Simulation, clients: int) -> Neighbours:
-    """The first client's records and the starting model, with and without the record of largest gradient."""
+    """Returns the first client's records and the starting model, with and without the record of largest gradient."""
     problem = simulation.learning.problem
     return _neighbours(simulation, replace(problem, model=copy_of(problem.model).eval()), clients)
 
@@ -130,7 +130,7 @@ def _without(problem: Problem, row: int, keeps_count: bool) -> Problem:
 
 
 def _removed(problem: Problem, rows: Ints) -> Problem:
-    """Without these rows of the first client."""
+    """Returns the problem without these rows of the first client."""
     dataset = problem.dataset
     sizes = dataset.sizes - len(rows) * (np.arange(len(dataset.sizes)) == 0)
     train = Records(*(np.delete(array, rows, axis=0) for array in dataset.train))

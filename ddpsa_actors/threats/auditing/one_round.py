@@ -43,7 +43,7 @@ def _sample(harness: AuditHarness, trials: int) -> Sample:
 
 
 def _series(harness: AuditHarness, rounds: int, has_unit: Mask) -> dict[str, Floats]:
-    """Each statistic of each channel, as [rounds, copies]. NaN where a round gave no such reading."""
+    """Returns each statistic of each channel as [rounds, copies], with NaN where a round gave no such estimate."""
     plan = harness.neighbours.plan
     laws = [expected_law(harness.neighbours, world, harness.setup.encoding.step) for world in (0, 1)]
     means = np.where(has_unit[:, None], laws[0].mean, laws[1].mean)

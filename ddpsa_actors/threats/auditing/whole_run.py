@@ -54,7 +54,7 @@ class WholeRun:
         self._seen = self._watch(harness)
 
     def finding(self, rounds: int, claim: Claim) -> Finding:
-        """From the first `rounds` rounds."""
+        """Returns the finding from the first `rounds` rounds."""
         choosing: Sample = {}
         scoring: Sample = {}
         for channel, all_seen in self._seen.items():
@@ -68,7 +68,7 @@ class WholeRun:
         return find_bound(choosing, scoring, claim)
 
     def _watch(self, harness: AuditHarness) -> dict[str, Floats]:
-        """By channel, [round, family, quarter, copy]: how many units each copy seems to hold."""
+        """Returns how many units each copy seems to hold, as [round, family, quarter, copy] by channel."""
         neighbours, parameters = harness.neighbours, harness.neighbours.plan.parameters
         with_unit, without = (neighbours.exact(world)[0, :parameters] for world in (0, 1))
         # Where the bound hinges on the unit, the copies could not have a bound each.
@@ -90,7 +90,9 @@ class WholeRun:
 
 
 def _weightings(noise: Floats, signs: Floats) -> Iterator[tuple[tuple[int, float], Floats]]:
-    """For each family, weights of the rounds: its signs, and those with the noise's strong directions taken out."""
+    """Yields weights of the rounds for each family: its signs, and those with the noise's strong
+    directions taken out.
+    """
     variances, directions = _principal_directions(noise.astype(np.float64))
     for family, own in enumerate(signs):
         yield (family, math.inf), own / len(own)

@@ -100,7 +100,7 @@ class _CsvFile:
             raise InputError(f"data.encoding: {self._request.settings.encoding!r} is not a text encoding.") from None
 
     def _plain_numbers(self) -> tuple[set[int], str]:
-        """The columns that pandas can take as numbers, to judge by the first rows, and their decimal mark."""
+        """Returns the columns that pandas can take as numbers, to judge by the first rows, and their decimal mark."""
         request, numerals = self._request, {}
         for position in request.used_among(self._names) - request.text_among(self._names):
             cells = {row[position] for row in self._preview if position < len(row)}.difference(_USUAL_MARKS)
@@ -142,7 +142,7 @@ class _CsvFile:
         return frame.astype(dict.fromkeys(as_numbers, np.float64))
 
     def _plain_words(self) -> set[int]:
-        """The columns that pandas will find to be text, which it reads faster than text that it is told of."""
+        """Returns the columns that pandas will find to be text, which it reads faster than text that it is told of."""
         cells = {at: {row[at].lower() for row in self._preview if at < len(row)} for at in range(len(self._names))}
         return {at for at, own in cells.items() if any(map(str.isalpha, own - MISSING_NUMBER - {"true", "false"}))}
 

@@ -57,7 +57,7 @@ def read_workbook(path: Path, name: str, request: Request) -> Sheet:
 
 
 def _grid(path: Path, name: str, request: Request) -> tuple[pd.DataFrame, list[str]]:
-    """The cells of the chosen sheet, and the names of the other sheets."""
+    """Returns the cells of the chosen sheet, and the names of the other sheets."""
     from python_calamine import CalamineError
 
     with path.open("rb") as file:

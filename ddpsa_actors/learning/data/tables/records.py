@@ -49,7 +49,7 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
 
 
 def rows_to_score(sheet: Sheet, request: Request) -> tuple[Array, list[str]]:
-    """The cells, and warnings."""
+    """Returns the cells that the model reads, and any warnings."""
     _refuse_totals(sheet)
     x, _, warnings = _Table([sheet], request).cells_like(request.features or [])
     return x, warnings
@@ -93,7 +93,7 @@ class _Table:
             return [], target.numbers
         if target.texts is None:
             return sorted_categories(target.numbers.astype(np.int64))
-        classes, positions = target.levels()
+        classes, positions = target.categories()
         if not self._is_declared(parts := self._parts(self._settings.target or "", "data.target")):
             require_few_categories(parts[0], classes, len(positions))
         return classes, positions.astype(np.int64)
@@ -108,18 +108,20 @@ class _Table:
         return parts
 
     def owners(self) -> Values:
-        """By the client column, or else by file."""
+        """Returns each row's site, by the client column or else by file."""
         if parts := self._owner_parts():
             return self._reader.texts(parts, self._is_declared(parts))
         sizes = [len(sheet.rows) for sheet in self._sheets]
         return Values(np.repeat(np.arange(len(sizes), dtype=np.float32), sizes))
 
     def sites(self, owners: Values) -> Owners:
-        names, positions = owners.levels() if owners.texts else ([each.name for each in self._sheets], owners.numbers)
+        names, positions = (
+            owners.categories() if owners.texts else ([each.name for each in self._sheets], owners.numbers)
+        )
         return Owners(names, positions.astype(np.int64))
 
     def feature_names(self) -> list[str]:
-        """As the first file spells and orders them."""
+        """Returns the feature columns, as the first file spells and orders them."""
         first, *others = self._sheets
         for one, other in (pair for each in others for pair in ((first, each), (each, first))):
             for name in one.columns:
@@ -154,12 +156,12 @@ class _Table:
 
     def with_sorted_categories(self, column: Column, cells: Array) -> Column:
         """Renumbers the cells in place."""
-        if column.levels is None:
+        if column.categories is None:
             return column
-        levels, cells[:] = Values(cells, column.levels).levels()
+        categories, cells[:] = Values(cells, column.categories).categories()
         if column.name not in self._declared:
-            require_few_categories(self._sheets[0].columns[column.name], levels, len(cells))
-        return Column(column.name, levels)
+            require_few_categories(self._sheets[0].columns[column.name], categories, len(cells))
+        return Column(column.name, categories)
 
     def cells_like(self, columns: list[Column]) -> tuple[Array, list[Column], list[str]]:
         for sheet in self._sheets:
@@ -169,28 +171,29 @@ class _Table:
         x, warnings = np.empty((self._rows, len(columns))), list[str]()
         for position, column in enumerate(columns):
             parts = self._parts(column.name, "data.path")
-            if column.levels is None:
+            if column.categories is None:
                 x[:, position] = self._reader.numbers(parts, "The model reads this column as numbers.").numbers
             else:
-                x[:, position] = self._among(column.levels, parts, warnings)
+                x[:, position] = self._among(column.categories, parts, warnings)
         return x, columns, warnings
 
-    def _among(self, levels: list[str], parts: list[Cells], warnings: list[str]) -> Floats:
-        marks_are_categories = self._is_declared(parts) or any(level.lower() in MISSING for level in levels)
-        texts, positions = self._reader.texts(parts, marks_are_categories, may_vary=True).levels()
-        found = list(map(Spellings(levels).find, texts))
+    def _among(self, categories: list[str], parts: list[Cells], warnings: list[str]) -> Floats:
+        marks_are_categories = self._is_declared(parts) or any(level.lower() in MISSING for level in categories)
+        texts, positions = self._reader.texts(parts, marks_are_categories, may_vary=True).categories()
+        found = list(map(Spellings(categories).find, texts))
         renumbered = np.array([*(-1 if each is None else each for each in found), np.nan])
         cells = renumbered[np.nan_to_num(positions, nan=-1).astype(np.int64)]
         if unknown := [text for text, each in zip(texts, found, strict=True) if each is None]:
             warnings.append(
-                f"{parts[0].file}, column {parts[0].name!r}: the training data has no level {str(unknown)[1:-1]:.100}. "
-                f"That counts as none of its levels, in {int((cells == -1).sum()):,} of {len(cells):,} rows."
+                f"{parts[0].file}, column {parts[0].name!r}: the training data has no category "
+                f"{str(unknown)[1:-1]:.100}. That counts as none of its categories, in "
+                f"{int((cells == -1).sum()):,} of {len(cells):,} rows."
             )
         return cells
 
 
 def _side_by_side(columns: list[Floats]) -> Floats:
-    """In pieces that stay in the cache, which is three times as fast as column by column."""
+    """Joins columns in pieces that stay in the cache, which is three times as fast as column by column."""
     table, step = np.empty((len(columns[0]), len(columns))), max(1024, CACHED_WORDS // len(columns))
     for start in range(0, len(table), step):
         table[start : start + step].T[:] = [column[start : start + step] for column in columns]
@@ -212,7 +215,7 @@ def _ends_with_sum(numbers: Array) -> bool:
 
 
 def _require_room_for_features(x: Array, columns: list[Column], memory_gb: float) -> None:
-    widths = {column.name: len(column.levels or "1") for column in columns}
+    widths = {column.name: len(column.categories or "1") for column in columns}
     widest = max(widths, key=widths.__getitem__)
     what = f"One-hot encoding column {widest!r}" if widths[widest] > 1 else "The table"
     require_memory(what, 8 * len(x) * sum(widths.values()), memory_gb)

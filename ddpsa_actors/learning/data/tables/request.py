@@ -28,12 +28,14 @@ class Request:
     settings: Data
     memory_gb: float
     features: list[Column] | None = None
-    """Those of the training data, when the table is another: a test set, or rows to score."""
+    """The training data's columns, when this table is a test set or has rows to score."""
     has_target: bool = True
 
     @property
     def first_row(self) -> int:
-        """Counting from 0. A new file need not have the training file's title, and none of its rows may be lost."""
+        """Returns the first row to look at, from 0. A new file need not have the training file's title, and must lose
+        no row.
+        """
         return self.settings.header_row - 1 if self.features is None else 0
 
     def used_among(self, names: list[str]) -> set[int]:
@@ -43,8 +45,8 @@ class Request:
         return self._among(names, [*(column.name for column in self.features), *labels])
 
     def text_among(self, names: list[str]) -> set[int]:
-        """The columns whose cells count as they are written, even if they are numerals."""
-        categories = [column.name for column in self.features or () if column.levels is not None]
+        """Returns the columns whose cells count as they are written, even if they are numerals."""
+        categories = [column.name for column in self.features or () if column.categories is not None]
         return self._among(names, [*self.settings.categories, self.settings.client_column, *categories])
 
     def _among(self, names: list[str], wanted: Iterable[str | None]) -> set[int]:
@@ -53,7 +55,7 @@ class Request:
         return {position for position, name in enumerate(names) if name in found}
 
     def header_in(self, rows: Rows) -> Header | None:
-        """The widest of the first rows that names the target. A title may name it too."""
+        """Returns the widest of the first rows that names the target. A title may name it too."""
         numbered = [(number, row) for number, row in enumerate(rows, 1) if number > self.first_row and any(row)]
         found, widest_above = [], 0
         for number, row in numbered[:SEARCHED_ROWS]:

@@ -15,14 +15,14 @@ from ddpsa_actors.learning.data.tables.request import Request
 
 @dataclass(frozen=True)
 class Cells:
-    """One column of one file."""
+    """This is one column of one file."""
 
     file: str
     name: str
     rows: Ints
-    """As a spreadsheet numbers them, or as pandas does where there is no header row."""
+    """The rows' numbers, as a spreadsheet shows them, or as pandas does where there is no header row."""
     content: Array
-    """Numbers with NaN for a gap, or positions in `texts`."""
+    """Numbers with NaN for a missing value, or positions in `texts`."""
     texts: list[str] | None = None
     is_category: bool = False
     """The file's own types say so."""
@@ -35,7 +35,7 @@ class Cells:
         return cls(file, name, rows, values.to_numpy() if is_plain else values.to_numpy(np.float64, na_value=np.nan))
 
     def as_text(self) -> tuple[Array, list[str]]:
-        """Each cell's position among the distinct texts, and those."""
+        """Returns each cell's position among the distinct texts, and those texts."""
         return (
             _distinct(self.file, self.name, pd.Series(self.content))
             if self.texts is None
@@ -70,14 +70,14 @@ class Sheet:
     name: str
     rows: Ints
     columns: dict[str, Cells]
-    """Without the ignored ones."""
+    """The columns that are not ignored."""
     ignored: list[tuple[str, pd.Series]]
     may_have_decimal_commas: bool = True
     has_decimal_commas: bool = False
     """Whether the columns that are already numbers were written with them."""
 
     def column(self, name: str, key: str) -> Cells:
-        """`key` starts the message if there is none."""
+        """Returns the column of that name, or raises an error that starts with `key`."""
         if (found := self.find(name)) is None:
             raise InputError(f"{key}: {self.name} has no column {name!r}.{did_you_mean(name, self.columns)}")
         return found
@@ -92,7 +92,7 @@ class Sheet:
         return self.columns[found[0]] if found else None
 
     def unread(self) -> list[tuple[str, list[str]]]:
-        """The ignored columns that have a name, as text."""
+        """Returns the ignored columns that have a name, as text."""
         named = [(name, values.astype(object).fillna("")) for name, values in self.ignored if name]
         return [(name, list(map(as_written, values))) for name, values in named]
 

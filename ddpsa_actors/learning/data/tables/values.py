@@ -18,7 +18,7 @@ from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
 
 MISSING = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "?", "-"})
 MISSING_NUMBER = MISSING | {"none", "<na>", ".", "--"}
-"""Among words, these others could be levels."""
+"""Among numbers these are missing values too, though among words they could be categories."""
 
 # Amounts, percentages, dates and the like: text to float(), but hardly a category.
 _NUMBER_LIKE = re.compile(r"\W*\d|[+-]*inf$", re.IGNORECASE)
@@ -49,7 +49,10 @@ def number_from(text: str, decimal: str, with_groups: bool = True) -> float | No
 
 
 def evident_mark(texts: Iterable[str]) -> str | None:
-    """The decimal mark that some number shows, as 12,5 does and 1,250 does not. The point, if both are shown."""
+    """Returns the decimal mark that some number shows, as 12,5 does and 1,250 does not.
+
+    The point, if both are shown.
+    """
     found = None
     for text in texts:
         if "." in text or "," in text:
@@ -69,7 +72,7 @@ class Notation(NamedTuple):
         return number_from(text, self.decimal, with_groups=self.is_certain or "," not in text)
 
     def advice_on(self, text: str) -> str | None:
-        """For a cell that is no number, if it nearly is."""
+        """Returns advice for a cell that is nearly a number."""
         other = "," if self.decimal == "." else "."
         if number_from(text, other) is not None:
             return f'If {other!r} is the decimal mark throughout, set data.decimal = "{other}". If not, remove it.'
@@ -79,21 +82,21 @@ class Notation(NamedTuple):
 
 
 class Values(NamedTuple):
-    """One column of all files, end to end. NaN is a gap."""
+    """This is one column of all files, end to end. NaN is a missing value."""
 
     numbers: Floats
     texts: list[str] | None = None
     """Where there are any, the numbers are positions among them."""
 
-    def levels(self) -> tuple[list[str], Floats]:
-        """Those that occur, in sorted order, and each cell's position among them."""
+    def categories(self) -> tuple[list[str], Floats]:
+        """Returns the categories that occur, in sorted order, and each cell's position among them."""
         assert self.texts is not None
         codes = np.nan_to_num(self.numbers, nan=len(self.texts)).astype(np.int64)
         present = np.flatnonzero(np.bincount(codes, minlength=len(self.texts) + 1)[:-1])
-        levels, places = sorted_categories(np.array(self.texts, object)[present])
+        categories, places = sorted_categories(np.array(self.texts, object)[present])
         positions = np.full(len(self.texts) + 1, np.nan)
         positions[present] = places
-        return levels, positions[codes]
+        return categories, positions[codes]
 
 
 class ColumnReader:
@@ -101,21 +104,25 @@ class ColumnReader:
 
     def __init__(self, sheets: list[Sheet], request: Request) -> None:
         self._settings = settings = request.settings
-        self._advice = MISSING_ADVICE if request.has_target else "The model was trained without gaps. Fill it in."
+        self._advice = (
+            MISSING_ADVICE if request.has_target else "The model was trained without missing values. Fill it in."
+        )
         own = [as_written(mark) for mark in settings.missing_values or ()]
         self._own_marks = Spellings(map(tidy, own))
         self._missing_numbers = [number for number in map(number_in, own) if number is not None]
         self._notations = {sheet.name: _notation(sheet, request) for sheet in sheets}
 
     def holds_numbers(self, parts: list[Cells]) -> bool:
-        """A column that is all gaps does."""
+        """Says whether the column holds numbers, as one with only missing values does."""
         if any(part.texts is None and not part.is_empty().all() for part in parts):
             return True
         texts = [text for part in parts for text in part.texts or () if not self._is_missing(text, MISSING)]
         return not texts or any(map(is_number_like, texts))
 
     def holds_numerals(self, parts: list[Cells]) -> bool:
-        """For labels, which may be such as 1st or 20-29. A single word among numbers is more likely a slip."""
+        """Says whether labels are numbers, and not such as 1st or 20-29. A single word among numbers is more likely a
+        slip.
+        """
         words = numerals = 0
         for part in parts:
             if part.texts is None:
@@ -181,7 +188,7 @@ class ColumnReader:
                     raise part.error(codes == at, problem)
                 positions[at] = known.setdefault(text, len(known))
             found.append(positions[codes])
-            self._refuse_missing(part, np.isnan(found[-1]), f" If it is a level of its own, {_UNLESS_CATEGORY}.")
+            self._refuse_missing(part, np.isnan(found[-1]), f" If it is a category of its own, {_UNLESS_CATEGORY}.")
         return Values(np.concatenate(found), list(known))
 
     def _is_missing(self, text: str, marks: frozenset[str]) -> bool:
@@ -196,11 +203,11 @@ class ColumnReader:
             raise cells.error(missing, f"{problem}. {self._advice}{more}")
 
 
-def require_few_categories(cells: Cells, levels: list[str], rows: int) -> None:
-    if len(levels) > max(_FEW_CATEGORIES, rows // 2):
+def require_few_categories(cells: Cells, categories: list[str], rows: int) -> None:
+    if len(categories) > max(_FEW_CATEGORIES, rows // 2):
         raise InputError(
-            f"{cells.file}, column {cells.name!r}: {len(levels)} different values in {rows} rows look like names or "
-            "free text, and levels are treated as public. To go on, list it in data.categories or data.ignore."
+            f"{cells.file}, column {cells.name!r}: {len(categories)} different values in {rows} rows look like names "
+            "or free text, and categories are treated as public. To go on, list it in data.categories or data.ignore."
         )
 
 
