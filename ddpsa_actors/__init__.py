@@ -1,4 +1,9 @@
-"""An actor simulator of federated learning with differential privacy and secure aggregation."""
+"""An actor simulator of federated learning with differential privacy and secure aggregation.
+
+To follow a round, read `rounds/client.py`, then a folder of `protocols`, then `rounds/parameter_server.py`.
+`simulation/assembly` builds their parts from a scenario. `actors` and `mechanisms` only gather the classes that users
+derive from.
+"""
 
 from typing import TYPE_CHECKING
 

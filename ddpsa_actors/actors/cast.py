@@ -27,6 +27,8 @@ class ParameterServer(MultiServerParameterServer, UnsharedParameterServer):
     or None.
     """
 
+    # These two bases are here because their methods are released. `with_protocol` adds those of any other protocol.
+
 
 BUILT_IN_ACTORS: dict[str, type[Actor]] = {"client": Client, "server": Server, PARAMETER_SERVER: ParameterServer}
 INVARIANTS_OF_PROTOCOLS = MULTI_SERVER_INVARIANTS
@@ -84,7 +86,7 @@ def cast_for(scenario: Scenario, given: Cast | None) -> Cast:
     return Cast(**(named | (given.replacements() if given else {})))
 
 
-def under(protocol: AggregationProtocol, cast: Cast) -> Cast:
+def with_protocol(protocol: AggregationProtocol, cast: Cast) -> Cast:
     """Returns the cast with the protocol's steps beneath each class that does not have them yet."""
     classes = {role.replace("-", "_"): kind for role, kind in protocol.actors.items()}
     return replace(cast, **{role: layered(getattr(cast, role), kind) for role, kind in classes.items()})

@@ -53,9 +53,7 @@ class ClippingRule:
 
     @property
     def vote_share(self) -> float:
-        """Returns the share of the budget for one vote total per group, sent after the clipped sum,
-        or 0 for no votes.
-        """
+        """Returns the share of the budget for the votes, of which each group has one total, or 0 for no votes."""
         return 0.0
 
     def first_bound(self, smallest: float) -> float | None:
@@ -96,7 +94,10 @@ UNCLIPPED = _Unclipped()
 
 
 class Median(ClippingRule):
-    """This is the paper's rule, in which each client clips at a quantile of its own records' norms."""
+    """This is the paper's rule, in which each client clips at a quantile of its own records' norms.
+
+    The quantile is the median by default. The bound reads the records without noise, so no guarantee holds.
+    """
 
     reads_records = True
 
@@ -122,9 +123,7 @@ class Static(ClippingRule):
 
 
 class Normalize(Static):
-    """This is automatic clipping (Bu et al., arXiv 2206.07136), which scales each unit up or down
-    to nearly the bound.
-    """
+    """Automatic clipping (Bu et al., arXiv 2206.07136) scales each unit up or down to nearly the bound."""
 
     def factors(self, norms: Floats, bounds: Floats) -> Floats:
         return bounds / (norms + _STABILITY)
@@ -188,7 +187,7 @@ class Clipper:
         return bisect_right(self.groups, position, key=lambda group: group.span.start) - 1
 
     def norms(self, vectors: Floats) -> Floats:
-        """Returns [groups, rows] norms of vectors that are laid out like the groups."""
+        """Returns [groups, rows] norms of whole vectors. The norms of records come from `RecordGradients`."""
         if self.order == 2 and vectors.dtype == np.float32:
             return np.sqrt([_sums_of_squares(vectors[:, group.span]) for group in self.groups])
         parts = (vectors[:, group.span].astype(np.float64, copy=False) for group in self.groups)

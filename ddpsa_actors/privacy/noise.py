@@ -16,9 +16,9 @@ class Noisy(NamedTuple):
     """These are the updates of a batch of clients with their noise, each [clients, length]."""
 
     values: Floats
-    in_units: Ints | None = None
-    """The same on the lattice, if the noise was added there. This is then what gets shared."""
-    noise_in_units: Ints | None = None
+    on_lattice: Ints | None = None
+    """The same in quantisation units, if the noise was added there. This is then what gets shared."""
+    lattice_noise: Ints | None = None
 
 
 class Noise:

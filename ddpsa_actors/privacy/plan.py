@@ -20,6 +20,9 @@ class Plan:
 
         clipper -> transforms -> noise -> quantisation
 
+    Noise on a lattice comes after the quantisation instead. The noise is scaled to the clipper's bounds plus whatever
+    rounding adds, so a transform may lower the sensitivity but never raise it.
+
     `parameters` is the size of the model. `length` is that of an update, with any votes.
     """
 
@@ -46,9 +49,10 @@ class Plan:
         self.has_server_noise = bool(placement and placement.noisy_servers)
         self.has_central_noise = bool(placement and placement.is_central)
 
-        ones = np.ones(len(clipper.groups))
-        for transform in (each for each in transforms if (each.sensitivity(ones) > 1).any()):
-            raise DefectError(f"{type(transform).__name__} stretches a clipped unit, so the noise would not hide it.")
+        sensitivity = clipped = clipper.sensitivity(np.ones(len(clipper.groups)))
+        for transform in transforms:
+            if ((sensitivity := transform.sensitivity(sensitivity)) > clipped).any():
+                raise DefectError(f"{type(transform).__name__} stretches a clipped unit, past what the noise hides.")
 
     def first_bounds(self) -> Floats | None:
         """Returns the [groups] bounds common to all clients in round 1, or None if there are no common bounds."""
@@ -88,15 +92,14 @@ class Plan:
         self,
         exact: Floats,
         noise: Floats,
-        bounds: Floats | None,
         streams: RandomSource,
         clients: Sequence[int],
         round: int,
+        common_bounds: Floats | None,
     ) -> Noisy:
-        """Adds two arrays of [clients, length]. Before integer noise it rounds, which may draw from `streams`."""
-        return self.noise.added(
-            exact, noise, bounds, NoiseRequest(streams, "noise/rounding", clients, round, self.length)
-        )
+        """Adds two arrays of [clients, length]. Before integer noise it rounds to the common bounds' lattice."""
+        rounding = NoiseRequest(streams, "noise/rounding", clients, round, self.length)
+        return self.noise.added(exact, noise, common_bounds, rounding)
 
     def server_noise(self, bounds: Floats, streams: RandomSource, server: int, round: int) -> Floats:
         """Returns one server's noise share, as [length]."""

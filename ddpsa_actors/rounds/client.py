@@ -50,16 +50,18 @@ class ClientSteps:
         exact = plan.forward(clipped.sums, batch.round, streams)
         if plan.has_votes:
             exact = np.hstack([exact, self.vote(clipped)])
-        noisy = plan.add_noise(
-            exact, self.noise(clipped.bounds, batch), batch.bounds, streams, batch.clients, batch.round
+        noise = self.noise(clipped.bounds, batch)
+        noisy = plan.add_noise(exact, noise, streams, batch.clients, batch.round, common_bounds=batch.bounds)
+        return Prepared(
+            batch, clipped, exact, noisy.values, [], noise_in_steps=noisy.lattice_noise, noisy_in_steps=noisy.on_lattice
         )
-        return Prepared(batch, clipped, exact, noisy.values, [], (), noisy.noise_in_units, noisy.in_units)
 
     def clip(self, batch: Batch) -> Clipped:
         """Takes each unit's gradient at `batch.weights`, clips it, and sums by client.
 
         The result has `sums` [clients, parameters], `bounds` [clients, groups] and `norms` [groups, units]. The
-        guarantee rests on no unit moving a group of its client's sum by more than that group's bound.
+        guarantee rests on no unit moving a group of its client's sum by more than that group's bound. The work is in
+        `learning/clipped_sums.py`.
         """
         return self.learner.clipped(batch, self.plan.clipper)
 
@@ -122,7 +124,7 @@ class Client(Actor):
     """The hash of the round's model, which `defences.same_model` leaves here."""
 
     def __init__(self, name: str, network: Port, setup: Setup, workshop: OwnUpdates) -> None:
-        """`workshop` is the client's handle on the update executor."""
+        """`workshop` charges the ledger for each of this client's updates, and has the executor compute it."""
         super().__init__(name, network)
         self.setup, self.workshop, self.index = setup, workshop, index_of(name)
         self.round = 0
@@ -139,7 +141,7 @@ class Client(Actor):
             self.ignore(message, "unexpected")
         else:
             self.round = message.round
-            update = await self.workshop.update_for(self.index, message)  # This runs `ClientSteps.prepare`.
+            update = await self.workshop.update_for(self.index, message)  # It charges, and runs `ClientSteps.prepare`.
             self.report(update)
             self.upload(update)
 

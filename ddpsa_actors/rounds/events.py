@@ -28,7 +28,10 @@ class Prepared:
     """With record-level local steps, this has what each of them released."""
     noise_in_steps: Ints | None = None
     noisy_in_steps: Ints | None = None
-    """If noise is added to whole numbers, these two have them. The second, and not `noisy`, is then what is shared."""
+    """If noise is added to whole numbers, these two have them, in quantisation units and not in local steps.
+
+    The second, and not `noisy`, is then what is shared.
+    """
     tags: Shares | None = None
 
     def with_shares(self, shares: Shares) -> "Prepared":

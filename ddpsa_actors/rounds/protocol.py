@@ -85,12 +85,14 @@ class AggregationProtocol(ABC):
 class Defence:
     """A defence is called at fixed points of a round. Each hook does nothing until a subclass overrides it.
 
-    It keeps no state, and every party may see it. A protocol can add hooks of its own in a subclass.
+    Its entry in `DEFENCES` names a class or a function that is called with the plan and the scheme. It keeps no
+    state, and every party may see it. A protocol can add hooks of its own in a subclass.
     """
 
     name: ClassVar[str]
     """Its key in [defences]."""
     sends_key: ClassVar[bool] = False
+    """Whether it defines `key`. The model carries one key, so only one defence of a run may."""
     appended_values: ClassVar[int] = 0
     """How many ring elements it adds to each share and each sum."""
 

@@ -29,14 +29,14 @@ class FixedPoint:
 
     @property
     def largest_value(self) -> float:
-        return self._most_units * self.step
+        return self._largest_integer * self.step
 
     @property
-    def _most_units(self) -> int:
+    def _largest_integer(self) -> int:
         return (self.ring.modulus - 1) // 2 // self.summands
 
     def encode(self, values: Floats) -> Words:
-        scale, limit = 10.0**self.digits, self._most_units
+        scale, limit = 10.0**self.digits, self._largest_integer
         largest = max(float(values.max()), -float(values.min()))
         # Python compares a float with an int exactly, and NaN fails the comparison.
         if not float(np.rint(largest * scale)) <= limit:

@@ -1,18 +1,13 @@
 """What a scenario would spend, without training. Linear models and MLPs need no torch for that."""
 
-import math
-from itertools import pairwise
 from typing import TYPE_CHECKING, Unpack
 
-from ddpsa_actors.learning.data.dataset import Dataset
-from ddpsa_actors.learning.supplied import StudyArguments, Supplied
-from ddpsa_actors.privacy.clipping import Group, groups_of
+from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.ledger import Ledger, PrivacyStatement
 from ddpsa_actors.scenario.loading import Source
-from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics, scenario_and_supplied
 from ddpsa_actors.simulation.assembly.data import dataset_if_at_hand
-from ddpsa_actors.simulation.assembly.privacy import classes_named_by, guarantee_for, plan_for, warnings_for
+from ddpsa_actors.simulation.assembly.privacy import classes_named_by, groups_for, guarantee_for, plan_for, warnings_for
 
 if TYPE_CHECKING:
     from ddpsa_actors.actors.cast import Cast
@@ -36,18 +31,3 @@ def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpac
         role: kind.__name__ for role, kind in (actors.replacements() if actors else {}).items()
     }
     return Ledger.planned(guarantee).statement(list(own.values()), warnings)
-
-
-def groups_for(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> list[Group]:
-    settings = scenario.model
-    if supplied.model is not None or settings.kind not in ("linear", "mlp"):
-        from ddpsa_actors.learning.layout import Layout
-        from ddpsa_actors.simulation.assembly.problem import starting_model
-
-        return Layout(starting_model(scenario, supplied, dataset)).groups(scenario.clip_per)
-    inputs, outputs = (math.prod(each.shape[1:]) for each in dataset.train)
-    hidden = settings.hidden if settings.kind == "mlp" else []
-    sizes: dict[str, int] = {}
-    for number, (width, next_width) in enumerate(pairwise([inputs, *hidden, len(dataset.classes) or outputs])):
-        sizes |= {f"{number}.weight": width * next_width, f"{number}.bias": next_width}
-    return groups_of(sizes, scenario.clip_per)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
-from ddpsa_actors.actors.cast import Cast, ParameterServer, custom_classes, custom_receivers, under
+from ddpsa_actors.actors.cast import Cast, ParameterServer, custom_classes, custom_receivers, with_protocol
 from ddpsa_actors.cheats.cheat import Cheats
 from ddpsa_actors.errors import StalledError
 from ddpsa_actors.learning.learner import Learner
@@ -55,7 +55,7 @@ class Federation:
         with learner.torch_scope(self.streams.integer("torch/actors")):
             self.executor = BatchExecutor(cast.client.steps, setup, contexts, learner)
             updates = handles_on(cheats.around(self.executor, cast.client.steps, setup, contexts, learner), self.ledger)
-            create = partial(under(setup.protocol, cast).create, port, contexts, updates, cheats)
+            create = partial(with_protocol(setup.protocol, cast).create, port, contexts, updates, cheats)
             self.system = ActorSystem(
                 self.network, create, self.screen, round(setup.expected_cohort), bool(self._custom_roles)
             )

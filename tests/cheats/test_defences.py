@@ -193,7 +193,7 @@ def test_a_client_with_a_wrong_digest_costs_only_its_own_place():
         (VERIFY | {"privacy.noise": "servers"}, "noise-free function"),
         (VERIFY | SCHEMES["none"], "needs servers"),
         (SAME | SCHEMES["none"], "needs servers"),
-        (VERIFY | SCHEMES["shamir"] | {"sharing.threshold": 3}, "spare sum"),
+        (VERIFY | SCHEMES["shamir"] | {"sharing.threshold": 3}, "redundant share"),
     ],
 )
 def test_a_defence_that_cannot_work_is_refused(keys, message):

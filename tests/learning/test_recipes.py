@@ -248,7 +248,7 @@ def test_the_judges_clear_honest_steps_and_catch_noise_in_only_one():
 
 @pytest.mark.parametrize("noise", ["central", "distributed"])
 def test_record_level_steps_need_local_noise(noise):
-    with pytest.raises(InputError, match="each needs a whole draw"):
+    with pytest.raises(InputError, match="each needs the full noise"):
         small(STEPS | {"privacy.noise": noise})
 
 

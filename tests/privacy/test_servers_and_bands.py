@@ -142,7 +142,7 @@ def test_a_resumed_run_draws_the_earlier_rounds_again():
         (SERVERS | SCHEMES["none"], "needs servers"),
         (SERVERS | {"privacy.colluding_servers": 3}, "must be below federation.servers"),
         (SERVERS | {"clipping.method": "median"}, "one bound common"),
-        ({"privacy.bands": 2}, "needs privacy.mechanism"),
+        ({"privacy.bands": 2}, "needs Gaussian noise"),
         (BANDS | cyclic(4, 2), "in every round"),
         (BANDS | {"privacy.noise": "distributed", "federation.min_clients": 2}, "the same clients"),
         (BANDS | {"training.local_steps": 2}, "local steps"),

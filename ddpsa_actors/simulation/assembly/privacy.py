@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.lazy import class_in
+from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.privacy.cheating import cheating_in, unverified_cheats
-from ddpsa_actors.privacy.clipping import Clipper, Group
+from ddpsa_actors.privacy.clipping import Clipper, Group, groups_of
 from ddpsa_actors.privacy.cohorts import Cohorts, CyclicCohorts, cohort_secrecy
 from ddpsa_actors.privacy.correlation import Correlation
 from ddpsa_actors.privacy.guarantee import Guarantee
@@ -84,14 +86,16 @@ def plan_for(scenario: Scenario, guarantee: Guarantee, record_counts: Ints, grou
     order = mechanism.order if mechanism and not scenario.clipping.norm else _ORDERS[scenario.clip_norm]
     clipper = Clipper(guarantee.rule, tuple(groups), order)
     transforms = transforms_for(scenario, clipper.groups)
+    if transforms and scenario.releases_per_round > 1:
+        raise InputError(f"{type(transforms[0]).__name__} cannot go with local steps that each add noise to a model.")
     layout = UpdateLayout(transforms[-1].groups if transforms else clipper.groups, guarantee.rule.vote_share > 0)
     calibration = Calibration.of(guarantee, layout, order)
     return Plan(clipper, transforms, calibration, *_noise_and_quantisation(scenario, calibration, record_counts))
 
 
 def transforms_for(scenario: Scenario, groups: tuple[Group, ...]) -> list[Transform]:
-    """Returns the maps between clipping and noise, each built on the groups of the one before. No key asks for one."""
-    return []
+    """Returns the maps between clipping and noise, each built on the groups of the one before."""
+    return []  # None is built in yet.
 
 
 def _noise_and_quantisation(
@@ -106,7 +110,7 @@ def _noise_and_quantisation(
             rounding = RoundingBeforeNoise(calibration, encoding, worst)
             return LatticeNoise(calibration, rounding), rounding
         quantisation = LatticeQuantisation(calibration, encoding, worst)
-    elif scenario.servers:
+    elif SCHEMES[scenario.sharing.scheme].home:
         most_units = 1 if guarantee.unit.is_whole_client else int(record_counts.max())
         quantisation = FixedPointQuantisation(calibration, encoding, most_units)
     else:
@@ -166,3 +170,19 @@ def encoding_for(scenario: Scenario, clients: int) -> FixedPoint:
     if scenario.privacy.noise == "servers":
         summands += scenario.servers
     return FixedPoint(scheme.ring if scheme else WordRing(), scenario.sharing.digits, summands)
+
+
+def groups_for(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> list[Group]:
+    """Returns the clipping groups of the scenario's model, without torch if that is linear or an MLP."""
+    settings = scenario.model
+    if supplied.model is not None or settings.kind not in ("linear", "mlp"):
+        from ddpsa_actors.learning.layout import Layout
+        from ddpsa_actors.simulation.assembly.problem import starting_model
+
+        return Layout(starting_model(scenario, supplied, dataset)).groups(scenario.clip_per)
+    inputs, outputs = (math.prod(each.shape[1:]) for each in dataset.train)
+    hidden = settings.hidden if settings.kind == "mlp" else []
+    sizes: dict[str, int] = {}
+    for number, (width, next_width) in enumerate(pairwise([inputs, *hidden, len(dataset.classes) or outputs])):
+        sizes |= {f"{number}.weight": width * next_width, f"{number}.bias": next_width}
+    return groups_of(sizes, scenario.clip_per)

@@ -88,7 +88,9 @@ def protocol_for(scenario: Scenario, length: int) -> AggregationProtocol:
 
 
 def defences_for(scenario: Scenario, plan: Plan, scheme: Scheme | None) -> tuple[Defence, ...]:
-    return tuple(class_in("protocols", DEFENCES[name].home)(plan, scheme) for name, is_on in scenario.defences if is_on)
+    defences = [class_in("protocols", DEFENCES[name].home)(plan, scheme) for name, is_on in scenario.defences if is_on]
+    assert sum(each.sends_key for each in defences) <= 1, "Two defences would share one secret key."
+    return tuple(defences)
 
 
 def cheats_for(setup: Setup, problem: Problem) -> Cheats:

@@ -49,25 +49,25 @@ class RoundDiagnostics(Observer):
         self.non_finite_records += sum(self._non_finite.values())
         records = sum(self._losses[1::3])
         losses = self._losses[::3]
-        figures = {
+        metrics = {
             # An exact sum does not depend on the order in which clients reported.
             "train_loss": math.fsum(losses) / records if records and all(map(math.isfinite, losses)) else None,
             "non_finite_records": dict(sorted(self._non_finite.items())),
             "watched": {name: self._watched[name] for name in self._watched_names if name in self._watched},
         }
         if self._plan.has_central_noise and outcome.released is not None and outcome.total is not None:
-            figures["central_noise"] = _length((outcome.released - outcome.total)[: self._plan.layout.values])
+            metrics["central_noise"] = _length((outcome.released - outcome.total)[: self._plan.layout.values])
         self._losses, self._non_finite, self._watched = array("d"), {}, {}
-        return figures
+        return metrics
 
     def _by_group(self, update: Update) -> dict[str, Any]:
         clipped, noise, norms = update.prepared.clipped, update.noise, update.norms
         bias = clipped.unclipped[update.row] - clipped.sums[update.row]
         units = norms.shape[1]
-        sensitivities, figures = self._plan.sensitivities(update.bounds).tolist(), {}
+        sensitivities, metrics = self._plan.sensitivities(update.bounds).tolist(), {}
         for number, (group, bound) in enumerate(zip(self._plan.clipper.groups, update.bounds.tolist(), strict=True)):
             over = int(np.count_nonzero(norms[number] > bound))
-            figures[group.name] = {
+            metrics[group.name] = {
                 "bound": bound if math.isfinite(bound) else None,
                 "norm_quantiles": quantiles(norms[number], NORM_QUANTILES) if units else None,
                 "clipped_fraction": over / units if units else None,
@@ -75,7 +75,7 @@ class RoundDiagnostics(Observer):
                 "noise": _length(noise[self._plan.layout.groups[number].span]),
                 "noise_scale": self._plan.scale_per_bound * sensitivities[number] if self._plan.placement else 0.0,
             }
-        return figures
+        return metrics
 
 
 def _length(vector: Floats) -> float | None:

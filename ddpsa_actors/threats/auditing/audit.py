@@ -140,6 +140,8 @@ class _Subject:
     def __init__(self, simulation: Simulation) -> None:
         self._simulation, self._scenario = simulation, simulation.scenario
         self._guarantee = guarantee = simulation.setup.plan.guarantee
+        if transforms := simulation.setup.plan.transforms:
+            raise InputError(f"The audit cannot model {type(transforms[0]).__name__}, which stands before the noise.")
         self._observer = self._scenario.audit.observer or guarantee.against
         self._insiders = guarantee.insiders_of(self._observer)
         self._release = guarantee.release_against(self._insiders) if guarantee.holds else guarantee.release
