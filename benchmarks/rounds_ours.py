@@ -1,4 +1,4 @@
-"""The paper's task through the public API: three servers, additive shares, and the default readings."""
+"""The paper's task through the public API: three servers, additive shares, and the default diagnostics."""
 
 from collections.abc import Callable
 from typing import Any

@@ -5,6 +5,7 @@ Another task then takes over the rest. So actors run side by side, and a client 
 """
 
 import gc
+import time
 import types
 from collections import deque
 from collections.abc import Callable, Coroutine, Generator, Iterator
@@ -18,7 +19,10 @@ from ddpsa_actors.errors import InvariantViolation, RunError, WorkerError, descr
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Envelope, Outboxes
 from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.runtime.threads import HAS_OWN_LOOP
 
+# In a loop of its own, a run pauses only to notice a cancellation, and a pause is a twentieth of a small round.
+_SECONDS_BETWEEN_PAUSES = 0.05
 _ACTORS_AT_ONCE = 2048
 
 _COLLECTIONS_PER_FULL_ONE = 200
@@ -55,7 +59,7 @@ class ActorSystem:
         self._scope: AbstractContextManager[None] = nullcontext()
         self._mailboxes: deque[tuple[str, list[Envelope]]] = deque()
         self._failures: dict[str, BaseException] = {}
-        self._busy = 0
+        self._busy, self._next_pause = 0, 0.0
         self._all_idle: anyio.Event | None = None
 
     def actor(self, name: str) -> Actor:
@@ -86,8 +90,9 @@ class ActorSystem:
             raise failures.pop()
 
     async def _deliver(self, mail: dict[str, list[Envelope]], tasks: TaskGroup) -> None:
-        if self.network.clock.rang_alarms:  # As at the start of each round.
+        if self.network.clock.rang_alarms and time.monotonic() >= self._next_pause:  # As at the start of a round.
             await anyio.lowlevel.checkpoint()
+            self._next_pause = time.monotonic() + (_SECONDS_BETWEEN_PAUSES if HAS_OWN_LOOP.get() else 0.0)
         names = list(mail)
         step = max(1, len(names)) if self._may_wait else _ACTORS_AT_ONCE
         for start in range(0, len(names), step):

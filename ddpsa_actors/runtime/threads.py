@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from typing import TypeVar
 
 import anyio
@@ -13,6 +14,8 @@ from anyio.from_thread import start_blocking_portal
 
 _LOCK = threading.RLock()
 T = TypeVar("T")
+HAS_OWN_LOOP = ContextVar("has_own_loop", default=False)
+"""Whether `run_blocking` started the event loop, so that no task of the caller's waits in it."""
 
 
 class _Held(threading.local):
@@ -66,10 +69,15 @@ def run_blocking(start: Callable[[], Awaitable[T]], stop: threading.Event | None
 
     If the caller is interrupted while another thread does the work, `stop` is set, or else the work is cancelled.
     """
+
+    async def in_own_loop() -> T:
+        HAS_OWN_LOOP.set(True)
+        return await start()
+
     if not _is_loop_running():
-        return anyio.run(start)
+        return anyio.run(in_own_loop)
     with outside_any_scope(), start_blocking_portal() as portal:
-        work = portal.start_task_soon(start)
+        work = portal.start_task_soon(in_own_loop)
         try:
             return work.result()
         except KeyboardInterrupt:

@@ -174,4 +174,4 @@ def regression_gradients(weights: Floats, inputs: Floats, targets: Floats) -> tu
         backprops = errors * (2 / outputs)
         np.multiply(backprops[:, None], inputs, out=gradients[:-outputs].reshape(outputs, -1, records))
         gradients[-outputs:] = backprops
-        return gradients, np.einsum("or,or->r", errors, errors).astype(np.float64) / outputs
+        return gradients, np.einsum("or,or->r", errors, errors).astype(np.float64, copy=False) / outputs
