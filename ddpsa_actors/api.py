@@ -107,7 +107,8 @@ async def resume_async(folder: FolderPath, **options: Unpack[Options]) -> Result
             if attachments.python_only() != origin.python_only:
                 arguments = "".join(f", {name}=..." for name in origin.python_only)
                 raise InputError(f"Resume this run as it was started: ddpsa_actors.resume({str(folder)!r}{arguments}).")
-            prepared = Run(scenario, attachments, TRACE in checkpoint.content.journals, as_written)
+            trace = TRACE in checkpoint.content.journals
+            prepared = Run(scenario, attachments, trace, as_written, checkpoint.key, origin.has_generic_amplification)
             return await prepared.resume_in(run_folder, checkpoint)
 
 

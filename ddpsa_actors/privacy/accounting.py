@@ -125,7 +125,9 @@ def _one_round_rdp(release: Release) -> tuple[Floats, Floats] | None:
     curve = release.mechanism.rdp_curve(release.level, ORDERS)
     if curve is None and events and release.pure_epsilon is None and accountant().supports(events[-1]):
         curve = accountant(ORDERS.tolist()).compose(events[-1]).rdp
-    return None if curve is None else after_sampling(np.asarray(curve, float), release.sampling_rate)
+    if curve is None:
+        return None
+    return after_sampling(np.asarray(curve, float), release.sampling_rate, release.mechanism._is_symmetric)
 
 
 def _pld(release: Release, rounds: float, delta: float, rough: float) -> float:
@@ -168,8 +170,9 @@ def _events(release: Release) -> list[Any]:
     """Returns the release's event with its sampling, and then without, which holds too."""
     if (event := release.mechanism.dp_event(release.level)) is None:
         return []
-    rate = release.sampling_rate
-    return [accounting_library().PoissonSampledDpEvent(rate, event), event][rate == 1 :]
+    if release.sampling_rate == 1:
+        return [event]
+    return [accounting_library().PoissonSampledDpEvent(release.sampling_rate, event), event]
 
 
 @lru_cache(maxsize=4)
@@ -177,23 +180,26 @@ def _one_round_pld(release: Release, step: float) -> Any:
     return release.mechanism.loss_distribution(release.level, release.sampling_rate, step)
 
 
-def after_sampling(curve: Floats, rate: float) -> tuple[Floats, Floats]:
+def after_sampling(curve: Floats, rate: float, is_symmetric: bool = False) -> tuple[Floats, Floats]:
     """Bounds the Renyi DP of any mechanism after Poisson sampling (Zhu and Wang, ICML 2019, theorem 5).
 
-    It takes the divergence at each of `ORDERS`, and returns some orders with a bound at each.
+    It takes the divergence at each of `ORDERS`, and returns some orders with a bound at each. Symmetric noise
+    does without that theorem's factor of 3, as docs/privacy.md proves.
     """
     if rate == 1:
         return ORDERS.astype(np.float64), curve
-    bounds = [min(curve[order - 2], _bound(curve, order, rate)) for order in _REPORTED.tolist()]
+    bounds = [
+        min(curve[order - 2], _bound(curve, order, rate, 1 if is_symmetric else 3)) for order in _REPORTED.tolist()
+    ]
     return _REPORTED.astype(np.float64), np.array(bounds)
 
 
-def _bound(curve: Floats, order: int, rate: float) -> float:
+def _bound(curve: Floats, order: int, rate: float, factor: int) -> float:
     from scipy.special import logsumexp
     from scipy.stats import binom
 
     drawn = np.arange(order + 1)
     logarithms = binom.logpmf(drawn, order, rate)
     logarithms[2:] += (drawn[2:] - 1) * curve[: order - 1]
-    logarithms[3:] += math.log(3)
+    logarithms[3:] += math.log(factor)
     return max(0.0, float(logsumexp(logarithms)) / (order - 1))

@@ -9,9 +9,13 @@ from typing import Any
 from ddpsa_actors.privacy.accounting import accountants
 from ddpsa_actors.privacy.cohorts import CohortSecrecy
 from ddpsa_actors.privacy.guarantee import Guarantee, Insiders
+from ddpsa_actors.scenario.modes import SECRET
 
 _CURVE_POINTS = 12
-_NOT_COVERED = "Validation and test rows, instrument readings and the run folder (it holds the seed) are not private."
+SEED_NOTE = (
+    "Epsilon holds only against those who do not know the seed, and cannot guess it, since the noise follows from it. "
+    'To publish a model, set privacy.randomness = "secret".'
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,10 @@ class PrivacyStatement:
     """The user's classes on which each epsilon rests. With any, epsilon is a claim and `guaranteed` is false."""
     warnings: list[str] = field(default_factory=list)
     """What public numbers already say against these settings."""
+    randomness: str = "seeded"
+    """With "seeded", each epsilon holds only against those who do not know the seed."""
+    unprotected_records: int | None = None
+    """How many rows of the training source are also validation or test rows, or None if the data was not at hand."""
 
 
 class Ledger:
@@ -104,7 +112,9 @@ class Ledger:
         cheats = self.guarantee.cheating.clients if self.guarantee.cheating else frozenset()
         return found | {client: found[client] | {"epsilon": None} for client in cheats & found.keys()}
 
-    def statement(self, unverified: Sequence[str] = (), warnings: Sequence[str] = ()) -> PrivacyStatement:
+    def statement(
+        self, unverified: Sequence[str] = (), warnings: Sequence[str] = (), unprotected_records: int | None = None
+    ) -> PrivacyStatement:
         guarantee, rounds = self.guarantee, self.rounds_charged()
         privacy, release, unverified = guarantee.privacy, guarantee.release, [*unverified, *guarantee.unverified]
         per_round = release.pure_epsilon if release else None
@@ -128,9 +138,11 @@ class Ledger:
             rounds_charged=rounds,
             accountants=dict(accountants(holding, guarantee.releases_in(rounds), privacy.delta)) if holding else {},
             curve=[[mark, self._epsilon(count)] for mark, count in curve.items()] if holding else [],
-            notes=[self._verdict(), *self._caveats(rounds, unverified), _NOT_COVERED],
+            notes=[self._verdict(), *self._caveats(rounds, unverified), *self._left_out(unprotected_records)],
             unverified=list(unverified),
             warnings=list(warnings),
+            randomness=privacy.randomness,
+            unprotected_records=unprotected_records,
         )
 
     def _epsilon(self, rounds: int, observer: str | None = None) -> float | None:
@@ -157,6 +169,18 @@ class Ledger:
                 "The timing of rounds can show who was sampled. Against anyone who sees it, as each client does, "
                 f"sampling does not amplify and epsilon is {rounded_up(against_client)}."
             )
+
+    def _left_out(self, unprotected_records: int | None) -> Iterator[str]:
+        is_secret = self.guarantee.privacy.randomness == SECRET
+        if self.guarantee.holds and not is_secret:
+            yield SEED_NOTE
+        if self.guarantee.holds and unprotected_records:
+            yield (
+                f"{unprotected_records:,} rows of the training source are validation or test rows, and no epsilon "
+                "covers them. The metrics, and any scaling and fill values, are read from them without noise."
+            )
+        secret = "its checkpoint holds the key" if is_secret else "it holds the seed"
+        yield f"Validation and test rows, diagnostics and the run folder ({secret}) are not private."
 
     def _verdict(self) -> str:
         if self.guarantee.mechanism is None:
@@ -187,5 +211,5 @@ def _evenly_spaced(last: int) -> list[int]:
 
 
 def rounded_up(epsilon: float) -> str:
-    """Returns four digits, never rounded down to a figure that does not hold."""
+    """Returns four digits, never rounded down to a value that does not hold."""
     return f"{float(Context(prec=4, rounding=ROUND_CEILING).create_decimal(f'{epsilon:.12g}')):g}"

@@ -1,4 +1,4 @@
-"""Whether the noise will drown the signal, as far as public numbers can tell."""
+"""Whether the noise will drown the signal, or a setting waste the budget, as far as public numbers can tell."""
 
 import math
 
@@ -34,6 +34,32 @@ def noise_warnings(plan: Plan, units: float, clients: float, steps_follow_noise:
     else:
         return []
     return [f"The noise is likely to drown the signal: {finding}. {_advice(guarantee, over_the_run > 1)}."]
+
+
+def waste_warnings(guarantee: Guarantee) -> list[str]:
+    """Returns a warning for each kind of sampling that costs signal and gains nothing in the accounting."""
+    cohorts, warnings = guarantee.cohorts, []
+    if not guarantee.holds:
+        return []
+    if guarantee.correlation.bands > 1 and (rate := guarantee.unit.sampling_rate(False)) < 1:
+        warnings.append(
+            f"With privacy.bands, no sampling amplifies, so training.sample_rate = {rate:g} only costs signal and most "
+            "of the budget is wasted. Remove privacy.bands, or set training.sample_rate = 1."
+        )
+    share = cohorts.expected_size / cohorts.clients
+    usual = share * guarantee.rounds
+    is_calibrated_to_more = usual + 3 * math.sqrt(usual) + 1 < guarantee.most_rounds / 2
+    if (
+        guarantee.privacy.epsilon_total
+        and is_calibrated_to_more
+        and not (guarantee.client_sampling_amplifies or guarantee.cheating)
+    ):
+        warnings.append(
+            f"The noise is set for a client that is in all {guarantee.most_rounds:,} rounds, and a client is in about "
+            f"{usual:.3g}. This sampling does not amplify, so most of the budget is wasted. Set "
+            'federation.clients_per_round with federation.cohorts = "cyclic".'
+        )
+    return warnings
 
 
 def _advice(guarantee: Guarantee, is_over_the_run: bool) -> str:

@@ -1,14 +1,15 @@
 """Random streams, each a pure function of (seed, purpose, actor, round).
 
 No stream has state, so noise never repeats, a resumed run needs no saved generator, and one more
-draw for one purpose changes no other.
+draw for one purpose changes no other. With secret randomness, a key takes the seed's place in all but public draws.
 """
 
 import hashlib
+import hmac
 import struct
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
@@ -37,8 +38,17 @@ class Streams:
         self.seed = seed
         self._block_ciphers: dict[str, CipherContext] = {}
 
-    def __reduce__(self) -> tuple[type["Streams"], tuple[int]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         return Streams, (self.seed,)  # A cipher cannot be pickled, and a worker can make its own.
+
+    @property
+    def public(self) -> "Streams":
+        """Returns the streams of the draws that anyone may know."""
+        return self
+
+    def child(self, label: str) -> "Streams":
+        """Returns independent streams of the same kind, for a further run."""
+        return Streams(self.integer(label))
 
     def words(self, purpose: str, actors: Sequence[int], round: int, count: int) -> Words:
         """[actors, count] uniform 64-bit words: AES-256-CTR from the counter (actor, round, 0)."""
@@ -72,6 +82,38 @@ class Streams:
 
     def _key(self, purpose: str) -> bytes:
         return hashlib.sha256(f"{self.seed}/{purpose}".encode()).digest()
+
+
+class SecretStreams(Streams):
+    """These streams follow from a key that nobody can guess, and every one of them is a cipher's keystream."""
+
+    def __init__(self, seed: int, key: bytes) -> None:
+        super().__init__(seed)
+        self._secret, self._public = key, Streams(seed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SecretStreams, (self.seed, self._secret)
+
+    @property
+    def public(self) -> Streams:
+        return self._public
+
+    def child(self, label: str) -> Streams:
+        return SecretStreams(self._public.integer(label), self._key(f"child/{label}"))
+
+    def generator(self, purpose: str, actor: int = 0, round: int = 0) -> np.random.Generator:
+        """Returns a NumPy generator on ChaCha20, since the state of NumPy's own can be worked out from its output."""
+        from randomgen import ChaCha
+
+        key = int.from_bytes(self._key(f"{purpose}/{actor}/{round}"), "little")
+        return np.random.Generator(ChaCha(key=key, rounds=20))
+
+    def _key(self, purpose: str) -> bytes:
+        return hmac.digest(self._secret, purpose.encode(), "sha256")
+
+
+def streams_of(seed: int, key: bytes | None) -> Streams:
+    return Streams(seed) if key is None else SecretStreams(seed, key)
 
 
 def keystream_beside(vector: Words, key: bytes, counter: bytes = bytes(16)) -> Iterator[tuple[Words, Words]]:
@@ -148,7 +190,7 @@ def permit_over(streams: Streams, built_in_owners: Mapping[str, str], simulator_
             raise SecretError(_not_its_own(name, owner))
         if asker not in (PUBLIC, PARAMETER_SERVER):
             party.require_own([0] if actors is None else actors, f"the {name!r} stream")
-        return streams
+        return streams.public if asker == PUBLIC else streams
 
     return permit
 

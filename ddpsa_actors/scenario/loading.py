@@ -21,9 +21,11 @@ from ddpsa_actors.scenario.ignored_keys import (
     with_steps_marked,
     without,
 )
-from ddpsa_actors.scenario.modes import names_a_class
+from ddpsa_actors.scenario.modes import MECHANISMS, NONE, names_a_class
+from ddpsa_actors.scenario.named_files import load_reference
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import InheritedNorm
 
 Settings = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
@@ -93,9 +95,12 @@ def validated(settings: Settings) -> Scenario:
     if isinstance(steps := given(settings, "training.local_steps"), ClientLevelSteps):
         settings = settings | {"training": settings["training"] | {"local_steps": int(steps)}}
     try:
-        return Scenario.model_validate({"clipping": {}} | settings)
+        scenario = Scenario.model_validate({"clipping": {}} | settings)
     except ValidationError as error:
         raise InputError(explain(error)) from None
+    if isinstance(given(settings, "clipping.norm"), InheritedNorm):
+        scenario.clipping.model_fields_set.discard("norm")
+    return scenario
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -183,12 +188,28 @@ def merged(base: Settings, changes: Settings) -> Settings:
         if any(given(changes, key) is not None for key in rivals):
             base = without(base, set(rivals))
     base = with_steps_marked(base) if is_client_level(base) else base
-    result = dict(base)
+    result = dict(base := _with_norm_for(base, given(changes, "privacy.mechanism")))
     for name, content in changes.items():
         both_tables = isinstance(content, dict) and isinstance(base.get(name), dict)
         is_cleared = name in ("stopping", "expect", "sweep") and content == {}
         result[name] = base[name] | content if both_tables and not is_cleared else content
     return result
+
+
+def _with_norm_for(base: Settings, mechanism: Any) -> Settings:
+    """A baseline without noise clips in the norm of the mechanism that it replaces, so that only the noise differs."""
+    norm, replaced = given(base, "clipping.norm"), given(base, "privacy.mechanism")
+    if mechanism != NONE:
+        return without(base, {"clipping.norm"}) if mechanism and isinstance(norm, InheritedNorm) else base
+    if norm is not None or not isinstance(base.get("clipping"), dict) or not _is_scaled_to_l2(replaced):
+        return base
+    return base | {"clipping": base["clipping"] | {"norm": InheritedNorm("l2")}}
+
+
+def _is_scaled_to_l2(mechanism: Any) -> bool:
+    if names_a_class(mechanism):
+        return getattr(load_reference(mechanism, "privacy.mechanism"), "order", None) == 2
+    return any(name == mechanism and mode.norm == "l2" for name, mode in MECHANISMS.items())
 
 
 def nested(overrides: Mapping[str, Any]) -> Settings:

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Literal
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
 NONE = "none"
+SECRET = "secret"
+"""The value of privacy.randomness under which draws follow from a key."""
 CUSTOM = "custom"
 """The user's own class. It stands in a scenario if that comes from Python; a file names it as `file.py:Class`."""
 _OF_FILES = "data.test_path", "data.validation_path"
@@ -147,10 +149,12 @@ _INTEGER_NOISE_EXCLUDES = {
 }
 
 
-def _mechanism(home: str, norm: str, level_key: str, *has: Trait, is_integer: bool = False) -> MechanismMode:
+def _mechanism(
+    home: str, norm: str, level_key: str, *has: Trait, is_integer: bool = False, reads: tuple[str, ...] = ()
+) -> MechanismMode:
     return MechanismMode(
         home,
-        reads=(*_OF_NOISE, f"privacy.{level_key}", *(() if is_integer else ("sharing.digits",))),
+        reads=(*_OF_NOISE, *reads, f"privacy.{level_key}", *(() if is_integer else ("sharing.digits",))),
         has=(NOISE, *has),
         needs=_NOISE_NEEDS,
         excludes=_INTEGER_NOISE_EXCLUDES if is_integer else {},
@@ -164,7 +168,9 @@ MECHANISMS = {
     "laplace": _mechanism("laplace:Laplace", "l1", "epsilon_per_round"),
     "gaussian": _mechanism("gaussian:Gaussian", "l2", "noise_multiplier", GAUSSIAN_NOISE),
     "discrete-laplace": _mechanism("laplace:DiscreteLaplace", "l1", "epsilon_per_round", is_integer=True),
-    "skellam": _mechanism("gaussian:Skellam", "l2", "noise_multiplier", is_integer=True),
+    "skellam": _mechanism(
+        "gaussian:Skellam", "l2", "noise_multiplier", is_integer=True, reads=("privacy.amplification",)
+    ),
 }
 _CUSTOM_MECHANISM = Mode(
     reads=(*_OF_NOISE, "privacy.epsilon_per_round", "privacy.noise_multiplier", "sharing.digits"),

@@ -42,6 +42,8 @@ class Scenario(AllTables):
         unused = set(ignored_keys(settings))
         if is_custom(self.privacy.mechanism) and self.clipping.norm is None:
             unused.add("clipping.norm")  # It is the class's.
+        if self.privacy.randomness == "seeded":
+            unused.add("privacy.randomness")
         if self.federation.clients_per_round:
             unused.add("federation.client_rate")
         if self.privacy.unit == "record" and self.training.local_steps == 1:

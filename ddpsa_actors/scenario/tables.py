@@ -225,6 +225,10 @@ class Stopping(Table):
     """A smaller gain does not count as improvement."""
 
 
+class InheritedNorm(str):
+    """This marks `clipping.norm` as that of a mechanism which was set to "none". Another mechanism drops it."""
+
+
 class Clipping(Table):
     method: ClippingName | Reference
     """Or `file.py:Class`. How bounds are chosen. "median" is the paper's and carries no formal guarantee."""
@@ -237,14 +241,14 @@ class Clipping(Table):
     rate: Annotated[float, Field(gt=0, le=20)] = 0.5
     """How fast a private quantile moves: C <- C exp(-rate (unclipped fraction - quantile))."""
     budget_share: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """The part of the budget that a private quantile's votes use."""
+    """The share of the budget that a private quantile's votes use."""
     per: Literal["layer", "tensor", "model"] | None = None
     """What gets its own bound.
 
     Default: "model" for static, normalized, custom or client-level clipping, else "layer".
     """
     norm: Literal["l1", "l2"] | None = None
-    """Default: the mechanism's, else "l1"."""
+    """Default: the mechanism's. With "none", that of the mechanism which it replaces, or else "l1"."""
 
 
 class Privacy(Table):
@@ -265,11 +269,15 @@ class Privacy(Table):
     unit: Literal["record", "client"] = "record"
     """What is clipped and protected."""
     colluding_clients: Annotated[int, Field(ge=0)] = 1
-    """Distributed noise stays sufficient when this many clients reveal their parts."""
+    """Distributed noise stays sufficient when this many clients reveal their noise shares."""
     colluding_servers: Annotated[int, Field(ge=0)] | None = None
     """Likewise for noise from the servers. Default: all but one."""
     bands: Annotated[int, Field(ge=1, le=1000)] | None = None
     """Gaussian noise is correlated over so many rounds, so that much of it cancels. Default: 1, for independent."""
+    randomness: Literal["seeded", "secret"] = "seeded"
+    """With "secret", noise, masks and samples follow from a fresh key, which only the checkpoint holds."""
+    amplification: Literal["tight", "generic"] | None = None
+    """The bound for sampled Skellam noise. "generic" holds for any noise, and needs far more. Default: "tight"."""
 
     @property
     def is_correlated(self) -> bool:
@@ -466,7 +474,7 @@ class AllTables(Table):
     """These are a scenario's tables and what follows from them, before they are held against each other."""
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Every random draw derives from it."""
+    """Every random draw derives from it, unless privacy.randomness is "secret"."""
     data: Data = Data()
     model: Model = Model()
     federation: Federation = Federation()
@@ -552,7 +560,10 @@ class AllTables(Table):
 
     def settings(self) -> dict[str, Any]:
         """Returns the keys that were given, as a file would hold them."""
-        return self.model_dump(exclude_unset=True, exclude_none=True)
+        settings = self.model_dump(exclude_unset=True, exclude_none=True)
+        if self.clipping.norm and "norm" not in self.clipping.model_fields_set:
+            settings["clipping"]["norm"] = InheritedNorm(self.clipping.norm)
+        return settings
 
 
 def modes_of(scenario: AllTables) -> list[Mode]:

@@ -26,8 +26,10 @@ def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpac
     if dataset and guarantee.mechanism:
         groups = groups_for(loaded, supplied, dataset)
         plan = plan_for(loaded, guarantee, dataset.sizes, groups)  # It refuses what a run would.
-        warnings = warnings_for(loaded, plan, dataset.sizes)
+        warnings = warnings_for(loaded, plan, dataset)
     own = classes_named_by(loaded) | {
         role: kind.__name__ for role, kind in (actors.replacements() if actors else {}).items()
     }
-    return Ledger.planned(guarantee).statement(list(own.values()), warnings)
+    return Ledger.planned(guarantee).statement(
+        list(own.values()), warnings, dataset.unprotected_records if dataset else None
+    )

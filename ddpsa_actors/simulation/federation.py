@@ -43,7 +43,7 @@ class Federation:
     ) -> None:
         self.cheats = cheats = cheats or Cheats()
         self.setup, self.scenario, self.cast = setup, setup.scenario, cast
-        self.streams = Streams(self.scenario.seed)
+        self.streams = typing.cast(Streams, setup.streams)
         self.ledger = Ledger(setup.plan.guarantee)
         self.round, self.round_seconds = 0, 0.0
         self._learner, self._outcomes = learner, _Outcomes()

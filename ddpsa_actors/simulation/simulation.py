@@ -12,6 +12,7 @@ from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.rounds.client import Client
 from ddpsa_actors.rounds.events import Outcome
 from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.runtime.streams import streams_of
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import is_lower_better
@@ -35,11 +36,12 @@ class Simulation(Federation):
         actors: Cast | None = None,
     ) -> None:
         problem = learning.problem
+        layout, streams = Layout(problem.model), streams_of(scenario.seed, learning.key)
         setup = setup_for(
-            scenario, problem.dataset.sizes, Layout(problem.model), learning.supplied, problem.penalty_gradient()
+            scenario, problem.dataset.sizes, layout, learning.supplied, streams, problem.penalty_gradient()
         )
         self.learning = learning
-        self.warnings = warnings_for(scenario, setup.plan, setup.record_counts)
+        self.warnings = warnings_for(scenario, setup.plan, problem.dataset)
         self.diagnostics = RoundDiagnostics(setup)
         self._wraps = [WrapCounter(setup.plan)] if setup.plan.lattice and setup.scheme else []
         sample = QueuedExchangeSample if scenario.devices else ExchangeSample

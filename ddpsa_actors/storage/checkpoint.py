@@ -20,8 +20,9 @@ from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, SCENARIO
 from ddpsa_actors.storage.migrations.checkpoints import migrated
 
+KEY = "key"
 Encoded = Any
-"""A value as value_codec.py writes it."""
+"""A value as snapshots.py writes it."""
 Time = Any
 """Microseconds: whole ones, unless a user's actor set an alarm between two."""
 StoredEnvelope = tuple[str, str, Encoded, Time, Time]
@@ -38,6 +39,8 @@ class Origin:
     """The hashes of the code that the scenario names, by which it is known again in a folder that moved."""
     python_only: list[str]
     """The arguments that must be passed again."""
+    has_generic_amplification: bool = False
+    """Whether it began when sampled Skellam noise had only the generic bound, to which its noise is calibrated."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,12 @@ class Content:
 @dataclass(frozen=True)
 class Checkpoint:
     content: Content
-    arrays: dict[str, Array]
+    arrays: dict[str, Array] = field(repr=False)
+
+    @property
+    def key(self) -> bytes | None:
+        """Returns the key of a run with secret randomness. It is an array, so that no error quotes it with the JSON."""
+        return self.arrays[KEY].tobytes() if KEY in self.arrays else None
 
     @property
     def is_finished(self) -> bool:
@@ -163,5 +171,5 @@ def _checksum(arrays: dict[str, Array]) -> Array:
 def _damaged(path: Path, cause: str) -> InputError:
     return InputError(
         f"The checkpoint {path} is damaged ({cause}). Nothing was changed. Restore it from a copy, or run "
-        f"{path.with_name(SCENARIO)} into a new folder, which gives the same result."
+        f"{path.with_name(SCENARIO)} into a new folder, which gives the same result unless its randomness is secret."
     )

@@ -33,11 +33,13 @@ def writing(path: Path | str) -> Iterator[None]:
         raise kind(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
-    """A reader finds the old file or the new one, never a part."""
+def write_atomically(path: Path, content: bytes | Iterable[bytes], is_secret: bool = False) -> None:
+    """A reader finds the old file or the new one, never a part. Only its owner can read a secret one."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     with writing(path):
         try:
+            if is_secret:
+                partial.touch(0o600)
             with partial.open("wb") as file:
                 file.writelines([content] if isinstance(content, bytes) else content)
                 file.flush()

@@ -146,7 +146,7 @@ class RunFolder(Folder):
         scenario = checkpoint.content.origin.scenario.encode()
         changing = dict.fromkeys([CHECKPOINT, *checkpoint.content.journals])
         Manifest(self.path).enter(changing | {SCENARIO: content_hash(SCENARIO, scenario)})
-        write_atomically(self.path / CHECKPOINT, checkpoint.to_bytes())
+        write_atomically(self.path / CHECKPOINT, checkpoint.to_bytes(), is_secret=checkpoint.key is not None)
         if not (self.path / SCENARIO).exists():
             write_atomically(self.path / SCENARIO, scenario)
 
@@ -214,6 +214,8 @@ class SweepPlan(BaseModel):
     """The SHA-256 of each file that a run has read, by the path under which the sweep began."""
     python_only: dict[str, str] = {}
     """A hash of each argument that must be passed again."""
+    has_generic_amplification: bool = True
+    """Plans that lack this key began when sampled Skellam noise had only the generic bound."""
 
 
 class SweepFolder(Folder):

@@ -199,7 +199,7 @@ def result_of(
         ),
         Scores.of(validation) if validation else None,
         Scores.of(test) if test else None,
-        simulation.ledger.statement(custom_classes(simulation.cast), simulation.warnings),
+        simulation.ledger.statement(custom_classes(simulation.cast), simulation.warnings, dataset.unprotected_records),
         simulation.traffic.totals(),
         Timing(simulation.network.clock.now / 1e6, wall_seconds, simulation.round_seconds / simulation.round),
         simulation.diagnostics.non_finite_records,

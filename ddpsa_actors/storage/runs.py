@@ -9,6 +9,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError
 from ddpsa_actors.learning.learner import Learner
@@ -20,13 +22,14 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.summary import honest_weights
-from ddpsa_actors.storage.checkpoint import Checkpoint, Content, JournalMark, Origin
+from ddpsa_actors.storage.checkpoint import KEY, Checkpoint, Content, JournalMark, Origin
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError
 from ddpsa_actors.storage.fingerprints import code_hashes, fingerprints
 from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, ROUNDS, TRACE
 from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace, covered_part
+from ddpsa_actors.storage.migrations.checkpoints import with_generic_amplification
 from ddpsa_actors.storage.migrations.models import earlier_fingerprint
 from ddpsa_actors.storage.result import Result, result_of
 from ddpsa_actors.storage.snapshots import restore, snapshot_of
@@ -50,14 +53,24 @@ class Attachments:
 
 class Run:
     def __init__(
-        self, scenario: Scenario, attachments: Attachments, trace: bool = False, as_written: Scenario | None = None
+        self,
+        scenario: Scenario,
+        attachments: Attachments,
+        trace: bool = False,
+        as_written: Scenario | None = None,
+        key: bytes | None = None,
+        has_generic_amplification: bool = False,
     ) -> None:
-        """`as_written` is the scenario to record, if this one reads its files from somewhere else."""
-        self._as_written = as_written or scenario
+        """`as_written` is the scenario to record, if this one reads its files from somewhere else.
+
+        The last two come from the checkpoint or the sweep that it belongs to.
+        """
+        self._as_written, self._has_generic_amplification = as_written or scenario, has_generic_amplification
+        scenario = with_generic_amplification(scenario) if has_generic_amplification else scenario
         self._began, self._wall_seconds = time.perf_counter(), 0.0
         self._attachments = attachments
         self._journals: dict[str, Journal] = {ROUNDS: RoundJournal()} | ({TRACE: Trace()} if trace else {})
-        learning = prepare_learning(scenario, attachments.supplied, attachments.make_learner, attachments.cache)
+        learning = prepare_learning(scenario, attachments.supplied, attachments.make_learner, attachments.cache, key)
         observers = [*self._journals.values(), *attachments.observers]
         self.simulation = Simulation(scenario, learning, observers, attachments.actors)
         for warning in learning.warnings + self.simulation.warnings:  # At once, since the run may be long.
@@ -77,7 +90,13 @@ class Run:
     async def start_in(self, folder: RunFolder, replaceable: Callable[[], Collection[Path]]) -> Result:
         """`replaceable` is asked, under the folder's lock, which files may give way."""
         scenario, python_only = self.simulation.scenario, self._attachments.python_only()
-        origin = Origin(self._as_written.to_toml(), self._fingerprints(), code_hashes(scenario), python_only)
+        origin = Origin(
+            self._as_written.to_toml(),
+            self._fingerprints(),
+            code_hashes(scenario),
+            python_only,
+            self._has_generic_amplification,
+        )
         marks = dict.fromkeys(self._journals, JournalMark(0, 0))
         with folder.locked():
             first = self._checkpoint(origin, marks)
@@ -88,6 +107,8 @@ class Run:
         """The caller holds the folder's lock."""
         found, content = self._fingerprints(), checkpoint.content
         scenario, learning = self.simulation.scenario, self.simulation.learning
+        if checkpoint.key != learning.key:
+            raise InputError(f"The checkpoint in {folder.path} lacks this run's key, so the run cannot be resumed.")
         for what, fingerprint in content.origin.fingerprints.items():
             if found.get(what) != fingerprint and earlier_fingerprint(what, scenario, learning) != fingerprint:
                 path = scenario.data.path
@@ -103,6 +124,8 @@ class Run:
 
     def _checkpoint(self, origin: Origin, marks: dict[str, JournalMark]) -> Checkpoint:
         state, arrays = snapshot_of(self.simulation)
+        if key := self.simulation.learning.key:
+            arrays[KEY] = np.frombuffer(key, np.uint8)
         return Checkpoint(Content(CHECKPOINT_FORMAT, origin, marks, self._wall_seconds, state), arrays)
 
     async def _continue_in(self, folder: RunFolder, checkpoint: Checkpoint) -> Result:

@@ -15,7 +15,7 @@ from scipy.special import stdtrit
 
 from ddpsa_actors.learning.supplied import Metric
 from ddpsa_actors.scenario.grid import Analysis
-from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
+from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, SECRET
 from ddpsa_actors.simulation.assembly.arguments import is_lower_better
 from ddpsa_actors.storage.files import csv_bytes
 from ddpsa_actors.storage.history import Diagnostics, records_in
@@ -188,3 +188,14 @@ def _csv(records: Iterable[Mapping[str, Any]]) -> bytes:
     rows = list(records)
     columns = list(dict.fromkeys(key for row in rows for key in row))
     return csv_bytes(columns, (map(row.get, columns) for row in rows))
+
+
+def privacy_notes(runs: list[Json]) -> list[str]:
+    """Returns what must be known before the models of several runs are published."""
+    statements = [run["privacy"] for run in runs if "privacy" in run and run["privacy"]["noise"]]
+    if not any(each.get("randomness") != SECRET for each in statements):
+        return []
+    return [
+        "These runs do not compose: those with one seed draw the same noise, which two of their models can cancel, and "
+        'each epsilon holds only against those who do not know the seed. Set privacy.randomness = "secret" to publish.'
+    ]

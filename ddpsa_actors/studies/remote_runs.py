@@ -43,6 +43,7 @@ class _Order(NamedTuple):
     as_written: str
     begun: FileContents
     """The run folder's files by name, if it has a checkpoint."""
+    has_generic_amplification: bool
 
 
 class _Answer(NamedTuple):
@@ -95,7 +96,8 @@ def _submitted(
         arguments = client.submit(partial(bytes, pickled_for_workers((shared.supplied, shared.actors))), pure=False)
         for number, (run, files) in enumerate(zip(runs, inputs, strict=True)):
             try:
-                order = _Order(version, run.scenario.to_toml(), run.as_written.to_toml(), _begun(run.folder))
+                texts = run.scenario.to_toml(), run.as_written.to_toml()
+                order = _Order(version, *texts, _begun(run.folder), run.has_generic_amplification)
             except InputError as error:
                 tasks.append((run.folder, error))
                 continue
@@ -135,7 +137,7 @@ def _run_on_worker(order: _Order, inputs: FileContents, arguments: bytes) -> _An
         try:
             _store(order.begun, folder)
             scenario, as_written = (load_scenario(parse_toml(text)) for text in (order.scenario, order.as_written))
-            pending = PendingRun(folder, unpack(inputs, scenario, copies), as_written)
+            pending = PendingRun(folder, unpack(inputs, scenario, copies), as_written, order.has_generic_amplification)
             supplied, actors = pickle.loads(arguments)
             sent = [Path(path).parent.parent for path in inputs if Path(path).match(f"{FEATURES}/*.safetensors")]
             cache = FeatureCache(copy_under(copies, sent[0])).open() if sent else None

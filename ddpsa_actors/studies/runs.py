@@ -31,6 +31,7 @@ class PendingRun(NamedTuple):
     scenario: Scenario
     as_written: Scenario
     """It differs if the sweep and its files have moved."""
+    has_generic_amplification: bool
 
 
 class InputChanged(InputError):
@@ -50,7 +51,9 @@ def pending_runs(folder: SweepFolder, plan: SweepPlan) -> list[PendingRun]:
                 as_written = load_scenario(parse_toml(text))
             except (ValueError, InputError) as error:
                 raise InputError(f"{folder.path / SWEEP_PLAN} is damaged in the scenario of {name}: {error}") from None
-            runs.append(PendingRun(run, relocated(as_written, folder.path, hashes), as_written))
+            runs.append(
+                PendingRun(run, relocated(as_written, folder.path, hashes), as_written, plan.has_generic_amplification)
+            )
     return runs
 
 
@@ -115,7 +118,9 @@ def _prepared_under(watch: InputWatch, pending: PendingRun, shared: Attachments,
 
 def prepared(pending: PendingRun, shared: Attachments, stop: threading.Event, *observers: Observer) -> Run:
     attachments = replace(shared, observers=[*observers, *invariants_named_by(pending.scenario)], stop=stop)
-    return Run(pending.scenario, attachments, as_written=pending.as_written)
+    folder, scenario, as_written, has_generic_amplification = pending
+    key = folder.load().key if folder.has_checkpoint else None
+    return Run(scenario, attachments, False, as_written, key, has_generic_amplification)
 
 
 def finish_run(run: Run, folder: RunFolder, stop: threading.Event) -> None:

@@ -104,7 +104,14 @@ def _plan_of(grid: Grid) -> SweepPlan:
         name = names.setdefault(cell.scenario.to_toml(), f"runs/{len(names) + 1:04}")
         cells.append(PlannedRun(variant=cell.variant, values=cell.values, folder=name))
     scenarios = {name: text for text, name in names.items()}
-    return SweepPlan(format=FORMAT, analysis=grid.analysis, cells=cells, scenarios=scenarios, inputs={}, tables={})
+    return SweepPlan(
+        format=FORMAT,
+        analysis=grid.analysis,
+        cells=cells,
+        scenarios=scenarios,
+        inputs={},
+        has_generic_amplification=False,
+    )
 
 
 def _complete(folder: SweepFolder, plan: SweepPlan, client: Any, execution: Execution) -> Json:
@@ -156,7 +163,7 @@ def _summarise(path: Path, plan: SweepPlan, errors: Mapping[Path, str | None], o
     groups = analysis.over_seeds(runs, own)
     analysis.mark_best(groups, settings, own)
     found = {"runs": runs, "groups": groups, "failures": list(dict.fromkeys(failures))}
-    return {"format": FORMAT, "analysis": settings.model_dump(), **found}
+    return {"format": FORMAT, "analysis": settings.model_dump(), **found, "notes": analysis.privacy_notes(runs)}
 
 
 def _with_metrics(folder: Path, settings: Analysis, target: analysis.Target | None) -> Json:

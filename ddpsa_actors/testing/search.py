@@ -12,8 +12,9 @@ from hypothesis import HealthCheck, Phase, Verbosity
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InvariantViolation, RunError
 from ddpsa_actors.invariants.invariant import Invariant
-from ddpsa_actors.learning.supplied import StudyArguments
+from ddpsa_actors.learning.supplied import StudyArguments, Supplied
 from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.scenario.named_files import reference_to
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
@@ -34,9 +35,10 @@ class Violation:
 
     def to_toml(self) -> str:
         """Returns a scenario file on which `ddpsa run` meets the same violation."""
-        return f"# Breaks the invariant {self.invariant!r}. Replay it with `ddpsa run`.\n" + tomli_w.dumps(
-            self.scenario.settings()
-        )
+        header = f"# Breaks the invariant {self.invariant!r}. Replay it with `ddpsa run`.\n"
+        if self.scenario.privacy.randomness == SECRET:
+            header += "# It depends on secret draws, which differ in each run, so that may take several tries.\n"
+        return header + tomli_w.dumps(self.scenario.settings())
 
 
 @dataclass(frozen=True)
@@ -99,11 +101,26 @@ def check(
         attempt(load_scenario(shortened(base, min(base.training.rounds, _ROUNDS_AS_WRITTEN))))
         if examples > 1:
             search()
+    if found and learning.key:
+        found = [_seeded_if_alike(found[0], supplied, actors, own)]
     return CheckReport(tried, found)
 
 
 class _Found(Exception):
     """This tells Hypothesis that an example failed. It ends on the smallest, which is thus the last one kept."""
+
+
+def _seeded_if_alike(
+    violation: Violation, supplied: Supplied, actors: Cast | None, invariants: list[type[Invariant]]
+) -> Violation:
+    """No file may hold the search's key, so only seeded randomness is sure to replay a violation."""
+    seeded = load_scenario(violation.scenario, {"privacy.randomness": "seeded"})
+    try:
+        judge(seeded, prepare_learning(seeded, supplied), actors, invariants)
+    except RunError as error:
+        if (again := _violation(error, seeded)).invariant == violation.invariant:
+            return again
+    return violation
 
 
 def _violation(error: RunError, scenario: Scenario) -> Violation:

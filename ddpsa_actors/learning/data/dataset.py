@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.features import Features, Scale, by_moments
+from ddpsa_actors.learning.data.overlap import found_again
 from ddpsa_actors.learning.data.partition import Partition
 from ddpsa_actors.learning.data.records import Array, Column, SourceRecords, form_of
 from ddpsa_actors.runtime.streams import Streams
@@ -42,6 +43,14 @@ class Dataset:
     warnings: list[str]
     before_extraction: dict[str, Any] | None = None
     """The form of a record, if an extractor has since turned it into `x`."""
+    held_out_records: int = 0
+    """How many of the source's rows the split gave to validation and test."""
+    repeated_records: int = 0
+    """How many training records are also in the user's own validation or test set."""
+
+    @property
+    def unprotected_records(self) -> int:
+        return self.held_out_records + self.repeated_records
 
     @cached_property
     def starts(self) -> Ints:
@@ -118,6 +127,8 @@ def build_dataset(source: SourceRecords, own: dict[str, SourceRecords], how: Pre
         {"filled_cells": filled, "dropped_rows": sum(each.dropped_rows for each in sources)},
         [warning for each in sources for warning in each.warnings],
         form_of(features.of(source.x, train[:1], how.table_dtype)) if how.extract else None,
+        held_out_records=len(source.x) - source.own_test_rows - len(train),
+        repeated_records=int(found_again(source, own.values())[train].sum()) if own else 0,
     )
 
 

@@ -25,9 +25,9 @@ class RecordGradients(ABC):
         self.norms = powers if order == 1 else np.sqrt(powers)
         """[groups, records]"""
         self.losses = losses
-        self.non_finite = np.zeros(len(losses), bool)
+        self.non_finite: Mask = np.zeros(len(losses), bool)
         if not self.norms.max(initial=0.0) <= largest:
-            self.non_finite = ~(self.norms <= largest).all(axis=0)
+            self.non_finite = (~(self.norms <= largest)).any(axis=0)
             self.norms[:, self.non_finite] = self.losses[self.non_finite] = 0
             self._erase_non_finite()
 

@@ -52,6 +52,7 @@ class Skellam(Mechanism):
 
     least_steps: float = 2.0
     """The full noise is never narrower than this, so the accounting needs to know nothing of the model."""
+    _is_symmetric: bool = True
 
     name = "skellam"
     order = 2
@@ -60,7 +61,7 @@ class Skellam(Mechanism):
     most_steps = math.sqrt(2e12)  # Above a mean of 1e12, the low bits of NumPy's Poisson fail.
 
     def on_ring_of(self, bits: int) -> "Skellam":
-        return Skellam(min(1024.0, 2 ** (bits / 2 - 3)))
+        return Skellam(min(1024.0, 2 ** (bits / 2 - 3)), self._is_symmetric)
 
     def draw_steps(self, request: NoiseRequest, scales: Floats, parts: int) -> Ints:
         means, shape = scales**2 / (2 * parts), (2, request.length)

@@ -50,6 +50,8 @@ class Mechanism:
     least_steps: float = 0.0
     most_steps: float = math.inf
     """The smallest and the largest scale, in quantisation units, for which its accounting and its sampler hold."""
+    _is_symmetric: bool = False
+    """Whether its noise is proved to be as likely as its negative, which gives a tighter bound under sampling."""
 
     @property
     def name(self) -> str:

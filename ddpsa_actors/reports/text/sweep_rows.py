@@ -55,8 +55,9 @@ def sweep_note(summary: dict[str, Any]) -> str:
             f" * marks the best {' and '.join(settings['choose'])} by validation {settings.get('choose_by', 'loss')}."
         )
     if warned := sum(bool(run.get("warnings")) for run in summary["runs"]):
-        note += f" {warned:,} of the runs have warnings of too much noise or of divergence; see their summaries."
-    return note + " Epsilon is the largest over seeds and covers one run; trying many is not charged."
+        note += f" {warned:,} of the runs have warnings, as of too much noise or of divergence; see their summaries."
+    note += " Epsilon is the largest over seeds and covers one run; trying many is not charged."
+    return " ".join([note, *summary.get("notes", ())])
 
 
 def target_note(summary: dict[str, Any]) -> str:

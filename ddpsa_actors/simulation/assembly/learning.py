@@ -1,7 +1,8 @@
 """The learner and the evaluator, which are the costly part of a simulation. Runs can share them."""
 
+import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from ddpsa_actors.learning.local_training import LocalSgd
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.cohorts import sampling_could_amplify
-from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.runtime.streams import Streams, streams_of
+from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics
@@ -23,6 +25,7 @@ from ddpsa_actors.simulation.assembly.privacy import placement_for, scheme_for, 
 from ddpsa_actors.simulation.assembly.problem import loss_warnings, problem_for
 
 MakeLearner = Callable[[Problem, LearnerSettings], Learner]
+_KEY_BYTES = 32
 _WORKING_VECTORS = 12
 _COPIES_OF_RECORDS = 3
 _COPIES_OF_MODEL = 4
@@ -39,26 +42,35 @@ class LearningParts:
     evaluator: Evaluator
     supplied: Supplied
     warnings: list[str]
+    key: bytes | None = field(repr=False)
+    """The key of all secret draws, or None if they follow from the seed."""
 
 
 def prepare_learning(
-    scenario: Scenario, supplied: Supplied, make_learner: MakeLearner = Learner, store: FeatureStore | None = None
+    scenario: Scenario,
+    supplied: Supplied,
+    make_learner: MakeLearner = Learner,
+    store: FeatureStore | None = None,
+    key: bytes | None = None,
 ) -> LearningParts:
+    """`key` is that of a secret run which goes on. A new one gets its own from the operating system."""
+    if key is None and scenario.privacy.randomness == SECRET:
+        key = secrets.token_bytes(_KEY_BYTES)
     metrics = custom_metrics(scenario, supplied)
     problem = problem_for(scenario, supplied, store)
     _require_memory(scenario, problem)
     with problem.torch_settings.scoped():
-        learner = make_learner(problem, learner_settings(scenario, problem.dataset.sizes))
+        learner = make_learner(
+            problem, learner_settings(scenario, problem.dataset.sizes, streams_of(scenario.seed, key))
+        )
         evaluator = Evaluator(problem, learner.engine.chunk_records, metrics, scenario.stopping.metric)
-    return LearningParts(problem, learner, evaluator, supplied, problem.dataset.warnings + loss_warnings(problem))
+    return LearningParts(problem, learner, evaluator, supplied, problem.dataset.warnings + loss_warnings(problem), key)
 
 
-def learner_settings(scenario: Scenario, record_counts: Ints) -> LearnerSettings:
+def learner_settings(scenario: Scenario, record_counts: Ints, streams: Streams) -> LearnerSettings:
     training, watched = scenario.training, frozenset(map(index_of, scenario.observe.clients))
     sgd = local_sgd(scenario, record_counts) if scenario.privacy.unit == "client" else None
-    return LearnerSettings(
-        sgd, scenario.releases_per_round, training.sample_rate, watched, training.memory_gb, Streams(scenario.seed)
-    )
+    return LearnerSettings(sgd, scenario.releases_per_round, training.sample_rate, watched, training.memory_gb, streams)
 
 
 def local_sgd(scenario: Scenario, record_counts: Ints) -> LocalSgd:

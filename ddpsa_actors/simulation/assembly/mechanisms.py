@@ -21,7 +21,8 @@ from ddpsa_actors.scenario.tables import Clipping, modes_of
 def mechanism_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Mechanism | None:
     name = scenario.privacy.mechanism
     if not is_custom(name):
-        return _built_in(name, scenario.sharing.ring_bits) if name in MECHANISMS else None
+        is_generic = scenario.privacy.amplification == "generic"
+        return _built_in(name, scenario.sharing.ring_bits, is_generic) if name in MECHANISMS else None
     mechanism: Mechanism = _own(name, supplied.mechanism, "privacy.mechanism", Mechanism).on_ring_of(
         scenario.sharing.ring_bits
     )
@@ -30,9 +31,10 @@ def mechanism_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Mechanism
 
 
 @cache
-def _built_in(name: str, bits: int) -> Mechanism:
+def _built_in(name: str, bits: int, has_generic_amplification: bool) -> Mechanism:
     """Returns one object for each name and width, by which the accountants remember their results."""
-    return class_in("privacy.mechanisms", MECHANISMS[name].home)().on_ring_of(bits)
+    kind = class_in("privacy.mechanisms", MECHANISMS[name].home)
+    return (kind(_is_symmetric=False) if has_generic_amplification else kind()).on_ring_of(bits)
 
 
 def rule_from(settings: Clipping, supplied: Supplied = NOTHING) -> ClippingRule:

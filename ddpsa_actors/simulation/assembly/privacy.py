@@ -21,7 +21,7 @@ from ddpsa_actors.privacy.noise import LatticeNoise, Noise
 from ddpsa_actors.privacy.placements import Central, Distributed, Local, Placement, Servers
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.privacy.quantisation import FixedPointQuantisation, Quantisation
-from ddpsa_actors.privacy.signal_to_noise import noise_warnings
+from ddpsa_actors.privacy.signal_to_noise import noise_warnings, waste_warnings
 from ddpsa_actors.privacy.stages import Calibration, Transform, UpdateLayout
 from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, SteppedRecordUnit, Unit
 from ddpsa_actors.scenario.modes import SCHEMES, is_custom
@@ -138,13 +138,21 @@ def unit_for(scenario: Scenario, clients: int) -> Unit:
     return RecordUnit(scenario.training.sample_rate)
 
 
-def warnings_for(scenario: Scenario, plan: Plan, record_counts: Ints) -> list[str]:
-    cohort = cohorts_for(scenario, len(record_counts)).expected_size
-    records = round(int(record_counts.sum()) * cohort / len(record_counts))
-    units = plan.guarantee.unit.expected_in_release(records)
-    return plan.quantisation.warnings + noise_warnings(
-        plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd"
-    )
+def warnings_for(scenario: Scenario, plan: Plan, dataset: Dataset) -> list[str]:
+    guarantee, record_counts = plan.guarantee, dataset.sizes
+    cohort = guarantee.cohorts.expected_size
+    units = guarantee.unit.expected_in_release(round(int(record_counts.sum()) * cohort / len(record_counts)))
+    warnings = [
+        *plan.quantisation.warnings,
+        *noise_warnings(plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd"),
+        *waste_warnings(guarantee),
+    ]
+    if guarantee.mechanism and dataset.repeated_records:
+        warnings.append(
+            f"{dataset.repeated_records:,} training records are also in the validation or test set. Held-out rows are "
+            "read without noise, so no epsilon covers these. Give held-out sets that have rows of their own."
+        )
+    return warnings
 
 
 def classes_named_by(scenario: Scenario) -> dict[str, str]:

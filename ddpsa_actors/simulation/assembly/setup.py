@@ -34,16 +34,26 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 
 
 def setup_for(
-    scenario: Scenario, record_counts: Ints, layout: Layout, supplied: Supplied, penalty: GradientAt | None = None
+    scenario: Scenario,
+    record_counts: Ints,
+    layout: Layout,
+    supplied: Supplied,
+    streams: Streams,
+    penalty: GradientAt | None = None,
 ) -> Setup:
     plan = plan_for(
         scenario, guarantee_for(scenario, len(record_counts), supplied), record_counts, layout.groups(scenario.clip_per)
     )
-    return setup_around(plan, scenario, record_counts, layout.weights(), penalty)
+    return setup_around(plan, scenario, record_counts, layout.weights(), streams, penalty)
 
 
 def setup_around(
-    plan: Plan, scenario: Scenario, record_counts: Ints, first_weights: Floats, penalty: GradientAt | None = None
+    plan: Plan,
+    scenario: Scenario,
+    record_counts: Ints,
+    first_weights: Floats,
+    streams: Streams,
+    penalty: GradientAt | None = None,
 ) -> Setup:
     clients, training = len(record_counts), scenario.training
     protocol, local_steps = protocol_for(scenario, plan.length), None
@@ -69,7 +79,7 @@ def setup_around(
         encoding=plan.quantisation.encoding,
         optimizer=optimizers[training.optimizer],
         cohorts=cohorts_for(scenario, clients),
-        streams=Streams(scenario.seed),
+        streams=streams,
         protocol=protocol,
         defences=defences_for(scenario, plan, protocol.scheme),
         local_steps=local_steps,

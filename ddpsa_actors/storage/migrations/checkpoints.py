@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from ddpsa_actors.scenario.ignored_keys import takes_effect
+from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT
 
 Json = dict[str, Any]
@@ -12,6 +14,13 @@ def migrated(content: Json) -> Json:
     while content["format"] < CHECKPOINT_FORMAT:
         content = _STEPS[content["format"]](content)
     return content
+
+
+def with_generic_amplification(scenario: Scenario) -> Scenario:
+    """Returns the scenario as formats 1 and 2 read it, so that a run goes on with the noise that it began with."""
+    if not takes_effect("privacy.amplification", scenario.settings()):
+        return scenario
+    return scenario.model_copy(update={"privacy": scenario.privacy.model_copy(update={"amplification": "generic"})})
 
 
 def _from_1(old: Json) -> Json:
@@ -62,7 +71,8 @@ def _from_1(old: Json) -> Json:
 
 def _from_2(old: Json) -> Json:
     """Format 2 held the hashes of the run's results, which are now in the folder's manifest."""
-    return {key: value for key, value in old.items() if key != "results"} | {"format": 3}
+    origin = old["origin"] | {"has_generic_amplification": True}
+    return {key: value for key, value in old.items() if key != "results"} | {"format": 3, "origin": origin}
 
 
 def _plain(value: Any) -> Any:

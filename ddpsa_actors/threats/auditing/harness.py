@@ -21,7 +21,6 @@ from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.privacy.clipping import Clipper, Group
 from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.rounds.client import ClientSteps
-from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.schema import Scenario
@@ -63,12 +62,14 @@ class AuditHarness:
         # The noise stays that of the real scenario, which may have been calibrated to its sampling.
         guarantee = replace(guarantee, rule=rule_from(scenario.clipping, simulation.learning.supplied))
         plan = plan_for(scenario, guarantee, neighbours.record_counts, groups)
-        self.setup = setup_around(plan, scenario, neighbours.record_counts, np.zeros(plan.parameters))
+        self.setup = setup_around(
+            plan, scenario, neighbours.record_counts, np.zeros(plan.parameters), simulation.streams
+        )
         self.places: Ints = np.hstack([np.arange(plan.parameters)[group.span].reshape(copies, -1) for group in groups])
         """[copies, the model's parameters]: where each lies in an update."""
         self._members = members_of(insiders, self.setup)
         self._cast = _replaying(simulation.cast)
-        self._seeds = (simulation.streams.integer(f"audit/{copies}/{plan.length}/{number}") for number in count())
+        self._runs = (simulation.streams.child(f"audit/{copies}/{plan.length}/{number}") for number in count())
 
     def spread(self, update: Floats) -> Floats:
         """Returns an update of the model, as one of all its copies."""
@@ -90,10 +91,11 @@ class AuditHarness:
 
     async def _play(self, rounds: int, run_length: int, replay: Learner, listener: Eavesdropper) -> None:
         # The loop is this call's own, so one scope can span it, where one for each instant would double its time.
-        with self.neighbours.learner.torch_scope(next(self._seeds)):
+        with self.neighbours.learner.torch_scope(next(self._runs).seed):
             while rounds:
-                scenario = self.setup.scenario.model_copy(update={"seed": next(self._seeds)})
-                setup = self.setup._replace(scenario=scenario, streams=Streams(scenario.seed))
+                streams = next(self._runs)
+                scenario = self.setup.scenario.model_copy(update={"seed": streams.seed})
+                setup = self.setup._replace(scenario=scenario, streams=streams)
                 federation = _CutShort(setup, replay, self._cast, [listener])
                 federation.last_round = min(rounds, run_length)
                 await federation.run()

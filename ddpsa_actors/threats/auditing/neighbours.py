@@ -86,17 +86,16 @@ def own_data(simulation: Simulation, clients: int) -> Neighbours:
 
 
 def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neighbours:
-    setup = setup_for(
-        simulation.scenario, simulation.setup.record_counts, Layout(problem.model), simulation.learning.supplied
-    )
+    supplied, streams = simulation.learning.supplied, simulation.streams
+    setup = setup_for(simulation.scenario, simulation.setup.record_counts, Layout(problem.model), supplied, streams)
     kind, plan = simulation.cast.client.steps, setup.plan
     unsampled = load_scenario(simulation.scenario, {"training.sample_rate": 1.0})
 
     def learner_on(data: Problem) -> Learner:
-        return Learner(data, learner_settings(unsampled, data.dataset.sizes))
+        return Learner(data, learner_settings(unsampled, data.dataset.sizes, streams))
 
     def clip(learner: Learner, clients: Iterable[int]) -> Iterator[Clipped]:
-        executor = BatchExecutor(kind, setup, Contexts(setup, simulation.streams), learner)
+        executor = BatchExecutor(kind, setup, Contexts(setup, streams), learner)
         for client in clients:
             with executor.acting_for([client]) as steps:
                 yield steps.clip(Batch([client], 1, setup.first_weights, plan.first_bounds()))

@@ -1,0 +1,48 @@
+"""Finds training records that are also in a held-out set, which no noise protects."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from ddpsa_actors.arrays import Mask, Words
+from ddpsa_actors.learning.data.records import Array, SourceRecords, parts_of
+
+_VALUES_AT_ONCE = 1 << 20
+_DEVIATIONS = 4
+
+
+def found_again(source: SourceRecords, held_out: Iterable[SourceRecords]) -> Mask:
+    """Returns which rows of the source are in one of the held-out sets, in any order.
+
+    Where features take few values, different people have equal rows. So a set counts only if it is the whole source,
+    or if more of its rows are in the source than the source's own repeats would explain.
+    """
+    rows = _row_hashes(source)
+    _, counts = np.unique(rows, return_counts=True)
+    chance, found = counts[counts > 1].sum() / len(rows), np.zeros(len(rows), bool)
+    for other in map(_row_hashes, held_out):
+        expected, matches = chance * len(other), np.isin(other, rows).sum()
+        is_whole = np.array_equal(np.sort(other), np.sort(rows))
+        if is_whole or matches > expected + _DEVIATIONS * math.sqrt(2 * expected * (1 - chance)):
+            found |= np.isin(rows, other)
+    return found
+
+
+def _row_hashes(records: SourceRecords) -> Words:
+    arrays = [*(parts_of(records.x).values() or [records.x]), records.y]
+    hashes = np.zeros(len(records.y), np.uint64)
+    for number, array in enumerate(arrays):
+        values = array.reshape(len(array), -1)
+        factors = np.random.default_rng(number).integers(2**64, size=values.shape[1], dtype=np.uint64) | np.uint64(1)
+        step = max(1, _VALUES_AT_ONCE // values.shape[1])
+        for start in range(0, len(values), step):
+            hashes[start : start + step] += _bits(values[start : start + step]) @ factors
+    return hashes
+
+
+def _bits(values: Array) -> Words:
+    """Takes numbers in float32, so that a copy in another type has the same bits."""
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32) + 0.0
+    return np.where(np.isnan(narrow), np.float32("nan"), narrow).view(np.uint32).astype(np.uint64)
