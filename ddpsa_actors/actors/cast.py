@@ -14,9 +14,9 @@ from ddpsa_actors.rounds.isolation import Contexts, party_named
 from ddpsa_actors.rounds.protocol import AggregationProtocol
 from ddpsa_actors.runtime.actor import Actor, Port, layered
 from ddpsa_actors.runtime.streams import Party
-from ddpsa_actors.scenario.named_files import load_subclass
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import load_subclass
 
 
 class ParameterServer(MultiServerParameterServer, UnsharedParameterServer):

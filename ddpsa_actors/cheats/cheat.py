@@ -59,6 +59,11 @@ class Cheats:
         own = self._by_actor.get(name, ())
         return tuple(each.behaviour for each in own if round is None or each.settings.holds_in(round))
 
+    def of_clients(self, rounds: int) -> set[tuple[Behaviour, ...]]:
+        """Returns each combination of behaviours that some client has in some round."""
+        alike = {tuple(map(id, own)): name for name, own in self._by_actor.items() if role_of(name) == "client"}
+        return {self.behaviours_of(name, round) for name in alike.values() for round in range(1, rounds + 1)} - {()}
+
     def around(
         self, honest: BatchExecutor, kind: type[ClientSteps], setup: Setup, contexts: Contexts, learner: Learner
     ) -> Executor:
@@ -118,11 +123,22 @@ class _CheatingExecutor:
     def update_for(self, client: int, model: GlobalModel) -> Update:
         if not (behaviours := self._cheats.behaviours_of(client_name(client), model.round)):
             return self._honest.update_for(client, model)
-        if behaviours not in self._executors:
-            self._executors[behaviours] = self._executor_for(behaviours)
-        return self._executors[behaviours].update_alone(client, model)
+        return self._executor_for(behaviours).update_alone(client, model)
+
+    def all_steps(self) -> dict[str, ClientSteps]:
+        found, numbers = self._honest.all_steps(), [each.behaviour for each in self._cheats.all]
+        for behaviours in self._cheats.of_clients(self._setup.scenario.training.rounds):
+            (found[str([numbers.index(each) for each in behaviours])],) = (
+                self._executor_for(behaviours).all_steps().values()
+            )
+        return found
 
     def _executor_for(self, behaviours: tuple[Behaviour, ...]) -> BatchExecutor:
+        if behaviours not in self._executors:
+            self._executors[behaviours] = self._new_executor(behaviours)
+        return self._executors[behaviours]
+
+    def _new_executor(self, behaviours: tuple[Behaviour, ...]) -> BatchExecutor:
         learner = self._learner
         for poison in filter(None, (each.poison for each in behaviours)):
             learner = poison(learner)

@@ -21,7 +21,6 @@ from ddpsa_actors.cluster.connection import cluster_failure, require_version, ve
 from ddpsa_actors.cluster.transport import pickled_for_workers
 from ddpsa_actors.errors import InputError, RunError, WorkerError, describe
 from ddpsa_actors.learning.clipped_sums import Batch, Clipped, content_of
-from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping import Clipper
@@ -128,8 +127,7 @@ def _work_in(batch: Batch, clipper: Clipper) -> tuple[object, ...]:
 
 
 def _pickled(problem: Problem, settings: LearnerSettings) -> bytes:
-    nothing = Records(*(array[:0] for array in problem.dataset.train))
-    problem = replace(problem, dataset=replace(problem.dataset, validation=nothing, test=nothing))
+    problem = replace(problem, dataset=problem.dataset.with_few_held_out())
     size = problem.dataset.nbytes + sum(each.nbytes for each in problem.model.parameters())
     if size > _MOST_BYTES:
         raise InputError(

@@ -11,8 +11,9 @@ from distributed import get_worker
 
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.runtime.observer import Observer
-from ddpsa_actors.scenario.named_files import loaded_modules, named_paths, with_paths
+from ddpsa_actors.scenario.named_files import named_paths, with_paths
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import loaded_modules
 
 FileContents = dict[str, bytes]
 """It has each file's content by its original path."""

@@ -16,7 +16,7 @@ from ddpsa_actors.learning.clipped_sums import Batch
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass
 from ddpsa_actors.learning.gradients.layers import LayerWithRule
-from ddpsa_actors.learning.gradients.model_trial import ModelTrial, agree, tamed, trial_records
+from ddpsa_actors.learning.gradients.model_trial import ModelTrial, agree
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.local_training import DrawnRecords, LocalSgd, PerSampleTrainer, StandardTrainer, Trained
 from ddpsa_actors.learning.optimizer import GradientAt
@@ -37,7 +37,15 @@ def suits_batched_trainer(engine: GradientEngine, sgd: LocalSgd) -> bool:
         return False
     records = float(np.sqrt(np.mean(sgd.expected_batches**4) / np.mean(sgd.expected_batches**2)))
     sides = sum(sum(layer.parameters()[0].shape) for layer in strategy.with_rules)
-    return sgd.steps * records**2 * sides < _OVERHEAD + 4 * engine.layout.size
+    is_faster = sgd.steps * records**2 * sides < _OVERHEAD + 4 * engine.layout.size
+    # If one client's records could take the model another way, they would decide how all the others are trained.
+    return is_faster and not _trial_of(engine).reads_values()
+
+
+def _trial_of(engine: GradientEngine) -> ModelTrial:
+    assert engine.strategy.stand_ins is not None
+    x, y = engine.strategy.stand_ins
+    return ModelTrial(engine.model, engine.layout, engine.loss, x[:3], y[:3])
 
 
 class _Drift:
@@ -111,10 +119,10 @@ class BatchedTrainer(StandardTrainer):
         loss_sums, drawn, is_sound = np.zeros(clients), np.zeros(clients, np.int64), np.ones(clients, bool)
         for step in range(sgd.steps):
             rows, is_real = self._padded_draw(batch, step)
-            losses, hooked, _ = hooked_pass(
+            losses, hooked, *_ = hooked_pass(
                 engine.model, engine.loss, layers, records.x[rows], records.y[rows], is_real.flatten()
             )
-            if len(hooked) < len(layers):  # Some record takes the model another way.
+            if len(hooked) < len(layers):  # The batch's size takes the model another way.
                 is_sound[:] = False
                 break
             if not step:
@@ -145,19 +153,18 @@ def trainer_for(records: DrawnRecords, sgd: LocalSgd, penalty: GradientAt | None
     is_precise = all(each.dtype == engine.layout.dtype for each in engine.layout.parameters.values())
     if sgd.steps == 1 or not (engine.uses_torch and engine.strategy.may_batch and is_precise):
         return PerSampleTrainer(records, sgd, penalty)
-    _lay_channels_last_if_alike(records)
+    _lay_channels_last_if_alike(engine)
     return (BatchedTrainer if penalty is None and suits_batched_trainer(engine, sgd) else StandardTrainer)(
         records, sgd, penalty
     )
 
 
-def _lay_channels_last_if_alike(records: DrawnRecords) -> None:
+def _lay_channels_last_if_alike(engine: GradientEngine) -> None:
     """Pooling is then several times as fast on a CPU. A model that cannot take it, as with `view`, stays as it is."""
-    engine, (x, y) = records.engine, trial_records(records.x, records.y, few=True)
     kernels = [each for each in engine.layout.parameters.values() if each.ndim == 4 and each.is_cpu]
     if not kernels:
         return
-    trial = ModelTrial(engine.model, engine.layout, engine.loss, tamed(x), tamed(y)).on_stand_ins()
+    trial = _trial_of(engine).on_even_fractions()
     before, usual = [each.data for each in kernels], trial.ordinary_gradient()
     for kernel in kernels:
         kernel.data = kernel.data.to(memory_format=torch.channels_last)

@@ -53,6 +53,14 @@ class Clipped:
     unclipped: dict[int, Floats] = field(default_factory=dict)
     """For watched rows, the sum that no clipping would have given."""
 
+    @classmethod
+    def stacked(cls, rows: Sequence["Clipped"]) -> "Clipped":
+        """Joins the parts of single clients, and so undoes `only`."""
+        by_client = "sums", "bounds", "units", "loss_sums", "loss_counts", "non_finite"
+        arrays: dict[str, Any] = {name: np.concatenate([getattr(row, name) for row in rows]) for name in by_client}
+        unclipped = {number: row.unclipped[0] for number, row in enumerate(rows) if row.unclipped}
+        return cls(norms=np.hstack([row.norms for row in rows]), unclipped=unclipped, **arrays)
+
     def only(self, row: int) -> "Clipped":
         """Returns a copy of one client's part."""
         by_client: tuple[Any, ...] = (

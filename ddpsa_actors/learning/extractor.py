@@ -15,6 +15,7 @@ from ddpsa_actors.learning.data.records import Array, require_memory
 from ddpsa_actors.learning.gradients.kept_state import StateWatch
 from ddpsa_actors.learning.gradients.mixing import keeps_many_apart, keeps_records_apart, refuse_unsafe_layers
 from ddpsa_actors.learning.gradients.model_trial import trial_records
+from ddpsa_actors.learning.gradients.stand_ins import stand_ins
 from ddpsa_actors.learning.inputs import Inputs, as_inputs
 from ddpsa_actors.learning.layout import tensors_hash
 from ddpsa_actors.learning.torch_settings import TorchSettings
@@ -30,7 +31,9 @@ class FeatureStore(Protocol):
 
 
 class Extractor:
-    def __init__(self, module: nn.Module, state: TorchSettings, code_hash: str) -> None:
+    def __init__(self, module: nn.Module, state: TorchSettings, code_hash: str, is_private: bool = True) -> None:
+        """Unless it `is_private`, real records may decide how many it sees at once."""
+        self._is_private = is_private
         self._module, self._state, self._code_hash = (
             module.requires_grad_(False).to(state.device).eval(),
             state,
@@ -89,8 +92,25 @@ class Extractor:
             raise InputError(f"model.features: {error}") from None
         except Exception as error:
             raise InputError(f"model.features: the extractor failed with {describe(error)}") from error
+        may_batch = self._keeps_stand_ins_apart(few, step) if self._is_private else is_apart
+        if may_batch and not is_apart:
+            raise InputError(
+                "model.features: on some records the extractor reorders or regroups a batch, and on made-up ones it "
+                "does not. No training record may choose its path, so make it treat all records alike."
+            )
         watch.settle()
-        return step if is_apart else 1
+        return step if may_batch else 1
+
+    def _keeps_stand_ins_apart(self, like: Inputs, step: int) -> bool:
+        module, y = self._module, torch.zeros(1, device=like.device)
+        for few, many in zip(stand_ins(module, like, y, len(like)), stand_ins(module, like, y, step), strict=True):
+            try:
+                return keeps_records_apart(module, _any_loss, *few) and keeps_many_apart(module, _any_loss, *many)
+            except InputError:
+                return False
+            except Exception:  # It may take plainer ones.
+                continue
+        return False
 
     def _apply(self, x: Inputs) -> Array:
         try:

@@ -1,7 +1,7 @@
 """The clients' records and the model, and what a batch of clients computes from them."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,13 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpsa_actors.arrays import Ints, blocks
+from ddpsa_actors.arrays import Floats, Ints, blocks
 from ddpsa_actors.learning.batched_training import trainer_for
 from ddpsa_actors.learning.clipped_sums import Batch, Clipped, clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.gradients.kept_state import BehaviourWatch
+from ddpsa_actors.learning.gradients.model_trial import ModelTrial
+from ddpsa_actors.learning.gradients.strategy import TrialTerms
+from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.layout import copy_of
 from ddpsa_actors.learning.local_training import LocalSgd
+from ddpsa_actors.learning.optimizer import GradientAt
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.runtime.streams import Streams, uniforms
@@ -39,6 +43,8 @@ class LearnerSettings:
     """The clients whose sums are also taken without clipping."""
     memory_gb: float
     streams: Streams
+    is_private: bool
+    """Whether a bound is promised on what one unit can change, so that no record may choose a code path."""
 
 
 class Learner:
@@ -55,6 +61,11 @@ class Learner:
         self._latest_view: tuple[tuple[int, ...], tuple[Inputs, Tensor], Ints] | None = None
         sgd = settings.local_sgd
         self.trainer = trainer_for(self, sgd, problem.penalty_gradient()) if sgd else None
+        self._behaviour = None
+        is_history_private = settings.sample_rate < 1 or (sgd is not None and (sgd.steps > 1 or sgd.hides_cohort))
+        if settings.is_private and is_history_private and (problem.penalty or not problem.is_built_in):
+            penalty = self.trainer.penalty if self.trainer else None
+            self._behaviour = BehaviourWatch(partial(_answers, self.engine, penalty, self.engine.layout.weights()))
 
     def torch_scope(self, seed: int = 0) -> AbstractContextManager[None]:
         """Returns the scoped torch settings for work that may use torch."""
@@ -62,9 +73,11 @@ class Learner:
 
     def require_no_kept_state(self) -> None:
         """A model may begin to keep state only after its trial."""
-        if self.engine.uses_torch:
+        if self.engine.uses_torch or self._behaviour:
             with self.torch_scope():
                 self.engine.state.require_unchanged()
+                if self._behaviour:
+                    self._behaviour.require_unchanged()
 
     def with_records(self, x: Any, y: Any) -> "Learner":
         """Returns a learner in this process that has the same model, and other records in the same rows."""
@@ -74,8 +87,11 @@ class Learner:
         return other
 
     def new_engine(self) -> GradientEngine:
-        model = copy_of(self.problem.model).to(self.x.device)
-        return GradientEngine(model, self.problem.loss, self.x, self.y, _SPARE_MEMORY * 1e9 * self.settings.memory_gb)
+        problem, spare_bytes = self.problem, _SPARE_MEMORY * 1e9 * self.settings.memory_gb
+        terms = TrialTerms(problem.held_out(), self.settings.is_private, problem.is_built_in)
+        return GradientEngine(
+            copy_of(problem.model).to(self.x.device), problem.loss, self.x, self.y, spare_bytes, terms
+        )
 
     def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
         """Returns the clients of each batch. Sums differ bitwise with the batch, so only the cohort decides."""
@@ -102,6 +118,7 @@ class Learner:
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
         """Returns each client's sum of clipped units: its records' gradients, or its one locally trained update."""
         watched = [row for row, client in enumerate(batch.clients) if client in self.settings.watched]
+        self.engine.has_strayed = False
         if self.trainer:
             clipped = self.trainer.clipped(batch, clipper, watched)
         else:
@@ -109,7 +126,29 @@ class Learner:
             clipped = clipped_sums(self.engine, clipper, batch.weights, records, sizes, batch.bounds, watched, seed_at)
         if batch.bounds is not None:
             clipper.require_within(clipped.sums, clipped.bounds, clipped.units)
+        if self.engine.has_strayed and self.settings.is_private and len(batch.clients) > 1:
+            return self._with_strays_apart(batch, clipper) or clipped
         return clipped
+
+    def _with_strays_apart(self, batch: Batch, clipper: Clipper) -> Clipped | None:
+        """Computes alone each client whose records take the model off its path, and the others as if there were none.
+
+        Stand-ins fill those clients' places, so that the batch keeps its shape and the others every bit.
+        """
+        assert self.engine.strategy.stand_ins is not None
+        (other_x, other_y), strays, x, y = self.engine.strategy.stand_ins, {}, self.x.clone(), self.y.clone()
+        for client in batch.clients:
+            alone = Learner.clipped(self, batch._replace(clients=(client,)), clipper)
+            if self.engine.has_strayed:
+                strays[client] = alone
+                for own, stand_in in zip((*tensors_of(x), y), (*tensors_of(other_x), other_y), strict=True):
+                    own[self._dataset.rows_of(client)] = stand_in[0]
+        if not strays:
+            return None
+        others = self.with_records(x, y)
+        others.settings = replace(self.settings, is_private=False)
+        rest = others.clipped(batch, clipper)
+        return Clipped.stacked([strays.get(client) or rest.only(row) for row, client in enumerate(batch.clients)])
 
     def _drawn_records(self, batch: Batch) -> tuple[tuple[Inputs, Tensor], Ints]:
         """A batch that takes one run of rows in every round keeps its view of them, which saves a tenth of a round."""
@@ -123,7 +162,7 @@ class Learner:
 
     def seed_for(self, batch: Batch, step: int, start: int) -> int:
         """Returns torch's seed for the pass that starts at that row."""
-        return self._streams.integer(f"torch/{batch.clients[0]}/{batch.round}/{step}/{start}")
+        return self._streams.torch_seed(f"torch/{batch.clients[0]}/{batch.round}/{step}/{start}")
 
     def first_rows(self, clients: Sequence[int]) -> Tensor:
         """A client without records gets a neighbour's."""
@@ -146,3 +185,16 @@ class Learner:
             rows.append(own[chosen])
             counts.append(chosen.sum(axis=1))
         return torch.from_numpy(np.concatenate(rows)).to(self.x.device), np.concatenate(counts)
+
+
+def _answers(engine: GradientEngine, penalty: GradientAt | None, first_weights: Floats) -> list[Tensor]:
+    """Returns the gradients of the penalty and of a stand-in record, at weights near the first."""
+    weights = first_weights + np.random.default_rng(0).normal(0, 0.01, len(first_weights)).astype(first_weights.dtype)
+    answers = [torch.from_numpy(penalty(weights))] if penalty else []
+    if engine.strategy.stand_ins:
+        engine.layout.load(weights)
+        x, y = engine.strategy.stand_ins
+        with suppress(RuntimeError):  # The loss of this record may not depend on any parameter.
+            gradients = ModelTrial(engine.model, engine.layout, engine.loss, x[:1], y[:1]).ordinary_gradient()
+            answers.append(torch.cat([each.to_dense().flatten() for each in gradients.values()]))
+    return answers

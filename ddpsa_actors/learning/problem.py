@@ -1,6 +1,6 @@
 """What is being learned: the data, the starting model, the task and any penalty."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.adapting import as_given
 from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.learning.extractor import Extractor
+from ddpsa_actors.learning.gradients.stand_ins import stand_ins
 from ddpsa_actors.learning.inputs import Inputs, as_input, as_inputs
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
@@ -72,8 +73,25 @@ class Problem:
         return self.task.loss
 
     @property
+    def is_built_in(self) -> bool:
+        """Says whether both the model and the loss are ours."""
+        return self.record_shape is not None and self.task.custom_loss is None
+
+    @property
     def device(self) -> torch.device:
         return self.torch_settings.device
+
+    def held_out(self) -> tuple[Inputs, Tensor] | None:
+        """Returns a few public records that are like the training records, if there are any."""
+        dataset = self.dataset.with_few_held_out()
+        records = dataset.validation if len(dataset.validation.y) else dataset.test
+        return self.tensors(records) if len(records.y) and not dataset.repeated_records else None
+
+    def public_records(self) -> Iterator[tuple[Inputs, Tensor]]:
+        """Yields single records on which to try the model, of which it may take only some. None is for training."""
+        yield from stand_ins(self.model, *self.tensors(Records(*(array[:1] for array in self.dataset.train))), 1)
+        if records := self.held_out():
+            yield records[0][:1], records[1][:1]
 
     def penalty_gradient(self) -> Penalty | None:
         return self.penalty and Penalty(self.penalty, self.model, self.torch_settings)

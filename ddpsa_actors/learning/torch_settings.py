@@ -1,5 +1,6 @@
 """Torch's settings and generators: the run's own while it computes, and the caller's at all other times."""
 
+import hashlib
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -7,11 +8,15 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from ddpsa_actors.runtime.threads import SettingsScope
+
+_TWISTER_START, _TWISTER_WORDS = 24, 624
+"""Where the Mersenne Twister's words lie in the state of torch's CPU generator."""
 
 
 class _Setting(NamedTuple):
@@ -54,7 +59,7 @@ class _TorchScope(SettingsScope):
     def apply(self) -> None:
         self._callers_states = [generator.get_state() for generator in self._generators]
         for generator in self._generators:
-            generator.manual_seed(self._seed)
+            _start(generator, self._seed)
         for generator, state in zip(self._generators, self._own_states, strict=False):
             generator.set_state(state)
         if torch.is_inference_mode_enabled():
@@ -146,8 +151,18 @@ def _generators_of(device: torch.device) -> list[torch.Generator]:
 
 def seed_torch(seed: int, device: torch.device) -> None:
     for generator in _generators_of(device):
-        generator.manual_seed(seed)
+        _start(generator, seed)
 
 
 def random_state(device: torch.device) -> Tensor:
     return torch.cat([generator.get_state() for generator in _generators_of(device)])
+
+
+def _start(generator: torch.Generator, seed: int) -> None:
+    """Torch keeps only 32 bits of a seed on the CPU, which could all be tried. A longer one fills the whole state."""
+    generator.manual_seed(seed % 2**64)
+    if seed >> 64 and generator.device.type == "cpu":
+        state = generator.get_state()
+        words = np.frombuffer(hashlib.shake_256(seed.to_bytes(32)).digest(4 * _TWISTER_WORDS), np.uint32)
+        state.numpy()[_TWISTER_START:].view(np.uint64)[:_TWISTER_WORDS] = words
+        generator.set_state(state)

@@ -19,6 +19,8 @@ _PLD_MAX_ROUNDS = 1_000_000
 _PLD_ERROR_PER_ROUND = 2e-15
 # Numerical calibration aims this far under the target, so that a coarser accountant agrees that it is met.
 _CALIBRATION_MARGIN = 1e-3
+# A divergence below this may be lost to rounding, and one of zero would give an epsilon of zero.
+_LEAST_DIVERGENCE = 1e-15
 ORDERS = np.arange(2, 1025)
 _REPORTED = np.unique(np.concatenate([np.arange(2, 65), np.geomspace(64, ORDERS[-1], 25).astype(int)]))
 
@@ -54,7 +56,8 @@ def accountants(release: Release, rounds: float, delta: float) -> dict[str, floa
             epsilons["advanced"] = each * (math.sqrt(-2 * rounds * math.log(delta)) + rounds * math.expm1(each))
     if delta and (one_round := _one_round_rdp(release)):
         orders, divergences = one_round
-        epsilons["rdp"] = accounting_library().rdp.compute_epsilon(orders, rounds * divergences, delta)[0]
+        composed = rounds * np.maximum(divergences, _LEAST_DIVERGENCE)
+        epsilons["rdp"] = accounting_library().rdp.compute_epsilon(orders, composed, delta)[0]
     if delta and rounds <= _PLD_MAX_ROUNDS and (rough := min(epsilons.values(), default=0.0)) < 1e5:
         epsilons["pld"] = _pld(release, rounds, delta, rough)
     return {name: float(epsilon) for name, epsilon in epsilons.items() if math.isfinite(epsilon)}

@@ -22,6 +22,8 @@ class Cheating:
     """Whether it may ask different servers for different sets."""
     picks_cohorts: bool = False
     """Whether it may invite a client out of turn."""
+    shows_cohorts: bool = False
+    """Whether a client may arrange to be in a sum just when another was not sampled."""
     swamps: bool = False
     """Whether an unshared update may be so large that floating point loses the noise beside it."""
     pushes_sums: bool = False
@@ -66,6 +68,7 @@ def cheating_in(scenario: Scenario) -> Cheating | None:
         isolates=changes_bounds and not scenario.defences.same_model,
         asks_twice=any(each.mode.is_arbitrary or each.mode.asks_twice for each in parameter_servers),
         picks_cohorts=any(each.mode.is_arbitrary for each in parameter_servers),
+        shows_cohorts=any(each.mode.is_arbitrary for each in adversaries if each.role == "client"),
         swamps=is_oversized and not scenario.servers,
         pushes_sums=can_push_sums(scenario),
         servers=scenario.servers,

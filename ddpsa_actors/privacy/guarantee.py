@@ -169,7 +169,8 @@ class Guarantee:
         if not self.holds or self.release is None or draws < 1:
             return None
         needed = CohortSecrecy.FROM_CLIENTS if insiders.clients else CohortSecrecy.FROM_MODELS
-        is_cohort_secret = not insiders.servers and self.cohort_secrecy >= needed
+        is_shown = insiders.servers or (cheating and cheating.shows_cohorts)
+        is_cohort_secret = not is_shown and self.cohort_secrecy >= needed
         mechanism = self.release.mechanism
         return Release(
             mechanism, mechanism.level_with(self.release.level, draws), self._sampling_rate(is_cohort_secret)

@@ -174,6 +174,11 @@ class Ledger:
         is_secret = self.guarantee.privacy.randomness == SECRET
         if self.guarantee.holds and not is_secret:
             yield SEED_NOTE
+        if self.guarantee.holds:
+            yield (
+                "The partition, each client's number of records, and which categories and labels occur count as "
+                "public. A swap that changes any of those is not covered."
+            )
         if self.guarantee.holds and unprotected_records:
             yield (
                 f"{unprotected_records:,} rows of the training source are validation or test rows, and no epsilon "

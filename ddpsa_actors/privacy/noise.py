@@ -28,6 +28,7 @@ class Noise:
 
     def __init__(self, calibration: Calibration, quantisation: Quantisation) -> None:
         self.length, self.sensitivity = calibration.layout.length, quantisation.sensitivity
+        self.mechanism = calibration.guarantee.mechanism
         self._guarantee, self._layout = calibration.guarantee, calibration.layout
         self._scale_per_bound, self._vote_scale = calibration.scale_per_bound, quantisation.vote_scale
 
@@ -56,7 +57,7 @@ class Noise:
 
     def _standard(self, request: NoiseRequest) -> Floats:
         """Draws are combined before they are scaled, or a bound that moves would break their sensitivity."""
-        mechanism, parts = self._guarantee.mechanism, self._guarantee.parts
+        mechanism, parts = self.mechanism, self._guarantee.parts
         assert mechanism is not None
         draw = mechanism.draw if parts == 1 else lambda request: mechanism.draw_part(request, parts)
         return self._guarantee.correlation.noise(draw, request)
@@ -75,7 +76,7 @@ class LatticeNoise(Noise):
         self._quantisation = quantisation
 
     def draw(self, bounds: Floats, request: NoiseRequest) -> Any:
-        mechanism, scales = self._guarantee.mechanism, self._quantisation.scales_in_units()
+        mechanism, scales = self.mechanism, self._quantisation.scales_in_units()
         assert mechanism is not None
         if mechanism.is_integer:
             return nearest(mechanism.draw_steps(request, scales, self._guarantee.parts))

@@ -16,7 +16,7 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.storage.formats import RECOVERED
 from ddpsa_actors.threats.probing import ProbeReport
 
-_COLOURS = {"nothing": "#1b7837", "aggregate": "#2166ac", "updates": "#b2182b"}
+_COLOURS = {"nothing": "#1b7837", "aggregate": "#2166ac", "updates": "#b2182b", "unknown": "#666666"}
 
 
 def probe_sections(folder: Path, probe: dict[str, Any]) -> Iterator[Section]:

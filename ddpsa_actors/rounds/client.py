@@ -24,9 +24,12 @@ class ClientSteps:
     """This class is a client's arithmetic. Derive from it, and name the subclass as your client's `steps`.
 
     Clients are computed in batches, so every array has one row for each of `batch.clients`. One object serves all
-    batches in turn. It reaches only the current one's records (`self.learner`) and streams (`self.setup.streams`).
+    batches in turn, so any state must be keyed by `batch.clients`. It reaches only the current batch's records
+    (`self.learner`) and streams (`self.setup.streams`).
     """
 
+    remembers: ClassVar[tuple[str, ...]] = ()
+    """The attributes that a checkpoint keeps. They may hold plain data and NumPy arrays."""
     tag_key: bytes | None = None
     """The secret key that came with the batch's model, if a defence sends one."""
 
@@ -95,6 +98,9 @@ class Executor(Protocol):
     """An executor runs `ClientSteps.prepare` for a client. How it batches that work, and where, is its own affair."""
 
     def update_for(self, client: int, model: GlobalModel) -> Update: ...
+
+    def all_steps(self) -> dict[str, ClientSteps]:
+        """Returns the objects that do the clients' arithmetic, under names that are the same in a resumed run."""
 
 
 class OwnUpdates:

@@ -59,6 +59,9 @@ class BatchExecutor:
             raise result
         return result
 
+    def all_steps(self) -> dict[str, ClientSteps]:
+        return {"honest": self._steps}
+
     def update_alone(self, client: int, model: GlobalModel) -> Update:
         """Computes a client outside its batch, which goes on as if that client were in it."""
         if isinstance(result := self._compute(_batch((client,), model), model.key)[client], Exception):
@@ -103,7 +106,7 @@ class BatchExecutor:
     def _torch_scope(self, batch: Batch) -> AbstractContextManager[None]:
         if self.is_built_in and not self._learner.engine.uses_torch:
             return nullcontext()  # It would be a twentieth of such a round.
-        seed = self._learner.settings.streams.integer(f"torch/steps/{batch.clients[0]}/{batch.round}")
+        seed = self._learner.settings.streams.torch_seed(f"torch/steps/{batch.clients[0]}/{batch.round}")
         return self._learner.torch_scope(seed)
 
 

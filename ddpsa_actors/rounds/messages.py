@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.privacy.clipping import SMALLEST_BOUND
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.runtime.messages import Message
+from ddpsa_actors.runtime.messages import Message, arrays_in
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, are_clients, as_set
 from ddpsa_actors.sharing.schemes import Payload, Scheme
 
@@ -87,6 +87,20 @@ class CheckedMessage(Message):
     """A protocol's messages derive from this class, and each is held to its `ROUTE` and its form as it arrives."""
 
     ROUTE: ClassVar[Route]
+
+    def __init_subclass__(cls) -> None:
+        """A user's kind that derives from a protocol's is larger by the arrays in its further fields."""
+        if (
+            hasattr(cls, "ROUTE")
+            and "ROUTE" not in vars(cls)
+            and cls.payload_bytes is _built_in_kind(cls).payload_bytes
+        ):
+            cls.payload_bytes = property(_bytes_with_further_fields)  # type: ignore[assignment]
+
+    @property
+    def value_count(self) -> int:
+        """Returns 0, since it carries no update."""
+        return 0
 
     def _is_well_formed(self, checks: MessageChecks) -> bool:
         return False
@@ -192,6 +206,21 @@ def route_of(message: Message) -> Route:
 def is_derived(message: Message) -> bool:
     """Says whether its kind is a user's, even if that derives from one of a protocol's."""
     return "ROUTE" not in vars(type(message))
+
+
+def further_fields(message: Message) -> list[Any]:
+    """Returns the values of the fields that a user's kind has beyond those of the protocol's, or beyond its round."""
+    known = {each.name for each in fields(_built_in_kind(type(message)))}
+    return [getattr(message, each.name) for each in fields(message) if each.name not in known]
+
+
+def _built_in_kind(kind: type) -> Any:
+    return next((each for each in kind.__mro__ if "ROUTE" in vars(each)), Message)
+
+
+def _bytes_with_further_fields(message: Message) -> int:
+    further = sum(each.nbytes for each in arrays_in(further_fields(message)))
+    return _built_in_kind(type(message)).payload_bytes.fget(message) + further
 
 
 def is_upload(message: Message) -> bool:

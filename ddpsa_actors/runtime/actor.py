@@ -42,7 +42,11 @@ class Actor:
     """An actor owns its state, and learns things from its mailbox only."""
 
     remembers: ClassVar[tuple[str, ...]] = ()
-    """The attributes that a checkpoint keeps."""
+    """The attributes that a checkpoint keeps, besides those that its base classes list."""
+
+    def __init_subclass__(cls) -> None:
+        inherited = (name for base in reversed(cls.__mro__) for name in vars(base).get("remembers", ()))
+        cls.remembers = tuple(dict.fromkeys(inherited))
 
     def __init__(self, name: str, network: Port) -> None:
         self.name = name

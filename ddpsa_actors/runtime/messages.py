@@ -1,11 +1,12 @@
 """Messages, and the virtual clock on which they travel. Times are whole microseconds, so ties are exact."""
 
 import heapq
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ddpsa_actors.errors import StalledError
 
@@ -24,13 +25,32 @@ class Message:
 
     @property
     def value_count(self) -> int:
-        """Returns how many model values, or shares of them, the message carries."""
-        return 0
+        """Returns how many model values, or shares of them, the message carries. By default, those in its arrays."""
+        return sum(each.size for each in arrays_in(self))
 
     @property
     def payload_bytes(self) -> int:
-        """Returns the size of its content on the wire, without the header."""
-        return 0
+        """Returns the size of its content on the wire, without the header. By default, that of its arrays."""
+        return sum(each.nbytes for each in arrays_in(self))
+
+
+def arrays_in(value: Any) -> Iterator[NDArray[Any]]:
+    """Yields the arrays, tensors, lists of floats and bytes at any depth of a message or another container."""
+    if isinstance(value, np.ndarray):
+        yield value
+    elif isinstance(value, bytes | bytearray):
+        yield np.frombuffer(value, np.uint8)
+    elif hasattr(value, "detach"):  # A tensor. NumPy has no bfloat16, and float16 is as wide.
+        yield (value.half() if value.is_floating_point() and value.element_size() == 2 else value).numpy(force=True)
+    elif is_dataclass(value) and not isinstance(value, type):
+        for each in fields(value):
+            yield from arrays_in(getattr(value, each.name))
+    elif isinstance(value, dict | list | tuple):
+        items = list(value.values() if isinstance(value, dict) else value)
+        if numbers := [item for item in items if isinstance(item, float)]:
+            yield np.array(numbers)
+        for item in items:
+            yield from arrays_in(item)
 
 
 class Envelope(NamedTuple):

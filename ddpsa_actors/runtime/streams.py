@@ -76,6 +76,10 @@ class Streams:
         """Returns 63 bits to seed another library's generator with."""
         return int.from_bytes(self._key(label)[:8]) >> 1
 
+    def torch_seed(self, label: str) -> int:
+        """Returns a seed for torch's generator, which is as long as these streams are hard to guess."""
+        return self.integer(label)
+
     def chances(self, label: str) -> list[float]:
         """Returns four uniform numbers in [0, 1) for one event, such as one message's journey."""
         return [(word >> 11) * 2.0**-53 for word in struct.unpack(">4Q", self._key(label))]
@@ -107,6 +111,9 @@ class SecretStreams(Streams):
 
         key = int.from_bytes(self._key(f"{purpose}/{actor}/{round}"), "little")
         return np.random.Generator(ChaCha(key=key, rounds=20))
+
+    def torch_seed(self, label: str) -> int:
+        return int.from_bytes(self._key(label))
 
     def _key(self, purpose: str) -> bytes:
         return hmac.digest(self._secret, purpose.encode(), "sha256")

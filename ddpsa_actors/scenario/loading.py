@@ -22,10 +22,10 @@ from ddpsa_actors.scenario.ignored_keys import (
     without,
 )
 from ddpsa_actors.scenario.modes import MECHANISMS, NONE, names_a_class
-from ddpsa_actors.scenario.named_files import load_reference
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import InheritedNorm
+from ddpsa_actors.scenario.user_code import load_reference
 
 Settings = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario

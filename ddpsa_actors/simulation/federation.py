@@ -18,12 +18,14 @@ from ddpsa_actors.rounds.executor import BatchExecutor, handles_on
 from ddpsa_actors.rounds.isolation import Contexts
 from ddpsa_actors.rounds.screening import Screen
 from ddpsa_actors.rounds.setup import Setup
+from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.observer import Hooks, Observer
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.system import ActorSystem
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.simulation.assembly.network import is_timed, network_for, timed_network_for
+from ddpsa_actors.simulation.unlisted_state import UnlistedState
 
 # A round with this many times the events that the protocol needs is going in circles.
 _PATIENCE = 100
@@ -38,6 +40,9 @@ class _Outcomes(Observer):
 
 
 class Federation:
+    unlisted: UnlistedState | None = None
+    """It watches a user's classes where a checkpoint may be written."""
+
     def __init__(
         self, setup: Setup, learner: Learner, cast: Cast, observers: Iterable[Observer], cheats: Cheats | None = None
     ) -> None:
@@ -52,10 +57,17 @@ class Federation:
         self._custom_roles = {*cast.replacements(), *arbitrary}
         port, contexts = self.network.port, Contexts(setup, self.streams)
         self.screen = Screen(setup, port, self._custom_roles, custom_receivers(cast), is_honest=not cheats.all)
-        with learner.torch_scope(self.streams.integer("torch/actors")):
+        with learner.torch_scope(self.streams.torch_seed("torch/actors")):
             self.executor = BatchExecutor(cast.client.steps, setup, contexts, learner)
-            updates = handles_on(cheats.around(self.executor, cast.client.steps, setup, contexts, learner), self.ledger)
-            create = partial(with_protocol(setup.protocol, cast).create, port, contexts, updates, cheats)
+            self.executor_with_cheats = cheats.around(self.executor, cast.client.steps, setup, contexts, learner)
+            updates = handles_on(self.executor_with_cheats, self.ledger)
+            create: Callable[[str], Actor] = partial(
+                with_protocol(setup.protocol, cast).create, port, contexts, updates, cheats
+            )
+            if self._custom_roles and self.unlisted:
+                create = self.unlisted.watching(create)
+                for steps in self.executor_with_cheats.all_steps().values():
+                    self.unlisted.watch(steps)
             self.system = ActorSystem(
                 self.network, create, self.screen, round(setup.expected_cohort), bool(self._custom_roles)
             )
@@ -104,7 +116,7 @@ class Federation:
             return self.is_finished
 
         def scope_for_instant() -> AbstractContextManager[None]:
-            return self._learner.torch_scope(self.streams.integer(f"torch/actors/{self.round}/{events}"))
+            return self._learner.torch_scope(self.streams.torch_seed(f"torch/actors/{self.round}/{events}"))
 
         for hook in self.network.hooks.started:
             hook(self)

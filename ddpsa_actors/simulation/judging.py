@@ -16,9 +16,9 @@ from ddpsa_actors.rounds.events import Outcome
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.loading import Source
-from ddpsa_actors.scenario.named_files import load_subclass
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import LearningParts, prepare_learning
 from ddpsa_actors.simulation.assembly.setup import protocol_for

@@ -25,9 +25,12 @@ from ddpsa_actors.simulation.collectors.round_time import RoundTime
 from ddpsa_actors.simulation.collectors.traffic import ExchangeSample, QueuedExchangeSample, TrafficMeter
 from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.stopping import StoppingRule
+from ddpsa_actors.simulation.unlisted_state import UnlistedState
 
 
 class Simulation(Federation):
+    unlisted: UnlistedState
+
     def __init__(
         self,
         scenario: Scenario,
@@ -57,6 +60,9 @@ class Simulation(Federation):
         watch = IsolationWatch if scenario.cheaters(PARAMETER_SERVER) else CheatWatch
         self._watch = [watch(setup, cheats)] if cheats.all or any(is_on for _, is_on in scenario.defences) else []
         self._timer = [RoundTime(scenario, devices_for(scenario, setup.record_counts))] if scenario.devices else []
+        self.unlisted = UnlistedState()
+        self.lost_state: list[str] = []
+        """What a user's classes held outside `remembers` when the run was resumed."""
         super().__init__(
             setup,
             learning.learner,

@@ -104,6 +104,12 @@ class State:
     """For each name in any actor's `remembers`, its values by actor. A great many clients make one flat table."""
     messages: list[tuple[str, dict[str, Encoded]]]
     """The kind and fields of each message that any other part refers to."""
+    steps: dict[str, Encoded] = field(default_factory=dict)
+    """The same as `actors`, for a user's `ClientSteps`."""
+    unlisted: list[str] = field(default_factory=list)
+    """The attributes of a user's classes that have changed, and are not in their `remembers`."""
+    lost: list[str] = field(default_factory=list)
+    """Those that an earlier resume has lost."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +150,10 @@ class Checkpoint:
             return cls(TypeAdapter(Content).validate_python(migrated(content)), arrays)
         except (KeyError, TypeError, ValueError) as error:
             raise _damaged(path, f"it does not follow the schema: {error!r:.200}") from None
+
+
+def holds_key(content: bytes) -> bool:
+    return KEY in safetensors.numpy.load(content)
 
 
 def _checked_arrays(path: Path) -> dict[str, Array]:

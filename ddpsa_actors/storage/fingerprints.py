@@ -21,8 +21,9 @@ from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.scenario.catalog import BUNDLED_FOLDER
 from ddpsa_actors.scenario.modes import names_a_class
-from ddpsa_actors.scenario.named_files import NamedPath, named_paths, source_file, with_paths
+from ddpsa_actors.scenario.named_files import NamedPath, named_paths, with_paths
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import source_file
 from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.storage.files import file_hash
 

@@ -22,6 +22,7 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.summary import honest_weights
+from ddpsa_actors.simulation.unlisted_state import lost_state_warning
 from ddpsa_actors.storage.checkpoint import KEY, Checkpoint, Content, JournalMark, Origin
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError
@@ -118,6 +119,9 @@ class Run:
                     "Nothing was touched. Put back what it started with, or start a new run."
                 )
         restore(self.simulation, content.state, checkpoint.arrays)
+        if lost := self.simulation.lost_state:
+            self.simulation.warnings.append(lost_state_warning(lost))
+            log(logging.WARNING, lost_state_warning(lost))
         self._wall_seconds = content.wall_seconds
         self._began -= self._wall_seconds
         return await self._continue_in(folder, checkpoint)

@@ -20,8 +20,8 @@ from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.scenario.loading import load_scenario
-from ddpsa_actors.scenario.named_files import source_file
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import source_file
 from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, extractor_for
 from ddpsa_actors.simulation.assembly.problem import built_in_model, task_for
 from ddpsa_actors.storage.checkpoint import Checkpoint

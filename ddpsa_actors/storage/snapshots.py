@@ -1,7 +1,8 @@
 """A snapshot takes a simulation's state between two rounds as JSON and arrays. Restoring it runs no code from it."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from ddpsa_actors.errors import InputError, RunError
 from ddpsa_actors.learning.data.records import Array
+from ddpsa_actors.rounds.client import ClientSteps
 from ddpsa_actors.rounds.messages import Garbled
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Envelope, Message
@@ -119,6 +121,9 @@ def snapshot_of(simulation: Simulation) -> tuple[State, dict[str, Array]]:
         _network_state(simulation, encoder),
         _remembered(simulation.system.actors, encoder),
         encoder.messages,
+        _remembered(_steps_of(simulation), encoder),
+        simulation.unlisted.changed(),
+        simulation.lost_state,
     )
     return state, encoder.arrays
 
@@ -138,17 +143,34 @@ def restore(simulation: Simulation, state: State, arrays: dict[str, Array]) -> N
     simulation.exchange.sample = state.exchange
     # Actors come first: a new one may touch its alarm, and the clock's state must have the last word.
     with simulation.learning.problem.torch_settings.scoped():
-        for attribute, table in state.actors.items():
-            for name, value in decoder.decode(table).items():
-                setattr(simulation.system.actor(name), attribute, value)
+        for tables, named in ((state.actors, simulation.system.actor), (state.steps, _steps_of(simulation).get)):
+            for attribute, table in tables.items():
+                for name, value in decoder.decode(table).items():
+                    _remind(named(name), attribute, value)
+    simulation.lost_state = state.lost if simulation.is_finished else sorted({*state.lost, *state.unlisted})
     _restore_network(simulation.network, state.network, decoder)
 
 
-def _remembered(actors: dict[str, Actor], encoder: Encoder) -> dict[str, Encoded]:
+def _steps_of(simulation: Simulation) -> dict[str, ClientSteps]:
+    is_custom = simulation.cast.client.steps is not ClientSteps or simulation.scenario.cheaters("client")
+    return simulation.executor_with_cheats.all_steps() if is_custom else {}
+
+
+def _remind(holder: Any, attribute: str, value: Any) -> None:
+    """A checkpoint holds a plain dict, so a `defaultdict` or a `Counter` gets its kind back from the fresh one."""
+    if isinstance(fresh := getattr(holder, attribute, None), dict) and type(fresh) is not dict and type(value) is dict:
+        items, value = value, copy.copy(fresh)
+        value.clear()
+        value.update(items)
+    setattr(holder, attribute, value)
+
+
+def _remembered(actors: Mapping[str, Actor | ClientSteps], encoder: Encoder) -> dict[str, Encoded]:
     tables: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, actor in actors.items():
         for attribute in actor.remembers:
-            tables[attribute][name] = getattr(actor, attribute)
+            if hasattr(actor, attribute):  # It may be set only in a later round.
+                tables[attribute][name] = getattr(actor, attribute)
     return {attribute: encoder.encode(table) for attribute, table in tables.items()}
 
 

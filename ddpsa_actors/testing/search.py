@@ -15,8 +15,8 @@ from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.modes import SECRET
-from ddpsa_actors.scenario.named_files import reference_to
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.user_code import reference_to
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.judging import judge

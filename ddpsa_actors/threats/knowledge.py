@@ -23,6 +23,8 @@ class KnownSum:
     clients: dict[str, int]
     """Each outsider in the sum, with its weight."""
     value: Floats
+    is_exact: bool = True
+    """Whether it holds no noise but the clients' own."""
 
 
 class Knowledge:
@@ -136,7 +138,7 @@ class Knowledge:
         if outsiders := [client for client in clients if client not in view.members]:
             own = sum(view.own_updates.get((client, round), 0) for client in clients)
             noise = sum(view.encoding_in(round).decode(each) for key, each in view.own_noise.items() if key[1] == round)
-            self.sums.append(KnownSum(round, dict.fromkeys(outsiders, 1), value - own - noise))
+            self.sums.append(KnownSum(round, dict.fromkeys(outsiders, 1), value - own - noise, is_exact=False))
 
     def _observe_plain(self, round: int, clients: tuple[str, ...], value: Floats) -> None:
         encoded = self.view.encoding_in(round).encode_sum(value) if self.view.scheme else value

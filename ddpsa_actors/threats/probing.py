@@ -11,13 +11,14 @@ from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, Interrupted
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.supplied import StudyArguments
+from ddpsa_actors.rounds.messages import is_upload
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
-from ddpsa_actors.scenario.named_files import load_subclass
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, server_name
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Coalition, Probe
+from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
@@ -29,8 +30,9 @@ from ddpsa_actors.threats.attacks.side_information import SideInformation
 from ddpsa_actors.threats.flaws import isolated_updates
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.secrecy_game import SecrecyGame
+from ddpsa_actors.threats.unread import custom_roles_in, has_public_masks, unread_kinds
 from ddpsa_actors.threats.verdict import Verdict, judge_view
-from ddpsa_actors.threats.view import Truth, Wiretap
+from ddpsa_actors.threats.view import Truth, View, Wiretap
 
 CONFIDENCE = 0.99
 _DEFAULT_ROUNDS = 20
@@ -62,6 +64,7 @@ class ProbeReport:
             "delta": self.scenario.privacy.delta,
             "confidence": CONFIDENCE,
             "unverified": self.unverified,
+            "randomness": self.scenario.privacy.randomness,
             "coalitions": [asdict(each) for each in self.coalitions],
         }
         if cheaters := self.scenario.cheaters("client"):
@@ -96,6 +99,7 @@ def probe(
 
     chosen = loaded.coalitions or _server_coalitions(loaded.servers)
     game = SecrecyGame(simulation, wiretap.truth, miss_chance=(1 - CONFIDENCE) / len(chosen))
+    unread_in = partial(_unread_in, simulation, has_public_masks(simulation))
     verdicts, recovered, side = [], {}, cache(partial(SideInformation, simulation))
     with simulation.learning.problem.torch_settings.scoped(simulation.streams.integer("torch/probe")):
         for number, coalition in enumerate(chosen):
@@ -108,13 +112,26 @@ def probe(
                 wiretap.truth.rounds_with_server_noise,
             )
             knowledge.isolated = isolated_updates(knowledge, wiretap.truth)
-            verdict = judge_view(knowledge, wiretap.truth, simulation.setup, game.play(knowledge))
+            verdict = judge_view(knowledge, wiretap.truth, simulation.setup, game.play(knowledge), unread_in(view))
             attacks, pictures = _attack(loaded.probe, knowledge, wiretap.truth, side)
             scores = score_adversary(adversary, knowledge.view, wiretap.truth, side) if adversary else None
             verdicts.append(replace(verdict, attacks=attacks, adversary=scores))
             if pictures:
                 recovered[number] = pictures
     return ProbeReport(simulation.round, simulation.completed, verdicts, loaded, recovered, simulation.unverified)
+
+
+def _unread_in(simulation: Simulation, are_masks_public: bool, view: View) -> set[str] | None:
+    if not (roles := custom_roles_in(simulation)):
+        return None
+    kinds = unread_kinds(view.received, view.members, roles, simulation.setup, simulation.screen.checks)
+    if (
+        are_masks_public
+        and view.scheme
+        and sum(role_of(each) == "server" for each in view.members) < view.scheme.threshold
+    ):
+        kinds |= {type(each.message).__name__ for each in view.received if is_upload(each.message)}
+    return kinds
 
 
 def _watch(simulation: Simulation) -> None:

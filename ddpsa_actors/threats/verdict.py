@@ -1,6 +1,8 @@
 """What a coalition learned, checked against the truth, and the epsilon that holds against it."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -8,12 +10,14 @@ import numpy as np
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.privacy.cheating import Cheating
 from ddpsa_actors.privacy.guarantee import Insiders
+from ddpsa_actors.rounds.messages import CarriesVector, GlobalModel
 from ddpsa_actors.rounds.setup import Setup
+from ddpsa_actors.runtime.messages import arrays_in
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.threats.flaws import find_leaks, isolated_by_key, unequal_terms
-from ddpsa_actors.threats.knowledge import Knowledge
+from ddpsa_actors.threats.knowledge import Knowledge, KnownSum
 from ddpsa_actors.threats.secrecy_game import GameResult
-from ddpsa_actors.threats.view import ClientRound, Truth
+from ddpsa_actors.threats.view import ClientRound, Truth, View
 
 # A reconstruction counts when its error is this small beside the truth.
 _CLOSE = 0.5
@@ -24,7 +28,7 @@ class Verdict:
     members: list[str]
     from_round: int
     learns: str
-    """"nothing", "aggregate" or "updates"."""
+    """"nothing", "aggregate" or "updates"; or "unknown" if what the probe could not read may expose more."""
     exposed_clients: list[str]
     how: list[str]
     """How they were exposed: "received", "shares", "elimination", "split models", "unequal keys", "narrow masks" or
@@ -36,13 +40,18 @@ class Verdict:
     flaws: list[str]
     """Faults seen in the masks or in what the parameter server sent, whether or not this coalition gains from them."""
     epsilon: float | None
-    """The epsilon of all planned rounds, even if the coalition also sees the models. It is None where none holds."""
+    """The epsilon of all planned rounds, even if the coalition also sees the models. It is None where none is known."""
     game: GameResult | None
     attacks: dict[str, Any] = field(default_factory=dict)
     adversary: dict[str, Any] | None = None
+    unread: list[str] = field(default_factory=list)
+    """The kinds of message in the view that the probe could not read."""
 
 
-def judge_view(knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResult | None) -> Verdict:
+def judge_view(
+    knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResult | None, unread: set[str] | None
+) -> Verdict:
+    """`unread` has the kinds of message that are known to be unreadable, or is None if all parties are built-in."""
     view = knowledge.view
     errors = _errors_of_right_updates(knowledge, truth, setup)
     exposed, how = {client for client, _ in errors}, {knowledge.routes[key] for key in errors}
@@ -61,6 +70,11 @@ def judge_view(knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResul
     if by_key := isolated_by_key(knowledge):
         exposed |= by_key
         how.add("unequal keys")
+    if unread is not None:
+        unread = unread | _misread_kinds(knowledge, truth, errors)
+        if in_the_clear := _found_in(view, unread, truth):
+            exposed, how = exposed | in_the_clear, how | {"received"}
+    may_hide_more = unread and any(client not in (*exposed, *view.members) for client, _ in truth.noisy)
     has_released = PARAMETER_SERVER in view.members and any(
         outcome.total is not None for round, outcome in truth.outcomes.items() if round >= view.from_round
     )
@@ -68,15 +82,50 @@ def judge_view(knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResul
     return Verdict(
         members=list(view.members),
         from_round=view.from_round,
-        learns="updates" if exposed else "aggregate" if has_aggregate else "nothing",
+        learns="unknown" if may_hide_more else "updates" if exposed else "aggregate" if has_aggregate else "nothing",
         exposed_clients=sorted(exposed, key=index_of),
         how=sorted(how),
         updates_reconstructed=len(errors),
         largest_error=max(errors.values(), default=None),
         flaws=sorted(flaws | _open_doors(view.members, setup)),
-        epsilon=_epsilon_against(view.members, has_opened_updates, exposed, setup),
+        epsilon=None if unread else _epsilon_against(view.members, has_opened_updates, exposed, setup),
         game=game,
+        unread=sorted(unread or ()),
     )
+
+
+def _misread_kinds(knowledge: Knowledge, truth: Truth, right: Container[ClientRound]) -> set[str]:
+    """Returns the kinds that carry vectors, if those do not give the updates and the sums that they should."""
+    view = knowledge.view
+
+    def is_right(known: KnownSum) -> bool:
+        if any((client, known.round) not in truth.noisy for client in known.clients):
+            return False
+        terms = [weight * truth.noisy[client, known.round] for client, weight in known.clients.items()]
+        rounding = len(view.record_counts) * view.encoding_in(known.round).step * np.sqrt(len(known.value))
+        return bool(np.linalg.norm(known.value - sum(terms)) <= rounding + 1e-5 * np.linalg.norm(terms))
+
+    if all(key in right for key in knowledge.updates) and all(
+        is_right(each) for each in knowledge.sums if each.is_exact
+    ):
+        return set()
+    from_outside = {type(each.message) for each in view.received if each.sender not in view.members}
+    return {kind.__name__ for kind in from_outside if issubclass(kind, CarriesVector | GlobalModel)}
+
+
+def _found_in(view: View, kinds: set[str], truth: Truth) -> set[str]:
+    """Returns the outsiders whose update, with its noise or without, is an array in a message of these kinds."""
+    found = set()
+    for sender, _, message, _, _ in view.received:
+        key = sender, message.round
+        if type(message).__name__ in kinds and key in truth.noisy and sender not in view.members:
+            pairs = product(arrays_in(message), (truth.noisy[key], truth.exact[key]))
+            if any(
+                one.shape == real.shape and one.dtype.kind == "f" and np.allclose(one, real, 1e-3)
+                for one, real in pairs
+            ):
+                found.add(sender)
+    return found
 
 
 def _errors_of_right_updates(knowledge: Knowledge, truth: Truth, setup: Setup) -> dict[ClientRound, float]:

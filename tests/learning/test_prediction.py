@@ -43,7 +43,7 @@ def test_new_rows_get_the_runs_own_scaling_levels_and_fill_values(table, ddpsa):
     finished = ddpsa("predict", "run", "new.csv", "--json", "--out", "scored.csv")
     np.testing.assert_allclose(finished.json["probabilities"], expected, rtol=1e-5)
     assert finished.json["predictions"] == [["=ill", "well"][each] for each in expected.argmax(1)]
-    assert "no level 'north'" in finished.err
+    assert "no category 'north'" in finished.err
     first, second = read_csv("scored.csv")
     assert (first["row"], first["prediction"], first["id"], second["id"]) == ("3", "'=ill", "'=1+1", "007")
     frame = pd.DataFrame({"age": [71.5, None], "ward": ["west", "north"]})

@@ -266,7 +266,7 @@ def test_an_own_test_set_is_the_whole_of_it_and_is_read_as_the_training_data_is(
     found = read(CLEAN, split=[0.5, 0, 0.5], test_path="test.parquet")
     assert_clean(found)
     assert (found.test.x.tolist(), found.test.y.tolist()) == ([[0, 1, 7, 0, 0]], [1])
-    assert "no level 'west'" in found.warnings[0]
+    assert "no category 'west'" in found.warnings[0]
 
 
 @pytest.mark.parametrize(

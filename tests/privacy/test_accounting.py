@@ -15,13 +15,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from scipy.optimize import brentq
-from scipy.special import logsumexp
+from scipy.special import ive, logsumexp
 from support import GAUSSIAN, SCHEMES, crash, delay, small, with_gradients
 
 import ddpsa_actors
 from ddpsa_actors import budget, load_scenario
+from ddpsa_actors.privacy.accounting import ORDERS, after_sampling
 from ddpsa_actors.privacy.cohorts import Cohorts
 from ddpsa_actors.privacy.ledger import rounded_up
+from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
 from ddpsa_actors.studies import report
 from ddpsa_actors.testing import Cast, troubled
 from ddpsa_actors.threats import probe
@@ -296,3 +298,34 @@ def test_with_a_users_class_every_epsilon_is_an_unverified_claim(ddpsa):
     assert "claimed epsilon (unverified)" in Path(report("run").parent, "figures/epsilon.svg").read_text("utf-8")
     from_python = ddpsa_actors.run(small(), actors=Cast(server=broken_actors.CountsDuplicates)).privacy
     assert (from_python.guaranteed, from_python.unverified) == (False, ["CountsDuplicates"])
+
+
+def test_sampled_skellam_noise_needs_little_more_than_gaussian_noise():
+    gaussian, tight, generic = (
+        ddpsa_actors.budget("dp-sgd", overrides=keys).noise_multiplier
+        for keys in (
+            {},
+            {"privacy.mechanism": "skellam"},
+            {"privacy.mechanism": "skellam", "privacy.amplification": "generic"},
+        )
+    )
+    assert gaussian < tight < 1.15 * gaussian
+    assert generic == pytest.approx(30.6, abs=0.05)
+
+
+@pytest.mark.parametrize("rate", [0.01, 0.2, 0.9])
+@pytest.mark.parametrize(("deviation", "shift"), [(2, [1]), (2, [2]), (3, [2, 1]), (8, [3, 4]), (12, [1])])
+def test_the_bound_for_sampled_skellam_noise_is_above_the_exact_sums_in_both_directions(deviation, shift, rate):
+    points = np.arange(-12 * deviation - 50, 12 * deviation + 51)
+    logarithms = [[np.log(ive(np.abs(points - at), deviation**2)) for at in (0, each)] for each in shift]
+    absent, present = (reduce(np.add.outer, world) for world in zip(*logarithms, strict=True))
+    mixed = np.logaddexp(np.log1p(-rate) + absent, np.log(rate) + present)
+    curve = Skellam(deviation).rdp_curve(deviation / np.linalg.norm(shift), ORDERS)
+    bounds = dict(zip(*after_sampling(curve, rate, is_symmetric=True), strict=True))
+    for order in (2, 3, 5, 8):
+        adding, removing = (
+            logsumexp(order * p - (order - 1) * q) / (order - 1) for p, q in ((mixed, absent), (absent, mixed))
+        )
+        assert removing <= adding * (1 + 1e-9) <= bounds[order] * (1 + 1e-6)
+    exact = logsumexp(2 * mixed - absent)
+    assert bounds[2] < (1.1 if deviation >= 8 else 3) * exact

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from ddpsa_actors.learning.data.partition import Partition
 from ddpsa_actors.learning.data.records import Array, Column, SourceRecords, form_of
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import client_name
+
+_TRIED = 256
 
 
 class Records(NamedTuple):
@@ -59,6 +61,11 @@ class Dataset:
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in (*self.train, *self.validation, *self.test))
+
+    def with_few_held_out(self) -> "Dataset":
+        """Returns it with only as many held-out records as the trial of a model reads."""
+        validation, test = (Records(*(array[:_TRIED] for array in each)) for each in (self.validation, self.test))
+        return replace(self, validation=validation, test=test)
 
     def rows_of(self, client: int) -> slice:
         return slice(int(self.starts[client]), int(self.starts[client] + self.sizes[client]))

@@ -5,22 +5,25 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ddpsa_actors.arrays import Mask, Words
+from ddpsa_actors.arrays import Ints, Mask, Words
 from ddpsa_actors.learning.data.records import Array, SourceRecords, parts_of
 
 _VALUES_AT_ONCE = 1 << 20
 _DEVIATIONS = 4
+_SURVEYED_ROWS, _SURVEYED_COLUMNS = 2000, 512
+_UNLIKELY = 100
 
 
 def found_again(source: SourceRecords, held_out: Iterable[SourceRecords]) -> Mask:
     """Returns which rows of the source are in one of the held-out sets, in any order.
 
-    Where features take few values, different people have equal rows. So a set counts only if it is the whole source,
-    or if more of its rows are in the source than the source's own repeats would explain.
+    Where all features take few values, different people have equal rows. A set then counts only if it is the whole
+    source, or if more of its rows are in the source than the source's own repeats would explain.
     """
     rows = _row_hashes(source)
-    _, counts = np.unique(rows, return_counts=True)
-    chance, found = counts[counts > 1].sum() / len(rows), np.zeros(len(rows), bool)
+    _, distinct, counts = np.unique(rows, return_index=True, return_counts=True)
+    chance = 0 if _tells_rows_apart(source, distinct[:_SURVEYED_ROWS]) else counts[counts > 1].sum() / len(rows)
+    found = np.zeros(len(rows), bool)
     for other in map(_row_hashes, held_out):
         expected, matches = chance * len(other), np.isin(other, rows).sum()
         is_whole = np.array_equal(np.sort(other), np.sort(rows))
@@ -29,11 +32,20 @@ def found_again(source: SourceRecords, held_out: Iterable[SourceRecords]) -> Mas
     return found
 
 
+def _tells_rows_apart(source: SourceRecords, distinct: Ints) -> bool:
+    """Says whether the rows are so varied that two people would hardly have the same by chance."""
+    columns = (np.sort(each[distinct, :_SURVEYED_COLUMNS], axis=0) for each in _as_tables(source))
+    combinations = sum(np.log((each[1:] > each[:-1]).sum(axis=0) + 1).sum() for each in columns)
+    return bool(combinations > 2 * math.log(len(source.y)) + math.log(_UNLIKELY))
+
+
+def _as_tables(records: SourceRecords) -> list[Array]:
+    return [each.reshape(len(each), -1) for each in (*(parts_of(records.x).values() or [records.x]), records.y)]
+
+
 def _row_hashes(records: SourceRecords) -> Words:
-    arrays = [*(parts_of(records.x).values() or [records.x]), records.y]
     hashes = np.zeros(len(records.y), np.uint64)
-    for number, array in enumerate(arrays):
-        values = array.reshape(len(array), -1)
+    for number, values in enumerate(_as_tables(records)):
         factors = np.random.default_rng(number).integers(2**64, size=values.shape[1], dtype=np.uint64) | np.uint64(1)
         step = max(1, _VALUES_AT_ONCE // values.shape[1])
         for start in range(0, len(values), step):

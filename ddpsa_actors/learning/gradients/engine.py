@@ -25,7 +25,7 @@ from ddpsa_actors.learning.gradients.kept_state import StateWatch
 from ddpsa_actors.learning.gradients.layers import rule_for
 from ddpsa_actors.learning.gradients.model_trial import ModelTrial
 from ddpsa_actors.learning.gradients.records import Compact, Materialised, RecordGradients
-from ddpsa_actors.learning.gradients.strategy import choose_strategy
+from ddpsa_actors.learning.gradients.strategy import TrialTerms, choose_strategy
 from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss, squared_error
@@ -40,15 +40,23 @@ _REMEMBERED_PASSES = 256
 class GradientEngine:
     """The engine owns `model` from here on.
 
-    `x` and `y` are records to try it on, and passes may wait in `spare_bytes`.
+    `x` and `y` are the training records, on which it may be refused, and passes may wait in `spare_bytes`.
     """
 
-    def __init__(self, model: nn.Module, loss: Loss, x: Inputs, y: Tensor, spare_bytes: float = 0) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss,
+        x: Inputs,
+        y: Tensor,
+        spare_bytes: float = 0,
+        terms: TrialTerms | None = None,
+    ) -> None:
         self.model = model
         self.loss = loss
         self.layout = Layout(model)
         self.state = StateWatch(model, loss)
-        self.strategy = choose_strategy(ModelTrial(model, self.layout, loss, x, y), self.state)
+        self.strategy = choose_strategy(ModelTrial(model, self.layout, loss, x, y), self.state, terms or TrialTerms())
         self.state.settle()
         self.has_closed_form = (
             bool(self.strategy.with_rules) and isinstance(x, Tensor) and is_linear_regression(model, loss, x, y)
@@ -61,6 +69,8 @@ class GradientEngine:
         size = self.layout.size
         self.materialises = y.is_cpu and (size <= _FEW_PARAMETERS or size * len(x) <= _FEW_VALUES)
         """The two forms overflow at different sizes, so a secret sample's size must not choose between them."""
+        self.has_strayed = False
+        """It is set when some record of a pass takes the model a way that a per-sample rule cannot follow."""
         self._latest_columns: tuple[Tensor, Tensor, tuple[Floats, Floats]] | None = None
         self._is_in_records = _storage_test(x)
         self._norms_at: Callable[[Hashable], dict[int, Floats]] = lru_cache(_REMEMBERED_PASSES)(lambda place: {})
@@ -111,8 +121,9 @@ class GradientEngine:
         if not strategy.with_rules:
             return None
         if not (strategy.is_random and strategy.others):
-            losses, hooked, _ = hooked_pass(model, loss, strategy.with_rules, self.input_for(x), y)
-            return Gradients(losses, hooked, {})
+            found = hooked_pass(model, loss, strategy.with_rules, self.input_for(x), y)
+            self.has_strayed |= len(found.hooked) < found.layers_called
+            return Gradients(found.losses, found.hooked, {})
         if strategy.can_vectorise:
             return vectorised_beside_rules(
                 model, loss, strategy.with_rules, strategy.output_shapes, strategy.others, self.input_for(x), y

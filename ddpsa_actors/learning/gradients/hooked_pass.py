@@ -64,6 +64,7 @@ class Pass(NamedTuple):
     """The layers that it proved to be used once, on one row per record."""
     of_others: Sequence[Tensor | None] = ()
     """The whole batch's gradients of further parameters."""
+    layers_called: int = 0
 
 
 def hooked_pass(
@@ -88,8 +89,9 @@ def hooked_pass(
     with standing_in(layers, forward):
         losses = loss(model(x), y)
         used_once = [layer for layer in layers if len(calls[layer.module]) == 1]
+        called = sum(bool(calls[layer.module]) for layer in layers)
         if not used_once or not losses.requires_grad:
-            return Pass(losses.detach(), [])
+            return Pass(losses.detach(), [], layers_called=called)
         total = (losses if weights is None else losses * weights).sum()
         found = _backprops(total, used_once, [*(calls[layer.module][0].edge for layer in used_once), *others])
     hooked = []
@@ -97,7 +99,7 @@ def hooked_pass(
         call, *repeats = calls[layer.module]  # Activation checkpointing calls a layer again on the way back.
         if backprops is not None and not repeats and call.fits(backprops) and call.has_row_per_record(layer, len(x)):
             hooked.append(HookedLayer(layer, call.inputs, backprops))
-    return Pass(losses.detach(), hooked, found[len(used_once) :])
+    return Pass(losses.detach(), hooked, found[len(used_once) :], called)
 
 
 def _backprops(total: Tensor, layers: list[LayerWithRule], edges: list[GradientEdge | Tensor]) -> list[Tensor | None]:

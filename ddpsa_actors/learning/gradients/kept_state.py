@@ -4,7 +4,7 @@ import hashlib
 import logging
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, RunError
 from ddpsa_actors.learning.data.records import Array
+from ddpsa_actors.learning.gradients.model_trial import agree
 from ddpsa_actors.learning.inputs import Inputs, Like, mapped, with_fractions
 from ddpsa_actors.learning.layout import bytes_of, copy_of, is_shared
 from ddpsa_actors.learning.losses import Loss
@@ -27,7 +28,7 @@ _CODE = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type, l
 
 
 class StateWatch:
-    """A count of calls, or a table that is built on first use, is the same for any records, and is allowed."""
+    """A count of calls, or a table that is built on first use, holds no record, and is allowed here."""
 
     def __init__(self, model: nn.Module, loss: Loss) -> None:
         self._watched = _Watched(model, loss)
@@ -65,6 +66,25 @@ class StateWatch:
             is_new_entry = path not in self._usual and _holder_of(path) in self._harmless
             if mark != self._usual.get(path) and mark[0] and path not in self._harmless and not is_new_entry:
                 raise RunError(_refusal(f"has changed {_readable(path)!r} during the run, so no epsilon holds for it"))
+
+
+class BehaviourWatch:
+    """Holds a model, its loss and its penalty to the answers that they first gave, wherever they might keep state.
+
+    Local weights, and how often the model is called, follow from a client's records and from secret samples.
+    """
+
+    def __init__(self, answers: Callable[[], list[Tensor]]) -> None:
+        self._answers, self._first = answers, answers()
+
+    def require_unchanged(self) -> None:
+        answers = self._answers()
+        if len(answers) != len(self._first) or not all(map(agree, answers, self._first)):
+            raise RunError(
+                "The model, the loss or the penalty now answers differently for the same weights and records, so it "
+                "keeps state, such as a count of calls or a running statistic of the weights. With local steps or "
+                "sampling, that state carries private data between clients, and no epsilon holds. Make it stateless."
+            )
 
 
 @dataclass
@@ -107,9 +127,14 @@ def _after_passes(watched: _Watched, x: Inputs, y: Tensor) -> Marks:
 
 
 def _marks_of(watched: _Watched, with_trainable: bool = True) -> Marks:
+    return marks_in({"": watched.model, ".loss": watched.loss}, with_trainable)
+
+
+def marks_in(roots: dict[str, object], with_trainable: bool = True) -> Marks:
+    """Returns a mark for every number and array that can be reached from these objects."""
     marks: Marks = {}
     seen: dict[int, object] = {}
-    waiting: deque[tuple[str, object]] = deque([("", watched.model), (".loss", watched.loss)])
+    waiting = deque(roots.items())
     while waiting:
         path, value = waiting.popleft()
         if isinstance(value, _NUMBERS):

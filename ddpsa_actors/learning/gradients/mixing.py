@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from enum import IntEnum
 from functools import partial
 from itertools import cycle, product
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ddpsa_actors.errors import InputError
@@ -28,6 +30,8 @@ from ddpsa_actors.learning.torch_settings import seed_torch
 _SCALES = 2.0**-40, 2.0**12, 2.0**40
 _ROUNDING_UNITS = 64
 _LARGEST_ROUNDING = 0.05
+_TOSSES = 100
+_DRAWS = frozenset({"rand", "randn", "randint", "rand_like", "bernoulli", "bernoulli_", "uniform_", "multinomial"})
 
 
 class Reach(IntEnum):
@@ -44,6 +48,42 @@ def keeps_records_apart(model: nn.Module, loss: Loss, x: Inputs, y: Tensor) -> b
     """Refuses a model that plainly mixes records. False if it is left open."""
     _require_replayable(model, x)
     return _is_apart(model, x, partial(_reach, model, loss, x, y))
+
+
+def may_regroup_unseen(model: nn.Module, x: Inputs) -> bool:
+    """Says whether the model treats a batch in a way that these records and one seed have not put to the test.
+
+    It may sort the batch by something in which they are all alike, or mix it only after a toss of a coin.
+    """
+    with _BatchOperations(len(x)) as seen:
+        _outputs(model, x)
+    kept = torch.arange(len(x), device=x.device) % 2 == 0
+    others = _spliced(x, kept, x[torch.arange(len(x), device=x.device).roll(1)])
+    return seen.has_idle_grouping or any(
+        _difference(*([each[kept] for each in _outputs(model, records, seed)] for records in (x, others)))
+        for seed in range(1, _TOSSES if seen.tosses_a_coin else 0)
+    )
+
+
+class _BatchOperations(TorchFunctionMode):
+    def __init__(self, records: int) -> None:
+        super().__init__()
+        self._records, self.has_idle_grouping, self.tosses_a_coin = records, False, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if name in _DRAWS:
+            self.tosses_a_coin |= result.numel() == 1
+        elif name in ("sort", "argsort", "topk"):
+            order = result if name == "argsort" else result[1]
+            self.has_idle_grouping |= self._is_by_record(order) and bool((order.flatten().diff() > 0).all())
+        elif name in ("__getitem__", "nonzero", "argwhere") or (name == "where" and len(args) == 1):
+            for mask in filter(self._is_by_record, tree_leaves(args[1:] if name == "__getitem__" else args)):
+                self.has_idle_grouping |= mask.dtype == torch.bool and bool((mask == mask.flatten()[0]).all())
+        return result
+
+    def _is_by_record(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and value.shape[:1] == (self._records,) and value.numel() == self._records > 1
 
 
 def keeps_many_apart(model: nn.Module, loss: Loss, x: Inputs, y: Tensor) -> bool:
@@ -145,8 +185,8 @@ def _spliced(x: Inputs, kept: Tensor, others: Inputs) -> Inputs:
     return mapped(lambda own, other: torch.where(kept.reshape(-1, *[1] * (own.ndim - 1)), own, other), x, others)
 
 
-def _outputs(model: nn.Module, x: Inputs) -> list[Tensor]:
-    seed_torch(0, x.device)
+def _outputs(model: nn.Module, x: Inputs, seed: int = 0) -> list[Tensor]:
+    seed_torch(seed, x.device)
     return _by_record(model(x.clone(memory_format=torch.contiguous_format)), len(x))
 
 

@@ -68,17 +68,37 @@ class ModelTrial:
         rows = [2, 1, 0][len(self.x) <= 3 :]
         return replace(self, x=self.x[rows], y=self.y[rows])
 
-    def on_stand_ins(self) -> "ModelTrial":
-        """Returns the trial on made-up records, for tests that allow for rounding, which no private record may tip."""
+    def on_even_fractions(self) -> "ModelTrial":
+        """Returns the trial with fractions between 0 and 1, if the model takes them. They round more evenly."""
         if not (self.x.is_floating_point() or self.y.is_floating_point()):
             return self
         seed_torch(0, self.x.device)
-        x, y = with_fractions(torch.rand_like, self.x), with_fractions(torch.rand_like, self.y)
-        stand_ins = replace(self, x=x, y=y)
-        with suppress(Exception):  # The model may take real records only.
-            if stand_ins._losses().isfinite().all():
-                return stand_ins
+        even = replace(self, x=with_fractions(torch.rand_like, self.x), y=with_fractions(torch.rand_like, self.y))
+        with suppress(Exception):
+            if even.has_finite_losses():
+                return even
         return self
+
+    def has_finite_losses(self) -> bool:
+        return bool(self._losses().isfinite().all())
+
+    def reads_values(self) -> bool:
+        """Says whether the model may branch on what its records hold, which `vmap` does not allow."""
+        try:
+            with torch.no_grad():
+                torch.vmap(lambda record: self.model(record[None]))(self.x.clone())
+        except Exception:
+            return True
+        return False
+
+    def misplacing(self, layers: list[LayerWithRule]) -> frozenset[nn.Module]:
+        """Returns the layers at which a record without weight has a gradient. No overflow or rounding can seem so."""
+        rows, found = torch.arange(len(self.x), device=self.x.device), set[nn.Module]()
+        for bit in range((len(self.x) - 1).bit_length()):
+            has_weight = (rows >> bit) % 2 == 1
+            by_layer = self._backprops(layers, has_weight.float())
+            found |= {module for module, each in by_layer.items() if each[~has_weight].nan_to_num(0, 0, 0).any()}
+        return frozenset(found)
 
     def habits(self) -> Habits:
         """Returns what one forward pass shows."""

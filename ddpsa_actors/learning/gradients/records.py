@@ -27,7 +27,7 @@ class RecordGradients(ABC):
         self.losses = losses
         self.non_finite: Mask = np.zeros(len(losses), bool)
         if not self.norms.max(initial=0.0) <= largest:
-            self.non_finite = (~(self.norms <= largest)).any(axis=0)
+            self.non_finite = ~np.asarray((self.norms <= largest).all(axis=0))
             self.norms[:, self.non_finite] = self.losses[self.non_finite] = 0
             self._erase_non_finite()
 

@@ -63,7 +63,7 @@ def left_out_by_device(runs: list[dict[str, Any]]) -> str:
 
 
 def undefined_notes(summary: dict[str, Any], prefix: str) -> list[str]:
-    """Why figures under this path of the summary are null, in one sentence for each place and reason."""
+    """Says why metrics under this path of the summary are null, in one sentence for each place and reason."""
     names = defaultdict(list)
     for path, reason in summary.get("undefined", {}).items():
         if path.startswith(prefix):
@@ -105,13 +105,16 @@ def budget_rows(privacy: dict[str, Any]) -> Rows:
     name, level = privacy["mechanism"], f"multiplier {privacy['noise_multiplier']:.4g}"
     if privacy["epsilon_per_round"]:
         caveat = " before sampling" if privacy["sampling_rate"] < 1 else ""
-        level += f", epsilon {rounded_up(privacy['epsilon_per_round'])} a round{caveat}"
+        has_steps = privacy["nominal_epsilon"] > 1.5 * privacy["epsilon_per_round"] * privacy["rounds_charged"]
+        level += (
+            f", epsilon {rounded_up(privacy['epsilon_per_round'])} a {'local step' if has_steps else 'round'}{caveat}"
+        )
         level += " (nominal; it does not hold)" if privacy["epsilon"] is None else doubt
     rows.append(("Noise", f"{privacy['noise']} {name[:1].upper()}{name[1:]}, {level}"))
     rows.append(("Rounds", f"{privacy['rounds_charged']:,}, at sampling rate {privacy['sampling_rate']:.4g}"))
     if privacy["epsilon"] is not None:
-        figures = ", ".join(f"{name} {rounded_up(each)}" for name, each in privacy["accountants"].items())
-        rows.append(("Accountants", figures + doubt))
+        epsilons = ", ".join(f"{name} {rounded_up(each)}" for name, each in privacy["accountants"].items())
+        rows.append(("Accountants", epsilons + doubt))
         for number, (observer, epsilon) in enumerate(privacy["observers"].items()):
             holds = "no guarantee" if epsilon is None else f"epsilon {rounded_up(epsilon)}{doubt}"
             rows.append(("" if number else "Observers", f"{holds} against {OBSERVERS[observer]}"))

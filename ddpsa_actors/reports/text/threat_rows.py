@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ddpsa_actors.privacy.guarantee import OBSERVERS
-from ddpsa_actors.privacy.ledger import rounded_up, unverified_note
+from ddpsa_actors.privacy.ledger import SEED_NOTE, rounded_up, unverified_note
+from ddpsa_actors.scenario.modes import SECRET
 
 VERDICT_HEADER = ("Coalition", "Learns", "Exposed", "Epsilon", "Advantage")
 ATTACK_HEADER = ("Coalition", "Attack", "Target", "Score", "Chance", "Detail")
@@ -19,8 +20,10 @@ def verdict_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
         game = each["game"]
         advantage = f"{game['advantage']:z.2f} [{game['interval'][0]:.2f}, {game['interval'][1]:.2f}]" if game else "-"
         causes = each["how"] + [f"sees {flaw}" for flaw in each["flaws"] if flaw not in each["how"]]
+        causes += [f"cannot read {', '.join(each['unread'])}"] if each.get("unread") else []
         learns = each["learns"] + (f" ({', '.join(causes)})" if causes else "")
-        epsilon = "none holds" if each["epsilon"] is None else rounded_up(each["epsilon"]) + doubt
+        without = "unknown" if each.get("unread") else "none holds"
+        epsilon = without if each["epsilon"] is None else rounded_up(each["epsilon"]) + doubt
         rows.append((coalition_name(each), learns, _some(each["exposed_clients"]), epsilon, advantage))
     return rows
 
@@ -46,6 +49,8 @@ def probe_note(probe: dict[str, Any]) -> str:
     ]
     if probe.get("unverified"):
         notes.append(unverified_note(probe["unverified"]))
+    if probe.get("randomness") != SECRET and any(each["epsilon"] is not None for each in probe["coalitions"]):
+        notes.append(SEED_NOTE)
     if probe.get("cheating_clients"):
         notes.append(f"No epsilon holds for the clients that cheat: {_some(probe['cheating_clients'])}.")
     if any("room for two sums" in each["flaws"] for each in probe["coalitions"]):
@@ -63,7 +68,7 @@ def audit_rows(audit: dict[str, Any]) -> list[tuple[str, str]]:
     if audit["own_data"]:
         rows += _finding_rows("Own data", audit["own_data"], audit)
     if first := audit.get("first_rounds"):
-        rows += [("Early claim", _claim(first, audit)), _finding_rows("Early rounds", first, audit)[0]]
+        rows += [("Early claim", _claim(first, audit)), *_finding_rows("Early rounds", first, audit)[:-1]]
     return rows + [("" if number else "Set aside", each) for number, each in enumerate(audit.get("set_aside", ()))]
 
 
@@ -90,6 +95,7 @@ def _finding_rows(name: str, found: dict[str, Any], audit: dict[str, Any]) -> li
     reach = f"{found['smallest_detectable']:.3g}, and prove none above {found['largest_provable']:.3f}"
     return [
         (name, f"{found['verdict']}: {least}, with {audit['confidence']:.0%} confidence"),
+        *([("", found["reason"])] if found.get("reason") else []),
         ("", f"{found['trials']:,} trials a side can detect no epsilon below {reach}"),
     ]
 

@@ -17,9 +17,10 @@ from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.cohorts import sampling_could_amplify
 from ddpsa_actors.runtime.streams import Streams, streams_of
-from ddpsa_actors.scenario.modes import SECRET
+from ddpsa_actors.scenario.modes import COMMON_BOUNDS, SECRET
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics
 from ddpsa_actors.simulation.assembly.privacy import placement_for, scheme_for, unit_for
 from ddpsa_actors.simulation.assembly.problem import loss_warnings, problem_for
@@ -70,7 +71,15 @@ def prepare_learning(
 def learner_settings(scenario: Scenario, record_counts: Ints, streams: Streams) -> LearnerSettings:
     training, watched = scenario.training, frozenset(map(index_of, scenario.observe.clients))
     sgd = local_sgd(scenario, record_counts) if scenario.privacy.unit == "client" else None
-    return LearnerSettings(sgd, scenario.releases_per_round, training.sample_rate, watched, training.memory_gb, streams)
+    return LearnerSettings(
+        sgd,
+        scenario.releases_per_round,
+        training.sample_rate,
+        watched,
+        training.memory_gb,
+        streams,
+        has_trait(scenario, COMMON_BOUNDS),
+    )
 
 
 def local_sgd(scenario: Scenario, record_counts: Ints) -> LocalSgd:

@@ -13,9 +13,9 @@ from ddpsa_actors.privacy.accounting import Release, epsilon
 from ddpsa_actors.privacy.clipping import UNCLIPPED, ClippingRule
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism
 from ddpsa_actors.scenario.modes import CLIPPING_RULES, CUSTOM, MECHANISMS, OWN_BOUNDS, is_custom, names_a_class
-from ddpsa_actors.scenario.named_files import load_reference
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Clipping, modes_of
+from ddpsa_actors.scenario.user_code import load_reference
 
 
 def mechanism_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Mechanism | None:

@@ -19,8 +19,10 @@ from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.runtime.streams import Streams
-from ddpsa_actors.scenario.named_files import imported_neighbours, load_reference, source_file
+from ddpsa_actors.scenario.modes import COMMON_BOUNDS
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import has_trait
+from ddpsa_actors.scenario.user_code import imported_neighbours, load_reference, source_file
 
 # A factory's file runs once in a process, and may choose torch's default type as it does.
 _DEFAULT_DTYPE_OF: WeakKeyDictionary[Any, torch.dtype] = WeakKeyDictionary()
@@ -77,7 +79,7 @@ def extractor_for(scenario: Scenario, state: TorchSettings) -> Extractor | None:
         module = from_factory(reference, "model.features", Streams(scenario.seed).integer("model/features"))
         files = source_file(reference), *sorted(imported_neighbours(source_file(reference)))
         code = hashlib.sha256(b"".join(each.read_bytes() for each in files) + reference.rpartition(":")[2].encode())
-        return Extractor(copied(module, "model.features"), state, code.hexdigest())
+        return Extractor(copied(module, "model.features"), state, code.hexdigest(), has_trait(scenario, COMMON_BOUNDS))
 
 
 def extracting(extractor: Extractor, store: FeatureStore | None, memory_gb: float) -> Extract:

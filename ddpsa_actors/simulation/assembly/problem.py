@@ -4,6 +4,7 @@ import copy
 import math
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -90,26 +91,26 @@ def built_in_model(scenario: Scenario, record_shape: Shape, outputs: int) -> tup
 
 
 def _is_read_at_logits(problem: Problem) -> bool:
-    """Unless the user's loss takes the whole output."""
-    x, y = problem.tensors(Records(*(array[:1] for array in problem.dataset.train)))
-    outputs = None
-    with torch.no_grad(), suppress(Exception):  # A failure of the model is met, and named, by a client.
-        outputs = copy_of(problem.model).eval()(x.clone())
-        if problem.task.custom_loss is not None and hasattr(outputs, "logits"):
-            copy.deepcopy(problem.loss)(outputs, y)
-            return False
-    return hasattr(outputs, "logits")
+    """Says whether the model answers with an object that has `logits`, and the loss cannot take that whole."""
+    model, has_logits = copy_of(problem.model).eval(), False
+    for x, y in problem.public_records():
+        with torch.no_grad(), suppress(Exception):  # A failure of the model is met, and named, by a client.
+            has_logits = hasattr(outputs := model(x.clone()), "logits")
+            if has_logits and problem.task.custom_loss is not None:
+                copy.deepcopy(problem.loss)(outputs, y)
+                return False
+            return has_logits
+    return has_logits
 
 
 def _in_a_type_that_works(problem: Problem) -> Problem:
     """A model written for a default type of float64 may make tensors that it cannot use under float32."""
     if Layout(problem.model).dtype != torch.float64:
         return problem
-    x, y = problem.tensors(Records(*(array[:1] for array in problem.dataset.train)))
-    for dtype in (problem.torch_settings.default_dtype, torch.float64):
+    for dtype, (x, y) in product((problem.torch_settings.default_dtype, torch.float64), problem.public_records()):
         state = replace(problem.torch_settings, default_dtype=dtype)
         with state.scoped(), suppress(Exception):  # Any other failure is met, and named, by a client.
-            problem.loss(copy_of(problem.model)(x.clone()), y)
+            copy.deepcopy(problem.loss)(copy_of(problem.model)(x.clone()), y)
             return replace(problem, torch_settings=state)
     return problem
 

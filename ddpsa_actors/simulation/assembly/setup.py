@@ -18,10 +18,10 @@ from ddpsa_actors.rounds.setup import LocalSteps, Setup
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import DEFENCES, SCHEMES, names_a_class
-from ddpsa_actors.scenario.named_files import load_subclass
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Training
+from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.assembly.learning import local_sgd
 from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for, scheme_for

@@ -5,6 +5,7 @@ import operator
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Unpack
 
 from ddpsa_actors.actors.cast import Cast
@@ -14,6 +15,7 @@ from ddpsa_actors.privacy.accounting import epsilon
 from ddpsa_actors.privacy.cohorts import CyclicCohorts
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source
+from ddpsa_actors.scenario.modes import SECRET, is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
@@ -21,12 +23,14 @@ from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.auditing import neighbours
+from ddpsa_actors.threats.auditing.doubts import Fit, fit_of, reasons_in, reasons_in_the_tails
 from ddpsa_actors.threats.auditing.harness import AuditHarness
 from ddpsa_actors.threats.auditing.lower_bound import AUDIT_CONFIDENCE, Claim, Finding
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
 from ddpsa_actors.threats.auditing.one_round import audit_one_round, copies_for
 from ddpsa_actors.threats.auditing.whole_run import COPIES_PER_TRIAL, WholeRun, affordable_trials
 
+_TRIALS = 20_000
 MAX_CLIENT_TRIALS = 5_000_000
 _VALUES_ON_OWN_DATA = 12_500_000
 _ROUNDS_ON_OWN_DATA = 2000
@@ -104,7 +108,7 @@ class AuditReport:
 
 def audit(
     scenario: Source,
-    trials: int = 20_000,
+    trials: int = _TRIALS,
     *,
     whole_run: bool = False,
     actors: Cast | None = None,
@@ -153,24 +157,31 @@ class _Subject:
         affordable = min(
             _VALUES_ON_OWN_DATA // (self.clients * own.plan.length), _ROUNDS_ON_OWN_DATA * copies_for(own, trials)
         )
-        findings = [
-            audit_one_round(self._harness(inputs, copies_for(inputs, count)), count, claim)
-            for inputs, count in ((worst, trials), (own, max(1, min(trials, affordable))))
-        ]
-        return self._report(claim, findings[0], findings[1])
+        own_trials = max(1, min(trials, affordable))
+        own_copies = copies_for(own, own_trials)
+        if self._fit.log_noise_in_run:  # Only a single copy then meets the run's noise.
+            own_trials, own_copies = min(own_trials, _ROUNDS_ON_OWN_DATA), 1
+        on_worst, on_own = self._harness(worst, copies_for(worst, trials)), self._harness(own, own_copies)
+        worst_case, own_data = audit_one_round(on_worst, trials, claim), audit_one_round(on_own, own_trials, claim)
+        worst_case, own_data = self._doubted(worst_case, on_worst), self._doubted(own_data, on_own)
+        if self._simulation.unverified and own_data.verdict == "violated":
+            worst_case = worst_case.in_doubt(
+                ["The scenario's own data refutes the claim, so this case is not the worst."]
+            )
+        return self._report(claim, worst_case, own_data)
 
     def over_the_run(self, trials: int) -> AuditReport:
         inputs, rounds = self._inputs(neighbours.worst_case), self._guarantee.rounds
-        run = WholeRun(self._harness(inputs, COPIES_PER_TRIAL * affordable_trials(inputs, rounds, trials)))
-        claim = self._claim(rounds)
-        report = self._report(claim, run.finding(rounds, claim), None)
+        harness = self._harness(inputs, COPIES_PER_TRIAL * affordable_trials(inputs, rounds, trials))
+        run, claim = WholeRun(harness), self._claim(rounds)
+        report = self._report(claim, self._doubted(run.finding(rounds, claim), harness), None)
         if inputs.plan.has_votes:
             report.set_aside.append("the quantile votes")
         if inputs.plan.clipper.rule.reads_records:
             report.set_aside.append("how the bound depends on the records")
-        return replace(report, whole_run=True, first_rounds=self._first_rounds(run))
+        return replace(report, whole_run=True, first_rounds=self._first_rounds(run, harness))
 
-    def _first_rounds(self, run: WholeRun) -> FirstRounds | None:
+    def _first_rounds(self, run: WholeRun, harness: AuditHarness) -> FirstRounds | None:
         """Audits as many rounds as leave the trials room to refute their claim, unless that is all of them."""
 
         def part_of_reach(rounds: int) -> float:
@@ -180,7 +191,26 @@ class _Subject:
             return None
         few = max(1, bisect_right(range(1, run.rounds), _EASY_REACH, key=part_of_reach))
         claim = self._claim(few)
-        return FirstRounds(few, claim.epsilon, claim.mu, run.finding(few, claim))
+        return FirstRounds(few, claim.epsilon, claim.mu, self._doubted(run.finding(few, claim), harness))
+
+    def _doubted(self, finding: Finding, harness: AuditHarness) -> Finding:
+        """With less noise on the copies than in the run, even a violation says nothing of the run."""
+        reasons = [*reasons_in(harness), *self._fit.reasons, *self._doubts_of_the_noise]
+        is_alone = harness.setup.plan.length == self._simulation.setup.plan.length and harness.copies == 1
+        return finding.in_doubt(reasons, even_if_violated=self._fit.log_noise_in_run > 0 and not is_alone)
+
+    @cached_property
+    def _fit(self) -> Fit:
+        if not (self._simulation.cast.replacements() and self._guarantee.holds):
+            return Fit(False, 0.0)
+        worst, own = self._inputs(neighbours.worst_case), self._inputs(neighbours.own_data)
+        return fit_of(self._harness(worst, copies_for(worst, _TRIALS)), self._harness(own, 1))
+
+    @cached_property
+    def _doubts_of_the_noise(self) -> list[str]:
+        release = self._guarantee.release
+        is_users = release and is_custom(self._scenario.privacy.mechanism)
+        return reasons_in_the_tails(release, self._scenario.privacy.delta) if release and is_users else []
 
     def _inputs(self, build: Callable[[Simulation, int], Neighbours]) -> Neighbours:
         with self._simulation.learning.learner.torch_scope(self._simulation.streams.integer("torch/audit")):
@@ -203,8 +233,12 @@ class _Subject:
         setup = self._simulation.setup
         is_cohort_drawn = setup.expected_cohort < setup.clients and not isinstance(setup.cohorts, CyclicCohorts)
         is_sampled = scenario.training.sample_rate < 1 or is_cohort_drawn
-        aside = ["sampling: the unit is always drawn, and the claim is the one before amplification"] * is_sampled
+        aside = (
+            ["sampling: the unit is always drawn, and the claim is the one before amplification"] if is_sampled else []
+        )
         aside += ["faults, timing and the sizes of messages", "the last bits of floating-point noise"]
+        if scenario.privacy.randomness != SECRET:
+            aside.append("the seed, from which the noise follows: the observer does not know it")
         return AuditReport(
             self._observer,
             claim.epsilon,

@@ -1,13 +1,11 @@
 """What an audit's observer gets in each round, read in every way that might give the first client's update."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.learning.data.records import Array
@@ -15,10 +13,11 @@ from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
 from ddpsa_actors.rounds.messages import GlobalModel, route_of
 from ddpsa_actors.rounds.setup import Setup
-from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.runtime.messages import Envelope, Message, arrays_in
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
 from ddpsa_actors.simulation.federation import Federation
+from ddpsa_actors.threats.unread import unread_kinds
 
 Estimates = dict[str, Floats]
 """These are estimates of the first client's update, by the channel through which each came."""
@@ -38,7 +37,7 @@ class MailReader:
         shares, sums, rest = self._setup.protocol.sorted_mail(mail, TARGET, self.checks)
         strays: dict[tuple[str, str], Array] = {}
         for sender, _, message, _, _ in (each for each in rest if each[0] == TARGET or role_of(each[0]) != "client"):
-            for array in islice(_arrays_in(message), _MOST_CHANNELS - len(strays)):
+            for array in islice(_vectors_in(message), _MOST_CHANNELS - len(strays)):
                 strays[sender, f"{type(message).__name__} {len(strays)} from {sender}"] = array
         single = {"shares": self._opened(shares)} if shares else {}
         for (sender, channel), array in strays.items():
@@ -63,19 +62,9 @@ class MailReader:
         return self.encoding.decode(opened)
 
 
-def _arrays_in(value: Any) -> Iterator[Array]:
-    if isinstance(value, np.ndarray):
-        yield from value if value.ndim == 2 else [value]
-    elif isinstance(value, Tensor):
-        yield from _arrays_in(value.numpy(force=True))
-    elif is_dataclass(value):
-        yield from _arrays_in([getattr(value, each.name) for each in fields(value)])
-    elif isinstance(value, dict | list | tuple):
-        items = list(value.values() if isinstance(value, dict) else value)
-        if items and isinstance(items[0], float):
-            yield np.array(items)
-        for item in items:
-            yield from _arrays_in(item)
+def _vectors_in(message: Message) -> Iterator[Array]:
+    for array in arrays_in(message):
+        yield from array if array.ndim == 2 else [array]
 
 
 def members_of(insiders: Insiders, setup: Setup) -> frozenset[str]:
@@ -100,15 +89,22 @@ class _Round:
 
 class Eavesdropper(Observer):
     def __init__(
-        self, setup: Setup, members: frozenset[str], others: Floats, on_round: Callable[[Estimates], None]
+        self,
+        setup: Setup,
+        members: frozenset[str],
+        others: Floats,
+        on_round: Callable[[Estimates], None],
+        custom_roles: Collection[str],
     ) -> None:
         """`others` is each client's update before noise, with zeros for the first. `on_round` gets guesses of its."""
         self._setup, self._members, self._others, self._on_round = setup, members, others, on_round
+        self._custom_roles = custom_roles
         self._reader, self._rounds = MailReader(setup), defaultdict[int, _Round](_Round)
         self._widths = [group.size for group in setup.plan.clipper.groups]
         self._first_bounds = setup.plan.first_bounds()
         self._now = 1
         self.completed = 0
+        self.unread: set[str] = set()
 
     def delivered(self, envelope: Envelope) -> None:
         sender, recipient, message = envelope[:3]
@@ -138,6 +134,8 @@ class Eavesdropper(Observer):
 
     def _read(self, number: int, next_model: tuple[Floats, Floats | None] | None) -> None:
         round = self._rounds.pop(number)
+        if self._custom_roles:
+            self.unread |= unread_kinds(round.mail, self._members, self._custom_roles, self._setup, self._reader.checks)
         drift = self._drift(round.model)
         others = {client: drift * self._others[index_of(client)] for client in round.included}
         known = sum(round.own_updates.get(client, exact) for client, exact in others.items())

@@ -23,6 +23,7 @@ from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.rounds.client import ClientSteps
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario import tables
+from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.mechanisms import rule_from
 from ddpsa_actors.simulation.assembly.privacy import plan_for
@@ -31,12 +32,14 @@ from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, Estimates, members_of
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
+from ddpsa_actors.threats.auditing.run_length import at_run_length
+from ddpsa_actors.threats.unread import custom_roles_in
 
 # A private quantile still moves, and so shows its votes, but by too little to change what is clipped.
 SLOW_RATE = 1e-6
 
 Presence = Callable[[int], Floats]
-"""For a round, how many times each copy holds the unit: 0, 1, or -1 for its opposite."""
+"""For a round, counted over all runs, how many times each copy holds the unit: 0, 1, or -1 for its opposite."""
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,22 @@ class AuditHarness:
         )
         self.places: Ints = np.hstack([np.arange(plan.parameters)[group.span].reshape(copies, -1) for group in groups])
         """[copies, the model's parameters]: where each lies in an update."""
+        self._custom_roles = custom_roles_in(simulation)
+        self.has_custom_parts = bool(simulation.unverified)
+        self.unread: set[str] = set()
+        """The kinds of message that reached the observer, and that it could not read."""
+        self.reads_records = False
+        """Whether a user's class read records outside `clip`, where the unit is always there."""
+        if guarantee.mechanism and is_custom(scenario.privacy.mechanism):
+            plan.noise.mechanism = at_run_length(guarantee.mechanism, simulation.setup.plan.layout, plan.layout)
+        self._tosses = count()
         self._members = members_of(insiders, self.setup)
         self._cast = _replaying(simulation.cast)
         self._runs = (simulation.streams.child(f"audit/{copies}/{plan.length}/{number}") for number in count())
+
+    def coins(self) -> np.random.Generator:
+        """Returns the generator that decides which copies hold the unit."""
+        return self.setup.streams.generator("audit-coins", round=next(self._tosses) if self.has_custom_parts else 0)
 
     def spread(self, update: Floats) -> Floats:
         """Returns an update of the model, as one of all its copies."""
@@ -84,12 +100,13 @@ class AuditHarness:
         """Plays as many runs as make up `rounds`, each with a new seed. The unit adds `shift` to a copy."""
         others = np.array([self.spread(update) for update in self.neighbours.exact(1)])
         others[0] = 0
-        listener = Eavesdropper(self.setup, self._members, others, on_round)
+        listener = Eavesdropper(self.setup, self._members, others, on_round, self._custom_roles)
         run_blocking(partial(self._play, rounds, run_length, _Replay(self, presence, shift), listener))
+        self.unread |= listener.unread
         if not listener.completed:
             raise RunError("No round of the audit completed, so it can say nothing. Try `ddpsa check` on these actors.")
 
-    async def _play(self, rounds: int, run_length: int, replay: Learner, listener: Eavesdropper) -> None:
+    async def _play(self, rounds: int, run_length: int, replay: "_Replay", listener: Eavesdropper) -> None:
         # The loop is this call's own, so one scope can span it, where one for each instant would double its time.
         with self.neighbours.learner.torch_scope(next(self._runs).seed):
             while rounds:
@@ -98,9 +115,12 @@ class AuditHarness:
                 setup = self.setup._replace(scenario=scenario, streams=streams)
                 federation = _CutShort(setup, replay, self._cast, [listener])
                 federation.last_round = min(rounds, run_length)
+                replay.was_read = False
                 await federation.run()
+                self.reads_records |= replay.was_read
                 listener.ended(federation)
                 rounds -= federation.round
+                replay.rounds_before += federation.round
 
 
 class _CutShort(Federation):
@@ -148,13 +168,19 @@ class _Replay(Learner):
 
     def __init__(self, harness: AuditHarness, presence: Presence, shift: Floats) -> None:
         vars(self).update(vars(harness.neighbours.learner))
-        self._worlds = [_stacked(world) for world in harness.neighbours.worlds]
+        self._worlds = [Clipped.stacked(world) for world in harness.neighbours.worlds]
+        self.rounds_before, self.was_read = 0, False
         self._presence, self._shift, self._places = presence, shift, harness.places
         self._releases = harness.setup.scenario.releases_per_round
         self._first_bounds = harness.setup.plan.first_bounds()
         self._widths = [group.size for group in harness.setup.plan.clipper.groups]
         self._without = np.empty((harness.setup.clients, harness.places.size))
         self._without[:, harness.places] = self._worlds[1].sums[:, None]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("x", "y"):
+            self.was_read = True
+        return super().__getattribute__(name)
 
     def torch_scope(self, seed: int = 0) -> AbstractContextManager[None]:
         return nullcontext()
@@ -163,7 +189,8 @@ class _Replay(Learner):
         return [tuple(cohort)] if self._releases == 1 else [(client,) for client in cohort]
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
-        presence, sums = self._presence((batch.round - 1) // self._releases + 1), self._without.copy()
+        presence = self._presence(self.rounds_before + (batch.round - 1) // self._releases + 1)
+        sums = self._without.copy()
         sums[0, self._places] += presence[:, None] * self._shift
         world = self._worlds[0 if presence.any() else 1]
         norms, bounds = world.norms, world.bounds
@@ -173,10 +200,4 @@ class _Replay(Learner):
         clipped = Clipped(sums, bounds, norms, world.units, world.loss_sums, world.loss_counts, world.non_finite)
         if list(batch.clients) == list(range(len(sums))):
             return clipped
-        return _stacked([clipped.only(client) for client in batch.clients])
-
-
-def _stacked(rows: Sequence[Clipped]) -> Clipped:
-    by_client = "sums", "bounds", "units", "loss_sums", "loss_counts", "non_finite"
-    arrays: dict[str, Any] = {name: np.concatenate([getattr(row, name) for row in rows]) for name in by_client}
-    return Clipped(norms=np.hstack([row.norms for row in rows]), **arrays)
+        return Clipped.stacked([clipped.only(client) for client in batch.clients])

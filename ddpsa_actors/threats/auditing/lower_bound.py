@@ -1,7 +1,7 @@
 """From an observer's estimates to test statistics, lower bounds on epsilon and on mu, and a verdict on the claim."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product, starmap
 from typing import Any, NamedTuple
@@ -56,6 +56,17 @@ def statistics_of(seen: Floats, laws: Sequence[Law], plan: Plan) -> dict[str, Fl
         return {name: values.round(DECIMALS) for name, values in found.items()}
 
 
+def projections_of(seen: Floats, laws: Sequence[Law], plan: Plan) -> dict[str, Floats]:
+    """Takes [..., length], and returns how many units each seems to hold, and its negative.
+
+    A likelihood ratio of the claimed law is flat in the tails, where noise of another law may give the unit away.
+    """
+    shift = (laws[0].mean - laws[1].mean)[: plan.parameters]
+    with np.errstate(all="ignore"):
+        units = ((seen - laws[1].mean)[..., : plan.parameters] @ shift / (shift @ shift or 1)).round(DECIMALS)
+    return {"along": units, "against": -units}
+
+
 def _log_density(seen: Floats, law: Law, mechanism: Mechanism | None) -> Floats:
     distance = np.abs(seen - law.mean) / law.scale
     declared = mechanism.log_density(distance) if mechanism else -distance
@@ -92,6 +103,14 @@ class Finding:
     roc: list[list[float]] = field(repr=False)
     mu_lower_bound: float | None = None
     """The lower bound on mu, if the claim is Gaussian."""
+    reason: str | None = None
+    """Why the verdict is "inconclusive", if it is."""
+
+    def in_doubt(self, reasons: Sequence[str], even_if_violated: bool = False) -> "Finding":
+        """Returns it as "inconclusive" if there are reasons. A violation that was found stands, unless asked."""
+        if not reasons or self.verdict == "no claim" or (self.verdict == "violated" and not even_if_violated):
+            return self
+        return replace(self, verdict="inconclusive", reason=" ".join(filter(None, [*reasons, self.reason])))
 
 
 class _Rule(NamedTuple):
@@ -114,7 +133,9 @@ def find_bound(choosing: Sample, scoring: Sample, claim: Claim) -> Finding:
     mu, curve = (None, curve) if claim.mu is None else _scored(choosing, scoring, _mu_at_least)
     smallest = -float(_epsilon_at_least(0.0, trials / 2, trials / 2, trials, _MISS_CHANCE))
     largest = max(0.0, float(of_epsilon(trials, 0, trials, _MISS_CHANCE)))
-    return Finding(epsilon, trials, smallest, largest, _verdict(claim, epsilon, mu, trials), curve, mu)
+    verdict = _verdict(claim, epsilon, mu, trials)
+    reason = "The claim is too small or too large for so many trials." if verdict == "inconclusive" else None
+    return Finding(epsilon, trials, smallest, largest, verdict, curve, mu, reason)
 
 
 def _scored(choosing: Sample, scoring: Sample, measure: Measure) -> tuple[float, list[list[float]]]:

@@ -1,19 +1,33 @@
 """The audit of one round: many rounds on neighbouring inputs, each a trial for every copy of the model."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Mask
 from ddpsa_actors.threats.auditing.eavesdropper import Estimates
 from ddpsa_actors.threats.auditing.harness import AuditHarness
-from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding, Sample, expected_law, find_bound, statistics_of
+from ddpsa_actors.threats.auditing.lower_bound import (
+    Claim,
+    Finding,
+    Law,
+    Sample,
+    expected_law,
+    find_bound,
+    projections_of,
+    statistics_of,
+)
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
 
 _MOST_COPIES = 500
 _VALUES_PER_ROUND = 1 << 15
 _VALUES_AT_ONCE = 1 << 20
 _FEWEST_CHOOSING = 500
+
+Statistics = Callable[[Floats, Floats, Sequence[Law]], dict[str, Floats]]
+"""It takes [rounds, copies, length] estimates, their true means and the two laws, and names [rounds, copies] values."""
 
 
 def copies_for(neighbours: Neighbours, trials: int) -> int:
@@ -26,43 +40,58 @@ def copies_for(neighbours: Neighbours, trials: int) -> int:
 
 def audit_one_round(harness: AuditHarness, trials: int, claim: Claim) -> Finding:
     choosing = trials if harness.copies > 1 else min(trials, max(_FEWEST_CHOOSING, trials // 4))
-    return find_bound(_sample(harness, choosing), _sample(harness, trials), claim)
+    statistics = partial(_test_statistics, harness)
+    return find_bound(sample_of(harness, choosing, statistics), sample_of(harness, trials, statistics), claim)
 
 
-def _sample(harness: AuditHarness, trials: int) -> Sample:
-    """Each copy has the unit in one of two series of rounds, by a fair coin, and lacks it in the other."""
-    coins = harness.setup.streams.generator("audit-coins").random(harness.copies) < 0.5
-    rounds = -(-trials // harness.copies)
-    first, second = (_series(harness, rounds, has_unit) for has_unit in (coins, ~coins))
-    missing = np.full((rounds, harness.copies), np.nan)
+def _test_statistics(harness: AuditHarness, seen: Floats, means: Floats, laws: Sequence[Law]) -> dict[str, Floats]:
+    views, plan = {"": seen}, harness.neighbours.plan
+    if harness.copies > 1:  # Noise that is the same in every value shows in a neighbour, whose input is known.
+        views[", less a neighbour's noise"] = seen - np.roll(seen - means, 1, axis=1)
+    kinds = [statistics_of, projections_of] if harness.has_custom_parts else [statistics_of]
+    return {
+        f"{view}: {name}": each
+        for view, values in views.items()
+        for kind in kinds
+        for name, each in kind(values, laws, plan).items()
+    }
+
+
+def sample_of(harness: AuditHarness, trials: int, statistics: Statistics) -> Sample:
+    """Each copy has the unit in one of two series of rounds, by a fair coin, and lacks it in the other.
+
+    A user's class may carry one round into the next, as momentum does. The coins are then tossed for every round, so
+    that earlier rounds say nothing about the one that is tested.
+    """
+    rounds, coins = -(-trials // harness.copies), harness.coins()
+    tosses = coins.random((rounds if harness.has_custom_parts else 1, harness.copies)) < 0.5
+    has_unit = np.broadcast_to(tosses, (rounds, harness.copies))
+    first, second = (_series(harness, each, statistics) for each in (has_unit, ~has_unit))
+    missing = np.full(has_unit.shape, np.nan)
     sample: Sample = {}
     for name in sorted(first.keys() | second.keys()):
         one, other = first.get(name, missing), second.get(name, missing)
-        sample[name] = np.where(coins, one, other).ravel()[:trials], np.where(coins, other, one).ravel()[:trials]
+        sample[name] = np.where(has_unit, one, other).ravel()[:trials], np.where(has_unit, other, one).ravel()[:trials]
     return sample
 
 
-def _series(harness: AuditHarness, rounds: int, has_unit: Mask) -> dict[str, Floats]:
+def _series(harness: AuditHarness, has_unit: Mask, statistics: Statistics) -> dict[str, Floats]:
     """Returns each statistic of each channel as [rounds, copies], with NaN where a round gave no such estimate."""
     plan = harness.neighbours.plan
     laws = [expected_law(harness.neighbours, world, harness.setup.encoding.step) for world in (0, 1)]
-    means = np.where(has_unit[:, None], laws[0].mean, laws[1].mean)
     places = harness.places if harness.copies > 1 else np.arange(plan.length)[None]
-    found: dict[str, Floats] = defaultdict(lambda: np.full((rounds, harness.copies), np.nan))
+    found: dict[str, Floats] = defaultdict(lambda: np.full(has_unit.shape, np.nan))
     waiting: list[Estimates] = []
     done = 0
 
     def work_off() -> None:
         nonlocal done
         for channel in {channel for estimates in waiting for channel in estimates}:
-            rows = [row for row, estimates in enumerate(waiting) if channel in estimates]
+            rows = np.array([row for row, estimates in enumerate(waiting) if channel in estimates])
             seen = np.array([waiting[row][channel] for row in rows])[:, places]
-            views = {channel: seen}
-            if harness.copies > 1:  # Noise that is the same in every value shows in a neighbour, whose input is known.
-                views[f"{channel}, less a neighbour's noise"] = seen - np.roll(seen - means, 1, axis=1)
-            for view, values in views.items():
-                for name, statistic in statistics_of(values, laws, plan).items():
-                    found[f"{view}: {name}"][done + np.array(rows)] = statistic
+            means = np.where(has_unit[done + rows, :, None], laws[0].mean, laws[1].mean)
+            for name, values in statistics(seen, means, laws).items():
+                found[channel + name][done + rows] = values
         done += len(waiting)
         waiting.clear()
 
@@ -71,9 +100,11 @@ def _series(harness: AuditHarness, rounds: int, has_unit: Mask) -> dict[str, Flo
         if len(waiting) * harness.setup.plan.length >= _VALUES_AT_ONCE:
             work_off()
 
-    presence, shift = has_unit.astype(np.float64), (laws[0].mean - laws[1].mean)[: plan.parameters]
+    def presence(round: int) -> Floats:
+        return has_unit[min(round, len(has_unit)) - 1].astype(np.float64)
+
     # Trials must be independent, and rounds with correlated noise are not.
     run_length = plan.guarantee.rounds if plan.guarantee.correlation.bands == 1 else 1
-    harness.play(rounds, lambda round: presence, shift, on_round, run_length)
+    harness.play(len(has_unit), presence, (laws[0].mean - laws[1].mean)[: plan.parameters], on_round, run_length)
     work_off()
     return found

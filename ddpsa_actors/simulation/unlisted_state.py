@@ -1,0 +1,66 @@
+"""What a user's classes keep between rounds without listing it in `remembers`, which a resumed run would lose."""
+
+from collections.abc import Callable
+from dis import get_instructions
+from functools import cache
+from inspect import isfunction
+from typing import Any
+
+from ddpsa_actors.learning.gradients.kept_state import Marks, marks_in
+
+_OURS = __name__.partition(".")[0]
+
+
+class UnlistedState:
+    """This compares each of a user's objects with how it began, in the attributes that no built-in class has."""
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[Any, dict[str, Marks]]] = []
+
+    def watching(self, create: Callable[[str], Any]) -> Callable[[str], Any]:
+        return lambda name: self.watch(create(name))
+
+    def watch(self, instance: Any) -> Any:
+        """Returns the instance, which it watches from now on if a user's class is among its bases."""
+        if _custom_bases(type(instance)):
+            self._watched.append((instance, _marks_of(instance)))
+        return instance
+
+    def changed(self) -> list[str]:
+        """Returns each attribute that has changed, as `Class.attribute`."""
+        found = {
+            f"{_custom_bases(type(instance))[0].__name__}.{name}"
+            for instance, before in self._watched
+            for name, marks in _marks_of(instance).items()
+            if marks != before.get(name, {})
+        }
+        return sorted(found)
+
+
+def lost_state_warning(attributes: list[str]) -> str:
+    return (
+        f"{', '.join(attributes)} changed during the run, and no checkpoint holds that. If it decides anything, "
+        "a resumed run differs from an unbroken one. List it in the class's `remembers`."
+    )
+
+
+def _marks_of(instance: Any) -> dict[str, Marks]:
+    kind: type = type(instance)
+    of_classes = {name: each for base in reversed(_custom_bases(kind)) for name, each in vars(base).items()}
+    skipped = _built_in_names(kind).union(instance.remembers)
+    held = {name: each for name, each in (of_classes | vars(instance)).items() if name not in skipped}
+    return {name: marks_in({"": each}) for name, each in held.items() if not name.startswith("__")}
+
+
+def _custom_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__[:-1] if base.__module__.partition(".")[0] != _OURS]
+
+
+@cache
+def _built_in_names(kind: type) -> frozenset[str]:
+    """Returns the attributes of our own classes, and those that their methods set."""
+    ours = (base for base in kind.__mro__ if base not in _custom_bases(kind))
+    members = [each for base in ours for each in vars(base).items()]
+    methods = filter(isfunction, (getattr(each, "fset", each) for _, each in members))
+    stored = (step.argval for method in methods for step in get_instructions(method) if step.opname == "STORE_ATTR")
+    return frozenset([*(name for name, _ in members), *stored])

@@ -1,0 +1,169 @@
+"""With secret randomness, only the checkpoint lets a run be repeated."""
+
+import base64
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from broken_actors import HalvesNoise, SumsWhateverItHolds
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from scipy import stats
+from support import GAUSSIAN, NO_NOISE, SMALL, digests, interrupt, recorded, small, tree, write
+
+import ddpsa_actors
+from ddpsa_actors.actors import Cast, Client, ClientSteps, messages
+from ddpsa_actors.learning.torch_settings import seed_torch
+from ddpsa_actors.runtime.streams import SecretStreams
+from ddpsa_actors.storage.folders import RunFolder
+from ddpsa_actors.studies import report, resume_sweep, sweep
+from ddpsa_actors.testing import check
+from ddpsa_actors.threats import audit, probe
+
+SECRET = {"privacy.randomness": "secret"}
+SKELLAM = GAUSSIAN | {"privacy.mechanism": "skellam"}
+MODES = {
+    "local": {},
+    "central": {"privacy.noise": "central"},
+    "servers": {"privacy.noise": "servers"},
+    "distributed": {"privacy.noise": "distributed"},
+    "integer": SKELLAM,
+    "correlated": GAUSSIAN | {"privacy.bands": 2},
+    "records sampled": NO_NOISE | {"training.sample_rate": 0.5},
+    "clients sampled": NO_NOISE | {"federation.clients": 40, "federation.clients_per_round": 10},
+}
+
+
+@pytest.fixture
+def fixed_keys(monkeypatch):
+    """Statistical tests get keys that differ from each other, and not from one test run to the next."""
+    monkeypatch.setattr("secrets.token_bytes", np.random.default_rng(0).bytes)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_two_secret_runs_differ_where_two_seeded_ones_do_not(mode):
+    seeded, again, secret, other = (ddpsa_actors.run(small(MODES[mode] | keys)) for keys in ({}, {}, SECRET, SECRET))
+    assert seeded.digest == again.digest
+    assert len({seeded.digest, secret.digest, other.digest}) == 3
+    assert (seeded.privacy.randomness, secret.privacy.randomness) == ("seeded", "secret")
+    assert secret.privacy.epsilon == seeded.privacy.epsilon
+
+
+def test_they_share_the_split_the_partition_the_starting_weights_and_the_faults_but_no_mask_or_key():
+    keys = {"network.loss": 0.1, "data.partition": "dirichlet", "defences.verify_sums": True}
+    one, other = recorded(keys), recorded(keys | SECRET)
+    assert np.array_equal(one.updates["client-1", 1].exact, other.updates["client-1", 1].exact)
+    assert [each[:2] for each in one.mail] == [each[:2] for each in other.mail]
+    (model, other_model), (share, other_share) = (
+        [run.messages(kind)[0].message for run in (one, other)] for kind in (messages.GlobalModel, messages.Share)
+    )
+    assert model.key != other_model.key
+    assert not np.isin(share.payload, other_share.payload).any()
+
+
+def test_a_users_own_streams_are_secret_and_public_draws_are_not():
+    drawn = []
+
+    class Draws(Client):
+        class steps(ClientSteps):
+            def noise(self, bounds, batch):
+                streams = self.setup.streams
+                own, words = streams.generator("mine", batch.clients[0], 1), streams.words("more", batch.clients, 1, 1)
+                drawn.append((own.random(), words[0, 0], streams.generator("all").random(), streams.integer("ours")))
+                return super().noise(bounds, batch)
+
+    for keys in ({}, SECRET, SECRET):
+        ddpsa_actors.run(small(keys | {"training.rounds": 1}), actors=Cast(client=Draws))
+    assert [len(set(each)) for each in zip(*drawn, strict=True)] == [3, 3, 1, 1]
+
+
+def test_a_secret_generator_is_chacha20_and_secret_noise_has_its_law(fixed_keys):
+    streams = SecretStreams(0, bytes(range(32)))
+    cipher = Cipher(algorithms.ChaCha20(streams._key("noise/2/5"), bytes(16)), None).encryptor()
+    assert streams.generator("noise", 2, 5).bit_generator.random_raw(100).tobytes() == cipher.update(bytes(800))
+    assert np.array_equal(pickle.loads(pickle.dumps(streams)).words("a", [1], 1, 3), streams.words("a", [1], 1, 3))
+    run = recorded(SECRET | {"privacy.noise": "distributed", "privacy.colluding_clients": 0, "training.rounds": 200})
+    sums = [sum(run.updates[f"client-{n}", round].noise for n in range(3)) for round in range(1, 201)]
+    assert stats.kstest(np.ravel(sums), "laplace").pvalue > 0.01
+
+
+@pytest.mark.parametrize("workers", [None, pytest.param(1, marks=pytest.mark.long)])
+def test_a_secret_run_resumes_to_the_digest_that_it_would_have_had(monkeypatch, workers):
+    keys = {"training.rounds": 6, "training.sample_rate": 0.5, "federation.clients": 1100, "data.samples": 4000}
+    scenario = small(SKELLAM | SECRET | keys)
+    interrupt(scenario, 2)
+    key = RunFolder("run").load().key
+    resumed = ddpsa_actors.resume("run", workers=workers)
+    monkeypatch.setattr("secrets.token_bytes", lambda count: key)
+    assert resumed.digest == ddpsa_actors.run(scenario).digest
+
+
+def test_the_key_is_in_the_checkpoint_and_in_no_other_file_log_or_report(ddpsa):
+    write("secret.toml", small(SECRET | {"defences.verify_sums": True}).to_toml())
+    finished = ddpsa("run", "secret.toml", "--out=run", "--trace", "--log-level=debug")
+    report("run")
+    key = safetensors.numpy.load_file("run/checkpoint.safetensors")["key"].tobytes()
+    spellings = [key, key.hex().encode(), base64.b64encode(key)[:40], str(int.from_bytes(key)).encode()]
+    contents = tree("run") | {"terminal": (finished.out + finished.err).encode()}
+    assert len(key) == 32
+    assert [name for name, each in contents.items() if any(one in each for one in spellings)] == [
+        "checkpoint.safetensors"
+    ]
+    assert Path("run/checkpoint.safetensors").stat().st_mode & 0o077 == 0
+    again = ddpsa("run", "run/scenario.toml", "--json").json
+    assert again["digest"] != json.loads(Path("run/summary.json").read_text())["digest"]
+
+
+@pytest.mark.parametrize("randomness", ["seeded", "secret"])
+def test_two_runs_of_a_sweep_cancel_their_noise_only_if_seeded_and_the_sweep_says_so(randomness):
+    study = SMALL | {"sweep": {"privacy.epsilon_per_round": [0.1, 0.2]}}
+    keys = {"training.rounds": 1, "training.optimizer": "sgd", "privacy.randomness": randomness}
+    summary = sweep(study, "sweep", overrides=keys)
+    first, second = (safetensors.numpy.load_file(f"sweep/{run['folder']}/model.safetensors") for run in summary["runs"])
+    clean = ddpsa_actors.run(small(keys | NO_NOISE)).model.state_dict()
+    cancels = all(np.allclose(2 * second[name] - first[name], clean[name], atol=1e-7) for name in clean)
+    says_so = "do not compose" in report("sweep").read_text("utf-8")
+    assert cancels == says_so == bool(summary["notes"]) == (randomness == "seeded")
+
+
+def test_a_secret_sweep_goes_on_with_each_runs_own_key():
+    sweep(SMALL | {"sweep": {"seed": [1, 2]}}, "sweep", overrides=SECRET)
+    whole = digests(resume_sweep("sweep"))
+    keys = [RunFolder(f"sweep/runs/000{number}").load().key for number in (1, 2)]
+    Path("sweep/runs/0002/summary.json").unlink()
+    assert digests(resume_sweep("sweep")) == whole
+    assert keys[0] != keys[1]
+
+
+def test_the_probe_the_audit_and_check_work_with_it(fixed_keys):
+    learns = [
+        each.learns for each in probe(small(SECRET), [["server-0"], [f"server-{n}" for n in range(3)]]).coalitions
+    ]
+    assert learns == ["nothing", "updates"]
+    assert audit(small(SECRET), 4000).worst_case.verdict == "consistent"
+    assert audit(small(SECRET), 4000, actors=Cast(client=HalvesNoise)).violated
+    assert check(small(SECRET), examples=10).violations == []
+    (violation,) = check(small(SECRET), actors=Cast(server=SumsWhateverItHolds)).violations
+    assert violation.scenario.privacy.randomness == "seeded"  # So that its file replays.
+
+
+def test_a_seeded_statement_says_who_must_not_know_the_seed_and_its_scenario_has_no_new_key():
+    seeded, secret = (ddpsa_actors.budget(small(keys)) for keys in ({}, SECRET))
+    assert any("do not know the seed" in note for note in seeded.notes)
+    assert not any("seed" in note for note in secret.notes)
+    assert "randomness" not in small().to_toml()
+
+
+def test_torchs_generator_gets_a_whole_secret_state_and_not_32_bits():
+    def drawn(seed):
+        seed_torch(seed, torch.device("cpu"))
+        return torch.rand(2000)
+
+    seed = SecretStreams(0, bytes(32)).torch_seed("torch/0")
+    assert torch.equal(drawn(5), drawn(5 + 2**32))
+    assert torch.equal(drawn(seed), drawn(seed))
+    assert (drawn(seed) != drawn(seed ^ 1 << 200)).all()
+    assert stats.kstest(drawn(seed).numpy(), "uniform").pvalue > 0.01
