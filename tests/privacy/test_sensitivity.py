@@ -204,3 +204,18 @@ def test_a_private_quantile_stops_growing_where_the_ring_ends():
     run = with_gradients(np.full(200, 1e30), np.arange(200) % 2, keys)
     assert run.result.rounds.completed == 6
     assert 0.99 < 200 * run.outcomes[-1].bounds[0] * 1e10 / 2**63 < 1
+
+
+def test_two_inputs_of_one_shape_are_each_clipped_by_their_own_norms():
+    class Towers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.labs, self.vitals = nn.Linear(16, 4), nn.Linear(16, 4)
+
+        def forward(self, labs, vitals):
+            return (self.labs(labs) + self.vitals(vitals)).sum(1)
+
+    model, x, y = Towers(), {"labs": torch.randn(2000, 16), "vitals": torch.randn(2000, 16)}, torch.randn(2000)
+    usual = sum_of(model, x, y, {})
+    x["vitals"][7] *= 1000
+    assert np.linalg.norm(sum_of(model, x, y, {}) - usual) <= 2

@@ -47,7 +47,7 @@ def test_training_rows_in_an_own_held_out_set_are_unprotected_and_warned_of(own,
 
 def test_equal_rows_of_different_people_are_not_taken_for_the_training_data():
     table = pd.DataFrame(np.random.default_rng(0).integers(2, size=(600, 4)), columns=list("abcy")).astype(float)
-    scenario = small({"data.target": "y", "data.split": [1, 0, 0]})
+    scenario = small({"data.source": "dataframe", "data.target": "y", "data.split": [1, 0, 0]})
     assert budget(scenario, data=table[:400], test_data=table[400:]).unprotected_records == 0
     assert budget(scenario, data=table[:400], test_data=table[:400].sample(frac=1)).unprotected_records == 400
 
@@ -107,9 +107,7 @@ def test_copied_rows_are_found_in_a_source_that_repeats_its_own():
 
 def test_client_sampling_does_not_amplify_beside_a_client_that_may_send_anything():
     keys = CLIENTS | {"federation.client_rate": 0.05, "federation.min_clients": 0}
-    rates = {
-        does: budget(small(keys | {"adversaries": [cheat(["client-1"], does)]})) for does in ("flip-labels", "disrupt")
-    }
+    rates = {does: budget(small(keys | cheat(["client-1"], does))) for does in ("flip-labels", "disrupt")}
     assert (rates["flip-labels"].sampling_rate, rates["disrupt"].sampling_rate) == (0.05, 1)
     assert rates["disrupt"].epsilon > 5 * rates["flip-labels"].epsilon
 

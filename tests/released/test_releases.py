@@ -57,15 +57,23 @@ def current():
 
 since_f4fdcfa = pytest.mark.parametrize("released", RELEASES[1:], indirect=True)
 CORRECTED = {"chance_spread"}
+SENTENCES = {"notes", "warnings", "set_aside"}
 
 
 def as_released(now, before):
-    """Without the keys that were added since, and with the released value of each figure that was wrong."""
+    """Without the keys that were added since, and with the released value of each value that was wrong."""
     if isinstance(now, dict) and isinstance(before, dict):
-        return {key: before[key] if key in CORRECTED else as_released(now[key], before[key]) for key in before}
+        return {key: _value_as_released(key, now[key], before[key]) for key in before}
     if isinstance(now, list) and isinstance(before, list) and len(now) == len(before):
         return list(map(as_released, now, before))
     return now
+
+
+def _value_as_released(key, now, before):
+    if key in SENTENCES and isinstance(before, list):  # More may be said since, and nothing less.
+        said = [each.replace("diagnostics", "instrument readings") for each in now]
+        return [each for each in said if each in before]
+    return before if key in CORRECTED else as_released(now, before)
 
 
 @pytest.mark.long

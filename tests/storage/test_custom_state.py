@@ -69,7 +69,7 @@ def test_listed_state_is_kept_and_other_state_is_warned_of(name, is_listed):
 
 
 def test_the_steps_of_a_cheating_client_are_kept_too():
-    scenario = small({"training.rounds": 6, "adversaries": [cheat(["client-1"], "scale", factor=2)]})
+    scenario = small({"training.rounds": 6} | cheat(["client-1"], "scale", factor=2))
     interrupt(scenario, 3, actors=feeding_back(("last",), "instance"))
     resumed = ddpsa_actors.resume("run", actors=feeding_back(("last",), "instance"))
     assert resumed.digest == ddpsa_actors.run(scenario, actors=feeding_back(("last",), "instance")).digest

@@ -142,7 +142,7 @@ class GradientEngine:
                 continue
             inputs = form.inputs.gradients
             if self._is_in_records(inputs):
-                place = inputs.storage_offset(), inputs.shape, inputs.stride(), inputs.dtype, inputs._version
+                place = inputs.data_ptr(), inputs.shape, inputs.stride(), inputs.dtype, inputs._version
                 forms[name] = replace(form, inputs=Dense(inputs, known_norms=self._norms_at(place)))
 
     def input_for(self, x: Inputs) -> Inputs:

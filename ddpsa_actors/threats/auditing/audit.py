@@ -197,7 +197,8 @@ class _Subject:
         """With less noise on the copies than in the run, even a violation says nothing of the run."""
         reasons = [*reasons_in(harness), *self._fit.reasons, *self._doubts_of_the_noise]
         is_alone = harness.setup.plan.length == self._simulation.setup.plan.length and harness.copies == 1
-        return finding.in_doubt(reasons, even_if_violated=self._fit.log_noise_in_run > 0 and not is_alone)
+        has_less_noise = self._fit.log_noise_in_run > 0 and not (is_alone or self._fit.is_transformed)
+        return finding.in_doubt(reasons, even_if_violated=has_less_noise)
 
     @cached_property
     def _fit(self) -> Fit:
