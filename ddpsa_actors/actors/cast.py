@@ -39,6 +39,8 @@ class Understudies(Protocol):
 
     def playing(self, name: str, honest: type[Any]) -> type[Any]: ...
 
+    def contexts_of(self, name: str, usual: Contexts) -> Contexts: ...
+
 
 @dataclass(frozen=True)
 class Cast:
@@ -66,7 +68,7 @@ class Cast:
         name: str,
     ) -> Actor:
         """Returns the actor of that name, with its own view of the setup. The simulator calls this on first use."""
-        party = party_named(name)
+        party, contexts = party_named(name), cheats.contexts_of(name, contexts)
         if party.role == "client":
             return cheats.playing(name, self.client)(name, port, contexts.of(party), updates_of(party, name))
         honest = self.server if party.role == "server" else self.parameter_server

@@ -19,6 +19,7 @@ from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.actor import Actor, layered
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.scenario import tables
+from ddpsa_actors.scenario.modes import names_a_class
 from ddpsa_actors.scenario.names import client_name, role_of
 from ddpsa_actors.sharing.encoding import FixedPoint
 
@@ -69,6 +70,10 @@ class Cheats:
     ) -> Executor:
         """Returns an executor that computes each cheating client alone, with its own steps and records."""
         return _CheatingExecutor(self, honest, kind, setup, contexts, learner) if self.all else honest
+
+    def contexts_of(self, name: str, usual: Contexts) -> Contexts:
+        is_custom = name in self._by_actor and any(names_a_class(each.settings.does) for each in self._by_actor[name])
+        return usual.with_own_copies() if is_custom else usual
 
     def playing(self, name: str, honest: Any) -> type[Any]:
         """One object plays the party throughout. Each message gives it the class for that message's round."""
@@ -144,7 +149,9 @@ class _CheatingExecutor:
             learner = poison(learner)
         kind = layered(*(each.actor.steps for each in behaviours), self._kind)
         with learner.torch_scope():
-            return BatchExecutor(kind, self._setup, self._contexts.with_encoding(self._encoding), learner)
+            return BatchExecutor(
+                kind, self._setup, self._contexts.with_encoding(self._encoding).with_own_copies(), learner
+            )
 
 
 class _Wrapping(FixedPoint):

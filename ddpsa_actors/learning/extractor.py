@@ -13,12 +13,18 @@ from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
 from ddpsa_actors.learning.data.arrays import as_array
 from ddpsa_actors.learning.data.records import Array, require_memory
 from ddpsa_actors.learning.gradients.kept_state import StateWatch
-from ddpsa_actors.learning.gradients.mixing import keeps_many_apart, keeps_records_apart, refuse_unsafe_layers
+from ddpsa_actors.learning.gradients.mixing import (
+    follows_the_seed,
+    keeps_many_apart,
+    keeps_records_apart,
+    may_regroup_unseen,
+    refuse_unsafe_layers,
+)
 from ddpsa_actors.learning.gradients.model_trial import trial_records
 from ddpsa_actors.learning.gradients.stand_ins import stand_ins
 from ddpsa_actors.learning.inputs import Inputs, as_inputs
 from ddpsa_actors.learning.layout import tensors_hash
-from ddpsa_actors.learning.torch_settings import TorchSettings
+from ddpsa_actors.learning.torch_settings import TorchSettings, seed_torch
 from ddpsa_actors.runtime.logs import with_progress
 
 _VALUES_PER_PASS = 1 << 21
@@ -54,6 +60,8 @@ class Extractor:
             def compute() -> Array:
                 features = np.empty((len(x), *sample.shape[1:]), sample.dtype)
                 for start in with_progress(range(0, len(x), step), "Features"):
+                    if self._is_private:  # How much one record draws must not move the draws of the next.
+                        seed_torch(start, self._state.device)
                     features[start : start + step] = self._apply(self._tensors(x[start : start + step]))
                 watch.require_unchanged()
                 return features
@@ -86,7 +94,10 @@ class Extractor:
             refuse_unsafe_layers(module)
             watch.try_on(few, y[: len(few)])
             step = max(1, min(_MOST_RECORDS_PER_PASS, len(x), _VALUES_PER_PASS * 8 // max(1, x[:1].nbytes)))
-            is_apart = keeps_records_apart(module, _any_loss, few, y[: len(few)])
+            if step > len(few):  # It may fit itself only to its first batch that is large enough.
+                watch.try_on(self._tensors(x[:step]), y[:step])
+            is_apart = not (self._is_private and follows_the_seed(module, few))
+            is_apart &= keeps_records_apart(module, _any_loss, few, y[: len(few)])
             is_apart &= keeps_many_apart(module, _any_loss, self._tensors(x[:step]), y[:step])
         except InputError as error:
             raise InputError(f"model.features: {error}") from None
@@ -95,8 +106,8 @@ class Extractor:
         may_batch = self._keeps_stand_ins_apart(few, step) if self._is_private else is_apart
         if may_batch and not is_apart:
             raise InputError(
-                "model.features: on some records the extractor reorders or regroups a batch, and on made-up ones it "
-                "does not. No training record may choose its path, so make it treat all records alike."
+                "model.features: on some records the extractor draws random numbers or reorders a batch, and on "
+                "made-up ones it does not. No training record may choose its path, so make it treat all records alike."
             )
         watch.settle()
         return step if may_batch else 1
@@ -105,6 +116,8 @@ class Extractor:
         module, y = self._module, torch.zeros(1, device=like.device)
         for few, many in zip(stand_ins(module, like, y, len(like)), stand_ins(module, like, y, step), strict=True):
             try:
+                if follows_the_seed(module, few[0]) or may_regroup_unseen(module, few[0]):
+                    return False
                 return keeps_records_apart(module, _any_loss, *few) and keeps_many_apart(module, _any_loss, *many)
             except InputError:
                 return False

@@ -62,8 +62,8 @@ class Learner:
         sgd = settings.local_sgd
         self.trainer = trainer_for(self, sgd, problem.penalty_gradient()) if sgd else None
         self._behaviour = None
-        is_history_private = settings.sample_rate < 1 or (sgd is not None and (sgd.steps > 1 or sgd.hides_cohort))
-        if settings.is_private and is_history_private and (problem.penalty or not problem.is_built_in):
+        self._are_calls_private = settings.sample_rate < 1 or (sgd is not None and (sgd.steps > 1 or sgd.hides_cohort))
+        if settings.is_private and (problem.penalty or not problem.is_built_in):
             penalty = self.trainer.penalty if self.trainer else None
             self._behaviour = BehaviourWatch(partial(_answers, self.engine, penalty, self.engine.layout.weights()))
 
@@ -73,10 +73,10 @@ class Learner:
 
     def require_no_kept_state(self) -> None:
         """A model may begin to keep state only after its trial."""
-        if self.engine.uses_torch or self._behaviour:
+        if self.engine.uses_torch or (self._behaviour and self._are_calls_private):
             with self.torch_scope():
                 self.engine.state.require_unchanged()
-                if self._behaviour:
+                if self._behaviour and self._are_calls_private:
                     self._behaviour.require_unchanged()
 
     def with_records(self, x: Any, y: Any) -> "Learner":
@@ -126,6 +126,7 @@ class Learner:
             clipped = clipped_sums(self.engine, clipper, batch.weights, records, sizes, batch.bounds, watched, seed_at)
         if batch.bounds is not None:
             clipper.require_within(clipped.sums, clipped.bounds, clipped.units)
+        self._are_calls_private |= self.engine.has_strayed
         if self.engine.has_strayed and self.settings.is_private and len(batch.clients) > 1:
             return self._with_strays_apart(batch, clipper) or clipped
         return clipped

@@ -32,6 +32,7 @@ BUILT_IN_STREAMS = {
 """The role that owns each purpose for which a run draws. The split, the partition and the first model are public."""
 SIMULATOR_LABELS = frozenset({"torch", "link", "dropout"})
 """The simulator draws these without an index, so a party's indexed draws of those names are other numbers."""
+_WRITABLE = "record_counts", "first_weights", "plan", "scheme", "encoding", "optimizer", "protocol", "defences"
 
 
 class PublicScenario(Scenario):
@@ -63,6 +64,14 @@ class Contexts:
     def with_encoding(self, encoding: Encoding) -> "Contexts":
         other, place = copy.copy(self), Setup._fields.index("encoding")
         other._before_streams = (*self._before_streams[:place], encoding, *self._before_streams[place + 1 :])
+        return other
+
+    def with_own_copies(self) -> "Contexts":
+        """Returns contexts whose public objects no other party holds, so that a cheat cannot write into theirs."""
+        other, setup = copy.copy(self), self.of(Party(SIMULATOR, ()))
+        own = setup._replace(**copy.deepcopy({name: getattr(setup, name) for name in _WRITABLE}))
+        place = Setup._fields.index("streams")
+        other._before_streams, other._after_streams = own[:place], own[place + 1 :]
         return other
 
     def of(self, party: Party) -> Setup:

@@ -1,15 +1,14 @@
 """The one check of every message, as it arrives. A bad one is ignored and counted."""
 
-import copy
 import logging
 import math
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ddpsa_actors.rounds.messages import ROUND_DEADLINES, CheckedMessage, Garbled, GlobalModel, is_derived, route_of
+from ddpsa_actors.rounds.messages import ROUND_DEADLINES, CheckedMessage, Garbled, is_derived, route_of
 from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.actor import Port
 from ddpsa_actors.runtime.logs import log
@@ -44,7 +43,8 @@ class Screen:
         """A user's classes play `custom_roles`, and those of `custom_receivers` have a `receive` of their own."""
         self.checks = setup.message_checks()
         self.latest: OpenRound
-        self._port, self._custom_receivers, self._copies_models = port, custom_receivers, "client" in custom_roles
+        self._port, self._custom_receivers = port, custom_receivers
+        self._copies_arrays = "client" in custom_roles or "server" in custom_roles
         self._counts, self._deadline = (setup.clients, len(setup.servers)), setup.deadline
         self._has_warned, self._has_custom_actors = False, bool(custom_roles)
         self._trusts_senders = is_honest and not custom_roles
@@ -105,7 +105,7 @@ class Screen:
             if not (is_addressed and isinstance(message, Message) and type(message.round) is int):
                 outbox = [mended for each in outbox if (mended := self._mended(sender, *each))]
                 break
-        if self._copies_models and sender == PARAMETER_SERVER:
+        if self._copies_arrays and sender == PARAMETER_SERVER:
             return [(recipient, _unshared(message)) for recipient, message in outbox]
         return outbox
 
@@ -127,7 +127,9 @@ class Screen:
 
 
 def _unshared(message: Message) -> Message:
-    """A client that writes into its model must change nobody else's."""
-    if not isinstance(message, GlobalModel):
+    """A party that writes into the weights or the bounds that it was sent must change nobody else's."""
+    if not isinstance(message, CheckedMessage):
         return message
-    return replace(message, weights=copy.copy(message.weights), bounds=copy.copy(message.bounds))
+    values = {each.name: getattr(message, each.name) for each in fields(message) if each.init}
+    arrays: dict[str, Any] = {name: each.copy() for name, each in values.items() if isinstance(each, np.ndarray)}
+    return replace(message, **arrays) if arrays else message

@@ -234,3 +234,72 @@ def test_a_loss_that_keeps_its_first_record_is_refused_in_any_type(dtype):
         ddpsa_actors.run(
             small(BY_OWNER), model=nn.Linear(3, 1).to(dtype), loss=CentresOnItsFirstBatch(), data=usual_records()
         )
+
+
+def grouped_in_a_branch(net, x):
+    return grouped_by_flag(net, x) if (x[:, 0] == 42).any() else net.b(net.a(x))
+
+
+def grouped_by_numpy(net, x):
+    order = torch.from_numpy(np.argsort((x[:, 0] == 42).numpy(), kind="stable"))
+    return net.b(net.a(x[order])[order.argsort()])
+
+
+@pytest.mark.parametrize("function", [grouped_in_a_branch, grouped_by_numpy])
+def test_a_sort_that_no_trial_met_gives_no_record_anothers_gradient(function, monkeypatch):
+    monkeypatch.setattr("ddpsa_actors.learning.gradients.strategy._unforeseen", lambda *_, **__: ())
+    module, (x, y, owners) = Net(function), usual_records()
+    x += np.random.default_rng(0).normal(size=x.shape).astype(np.float32)
+    usual = updates(module, (x, y, owners), NO_NOISE)
+    x[21, 0] = 42
+    assert np.flatnonzero((usual != updates(module, (x, y, owners), NO_NOISE)).any(axis=1)).tolist() == [5]
+
+
+class FitsItsFirstLargeBatch(nn.Linear):
+    centre = None
+
+    def forward(self, x):
+        if self.centre is None and len(x) >= 32:
+            self.centre = x.mean(0).detach()
+        return super().forward(x if self.centre is None else x - self.centre)
+
+
+class KeepsItsLargestInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("top", torch.zeros(1))
+
+    def forward(self, x):
+        self.top.copy_(torch.maximum(self.top, x.abs().max()))
+        return x
+
+
+def fills_marks_with_the_mean(net, x):
+    is_mark = x == -9999
+    return net.b(torch.where(is_mark, (x * ~is_mark).mean(0), x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: FitsItsFirstLargeBatch(3, 1), "keeps something of its records"),
+        (lambda: nn.Sequential(torch.jit.script(KeepsItsLargestInput()), nn.Linear(3, 1)), "changes its buffer"),
+        (lambda: Net(fills_marks_with_the_mean), "mixes or reorders"),
+    ],
+)
+def test_state_and_mixing_are_found_in_large_batches_scripts_and_large_values(build, message):
+    x, y, owners = usual_records()
+    x[::3, 1] = -9999
+    with pytest.raises(InputError, match=message):
+        ddpsa_actors.run(small(BY_OWNER), model=build(), data=(x, y, owners))
+
+
+def test_how_much_an_extractor_draws_for_one_record_moves_no_other():
+    source = "import torch\nclass Dithers(torch.nn.Module):\n    def forward(self, x):\n"
+    write("mine.py", source + "        torch.rand(int((x == 0.5).sum()))\n        return x + torch.rand_like(x)\n")
+    keys, x = NO_NOISE | {"model.features": "mine.py:Dithers"}, np.random.default_rng(0).normal(size=(192, 3))
+    data = x, x.sum(axis=1), np.arange(192) // 16
+    usual = updates(None, data, keys)
+    x[150, 0] = 0.5
+    assert np.flatnonzero((usual != updates(None, data, keys)).any(axis=1)).tolist() == [9]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import GAUSSIAN, NO_NOISE, SMALL, cheat, small, write
+from support import GAUSSIAN, NO_NOISE, SMALL, cheat, recorded, small, write
 
 from ddpsa_actors import budget, load_scenario, run
 from ddpsa_actors.privacy.accounting import Release, accountants
@@ -122,3 +122,25 @@ def test_rounding_gives_no_epsilon_of_zero(mechanism):
 def test_budget_says_what_costs_epsilon_per_round(ddpsa, steps, each):
     shown = ddpsa("budget", "paper-static", f"--set=training.local_steps={steps}").out
     assert f"epsilon 0.1 a {each}" in shown
+
+
+@pytest.mark.parametrize(
+    ("actor", "does", "noise"), [("server-0", "Skimps", "servers"), ("client-0", "Quiet", "local")]
+)
+def test_a_cheat_that_writes_into_what_it_was_handed_takes_no_noise_from_the_others(actor, does, noise):
+    write(
+        "mine.py",
+        "from ddpsa_actors.actors import Client, ClientSteps, Server\n"
+        "class Skimps(Server):\n"
+        "    def noise(self, bounds):\n        bounds *= 1e-3\n        return super().noise(bounds)\n"
+        "class Quiet(Client):\n"
+        "    class steps(ClientSteps):\n"
+        "        def noise(self, bounds, batch):\n"
+        "            self.plan.has_client_noise = False\n            return super().noise(bounds, batch)\n"
+        "    def upload(self, update):\n"
+        "        self.setup.plan.has_client_noise = False\n        super().upload(update)\n",
+    )
+    found = recorded(GAUSSIAN | {"privacy.noise": noise, "training.rounds": 30} | cheat([actor], f"mine.py:{does}"))
+    exact = [sum(found.updates[name, each.round].exact for name in each.included) for each in found.outcomes]
+    noises = np.array([each.released for each in found.outcomes]) - exact
+    assert noises.std() == pytest.approx(2 * 2**0.5, rel=0.25)

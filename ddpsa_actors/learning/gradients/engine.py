@@ -4,6 +4,7 @@ The paper's linear regression has a closed form, since autograd would cost more 
 """
 
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache
 
@@ -23,6 +24,7 @@ from ddpsa_actors.learning.gradients.general import (
 from ddpsa_actors.learning.gradients.hooked_pass import hooked_pass
 from ddpsa_actors.learning.gradients.kept_state import StateWatch
 from ddpsa_actors.learning.gradients.layers import rule_for
+from ddpsa_actors.learning.gradients.mixing import BatchOperations
 from ddpsa_actors.learning.gradients.model_trial import ModelTrial
 from ddpsa_actors.learning.gradients.records import Compact, Materialised, RecordGradients
 from ddpsa_actors.learning.gradients.strategy import TrialTerms, choose_strategy
@@ -121,9 +123,11 @@ class GradientEngine:
         if not strategy.with_rules:
             return None
         if not (strategy.is_random and strategy.others):
-            found = hooked_pass(model, loss, strategy.with_rules, self.input_for(x), y)
-            self.has_strayed |= len(found.hooked) < found.layers_called
-            return Gradients(found.losses, found.hooked, {})
+            seen = BatchOperations(len(y))
+            with seen if strategy.may_regroup_later else nullcontext():
+                found = hooked_pass(model, loss, strategy.with_rules, self.input_for(x), y)
+            self.has_strayed |= len(found.hooked) < found.layers_called or bool(seen.groupings)
+            return Gradients(found.losses, [] if seen.groupings else found.hooked, {})
         if strategy.can_vectorise:
             return vectorised_beside_rules(
                 model, loss, strategy.with_rules, strategy.output_shapes, strategy.others, self.input_for(x), y

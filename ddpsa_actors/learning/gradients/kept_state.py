@@ -55,7 +55,7 @@ class StateWatch:
                 raise InputError(_refusal(f"keeps something of its records in {_readable(path)!r}"))
         changed = {path for path, mark in after.items() if mark != before.get(path)}
         # Where an entry was added, others may follow, as in a table for each size of batch.
-        self._harmless = changed | {_holder_of(path) for path in changed if path not in before}
+        self._harmless |= changed | {_holder_of(path) for path in changed if path not in before}
 
     def settle(self) -> None:
         """From here on, no further number that the model or the loss holds may change."""
@@ -164,6 +164,11 @@ def _entries(value: object) -> Iterator[tuple[object, object]]:
 def _attributes(value: object) -> Iterator[tuple[str, object]]:
     if isinstance(value, types.MethodType):
         yield "self", value.__self__
+    if isinstance(value, torch.jit.ScriptModule):  # Its tables are no dicts.
+        yield from ((f"_buffers.{name}", each) for name, each in value.named_buffers(recurse=False))
+        yield from ((f"_parameters.{name}", each) for name, each in value.named_parameters(recurse=False))
+        yield from ((f"_modules.{name}", each) for name, each in value.named_children())
+        return
     own = getattr(value, "__dict__", {})
     yield from own.items()
     for kind in type(value).__mro__:
@@ -177,7 +182,10 @@ def _attributes(value: object) -> Iterator[tuple[str, object]]:
 def _hash_of(array: Tensor | Array) -> str:
     if isinstance(array, np.ndarray):
         return hashlib.sha256(repr(array.tolist()).encode() if array.dtype == object else array.tobytes()).hexdigest()
-    content = bytes_of(array)
+    try:
+        content = bytes_of(array)
+    except RuntimeError:  # It was kept from inside `vmap`, where the loss is called on each record.
+        raise InputError(_refusal("keeps something of its records in a tensor")) from None
     if is_shared(array) and not len(content) % 8:  # A pretrained model is read many times, and a sum is far faster.
         return str(content.view(np.uint64).sum())
     return hashlib.sha256(content.data).hexdigest()

@@ -50,40 +50,63 @@ def keeps_records_apart(model: nn.Module, loss: Loss, x: Inputs, y: Tensor) -> b
     return _is_apart(model, x, partial(_reach, model, loss, x, y))
 
 
+def regroups(model: nn.Module, x: Inputs) -> bool:
+    with BatchOperations(len(x)) as seen:
+        _outputs(model, x)
+    return bool(seen.groupings)
+
+
+def follows_the_seed(model: nn.Module, x: Inputs) -> bool:
+    return _difference(_outputs(model, x), _outputs(model, x, seed=1)) != Reach.NONE
+
+
 def may_regroup_unseen(model: nn.Module, x: Inputs) -> bool:
     """Says whether the model treats a batch in a way that these records and one seed have not put to the test.
 
     It may sort the batch by something in which they are all alike, or mix it only after a toss of a coin.
     """
-    with _BatchOperations(len(x)) as seen:
+    with BatchOperations(len(x)) as seen:
         _outputs(model, x)
     kept = torch.arange(len(x), device=x.device) % 2 == 0
     others = _spliced(x, kept, x[torch.arange(len(x), device=x.device).roll(1)])
-    return seen.has_idle_grouping or any(
+    return any(map(_is_untested, seen.groupings)) or any(
         _difference(*([each[kept] for each in _outputs(model, records, seed)] for records in (x, others)))
         for seed in range(1, _TOSSES if seen.tosses_a_coin else 0)
     )
 
 
-class _BatchOperations(TorchFunctionMode):
+class BatchOperations(TorchFunctionMode):
+    """While it is entered, it notes the operations by which a model could move records to other rows."""
+
     def __init__(self, records: int) -> None:
         super().__init__()
-        self._records, self.has_idle_grouping, self.tosses_a_coin = records, False, False
+        self._records, self.tosses_a_coin = records, False
+        self.groupings: list[Tensor | None] = []
+        """Each order or mask of the records. None stands for values that left torch, where anything may be done."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
         if name in _DRAWS:
             self.tosses_a_coin |= result.numel() == 1
         elif name in ("sort", "argsort", "topk"):
-            order = result if name == "argsort" else result[1]
-            self.has_idle_grouping |= self._is_by_record(order) and bool((order.flatten().diff() > 0).all())
+            self.groupings += filter(self._is_by_record, [result if name == "argsort" else result[1]])
         elif name in ("__getitem__", "nonzero", "argwhere") or (name == "where" and len(args) == 1):
-            for mask in filter(self._is_by_record, tree_leaves(args[1:] if name == "__getitem__" else args)):
-                self.has_idle_grouping |= mask.dtype == torch.bool and bool((mask == mask.flatten()[0]).all())
+            given = filter(self._is_by_record, tree_leaves(args[1:] if name == "__getitem__" else args))
+            self.groupings += (each for each in given if each.dtype == torch.bool)
+        elif name in ("tolist", "numpy", "__array__") and self._is_by_record(args[0]):
+            self.groupings.append(None)
         return result
 
     def _is_by_record(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.shape[:1] == (self._records,) and value.numel() == self._records > 1
+
+
+def _is_untested(grouping: Tensor | None) -> bool:
+    """Says whether an order left every record in its row, or a mask took all or none, or nothing can be told."""
+    if grouping is None:
+        return True
+    values = grouping.flatten()
+    return bool((values == values[0]).all() if values.dtype == torch.bool else (values.diff() > 0).all())
 
 
 def keeps_many_apart(model: nn.Module, loss: Loss, x: Inputs, y: Tensor) -> bool:

@@ -26,10 +26,11 @@ from ddpsa_actors.learning.gradients.mixing import (
     keeps_records_apart,
     may_regroup_unseen,
     refuse_unsafe_layers,
+    regroups,
 )
 from ddpsa_actors.learning.gradients.model_trial import ModelTrial, tamed, trial_records
 from ddpsa_actors.learning.gradients.stand_ins import stand_ins
-from ddpsa_actors.learning.inputs import Inputs, mapped
+from ddpsa_actors.learning.inputs import Inputs, mapped, tensors_of
 from ddpsa_actors.learning.layout import Layout, bytes_in
 from ddpsa_actors.learning.torch_settings import seed_torch
 from ddpsa_actors.runtime.logs import log
@@ -39,6 +40,7 @@ _PASS_BYTES = {"cpu": 1 << 25, "cuda": 1 << 31}
 _LARGE_PASS_BYTES, _PASS_PER_MODEL = 1 << 29, 3
 # A larger model gets a trial on fewer records, which would otherwise take as long as many rounds.
 _LARGE_MODEL_BYTES = 1 << 25
+_BATCH_FOR_STATE = 64
 T = TypeVar("T")
 # Scaling may spoil a record for its model, as it does a year.
 _PREPARATIONS: tuple[Callable[[Any], Any], ...] = tamed, partial(mapped, torch.clone)
@@ -83,6 +85,8 @@ class Strategy:
     """Whether a batch gives each record the loss that it has alone."""
     stand_ins: tuple[Inputs, Tensor] | None = None
     """A few public records that the model takes, if any were found."""
+    may_regroup_later: bool = False
+    """Whether it branches on its records, and so may sort a batch in a branch that no trial took."""
 
     def records_per_pass(self, model: nn.Module, device: torch.device) -> int:
         """Every pass reads all the weights, so a large model needs larger ones."""
@@ -102,19 +106,30 @@ def choose_strategy(training: ModelTrial, state: StateWatch, terms: TrialTerms) 
             parameter.detach().add_(torch.randn_like(parameter), alpha=0.01)
         if terms.is_built_in:
             return _on_public_records(training, terms, _Quirks())
-        _first_that_runs(training, lambda few, prepare: state.try_on(few.x, few.y))
+        _first_that_runs(training, partial(_try_for_state, state, training))
         strategy, quirks = _on_public_records(training, terms, _Quirks()), _Quirks()
         if terms.held_out:
             with suppress(InputError):  # The training records' own trial names it.
                 quirks = _unforeseen(replace(training, x=terms.held_out[0], y=terms.held_out[1]), strategy, many=False)
             strategy = _on_public_records(training, terms, quirks) if any(quirks) else strategy
-        if not any(in_training := _unforeseen(training, strategy, many=True)):
+        state.settle()
+        in_training = _unforeseen(training, strategy, many=True)
+        if terms.is_private:
+            state.require_unchanged()
+        if not any(in_training):
             return strategy
         if terms.is_private:
             raise _unforeseen_error(in_training)
         return _on_public_records(training, terms, quirks.joined(in_training))
     finally:
         layout.load(weights)
+
+
+def _try_for_state(state: StateWatch, training: ModelTrial, few: ModelTrial, prepare: Callable[[Any], Any]) -> None:
+    """A model may fit itself only to its first batch that is large enough."""
+    state.try_on(few.x, few.y)
+    if len(training.x) > len(few.x) and not _is_large(training.model):
+        state.try_on(prepare(training.x[:_BATCH_FOR_STATE]), prepare(training.y[:_BATCH_FOR_STATE]))
 
 
 def _on_public_records(training: ModelTrial, terms: TrialTerms, quirks: _Quirks) -> Strategy:
@@ -170,8 +185,10 @@ def _checked(few: ModelTrial, take: Take, records: int, quirks: _Quirks) -> Stra
         if is_apart and not may_regroup_unseen(model, few.x):
             strategy = _by_trial(few, quirks, may_batch=True)
             one_pass = min(records, strategy.records_per_pass(model, few.x.device))
-            if not strategy.with_rules or keeps_many_apart(model, loss, *take(one_pass)):
+            if not strategy.with_rules:
                 return strategy
+            if keeps_many_apart(model, loss, *take(one_pass)):
+                return replace(strategy, may_regroup_later=few.reads_values() and not regroups(model, few.x))
     return _by_trial(few, quirks, may_batch=False)
 
 
@@ -217,7 +234,20 @@ def _unforeseen(real: ModelTrial, strategy: Strategy, many: bool) -> _Quirks:
             few.misplacing(strategy.with_rules),
         )
 
-    return _first_that_runs(real, quirks_in) or _Quirks()
+    quirks = _first_that_runs(real, quirks_in) or _Quirks()
+    return quirks.joined(_Quirks(strategy.may_batch and _mixes_large_values(real)))
+
+
+def _mixes_large_values(real: ModelTrial) -> bool:
+    """Taming changes a record with a value such as -9999, which may be just what the model looks for."""
+    x, y = trial_records(real.x, real.y, few=_is_large(real.model))
+    if all(map(torch.equal, tensors_of(x), tensors_of(tamed(x)))):
+        return False
+    try:
+        keeps_records_apart(real.model, real.loss, x, y)
+    except Exception as error:  # Any other failure is met, and named, by a client.
+        return isinstance(error, InputError)
+    return False
 
 
 def _first_that_runs(real: ModelTrial, attempt: Callable[[ModelTrial, Callable[[Any], Any]], T]) -> T | None:
@@ -234,7 +264,7 @@ def _first_that_runs(real: ModelTrial, attempt: Callable[[ModelTrial, Callable[[
 
 
 def _unforeseen_error(quirks: _Quirks) -> InputError:
-    habit = "reorders or regroups a batch"
+    habit = "mixes or reorders a batch"
     if not (quirks.needs_records_alone or quirks.misplaced):
         habit = "draws random numbers" if quirks.is_random else "writes into its input"
     return InputError(
