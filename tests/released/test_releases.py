@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import FASHION_MNIST, digests, own_files, small, tree, write
+from support import FASHION_MNIST, StopAfter, digests, own_files, small, tree, write
 
 import ddpsa_actors
 from ddpsa_actors.studies import report, resume_sweep
@@ -73,6 +73,8 @@ def _value_as_released(key, now, before):
     if key in SENTENCES and isinstance(before, list):  # More may be said since, and nothing less.
         said = [each.replace("diagnostics", "instrument readings") for each in now]
         return [each for each in said if each in before]
+    if key in SENTENCES and isinstance(before, int):
+        return min(now, before)
     return before if key in CORRECTED else as_released(now, before)
 
 
@@ -157,3 +159,15 @@ def test_a_releases_defended_runs_resume_and_its_features_findings_and_reports_a
     assert tree("run").keys() == tree("fresh").keys()
     assert ddpsa(*written["probe"], "--overwrite").code == 0
     assert not Path("found/report.html").exists()
+
+
+@since_f4fdcfa
+def test_a_releases_sampled_skellam_noise_resumes_as_it_began_and_can_be_asked_for(released):
+    written = released.run("write_skellam_folders.py")
+    stopper = StopAfter(4)
+    with pytest.raises(ddpsa_actors.Interrupted):  # Its checkpoint is then in today's format.
+        ddpsa_actors.resume("stopped-run", observers=[stopper], stop=stopper.event)
+    asked_for = ddpsa_actors.run(written["study"], overrides={"privacy.amplification": "generic"})
+    assert ddpsa_actors.resume("stopped-run").digest == asked_for.digest == written["digests"][0]
+    assert [run["digest"] for run in resume_sweep("stopped-sweep")["runs"]] == written["digests"]
+    assert ddpsa_actors.run(written["study"]).digest != written["digests"][0]
