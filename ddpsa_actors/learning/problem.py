@@ -85,7 +85,7 @@ class Problem:
         """Returns a few public records that are like the training records, if there are any."""
         dataset = self.dataset.with_few_held_out()
         records = dataset.validation if len(dataset.validation.y) else dataset.test
-        return self.tensors(records) if len(records.y) and not dataset.repeated_records else None
+        return self.tensors(records) if len(records.y) else None
 
     def public_records(self) -> Iterator[tuple[Inputs, Tensor]]:
         """Yields single records on which to try the model, of which it may take only some. None is for training."""

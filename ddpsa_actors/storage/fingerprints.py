@@ -41,7 +41,8 @@ def fingerprints(learning: LearningParts, scenario: Scenario, plan: Plan) -> dic
         "input data": learning.problem.dataset.fingerprint(),
         "starting model": tensors_hash(learning.problem.model.state_dict()),
         **code,
-        "behaviour of the model or loss": _behaviour(learning),
+        "behaviour of the model or loss": _behaviour(learning, is_training=False),
+        **({} if learning.problem.is_built_in else {"behaviour of the model in training": _behaviour(learning, True)}),
         **({"mechanism or clipping rule": _behaviour_of_plan(plan)} if plan.guarantee.unverified else {}),
         **(
             {"penalty": f"{np.abs(penalty(Layout(learning.problem.model).weights() + 0.1)).sum():.4g}"}
@@ -65,12 +66,14 @@ def _behaviour_of_plan(plan: Plan) -> str:
     )
 
 
-def _behaviour(learning: LearningParts) -> str:
+def _behaviour(learning: LearningParts, is_training: bool) -> str:
     """Returns the starting losses of a few records, which tell of changes in code that no fingerprinted file holds."""
     x, y = trial_records(learning.learner.x, learning.learner.y)
     with learning.problem.torch_settings.scoped():
         # Not the evaluator's model: that becomes the result, so it never sees a training record.
-        model = copy_of(learning.problem.model).to(x.device).eval()
+        model = copy_of(learning.problem.model).to(x.device)
+        if not is_training:
+            model.eval()
         try:
             return " ".join(f"{loss:.4g}" for loss in learning.problem.loss(model(x), y).tolist())
         except Exception as error:  # The run itself reports it, with the client and the round.

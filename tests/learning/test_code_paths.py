@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import GAUSSIAN, NO_NOISE, recorded, small, write
+from support import GAUSSIAN, NO_NOISE, interrupt, recorded, small, write
 from torch import nn
 from torch.nn import functional
 
@@ -245,7 +245,13 @@ def grouped_by_numpy(net, x):
     return net.b(net.a(x[order])[order.argsort()])
 
 
-@pytest.mark.parametrize("function", [grouped_in_a_branch, grouped_by_numpy])
+def grouped_without_a_sort(net, x):
+    flags = (x[:, 0] == 42).long()
+    places = torch.where(flags == 1, (1 - flags).sum() + flags.cumsum(0), (1 - flags).cumsum(0)) - 1
+    return net.b(net.a(x[torch.zeros_like(places).scatter(0, places, torch.arange(len(x)))])[places])
+
+
+@pytest.mark.parametrize("function", [grouped_in_a_branch, grouped_by_numpy, grouped_without_a_sort])
 def test_a_sort_that_no_trial_met_gives_no_record_anothers_gradient(function, monkeypatch):
     monkeypatch.setattr("ddpsa_actors.learning.gradients.strategy._unforeseen", lambda *_, **__: ())
     module, (x, y, owners) = Net(function), usual_records()
@@ -303,3 +309,45 @@ def test_how_much_an_extractor_draws_for_one_record_moves_no_other():
     usual = updates(None, data, keys)
     x[150, 0] = 0.5
     assert np.flatnonzero((usual != updates(None, data, keys)).any(axis=1)).tolist() == [9]
+
+
+class ScalesByItsLargestCount(nn.Linear):
+    top = 1.0
+
+    def forward(self, x):
+        self.top = max(self.top, float(x.max()))
+        return super().forward(x / self.top)
+
+
+def test_the_largest_of_whole_numbers_is_no_harmless_state():
+    x = np.random.default_rng(0).integers(1, 50, (48, 3))
+    with pytest.raises(InputError, match="keeps something of its records"):
+        ddpsa_actors.run(small(BY_OWNER), model=ScalesByItsLargestCount(3, 1), data=(x, *usual_records()[1:]))
+
+
+def test_a_rare_mark_is_found_beside_a_column_of_large_values():
+    x = np.random.default_rng(0).normal([50_000, 0, 0], size=(400, 3))
+    x[10:390:20, 1] = -9
+    model = Net(lambda net, x: net.b(torch.where(x == -9, x.mean(0), x)))
+    with pytest.raises(InputError, match="mixes"):
+        ddpsa_actors.run(small({"data.split": [1, 0, 0]}), model=model, data=(x, x[:, 2]))
+
+
+def test_a_recurrent_layer_keeps_no_state():
+    class Recurrent(nn.LSTM):
+        def forward(self, x):
+            return super().forward(x[..., None])[0][:, -1]
+
+    model = Recurrent(1, 1, batch_first=True)
+    assert ddpsa_actors.run(small(BY_OWNER), model=model, data=usual_records()).privacy.guaranteed
+
+
+def test_a_run_does_not_resume_with_a_model_that_trains_otherwise():
+    def with_dropout(share):
+        torch.manual_seed(0)
+        return {"model": nn.Sequential(nn.Dropout(share), nn.Linear(3, 1)), "data": usual_records()[:2]}
+
+    interrupt(small(), 1, **with_dropout(0.5))
+    with pytest.raises(InputError, match="model in training has changed"):
+        ddpsa_actors.resume("run", **with_dropout(0.1))
+    assert ddpsa_actors.resume("run", **with_dropout(0.5)).rounds.completed == 3

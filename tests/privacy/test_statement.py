@@ -144,3 +144,10 @@ def test_a_cheat_that_writes_into_what_it_was_handed_takes_no_noise_from_the_oth
     exact = [sum(found.updates[name, each.round].exact for name in each.included) for each in found.outcomes]
     noises = np.array([each.released for each in found.outcomes]) - exact
     assert noises.std() == pytest.approx(2 * 2**0.5, rel=0.25)
+
+
+def test_a_sweep_says_whom_each_of_its_epsilons_protects(ddpsa):
+    write("study.toml", small(GAUSSIAN).to_toml() + '[sweep]\n"privacy.noise" = ["local", "central"]')
+    shown = " ".join(ddpsa("sweep", "study.toml", "--out=study").out.split())
+    assert "For noise local, it is per record, against all servers" in shown
+    assert "For noise central, it is per record, against someone who sees only the models" in shown

@@ -126,8 +126,9 @@ class GradientEngine:
             seen = BatchOperations(len(y))
             with seen if strategy.may_regroup_later else nullcontext():
                 found = hooked_pass(model, loss, strategy.with_rules, self.input_for(x), y)
-            self.has_strayed |= len(found.hooked) < found.layers_called or bool(seen.groupings)
-            return Gradients(found.losses, [] if seen.groupings else found.hooked, {})
+            has_regrouped = seen.has_moved_rows or (bool(seen.groupings) and not strategy.groups_as_tried)
+            self.has_strayed |= has_regrouped or len(found.hooked) < found.layers_called
+            return Gradients(found.losses, [] if has_regrouped else found.hooked, {})
         if strategy.can_vectorise:
             return vectorised_beside_rules(
                 model, loss, strategy.with_rules, strategy.output_shapes, strategy.others, self.input_for(x), y

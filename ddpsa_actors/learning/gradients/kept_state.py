@@ -49,7 +49,10 @@ class StateWatch:
             if is_shared(parameter) and before.get(path) != after.get(path):
                 raise InputError(_refusal(f"changes its frozen parameter {name!r} as it runs"))
         again = _after_passes(self._watched.copy(), x, y)
-        for path, mark in _after_passes(self._watched.copy(), _other(x), _other(y)).items():
+        others = list(_after_passes(self._watched.copy(), _other(x), _other(y)).items())
+        with suppress(Exception):  # Whole numbers cannot be halved, and their largest would be the same in both.
+            others += _after_passes(self._watched.copy(), _without_whole_numbers(x), _without_whole_numbers(y)).items()
+        for path, mark in others:
             could_hold_records, _ = mark
             if mark != after.get(path) and (could_hold_records or again.get(path) == after.get(path)):
                 raise InputError(_refusal(f"keeps something of its records in {_readable(path)!r}"))
@@ -115,6 +118,10 @@ def _other(records: Like) -> Like:
     )
 
 
+def _without_whole_numbers(records: Like) -> Like:
+    return mapped(lambda each: each if each.is_floating_point() else torch.zeros_like(each), records)
+
+
 def _after_passes(watched: _Watched, x: Inputs, y: Tensor) -> Marks:
     model, loss = watched.model, watched.loss
     seed_torch(0, x.device)
@@ -170,7 +177,8 @@ def _attributes(value: object) -> Iterator[tuple[str, object]]:
         yield from ((f"_modules.{name}", each) for name, each in value.named_children())
         return
     own = getattr(value, "__dict__", {})
-    yield from own.items()
+    # A recurrent layer lists its own parameters there again, and torch.func leaves its stand-ins in that list.
+    yield from ((name, each) for name, each in own.items() if not name.startswith("_flat_weight"))
     for kind in type(value).__mro__:
         if kind.__module__.partition(".")[0] not in ("builtins", "collections", "torch"):
             for name, held in vars(kind).items():

@@ -31,7 +31,12 @@ _SCALES = 2.0**-40, 2.0**12, 2.0**40
 _ROUNDING_UNITS = 64
 _LARGEST_ROUNDING = 0.05
 _TOSSES = 100
+_BY_AXIS_AND_INDEX = frozenset({"index_select", "index_copy", "index_add", "gather", "scatter", "scatter_add"})
 _DRAWS = frozenset({"rand", "randn", "randint", "rand_like", "bernoulli", "bernoulli_", "uniform_", "multinomial"})
+
+
+class MixingError(InputError):
+    """One record of a batch reaches another's outputs or gradient."""
 
 
 class Reach(IntEnum):
@@ -50,10 +55,10 @@ def keeps_records_apart(model: nn.Module, loss: Loss, x: Inputs, y: Tensor) -> b
     return _is_apart(model, x, partial(_reach, model, loss, x, y))
 
 
-def regroups(model: nn.Module, x: Inputs) -> bool:
+def operations_on(model: nn.Module, x: Inputs) -> "BatchOperations":
     with BatchOperations(len(x)) as seen:
         _outputs(model, x)
-    return bool(seen.groupings)
+    return seen
 
 
 def follows_the_seed(model: nn.Module, x: Inputs) -> bool:
@@ -65,8 +70,7 @@ def may_regroup_unseen(model: nn.Module, x: Inputs) -> bool:
 
     It may sort the batch by something in which they are all alike, or mix it only after a toss of a coin.
     """
-    with BatchOperations(len(x)) as seen:
-        _outputs(model, x)
+    seen = operations_on(model, x)
     kept = torch.arange(len(x), device=x.device) % 2 == 0
     others = _spliced(x, kept, x[torch.arange(len(x), device=x.device).roll(1)])
     return any(map(_is_untested, seen.groupings)) or any(
@@ -83,9 +87,17 @@ class BatchOperations(TorchFunctionMode):
         self._records, self.tosses_a_coin = records, False
         self.groupings: list[Tensor | None] = []
         """Each order or mask of the records. None stands for values that left torch, where anything may be done."""
+        self.row_indices: list[Tensor] = []
+        """Each index by which the rows of a whole batch were read or written."""
+
+    @property
+    def has_moved_rows(self) -> bool:
+        return any(bool((each != torch.arange(len(each), device=each.device)).any()) for each in self.row_indices)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        if (index := _row_index(name, args)) is not None and len(index) == len(args[0]) == self._records > 1:
+            self.row_indices.append(index.reshape(len(index), -1)[:, 0] % self._records)
         if name in _DRAWS:
             self.tosses_a_coin |= result.numel() == 1
         elif name in ("sort", "argsort", "topk"):
@@ -99,6 +111,22 @@ class BatchOperations(TorchFunctionMode):
 
     def _is_by_record(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.shape[:1] == (self._records,) and value.numel() == self._records > 1
+
+
+def _row_index(name: str, args: Any) -> Tensor | None:
+    """Returns the whole numbers by which an operation picks or places rows of its first argument."""
+    index = None
+    if name in ("__getitem__", "__setitem__", "index_put", "index_put_"):
+        index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
+        index = torch.as_tensor(index) if _is_list_of_numbers(index) else index
+    elif name.rstrip("_") in _BY_AXIS_AND_INDEX and len(args) > 2 and isinstance(args[1], int) and args[1] == 0:
+        index = args[2]
+    is_whole = isinstance(index, Tensor) and index.ndim and index.numel() and index.dtype in (torch.int64, torch.int32)
+    return index if is_whole and args[0].ndim else None
+
+
+def _is_list_of_numbers(index: object) -> bool:
+    return isinstance(index, list | np.ndarray) and all(isinstance(each, int | np.integer) for each in index)
 
 
 def _is_untested(grouping: Tensor | None) -> bool:
@@ -144,7 +172,7 @@ def _require_replayable(model: nn.Module, x: Inputs) -> None:
 
 def _refuse_if(reach: Reach) -> None:
     if reach == Reach.MIXES:
-        raise InputError(
+        raise MixingError(
             "The model mixes records: one record's outputs or gradient changed when the others in its batch did. "
             "Look for a statistic over dimension 0, padding cut to the batch's longest record, or a recurrent or "
             "attention layer without batch_first=True."

@@ -11,6 +11,7 @@ from ddpsa_actors.learning.inputs import Inputs, mapped, tensors_of
 # In no order, so that a model which sorts records by their length or their size moves some.
 _LENGTHS = 0.5, 1.0, 0.25, 1.0, 0.75, 0.0, 1.0
 _SIZES = 1.0, 0.5, 2.0, 0.25, 1.5, 0.75, 1.25
+_SEED = 20_170_216  # With a usual one, they would equal records that a user drew at random.
 
 
 def stand_ins(model: nn.Module, x: Inputs, y: Tensor, count: int) -> Iterator[tuple[Inputs, Tensor]]:
@@ -56,5 +57,5 @@ def _plain(like: Tensor) -> Tensor:
 
 
 def _uniform(like: Tensor) -> Tensor:
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(_SEED)
     return torch.rand(like.shape, generator=generator, dtype=torch.float32, device="cpu").to(like.device)

@@ -21,12 +21,13 @@ from ddpsa_actors.learning.gradients.general import Parameters
 from ddpsa_actors.learning.gradients.kept_state import StateWatch
 from ddpsa_actors.learning.gradients.layers import LayerWithRule, layers_with_rules
 from ddpsa_actors.learning.gradients.mixing import (
+    MixingError,
     evaluating,
     keeps_many_apart,
     keeps_records_apart,
     may_regroup_unseen,
+    operations_on,
     refuse_unsafe_layers,
-    regroups,
 )
 from ddpsa_actors.learning.gradients.model_trial import ModelTrial, tamed, trial_records
 from ddpsa_actors.learning.gradients.stand_ins import stand_ins
@@ -86,7 +87,9 @@ class Strategy:
     stand_ins: tuple[Inputs, Tensor] | None = None
     """A few public records that the model takes, if any were found."""
     may_regroup_later: bool = False
-    """Whether it branches on its records, and so may sort a batch in a branch that no trial took."""
+    """Whether other records may make it move a batch's rows, which no stand-in did. Every pass is then watched."""
+    groups_as_tried: bool = False
+    """Whether it sorted or masked the stand-ins too, so that the trial has allowed for that."""
 
     def records_per_pass(self, model: nn.Module, device: torch.device) -> int:
         """Every pass reads all the weights, so a large model needs larger ones."""
@@ -138,6 +141,8 @@ def _on_public_records(training: ModelTrial, terms: TrialTerms, quirks: _Quirks)
         try:
             if (few := _few_of(training, take)).has_finite_losses():
                 return _checked(few, take, len(training.x), quirks)
+        except MixingError:
+            raise
         except Exception as error:
             cause = describe(error)
     # The loop is right for any model. If the error is real, a client meets it and is named.
@@ -178,17 +183,18 @@ def _is_large(model: nn.Module) -> bool:
 
 
 def _checked(few: ModelTrial, take: Take, records: int, quirks: _Quirks) -> Strategy:
-    """A model that mixes stand-ins is not refused for that, since they may be unlike anything that it was made for."""
-    model, loss = few.model, few.loss
+    """A model that mixes a few stand-ins is not refused for that, since they may be unlike any real record."""
+    model, loss, is_apart = few.model, few.loss, False
     with suppress(InputError):
         is_apart = not quirks.needs_records_alone and keeps_records_apart(model, loss, few.x, few.y)
-        if is_apart and not may_regroup_unseen(model, few.x):
-            strategy = _by_trial(few, quirks, may_batch=True)
-            one_pass = min(records, strategy.records_per_pass(model, few.x.device))
-            if not strategy.with_rules:
-                return strategy
-            if keeps_many_apart(model, loss, *take(one_pass)):
-                return replace(strategy, may_regroup_later=few.reads_values() and not regroups(model, few.x))
+    if is_apart and not may_regroup_unseen(model, few.x):
+        strategy = _by_trial(few, quirks, may_batch=True)
+        if not strategy.with_rules:
+            return strategy
+        if keeps_many_apart(model, loss, *take(min(records, strategy.records_per_pass(model, few.x.device)))):
+            seen = operations_on(model, few.x)
+            may_regroup_later = (bool(seen.row_indices) or few.reads_values()) and not seen.has_moved_rows
+            return replace(strategy, may_regroup_later=may_regroup_later, groups_as_tried=bool(seen.groupings))
     return _by_trial(few, quirks, may_batch=False)
 
 
@@ -235,18 +241,19 @@ def _unforeseen(real: ModelTrial, strategy: Strategy, many: bool) -> _Quirks:
         )
 
     quirks = _first_that_runs(real, quirks_in) or _Quirks()
-    return quirks.joined(_Quirks(strategy.may_batch and _mixes_large_values(real)))
+    return quirks.joined(_Quirks(strategy.may_batch and _mixes_large_values(real, strategy)))
 
 
-def _mixes_large_values(real: ModelTrial) -> bool:
-    """Taming changes a record with a value such as -9999, which may be just what the model looks for."""
-    x, y = trial_records(real.x, real.y, few=_is_large(real.model))
-    if all(map(torch.equal, tensors_of(x), tensors_of(tamed(x)))):
-        return False
-    try:
-        keeps_records_apart(real.model, real.loss, x, y)
-    except Exception as error:  # Any other failure is met, and named, by a client.
-        return isinstance(error, InputError)
+def _mixes_large_values(real: ModelTrial, strategy: Strategy) -> bool:
+    """Taming changes a record with a large value, and with it any mark such as -9 that the model looks for."""
+    one_pass = slice(strategy.records_per_pass(real.model, real.x.device))
+    few, many = trial_records(real.x, real.y, few=_is_large(real.model)), (real.x[one_pass], real.y[one_pass])
+    for keeps_apart, (x, y) in ((keeps_records_apart, few), (keeps_many_apart, many)):
+        try:
+            if not all(map(torch.equal, tensors_of(x), tensors_of(tamed(x)))):
+                keeps_apart(real.model, real.loss, x, y)
+        except Exception as error:  # Any other failure is met, and named, by a client.
+            return isinstance(error, MixingError)
     return False
 
 

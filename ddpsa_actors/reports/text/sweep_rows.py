@@ -1,11 +1,15 @@
 """A sweep's groups as rows of text. No epsilon appears without saying whether it holds."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
+from ddpsa_actors.privacy.guarantee import OBSERVERS
 from ddpsa_actors.privacy.ledger import rounded_up
 from ddpsa_actors.scenario.grid import label
 
 SweepGroup = dict[str, Any]
+_SETTINGS_NAMED = 3
 
 
 def median(group: SweepGroup, metric: str) -> Any:
@@ -57,7 +61,21 @@ def sweep_note(summary: dict[str, Any]) -> str:
     if warned := sum(bool(run.get("warnings")) for run in summary["runs"]):
         note += f" {warned:,} of the runs have warnings, as of too much noise or of divergence; see their summaries."
     note += " Epsilon is the largest over seeds and covers one run; trying many is not charged."
-    return " ".join([note, *summary.get("notes", ())])
+    return " ".join([note, *_scope_notes(summary["runs"]), *summary.get("notes", ())])
+
+
+def _scope_notes(runs: list[dict[str, Any]]) -> Iterator[str]:
+    """Says whom each epsilon protects and against whom, since one column may hold several kinds."""
+    names: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for run in (each for each in runs if each.get("privacy", {}).get("epsilon") is not None):
+        values = {key: value for key, value in run["values"].items() if key != "seed"}
+        names[run["privacy"]["unit"], run["privacy"]["against"]][label(run["variant"], values)] = None
+    for (unit, against), settings in names.items():
+        more = f" and {len(settings) - _SETTINGS_NAMED:,} more" if len(settings) > _SETTINGS_NAMED else ""
+        which = f"For {'; '.join(list(settings)[:_SETTINGS_NAMED])}{more}, it" if len(names) > 1 else "It"
+        yield f"{which} is per {unit}, against {OBSERVERS[against]}."
+    if names:
+        yield "Each run's summary says what it leaves out, such as held-out rows, cheating clients and other observers."
 
 
 def target_note(summary: dict[str, Any]) -> str:

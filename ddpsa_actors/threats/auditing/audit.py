@@ -149,6 +149,7 @@ class _Subject:
         self._observer = self._scenario.audit.observer or guarantee.against
         self._insiders = guarantee.insiders_of(self._observer)
         self._release = guarantee.release_against(self._insiders) if guarantee.holds else guarantee.release
+        self._is_a_round_refuted = False
         self.clients = max(1, guarantee.min_clients)
         """The fewest among whom the unit can hide."""
 
@@ -174,6 +175,10 @@ class _Subject:
         inputs, rounds = self._inputs(neighbours.worst_case), self._guarantee.rounds
         harness = self._harness(inputs, COPIES_PER_TRIAL * affordable_trials(inputs, rounds, trials))
         run, claim = WholeRun(harness), self._claim(rounds)
+        if self._simulation.unverified:
+            copies = copies_for(inputs, trials)
+            one_round = audit_one_round(self._harness(inputs, copies), min(trials, 500 * copies), self._claim(1))
+            self._is_a_round_refuted = one_round.verdict == "violated"
         report = self._report(claim, self._doubted(run.finding(rounds, claim), harness), None)
         if inputs.plan.has_votes:
             report.set_aside.append("the quantile votes")
@@ -196,6 +201,8 @@ class _Subject:
     def _doubted(self, finding: Finding, harness: AuditHarness) -> Finding:
         """With less noise on the copies than in the run, even a violation says nothing of the run."""
         reasons = [*reasons_in(harness), *self._fit.reasons, *self._doubts_of_the_noise]
+        if self._is_a_round_refuted:
+            reasons.append("The claim for a single round, on which the total rests, is refuted.")
         is_alone = harness.setup.plan.length == self._simulation.setup.plan.length and harness.copies == 1
         has_less_noise = self._fit.log_noise_in_run > 0 and not (is_alone or self._fit.is_transformed)
         return finding.in_doubt(reasons, even_if_violated=has_less_noise)

@@ -60,7 +60,7 @@ def _descriptions(plan: Plan, seen: Floats, means: Floats, laws: Sequence[Law]) 
     """These use the true means, so they describe a channel and are no test of it."""
     scales = np.where((means == laws[0].mean).all(axis=-1, keepdims=True), laws[0].scale, laws[1].scale)
     with np.errstate(all="ignore"):
-        sizes = np.log(np.abs(seen - means) / scales + 0.01).mean(axis=-1)
+        sizes = np.log(np.abs(seen - means) / scales + 0.01)[..., : plan.parameters].mean(axis=-1)
     return {": noise": sizes, ": units": projections_of(seen, laws, plan)["along"]}
 
 
