@@ -49,9 +49,10 @@ class StateWatch:
             if is_shared(parameter) and before.get(path) != after.get(path):
                 raise InputError(_refusal(f"changes its frozen parameter {name!r} as it runs"))
         again = _after_passes(self._watched.copy(), x, y)
-        others = list(_after_passes(self._watched.copy(), _other(x), _other(y)).items())
-        with suppress(Exception):  # Whole numbers cannot be halved, and their largest would be the same in both.
-            others += _after_passes(self._watched.copy(), _without_whole_numbers(x), _without_whole_numbers(y)).items()
+        others: list[tuple[str, tuple[bool, str]]] = []
+        for change in (_halved, _without_whole_numbers, _reordered):
+            with suppress(Exception):  # The model may take only real values.
+                others += _after_passes(self._watched.copy(), change(x), change(y)).items()
         for path, mark in others:
             could_hold_records, _ = mark
             if mark != after.get(path) and (could_hold_records or again.get(path) == after.get(path)):
@@ -110,12 +111,14 @@ def _refusal(habit: str) -> str:
     )
 
 
-def _other(records: Like) -> Like:
-    """Records that differ in their order and in their sum, and that the model can take as well."""
+def _reordered(records: Like) -> Like:
+    """Returns records that differ in their order and in their sum, and that any model takes."""
     last = len(records) - 1
-    return with_fractions(
-        lambda each: each * 0.5, mapped(lambda each: each[[*range(last, 1, -1), 2, min(3, last)]], records)
-    )
+    return mapped(lambda each: each[[*range(last, 1, -1), 2, min(3, last)]], records)
+
+
+def _halved(records: Like) -> Like:
+    return with_fractions(lambda each: each * 0.5, _reordered(records))
 
 
 def _without_whole_numbers(records: Like) -> Like:

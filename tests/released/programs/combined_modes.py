@@ -66,9 +66,14 @@ BASE = {"data.samples": 80, "training.rounds": 3, "federation.clients": 4, "prob
 
 def outcome(keys, number):
     scenario = ddpsa_actors.load_scenario({"clipping": {"method": "static"}}, keys)
+    as_written = scenario.to_toml()
+    if scenario.privacy.mechanism == "skellam" and hasattr(scenario.privacy, "amplification"):
+        scenario = ddpsa_actors.load_scenario(scenario, {"privacy.amplification": "generic"})  # As in f4fdcfa.
     result = ddpsa_actors.run(scenario, overrides={"observe.invariants": True})
-    found = {key: each for key, each in result.summary.items() if key not in ("timing", "privacy", "warnings")}
-    found |= {"history": result.history, "toml": scenario.to_toml(), "warnings": len(result.warnings)}
+    compared_apart = "timing", "privacy", "warnings", "scenario_hash"
+    found = {key: each for key, each in result.summary.items() if key not in compared_apart}
+    found |= {"history": result.history, "toml": as_written, "warnings": len(result.warnings)}
+    found["scenario_hash"] = ddpsa_actors.load_scenario({"clipping": {"method": "static"}}, keys).fingerprint()
     found["privacy"] = asdict(result.privacy) | {"notes": len(result.privacy.notes), "warnings": None}
     if number % 3 == 0:
         members = [[PS, "client-3"], *[[PS, "server-1", "server-2"], ["server-0", "server-1"]] * bool(scenario.servers)]
