@@ -74,7 +74,8 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.long
-def test_the_tutorial_runs_from_site_files_to_predictions(ddpsa):
+def test_the_tutorial_runs_from_site_files_to_predictions(ddpsa, monkeypatch):
+    monkeypatch.setattr("secrets.token_bytes", np.random.default_rng(0).bytes)  # Its audit is a statistical test.
     text = (ROOT / "docs/tutorial.md").read_text("utf-8")
     for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+ file\n(.*?)```", text, re.DOTALL):
         Path(name).write_text(content, "utf-8")

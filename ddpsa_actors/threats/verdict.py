@@ -89,7 +89,7 @@ def judge_view(
         largest_error=max(errors.values(), default=None),
         flaws=sorted(flaws | _open_doors(view.members, setup)),
         epsilon=None if unread else _epsilon_against(view.members, has_opened_updates, exposed, setup),
-        game=game,
+        game=None if unread else game,  # It is played on the shares alone.
         unread=sorted(unread or ()),
     )
 

@@ -161,6 +161,11 @@ FLAWED = {
     "a client's own small sphere": ({}, {"actors": client_drawing(on_a_sphere(0.2))}, None),
     "the exact update beside it": ({}, {"actors": also_sending(lambda u: u.exact)}, "violated"),
     "the exact update as text": ({}, {"actors": also_sending(lambda u: json.dumps(u.exact.tolist()))}, "inconclusive"),
+    "the exact update to the first server": (
+        {"privacy.noise": "distributed"},
+        {"actors": also_sending(lambda u: u.exact, "server-0")},
+        "inconclusive",
+    ),
     "the negated exact update": (
         UNSHARED,
         {"actors": sending(lambda round, u: messages.PlainUpdate(round, -u.exact))},
@@ -243,7 +248,7 @@ EXPOSING = {
 def test_the_probe_hides_no_exposed_client(name):
     keys, actors, members, learns, unread = EXPOSING[name]
     (verdict,) = probe(small(keys), [members], actors=actors).coalitions
-    assert (verdict.learns, verdict.unread, verdict.epsilon) == (learns, unread, None)
+    assert (verdict.learns, verdict.unread, verdict.epsilon, verdict.game) == (learns, unread, None, None)
     assert verdict.exposed_clients == (CLIENTS if learns == "updates" else [])
 
 

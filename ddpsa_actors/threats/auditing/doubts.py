@@ -75,7 +75,7 @@ def reasons_in(harness: AuditHarness) -> list[str]:
     reasons = []
     if harness.unread:
         reasons.append(
-            f"The observer got messages that the audit cannot fully read: {', '.join(sorted(harness.unread))}."
+            f"The observer can get messages that the audit cannot fully read: {', '.join(sorted(harness.unread))}."
         )
     if harness.reads_records:
         reasons.append("Your classes read records outside `clip`, where the audit does not take the unit away.")

@@ -82,6 +82,8 @@ def members_of(insiders: Insiders, setup: Setup) -> frozenset[str]:
 class _Round:
     model: GlobalModel | None = None
     mail: list[Envelope] = field(default_factory=list)
+    mail_to_peers: list[Envelope] = field(default_factory=list)
+    """What went to the other parties of the members' roles, which the claim covers as well."""
     own_updates: dict[str, Floats] = field(default_factory=dict)
     own_noise: list[Words] = field(default_factory=list)
     included: tuple[str, ...] = ()
@@ -98,7 +100,7 @@ class Eavesdropper(Observer):
     ) -> None:
         """`others` is each client's update before noise, with zeros for the first. `on_round` gets guesses of its."""
         self._setup, self._members, self._others, self._on_round = setup, members, others, on_round
-        self._custom_roles = custom_roles
+        self._custom_roles, self._roles = custom_roles, set(map(role_of, members))
         self._reader, self._rounds = MailReader(setup), defaultdict[int, _Round](_Round)
         self._widths = [group.size for group in setup.plan.clipper.groups]
         self._first_bounds = setup.plan.first_bounds()
@@ -112,6 +114,8 @@ class Eavesdropper(Observer):
             self._rounds[self._now].model = message
         if recipient in self._members and (sender not in self._members or route_of(message).carries == "sum"):
             self._rounds[message.round if message.round in self._rounds else self._now].mail.append(envelope)
+        elif self._custom_roles and role_of(recipient) in self._roles:
+            self._rounds[self._now].mail_to_peers.append(envelope)
 
     def measured(self, actor: str, reading: object) -> None:
         if isinstance(reading, Outcome):
@@ -135,7 +139,8 @@ class Eavesdropper(Observer):
     def _read(self, number: int, next_model: tuple[Floats, Floats | None] | None) -> None:
         round = self._rounds.pop(number)
         if self._custom_roles:
-            self.unread |= unread_kinds(round.mail, self._members, self._custom_roles, self._setup, self._reader.checks)
+            mail = round.mail + round.mail_to_peers
+            self.unread |= unread_kinds(mail, self._members, self._custom_roles, self._setup, self._reader.checks)
         drift = self._drift(round.model)
         others = {client: drift * self._others[index_of(client)] for client in round.included}
         known = sum(round.own_updates.get(client, exact) for client, exact in others.items())
