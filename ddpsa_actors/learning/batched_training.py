@@ -33,7 +33,13 @@ def suits_batched_trainer(engine: GradientEngine, sgd: LocalSgd) -> bool:
     is_linear = all(type(each.module) is nn.Linear for each in strategy.with_rules) and all(
         len(each) == 1 for each in strategy.output_shapes
     )
-    if strategy.others or strategy.is_random or not is_linear or len(sgd.expected_batches) < 2:
+    if (
+        strategy.others
+        or strategy.is_random
+        or strategy.may_regroup_later
+        or not is_linear
+        or len(sgd.expected_batches) < 2
+    ):
         return False
     records = float(np.sqrt(np.mean(sgd.expected_batches**4) / np.mean(sgd.expected_batches**2)))
     sides = sum(sum(layer.parameters()[0].shape) for layer in strategy.with_rules)

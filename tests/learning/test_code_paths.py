@@ -251,14 +251,25 @@ def grouped_without_a_sort(net, x):
     return net.b(net.a(x[torch.zeros_like(places).scatter(0, places, torch.arange(len(x)))])[places])
 
 
-@pytest.mark.parametrize("function", [grouped_in_a_branch, grouped_by_numpy, grouped_without_a_sort])
-def test_a_sort_that_no_trial_met_gives_no_record_anothers_gradient(function, monkeypatch):
+def grouped_by_keywords(net, x):
+    flags = (x[:, 0] == 42).long()
+    places = torch.where(flags == 1, (1 - flags).sum() + flags.cumsum(0), (1 - flags).cumsum(0)) - 1
+    return net.b(
+        net.a(torch.zeros_like(x).index_copy(dim=0, index=places, source=x)).index_select(dim=-2, index=places)
+    )
+
+
+@pytest.mark.parametrize("keys", [NO_NOISE, NO_NOISE | STEPS | {"training.local_steps": 3}])
+@pytest.mark.parametrize(
+    "function", [grouped_in_a_branch, grouped_by_numpy, grouped_without_a_sort, grouped_by_keywords]
+)
+def test_a_sort_that_no_trial_met_gives_no_record_anothers_gradient(function, keys, monkeypatch):
     monkeypatch.setattr("ddpsa_actors.learning.gradients.strategy._unforeseen", lambda *_, **__: ())
     module, (x, y, owners) = Net(function), usual_records()
     x += np.random.default_rng(0).normal(size=x.shape).astype(np.float32)
-    usual = updates(module, (x, y, owners), NO_NOISE)
+    usual = updates(module, (x, y, owners), keys)
     x[21, 0] = 42
-    assert np.flatnonzero((usual != updates(module, (x, y, owners), NO_NOISE)).any(axis=1)).tolist() == [5]
+    assert np.flatnonzero((usual != updates(module, (x, y, owners), keys)).any(axis=1)).tolist() == [5]
 
 
 class FitsItsFirstLargeBatch(nn.Linear):
@@ -351,3 +362,35 @@ def test_a_run_does_not_resume_with_a_model_that_trains_otherwise():
     with pytest.raises(InputError, match="model in training has changed"):
         ddpsa_actors.resume("run", **with_dropout(0.1))
     assert ddpsa_actors.resume("run", **with_dropout(0.5)).rounds.completed == 3
+
+
+class ShiftsByItsSmallestCount(nn.Linear):
+    low = 1.0
+
+    def forward(self, x):
+        self.low = min(self.low, float(x.min()))
+        return super().forward(x - self.low)
+
+
+class ScalesInAScript(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.top = 1.0
+
+    def forward(self, x):
+        self.top = max(self.top, float(x.max()))
+        return x / self.top
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_nor_is_their_smallest_or_what_a_script_keeps():
+    data = np.random.default_rng(0).poisson(1, (48, 3)), *usual_records()[1:]
+    for model in (ShiftsByItsSmallestCount(3, 1), nn.Sequential(torch.jit.script(ScalesInAScript()), nn.Linear(3, 1))):
+        with pytest.raises(InputError, match="keeps something of its records"):
+            ddpsa_actors.run(small(BY_OWNER), model=model, data=data)
+
+
+@pytest.mark.parametrize("build", [torch.jit.script, lambda model: torch.jit.trace(model, torch.ones(2, 3))])
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_without_state_trains(build):
+    assert ddpsa_actors.run(small(BY_OWNER), model=build(MODELS["mlp"]()), data=usual_records()).privacy.guaranteed

@@ -9,6 +9,7 @@ from support import GAUSSIAN, NO_NOISE, SMALL, cheat, recorded, small, write
 from ddpsa_actors import budget, load_scenario, run
 from ddpsa_actors.privacy.accounting import Release, accountants
 from ddpsa_actors.scenario.grid import load_grid
+from ddpsa_actors.simulation.assembly.data import read_source
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 
 X = np.random.default_rng(0).normal(size=(200, 3))
@@ -151,3 +152,12 @@ def test_a_sweep_says_whom_each_of_its_epsilons_protects(ddpsa):
     shown = " ".join(ddpsa("sweep", "study.toml", "--out=study").out.split())
     assert "For noise local, it is per record, against all servers" in shown
     assert "For noise central, it is per record, against someone who sees only the models" in shown
+
+
+@pytest.mark.parametrize("numbers", [[5.375, 1.125, 2.625], [0.5, 1.25, 3.0]])
+def test_a_text_cell_changes_no_typed_number_of_its_column_under_a_decimal_comma(numbers):
+    table = pd.DataFrame({"a": [*numbers, "?", "1.000,5"], "y": 1.0})
+    keys = {"data.target": "y", "data.decimal": ",", "data.missing": "fill"}
+    table.to_excel("t.xlsx", index=False)
+    scenario = small(keys | {"data.source": "excel", "data.path": "t.xlsx"})
+    np.testing.assert_array_equal(read_source(scenario).x[:, 0], [*numbers, np.nan, 1000.5])

@@ -53,6 +53,9 @@ class StateWatch:
         for change in (_halved, _without_whole_numbers, _reordered):
             with suppress(Exception):  # The model may take only real values.
                 others += _after_passes(self._watched.copy(), change(x), change(y)).items()
+        if y.is_cpu:  # On a GPU, a negative index cannot be recovered from.
+            with suppress(Exception):
+                others += _after_passes(self._watched.copy(), mapped(lambda each: -each - 1, x), y).items()
         for path, mark in others:
             could_hold_records, _ = mark
             if mark != after.get(path) and (could_hold_records or again.get(path) == after.get(path)):
@@ -178,6 +181,8 @@ def _attributes(value: object) -> Iterator[tuple[str, object]]:
         yield from ((f"_buffers.{name}", each) for name, each in value.named_buffers(recurse=False))
         yield from ((f"_parameters.{name}", each) for name, each in value.named_parameters(recurse=False))
         yield from ((f"_modules.{name}", each) for name, each in value.named_children())
+        held = {*value.state_dict(), *dict(value.named_children()), *dict(value.named_buffers())}
+        yield from ((name, getattr(value, name)) for name in value._concrete_type.get_attributes() if name not in held)
         return
     own = getattr(value, "__dict__", {})
     # A recurrent layer lists its own parameters there again, and torch.func leaves its stand-ins in that list.

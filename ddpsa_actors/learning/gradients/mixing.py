@@ -96,7 +96,9 @@ class BatchOperations(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if (index := _row_index(name, args)) is not None and len(index) == len(args[0]) == self._records > 1:
+        if (index := _row_index(name, args, kwargs or {})) is not None and len(index) == len(
+            args[0]
+        ) == self._records > 1:
             self.row_indices.append(index.reshape(len(index), -1)[:, 0] % self._records)
         if name in _DRAWS:
             self.tosses_a_coin |= result.numel() == 1
@@ -113,14 +115,15 @@ class BatchOperations(TorchFunctionMode):
         return isinstance(value, Tensor) and value.shape[:1] == (self._records,) and value.numel() == self._records > 1
 
 
-def _row_index(name: str, args: Any) -> Tensor | None:
+def _row_index(name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """Returns the whole numbers by which an operation picks or places rows of its first argument."""
     index = None
     if name in ("__getitem__", "__setitem__", "index_put", "index_put_"):
         index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
         index = torch.as_tensor(index) if _is_list_of_numbers(index) else index
-    elif name.rstrip("_") in _BY_AXIS_AND_INDEX and len(args) > 2 and isinstance(args[1], int) and args[1] == 0:
-        index = args[2]
+    elif name.rstrip("_") in _BY_AXIS_AND_INDEX and args:
+        given = dict(zip(("dim", "index"), args[1:], strict=False)) | kwargs
+        index = given.get("index") if given.get("dim") in (0, -args[0].ndim) else None
     is_whole = isinstance(index, Tensor) and index.ndim and index.numel() and index.dtype in (torch.int64, torch.int32)
     return index if is_whole and args[0].ndim else None
 

@@ -26,11 +26,16 @@ class Cells:
     texts: list[str] | None = None
     is_category: bool = False
     """The file's own types say so."""
+    typed_numbers: frozenset[str] = frozenset()
+    """Those of the texts that the file holds as numbers, which no notation applies to."""
 
     @classmethod
     def of(cls, file: str, name: str, rows: Ints, values: pd.Series) -> "Cells":
         if values.dtype.kind not in "iuf":
-            return cls(file, name, rows, *_distinct(file, name, values))
+            content, texts = _distinct(file, name, values)
+            mixed = values.unique() if values.dtype == object else ()
+            typed = (as_written(each) for each in mixed if isinstance(each, float))
+            return cls(file, name, rows, content, texts, typed_numbers=frozenset(typed))
         is_plain = isinstance(values.dtype, np.dtype) or not values.hasnans
         return cls(file, name, rows, values.to_numpy() if is_plain else values.to_numpy(np.float64, na_value=np.nan))
 

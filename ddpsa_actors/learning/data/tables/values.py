@@ -129,7 +129,7 @@ class ColumnReader:
                 numerals += len(part.content)
                 continue
             for text, count in zip(part.texts, np.bincount(part.content), strict=True):
-                if self._notations[part.file].number(text) is not None:
+                if self._read(part, text) is not None:
                     numerals += count * (not self._is_missing(text, MISSING))
                 else:
                     words += count * (not self._is_missing(text, MISSING))
@@ -153,9 +153,12 @@ class ColumnReader:
             self._refuse_missing(cells, np.isnan(numbers))
         return numbers
 
+    def _read(self, cells: Cells, text: str) -> float | None:
+        return float(text) if text in cells.typed_numbers else self._notations[cells.file].number(text)
+
     def _number(self, cells: Cells, position: int, text: str, advice: str) -> float:
         notation = self._notations[cells.file]
-        if (number := notation.number(text)) is not None and math.isfinite(number):
+        if (number := self._read(cells, text)) is not None and math.isfinite(number):
             return number
         if self._is_missing(text, MISSING_NUMBER):
             return math.nan
