@@ -1,7 +1,7 @@
 """The clients' records and the model, and what a batch of clients computes from them."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -75,8 +75,8 @@ class Learner:
         """A model may begin to keep state only after its trial."""
         if self.engine.uses_torch or (self._behaviour and self._are_calls_private):
             with self.torch_scope():
-                self.engine.state.require_unchanged()
-                if self._behaviour and self._are_calls_private:
+                is_unchanged = self.engine.state.require_unchanged()
+                if self._behaviour and (self._are_calls_private or not is_unchanged):
                     self._behaviour.require_unchanged()
 
     def with_records(self, x: Any, y: Any) -> "Learner":
@@ -194,8 +194,6 @@ def _answers(engine: GradientEngine, penalty: GradientAt | None, first_weights: 
     answers = [torch.from_numpy(penalty(weights))] if penalty else []
     if engine.strategy.stand_ins:
         engine.layout.load(weights)
-        x, y = engine.strategy.stand_ins
-        with suppress(RuntimeError):  # The loss of this record may not depend on any parameter.
-            gradients = ModelTrial(engine.model, engine.layout, engine.loss, x[:1], y[:1]).ordinary_gradient()
-            answers.append(torch.cat([each.to_dense().flatten() for each in gradients.values()]))
+        trial = ModelTrial(engine.model, engine.layout, engine.loss, *engine.strategy.stand_ins)
+        answers += trial.first_records_gradient()
     return answers

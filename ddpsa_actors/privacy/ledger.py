@@ -113,7 +113,11 @@ class Ledger:
         return found | {client: found[client] | {"epsilon": None} for client in cheats & found.keys()}
 
     def statement(
-        self, unverified: Sequence[str] = (), warnings: Sequence[str] = (), unprotected_records: int | None = None
+        self,
+        unverified: Sequence[str] = (),
+        warnings: Sequence[str] = (),
+        unprotected_records: int | None = None,
+        has_custom_model: bool = False,
     ) -> PrivacyStatement:
         guarantee, rounds = self.guarantee, self.rounds_charged()
         privacy, release, unverified = guarantee.privacy, guarantee.release, [*unverified, *guarantee.unverified]
@@ -138,7 +142,11 @@ class Ledger:
             rounds_charged=rounds,
             accountants=dict(accountants(holding, guarantee.releases_in(rounds), privacy.delta)) if holding else {},
             curve=[[mark, self._epsilon(count)] for mark, count in curve.items()] if holding else [],
-            notes=[self._verdict(), *self._caveats(rounds, unverified), *self._left_out(unprotected_records)],
+            notes=[
+                self._verdict(),
+                *self._caveats(rounds, unverified),
+                *self._left_out(unprotected_records, has_custom_model),
+            ],
             unverified=list(unverified),
             warnings=list(warnings),
             randomness=privacy.randomness,
@@ -170,7 +178,7 @@ class Ledger:
                 f"sampling does not amplify and epsilon is {rounded_up(against_client)}."
             )
 
-    def _left_out(self, unprotected_records: int | None) -> Iterator[str]:
+    def _left_out(self, unprotected_records: int | None, has_custom_model: bool) -> Iterator[str]:
         is_secret = self.guarantee.privacy.randomness == SECRET
         if self.guarantee.holds and not is_secret:
             yield SEED_NOTE
@@ -178,6 +186,11 @@ class Ledger:
             yield (
                 "The partition, each client's number of records, and which categories and labels occur count as "
                 "public. A swap that changes any of those is not covered."
+            )
+        if self.guarantee.holds and has_custom_model:
+            yield (
+                "It assumes that your model, loss, penalty and extractor neither mix records nor keep state. A run "
+                "tries them for that, and a trial can miss a case."
             )
         if self.guarantee.holds and unprotected_records:
             yield (

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Unpack
 from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.ledger import Ledger, PrivacyStatement
 from ddpsa_actors.scenario.loading import Source
-from ddpsa_actors.simulation.assembly.arguments import custom_metrics, scenario_and_supplied
+from ddpsa_actors.simulation.assembly.arguments import custom_metrics, has_custom_model, scenario_and_supplied
 from ddpsa_actors.simulation.assembly.data import dataset_if_at_hand
 from ddpsa_actors.simulation.assembly.privacy import classes_named_by, groups_for, guarantee_for, plan_for, warnings_for
 
@@ -31,5 +31,8 @@ def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpac
         role: kind.__name__ for role, kind in (actors.replacements() if actors else {}).items()
     }
     return Ledger.planned(guarantee).statement(
-        list(own.values()), warnings, dataset.unprotected_records if dataset else None
+        list(own.values()),
+        warnings,
+        dataset.unprotected_records if dataset else None,
+        has_custom_model(loaded, supplied),
     )

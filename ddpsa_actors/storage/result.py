@@ -22,6 +22,7 @@ from ddpsa_actors.privacy.ledger import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.arguments import has_custom_model
 from ddpsa_actors.simulation.collectors.diagnostics import wrap_warnings
 from ddpsa_actors.simulation.collectors.round_time import totals_by_device
 from ddpsa_actors.simulation.collectors.traffic import Traffic
@@ -199,7 +200,12 @@ def result_of(
         ),
         Scores.of(validation) if validation else None,
         Scores.of(test) if test else None,
-        simulation.ledger.statement(custom_classes(simulation.cast), simulation.warnings, dataset.unprotected_records),
+        simulation.ledger.statement(
+            custom_classes(simulation.cast),
+            simulation.warnings,
+            dataset.unprotected_records,
+            has_custom_model(simulation.scenario, simulation.learning.supplied),
+        ),
         simulation.traffic.totals(),
         Timing(simulation.network.clock.now / 1e6, wall_seconds, simulation.round_seconds / simulation.round),
         simulation.diagnostics.non_finite_records,

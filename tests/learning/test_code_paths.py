@@ -394,3 +394,20 @@ def test_nor_is_their_smallest_or_what_a_script_keeps():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_model_without_state_trains(build):
     assert ddpsa_actors.run(small(BY_OWNER), model=build(MODELS["mlp"]()), data=usual_records()).privacy.guaranteed
+
+
+class KeepsAWholeNumber(nn.Linear):
+    top = 100
+
+    def forward(self, x):
+        self.top = max(self.top, int(x.max()))
+        return super().forward(x / self.top)
+
+
+@pytest.mark.parametrize("row", [3, 5001])
+def test_a_whole_number_that_a_record_changes_must_decide_nothing(row):
+    model, x = KeepsAWholeNumber(3, 1), np.random.default_rng(0).integers(50, size=(9000, 3))
+    options = {"model": model, "data": (x, x[:, 0] / 50), "overrides": {"data.split": [1, 0, 0]}}
+    x[row, 1] = 5000
+    with pytest.raises((InputError, RunError), match="keeps"):
+        ddpsa_actors.run(small(), **options)

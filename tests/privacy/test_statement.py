@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import GAUSSIAN, NO_NOISE, SMALL, cheat, recorded, small, write
 
-from ddpsa_actors import budget, load_scenario, run
+from ddpsa_actors import InputError, budget, load_scenario, run
 from ddpsa_actors.privacy.accounting import Release, accountants
 from ddpsa_actors.scenario.grid import load_grid
 from ddpsa_actors.simulation.assembly.data import read_source
@@ -161,3 +161,16 @@ def test_a_text_cell_changes_no_typed_number_of_its_column_under_a_decimal_comma
     table.to_excel("t.xlsx", index=False)
     scenario = small(keys | {"data.source": "excel", "data.path": "t.xlsx"})
     np.testing.assert_array_equal(read_source(scenario).x[:, 0], [*numbers, np.nan, 1000.5])
+
+
+def test_a_number_that_is_also_there_as_text_of_another_value_is_refused():
+    scenario = small({"data.source": "excel", "data.path": "t.xlsx", "data.target": "y", "data.decimal": ","})
+    pd.DataFrame({"a": [1.125, "1.125", 2.5, "7,5", 1.0], "y": 1.0}).to_excel("t.xlsx", index=False)
+    with pytest.raises(InputError, match="as a number and as text, which means 1125"):
+        read_source(scenario)
+
+
+@pytest.mark.parametrize("own", [{}, {"model": torch.nn.Linear(2, 1)}, {"loss": torch.nn.L1Loss()}])
+def test_the_statement_says_what_it_assumes_of_a_users_model(own):
+    for statement in (budget(small(), **own), run(small(), **own).privacy):
+        assert any("neither mix records nor keep state" in note for note in statement.notes) == bool(own)

@@ -68,11 +68,20 @@ class StateWatch:
         """From here on, no further number that the model or the loss holds may change."""
         self._usual = _marks_of(self._watched, with_trainable=False)
 
-    def require_unchanged(self) -> None:
+    def require_unchanged(self) -> bool:
+        """Raises for a changed tensor or float. It returns False if a whole number or a text has changed.
+
+        That may be a mere tally, so the caller must see whether the model's answers have changed with it.
+        """
+        is_unchanged = True
         for path, mark in _marks_of(self._watched, with_trainable=False).items():
             is_new_entry = path not in self._usual and _holder_of(path) in self._harmless
-            if mark != self._usual.get(path) and mark[0] and path not in self._harmless and not is_new_entry:
+            if mark == self._usual.get(path) or path in self._harmless or is_new_entry:
+                continue
+            if mark[0]:
                 raise RunError(_refusal(f"has changed {_readable(path)!r} during the run, so no epsilon holds for it"))
+            is_unchanged = False
+        return is_unchanged
 
 
 class BehaviourWatch:
@@ -89,8 +98,8 @@ class BehaviourWatch:
         if len(answers) != len(self._first) or not all(map(agree, answers, self._first)):
             raise RunError(
                 "The model, the loss or the penalty now answers differently for the same weights and records, so it "
-                "keeps state, such as a count of calls or a running statistic of the weights. With local steps or "
-                "sampling, that state carries private data between clients, and no epsilon holds. Make it stateless."
+                "keeps state, such as a count of calls or a running statistic of the weights. Here that state "
+                "can carry private data between clients, so no epsilon holds. Make it stateless."
             )
 
 

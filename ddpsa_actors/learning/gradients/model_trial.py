@@ -79,6 +79,13 @@ class ModelTrial:
                 return even
         return self
 
+    def first_records_gradient(self) -> list[Tensor]:
+        """Returns it as one vector, or nothing if that record's loss depends on no parameter."""
+        with suppress(RuntimeError):
+            gradients = replace(self, x=self.x[:1], y=self.y[:1]).ordinary_gradient()
+            return [torch.cat([each.to_dense().flatten() for each in gradients.values()])]
+        return []
+
     def has_finite_losses(self) -> bool:
         return bool(self._losses().isfinite().all())
 

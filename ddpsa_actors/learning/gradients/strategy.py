@@ -6,7 +6,7 @@ that record change every client's update, so a trial on training records can onl
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.gradients.compact_forms import Dense
 from ddpsa_actors.learning.gradients.general import Parameters
-from ddpsa_actors.learning.gradients.kept_state import StateWatch
+from ddpsa_actors.learning.gradients.kept_state import BehaviourWatch, StateWatch
 from ddpsa_actors.learning.gradients.layers import LayerWithRule, layers_with_rules
 from ddpsa_actors.learning.gradients.mixing import (
     MixingError,
@@ -115,10 +115,8 @@ def choose_strategy(training: ModelTrial, state: StateWatch, terms: TrialTerms) 
             with suppress(InputError):  # The training records' own trial names it.
                 quirks = _unforeseen(replace(training, x=terms.held_out[0], y=terms.held_out[1]), strategy, many=False)
             strategy = _on_public_records(training, terms, quirks) if any(quirks) else strategy
-        state.settle()
-        in_training = _unforeseen(training, strategy, many=True)
-        if terms.is_private:
-            state.require_unchanged()
+        with _leaving_no_state(training, strategy, state) if terms.is_private else nullcontext():
+            in_training = _unforeseen(training, strategy, many=True)
         if not any(in_training):
             return strategy
         if terms.is_private:
@@ -126,6 +124,17 @@ def choose_strategy(training: ModelTrial, state: StateWatch, terms: TrialTerms) 
         return _on_public_records(training, terms, quirks.joined(in_training))
     finally:
         layout.load(weights)
+
+
+@contextmanager
+def _leaving_no_state(training: ModelTrial, strategy: Strategy, state: StateWatch) -> Iterator[None]:
+    """Refuses a model in which the trial on training records has left anything."""
+    public = strategy.stand_ins and replace(training, x=strategy.stand_ins[0], y=strategy.stand_ins[1])
+    behaviour = BehaviourWatch(public.first_records_gradient if public else list)
+    state.settle()
+    yield
+    if not state.require_unchanged():
+        behaviour.require_unchanged()
 
 
 def _try_for_state(state: StateWatch, training: ModelTrial, few: ModelTrial, prepare: Callable[[Any], Any]) -> None:

@@ -40,3 +40,9 @@ def require_metric(name: str, key: str, scenario: Scenario, metrics: Collection[
 def is_lower_better(name: str, metrics: Mapping[str, Metric]) -> bool:
     """A user's metric says so as those of torchmetrics do."""
     return name in LOWER_IS_BETTER or getattr(metrics.get(name), "higher_is_better", True) is False
+
+
+def has_custom_model(scenario: Scenario, supplied: Supplied) -> bool:
+    """Says whether any of the user's code computes on training records or on local weights."""
+    named = scenario.model.factory, scenario.model.loss, scenario.model.features
+    return any(each is not None for each in (*named, supplied.model, supplied.loss, supplied.penalty))

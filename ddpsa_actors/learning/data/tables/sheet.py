@@ -28,14 +28,17 @@ class Cells:
     """The file's own types say so."""
     typed_numbers: frozenset[str] = frozenset()
     """Those of the texts that the file holds as numbers, which no notation applies to."""
+    typed_texts: frozenset[str] = frozenset()
+    """Those that it holds as text, if it has both kinds."""
 
     @classmethod
     def of(cls, file: str, name: str, rows: Ints, values: pd.Series) -> "Cells":
         if values.dtype.kind not in "iuf":
             content, texts = _distinct(file, name, values)
             mixed = values.unique() if values.dtype == object else ()
-            typed = (as_written(each) for each in mixed if isinstance(each, float))
-            return cls(file, name, rows, content, texts, typed_numbers=frozenset(typed))
+            numbers = frozenset(as_written(each) for each in mixed if isinstance(each, float))
+            words = frozenset(tidy(each) for each in mixed if numbers and isinstance(each, str))
+            return cls(file, name, rows, content, texts, typed_numbers=numbers, typed_texts=words)
         is_plain = isinstance(values.dtype, np.dtype) or not values.hasnans
         return cls(file, name, rows, values.to_numpy() if is_plain else values.to_numpy(np.float64, na_value=np.nan))
 

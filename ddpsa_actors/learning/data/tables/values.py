@@ -154,7 +154,13 @@ class ColumnReader:
         return numbers
 
     def _read(self, cells: Cells, text: str) -> float | None:
-        return float(text) if text in cells.typed_numbers else self._notations[cells.file].number(text)
+        number = self._notations[cells.file].number(text)
+        if text not in cells.typed_numbers:
+            return number
+        if text in cells.typed_texts and number not in (None, float(text)):
+            problem = f"{text!r} is there as a number and as text, which means {number:g}. Make every cell a number."
+            raise cells.error(cells.content == (cells.texts or []).index(text), problem)
+        return float(text)
 
     def _number(self, cells: Cells, position: int, text: str, advice: str) -> float:
         notation = self._notations[cells.file]
