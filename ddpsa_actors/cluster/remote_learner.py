@@ -51,6 +51,8 @@ class RemoteLearner(Learner):
                 client.register_plugin(resident, name=self._name)
         except Exception as error:
             self.close()
+            if isinstance(error, RunError):  # A worker's own trial has refused the model.
+                raise
             raise InputError(
                 f"The Dask workers cannot load this run: {describe(error)}. They need whatever the model and the loss "
                 "import."
