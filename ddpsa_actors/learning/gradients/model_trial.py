@@ -1,6 +1,7 @@
 """Experiments on a model with a few records. Each answers one question."""
 
 import math
+import warnings
 from collections import defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -92,7 +93,7 @@ class ModelTrial:
     def reads_values(self) -> bool:
         """Says whether the model may branch on what its records hold, which `vmap` does not allow."""
         try:
-            with torch.no_grad():
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"):  # It warns of slow operations.
                 torch.vmap(lambda record: self.model(record[None]))(self.x.clone())
         except Exception:
             return True
