@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from ddpsa_actors.actors.cast import ParameterServer
@@ -132,11 +132,16 @@ class _CheatingExecutor:
 
     def all_steps(self) -> dict[str, ClientSteps]:
         found, numbers = self._honest.all_steps(), [each.behaviour for each in self._cheats.all]
-        for behaviours in self._cheats.of_clients(self._setup.scenario.training.rounds):
+        for behaviours in self._combinations:
             (found[str([numbers.index(each) for each in behaviours])],) = (
                 self._executor_for(behaviours).all_steps().values()
             )
         return found
+
+    @cached_property
+    def _combinations(self) -> set[tuple[Behaviour, ...]]:
+        """Finding them walks all rounds, and every checkpoint asks."""
+        return self._cheats.of_clients(self._setup.scenario.training.rounds)
 
     def _executor_for(self, behaviours: tuple[Behaviour, ...]) -> BatchExecutor:
         if behaviours not in self._executors:

@@ -16,7 +16,7 @@ from ddpsa_actors.learning.clipped_sums import Batch
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass
 from ddpsa_actors.learning.gradients.layers import LayerWithRule
-from ddpsa_actors.learning.gradients.model_trial import ModelTrial, agree
+from ddpsa_actors.learning.gradients.model_trial import agree
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.local_training import DrawnRecords, LocalSgd, PerSampleTrainer, StandardTrainer, Trained
 from ddpsa_actors.learning.optimizer import GradientAt
@@ -45,13 +45,7 @@ def suits_batched_trainer(engine: GradientEngine, sgd: LocalSgd) -> bool:
     sides = sum(sum(layer.parameters()[0].shape) for layer in strategy.with_rules)
     is_faster = sgd.steps * records**2 * sides < _OVERHEAD + 4 * engine.layout.size
     # If one client's records could take the model another way, they would decide how all the others are trained.
-    return is_faster and not _trial_of(engine).reads_values()
-
-
-def _trial_of(engine: GradientEngine) -> ModelTrial:
-    assert engine.strategy.stand_ins is not None
-    x, y = engine.strategy.stand_ins
-    return ModelTrial(engine.model, engine.layout, engine.loss, x[:3], y[:3])
+    return is_faster and not engine.trial_on_stand_ins().reads_values()
 
 
 class _Drift:
@@ -170,7 +164,7 @@ def _lay_channels_last_if_alike(engine: GradientEngine) -> None:
     kernels = [each for each in engine.layout.parameters.values() if each.ndim == 4 and each.is_cpu]
     if not kernels:
         return
-    trial = _trial_of(engine).on_even_fractions()
+    trial = engine.trial_on_stand_ins().on_even_fractions()
     before, usual = [each.data for each in kernels], trial.ordinary_gradient()
     for kernel in kernels:
         kernel.data = kernel.data.to(memory_format=torch.channels_last)

@@ -15,7 +15,6 @@ from ddpsa_actors.learning.batched_training import trainer_for
 from ddpsa_actors.learning.clipped_sums import Batch, Clipped, clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.kept_state import BehaviourWatch
-from ddpsa_actors.learning.gradients.model_trial import ModelTrial
 from ddpsa_actors.learning.gradients.strategy import TrialTerms
 from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.layout import copy_of
@@ -194,6 +193,5 @@ def _answers(engine: GradientEngine, penalty: GradientAt | None, first_weights: 
     answers = [torch.from_numpy(penalty(weights))] if penalty else []
     if engine.strategy.stand_ins:
         engine.layout.load(weights)
-        trial = ModelTrial(engine.model, engine.layout, engine.loss, *engine.strategy.stand_ins)
-        answers += trial.first_records_gradient()
+        answers += engine.trial_on_stand_ins().first_records_gradient()
     return answers

@@ -150,6 +150,12 @@ class GradientEngine:
                 place = inputs.data_ptr(), inputs.shape, inputs.stride(), inputs.dtype, inputs._version
                 forms[name] = replace(form, inputs=Dense(inputs, known_norms=self._norms_at(place)))
 
+    def trial_on_stand_ins(self) -> ModelTrial:
+        """Returns a trial of the model on three of the public records that its strategy was chosen on."""
+        assert self.strategy.stand_ins is not None
+        x, y = self.strategy.stand_ins
+        return ModelTrial(self.model, self.layout, self.loss, x[:3], y[:3])
+
     def input_for(self, x: Inputs) -> Inputs:
         """Returns the records, or a copy if the model would write into them."""
         return x.clone() if self.strategy.changes_input else x
