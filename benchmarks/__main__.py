@@ -8,6 +8,7 @@ PARTS = {
     "rounds": lambda options: against_peers.rounds(options.peers, options.turns),
     "release": lambda options: against_release.rounds(options.turns),
     "clipping": lambda options: against_peers.clipping(options.peers, options.turns),
+    "lstm": lambda options: against_peers.lstm(options.peers, -(-options.turns // 2)),
     "lora": lambda options: against_peers.lora(options.peers, -(-options.turns // 2)),
     "local-steps": lambda options: against_peers.local_steps(options.turns),
     "defences": lambda options: defences.large_round(-(-options.turns // 3)),

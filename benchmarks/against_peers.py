@@ -35,6 +35,16 @@ def clipping(peers: str, turns: int) -> None:
         report.compare(f"Clipped sum, {kind}, one L2 bound", race(jobs, turns), {"Opacus ghost clipping": 1})
 
 
+def lstm(peers: str, turns: int) -> None:
+    for width in (32, 256):
+        jobs = {
+            "ours": Job("clipping_ours.flat_l2", (f"lstm-{width}",)),
+            "plain backward": Job("clipping_ours.plain_backward", (f"lstm-{width}",)),
+            "Opacus DPLSTM": Job("clipping_opacus.dp_lstm", (width,), peers),
+        }
+        report.compare(f"Clipped sum, two LSTMs of width {width}", race(jobs, turns), {"Opacus DPLSTM": 1})
+
+
 def lora(peers: str, turns: int) -> None:
     for name in ("all-MiniLM-L6-v2", "distilgpt2"):
         jobs = {

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from opacus import GradSampleModule
 from opacus.grad_sample import GradSampleModuleFastGradientClipping
+from opacus.layers import DPLSTM
 from opacus.optimizers import DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import nn
 from torch.nn import functional
 
 from benchmarks.contender import Work, repeating
-from benchmarks.workloads import image_task
+from benchmarks.workloads import image_task, text_task
 
 warnings.filterwarnings("ignore", "Full backward hook")
 
@@ -53,5 +54,20 @@ def ghost(kind: str) -> Work:
         optimizer.zero_grad(set_to_none=True)
         loss(hooked(x), y).backward()
         return torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).numpy()
+
+    return repeating(step)
+
+
+def dp_lstm(width: int) -> Work:
+    model, x, y = text_task(width, DPLSTM)
+    hooked, own = GradSampleModule(model, loss_reduction="sum"), dict(model.named_parameters())
+    parameters = [own[name] for name, _ in text_task(width)[0].named_parameters()]
+
+    def step() -> np.ndarray:
+        hooked.zero_grad(set_to_none=True)
+        functional.cross_entropy(hooked(x), y, reduction="sum").backward()
+        gradients = [each.grad_sample.flatten(1) for each in parameters]
+        factors = (1 / torch.stack([each.norm(dim=1) for each in gradients]).norm(dim=0)).clamp(max=1)
+        return torch.cat([factors @ each for each in gradients]).numpy()
 
     return repeating(step)

@@ -4,7 +4,7 @@ import numpy as np
 from torch.nn import functional
 
 from benchmarks.contender import Work, repeating
-from benchmarks.workloads import image_task
+from benchmarks.workloads import task_named
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.losses import cross_entropy
@@ -14,7 +14,7 @@ from ddpsa_actors.simulation.assembly.mechanisms import rule_from
 
 
 def plain_backward(kind: str) -> Work:
-    model, x, y = image_task(kind)
+    model, x, y = task_named(kind)
 
     def step() -> None:
         model.zero_grad()
@@ -32,7 +32,7 @@ def flat_l2(kind: str) -> Work:
 
 
 def _clipped_sum(kind: str, method: str, per: str, order: int, bounds: np.ndarray | None) -> Work:
-    model, x, y = image_task(kind)
+    model, x, y = task_named(kind)
     engine = GradientEngine(model, cross_entropy, x, y, spare_bytes=2e9)
     clipper = Clipper(rule_from(Clipping(method=method)), tuple(engine.layout.groups(per)), order)
     weights, sizes = engine.layout.weights(), np.array([len(x)])

@@ -29,6 +29,30 @@ def image_task(kind: str) -> tuple[nn.Module, Tensor, Tensor]:
     return model, torch.rand(IMAGES, 1, 28, 28), labels
 
 
+class CharacterModel(nn.Module):
+    """LEAF's model for Shakespeare: the next character from the last 80, by two stacked LSTMs."""
+
+    def __init__(self, lstm: Callable[..., nn.Module], width: int) -> None:
+        super().__init__()
+        self.characters, self.lstm = nn.Embedding(80, 8), lstm(8, width, num_layers=2, batch_first=True)
+        self.head = nn.Linear(width, 80)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.lstm(self.characters(x))[0][:, -1])
+
+
+def text_task(width: int, lstm: Callable[..., nn.Module] = nn.LSTM) -> tuple[nn.Module, Tensor, Tensor]:
+    torch.manual_seed(0)
+    x, y, stock = torch.randint(80, (64, 80)), torch.randint(80, (64,)), CharacterModel(nn.LSTM, width)
+    model = CharacterModel(lstm, width)
+    model.load_state_dict(stock.state_dict())
+    return model, x, y
+
+
+def task_named(kind: str) -> tuple[nn.Module, Tensor, Tensor]:
+    return text_task(int(kind.removeprefix("lstm-"))) if kind.startswith("lstm") else image_task(kind)
+
+
 def paper_task() -> tuple[nn.Module, Tensor, Tensor]:
     torch.manual_seed(0)
     x = torch.rand(PAPER_RECORDS, 2)

@@ -1,6 +1,7 @@
 """Starts or joins a Dask cluster, and holds its workers to the same code, since other code could give other results."""
 
 import logging
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -88,6 +89,14 @@ def cluster_failure(client: Any, error: BaseException) -> WorkerError:
     return WorkerError(f"The Dask cluster failed: {describe(error)}")
 
 
+def _restore_environment(values: dict[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
 @contextmanager
 def dask_client(arguments: ClusterArguments) -> Iterator[Any]:
     """Returns a client of a new cluster on loopback, or of an existing one; None if neither is asked for."""
@@ -111,6 +120,9 @@ def dask_client(arguments: ClusterArguments) -> Iterator[Any]:
             # Workers keep copies of the data there, and it goes even if they have to be killed.
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ddpsa-"))
             stack.enter_context(dask.config.set(_LOCAL_SETTINGS | {"temporary-directory": scratch}))
+            # Dask sets its workers' variables in this process too.
+            names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED", "__DASK_PARENT_PID"]
+            stack.callback(_restore_environment, {name: os.environ.get(name) for name in names})
             try:
                 cluster = stack.enter_context(
                     LocalCluster(

@@ -58,9 +58,26 @@ def replace_batch_norm(model: nn.Module) -> nn.Module:
     return holder[0]
 
 
+def batch_norm_advice(model: nn.Module) -> str:
+    """Says how to rid this model of its batch statistics."""
+    layers = {path: each for path, each in model.named_modules() if isinstance(each, _BatchNorm)}
+    if not (extended := [path for path, each in layers.items() if _does_more(each)]):
+        return "model = ddpsa_actors.replace_batch_norm(model) puts GroupNorm in its place."
+    advice = (
+        f"Layer {extended[0] or 'model'!r} does more than BatchNorm does, so replace each such layer yourself, with a "
+        "GroupNorm and whatever else it applies."
+    )
+    has_statistics = all(each.running_mean is not None for each in layers.values())
+    return advice + (" Or call .eval() on each BatchNorm layer, which fixes its statistics." if has_statistics else "")
+
+
+def _does_more(layer: _BatchNorm) -> bool:
+    return type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+
+
 def _group_norm(layer: _BatchNorm, path: str) -> nn.GroupNorm:
     name, channels = f"Layer {path or 'model'!r} ({type(layer).__name__})", layer.num_features
-    if type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+    if _does_more(layer):
         raise InputError(f"{name} does more than BatchNorm does. Replace it yourself, or call its .eval().")
     if not channels:
         raise InputError(f"{name} has no shape yet. Call the model once first.")

@@ -15,7 +15,7 @@ from ddpsa_actors.arrays import Mask
 from ddpsa_actors.learning.clipped_sums import Batch
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass
-from ddpsa_actors.learning.gradients.layers import LayerWithRule
+from ddpsa_actors.learning.gradients.layers import LINEAR, LayerWithRule
 from ddpsa_actors.learning.gradients.model_trial import agree
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.local_training import DrawnRecords, LocalSgd, PerSampleTrainer, StandardTrainer, Trained
@@ -111,7 +111,7 @@ class BatchedTrainer(StandardTrainer):
         layout.load(batch.weights)
         called: list[nn.Module] = []
         drifts = [_Drift(layer, clients, sgd, called) for layer in engine.strategy.with_rules]
-        layers = [each.layer._replace(rule=each.layer.rule._replace(forward=each.forward)) for each in drifts]
+        layers = [each.layer._replace(rule=LINEAR._replace(forward=each.forward)) for each in drifts]
         updates, step_sizes = (
             like.new_empty(clients, layout.size),
             torch.from_numpy(sgd.step_sizes(batch.clients)).to(like),

@@ -22,6 +22,7 @@ from ddpsa_actors.learning.gradients.mixing import (
 )
 from ddpsa_actors.learning.gradients.model_trial import trial_records
 from ddpsa_actors.learning.gradients.stand_ins import stand_ins
+from ddpsa_actors.learning.gradients.strategy import TrialTerms
 from ddpsa_actors.learning.inputs import Inputs, as_inputs
 from ddpsa_actors.learning.layout import tensors_hash
 from ddpsa_actors.learning.torch_settings import TorchSettings, seed_torch
@@ -37,9 +38,8 @@ class FeatureStore(Protocol):
 
 
 class Extractor:
-    def __init__(self, module: nn.Module, state: TorchSettings, code_hash: str, is_private: bool = True) -> None:
-        """Unless it `is_private`, real records may decide how many it sees at once."""
-        self._is_private = is_private
+    def __init__(self, module: nn.Module, state: TorchSettings, code_hash: str, terms: TrialTerms) -> None:
+        self._is_private, self._claims_epsilon = terms.is_private, terms.claims_epsilon
         self._module, self._state, self._code_hash = (
             module.requires_grad_(False).to(state.device).eval(),
             state,
@@ -63,7 +63,8 @@ class Extractor:
                     if self._is_private:  # How much one record draws must not move the draws of the next.
                         seed_torch(start, self._state.device)
                     features[start : start + step] = self._apply(self._tensors(x[start : start + step]))
-                watch.require_unchanged()
+                if self._claims_epsilon:
+                    watch.require_unchanged()
                 return features
 
             return store.features(self._key(x, sample), compute) if store else compute()
@@ -91,11 +92,12 @@ class Extractor:
         """Checks the module as a model is checked, and returns how many records it may see at once."""
         module, y = self._module, torch.zeros(_MOST_RECORDS_PER_PASS, device=few.device)
         try:
-            refuse_unsafe_layers(module)
-            watch.try_on(few, y[: len(few)])
+            refuse_unsafe_layers(module, self._claims_epsilon)
             step = max(1, min(_MOST_RECORDS_PER_PASS, len(x), _VALUES_PER_PASS * 8 // max(1, x[:1].nbytes)))
-            if step > len(few):  # It may fit itself only to its first batch that is large enough.
-                watch.try_on(self._tensors(x[:step]), y[:step])
+            if self._claims_epsilon:
+                watch.try_on(few, y[: len(few)])
+                if step > len(few):  # It may fit itself only to its first batch that is large enough.
+                    watch.try_on(self._tensors(x[:step]), y[:step])
             is_apart = not (self._is_private and follows_the_seed(module, few))
             is_apart &= keeps_records_apart(module, _any_loss, few, y[: len(few)])
             is_apart &= keeps_many_apart(module, _any_loss, self._tensors(x[:step]), y[:step])
@@ -104,13 +106,13 @@ class Extractor:
         except Exception as error:
             raise InputError(f"model.features: the extractor failed with {describe(error)}") from error
         may_batch = self._keeps_stand_ins_apart(few, step) if self._is_private else is_apart
-        if may_batch and not is_apart:
+        if may_batch and not is_apart and self._claims_epsilon:
             raise InputError(
                 "model.features: on some records the extractor draws random numbers or reorders a batch, and on "
                 "made-up ones it does not. No training record may choose its path, so make it treat all records alike."
             )
         watch.settle()
-        return step if may_batch else 1
+        return step if may_batch and is_apart else 1
 
     def _keeps_stand_ins_apart(self, like: Inputs, step: int) -> bool:
         module, y = self._module, torch.zeros(1, device=like.device)

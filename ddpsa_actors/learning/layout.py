@@ -2,12 +2,13 @@
 
 import copy
 import hashlib
-from functools import reduce
+from functools import cache, reduce
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
@@ -33,6 +34,9 @@ def copy_of(holder: Holder, *modules: object) -> Holder:
             # A parameter of its own, so that moving or converting the copy leaves the original alone.
             copies[id(parameter)] = twin = nn.Parameter(parameter.detach(), requires_grad=False)
             vars(twin).update(vars(parameter))
+        # Pruning and the older weight_norm leave a computed weight behind, which deepcopy refuses.
+        held = tree_leaves([list(vars(layer).values()) for layer in module.modules()])
+        copies |= {id(each): each.detach().clone() for each in held if isinstance(each, Tensor) and not each.is_leaf}
     return copy.deepcopy(holder, copies)
 
 
@@ -47,20 +51,48 @@ def tensors_hash(tensors: dict[str, Any]) -> str:
 
 
 def bytes_of(tensor: Tensor) -> Any:
-    return tensor.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    return tensor.detach().to_dense().cpu().resolve_conj().contiguous().flatten().view(torch.uint8).numpy()
 
 
 def saved_tensors(model: nn.Module, with_frozen: bool = True) -> dict[str, Tensor]:
-    """Returns the state dict as safetensors takes it: dense tensors only, and tied weights as separate copies."""
+    """Returns the state dict as safetensors takes it: dense tensors only, and tied weights as separate copies.
+
+    A tensor of a type that safetensors lacks, such as complex128, is saved as its bytes.
+    """
     left_out = {} if with_frozen else frozen_parameters(model)
     tensors, storages = {}, set()
     for name, each in model.state_dict().items():
         if isinstance(each, Tensor) and name not in left_out:
-            dense = each.to_dense().cpu().contiguous()
+            dense = each.to_dense().cpu().resolve_conj().contiguous()
+            dense = dense if _can_be_saved(dense.dtype) else dense.flatten().view(torch.uint8)
             is_tied = (storage := dense.untyped_storage().data_ptr()) in storages
             tensors[name] = dense.clone() if is_tied or dense.nbytes < dense.untyped_storage().nbytes() else dense
             storages.add(storage)
     return tensors
+
+
+def state_from(saved: dict[str, Tensor], model: nn.Module) -> dict[str, Any]:
+    """Undoes `saved_tensors`. Extra state that is no tensor was not saved, and stays as the model has it."""
+    own = model.state_dict()
+    state = {name: each for name, each in own.items() if not isinstance(each, Tensor)} | saved
+    for name, each in own.items():
+        if name in saved and isinstance(each, Tensor) and not _can_be_saved(each.dtype):
+            state[name] = saved[name].clone().view(each.dtype).view(each.shape)  # The copy is aligned for its type.
+    for path, module in model.named_modules(remove_duplicate=False):
+        if type(module).set_extra_state is nn.Module.set_extra_state:  # It may give extra state, and take none.
+            state.pop(f"{path}._extra_state".lstrip("."), None)
+    return state
+
+
+@cache
+def _can_be_saved(dtype: torch.dtype) -> bool:
+    import safetensors.torch
+
+    try:
+        safetensors.torch.load(safetensors.torch.save({"trial": torch.empty(1, dtype=dtype)}))
+    except (KeyError, safetensors.SafetensorError):
+        return False
+    return True
 
 
 def frozen_parameters(model: nn.Module) -> dict[str, Tensor]:

@@ -44,6 +44,8 @@ class LearnerSettings:
     streams: Streams
     is_private: bool
     """Whether a bound is promised on what one unit can change, so that no record may choose a code path."""
+    claims_epsilon: bool
+    """Whether noise is added to that bound. Only then is a model refused for what it keeps of its records."""
 
 
 class Learner:
@@ -62,7 +64,7 @@ class Learner:
         self.trainer = trainer_for(self, sgd, problem.penalty_gradient()) if sgd else None
         self._behaviour = None
         self._are_calls_private = settings.sample_rate < 1 or (sgd is not None and (sgd.steps > 1 or sgd.hides_cohort))
-        if settings.is_private and (problem.penalty or not problem.is_built_in):
+        if settings.claims_epsilon and (problem.penalty or not problem.is_built_in):
             penalty = self.trainer.penalty if self.trainer else None
             self._behaviour = BehaviourWatch(partial(_answers, self.engine, penalty, self.engine.layout.weights()))
 
@@ -72,7 +74,7 @@ class Learner:
 
     def require_no_kept_state(self) -> None:
         """A model may begin to keep state only after its trial."""
-        if self.engine.uses_torch or (self._behaviour and self._are_calls_private):
+        if self.settings.claims_epsilon and (self.engine.uses_torch or (self._behaviour and self._are_calls_private)):
             with self.torch_scope():
                 is_unchanged = self.engine.state.require_unchanged()
                 if self._behaviour and (self._are_calls_private or not is_unchanged):
@@ -87,7 +89,9 @@ class Learner:
 
     def new_engine(self) -> GradientEngine:
         problem, spare_bytes = self.problem, _SPARE_MEMORY * 1e9 * self.settings.memory_gb
-        terms = TrialTerms(problem.held_out(), self.settings.is_private, problem.is_built_in)
+        terms = TrialTerms(
+            problem.held_out(), self.settings.is_private, problem.is_built_in, self.settings.claims_epsilon
+        )
         return GradientEngine(
             copy_of(problem.model).to(self.x.device), problem.loss, self.x, self.y, spare_bytes, terms
         )

@@ -1,15 +1,10 @@
-"""A loss for each record, whether built in or the user's."""
+"""The built-in losses, which give a value for each record."""
 
-import copy
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import itemgetter
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.labels import IGNORED_LABEL
@@ -54,13 +49,6 @@ def _padded(class_weights: Tensor, classes: int) -> Tensor:
     return functional.pad(class_weights, (0, classes - len(class_weights)), value=1)
 
 
-def shaped_like(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Returns the targets as torch's elementwise losses demand them, if there is one for each output."""
-    if isinstance(outputs, Tensor) and outputs.numel() == targets.numel():
-        return targets.reshape(outputs.shape).to(outputs.dtype)
-    return targets
-
-
 @dataclass(frozen=True)
 class WeightedByLabel:
     loss: Loss
@@ -71,44 +59,6 @@ class WeightedByLabel:
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         losses = self.loss(outputs, targets)
         return losses * self.weights.to(losses)[targets.reshape(len(targets)) - self.lowest]
-
-
-class PerRecord:
-    """This calls the user's loss on batches of one record, so that no reduction or broadcast can mix records."""
-
-    def __init__(self, loss: Loss, casts_targets: bool = True) -> None:
-        self._ignored: int | None = None
-        is_mean = getattr(loss, "reduction", None) == "mean"
-        if is_mean and isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
-            self._ignored = loss.ignore_index
-        # A weighted mean of one record would cancel its class weight, and one of no labels is NaN.
-        if is_mean and (getattr(loss, "weight", None) is not None or type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss)):
-            loss = copy.copy(loss)
-            vars(loss)["reduction"] = "none"
-        self._loss, self._casts_targets = loss, casts_targets
-
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if len(targets) == 1:
-            return self._of_one(outputs, targets)[None]
-        if not isinstance(outputs, Tensor) and not all(isinstance(each, Tensor) for each in tree_leaves(outputs)):
-            return self._one_by_one(outputs, targets)  # As when a language model also returns its cache.
-        batches_of_one = tree_map(lambda each: each[:, None], (outputs, targets))
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
-                return torch.vmap(self._of_one)(*batches_of_one)
-        except RuntimeError:  # The loss branches on its values.
-            return self._one_by_one(outputs, targets)
-
-    def _one_by_one(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        rows = (itemgetter(slice(row, row + 1)) for row in range(len(targets)))
-        return torch.stack([self._of_one(*tree_map_only(Tensor, row, (outputs, targets))) for row in rows])
-
-    def _of_one(self, outputs: Tensor, target: Tensor) -> Tensor:
-        losses = self._loss(outputs, shaped_like(outputs, target) if self._casts_targets else target)
-        if self._ignored is None or losses.numel() == 1 or losses.shape != target.shape:
-            return losses.mean()
-        return losses.sum() / (target != self._ignored).sum().clamp(min=1)
 
 
 def _mean_per_record(losses: Tensor, records: int) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism, accounting_library
+from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism, accounting_library, accounting_quietly
 
 _PLD_STEP = 1e-4
 _LEAST_LOG_NOISE, _MOST_LOG_NOISE = -6, 40
@@ -54,12 +54,14 @@ def accountants(release: Release, rounds: float, delta: float) -> dict[str, floa
         epsilons["basic"] = rounds * each
         if delta and each < 100:
             epsilons["advanced"] = each * (math.sqrt(-2 * rounds * math.log(delta)) + rounds * math.expm1(each))
-    if delta and (one_round := _one_round_rdp(release)):
-        orders, divergences = one_round
-        composed = rounds * np.maximum(divergences, _LEAST_DIVERGENCE)
-        epsilons["rdp"] = accounting_library().rdp.compute_epsilon(orders, composed, delta)[0]
-    if delta and rounds <= _PLD_MAX_ROUNDS and (rough := min(epsilons.values(), default=0.0)) < 1e5:
-        epsilons["pld"] = _pld(release, rounds, delta, rough)
+    if delta:
+        with accounting_quietly():
+            if one_round := _one_round_rdp(release):
+                orders, divergences = one_round
+                composed = rounds * np.maximum(divergences, _LEAST_DIVERGENCE)
+                epsilons["rdp"] = accounting_library().rdp.compute_epsilon(orders, composed, delta)[0]
+            if rounds <= _PLD_MAX_ROUNDS and (rough := min(epsilons.values(), default=0.0)) < 1e5:
+                epsilons["pld"] = _pld(release, rounds, delta, rough)
     return {name: float(epsilon) for name, epsilon in epsilons.items() if math.isfinite(epsilon)}
 
 

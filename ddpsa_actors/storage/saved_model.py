@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
-from ddpsa_actors.learning.layout import frozen_parameters, tensors_hash
+from ddpsa_actors.learning.layout import frozen_parameters, state_from, tensors_hash
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.models import weights_by_layer
 from ddpsa_actors.learning.prediction import Predictor
@@ -101,13 +101,13 @@ def _predictor(
 def _with_weights(model: nn.Module, weights: dict[str, Tensor], description: dict[str, Any]) -> nn.Module:
     if "frozen" not in description:
         model = copy.deepcopy(model)  # Its frozen parameters are the caller's.
-        model.load_state_dict(weights)
+        model.load_state_dict(state_from(weights, model))
         return model
     if tensors_hash(frozen := frozen_parameters(model)) != description["frozen"]:
         raise InputError(
             "The run saved only its trainable parameters, and this model's frozen ones are not those that it had."
         )
-    missing, unexpected = model.load_state_dict(weights, strict=False)
+    missing, unexpected = model.load_state_dict(state_from(weights, model), strict=False)
     if unmatched := [*unexpected, *(name for name in missing if name not in frozen)]:
         raise LookupError(unmatched[0])
     return model

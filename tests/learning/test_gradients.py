@@ -478,3 +478,44 @@ def test_a_trials_tolerance_follows_the_largest_value_of_the_whole_gradient():
     right = torch.zeros(300_000)
     right[0] = 1
     assert (agree(right + 1e-6, right), agree(right + 1e-2, right)) == (True, False)
+
+
+@settings(max_examples=40)
+@given(
+    clipping(),
+    st.sampled_from([nn.LSTM, nn.GRU, nn.RNN]),
+    st.fixed_dictionaries(
+        {"num_layers": st.integers(1, 2)} | dict.fromkeys(("bias", "batch_first", "bidirectional"), st.booleans())
+    ),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([3, 30]),
+)
+def test_recurrent_layers_have_a_rule(options, kind, settings, is_unusual, has_first_state, width):
+    unusual = {nn.LSTM: {"proj_size": 2}, nn.RNN: {"nonlinearity": "relu"}, nn.GRU: {}}[kind] if is_unusual else {}
+    layer = kind(width, width, **settings, **unusual)
+
+    def every_answer(model, x):
+        count, hx = layer.num_layers * (1 + layer.bidirectional), None
+        if has_first_state:
+            hx = model.start(x[:, 0]).expand(count, -1, -1).contiguous()
+            hx = (hx[..., : layer.proj_size or width].tanh(), hx) if kind is nn.LSTM else hx
+        outputs, last = model.rnn(x if layer.batch_first else x.transpose(0, 1), hx=hx)
+        by_record = [each.transpose(0, 1) for each in (last if kind is nn.LSTM else [last])]
+        by_record.append(outputs if layer.batch_first else outputs.transpose(0, 1))
+        return torch.cat([each.flatten(1) for each in by_record], 1)
+
+    model = Lambda(every_answer, rnn=layer, **({"start": nn.Linear(width, width)} if has_first_state else {}))
+    engine = assert_equals_loop(model, torch.randn(sum(options["sizes"]), 3, width), **options)
+    assert names_with_rules(engine) == set(engine.layout.parameters)
+
+
+def test_a_recurrent_rule_shares_its_pass_with_dropout_and_a_bare_parameter():
+    def forward(self, x):
+        return self.drop(self.rnn(x)[0]) * self.scale
+
+    layers = {"rnn": nn.LSTM(3, 4, 2, batch_first=True, dropout=1e-12), "drop": nn.Dropout(1e-12)}
+    model = Lambda(forward, **layers, scale=nn.Parameter(torch.rand(4)))
+    engine = assert_equals_loop(model, torch.randn(6, 5, 3))
+    assert (engine.strategy.is_random, engine.strategy.can_vectorise) == (True, True)
+    assert list(engine.strategy.others) == ["scale"]

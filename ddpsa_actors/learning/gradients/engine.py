@@ -58,8 +58,10 @@ class GradientEngine:
         self.loss = loss
         self.layout = Layout(model)
         self.state = StateWatch(model, loss)
-        self.strategy = choose_strategy(ModelTrial(model, self.layout, loss, x, y), self.state, terms or TrialTerms())
-        self.state.settle()
+        terms = terms or TrialTerms()
+        self.strategy = choose_strategy(ModelTrial(model, self.layout, loss, x, y), self.state, terms)
+        if terms.claims_epsilon:
+            self.state.settle()
         self.has_closed_form = (
             bool(self.strategy.with_rules) and isinstance(x, Tensor) and is_linear_regression(model, loss, x, y)
         )

@@ -90,9 +90,10 @@ def vectorised_beside_rules(
     ) -> tuple[Tensor, Any]:
         seen = {}
 
-        def forward(layer: LayerWithRule, inputs: Tensor) -> Tensor:
-            seen[numbers[layer.module]] = inputs = layer.for_each_record(inputs, 1)
-            return type(layer.module).forward(layer.module, inputs) + zeros[numbers[layer.module]]
+        def forward(layer: LayerWithRule, *arguments: Any, **keywords: Any) -> Any:
+            number = numbers[layer.module]
+            answer, seen[number], _ = layer.rule.call(layer, 1, zeros[number], *arguments, **keywords)
+            return answer
 
         with standing_in(layers, forward):
             value = loss(call(parameters, record[None]), target[None])[0]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Outer
+from ddpsa_actors.learning.gradients.compact_forms import CompactForm
 from ddpsa_actors.learning.gradients.layers import LayerWithRule
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.losses import Loss
@@ -31,15 +31,7 @@ class HookedLayer(NamedTuple):
         """Returns the per-record gradients of its trainable parameters, by their names in the model."""
         module, rule, names, _ = self.layer
         inputs = self.inputs.to(dtype) if self.inputs.is_floating_point() else self.inputs
-        backprops = self.backprops.to(dtype)
-        found: dict[str, CompactForm] = {}
-        weight = rule.weight(module, inputs, backprops) if "weight" in names else None
-        if weight:
-            found[names["weight"]] = weight
-        if "bias" in names and rule.bias:
-            # An outer product's left side is the bias's gradient, whose norms are then taken once.
-            found[names["bias"]] = weight.backprops if isinstance(weight, Outer) else rule.bias(module, backprops)
-        return found
+        return rule.forms(module, names, inputs, self.backprops.to(dtype))
 
 
 class _Call(NamedTuple):
@@ -78,13 +70,11 @@ def hooked_pass(
 ) -> Pass:
     calls: dict[nn.Module, list[_Call]] = defaultdict(list)
 
-    def forward(layer: LayerWithRule, inputs: Tensor) -> Tensor:
-        inputs = layer.for_each_record(inputs, len(y))
-        outputs = layer.rule.forward(layer.module, inputs)
+    def forward(layer: LayerWithRule, *arguments: Any, **keywords: Any) -> Any:
+        answer, inputs, tap = layer.rule.call(layer, len(y), None, *arguments, **keywords)
         if torch.is_grad_enabled():
-            outputs = _with_own_node(outputs)
-            calls[layer.module].append(_Call(inputs.detach(), inputs._version, get_gradient_edge(outputs)))
-        return outputs
+            calls[layer.module].append(_Call(inputs.detach(), inputs._version, get_gradient_edge(tap)))
+        return answer
 
     with standing_in(layers, forward):
         losses = loss(model(x), y)
@@ -116,24 +106,12 @@ def _backprops(total: Tensor, layers: list[LayerWithRule], edges: list[GradientE
 
 
 @contextmanager
-def standing_in(layers: list[LayerWithRule], forward: Callable[[LayerWithRule, Tensor], Tensor]) -> Iterator[None]:
-    def call(layer: LayerWithRule, *arguments: Tensor, **keywords: Tensor) -> Tensor:
-        (inputs,) = *arguments, *keywords.values()
-        return forward(layer, inputs)
-
+def standing_in(layers: list[LayerWithRule], forward: Callable[..., Any]) -> Iterator[None]:
+    """Inside it, a call of one of the layers goes to `forward`, with the layer before its arguments."""
     for layer in layers:
-        vars(layer.module)["forward"] = partial(call, layer)
+        vars(layer.module)["forward"] = partial(forward, layer)
     try:
         yield
     finally:
         for layer in layers:
             del vars(layer.module)["forward"]
-
-
-def _with_own_node(outputs: Tensor) -> Tensor:
-    """Returns a node in autograd's graph that a later in-place operation cannot bypass."""
-    if outputs._is_view():
-        outputs = outputs.clone()
-    if not outputs.requires_grad:
-        outputs.add_(outputs.new_zeros((), requires_grad=True))
-    return outputs

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -27,6 +27,15 @@ _NUMBERS = bool, int, float, complex, str, bytes, np.generic
 _CODE = types.ModuleType, types.FunctionType, types.BuiltinFunctionType, type, logging.Logger
 
 
+class KeptStateError(InputError):
+    def __init__(self, habit: str) -> None:
+        super().__init__(habit)
+        self.habit = habit
+
+    def __str__(self) -> str:
+        return _refusal(self.habit)
+
+
 class StateWatch:
     """A count of calls, or a table that is built on first use, holds no record, and is allowed here."""
 
@@ -38,16 +47,16 @@ class StateWatch:
     def try_on(self, x: Inputs, y: Tensor) -> None:
         """Tries copies of the model, so that what only a first call keeps is seen too."""
         first = self._watched.copy()
-        before, after = _marks_of(first), _after_passes(first, x, y)
+        before, after = marks_in(first.roots), _after_passes(first, x, y)
         if after == before:
             return
         for name, _ in first.model.named_buffers():
             if (path := _path_of_buffer(name)) in before and before[path] != after.get(path):
-                raise InputError(_refusal(f"changes its buffer {name!r} as it runs"))
+                raise KeptStateError(f"changes its buffer {name!r} as it runs")
         for name, parameter in first.model.named_parameters():
             path = _path_of_buffer(name).replace("._buffers.", "._parameters.")
             if is_shared(parameter) and before.get(path) != after.get(path):
-                raise InputError(_refusal(f"changes its frozen parameter {name!r} as it runs"))
+                raise KeptStateError(f"changes its frozen parameter {name!r} as it runs")
         again = _after_passes(self._watched.copy(), x, y)
         others: list[tuple[str, tuple[bool, str]]] = []
         for change in (_halved, _without_whole_numbers, _reordered):
@@ -59,14 +68,18 @@ class StateWatch:
         for path, mark in others:
             could_hold_records, _ = mark
             if mark != after.get(path) and (could_hold_records or again.get(path) == after.get(path)):
-                raise InputError(_refusal(f"keeps something of its records in {_readable(path)!r}"))
+                raise KeptStateError(f"keeps something of its records in {_readable(path)!r}")
         changed = {path for path, mark in after.items() if mark != before.get(path)}
         # Where an entry was added, others may follow, as in a table for each size of batch.
         self._harmless |= changed | {_holder_of(path) for path in changed if path not in before}
 
     def settle(self) -> None:
         """From here on, no further number that the model or the loss holds may change."""
-        self._usual = _marks_of(self._watched, with_trainable=False)
+        self._usual = self._marks()
+
+    def _marks(self) -> Marks:
+        """A weight that is computed in each call is left out, since torch.func leaves it unreadable."""
+        return marks_in(self._watched.roots, with_trainable=False, skipped=self._harmless)
 
     def require_unchanged(self) -> bool:
         """Raises for a changed tensor or float. It returns False if a whole number or a text has changed.
@@ -74,7 +87,7 @@ class StateWatch:
         That may be a mere tally, so the caller must see whether the model's answers have changed with it.
         """
         is_unchanged = True
-        for path, mark in _marks_of(self._watched, with_trainable=False).items():
+        for path, mark in self._marks().items():
             is_new_entry = path not in self._usual and _holder_of(path) in self._harmless
             if mark == self._usual.get(path) or path in self._harmless or is_new_entry:
                 continue
@@ -107,6 +120,10 @@ class BehaviourWatch:
 class _Watched:
     model: nn.Module
     loss: Loss
+
+    @property
+    def roots(self) -> dict[str, object]:
+        return {"": self.model, ".loss": self.loss}
 
     def copy(self) -> "_Watched":
         return copy_of(self, self.model)
@@ -145,14 +162,10 @@ def _after_passes(watched: _Watched, x: Inputs, y: Tensor) -> Marks:
         torch.autograd.grad(total, [each for each in model.parameters() if each.requires_grad], allow_unused=True)
     with suppress(Exception):  # The evaluation names such a failure.
         model.eval()(x.clone())
-    return _marks_of(watched)
+    return marks_in(watched.roots)
 
 
-def _marks_of(watched: _Watched, with_trainable: bool = True) -> Marks:
-    return marks_in({"": watched.model, ".loss": watched.loss}, with_trainable)
-
-
-def marks_in(roots: dict[str, object], with_trainable: bool = True) -> Marks:
+def marks_in(roots: dict[str, object], with_trainable: bool = True, skipped: Container[str] = ()) -> Marks:
     """Returns a mark for every number and array that can be reached from these objects."""
     marks: Marks = {}
     seen: dict[int, object] = {}
@@ -162,7 +175,9 @@ def marks_in(roots: dict[str, object], with_trainable: bool = True) -> Marks:
         if isinstance(value, _NUMBERS):
             marks[path] = isinstance(value, float | np.floating), repr(value)
         elif isinstance(value, Tensor | np.ndarray):
-            if with_trainable or not (isinstance(value, nn.Parameter) and value.requires_grad):
+            if path not in skipped and (
+                with_trainable or not (isinstance(value, nn.Parameter) and value.requires_grad)
+            ):
                 marks[path] = True, _hash_of(value)
             waiting += ((f"{path}.{name}", each) for name, each in getattr(value, "__dict__", {}).items())
         elif id(value) not in seen and not isinstance(value, _CODE):
@@ -210,7 +225,7 @@ def _hash_of(array: Tensor | Array) -> str:
     try:
         content = bytes_of(array)
     except RuntimeError:  # It was kept from inside `vmap`, where the loss is called on each record.
-        raise InputError(_refusal("keeps something of its records in a tensor")) from None
+        raise KeptStateError("keeps something of its records in a tensor") from None
     if is_shared(array) and not len(content) % 8:  # A pretrained model is read many times, and a sum is far faster.
         return str(content.view(np.uint64).sum())
     return hashlib.sha256(content.data).hexdigest()
@@ -222,6 +237,5 @@ def _path_of_buffer(name: str) -> str:
 
 
 def _readable(path: str) -> str:
-    return ".".join(
-        part for part in path.split(".") if part not in ("", "_modules", "_parameters", "_buffers", "_loss")
-    )
+    parts = path.replace("._loss.function", "").split(".")
+    return ".".join(part for part in parts if part not in ("", "_modules", "_parameters", "_buffers"))

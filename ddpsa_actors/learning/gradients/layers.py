@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,30 +17,98 @@ from ddpsa_actors.learning.gradients.compact_forms import (
     Outer,
     summed_over_positions,
 )
+from ddpsa_actors.learning.gradients.recurrent import recurrent_forms, unrolled
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _SHORT_ROW = 16
 
 
+class Tapped(NamedTuple):
+    """This is one call of a layer under its rule."""
+
+    answer: Any
+    inputs: Tensor
+    tap: Tensor
+    """Its gradient is the layer's backprops."""
+
+
 class PerSampleRule(NamedTuple):
+    """This is the rule of a layer with one input, one output, a weight and perhaps a bias."""
+
     forward: Callable[[Any, Tensor], Tensor]
     """Torch's own forward, on parameters that autograd does not follow."""
     is_batched: Callable[[Any, Tensor], bool]
     weight: Callable[[Any, Tensor, Tensor], CompactForm]
     bias: Callable[[Any, Tensor], CompactForm] | None = None
 
+    def call(
+        self, layer: "LayerWithRule", records: int, tap: Tensor | None, *arguments: Any, **keywords: Any
+    ) -> Tapped:
+        """Under torch.func the caller brings the tap, which is a tensor of zeros."""
+        (inputs,) = *arguments, *keywords.values()
+        inputs = layer.for_each_record(inputs, records)
+        if tap is not None:
+            return Tapped(type(layer.module).forward(layer.module, inputs) + tap, inputs, tap)
+        outputs = self.forward(layer.module, inputs)
+        outputs = _with_own_node(outputs) if torch.is_grad_enabled() else outputs
+        return Tapped(outputs, inputs, outputs)
 
-def rule_for(layer: nn.Module) -> PerSampleRule | None:
+    def forms(self, layer: Any, names: dict[str, str], inputs: Tensor, backprops: Tensor) -> dict[str, CompactForm]:
+        found: dict[str, CompactForm] = {}
+        weight = self.weight(layer, inputs, backprops) if "weight" in names else None
+        if weight:
+            found[names["weight"]] = weight
+        if "bias" in names and self.bias:
+            # An outer product's left side is the bias's gradient, whose norms are then taken once.
+            found[names["bias"]] = weight.backprops if isinstance(weight, Outer) else self.bias(layer, backprops)
+        return found
+
+
+class RecurrentRule:
+    forms = staticmethod(recurrent_forms)
+
+    def is_batched(self, layer: nn.Module, inputs: Tensor) -> bool:
+        return inputs.ndim == 3
+
+    def call(
+        self, layer: "LayerWithRule", records: int, tap: Tensor | None, *arguments: Any, **keywords: Any
+    ) -> Tapped:
+        module, like = cast(nn.RNNBase, layer.module), layer.parameters()[0].detach()
+        taps = [like.new_zeros((), requires_grad=True) if tap is None else tap]
+        sequences = arguments[0] if arguments else keywords.get("input")
+        if not (isinstance(sequences, Tensor) and sequences.ndim == 3):  # Packed records have no row of their own.
+            return Tapped(type(module).forward(module, *arguments, **keywords), taps[0], taps[0])
+
+        def zeros(*shape: int) -> Tensor:
+            taps[0] = taps[0].expand(shape)
+            return taps[0]
+
+        return Tapped(*unrolled(module, zeros, *arguments, **keywords), taps[0])
+
+
+def rule_for(layer: nn.Module) -> PerSampleRule | RecurrentRule | None:
     """Returns None unless the layer is torch's own, since a subclass, a patch or a computed weight
     could mean anything.
     """
-    own = dict(layer.named_parameters(recurse=False))
-    built_in = {name for name in ("weight", "bias") if getattr(layer, name, None) is not None}
-    if "forward" in vars(layer) or own.keys() != built_in or getattr(layer, "scale_grad_by_freq", False):
+    kind, own = type(layer), dict(layer.named_parameters(recurse=False))
+    names = getattr(layer, "_flat_weights_names", ("weight", "bias"))
+    built_in = {name for name in names if getattr(layer, name, None) is not None}
+    reads_whole_batch = getattr(layer, "scale_grad_by_freq", False) or getattr(layer, "max_norm", None) is not None
+    if "forward" in vars(layer) or own.keys() != built_in or reads_whole_batch:
         return None
-    kind = type(layer)
+    if kind in (nn.RNN, nn.LSTM, nn.GRU):
+        return RecurrentRule()
     is_gpt2s = (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D")
     return _TRANSPOSED_LINEAR if is_gpt2s else _RULES.get(kind)
+
+
+def _with_own_node(outputs: Tensor) -> Tensor:
+    """Returns a node in autograd's graph that a later in-place operation cannot bypass."""
+    if outputs._is_view():
+        outputs = outputs.clone()
+    if not outputs.requires_grad:
+        outputs.add_(outputs.new_zeros((), requires_grad=True))
+    return outputs
 
 
 def _detached(layer: Convolution | nn.LayerNorm | nn.GroupNorm) -> tuple[Tensor, Tensor | None]:
@@ -119,6 +187,12 @@ def _has_an_axis_of_records(layer: nn.LayerNorm | nn.RMSNorm, inputs: Tensor) ->
     return inputs.ndim > len(layer.normalized_shape)
 
 
+LINEAR = PerSampleRule(
+    forward=_linear_forward,
+    is_batched=lambda layer, inputs: inputs.ndim >= 2,
+    weight=_linear_weight,
+    bias=_linear_bias,
+)
 _TRANSPOSED_LINEAR = PerSampleRule(
     forward=lambda layer, inputs: functional.linear(inputs, layer.weight.detach().mT, layer.bias.detach()),
     is_batched=lambda layer, inputs: inputs.ndim >= 2,
@@ -132,12 +206,7 @@ _CONVOLUTION = PerSampleRule(
     bias=_by_channel,
 )
 _RULES: dict[type[nn.Module], PerSampleRule] = {
-    nn.Linear: PerSampleRule(
-        forward=_linear_forward,
-        is_batched=lambda layer, inputs: inputs.ndim >= 2,
-        weight=_linear_weight,
-        bias=_linear_bias,
-    ),
+    nn.Linear: LINEAR,
     nn.Conv1d: _CONVOLUTION,
     nn.Conv2d: _CONVOLUTION,
     nn.Conv3d: _CONVOLUTION,
@@ -178,9 +247,9 @@ _RULES: dict[type[nn.Module], PerSampleRule] = {
 
 class LayerWithRule(NamedTuple):
     module: nn.Module
-    rule: PerSampleRule
+    rule: PerSampleRule | RecurrentRule
     names: dict[str, str]
-    """From "weight" or "bias", where trainable, to its name in the model."""
+    """From each trainable parameter's name in the layer to its name in the model."""
     is_common: bool = False
     """It gets the same input for the whole batch, as an embedding of positions does."""
 

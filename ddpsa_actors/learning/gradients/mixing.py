@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.adapting import batch_norm_advice
 from ddpsa_actors.learning.inputs import Inputs, mapped, tensors_of, with_fractions
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_settings import seed_torch
@@ -272,22 +273,23 @@ def _largest(values: Tensor) -> float:
     return float(values.nan_to_num(0, 0, 0).abs().max()) if values.numel() else 0.0
 
 
-def refuse_unsafe_layers(model: nn.Module) -> None:
+def refuse_unsafe_layers(model: nn.Module, claims_epsilon: bool = True) -> None:
     for path, layer in model.named_modules():
         name = f"Layer {path or 'model'!r} ({type(layer).__name__})"
         if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
             raise InputError(
                 f"{name} normalises over the batch, so one record changes the others' gradients. "
-                "model = ddpsa_actors.replace_batch_norm(model) puts GroupNorm in its place."
+                + batch_norm_advice(model)
             )
         if layer.training and _has_spectral_norm(layer):
             raise InputError(
-                f"{name} is a spectral norm, whose estimate is state that changes as it runs. Call its layer's .eval() "
-                "to fix the estimate, or use torch.nn.utils.parametrizations.weight_norm in its place."
+                f"{name} is a spectral norm, whose estimate is state that changes as it runs, so a run could not be "
+                "replayed. Call its layer's .eval() to fix the estimate, or use "
+                "torch.nn.utils.parametrizations.weight_norm in its place."
             )
-        if isinstance(layer, _InstanceNorm) and layer.training and layer.track_running_stats:
+        if claims_epsilon and isinstance(layer, _InstanceNorm) and layer.training and layer.track_running_stats:
             raise InputError(f"{name} keeps statistics of private records. Set track_running_stats=False.")
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+        if claims_epsilon and isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
             raise InputError(f"{name} rewrites the rows that records look up, without noise. Remove max_norm.")
 
 

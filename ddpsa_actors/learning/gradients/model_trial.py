@@ -14,6 +14,7 @@ from ddpsa_actors.learning.gradients.compact_forms import CACHED_VALUES, Compact
 from ddpsa_actors.learning.gradients.general import Parameters, looped, vectorised, vectorised_beside_rules
 from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass, standing_in
 from ddpsa_actors.learning.gradients.layers import LayerWithRule
+from ddpsa_actors.learning.gradients.mixing import evaluating
 from ddpsa_actors.learning.inputs import Inputs, Like, mapped, rows_of_values, tensors_of, with_fractions
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
@@ -89,6 +90,24 @@ class ModelTrial:
 
     def has_finite_losses(self) -> bool:
         return bool(self._losses().isfinite().all())
+
+    def has_losses_of_its_own(self) -> bool:
+        """Says whether each record's loss repeats, and is about the same among copies of itself as among the others."""
+
+        def losses(x: Inputs) -> Tensor:
+            seed_torch(0, x.device)
+            return self.loss(self.model(x.clone()), self.y).detach()
+
+        def is_apart() -> bool:
+            among_copies = [losses(self.x[[row] * len(self.x)])[row] for row in range(len(self.x))]
+            return agree(torch.stack(among_copies), losses(self.x))
+
+        if not agree(losses(self.x), losses(self.x)):
+            return False
+        if is_apart():
+            return True
+        with evaluating(self.model):  # How much a random layer draws may depend on all records.
+            return is_apart()
 
     def reads_values(self) -> bool:
         """Says whether the model may branch on what its records hold, which `vmap` does not allow."""
@@ -179,9 +198,9 @@ class ModelTrial:
     def _input_shapes(self, layers: list[LayerWithRule]) -> tuple[Tensor, dict[nn.Module, list[torch.Size]]]:
         shapes: dict[nn.Module, list[torch.Size]] = defaultdict(list)
 
-        def forward(layer: LayerWithRule, inputs: Tensor) -> Tensor:
-            shapes[layer.module].append(inputs.shape)
-            return type(layer.module).forward(layer.module, inputs)
+        def forward(layer: LayerWithRule, input: Tensor) -> Tensor:
+            shapes[layer.module].append(input.shape)
+            return type(layer.module).forward(layer.module, input)
 
         seed_torch(0, self.x.device)
         with standing_in(layers, forward):

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.gradients.compact_forms import Dense
 from ddpsa_actors.learning.gradients.general import Parameters
-from ddpsa_actors.learning.gradients.kept_state import BehaviourWatch, StateWatch
+from ddpsa_actors.learning.gradients.kept_state import BehaviourWatch, KeptStateError, StateWatch
 from ddpsa_actors.learning.gradients.layers import LayerWithRule, layers_with_rules
 from ddpsa_actors.learning.gradients.mixing import (
     MixingError,
@@ -54,6 +54,8 @@ class TrialTerms(NamedTuple):
     """Whether a bound is promised on what one unit can change. Without one, any record may decide the path."""
     is_built_in: bool = False
     """Whether the model and the loss are ours, which real records can show nothing new of."""
+    claims_epsilon: bool = True
+    """Without that claim, a model is refused only if its records have no losses of their own, or none that repeat."""
 
 
 class _Quirks(NamedTuple):
@@ -90,6 +92,7 @@ class Strategy:
     """Whether other records may make it move a batch's rows, which no stand-in did. Every pass is then watched."""
     groups_as_tried: bool = False
     """Whether it sorted or masked the stand-ins too, so that the trial has allowed for that."""
+    warnings: tuple[str, ...] = ()
 
     def records_per_pass(self, model: nn.Module, device: torch.device) -> int:
         """Every pass reads all the weights, so a large model needs larger ones."""
@@ -101,7 +104,7 @@ class Strategy:
 
 def choose_strategy(training: ModelTrial, state: StateWatch, terms: TrialTerms) -> Strategy:
     """Tries the model on public records to choose its path, and on a few training records to refuse an unsafe one."""
-    refuse_unsafe_layers(training.model)
+    refuse_unsafe_layers(training.model, terms.claims_epsilon)
     layout, weights = training.layout, training.layout.weights()
     try:
         seed_torch(0, training.x.device)
@@ -109,21 +112,55 @@ def choose_strategy(training: ModelTrial, state: StateWatch, terms: TrialTerms) 
             parameter.detach().add_(torch.randn_like(parameter), alpha=0.01)
         if terms.is_built_in:
             return _on_public_records(training, terms, _Quirks())
+        if not terms.claims_epsilon:
+            return _tolerantly(training, state, terms)
         _first_that_runs(training, partial(_try_for_state, state, training))
-        strategy, quirks = _on_public_records(training, terms, _Quirks()), _Quirks()
-        if terms.held_out:
-            with suppress(InputError):  # The training records' own trial names it.
-                quirks = _unforeseen(replace(training, x=terms.held_out[0], y=terms.held_out[1]), strategy, many=False)
-            strategy = _on_public_records(training, terms, quirks) if any(quirks) else strategy
-        with _leaving_no_state(training, strategy, state) if terms.is_private else nullcontext():
-            in_training = _unforeseen(training, strategy, many=True)
-        if not any(in_training):
-            return strategy
-        if terms.is_private:
-            raise _unforeseen_error(in_training)
-        return _on_public_records(training, terms, quirks.joined(in_training))
+        return _held_to_real_records(training, state, terms)
     finally:
         layout.load(weights)
+
+
+def _held_to_real_records(training: ModelTrial, state: StateWatch, terms: TrialTerms) -> Strategy:
+    strategy, quirks = _on_public_records(training, terms, _Quirks()), _Quirks()
+    if terms.held_out:
+        with suppress(InputError):  # The training records' own trial names it.
+            quirks = _unforeseen(replace(training, x=terms.held_out[0], y=terms.held_out[1]), strategy, many=False)
+        strategy = _on_public_records(training, terms, quirks) if any(quirks) else strategy
+    with _leaving_no_state(training, strategy, state) if terms.claims_epsilon else nullcontext():
+        in_training = _unforeseen(training, strategy, many=True)
+    if not any(in_training):
+        return strategy
+    if terms.claims_epsilon:
+        raise _unforeseen_error(in_training)
+    return _on_public_records(training, terms, quirks.joined(in_training))
+
+
+def _tolerantly(training: ModelTrial, state: StateWatch, terms: TrialTerms) -> Strategy:
+    """Warns of the habits that would only void an epsilon."""
+    warnings = []
+    try:
+        _first_that_runs(training, partial(_try_for_state, state, training))
+    except KeptStateError as error:
+        warnings.append(
+            f"The model or the loss {error.habit}. No client sends that state, so the trained model and the "
+            "checkpoint lack it. A run that claims an epsilon would be refused."
+        )
+    try:
+        strategy = _held_to_real_records(training, state, terms)
+    except InputError:
+        x, y = trial_records(training.x, training.y, few=_is_large(training.model))
+        if not replace(training, x=x, y=y).has_losses_of_its_own():
+            raise
+        strategy = _one_record_loop(training)
+        warnings.append(
+            "A record's results can depend on the other records in its batch or on earlier calls, so the model gets "
+            "one record at a time. A run that claims an epsilon would be refused."
+        )
+    return replace(strategy, warnings=tuple(warnings))
+
+
+def _one_record_loop(trial: ModelTrial) -> Strategy:
+    return Strategy([], False, is_random=True, changes_input=True, values_per_record=trial.layout.size)
 
 
 @contextmanager
@@ -156,7 +193,7 @@ def _on_public_records(training: ModelTrial, terms: TrialTerms, quirks: _Quirks)
             cause = describe(error)
     # The loop is right for any model. If the error is real, a client meets it and is named.
     log(logging.WARNING, "the model failed a trial on stand-in records; using a one-record loop", cause=cause)
-    return Strategy([], False, is_random=True, changes_input=True, values_per_record=training.layout.size)
+    return _one_record_loop(training)
 
 
 Take = Callable[[int | None], tuple[Inputs, Tensor]]
@@ -218,11 +255,14 @@ def _by_trial(trial: ModelTrial, quirks: _Quirks, may_batch: bool) -> Strategy:
     forms = {name: form for each in hooked for name, form in each.forms(trial.layout.dtype).items()}
     with_rules, shapes = [each.layer for each in hooked], [each.backprops.shape[1:] for each in hooked]
     others = {name: each for name, each in parameters.items() if name not in forms}
-    can_vectorise = bool(others) and trial.can_vectorise(others, is_random)
-    if can_vectorise and with_rules and is_random:
+    if others and with_rules and is_random:
         can_vectorise = trial.can_vectorise_beside(with_rules, shapes, others)
+    else:
+        can_vectorise = bool(others) and trial.can_vectorise(others, is_random)
     materialised = [each for name, each in parameters.items() if name in others or isinstance(forms[name], Dense)]
     values = 3 * habits.activations_per_record + 2 * sum(each.numel() for each in materialised)
+    # A recurrent layer's gates are not among the outputs that were counted.
+    values += sum(2 * each.backprops[0].numel() for each in hooked if isinstance(each.layer.module, nn.RNNBase))
     return Strategy(with_rules, can_vectorise, is_random, changes_input, values, others, shapes, may_batch, records)
 
 

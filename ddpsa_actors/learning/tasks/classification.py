@@ -14,7 +14,8 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.labels import IGNORED_LABEL, as_labels, indices, names_for
 from ddpsa_actors.learning.data.records import Array
-from ddpsa_actors.learning.losses import Loss, PerRecord, WeightedByLabel, class_scores, cross_entropy
+from ddpsa_actors.learning.losses import Loss, WeightedByLabel, class_scores, cross_entropy
+from ddpsa_actors.learning.per_record_loss import BatchLoss, PerRecord
 from ddpsa_actors.learning.tasks.answers import Choices, Undefined, from_logits
 from ddpsa_actors.learning.tasks.class_metrics import Outcomes
 from ddpsa_actors.learning.tasks.custom_losses import (
@@ -38,8 +39,6 @@ class LabelForm(NamedTuple):
     classes: list[str] | None = None
     """Their names from then on, if those change."""
     ignored: int = IGNORED_LABEL
-    is_cast: bool = True
-    """Whether labels take the outputs' shape and type if there is one for each."""
 
 
 INDICES = LabelForm()
@@ -47,16 +46,16 @@ INDICES = LabelForm()
 
 def label_form(loss: Loss, outputs: Tensor, targets: Tensor, classes: list[str]) -> LabelForm:
     """Only the shapes and types of `outputs` and `targets` count."""
-    for call in torch_loss_calls(loss, outputs, torch.zeros_like(targets)):
+    for call in torch_loss_calls(BatchLoss(loss), outputs, torch.zeros_like(targets)):
         if call.name in SIGNED and len(classes) == 2 and not call.target.any():
             return LabelForm([-1, 1])
         ignored = call.options.get("ignore_index", IGNORED_LABEL)
         end = -1 if call.name == LISTED else ignored
         if end < 0 and str(end) in map(_whole, classes):
             labels = [int(_whole(name)) for name in classes]
-            return LabelForm(labels, indices(max(labels) + 1), end, call.name != LISTED)
-        if call.name == LISTED or ignored != IGNORED_LABEL:
-            return LabelForm(ignored=ignored, is_cast=call.name != LISTED)
+            return LabelForm(labels, indices(max(labels) + 1), end)
+        if ignored != IGNORED_LABEL:
+            return LabelForm(ignored=ignored)
     return INDICES
 
 
@@ -80,7 +79,7 @@ class Classification(Task[Choices]):
                 else cross_entropy
             )
             return
-        self.loss = PerRecord(custom_loss, form.is_cast)
+        self.loss = PerRecord(custom_loss)
         if weights:
             labels = form.labels or range(len(weights))
             lowest = min(form.ignored, *labels)

@@ -12,7 +12,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ddpsa_actors.learning.data.labels import IGNORED_LABEL
-from ddpsa_actors.learning.losses import Loss, class_scores, shaped_like
+from ddpsa_actors.learning.losses import Loss, class_scores
+from ddpsa_actors.learning.per_record_loss import BatchLoss
 from ddpsa_actors.learning.tasks.answers import (
     Choices,
     Undefined,
@@ -104,15 +105,16 @@ class _Watch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def torch_loss_calls(loss: Loss, outputs: Tensor, targets: Tensor) -> list[TorchLossCall]:
+def torch_loss_calls(loss: BatchLoss, outputs: Tensor, targets: Tensor) -> list[TorchLossCall]:
     """Returns those that the loss makes, or begins to make before it fails."""
+    targets = loss.targets_for(outputs, targets)
     with _Watch() as watch, suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        loss(outputs, shaped_like(outputs, targets))
+        loss.function(outputs, targets)
     return watch.calls
 
 
-def call_on_the_labels(loss: Loss, outputs: Tensor, targets: Tensor) -> int | None:
+def call_on_the_labels(loss: BatchLoss, outputs: Tensor, targets: Tensor) -> int | None:
     """Returns the number of the one call that gets the labels for what they are, and outputs that do not depend on
     them.
     """

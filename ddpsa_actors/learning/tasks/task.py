@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.records import Array
-from ddpsa_actors.learning.losses import Loss, PerRecord, shaped_like
+from ddpsa_actors.learning.losses import Loss
+from ddpsa_actors.learning.per_record_loss import BatchLoss, PerRecord
 from ddpsa_actors.learning.tasks.answers import Undefined
 from ddpsa_actors.learning.tasks.custom_losses import (
     TorchLossCall,
@@ -69,31 +70,33 @@ class Task(ABC, Generic[Answer]):
             return self._read_as_usual(outputs, targets)
         if self._reading is None:
             try:
-                self._reading = self._custom_reading(self.custom_loss, outputs, targets)
+                self._reading = self._custom_reading(BatchLoss(self.custom_loss), outputs, targets)
             except Undefined as reason:
                 self._reading = reason
         if isinstance(self._reading, Undefined):
             raise Undefined(*self._reading.args)
         return self._reading(outputs, targets)
 
-    def _custom_reading(self, loss: Loss, outputs: Any, targets: Tensor) -> Callable[[Tensor, Tensor], Answer]:
+    def _custom_reading(self, loss: BatchLoss, outputs: Any, targets: Tensor) -> Callable[[Tensor, Tensor], Answer]:
         # Made up, so that no record decides how the outputs are read.
         generator, pair = torch.Generator().manual_seed(0), torch.zeros_like(targets[[0, 0]])
         made_up = tree_map_only(
             Tensor, lambda each: torch.rand(2, *each.shape[1:], generator=generator).to(each), outputs
         )
-        if (number := 0 if is_torch_loss_module(loss) else call_on_the_labels(loss, made_up, pair)) is None:
+        if (number := 0 if is_torch_loss_module(loss.function) else call_on_the_labels(loss, made_up, pair)) is None:
             if not isinstance(outputs, Tensor):
                 raise Undefined(
                     "the model returns several values, and the loss hands none of them to one of torch's own"
                 )
-            return self._reading_by_trial(PerRecord(loss), made_up, pair)
+            return self._reading_by_trial(PerRecord(loss.function), made_up, pair)
         if not (calls := torch_loss_calls(loss, made_up, pair)):
-            raise Undefined(f"{type(loss).__name__} compares no outputs with labels")
+            raise Undefined(f"{type(loss.function).__name__} compares no outputs with labels")
         call = calls[number]
         read = self._torch_loss_reading(call.name)
-        if is_torch_loss_module(loss):  # It hands on what it gets, and need not be watched each time.
-            return lambda outputs, targets: read(call._replace(input=outputs, target=shaped_like(outputs, targets)))
+        if is_torch_loss_module(loss.function):  # It hands on what it gets, and need not be watched each time.
+            return lambda outputs, targets: read(
+                call._replace(input=outputs, target=loss.targets_for(outputs, targets))
+            )
 
         def watched(outputs: Tensor, targets: Tensor) -> Answer:
             if len(calls := torch_loss_calls(loss, outputs, targets)) <= number or calls[number].name != call.name:

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -222,5 +223,19 @@ class PureMechanism(Mechanism):
 def accounting_library() -> Any:
     import dp_accounting  # Takes a second, which a pure-epsilon run need not pay.
 
-    logging.getLogger("absl").setLevel(logging.ERROR)  # It warns of each RDP order that it skips.
     return dp_accounting
+
+
+@contextmanager
+def accounting_quietly() -> Iterator[None]:
+    """The library warns of each RDP order that it skips, and first configures the root logger if nobody has."""
+    accounting_library()
+    logger, placeholder = logging.getLogger("absl"), logging.NullHandler()
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    logging.root.addHandler(placeholder)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(placeholder)
+        logger.setLevel(level)

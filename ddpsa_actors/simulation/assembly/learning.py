@@ -22,8 +22,10 @@ from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics
+from ddpsa_actors.simulation.assembly.losses import checked_loss
+from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 from ddpsa_actors.simulation.assembly.privacy import placement_for, scheme_for, unit_for
-from ddpsa_actors.simulation.assembly.problem import loss_warnings, problem_for
+from ddpsa_actors.simulation.assembly.problem import problem_for
 
 MakeLearner = Callable[[Problem, LearnerSettings], Learner]
 _KEY_BYTES = 32
@@ -60,15 +62,17 @@ def prepare_learning(
     metrics = custom_metrics(scenario, supplied)
     problem = problem_for(scenario, supplied, store)
     _require_memory(scenario, problem)
+    warnings = problem.dataset.warnings + checked_loss(problem)
     with problem.torch_settings.scoped():
         learner = make_learner(
-            problem, learner_settings(scenario, problem.dataset.sizes, streams_of(scenario.seed, key))
+            problem, learner_settings(scenario, problem.dataset.sizes, streams_of(scenario.seed, key), supplied)
         )
         evaluator = Evaluator(problem, learner.engine.chunk_records, metrics, scenario.stopping.metric)
-    return LearningParts(problem, learner, evaluator, supplied, problem.dataset.warnings + loss_warnings(problem), key)
+    warnings += learner.engine.strategy.warnings
+    return LearningParts(problem, learner, evaluator, supplied, warnings, key)
 
 
-def learner_settings(scenario: Scenario, record_counts: Ints, streams: Streams) -> LearnerSettings:
+def learner_settings(scenario: Scenario, record_counts: Ints, streams: Streams, supplied: Supplied) -> LearnerSettings:
     training, watched = scenario.training, frozenset(map(index_of, scenario.observe.clients))
     sgd = local_sgd(scenario, record_counts) if scenario.privacy.unit == "client" else None
     return LearnerSettings(
@@ -79,6 +83,7 @@ def learner_settings(scenario: Scenario, record_counts: Ints, streams: Streams) 
         training.memory_gb,
         streams,
         has_trait(scenario, COMMON_BOUNDS),
+        claims_epsilon(scenario, supplied),
     )
 
 

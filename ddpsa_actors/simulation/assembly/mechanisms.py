@@ -12,7 +12,7 @@ from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.privacy.accounting import Release, epsilon
 from ddpsa_actors.privacy.clipping import UNCLIPPED, ClippingRule
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, CUSTOM, MECHANISMS, OWN_BOUNDS, is_custom, names_a_class
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, CUSTOM, MECHANISMS, NONE, OWN_BOUNDS, is_custom, names_a_class
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Clipping, modes_of
 from ddpsa_actors.scenario.user_code import load_reference
@@ -46,6 +46,11 @@ def rule_from(settings: Clipping, supplied: Supplied = NOTHING) -> ClippingRule:
         return UNCLIPPED
     vars(rule)["settings"] = settings
     return rule
+
+
+def claims_epsilon(scenario: Scenario, supplied: Supplied = NOTHING) -> bool:
+    """Says whether the run adds noise to bounds that no record decides, which is when its statement is `guaranteed`."""
+    return scenario.privacy.mechanism != NONE and not rule_from(scenario.clipping, supplied).reads_records
 
 
 def require_fit(rule: ClippingRule, mechanism: Mechanism | None, scenario: Scenario) -> None:

@@ -4,6 +4,7 @@ import copy
 import math
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -17,7 +18,7 @@ from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.learning.data.labels import relabelled, weights_by_class
 from ddpsa_actors.learning.data.records import parts_of, require_memory
 from ddpsa_actors.learning.extractor import FeatureStore
-from ddpsa_actors.learning.inputs import working_dtype
+from ddpsa_actors.learning.inputs import Inputs, mapped, tensors_of, working_dtype
 from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.models import Architecture, Cnn, Linear, Mlp, Shape
@@ -54,6 +55,8 @@ def problem_for(scenario: Scenario, supplied: Supplied, store: FeatureStore | No
         if own is not None and _is_read_at_logits(problem):
             answer_with_logits(model)
         problem = _in_a_type_that_works(problem)
+        if own is not None:
+            _require_fitting_records(problem)
     return with_labels_and_weights(problem, scenario)
 
 
@@ -115,6 +118,32 @@ def _in_a_type_that_works(problem: Problem) -> Problem:
     return problem
 
 
+def _require_fitting_records(problem: Problem) -> None:
+    """Whole numbers keep their type, since they may be tokens. A model that needs fractions gets a message."""
+    x, _ = problem.tensors(Records(*(np.zeros_like(array[:1]) for array in problem.dataset.train)))
+    if not (whole := [each.dtype for each in tensors_of(x) if not each.is_floating_point()]):
+        return
+    model = copy_of(problem.model).eval()
+
+    def takes(records: Inputs) -> bool:
+        with torch.no_grad(), suppress(Exception):
+            model(records.clone())
+            return True
+        return False
+
+    if not any(takes(records) for records, _ in problem.public_records()):
+        for dtype, advice in (
+            (working_dtype(model), "fractions. Convert them, as with x.float(), or x / 255 for images"),
+            (torch.int64, "int64. Convert them with x.long()"),
+        ):
+            if takes(mapped(partial(_converted, whole[0], dtype), x)):
+                raise InputError(f"The records hold whole numbers of type {whole[0]}, and the model needs {advice}.")
+
+
+def _converted(old: torch.dtype, new: torch.dtype, values: torch.Tensor) -> torch.Tensor:
+    return values.to(new) if values.dtype == old else values
+
+
 def task_for(scenario: Scenario, loss: Loss | None) -> Task[Any]:
     if loss is not None and not callable(loss):
         raise InputError(f"loss must be a function of outputs and targets, not {type(loss).__name__}.")
@@ -148,19 +177,3 @@ def _label_form(problem: Problem, loss: Loss) -> LabelForm:
     ):  # A client meets any failure, and names it.
         return label_form(loss, copy_of(problem.model).eval()(x), y, problem.dataset.classes)
     return INDICES
-
-
-def loss_warnings(problem: Problem) -> list[str]:
-    """A loss that has a gradient when its outputs have none reads parameters, which cannot be those of our copy."""
-    if problem.task.custom_loss is None:
-        return []
-    x, y = problem.tensors(Records(*(np.zeros_like(array[:1]) for array in problem.dataset.train)))
-    with problem.torch_settings.scoped(), suppress(Exception):  # A client meets any failure, and names it.
-        with torch.no_grad():
-            outputs = copy_of(problem.model).eval()(x)
-        if copy.deepcopy(problem.loss)(outputs, y).requires_grad:
-            return [
-                "The loss reads parameters that it is not given, and that part has no effect: the run trains a copy "
-                "of the model. Pass a term on the model's parameters as penalty=fn(model)."
-            ]
-    return []

@@ -92,7 +92,7 @@ def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neigh
     unsampled = load_scenario(simulation.scenario, {"training.sample_rate": 1.0})
 
     def learner_on(data: Problem) -> Learner:
-        return Learner(data, learner_settings(unsampled, data.dataset.sizes, streams))
+        return Learner(data, learner_settings(unsampled, data.dataset.sizes, streams, supplied))
 
     def clip(learner: Learner, clients: Iterable[int]) -> Iterator[Clipped]:
         executor = BatchExecutor(kind, setup, Contexts(setup, streams), learner)

@@ -1,0 +1,179 @@
+"""Makes a loss for each record out of a user's loss, which was written for the batches of a plain torch loop."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum, auto
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from ddpsa_actors.learning.layout import copy_of
+from ddpsa_actors.learning.losses import Loss
+
+# In order of preference. The last two serve `outputs.squeeze()`, which drops the axis of a batch of one.
+_TARGET_FORMS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
+    lambda outputs, targets: targets,
+    lambda outputs, targets: targets.reshape(outputs.shape).to(outputs.dtype),
+    lambda outputs, targets: targets.to(outputs.dtype),
+    lambda outputs, targets: targets.squeeze(),
+    lambda outputs, targets: targets.squeeze().to(outputs.dtype),
+)
+_NEGLIGIBLE = 0.01
+_LEAST_COSINE = 0.99
+
+
+class BatchLoss:
+    """This is the user's loss. It gets the targets as they were given, unless it then raises or broadcasts.
+
+    They then take the outputs' shape or type. Made-up values decide that, so that no record does.
+    """
+
+    def __init__(self, loss: Loss) -> None:
+        self.function = loss
+        self._form_by_shapes: dict[tuple[object, ...], int] = {}
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.function(outputs, self.targets_for(outputs, targets))
+
+    def targets_for(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return _TARGET_FORMS[self.form_for(outputs, targets)](outputs, targets)
+
+    def form_for(self, outputs: Tensor, targets: Tensor) -> int:
+        if not (isinstance(outputs, Tensor) and outputs.numel() == targets.numel()):
+            return 0
+        shapes = outputs.shape[1:], outputs.dtype, targets.shape[1:], targets.dtype
+        if shapes not in self._form_by_shapes:
+            faults = [[self._faults(form, outputs, targets, records) for records in (1, 2)] for form in _TARGET_FORMS]
+            ranks = [(math.isinf(alone), in_a_batch, alone) for alone, in_a_batch in faults]
+            self._form_by_shapes[shapes] = ranks.index(min(ranks))
+        return self._form_by_shapes[shapes]
+
+    def _faults(
+        self, form: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor, records: int
+    ) -> float:
+        """Counts the operations that broadcast on so many made-up records. It is infinite if the loss raises."""
+        function = self.function
+        with suppress(Exception):  # A loss that fits itself to its first call must not be fitted to made-up values.
+            function = copy_of(function)
+        for label in (1, 0):
+            with suppress(Exception), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+                made_up, labels = (
+                    torch.full((records, *like.shape[1:]), value, dtype=like.dtype, device=like.device)
+                    for like, value in ((outputs, 0.5), (targets, label))
+                )
+                made_up, labels = made_up.requires_grad_().clone(), form(made_up, labels)
+                with _Broadcasts(made_up.numel()) as seen:
+                    total = function(made_up, labels).sum()
+                if total.requires_grad:  # Some of torch's losses refuse a type only on the way back.
+                    torch.autograd.grad(total, made_up, allow_unused=True)
+                return seen.count
+        return math.inf
+
+
+class _Broadcasts(TorchFunctionMode):
+    """It counts the operations that pair each of so many values with several others."""
+
+    def __init__(self, values: int) -> None:
+        super().__init__()
+        self._values, self.count = values, 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
+        if len(shapes := {each.shape for each in tensors if each.numel() == self._values}) > 1:
+            with suppress(RuntimeError):
+                is_reshaping = getattr(func, "__name__", "") in ("view_as", "reshape_as", "type_as", "to")
+                self.count += not is_reshaping and torch.broadcast_shapes(*shapes).numel() > self._values
+        return func(*args, **(kwargs or {}))
+
+
+class PerRecord:
+    """This calls the user's loss on batches of one record, so that no reduction or broadcast can mix records."""
+
+    def __init__(self, loss: Loss) -> None:
+        self._ignored: int | None = None
+        is_mean = getattr(loss, "reduction", None) == "mean"
+        if is_mean and isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
+            self._ignored = loss.ignore_index
+        # A weighted mean of one record would cancel its class weight, and one of no labels is NaN.
+        if is_mean and (getattr(loss, "weight", None) is not None or type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss)):
+            loss = copy.copy(loss)
+            vars(loss)["reduction"] = "none"
+        self._loss = BatchLoss(loss)
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if len(targets) == 1:
+            return self._of_one(outputs, targets)[None]
+        if not isinstance(outputs, Tensor) and not all(isinstance(each, Tensor) for each in tree_leaves(outputs)):
+            return self._one_by_one(outputs, targets)  # As when a language model also returns its cache.
+        self._loss.form_for(outputs, targets)  # Its trial cannot run inside vmap.
+        batches_of_one = tree_map(lambda each: each[:, None], (outputs, targets))
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                return torch.vmap(self._of_one)(*batches_of_one)
+        except RuntimeError:  # The loss branches on its values.
+            return self._one_by_one(outputs, targets)
+
+    def _one_by_one(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return torch.stack([self._of_one(*_record(row, outputs, targets)) for row in range(len(targets))])
+
+    def _of_one(self, outputs: Tensor, target: Tensor) -> Tensor:
+        losses = self._loss(outputs, target)
+        if self._ignored is None or losses.numel() == 1 or losses.shape != target.shape:
+            return losses.mean()
+        return losses.sum() / (target != self._ignored).sum().clamp(min=1)
+
+
+def _record(row: int, outputs: Any, targets: Tensor) -> tuple[Any, Tensor]:
+    return tree_map_only(Tensor, itemgetter(slice(row, row + 1)), (outputs, targets))
+
+
+class Comparison(Enum):
+    """This is how far a loss rests on comparing the records of a batch with each other."""
+
+    NONE = auto()
+    IN_PART = auto()
+    """A record alone pulls the outputs another way than it does in a batch."""
+    WHOLLY = auto()
+    """A record alone has no gradient."""
+
+
+def comparison_in(loss: Loss, one_output: Any, targets: Tensor) -> Comparison:
+    """Sets each record's gradient alone beside its gradient in a batch, at made-up outputs like `one_output`."""
+    generator, batch_loss, records = torch.Generator().manual_seed(0), BatchLoss(loss), len(targets)
+
+    def made_up(like: Tensor) -> Tensor:
+        if not like.is_floating_point():
+            return like.expand(records, *like.shape[1:])
+        return (0.1 + 0.8 * torch.rand(records, *like.shape[1:], generator=generator)).to(like)
+
+    outputs = tree_map_only(Tensor, made_up, one_output)
+    together = _gradient(batch_loss, outputs, targets)
+    alone = torch.cat([_gradient(batch_loss, *_record(row, outputs, targets)) for row in range(records)])
+    pulls, least = together.norm(dim=1), _NEGLIGIBLE * together.norm(dim=1).max()
+    if alone.norm(dim=1).max() < least:
+        return Comparison.WHOLLY
+    cosines = functional.cosine_similarity(together, alone, eps=1e-300)[pulls > least]
+    return Comparison.IN_PART if (cosines < _LEAST_COSINE).any() else Comparison.NONE
+
+
+def _gradient(loss: Loss, outputs: Any, targets: Tensor) -> Tensor:
+    """Returns the gradient at the outputs as [records, values], with zero where it is not a number."""
+    leaves: list[Tensor] = []
+
+    def followed(each: Tensor) -> Tensor:
+        if each.is_floating_point():
+            leaves.append(each := each.detach().requires_grad_())
+        return each.clone()
+
+    total = loss(tree_map_only(Tensor, followed, outputs), targets.clone()).sum()
+    found = torch.autograd.grad(total + 0 * leaves[0].sum(), leaves, materialize_grads=True)
+    return torch.cat([each.reshape(len(targets), -1) for each in found], dim=1).double().nan_to_num(0, 0, 0)

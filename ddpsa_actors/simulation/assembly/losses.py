@@ -1,0 +1,80 @@
+"""Checks a user's loss for what would train the model to wrong weights without an error."""
+
+import copy
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.data.records import Array
+from ddpsa_actors.learning.inputs import as_input
+from ddpsa_actors.learning.layout import copy_of
+from ddpsa_actors.learning.per_record_loss import Comparison, comparison_in
+from ddpsa_actors.learning.problem import Problem
+
+_MOST_RECORDS, _FEWEST_RECORDS, _MOST_VALUES = 24, 3, 1 << 20
+
+
+def checked_loss(problem: Problem) -> list[str]:
+    """Refuses a loss that has no per-record gradient, and returns warnings about one that may not train as meant."""
+    if problem.task.custom_loss is None:
+        return []
+    with problem.torch_settings.scoped():
+        model = copy_of(problem.model).eval()
+        for x, y in problem.public_records():
+            try:
+                with torch.no_grad():
+                    output = model(x.clone())
+            except Exception:  # It may take other records. A client meets any real failure, and names it.
+                continue
+            return _about_comparisons(problem, output) + _about_parameters(problem, output, y)
+    return []
+
+
+def _about_comparisons(problem: Problem, output: Any) -> list[str]:
+    """Training targets may refuse the run and do nothing else, so the warning rests on held-out ones."""
+    dataset = problem.dataset
+    if _comparison_on(dataset.train.y, problem, output) is Comparison.WHOLLY:
+        raise InputError(
+            "The loss has a gradient on a batch and none on a single record, so it compares records with each other, "
+            "as a Cox partial likelihood, a ranking loss or a contrastive loss does. It has no per-record gradient to "
+            "clip, and nothing would train. For survival, use a likelihood that is a sum over records, such as a "
+            "discrete-time hazard, or an exponential or Weibull model."
+        )
+    if _comparison_on(np.concatenate([dataset.validation.y, dataset.test.y]), problem, output) is Comparison.NONE:
+        return []
+    return [
+        "The loss seems to compare the records of a batch, as a Dice score over the whole batch does. Here it gets "
+        "each record alone, so the model trains toward other weights than in a plain torch loop."
+    ]
+
+
+def _comparison_on(targets: Array, problem: Problem, output: Any) -> Comparison:
+    values = sum(each.numel() for each in tree_leaves(output) if isinstance(each, Tensor))
+    count = max(_FEWEST_RECORDS, min(_MOST_RECORDS, _MOST_VALUES // max(1, values)))
+    with suppress(Exception):  # Made-up outputs may be none that the loss can take.
+        y = as_input(targets[_varied_rows(targets)[:count]], problem.model, problem.device)
+        return comparison_in(copy.deepcopy(problem.task.custom_loss or problem.loss), output, y)
+    return Comparison.NONE
+
+
+def _varied_rows(targets: Array) -> list[int]:
+    """The extremes come first, so that a rare event is among the rows."""
+    columns = targets.reshape(len(targets), -1)[:, :2]
+    spread = np.linspace(0, len(targets) - 1, _MOST_RECORDS).astype(int)
+    return list(dict.fromkeys(np.concatenate([columns.argmax(0), columns.argmin(0), spread]).tolist()))
+
+
+def _about_parameters(problem: Problem, output: Any, y: Tensor) -> list[str]:
+    """A loss that has a gradient when its outputs have none reads parameters, which cannot be those of our copy."""
+    with suppress(Exception):  # A client meets any failure, and names it.
+        if copy.deepcopy(problem.loss)(output, y).requires_grad:
+            return [
+                "The loss reads parameters that it is not given, and that part has no effect: the run trains a copy "
+                "of the model. Pass a term on the model's parameters as penalty=fn(model)."
+            ]
+    return []
