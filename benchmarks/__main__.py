@@ -10,6 +10,7 @@ PARTS = {
     "clipping": lambda options: against_peers.clipping(options.peers, options.turns),
     "lstm": lambda options: against_peers.lstm(options.peers, -(-options.turns // 2)),
     "lora": lambda options: against_peers.lora(options.peers, -(-options.turns // 2)),
+    "lora-round": lambda options: against_peers.lora_round(2 * options.turns),
     "local-steps": lambda options: against_peers.local_steps(options.turns),
     "defences": lambda options: defences.large_round(-(-options.turns // 3)),
     "tables": lambda options: tables.million_rows(options.turns),

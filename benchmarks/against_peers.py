@@ -1,5 +1,7 @@
 """This project beside pfl-research, Opacus and plain torch."""
 
+from itertools import product
+
 from benchmarks import report
 from benchmarks.contender import Job, race
 
@@ -46,22 +48,36 @@ def lstm(peers: str, turns: int) -> None:
 
 
 def lora(peers: str, turns: int) -> None:
-    for name in ("all-MiniLM-L6-v2", "distilgpt2"):
+    for task in product(("all-MiniLM-L6-v2", "distilgpt2"), (False, True)):
         jobs = {
-            "ours": Job("lora_ours.clipped_sum", (name,)),
-            "our start-up": Job("lora_ours.start_up", (name,)),
-            "plain backward": Job("lora_workloads.plain_backward", (name,)),
-            "Opacus hooks": Job("lora_opacus.hooks", (name,), peers),
-            "Opacus ghost clipping": Job("lora_opacus.ghost", (name,), peers),
+            "ours": Job("lora_ours.clipped_sum", task),
+            "our start-up": Job("lora_ours.start_up", task),
+            "plain backward": Job("lora_workloads.plain_backward", task),
+            "Opacus hooks": Job("lora_opacus.hooks", task, peers),
+            "Opacus ghost clipping": Job("lora_opacus.ghost", task, peers),
         }
         results = race(jobs, turns)
-        report.compare(f"Clipped sum, LoRA on {name}", results, {"Opacus hooks": 1, "Opacus ghost clipping": 1})
+        report.compare(
+            f"Clipped sum, LoRA on {_described(*task)}", results, {"Opacus hooks": 1, "Opacus ghost clipping": 1}
+        )
         ours, start_up, plain, *modes = results.values()
         report.figure("ours over plain backward", ours.time_over(plain), "x", 1.25)
         report.figure(
             "peak memory over Opacus's least", ours.peak_bytes / min(each.peak_bytes for each in modes), "x", 1.3
         )
         report.figure("start-up in rounds", start_up.time_over(ours), "x", 3)
+
+
+def lora_round(turns: int) -> None:
+    for task in (("small", False), ("small", True)):
+        jobs = {"ours": Job("lora_ours.whole_round", task), "plain": Job("lora_workloads.plain_backward", task)}
+        results = race(jobs, turns)
+        report.compare(f"A round of four clients of 20 records, LoRA on a BERT: {_described(*task)}", results, {})
+        report.figure("ours over plain backward", results["ours"].time_over(results["plain"]), "x", 1.25)
+
+
+def _described(name: str, has_dropout: bool) -> str:
+    return f"{name}, {'with' if has_dropout else 'without'} dropout"
 
 
 def local_steps(turns: int) -> None:

@@ -8,13 +8,13 @@ from opacus import GradSampleModule
 from opacus.grad_sample import GradSampleModuleFastGradientClipping
 
 from benchmarks.contender import Work, repeating
-from benchmarks.lora_workloads import lora_task, record_losses
+from benchmarks.lora_workloads import compared, lora_task, record_losses
 
 warnings.filterwarnings("ignore", "Full backward hook")
 
 
-def hooks(name: str) -> Work:
-    model, x, y = lora_task(name)
+def hooks(name: str, has_dropout: bool) -> Work:
+    model, x, y = lora_task(name, has_dropout)
     hooked = GradSampleModule(model, loss_reduction="sum")
 
     def step() -> np.ndarray:
@@ -24,11 +24,11 @@ def hooks(name: str) -> Work:
         factors = (1 / torch.stack([each.norm(dim=1) for each in gradients]).norm(dim=0)).clamp(max=1)
         return torch.cat([factors @ each for each in gradients]).detach().numpy()
 
-    return repeating(step)
+    return compared(repeating(step), has_dropout)
 
 
-def ghost(name: str) -> Work:
-    model, x, y = lora_task(name)
+def ghost(name: str, has_dropout: bool) -> Work:
+    model, x, y = lora_task(name, has_dropout)
     hooked = GradSampleModuleFastGradientClipping(model, max_grad_norm=1.0, loss_reduction="sum")
 
     def step() -> np.ndarray:
@@ -43,4 +43,4 @@ def ghost(name: str) -> Work:
         hooked.enable_hooks()
         return torch.cat([each.grad.flatten() for each in model.parameters() if each.requires_grad]).numpy()
 
-    return repeating(step)
+    return compared(repeating(step), has_dropout)

@@ -45,7 +45,8 @@ def text_task(width: int, lstm: Callable[..., nn.Module] = nn.LSTM) -> tuple[nn.
     torch.manual_seed(0)
     x, y, stock = torch.randint(80, (64, 80)), torch.randint(80, (64,)), CharacterModel(nn.LSTM, width)
     model = CharacterModel(lstm, width)
-    model.load_state_dict(stock.state_dict())
+    for name, each in model.named_parameters():
+        each.detach().copy_(stock.get_parameter(name))
     return model, x, y
 
 

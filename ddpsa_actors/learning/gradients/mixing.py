@@ -32,8 +32,15 @@ _SCALES = 2.0**-40, 2.0**12, 2.0**40
 _ROUNDING_UNITS = 64
 _LARGEST_ROUNDING = 0.05
 _TOSSES = 100
-_BY_AXIS_AND_INDEX = frozenset({"index_select", "index_copy", "index_add", "gather", "scatter", "scatter_add"})
+_BY_INDEX = "__getitem__", "__setitem__", "index_put", "index_put_"
+_BY_AXIS_AND_INDEX = frozenset(
+    name + suffix
+    for name in ("index_select", "index_copy", "index_add", "gather", "scatter", "scatter_add")
+    for suffix in ("", "_")
+)
+_SORTS, _LEAVING_TORCH = ("sort", "argsort", "topk"), ("tolist", "numpy", "__array__")
 _DRAWS = frozenset({"rand", "randn", "randint", "rand_like", "bernoulli", "bernoulli_", "uniform_", "multinomial"})
+_NOTED = _DRAWS.union(_BY_INDEX, _BY_AXIS_AND_INDEX, _SORTS, _LEAVING_TORCH, ("nonzero", "argwhere", "where"))
 
 
 class MixingError(InputError):
@@ -96,21 +103,24 @@ class BatchOperations(TorchFunctionMode):
         return any(bool((each != torch.arange(len(each), device=each.device)).any()) for each in self.row_indices)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        if (index := _row_index(name, args, kwargs or {})) is not None and len(index) == len(
-            args[0]
-        ) == self._records > 1:
+        result, name = func(*args, **kwargs) if kwargs else func(*args), getattr(func, "__name__", "")
+        if name in _NOTED:
+            self._note(name, args, kwargs or {}, result)
+        return result
+
+    def _note(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        index = _row_index(name, args, kwargs)
+        if index is not None and len(index) == len(args[0]) == self._records > 1:
             self.row_indices.append(index.reshape(len(index), -1)[:, 0] % self._records)
         if name in _DRAWS:
             self.tosses_a_coin |= result.numel() == 1
-        elif name in ("sort", "argsort", "topk"):
+        elif name in _SORTS:
             self.groupings += filter(self._is_by_record, [result if name == "argsort" else result[1]])
         elif name in ("__getitem__", "nonzero", "argwhere") or (name == "where" and len(args) == 1):
             given = filter(self._is_by_record, tree_leaves(args[1:] if name == "__getitem__" else args))
             self.groupings += (each for each in given if each.dtype == torch.bool)
-        elif name in ("tolist", "numpy", "__array__") and self._is_by_record(args[0]):
+        elif name in _LEAVING_TORCH and self._is_by_record(args[0]):
             self.groupings.append(None)
-        return result
 
     def _is_by_record(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value.shape[:1] == (self._records,) and value.numel() == self._records > 1
@@ -119,10 +129,10 @@ class BatchOperations(TorchFunctionMode):
 def _row_index(name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     """Returns the whole numbers by which an operation picks or places rows of its first argument."""
     index = None
-    if name in ("__getitem__", "__setitem__", "index_put", "index_put_"):
+    if name in _BY_INDEX:
         index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
         index = torch.as_tensor(index) if _is_list_of_numbers(index) else index
-    elif name.rstrip("_") in _BY_AXIS_AND_INDEX and args:
+    elif name in _BY_AXIS_AND_INDEX and args:
         given = dict(zip(("dim", "index"), args[1:], strict=False)) | kwargs
         index = given.get("index") if given.get("dim") in (0, -args[0].ndim) else None
     is_whole = isinstance(index, Tensor) and index.ndim and index.numel() and index.dtype in (torch.int64, torch.int32)

@@ -39,6 +39,7 @@ from ddpsa_actors.runtime.logs import log
 # Small passes reuse memory that is already mapped and cached, which a CPU rewards.
 _PASS_BYTES = {"cpu": 1 << 25, "cuda": 1 << 31}
 _LARGE_PASS_BYTES, _PASS_PER_MODEL = 1 << 29, 3
+_MANY_MODULES, _PASS_BYTES_PER_MODULE = 32, 3 << 20
 # A larger model gets a trial on fewer records, which would otherwise take as long as many rounds.
 _LARGE_MODEL_BYTES = 1 << 25
 _BATCH_FOR_STATE = 64
@@ -95,10 +96,12 @@ class Strategy:
     warnings: tuple[str, ...] = ()
 
     def records_per_pass(self, model: nn.Module, device: torch.device) -> int:
-        """Every pass reads all the weights, so a large model needs larger ones."""
+        """Every pass reads all the weights and calls every module, so a large or a deep model needs larger ones."""
         room, size = _PASS_BYTES[device.type], bytes_in(model)
         if size > _LARGE_MODEL_BYTES:
             room = max(room, _LARGE_PASS_BYTES, _PASS_PER_MODEL * size)
+        elif (modules := len(list(model.modules()))) > _MANY_MODULES:
+            room = max(room, min(_LARGE_PASS_BYTES, modules * _PASS_BYTES_PER_MODULE))
         return max(1, room // (self.values_per_record * Layout(model).dtype.itemsize))
 
 
