@@ -14,6 +14,7 @@ PARTS = {
     "local-steps": lambda options: against_peers.local_steps(options.turns),
     "defences": lambda options: defences.large_round(-(-options.turns // 3)),
     "tables": lambda options: tables.million_rows(options.turns),
+    "dataset": lambda options: tables.images(options.turns),
     "tenfold": lambda options: scaling.tenfold(),
     "populations": lambda options: scaling.populations(),
     "million": lambda options: scaling.million_clients(),

@@ -1,11 +1,11 @@
-"""Loading a table, beside pandas alone."""
+"""Loading a table beside pandas alone, and a torch Dataset beside a plain loop."""
 
 import tempfile
 
 from benchmarks import report
 from benchmarks.contender import Job, race
 
-_ROWS = 1_000_000
+_ROWS, _IMAGES = 1_000_000, 60_000
 
 
 def million_rows(turns: int) -> None:
@@ -17,3 +17,12 @@ def million_rows(turns: int) -> None:
     ours, pandas = results.values()
     report.figure("ours over pandas.read_csv", ours.time_over(pandas), "x", 3)
     report.figure("peak memory above the libraries", ours.added_bytes / pandas.added_bytes, "x", 3)
+
+
+def images(turns: int) -> None:
+    jobs = {name: Job(f"loading.images_by_{name}", (_IMAGES,)) for name in ("ours", "loop", "bare_loop")}
+    results = race(jobs, turns)
+    report.compare(f"Reading a Dataset of {_IMAGES:,} images", results, {})
+    ours, loop, _ = results.values()
+    report.figure("ours over a plain loop", ours.time_over(loop), "x", 1.5)
+    report.figure("added memory over the tensors'", ours.added_bytes / (_IMAGES * 4 * 28 * 28), "x", 2)

@@ -1,7 +1,10 @@
 """The failures that users see. Each message names its cause and stands without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 
 
 class DdpsaError(Exception):
@@ -60,3 +63,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     spellings = {choice.casefold(): choice for choice in choices}
     close = difflib.get_close_matches(word.casefold(), spellings, n=1)
     return f" Did you mean {spellings[close[0]]!r}?" if close else ""
+
+
+def visible(text: str) -> str:
+    """Spells out the characters that would steer a terminal or break a page, such as \\x1b for an escape."""
+    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

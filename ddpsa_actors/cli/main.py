@@ -1,5 +1,6 @@
 """The commands, and the exit code for each kind of failure."""
 
+import errno
 import io
 import sys
 from importlib import metadata
@@ -7,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ddpsa_actors.cli import checking, describing, predicting, running, studying, threats
+from ddpsa_actors.cli import checking, describing, predicting, running, studying, terminal, threats
 from ddpsa_actors.errors import DdpsaError, InputError, Interrupted
 
 app = typer.Typer(
@@ -51,10 +52,20 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="ddpsa")
+        try:
+            app(prog_name="ddpsa")
+        finally:
+            sys.stdout.flush()  # A full disk shows here, and not as Python exits.
     except Interrupted as interruption:
-        print(interruption, file=sys.stderr)
+        terminal.warn(interruption)
         sys.exit(130)
     except DdpsaError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        terminal.warn(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE) or error.filename:
+            raise
+        sys.stdout = io.StringIO()  # What is left in the real one would fail again.
+        if error.errno != errno.EPIPE:
+            terminal.warn(f"Error: the output cannot be written: {error.strerror}. Any run folder is kept.")
+        sys.exit(1)

@@ -23,7 +23,13 @@ def predict(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a finished run.")],
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The rows to score: a table, or an NPZ file with x.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The CSV file to write. Default: print it.")] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the predictions that are in --out.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the predictions in --out, even edited ones.")
+    ] = False,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="data.KEY=VALUE", help="Say how FILE is written, as with data.decimal=,"),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Score new rows with a run's model, scaling, categories and fill values."""
@@ -33,9 +39,9 @@ def predict(
     from ddpsa_actors.storage.saved_model import load_predictor
 
     with redirect_stdout(sys.stderr):  # A user's model may print.
-        found = load_predictor(folder).predictions(file)
+        found = load_predictor(folder).predictions(file, options.parsed(overrides))
     for warning in found.warnings:
-        print(f"Warning: {warning}", file=sys.stderr)
+        terminal.warn(f"Warning: {warning}")
     if out:
         write_atomically(out, csv_bytes(*_table(found)))
     if as_json:
@@ -43,7 +49,7 @@ def predict(
         answers = {"predictions": _by_row(found, found.values), "probabilities": probabilities}
         terminal.print_json(answers | {"classes": found.classes, "warnings": found.warnings})
     else:
-        print(f"{out}\n" if out else csv_text(*_table(found)).replace("\r\n", "\n"), end="")
+        terminal.say(f"{out}\n" if out else csv_text(*_table(found)).replace("\r\n", "\n"), end="")
 
 
 def _require_free(out: Path, overwrite: bool) -> None:

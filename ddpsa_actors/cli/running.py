@@ -89,5 +89,5 @@ def _watch(start: Callable[..., "Result"], as_json: bool) -> None:
             print()
             terminal.print_table(rows, header)
             for note in undefined_notes(result.summary, "by_client"):
-                print(note)
+                terminal.say(note)
     terminal.exit_if(result.failures)

@@ -49,7 +49,7 @@ def watch_sweep(start: Callable[..., dict[str, Any]], folder: Path, as_json: boo
         if matrix := matrix_rows(summary, headline_metric(summary)):
             print()
             terminal.print_table(matrix, MATRIX_HEADER)
-        print(f"\n{sweep_note(summary)}\nFolder: {folder}")
+        terminal.say(f"\n{sweep_note(summary)}\nFolder: {folder}")
     terminal.exit_if(summary["failures"])
 
 

@@ -16,9 +16,18 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from ddpsa_actors.cli.options import LogFormat, LogLevel
+from ddpsa_actors.errors import visible
 from ddpsa_actors.runtime.logs import bar_console
 
 Advance = Callable[..., None]
+
+
+def say(text: object = "", end: str = "\n") -> None:
+    print(visible(str(text)), end=end)
+
+
+def warn(text: object) -> None:
+    print(visible(str(text)), file=sys.stderr)
 
 
 def print_json(value: Any) -> None:
@@ -30,9 +39,9 @@ def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> No
     table = Table(box=None, show_header=bool(header), pad_edge=False)
     rows = list(rows)
     for name in header or [""] * len(rows[0]):
-        table.add_column(name, overflow="fold")
+        table.add_column(visible(name), overflow="fold")
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(visible, row))
     console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
         console.print(table)
@@ -41,7 +50,7 @@ def print_table(rows: Iterable[Sequence[str]], header: Sequence[str] = ()) -> No
 
 def exit_if(failures: Sequence[str]) -> None:
     for failure in failures:
-        print(f"Failed: {failure}", file=sys.stderr)
+        warn(f"Failed: {failure}")
     if failures:
         raise typer.Exit(1)
 
@@ -91,6 +100,10 @@ class _StderrHandler(logging.Handler):
         print(self.format(record), file=sys.stderr)  # Looked up each time: the progress bar replaces it.
 
 
+def _as_visible(logger: object, method: str, fields: Any) -> Any:
+    return {name: visible(value) if isinstance(value, str) else value for name, value in fields.items()}
+
+
 def configure_logs(level: LogLevel = LogLevel.warning, format: LogFormat = LogFormat.console) -> None:
     import structlog
 
@@ -101,7 +114,7 @@ def configure_logs(level: LogLevel = LogLevel.warning, format: LogFormat = LogFo
     formatter = structlog.stdlib.ProcessorFormatter
     handler = _StderrHandler()
     handler.setFormatter(
-        formatter(processors=[structlog.stdlib.add_log_level, formatter.remove_processors_meta, renderer])
+        formatter(processors=[structlog.stdlib.add_log_level, formatter.remove_processors_meta, _as_visible, renderer])
     )
     LOGGER.handlers, LOGGER.propagate = [handler], False
     LOGGER.setLevel(level.upper())

@@ -43,7 +43,7 @@ def probe(
         if attacks := threat_rows.attack_rows(summary):
             print()
             terminal.print_table(attacks, threat_rows.ATTACK_HEADER)
-        print(f"\n{threat_rows.probe_note(summary)}")
+        terminal.say(f"\n{threat_rows.probe_note(summary)}")
     terminal.exit_if(summary["failures"])
 
 

@@ -2,25 +2,34 @@
 
 import logging
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from pydantic import ValidationError
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ddpsa_actors.arrays import Ints, Mask
 from ddpsa_actors.errors import InputError, describe
-from ddpsa_actors.learning.data.arrays import arrays_in, as_array, as_records, rows_with_missing, with_missing
+from ddpsa_actors.learning.data.arrays import (
+    arrays_in,
+    as_array,
+    as_records,
+    rows_with,
+    rows_with_missing,
+    with_missing,
+)
+from ddpsa_actors.learning.data.datasets import is_dataset
 from ddpsa_actors.learning.data.features import Features
+from ddpsa_actors.learning.data.from_python import entry_of, is_client_list, is_frame, joined, named_entries
 from ddpsa_actors.learning.data.labels import as_labels, names_for
-from ddpsa_actors.learning.data.records import Array, Column, form_of, shapes_in
-from ddpsa_actors.learning.data.sources import is_frame
+from ddpsa_actors.learning.data.records import Array, Column, form_of, parts_of, shapes_in
 from ddpsa_actors.learning.extractor import Extractor
-from ddpsa_actors.learning.inputs import as_input, as_inputs
+from ddpsa_actors.learning.inputs import as_input, as_inputs, tensors_of
 from ddpsa_actors.learning.models import Shape
 from ddpsa_actors.learning.tasks.answers import Undefined
 from ddpsa_actors.learning.tasks.task import Task
@@ -31,6 +40,7 @@ from ddpsa_actors.scenario.tables import Data
 
 _VALUES_PER_PASS = 1 << 18
 _RECORDS_PER_PASS = 256
+_FILE_KEYS = "source", "separator", "decimal", "encoding", "sheet", "header_row", "columns", "missing_values"
 
 
 @dataclass(frozen=True)
@@ -38,8 +48,8 @@ class Predictions:
     rows: Ints
     """The rows' numbers in the file."""
     is_scored: Mask
-    """False for a row with a missing value, under missing = "drop". Only the others are in `values` and
-    `probabilities`.
+    """False for a row whose outputs are not finite, and under missing = "drop" for one with a missing value. Only the
+    others are in `values` and `probabilities`.
     """
     values: Array
     probabilities: Array | None
@@ -76,28 +86,47 @@ class Predictor:
     settings: Data
     memory_gb: float
     extractor: Extractor | None
+    told: frozenset[str] = frozenset()
+    """The keys of `settings` that were set for the file at hand."""
 
-    def predict(self, records: Any) -> Array:
-        """Labels or values for a file, a DataFrame or an array."""
-        found = self._logged(records)
+    def predict(self, records: Any, overrides: Mapping[str, Any] | None = None) -> Array:
+        """Returns labels or values for a file, a DataFrame, an array, a dataset or a list of clients.
+
+        `overrides` has the keys that say how the file is written, such as `{"data.decimal": ","}`.
+        """
+        found = self._logged(records, overrides)
         return found.for_every_row(found.values)
 
-    def predict_proba(self, records: Any) -> Array:
-        """Returns each class's probability for a file, a DataFrame or an array, as [records, classes]."""
-        found = self._logged(records)
+    def predict_proba(self, records: Any, overrides: Mapping[str, Any] | None = None) -> Array:
+        """Returns each class's probability as [records, classes]. It takes what `predict` takes."""
+        found = self._logged(records, overrides)
         if found.probabilities is None:
             raise InputError(
                 "There are no probabilities: the task is a regression, or the loss takes the outputs for none."
             )
         return found.for_every_row(found.probabilities)
 
-    def _logged(self, records: Any) -> Predictions:
-        found = self.predictions(records)
+    def _logged(self, records: Any, overrides: Mapping[str, Any] | None) -> Predictions:
+        found = self.predictions(records, overrides)
         for warning in found.warnings:
             log(logging.WARNING, warning)
         return found
 
-    def predictions(self, records: Any) -> Predictions:
+    def _told(self, overrides: Mapping[str, Any]) -> "Predictor":
+        for key in overrides.keys() - {f"data.{each}" for each in _FILE_KEYS}:
+            keys = ", ".join(f"data.{each}" for each in _FILE_KEYS)
+            raise InputError(f"{key} cannot be set for a trained model. The keys on how a file is written are {keys}.")
+        changes = {key.removeprefix("data."): value for key, value in overrides.items()}
+        try:
+            settings = Data.model_validate(self.settings.model_dump() | changes)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise InputError(f"data.{first['loc'][0]} cannot be {first['input']!r:.80}: {first['msg']}.") from None
+        return replace(self, settings=settings, told=frozenset(changes))
+
+    def predictions(self, records: Any, overrides: Mapping[str, Any] | None = None) -> Predictions:
+        if overrides:
+            return self._told(overrides).predictions(records)
         features = Features.described_by(self.description)
         x, numbers, unread, warnings = self._read(records, features.columns)
         is_scored = np.ones(len(x), bool) if self.settings.fills_missing else ~rows_with_missing(x)
@@ -115,27 +144,48 @@ class Predictor:
             step = min(step, _RECORDS_PER_PASS)
         with self.torch_settings.scoped(), torch.no_grad():
             passes = [self._answers(features.of(x, rows[start : start + step])) for start in range(0, len(rows), step)]
-        values = np.concatenate([each for each, _ in passes])
-        by_pass = [each for _, each in passes if each is not None]
-        probabilities = np.concatenate(by_pass) if len(by_pass) == len(passes) else None
+        is_finite, values = np.concatenate([each[0] for each in passes]), np.concatenate([each[1] for each in passes])
+        by_pass = [each for _, _, each in passes if each is not None]
+        probabilities = np.concatenate(by_pass)[is_finite] if len(by_pass) == len(passes) else None
+        if not is_finite.all():
+            is_scored[rows[~is_finite]], values = False, values[is_finite]
+            warnings.append(
+                f"{int((~is_finite).sum()):,} of {len(x):,} rows get no prediction, first row "
+                f"{numbers[rows[~is_finite][0]]}: the model's outputs are not finite there. A value is far out of "
+                "range, or the run diverged."
+            )
         classes = names_for(self.description["classes"], probabilities.shape[-1]) if probabilities is not None else []
         return Predictions(numbers, is_scored, values, probabilities, as_labels(classes).tolist(), unread, warnings)
 
-    def _answers(self, x: Array) -> tuple[Array, Array | None]:
+    def _answers(self, x: Array) -> tuple[Mask, Array, Array | None]:
+        """Returns which rows have an answer, and the answers. Those of the other rows mean nothing."""
         device, target = self.torch_settings.device, self.description["y"]
         targets = as_input(np.zeros((len(x), *target["shape"]), target["dtype"]), self.model, device)
         x = self.extractor.of_some(x) if self.extractor else x
         try:
-            outputs = self.model(as_inputs(x, self.model, device, self.record_shape))
-            if any(each.isnan().any() for each in tree_leaves(outputs) if isinstance(each, Tensor)):
-                raise Undefined("some outputs are not numbers, so the run diverged or a record is far out of range")
-            return self.task.predictions(outputs, targets, self.description["classes"])
+            if not all(each.isfinite().all() for each in self.model.parameters() if each.requires_grad):
+                raise Undefined("some weights are not numbers: the run diverged")
+            inputs = as_inputs(x, self.model, device, self.record_shape)
+            is_finite = ~np.any([rows_with(~each.isfinite().numpy(force=True)) for each in tensors_of(inputs)], axis=0)
+            outputs = self.model(inputs)
+            for each in (each for each in tree_leaves(outputs) if _has_rows(each, len(x))):
+                is_finite &= ~rows_with((each.isnan() | each.isposinf()).numpy(force=True))  # A score may be -inf.
+            if is_finite.any() and not is_finite.all():  # How outputs are read must not follow from the lost ones.
+                rows = np.where(is_finite, np.arange(len(x)), is_finite.argmax())
+                outputs = tree_map(lambda each: each[rows] if _has_rows(each, len(x)) else each, outputs)
+            values, probabilities = self.task.predictions(outputs, targets, self.description["classes"])
+            for each in (values, probabilities):
+                if each is not None and each.dtype.kind == "f":
+                    is_finite &= ~rows_with(~np.isfinite(each))
+            return is_finite, values, probabilities
         except Undefined as reason:
             raise InputError(f"There are no predictions, because {reason}.") from None
         except Exception as error:
             raise InputError(f"The model failed on these records: {describe(error)}") from error
 
     def _read(self, records: Any, columns: list[Column]) -> _Rows:
+        if is_dataset(records) or (is_client_list(records) and self._could_be_clients(records)):
+            return self._of_entries(records, columns)
         is_path = isinstance(records, str | os.PathLike)
         try:
             if is_path and Path(records).suffix.lower() == ".npz":
@@ -157,6 +207,20 @@ class Predictor:
             raise InputError(f"The model takes records of shape {shape}, and these have {found}.")
         return _Rows(x, np.arange(len(x)), [], [])
 
+    def _could_be_clients(self, entries: Any) -> bool:
+        """A list of pairs may also be records that each have two rows."""
+        shape = self.description["x"].get("shape") or [0]
+        return not (shape[0] == 2 and isinstance(entries[0], tuple | list) and [*np.shape(entries[0][0])] == shape[1:])
+
+    def _of_entries(self, records: Any, columns: list[Column]) -> _Rows:
+        entries = [entry_of(each, name, self.settings, self.memory_gb) for name, each in named_entries(records, "x")]
+        if is_frame(entries[0].x):
+            rows = [self._read(each.x, columns) for each in entries]
+            x, warnings = np.concatenate([each.x for each in rows]), [said for each in rows for said in each.warnings]
+            return _Rows(x, np.arange(len(x)), [], warnings)
+        whole: Any = joined(entries, "x")
+        return self._read(parts_of(whole) or whole, columns)
+
     def _of_table(self, records: Any, columns: list[Column]) -> _Rows:
         from ddpsa_actors.learning.data.tables.files import read_frame, read_sheets
         from ddpsa_actors.learning.data.tables.records import rows_to_score
@@ -164,7 +228,7 @@ class Predictor:
 
         if not columns:
             raise InputError("The model was trained on arrays, which have no column names. Give an NPZ file with x.")
-        request = Request(self.settings, self.memory_gb, columns, has_target=False)
+        request = Request(self.settings, self.memory_gb, columns, has_target=False, told=self.told)
         sheet = (
             read_frame(records, "The DataFrame", request)
             if is_frame(records)
@@ -172,6 +236,10 @@ class Predictor:
         )
         x, warnings = rows_to_score(sheet, request)
         return _Rows(x, sheet.rows, sheet.unread(), warnings)
+
+
+def _has_rows(output: object, records: int) -> bool:
+    return isinstance(output, Tensor) and output.shape[:1] == (records,)
 
 
 def _about_filled(gaps: Mask, numbers: Ints) -> Iterator[str]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from ddpsa_actors.learning.data.sources import is_frame
+from ddpsa_actors.learning.data.from_python import implied_data_keys, read_once
 from ddpsa_actors.scenario.modes import CUSTOM
 
 if TYPE_CHECKING:
@@ -28,7 +28,9 @@ class SuppliedArguments(TypedDict, total=False):
     penalty: PenaltyTerm
     """A function of the model alone, which is added to the mean loss."""
     data: Any
-    """Replaces the data source: a DataFrame, (x, y) or (x, y, client). [data] still splits, scales and deals it."""
+    """Replaces the data source: a DataFrame, a dataset, a DataLoader, (x, y) or (x, y, client), or a list with one
+    entry for each client. [data] still splits and scales it.
+    """
     validation_data: Any
     test_data: Any
     """Each is the whole of that set, in the form of `data`."""
@@ -65,9 +67,14 @@ class Supplied:
     def names(self) -> list[str]:
         return [name for name, value in vars(self).items() if value is not None]
 
+    def read(self, memory_gb: float) -> Supplied:
+        """Returns it with every dataset read, for a caller that prepares more than one run."""
+        names = "data", "validation_data", "test_data"
+        return replace(self, **{name: read_once(getattr(self, name), name, memory_gb) for name in names})
+
     def implied_keys(self) -> dict[str, Any]:
         """Returns the keys that let a scenario speak of data and classes which it does not name."""
-        keys: dict[str, Any] = {"data.source": "dataframe"} if is_frame(self.data) else {}
+        keys: dict[str, Any] = implied_data_keys(self.data)
         own = {"privacy.mechanism": self.mechanism, "clipping.method": self.clipping}
         keys |= {key: CUSTOM for key, given in own.items() if given is not None}
         return keys | ({} if self.validation_data is None else {"data.own_validation": True})

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jinja2
 import matplotlib
 
-from ddpsa_actors.errors import InputError, describe
+from ddpsa_actors.errors import InputError, describe, visible
 from ddpsa_actors.paths import usable_path
 from ddpsa_actors.reports.parts import Plot, Section
 from ddpsa_actors.reports.run_sections import run_sections
@@ -31,7 +31,12 @@ from ddpsa_actors.storage.formats import (
     WHOLE_RUN_AUDIT,
 )
 
-_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, "."),
+    autoescape=True,
+    trim_blocks=True,
+    finalize=lambda value: visible(value) if type(value) is str else value,
+)
 
 
 def report(folder: str | os.PathLike[str]) -> Path:

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ddpsa_actors.arrays import Floats
+from ddpsa_actors.errors import visible
 
 _MOST_POINTS = 800
 _MOST_LEGEND_ENTRIES = 12
@@ -68,4 +69,4 @@ def finish(axes: Axes, log_y: bool = False) -> None:
 
 def literal(text: str) -> str:
     """Matplotlib reads $ as mathematics, and hides a label that starts with _."""
-    return (" " if text.startswith("_") else "") + text.replace("$", r"\$")
+    return (" " if text.startswith("_") else "") + visible(text).replace("$", r"\$")

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from itertools import chain
@@ -48,6 +49,8 @@ MODE_KEYS = "privacy.mechanism", "clipping.method"
 """They hold a path if they name a class."""
 MAX_DEPTH = 50
 _TOO_DEEP = f"its tables or lists are nested too deeply; the limit is {MAX_DEPTH} levels"
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])[ \t]*+(?:{_KEY_PART}[ \t]*+\.[ \t]*+){{{MAX_DEPTH + 1}}}", re.MULTILINE)
 
 
 def load_scenario(source: Source, overrides: Mapping[str, Any] | None = None) -> Scenario:
@@ -219,7 +222,9 @@ def nested(overrides: Mapping[str, Any]) -> Settings:
         if table == "extends":
             raise InputError("extends cannot be overridden. Name the other scenario instead.")
         if table not in ("expect", "sweep") and "." in key:
-            raise InputError(f"{dotted} cannot be set by itself. Set {dotted.rpartition('.')[0]} as a whole.")
+            raise InputError(
+                f"{dotted:.200} cannot be set by itself. Set {table}.{key.partition('.')[0]:.200} as a whole."
+            )
         if not key:
             tables[table] = copy.deepcopy(value)
         elif isinstance(tables.setdefault(table, {}), dict):
@@ -231,6 +236,8 @@ def nested(overrides: Mapping[str, Any]) -> Settings:
 
 def parse_toml(text: str) -> dict[str, Any]:
     """Raises ValueError."""
+    if _LONG_KEY.search(text):  # The parser's time and memory grow with the square of a key's parts.
+        raise ValueError(_TOO_DEEP)
     try:
         return tomllib.loads(text)
     except RecursionError:

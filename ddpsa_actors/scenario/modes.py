@@ -17,7 +17,7 @@ SECRET = "secret"
 CUSTOM = "custom"
 """The user's own class. It stands in a scenario if that comes from Python; a file names it as `file.py:Class`."""
 _OF_FILES = "data.test_path", "data.validation_path"
-_OF_TABLES = *_OF_FILES, "data.categories", "data.ignore", "data.client_column"
+_OF_TABLES = *_OF_FILES, "data.categories", "data.ignore", "data.feature_columns", "data.client_column"
 _OF_GRIDS = *_OF_TABLES, "data.columns", "data.decimal", "data.header_row"
 _VOTING = "bound", "quantile", "rate", "budget_share"
 _OF_NOISE = (
@@ -101,6 +101,7 @@ _PARTITIONS = {
     "dirichlet": Mode(reads=("federation.clients", "data.alpha")),
     "column": Mode(reads=("data.client_column",)),
     "file": Mode(needs={TABLE_FILE: 'data.partition = "file" needs one table file for each site.'}),
+    "list": Mode(),
 }
 _SCALES = {NONE: Mode(), "bounds": Mode(requires=("data.bounds",)), "standard": Mode()}
 _MODELS = {

@@ -24,9 +24,15 @@ class NamedPath(NamedTuple):
 
         For code, those include the neighbours that it imported when it ran.
         """
-        inside = self.path.glob("*-ubyte*") if os.path.isdir(self.path) else matching_files(self.path)
+        inside = _data_files_in(self.path) if os.path.isdir(self.path) else matching_files(self.path)
         others = imported_neighbours(self.path) if self.is_code else inside
         return {each for each in (self.path, *others) if os.path.isfile(each)}
+
+
+def _data_files_in(folder: Path) -> list[Path]:
+    """Returns its IDX files, or else the parts of a Parquet table, among which pyarrow passes over hidden names."""
+    parts = (each for each in folder.rglob("*") if not any(name[0] in "._" for name in each.relative_to(folder).parts))
+    return list(folder.glob("*-ubyte*")) or list(parts)
 
 
 def named_paths(scenario: Scenario) -> list[NamedPath]:

@@ -69,7 +69,7 @@ class Table(BaseModel):
 
 class Data(Table):
     source: Literal["synthetic", "csv", "parquet", "excel", "dataframe", "npz", "idx"] = "synthetic"
-    """The paper's task, a table, NumPy arrays, or an MNIST-style folder. Passing a DataFrame sets "dataframe"."""
+    """The paper's task, a table, NumPy arrays, or an MNIST-style folder. A table from Python sets "dataframe"."""
     samples: Count = 10_000
     """How many synthetic points to draw."""
     path: FilePaths | None = None
@@ -94,8 +94,8 @@ class Data(Table):
     """Likewise for validation."""
     own_validation: Literal[True] | None = None
     """The validation set comes from Python. Passing `validation_data=` sets this."""
-    partition: Literal["iid", "dirichlet", "column", "file"] = "iid"
-    """How training records are divided among the clients."""
+    partition: Literal["iid", "dirichlet", "column", "file", "list"] = "iid"
+    """How training records are divided among the clients. Passing a list of clients sets "list"."""
     alpha: Annotated[float, Field(ge=1e-3, le=1e9)] = 0.5
     """Dirichlet concentration; smaller is more skewed."""
     client_column: str | None = None
@@ -108,10 +108,12 @@ class Data(Table):
     """Columns to one-hot encode even though they hold digits."""
     ignore: list[str] = []
     """Columns to leave out."""
+    feature_columns: Annotated[list[str], Field(min_length=1)] | None = None
+    """The only columns that are features, in this order. Default: all that have no other use."""
     columns: Annotated[list[str], Field(min_length=1)] | None = None
     """The names of the columns, for a file without a header."""
     sheet: Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)] | None = None
-    """The name of the workbook's sheet. Default: the first."""
+    """The name of the workbook's sheet. Default: the first that is visible."""
     separator: Separator = ","
     """Tried before comma, semicolon, tab and bar."""
     decimal: Literal[".", ","] = "."
@@ -140,7 +142,7 @@ class Data(Table):
     @property
     def has_sites(self) -> bool:
         """Says whether the data says who the clients are."""
-        return self.partition in ("column", "file")
+        return self.partition in ("column", "file", "list")
 
     @property
     def has_validation(self) -> bool:

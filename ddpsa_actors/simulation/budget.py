@@ -2,12 +2,25 @@
 
 from typing import TYPE_CHECKING, Unpack
 
-from ddpsa_actors.learning.supplied import StudyArguments
+import numpy as np
+
+from ddpsa_actors.learning.data.dataset import Dataset
+from ddpsa_actors.learning.supplied import StudyArguments, Supplied
+from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.ledger import Ledger, PrivacyStatement
-from ddpsa_actors.scenario.loading import Source
+from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics, has_custom_model, scenario_and_supplied
 from ddpsa_actors.simulation.assembly.data import dataset_if_at_hand
-from ddpsa_actors.simulation.assembly.privacy import classes_named_by, groups_for, guarantee_for, plan_for, warnings_for
+from ddpsa_actors.simulation.assembly.memory import require_memory_for
+from ddpsa_actors.simulation.assembly.privacy import (
+    classes_named_by,
+    groups_and_bytes_for,
+    guarantee_for,
+    plan_for,
+    warnings_for,
+)
 
 if TYPE_CHECKING:
     from ddpsa_actors.actors.cast import Cast
@@ -22,11 +35,7 @@ def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpac
     custom_metrics(loaded, supplied)
     dataset = dataset_if_at_hand(loaded, supplied)
     guarantee = guarantee_for(loaded, len(dataset.sizes) if dataset else loaded.federation.clients, supplied)
-    warnings = []
-    if dataset and guarantee.mechanism:
-        groups = groups_for(loaded, supplied, dataset)
-        plan = plan_for(loaded, guarantee, dataset.sizes, groups)  # It refuses what a run would.
-        warnings = warnings_for(loaded, plan, dataset)
+    warnings = checked_without_training(loaded, supplied, guarantee, dataset) if dataset else []
     own = classes_named_by(loaded) | {
         role: kind.__name__ for role, kind in (actors.replacements() if actors else {}).items()
     }
@@ -36,3 +45,20 @@ def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpac
         dataset.unprotected_records if dataset else None,
         has_custom_model(loaded, supplied),
     )
+
+
+def checked_without_training(
+    scenario: Scenario, supplied: Supplied, guarantee: Guarantee, dataset: Dataset
+) -> list[str]:
+    """Refuses what a run would for its sizes, its ring or its cheats, and returns the run's warnings."""
+    groups, model_bytes = groups_and_bytes_for(scenario, supplied, dataset)
+    require_memory_for(scenario, dataset, parameters := sum(group.size for group in groups), model_bytes)
+    plan = plan_for(scenario, guarantee, dataset.sizes, groups)
+    if scenario.adversaries:  # They need torch.
+        from ddpsa_actors.simulation.assembly.problem import problem_for
+        from ddpsa_actors.simulation.assembly.setup import cheats_for, setup_around
+
+        setup = setup_around(plan, scenario, dataset.sizes, np.zeros(parameters), Streams(scenario.seed))
+        on_cpu = load_scenario(scenario, {"training.device": "cpu"})
+        cheats_for(setup, problem_for(on_cpu, supplied, dataset=dataset))
+    return warnings_for(scenario, plan, dataset)

@@ -10,6 +10,7 @@ from ddpsa_actors.scenario.tables import Stopping
 
 _WORSE = 10
 NOT_FINITE = "The run diverged: its weights are not finite. Lower training.learning_rate."
+LOSS_NOT_FINITE = "The run diverged: its loss is not finite. Lower training.learning_rate, or the noise of each round."
 
 
 class StoppingRule:
@@ -37,10 +38,11 @@ def divergence(weights: Floats, first_loss: float | None, last_loss: float | Non
     """Returns a sentence if the run diverged. A loss is None where it is not finite."""
     if not np.isfinite(weights).all():
         return NOT_FINITE
-    if first_loss is None or (last_loss is not None and last_loss <= first_loss + (_WORSE - 1) * abs(first_loss)):
+    if first_loss is not None and last_loss is None:
+        return LOSS_NOT_FINITE
+    if first_loss is None or last_loss is None or last_loss <= first_loss + (_WORSE - 1) * abs(first_loss):
         return None
-    end = "one that is not finite" if last_loss is None else f"{last_loss:.3g}"
     return (
-        f"The run diverged: its loss went from {first_loss:.3g} to {end}. Lower training.learning_rate, or the noise "
-        "of each round."
+        f"The run diverged: its loss went from {first_loss:.3g} to {last_loss:.3g}. Lower training.learning_rate, or "
+        "the noise of each round."
     )

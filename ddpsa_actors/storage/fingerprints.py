@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pickle
 from collections.abc import Container, Iterator, Mapping
 from itertools import product
 from pathlib import Path
@@ -12,7 +13,8 @@ from torch import nn
 
 from ddpsa_actors.actors.cast import Cast, custom_classes
 from ddpsa_actors.learning.data.arrays import as_array
-from ddpsa_actors.learning.data.sources import is_frame
+from ddpsa_actors.learning.data.datasets import Columns, is_dataset
+from ddpsa_actors.learning.data.from_python import is_client_list, is_frame
 from ddpsa_actors.learning.gradients.model_trial import trial_records
 from ddpsa_actors.learning.layout import Layout, copy_of, tensors_hash
 from ddpsa_actors.learning.supplied import Supplied
@@ -102,6 +104,8 @@ def _parts(value: Any) -> Iterator[bytes]:
         yield f"{type(value).__name__}{tensors_hash(value.state_dict())}".encode()
     elif is_frame(value):
         yield value.to_csv(index=False).encode()
+    elif is_dataset(value):
+        yield from _parts(value.arrays) if isinstance(value, Columns) else map(pickle.dumps, value.iter(batch_size=128))
     elif isinstance(value, Mapping):
         yield from (part for name, item in value.items() for part in (str(name).encode(), *_parts(item)))
     elif isinstance(value, Mechanism | ClippingRule):
@@ -109,7 +113,7 @@ def _parts(value: Any) -> Iterator[bytes]:
         yield f"{type(value).__name__}{sorted(plain.items())}".encode()
     elif callable(value):
         yield getattr(value, "__name__", type(value).__name__).encode()
-    elif isinstance(value, tuple) or (isinstance(value, list) and len(value) <= 3):
+    elif isinstance(value, tuple) or (isinstance(value, list) and len(value) <= 3) or is_client_list(value):
         yield from (part for item in value for part in _parts(item))
     else:
         array = as_array(value, "data")

@@ -52,6 +52,7 @@ from ddpsa_actors.storage.formats import (
     TEST_CURVES,
     TRACE,
 )
+from ddpsa_actors.storage.journals import is_edited
 from ddpsa_actors.storage.manifest import Manifest
 from ddpsa_actors.storage.result import Result
 
@@ -122,9 +123,12 @@ class RunFolder(Folder):
         return (self.path / CHECKPOINT).is_file()
 
     def own_files(self) -> list[Path]:
-        Checkpoint.read(self.path / CHECKPOINT)
-        manifest = Manifest(self.path)
-        own = [*manifest.own([*RESULTS, ROUNDS, TRACE, SCENARIO]), *manifest.own_under(FEATURES)]
+        checkpoint, manifest = Checkpoint.read(self.path / CHECKPOINT), Manifest(self.path)
+        marks = checkpoint.content.journals
+        journals = [
+            name for name in (ROUNDS, TRACE) if name not in marks or not is_edited(self.path / name, marks[name])
+        ]
+        own = [*manifest.own([*RESULTS, *journals, SCENARIO]), *manifest.own_under(FEATURES)]
         return [*report_files(manifest), *own, self.path / CHECKPOINT]
 
     def files_of_a_run(self, journals: Iterable[str] = (ROUNDS,)) -> list[Path]:

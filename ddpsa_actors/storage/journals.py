@@ -14,6 +14,8 @@ from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.storage.checkpoint import JournalMark
 from ddpsa_actors.storage.files import write_atomically, writing
 
+LINE_START = b'{"round": '
+
 
 class Journal(Observer):
     """Lines reach the file when a round ends. `file` is unbuffered, so a failed write leaves nothing behind."""
@@ -107,6 +109,19 @@ def covered_part(path: Path, mark: JournalMark) -> Covered:
     if length > mark.length or mark.crc32 not in (None, crc32):
         raise InputError(f"{path} was changed after the run wrote it. Nothing was touched. Restore it from a copy.")
     return Covered(path, length, crc32, is_as_written)
+
+
+def is_edited(path: Path, mark: JournalMark) -> bool:
+    """Says whether it differs from what the checkpoint covers, or goes on with a line that no run would write."""
+    try:
+        covered_part(path, mark)
+        with path.open("rb") as file:
+            lines = (line.removeprefix(codecs.BOM_UTF8).strip() for line in file)
+            return not all(LINE_START.startswith(line[: len(LINE_START)]) for line in lines)
+    except InputError:
+        return True
+    except OSError:
+        return False
 
 
 def _lines(path: Path, length: int) -> Iterator[tuple[bytes, bytes]]:

@@ -19,6 +19,7 @@ from ddpsa_actors.storage.files import (
     writing,
 )
 from ddpsa_actors.storage.formats import FEATURES, FIGURES, FORMAT, MANIFEST
+from ddpsa_actors.storage.journals import LINE_START
 from ddpsa_actors.storage.migrations.manifests import manifest_from_marks
 
 # No name may lead out of the folder, since the manifest decides what is removed.
@@ -107,9 +108,8 @@ class Manifest:
 
 def _is_journal(path: Path) -> bool:
     """Says whether it begins as each of our lines does, however much of it is left."""
-    start = b'{"round": '
     try:
         with path.open("rb") as file:
-            return start.startswith(file.read(64).removeprefix(codecs.BOM_UTF8).lstrip()[: len(start)])
+            return LINE_START.startswith(file.read(64).removeprefix(codecs.BOM_UTF8).lstrip()[: len(LINE_START)])
     except OSError:
         return False

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -27,9 +27,11 @@ from ddpsa_actors.simulation.collectors.diagnostics import wrap_warnings
 from ddpsa_actors.simulation.collectors.round_time import totals_by_device
 from ddpsa_actors.simulation.collectors.traffic import Traffic
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.simulation.stopping import NOT_FINITE, divergence
+from ddpsa_actors.simulation.stopping import LOSS_NOT_FINITE, NOT_FINITE, divergence
 from ddpsa_actors.simulation.summary import FinalMetrics, cheat_report, final_metrics
 from ddpsa_actors.storage.formats import FORMAT
+
+_NO_FINITE_LOSS = "The loss is not finite on any training record, so nothing trains. Check the loss and the data."
 
 
 @dataclass(frozen=True)
@@ -115,16 +117,16 @@ class Result:
         """Returns each site's test metrics under a partition by column or file, and otherwise None."""
         return self._metrics.by_client
 
-    def predict(self, records: Any) -> Array:
-        """Returns a label or a value for each record of a file, a DataFrame or an array.
+    def predict(self, records: Any, overrides: Mapping[str, Any] | None = None) -> Array:
+        """Returns a label or a value for each record of a file, a DataFrame, an array, a dataset or a list of clients.
 
-        The records are prepared as the training records were.
+        The records are prepared as the training records were. `overrides` has the keys that say how a file is written.
         """
-        return self._predictor.predict(records)
+        return self._predictor.predict(records, overrides)
 
-    def predict_proba(self, records: Any) -> Array:
-        """Returns each class's probability for a file, a DataFrame or an array, as [records, classes]."""
-        return self._predictor.predict_proba(records)
+    def predict_proba(self, records: Any, overrides: Mapping[str, Any] | None = None) -> Array:
+        """Returns each class's probability as [records, classes]. It takes what `predict` takes."""
+        return self._predictor.predict_proba(records, overrides)
 
     @cached_property
     def history(self) -> list[dict[str, Any]]:
@@ -156,13 +158,12 @@ class Result:
         failures = unmet(self.scenario.expectations("run"), summary)
         if not self.rounds.completed:
             failures.insert(0, f"No round completed. The last was aborted because {self.history[-1]['reason']}.")
-        if NOT_FINITE in self.warnings:
-            failures.insert(0, NOT_FINITE)
+        failures[:0] = [each for each in self.warnings if each in (NOT_FINITE, LOSS_NOT_FINITE, _NO_FINITE_LOSS)]
         return summary | {"failures": failures}
 
     @property
     def failures(self) -> list[str]:
-        """Returns why the exit code would be 1: no completed round, weights that are not finite, or
+        """Returns why the exit code would be 1: no completed round, weights or a loss that are not finite, or
         unmet expectations.
         """
         return self.summary["failures"]
@@ -184,6 +185,9 @@ def result_of(
     metrics = final_metrics(simulation.learning, weights, simulation.scenario.data.has_classes)
     validation, test, dataset = metrics.validation, metrics.test, problem.dataset
     diverged = divergence(weights, *_first_and_last_loss(simulation, validation, test, round_lines))
+    last_round = json.loads(round_lines.rstrip().rpartition(b"\n")[2])
+    if not diverged and last_round["non_finite_records"] and last_round["train_loss"] is None:
+        diverged = None if (validation or test or {}).get("loss") is not None else _NO_FINITE_LOSS
     can_wrap = simulation.setup.plan.lattice and simulation.setup.scheme
 
     def records() -> Iterator[dict[str, Any]]:

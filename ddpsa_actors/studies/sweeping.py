@@ -4,18 +4,25 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import closing
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Unpack
 
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.cluster.connection import ClusterArguments, dask_client
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError, describe
+from ddpsa_actors.learning.data.from_python import is_client_list
 from ddpsa_actors.learning.supplied import Metric, Supplied, SuppliedArguments
-from ddpsa_actors.scenario.grid import Analysis, Grid, label, load_grid, swept_keys
+from ddpsa_actors.scenario.grid import Analysis, Cell, Grid, label, load_grid, swept_keys
 from ddpsa_actors.scenario.ignored_keys import given
-from ddpsa_actors.scenario.loading import MODE_KEYS, Source
+from ddpsa_actors.scenario.loading import MODE_KEYS, Source, load_scenario, parse_toml
 from ddpsa_actors.scenario.modes import CUSTOM
-from ddpsa_actors.simulation.assembly.arguments import custom_metrics, require_metric
+from ddpsa_actors.scenario.refusals import refuse_unfit_federation
+from ddpsa_actors.simulation.assembly.arguments import custom_metrics, has_custom_model, implied_beside, require_metric
+from ddpsa_actors.simulation.assembly.data import dataset_to_check
+from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for
+from ddpsa_actors.simulation.budget import checked_without_training
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError, json_bytes, read_json
 from ddpsa_actors.storage.findings import remove_report
@@ -52,20 +59,24 @@ def sweep(
                 getattr(grid.analysis, key), f"sweep.{key}", cell.scenario, custom_metrics(cell.scenario, supplied)
             )
     _refuse_replaced_keys(grid, supplied)
-    plan = _plan_of(grid)
-    plan.python_only = argument_hashes(supplied, execution.get("actors"))
-    folder = SweepFolder(out)
+    plan, folder = _plan_of(grid), SweepFolder(out)
     folder.require_free(overwrite)
+    supplied = supplied.read(max(cell.scenario.training.memory_gb for cell in grid.cells))
+    _check_every_run(grid, supplied)
+    plan.python_only = argument_hashes(supplied, execution.get("actors"))
     with dask_client(execution) as client, folder.locked():
         folder.begin(plan, folder.require_free(overwrite))
-        return _complete(folder, plan, client, execution)
+        return _complete(folder, plan, client, execution, supplied)
 
 
 def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution]) -> Json:
     """Keeps the finished runs, and does the others, the failed ones included. Pass the objects that `sweep` got."""
     sweep_folder = SweepFolder(folder)
-    begun_with = sweep_folder.read_plan().python_only  # Before a cluster is started for it.
-    given = argument_hashes(Supplied.among(execution, Execution.__optional_keys__), execution.get("actors"))
+    plan = sweep_folder.read_plan()  # Before a cluster is started for it.
+    begun_with, supplied = plan.python_only, Supplied.among(execution, Execution.__optional_keys__)
+    if supplied.names():
+        supplied = supplied.read(max(parse_toml(text)["training"]["memory_gb"] for text in plan.scenarios.values()))
+    given = argument_hashes(supplied, execution.get("actors"))
     if given.keys() != begun_with.keys():
         arguments = "".join(f", {name}=..." for name in begun_with)
         raise InputError(
@@ -75,12 +86,12 @@ def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution])
         raise InputError(f"{name} is not what the sweep in {folder} began with. Pass that, or start a new sweep.")
     with dask_client(execution) as client, sweep_folder.locked():
         sweep_folder.require_room_for_tables()
-        return _complete(sweep_folder, sweep_folder.read_plan(), client, execution)
+        return _complete(sweep_folder, sweep_folder.read_plan(), client, execution, supplied)
 
 
 def _grid_with(source: Source, overrides: Mapping[str, Any], supplied: Supplied) -> Grid:
     """A sweep over mechanisms or clipping rules runs the caller's own where it says "custom"."""
-    implied = supplied.implied_keys()
+    implied = implied_beside(overrides, supplied)
     swept = swept_keys(source, overrides) & implied.keys() & set(MODE_KEYS)
     grid = load_grid(source, {**overrides, **{key: value for key, value in implied.items() if key not in swept}})
     for key in (key for key in swept if all(given(cell.scenario.settings(), key) != CUSTOM for cell in grid.cells)):
@@ -91,10 +102,39 @@ def _grid_with(source: Source, overrides: Mapping[str, Any], supplied: Supplied)
 
 
 def _refuse_replaced_keys(grid: Grid, supplied: Supplied) -> None:
-    replaced = {"model": ("model.kind", "model.hidden", "model.factory"), "data": ("data.path", "data.samples")}
+    replaced: dict[str, tuple[str, ...]] = {
+        "model": ("model.kind", "model.hidden", "model.factory"),
+        "data": ("data.path", "data.samples"),
+    }
+    if is_client_list(supplied.data):
+        replaced["data"] += ("data.partition",)
     for name in replaced.keys() & supplied.names():
         for key in {key for cell in grid.cells for key in cell.values}.intersection(replaced[name]):
             raise InputError(f"sweep: {key} has no effect, because {name}= replaces it.")
+
+
+def _check_every_run(grid: Grid, supplied: Supplied) -> None:
+    """Runs that differ only in their seed are checked once, and the data and the model once for all that share them."""
+    cells = {cell.scenario.model_copy(update={"seed": 0}).to_toml(): cell for cell in grid.cells}
+
+    def data_of(cell: Cell) -> str:
+        return repr((cell.scenario.data, cell.scenario.federation.clients, cell.scenario.model.features))
+
+    for _, sharing_data in groupby(sorted(cells.values(), key=data_of), data_of):
+        dataset, tried = None, set()
+        for cell in sharing_data:
+            scenario = cell.scenario
+            try:
+                dataset = dataset or dataset_to_check(scenario, supplied)
+                refuse_unfit_federation(scenario, len(dataset.sizes))
+                guarantee = guarantee_for(scenario, len(dataset.sizes), supplied)
+                checked_without_training(scenario, supplied, guarantee, dataset)
+                terms = repr((scenario.model, guarantee.holds))
+                if has_custom_model(scenario, supplied) and not scenario.model.features and terms not in tried:
+                    prepare_learning(load_scenario(scenario, {"training.device": "cpu"}), supplied)
+                    tried.add(terms)
+            except InputError as error:
+                raise InputError(f"In the run with {label(cell.variant, cell.values)}: {error}") from None
 
 
 def _plan_of(grid: Grid) -> SweepPlan:
@@ -114,12 +154,10 @@ def _plan_of(grid: Grid) -> SweepPlan:
     )
 
 
-def _complete(folder: SweepFolder, plan: SweepPlan, client: Any, execution: Execution) -> Json:
+def _complete(folder: SweepFolder, plan: SweepPlan, client: Any, execution: Execution, supplied: Supplied) -> Json:
     pending, total, watch = pending_runs(folder, plan), len(plan.scenarios), InputWatch(folder, plan)
     stop, on_progress = execution.get("stop") or threading.Event(), execution.get("on_progress", lambda *_: None)
-    shared = Attachments(
-        Supplied.among(execution, execution), actors=execution.get("actors"), cache=FeatureCache(folder.path).open()
-    )
+    shared = Attachments(supplied, actors=execution.get("actors"), cache=FeatureCache(folder.path).open())
     watch.require_unchanged(pending)
     if pending:
         remove_report(folder.path)

@@ -69,7 +69,7 @@ def check(
     for each schedule. The other keywords are those of `run`.
     """
     (base, supplied), own = scenario_and_supplied(scenario, arguments), list(invariants)
-    learning = prepare_learning(base, supplied)
+    learning = prepare_learning(base, supplied := supplied.read(base.training.memory_gb))
     tried, found = 0, list[Violation]()
 
     def attempt(candidate: Scenario) -> None:

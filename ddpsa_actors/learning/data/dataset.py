@@ -19,6 +19,8 @@ from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import client_name
 
 _TRIED = 256
+_LEAST_BYTES_TO_MOVE = 512
+"""Smaller records are copied faster than they are moved one by one."""
 
 
 class Records(NamedTuple):
@@ -113,10 +115,13 @@ def build_dataset(source: SourceRecords, own: dict[str, SourceRecords], how: Pre
         (own[name], np.arange(len(own[name].x))) if name in own else (source, rows)
         for name, rows in zip(("validation", "test"), held_out, strict=True)
     )
-    features = _features(source.columns, validation.x.take(validation_rows, axis=0), how)
+    features = _features(source.columns, partial(validation.x.take, validation_rows, axis=0), how)
 
     sources = [source, *own.values()]
     inputs = {id(each): _inputs_of(each, features, how) for each in sources}
+    repeated = int(found_again(source, own.values())[train].sum()) if own else 0
+    if source.is_scratch and not (source.columns or features.scaling or how.extract):
+        inputs[id(source)] = _sorted_in_place(source.x, np.concatenate([train, *held_out]))
 
     def records(of: SourceRecords, rows: Ints) -> Records:
         return Records(inputs[id(of)](rows), of.y[rows])
@@ -135,7 +140,7 @@ def build_dataset(source: SourceRecords, own: dict[str, SourceRecords], how: Pre
         [warning for each in sources for warning in each.warnings],
         form_of(features.of(source.x, train[:1], how.table_dtype)) if how.extract else None,
         held_out_records=len(source.x) - source.own_test_rows - len(train),
-        repeated_records=int(found_again(source, own.values())[train].sum()) if own else 0,
+        repeated_records=repeated,
     )
 
 
@@ -144,12 +149,25 @@ def _inputs_of(source: SourceRecords, features: Features, how: Preparation) -> C
     return how.extract(prepared(np.arange(len(source.x)))) if how.extract else prepared
 
 
-def _features(columns: list[Column], validation: Array, how: Preparation) -> Features:
+def _sorted_in_place(x: Array, order: Ints) -> Callable[[Ints], Array]:
+    """Puts the rows in this order without a second copy of them. What it returns takes any run of `order`."""
+    if x[:1].nbytes < _LEAST_BYTES_TO_MOVE:
+        return x.__getitem__
+    places, sources = np.argsort(order), order.tolist()
+    for first in range(len(x)):
+        row, lifted = first, x[first].copy() if sources[first] != first else None
+        while sources[row] != row:  # It follows one cycle of the permutation.
+            source, sources[row] = sources[row], row
+            x[row], row = lifted if source == first else x[source], source
+    return lambda rows: x[places[rows[0]] :][: len(rows)] if len(rows) else x[:0]
+
+
+def _features(columns: list[Column], validation: Callable[[], Array], how: Preparation) -> Features:
     """No training record comes here."""
-    scaling = how.scale(columns, validation) if how.scale else None
+    scaling = how.scale(columns, validation()) if how.scale else None
     if not how.fills_missing:
         return Features(columns, scaling)
-    fill = (scaling or by_moments(columns, validation)).centre
+    fill = (scaling or by_moments(columns, validation())).centre
     return Features(columns, scaling, np.broadcast_to(fill, len(columns)))
 
 

@@ -8,12 +8,20 @@ import numpy as np
 
 from ddpsa_actors.arrays import Mask
 from ddpsa_actors.errors import InputError, did_you_mean
-from ddpsa_actors.learning.data.records import Array, SourceRecords, sorted_categories
-from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in
+from ddpsa_actors.learning.data.records import (
+    BYTES_PER_PARAMETER,
+    Array,
+    SourceRecords,
+    require_memory,
+    sorted_categories,
+)
+from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, spelling_aside
 
 IGNORED_LABEL = -100
 """Torch's cross-entropy passes over it."""
 _MAX_CLASS_INDEX = 1_000_000
+_FEW_CLASSES, _CHECKED_SITES = 20, 1000
+_BYTES_PER_SCORE = 8
 
 
 def numbered(y: Array) -> tuple[list[str], Array]:
@@ -46,7 +54,67 @@ def with_positive(source: SourceRecords, positive: Sequence[object]) -> SourceRe
     if is_positive.all():
         raise InputError("data.positive lists every value of the target, which leaves no class 0.")
     names = [classes[each] for each in np.argsort(is_positive)] if len(classes) == 2 else indices(2)
-    return replace(source, y=relabelled(source.y, is_positive), classes=names)
+    warnings = source.warnings + _about_sites(source, is_positive)
+    return replace(source, y=relabelled(source.y, is_positive), classes=names, warnings=warnings)
+
+
+def _about_sites(source: SourceRecords, is_positive: Mask) -> list[str]:
+    """A site that writes its labels another way would have all its records in class 0."""
+    if source.owners is None or len(source.owners.names) == 1:
+        return []
+    (names, owners), y, classes = source.owners, source.y.reshape(len(source.y), -1), source.classes
+    sites, labels = np.divmod(np.unique((owners[:, None] * len(classes) + y)[y >= 0]), len(classes))
+    has_positives = np.isin(sites, sites[is_positive[labels]])
+    usual = [classes[each] for each in np.unique(labels[has_positives])]
+    positives, warnings = [classes[each] for each in np.flatnonzero(is_positive)], []
+    is_unusual = ~np.isin(labels, labels[has_positives])
+    for site in np.unique(sites[is_unusual])[:_CHECKED_SITES]:
+        own = [classes[each] for each in labels[sites == site]]
+        _refuse_other_wording(f"Site {names[site]!r}", own, usual, positives)
+        if len(own) > 1 and set(own).isdisjoint(usual):
+            warnings.append(f"Site {names[site]!r} has only the labels {own!r:.200}, so all its records are class 0.")
+    return warnings[:3]
+
+
+def _refuse_other_wording(where: str, own: list[str], usual: list[str], positives: list[str]) -> None:
+    """`own` are the labels of some records of which none is positive."""
+    are_numerals = [all(number_in(label) is not None for label in labels) for labels in (own, usual)]
+    is_other_kind = set(own).isdisjoint(usual) and are_numerals[0] != are_numerals[1]
+    if is_other_kind or not set(map(_meaning, own)).isdisjoint(map(_meaning, positives)):
+        raise InputError(
+            f"{where} has the labels {own!r:.200}, where others have {usual!r:.200}, so data.positive would put all "
+            "its records in class 0. Write the labels one way, or list its positive label in data.positive too."
+        )
+
+
+def _meaning(label: str) -> object:
+    plain = spelling_aside(label) if (number := number_in(label)) is None else number
+    return 1 if plain in ("yes", "y", "true", "t", "positive", "pos") else plain
+
+
+def about_classes(source: SourceRecords, has_output_per_class: bool, memory_gb: float) -> list[str]:
+    """Warns of labels that look like identifiers or codes, and refuses so many that their scores would not fit."""
+    records, classes = len(source.y), len(source.classes)
+    if classes <= _FEW_CLASSES or source.y.size > records:
+        return []
+    used = len(np.unique(source.y))
+    if used > max(_FEW_CLASSES, records // 2):
+        cause = (
+            f"The target has {used:,} different labels in {records:,} records, so it looks like an identifier or a "
+            'quantity. Check the target, or set data.task = "regression".'
+        )
+    elif has_output_per_class and classes > _FEW_CLASSES * used:
+        cause = (
+            f"The labels are taken as class indices up to {classes - 1:,}, and only {used:,} of those occur. Number "
+            "them from 0, as numpy.unique(y, return_inverse=True) does."
+        )
+    else:
+        return []
+    if not has_output_per_class:
+        return [cause]
+    needed = classes * (_BYTES_PER_SCORE * records + BYTES_PER_PARAMETER * source.x[0].size)
+    require_memory(f"{cause} A model with {classes:,} classes", needed, memory_gb)
+    return [f"{cause} The model has an output for each of {classes:,} classes."]
 
 
 def _are_positive(classes: list[str], positive: Sequence[object]) -> Mask:
@@ -69,8 +137,13 @@ def labelled_like(own: SourceRecords, classes: list[str], where: str) -> Array:
     return relabelled(own.y, [position or 0 for position in positions])
 
 
-def positive_labels(own: SourceRecords, positive: Sequence[object]) -> Array:
-    return relabelled(own.y, _are_positive(own.classes, positive))
+def positive_labels(own: SourceRecords, classes: list[str], positive: Sequence[object], where: str) -> Array:
+    """`classes` are the training data's two, as `with_positive` named them."""
+    y = relabelled(own.y, _are_positive(own.classes, positive))
+    if not (y == 1).any():
+        labels, positives = [own.classes[each] for each in np.unique(own.y[own.y >= 0])], [*map(as_written, positive)]
+        _refuse_other_wording(where, labels, positives if classes == indices(2) else classes, positives)
+    return y
 
 
 def weights_by_class(weights: Mapping[str, float], classes: list[str], positive: Sequence[object]) -> list[float]:

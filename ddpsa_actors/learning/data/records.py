@@ -14,6 +14,8 @@ from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
 
 Array = NDArray[Any]
+BYTES_PER_PARAMETER = 100
+"""This is the least that a run holds for each parameter of a built-in model."""
 
 
 class Column(NamedTuple):
@@ -40,6 +42,8 @@ class SourceRecords:
     """So many rows at the end join the test set."""
     dropped_rows: int = 0
     warnings: list[str] = field(default_factory=list)
+    is_scratch: bool = False
+    """Whether nobody else holds `x`, so that its rows may be put in order where they lie."""
 
 
 def require_memory(what: str, needed_bytes: float, limit_gb: float) -> None:

@@ -1,6 +1,5 @@
 """Reads the training data and the user's own held-out sets, from files or from Python."""
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,20 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.arrays import as_array, as_records, read_npz, records_of_arrays
-from ddpsa_actors.learning.data.labels import labelled_like, positive_labels
-from ddpsa_actors.learning.data.records import Owners, SourceRecords, form_of, shapes_in
+from ddpsa_actors.errors import InputError, did_you_mean
+from ddpsa_actors.learning.data.arrays import read_npz, records_of_arrays
+from ddpsa_actors.learning.data.from_python import (
+    Entry,
+    about_entries,
+    entry_of,
+    is_client_list,
+    is_frame,
+    joined,
+    named_entries,
+)
+from ddpsa_actors.learning.data.labels import indices, labelled_like, positive_labels
+from ddpsa_actors.learning.data.records import Owners, SourceRecords, form_of, parts_of, shapes_in
 from ddpsa_actors.learning.data.spelling import Spellings
 from ddpsa_actors.paths import matching_files, usable_path
 from ddpsa_actors.scenario.tables import Data
 
 ArrayReader = Callable[[Path, Data, float], SourceRecords]
-
-
-def is_frame(data: object) -> bool:
-    pandas = sys.modules.get("pandas")
-    return pandas is not None and isinstance(data, pandas.DataFrame)
 
 
 def files_named(given: str | list[str], key: str) -> list[Path]:
@@ -63,15 +66,35 @@ class Sources:
             raise InputError(f"data.{key}: {error.filename} cannot be read: {error.strerror}.") from None
 
     def from_python(self, data: Any, name: str, like: SourceRecords | None = None) -> SourceRecords:
-        if is_frame(data):
+        """A list of clients is read end to end, and each entry's position names its client."""
+        entries = [entry_of(each, where, self.settings, self.memory_gb) for where, each in named_entries(data, name)]
+        tables = [each for each in entries if is_frame(each.x) and each.y is None]
+        if tables and len(tables) < len(entries):
+            raise InputError(f"{name} holds both tables and arrays. Give every client's records in the same form.")
+        if tables:
             from ddpsa_actors.learning.data.tables.files import read_frame
 
-            return self._of_table(lambda request: [read_frame(data, name, request)], like)
-        if not isinstance(data, tuple | list) or len(data) not in (2, 3):
-            raise InputError(f"{name} must be a DataFrame, or (x, y) or (x, y, client) as tensors or arrays.")
-        y, *owners = (as_array(each, f"{name}: {part}") for each, part in zip(data[1:], ("y", "client"), strict=False))
-        x = as_records(data[0], len(y) if y.ndim else 0, f"{name}: x")
-        return records_of_arrays(x, y, owners[0] if owners else None, self.settings, name)
+            found = self._of_table(lambda request: [read_frame(each.x, each.name, request) for each in tables], like)
+        else:
+            found = self._of_arrays(entries, name, is_client_list(data))
+        if is_client_list(data) and found.owners and (tables or len(found.owners.names) == len(entries)):
+            found = replace(found, owners=found.owners._replace(names=indices(len(entries))))
+        return replace(found, warnings=about_entries(data, entries, name) + found.warnings)
+
+    def _of_arrays(self, entries: list[Entry], name: str, are_clients: bool) -> SourceRecords:
+        for each in (each for each in entries if each.y is None):
+            if target := self.settings.target:
+                raise InputError(
+                    f"data.target: {each.name} has no column {target!r}.{did_you_mean(target, parts_of(each.x))}"
+                )
+            raise InputError(f'{each.name} has no targets. A record must be (x, y), or a dict with "labels".')
+        x, y, owners = (joined(entries, part) for part in ("x", "y", "client"))
+        if are_clients:
+            owners = np.repeat(np.arange(len(entries)), [len(each.x) for each in entries])
+        assert x is not None
+        assert y is not None
+        found = records_of_arrays(x, y, owners, self.settings, name)
+        return replace(found, is_scratch=len(entries) > 1 or entries[0].is_scratch)
 
     def _of_table(self, read: Callable[[Any], Any], like: SourceRecords | None) -> SourceRecords:
         from ddpsa_actors.learning.data.tables.records import table_records
@@ -90,7 +113,7 @@ def held_out_like(own: SourceRecords, source: SourceRecords, positive: Sequence[
     for name, mine, theirs in (("x", own.x, source.x), ("y", own.y, source.y)):
         if (shape := shapes_in(form_of(mine))) != (usual := shapes_in(form_of(theirs))):
             raise InputError(f"{where}: a record's {name} has shape {shape}, and in the training data {usual}.")
-    y = positive_labels(own, positive) if positive else labelled_like(own, source.classes, where)
+    y = positive_labels(own, source.classes, positive, where) if positive else labelled_like(own, source.classes, where)
     owners = None
     if own.owners and source.owners:
         found = map(Spellings(source.owners.names).find, own.owners.names)

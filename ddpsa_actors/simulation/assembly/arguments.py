@@ -16,7 +16,17 @@ def scenario_and_supplied(
     source: Source, arguments: Mapping[str, Any], known: Collection[str] = StudyArguments.__optional_keys__
 ) -> tuple[Scenario, Supplied]:
     supplied = Supplied.among(arguments, known)
-    return load_scenario(source, {**(arguments.get("overrides") or {}), **supplied.implied_keys()}), supplied
+    overrides = arguments.get("overrides") or {}
+    return load_scenario(source, {**overrides, **implied_beside(overrides, supplied)}), supplied
+
+
+def implied_beside(overrides: Mapping[str, Any], supplied: Supplied) -> dict[str, Any]:
+    implied = supplied.implied_keys()
+    if "data.partition" in implied and (partition := overrides.get("data.partition")) in ("iid", "dirichlet"):
+        raise InputError(
+            f'data.partition = "{partition}" has no effect: data= is a list with an entry for each client.'
+        )
+    return implied
 
 
 def custom_metrics(scenario: Scenario, supplied: Supplied) -> Mapping[str, Metric]:

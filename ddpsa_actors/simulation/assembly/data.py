@@ -1,6 +1,7 @@
 """The source, its scaling and its partition."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,8 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.arrays import draw_points, read_idx, read_npz
 from ddpsa_actors.learning.data.dataset import Dataset, Extract, Preparation, build_dataset
 from ddpsa_actors.learning.data.features import Scale, by_bounds, by_moments
-from ddpsa_actors.learning.data.labels import with_positive
+from ddpsa_actors.learning.data.from_python import is_client_list
+from ddpsa_actors.learning.data.labels import about_classes, with_positive
 from ddpsa_actors.learning.data.partition import ByOwner, Dirichlet, Iid, Partition
 from ddpsa_actors.learning.data.records import SourceRecords
 from ddpsa_actors.learning.data.sources import ArrayReader, Sources, held_out_like
@@ -26,6 +28,8 @@ _ARRAY_READERS: dict[str, ArrayReader] = {"npz": read_npz, "idx": read_idx}
 
 def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecords:
     settings = scenario.data
+    if settings.partition == "list" and not is_client_list(supplied.data):
+        raise InputError('data.partition is "list", so data= must come from Python, with an entry for each client.')
     if supplied.data is not None:
         source = _sources(scenario).from_python(supplied.data, "data")
     elif settings.path is not None:
@@ -45,7 +49,11 @@ def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecor
         raise InputError(
             'y holds fractions, which are no labels. Set data.task = "regression", or pass a loss for them.'
         )
-    return with_positive(source, settings.positive) if settings.positive else source
+    if settings.positive:
+        return with_positive(source, settings.positive)
+    has_output_per_class = supplied.model is None and not scenario.model.factory
+    warnings = about_classes(source, has_output_per_class, scenario.training.memory_gb)
+    return replace(source, warnings=source.warnings + warnings)
 
 
 def _sources(scenario: Scenario) -> Sources:
@@ -81,6 +89,7 @@ def dataset_for(
         "dirichlet": Dirichlet(clients, settings.alpha, settings.has_classes),
         "column": ByOwner(),
         "file": ByOwner(),
+        "list": ByOwner(),
     }
     scales: dict[str, Scale | None] = {
         "none": None,
@@ -97,14 +106,19 @@ def dataset_for(
     return dataset
 
 
-def dataset_if_at_hand(scenario: Scenario, supplied: Supplied) -> Dataset | None:
-    """Returns None if the scenario's data cannot be read, unless it decides who the clients are."""
-    try:
-        if scenario.model.features:
-            from ddpsa_actors.simulation.assembly.models import as_if_extracting  # It needs torch.
+def dataset_to_check(scenario: Scenario, supplied: Supplied) -> Dataset:
+    """Returns the dataset with zeros in place of extracted features, which take long."""
+    if scenario.model.features:
+        from ddpsa_actors.simulation.assembly.models import as_if_extracting  # It needs torch.
 
-            return dataset_for(scenario, supplied, np.float32, as_if_extracting(scenario))
-        return dataset_for(scenario, supplied, np.float32)
+        return dataset_for(scenario, supplied, np.float32, as_if_extracting(scenario))
+    return dataset_for(scenario, supplied, np.float32)
+
+
+def dataset_if_at_hand(scenario: Scenario, supplied: Supplied) -> Dataset | None:
+    """Returns None if the scenario's files cannot be read, unless they decide who the clients are."""
+    try:
+        return dataset_to_check(scenario, supplied)
     except InputError as error:
         if scenario.data.has_sites or supplied.data is not None:
             raise

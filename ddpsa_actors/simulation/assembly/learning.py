@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ddpsa_actors.arrays import Ints
-from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.evaluation import Evaluator
 from ddpsa_actors.learning.extractor import FeatureStore
 from ddpsa_actors.learning.layout import Layout, bytes_in
@@ -24,18 +23,12 @@ from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics
 from ddpsa_actors.simulation.assembly.losses import checked_loss
 from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
-from ddpsa_actors.simulation.assembly.privacy import placement_for, scheme_for, unit_for
+from ddpsa_actors.simulation.assembly.memory import require_memory_for
+from ddpsa_actors.simulation.assembly.privacy import placement_for, unit_for
 from ddpsa_actors.simulation.assembly.problem import problem_for
 
 MakeLearner = Callable[[Problem, LearnerSettings], Learner]
 _KEY_BYTES = 32
-_WORKING_VECTORS = 12
-_COPIES_OF_RECORDS = 3
-_COPIES_OF_MODEL = 4
-"""These copies include the activations of a pass."""
-_BYTES_PER_MESSAGE = 500
-_BYTES_PER_CLIENT = 1000
-_BYTES_PER_ACTIVE_CLIENT = 4000
 
 
 @dataclass(frozen=True)
@@ -61,7 +54,7 @@ def prepare_learning(
         key = secrets.token_bytes(_KEY_BYTES)
     metrics = custom_metrics(scenario, supplied)
     problem = problem_for(scenario, supplied, store)
-    _require_memory(scenario, problem)
+    require_memory_for(scenario, problem.dataset, Layout(problem.model).size, bytes_in(problem.model))
     warnings = problem.dataset.warnings + checked_loss(problem)
     with problem.torch_settings.scoped():
         learner = make_learner(
@@ -96,27 +89,4 @@ def local_sgd(scenario: Scenario, record_counts: Ints) -> LocalSgd:
         proximal=training.proximal or 0.0,
         takes_all_records=training.sample_rate == 1,
         hides_cohort=sampling_could_amplify(scenario, unit_for(scenario, clients), placement_for(scenario, clients)),
-    )
-
-
-def _require_memory(scenario: Scenario, problem: Problem) -> None:
-    federation, clients = scenario.federation, len(problem.dataset.sizes)
-    cohort = federation.clients_per_round or min(clients, round(1.5 * federation.client_rate * clients) + 10)
-    parameters, servers = Layout(problem.model).size, scenario.servers
-    # All of a round's shares are in flight at once.
-    scheme = scheme_for(scenario, parameters)
-    vectors = (
-        cohort * (scheme.long_shares if scheme else 1)
-        + 2 * servers
-        + _WORKING_VECTORS
-        + 4 * (scenario.releases_per_round - 1)
-    )
-    actors = clients * _BYTES_PER_CLIENT + cohort * (_BYTES_PER_ACTIVE_CLIENT + servers * _BYTES_PER_MESSAGE)
-    require_memory(
-        f"A round of {cohort:,} clients, {servers} servers and {parameters:,} parameters",
-        _COPIES_OF_RECORDS * problem.dataset.nbytes
-        + _COPIES_OF_MODEL * bytes_in(problem.model)
-        + 8 * parameters * vectors
-        + actors,
-        scenario.training.memory_gb,
     )

@@ -1,7 +1,7 @@
 """The guarantee of a scenario, and the plan of stages that gives it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +10,7 @@ from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.lazy import class_in
 from ddpsa_actors.learning.data.dataset import Dataset
+from ddpsa_actors.learning.data.records import BYTES_PER_PARAMETER, parts_of, require_memory
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.privacy.cheating import cheating_in, unverified_cheats
 from ddpsa_actors.privacy.clipping import Clipper, Group, groups_of
@@ -146,6 +147,7 @@ def warnings_for(scenario: Scenario, plan: Plan, dataset: Dataset) -> list[str]:
         *plan.quantisation.warnings,
         *noise_warnings(plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd"),
         *waste_warnings(guarantee),
+        *_about_idle_rounds(scenario),
     ]
     if guarantee.mechanism and dataset.repeated_records:
         warnings.append(
@@ -153,6 +155,17 @@ def warnings_for(scenario: Scenario, plan: Plan, dataset: Dataset) -> list[str]:
             "read without noise, so no epsilon covers these. Give held-out sets that have rows of their own."
         )
     return warnings
+
+
+def _about_idle_rounds(scenario: Scenario) -> Iterator[str]:
+    last = scenario.training.rounds
+    for table, entries in (("adversaries", scenario.adversaries), ("faults", scenario.faults)):
+        for number, entry in enumerate(entries):
+            if (first := min(entry.rounds or [entry.from_round or 1])) > last:
+                yield (
+                    f"{table}[{number}] never acts: its first round is {first:,}, and training.rounds is {last:,}. The "
+                    "run shows nothing of it."
+                )
 
 
 def classes_named_by(scenario: Scenario) -> dict[str, str]:
@@ -180,17 +193,20 @@ def encoding_for(scenario: Scenario, clients: int) -> FixedPoint:
     return FixedPoint(scheme.ring if scheme else WordRing(), scenario.sharing.digits, summands)
 
 
-def groups_for(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> list[Group]:
-    """Returns the clipping groups of the scenario's model, without torch if that is linear or an MLP."""
+def groups_and_bytes_for(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> tuple[list[Group], int]:
+    """Returns the clipping groups and the size of the scenario's model, without torch if that is linear or an MLP."""
     settings = scenario.model
-    if supplied.model is not None or settings.kind not in ("linear", "mlp"):
-        from ddpsa_actors.learning.layout import Layout
+    if supplied.model is not None or settings.kind not in ("linear", "mlp") or parts_of(dataset.train.x):
+        from ddpsa_actors.learning.layout import Layout, bytes_in
         from ddpsa_actors.simulation.assembly.problem import starting_model
 
-        return Layout(starting_model(scenario, supplied, dataset)).groups(scenario.clip_per)
+        model = starting_model(scenario, supplied, dataset)
+        return Layout(model).groups(scenario.clip_per), bytes_in(model)
     inputs, outputs = (math.prod(each.shape[1:]) for each in dataset.train)
     hidden = settings.hidden if settings.kind == "mlp" else []
     sizes: dict[str, int] = {}
     for number, (width, next_width) in enumerate(pairwise([inputs, *hidden, len(dataset.classes) or outputs])):
         sizes |= {f"{number}.weight": width * next_width, f"{number}.bias": next_width}
-    return groups_of(sizes, scenario.clip_per)
+    count = sum(sizes.values())
+    require_memory(f"A model of {count:,} parameters", BYTES_PER_PARAMETER * count, scenario.training.memory_gb)
+    return groups_of(sizes, scenario.clip_per), 4 * count

@@ -16,7 +16,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
 from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.learning.data.labels import relabelled, weights_by_class
-from ddpsa_actors.learning.data.records import parts_of, require_memory
+from ddpsa_actors.learning.data.records import BYTES_PER_PARAMETER, parts_of, require_memory
 from ddpsa_actors.learning.extractor import FeatureStore
 from ddpsa_actors.learning.inputs import Inputs, mapped, tensors_of, working_dtype
 from ddpsa_actors.learning.layout import Layout, copy_of
@@ -33,17 +33,18 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import dataset_for
 from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, extracting, extractor_for
 
-_BYTES_PER_PARAMETER = 100
 
-
-def problem_for(scenario: Scenario, supplied: Supplied, store: FeatureStore | None = None) -> Problem:
+def problem_for(
+    scenario: Scenario, supplied: Supplied, store: FeatureStore | None = None, dataset: Dataset | None = None
+) -> Problem:
+    """`dataset` is the scenario's, if the caller has read it already."""
     state = torch_settings_for(scenario)
     if not (supplied.penalty is None or callable(supplied.penalty)):
         raise InputError(f"penalty must be a function of the model, not {type(supplied.penalty).__name__}.")
     with state.scoped():
         own, extractor = custom_model(scenario, supplied), extractor_for(scenario, state)
         dtype = np.float32 if own is None or working_dtype(own) == torch.float32 else np.float64
-        dataset = dataset_for(
+        dataset = dataset or dataset_for(
             scenario, supplied, dtype, extracting(extractor, store, scenario.training.memory_gb) if extractor else None
         )
         model, record_shape = (own, None) if own is not None else _new_model(scenario, dataset)
@@ -87,7 +88,7 @@ def built_in_model(scenario: Scenario, record_shape: Shape, outputs: int) -> tup
     try:
         with torch.device("meta"):
             count = sum(parameter.numel() for parameter in architecture.build(shape, outputs).parameters())
-        require_memory(f"A model of {count:,} parameters", _BYTES_PER_PARAMETER * count, scenario.training.memory_gb)
+        require_memory(f"A model of {count:,} parameters", BYTES_PER_PARAMETER * count, scenario.training.memory_gb)
         return architecture.build(shape, outputs), shape
     except RuntimeError as error:
         raise InputError(f"The model is too large for this machine; see model.hidden. Torch says: {error}") from None

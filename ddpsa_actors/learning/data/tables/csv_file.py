@@ -1,16 +1,19 @@
-"""Reads a CSV file, gzipped or not. pandas parses it, and the csv module looks at its first rows and doubtful ones."""
+"""Reads a CSV file, packed or not. pandas parses it, and the csv module looks at its first rows and doubtful ones."""
 
 import codecs
 import csv
 import gzip
+import io
+import re
 import warnings
+import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import compress, count, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,17 +29,19 @@ from ddpsa_actors.learning.data.tables.values import MISSING_NUMBER, evident_mar
 _SEPARATORS = ",;\t|"
 _PREVIEWED_LINES = 3 * SEARCHED_ROWS
 _BYTES_PER_FILE_BYTE = 16
-_SOURCE_BY_FIRST_BYTES = {b"PAR1": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
 _USUAL_MARKS = sorted({spelled for mark in MISSING_NUMBER for spelled in (mark, mark.upper(), mark.title())} | {"NaN"})
 
 
 def read_csv(path: Path, name: str, request: Request) -> Sheet:
     encoding, limit = request.settings.encoding, csv.field_size_limit(2**31 - 1)
     try:
-        _require_text_that_fits(path, name, request.memory_gb)
+        with opened(path) as file:  # It unpacks no further than the limit.
+            most = int(min(2**62, request.memory_gb * 1e9 / _BYTES_PER_FILE_BYTE)) + 1
+            size = file.seek(most) if _is_packed(path) else path.stat().st_size
+        require_memory(f"Reading {name}", _BYTES_PER_FILE_BYTE * size, request.memory_gb)
         return _CsvFile(path, name, request).sheet()
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{name} is not a whole gzip file: {error}") from None
+    except (gzip.BadGzipFile, zipfile.BadZipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{name} is not a whole {'zip' if path.suffix == '.zip' else 'gzip'} file: {error}") from None
     except UnicodeError:
         raise InputError(
             f'{name} is not {encoding} text. Set data.encoding, for example to "cp1252" or "utf-16", or save the file '
@@ -46,18 +51,23 @@ def read_csv(path: Path, name: str, request: Request) -> Sheet:
         csv.field_size_limit(limit)
 
 
-def _opener(path: Path) -> Callable[..., Any]:
-    return gzip.open if path.suffix.lower() == ".gz" else open
+def _is_packed(path: Path) -> bool:
+    return path.suffix.lower() in (".gz", ".zip")
 
 
-def _require_text_that_fits(path: Path, name: str, memory_gb: float) -> None:
-    with _opener(path)(path, "rb") as file:
-        if source := _SOURCE_BY_FIRST_BYTES.get(file.read(4)):
-            raise InputError(f'{name} is not CSV text. Set data.source = "{source}".')
-        size = path.stat().st_size
-        if isinstance(file, gzip.GzipFile):  # It unpacks no further than the limit.
-            size = file.seek(int(min(2**62, memory_gb * 1e9 / _BYTES_PER_FILE_BYTE)) + 1)
-    require_memory(f"Reading {name}", _BYTES_PER_FILE_BYTE * size, memory_gb)
+def opened(path: Path) -> Any:
+    """Returns the file's bytes as a stream, unpacked."""
+    if path.suffix.lower() != ".zip":
+        return gzip.open(path) if _is_packed(path) else path.open("rb")
+    with zipfile.ZipFile(path) as archive:
+        names = [each for each in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX|$)", each)]
+        tables = [each for each in names if each.lower().endswith((".csv", ".tsv"))] or names
+        if len(tables) != 1:
+            raise InputError(f"{path.name} must hold one table, and it holds {names!r:.200}. Unpack it first.")
+        try:
+            return archive.open(tables[0])
+        except RuntimeError as error:  # It is encrypted, or packed in a way that Python lacks.
+            raise InputError(f"{path.name} cannot be unpacked here: {error}. Unpack it first.") from None
 
 
 class _CsvFile:
@@ -65,6 +75,7 @@ class _CsvFile:
         self._path, self._name, self._request = path, name, request
         with self._text() as file:
             lines = list(islice(file, request.first_row + _PREVIEWED_LINES))
+            has_lone_cr = file.newlines not in (None, "\n", "\r\n")
         separators = dict.fromkeys(request.settings.separator + _SEPARATORS + " " * bool(request.settings.columns))
         rows = {each: [list(map(tidy, row)) for row in _reader(lines, each)] for each in separators}
         headers = {each: header for each in separators if (header := request.header_in(rows[each]))}
@@ -73,6 +84,9 @@ class _CsvFile:
         self._separator = max(headers, key=lambda each: headers[each].width)
         self._names, self._skipped = headers[self._separator]
         self._preview = rows[self._separator][self._skipped :]
+        # pandas miscounts the rows that it skips if one goes over two lines, or they end in CR alone.
+        has_open_quote = any(each.count('"') % 2 for each in lines[: self._skipped])
+        self._is_plain = not (_is_packed(path) or has_lone_cr or has_open_quote)
 
     def sheet(self) -> Sheet:
         numbers, decimal = self._plain_numbers()
@@ -86,28 +100,38 @@ class _CsvFile:
         sheet = sheet_of(self._name, self._names, frame, frame.index.to_numpy() + self._skipped + 1, self._request)
         fractions = ((each.content % 1 > 0).any() for each in sheet.columns.values() if each.texts is None)
         has_points = self._separator == "," or (decimal == "." and any(fractions))
-        return replace(sheet, may_have_decimal_commas=not has_points, has_decimal_commas=decimal == ",")
+        return replace(
+            sheet,
+            may_have_decimal_commas=not has_points,
+            has_decimal_commas=decimal == ",",
+            is_comma_separated=self._separator == ",",
+        )
 
     @property
     def _encoding(self) -> str:
         encoding = self._request.settings.encoding
         return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
 
-    def _text(self) -> IO[str]:
+    def _text(self, skipped_rows: int = 0) -> io.TextIOWrapper:
         try:
-            return _opener(self._path)(self._path, "rt", encoding=self._encoding, newline="")
+            file = io.TextIOWrapper(opened(self._path), self._encoding)
         except LookupError:
             raise InputError(f"data.encoding: {self._request.settings.encoding!r} is not a text encoding.") from None
+        for _ in range(skipped_rows):
+            next(_reader(file, self._separator))
+        return file
 
     def _plain_numbers(self) -> tuple[set[int], str]:
         """Returns the columns that pandas can take as numbers, to judge by the first rows, and their decimal mark."""
         request, numerals = self._request, {}
+        if request.settings.decimal == "," and not request.holds("decimal"):
+            return set(), "."
         for position in request.used_among(self._names) - request.text_among(self._names):
             cells = {row[position] for row in self._preview if position < len(row)}.difference(_USUAL_MARKS)
             if any(map(is_number_like, cells)):
                 numerals[position] = cells
         decimal: str = request.settings.decimal
-        if decimal == "." and self._separator != ",":
+        if decimal == "." and self._separator != "," and "decimal" not in request.told:
             decimal = evident_mark(cell for cells in numerals.values() for cell in cells) or "."
         is_plain = {
             at: all(number_from(each, decimal, False) is not None for each in cells) for at, cells in numerals.items()
@@ -119,20 +143,7 @@ class _CsvFile:
     def _cells(self, width: int, numbers: set[int], decimal: str) -> pd.DataFrame:
         """pandas types the plain columns itself, which is fastest. One that it types wrongly is taken as text."""
         words = self._plain_words() - numbers
-        read = partial(
-            pd.read_csv,
-            self._path.absolute(),  # By its path, pandas reads a large file on all cores.
-            compression="gzip" if _opener(self._path) is gzip.open else None,
-            encoding=self._encoding,
-            skiprows=self._skipped,
-            sep=self._separator,
-            decimal=decimal,
-            header=None,
-            names=range(width),
-            keep_default_na=False,
-            skipinitialspace=True,
-            skip_blank_lines=False,
-        )
+        read = partial(self._read, decimal=decimal, names=range(width))
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
             as_text = dict.fromkeys(set(range(width)) - numbers - words, str)
             frame = read(dtype=as_text, na_values=dict.fromkeys(numbers, _USUAL_MARKS))
@@ -140,6 +151,14 @@ class _CsvFile:
         if mixed := [at for at in frame if at not in as_numbers and not isinstance(frame[at].dtype, pd.StringDtype)]:
             frame[mixed] = read(dtype=str)[mixed]  # A large file is typed in pieces, which may disagree.
         return frame.astype(dict.fromkeys(as_numbers, np.float64))
+
+    def _read(self, **options: Any) -> pd.DataFrame:
+        options |= {"header": None, "keep_default_na": False, "skipinitialspace": True, "skip_blank_lines": False}
+        read = partial(pd.read_csv, sep=self._separator, **options)
+        if self._is_plain:  # By its path, pandas reads a large file on all cores.
+            return read(self._path.absolute(), compression=None, encoding=self._encoding, skiprows=self._skipped)
+        with self._text(self._skipped) as file:
+            return read(file)
 
     def _plain_words(self) -> set[int]:
         """Returns the columns that pandas will find to be text, which it reads faster than text that it is told of."""
@@ -158,9 +177,7 @@ class _CsvFile:
     def _require_even_rows(self, doubtful: Mask | None) -> tuple[int, list[int]]:
         """Counts the cells of the doubtful rows. Returns the greatest count, and the positions of blank rows."""
         names, widest, blank = self._names, len(self._names), list[int]()
-        with self._text() as file:
-            for _ in islice(_reader(file, self._separator), self._skipped):
-                pass
+        with self._text(self._skipped) as file:
             lines = file if doubtful is None else compress(file, np.trim_zeros(doubtful, "b").tolist())
             rows = _reader(lines, self._separator, strict=True)
             for position in count() if doubtful is None else np.flatnonzero(doubtful).tolist():

@@ -45,6 +45,7 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
         columns = [table.with_sorted_categories(column, x[:, at]) for at, column in enumerate(columns)]
         _require_room_for_features(x, columns, request.memory_gb)
     classes, y = table.labels(target)
+    warnings += [each for sheet in sheets for each in sheet.warnings]
     return SourceRecords(x, y, table.sites(owners), columns, classes, 0, int(is_lost.sum()), warnings)
 
 
@@ -52,7 +53,7 @@ def rows_to_score(sheet: Sheet, request: Request) -> tuple[Array, list[str]]:
     """Returns the cells that the model reads, and any warnings."""
     _refuse_totals(sheet)
     x, _, warnings = _Table([sheet], request).cells_like(request.features or [])
-    return x, warnings
+    return x, [*sheet.warnings, *warnings]
 
 
 class _Table:
@@ -123,6 +124,11 @@ class _Table:
     def feature_names(self) -> list[str]:
         """Returns the feature columns, as the first file spells and orders them."""
         first, *others = self._sheets
+        if self._is_training and (listed := self._settings.feature_columns):
+            chosen = [self._parts(name, "data.feature_columns")[0].name for name in listed]
+            if self._parts(self._settings.target or "", "")[0].name in chosen:
+                raise InputError(f"data.feature_columns: column {self._settings.target!r} is the target.")
+            return list(dict.fromkeys(chosen))
         for one, other in (pair for each in others for pair in ((first, each), (each, first))):
             for name in one.columns:
                 if other.find(name) is None:

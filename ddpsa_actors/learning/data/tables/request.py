@@ -30,19 +30,31 @@ class Request:
     features: list[Column] | None = None
     """The training data's columns, when this table is a test set or has rows to score."""
     has_target: bool = True
+    told: frozenset[str] = frozenset()
+    """The keys that were set for this very file, when it has rows to score."""
+
+    def holds(self, key: str) -> bool:
+        """Says whether a key on how the training data is written is known to be true of this table."""
+        return self.features is None or key in self.told
 
     @property
     def first_row(self) -> int:
         """Returns the first row to look at, from 0. A new file need not have the training file's title, and must lose
         no row.
         """
-        return self.settings.header_row - 1 if self.features is None else 0
+        return self.settings.header_row - 1 if self.holds("header_row") else 0
 
     def used_among(self, names: list[str]) -> set[int]:
-        if self.features is None:
+        if self.features is None and not self.settings.feature_columns:
             return set(range(len(names))) - self._among(names, self.settings.ignore)
-        labels = [self.settings.target, self.settings.client_column] * self.has_target
-        return self._among(names, [*(column.name for column in self.features), *labels])
+        return self._among(names, self._read_names())
+
+    def named_among(self, names: list[str]) -> set[int]:
+        return self._among(names, [*self._read_names(), *self.settings.categories, *self.settings.ignore])
+
+    def _read_names(self) -> list[str | None]:
+        features = [column.name for column in self.features or ()] or self.settings.feature_columns or []
+        return [*features, *[self.settings.target, self.settings.client_column] * self.has_target]
 
     def text_among(self, names: list[str]) -> set[int]:
         """Returns the columns whose cells count as they are written, even if they are numerals."""

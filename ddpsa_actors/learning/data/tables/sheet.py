@@ -83,11 +83,14 @@ class Sheet:
     may_have_decimal_commas: bool = True
     has_decimal_commas: bool = False
     """Whether the columns that are already numbers were written with them."""
+    is_comma_separated: bool = False
+    warnings: tuple[str, ...] = ()
 
     def column(self, name: str, key: str) -> Cells:
         """Returns the column of that name, or raises an error that starts with `key`."""
         if (found := self.find(name)) is None:
-            raise InputError(f"{key}: {self.name} has no column {name!r}.{did_you_mean(name, self.columns)}")
+            hint = did_you_mean(name, [*self.columns, *dict(self.ignored)])
+            raise InputError(f"{key}: {self.name} has no column {name!r}.{hint}")
         return found
 
     def find(self, name: str) -> Cells | None:
@@ -125,7 +128,7 @@ def sheet_of(file: str, names: list[str], frame: pd.DataFrame, rows: Ints, reque
             continue
         if not name:
             raise InputError(f'{file}: column {position + 1} has no name. Name it, or set data.ignore = [""].')
-        if name in columns:
-            raise InputError(f"{file}: two columns are called {name!r}. Rename one.")
+        if name in columns and not values.equals(frame.iloc[:, names.index(name)]):
+            raise InputError(f"{file}: two columns are called {name!r}, and they differ. Rename one.")
         columns[name] = cells
     return Sheet(file, rows, columns, ignored)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -20,8 +20,10 @@ MISSING = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "?", "-"})
 MISSING_NUMBER = MISSING | {"none", "<na>", ".", "--"}
 """Among numbers these are missing values too, though among words they could be categories."""
 
-# Amounts, percentages, dates and the like: text to float(), but hardly a category.
 _NUMBER_LIKE = re.compile(r"\W*\d|[+-]*inf$", re.IGNORECASE)
+# Amounts, percentages, dates and times: text to float(), but hardly a category.
+_QUANTITY = re.compile(r"[^\w<>≤≥]*\d[\d.,' ]*+[^\w+]*|\d+([-/.])\w+\1\d+.*|\d+:\d\d(:.*| ?[ap]m)?", re.IGNORECASE)
+_WITH_UNIT = re.compile(r"\W*\d[\d.,]*+ ?(?!(?:st|nd|rd|th)$)([^\W\d]\D*)")
 _GROUPED = {
     mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}'\s])\d{{3}}(\1\d{{3}})*(\{mark}\d+)?")
     for mark, other in (".,", ",.")
@@ -68,13 +70,16 @@ class Notation(NamedTuple):
     is_certain: bool
     """Otherwise 1,250 may be either of two numbers."""
 
+    @property
+    def other(self) -> str:
+        return self.decimal.translate(_SWAPPED_MARKS)
+
     def number(self, text: str) -> float | None:
-        return number_from(text, self.decimal, with_groups=self.is_certain or "," not in text)
+        return number_from(text, self.decimal, with_groups=self.is_certain or self.other not in text)
 
     def advice_on(self, text: str) -> str | None:
         """Returns advice for a cell that is nearly a number."""
-        other = "," if self.decimal == "." else "."
-        if number_from(text, other) is not None:
+        if number_from(text, other := self.other) is not None:
             return f'If {other!r} is the decimal mark throughout, set data.decimal = "{other}". If not, remove it.'
         if re.fullmatch(r"\([\d.,]+\)|[\d.,]+-", text):
             return "If it is a negative amount, write it with a minus sign in front."
@@ -113,11 +118,16 @@ class ColumnReader:
         self._notations = {sheet.name: _notation(sheet, request) for sheet in sheets}
 
     def holds_numbers(self, parts: list[Cells]) -> bool:
-        """Says whether the column holds numbers, as one with only missing values does."""
+        """Says whether the column holds numbers, or quantities that should be. One with only missing values does."""
         if any(part.texts is None and not part.is_empty().all() for part in parts):
             return True
-        texts = [text for part in parts for text in part.texts or () if not self._is_missing(text, MISSING)]
-        return not texts or any(map(is_number_like, texts))
+        texts = {text for part in parts for text in part.texts or () if not self._is_missing(text, MISSING)}
+        doubtful = list(filter(is_number_like, texts))
+        if not texts or any(number_from(text, mark) is not None for text in doubtful for mark in ".,"):
+            return True
+        units = Counter(found[1] for found in map(_WITH_UNIT.fullmatch, doubtful) if found)
+        quantities = sum(bool(_QUANTITY.fullmatch(text)) for text in doubtful)
+        return 2 * quantities > len(texts) or max(units.values(), default=0) > _FEW_CATEGORIES
 
     def holds_numerals(self, parts: list[Cells]) -> bool:
         """Says whether labels are numbers, and not such as 1st or 20-29. A single word among numbers is more likely a
@@ -221,15 +231,18 @@ def require_few_categories(cells: Cells, categories: list[str], rows: int) -> No
 
 
 def _notation(sheet: Sheet, request: Request) -> Notation:
-    if request.settings.decimal == ",":
-        return Notation(",", is_certain=True)
+    """A file other than the training data may be written another way, which its own numbers show."""
+    usual = request.settings.decimal
+    if "decimal" in request.told or (usual == "," and request.holds("decimal")):
+        return Notation(usual, is_certain=True)
     columns, as_text = list(sheet.columns.values()), request.text_among(list(sheet.columns))
-    mark = evident_mark(text for at, cells in enumerate(columns) if at not in as_text for text in cells.texts or ())
-    if mark is None and sheet.has_decimal_commas:
-        mark = ","
-    if mark == "," and not sheet.may_have_decimal_commas:  # Between commas, "1,2" may be a list.
+    texts = [text for at, cells in enumerate(columns) if at not in as_text for text in cells.texts or ()]
+    mark = evident_mark(texts) or ("," if sheet.has_decimal_commas else None)
+    if mark is None and usual == "," and sheet.is_comma_separated and any("." in text for text in texts):
+        return Notation(".", is_certain=False)
+    if mark == "," != usual and not sheet.may_have_decimal_commas:  # Between commas, "1,2" may be a list.
         mark = None
-    return Notation(mark or ".", is_certain=mark is not None)
+    return Notation(mark or usual, is_certain=mark is not None or (usual == "," and request.has_target))
 
 
 def _usual_numerals(files: list[list[str]]) -> dict[str, str]:

@@ -1,0 +1,147 @@
+"""The forms that `data=` takes: a table, a dataset or a pair of arrays, or a list with one of those for each client."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ddpsa_actors.errors import InputError, did_you_mean
+from ddpsa_actors.learning.data.arrays import as_array, as_records
+from ddpsa_actors.learning.data.datasets import Columns, X, Y, is_dataset, is_hugging_face, read_dataset
+from ddpsa_actors.learning.data.records import Array, as_structured, form_of, shapes_in
+from ddpsa_actors.scenario.tables import Data
+
+_USUAL_TARGETS = Y, "labels", "label"
+
+
+class Entry(NamedTuple):
+    """These are all the records, or one client's."""
+
+    name: str
+    x: Any
+    """An array of records, or a DataFrame that holds the targets too."""
+    y: Array | None = None
+    client: Array | None = None
+    warnings: tuple[str, ...] = ()
+    is_scratch: bool = False
+    """Whether nobody else holds `x`."""
+
+
+def is_frame(data: object) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(data, pandas.DataFrame)
+
+
+def is_client_list(data: Any) -> bool:
+    if not (isinstance(data, list | tuple) and data):
+        return False
+    if len(data) in (2, 3) and all(map(is_frame, data)):  # They may be x and y, whose columns have no name in common.
+        return any(isinstance(name, str) and name in data[1].columns for name in data[0].columns)
+    return all(is_frame(each) or is_dataset(each) or _is_pair(each) for each in data)
+
+
+def _is_pair(entry: Any) -> bool:
+    """A list of two lists may also be two rows of numbers."""
+    if not (isinstance(entry, tuple | list) and len(entry) == 2):
+        return False
+    has_rows = hasattr(entry[0], "shape") or isinstance(entry[0], Mapping)
+    return has_rows or (isinstance(entry, tuple) and isinstance(entry[0], tuple | list))
+
+
+def named_entries(data: Any, name: str) -> list[tuple[str, Any]]:
+    return [(f"{name}[{at}]", each) for at, each in enumerate(data)] if is_client_list(data) else [(name, data)]
+
+
+def implied_data_keys(data: Any) -> dict[str, Any]:
+    entries = [each for _, each in named_entries(data, "")]
+    has_named_columns = any(is_frame(each) or is_hugging_face(each) for each in entries)
+    keys = {"data.source": "dataframe"} if has_named_columns else {}
+    return keys | ({"data.partition": "list"} if is_client_list(data) else {})
+
+
+def read_once(data: Any, name: str, memory_gb: float) -> Any:
+    """Returns the same data with each dataset read. A Hugging Face dataset holds its own records, and stays."""
+    entries = named_entries(data, name)
+    if not any(is_dataset(each) for _, each in entries):
+        return data
+    read = [
+        read_dataset(each, where, memory_gb) if is_dataset(each) and not is_hugging_face(each) else each
+        for where, each in entries
+    ]
+    return read if is_client_list(data) else read[0]
+
+
+def entry_of(data: Any, name: str, settings: Data, memory_gb: float) -> Entry:
+    if is_frame(data):
+        return Entry(name, data)
+    if is_dataset(data):
+        columns = read_dataset(data, name, memory_gb, lambda column: _is_read(column, settings))
+        entry = _of_columns(columns, name, settings)
+        return entry._replace(warnings=tuple(columns.warnings), is_scratch=columns.is_copy and columns is not data)
+    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
+        raise InputError(
+            f"{name} must be a DataFrame, a dataset, a DataLoader, (x, y) or (x, y, client) as tensors or arrays, or a "
+            f"list with one entry for each client. It is a {type(data).__name__}."
+        )
+    y, *client = (as_array(each, f"{name}: {part}") for each, part in zip(data[1:], ("y", "client"), strict=False))
+    return Entry(name, as_records(data[0], len(y) if y.ndim else 0, f"{name}: x"), y, client[0] if client else None)
+
+
+def _is_read(column: str, settings: Data) -> bool:
+    is_feature = column in settings.feature_columns if settings.feature_columns else column not in settings.ignore
+    return is_feature or column in (settings.target, settings.client_column)
+
+
+def _of_columns(columns: Columns, name: str, settings: Data) -> Entry:
+    arrays = dict(columns.arrays)
+    if columns.is_table:
+        import pandas as pd
+
+        categories = {column: each for column, each in (columns.categories or {}).items() if column in arrays}
+        for column in categories.keys() - {settings.target}:
+            arrays[column] = pd.Categorical.from_codes(arrays[column], categories[column])
+        return Entry(name, pd.DataFrame(arrays | dict.fromkeys(settings.ignore, "")))
+    for key, wanted in (("feature_columns", settings.feature_columns), ("client_column", [settings.client_column])):
+        for column in (each for each in wanted or () if each and each not in arrays and columns.categories is not None):
+            raise InputError(f"data.{key}: {name} has no column {column!r}.{did_you_mean(column, arrays)}")
+    targets = [settings.target] if columns.categories is not None else [settings.target, *_USUAL_TARGETS]
+    y = next((arrays.pop(each) for each in targets if each in arrays), None)
+    client = arrays.pop(settings.client_column or "", None)
+    for column in (column for column, each in arrays.items() if each.dtype.kind not in "biuf"):
+        advice = "Turn it into tensors in the dataset." if columns.categories is None else "List it in data.ignore."
+        raise InputError(f"{name}: {column.strip('()')!r} does not hold numbers. {advice}")
+    is_single = X in arrays or (len(arrays) == 1 and Y not in columns.arrays)
+    return Entry(name, arrays.popitem()[1] if is_single else as_structured(arrays, name), y, client)
+
+
+def joined(entries: list[Entry], part: str) -> Array | None:
+    """Returns one part of all the entries, end to end."""
+    arrays = [getattr(each, part) for each in entries]
+    if len(arrays) == 1 or arrays[0] is None:
+        return arrays[0]
+    for entry, array in zip(entries, arrays, strict=True):
+        if not (array.ndim and len(array) and array.shape[:1] == entry.x.shape[:1]):
+            raise InputError(
+                f"{entry.name}: x has shape {list(entry.x.shape)}, and {part} {list(array.shape)}. Each entry of a "
+                "list is one client, and needs one or more records with a target each."
+            )
+        if (shape := shapes_in(form_of(array))) != (usual := shapes_in(form_of(arrays[0]))):
+            raise InputError(f"{entry.name}: a record's {part} has shape {shape}, and in {entries[0].name} {usual}.")
+    return np.concatenate(arrays)
+
+
+def about_entries(data: Any, entries: list[Entry], name: str) -> list[str]:
+    """Returns each kind of warning once, for the first entry that has it."""
+    kinds = {said.removeprefix(each.name): said for each in reversed(entries) for said in each.warnings}
+    holders = [
+        id(getattr(each, "dataset", each) if hasattr(each, "sampler") else each)
+        for _, each in named_entries(data, name)
+    ]
+    warnings = list(kinds.values())[:4]
+    if len(set(holders)) < len(holders):
+        warnings.append(
+            f"Several clients in {name} hold the same records. Epsilon covers each copy alone, so no epsilon here "
+            "holds for such a record. Give each client its own, as torch.utils.data.Subset does."
+        )
+    return warnings

@@ -1,0 +1,53 @@
+"""The estimate of a run's memory, by which one that would not fit is refused before it starts."""
+
+from ddpsa_actors.learning.data.dataset import Dataset
+from ddpsa_actors.learning.data.records import require_memory
+from ddpsa_actors.scenario.names import role_of
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.privacy import scheme_for
+
+_WORKING_VECTORS = 12
+_VECTORS_PER_JUDGED_CLIENT = 7
+_COPIES_OF_RECORDS = 3
+_COPIES_OF_MODEL = 4
+"""These copies include the activations of a pass."""
+_BYTES_PER_MESSAGE = 500
+_BYTES_PER_CLIENT = 1000
+_BYTES_PER_ACTIVE_CLIENT = 4000
+
+
+def require_memory_for(scenario: Scenario, dataset: Dataset, parameters: int, model_bytes: int) -> None:
+    federation, clients, servers = scenario.federation, len(dataset.sizes), scenario.servers
+    cohort = federation.clients_per_round or min(clients, round(1.5 * federation.client_rate * clients) + 10)
+    scheme = scheme_for(scenario, parameters)
+    per_upload = scheme.long_shares if scheme else 1
+    # All of a round's shares are in flight at once.
+    vectors: float = cohort * per_upload + 2 * servers + _WORKING_VECTORS + 4 * (scenario.releases_per_round - 1)
+    what = f"A round of {cohort:,} clients, {servers} servers and {parameters:,} parameters"
+    if scenario.observe.invariants:
+        vectors += cohort * _VECTORS_PER_JUDGED_CLIENT
+        what += ", with the updates that observe.invariants keeps,"
+    if late := _late_uploads(scenario, clients, cohort, parameters):
+        vectors += late * per_upload
+        what = f"{what.removesuffix(',')}, with {late:,.0f} late uploads still on their way,"
+    actors = clients * _BYTES_PER_CLIENT + cohort * (_BYTES_PER_ACTIVE_CLIENT + servers * _BYTES_PER_MESSAGE)
+    needed = _COPIES_OF_RECORDS * dataset.nbytes + _COPIES_OF_MODEL * model_bytes + 8 * parameters * vectors + actors
+    require_memory(what, needed, scenario.training.memory_gb)
+
+
+def _late_uploads(scenario: Scenario, clients: int, cohort: int, parameters: int) -> float:
+    """Returns about how many uploads of earlier rounds are in flight. A round that one misses lasts its deadline."""
+    network, last, chance = scenario.network, scenario.training.rounds, cohort / clients
+
+    def rounds_late(milliseconds: float, rounds: int = last) -> float:
+        return min(rounds, last - 1, milliseconds // (scenario.federation.deadline_ms + 2 * network.latency_ms))
+
+    transfer_ms = 8e-3 * 8 * parameters / network.bandwidth_mbps if network.bandwidth_mbps else 0.0
+    late = cohort * rounds_late(network.jitter_ms / 2 + transfer_ms)
+    for fault in (each for each in scenario.faults if each.delay_ms and role_of(each.actor) == "client"):
+        rounds = len(fault.rounds) if fault.rounds else max(0, last + 1 - (fault.from_round or 1))
+        late += chance * rounds_late(fault.delay_ms or 0, rounds)
+    for device in scenario.devices:
+        members = (device.share or 0) * clients + sum(role_of(name) == "client" for name in device.actors or ())
+        late += chance * members * rounds_late(device.latency_ms)
+    return late

@@ -1,0 +1,260 @@
+"""Torch's and Hugging Face's datasets, and lists of clients, against the same records as arrays."""
+
+import itertools
+import random
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support import interrupt, small
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
+
+import ddpsa_actors
+from ddpsa_actors import InputError
+from ddpsa_actors.learning.data import datasets as reading
+from ddpsa_actors.studies import resume_sweep, sweep
+from ddpsa_actors.threats import probe
+
+CLASSES = {"data.task": "classification"}
+X, Y = torch.randn(90, 4, 40, generator=torch.Generator().manual_seed(1)), torch.arange(90) % 3
+SITES = np.repeat(np.arange(12), [24, *[6] * 11])
+
+
+class Listed(Dataset):
+    def __init__(self, records):
+        self.records, self.reads = list(records), 0
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.records[index]
+
+
+class Streamed(IterableDataset):
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return iter(self.make())
+
+
+def pairs(x=X, y=Y):
+    return Listed(zip(x, y.tolist(), strict=True))
+
+
+def hugging_face(**columns):
+    import datasets
+
+    return datasets.Dataset.from_dict({name: np.asarray(each) for name, each in columns.items()})
+
+
+def run(data, keys=None, **options):
+    return ddpsa_actors.run(small(CLASSES), overrides=keys, data=data, **options)
+
+
+TARGET = {"data.target": "label"}
+FORMS = {
+    "TensorDataset": lambda: (TensorDataset(X, Y), {}),
+    "Dataset": lambda: (pairs(), {}),
+    "of NumPy arrays": lambda: (pairs(X.numpy()), {}),
+    "Subset": lambda: (Subset(TensorDataset(X.flip(0), Y.flip(0)), range(89, -1, -1)), {}),
+    "IterableDataset": lambda: (Streamed(lambda: zip(X, Y, strict=True)), {}),
+    "of dicts": lambda: (Listed({"pixels": x, "labels": y} for x, y in zip(X, Y, strict=True)), {}),
+    "shuffled DataLoader": lambda: (DataLoader(pairs(), 7, shuffle=True, drop_last=True), {}),
+    "collate_fn": lambda: (DataLoader(Listed(range(90)), 7, collate_fn=lambda rows: (X[rows], Y[rows])), {}),
+    "own batches": lambda: (DataLoader(Listed(zip(X.split(40), Y.split(40), strict=True)), None), {}),
+    "Hugging Face": lambda: (hugging_face(pixels=X, label=Y), TARGET),
+    "Hugging Face, as torch": lambda: (hugging_face(pixels=X, label=Y).with_format("torch"), TARGET),
+    "Hugging Face, streamed": lambda: (hugging_face(pixels=X, label=Y).to_iterable_dataset(), TARGET),
+    "Hugging Face, in a loader": lambda: (DataLoader(hugging_face(pixels=X, label=Y).with_format("torch"), 8), {}),
+    "Hugging Face, with text": lambda: (
+        hugging_face(pixels=X, label=Y, note=["a"] * 90),
+        TARGET | {"data.ignore": ["note"]},
+    ),
+}
+
+
+@pytest.mark.parametrize("scale", ["none", "standard"])
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_digest_and_the_predictions_of_arrays(form, scale):
+    (data, keys), before = FORMS[form](), X.clone()
+    expected, found = run((X, Y), {"data.scale": scale}), run(data, keys | {"data.scale": scale})
+    assert (found.digest, found.test) == (expected.digest, expected.test)
+    assert found.predict(data).tolist() == expected.predict(X).tolist()
+    assert torch.equal(X, before)
+
+
+@pytest.mark.parametrize("form", ["TensorDataset", "shuffled DataLoader", "Hugging Face"])
+def test_held_out_sets_take_the_same_forms(form):
+    data, keys = FORMS[form]()
+    training = (-X, Y) if not keys else hugging_face(pixels=-X, label=Y)
+    found = run(training, keys, validation_data=data, test_data=data)
+    expected = run((-X, Y), validation_data=(X, Y), test_data=(X, Y))
+    assert (found.digest, found.validation, found.test) == (expected.digest, expected.validation, expected.test)
+
+
+def test_a_list_of_clients_gives_the_digest_of_a_client_column():
+    expected = run((X, Y, SITES), {"data.partition": "column"}, test_data=(-X, Y, SITES))
+    makers = itertools.cycle([lambda x, y: (x, y), TensorDataset, pairs, lambda x, y: DataLoader(pairs(x, y), 2)])
+    clients, tests = ([next(makers)(x[site == SITES], Y[site == SITES]) for site in range(12)] for x in (X, -X))
+    found = run(clients, test_data=tests)
+    assert (found.digest, found.by_client) == (expected.digest, expected.by_client)
+    assert found.predict(clients).tolist() == expected.predict(X).tolist()
+
+
+@pytest.mark.parametrize("count", [2, 3, 12])
+def test_a_list_of_tables_gives_the_digest_of_a_client_column(count):
+    import datasets
+
+    table = pd.DataFrame({"a": X[:, 0, 0].double(), "ward": [*"xyz"] * 30, "label": Y.flip(0)})
+    sites = np.arange(90) * count // 90
+    keys = TARGET | {"data.partition": "column", "data.client_column": "site"}
+    expected, frames = run(table.assign(site=sites), keys), [table[sites == site] for site in range(count)]
+    for clients in (frames, [datasets.Dataset.from_pandas(each, preserve_index=False) for each in frames]):
+        found = run(clients, TARGET)
+        assert (found.digest, found.by_client) == (expected.digest, expected.by_client)
+        assert found.predict(clients).tolist() == expected.predict(table).tolist()
+
+
+def test_two_tables_without_a_common_column_are_still_x_and_y():
+    x, y = pd.DataFrame(X[:, 0, :3].numpy(), columns=[*"abc"]), pd.DataFrame({"y": Y})
+    assert run([x, y]).digest == run((x.to_numpy(), y.to_numpy())).digest
+
+
+class TwoInputs(nn.Linear):
+    def forward(self, first, second):
+        return super().forward(first * second)
+
+
+def test_records_of_several_tensors_go_by_position_or_keyword():
+    model, first, second = TwoInputs(40, 3), X[:, 0], X[:, 1]
+    expected = run(((first, second), Y), model=model).digest
+    assert run(pairs(zip(first, second, strict=True)), model=model).digest == expected
+    assert (
+        run(pairs({"second": b, "first": a} for a, b in zip(first, second, strict=True)), model=model).digest
+        == expected
+    )
+    assert run(hugging_face(second=second, first=first, label=Y), TARGET, model=model).digest == expected
+
+
+def test_a_sweep_a_resume_a_probe_and_a_budget_take_datasets_and_read_them_once():
+    def clients():
+        return [pairs(X[site::4], Y[site::4]) for site in range(4)]
+
+    expected, data = run(clients()).digest, clients()
+    summary = sweep(small(CLASSES | {"sweep.seed": [0, 1]}), "sweep", data=data)
+    assert (summary["runs"][0]["digest"], [each.reads for each in data]) == (expected, [23, 23, 22, 22])
+    assert resume_sweep("sweep", data=clients())["failures"] == []
+    with pytest.raises(InputError, match="data is not what the sweep"):
+        resume_sweep("sweep", data=clients()[::-1])
+    interrupt(small(CLASSES), 1, data=clients())
+    assert ddpsa_actors.resume("run", data=clients()).digest == expected
+    assert probe(small(CLASSES | {"probe.trials": 20}), data=clients()).summary["coalitions"]
+    assert ddpsa_actors.budget(small(CLASSES), data=clients()).epsilon == pytest.approx(3)
+
+
+class Jittered(Listed):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + torch.rand(1 + int(x.sum() > 99)).sum() + random.random() + np.random.rand(), y
+
+
+def test_random_transforms_are_drawn_once_alike_in_every_run_and_apart_for_each_record():
+    def read(x, name="data"):
+        return reading.read_dataset(Jittered(zip(x, Y, strict=True)), name, 1).arrays[reading.X]
+
+    states = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+    first, large = read(X), X.clone()
+    assert states == (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist())
+    large[3] += 9  # This record draws more than it did.
+    assert np.array_equal(read(large)[4:], first[4:])
+    assert not np.array_equal(read(X, "test_data"), first)
+    assert "one draw of its random transforms" in run(Jittered(zip(X, Y, strict=True))).warnings[0]
+    assert not any("draw" in each for each in run(pairs()).warnings)
+
+
+def test_a_loader_says_what_is_not_used():
+    warnings = run(DataLoader(pairs(), 5, sampler=SubsetRandomSampler(range(30)))).warnings
+    assert "sampler and batch size are not used" in warnings[0]
+    assert "all 90 records are used, and not the sampler's 30" in warnings[0]
+    shared = pairs()
+    assert any("hold the same records" in each for each in run([DataLoader(shared), DataLoader(shared)]).warnings)
+
+
+def padded(records):
+    return nn.utils.rnn.pad_sequence([x for x, _ in records], batch_first=True), torch.tensor([y for _, y in records])
+
+
+def ragged():
+    return pairs([x[: 1 + row % 4] for row, x in enumerate(X)])
+
+
+def test_a_collate_fn_may_pad_but_never_mixes_records():
+    found = run(DataLoader(ragged(), 8, collate_fn=padded))
+    assert found.digest == run(padded(ragged().records)).digest
+    assert any("no epsilon covers that length" in each for each in found.warnings)
+
+    def scaled_by_the_largest(records):
+        x, y = padded(records)
+        return x / x.abs().max(), y
+
+    alone = X / X.abs().amax((1, 2), keepdim=True)
+    assert run(DataLoader(pairs(), 8, collate_fn=scaled_by_the_largest)).digest == run((alone, Y)).digest
+    with pytest.raises(InputError, match="does more than pad"):
+        run(DataLoader(ragged(), 8, collate_fn=scaled_by_the_largest))
+
+
+def failing():
+    yield X[0], 0
+    raise OSError("the disk is gone")
+
+
+class Huge(Listed):
+    def __len__(self):
+        return 10**9
+
+
+@pytest.mark.parametrize(
+    ("make", "keys", "message"),
+    [
+        (ragged, {}, r"x has shape \[2, 40\] in record 1, and \[1, 40\] in the first"),
+        (lambda: pairs([*X[:89], X[0, :1]]), {}, r"shape \[1, 40\] in record 89"),
+        (lambda: [(X, Y), (X[:, :2], Y)], {}, r"data\[1\]: a record's x has shape \[2, 40\]"),
+        (lambda: list(zip(X, Y, strict=True)), {}, "Each entry of a list is one client"),
+        (lambda: [(X, Y), Listed([])], {}, r"data\[1\] holds no records"),
+        (lambda: [(X, Y), (X, Y)], {"data.partition": "iid"}, "has no effect"),
+        (lambda: (X, Y), {"data.partition": "list"}, "an entry for each client"),
+        (lambda: [(X, Y), pd.DataFrame({"label": Y})], TARGET, "both tables and arrays"),
+        (lambda: Streamed(lambda: itertools.repeat((X[0, 0, :2], 0))), {}, "seems endless"),
+        (
+            lambda: Streamed(lambda: itertools.repeat((X[0], 0))),
+            {"training.memory_gb": 1e-4},
+            "may be endless.*memory_gb",
+        ),
+        (lambda: Huge([(X[0], 0)]), {}, "Reading data would need.*memory_gb"),
+        (lambda: TensorDataset(X, Y), {"training.memory_gb": 1e-5}, "memory_gb"),
+        (lambda: TensorDataset(X, X, Y), {}, "3 parts"),
+        (lambda: TensorDataset(X), {}, "no targets"),
+        (lambda: pairs(["text"] * 90), {}, "'x' does not hold numbers"),
+        (lambda: Streamed(failing), {}, "data cannot be read: OSError: the disk is gone"),
+        (lambda: hugging_face(pixels=X, label=Y), {}, "data.target is required"),
+        (lambda: hugging_face(pixels=X, labels=Y), TARGET, "no column 'label'. Did you mean 'labels'"),
+        (lambda: hugging_face(pixels=X, label=Y, note=["a"] * 90), TARGET, "'note' does not hold numbers.*data.ignore"),
+    ],
+)
+def test_data_that_cannot_be_used_gets_a_message(make, keys, message, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_UNCOUNTED_RECORDS", 5000)
+    with pytest.raises(InputError, match=message):
+        run(make(), keys)
+
+
+def test_tokens_of_unequal_length_in_a_hugging_face_dataset_get_a_message():
+    import datasets
+
+    data = datasets.Dataset.from_dict({"input_ids": [[1, 2], [1, 2], [3]], "label": [0, 1, 0]})
+    with pytest.raises(InputError, match=r"input_ids has shape \[1\] in record 2.*pad"):
+        run(data, TARGET)
