@@ -57,8 +57,9 @@ def run(
     folder, which `overwrite` lets replace an earlier run, and to which `trace` adds a line for each message.
 
     The other keywords replace parts of the scenario (`model`, `loss`, `penalty`, `data`, `validation_data`,
-    `test_data`, `metrics`, `mechanism`, `clipping`, `actors`, `overrides`), or say how it is run (`observers`,
-    `workers`, `scheduler`, `stop`). Bad input raises `InputError`, and a run that cannot go on raises `RunError`.
+    `test_data`, `metrics`, `mechanism`, `clipping`, `compressor`, `optimizer`, `actors`, `overrides`), or say how it is
+    run (`observers`, `workers`, `scheduler`, `stop`). Bad input raises `InputError`, and a run that cannot go on raises
+    `RunError`.
     """
     return _blocking(partial(run_async, scenario, out=out, overwrite=overwrite, trace=trace), options)
 

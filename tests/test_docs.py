@@ -7,17 +7,13 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import SMALL, read_csv, small, write
+from support import SMALL, read_csv, write
 
-from ddpsa_actors import InputError, load_scenario, run
-from ddpsa_actors.errors import DefectError
-from ddpsa_actors.simulation.assembly import privacy as assembly
-from ddpsa_actors.threats import audit, probe
+from ddpsa_actors import load_scenario
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -105,38 +101,3 @@ def test_the_example_of_a_cheat_is_caught(ddpsa):
     cheat = '--set=adversaries=[{actors = ["server-1"], does = "mine.py:Forgets", rounds = [2]}]'
     found = ddpsa("run", "sound-twentieth", cheat, "--set=defences.verify_sums=true", "--json").json
     assert found["adversaries"][0]["caught_rounds"] == [2]
-
-
-@pytest.fixture
-def stage(monkeypatch):
-    source = re.search(r"```python stage\n(.*?)```", (ROOT / "docs/development.md").read_text("utf-8"), re.DOTALL)[1]
-    kind = runpy.run_path(write("stage.py", source))["EverySecond"]
-    monkeypatch.setattr(assembly, "transforms_for", lambda scenario, groups: [kind(groups)])
-    return kind
-
-
-def with_six_weights(function, overrides=None, **options):
-    x = np.random.default_rng(0).normal(size=(600, 5))
-    keys = {"training.rounds": 150, "training.learning_rate": 0.1, "data.scale": "none", "observe.invariants": True}
-    keys |= {"clipping.method": "static", "clipping.bound": 5.0, "privacy.epsilon_per_round": 20.0}
-    return function(small(keys | (overrides or {})), data=(x, x @ [1, -1, 2, 0, 0.5]), **options)
-
-
-def test_the_example_of_a_stage_halves_the_upload_and_still_learns(stage):
-    result = with_six_weights(run)
-    assert result.traffic.values_per_client_round == 3 * 3
-    assert result.test.r2 > 0.99
-    assert result.failures == []
-    servers = ["server-0", "server-1", "server-2"]
-    found = with_six_weights(partial(probe, coalitions=[servers[:2], servers]), {"training.rounds": 3})
-    assert [each.learns for each in found.coalitions] == ["nothing", "updates"]
-
-
-def test_a_stage_is_refused_where_its_noise_or_its_verdict_would_be_wrong(stage, monkeypatch):
-    with pytest.raises(InputError, match="cannot go with local steps"):
-        with_six_weights(run, {"training.local_steps": 2})
-    with pytest.raises(InputError, match="audit cannot model EverySecond"):
-        with_six_weights(audit)
-    monkeypatch.setattr(stage, "sensitivity", lambda self, bounds: 2 * bounds)
-    with pytest.raises(DefectError, match="stretches"):
-        with_six_weights(run)

@@ -154,9 +154,8 @@ class _CheatingExecutor:
             learner = poison(learner)
         kind = layered(*(each.actor.steps for each in behaviours), self._kind)
         with learner.torch_scope():
-            return BatchExecutor(
-                kind, self._setup, self._contexts.with_encoding(self._encoding).with_own_copies(), learner
-            )
+            contexts = self._contexts.with_encoding(self._encoding).with_own_copies()
+            return BatchExecutor(kind, self._setup, contexts, learner, self._honest.compressors)
 
 
 class _Wrapping(FixedPoint):

@@ -89,13 +89,13 @@ class EnoughNoise(Invariant):
     def started(self, simulation: Any) -> None:
         super().started(simulation)
         scenario, learning = simulation.scenario, simulation.learning
-        transforms = self.setup.plan.transforms
+        compression = self.setup.plan.compression
         self._values = self._small = 0
         self._against = None
         self._guarantee = guarantee = simulation.fresh_guarantee()
         # Beside cheats, only a client's own full noise is sure to be there.
         if guarantee.mechanism and not (scenario.adversaries and guarantee.against != "all_servers"):
-            groups = transforms[-1].groups if transforms else Layout(learning.problem.model).groups(scenario.clip_per)
+            groups = compression.groups if compression else Layout(learning.problem.model).groups(scenario.clip_per)
             self._promised = PromisedNoise(scenario, guarantee, [each.size for each in groups], self.setup.plan.lattice)
             self._median_size, self._against = guarantee.mechanism.median_size, guarantee.against
 

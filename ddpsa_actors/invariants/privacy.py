@@ -95,7 +95,10 @@ class BoundedNorms(Invariant):
                 norms * plan.clipper.rule.factors(norms, np.broadcast_to(bounds[:, None], norms.shape))
             )
         most = declared.clip(0, bounds[:, None]).sum(axis=1)
-        found = replace(plan.clipper, groups=plan.layout.groups).norms(update.exact[None])[:, 0]
+        if plan.compresses_clipped_sums and not plan.guarantee.mechanism:  # Only then may a compressor stretch them.
+            found = plan.clipper.norms(update.prepared.clipped.sums)[:, 0]
+        else:
+            found = replace(plan.clipper, groups=plan.layout.groups).norms(update.exact[None])[:, 0]
         self.require(
             (found <= most * (1 + 1e-4) + 1e-35).all(), f"{client} sends norms {found}; clipping allows {most}"
         )

@@ -86,16 +86,7 @@ class PerSampleTrainer:
         """Trains each client, and clips the way back to the round's model as one unit."""
         with np.errstate(over="ignore", invalid="ignore"):
             trained = self.trained(batch._replace(bounds=None), replace(clipper, rule=UNCLIPPED))
-        updates = trained.updates
-        ones, norms = np.ones(len(updates), np.int64), clipper.norms(updates)
-        is_lost = ~(norms <= LARGEST_NORM).all(axis=0)  # Local steps diverged, and the whole update counts as zero.
-        updates[is_lost] = norms[:, is_lost] = 0
-        non_finite = np.where(is_lost, np.maximum(trained.non_finite, trained.drawn), trained.non_finite)
-        bounds = np.full(norms.T.shape, np.inf if batch.bounds is None else batch.bounds)
-        unclipped = {row: updates[row].copy() for row in watched}
-        for group, factors in zip(clipper.groups, clipper.factors(norms, bounds, ones), strict=True):
-            updates[:, group.span] *= _narrowed(factors, updates.dtype)[:, None]
-        return Clipped(updates, bounds, norms, ones, trained.loss_sums, trained.loss_counts, non_finite, unclipped)
+        return clipped_updates(trained, batch.bounds, clipper, watched)
 
     def trained(self, batch: Batch, clipper: Clipper) -> Trained:
         step_sizes, first = self.sgd.step_sizes(batch.clients), self._gradient_sums(batch, clipper)
@@ -120,6 +111,22 @@ class PerSampleTrainer:
         rows, sizes = records.draw(batch.clients, batch.round, step)
         drawn, seed_at = (records.x[rows], records.y[rows]), partial(records.seed_for, batch, step)
         return clipped_sums(records.engine, clipper, batch.weights, drawn, sizes, seed_at=seed_at)
+
+
+def clipped_updates(
+    trained: Trained, common_bounds: Floats | None, clipper: Clipper, watched: Sequence[int]
+) -> Clipped:
+    """Clips each client's update as one unit, in place."""
+    updates = trained.updates
+    ones, norms = np.ones(len(updates), np.int64), clipper.norms(updates)
+    is_lost = ~(norms <= LARGEST_NORM).all(axis=0)  # Local steps diverged, and the whole update counts as zero.
+    updates[is_lost] = norms[:, is_lost] = 0
+    non_finite = np.where(is_lost, np.maximum(trained.non_finite, trained.drawn), trained.non_finite)
+    bounds = np.full(norms.T.shape, np.inf if common_bounds is None else common_bounds)
+    unclipped = {row: updates[row].copy() for row in watched}
+    for group, factors in zip(clipper.groups, clipper.factors(norms, bounds, ones), strict=True):
+        updates[:, group.span] *= _narrowed(factors, updates.dtype)[:, None]
+    return Clipped(updates, bounds, norms, ones, trained.loss_sums, trained.loss_counts, non_finite, unclipped)
 
 
 def _narrowed(factors: Floats, dtype: np.dtype[np.floating]) -> Floats:

@@ -1,8 +1,8 @@
-"""The parameter server's optimizers: torch's update rules and defaults, on one flat NumPy vector."""
+"""The parameter server's built-in optimizers, on one flat NumPy vector. SGD and Adam have torch's rules."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,8 +11,6 @@ from ddpsa_actors.arrays import Floats
 
 OptimizerState = dict[str, Floats]
 GradientAt = Callable[[Floats], Floats]
-
-_MEAN_DECAY, _SQUARE_DECAY, _EPSILON = 0.9, 0.999, 1e-8
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Schedule:
 class Recipe:
     """This is what goes into a step besides the released gradient. All of it is public."""
 
-    weight_decay: float = 0.0
+    weight_decay: float | None = None
     schedule: Schedule | None = None
     penalty: GradientAt | None = None
 
@@ -47,15 +45,26 @@ class Optimizer(ABC):
 
         Without a round, a schedule follows the number of steps.
         """
-        rate, schedule, penalty = self.learning_rate, self.recipe.schedule, self.recipe.penalty
+        part, schedule, penalty = 1.0, self.recipe.schedule, self.recipe.penalty
         if schedule and round is None:
             state["scheduled"] = state.get("scheduled", 0) + np.ones(1)
             round = int(state["scheduled"].item())
         if schedule and round:
-            rate *= schedule.part_in(round)
+            part = schedule.part_in(round)
         with np.errstate(all="ignore"):  # A run may diverge; its metrics then say so.
             gradient = gradient.astype(weights.dtype)
-            return weights - rate * self.direction(weights, gradient + penalty(weights) if penalty else gradient, state)
+            return self.moved(weights, gradient + penalty(weights) if penalty else gradient, state, part)
+
+    @abstractmethod
+    def moved(self, weights: Floats, gradient: Floats, state: OptimizerState, part: float) -> Floats:
+        """Returns the weights after one step, at that part of the full learning rate."""
+
+
+class FlatOptimizer(Optimizer):
+    """It steps against a direction that it works out coordinate by coordinate."""
+
+    def moved(self, weights: Floats, gradient: Floats, state: OptimizerState, part: float) -> Floats:
+        return weights - self.learning_rate * part * self.direction(weights, gradient, state)
 
     @abstractmethod
     def direction(self, weights: Floats, gradient: Floats, state: OptimizerState) -> Floats: ...
@@ -65,7 +74,7 @@ class Optimizer(ABC):
 
 
 @dataclass(frozen=True)
-class Sgd(Optimizer):
+class Sgd(FlatOptimizer):
     momentum: float
 
     def direction(self, weights: Floats, gradient: Floats, state: OptimizerState) -> Floats:
@@ -75,11 +84,46 @@ class Sgd(Optimizer):
         return gradient
 
 
-class Adam(Optimizer):
+@dataclass(frozen=True)
+class Adam(FlatOptimizer):
+    betas: Sequence[float] = (0.9, 0.999)
+    eps: float = 1e-8
+
     def direction(self, weights: Floats, gradient: Floats, state: OptimizerState) -> Floats:
+        mean_decay, square_decay = self.betas
         state["steps"] = state.get("steps", 0) + np.ones(1)
-        state["mean"] = _MEAN_DECAY * state.get("mean", 0) + (1 - _MEAN_DECAY) * gradient
-        state["square"] = _SQUARE_DECAY * state.get("square", 0) + (1 - _SQUARE_DECAY) * gradient * gradient
+        state["mean"] = mean_decay * state.get("mean", 0) + (1 - mean_decay) * gradient
+        state["square"] = square_decay * state.get("square", 0) + (1 - square_decay) * gradient * gradient
         steps = state["steps"].item()
-        deviation = np.sqrt(state["square"]) / math.sqrt(1 - _SQUARE_DECAY**steps) + _EPSILON
-        return self._with_decay(state["mean"] / deviation / (1 - _MEAN_DECAY**steps), weights)
+        deviation = np.sqrt(state["square"]) / math.sqrt(1 - square_decay**steps) + self.eps
+        return self._with_decay(state["mean"] / deviation / (1 - mean_decay**steps), weights)
+
+
+@dataclass(frozen=True)
+class Adagrad(FlatOptimizer):
+    """This is FedAdagrad, from Algorithm 2 of Reddi et al., arXiv 2003.00295. `eps` is their tau.
+
+    As there, the second moment starts at tau squared, and neither moment is corrected for its start.
+    """
+
+    betas: Sequence[float] = (0.0, 0.0)
+    eps: float = 1e-3
+
+    def direction(self, weights: Floats, gradient: Floats, state: OptimizerState) -> Floats:
+        state["mean"] = self.betas[0] * state.get("mean", 0) + (1 - self.betas[0]) * gradient
+        square = state["square"] if "square" in state else np.full_like(gradient, self.eps**2)
+        state["square"] = self.next_square(square, gradient * gradient)
+        return self._with_decay(state["mean"] / (np.sqrt(state["square"]) + self.eps), weights)
+
+    def next_square(self, square: Floats, of_gradient: Floats) -> Floats:
+        return square + of_gradient
+
+
+@dataclass(frozen=True)
+class Yogi(Adagrad):
+    """This is FedYogi, from the same algorithm. Its second moment can fall as well as rise."""
+
+    betas: Sequence[float] = (0.9, 0.99)
+
+    def next_square(self, square: Floats, of_gradient: Floats) -> Floats:
+        return square - (1 - self.betas[1]) * of_gradient * np.sign(square - of_gradient)

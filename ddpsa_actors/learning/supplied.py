@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
     from ddpsa_actors.learning.losses import Loss
     from ddpsa_actors.learning.problem import PenaltyTerm
+    from ddpsa_actors.learning.torch_optimizer import MakeOptimizer
     from ddpsa_actors.privacy.clipping import ClippingRule
+    from ddpsa_actors.privacy.compression import Compressor
     from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 
 Metric = Callable[[Any, Any], Any]
@@ -39,6 +41,9 @@ class SuppliedArguments(TypedDict, total=False):
     mechanism: Mechanism | type[Mechanism]
     clipping: ClippingRule | type[ClippingRule]
     """Each replaces the scenario's. Epsilon is then an unverified claim."""
+    compressor: Compressor | type[Compressor]
+    optimizer: MakeOptimizer
+    """A function of (parameters, lr, **options) that returns a torch optimizer. Neither of the two weakens epsilon."""
 
 
 class StudyArguments(SuppliedArguments, total=False):
@@ -57,6 +62,8 @@ class Supplied:
     penalty: PenaltyTerm | None = None
     mechanism: Mechanism | type[Mechanism] | None = None
     clipping: ClippingRule | type[ClippingRule] | None = None
+    compressor: Compressor | type[Compressor] | None = None
+    optimizer: MakeOptimizer | None = None
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], known: Collection[str] = StudyArguments.__optional_keys__) -> Supplied:
@@ -75,7 +82,8 @@ class Supplied:
     def implied_keys(self) -> dict[str, Any]:
         """Returns the keys that let a scenario speak of data and classes which it does not name."""
         keys: dict[str, Any] = implied_data_keys(self.data)
-        own = {"privacy.mechanism": self.mechanism, "clipping.method": self.clipping}
+        own: dict[str, Any] = {"privacy.mechanism": self.mechanism, "clipping.method": self.clipping}
+        own |= {"compression.method": self.compressor, "training.optimizer": self.optimizer}
         keys |= {key: CUSTOM for key, given in own.items() if given is not None}
         return keys | ({} if self.validation_data is None else {"data.own_validation": True})
 

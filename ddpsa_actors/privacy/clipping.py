@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import ClassVar
+from types import MappingProxyType
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -43,6 +44,8 @@ class ClippingRule:
 
     settings = Clipping(method=NONE)
     """The scenario's [clipping]."""
+    options: Mapping[str, Any] = MappingProxyType({})
+    """The scenario's clipping.options."""
     reads_records: ClassVar[bool] = False
     """Whether it defines `own_bounds`. No guarantee then holds."""
 
@@ -177,11 +180,8 @@ class Clipper:
 
     @cached_property
     def length(self) -> int:
-        """Returns the length of a clipped sum, which is the number of trainable parameters."""
+        """Returns the length of a clipped sum."""
         return self.groups[-1].span.stop
-
-    def sensitivity(self, bounds: Floats) -> Floats:
-        return bounds
 
     def group_at(self, position: int) -> int:
         return bisect_right(self.groups, position, key=lambda group: group.span.start) - 1

@@ -5,23 +5,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.errors import DefectError
 from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.privacy.compression import Compression
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.privacy.noise import Noise, Noisy
 from ddpsa_actors.privacy.quantisation import Quantisation
-from ddpsa_actors.privacy.stages import Calibration, Transform
+from ddpsa_actors.privacy.stages import Calibration
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.sharing.encoding import Lattice
 
 
 class Plan:
-    """An update goes through these stages, and each states the `length` and the `sensitivity` of what it returns.
+    """An update goes through these stages, and each states the `length` of what it returns.
 
-        clipper -> transforms -> noise -> quantisation
+        clipper -> compression -> noise -> quantisation
 
-    Noise on a lattice comes after the quantisation instead. The noise is scaled to the clipper's bounds plus whatever
-    rounding adds, so a transform may lower the sensitivity but never raise it.
+    A whole client's update is compressed before it is clipped, and noise on a lattice comes after the quantisation.
+    The noise is scaled to the clipper's bounds plus whatever rounding adds.
 
     `parameters` is the size of the model. `length` is that of an update, with any votes.
     """
@@ -29,14 +29,17 @@ class Plan:
     def __init__(
         self,
         clipper: Clipper,
-        transforms: Sequence[Transform],
+        compression: Compression | None,
         calibration: Calibration,
         noise: Noise,
         quantisation: Quantisation,
     ) -> None:
-        self.clipper, self.transforms, self.noise, self.quantisation = clipper, transforms, noise, quantisation
+        self.clipper, self.compression, self.noise, self.quantisation = clipper, compression, noise, quantisation
         self.guarantee, self.layout = guarantee, layout = calibration.guarantee, calibration.layout
-        self.parameters, self.length, self.has_votes = clipper.length, layout.length, layout.has_votes
+        self.parameters = compression.parameters if compression else clipper.length
+        self.length, self.has_votes = layout.length, layout.has_votes
+        self.compresses_clipped_sums = compression is not None and not compression.precedes_clipping
+        self._level = guarantee.release.level if guarantee.release else None
         self.scale_per_bound, self.vote_scale = calibration.scale_per_bound, quantisation.vote_scale
         self.smallest_bound, self.largest_bound = quantisation.smallest_bound, quantisation.largest_bound
         self.lattice = quantisation.encoding if isinstance(quantisation.encoding, Lattice) else None
@@ -48,11 +51,6 @@ class Plan:
         self.has_client_noise = bool(placement and placement.is_added_by_clients)
         self.has_server_noise = bool(placement and placement.noisy_servers)
         self.has_central_noise = bool(placement and placement.is_central)
-
-        sensitivity = clipped = clipper.sensitivity(np.ones(len(clipper.groups)))
-        for transform in transforms:
-            if ((sensitivity := transform.sensitivity(sensitivity)) > clipped).any():
-                raise DefectError(f"{type(transform).__name__} stretches a clipped unit, past what the noise hides.")
 
     def first_bounds(self) -> Floats | None:
         """Returns the [groups] bounds common to all clients in round 1, or None if there are no common bounds."""
@@ -69,24 +67,11 @@ class Plan:
         """Says whether the noise for these bounds is neither rounded away nor so large that it wraps."""
         return bounds is None or bool(self.smallest_bound <= bounds.min() <= bounds.max() <= self.largest_bound)
 
-    def forward(self, sums: Floats, round: int, streams: RandomSource) -> Floats:
-        """Takes clipped sums of [clients, parameters] through the transforms."""
-        for transform in self.transforms:
-            sums = transform.forward(sums, round, streams)
-        return sums
-
-    def backward(self, released: Floats, round: int, streams: RandomSource) -> Floats:
-        """Takes a noisy total of [length] back to [parameters], without its votes."""
-        total = released[: self.layout.values]
-        for transform in reversed(self.transforms):
-            total = transform.backward(total, round, streams)
-        return total
-
     def client_noise(self, bounds: Floats, streams: RandomSource, clients: Sequence[int], round: int) -> Floats:
         """Returns [clients, length]: the full noise for each, a noise share, or zeros if clients add none."""
         if not self.has_client_noise:
             return self.noise.zeros(len(clients))
-        return self.noise.draw(bounds, NoiseRequest(streams, "noise", clients, round, self.length))
+        return self.noise.draw(bounds, NoiseRequest(streams, "noise", clients, round, self.length, self._level))
 
     def add_noise(
         self,
@@ -98,18 +83,22 @@ class Plan:
         common_bounds: Floats | None,
     ) -> Noisy:
         """Adds two arrays of [clients, length]. Before integer noise it rounds to the common bounds' lattice."""
-        rounding = NoiseRequest(streams, "noise/rounding", clients, round, self.length)
+        rounding = NoiseRequest(streams, "noise/rounding", clients, round, self.length, self._level)
         return self.noise.added(exact, noise, common_bounds, rounding)
 
     def server_noise(self, bounds: Floats, streams: RandomSource, server: int, round: int) -> Floats:
         """Returns one server's noise share, as [length]."""
-        return self.noise.draw(bounds[None], NoiseRequest(streams, "server-noise", [server], round, self.length))[0]
+        return self.noise.draw(
+            bounds[None], NoiseRequest(streams, "server-noise", [server], round, self.length, self._level)
+        )[0]
 
     def with_central_noise(self, total: Floats, bounds: Floats | None, streams: RandomSource, round: int) -> Floats:
         """Returns the [length] total with the parameter server's noise, or as it is if that adds none."""
         if not self.has_central_noise or bounds is None:
             return total
-        return self.noise.added_to_sum(total, bounds, NoiseRequest(streams, "central-noise", [0], round, self.length))
+        return self.noise.added_to_sum(
+            total, bounds, NoiseRequest(streams, "central-noise", [0], round, self.length, self._level)
+        )
 
     def sensitivities(self, bounds: Floats) -> Floats:
         """Returns how far one unit can move each group of what the noise is added to, rounding included."""

@@ -1,15 +1,12 @@
-"""The layout of an update, the noise that it calls for, and the public maps that may stand before that noise."""
+"""The layout of an update, and the noise that it calls for."""
 
 import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
-from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.clipping import Group
 from ddpsa_actors.privacy.guarantee import Guarantee
-from ddpsa_actors.runtime.streams import RandomSource
 
 VOTE_SENSITIVITY = 0.5
 
@@ -29,32 +26,6 @@ class UpdateLayout:
     @cached_property
     def length(self) -> int:
         return self.values + self.has_votes * len(self.groups)
-
-
-class Transform(ABC):
-    """A transform is a public linear map between clipping and noise, which may change the length of an update.
-
-    Clients apply `forward` to their clipped sums. The parameter server applies `backward` to the noisy total.
-    """
-
-    groups: tuple[Group, ...]
-    """The groups of what `forward` returns, one for each group that it is given."""
-
-    @property
-    def length(self) -> int:
-        return self.groups[-1].span.stop
-
-    @abstractmethod
-    def sensitivity(self, bounds: Floats) -> Floats:
-        """Returns how far a unit within `bounds` can move each group of the result. It must not exceed `bounds`."""
-
-    @abstractmethod
-    def forward(self, sums: Floats, round: int, streams: RandomSource) -> Floats:
-        """Maps [clients, values] to [clients, length]. Any randomness must be a public draw from `streams`."""
-
-    @abstractmethod
-    def backward(self, total: Floats, round: int, streams: RandomSource) -> Floats:
-        """Maps a noisy total of [length] back to [values]."""
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ _DOUBTS = {
 }
 _COSTS = {
     "values_per_client_round": "Values per client and round",
+    "bytes_uploaded": "Bytes uploaded",
     "bytes": "Bytes in all",
     "seconds_per_round": "Seconds per round",
     "clipping_bias": "Clipping bias",
@@ -52,6 +53,7 @@ def sweep_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
     plots = [_side_by_side(summary, score), *_against_epsilon(methods, score, "accuracy")] if score else []
     if score and (auc := f"{score.partition('_')[0]}_auc") != score:
         plots += _against_epsilon(methods, auc, "auc")
+    plots += _against_upload(summary, score) if score else []
     notes = [sweep_note(summary), *(f"Failed: {each}" for each in summary["failures"])]
     if matrix := matrix_rows(summary, score):
         method = "Outcomes are those of the first seed, and the other values are medians. "
@@ -144,6 +146,44 @@ def _against_epsilon(methods: dict[str, list[SweepGroup]], score: str, file_name
     figure.legend(loc="outside right center", fontsize=8, frameon=False)
     caption = "Medians against the epsilon of the whole run. Bars and bands are 95% intervals of the mean over seeds."
     yield Plot(f"{file_name}-against-epsilon", caption, figure, is_wide=True)
+
+
+def _against_upload(summary: dict[str, Any], score: str) -> Iterator[Plot]:
+    """Draws one line through the settings that differ only in keys which change the size of the upload."""
+    groups = [
+        each
+        for each in summary["groups"]
+        if each["best"] is not False and median(each, score) is not None and median(each, "bytes_uploaded")
+    ]
+    uploads = [median(each, "bytes_uploaded") or 0 for each in groups]
+    if not groups or max(uploads) < 1.1 * min(uploads):
+        return  # A study of something else.
+    sized = [key for key in dict.fromkeys(key for each in groups for key in each["values"]) if _sets_size(key, groups)]
+    along = {*summary["analysis"]["choose"], *sized[-1:]}
+    lines: dict[str, list[Floats]] = defaultdict(list)
+    for group, upload in zip(groups, uploads, strict=True):
+        name = label(group["variant"], {key: value for key, value in group["values"].items() if key not in along})
+        lines[name].append(np.array([upload, *_spread(group, score)]))
+    axis, shown = _as_error(score)
+    figure, axes = new_axes("bytes uploaded by all clients over the run", axis, size=(9, 4))
+    axes.set(xscale="log", yscale="log" if _is_r2(score) else "linear")
+    for position, (name, points) in enumerate(lines.items()):
+        x, *scores = np.array(sorted(points, key=lambda point: point[0])).T
+        middle, low, high = shown(np.array(scores))
+        line(axes, x, middle, name, color=f"C{position}", marker="o")
+        axes.vlines(x, low, high, color=f"C{position}", alpha=0.35, lw=4)
+    figure.legend(loc="outside right center", fontsize=8, frameon=False)
+    caption = "Medians against the upload. Bars are 95% intervals of the mean over seeds. The table has each epsilon."
+    yield Plot("accuracy-against-bytes", caption, figure, is_wide=True)
+
+
+def _sets_size(key: str, groups: list[SweepGroup]) -> bool:
+    """Says whether the key is a number, and settings that differ in nothing else upload different amounts."""
+    uploads: dict[str, list[float]] = defaultdict(list)
+    for group in (each for each in groups if type(each["values"].get(key)) in (int, float)):
+        others = {name: value for name, value in group["values"].items() if name != key}
+        uploads[repr((group["variant"], others))].append(median(group, "bytes_uploaded") or 0)
+    return any(max(each) >= 1.1 * min(each) for each in uploads.values())
 
 
 def _spread(group: SweepGroup, score: str) -> Floats:

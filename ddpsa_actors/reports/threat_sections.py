@@ -90,7 +90,7 @@ def _matrix(coalitions: list[dict[str, Any]]) -> Plot:
 
 
 def _membership_curves(coalitions: list[dict[str, Any]]) -> Iterator[Plot]:
-    if attacked := [each for each in coalitions if "membership" in each["attacks"]]:
+    if attacked := [each for each in coalitions if "roc" in each["attacks"].get("membership", ())]:
         figure, axes = new_axes("false positive rate", "true positive rate")
         for each in attacked:
             false, true = np.array(each["attacks"]["membership"]["roc"]).T

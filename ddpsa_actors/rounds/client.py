@@ -1,4 +1,4 @@
-"""A client's round: gradients, clip, noise, encode, upload."""
+"""A client's round: gradients, clip, compress, noise, encode, upload."""
 
 import logging
 from collections.abc import Callable
@@ -50,7 +50,7 @@ class ClientSteps:
     def _noisy_sums(self, batch: Batch) -> Prepared:
         plan, streams = self.plan, self.setup.streams
         clipped = self.clip(batch)  # It takes the gradients too, since most are clipped without being materialised.
-        exact = plan.forward(clipped.sums, batch.round, streams)
+        exact = self.learner.compressed(clipped, batch) if plan.compresses_clipped_sums else clipped.sums
         if plan.has_votes:
             exact = np.hstack([exact, self.vote(clipped)])
         noise = self.noise(clipped.bounds, batch)
@@ -64,7 +64,7 @@ class ClientSteps:
 
         The result has `sums` [clients, parameters], `bounds` [clients, groups] and `norms` [groups, units]. The
         guarantee rests on no unit moving a group of its client's sum by more than that group's bound. The work is in
-        `learning/clipped_sums.py`.
+        `learning/clipped_sums.py`. Under client-level privacy, any compression comes first, and `sums` is shorter.
         """
         return self.learner.clipped(batch, self.plan.clipper)
 

@@ -15,6 +15,7 @@ from ddpsa_actors.learning.clipped_sums import Batch, content_of
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.rounds.client import ClientSteps, Executor, OwnUpdates
+from ddpsa_actors.rounds.compressing import ClientCompressors, CompressingLearner
 from ddpsa_actors.rounds.events import Update, updates_in
 from ddpsa_actors.rounds.isolation import Contexts, OwnRecords
 from ddpsa_actors.rounds.local_steps import TakesLocalSteps
@@ -36,13 +37,29 @@ class _Request(NamedTuple):
 
 
 class BatchExecutor:
-    def __init__(self, kind: type[ClientSteps], setup: Setup, contexts: Contexts, learner: Learner) -> None:
-        """`setup` is the simulation's. The one instance of `kind` gets only a party's view of it."""
-        self.is_built_in = kind is ClientSteps
+    def __init__(
+        self,
+        kind: type[ClientSteps],
+        setup: Setup,
+        contexts: Contexts,
+        learner: Learner,
+        compressors: ClientCompressors | None = None,
+    ) -> None:
+        """`setup` is the simulation's. The one instance of `kind` gets only a party's view of it.
+
+        Executors that serve the same clients share their `compressors`.
+        """
+        compression = setup.plan.compression
+        if compression and not compressors:
+            compressors = ClientCompressors(compression, lambda index: contexts.of(Party("client", (index,))).streams)
+        compressing = CompressingLearner(learner, compressors) if compressors else None
+        self.compressors, self.is_built_in = compressors, kind is ClientSteps
+        self._has_custom_compressor = compression is not None and not compression.is_built_in
         self._setup, self._learner, self._batch = setup, learner, Party("client", ())
         if setup.local_steps:
             kind = layered(kind, TakesLocalSteps)
-        self._steps = kind(contexts.of(self._batch), OwnRecords(learner, self._batch))
+        self._steps = kind(contexts.of(self._batch), OwnRecords(learner, self._batch, compressing))
+        self._expect = (compressing or learner).expect
         self._batches_in = lru_cache(maxsize=1)(learner.computed_together)
         self._requests: list[_Request] = []
         self._latest: tuple[GlobalModel | None, _Request] = None, _Request((), {}, {})
@@ -54,6 +71,8 @@ class BatchExecutor:
         request = self._latest[1]
         if client not in request.ready:
             batch = request.batch_of.get(client) or _batch((client,), model)
+            if self._has_custom_compressor:  # Its state must not advance for a client that never asks.
+                batch = batch._replace(clients=(client,))
             request.ready.update(self._compute(batch, model.key))
         if isinstance(result := request.ready.pop(client), Exception):
             raise result
@@ -97,14 +116,14 @@ class BatchExecutor:
         weights, bounds = model.weights.copy(), copy.copy(model.bounds)
         cohort = self._setup.cohort(model.round)
         batches = [Batch(clients, model.round, weights, bounds) for clients in self._batches_in(cohort)]
-        self._learner.expect(batches, self._setup.plan.clipper)
+        self._expect(batches, self._setup.plan.clipper)
         request = _Request(content, {client: batch for batch in batches for client in batch.clients}, {})
         of_this_round = [each for each in self._requests if each.content[0] == model.round]
         self._requests = [request, *of_this_round][:_REQUESTS_KEPT]
         return request
 
     def _torch_scope(self, batch: Batch) -> AbstractContextManager[None]:
-        if self.is_built_in and not self._learner.engine.uses_torch:
+        if self.is_built_in and not (self._learner.engine.uses_torch or self._has_custom_compressor):
             return nullcontext()  # It would be a twentieth of such a round.
         seed = self._learner.settings.streams.torch_seed(f"torch/steps/{batch.clients[0]}/{batch.round}")
         return self._learner.torch_scope(seed)

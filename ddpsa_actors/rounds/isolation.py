@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
+from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import SecretError
 from ddpsa_actors.learning.clipped_sums import Batch, Clipped
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.rounds.compressing import CompressingLearner
 from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.streams import NO_SEED, SIMULATOR, Party, PartyStreams, Streams, permit_over
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
@@ -87,7 +89,7 @@ def party_named(name: str) -> Party:
 class OwnRecords:
     """This is the learner as `ClientSteps` has it, which reaches the records of the batch in hand and no others."""
 
-    def __init__(self, learner: Learner, party: Party) -> None:
+    def __init__(self, learner: Learner, party: Party, compressing: CompressingLearner | None = None) -> None:
         def learner_for(clients: Collection[int]) -> Learner:
             party.require_own(clients, "the records")
             return learner
@@ -98,14 +100,21 @@ class OwnRecords:
             learner_for(learner.problem.dataset.clients_of(asked.numpy(force=True)))
             return records[index].clone()
 
-        self._learner_for = learner_for
+        def source_for(clients: Collection[int]) -> Any:
+            party.require_own(clients, "the records")
+            return compressing or learner
+
+        self._learner_for, self._source_for = learner_for, source_for
         self.x, self.y = (
             _Rows(learner.x, lambda index: rows("x", index)),
             _Rows(learner.y, lambda index: rows("y", index)),
         )
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
-        return self._learner_for(batch.clients).clipped(batch, clipper)
+        return self._source_for(batch.clients).clipped(batch, clipper)
+
+    def compressed(self, clipped: Clipped, batch: Batch) -> Floats:
+        return self._source_for(batch.clients).compressed(clipped, batch)
 
     @cached_property
     def engine(self) -> GradientEngine:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.learning.optimizer import OptimizerState
+from ddpsa_actors.privacy.compression import CompressorState, PartyCompressor
 from ddpsa_actors.rounds.events import Outcome
 from ddpsa_actors.rounds.messages import Deadline, GlobalModel, NextRound
 from ddpsa_actors.rounds.setup import Setup
@@ -18,13 +19,16 @@ class ParameterServerBase(Actor):
     """This is the part of the parameter server that is the same under every protocol."""
 
     # Checkpoints fall between rounds, so nothing about the round in progress needs to be kept.
-    remembers: ClassVar[tuple[str, ...]] = ("round", "weights", "bounds", "optimizer")
+    remembers: ClassVar[tuple[str, ...]] = ("round", "weights", "bounds", "optimizer", "_expander_state")
 
     def __init__(self, name: str, network: Port, setup: Setup) -> None:
         super().__init__(name, network)
         self.setup, self.plan = setup, setup.plan
         self.weights, self.bounds = setup.first_weights.copy(), setup.plan.first_bounds()
         self.optimizer: OptimizerState = {}
+        self._expander = self.plan.compression and PartyCompressor(self.plan.compression, setup.streams, "expand")
+        if self._expander:
+            self._expander_state: CompressorState = {}
         self.round = self.opened_at = 0
 
         self.cohort: tuple[str, ...] = ()
@@ -54,13 +58,13 @@ class ParameterServerBase(Actor):
         self.setup.protocol.proceed(self)
 
     def release(self, total: Floats) -> None:
-        """Takes the decoded [length] sum over `self.included`, adds any central noise, and steps the model.
+        """Takes the decoded [length] sum over `self.included`, adds any central noise, expands it, and steps.
 
         Whatever is done to the sum after its noise is post-processing, and costs no privacy.
         """
         released = self._with_central_noise(total)
         units = self.setup.expected_units(self.included)
-        gradient = self.plan.backward(released, self.round, self.setup.streams) / units
+        gradient = self._expanded(released[: self.plan.layout.values]) / units
         self.weights = self.setup.optimizer.step(self.weights, gradient, self.optimizer, self.round)
         self.bounds = self.plan.next_bounds(self.bounds, released, units)
         self.log(logging.INFO, "round completed", self.round, included=len(self.included), left_out=len(self.left_out))
@@ -71,6 +75,9 @@ class ParameterServerBase(Actor):
 
     def _with_central_noise(self, total: Floats) -> Floats:
         return self.plan.with_central_noise(total, self.bounds, self.setup.streams, self.round)
+
+    def _expanded(self, values: Floats) -> Floats:
+        return self._expander.expand(values, self.round, self._expander_state) if self._expander else values
 
     def abort(self, reason: str) -> None:
         """Ends the round with this reason, and leaves the model, the bounds and the optimizer as they are."""

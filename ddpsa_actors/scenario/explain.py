@@ -6,7 +6,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ddpsa_actors.errors import did_you_mean
-from ddpsa_actors.scenario.modes import CHEATS, CLIPPING_RULES, MECHANISMS, NONE
+from ddpsa_actors.scenario.modes import CHEATS, CLIPPING_RULES, CUSTOM, NONE, OPTIONS_OF, SWITCHES
 from ddpsa_actors.scenario.schema import Scenario
 
 _SHAPES = {
@@ -43,16 +43,18 @@ def _sentence(finding: ErrorDetails) -> str:
         return f'clipping.method is required: {methods} or "{NONE}".'
     if kind == "missing":
         return f"{key} is required."
-    for prefix, modes in {"clipping.method": list(CLIPPING_RULES), "privacy.mechanism": list(MECHANISMS)}.items():
-        if key.startswith(prefix):
-            names = ", ".join(f"'{name}'" for name in (*modes, NONE))
-            return f"{prefix}: must be {names} or 'file.py:Class' (got {finding['input']!r:.80})."
+    if (switch := ".".join(map(str, location[:2]))) in OPTIONS_OF:
+        names = ", ".join(f"'{name}'" for name in SWITCHES[switch] if name != CUSTOM)
+        own = "function" if switch == "training.optimizer" else "Class"
+        return f"{switch}: must be {names} or 'file.py:{own}' (got {finding['input']!r:.80})."
     if location[0] == "adversaries" and location[2:3] == ("does",):
         names = ", ".join(f"'{name}'" for name in CHEATS)
         return f"adversaries[{location[1]}].does: must be {names} or 'file.py:Class' (got {finding['input']!r:.80})."
     for prefix, shape in _SHAPES.items():
         if key.startswith(prefix):
             return f"{prefix} {shape}."
+    if kind == "value_error" and key in OPTIONS_OF.values():
+        return f"{key}: {finding['ctx']['error']} (got {finding['input']!r:.80})."
     if kind == "string_pattern_mismatch":
         return f'{key} must look like "file.py:name", not {finding["input"]!r}.'
     if kind == "model_type":

@@ -12,7 +12,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.explain import explain
 from ddpsa_actors.scenario.ignored_keys import ClientLevelSteps, given, ignored_keys, with_steps_marked, without
 from ddpsa_actors.scenario.loading import Layers, Settings, Source, merged, nested, read_layers, validated
-from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK
+from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK, OPTIONS_OF
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Positive, Round, Table
@@ -128,7 +128,7 @@ def _cell(
         settings = merged(settings, changes)
     settings.pop("sweep")
     ignored = ignored_keys(settings)
-    on_purpose = {*point, *fixed, *layers.deliberate(settings)}
+    on_purpose = {".".join(key.split(".")[:2]) for key in (*point, *fixed)} | layers.deliberate(settings)
     settings = without(settings, set(ignored))
     try:
         scenario = validated(settings)
@@ -188,4 +188,7 @@ def _dotted(table: Settings) -> Settings:
     for key, value in table.items():
         is_nested = isinstance(value, dict) and "." not in key and value
         flat |= {f"{key}.{inner}": item for inner, item in value.items()} if is_nested else {key: value}
+    for key in OPTIONS_OF.values():
+        if isinstance(flat.get(key), dict) and flat[key]:
+            flat |= {f"{key}.{option}": item for option, item in flat.pop(key).items()}
     return flat

@@ -98,9 +98,11 @@ def without(settings: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
 
 
 def given(settings: Mapping[str, Any], dotted: str) -> Any:
-    table, key = dotted.split(".")
-    content = settings.get(table)
-    return content.get(key) if isinstance(content, Mapping) else None
+    """Returns the value of `table.key`, or of one option under that key, or None."""
+    found: Any = settings
+    for part in dotted.split(".", 2):
+        found = found.get(part) if isinstance(found, Mapping) else None
+    return found
 
 
 def _default(dotted: str) -> Any:

@@ -22,7 +22,7 @@ from ddpsa_actors.scenario.ignored_keys import (
     with_steps_marked,
     without,
 )
-from ddpsa_actors.scenario.modes import MECHANISMS, NONE, names_a_class
+from ddpsa_actors.scenario.modes import MECHANISMS, NONE, OPTIONS_OF, names_a_class
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import InheritedNorm
@@ -45,7 +45,7 @@ PATH_KEYS = (
     "observe.own_invariants",
     "probe.adversary",
 )
-MODE_KEYS = "privacy.mechanism", "clipping.method"
+MODE_KEYS = tuple(OPTIONS_OF)
 """They hold a path if they name a class."""
 MAX_DEPTH = 50
 _TOO_DEEP = f"its tables or lists are nested too deeply; the limit is {MAX_DEPTH} levels"
@@ -186,7 +186,7 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
 
 
 def merged(base: Settings, changes: Settings) -> Settings:
-    """Tables merge key by key. Other values, `faults` too, are replaced."""
+    """Tables merge key by key, and so do options. Other values, `faults` too, are replaced."""
     for rivals in (BUDGET_KEYS, COHORT_KEYS):
         if any(given(changes, key) is not None for key in rivals):
             base = without(base, set(rivals))
@@ -196,6 +196,10 @@ def merged(base: Settings, changes: Settings) -> Settings:
         both_tables = isinstance(content, dict) and isinstance(base.get(name), dict)
         is_cleared = name in ("stopping", "expect", "sweep") and content == {}
         result[name] = base[name] | content if both_tables and not is_cleared else content
+    for dotted in OPTIONS_OF.values():
+        old, new, (table, key) = given(base, dotted), given(changes, dotted), dotted.split(".")
+        if isinstance(old, dict) and isinstance(new, dict) and new:
+            result[table][key] = old | new
     return result
 
 
@@ -221,6 +225,10 @@ def nested(overrides: Mapping[str, Any]) -> Settings:
         table, _, key = str(dotted).partition(".")
         if table == "extends":
             raise InputError("extends cannot be overridden. Name the other scenario instead.")
+        if f"{table}.{key.partition('.')[0]}" in OPTIONS_OF.values() and "." in key:
+            key, _, option = key.partition(".")
+            others = given(tables, f"{table}.{key}")
+            value = (others if isinstance(others, dict) else {}) | {option: value}
         if table not in ("expect", "sweep") and "." in key:
             raise InputError(
                 f"{dotted:.200} cannot be set by itself. Set {table}.{key.partition('.')[0]:.200} as a whole."

@@ -53,6 +53,7 @@ OWN_BOUNDS = Trait(to_avoid='Use clipping.method = "private-quantile" or "static
 """Each client takes its bounds from its own records, so no guarantee holds."""
 COMMON_BOUNDS = Trait()
 ONE_BOUND_BY_DEFAULT = Trait()
+COMPRESSED = Trait()
 NOISE = Trait(to_get="Choose a privacy.mechanism.")
 GAUSSIAN_NOISE = Trait(to_get='Set privacy.mechanism = "gaussian".')
 FULL_NOISE_AT_CLIENTS = Trait(
@@ -110,7 +111,14 @@ _MODELS = {
     "cnn": Mode(),
     CUSTOM: Mode(requires=("model.factory",)),
 }
-_OPTIMIZERS = {"adam": Mode(), "sgd": Mode(reads=("training.momentum",))}
+_TAKES_OPTIONS = partial(Mode, reads=("training.optimizer_options",))
+OPTIMIZERS = {
+    "adam": _TAKES_OPTIONS("optimizer:Adam"),
+    "sgd": Mode("optimizer:Sgd", reads=("training.momentum",)),
+    "yogi": _TAKES_OPTIONS("optimizer:Yogi"),
+    "adagrad": _TAKES_OPTIONS("optimizer:Adagrad"),
+    CUSTOM: _TAKES_OPTIONS(),
+}
 
 
 # Clipping
@@ -128,7 +136,31 @@ CLIPPING_RULES = {
     "private-quantile": _rule("clipping:PrivateQuantile", *_VOTING, has=(COMMON_BOUNDS,)),
 }
 # A scenario cannot look into a user's class, so the assembly refuses one that turns out to have its own bounds.
-_CUSTOM_RULE = _rule("", *_VOTING, "decay", "privacy.nominal", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT))
+_CUSTOM_RULE = _rule("", *_VOTING, "decay", "options", "privacy.nominal", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT))
+
+
+# Compression
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressorMode(Mode):
+    may_stretch: bool = True
+    """Whether it can make a norm larger. It then keeps a guarantee only if it comes before clipping."""
+
+
+_COMPRESSOR = partial(
+    CompressorMode,
+    has=(COMPRESSED,),
+    excludes={
+        NOISY_LOCAL_STEPS: "Under record-level privacy each local step adds its noise to a whole model, so compression "
+        "cannot come before that noise."
+    },
+)
+COMPRESSORS = {
+    "random-k": _COMPRESSOR("compression:RandomK", requires=("compression.keep",), may_stretch=False),
+    "count-sketch": _COMPRESSOR("compression:CountSketch", requires=("compression.keep",)),
+    CUSTOM: _COMPRESSOR(reads=("compression.keep", "compression.options")),
+}
 
 
 # Noise
@@ -174,7 +206,7 @@ MECHANISMS = {
     ),
 }
 _CUSTOM_MECHANISM = Mode(
-    reads=(*_OF_NOISE, "privacy.epsilon_per_round", "privacy.noise_multiplier", "sharing.digits"),
+    reads=(*_OF_NOISE, "privacy.epsilon_per_round", "privacy.noise_multiplier", "privacy.options", "sharing.digits"),
     has=(NOISE,),
     needs=_NOISE_NEEDS,
 )
@@ -330,14 +362,22 @@ SWITCHES: dict[str, Mapping[str, Mode]] = {
     "data.partition": _PARTITIONS,
     "data.scale": _SCALES,
     "model.kind": _MODELS,
-    "training.optimizer": _OPTIMIZERS,
+    "training.optimizer": OPTIMIZERS,
     "sharing.scheme": SCHEMES,
     "clipping.method": {**CLIPPING_RULES, NONE: Mode(), CUSTOM: _CUSTOM_RULE},
+    "compression.method": {**COMPRESSORS, NONE: Mode()},
     "privacy.mechanism": {**MECHANISMS, NONE: Mode(reads=("sharing.digits",)), CUSTOM: _CUSTOM_MECHANISM},
     "privacy.noise": _PLACEMENTS,
     "privacy.unit": _UNITS,
 }
 """The keys that choose a mode, each with its modes by name."""
+OPTIONS_OF = {
+    "privacy.mechanism": "privacy.options",
+    "clipping.method": "clipping.options",
+    "compression.method": "compression.options",
+    "training.optimizer": "training.optimizer_options",
+}
+"""The switches that can name a user's code, each with the table of options that this code gets."""
 
 
 def mode_named(switch: str, name: str) -> Mode | None:
@@ -355,12 +395,16 @@ def is_custom(mode: object) -> bool:
 if TYPE_CHECKING:
     MechanismName = str
     ClippingName = str
+    CompressorName = str
+    OptimizerName = str
     SchemeName = str
     FaultName = str
     CheatName = str
 else:
     MechanismName = Literal[*SWITCHES["privacy.mechanism"]]
     ClippingName = Literal[*SWITCHES["clipping.method"]]
+    CompressorName = Literal[*SWITCHES["compression.method"]]
+    OptimizerName = Literal[*OPTIMIZERS]
     SchemeName = Literal[*SCHEMES]
     FaultName = Literal[*FAULT_KEYS]
     CheatName = Literal[*CHEATS]

@@ -11,6 +11,9 @@ from ddpsa_actors.scenario.modes import (
     BUILT_IN_METRICS,
     CHEATS,
     COMMON_BOUNDS,
+    COMPRESSED,
+    COMPRESSORS,
+    CUSTOM,
     FAULT_KEYS,
     MECHANISMS,
     METRICS_BY_TASK,
@@ -44,6 +47,8 @@ def refuse_meaningless(scenario: AllTables) -> None:
         _data,
         _stopping,
         _modes,
+        _compression,
+        _optimizer,
         _budget,
         _noise,
         _ring,
@@ -162,6 +167,41 @@ def _stopping(scenario: AllTables) -> Rules:
     yield (
         stopping.metric in BUILT_IN_METRICS and stopping.metric not in METRICS_BY_TASK[task],
         f'stopping.metric = "{stopping.metric}" does not exist for {task}.',
+    )
+
+
+def _compression(scenario: AllTables) -> Rules:
+    if not has_trait(scenario, COMPRESSED):
+        return
+    method, is_client_level = scenario.compression.method, scenario.privacy.unit == "client"
+    yield (
+        not is_client_level and COMPRESSORS.get(method, COMPRESSORS[CUSTOM]).may_stretch and has_trait(scenario, NOISE),
+        f'compression.method = "{method.rpartition(":")[2]}" can stretch a record\'s clipped gradient past the bound '
+        'that the noise is scaled to. With privacy.unit = "record", use "random-k", or add no noise. With '
+        'privacy.unit = "client", any compressor keeps the guarantee.',
+    )
+    yield (
+        is_client_level and scenario.clip_per != "model",
+        "A client's compressed update has no layers, so it takes one bound. "
+        f'Remove clipping.per = "{scenario.clip_per}".',
+    )
+
+
+def _optimizer(scenario: AllTables) -> Rules:
+    name, options = scenario.training.optimizer, scenario.training.optimizer_options or {}
+    if is_custom(name):
+        return
+    for key in options.keys() - {"betas", "eps"}:
+        yield True, f'training.optimizer_options: "{name}" takes betas and eps, and no {key!r}.'
+    betas, eps = options.get("betas", [0, 0]), options.get("eps", 1)
+    is_pair = isinstance(betas, list) and len(betas) == 2
+    yield (
+        not (is_pair and all(type(each) in (int, float) and 0 <= each < 1 for each in betas)),
+        f"training.optimizer_options.betas must be two numbers that are at least 0 and under 1, not {betas!r:.80}.",
+    )
+    yield (
+        not (type(eps) in (int, float) and eps > 0),
+        f"training.optimizer_options.eps must be a number above 0, not {eps!r:.80}.",
     )
 
 

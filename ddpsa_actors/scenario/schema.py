@@ -9,7 +9,7 @@ import tomli_w
 from pydantic import model_validator
 
 from ddpsa_actors.scenario.ignored_keys import ignored_keys, without
-from ddpsa_actors.scenario.modes import is_custom
+from ddpsa_actors.scenario.modes import NONE, is_custom
 from ddpsa_actors.scenario.refusals import refuse_meaningless
 from ddpsa_actors.scenario.tables import AllTables
 
@@ -42,6 +42,8 @@ class Scenario(AllTables):
         unused = set(ignored_keys(settings))
         if is_custom(self.privacy.mechanism) and self.clipping.norm is None:
             unused.add("clipping.norm")  # It is the class's.
+        if self.compression.method == NONE:
+            unused.add("compression.method")
         if self.privacy.randomness == "seeded":
             unused.add("privacy.randomness")
         if self.federation.clients_per_round:

@@ -1,10 +1,12 @@
 """The tables of a scenario file: each key with its type, range, default and meaning."""
 
+import json
 import os
 from operator import attrgetter
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+import tomli_w
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ddpsa_actors.scenario.modes import (
     CHEATS,
@@ -21,9 +23,11 @@ from ddpsa_actors.scenario.modes import (
     CheatMode,
     CheatName,
     ClippingName,
+    CompressorName,
     FaultName,
     MechanismName,
     Mode,
+    OptimizerName,
     SchemeName,
     Trait,
     mode_named,
@@ -59,6 +63,17 @@ ByLabel = Annotated[
     ),
 ]
 Reference = Annotated[str, Field(pattern=r"^.+\.py:[A-Za-z_][\w.]*$")]
+
+
+def _as_toml_holds_them(options: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps(options, allow_nan=False), tomli_w.dumps(options)
+    except (TypeError, ValueError):
+        raise ValueError("options are finite numbers, texts, true or false, and lists or tables of those") from None
+    return options
+
+
+Options = Annotated[dict[str, Any], AfterValidator(_as_toml_holds_them)]
 
 
 class Table(BaseModel):
@@ -184,14 +199,16 @@ class Federation(Table):
 class Training(Table):
     rounds: Round = 1000
     """Rounds to run, aborted ones included."""
-    optimizer: Literal["adam", "sgd"] = "adam"
-    """The parameter server's optimizer."""
+    optimizer: OptimizerName | Reference = "adam"
+    """Or `file.py:function`. The parameter server's optimizer. Passing `optimizer=` sets "custom"."""
+    optimizer_options: Options | None = None
+    """`betas` and `eps` for "adam", "yogi" and "adagrad". Your own optimizer gets any as keywords."""
     learning_rate: Positive = 0.001
     """The optimizer's step size."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """SGD momentum."""
     weight_decay: Annotated[float, Field(ge=0)] | None = None
-    """As in torch's SGD, and under Adam as in AdamW. Default: 0."""
+    """As in torch's SGD, and under the adaptive optimizers as in AdamW. Default: 0."""
     schedule: Literal["constant", "linear", "cosine"] | None = None
     """How the learning rate falls, from full in the first round to 0 after the last. Default: "constant"."""
     warmup_rounds: Annotated[int, Field(ge=0, le=MAX_ROUNDS)] | None = None
@@ -251,6 +268,17 @@ class Clipping(Table):
     """
     norm: Literal["l1", "l2"] | None = None
     """Default: the mechanism's. With "none", that of the mechanism which it replaces, or else "l1"."""
+    options: Options | None = None
+    """Your own rule has these as `self.options`."""
+
+
+class Compression(Table):
+    method: CompressorName | Reference = "none"
+    """Or `file.py:Class`. How an update is shortened before its noise. Passing `compressor=` sets "custom"."""
+    keep: Rate | None = None
+    """The share of the parameters that a message holds, rounded up."""
+    options: Options | None = None
+    """Your own compressor has these as `self.options`."""
 
 
 class Privacy(Table):
@@ -280,6 +308,8 @@ class Privacy(Table):
     """With "secret", noise, masks and samples follow from a fresh key, which only the checkpoint holds."""
     amplification: Literal["tight", "generic"] | None = None
     """The bound for sampled Skellam noise. "generic" holds for any noise, and needs far more. Default: "tight"."""
+    options: Options | None = None
+    """Your own mechanism has these as `self.options`."""
 
     @property
     def is_correlated(self) -> bool:
@@ -483,6 +513,7 @@ class AllTables(Table):
     training: Training = Training()
     stopping: Stopping = Stopping()
     clipping: Clipping
+    compression: Compression = Compression()
     privacy: Privacy = Privacy()
     sharing: Sharing = Sharing()
     network: Network = Network()

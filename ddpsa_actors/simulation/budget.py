@@ -10,6 +10,7 @@ from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.ledger import Ledger, PrivacyStatement
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics, has_custom_model, scenario_and_supplied
 from ddpsa_actors.simulation.assembly.data import dataset_if_at_hand
@@ -53,7 +54,13 @@ def checked_without_training(
     """Refuses what a run would for its sizes, its ring or its cheats, and returns the run's warnings."""
     groups, model_bytes = groups_and_bytes_for(scenario, supplied, dataset)
     require_memory_for(scenario, dataset, parameters := sum(group.size for group in groups), model_bytes)
-    plan = plan_for(scenario, guarantee, dataset.sizes, groups)
+    plan = plan_for(scenario, guarantee, dataset.sizes, groups, supplied)
+    if is_custom(scenario.training.optimizer):  # It needs torch.
+        from ddpsa_actors.learning.layout import Layout
+        from ddpsa_actors.simulation.assembly.optimizers import optimizer_for
+        from ddpsa_actors.simulation.assembly.problem import starting_model
+
+        optimizer_for(scenario, supplied, Layout(starting_model(scenario, supplied, dataset)), None)
     if scenario.adversaries:  # They need torch.
         from ddpsa_actors.simulation.assembly.problem import problem_for
         from ddpsa_actors.simulation.assembly.setup import cheats_for, setup_around

@@ -72,6 +72,9 @@ class Federation:
                 self.network, create, self.screen, round(setup.expected_cohort), bool(self._custom_roles)
             )
             self.parameter_server = typing.cast(ParameterServer, self.system.actor(PARAMETER_SERVER))
+        if self.unlisted and self.executor.compressors:
+            self.executor.compressors.on_copy = self.unlisted.watch
+            self.unlisted.watch(vars(self.parameter_server)["_expander"].own)
         self.screen.latest = self.parameter_server
 
     def _network_with(self, hooks: Hooks) -> Network:

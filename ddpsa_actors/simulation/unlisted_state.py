@@ -40,14 +40,15 @@ class UnlistedState:
 def lost_state_warning(attributes: list[str]) -> str:
     return (
         f"{', '.join(attributes)} changed during the run, and no checkpoint holds that. If it decides anything, "
-        "a resumed run differs from an unbroken one. List it in the class's `remembers`."
+        "a resumed run differs from an unbroken one. List it in the class's `remembers`, "
+        "or in a compressor keep it in `state`."
     )
 
 
 def _marks_of(instance: Any) -> dict[str, Marks]:
     kind: type = type(instance)
     of_classes = {name: each for base in reversed(_custom_bases(kind)) for name, each in vars(base).items()}
-    skipped = _built_in_names(kind).union(instance.remembers)
+    skipped = _built_in_names(kind).union(getattr(instance, "remembers", ()))
     held = {name: each for name, each in (of_classes | vars(instance)).items() if name not in skipped}
     return {name: marks_in({"": each}) for name, each in held.items() if not name.startswith("__")}
 

@@ -5,6 +5,7 @@ import os
 import pickle
 from collections.abc import Container, Iterator, Mapping
 from itertools import product
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,15 @@ from ddpsa_actors.learning.data.datasets import Columns, is_dataset
 from ddpsa_actors.learning.data.from_python import is_client_list, is_frame
 from ddpsa_actors.learning.gradients.model_trial import trial_records
 from ddpsa_actors.learning.layout import Layout, copy_of, tensors_hash
+from ddpsa_actors.learning.optimizer import OptimizerState
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.clipping import ClippingRule
+from ddpsa_actors.privacy.compression import Compressor
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.scenario.catalog import BUNDLED_FOLDER
-from ddpsa_actors.scenario.modes import names_a_class
+from ddpsa_actors.scenario.modes import OPTIONS_OF, is_custom, names_a_class
 from ddpsa_actors.scenario.named_files import NamedPath, named_paths, with_paths
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
@@ -30,12 +34,13 @@ from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.storage.files import file_hash
 
 
-def fingerprints(learning: LearningParts, scenario: Scenario, plan: Plan) -> dict[str, str]:
+def fingerprints(learning: LearningParts, setup: Setup) -> dict[str, str]:
+    scenario, plan = setup.scenario, setup.plan
     settings, penalty = scenario.model, learning.problem.penalty_gradient()
     references = [settings.factory, settings.loss, settings.features, *scenario.actors.model_dump().values()]
     references += filter(
         names_a_class,
-        (scenario.privacy.mechanism, scenario.clipping.method, *(each.does for each in scenario.adversaries)),
+        (*attrgetter(*OPTIONS_OF)(scenario), *(each.does for each in scenario.adversaries)),
     )
     files = {source_file(reference) for reference in references if reference}
     code = {f"code in {file.name}": file_hash(file) for file in sorted(files) if file.is_file()}
@@ -46,12 +51,27 @@ def fingerprints(learning: LearningParts, scenario: Scenario, plan: Plan) -> dic
         "behaviour of the model or loss": _behaviour(learning, is_training=False),
         **({} if learning.problem.is_built_in else {"behaviour of the model in training": _behaviour(learning, True)}),
         **({"mechanism or clipping rule": _behaviour_of_plan(plan)} if plan.guarantee.unverified else {}),
+        **({"compressor": _compressor_in(plan)} if is_custom(scenario.compression.method) else {}),
+        **({"optimizer": _behaviour_of_optimizer(setup)} if is_custom(scenario.training.optimizer) else {}),
         **(
             {"penalty": f"{np.abs(penalty(Layout(learning.problem.model).weights() + 0.1)).sum():.4g}"}
             if penalty
             else {}
         ),
     }
+
+
+def _compressor_in(plan: Plan) -> str:
+    """It is known by its name and plain attributes, since a trial call would be one that no client made."""
+    assert plan.compression is not None
+    return _hash_of(plan.compression.prototype)
+
+
+def _behaviour_of_optimizer(setup: Setup) -> str:
+    weights, state = setup.first_weights, OptimizerState()
+    for gradient in (0.3, -0.1):
+        weights = setup.optimizer.step(weights, np.full_like(weights, gradient), state, 1)
+    return f"{np.abs(weights - setup.first_weights).sum():.4g}"
 
 
 def _behaviour_of_plan(plan: Plan) -> str:
@@ -108,7 +128,7 @@ def _parts(value: Any) -> Iterator[bytes]:
         yield from _parts(value.arrays) if isinstance(value, Columns) else map(pickle.dumps, value.iter(batch_size=128))
     elif isinstance(value, Mapping):
         yield from (part for name, item in value.items() for part in (str(name).encode(), *_parts(item)))
-    elif isinstance(value, Mechanism | ClippingRule):
+    elif isinstance(value, Mechanism | ClippingRule | Compressor):
         plain = {name: each for name, each in vars(value).items() if isinstance(each, int | float | str | tuple)}
         yield f"{type(value).__name__}{sorted(plain.items())}".encode()
     elif callable(value):

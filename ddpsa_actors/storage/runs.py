@@ -190,4 +190,4 @@ class Run:
         return self._attachments.stop.is_set() and not self.simulation.is_finished
 
     def _fingerprints(self) -> dict[str, str]:
-        return fingerprints(self.simulation.learning, self.simulation.scenario, self.simulation.setup.plan)
+        return fingerprints(self.simulation.learning, self.simulation.setup)

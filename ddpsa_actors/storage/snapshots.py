@@ -57,7 +57,9 @@ class Encoder:
         if isinstance(value, Envelope) or type(value) in _COLLECTIONS.values():
             are_names = set(map(type, value)) <= {str}  # A cohort, say.
             return [type(value).__name__, list(value if are_names else map(self.encode, value))]
-        raise RunError(f"A checkpoint cannot hold a {type(value).__name__}; `remembers` takes plain data and arrays.")
+        raise RunError(
+            f"A checkpoint cannot hold a {type(value).__name__}; `remembers` and `state` take plain data and arrays."
+        )
 
     def _encode_shared(self, value: Array | Message) -> list[Any]:
         if isinstance(value, Message):
@@ -151,9 +153,11 @@ def restore(simulation: Simulation, state: State, arrays: dict[str, Array]) -> N
     _restore_network(simulation.network, state.network, decoder)
 
 
-def _steps_of(simulation: Simulation) -> dict[str, ClientSteps]:
+def _steps_of(simulation: Simulation) -> dict[str, Any]:
+    """Returns the objects besides actors that remember something for the clients."""
     is_custom = simulation.cast.client.steps is not ClientSteps or simulation.scenario.cheaters("client")
-    return simulation.executor_with_cheats.all_steps() if is_custom else {}
+    found: dict[str, Any] = simulation.executor_with_cheats.all_steps() if is_custom else {}
+    return found | ({"compressors": compressors} if (compressors := simulation.executor.compressors) else {})
 
 
 def _remind(holder: Any, attribute: str, value: Any) -> None:

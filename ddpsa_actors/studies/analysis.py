@@ -77,7 +77,7 @@ def _of_devices(summary: Json) -> dict[str, float | None]:
 
 
 def metrics_of(summary: Json, folder: Path, analysis: Analysis, target: Target | None) -> dict[str, float | None]:
-    privacy = summary["privacy"]
+    privacy, links = summary["privacy"], summary["traffic"]["bytes_by_link"]
     metrics = {
         f"{split}_{name}": value for split in ("validation", "test") for name, value in (summary[split] or {}).items()
     }
@@ -90,6 +90,7 @@ def metrics_of(summary: Json, folder: Path, analysis: Analysis, target: Target |
         "delta": privacy["delta"],
         "values_per_client_round": summary["traffic"]["values_per_client_round"],
         "bytes": summary["traffic"]["bytes"],
+        "bytes_uploaded": sum(count for link, count in links.items() if link.startswith("client>")),
         "seconds_per_round": summary["timing"]["seconds_per_round"],
     }
 

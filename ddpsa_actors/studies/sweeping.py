@@ -17,6 +17,7 @@ from ddpsa_actors.scenario.grid import Analysis, Cell, Grid, label, load_grid, s
 from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import MODE_KEYS, Source, load_scenario, parse_toml
 from ddpsa_actors.scenario.modes import CUSTOM
+from ddpsa_actors.scenario.named_files import named_paths
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics, has_custom_model, implied_beside, require_metric
 from ddpsa_actors.simulation.assembly.data import dataset_to_check
@@ -90,7 +91,7 @@ def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution])
 
 
 def _grid_with(source: Source, overrides: Mapping[str, Any], supplied: Supplied) -> Grid:
-    """A sweep over mechanisms or clipping rules runs the caller's own where it says "custom"."""
+    """A sweep over mechanisms, rules, compressors or optimizers runs the caller's own where it says "custom"."""
     implied = implied_beside(overrides, supplied)
     swept = swept_keys(source, overrides) & implied.keys() & set(MODE_KEYS)
     grid = load_grid(source, {**overrides, **{key: value for key, value in implied.items() if key not in swept}})
@@ -120,10 +121,13 @@ def _check_every_run(grid: Grid, supplied: Supplied) -> None:
     def data_of(cell: Cell) -> str:
         return repr((cell.scenario.data, cell.scenario.federation.clients, cell.scenario.model.features))
 
+    any_files_are_there = any(each.files() for cell in cells.values() for each in named_paths(cell.scenario))
     for _, sharing_data in groupby(sorted(cells.values(), key=data_of), data_of):
         dataset, tried = None, set()
         for cell in sharing_data:
             scenario = cell.scenario
+            if not all(each.files() for each in named_paths(scenario) if not each.is_code) and any_files_are_there:
+                continue  # Its run fails by itself, and `resume` takes it up once the file has come.
             try:
                 dataset = dataset or dataset_to_check(scenario, supplied)
                 refuse_unfit_federation(scenario, len(dataset.sizes))

@@ -53,10 +53,10 @@ def find_leaks(knowledge: Knowledge) -> list[Leak]:
     return leaks
 
 
-def isolated_updates(knowledge: Knowledge, truth: Truth) -> dict[ClientRound, Floats]:
+def isolated_updates(knowledge: Knowledge, truth: Truth, values: int) -> dict[ClientRound, Floats]:
     """The messages say in which sums the models differed. The truth says whether all updates but one did vanish."""
     found: dict[ClientRound, Floats] = {}
-    sent, silent = knowledge.models_sent(), np.zeros(len(knowledge.view.first_weights))
+    sent, silent = knowledge.models_sent(), np.zeros(values)
     for known in knowledge.sums:
         if are_unequal(model for client, model in sent[known.round] if client in known.clients):
             exact = {client: truth.exact.get((client, known.round), silent)[: len(silent)] for client in known.clients}

@@ -17,7 +17,7 @@ from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of, server_name
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import Coalition, Probe
+from ddpsa_actors.scenario.tables import Coalition
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
@@ -111,9 +111,9 @@ def probe(
                 simulation.screen.checks,
                 wiretap.truth.rounds_with_server_noise,
             )
-            knowledge.isolated = isolated_updates(knowledge, wiretap.truth)
+            knowledge.isolated = isolated_updates(knowledge, wiretap.truth, simulation.setup.plan.layout.values)
             verdict = judge_view(knowledge, wiretap.truth, simulation.setup, game.play(knowledge), unread_in(view))
-            attacks, pictures = _attack(loaded.probe, knowledge, wiretap.truth, side)
+            attacks, pictures = _attack(simulation, knowledge, wiretap.truth, side)
             scores = score_adversary(adversary, knowledge.view, wiretap.truth, side) if adversary else None
             verdicts.append(replace(verdict, attacks=attacks, adversary=scores))
             if pictures:
@@ -168,13 +168,16 @@ def _server_coalitions(count: int) -> list[Coalition]:
 
 
 def _attack(
-    settings: Probe, knowledge: Knowledge, truth: Truth, side: Callable[[], SideInformation]
+    simulation: Simulation, knowledge: Knowledge, truth: Truth, side: Callable[[], SideInformation]
 ) -> tuple[dict[str, Any], Recovered | None]:
+    settings = simulation.scenario.probe
     target = settings.target or knowledge.easiest_target()
     if target is None or target in knowledge.view.members:
         return {}, None
     attempt = Attempt(knowledge, side, target, settings, truth)
-    results = {name: attack(attempt) for name, attack in ATTACKS.items() if name in settings.attacks}
+    results = {
+        name: attempt.of(name, simulation.setup.plan.compression) for name in ATTACKS if name in settings.attacks
+    }
     recovered = next((result.pop("recovered") for result in results.values() if "recovered" in result), None)
     about = {"target": target, "has_evidence": bool(results and knowledge.best_estimates(target))}
     return {name: about | result for name, result in results.items()}, recovered

@@ -66,7 +66,7 @@ def test_a_resumed_run_and_a_sweep_pay_once():
     warm = extractions()
     assert cold - warm == RECORDS
     summary = sweep(SMALL | {"sweep": {"seed": [0, 1, 2]}}, "out", overrides=KEYS)
-    assert extractions() == cold + 2 * warm
+    assert extractions() == cold + 2 * warm + 1  # The check before the runs extracts one record.
     assert digests(summary)[0] == whole.digest
     assert [path.parent.as_posix() for path in Path("out").rglob("features/*")] == ["out/features"]
 

@@ -11,6 +11,7 @@ PACKAGE = Path(ddpsa_actors.__file__).parent
 SWITCHES = {
     tables.Privacy: ("mechanism", "noise", "unit"),
     tables.Clipping: ("method", "norm", "per"),
+    tables.Compression: ("method",),
     tables.Sharing: ("scheme",),
     tables.Data: ("source", "task", "partition", "scale"),
     tables.Model: ("kind",),
@@ -27,11 +28,11 @@ def choices(annotation):
     )
 
 
-# "client" is also a party's role, and the name of an array.
+# "client" is also a party's role, and "list" a type in a checkpoint.
 NAMES = {
     name for table, keys in SWITCHES.items() for key in keys for name in choices(table.model_fields[key].annotation)
 }
-NAMES -= {"client"}
+NAMES -= {"client", "list"}
 
 
 def compared_names(path):

@@ -2,9 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ class NoiseRequest(NamedTuple):
     actors: Sequence[int]
     round: int
     length: int
+    level: float | None = None
+    """The mechanism's level for one release, as set or as calibrated, for noise whose shape depends on the budget."""
 
     def transformed(self, transform: Callable[[Words], Floats]) -> Floats:
         """Returns [actors, length] noise, by applying `transform` to uniform 64-bit words, one for each value."""
@@ -51,6 +54,10 @@ class Mechanism:
     least_steps: float = 0.0
     most_steps: float = math.inf
     """The smallest and the largest scale, in quantisation units, for which its accounting and its sampler hold."""
+    options: Mapping[str, Any] = MappingProxyType({})
+    """The scenario's privacy.options."""
+    _level: float = 1.0
+    """The level at which `sample` draws, which is the run's once that is known."""
     _is_symmetric: bool = False
     """Whether its noise is proved to be as likely as its negative, which gives a tighter bound under sampling."""
 
@@ -133,10 +140,10 @@ class Mechanism:
 
     def sample(self, length: int) -> Floats:
         """Returns [length] values of noise of scale 1, which are the same every time."""
-        request, scale = NoiseRequest(Streams(0), "sample", [0], 1, length), min(1e4, self.most_steps)
-        return (self.draw_steps(request, np.full(length, scale), 1) / scale if self.is_integer else self.draw(request))[
-            0
-        ]
+        request, scale = NoiseRequest(Streams(0), "sample", [0], 1, length, self._level), min(1e4, self.most_steps)
+        if self.is_integer:
+            return self.draw_steps(request, np.full(length, scale), 1)[0] / scale
+        return self.draw(request)[0]
 
     # Levels
 

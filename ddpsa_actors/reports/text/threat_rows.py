@@ -36,6 +36,9 @@ def attack_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
             results += [("your updates", own["updates"])] if own["updates"] else []
             results += [("your records", scores | {"target": client}) for client, scores in own["records"].items()]
         for name, result in results:
+            if result["score"] is None:
+                rows.append((coalition_name(each), name, result["target"], "unknown", "-", result["reason"]))
+                continue
             spread = f" +/- {result['chance_spread']:.2f}" if "chance_spread" in result else ""
             scores = f"{result['score']:z.2f}", f"{result['chance']:z.2f}{spread}"
             rows.append((coalition_name(each), name, result.get("target", "-"), *scores, _detail(result)))

@@ -1,8 +1,9 @@
-"""The mechanism and the clipping rule, whether built in or the user's."""
+"""The mechanism, the clipping rule and the compressor, whether built in or the user's."""
 
 import copy
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,9 +11,19 @@ from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.lazy import class_in
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.privacy.accounting import Release, epsilon
-from ddpsa_actors.privacy.clipping import UNCLIPPED, ClippingRule
+from ddpsa_actors.privacy.clipping import UNCLIPPED, ClippingRule, Group
+from ddpsa_actors.privacy.compression import Compression, Compressor
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, CUSTOM, MECHANISMS, NONE, OWN_BOUNDS, is_custom, names_a_class
+from ddpsa_actors.scenario.modes import (
+    CLIPPING_RULES,
+    COMPRESSORS,
+    CUSTOM,
+    MECHANISMS,
+    NONE,
+    OWN_BOUNDS,
+    is_custom,
+    names_a_class,
+)
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Clipping, modes_of
 from ddpsa_actors.scenario.user_code import load_reference
@@ -23,8 +34,9 @@ def mechanism_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Mechanism
     if not is_custom(name):
         is_generic = scenario.privacy.amplification == "generic"
         return _built_in(name, scenario.sharing.ring_bits, is_generic) if name in MECHANISMS else None
-    mechanism: Mechanism = _own(name, supplied.mechanism, "privacy.mechanism", Mechanism).on_ring_of(
-        scenario.sharing.ring_bits
+    own = _own(name, supplied.mechanism, "privacy.mechanism", Mechanism, options=scenario.privacy.options)
+    mechanism: Mechanism = _with_attributes(
+        own.on_ring_of(scenario.sharing.ring_bits), options=scenario.privacy.options
     )
     _require_usable(mechanism, scenario)
     return mechanism
@@ -39,13 +51,35 @@ def _built_in(name: str, bits: int, has_generic_amplification: bool) -> Mechanis
 
 def rule_from(settings: Clipping, supplied: Supplied = NOTHING) -> ClippingRule:
     if is_custom(settings.method):
-        rule = _own(settings.method, supplied.clipping, "clipping.method", ClippingRule)
+        rule = _own(settings.method, supplied.clipping, "clipping.method", ClippingRule, options=settings.options)
     elif entry := CLIPPING_RULES.get(settings.method):
         rule = class_in("privacy", entry.home)()
     else:
         return UNCLIPPED
     vars(rule)["settings"] = settings
     return rule
+
+
+def compression_for(scenario: Scenario, supplied: Supplied, groups: Sequence[Group]) -> Compression | None:
+    settings, precedes_clipping = scenario.compression, scenario.privacy.unit == "client"
+    if entry := None if is_custom(settings.method) else COMPRESSORS.get(settings.method):
+        compressor = _with_attributes(class_in("privacy", entry.home)(), keep=settings.keep)
+        return Compression.of(settings.method, compressor, groups, precedes_clipping)
+    if settings.method == NONE:
+        return None
+    attributes = {"keep": settings.keep, "options": settings.options}
+    compressor = _own(settings.method, supplied.compressor, "compression.method", Compressor, **attributes)
+    kind = type(compressor)
+    for method in ("compress", "expand"):
+        if getattr(kind, method) is getattr(Compressor, method):
+            raise InputError(f"{kind.__name__} must define {method}(values, round, state).")
+    # All copies would share a container that the class holds, and so pass one client's data to the next.
+    for name in dir(kind):
+        if isinstance(shared := getattr(kind, name, None), dict | list | set | np.ndarray) and not name.startswith(
+            "__"
+        ):
+            vars(compressor).setdefault(name, shared)
+    return Compression.of(kind.__name__, compressor, groups, precedes_clipping)
 
 
 def claims_epsilon(scenario: Scenario, supplied: Supplied = NOTHING) -> bool:
@@ -72,20 +106,36 @@ def require_fit(rule: ClippingRule, mechanism: Mechanism | None, scenario: Scena
         )
 
 
-def _own(name: str, given: Any, key: str, base: type) -> Any:
-    """Returns an object of our own, so that nothing remembered of it can go stale."""
+def named_or_given(name: str, given: Any, key: str, what: str = "Class") -> Any:
+    """Returns the user's code that a switch names in a file, or else that came from Python."""
     if names_a_class(name):
-        given = load_reference(name, key)
-    elif given is None:
-        raise InputError(f'{key} is "{CUSTOM}", so it must come from Python. In a file, name it as "file.py:Class".')
+        return load_reference(name, key)
+    if given is None:
+        raise InputError(f'{key} is "{CUSTOM}", so it must come from Python. In a file, name it as "file.py:{what}".')
+    return given
+
+
+def _own(name: str, given: Any, key: str, base: type, **attributes: Any) -> Any:
+    """Returns an object of our own, so that nothing remembered of it can go stale. `__init__` sees the attributes."""
+    given = named_or_given(name, given, key)
     if not issubclass(given if isinstance(given, type) else type(given), base):
         raise InputError(
             f"{key} must be a subclass of ddpsa_actors.mechanisms.{base.__name__} or an instance, not {given!r}."
         )
     try:
-        return given() if isinstance(given, type) else copy.deepcopy(given)
+        if not isinstance(given, type):
+            return _with_attributes(copy.deepcopy(given), **attributes)
+        own = _with_attributes(cast(Any, given).__new__(given), **attributes)
+        own.__init__()
+        return _with_attributes(own, **attributes)
     except Exception as error:
         raise InputError(f"{key}: {given!r} cannot be made or copied: {describe(error)}") from error
+
+
+def _with_attributes(own: Any, **attributes: Any) -> Any:
+    """Sets those that the scenario gives, and leaves the object any default of its own for the others."""
+    vars(own).update({name: copy.deepcopy(value) for name, value in attributes.items() if value is not None})
+    return own
 
 
 def _require_usable(mechanism: Mechanism, scenario: Scenario) -> None:

@@ -20,7 +20,7 @@ def require_memory_for(scenario: Scenario, dataset: Dataset, parameters: int, mo
     federation, clients, servers = scenario.federation, len(dataset.sizes), scenario.servers
     cohort = federation.clients_per_round or min(clients, round(1.5 * federation.client_rate * clients) + 10)
     scheme = scheme_for(scenario, parameters)
-    per_upload = scheme.long_shares if scheme else 1
+    per_upload = (scheme.long_shares if scheme else 1) * (scenario.compression.keep or 1)
     # All of a round's shares are in flight at once.
     vectors: float = cohort * per_upload + 2 * servers + _WORKING_VECTORS + 4 * (scenario.releases_per_round - 1)
     what = f"A round of {cohort:,} clients, {servers} servers and {parameters:,} parameters"

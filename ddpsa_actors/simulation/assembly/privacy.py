@@ -23,14 +23,14 @@ from ddpsa_actors.privacy.placements import Central, Distributed, Local, Placeme
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.privacy.quantisation import FixedPointQuantisation, Quantisation
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings, waste_warnings
-from ddpsa_actors.privacy.stages import Calibration, Transform, UpdateLayout
+from ddpsa_actors.privacy.stages import Calibration, UpdateLayout
 from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, SteppedRecordUnit, Unit
 from ddpsa_actors.scenario.modes import SCHEMES, is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import Ring, WordRing
 from ddpsa_actors.sharing.schemes import Scheme
-from ddpsa_actors.simulation.assembly.mechanisms import mechanism_for, require_fit, rule_from
+from ddpsa_actors.simulation.assembly.mechanisms import compression_for, mechanism_for, require_fit, rule_from
 
 _PLACEMENTS: dict[str, type[Placement]] = {"local": Local, "distributed": Distributed, "central": Central}
 _ORDERS = {"l1": 1, "l2": 2}
@@ -64,7 +64,7 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
             'Set privacy.noise = "local" or "central".'
         )
     is_coarse = scenario.sharing.is_narrow and not (mechanism and mechanism.is_integer)
-    return Guarantee(
+    guarantee = Guarantee(
         scenario.privacy,
         mechanism,
         rule,
@@ -80,23 +80,25 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
         cheating_in(scenario),
         most_draws=1 if is_coarse and placement.parts == 1 else math.inf,
     )
+    if is_custom(scenario.privacy.mechanism) and (release := guarantee.release):
+        vars(release.mechanism)["_level"] = release.level
+    return guarantee
 
 
-def plan_for(scenario: Scenario, guarantee: Guarantee, record_counts: Ints, groups: Sequence[Group]) -> Plan:
+def plan_for(
+    scenario: Scenario,
+    guarantee: Guarantee,
+    record_counts: Ints,
+    groups: Sequence[Group],
+    supplied: Supplied = NOTHING,
+) -> Plan:
     mechanism = guarantee.mechanism
     order = mechanism.order if mechanism and not scenario.clipping.norm else _ORDERS[scenario.clip_norm]
-    clipper = Clipper(guarantee.rule, tuple(groups), order)
-    transforms = transforms_for(scenario, clipper.groups)
-    if transforms and scenario.releases_per_round > 1:
-        raise InputError(f"{type(transforms[0]).__name__} cannot go with local steps that each add noise to a model.")
-    layout = UpdateLayout(transforms[-1].groups if transforms else clipper.groups, guarantee.rule.vote_share > 0)
-    calibration = Calibration.of(guarantee, layout, order)
-    return Plan(clipper, transforms, calibration, *_noise_and_quantisation(scenario, calibration, record_counts))
-
-
-def transforms_for(scenario: Scenario, groups: tuple[Group, ...]) -> list[Transform]:
-    """Returns the maps between clipping and noise, each built on the groups of the one before."""
-    return []  # None is built in yet.
+    compression = compression_for(scenario, supplied, groups)
+    sent = compression.groups if compression else tuple(groups)
+    clipper = Clipper(guarantee.rule, sent if compression and compression.precedes_clipping else tuple(groups), order)
+    calibration = Calibration.of(guarantee, UpdateLayout(sent, guarantee.rule.vote_share > 0), order)
+    return Plan(clipper, compression, calibration, *_noise_and_quantisation(scenario, calibration, record_counts))
 
 
 def _noise_and_quantisation(
@@ -149,6 +151,11 @@ def warnings_for(scenario: Scenario, plan: Plan, dataset: Dataset) -> list[str]:
         *waste_warnings(guarantee),
         *_about_idle_rounds(scenario),
     ]
+    if plan.compression and plan.compression.is_built_in and guarantee.correlation.bands > 1:
+        warnings.append(
+            f"{plan.compression.name} draws a new map each round, so the correlated noise of privacy.bands does not "
+            "cancel in the model, and only costs budget. Remove privacy.bands."
+        )
     if guarantee.mechanism and dataset.repeated_records:
         warnings.append(
             f"{dataset.repeated_records:,} training records are also in the validation or test set. Held-out rows are "

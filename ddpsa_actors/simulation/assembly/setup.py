@@ -1,15 +1,12 @@
 """What a round needs before the first one begins: the setup, the protocol, its defences and any cheats."""
 
-import math
-from collections.abc import Callable
-
 from ddpsa_actors.actors.cast import BUILT_IN_ACTORS
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.cheats.cheat import AddsNoiseInTheRing, Behaviour, Cheat, Cheats, SitsOut
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.lazy import class_in
 from ddpsa_actors.learning.layout import Layout
-from ddpsa_actors.learning.optimizer import Adam, GradientAt, Optimizer, Recipe, Schedule, Sgd
+from ddpsa_actors.learning.optimizer import GradientAt, Optimizer, Sgd
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.plan import Plan
@@ -20,17 +17,14 @@ from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import DEFENCES, SCHEMES, names_a_class
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, server_name
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import Training
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.assembly.learning import local_sgd
+from ddpsa_actors.simulation.assembly.optimizers import optimizer_for
 from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for, scheme_for
 
-_SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda done: 1.0,
-    "linear": lambda done: 1 - done,
-    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
-}
+PLAIN_STEP = Sgd(learning_rate=1.0, momentum=0.0)
+"""It takes the released mean from the weights, and so hides nothing of a sum."""
 
 
 def setup_for(
@@ -41,10 +35,10 @@ def setup_for(
     streams: Streams,
     penalty: GradientAt | None = None,
 ) -> Setup:
-    plan = plan_for(
-        scenario, guarantee_for(scenario, len(record_counts), supplied), record_counts, layout.groups(scenario.clip_per)
-    )
-    return setup_around(plan, scenario, record_counts, layout.weights(), streams, penalty)
+    guarantee = guarantee_for(scenario, len(record_counts), supplied)
+    plan = plan_for(scenario, guarantee, record_counts, layout.groups(scenario.clip_per), supplied)
+    optimizer = optimizer_for(scenario, supplied, layout, penalty)
+    return setup_around(plan, scenario, record_counts, layout.weights(), streams, optimizer, penalty)
 
 
 def setup_around(
@@ -53,19 +47,13 @@ def setup_around(
     record_counts: Ints,
     first_weights: Floats,
     streams: Streams,
+    optimizer: Optimizer = PLAIN_STEP,
     penalty: GradientAt | None = None,
 ) -> Setup:
     clients, training = len(record_counts), scenario.training
     protocol, local_steps = protocol_for(scenario, plan.length), None
-    is_stepping = scenario.privacy.unit == "client" or scenario.releases_per_round > 1
     if scenario.releases_per_round > 1:
         local_steps = LocalSteps(local_sgd(scenario, record_counts), training.sample_rate, penalty)
-    # A penalty belongs where the loss's gradient is followed.
-    recipe = Recipe(training.weight_decay or 0.0, _schedule_for(training), None if is_stepping else penalty)
-    optimizers: dict[str, Optimizer] = {
-        "adam": Adam(training.learning_rate, recipe=recipe),
-        "sgd": Sgd(training.learning_rate, training.momentum, recipe=recipe),
-    }
     return Setup(
         scenario=scenario,
         record_counts=record_counts,
@@ -77,19 +65,13 @@ def setup_around(
         plan=plan,
         scheme=protocol.scheme,
         encoding=plan.quantisation.encoding,
-        optimizer=optimizers[training.optimizer],
+        optimizer=optimizer,
         cohorts=cohorts_for(scenario, clients),
         streams=streams,
         protocol=protocol,
         defences=defences_for(scenario, plan, protocol.scheme),
         local_steps=local_steps,
     )
-
-
-def _schedule_for(training: Training) -> Schedule | None:
-    if not (training.schedule or training.warmup_rounds):
-        return None
-    return Schedule(_SCHEDULES[training.schedule or "constant"], training.rounds, training.warmup_rounds or 0)
 
 
 def protocol_for(scenario: Scenario, length: int) -> AggregationProtocol:

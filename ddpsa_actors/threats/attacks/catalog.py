@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ddpsa_actors.privacy.compression import Compression
 from ddpsa_actors.scenario.tables import Probe
 from ddpsa_actors.threats.attacks.inference import infer_attribute, infer_membership, isolate
 from ddpsa_actors.threats.attacks.inversion import invert
@@ -20,6 +21,18 @@ class Attempt(NamedTuple):
     settings: Probe
     truth: Truth
 
+    def of(self, attack: str, compression: Compression | None) -> dict[str, Any]:
+        """Returns the attack's result. One that cannot work has no score, since a low one would suggest privacy."""
+        if compression and (attack in _WHOLE_UPDATES_FOR or not compression.is_built_in):
+            need = _WHOLE_UPDATES_FOR.get(attack, "it can undo only the built-in compressors")
+            return {"score": None, "chance": None, "reason": f"cannot work under {compression.name}: {need}"}
+        return ATTACKS[attack](self)
+
+
+_WHOLE_UPDATES_FOR = {
+    "inversion": "it needs a gradient of every parameter",
+    "isolation": "it needs the same coordinates in every round",
+}
 
 ATTACKS: dict[str, Callable[[Attempt], dict[str, Any]]] = {
     "inversion": lambda given: invert(given.knowledge, given.side(), given.target),

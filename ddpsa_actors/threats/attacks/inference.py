@@ -55,7 +55,8 @@ def _evidence(knowledge: Knowledge, side: SideInformation, target: str, groups: 
     total = np.zeros((len(x), 1 + side.lucky_tries))
     for round, update in list(knowledge.best_estimates(target).items())[:_ROUNDS_USED]:
         noise = side.streams.generator("luck", round=round).normal(size=(side.lucky_tries, len(update)))
-        total += side.alignments((x, y), knowledge.view.weights_in(round, target), np.vstack([update, noise]))
+        tries = np.array([side.expanded(each, round) for each in (update, *noise)])
+        total += side.alignments((x, y), knowledge.view.weights_in(round, target), tries)
     return np.split(total, np.cumsum([len(each[0]) for each in groups])[:-1])
 
 

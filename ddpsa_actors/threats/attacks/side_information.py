@@ -15,6 +15,7 @@ from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.layout import copy_of
 from ddpsa_actors.privacy.clipping import UNCLIPPED, Clipper
+from ddpsa_actors.privacy.compression import PartyCompressor
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.simulation.simulation import Simulation
 
@@ -41,6 +42,12 @@ class SideInformation:
         """Records that no client trains on. How well an attack does on them is its chance level."""
         self.engine = GradientEngine(copy_of(problem.model).to(problem.device).eval(), problem.loss, x, y)
         self._unclipped = Clipper(UNCLIPPED, tuple(self.engine.layout.groups("model")), 2)
+        self._plan = plan = simulation.setup.plan
+        self._compressor = plan.compression and PartyCompressor(plan.compression, self.streams.public, "attack")
+
+    def expanded(self, update: Floats, round: int) -> Floats:
+        """Returns an update of that round as [parameters], by the public map of a built-in compressor."""
+        return self._compressor.expand(update[: self._plan.layout.values], round, {}) if self._compressor else update
 
     @property
     def lucky_tries(self) -> int:

@@ -144,8 +144,6 @@ class _Subject:
     def __init__(self, simulation: Simulation) -> None:
         self._simulation, self._scenario = simulation, simulation.scenario
         self._guarantee = guarantee = simulation.setup.plan.guarantee
-        if transforms := simulation.setup.plan.transforms:
-            raise InputError(f"The audit cannot model {type(transforms[0]).__name__}, which stands before the noise.")
         self._observer = self._scenario.audit.observer or guarantee.against
         self._insiders = guarantee.insiders_of(self._observer)
         self._release = guarantee.release_against(self._insiders) if guarantee.holds else guarantee.release
@@ -244,6 +242,8 @@ class _Subject:
         aside = (
             ["sampling: the unit is always drawn, and the claim is the one before amplification"] if is_sampled else []
         )
+        if setup.plan.compression:
+            aside.append("the compressor in the worst case, where a vector that fills the bound stands for its output")
         aside += ["faults, timing and the sizes of messages", "the last bits of floating-point noise"]
         if scenario.privacy.randomness != SECRET:
             aside.append("the seed, from which the noise follows: the observer does not know it")

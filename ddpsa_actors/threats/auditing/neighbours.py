@@ -1,4 +1,7 @@
-"""Pairs of neighbouring inputs for the audit, put through the client's own clipping."""
+"""Pairs of neighbouring inputs for the audit, put through the client's own clipping and compression.
+
+From there on, a compressed update stands in for the model, since that is the vector which gets the noise.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -19,8 +22,11 @@ from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.rounds.executor import BatchExecutor
 from ddpsa_actors.rounds.isolation import Contexts
 from ddpsa_actors.scenario.loading import load_scenario
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import Compression
 from ddpsa_actors.simulation.assembly.learning import learner_settings
-from ddpsa_actors.simulation.assembly.setup import setup_for
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for, plan_for
+from ddpsa_actors.simulation.assembly.setup import setup_around
 from ddpsa_actors.simulation.simulation import Simulation
 
 _MEDIAN_GAP = 1e-3
@@ -76,19 +82,25 @@ def worst_case(simulation: Simulation, clients: int) -> Neighbours:
     )
     task, on_cpu = Regression(lambda outputs, _: outputs), replace(real.torch_settings, device=torch.device("cpu"))
     problem = Problem(dataset, _Canary(groups), task, on_cpu, None)
-    return _neighbours(simulation, problem, clients)
+    return _neighbours(simulation, uncompressed(scenario), problem, clients)
 
 
 def own_data(simulation: Simulation, clients: int) -> Neighbours:
     """Returns the first client's records and the starting model, with and without the record of largest gradient."""
     problem = simulation.learning.problem
-    return _neighbours(simulation, replace(problem, model=copy_of(problem.model).eval()), clients)
+    return _neighbours(simulation, simulation.scenario, replace(problem, model=copy_of(problem.model).eval()), clients)
 
 
-def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neighbours:
-    supplied, streams = simulation.learning.supplied, simulation.streams
-    setup = setup_for(simulation.scenario, simulation.setup.record_counts, Layout(problem.model), supplied, streams)
-    kind, plan = simulation.cast.client.steps, setup.plan
+def uncompressed(scenario: Scenario) -> Scenario:
+    return scenario.model_copy(update={"compression": Compression()})
+
+
+def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, clients: int) -> Neighbours:
+    supplied, streams, counts = simulation.learning.supplied, simulation.streams, simulation.setup.record_counts
+    guarantee, layout = guarantee_for(scenario, len(counts), supplied), Layout(problem.model)
+    plan = plan_for(scenario, guarantee, counts, layout.groups(scenario.clip_per), supplied)
+    setup = setup_around(plan, scenario, counts, layout.weights(), streams)
+    kind = simulation.cast.client.steps
     unsampled = load_scenario(simulation.scenario, {"training.sample_rate": 1.0})
 
     def learner_on(data: Problem) -> Learner:
@@ -98,7 +110,10 @@ def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neigh
         executor = BatchExecutor(kind, setup, Contexts(setup, streams), learner)
         for client in clients:
             with executor.acting_for([client]) as steps:
-                yield steps.clip(Batch([client], 1, setup.first_weights, plan.first_bounds()))
+                clipped = steps.clip(batch := Batch([client], 1, setup.first_weights, plan.first_bounds()))
+                if plan.compresses_clipped_sums:
+                    clipped = replace(clipped, sums=steps.learner.compressed(clipped, batch))
+                yield clipped
 
     learner = learner_on(problem)
     if learner.engine.strategy.is_random and (extra := problem.dataset.sizes[0] - 1) > 0:
@@ -113,7 +128,8 @@ def _neighbours(simulation: Simulation, problem: Problem, clients: int) -> Neigh
     else:
         row = int(present.norms.sum(axis=0).argmax())
         (absent,) = clip(learner_on(_without(problem, row, keeps_count=reads_records)), [0])
-    return Neighbours(plan, problem.dataset.sizes[:clients], learner, ([present, *others], [absent, *others]))
+    as_sent = plan_for(uncompressed(scenario), guarantee, counts, plan.layout.groups) if plan.compression else plan
+    return Neighbours(as_sent, problem.dataset.sizes[:clients], learner, ([present, *others], [absent, *others]))
 
 
 def _without(problem: Problem, row: int, keeps_count: bool) -> Problem:
