@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import against_peers, against_release, defences, scaling, tables
+from benchmarks import against_peers, against_release, defences, protocols, scaling, tables
 
 PARTS = {
     "rounds": lambda options: against_peers.rounds(options.peers, options.turns),
@@ -13,6 +13,8 @@ PARTS = {
     "lora-round": lambda options: against_peers.lora_round(2 * options.turns),
     "local-steps": lambda options: against_peers.local_steps(options.turns),
     "defences": lambda options: defences.large_round(-(-options.turns // 3)),
+    "secagg": lambda options: protocols.secagg_round(options.turns),
+    "shamir": lambda options: protocols.shamir_splitting(-(-options.turns // 3)),
     "tables": lambda options: tables.million_rows(options.turns),
     "dataset": lambda options: tables.images(options.turns),
     "tenfold": lambda options: scaling.tenfold(),

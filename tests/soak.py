@@ -1,4 +1,7 @@
-"""The long search: generated federations over all modes, each under many schedules. Takes their total number."""
+"""The long search: generated federations over all modes, each under many schedules.
+
+It takes two numbers of schedules: for the schemes with servers or without sharing, and for SecAgg+.
+"""
 
 import itertools
 import multiprocessing
@@ -11,7 +14,7 @@ from ddpsa_actors.testing import check, federations
 SCHEDULES_EACH = 100
 
 
-def drawn_federations(count):
+def drawn_federations(count, strategy):
     found = []
 
     @hypothesis.settings(
@@ -21,7 +24,7 @@ def drawn_federations(count):
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(federations(all_modes=True))
+    @hypothesis.given(strategy)
     def keep(scenario):
         found.append(scenario)
 
@@ -32,16 +35,18 @@ def drawn_federations(count):
 def searched(numbered):
     number, scenario = numbered
     cheats, devices = list(itertools.product([True, False], repeat=2))[number % 4]
+    cheats &= scenario.sharing.scheme != "secagg"
     report = check(scenario, examples=SCHEDULES_EACH, cheats=cheats, devices=devices, overrides={"seed": number})
     return report.examples, [f"{each.invariant}: {each.detail}\n{each.to_toml()}" for each in report.violations]
 
 
 if __name__ == "__main__":
     tried, violations = 0, 0
+    of_servers, of_secagg = (int(each) // SCHEDULES_EACH for each in sys.argv[1:])
+    scenarios = drawn_federations(of_servers, federations(all_modes=True)) if of_servers else []
+    scenarios += drawn_federations(of_secagg, federations(("secagg",), 12, all_modes=True)) if of_secagg else []
     with multiprocessing.get_context("spawn").Pool(2) as pool:
-        for examples, failures in pool.imap_unordered(
-            searched, enumerate(drawn_federations(int(sys.argv[1]) // SCHEDULES_EACH))
-        ):
+        for examples, failures in pool.imap_unordered(searched, enumerate(scenarios)):
             tried, violations = tried + examples, violations + len(failures)
             print(*failures, f"{tried:,} schedules, {violations} violations", sep="\n", flush=True)
     sys.exit(bool(violations))

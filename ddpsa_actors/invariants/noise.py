@@ -12,8 +12,9 @@ from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
-from ddpsa_actors.scenario.modes import is_custom
+from ddpsa_actors.scenario.modes import SECRET_SUM, is_custom
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.sharing.encoding import Lattice
 
 _VOTE_SENSITIVITY = 0.5
@@ -51,7 +52,7 @@ class PromisedNoise:
             return multiplier * (len(self._widths) / budget_share) ** (1 / mechanism.order)
 
         is_rounded_first = mechanism.is_integer or (
-            scenario.servers and (placement.parts > 1 or not placement.is_added_by_clients)
+            has_trait(scenario, SECRET_SUM) and (placement.parts > 1 or not placement.is_added_by_clients)
         )
         self._lattice, self._step = lattice, 10.0**-scenario.sharing.digits if is_rounded_first and not lattice else 0.0
         self.is_on_lattice = bool(lattice) and (mechanism.is_integer or not placement.is_added_by_clients)

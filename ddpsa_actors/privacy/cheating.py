@@ -4,8 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ddpsa_actors.scenario.modes import SECRET_SUM
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import has_trait
 
 _SWAMPING_FACTOR = 1e6
 
@@ -69,7 +71,7 @@ def cheating_in(scenario: Scenario) -> Cheating | None:
         asks_twice=any(each.mode.is_arbitrary or each.mode.asks_twice for each in parameter_servers),
         picks_cohorts=any(each.mode.is_arbitrary for each in parameter_servers),
         shows_cohorts=any(each.mode.is_arbitrary for each in adversaries if each.role == "client"),
-        swamps=is_oversized and not scenario.servers,
+        swamps=is_oversized and not has_trait(scenario, SECRET_SUM),
         pushes_sums=can_push_sums(scenario),
         servers=scenario.servers,
     )

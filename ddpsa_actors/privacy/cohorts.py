@@ -9,8 +9,10 @@ from ddpsa_actors.privacy.placements import Placement
 from ddpsa_actors.privacy.units import Unit
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import RandomSource
+from ddpsa_actors.scenario.modes import MASKS
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import has_trait
 
 _NEGLIGIBLE = 1e-6
 
@@ -78,6 +80,7 @@ class CohortSecrecy(IntEnum):
 def sampling_could_amplify(scenario: Scenario, unit: Unit, placement: Placement) -> bool:
     """Says whether the modes allow amplification by sampling clients, whatever the network and the faults."""
     is_suited = unit.is_whole_client and placement.is_central and placement.min_clients == 0
+    is_suited &= not has_trait(scenario, MASKS)  # Neighbours learn who was sampled, and aborts depend on the cohort.
     return is_suited and scenario.federation.client_rate < 1 and not scenario.privacy.is_correlated
 
 
@@ -95,7 +98,7 @@ def cohort_secrecy(scenario: Scenario, unit: Unit, placement: Placement, clients
 def _presence_can_decide_a_round(scenario: Scenario) -> bool:
     """Says whether one client can decide if a round aborts, or who else is included. Either shows in the models."""
     network = scenario.network
-    rides_out_faults = (scenario.sharing.threshold or scenario.servers) < scenario.servers
+    rides_out_faults = scenario.servers_needed < scenario.servers
     # How far its messages last depends on how many clients it invites.
     crashes_midway = any(fault.after_messages for fault in scenario.faults if fault.actor == PARAMETER_SERVER)
     # Servers wait longer for a client that is late, and a larger cohort makes longer messages.

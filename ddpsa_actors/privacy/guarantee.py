@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ddpsa_actors.privacy.accounting import Release, calibrate, epsilon
 from ddpsa_actors.privacy.cheating import Cheating
@@ -16,6 +16,9 @@ from ddpsa_actors.privacy.units import Unit
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.tables import Privacy
 
+if TYPE_CHECKING:
+    from ddpsa_actors.privacy.masking import Masking
+
 OBSERVERS = {
     "models": "someone who sees only the models",
     "parameter_server": "the parameter server, with fewer servers than it takes to open a share",
@@ -23,6 +26,18 @@ OBSERVERS = {
     "colluding_servers": "the parameter server, the colluding servers and any clients",
     "all_servers": "all servers together, or anyone who sees single updates",
 }
+
+
+def observer_in_words(observer: str, statement: dict[str, Any]) -> str:
+    """Returns who an observer is under the protocol of that privacy statement."""
+    if (colluding := statement.get("colluding_clients")) is None:
+        return OBSERVERS[observer]
+    with_clients = f"the parameter server and at most {colluding:,} colluding client{'' if colluding == 1 else 's'}"
+    return {
+        "parameter_server": "the parameter server, with no colluding client",
+        "parameter_server_with_clients": with_clients,
+        "all_servers": "anyone who sees single updates, such as the parameter server with more colluding clients",
+    }.get(observer, OBSERVERS[observer])
 
 
 class Insiders(NamedTuple):
@@ -45,7 +60,7 @@ class Guarantee:
     rounds: int
     stops_early: bool
     threshold: int
-    """Servers needed to open a share, or 0 if updates are not shared."""
+    """Servers needed to open a share, or 0 if there are no intermediate servers."""
     cohort_secrecy: CohortSecrecy
     cohorts: Cohorts
     correlation: Correlation
@@ -57,6 +72,14 @@ class Guarantee:
 
     Draws that are each rounded coarsely add up to less than their sum.
     """
+
+    masking: "Masking | None" = None
+    """The terms on which masks hide single updates from the parameter server, under a protocol that has them."""
+
+    @property
+    def fewest_clients(self) -> int:
+        """Returns the size of the smallest sum that can be released."""
+        return max(self.min_clients, self.masking.fewest_clients if self.masking else 0)
 
     @property
     def observers(self) -> list[str]:
@@ -139,6 +162,8 @@ class Guarantee:
 
     def exposure_to(self, insiders: Insiders) -> Exposure:
         could_open = insiders.servers >= self.threshold if self.threshold else insiders.parameter_server
+        if self.masking:  # More colluders could cut the graph into parts, each with less noise in its sum.
+            could_open = insiders.parameter_server and insiders.clients > self.masking.colluding_clients
         if (cheating := self.cheating) and not could_open:
             has_two_sums = cheating.asks_twice and cheating.could_open_two_sums(self.threshold, insiders.servers)
             could_open = cheating.isolates or cheating.swamps or has_two_sums

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, Context
+from functools import partial
 from typing import Any
 
 from ddpsa_actors.privacy.accounting import accountants
@@ -50,6 +51,14 @@ class PrivacyStatement:
     """With "seeded", each epsilon holds only against those who do not know the seed."""
     unprotected_records: int | None = None
     """How many rows of the training source are also validation or test rows, or None if the data was not at hand."""
+
+
+@dataclass(frozen=True)
+class MaskedStatement(PrivacyStatement):
+    """This is the statement under SecAgg+, where every epsilon that counts on the masks has these two conditions."""
+
+    colluding_clients: int = 0
+    secrecy: str = "computational"
 
 
 class Ledger:
@@ -126,7 +135,9 @@ class Ledger:
         holding = release if guarantee.holds else None
         if guarantee.cheating:
             holding = guarantee.release_against(guarantee.insiders_of(guarantee.against))
-        return PrivacyStatement(
+        masking = guarantee.masking
+        kind = partial(MaskedStatement, colluding_clients=masking.colluding_clients) if masking else PrivacyStatement
+        return kind(
             guaranteed=holding is not None and not unverified,
             epsilon=self._epsilon(rounds),
             delta=privacy.delta,
@@ -161,6 +172,8 @@ class Ledger:
         guarantee = self.guarantee
         if guarantee.holds and guarantee.cheating:
             yield from guarantee.cheating.notes()
+        if guarantee.masking:
+            yield from guarantee.masking.notes()
         if guarantee.holds and unverified:
             yield unverified_note(unverified)
         if guarantee.mechanism and (steps := guarantee.unit.releases_per_round) > 1:

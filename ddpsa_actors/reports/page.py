@@ -13,7 +13,7 @@ import matplotlib
 
 from ddpsa_actors.errors import InputError, describe, visible
 from ddpsa_actors.paths import usable_path
-from ddpsa_actors.reports.parts import Plot, Section
+from ddpsa_actors.reports.parts import Plot, Section, new_axes
 from ddpsa_actors.reports.run_sections import run_sections
 from ddpsa_actors.reports.sweep_sections import sweep_sections
 from ddpsa_actors.reports.threat_sections import audit_sections, probe_sections
@@ -94,5 +94,9 @@ def _drawn(plot: Plot) -> _Image:
     if isinstance(plot.figure, bytes):
         return _Image(plot.figure, "png", "image/png")
     buffer = io.BytesIO()
-    plot.figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    figure = plot.figure
+    if callable(figure):
+        figure, axes = new_axes("", "")
+        plot.figure(axes)  # type: ignore[operator]
+    figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
     return _Image(buffer.getvalue(), "svg", "image/svg+xml")

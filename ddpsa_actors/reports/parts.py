@@ -1,6 +1,6 @@
 """What a page is made of, and the plotting habits that its figures share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ _MOST_LEGEND_ENTRIES = 12
 class TextTable:
     rows: Sequence[Sequence[str]]
     header: Sequence[str] = ()
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Plot:
     name: str
     """Its file name, without a suffix."""
     caption: str
-    figure: Figure | bytes
+    figure: Figure | bytes | Callable[[Axes], None]
     """A figure to save as SVG, or a finished PNG."""
     is_wide: bool = False
 
@@ -70,3 +71,19 @@ def finish(axes: Axes, log_y: bool = False) -> None:
 def literal(text: str) -> str:
     """Matplotlib reads $ as mathematics, and hides a label that starts with _."""
     return (" " if text.startswith("_") else "") + visible(text).replace("$", r"\$")
+
+
+def label_axes(axes: Axes, x: str, y: str) -> None:
+    axes.set(xlabel=literal(x), ylabel=literal(y))
+
+
+def style_of(number: int, has_markers: bool = False) -> dict[str, Any]:
+    return {"color": f"C{number}", "marker": "o"}
+
+
+def log_scale(axes: Axes, which: str, ticks: Sequence[float] = ()) -> None:
+    axes.set(**{f"{which}scale": "log"})
+
+
+def legend(axes: Axes) -> None:
+    finish(axes)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.reports.parts import Plot, Section, TextTable, line, literal, new_axes
+from ddpsa_actors.reports.protocol_sections import protocol_sections
 from ddpsa_actors.reports.text.cheat_rows import MATRIX_HEADER, POISON_NOTE, matrix_rows
 from ddpsa_actors.reports.text.sweep_rows import (
     SweepGroup,
@@ -22,6 +23,8 @@ from ddpsa_actors.reports.text.sweep_rows import (
 from ddpsa_actors.reports.time_sections import target_sections, time_sections
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS
+from ddpsa_actors.storage.files import read_json
+from ddpsa_actors.storage.formats import SWEEP_PLAN
 from ddpsa_actors.storage.history import EMA, History, stretch_for
 
 _MOST_CURVES = 10
@@ -60,6 +63,7 @@ def sweep_sections(folder: Path, summary: dict[str, Any]) -> Iterator[Section]:
         yield Section("Attack by defence", [TextTable(matrix, MATRIX_HEADER)], notes=[method + POISON_NOTE])
     yield Section("Methods side by side", [TextTable(rows, header)], plots, notes)
 
+    yield from protocol_sections(summary, read_json(folder / SWEEP_PLAN)["scenarios"])
     yield from target_sections(summary)
     runs = {run["folder"]: run for run in summary["runs"]}
     yield from time_sections(

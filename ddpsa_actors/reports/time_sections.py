@@ -55,15 +55,18 @@ def time_sections(settings: Mapping[str, list[Json]]) -> Iterator[Section]:
     shown = list(timed)[:_MOST_BARS]
     figure, axes = new_axes("virtual seconds a round", "", size=(9, 1.6 + 0.24 * len(shown)))
     start = np.zeros(len(shown))
-    for phase in timed[shown[0]][0]["seconds_by_phase"]:
+    for phase in max((run["seconds_by_phase"] for name in shown for run in timed[name]), key=len):
         seconds = np.array(
-            [np.mean([run["seconds_by_phase"][phase] / _rounds_of(run) for run in timed[name]]) for name in shown]
+            [
+                np.mean([run["seconds_by_phase"].get(phase, 0) / _rounds_of(run) for run in timed[name]])
+                for name in shown
+            ]
         )
         axes.barh(range(len(shown)), seconds, left=start, label=phase)
         start += seconds
     axes.set_xlim(0, 1.02 * start.max() or 1)
     _name_rows(axes, shown)
-    figure.legend(loc="outside upper center", ncols=7, fontsize=8, frameon=False)
+    figure.legend(loc="outside upper center", ncols=8, fontsize=8, frameon=False)
     caption = "A round follows the last client in its sum. Waiting is for clients or servers that never came."
     rows = [[name, left_out_by_device(runs)] for name, runs in timed.items()]
     table = TextTable(rows, ["Setting", "Invitations that were left out, by class of device"])

@@ -153,7 +153,7 @@ class Client(Actor):
 
     def upload(self, update: Update) -> None:
         """Sends the update as the protocol asks: one share to each server, or whole to the parameter server."""
-        uploads = self.setup.protocol.uploads(update, self.round)
+        uploads = self.setup.protocol.uploads(self, update)
         for defence in self.setup.defences:
             uploads = defence.at_upload(self, update, uploads)
         for recipient, message in uploads:

@@ -139,6 +139,14 @@ class ServerNoise:
 
 
 @dataclass(frozen=True)
+class Secrets:
+    """A party has drawn secrets for the round, in its protocol's form. A coalition that holds the party has them."""
+
+    round: int
+    content: Any
+
+
+@dataclass(frozen=True)
 class Caught:
     """A defence found something wrong."""
 

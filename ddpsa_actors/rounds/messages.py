@@ -17,7 +17,7 @@ from ddpsa_actors.sharing.schemes import Payload, Scheme
 
 ROUND_DEADLINES = 4
 """No round lasts longer than this many times `federation.deadline_ms`."""
-_BYTES_PER_CLIENT_ID = 4
+BYTES_PER_CLIENT_ID = 4
 _TIMES = int, float, np.integer
 _FLOATS = tuple(map(np.dtype, (np.float32, np.float64, np.float16)))
 _LISTS = tuple, list, set, frozenset
@@ -116,7 +116,7 @@ class NamesClients(CheckedMessage):
         return self._bytes_of_names()
 
     def _bytes_of_names(self) -> int:
-        return _BYTES_PER_CLIENT_ID * operator.length_hint(self.clients)
+        return BYTES_PER_CLIENT_ID * operator.length_hint(self.clients)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

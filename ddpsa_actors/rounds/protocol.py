@@ -22,6 +22,12 @@ class Observation(NamedTuple):
     """The server whose shares are summed. None if the value is a sum of the encoded updates themselves."""
     value: Words
     has_server_noise: bool = False
+    is_masked: bool = False
+    """Whether masks that the coalition cannot remove are still on it, so that it should look uniform."""
+
+
+OwnSecrets = Mapping[tuple[str, int], Any]
+"""These are the secrets that a coalition's members drew, by party and round."""
 
 
 class SortedMail(NamedTuple):
@@ -43,6 +49,9 @@ class AggregationProtocol(ABC):
     actors: ClassVar[Mapping[str, type[Actor]]]
     """By role, the class that holds the protocol's steps. A user's class for that role is put on top of it."""
 
+    has_client_secrets: ClassVar[bool] = False
+    """Whether clients send more than their upload, and hold secrets that help to read other clients' mail."""
+
     def __init__(self, servers: tuple[str, ...], scheme: Scheme | None) -> None:
         self.servers, self.scheme = servers, scheme
 
@@ -53,7 +62,7 @@ class AggregationProtocol(ABC):
         """Has the parameter server send the model to its cohort, and wait for the first phase's replies."""
 
     @abstractmethod
-    def uploads(self, update: Update, round: int) -> Outbox:
+    def uploads(self, client: Any, update: Update) -> Outbox:
         """Returns what a client sends of its update, as pairs of recipient and message."""
 
     @abstractmethod
@@ -70,7 +79,9 @@ class AggregationProtocol(ABC):
         """Returns the protocol's own invariants. One takes the place of a general invariant of the same name."""
         return ()
 
-    def observations(self, mail: Sequence[Envelope], noised_rounds: Container[int]) -> Iterator[Observation]:
+    def observations(
+        self, mail: Sequence[Envelope], noised_rounds: Container[int], secrets: OwnSecrets
+    ) -> Iterator[Observation]:
         """Yields what these well-formed messages show, besides any update that travelled in the clear."""
         return iter(())
 
@@ -78,7 +89,9 @@ class AggregationProtocol(ABC):
         """Returns the bounds by which the message asks a party other than a client to scale its noise."""
         return None
 
-    def sorted_mail(self, mail: Sequence[Envelope], client: str, checks: MessageChecks) -> SortedMail:
+    def sorted_mail(
+        self, mail: Sequence[Envelope], client: str, checks: MessageChecks, secrets: OwnSecrets
+    ) -> SortedMail:
         return SortedMail({}, {}, list(mail))
 
 

@@ -75,8 +75,10 @@ class Faults:
         ends = (one, other), (other, one)
         return any(fault.cuts(peer) for actor, peer in ends for fault in self._holding(actor, round))
 
-    def delay(self, sender: str, recipient: str, round: int) -> int:
-        return sum(fault.delay_to(recipient) for fault in self._holding(sender, round))
+    def delay(self, sender: str, recipient: str, round: int, sent: int) -> int:
+        """`sent` counts the sender's messages of this round so far, this one included."""
+        begun = (fault for fault in self._holding(sender, round) if sent > (fault.settings.after_messages or 0))
+        return sum(fault.delay_to(recipient) for fault in begun)
 
     def _holding(self, actor: str, round: int) -> list[ScriptedFault]:
         return [fault for fault in self._by_actor.get(actor, ()) if fault.settings.holds_in(round)]

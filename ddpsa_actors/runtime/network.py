@@ -99,7 +99,8 @@ class Network:
     def _travel(self, envelope: Envelope) -> tuple[Envelope, str | None]:
         """Returns the envelope as it left, and why it is lost if it is."""
         sender, recipient, round = envelope.sender, envelope.recipient, envelope.message.round
-        delayed = envelope.arrives_at + self._faults.delay(sender, recipient, round)
+        sent = self.tallies.get(round, {}).get(sender, 1)
+        delayed = envelope.arrives_at + self._faults.delay(sender, recipient, round, sent)
         is_lost, jitters = self._draw_journey(envelope)
         copies = [envelope._replace(arrives_at=delayed + jitter) for jitter in jitters]
         for hook in self.hooks.sent:

@@ -8,6 +8,7 @@ from typing import Any
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.modes import (
     CUSTOM,
+    SCHEMES,
     SWITCHES,
     names_a_class,
 )
@@ -81,6 +82,9 @@ def takes_effect(key: str, settings: Mapping[str, Any]) -> bool:
 
 
 def _why_ignored(key: str, settings: Mapping[str, Any]) -> str | None:
+    scheme = given(settings, "sharing.scheme")
+    if isinstance(scheme, str) and scheme in SCHEMES and key in SCHEMES[scheme].also_reads:
+        return None
     for switch, values in _READERS[key].items():
         mode = given(settings, switch) or _default(switch)
         if isinstance(mode, str) and (CUSTOM if names_a_class(mode) else mode) not in values:

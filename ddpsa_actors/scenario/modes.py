@@ -24,7 +24,7 @@ _OF_NOISE = (
     *(f"privacy.{key}" for key in ("epsilon_total", "nominal", "delta", "noise", "bands")),
     *("privacy.colluding_clients", "privacy.colluding_servers", "clipping.budget_share"),
 )
-FAULT_KEYS = {"crash": ("after_messages",), "delay": ("delay_ms", "peers"), "partition": ("peers",)}
+FAULT_KEYS = {"crash": ("after_messages",), "delay": ("delay_ms", "peers", "after_messages"), "partition": ("peers",)}
 """The keys of [[faults]] that each kind reads, besides the actor and the rounds."""
 _NO_NOISE_TO_SKIP = "there is no noise for a client to skip."
 METRICS_BY_TASK = {
@@ -64,7 +64,9 @@ NOISE_SHARES_AT_CLIENTS = Trait()
 NOISE_AT_SERVERS = Trait(to_avoid="Choose another privacy.noise.")
 NOISY_LOCAL_STEPS = Trait(to_avoid="Set training.local_steps = 1.")
 SECRET_SUM = Trait(to_get='Choose a sharing.scheme, or set privacy.noise = "local".')
-SERVERS = Trait(to_get="Choose a sharing.scheme.")
+SERVERS = Trait(to_get='Set sharing.scheme = "additive", "seeded" or "shamir".')
+MASKS = Trait(to_avoid="Choose another sharing.scheme.")
+"""Clients hide their updates from the one server under masks that they agree with each other."""
 THRESHOLD = Trait(to_avoid='Set sharing.scheme = "additive" or "seeded".')
 
 
@@ -77,6 +79,8 @@ class Mode:
     """A key that some modes of a switch read has no effect under its other modes."""
     requires: tuple[str, ...] = ()
     """It reads these keys too, and they must be set."""
+    also_reads: tuple[str, ...] = ()
+    """These keys take effect under it, whatever the other switches say."""
     has: tuple[Trait, ...] = ()
     needs: Mapping[Trait, str] = field(default_factory=dict)
     excludes: Mapping[Trait, str] = field(default_factory=dict)
@@ -274,6 +278,8 @@ CORRELATED_NOISE = Mode(
 class SchemeMode(Mode):
     protocol: str
     """`module:Class` under protocols. `home` is that of its secret sharing, if it has any."""
+    stages: int = 1
+    """How many times in a round a client is asked for something."""
 
 
 _MULTI_SERVER = partial(
@@ -286,6 +292,14 @@ SCHEMES = {
     "additive": _MULTI_SERVER("schemes:Additive"),
     "seeded": _MULTI_SERVER("schemes:Seeded"),
     "shamir": _MULTI_SERVER("schemes:Shamir", requires=("sharing.threshold",), has=(SERVERS, SECRET_SUM, THRESHOLD)),
+    "secagg": SchemeMode(
+        "schemes:Additive",
+        protocol="secagg.protocol:SecAgg",
+        stages=4,
+        reads=tuple(f"sharing.{key}" for key in ("digits", "bits", "corrupt", "dropouts", "neighbours", "threshold")),
+        also_reads=("privacy.colluding_clients",),
+        has=(SECRET_SUM, MASKS),
+    ),
     NONE: SchemeMode(protocol="unshared.protocol:Unshared"),
 }
 
@@ -333,6 +347,10 @@ class CheatMode(Mode):
     """Whether its `factor` multiplies the bounds of others."""
 
 
+_SEMI_HONEST = {
+    MASKS: "SecAgg+ is simulated in its semi-honest form, so a client may cheat in its update, and nobody in the "
+    "protocol's messages."
+}
 CHEATS = {
     "scale": CheatMode("clients:scaling", role="client", reads=("factor",), colludes=False),
     "flip-labels": CheatMode("clients:flipping_labels", role="client", colludes=False),
@@ -348,12 +366,20 @@ CHEATS = {
     ),
     "tamper": CheatMode("servers:tampering", role="server", reads=("steps", "position")),
     "split-models": CheatMode(
-        "servers:splitting_models", role=PARAMETER_SERVER, reads=("target", "factor"), scales_bounds=True
+        "servers:splitting_models",
+        role=PARAMETER_SERVER,
+        reads=("target", "factor"),
+        scales_bounds=True,
+        excludes=_SEMI_HONEST,
     ),
-    "split-sets": CheatMode("servers:splitting_sets", role=PARAMETER_SERVER, reads=("target",), asks_twice=True),
-    "disrupt": CheatMode("disrupt:disrupting", role=None, reads=("moves", "chance"), is_arbitrary=True),
+    "split-sets": CheatMode(
+        "servers:splitting_sets", role=PARAMETER_SERVER, reads=("target",), asks_twice=True, excludes=_SEMI_HONEST
+    ),
+    "disrupt": CheatMode(
+        "disrupt:disrupting", role=None, reads=("moves", "chance"), is_arbitrary=True, excludes=_SEMI_HONEST
+    ),
 }
-CUSTOM_CHEAT = CheatMode(role=None, is_arbitrary=True)
+CUSTOM_CHEAT = CheatMode(role=None, is_arbitrary=True, excludes=_SEMI_HONEST)
 
 
 SWITCHES: dict[str, Mapping[str, Mode]] = {

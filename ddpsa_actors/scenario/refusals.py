@@ -15,6 +15,7 @@ from ddpsa_actors.scenario.modes import (
     COMPRESSORS,
     CUSTOM,
     FAULT_KEYS,
+    MASKS,
     MECHANISMS,
     METRICS_BY_TASK,
     NOISE,
@@ -65,6 +66,7 @@ def refuse_meaningless(scenario: AllTables) -> None:
 def refuse_unfit_federation(scenario: AllTables, clients: int) -> None:
     """Enforces the rules that need the number of clients, which may only be known once the data is read."""
     _enforce(_federation(scenario, clients))
+    _enforce(_masks(scenario, scenario.federation.clients_per_round or clients))
     _enforce(_adversaries(scenario, clients))
     for number, fault in enumerate(scenario.faults):
         for name in (fault.actor, *(fault.peers or ())):
@@ -269,7 +271,7 @@ def _expectations(scenario: AllTables) -> Rules:
 def _federation(scenario: AllTables, clients: int) -> Rules:
     federation, minimum = scenario.federation, scenario.min_clients(clients)
     cohort = federation.clients_per_round or clients
-    threshold = scenario.sharing.threshold or 0
+    threshold = scenario.servers_needed
     yield (
         threshold > scenario.servers,
         f"sharing.threshold is {threshold}, but federation.servers is {scenario.servers}.",
@@ -303,6 +305,29 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
             'Remove federation.min_clients, or set privacy.noise = "servers".',
         )
     yield minimum > cohort, f"federation.min_clients is {minimum}, but a round has at most {cohort} clients."
+
+
+def _masks(scenario: AllTables, cohort: int) -> Rules:
+    if not has_trait(scenario, MASKS):
+        return
+    sharing, colluding = scenario.sharing, scenario.privacy.colluding_clients
+    neighbours = min(sharing.neighbours or cohort, cohort - 1)
+    yield cohort < 3, f"SecAgg+ needs cohorts of at least 3 clients, and these have at most {cohort}."
+    yield sum(sharing.corrupt_and_dropouts) >= 1, "sharing.corrupt and sharing.dropouts leave no honest client."
+    yield (
+        neighbours % 2 and neighbours < cohort - 1,
+        f"sharing.neighbours is {neighbours}. A client has as many on either side, so it must be even, unless it is "
+        f"all {cohort - 1} others.",
+    )
+    yield (
+        (sharing.threshold or 0) > neighbours,
+        f"sharing.threshold is {sharing.threshold}, but a client has only {neighbours} neighbours to hold its shares.",
+    )
+    limit = f"sharing.threshold ({sharing.threshold})" if sharing.threshold else f"a client's {neighbours} neighbours"
+    yield (
+        colluding >= (sharing.threshold or neighbours),
+        f"privacy.colluding_clients ({colluding}) must be below {limit}, or the colluders could rebuild its keys.",
+    )
 
 
 def _devices(scenario: AllTables) -> Rules:
@@ -361,7 +386,7 @@ def _adversaries(scenario: AllTables, clients: int) -> Rules:
 
 def _numbers_of(adversary: tables.Adversary, scenario: AllTables) -> Rules:
     yield (
-        adversary.mode.asks_twice and not 0 < 2 * (scenario.sharing.threshold or 0) <= scenario.servers,
+        adversary.mode.asks_twice and not 0 < 2 * scenario.servers_needed <= scenario.servers,
         "two sets need Shamir sharing with a threshold of at most half the servers.",
     )
     if adversary.mode.scales_bounds and adversary.factor is not None:

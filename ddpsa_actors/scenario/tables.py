@@ -299,7 +299,7 @@ class Privacy(Table):
     unit: Literal["record", "client"] = "record"
     """What is clipped and protected."""
     colluding_clients: Annotated[int, Field(ge=0)] = 1
-    """Distributed noise stays sufficient when this many clients reveal their noise shares."""
+    """Distributed noise, and any epsilon under "secagg", holds while at most this many clients collude."""
     colluding_servers: Annotated[int, Field(ge=0)] | None = None
     """Likewise for noise from the servers. Default: all but one."""
     bands: Annotated[int, Field(ge=1, le=1000)] | None = None
@@ -318,9 +318,15 @@ class Privacy(Table):
 
 class Sharing(Table):
     scheme: SchemeName = "additive"
-    """With "none", clients send their updates straight to the parameter server."""
+    """"secagg" is SecAgg+, which has no intermediate servers. With "none", updates are sent in the clear."""
     threshold: Annotated[int, Field(ge=2)] | None = None
-    """Servers needed to open a Shamir sharing."""
+    """Servers needed to open a Shamir sharing. Under "secagg", neighbours needed; by default from `corrupt`."""
+    neighbours: Annotated[int, Field(ge=2)] | None = None
+    """How many clients each client masks with, under "secagg". Default: from `corrupt` and `dropouts`."""
+    corrupt: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of a cohort that may collude with the server without lifting a mask, under "secagg". Default: 0.05."""
+    dropouts: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of a cohort that may drop out without aborting the round, under "secagg". Default: 0.05."""
     digits: Annotated[int, Field(ge=0, le=18)] = 10
     """Decimal places kept by the fixed-point encoding. Under 64 bits, it keeps as many of them as fit."""
     bits: Annotated[int, Field(ge=8, le=64)] | None = None
@@ -329,6 +335,10 @@ class Sharing(Table):
     @property
     def ring_bits(self) -> int:
         return self.bits or 64
+
+    @property
+    def corrupt_and_dropouts(self) -> tuple[float, float]:
+        return 0.05 if self.corrupt is None else self.corrupt, 0.05 if self.dropouts is None else self.dropouts
 
     @property
     def is_narrow(self) -> bool:
@@ -395,7 +405,7 @@ class Fault(InRounds):
     actor: str
     """`client-0`, `server-0`, `parameter-server` and so on."""
     after_messages: Annotated[int, Field(ge=0)] | None = None
-    """A crashing actor first sends this many messages in the round. Default: 0."""
+    """The actor sends this many messages in the round before its crash or its delay begins. Default: 0."""
     delay_ms: Milliseconds | None = None
     """How much longer a delayed actor's messages take."""
     peers: Annotated[list[str], Field(min_length=1)] | None = None
@@ -535,6 +545,16 @@ class AllTables(Table):
     def servers(self) -> int:
         """Returns the number of intermediate servers, which is 0 under a protocol that has none."""
         return self.federation.servers if SERVERS in SCHEMES[self.sharing.scheme].has else 0
+
+    @property
+    def servers_needed(self) -> int:
+        """Returns how many intermediate servers it takes to open a share, or 0 if there are none."""
+        return self.servers and (self.sharing.threshold or self.servers)
+
+    @property
+    def stages(self) -> int:
+        """Returns how many times in a round a client is asked for something."""
+        return SCHEMES[self.sharing.scheme].stages
 
     @property
     def clip_per(self) -> str:

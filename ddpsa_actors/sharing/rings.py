@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Ints, Words
+from ddpsa_actors.arrays import CACHED_WORDS, Floats, Ints, Words
 
 _HALF = np.uint64(32)
 _LOW_HALF = np.uint64(2**32 - 1)
@@ -85,13 +85,18 @@ class PrimeField:
         return left - right - self._GAP * (left < right)
 
     def scale(self, elements: Words, factor: int) -> Words:
+        if 0 <= factor <= 2**32:  # Each half-word's product then fits a word.
+            return self._joined((elements >> _HALF) * np.uint64(factor), (elements & _LOW_HALF) * np.uint64(factor))
         high, low = _wide_product(elements, factor % self.modulus)
         carry, folded = _wide_product(high, int(self._GAP))
         return self.add(self.add(self.reduce(low), self.reduce(folded)), carry * self._GAP)
 
     def total(self, rows: Words) -> Words:
         # Half-words can be summed over 2^32 rows before a word overflows.
-        high, low = (rows >> _HALF).sum(axis=0), (rows & _LOW_HALF).sum(axis=0)
+        return self._joined((rows >> _HALF).sum(axis=0), (rows & _LOW_HALF).sum(axis=0))
+
+    def _joined(self, high: Words, low: Words) -> Words:
+        """Returns high x 2^32 + low."""
         return self.add(self.add(high << _HALF, (high >> _HALF) * self._GAP), low)
 
     def from_signed(self, integers: Ints) -> Words:
@@ -118,17 +123,31 @@ def weighted_sum(ring: Ring, weights: Sequence[int], rows: Sequence[Words]) -> W
                 [row if weight == 1 else ring.scale(row, weight) for weight, row in zip(weights, rows, strict=True)]
             )
         )
-    limbs = np.array(rows).view("<u2").reshape(len(rows), -1, 4).transpose(0, 2, 1).astype(np.float64, order="C")
-    parts = (_limbs_of(tuple(weights), ring.modulus) @ limbs.reshape(4 * len(rows), -1)).astype(np.uint64)
-    low, high = ring.reduce(parts[::2] + (parts[1::2] << np.uint64(16)))
-    return ring.add(low, ring.scale(high, 2**32))
+    return weighted_sums(ring, _limbs_of_one(tuple(weights), ring.modulus), rows)[0]
+
+
+def weighted_sums(ring: Ring, weights: Floats, rows: Sequence[Words]) -> Words:
+    """Takes several sets of weights from `limbs_of`, and returns the sum of the rows under each, as [sets, length]."""
+    words, sums = np.array(rows), np.empty((len(weights) // 4, len(rows[0])), np.uint64)
+    step = max(1, 2 * CACHED_WORDS // max(len(weights), 4 * len(rows)))
+    for columns in (slice(start, start + step) for start in range(0, words.shape[1], step)):
+        limbs = words[:, columns].view("<u2").reshape(len(rows), -1, 4).transpose(0, 2, 1).astype(np.float64, order="C")
+        parts = (weights @ limbs.reshape(4 * len(rows), -1)).astype(np.int64).view(np.uint64).reshape(4, len(sums), -1)
+        low, high = ring.reduce(parts[::2] + (parts[1::2] << np.uint64(16)))
+        sums[:, columns] = ring.add(low, ring.scale(high, 2**32))
+    return sums
+
+
+def limbs_of(weights: Sequence[Sequence[int]], modulus: int) -> Floats:
+    """Takes [sets, rows] weights. Returns the [4 x sets, 4 x rows] limbs of each times the place of a word's limbs."""
+    shifted = [[(weight << shift) % modulus for weight in own for shift in (0, 16, 32, 48)] for own in weights]
+    limbs = np.array(shifted, np.uint64).view("<u2").reshape(len(weights), -1, 4)
+    return limbs.transpose(2, 0, 1).reshape(4 * len(weights), -1).astype(np.float64)
 
 
 @lru_cache(maxsize=64)
-def _limbs_of(weights: tuple[int, ...], modulus: int) -> Floats:
-    """Returns the [4, 4 x weights] limbs of each weight times the place of each of a word's limbs."""
-    shifted = np.array([(weight << shift) % modulus for weight in weights for shift in (0, 16, 32, 48)], np.uint64)
-    return shifted.view("<u2").reshape(-1, 4).T.astype(np.float64)
+def _limbs_of_one(weights: tuple[int, ...], modulus: int) -> Floats:
+    return limbs_of([weights], modulus)
 
 
 @dataclass(frozen=True)

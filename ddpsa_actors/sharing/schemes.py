@@ -5,15 +5,15 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial, reduce
-from itertools import chain, zip_longest
+from functools import cached_property, lru_cache, reduce
+from itertools import accumulate, chain, zip_longest
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ddpsa_actors.arrays import Words, piecewise
+from ddpsa_actors.arrays import Floats, Words, piecewise
 from ddpsa_actors.runtime.streams import keystream_beside
-from ddpsa_actors.sharing.rings import NarrowRing, PrimeField, Ring, WordRing, weighted_sum
+from ddpsa_actors.sharing.rings import NarrowRing, PrimeField, Ring, WordRing, limbs_of, weighted_sum, weighted_sums
 
 Payload = Words | bytes
 """A share as it is sent: a vector, or the seed of one."""
@@ -152,11 +152,18 @@ class Shamir(Scheme):
         return cls.usual_ring if bits == 64 else NarrowRing.field_of(bits)
 
     def split(self, secrets: Words, randomness: Words) -> Shares:
-        coefficients, points = (secrets, *self._masks(randomness)), range(1, self.servers + 1)
-        return [list(piecewise(partial(self._value_at, point), *coefficients)) for point in points]
+        values = piecewise(self._values_at_points, secrets, *self._masks(randomness))
+        return [list(of_server) for of_server in values]
 
-    def _value_at(self, point: int, *coefficients: Words) -> Words:
-        return reduce(lambda value, lower: self.ring.add(self.ring.scale(value, point), lower), reversed(coefficients))
+    def _values_at_points(self, *coefficients: Words) -> Words:
+        """Takes the coefficients, lowest first, and returns [servers, rows, length]."""
+        if len(coefficients) == 2:  # A line rises by its slope from each point to the next.
+            return np.array(
+                list(accumulate([coefficients[1]] * self.servers, self.ring.add, initial=coefficients[0]))[1:]
+            )
+        powers = _vandermonde(self.servers, len(coefficients), self.ring.modulus)
+        flat = [each.ravel() for each in coefficients]
+        return weighted_sums(self.ring, powers, flat).reshape(self.servers, *coefficients[0].shape)
 
     def reconstruct(self, shares: Mapping[int, Words]) -> Words:
         if len(shares) < self.threshold:
@@ -171,6 +178,11 @@ class Shamir(Scheme):
 
     def open_partly(self, shares: Mapping[int, Words]) -> Words:
         return replace(self, threshold=len(shares)).reconstruct(shares)
+
+
+@lru_cache(maxsize=64)
+def _vandermonde(points: int, terms: int, prime: int) -> Floats:
+    return limbs_of([[pow(point, power, prime) for power in range(terms)] for point in range(1, points + 1)], prime)
 
 
 @lru_cache(maxsize=256)

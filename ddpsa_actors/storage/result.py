@@ -239,6 +239,7 @@ def result_of(
         ),
         wraps,
         cheat_report(simulation, records(), honest)
+        | ({"secagg": masking.summary} if (masking := simulation.setup.plan.guarantee.masking) else {})
         | (totals_by_device(records()) if simulation.scenario.devices else {}),
     )
 

@@ -10,12 +10,13 @@ import tomli_w
 from hypothesis import HealthCheck, Phase, Verbosity
 
 from ddpsa_actors.actors.cast import Cast
-from ddpsa_actors.errors import InvariantViolation, RunError
+from ddpsa_actors.errors import InputError, InvariantViolation, RunError
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied
 from ddpsa_actors.scenario.loading import Source, load_scenario
-from ddpsa_actors.scenario.modes import SECRET
+from ddpsa_actors.scenario.modes import CHEATS, MASKS, SECRET
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.scenario.user_code import reference_to
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
@@ -69,6 +70,8 @@ def check(
     for each schedule. The other keywords are those of `run`.
     """
     (base, supplied), own = scenario_and_supplied(scenario, arguments), list(invariants)
+    if cheats and has_trait(base, MASKS):
+        raise InputError(f"--cheats cannot go with this scenario: {CHEATS['disrupt'].excludes[MASKS]}")
     learning = prepare_learning(base, supplied := supplied.read(base.training.memory_gb))
     tried, found = 0, list[Violation]()
 

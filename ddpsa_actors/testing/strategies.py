@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.ignored_keys import takes_effect
 from ddpsa_actors.scenario.loading import Settings, load_scenario
-from ddpsa_actors.scenario.modes import CLIPPING_RULES, FAULT_KEYS, OWN_BOUNDS
+from ddpsa_actors.scenario.modes import CLIPPING_RULES, FAULT_KEYS, MASKS, OWN_BOUNDS, SCHEMES
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.network import is_timed
@@ -51,15 +51,17 @@ def federations(
     `all_modes` adds integer, correlated and servers' noise, narrow rings, cyclic cohorts, local steps and defences.
     """
     clients, scheme = draw(st.integers(1, max_clients)), draw(st.sampled_from(schemes))
+    if has_masks := scheme in SCHEMES and MASKS in SCHEMES[scheme].has:
+        clients = max(clients, 4)  # A cohort needs three.
     federation: Settings = {"clients": clients}
     sharing: Settings = {"scheme": scheme}
-    if is_shared := takes_effect("federation.servers", {"sharing": sharing}):
+    if has_servers := takes_effect("federation.servers", {"sharing": sharing}):
         federation["servers"] = draw(st.integers(2, max_servers))
-    if takes_effect("sharing.threshold", {"sharing": sharing}):
+    if has_servers and takes_effect("sharing.threshold", {"sharing": sharing}):
         sharing["threshold"] = draw(st.integers(2, federation["servers"]))
     federation |= draw(st.sampled_from([{}, {}, {"client_rate": 0.7}, {"clients_per_round": max(1, clients - 1)}]))
     federation["min_clients"] = draw(st.integers(0, federation.get("clients_per_round", clients)))
-    settings = {
+    settings: Settings = {
         "seed": draw(st.integers(0, 2**16)),
         "data": {"samples": 6 * clients, "split": [1, 0, 0]},
         "model": draw(st.sampled_from([{}, {"kind": "mlp", "hidden": [2]}])),
@@ -67,8 +69,23 @@ def federations(
         "sharing": sharing,
         "training": {"rounds": TROUBLED_ROUNDS + CALM_ROUNDS, "sample_rate": draw(st.sampled_from([1.0, 0.5]))},
     }
-    scenario = load_scenario(settings | draw(_privacy_modes(federation["min_clients"], is_shared)))
+    settings |= draw(_privacy_modes(federation["min_clients"], has_servers or has_masks))
+    if has_masks:
+        cohort = federation.get("clients_per_round", clients)
+        colluding = settings["privacy"]["colluding_clients"] = min(
+            settings["privacy"].get("colluding_clients", 1), cohort - 2
+        )
+        sharing |= draw(_graphs(cohort, colluding))
+    scenario = load_scenario(settings)
     return draw(with_further_modes(scenario)) if all_modes else scenario
+
+
+@st.composite
+def _graphs(draw: st.DrawFn, cohort: int, colluding: int) -> Settings:
+    least = max(2, colluding + 1)
+    if not (neighbours := draw(st.sampled_from([None, *range(least + least % 2, cohort - 1, 2), cohort - 1]))):
+        return {}
+    return {"neighbours": neighbours, "threshold": draw(st.integers(least, neighbours))}
 
 
 @st.composite
@@ -116,15 +133,27 @@ def networks(deadline_ms: float = 1000.0, rounds: int = TROUBLED_ROUNDS) -> st.S
 
 @lru_cache(maxsize=64)
 def fault_schedules(
-    clients: int, servers: int, deadline_ms: float = 1000.0, latency_ms: float = 20.0, rounds: int = TROUBLED_ROUNDS
+    clients: int,
+    servers: int,
+    deadline_ms: float = 1000.0,
+    latency_ms: float = 20.0,
+    rounds: int = TROUBLED_ROUNDS,
+    stages: int = 1,
 ) -> st.SearchStrategy[list[Settings]]:
-    """Returns a strategy of lists of [[faults]] in the first `rounds` rounds. Delays crowd around the deadlines."""
+    """Returns a strategy of lists of [[faults]] in the first `rounds` rounds. Delays crowd around the deadlines.
+
+    With several `stages`, as SecAgg+ has four, crashes and delays may begin in any of them.
+    """
     actors = [
         *map(client_name, range(min(clients, _TARGETED_CLIENTS))),
         *map(server_name, range(servers)),
         PARAMETER_SERVER,
     ]
-    slack = [step * deadline_ms - hops * latency_ms for step in (1, 2, 4) for hops in (2, 1, 3, 0, -2)]
+    slack = [
+        step * deadline_ms - hops * latency_ms
+        for step in sorted({1, 2, 4, *range(1, stages)})
+        for hops in (2, 1, 3, 0, -2)
+    ]
     edges = [round(delay + nudge, 3) for delay in slack for nudge in (0, 0.001) if delay >= 0]
     delays = st.sampled_from(edges) | st.integers(0, 50).map(lambda tenths: tenths * deadline_ms / 10)
     round_numbers = st.integers(1, rounds)
@@ -137,9 +166,11 @@ def fault_schedules(
             fault["from_round"] = draw(round_numbers)
         else:
             fault["rounds"] = sorted(draw(st.sets(round_numbers, min_size=1)))
-        if "after_messages" in FAULT_KEYS[kind]:
-            most_sends = clients + 2 * servers if actor == PARAMETER_SERVER else max(2, servers)
-            return fault | {"after_messages": draw(st.integers(0, most_sends))}
+        most_sends = stages * clients + 2 * servers if actor == PARAMETER_SERVER else max(2, servers, stages)
+        if "after_messages" in FAULT_KEYS[kind] and (stages > 1 or "peers" not in FAULT_KEYS[kind]):
+            fault["after_messages"] = draw(st.integers(0, most_sends))
+        if "peers" not in FAULT_KEYS[kind]:
+            return fault
         if peers := draw(
             st.lists(st.sampled_from([each for each in actors if each != actor]), max_size=2, unique=True)
         ):
@@ -198,7 +229,7 @@ def troubled(
     """
     clients, deadline = clients or scenario.federation.clients, scenario.federation.deadline_ms
     network = draw(st.just({"latency_ms": min(scenario.network.latency_ms, deadline / 2)}) | networks(deadline))
-    faults = draw(fault_schedules(clients, scenario.servers, deadline, network["latency_ms"]))
+    faults = draw(fault_schedules(clients, scenario.servers, deadline, network["latency_ms"], stages=scenario.stages))
     settings = shortened(scenario, TROUBLED_ROUNDS + CALM_ROUNDS) | {"network": network, "faults": faults}
     if devices or is_timed(scenario):
         settings["network"] = network | {"retries": draw(st.sampled_from([0, 1, 3]))}

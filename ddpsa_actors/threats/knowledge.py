@@ -51,6 +51,7 @@ class Knowledge:
         self.sums: list[KnownSum] = []
         self.isolated: dict[ClientRound, Floats] = {}
         """Sums that are one client's update in most places, since the others were sent other models."""
+        self._masked: dict[ClientRound, Words] = {}
         self.has_models = any(isinstance(each.message, GlobalModel) for each in view.received)
         self._read_messages()
         if self.has_models and PARAMETER_SERVER not in view.members:
@@ -66,11 +67,9 @@ class Knowledge:
                 if server is not None and len(clients) == 1 and clients[0] not in self.view.members:
                     held[clients[0], round][server] = value
         scheme = self.view.scheme
-        return {
-            key: (tuple(sorted(shares)), scheme.open_partly(shares))
-            for key, shares in held.items()
-            if scheme and key not in self.updates
-        }
+        opened = {key: (tuple(sorted(shares)), scheme.open_partly(shares)) for key, shares in held.items() if scheme}
+        opened |= {key: ((), words) for key, words in self._masked.items() if key[0] not in self.view.members}
+        return {key: each for key, each in opened.items() if key not in self.updates}
 
     def best_estimates(self, client: str) -> dict[int, Floats]:
         """Returns by round the client's updates, or failing any the sums that hold it, or else what
@@ -117,8 +116,10 @@ class Knowledge:
         for client, _, message, _, _ in self._mail:
             if isinstance(message, CarriesVector) and message.ROUTE.carries == "update":
                 self._observe_plain(message.round, (client,), np.asarray(message.payload))
-        for seen in self._protocol.observations(self._mail, self._noised_rounds):
-            if seen.has_server_noise:
+        for seen in self._protocol.observations(self._mail, self._noised_rounds, self.view.own_secrets):
+            if seen.is_masked:
+                self._masked[seen.clients[0], seen.round] = seen.value
+            elif seen.has_server_noise:
                 self._observe_noised(seen.round, seen.clients, self.view.encoding_in(seen.round).decode(seen.value))
             else:
                 self.observations[seen.round].setdefault(Form(seen.server, seen.clients), seen.value)

@@ -15,7 +15,7 @@ from ddpsa_actors.rounds.messages import is_upload
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of, server_name
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Coalition
 from ddpsa_actors.scenario.user_code import load_subclass
@@ -97,7 +97,7 @@ def probe(
     simulation = Simulation(loaded, prepare_learning(loaded, supplied), [wiretap], actors)
     _watch(simulation)
 
-    chosen = loaded.coalitions or _server_coalitions(loaded.servers)
+    chosen = loaded.coalitions or [*_server_coalitions(loaded.servers), *_with_colluding_clients(simulation)]
     game = SecrecyGame(simulation, wiretap.truth, miss_chance=(1 - CONFIDENCE) / len(chosen))
     unread_in = partial(_unread_in, simulation, has_public_masks(simulation))
     verdicts, recovered, side = [], {}, cache(partial(SideInformation, simulation))
@@ -165,6 +165,13 @@ def _server_coalitions(count: int) -> list[Coalition]:
         subsets = [list(subset) for size in sizes for subset in combinations(servers, size)]
     members = [each for subset in subsets for each in (subset, [*subset, PARAMETER_SERVER])]
     return [Coalition(members=each) for each in members or [[PARAMETER_SERVER]]]
+
+
+def _with_colluding_clients(simulation: Simulation) -> list[Coalition]:
+    """Where masks are agreed among clients, the parameter server is also tried with as many as epsilon allows for."""
+    masking = simulation.setup.plan.guarantee.masking
+    colluders = list(map(client_name, range(masking.colluding_clients if masking else 0)))
+    return [Coalition(members=[PARAMETER_SERVER, *colluders])] if colluders else []
 
 
 def _attack(

@@ -1,5 +1,6 @@
 """What a coalition learned, checked against the truth, and the epsilon that holds against it."""
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import product
@@ -14,6 +15,7 @@ from ddpsa_actors.rounds.messages import CarriesVector, GlobalModel
 from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.messages import arrays_in
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
+from ddpsa_actors.sharing.encoding import Lattice
 from ddpsa_actors.threats.flaws import find_leaks, isolated_by_key, unequal_terms
 from ddpsa_actors.threats.knowledge import Knowledge, KnownSum
 from ddpsa_actors.threats.secrecy_game import GameResult
@@ -21,6 +23,7 @@ from ddpsa_actors.threats.view import ClientRound, Truth, View
 
 # A reconstruction counts when its error is this small beside the truth.
 _CLOSE = 0.5
+_TELLING_BITS = 40
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ def judge_view(
         if _is_close(leak.guess, real, setup):
             exposed |= {client for client, _ in leak.updates}
             how.add(leak.flaw)
+    if unread is not None and (bare := _under_no_mask(knowledge, truth)):
+        exposed, how = exposed | bare, how | {"narrow masks"}
     flaws = {leak.flaw for leak in leaks} | unequal_terms(knowledge)
     has_opened_updates = bool(flaws or how)  # Other weights alone leave everyone's noise in the sum.
     if isolated := {key: value for key, value in knowledge.isolated.items() if key not in errors}:
@@ -92,6 +97,16 @@ def judge_view(
         game=None if unread else game,  # It is played on the shares alone.
         unread=sorted(unread or ()),
     )
+
+
+def _under_no_mask(knowledge: Knowledge, truth: Truth) -> set[str]:
+    """An update fills a narrow ring, so its size cannot show there that a mask is missing. Its equality can."""
+    view, found = knowledge.view, set()
+    for key, (_, words) in knowledge.partial_openings().items() if isinstance(view.encoding, Lattice) else ():
+        is_telling = len(words) * math.log2(view.encoding.ring.modulus) >= _TELLING_BITS
+        if is_telling and key in truth.noisy and (words == view.encoding_in(key[1]).encode(truth.noisy[key])).all():
+            found.add(key[0])
+    return found
 
 
 def _misread_kinds(knowledge: Knowledge, truth: Truth, right: Container[ClientRound]) -> set[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints, Words
 from ddpsa_actors.learning.data.dataset import Records
-from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.events import Outcome, Secrets, ServerNoise, Update
 from ddpsa_actors.rounds.messages import GlobalModel
 from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.runtime.observer import Observer
@@ -43,6 +43,9 @@ class View:
     """The bounds of each round. They come with the models, which every coalition is taken to see."""
     own_noise: dict[tuple[str, int], Words] = field(default_factory=dict)
     """What the members who are servers added to their sums, by round."""
+
+    own_secrets: dict[tuple[str, int], Any] = field(default_factory=dict)
+    """The keys and seeds that the members drew, by round, under a protocol that has any."""
 
     def encoding_in(self, round: int) -> Encoding:
         """Returns the round's encoding. On a narrow ring or with integer noise, it follows that round's bounds."""
@@ -94,6 +97,7 @@ class Wiretap(Observer):
         self.truth = Truth({}, {}, {})
         self._delivered: list[Envelope] = []
         self._sent: list[Envelope] = []
+        self._secrets: dict[tuple[str, int], Any] = {}
 
     def started(self, simulation: Any) -> None:
         """Takes hold of the simulation, for what is public and for the members' own records."""
@@ -116,6 +120,8 @@ class Wiretap(Observer):
             self.truth.outcomes[reading.round] = reading
         elif isinstance(reading, ServerNoise):
             self.truth.server_noise[actor, reading.round] = reading.encoded
+        elif isinstance(reading, Secrets):
+            self._secrets[actor, reading.round] = reading.content
 
     def view(self, members: Iterable[str], from_round: int = 1) -> View:
         """Returns the `View` of the coalition with these members, from that round on."""
@@ -135,4 +141,5 @@ class Wiretap(Observer):
             setup.first_weights,
             {round + 1: each.bounds for round, each in self.truth.outcomes.items()} if setup.plan.lattice else {},
             {key: noise for key, noise in self.truth.server_noise.items() if key[0] in inside and key[1] >= from_round},
+            {key: each for key, each in self._secrets.items() if key[0] in inside and key[1] >= from_round},
         )

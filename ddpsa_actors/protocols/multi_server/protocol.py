@@ -19,9 +19,10 @@ from ddpsa_actors.protocols.multi_server.invariants import MULTI_SERVER_INVARIAN
 from ddpsa_actors.protocols.multi_server.messages import Holdings, Opening, Share, ShareSum, SumRequest
 from ddpsa_actors.protocols.multi_server.parameter_server import MultiServerParameterServer
 from ddpsa_actors.protocols.multi_server.server import Server
+from ddpsa_actors.rounds.client import Client
 from ddpsa_actors.rounds.events import Update
 from ddpsa_actors.rounds.messages import GlobalModel, MessageChecks, route_of
-from ddpsa_actors.rounds.protocol import AggregationProtocol, Observation, SortedMail
+from ddpsa_actors.rounds.protocol import AggregationProtocol, Observation, OwnSecrets, SortedMail
 from ddpsa_actors.runtime.messages import Envelope, Message, Outbox
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, as_set, index_of, role_of
 from ddpsa_actors.sharing.schemes import Scheme
@@ -36,8 +37,8 @@ class MultiServer(AggregationProtocol):
         parameter_server.broadcast(parameter_server.cohort, model)
         parameter_server.wait_for(Holdings, self.servers, enough=len(self.servers), deadlines=Holdings.ROUTE.deadlines)
 
-    def uploads(self, update: Update, round: int) -> Outbox:
-        bits, shares = self.scheme.bits, update.shares
+    def uploads(self, client: Client, update: Update) -> Outbox:
+        round, bits, shares = client.round, self.scheme.bits, update.shares
         return [(server, Share(round, shares[number], bits)) for number, server in enumerate(self.servers)]
 
     def proceed(self, parameter_server: MultiServerParameterServer) -> None:
@@ -54,7 +55,9 @@ class MultiServer(AggregationProtocol):
     def invariants(self) -> Sequence[type[Any]]:
         return MULTI_SERVER_INVARIANTS
 
-    def observations(self, mail: Sequence[Envelope], noised_rounds: Container[int]) -> Iterator[Observation]:
+    def observations(
+        self, mail: Sequence[Envelope], noised_rounds: Container[int], secrets: OwnSecrets
+    ) -> Iterator[Observation]:
         """Each share is an observation, and so is each sum whose request is in the mail too."""
         shares: dict[tuple[int, str, int], Share] = {}
         requests: dict[tuple[int, str], tuple[str, ...]] = {}
@@ -79,7 +82,9 @@ class MultiServer(AggregationProtocol):
     def bounds_for_noise(self, message: Message) -> Floats | None:
         return message.bounds if isinstance(message, SumRequest) else None
 
-    def sorted_mail(self, mail: Sequence[Envelope], client: str, checks: MessageChecks) -> SortedMail:
+    def sorted_mail(
+        self, mail: Sequence[Envelope], client: str, checks: MessageChecks, secrets: OwnSecrets
+    ) -> SortedMail:
         found = SortedMail({}, {}, [])
         for envelope in mail:
             sender, recipient, message, _, _ = envelope

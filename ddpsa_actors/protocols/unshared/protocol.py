@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
+from ddpsa_actors.rounds.client import Client
 from ddpsa_actors.rounds.events import Update
 from ddpsa_actors.rounds.messages import CarriesVector, GlobalModel, MessageChecks, Route, is_real_vector
 from ddpsa_actors.rounds.parameter_server import ParameterServerBase
@@ -42,8 +43,8 @@ class Unshared(AggregationProtocol):
         parameter_server.broadcast(cohort, model)
         parameter_server.wait_for(PlainUpdate, cohort, enough=len(cohort), deadlines=PlainUpdate.ROUTE.deadlines)
 
-    def uploads(self, update: Update, round: int) -> Outbox:
-        return [(PARAMETER_SERVER, PlainUpdate(round, update.noisy))]
+    def uploads(self, client: Client, update: Update) -> Outbox:
+        return [(PARAMETER_SERVER, PlainUpdate(client.round, update.noisy))]
 
     def proceed(self, parameter_server: UnsharedParameterServer) -> None:
         parameter_server.add_plain_updates()

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from ddpsa_actors.privacy.guarantee import OBSERVERS
+from ddpsa_actors.privacy.guarantee import observer_in_words
 from ddpsa_actors.privacy.ledger import rounded_up
 from ddpsa_actors.reports.text.cheat_rows import cheat_rows
 
@@ -22,6 +22,8 @@ def run_rows(summary: dict[str, Any]) -> Rows:
         )
     if missing := summary.get("missing"):
         rows.append(("Missing", f"{missing['filled_cells']:,} cells filled, {missing['dropped_rows']:,} rows dropped"))
+    if secagg := summary.get("secagg"):
+        rows.append(("SecAgg+", f"{secagg['neighbours']:,} neighbours, threshold {secagg['threshold']:,}"))
     rows += cheat_rows(summary)
     rows += [("Undefined", each) for each in undefined_notes(summary, split)]
     if summary["non_finite_records"]:
@@ -88,7 +90,7 @@ def site_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
 def privacy_rows(privacy: dict[str, Any]) -> Rows:
     if privacy["epsilon"] is not None:
         cost = f"epsilon {rounded_up(privacy['epsilon'])}, delta {privacy['delta']:g}"
-        headline = f"{cost} per {privacy['unit']}, against {OBSERVERS[privacy['against']]}"
+        headline = f"{cost} per {privacy['unit']}, against {observer_in_words(privacy['against'], privacy)}"
         headline = headline if privacy["guaranteed"] else f"unverified claim: {headline}"
     elif privacy["nominal_epsilon"] is not None:
         headline = f"none guaranteed; the nominal epsilon of {rounded_up(privacy['nominal_epsilon'])} does not hold"
@@ -117,7 +119,7 @@ def budget_rows(privacy: dict[str, Any]) -> Rows:
         rows.append(("Accountants", epsilons + doubt))
         for number, (observer, epsilon) in enumerate(privacy["observers"].items()):
             holds = "no guarantee" if epsilon is None else f"epsilon {rounded_up(epsilon)}{doubt}"
-            rows.append(("" if number else "Observers", f"{holds} against {OBSERVERS[observer]}"))
+            rows.append(("" if number else "Observers", f"{holds} against {observer_in_words(observer, privacy)}"))
     return rows
 
 

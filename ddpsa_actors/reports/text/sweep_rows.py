@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from ddpsa_actors.privacy.guarantee import OBSERVERS
+from ddpsa_actors.privacy.guarantee import observer_in_words
 from ddpsa_actors.privacy.ledger import rounded_up
 from ddpsa_actors.scenario.grid import label
 
@@ -69,11 +69,13 @@ def _scope_notes(runs: list[dict[str, Any]]) -> Iterator[str]:
     names: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for run in (each for each in runs if each.get("privacy", {}).get("epsilon") is not None):
         values = {key: value for key, value in run["values"].items() if key != "seed"}
-        names[run["privacy"]["unit"], run["privacy"]["against"]][label(run["variant"], values)] = None
+        names[run["privacy"]["unit"], observer_in_words(run["privacy"]["against"], run["privacy"])][
+            label(run["variant"], values)
+        ] = None
     for (unit, against), settings in names.items():
         more = f" and {len(settings) - _SETTINGS_NAMED:,} more" if len(settings) > _SETTINGS_NAMED else ""
         which = f"For {'; '.join(list(settings)[:_SETTINGS_NAMED])}{more}, it" if len(names) > 1 else "It"
-        yield f"{which} is per {unit}, against {OBSERVERS[against]}."
+        yield f"{which} is per {unit}, against {against}."
     if names:
         yield "Each run's summary says what it leaves out, such as held-out rows, cheating clients and other observers."
 

@@ -4,7 +4,7 @@ from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.scenario.names import role_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.privacy import scheme_for
+from ddpsa_actors.simulation.assembly.privacy import masking_for, scheme_for
 
 _WORKING_VECTORS = 12
 _VECTORS_PER_JUDGED_CLIENT = 7
@@ -12,6 +12,7 @@ _COPIES_OF_RECORDS = 3
 _COPIES_OF_MODEL = 4
 """These copies include the activations of a pass."""
 _BYTES_PER_MESSAGE = 500
+_BYTES_PER_NEIGHBOUR = 900
 _BYTES_PER_CLIENT = 1000
 _BYTES_PER_ACTIVE_CLIENT = 4000
 
@@ -31,6 +32,9 @@ def require_memory_for(scenario: Scenario, dataset: Dataset, parameters: int, mo
         vectors += late * per_upload
         what = f"{what.removesuffix(',')}, with {late:,.0f} late uploads still on their way,"
     actors = clients * _BYTES_PER_CLIENT + cohort * (_BYTES_PER_ACTIVE_CLIENT + servers * _BYTES_PER_MESSAGE)
+    if masking := masking_for(scenario, clients):
+        actors += cohort * (neighbours := masking.graph_for(cohort).neighbours) * _BYTES_PER_NEIGHBOUR
+        what = f"{what.removesuffix(',')}, with {neighbours:,} neighbours for each client,"
     needed = _COPIES_OF_RECORDS * dataset.nbytes + _COPIES_OF_MODEL * model_bytes + 8 * parameters * vectors + actors
     require_memory(what, needed, scenario.training.memory_gb)
 

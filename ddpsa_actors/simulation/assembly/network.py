@@ -37,7 +37,7 @@ def timed_network_for(scenario: Scenario, hooks: Hooks, record_counts: Ints, dea
 
 def _faults_for(scenario: Scenario, is_away: Callable[[str, int], bool] | None) -> Faults:
     scripted = [_FAULTS[each.kind](each) for each in scenario.faults]
-    return Faults(scripted, scenario.network, max(1, scenario.servers), Streams(scenario.seed), is_away)
+    return Faults(scripted, scenario.network, max(scenario.stages, scenario.servers), Streams(scenario.seed), is_away)
 
 
 def _retries(scenario: Scenario) -> Retries:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,12 +26,16 @@ from ddpsa_actors.privacy.quantisation import FixedPointQuantisation, Quantisati
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings, waste_warnings
 from ddpsa_actors.privacy.stages import Calibration, UpdateLayout
 from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, SteppedRecordUnit, Unit
-from ddpsa_actors.scenario.modes import SCHEMES, is_custom
+from ddpsa_actors.scenario.modes import MASKS, SCHEMES, is_custom
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import Ring, WordRing
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.assembly.mechanisms import compression_for, mechanism_for, require_fit, rule_from
+
+if TYPE_CHECKING:
+    from ddpsa_actors.privacy.masking import Masking
 
 _PLACEMENTS: dict[str, type[Placement]] = {"local": Local, "distributed": Distributed, "central": Central}
 _ORDERS = {"l1": 1, "l2": 2}
@@ -72,13 +77,14 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
         unit,
         scenario.training.rounds,
         scenario.stops_early,
-        threshold_of(scenario),
+        scenario.servers_needed,
         cohort_secrecy(scenario, unit, placement, clients),
         cohorts_for(scenario, clients),
         Correlation(scenario.privacy.bands or 1),
         (*own, *unverified_cheats(scenario)),
         cheating_in(scenario),
         most_draws=1 if is_coarse and placement.parts == 1 else math.inf,
+        masking=masking_for(scenario, clients),
     )
     if is_custom(scenario.privacy.mechanism) and (release := guarantee.release):
         vars(release.mechanism)["_level"] = release.level
@@ -149,6 +155,7 @@ def warnings_for(scenario: Scenario, plan: Plan, dataset: Dataset) -> list[str]:
         *plan.quantisation.warnings,
         *noise_warnings(plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd"),
         *waste_warnings(guarantee),
+        *(guarantee.masking.warnings if guarantee.masking else ()),
         *_about_idle_rounds(scenario),
     ]
     if plan.compression and plan.compression.is_built_in and guarantee.correlation.bands > 1:
@@ -180,16 +187,22 @@ def classes_named_by(scenario: Scenario) -> dict[str, str]:
     return {role: each.rpartition(":")[2] for role, each in scenario.actors.model_dump(exclude_none=True).items()}
 
 
-def threshold_of(scenario: Scenario) -> int:
-    """Servers needed to open a share, or 0 if updates are not shared."""
-    return scenario.sharing.threshold or scenario.servers
+def masking_for(scenario: Scenario, clients: int) -> "Masking | None":
+    if not has_trait(scenario, MASKS):
+        return None
+    from ddpsa_actors.privacy.masking import Masking
+
+    sharing, cohort = scenario.sharing, round(cohorts_for(scenario, clients).expected_size)
+    colluding = scenario.privacy.colluding_clients
+    return Masking(*sharing.corrupt_and_dropouts, colluding, sharing.neighbours, sharing.threshold, cohort)
 
 
 def scheme_for(scenario: Scenario, length: int) -> Scheme | None:
     if not (home := SCHEMES[scenario.sharing.scheme].home):
         return None
     kind: type[Scheme] = class_in("sharing", home)
-    return kind(kind.ring_of(scenario.sharing.ring_bits), scenario.servers, threshold_of(scenario), length)
+    ring = kind.ring_of(scenario.sharing.ring_bits)
+    return kind(ring, max(1, scenario.servers), max(1, scenario.servers_needed), length)
 
 
 def encoding_for(scenario: Scenario, clients: int) -> FixedPoint:

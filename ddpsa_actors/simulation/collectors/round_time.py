@@ -13,7 +13,7 @@ from ddpsa_actors.runtime.timed_network import Devices
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import OTHER_DEVICES
 
-PHASES = "download", "compute", "upload", "waiting", "agreement", "sums", "aborted"
+PHASES = "keys", "download", "compute", "upload", "waiting", "agreement", "sums", "aborted"
 
 
 class RoundTime(Observer):
@@ -25,6 +25,8 @@ class RoundTime(Observer):
         self._uploaded: dict[tuple[str, str], int] = {}
         self._reported: dict[str, int] = {}
         self._asked_at: int | None = None
+        self._model_sent_at: int | None = None
+        """It is set only under a protocol that exchanges keys first."""
         self._deadlines_to_report = ROUND_DEADLINES
 
     def started(self, simulation: Any) -> None:
@@ -37,6 +39,8 @@ class RoundTime(Observer):
         if route.begins == "agreement":
             self._reported.setdefault(envelope.sender, envelope.sent_at)
             self._deadlines_to_report = route.deadlines
+        elif route.begins == "download" and self._model_sent_at is None:
+            self._model_sent_at = envelope.sent_at
         elif route.begins == "sums":
             self._asked_at = envelope.sent_at
 
@@ -56,6 +60,7 @@ class RoundTime(Observer):
         }
         phases = self._phases(outcome, now)
         self._got_model, self._uploaded, self._reported, self._asked_at = {}, {}, {}, None
+        self._model_sent_at = None
         return {"time_ms": {name: time / 1000 for name, time in phases.items() if time}, "devices": by_class}
 
     def _phases(self, outcome: Outcome, now: int) -> dict[str, int]:
@@ -71,7 +76,9 @@ class RoundTime(Observer):
         reported = max(self._reported.values(), default=asked)
         if asked >= began + self._deadlines_to_report * self._parameter_server.setup.deadline:
             reported = asked
-        marks = list(accumulate([began, got_model, computed, uploaded, reported, asked, now], max))
+        marks = list(
+            accumulate([began, self._model_sent_at or began, got_model, computed, uploaded, reported, asked, now], max)
+        )
         return {name: end - start for name, (start, end) in zip(PHASES, pairwise(marks), strict=False)}
 
 
@@ -84,6 +91,6 @@ def totals_by_device(records: Iterable[dict[str, Any]]) -> dict[str, Any]:
         for name, counts in record["devices"].items():
             devices[name].update(counts)
     return {
-        "seconds_by_phase": {phase: seconds[phase] for phase in PHASES},
+        "seconds_by_phase": {phase: seconds[phase] for phase in PHASES if phase != "keys" or phase in seconds},
         "devices": {name: dict(each) for name, each in devices.items()},
     }

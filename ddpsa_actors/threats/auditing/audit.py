@@ -148,7 +148,7 @@ class _Subject:
         self._insiders = guarantee.insiders_of(self._observer)
         self._release = guarantee.release_against(self._insiders) if guarantee.holds else guarantee.release
         self._is_a_round_refuted = False
-        self.clients = max(1, guarantee.min_clients)
+        self.clients = max(1, guarantee.fewest_clients)
         """The fewest among whom the unit can hide."""
 
     def in_one_round(self, trials: int) -> AuditReport:

@@ -10,8 +10,9 @@ import numpy as np
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.privacy.guarantee import Insiders
-from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.events import Outcome, Secrets, ServerNoise, Update
 from ddpsa_actors.rounds.messages import GlobalModel, route_of
+from ddpsa_actors.rounds.protocol import OwnSecrets
 from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.messages import Envelope, Message, arrays_in
 from ddpsa_actors.runtime.observer import Observer
@@ -31,10 +32,10 @@ class MailReader:
         self.encoding = setup.encoding
         """The encoding of the round that was read last."""
 
-    def read(self, mail: list[Envelope], bounds: Floats | None) -> tuple[Estimates, Estimates]:
+    def read(self, mail: list[Envelope], bounds: Floats | None, secrets: OwnSecrets) -> tuple[Estimates, Estimates]:
         """Returns the estimates of a single update, and those of a sum."""
         self.encoding = self._setup.encoding.at(bounds)
-        shares, sums, rest = self._setup.protocol.sorted_mail(mail, TARGET, self.checks)
+        shares, sums, rest = self._setup.protocol.sorted_mail(mail, TARGET, self.checks, secrets)
         strays: dict[tuple[str, str], Array] = {}
         for sender, _, message, _, _ in (each for each in rest if each[0] == TARGET or role_of(each[0]) != "client"):
             for array in islice(_vectors_in(message), _MOST_CHANNELS - len(strays)):
@@ -73,7 +74,10 @@ def members_of(insiders: Insiders, setup: Setup) -> frozenset[str]:
     """
     count = len(setup.servers) if insiders.has_opened_updates else insiders.servers
     servers = setup.servers[len(setup.servers) - count :]
-    clients = map(client_name, range(max(1, setup.clients - insiders.clients), setup.clients))
+    needs_all_clients = insiders.has_opened_updates and setup.protocol.has_client_secrets
+    clients = map(
+        client_name, range(1 if needs_all_clients else max(1, setup.clients - insiders.clients), setup.clients)
+    )
     has_parameter_server = insiders.parameter_server or insiders.has_opened_updates
     return frozenset([*servers, *clients, *[PARAMETER_SERVER] * has_parameter_server])
 
@@ -86,6 +90,7 @@ class _Round:
     """What went to the other parties of the members' roles, which the claim covers as well."""
     own_updates: dict[str, Floats] = field(default_factory=dict)
     own_noise: list[Words] = field(default_factory=list)
+    own_secrets: dict[tuple[str, int], object] = field(default_factory=dict)
     included: tuple[str, ...] = ()
 
 
@@ -104,6 +109,7 @@ class Eavesdropper(Observer):
         self._reader, self._rounds = MailReader(setup), defaultdict[int, _Round](_Round)
         self._widths = [group.size for group in setup.plan.clipper.groups]
         self._first_bounds = setup.plan.first_bounds()
+        self._needs_own_mail = setup.protocol.has_client_secrets
         self._now = 1
         self.completed = 0
         self.unread: set[str] = set()
@@ -112,7 +118,8 @@ class Eavesdropper(Observer):
         sender, recipient, message = envelope[:3]
         if recipient == TARGET and isinstance(message, GlobalModel) and self._reader.checks.is_well_formed(message):
             self._rounds[self._now].model = message
-        if recipient in self._members and (sender not in self._members or route_of(message).carries == "sum"):
+        is_news = sender not in self._members or route_of(message).carries == "sum"
+        if (recipient in self._members and is_news) or (self._needs_own_mail and sender in self._members):
             self._rounds[message.round if message.round in self._rounds else self._now].mail.append(envelope)
         elif self._custom_roles and role_of(recipient) in self._roles:
             self._rounds[self._now].mail_to_peers.append(envelope)
@@ -129,6 +136,8 @@ class Eavesdropper(Observer):
             self._rounds[self._now].own_updates[actor] = reading.noisy
         elif isinstance(reading, ServerNoise) and actor in self._members:
             self._rounds[self._now].own_noise.append(reading.encoded)
+        elif isinstance(reading, Secrets) and actor in self._members:
+            self._rounds[self._now].own_secrets[actor, reading.round] = reading.content
 
     def ended(self, federation: Federation) -> None:
         """The last model is the run's result."""
@@ -144,7 +153,7 @@ class Eavesdropper(Observer):
         drift = self._drift(round.model)
         others = {client: drift * self._others[index_of(client)] for client in round.included}
         known = sum(round.own_updates.get(client, exact) for client, exact in others.items())
-        single, summed = self._reader.read(round.mail, round.model.bounds if round.model else None)
+        single, summed = self._reader.read(round.mail, round.model.bounds if round.model else None, round.own_secrets)
         known += sum(map(self._reader.encoding.decode, round.own_noise))
         if round.model and next_model:
             summed["models"] = self._step_between(round.model, *next_model, round.included)

@@ -1,0 +1,1 @@
+"""SecAgg+, which is secure aggregation with one server. Start with protocol.py."""
