@@ -3,8 +3,10 @@
 import os
 
 import numpy as np
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from benchmarks import report
 from benchmarks.contender import Job, Work, race, repeating
@@ -27,28 +29,44 @@ _ROUND = {
 def secagg_round(turns: int) -> None:
     jobs = {
         "ours": Job("whole_runs.per_round", (_ROUND,)),
-        "without noise": Job("whole_runs.per_round", (_ROUND | {"privacy.mechanism": "none"},)),
-        "bare": Job("protocols.bare_secagg"),
+        "bare": Job("protocols.bare_secagg", (True,)),
+        "primitives": Job("protocols.bare_secagg", (False,)),
     }
-    results = race(jobs, turns)
-    print(f"\nA round of SecAgg+ with {_CLIENTS} clients and {_VALUES:,} values: {results['ours'].seconds:.2f} s")
-    report.figure("over its bare agreements and expansions", results["ours"].time_over(results["bare"]), "x", 2)
-    report.figure("the same without noise", results["without noise"].time_over(results["bare"]), "x", 2)
+    ours, bare, primitives = race(jobs, turns).values()
+    print(f"\nA round of SecAgg+ with {_CLIENTS} clients and {_VALUES:,} values: {ours.seconds:.2f} s")
+    report.figure("over deriving its keys and adding its masks", ours.time_over(bare), "x", 2)
+    report.figure("over X25519 and AES alone", ours.time_over(primitives), "x", 2)
 
 
-def bare_secagg() -> Work:
-    """Each client makes two key pairs and 2k agreements, and expands k + 1 masks. The server expands one for each."""
+def bare_secagg(is_used: bool) -> Work:
+    """Each client makes two key pairs and 2k agreements, and expands k + 1 masks. The server expands one for each.
+
+    If `is_used`, each agreement goes from the public key's bytes through HKDF, and each mask is added to a vector.
+    """
     zeros, buffer = memoryview(bytes(_PIECE_BYTES)), bytearray(_PIECE_BYTES + 15)
+    vector, keystream = np.zeros(_VALUES, np.uint64), np.frombuffer(buffer, np.uint64, _PIECE_BYTES // 8)
+
+    def agreed(own: X25519PrivateKey, other: X25519PublicKey) -> bytes:
+        if not is_used:
+            return own.exchange(other)
+        secret = own.exchange(X25519PublicKey.from_public_bytes(other.public_bytes_raw()))
+        return HKDF(SHA256(), 32, None, b"mask").derive(secret)
+
+    def expand(seed: bytes) -> None:
+        stream = Cipher(algorithms.AES(seed), modes.CTR(bytes(16))).encryptor()
+        for start in range(0, _VALUES, len(keystream)):
+            piece = vector[start : start + len(keystream)]
+            stream.update_into(zeros[: piece.nbytes], buffer)
+            if is_used:
+                piece += keystream[: len(piece)]
 
     def work() -> None:
         keys = [X25519PrivateKey.from_private_bytes(os.urandom(32)) for _ in range(2 * _CLIENTS)]
         public = [each.public_key() for each in keys]
         for number, key in enumerate(keys):
-            agreed = [key.exchange(public[number - step]) for step in range(1, _NEIGHBOURS + 1)]
-            for seed in (agreed + agreed[:2]) if number % 2 else ():
-                stream = Cipher(algorithms.AES(seed), modes.CTR(bytes(16))).encryptor()
-                for start in range(0, 8 * _VALUES, _PIECE_BYTES):
-                    stream.update_into(zeros[: 8 * _VALUES - start], buffer)
+            seeds = [agreed(key, public[number - step]) for step in range(1, _NEIGHBOURS + 1)]
+            for seed in (seeds + seeds[:2]) if number % 2 else ():
+                expand(seed)
 
     return repeating(work)
 

@@ -15,6 +15,7 @@ Mask = NDArray[np.bool_]
 
 CACHED_WORDS = 1 << 15
 """So many 64-bit numbers, and a few temporaries of their size, stay in the processor's cache."""
+_SHORTEST_PIECE = 1 << 10
 
 
 class Block(NamedTuple):
@@ -42,10 +43,11 @@ def piecewise(function: Callable[..., NDArray[Any]], *arrays: NDArray[Any], reus
     With `reuse`, the result may take the place of the first array.
     """
     length = arrays[0].shape[-1]
-    if length <= CACHED_WORDS:
+    if arrays[0].size <= CACHED_WORDS or length <= _SHORTEST_PIECE:
         return function(*arrays)
-    for start in range(0, length, CACHED_WORDS):
-        columns = slice(start, start + CACHED_WORDS)
+    step = max(_SHORTEST_PIECE, CACHED_WORDS * length // arrays[0].size)
+    for start in range(0, length, step):
+        columns = slice(start, start + step)
         piece = function(*(array[..., columns] for array in arrays))
         if not start:
             result = arrays[0].view(piece.dtype) if reuse else np.empty((*piece.shape[:-1], length), piece.dtype)

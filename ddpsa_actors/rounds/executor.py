@@ -63,12 +63,10 @@ class BatchExecutor:
         self._batches_in = lru_cache(maxsize=1)(learner.computed_together)
         self._requests: list[_Request] = []
         self._latest: tuple[GlobalModel | None, _Request] = None, _Request((), {}, {})
+        self._served: set[int] = set()
 
     def update_for(self, client: int, model: GlobalModel) -> Update:
-        # A broadcast is one message, and need not be compared again for a client whose result is waiting.
-        if model is not self._latest[0] or client not in self._latest[1].ready:
-            self._latest = model, self._request_for(model)
-        request = self._latest[1]
+        request = self._request_for(model, client)
         if client not in request.ready:
             batch = request.batch_of.get(client) or _batch((client,), model)
             if self._has_custom_compressor:  # Its state must not advance for a client that never asks.
@@ -107,7 +105,15 @@ class BatchExecutor:
             return {client: self._compute(batch._replace(clients=(client,)), key)[client] for client in batch.clients}
         return updates_in(prepared)
 
-    def _request_for(self, model: GlobalModel) -> _Request:
+    def _request_for(self, model: GlobalModel, client: int) -> _Request:
+        """A broadcast is one message, and needs comparing again only for a client that could have changed it."""
+        latest, request = self._latest
+        if model is not latest or client in self._served:
+            self._latest, self._served = (model, request := self._request_with_content_of(model)), set()
+        self._served.add(client)
+        return request
+
+    def _request_with_content_of(self, model: GlobalModel) -> _Request:
         content = *content_of(model.round, model.weights, model.bounds), model.key
         for request in self._requests:
             if request.content == content:

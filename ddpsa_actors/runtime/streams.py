@@ -20,7 +20,10 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
 # Below this many words, setting up a cipher per actor costs more than the encryption.
 _SHORT_STREAM = 2048
+# A cipher that writes into a buffer asks for this much room past what it writes.
+_SPARE_WORDS = 2
 _ZEROS = memoryview(bytes(8 * CACHED_WORDS))
+_BITS_OF_ONE = np.float64(1).view(np.uint64)
 PUBLIC, SIMULATOR = "everyone", "simulator"
 NO_SEED = "it asked for the seed, from which every other party's streams follow. Draw from self.setup.streams."
 
@@ -53,11 +56,13 @@ class Streams:
     def words(self, purpose: str, actors: Sequence[int], round: int, count: int) -> Words:
         """[actors, count] uniform 64-bit words: AES-256-CTR from the counter (actor, round, 0)."""
         if count >= _SHORT_STREAM:
-            words = np.empty((len(actors), count), np.uint64)
-            for row, actor in zip(words, actors, strict=True):
-                for piece, keystream in keystream_beside(row, self._key(purpose), struct.pack(">IIQ", actor, round, 0)):
-                    piece[:] = keystream
-            return words
+            words = np.empty(len(actors) * count + _SPARE_WORDS, np.uint64)
+            for row, actor in enumerate(actors):
+                counter = modes.CTR(struct.pack(">IIQ", actor, round, 0))
+                cipher = Cipher(algorithms.AES(self._key(purpose)), counter).encryptor()
+                for start in range(0, count, CACHED_WORDS):
+                    cipher.update_into(_ZEROS[: 8 * (count - start)], words[row * count + start :].view(np.uint8).data)
+            return words[:-_SPARE_WORDS].reshape(len(actors), count)
         # Encrypting the counter blocks themselves gives the same keystream for all actors in one call.
         blocks = (count + 1) // 2
         counters = np.empty((len(actors), blocks, 2), ">u8")
@@ -126,14 +131,20 @@ def streams_of(seed: int, key: bytes | None) -> Streams:
 def keystream_beside(vector: Words, key: bytes, counter: bytes = bytes(16)) -> Iterator[tuple[Words, Words]]:
     """Yields each piece of `vector` with as many words of AES-CTR, so that a long stream is never held whole."""
     cipher = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
+    buffer = np.empty(min(len(vector), CACHED_WORDS) + _SPARE_WORDS, np.uint64)
     for start in range(0, len(vector), CACHED_WORDS):
         piece = vector[start : start + CACHED_WORDS]
-        yield piece, np.frombuffer(cipher.update(_ZEROS[: piece.nbytes]), "<u8")
+        cipher.update_into(_ZEROS[: piece.nbytes], buffer.view(np.uint8).data)
+        yield piece, buffer[: len(piece)]
 
 
 def uniforms(words: Words) -> Floats:
     """Numbers strictly between 0 and 1, from each word's top 52 bits."""
-    return ((words >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52
+    bits = words >> np.uint64(12)
+    bits |= _BITS_OF_ONE  # They are now the fraction of a float from 1 up to 2.
+    numbers = bits.view(np.float64)
+    numbers -= 1 - 2.0**-53
+    return numbers
 
 
 @dataclass(slots=True)

@@ -43,7 +43,8 @@ class FixedPoint:
             raise UnencodableError(self._too_large(largest, limit))
 
         def encoded(piece: Floats) -> Words:
-            return self.ring.from_signed(np.rint(np.multiply(piece, scale, dtype=np.float64)).astype(np.int64))
+            units = np.multiply(piece, scale, dtype=np.float64)
+            return self.ring.from_signed(np.rint(units, out=units).astype(np.int64))
 
         return piecewise(encoded, values)
 

@@ -3,10 +3,10 @@
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
-from itertools import accumulate, chain, zip_longest
+from itertools import accumulate, chain, repeat, zip_longest
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,6 +23,7 @@ Shares = list[Sequence[Payload]]
 
 _WORD = np.dtype(np.uint64)
 _SEED_WORDS = 4
+_LONG = 1 << 11
 _WORDS_SUMMED_AT_ONCE = 1 << 18
 
 
@@ -89,10 +90,15 @@ class Scheme(ABC):
         total = piecewise(self._total, *vectors) if vectors else np.zeros(self.length, np.uint64)
         for seed in seeds:
             for piece, mask in keystream_beside(total, seed):
-                piece[:] = self.ring.add(piece, self.ring.reduce(mask))
-        return total
+                piece += mask  # Only a ring whose size is a power of two has seeds.
+        return self.ring.reduce(total) if seeds else total
 
     def _total(self, *vectors: Words) -> Words:
+        if len(vectors[0]) >= _LONG and self.ring.modulus.bit_count() == 1:  # Such a sum may wrap on the way.
+            total = vectors[0].copy()
+            for vector in vectors[1:]:
+                total += vector
+            return self.ring.reduce(total)
         step = max(1, _WORDS_SUMMED_AT_ONCE // len(vectors[0]))
         if len(vectors) <= step:
             return self.ring.total(np.array(vectors))
@@ -109,8 +115,15 @@ class Additive(Scheme):
 
     def split(self, secrets: Words, randomness: Words) -> Shares:
         masks = self._masks(randomness)
-        last = piecewise(lambda *terms: reduce(self.ring.subtract, terms), secrets, *masks)
-        return [list(shares) for shares in (*masks, last)]
+        return [list(shares) for shares in (*masks, self._less(secrets, masks))]
+
+    def _less(self, secrets: Words, masks: list[Words]) -> Words:
+        if not (masks and self.ring.modulus.bit_count() == 1):
+            return reduce(self.ring.subtract, masks, secrets)
+        last = secrets - masks[0]  # On such a ring, a difference may wrap on the way.
+        for mask in masks[1:]:
+            last -= mask
+        return self.ring.reduce(last)
 
     def reconstruct(self, shares: Mapping[int, Words]) -> Words:
         return self.add([shares[server] for server in range(self.servers)])
@@ -138,8 +151,8 @@ class Seeded(Additive):
         last = secrets.copy()
         for share, own in zip(last, seeds, strict=True):
             for piece, mask in chain.from_iterable(keystream_beside(share, seed) for seed in own):
-                piece[:] = self.ring.subtract(piece, self.ring.reduce(mask))
-        return [*zip(*seeds, strict=True), list(last)]
+                piece -= mask
+        return [*zip(*seeds, strict=True), list(self.ring.reduce(last))]
 
 
 class Shamir(Scheme):
@@ -157,10 +170,13 @@ class Shamir(Scheme):
 
     def _values_at_points(self, *coefficients: Words) -> Words:
         """Takes the coefficients, lowest first, and returns [servers, rows, length]."""
-        if len(coefficients) == 2:  # A line rises by its slope from each point to the next.
-            return np.array(
-                list(accumulate([coefficients[1]] * self.servers, self.ring.add, initial=coefficients[0]))[1:]
-            )
+        if len(coefficients) <= 3:  # A line or a parabola takes one or two additions from each point to the next.
+            add, (start, slope, *square) = self.ring.add, coefficients
+            rises: Iterable[Words] = repeat(slope, self.servers)
+            if square:
+                bend = add(square[0], square[0])
+                rises = accumulate(repeat(bend, self.servers - 1), add, initial=add(slope, square[0]))
+            return np.array(list(accumulate(rises, add, initial=start))[1:])
         powers = _vandermonde(self.servers, len(coefficients), self.ring.modulus)
         flat = [each.ravel() for each in coefficients]
         return weighted_sums(self.ring, powers, flat).reshape(self.servers, *coefficients[0].shape)

@@ -34,7 +34,8 @@ class Laplace(PureMechanism):
 
 
 def _signed_exponentials(words: Words) -> Floats:
-    noise = np.log(uniforms(words))
+    noise = uniforms(words)
+    np.log(noise, out=noise)
     noise.view(np.uint64)[...] ^= words << np.uint64(63)  # The sign is a bit that `uniforms` left unused.
     return noise
 

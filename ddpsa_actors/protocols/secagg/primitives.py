@@ -23,7 +23,7 @@ SEALED_BYTES = 2 * SHARE_BYTES + 16
 _KEY_WORDS = KEY_BYTES // 8
 _PIECE_BYTES = 1 << 17
 _ZEROS = memoryview(bytes(_PIECE_BYTES))
-_FROM_ZERO = modes.CTR(bytes(16))
+_FROM_ZERO, _SHA256 = modes.CTR(bytes(16)), SHA256()
 
 
 class Mask(NamedTuple):
@@ -136,4 +136,4 @@ def with_masks(vector: Words, masks: Sequence[Mask], ring: Ring) -> Words:
 
 
 def _agreed(own: X25519PrivateKey, other: bytes, purpose: bytes) -> bytes:
-    return HKDF(SHA256(), KEY_BYTES, None, purpose).derive(own.exchange(X25519PublicKey.from_public_bytes(other)))
+    return HKDF(_SHA256, KEY_BYTES, None, purpose).derive(own.exchange(X25519PublicKey.from_public_bytes(other)))
