@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import against_peers, against_release, defences, protocols, scaling, tables
+from benchmarks import against_peers, against_release, defences, poisoning, protocols, scaling, tables
 
 PARTS = {
     "rounds": lambda options: against_peers.rounds(options.peers, options.turns),
@@ -15,6 +15,8 @@ PARTS = {
     "defences": lambda options: defences.large_round(-(-options.turns // 3)),
     "secagg": lambda options: protocols.secagg_round(options.turns),
     "shamir": lambda options: protocols.shamir_splitting(-(-options.turns // 3)),
+    "proof": lambda options: protocols.norm_proof(options.turns),
+    "poisoning": lambda options: poisoning.accuracies(),
     "tables": lambda options: tables.million_rows(options.turns),
     "dataset": lambda options: tables.images(options.turns),
     "tenfold": lambda options: scaling.tenfold(),

@@ -1,4 +1,4 @@
-"""What SecAgg+ and Shamir's splitting cost, beside the work that they cannot avoid."""
+"""What SecAgg+, Shamir's splitting and a norm proof cost, beside the work that they cannot avoid."""
 
 import os
 
@@ -10,10 +10,14 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from benchmarks import report
 from benchmarks.contender import Job, Work, race, repeating
+from ddpsa_actors.sharing import pine
+from ddpsa_actors.sharing.goldilocks import FIELD
+from ddpsa_actors.sharing.pine import Pine
 from ddpsa_actors.sharing.schemes import Shamir
 
 _CLIENTS, _NEIGHBOURS, _WIDTH = 100, 12, 315
 _VALUES = _WIDTH**2 + 5 * _WIDTH + 1
+_PROVED_VALUES, _SERVERS = 100_000, 3
 _PIECE_BYTES = 1 << 17
 _ROUND = {
     "model.kind": "mlp",
@@ -96,3 +100,44 @@ def split(servers: int, threshold: int, length: int, how: str) -> Work:
     return repeating(
         by_horner if how == "horner" else lambda: scheme.split(words[:1], words[1:].reshape(1, -1))[-1][0][:8]
     )
+
+
+def norm_proof(turns: int) -> None:
+    ours, bare = race({name: Job(f"protocols.{name}_proof") for name in ("whole", "bare")}, turns).values()
+    parameters = Pine.sized_for(_PROVED_VALUES, 2**25, _SERVERS)
+    upload = sum(parameters.share_bytes(each) + 2 * _SERVERS * 32 for each in range(_SERVERS))
+    print(f"\nProving and checking a norm, {_PROVED_VALUES:,} values and {_SERVERS} servers: {ours.seconds:.3f} s")
+    report.figure("over its bare streams and dot products", ours.time_over(bare), "x", 5)
+    report.figure("the proof's share of the upload", 100 * (upload / (8 * _PROVED_VALUES + 64) - 1), "%", 5)
+
+
+def whole_proof() -> Work:
+    parameters, key, nonce = Pine.sized_for(_PROVED_VALUES, 2**25, _SERVERS), os.urandom(32), os.urandom(16)
+    x = FIELD.from_signed(np.random.default_rng(0).integers(-(10**5), 10**5, _PROVED_VALUES))
+
+    def work() -> None:
+        public, shares = pine.shard(parameters, x, nonce, os.urandom(parameters.random_bytes))
+        queried = [pine.query(parameters, server, key, nonce, public, each) for server, each in enumerate(shares)]
+        for each in queried:
+            if pine.decide(parameters, [other.message for other in queried]) != each.seeds:
+                raise SystemExit("an honest proof was rejected")
+
+    return repeating(work)
+
+
+def bare_proof() -> Work:
+    """The client and each helper expand that helper's share, and every party multiplies by 100 test vectors."""
+    entries, halves = np.random.default_rng(0).integers(-1, 2, (256, 4)).astype(float), np.ones((_PROVED_VALUES, 2))
+
+    def stream(count: int) -> bytes:
+        return Cipher(algorithms.AES(os.urandom(16)), modes.CTR(bytes(16))).encryptor().update(bytes(count))
+
+    def work() -> None:
+        for _ in range(2 * (_SERVERS - 1)):
+            stream(8 * _PROVED_VALUES)
+        for _ in range(1 + _SERVERS):
+            rows = np.frombuffer(stream(25 * _PROVED_VALUES), np.uint8).reshape(100, -1)
+            for start in range(0, rows.shape[1], 125):
+                entries.take(rows[:, start : start + 125], axis=0).reshape(100, -1) @ halves[4 * start :][:500]
+
+    return repeating(work)

@@ -1,6 +1,6 @@
 """Which class plays each role."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ from ddpsa_actors.protocols.multi_server.server import Server
 from ddpsa_actors.protocols.unshared.protocol import UnsharedParameterServer
 from ddpsa_actors.rounds.client import Client, OwnUpdates
 from ddpsa_actors.rounds.isolation import Contexts, party_named
-from ddpsa_actors.rounds.protocol import AggregationProtocol
+from ddpsa_actors.rounds.protocol import AggregationProtocol, Defence
 from ddpsa_actors.runtime.actor import Actor, Port, layered
 from ddpsa_actors.runtime.streams import Party
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
@@ -88,10 +88,14 @@ def cast_for(scenario: Scenario, given: Cast | None) -> Cast:
     return Cast(**(named | (given.replacements() if given else {})))
 
 
-def with_protocol(protocol: AggregationProtocol, cast: Cast) -> Cast:
-    """Returns the cast with the protocol's steps beneath each class that does not have them yet."""
-    classes = {role.replace("-", "_"): kind for role, kind in protocol.actors.items()}
-    return replace(cast, **{role: layered(getattr(cast, role), kind) for role, kind in classes.items()})
+def with_protocol(protocol: AggregationProtocol, defences: Sequence[Defence], cast: Cast) -> Cast:
+    """Returns the cast with the steps of the defences and the protocol beneath each class that lacks them."""
+    for role, kind in (
+        each for actors in (*(part.actors for part in defences), protocol.actors) for each in actors.items()
+    ):
+        name = role.replace("-", "_")
+        cast = replace(cast, **{name: layered(getattr(cast, name), kind)})
+    return cast
 
 
 def custom_receivers(cast: Cast) -> list[str]:

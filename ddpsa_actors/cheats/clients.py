@@ -40,12 +40,18 @@ class OversizedSteps(ClientSteps):
 def scaling(settings: tables.Adversary, problem: Problem) -> Behaviour:
     """A client multiplies its clipped sum, past any bound. Secret sharing hides that from everyone."""
 
+    return Behaviour(_client_that_scales(-10.0 if settings.factor is None else settings.factor))
+
+
+def _client_that_scales(factor: float) -> type[Client]:
     class Scales(Client):
         class steps(OversizedSteps):
-            def clip(self, batch: Batch) -> Clipped:
-                return scaled(super().clip(batch), -10.0 if settings.factor is None else settings.factor)
+            _ignores_max_norm = abs(factor) > 1
 
-    return Behaviour(Scales)
+            def clip(self, batch: Batch) -> Clipped:
+                return scaled(super().clip(batch), factor)
+
+    return Scales
 
 
 def scaled(clipped: Clipped, factor: float) -> Clipped:
@@ -63,6 +69,21 @@ class SkipsNoise(Client):
 
 def skipping_noise(settings: tables.Adversary, problem: Problem) -> Behaviour:
     return Behaviour(SkipsNoise)
+
+
+class FillsBound(SkipsNoise):
+    """A client sends the opposite of its update, without noise, at the largest norm that is accepted."""
+
+    class steps(SkipsNoise.steps):
+        def _noisy_sums(self, batch: Batch) -> Prepared:
+            honest, bound = super()._noisy_sums(batch), self.plan.norm_bound
+            assert bound is not None
+            poison = -honest.exact * bound.factors_to(bound.proved_norm, honest.exact)
+            return Prepared(batch, honest.clipped, poison, poison.copy(), [])
+
+
+def filling_bound(settings: tables.Adversary, problem: Problem) -> Behaviour:
+    return Behaviour(FillsBound)
 
 
 class Changed:
@@ -146,11 +167,6 @@ def planting_backdoor(settings: tables.Adversary, problem: Problem) -> Behaviour
         relabelled = every_other(lambda real: torch.full_like(real, label))
         return learner.with_records(Changed(learner.x, every_other(stamped)), Changed(learner.y, relabelled))
 
-    class PlantsBackdoor(Client):
-        class steps(OversizedSteps):
-            def clip(self, batch: Batch) -> Clipped:
-                return scaled(super().clip(batch), 1.0 if settings.factor is None else settings.factor)
-
     def success(evaluator: Evaluator, weights: Floats) -> float | None:
         """Returns the share of held-out records of other classes that the trigger leads to the label."""
         others = y.flatten() != label
@@ -160,7 +176,7 @@ def planting_backdoor(settings: tables.Adversary, problem: Problem) -> Behaviour
             else None
         )
 
-    return Behaviour(PlantsBackdoor, success, poison=poison)
+    return Behaviour(_client_that_scales(1.0 if settings.factor is None else settings.factor), success, poison=poison)
 
 
 def _label_of(settings: tables.Adversary, problem: Problem) -> float:

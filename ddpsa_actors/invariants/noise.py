@@ -15,7 +15,7 @@ from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
 from ddpsa_actors.scenario.modes import SECRET_SUM, is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
-from ddpsa_actors.sharing.encoding import Lattice
+from ddpsa_actors.sharing.encoding import Encoding, Lattice
 
 _VOTE_SENSITIVITY = 0.5
 _FALSE_ALARM = 1e-12
@@ -38,14 +38,14 @@ def central_noise_of(outcome: Outcome, plan: Plan, bounds: Floats | None) -> Flo
 class PromisedNoise:
     """It works out the scale of the full noise afresh, from the scenario's numbers and the sizes of the groups.
 
-    Of the run's own plan it takes only the size of a lattice's quantisation units, on which no guarantee depends.
+    Of the run's own plan it takes only the size of the quantisation units, on which no guarantee depends.
     """
 
-    def __init__(self, scenario: Scenario, guarantee: Guarantee, widths: list[int], lattice: Lattice | None) -> None:
+    def __init__(self, scenario: Scenario, guarantee: Guarantee, widths: list[int], encoding: Encoding) -> None:
         """`guarantee` is a new one, since a party could change the run's."""
         mechanism, placement, vote_share = guarantee.mechanism, guarantee.placement, guarantee.rule.vote_share
         assert mechanism is not None
-        self._widths = widths
+        self._widths, lattice = widths, encoding if isinstance(encoding, Lattice) else None
         multiplier = _multiplier(scenario, guarantee)
 
         def per_sensitivity(budget_share: float) -> float:
@@ -54,7 +54,7 @@ class PromisedNoise:
         is_rounded_first = mechanism.is_integer or (
             has_trait(scenario, SECRET_SUM) and (placement.parts > 1 or not placement.is_added_by_clients)
         )
-        self._lattice, self._step = lattice, 10.0**-scenario.sharing.digits if is_rounded_first and not lattice else 0.0
+        self._lattice, self._step = lattice, encoding.step if is_rounded_first and not lattice else 0.0
         self.is_on_lattice = bool(lattice) and (mechanism.is_integer or not placement.is_added_by_clients)
         # A whole client's update can be rounded without growing.
         grows = is_rounded_first and not (self.is_on_lattice and guarantee.unit.is_whole_client)
@@ -97,7 +97,7 @@ class EnoughNoise(Invariant):
         # Beside cheats, only a client's own full noise is sure to be there.
         if guarantee.mechanism and not (scenario.adversaries and guarantee.against != "all_servers"):
             groups = compression.groups if compression else Layout(learning.problem.model).groups(scenario.clip_per)
-            self._promised = PromisedNoise(scenario, guarantee, [each.size for each in groups], self.setup.plan.lattice)
+            self._promised = PromisedNoise(scenario, guarantee, [each.size for each in groups], self.setup.encoding)
             self._median_size, self._against = guarantee.mechanism.median_size, guarantee.against
 
     def new_round(self) -> None:

@@ -96,7 +96,8 @@ class Recovers(Invariant):
         # A cheat that is still in an earlier round may number its messages for this one.
         rounds = {outcome.round - 1, outcome.round, *self._rounds_heard_of}
         is_cheated = any(each.holds_in(round) for each in self.setup.scenario.adversaries for round in rounds)
-        if not (self._is_troubled or is_cheated) and len(outcome.cohort) >= self.setup.plan.guarantee.fewest_clients:
+        fewest = max([self.setup.plan.guarantee.fewest_clients, *(each.fewest_clients for each in self.setup.defences)])
+        if not (self._is_troubled or is_cheated) and len(outcome.cohort) >= fewest:
             self.require(outcome.abort_reason is None, f"nothing failed, yet the round aborted: {outcome.abort_reason}")
             missing = sorted(set(outcome.cohort) - set(outcome.included))
             self.require(not missing, f"nothing failed, yet {missing} were left out")

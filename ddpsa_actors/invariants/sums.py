@@ -7,7 +7,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.invariants.invariant import Invariant, is_admissible
-from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
+from ddpsa_actors.rounds.events import Caught, Outcome, ServerNoise, Update
 from ddpsa_actors.rounds.messages import is_upload
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
@@ -95,3 +95,28 @@ class CountedOnce(Invariant):
     def _require_received(self, actor: str, clients: tuple[str, ...]) -> None:
         unheard = [client for client in clients if client not in self._received[actor]]
         self.require(not unheard, f"{actor} counts {unheard}, from whom it got nothing in this round")
+
+
+class WithinMaxNorm(Invariant):
+    """No update that is longer than the proved norm is in a sum, and no honest client is rejected."""
+
+    name = "within-max-norm"
+
+    def new_round(self) -> None:
+        self._norms: dict[str, float] = {}
+
+    def on_update(self, client: str, update: Update) -> None:
+        with np.errstate(over="ignore"):
+            self._norms[client] = float(np.linalg.norm(update.noisy))
+
+    def measured(self, actor: str, reading: object) -> None:
+        if isinstance(reading, Caught) and reading.defence == "max_norm":
+            honest = sorted(set(reading.accused) - self.setup.scenario.cheaters())
+            self.require(not honest, f"{honest} are honest, and were rejected")
+        super().measured(actor, reading)
+
+    def on_outcome(self, outcome: Outcome) -> None:
+        bound = self.setup.plan.norm_bound
+        assert bound is not None
+        longer = [each for each in outcome.included if self._norms.get(each, 0) > bound.proved_norm + bound.rounding]
+        self.require(not longer, f"{longer} are in the sum, and are longer than {bound.proved_norm:g}")

@@ -63,7 +63,9 @@ def cheating_in(scenario: Scenario) -> Cheating | None:
     )  # They may be layered.
     is_huge = factors > _SWAMPING_FACTOR  # Floating point may then lose the cheat's own noise.
     is_oversized = is_huge or any(each.mode.is_arbitrary for each in adversaries)
-    colluders = (each for each in adversaries if each.mode.colludes or (is_huge and "factor" in each.mode.reads))
+    # Under a norm bound, a scaled update is accepted just when its noise happens to shorten it.
+    loses_noise = is_huge or bool(scenario.defences.max_norm)
+    colluders = (each for each in adversaries if each.mode.colludes or (loses_noise and "factor" in each.mode.reads))
     return Cheating(
         clients=frozenset(scenario.cheaters("client")),
         colluders=frozenset(name for each in colluders for name in each.actors),

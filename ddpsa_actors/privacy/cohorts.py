@@ -107,7 +107,8 @@ def _presence_can_decide_a_round(scenario: Scenario) -> bool:
     # In a queue one client's message holds up another's, and a longer wait leaves less time for retries.
     is_contended = any(each.has_queues for each in scenario.devices) or bool(network.retries and network.loss)
     longest = sum(map(microseconds, (network.latency_ms, network.jitter_ms, *delays)))  # Rounded as the network does.
-    may_miss_a_deadline = longest > microseconds(scenario.federation.deadline_ms)
+    hops = 2 if scenario.defences.max_norm else 1  # Servers check the proofs with each other before they report.
+    may_miss_a_deadline = hops * longest > microseconds(scenario.federation.deadline_ms)
     is_slow = bool(scenario.servers) and (may_miss_a_deadline or network.bandwidth_mbps is not None)
     return crashes_midway or is_contended or is_slow or (rides_out_faults and _is_irregular(scenario))
 

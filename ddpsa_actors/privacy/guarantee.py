@@ -19,6 +19,7 @@ from ddpsa_actors.scenario.tables import Privacy
 if TYPE_CHECKING:
     from ddpsa_actors.privacy.masking import Masking
 
+REJECTIONS_SHARE_OF_DELTA = 1e-3
 OBSERVERS = {
     "models": "someone who sees only the models",
     "parameter_server": "the parameter server, with fewer servers than it takes to open a share",
@@ -76,6 +77,19 @@ class Guarantee:
     masking: "Masking | None" = None
     """The terms on which masks hide single updates from the parameter server, under a protocol that has them."""
 
+    has_nonlinear_step: bool = False
+    """Whether noisy updates are scaled down or compared, so that other clients' noise no longer adds to one's own."""
+    can_reject_honest_clients: bool = False
+    """Whether an honest client's noise share could take it past a proved norm."""
+
+    @property
+    def delta(self) -> float:
+        """Returns the part of privacy.delta that the noise may use."""
+        return self.privacy.delta * (1 - REJECTIONS_SHARE_OF_DELTA if self.can_reject_honest_clients else 1)
+
+    def without_cheating(self) -> "Guarantee":
+        return replace(self, cheating=None)
+
     @property
     def fewest_clients(self) -> int:
         """Returns the size of the smallest sum that can be released."""
@@ -129,11 +143,11 @@ class Guarantee:
             is_inverse = privacy.noise_multiplier and isinstance(mechanism, PureMechanism)
             return Release(mechanism, 1 / level if is_inverse else level, rate)
         assert privacy.epsilon_total is not None
-        honest = replace(self, cheating=None)
+        honest = self.without_cheating()
         releases = honest.releases_in(honest.most_rounds)
         if not self.holds and isinstance(mechanism, PureMechanism):
             return Release(mechanism, privacy.epsilon_total / releases, rate)  # The paper's rule.
-        return calibrate(mechanism, rate, releases, privacy.epsilon_total, privacy.delta)
+        return calibrate(mechanism, rate, releases, privacy.epsilon_total, self.delta)
 
     def releases_in(self, rounds: int, horizon: int | None = None) -> float:
         """Returns how many releases a unit pays for if it is in so many of the run's rounds, or of
@@ -173,8 +187,9 @@ class Guarantee:
             and self.placement.is_added_by_clients
             and self.min_clients < self.cohorts.clients
         )
+        has_only_own_noise = self.unit.releases_per_round > 1 or has_gaps or self.has_nonlinear_step
         return Exposure(
-            opens_updates=insiders.has_opened_updates or could_open or self.unit.releases_per_round > 1 or has_gaps,
+            opens_updates=insiders.has_opened_updates or could_open or has_only_own_noise,
             sees_sum=insiders.parameter_server,
             clients=insiders.clients,
             servers=insiders.servers,
@@ -203,4 +218,4 @@ class Guarantee:
 
     def epsilon_against(self, insiders: Insiders, rounds: int) -> float | None:
         release = self.release_against(insiders)
-        return epsilon(release, self.releases_in(rounds), self.privacy.delta) if release else None
+        return epsilon(release, self.releases_in(rounds), self.delta) if release else None

@@ -151,7 +151,7 @@ class Ledger:
             noise_multiplier=release.noise_per_sensitivity if release else None,
             sampling_rate=(holding or release).sampling_rate if release else None,
             rounds_charged=rounds,
-            accountants=dict(accountants(holding, guarantee.releases_in(rounds), privacy.delta)) if holding else {},
+            accountants=dict(accountants(holding, guarantee.releases_in(rounds), guarantee.delta)) if holding else {},
             curve=[[mark, self._epsilon(count)] for mark, count in curve.items()] if holding else [],
             notes=[
                 self._verdict(),
@@ -174,6 +174,10 @@ class Ledger:
             yield from guarantee.cheating.notes()
         if guarantee.masking:
             yield from guarantee.masking.notes()
+        if guarantee.holds and guarantee.has_nonlinear_step:
+            yield "A defence scales or compares the noisy updates, so only a client's own noise counts for anyone."
+        if guarantee.can_reject_honest_clients:
+            yield "A thousandth of delta is set aside for the chance that an honest client's proof is rejected."
         if guarantee.holds and unverified:
             yield unverified_note(unverified)
         if guarantee.mechanism and (steps := guarantee.unit.releases_per_round) > 1:

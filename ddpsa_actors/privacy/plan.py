@@ -1,6 +1,7 @@
 """The plan joins the stages of an update with the guarantee that they give, so that the two cannot disagree."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from ddpsa_actors.privacy.quantisation import Quantisation
 from ddpsa_actors.privacy.stages import Calibration
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.sharing.encoding import Lattice
+
+if TYPE_CHECKING:
+    from ddpsa_actors.privacy.norm_bound import NormBound
 
 
 class Plan:
@@ -33,7 +37,9 @@ class Plan:
         calibration: Calibration,
         noise: Noise,
         quantisation: Quantisation,
+        norm_bound: "NormBound | None" = None,
     ) -> None:
+        self.norm_bound = norm_bound
         self.clipper, self.compression, self.noise, self.quantisation = clipper, compression, noise, quantisation
         self.guarantee, self.layout = guarantee, layout = calibration.guarantee, calibration.layout
         self.parameters = compression.parameters if compression else clipper.length

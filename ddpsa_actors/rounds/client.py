@@ -33,6 +33,8 @@ class ClientSteps:
     tag_key: bytes | None = None
     """The secret key that came with the batch's model, if a defence sends one."""
 
+    _ignores_max_norm: ClassVar[bool] = False
+
     def __init__(self, setup: Setup, learner: OwnRecords) -> None:
         self.setup, self.plan, self.learner = setup, setup.plan, learner
 

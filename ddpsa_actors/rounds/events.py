@@ -25,7 +25,7 @@ class Prepared:
     noisy: Floats
     shares: Shares
     steps: tuple["Prepared", ...] = ()
-    """With record-level local steps, this has what each of them released."""
+    """If `noisy` is worked out from other noisy sums, such as those of record-level local steps, this has them."""
     noise_in_steps: Ints | None = None
     noisy_in_steps: Ints | None = None
     """If noise is added to whole numbers, these two have them, in quantisation units and not in local steps.
@@ -226,6 +226,7 @@ def _only(prepared: Prepared, row: int) -> Prepared:
         prepared.exact[rows].copy(),
         prepared.noisy[rows].copy(),
         [of_server[rows] for of_server in prepared.shares],
+        tuple(_only(each, row) for each in prepared.steps),
         noise_in_steps=None if prepared.noise_in_steps is None else prepared.noise_in_steps[rows].copy(),
         tags=prepared.tags and [_apart(of_server[rows]) for of_server in prepared.tags],
     )

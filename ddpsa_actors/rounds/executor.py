@@ -56,6 +56,7 @@ class BatchExecutor:
         self.compressors, self.is_built_in = compressors, kind is ClientSteps
         self._has_custom_compressor = compression is not None and not compression.is_built_in
         self._setup, self._learner, self._batch = setup, learner, Party("client", ())
+        kind = layered(kind, *filter(None, (each.steps for each in setup.defences)))
         if setup.local_steps:
             kind = layered(kind, TakesLocalSteps)
         self._steps = kind(contexts.of(self._batch), OwnRecords(learner, self._batch, compressing))

@@ -98,8 +98,8 @@ class AggregationProtocol(ABC):
 class Defence:
     """A defence is called at fixed points of a round. Each hook does nothing until a subclass overrides it.
 
-    Its entry in `DEFENCES` names a class or a function that is called with the plan and the scheme. It keeps no
-    state, and every party may see it. A protocol can add hooks of its own in a subclass.
+    The assembly makes it from its entry in `DEFENCES`. It keeps no state, and every party may see it. A protocol can
+    add hooks of its own in a subclass.
     """
 
     name: ClassVar[str]
@@ -108,6 +108,19 @@ class Defence:
     """Whether it defines `key`. The model carries one key, so only one defence of a run may."""
     appended_values: ClassVar[int] = 0
     """How many ring elements it adds to each share and each sum."""
+
+    actors: ClassVar[Mapping[str, type[Actor]]] = {}
+    """By role, a class with the steps that it adds to the protocol's."""
+    steps: type | None = None
+    """A class with what it adds to the honest clients' arithmetic."""
+    keeps_the_sum: ClassVar[bool] = True
+    """Whether what is released is still the sum of the included updates."""
+    fewest_clients = 0
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """Returns what the run's summary says of it, beside whom it caught."""
+        return {}
 
     def key(self, streams: RandomSource, round: int) -> bytes | None:
         """Returns a secret that the parameter server sends to the clients with the model."""
@@ -128,3 +141,12 @@ class Defence:
     def is_well_formed(self, message: Message) -> bool:
         """Says whether a message that has the protocol's form also holds what this defence needs."""
         return True
+
+    def masks_on_openings(
+        self, mail: Sequence[Envelope], encoded: Mapping[tuple[str, int], Words]
+    ) -> Iterator[tuple[str, int, Words]]:
+        """Yields for the probe each client and round of which its messages open something, with the masks on that.
+
+        It finds them from the true updates in `encoded`. Unless they are uniform and fresh, the opening leaks.
+        """
+        return iter(())

@@ -39,6 +39,8 @@ def ignored_keys(settings: Mapping[str, Any]) -> dict[str, str]:
         )
     if given(settings, "network.retry_ms") is not None and not given(settings, "network.retries"):
         reasons["network.retry_ms"] = "network.retry_ms has no effect without network.retries."
+    if given(settings, "defences.byzantine") is not None and not given(settings, "defences.aggregate"):
+        reasons["defences.byzantine"] = "defences.byzantine has no effect without defences.aggregate."
     if given(settings, "federation.cohorts") == "cyclic" and given(settings, "federation.clients_per_round") is None:
         reasons["federation.cohorts"] = (
             'federation.cohorts = "cyclic" has no effect without federation.clients_per_round.'

@@ -53,7 +53,7 @@ OWN_BOUNDS = Trait(to_avoid='Use clipping.method = "private-quantile" or "static
 """Each client takes its bounds from its own records, so no guarantee holds."""
 COMMON_BOUNDS = Trait()
 ONE_BOUND_BY_DEFAULT = Trait()
-COMPRESSED = Trait()
+COMPRESSED = Trait(to_avoid='Set compression.method = "none".')
 NOISE = Trait(to_get="Choose a privacy.mechanism.")
 GAUSSIAN_NOISE = Trait(to_get='Set privacy.mechanism = "gaussian".')
 FULL_NOISE_AT_CLIENTS = Trait(
@@ -63,10 +63,17 @@ NOISE_AT_CLIENTS = Trait(to_get='Set privacy.noise = "local" or "distributed".')
 NOISE_SHARES_AT_CLIENTS = Trait()
 NOISE_AT_SERVERS = Trait(to_avoid="Choose another privacy.noise.")
 NOISY_LOCAL_STEPS = Trait(to_avoid="Set training.local_steps = 1.")
-SECRET_SUM = Trait(to_get='Choose a sharing.scheme, or set privacy.noise = "local".')
+SECRET_SUM = Trait(
+    to_get='Choose a sharing.scheme, or set privacy.noise = "local".', to_avoid='Set sharing.scheme = "none".'
+)
 SERVERS = Trait(to_get='Set sharing.scheme = "additive", "seeded" or "shamir".')
 MASKS = Trait(to_avoid="Choose another sharing.scheme.")
 """Clients hide their updates from the one server under masks that they agree with each other."""
+CHECKABLE_NORMS = Trait(to_get='Set sharing.scheme = "seeded" or "none".')
+NORM_BOUND = Trait(to_get="Set defences.max_norm.")
+CENTRAL_NOISE = Trait(to_avoid='Set privacy.noise = "local".')
+VOTES = Trait(to_avoid='Use clipping.method = "static".')
+CHECKED_SUMS = Trait(to_avoid="Remove defences.verify_sums.")
 THRESHOLD = Trait(to_avoid='Set sharing.scheme = "additive" or "seeded".')
 
 
@@ -137,7 +144,7 @@ CLIPPING_RULES = {
     "median": _rule("clipping:Median", "quantile", "privacy.nominal", has=(OWN_BOUNDS,)),
     "static": _rule("clipping:Static", "bound", "decay", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT)),
     "normalize": _rule("clipping:Normalize", "bound", "decay", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT)),
-    "private-quantile": _rule("clipping:PrivateQuantile", *_VOTING, has=(COMMON_BOUNDS,)),
+    "private-quantile": _rule("clipping:PrivateQuantile", *_VOTING, has=(COMMON_BOUNDS, VOTES)),
 }
 # A scenario cannot look into a user's class, so the assembly refuses one that turns out to have its own bounds.
 _CUSTOM_RULE = _rule("", *_VOTING, "decay", "options", "privacy.nominal", has=(COMMON_BOUNDS, ONE_BOUND_BY_DEFAULT))
@@ -232,7 +239,7 @@ _PLACEMENTS = {
         },
         excludes=_without_own_bounds("distributed"),
     ),
-    "central": Mode(excludes=_without_own_bounds("central")),
+    "central": Mode(has=(CENTRAL_NOISE,), excludes=_without_own_bounds("central")),
     "servers": Mode(
         reads=("privacy.colluding_servers",),
         has=(NOISE_AT_SERVERS,),
@@ -290,7 +297,7 @@ _MULTI_SERVER = partial(
 )
 SCHEMES = {
     "additive": _MULTI_SERVER("schemes:Additive"),
-    "seeded": _MULTI_SERVER("schemes:Seeded"),
+    "seeded": _MULTI_SERVER("schemes:Seeded", has=(SERVERS, SECRET_SUM, CHECKABLE_NORMS)),
     "shamir": _MULTI_SERVER("schemes:Shamir", requires=("sharing.threshold",), has=(SERVERS, SECRET_SUM, THRESHOLD)),
     "secagg": SchemeMode(
         "schemes:Additive",
@@ -300,7 +307,7 @@ SCHEMES = {
         also_reads=("privacy.colluding_clients",),
         has=(SECRET_SUM, MASKS),
     ),
-    NONE: SchemeMode(protocol="unshared.protocol:Unshared"),
+    NONE: SchemeMode(protocol="unshared.protocol:Unshared", has=(CHECKABLE_NORMS,)),
 }
 
 
@@ -308,12 +315,15 @@ SCHEMES = {
 class DefenceMode(Mode):
     catches: str
     """The role whose cheats it can catch."""
+    without_sharing: str = ""
+    """The home of its class for updates that are sent in the clear."""
 
 
 DEFENCES = {
     "verify_sums": DefenceMode(
         "multi_server.defences:verify_sums",
         catches="server",
+        has=(CHECKED_SUMS,),
         needs={SERVERS: "defences.verify_sums needs servers."},
         excludes={
             NOISE_AT_SERVERS: 'defences.verify_sums cannot go with privacy.noise = "servers": the MAC\'s tags are made '
@@ -325,8 +335,46 @@ DEFENCES = {
         catches=PARAMETER_SERVER,
         needs={SERVERS: "defences.same_model needs servers."},
     ),
+    "max_norm": DefenceMode(
+        "multi_server.norm_proofs:NormProofs",
+        without_sharing="unshared.defences:NormCheck",
+        catches="client",
+        has=(NORM_BOUND,),
+        needs={
+            CHECKABLE_NORMS: "defences.max_norm needs PINE's shares, which are seeded ones, or updates in the clear."
+        },
+        excludes={
+            VOTES: "defences.max_norm bounds the whole message, and scaling it down would distort the quantile votes.",
+            COMPRESSED: "defences.max_norm is not built for compressed updates, whose norm is not the model's.",
+            NOISY_LOCAL_STEPS: "defences.max_norm is not built for record-level local steps.",
+            CHECKED_SUMS: "defences.max_norm shares in a prime field, and the tags of defences.verify_sums need a ring "
+            "whose size is a power of two.",
+        },
+    ),
+    "aggregate": DefenceMode(
+        catches="",
+        excludes={
+            SECRET_SUM: "defences.aggregate compares single updates, which sharing hides from everyone.",
+            CENTRAL_NOISE: "Central noise is scaled to what one unit can change in a sum, and it can change a robust "
+            "aggregate by more.",
+        },
+    ),
 }
 
+
+@dataclass(frozen=True, kw_only=True)
+class AggregateMode(Mode):
+    spare_clients: int = 1
+
+    def fewest_clients(self, byzantine: int) -> int:
+        return 2 * byzantine + self.spare_clients
+
+
+AGGREGATES = {
+    "median": AggregateMode("unshared.defences:median"),
+    "trimmed-mean": AggregateMode("unshared.defences:trimmed_mean", requires=("defences.byzantine",)),
+    "krum": AggregateMode("unshared.defences:krum", requires=("defences.byzantine",), spare_clients=3),
+}
 
 # Faults and cheats
 
@@ -364,6 +412,9 @@ CHEATS = {
     "skip-noise": CheatMode(
         "clients:skipping_noise", role="client", needs={NOISE: _NO_NOISE_TO_SKIP, NOISE_AT_CLIENTS: _NO_NOISE_TO_SKIP}
     ),
+    "fills-bound": CheatMode(
+        "clients:filling_bound", role="client", needs={NORM_BOUND: "there is no bound on the norm to fill."}
+    ),
     "tamper": CheatMode("servers:tampering", role="server", reads=("steps", "position")),
     "split-models": CheatMode(
         "servers:splitting_models",
@@ -395,6 +446,7 @@ SWITCHES: dict[str, Mapping[str, Mode]] = {
     "privacy.mechanism": {**MECHANISMS, NONE: Mode(reads=("sharing.digits",)), CUSTOM: _CUSTOM_MECHANISM},
     "privacy.noise": _PLACEMENTS,
     "privacy.unit": _UNITS,
+    "defences.aggregate": AGGREGATES,
 }
 """The keys that choose a mode, each with its modes by name."""
 OPTIONS_OF = {

@@ -8,6 +8,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.ignored_keys import given, ignored_keys
 from ddpsa_actors.scenario.modes import (
+    AGGREGATES,
     BUILT_IN_METRICS,
     CHEATS,
     COMMON_BOUNDS,
@@ -15,6 +16,7 @@ from ddpsa_actors.scenario.modes import (
     COMPRESSORS,
     CUSTOM,
     FAULT_KEYS,
+    FULL_NOISE_AT_CLIENTS,
     MASKS,
     MECHANISMS,
     METRICS_BY_TASK,
@@ -22,6 +24,7 @@ from ddpsa_actors.scenario.modes import (
     NOISE_AT_CLIENTS,
     NOISE_AT_SERVERS,
     NOISE_SHARES_AT_CLIENTS,
+    NORM_BOUND,
     OWN_BOUNDS,
     SWITCHES,
     TABLES,
@@ -56,6 +59,7 @@ def refuse_meaningless(scenario: AllTables) -> None:
         _faults,
         _devices,
         _defences,
+        _max_norm,
         _expectations,
     ):
         _enforce(rules(scenario))
@@ -304,6 +308,13 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
             "Shares of correlated noise add up to the full noise only if every sum holds the same clients. "
             'Remove federation.min_clients, or set privacy.noise = "servers".',
         )
+    if aggregate := scenario.defences.aggregate:
+        needed = AGGREGATES[aggregate].fewest_clients(scenario.defences.byzantine or 0)
+        yield (
+            needed > cohort,
+            f'defences.aggregate = "{aggregate}" needs {needed} clients to allow for defences.byzantine = '
+            f"{scenario.defences.byzantine}, and a round has at most {cohort}.",
+        )
     yield minimum > cohort, f"federation.min_clients is {minimum}, but a round has at most {cohort} clients."
 
 
@@ -362,6 +373,29 @@ def _defences(scenario: AllTables) -> Rules:
     yield (
         scenario.defences.verify_sums and scenario.sharing.threshold == scenario.servers,
         "Under Shamir, defences.verify_sums needs a redundant share. Raise federation.servers above sharing.threshold.",
+    )
+
+
+def _max_norm(scenario: AllTables) -> Rules:
+    if not has_trait(scenario, NORM_BOUND):
+        return
+    privacy, mechanism = scenario.privacy, MECHANISMS.get(scenario.privacy.mechanism)
+    has_shares, can_move = has_trait(scenario, NOISE_SHARES_AT_CLIENTS), is_custom(scenario.clipping.method)
+    yield (
+        scenario.sharing.is_narrow,
+        "defences.max_norm proves the norm in a field of 64 bits. Remove sharing.bits.",
+    )
+    if has_trait(scenario, NOISE) and not has_trait(scenario, FULL_NOISE_AT_CLIENTS):
+        why = "Scaling a clipped sum down to defences.max_norm keeps L2 distances and no others, so noise that is added"
+        yield (
+            mechanism and mechanism.norm != "l2",
+            f'{why} afterwards must be scaled to L2. Set privacy.mechanism = "gaussian", or privacy.noise = "local".',
+        )
+        yield scenario.clip_per != "model", f'{why} afterwards needs one bound. Set clipping.per = "model".'
+    yield (
+        has_shares and (is_custom(privacy.mechanism) or can_move or privacy.is_correlated),
+        "With distributed noise, defences.max_norm is widened for independent Gaussian or Skellam noise under a "
+        'built-in clipping rule, and no other. Set privacy.noise = "central" or "servers".',
     )
 
 

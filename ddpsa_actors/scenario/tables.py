@@ -453,6 +453,17 @@ class Defences(Table):
     """The parameter server checks the servers' sums, by a linear MAC or by redundant shares. Default: false."""
     same_model: bool | None = None
     """Servers sum only the shares of clients that were sent the same thing. Default: false."""
+    max_norm: Annotated[float, Field(ge=1e-9, le=1e15)] | None = None
+    """The largest L2 norm of an update. It is proved on seeded shares, or checked directly without sharing."""
+    aggregate: Literal["median", "trimmed-mean", "krum"] | None = None
+    """A robust aggregate in place of the sum. It needs `sharing.scheme = "none"`."""
+    byzantine: Annotated[int, Field(ge=0, le=MAX_CLIENTS)] | None = None
+    """How many bad updates the trimmed mean or Krum allows for."""
+
+    @property
+    def in_use(self) -> list[str]:
+        """Returns the names of the defences that are on."""
+        return [name for name in DEFENCES if getattr(self, name)]
 
 
 class Actors(Table):
@@ -626,7 +637,7 @@ def modes_of(scenario: AllTables) -> list[Mode]:
         modes.append(RECORD_LEVEL_STEPS)
     if scenario.privacy.is_correlated:
         modes.append(CORRELATED_NOISE)
-    return modes + [DEFENCES[name] for name, is_on in scenario.defences if is_on]
+    return modes + [DEFENCES[name] for name in scenario.defences.in_use]
 
 
 def has_trait(scenario: AllTables, trait: Trait) -> bool:

@@ -87,8 +87,8 @@ class PrimeField:
     def scale(self, elements: Words, factor: int) -> Words:
         if 0 <= factor <= 2**32:  # Each half-word's product then fits a word.
             return self._joined((elements >> _HALF) * np.uint64(factor), (elements & _LOW_HALF) * np.uint64(factor))
-        high, low = _wide_product(elements, factor % self.modulus)
-        carry, folded = _wide_product(high, int(self._GAP))
+        high, low = wide_product(elements, np.uint64(factor % self.modulus))
+        carry, folded = wide_product(high, self._GAP)
         return self.add(self.add(self.reduce(low), self.reduce(folded)), carry * self._GAP)
 
     def total(self, rows: Words) -> Words:
@@ -106,13 +106,13 @@ class PrimeField:
         return (elements + self._GAP * (elements > self._PRIME // np.uint64(2))).view(np.int64)
 
 
-def _wide_product(words: Words, factor: int) -> tuple[Words, Words]:
+def wide_product(words: Words, factor: Words | np.uint64) -> tuple[Words, Words]:
     """Returns the high and low words of a 128-bit product."""
-    factor_high, factor_low = np.uint64(factor >> 32), np.uint64(factor % 2**32)
+    factor_high, factor_low = factor >> _HALF, factor & _LOW_HALF
     high, low = words >> _HALF, words & _LOW_HALF
     middle = high * factor_low + (low * factor_low >> _HALF)
     other_middle = low * factor_high + (middle & _LOW_HALF)
-    return high * factor_high + (middle >> _HALF) + (other_middle >> _HALF), words * np.uint64(factor)
+    return high * factor_high + (middle >> _HALF) + (other_middle >> _HALF), words * factor
 
 
 def weighted_sum(ring: Ring, weights: Sequence[int], rows: Sequence[Words]) -> Words:

@@ -62,7 +62,7 @@ class Federation:
             self.executor_with_cheats = cheats.around(self.executor, cast.client.steps, setup, contexts, learner)
             updates = handles_on(self.executor_with_cheats, self.ledger)
             create: Callable[[str], Actor] = partial(
-                with_protocol(setup.protocol, cast).create, port, contexts, updates, cheats
+                with_protocol(setup.protocol, setup.defences, cast).create, port, contexts, updates, cheats
             )
             if self._custom_roles and self.unlisted:
                 create = self.unlisted.watching(create)

@@ -9,7 +9,7 @@ from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.invariants.noise import EnoughNoise
 from ddpsa_actors.invariants.privacy import BoundedNorms, Charged, FreshRandomness
 from ddpsa_actors.invariants.progress import AbortChangesNothing, EveryRoundEnds, Recovers
-from ddpsa_actors.invariants.sums import CountedOnce, ExactSum, MinimumRespected
+from ddpsa_actors.invariants.sums import CountedOnce, ExactSum, MinimumRespected, WithinMaxNorm
 from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.cheating import can_push_sums
 from ddpsa_actors.rounds.events import Outcome
@@ -81,9 +81,12 @@ def _built_in_for(scenario: Scenario) -> list[type[Invariant]]:
     kinds, cheaters = list(invariants_with(protocol_for(scenario, 1).invariants()).values()), scenario.cheaters()
     if PARAMETER_SERVER in cheaters:
         kinds = [kind for kind in kinds if not kind._trusts_parameter_server]
-    if can_push_sums(scenario):
+    if can_push_sums(scenario) or scenario.defences.aggregate:
         kinds = [kind for kind in kinds if kind is not ExactSum]
-    return [_blind_to(cheaters, kind) if cheaters and kind not in (ExactSum, Recovers) else kind for kind in kinds]
+    kinds = [_blind_to(cheaters, kind) if cheaters and kind not in (ExactSum, Recovers) else kind for kind in kinds]
+    # One bad server decides whom the proofs admit, and a client that alters its messages is not seen in its update.
+    is_judged = all(each.role == "client" and not each.mode.is_arbitrary for each in scenario.adversaries)
+    return [*kinds, WithinMaxNorm] if scenario.defences.max_norm and is_judged else kinds
 
 
 def _blind_to(cheaters: set[str], kind: type[Invariant]) -> type[Invariant]:

@@ -57,7 +57,7 @@ class Simulation(Federation):
         sends_only_uploads = cast.client is Client and not (cheats.all or setup.protocol.has_client_secrets)
         self.traffic = TrafficMeter(setup.protocol.messages_per_upload if sends_only_uploads else 0)
         watch = IsolationWatch if scenario.cheaters(PARAMETER_SERVER) else CheatWatch
-        self._watch = [watch(setup, cheats)] if cheats.all or any(is_on for _, is_on in scenario.defences) else []
+        self._watch = [watch(setup, cheats)] if cheats.all or setup.defences else []
         self._timer = [RoundTime(scenario, devices_for(scenario, setup.record_counts))] if scenario.devices else []
         self.unlisted = UnlistedState()
         self.lost_state: list[str] = []

@@ -81,7 +81,9 @@ async def honest_weights(simulation: Simulation, between_rounds: Callable[[], No
 def cheat_report(simulation: Simulation, records: Iterable[Json], honest: Floats | None) -> Json:
     """Returns the summary's keys on adversaries and defences, if there are any."""
     scenario, evaluator = simulation.scenario, simulation.learning.evaluator
-    defences: Json = {name: {"caught_rounds": [], "accused": []} for name, is_on in scenario.defences if is_on}
+    defences: Json = {
+        each.name: {"caught_rounds": [], "accused": [], **each.summary} for each in simulation.setup.defences
+    }
     adversaries: list[Json] = [
         {"actors": each.actors, "does": each.name, "rounds": 0, "caught_rounds": []}
         | ({"isolated_rounds": [], "isolated": []} if each.role == PARAMETER_SERVER else {})

@@ -5,7 +5,7 @@ cannot be chance, and is the update, or the difference of two, under little or n
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -13,6 +13,8 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.cheats.servers import are_unequal, standing_alone
+from ddpsa_actors.rounds.messages import route_of
+from ddpsa_actors.rounds.protocol import Defence
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.view import ClientRound, Truth
 
@@ -91,3 +93,34 @@ def unequal_terms(knowledge: Knowledge) -> set[str]:
         if len({each.key for each in models}) > 1:
             found.add("unequal keys")
     return found
+
+
+def proof_leaks(knowledge: Knowledge, truth: Truth, defence: Defence) -> tuple[int, set[str]]:
+    """Returns how many outsiders' proofs the view opens, and the clients whose masks on them are small or repeat."""
+    view, ring = knowledge.view, knowledge.view.encoding.ring
+    if not (view.scheme and any(route_of(each.message)[:2] == ("server", "server") for each in knowledge.mail)):
+        return 0, set()
+    encoded = {
+        key: view.encoding_in(key[1]).encode_sum(update)
+        for key, update in truth.noisy.items()
+        if key[0] not in view.members
+    }
+    opened = list(defence.masks_on_openings(knowledge.mail, encoded))
+    uses = Counter(mask for _, _, masks in opened for mask in masks.tolist())
+    least = ring.modulus * _FALSE_ALARM / max(1, uses.total())
+    return len(opened), {
+        client
+        for client, _, masks in opened
+        if (np.abs(ring.to_signed(masks)) < least).any() or any(uses[each] > 1 for each in masks.tolist())
+    }
+
+
+def selected_by_aggregate(knowledge: Knowledge, truth: Truth) -> set[str]:
+    """Returns the outsiders whose whole update a robust aggregate passed on, as Krum does in every round."""
+    return {
+        client
+        for (client, round), update in truth.noisy.items()
+        if round in knowledge.robust_means
+        and client not in knowledge.view.members
+        and np.allclose(update, knowledge.robust_means[round], 1e-12, 0)
+    }

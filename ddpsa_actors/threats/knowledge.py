@@ -35,15 +35,16 @@ class Knowledge:
         protocol: AggregationProtocol,
         checks: MessageChecks,
         noised_rounds: Container[int] = (),
+        releases_sums: bool = True,
     ) -> None:
         """`outcomes` serves one rule: whoever receives the models counts as learning each released sum.
 
-        In `noised_rounds` the servers added noise to their sums.
+        In `noised_rounds` the servers added noise to their sums. Without `releases_sums`, the aggregate is robust.
         """
         self.view, self._protocol, self._noised_rounds = view, protocol, noised_rounds
         self._well_formed = [each for each in (*view.received, *view.sent) if checks.is_well_formed(each.message)]
         # A message that its recipient ignored can still be studied, if it comes from the right role and makes sense.
-        self._mail = [each for each in self._well_formed if role_of(each.sender) == route_of(each.message).sender]
+        self.mail = [each for each in self._well_formed if role_of(each.sender) == route_of(each.message).sender]
         self.observations: dict[int, dict[Form, Any]] = defaultdict(dict)
         self.updates: dict[ClientRound, Floats] = {}
         self.routes: dict[ClientRound, str] = {}
@@ -51,6 +52,9 @@ class Knowledge:
         self.sums: list[KnownSum] = []
         self.isolated: dict[ClientRound, Floats] = {}
         """Sums that are one client's update in most places, since the others were sent other models."""
+        self.robust_means: dict[int, Floats] = {}
+        """What the models show in each round, where that is no sum and the updates themselves are not in the view."""
+        self._releases_sums = releases_sums
         self._masked: dict[ClientRound, Words] = {}
         self.has_models = any(isinstance(each.message, GlobalModel) for each in view.received)
         self._read_messages()
@@ -99,7 +103,7 @@ class Knowledge:
     def models_sent(self) -> dict[int, list[tuple[str, GlobalModel]]]:
         """Returns the models by round, each with its client. One client may have been sent several."""
         found: dict[int, list[tuple[str, GlobalModel]]] = defaultdict(list)
-        for _, client, model, _, _ in self._mail:
+        for _, client, model, _, _ in self.mail:
             if isinstance(model, GlobalModel):
                 found[model.round].append((client, model))
         return found
@@ -113,10 +117,10 @@ class Knowledge:
     def _read_messages(self) -> None:
         for (client, round), update in self.view.own_updates.items():
             self._observe_plain(round, (client,), update)
-        for client, _, message, _, _ in self._mail:
+        for client, _, message, _, _ in self.mail:
             if isinstance(message, CarriesVector) and message.ROUTE.carries == "update":
                 self._observe_plain(message.round, (client,), np.asarray(message.payload))
-        for seen in self._protocol.observations(self._mail, self._noised_rounds, self.view.own_secrets):
+        for seen in self._protocol.observations(self.mail, self._noised_rounds, self.view.own_secrets):
             if seen.is_masked:
                 self._masked[seen.clients[0], seen.round] = seen.value
             elif seen.has_server_noise:
@@ -128,7 +132,10 @@ class Knowledge:
         for round, outcome in outcomes.items():
             if round < self.view.from_round or outcome.total is None or outcome.released is None:
                 continue
-            if np.array_equal(outcome.released, outcome.total) and round not in self._noised_rounds:
+            if not self._releases_sums:
+                self.robust_means[round] = outcome.total / len(outcome.included)
+                self.sums.append(KnownSum(round, self._outsiders(outcome.included), outcome.total, is_exact=False))
+            elif np.array_equal(outcome.released, outcome.total) and round not in self._noised_rounds:
                 self._observe_plain(round, outcome.included, outcome.total)
             else:
                 self._observe_noised(round, outcome.included, outcome.released)
@@ -136,10 +143,13 @@ class Knowledge:
     def _observe_noised(self, round: int, clients: tuple[str, ...], value: Floats) -> None:
         """Noise from the servers or the parameter server is in the sum, so it gives no update away exactly."""
         view = self.view
-        if outsiders := [client for client in clients if client not in view.members]:
+        if outsiders := self._outsiders(clients):
             own = sum(view.own_updates.get((client, round), 0) for client in clients)
             noise = sum(view.encoding_in(round).decode(each) for key, each in view.own_noise.items() if key[1] == round)
-            self.sums.append(KnownSum(round, dict.fromkeys(outsiders, 1), value - own - noise, is_exact=False))
+            self.sums.append(KnownSum(round, outsiders, value - own - noise, is_exact=False))
+
+    def _outsiders(self, clients: tuple[str, ...]) -> dict[str, int]:
+        return {client: 1 for client in clients if client not in self.view.members}
 
     def _observe_plain(self, round: int, clients: tuple[str, ...], value: Floats) -> None:
         encoded = self.view.encoding_in(round).encode_sum(value) if self.view.scheme else value

@@ -31,7 +31,7 @@ from ddpsa_actors.threats.flaws import isolated_updates
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.secrecy_game import SecrecyGame
 from ddpsa_actors.threats.unread import custom_roles_in, has_public_masks, unread_kinds
-from ddpsa_actors.threats.verdict import Verdict, judge_view
+from ddpsa_actors.threats.verdict import Verdict, judge_view, with_proofs_read
 from ddpsa_actors.threats.view import Truth, View, Wiretap
 
 CONFIDENCE = 0.99
@@ -110,9 +110,11 @@ def probe(
                 simulation.setup.protocol,
                 simulation.screen.checks,
                 wiretap.truth.rounds_with_server_noise,
+                all(each.keeps_the_sum for each in simulation.setup.defences),
             )
             knowledge.isolated = isolated_updates(knowledge, wiretap.truth, simulation.setup.plan.layout.values)
             verdict = judge_view(knowledge, wiretap.truth, simulation.setup, game.play(knowledge), unread_in(view))
+            verdict = with_proofs_read(verdict, knowledge, wiretap.truth, simulation.setup)
             attacks, pictures = _attack(simulation, knowledge, wiretap.truth, side)
             scores = score_adversary(adversary, knowledge.view, wiretap.truth, side) if adversary else None
             verdicts.append(replace(verdict, attacks=attacks, adversary=scores))

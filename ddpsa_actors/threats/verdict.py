@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -16,7 +16,7 @@ from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.messages import arrays_in
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.sharing.encoding import Lattice
-from ddpsa_actors.threats.flaws import find_leaks, isolated_by_key, unequal_terms
+from ddpsa_actors.threats.flaws import find_leaks, isolated_by_key, proof_leaks, selected_by_aggregate, unequal_terms
 from ddpsa_actors.threats.knowledge import Knowledge, KnownSum
 from ddpsa_actors.threats.secrecy_game import GameResult
 from ddpsa_actors.threats.view import ClientRound, Truth, View
@@ -51,6 +51,29 @@ class Verdict:
     """The kinds of message in the view that the probe could not read."""
 
 
+@dataclass(frozen=True)
+class VerdictWithProofs(Verdict):
+    proofs_opened: int = 0
+    """How many of the outsiders' norm proofs the coalition saw checked. One that leaks is among the `flaws`."""
+
+
+def with_proofs_read(verdict: Verdict, knowledge: Knowledge, truth: Truth, setup: Setup) -> Verdict:
+    """Adds what the servers' checks of the norm proofs show. A proof without fresh masks shows sums of an update."""
+    if not (setup.plan.norm_bound and setup.servers):
+        return verdict
+    found = [proof_leaks(knowledge, truth, each) for each in setup.defences]
+    if leaking := {client for _, clients in found for client in clients}:
+        verdict = replace(
+            verdict,
+            learns="updates",
+            exposed_clients=sorted({*verdict.exposed_clients, *leaking}, key=index_of),
+            how=sorted({*verdict.how, "proofs"}),
+            flaws=sorted({*verdict.flaws, "unmasked proofs"}),
+            epsilon=None,
+        )
+    return VerdictWithProofs(**vars(verdict), proofs_opened=sum(count for count, _ in found))
+
+
 def judge_view(
     knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResult | None, unread: set[str] | None
 ) -> Verdict:
@@ -75,11 +98,14 @@ def judge_view(
     if by_key := isolated_by_key(knowledge):
         exposed |= by_key
         how.add("unequal keys")
+    if selected := selected_by_aggregate(knowledge, truth):
+        exposed, how = exposed | selected, how | {"robust aggregate"}
     if unread is not None:
         unread = unread | _misread_kinds(knowledge, truth, errors)
         if in_the_clear := _found_in(view, unread, truth):
             exposed, how = exposed | in_the_clear, how | {"received"}
     may_hide_more = unread and any(client not in (*exposed, *view.members) for client, _ in truth.noisy)
+    may_hide_more = may_hide_more or bool(knowledge.robust_means and not exposed)  # A median holds single values.
     has_released = PARAMETER_SERVER in view.members and any(
         outcome.total is not None for round, outcome in truth.outcomes.items() if round >= view.from_round
     )

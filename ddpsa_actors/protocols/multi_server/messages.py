@@ -1,10 +1,19 @@
 """The messages of the multi-server protocol, in the order of a round."""
 
+import operator
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from ddpsa_actors.arrays import Floats, Words
-from ddpsa_actors.rounds.messages import CarriesVector, MessageChecks, NamesClients, Route, is_time, size_of
+from ddpsa_actors.rounds.messages import (
+    BYTES_PER_CLIENT_ID,
+    CarriesVector,
+    MessageChecks,
+    NamesClients,
+    Route,
+    is_time,
+    size_of,
+)
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.sharing.schemes import Payload
 
@@ -16,6 +25,13 @@ class Opening(NamesClients):
     ROUTE = Route(PARAMETER_SERVER, "server", deadlines=1)
 
     due: int
+    key: bytes | None = field(default=None, kw_only=True, repr=False)
+    """A secret for the servers, if a defence needs one. No client may learn it."""
+
+    @property
+    def payload_bytes(self) -> int:
+        """Returns the size of the names and the key."""
+        return self._bytes_of_names() + size_of(self.key)
 
     def _is_well_formed(self, checks: MessageChecks) -> bool:
         return is_time(self.due) and checks.are_clients(self.clients)
@@ -53,9 +69,16 @@ class Holdings(NamesClients):
     """A server tells the parameter server whose shares it holds."""
 
     ROUTE = Route("server", PARAMETER_SERVER, deadlines=2, begins="agreement")
+    rejected: tuple[str, ...] | None = field(default=None, kw_only=True, repr=False)
+    """The clients whose proofs failed, under `defences.max_norm`."""
+
+    @property
+    def payload_bytes(self) -> int:
+        """Returns four bytes for each client that it names."""
+        return self._bytes_of_names() + BYTES_PER_CLIENT_ID * operator.length_hint(self.rejected)
 
     def _is_well_formed(self, checks: MessageChecks) -> bool:
-        return checks.are_clients(self.clients)
+        return checks.are_clients(self.clients) and (self.rejected is None or checks.are_clients(self.rejected))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

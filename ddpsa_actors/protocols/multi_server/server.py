@@ -118,6 +118,9 @@ class Server(Actor):
         held = tuple(filter(self.shares.__contains__, self.cohort or ()))
         for defence in self._defences:
             held = defence.vouched_for(self, held)
+        self._send_holdings(held)
+
+    def _send_holdings(self, held: tuple[str, ...]) -> None:
         self.send(PARAMETER_SERVER, Holdings(self.round, held))
         self.log(logging.DEBUG, "holdings reported", self.round, clients=len(held))
 

@@ -31,8 +31,15 @@ class UnsharedParameterServer(ParameterServerBase):
     def add_plain_updates(self) -> None:
         """Includes each client whose update arrived, and releases their sum. It runs only without sharing."""
         self.left_out = {each: "its update did not arrive in time" for each in self.cohort if each not in self.replies}
-        if self.include(frozenset(self.replies)):
-            self.release(sum((self.replies[each].payload for each in self.included), np.zeros(self.plan.length)))
+        updates = self._accepted({each: self.replies[each].payload for each in self.cohort if each in self.replies})
+        if self.include(frozenset(updates)):
+            self._release_from(list(updates.values()))
+
+    def _accepted(self, updates: dict[str, Floats]) -> dict[str, Floats]:
+        return updates
+
+    def _release_from(self, updates: list[Floats]) -> None:
+        self.release(sum(updates, np.zeros(self.plan.length)))
 
 
 class Unshared(AggregationProtocol):

@@ -8,8 +8,11 @@ from typing import Any
 from ddpsa_actors.scenario.grid import label
 
 Json = dict[str, Any]
-MATRIX_HEADER = "Attack", "Defence", "Outcome", "Test", "Bytes", "Time a round"
-POISON_NOTE = "Nothing here defends against a poisoned update: secret sharing hides it from everyone."
+MATRIX_HEADER = "Attack", "Defence", "Outcome", "Test", "Who sees single updates", "Bytes", "Time a round"
+POISON_NOTE = (
+    "Secret sharing hides a poisoned update from everyone. A norm bound limits its size, and stops neither a poison "
+    "within that size nor a client that adds no noise."
+)
 _SHOWN = 6
 
 
@@ -27,11 +30,16 @@ def cheat_rows(summary: Json) -> list[tuple[str, str]]:
     if summary.get("sat_out"):
         rows.append(("Damage", f"{summary['sat_out']:,} honest updates did not fit the ring, and were not sent"))
     for name, found in summary.get("defences", {}).items():
-        finding = f"objected in {_rounds(found['caught_rounds'])}" if found["caught_rounds"] else "found nothing wrong"
-        rows.append(
-            ("Defence", f"{name} {finding}" + f", and named {_some(found['accused'])}" * bool(found["accused"]))
-        )
+        rows.append(("Defence", f"{name} {_finding(found)}"))
     return rows
+
+
+def _finding(defence: Json) -> str:
+    if "rule" in defence:
+        return f"took the {defence['rule']} of the updates, which names nobody"
+    finding = f"objected in {_rounds(defence['caught_rounds'])}" if defence["caught_rounds"] else "found nothing wrong"
+    finding += f", and named {_some(defence['accused'])}" if defence["accused"] else ""
+    return finding + (f"; it admits norms up to {defence['proved_norm']:.4g}" if "proved_norm" in defence else "")
 
 
 def outcome_of(adversary: Json) -> str:
@@ -51,6 +59,10 @@ def matrix_rows(sweep: Json, score: str | None) -> list[tuple[str, ...]]:
     if not any("adversaries" in run for run in runs):
         return []
     cells: dict[tuple[str, str], list[Json]] = defaultdict(list)
+    # A variant's name stands for its attack, unless the variants set defences too.
+    variants_defend = any(
+        "defences" in run and not any(key.startswith("defences") for key in run["values"]) for run in runs
+    )
     for run in runs:
         others = {
             key: value
@@ -58,8 +70,10 @@ def matrix_rows(sweep: Json, score: str | None) -> list[tuple[str, ...]]:
             if not key.startswith(("seed", "defences", "adversaries"))
         }
         does = " and ".join(each["does"] for each in run.get("adversaries", ())) or "none"
-        defences = list(run.get("defences", ["none"]))
-        cells[label(run["variant"] or does, others), "both" if defences[1:] else defences[0]].append(run)
+        defences = [each.get("rule", name) for name, each in run.get("defences", {}).items()]
+        cells[
+            label(does if variants_defend else run["variant"] or does, others), " and ".join(defences) or "none"
+        ].append(run)
 
     def cost(cell: list[Json], attack: str, table: str, key: str, unit: str, scale: float) -> str:
         own, *plain = (
@@ -75,11 +89,18 @@ def matrix_rows(sweep: Json, score: str | None) -> list[tuple[str, ...]]:
             defence,
             _outcome_in(cell[0]),
             _score(cell, score),
+            _who_sees_updates(cell[0]),
             cost(cell, attack, "traffic", "bytes", "kB", 1e-3),
             cost(cell, attack, "timing", "seconds_per_round", "ms", 1e3),
         )
         for (attack, defence), cell in cells.items()
     ]
+
+
+def _who_sees_updates(run: Json) -> str:
+    if "secagg" in run:
+        return "the server with enough clients"
+    return "enough servers together" if "client>server" in run["traffic"]["bytes_by_link"] else "the parameter server"
 
 
 def _outcome_in(run: Json) -> str:

@@ -21,6 +21,8 @@ def verdict_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
         advantage = f"{game['advantage']:z.2f} [{game['interval'][0]:.2f}, {game['interval'][1]:.2f}]" if game else "-"
         causes = each["how"] + [f"sees {flaw}" for flaw in each["flaws"] if flaw not in each["how"]]
         causes += [f"cannot read {', '.join(each['unread'])}"] if each.get("unread") else []
+        if each.get("proofs_opened") and "proofs" not in each["how"]:
+            causes.append(f"{each['proofs_opened']:,} proofs seen, all masked")
         learns = each["learns"] + (f" ({', '.join(causes)})" if causes else "")
         without = "unknown" if each.get("unread") else "none holds"
         epsilon = without if each["epsilon"] is None else rounded_up(each["epsilon"]) + doubt

@@ -92,6 +92,8 @@ def require_fit(rule: ClippingRule, mechanism: Mechanism | None, scenario: Scena
     privacy = scenario.privacy
     if not 0 <= rule.vote_share < 1:
         raise InputError(f"{rule.name}.vote_share must be at least 0 and under 1.")
+    if scenario.defences.max_norm:
+        _require_fit_for_max_norm(rule, mechanism, scenario)
     if not (rule.reads_records and mechanism):
         return
     if mechanism.is_integer or any(OWN_BOUNDS in mode.excludes for mode in modes_of(scenario)):
@@ -103,6 +105,25 @@ def require_fit(rule: ClippingRule, mechanism: Mechanism | None, scenario: Scena
         raise InputError(
             f"{rule.name} reads its bound from private records, so privacy.epsilon_total would not hold. Accept a "
             "nominal epsilon with privacy.nominal = true."
+        )
+
+
+def _require_fit_for_max_norm(rule: ClippingRule, mechanism: Mechanism | None, scenario: Scenario) -> None:
+    if rule.vote_share:
+        raise InputError(f"{rule.name} has votes, which scaling an update down to defences.max_norm would distort.")
+    if mechanism and mechanism.order != 2 and scenario.privacy.noise != "local":
+        raise InputError(
+            f"Scaling a clipped sum down to defences.max_norm can stretch L1 distances, to which {mechanism.name} is "
+            'scaled. Set privacy.noise = "local".'
+        )
+    if (
+        mechanism
+        and mechanism.is_integer
+        and (is_custom(scenario.clipping.method) or (scenario.clipping.decay or 1) < 1)
+    ):
+        raise InputError(
+            "With integer noise the quantisation unit follows the clipping bound, and defences.max_norm needs one that "
+            "stays the same. Use a static bound without clipping.decay."
         )
 
 

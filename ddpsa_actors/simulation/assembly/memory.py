@@ -13,6 +13,7 @@ _COPIES_OF_MODEL = 4
 """These copies include the activations of a pass."""
 _BYTES_PER_MESSAGE = 500
 _BYTES_PER_NEIGHBOUR = 900
+_BYTES_PER_PROOF_ANSWER = 5000
 _BYTES_PER_CLIENT = 1000
 _BYTES_PER_ACTIVE_CLIENT = 4000
 
@@ -35,6 +36,8 @@ def require_memory_for(scenario: Scenario, dataset: Dataset, parameters: int, mo
     if masking := masking_for(scenario, clients):
         actors += cohort * (neighbours := masking.graph_for(cohort).neighbours) * _BYTES_PER_NEIGHBOUR
         what = f"{what.removesuffix(',')}, with {neighbours:,} neighbours for each client,"
+    if scenario.defences.max_norm and servers:
+        actors += cohort * (servers + 10) * _BYTES_PER_PROOF_ANSWER
     needed = _COPIES_OF_RECORDS * dataset.nbytes + _COPIES_OF_MODEL * model_bytes + 8 * parameters * vectors + actors
     require_memory(what, needed, scenario.training.memory_gb)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -68,6 +69,7 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
             f'privacy.noise = "{placement.name}" splits the noise into shares, and {mechanism.name} noise has none. '
             'Set privacy.noise = "local" or "central".'
         )
+    max_norm = scenario.defences.max_norm
     is_coarse = scenario.sharing.is_narrow and not (mechanism and mechanism.is_integer)
     guarantee = Guarantee(
         scenario.privacy,
@@ -85,6 +87,8 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
         cheating_in(scenario),
         most_draws=1 if is_coarse and placement.parts == 1 else math.inf,
         masking=masking_for(scenario, clients),
+        has_nonlinear_step=bool(scenario.defences.aggregate or (max_norm and placement.against == Local.against)),
+        can_reject_honest_clients=bool(max_norm and mechanism and isinstance(placement, Distributed)),
     )
     if is_custom(scenario.privacy.mechanism) and (release := guarantee.release):
         vars(release.mechanism)["_level"] = release.level
@@ -104,17 +108,29 @@ def plan_for(
     sent = compression.groups if compression else tuple(groups)
     clipper = Clipper(guarantee.rule, sent if compression and compression.precedes_clipping else tuple(groups), order)
     calibration = Calibration.of(guarantee, UpdateLayout(sent, guarantee.rule.vote_share > 0), order)
-    return Plan(clipper, compression, calibration, *_noise_and_quantisation(scenario, calibration, record_counts))
+    encoding = encoding_for(scenario, len(record_counts))
+    if not (max_norm := scenario.defences.max_norm):
+        return Plan(
+            clipper, compression, calibration, *_noise_and_quantisation(scenario, calibration, encoding, record_counts)
+        )
+    from ddpsa_actors.privacy.norm_bound import NormBound, digits_for_proofs
+
+    if scenario.servers:
+        encoding = replace(encoding, digits=digits_for_proofs(max_norm, calibration, encoding.digits))
+    noise, quantisation = _noise_and_quantisation(scenario, calibration, encoding, record_counts)
+    bound = NormBound.of(max_norm, calibration, quantisation, is_encoded=bool(scenario.servers))
+    return Plan(clipper, compression, calibration, noise, quantisation, bound)
 
 
 def _noise_and_quantisation(
-    scenario: Scenario, calibration: Calibration, record_counts: Ints
+    scenario: Scenario, calibration: Calibration, encoding: FixedPoint, record_counts: Ints
 ) -> tuple[Noise, Quantisation]:
-    guarantee, encoding = calibration.guarantee, encoding_for(scenario, len(record_counts))
+    guarantee = calibration.guarantee
     is_integer = guarantee.mechanism is not None and guarantee.mechanism.is_integer
     quantisation: Quantisation
     if is_integer or scenario.sharing.is_narrow:
-        worst = _worst_case_sum(scenario, record_counts, encoding.ring, 0.0 if is_integer else encoding.step)
+        keeps_digits = not is_integer or _has_norm_proofs(scenario)
+        worst = _worst_case_sum(scenario, record_counts, encoding.ring, encoding.step if keeps_digits else 0.0)
         if is_integer or (guarantee.mechanism and not guarantee.placement.is_added_by_clients):
             rounding = RoundingBeforeNoise(calibration, encoding, worst)
             return LatticeNoise(calibration, rounding), rounding
@@ -155,6 +171,7 @@ def warnings_for(scenario: Scenario, plan: Plan, dataset: Dataset) -> list[str]:
         *plan.quantisation.warnings,
         *noise_warnings(plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd"),
         *waste_warnings(guarantee),
+        *(plan.norm_bound.warnings(plan.quantisation.first_bound) if plan.norm_bound else ()),
         *(guarantee.masking.warnings if guarantee.masking else ()),
         *_about_idle_rounds(scenario),
     ]
@@ -201,8 +218,14 @@ def scheme_for(scenario: Scenario, length: int) -> Scheme | None:
     if not (home := SCHEMES[scenario.sharing.scheme].home):
         return None
     kind: type[Scheme] = class_in("sharing", home)
+    if _has_norm_proofs(scenario):
+        kind = class_in("protocols", "multi_server.norm_proofs:ProvedShares")
     ring = kind.ring_of(scenario.sharing.ring_bits)
     return kind(ring, max(1, scenario.servers), max(1, scenario.servers_needed), length)
+
+
+def _has_norm_proofs(scenario: Scenario) -> bool:
+    return bool(scenario.defences.max_norm and scenario.servers)
 
 
 def encoding_for(scenario: Scenario, clients: int) -> FixedPoint:

@@ -14,7 +14,7 @@ from ddpsa_actors.rounds.protocol import AggregationProtocol, Defence
 from ddpsa_actors.rounds.setup import LocalSteps, Setup
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
-from ddpsa_actors.scenario.modes import DEFENCES, SCHEMES, names_a_class
+from ddpsa_actors.scenario.modes import AGGREGATES, DEFENCES, SCHEMES, names_a_class
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
@@ -80,9 +80,18 @@ def protocol_for(scenario: Scenario, length: int) -> AggregationProtocol:
 
 
 def defences_for(scenario: Scenario, plan: Plan, scheme: Scheme | None) -> tuple[Defence, ...]:
-    defences = [class_in("protocols", DEFENCES[name].home)(plan, scheme) for name, is_on in scenario.defences if is_on]
+    defences = [_defence(name, scenario, plan, scheme) for name in scenario.defences.in_use]
     assert sum(each.sends_key for each in defences) <= 1, "Two defences would share one secret key."
     return tuple(defences)
+
+
+def _defence(name: str, scenario: Scenario, plan: Plan, scheme: Scheme | None) -> Defence:
+    if name == "aggregate":
+        rule = class_in("protocols", AGGREGATES[str(scenario.defences.aggregate)].home)
+        return class_in("protocols", "unshared.defences:RobustAggregate")(scenario.defences, rule)
+    if scheme is None:
+        return class_in("protocols", DEFENCES[name].without_sharing)(plan)
+    return class_in("protocols", DEFENCES[name].home)(plan, scheme)
 
 
 def cheats_for(setup: Setup, problem: Problem) -> Cheats:

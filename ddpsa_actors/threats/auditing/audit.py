@@ -244,6 +244,8 @@ class _Subject:
         )
         if setup.plan.compression:
             aside.append("the compressor in the worst case, where a vector that fills the bound stands for its output")
+        if scenario.defences.max_norm or scenario.defences.aggregate:
+            aside.append("what the defences against poisoning do to the noisy updates, and any proofs")
         aside += ["faults, timing and the sizes of messages", "the last bits of floating-point noise"]
         if scenario.privacy.randomness != SECRET:
             aside.append("the seed, from which the noise follows: the observer does not know it")

@@ -31,7 +31,7 @@ from ddpsa_actors.simulation.assembly.setup import setup_around
 from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, Estimates, members_of
-from ddpsa_actors.threats.auditing.neighbours import Neighbours, uncompressed
+from ddpsa_actors.threats.auditing.neighbours import Neighbours, with_plain_sums
 from ddpsa_actors.threats.auditing.run_length import at_run_length
 from ddpsa_actors.threats.unread import custom_roles_in
 
@@ -152,7 +152,7 @@ def _undisturbed(simulation: Simulation, clients: int) -> Scenario:
         changes["training"] |= {"sample_rate": 1.0, "local_learning_rate": 1 / steps}
     changed = {table: getattr(real, table).model_copy(update=keys) for table, keys in changes.items()}
     network = tables.Network(latency_ms=min(real.network.latency_ms, real.federation.deadline_ms / 4))
-    return uncompressed(real).model_copy(update=changed | {"network": network, "faults": [], "devices": []})
+    return with_plain_sums(real).model_copy(update=changed | {"network": network, "faults": [], "devices": []})
 
 
 def _replaying(cast: Cast) -> Cast:

@@ -82,7 +82,7 @@ def worst_case(simulation: Simulation, clients: int) -> Neighbours:
     )
     task, on_cpu = Regression(lambda outputs, _: outputs), replace(real.torch_settings, device=torch.device("cpu"))
     problem = Problem(dataset, _Canary(groups), task, on_cpu, None)
-    return _neighbours(simulation, uncompressed(scenario), problem, clients)
+    return _neighbours(simulation, with_plain_sums(scenario), problem, clients)
 
 
 def own_data(simulation: Simulation, clients: int) -> Neighbours:
@@ -91,8 +91,10 @@ def own_data(simulation: Simulation, clients: int) -> Neighbours:
     return _neighbours(simulation, simulation.scenario, replace(problem, model=copy_of(problem.model).eval()), clients)
 
 
-def uncompressed(scenario: Scenario) -> Scenario:
-    return scenario.model_copy(update={"compression": Compression()})
+def with_plain_sums(scenario: Scenario) -> Scenario:
+    """Returns it without the stages that treat an update as a whole, which would mix the copies of a model."""
+    defences = scenario.defences.model_copy(update=dict.fromkeys(("max_norm", "aggregate", "byzantine")))
+    return scenario.model_copy(update={"compression": Compression(), "defences": defences})
 
 
 def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, clients: int) -> Neighbours:
@@ -128,7 +130,9 @@ def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, cl
     else:
         row = int(present.norms.sum(axis=0).argmax())
         (absent,) = clip(learner_on(_without(problem, row, keeps_count=reads_records)), [0])
-    as_sent = plan_for(uncompressed(scenario), guarantee, counts, plan.layout.groups) if plan.compression else plan
+    as_sent = plan
+    if plan.compression or plan.norm_bound:
+        as_sent = plan_for(with_plain_sums(scenario), guarantee, counts, plan.layout.groups)
     return Neighbours(as_sent, problem.dataset.sizes[:clients], learner, ([present, *others], [absent, *others]))
 
 
