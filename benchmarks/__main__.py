@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import against_peers, against_release, defences, poisoning, protocols, scaling, tables
+from benchmarks import against_peers, against_release, audits, defences, poisoning, protocols, scaling, tables
 
 PARTS = {
     "rounds": lambda options: against_peers.rounds(options.peers, options.turns),
@@ -17,6 +17,7 @@ PARTS = {
     "shamir": lambda options: protocols.shamir_splitting(-(-options.turns // 3)),
     "proof": lambda options: protocols.norm_proof(options.turns),
     "poisoning": lambda options: poisoning.accuracies(),
+    "canaries": lambda options: audits.canaries(-(-options.turns // 3)),
     "tables": lambda options: tables.million_rows(options.turns),
     "dataset": lambda options: tables.images(options.turns),
     "tenfold": lambda options: scaling.tenfold(),

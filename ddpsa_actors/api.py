@@ -2,7 +2,6 @@
 
 import os
 import threading
-import tomllib
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -16,16 +15,14 @@ from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied, SuppliedArguments
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.threads import run_blocking
-from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.judging import invariants_named_by
 from ddpsa_actors.storage.feature_cache import FeatureCache
-from ddpsa_actors.storage.fingerprints import relocated
 from ddpsa_actors.storage.folders import RunFolder
-from ddpsa_actors.storage.formats import TRACE
 from ddpsa_actors.storage.result import Result
-from ddpsa_actors.storage.runs import Attachments, Run
+from ddpsa_actors.storage.runs import Attachments, Run, run_as_begun
 
 FolderPath = str | os.PathLike[str]
 
@@ -98,19 +95,15 @@ async def resume_async(folder: FolderPath, **options: Unpack[Options]) -> Result
     """Does what `resume` does, on the caller's event loop under asyncio or trio, and returns the same `Result`."""
     run_folder = RunFolder(folder)
     run_folder.require_run()
-    with run_folder.locked():
+    supplied = Supplied.among(options, Options.__optional_keys__)
+    with run_folder.locked(), ExitStack() as attached:
+
+        def attachments_for(scenario: Scenario) -> Attachments:
+            return attached.enter_context(_attachments(scenario, supplied, options, run_folder))
+
         checkpoint = run_folder.load()
-        origin = checkpoint.content.origin
-        as_written = load_scenario(tomllib.loads(origin.scenario))
-        scenario = relocated(as_written, run_folder.path, origin.code_hashes)
-        supplied = Supplied.among(options, Options.__optional_keys__)
-        with _attachments(scenario, supplied, options, run_folder) as attachments:
-            if attachments.python_only() != origin.python_only:
-                arguments = "".join(f", {name}=..." for name in origin.python_only)
-                raise InputError(f"Resume this run as it was started: ddpsa_actors.resume({str(folder)!r}{arguments}).")
-            trace = TRACE in checkpoint.content.journals
-            prepared = Run(scenario, attachments, trace, as_written, checkpoint.key, origin.has_generic_amplification)
-            return await prepared.resume_in(run_folder, checkpoint)
+        prepared = run_as_begun(run_folder, checkpoint, attachments_for, "ddpsa_actors.resume")
+        return await prepared.resume_in(run_folder, checkpoint)
 
 
 def _blocking(start: Callable[..., Coroutine[Any, Any, Result]], options: Options) -> Result:

@@ -26,6 +26,7 @@ for command in (
     checking.check,
     threats.probe,
     threats.audit,
+    threats.attack,
     studying.sweep,
     studying.report,
     describing.budget,

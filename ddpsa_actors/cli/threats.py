@@ -1,4 +1,4 @@
-"""`ddpsa probe` and `ddpsa audit`."""
+"""`ddpsa probe`, `ddpsa audit` and `ddpsa attack`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,7 +7,7 @@ import typer
 
 from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.storage.findings import FindingsFile
-from ddpsa_actors.storage.formats import AUDIT, PROBE, WHOLE_RUN_AUDIT
+from ddpsa_actors.storage.formats import AUDIT, CANARY_AUDIT, PROBE, WHOLE_RUN_AUDIT
 
 Findings = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Also save the findings in this folder.")]
 
@@ -53,6 +53,9 @@ def audit(
     whole_run: Annotated[
         bool, typer.Option("--whole-run", help="Test the total of all rounds, not one round.")
     ] = False,
+    canaries: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Test one real training run, with N gradient canaries in it.")
+    ] = None,
     out: Findings = None,
     overwrite: options.Overwrite = False,
     overrides: options.Overrides = None,
@@ -60,13 +63,14 @@ def audit(
 ) -> None:
     """Hold a measured lower bound on epsilon against the claim."""
     loaded = options.scenario_from(scenario, overrides)
-    findings = FindingsFile(out, WHOLE_RUN_AUDIT if whole_run else AUDIT, overwrite) if out else None
+    name = CANARY_AUDIT if canaries else WHOLE_RUN_AUDIT if whole_run else AUDIT
+    findings = FindingsFile(out, name, overwrite) if out else None
     terminal.configure_logs()
     from ddpsa_actors import threats
     from ddpsa_actors.reports.text import threat_rows
 
     with terminal.working("Auditing"):
-        summary = threats.audit(loaded, trials, whole_run=whole_run).summary
+        summary = threats.audit(loaded, trials, whole_run=whole_run, canaries=canaries).summary
     if findings:
         findings.save(summary)
     if as_json:
@@ -74,3 +78,28 @@ def audit(
     else:
         terminal.print_table(threat_rows.audit_rows(summary))
     terminal.exit_if(summary["failures"])
+
+
+def attack(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a finished run.")],
+    references: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Also compare with N reference models, each trained like the run.")
+    ] = 0,
+    workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
+    as_json: options.Json = False,
+) -> None:
+    """Infer from a run's model which records it was trained on, and save DIR/attack.json."""
+    terminal.configure_logs()
+    from ddpsa_actors import threats
+    from ddpsa_actors.reports.text import membership_rows
+
+    with terminal.working("Attacking"):
+        summary = threats.attack(folder, references, workers=workers, scheduler=scheduler).summary
+    if as_json:
+        terminal.print_json(summary)
+        return
+    for table in membership_rows.tables_of(summary):
+        terminal.print_table(table.rows, table.header)
+        print()
+    terminal.say("\n".join(membership_rows.notes_of(summary)))

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map
 
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import RunError, describe
+from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.problem import Problem
@@ -72,6 +73,19 @@ class Evaluator:
         with self._problem.torch_settings.scoped(), torch.no_grad():
             found = self._evaluate(self.model_with(weights), self._split("test", x, y), ["accuracy"])
         return found.metrics["accuracy"]
+
+    def record_losses(self, weights: Floats, records: Records) -> Floats:
+        """Returns each record's loss. A built-in one is taken in float64, in which a sure answer's is not yet zero."""
+        x, y = self._problem.tensors(records)
+        is_built_in, losses = self._problem.task.custom_loss is None, []
+        with self._problem.torch_settings.scoped(), torch.no_grad():
+            model = self.model_with(weights)
+            for rows in (slice(start, start + self._chunk_records) for start in range(0, len(y), self._chunk_records)):
+                outputs, targets = model(x[rows].clone()), y[rows]
+                if is_built_in:
+                    outputs, targets = outputs.double(), targets.double() if targets.is_floating_point() else targets
+                losses.append(self._problem.loss(outputs, targets).double())
+        return torch.cat(losses).numpy(force=True)
 
     def by_site(self, weights: Floats, owners: Ints, sites: int) -> list[Evaluation]:
         """Returns all metrics of each site's test records."""

@@ -74,6 +74,18 @@ def epsilon(release: Release, rounds: float, delta: float) -> float:
     return min(epsilons.values())
 
 
+def deltas_at(release: Release, rounds: float, epsilons: Floats) -> Floats:
+    """Returns a delta that holds at each epsilon, by the privacy loss distribution, or 1 if there is none."""
+    width = release.mechanism.loss_width(release.level)
+    if rounds > _PLD_MAX_ROUNDS or rounds % 1 or not rounds or width > 500 or epsilons.max() > 500:
+        return np.ones(len(epsilons))
+    with accounting_quietly():
+        if not (one_round := _one_round_pld(release, 4 * _PLD_STEP * max(1.0, width, epsilons.max() / 8))):
+            return np.ones(len(epsilons))
+        deltas = one_round.self_compose(int(rounds)).get_delta_for_epsilon(epsilons)
+    return np.asarray(deltas) + _PLD_ERROR_PER_ROUND * rounds
+
+
 @lru_cache(maxsize=256)
 def calibrate(mechanism: Mechanism, sampling_rate: float, rounds: float, target: float, delta: float) -> Release:
     """Returns the least noise whose epsilon over `rounds` stays within `target`."""

@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.learning.data.labels import names_for
-from ddpsa_actors.reports.parts import Plot, Section, TextTable, finish, line, literal, new_axes
+from ddpsa_actors.reports.parts import Plot, Section, finish, line, literal, new_axes
+from ddpsa_actors.reports.text import TextTable
 from ddpsa_actors.reports.text.run_rows import site_table, undefined_notes
 from ddpsa_actors.storage.files import read_json
 from ddpsa_actors.storage.formats import TEST_CURVES

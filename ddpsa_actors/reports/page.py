@@ -16,19 +16,19 @@ from ddpsa_actors.paths import usable_path
 from ddpsa_actors.reports.parts import Plot, Section, new_axes
 from ddpsa_actors.reports.run_sections import run_sections
 from ddpsa_actors.reports.sweep_sections import sweep_sections
-from ddpsa_actors.reports.threat_sections import audit_sections, probe_sections
+from ddpsa_actors.reports.threat_sections import attack_sections, audit_sections, probe_sections
 from ddpsa_actors.storage.files import read_json
 from ddpsa_actors.storage.findings import write_report
 from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import (
-    AUDIT,
+    ATTACK,
+    AUDITS,
     CHECKPOINT,
     FORMAT,
     PROBE,
     SCENARIO,
     SUMMARY,
     SWEEP_PLAN,
-    WHOLE_RUN_AUDIT,
 )
 
 _TEMPLATES = jinja2.Environment(
@@ -61,9 +61,7 @@ def report(folder: str | os.PathLike[str]) -> Path:
 
 
 def _sections(path: Path) -> Iterator[Section]:
-    found = {
-        name: read_json(path / name) for name in (SUMMARY, PROBE, AUDIT, WHOLE_RUN_AUDIT) if (path / name).exists()
-    }
+    found = {name: read_json(path / name) for name in (SUMMARY, ATTACK, PROBE, *AUDITS) if (path / name).exists()}
     if later := [name for name, content in found.items() if content["format"] > FORMAT]:
         raise InputError(f"{path / later[0]} comes from a later release. Upgrade ddpsa-actors.")
     if SUMMARY in found:
@@ -75,7 +73,9 @@ def _sections(path: Path) -> Iterator[Section]:
         yield Section("Different scenarios", notes=[note])
     if PROBE in found:
         yield from probe_sections(path, found[PROBE])
-    for name in (AUDIT, WHOLE_RUN_AUDIT):
+    if ATTACK in found:
+        yield from attack_sections(found[ATTACK])
+    for name in AUDITS:
         if name in found:
             yield from audit_sections(found[name])
 

@@ -10,16 +10,10 @@ from matplotlib.figure import Figure
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import visible
+from ddpsa_actors.reports.text import TextTable
 
 _MOST_POINTS = 800
 _MOST_LEGEND_ENTRIES = 12
-
-
-@dataclass(frozen=True)
-class TextTable:
-    rows: Sequence[Sequence[str]]
-    header: Sequence[str] = ()
-    name: str = ""
 
 
 @dataclass(frozen=True)

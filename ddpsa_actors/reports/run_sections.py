@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from ddpsa_actors.reports.held_out_sections import held_out_sections
-from ddpsa_actors.reports.parts import Plot, Section, TextTable, finish, line, literal, new_axes
+from ddpsa_actors.reports.parts import Plot, Section, finish, line, literal, new_axes
+from ddpsa_actors.reports.text import TextTable
 from ddpsa_actors.reports.text.run_rows import budget_rows, run_rows
 from ddpsa_actors.reports.time_sections import time_sections
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS

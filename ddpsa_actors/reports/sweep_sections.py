@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.reports.parts import Plot, Section, TextTable, line, literal, new_axes
+from ddpsa_actors.reports.parts import Plot, Section, line, literal, new_axes
 from ddpsa_actors.reports.protocol_sections import protocol_sections
+from ddpsa_actors.reports.text import TextTable
 from ddpsa_actors.reports.text.cheat_rows import MATRIX_HEADER, POISON_NOTE, matrix_rows
 from ddpsa_actors.reports.text.sweep_rows import (
     SweepGroup,

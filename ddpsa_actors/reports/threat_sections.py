@@ -2,16 +2,18 @@
 
 import io
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy.special import ndtr, ndtri
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.reports.parts import Plot, Section, TextTable, finish, line, new_axes
-from ddpsa_actors.reports.text import threat_rows
+from ddpsa_actors.reports.parts import Plot, Section, finish, label_axes, line, new_axes
+from ddpsa_actors.reports.text import TextTable, membership_rows, threat_rows
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.storage.formats import RECOVERED
 from ddpsa_actors.threats.probing import ProbeReport
@@ -34,13 +36,27 @@ def probe_sections(folder: Path, probe: dict[str, Any]) -> Iterator[Section]:
 
 def audit_sections(audit: dict[str, Any]) -> Iterator[Section]:
     is_whole = audit.get("whole_run", False)
-    plots = [_audit_curves("whole-run-roc" if is_whole else "audit-roc", audit, audit)]
+    has_canaries = "canaries" in audit
+    plots = [
+        _audit_curves("canary-roc" if has_canaries else "whole-run-roc" if is_whole else "audit-roc", audit, audit)
+    ]
     if first := audit.get("first_rounds"):
         plots.append(_audit_curves("first-rounds-roc", first, audit))
-    title = "Audit of the whole run" if is_whole else "Audit of one round"
+    title = "Audit of one real run" if has_canaries else "Audit of the whole run" if is_whole else "Audit of one round"
     yield Section(
         title, [TextTable(threat_rows.audit_rows(audit))], plots, [f"Failed: {each}" for each in audit["failures"]]
     )
+
+
+def attack_sections(attack: dict[str, Any]) -> Iterator[Section]:
+    caption = "How well the model tells its training records from held-out ones. The lower left matters most."
+    plot = Plot("attack-roc", caption, partial(_draw_attack, attack))
+    tables, notes = list(membership_rows.tables_of(attack)), membership_rows.notes_of(attack)
+    yield Section("What the model gives away", tables, [plot], notes)
+
+
+def _draw_attack(attack: dict[str, Any], axes: Axes) -> None:
+    label_axes(axes, "false positive rate", "true positive rate")
 
 
 def _audit_curves(name: str, part: dict[str, Any], audit: dict[str, Any]) -> Plot:

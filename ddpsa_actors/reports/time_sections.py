@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ddpsa_actors.reports.parts import Plot, Section, TextTable, literal, new_axes
+from ddpsa_actors.reports.parts import Plot, Section, literal, new_axes
+from ddpsa_actors.reports.text import TextTable
 from ddpsa_actors.reports.text.run_rows import left_out_by_device
 from ddpsa_actors.reports.text.sweep_rows import median, target_note
 from ddpsa_actors.scenario.grid import label

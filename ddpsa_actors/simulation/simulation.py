@@ -40,9 +40,8 @@ class Simulation(Federation):
     ) -> None:
         problem = learning.problem
         layout, streams = Layout(problem.model), streams_of(scenario.seed, learning.key)
-        setup = setup_for(
-            scenario, problem.dataset.sizes, layout, learning.supplied, streams, problem.penalty_gradient()
-        )
+        counts = problem.dataset.sizes if learning.public_counts is None else learning.public_counts
+        setup = setup_for(scenario, counts, layout, learning.supplied, streams, problem.penalty_gradient())
         self.learning = learning
         self.warnings = warnings_for(scenario, setup.plan, problem.dataset)
         self.diagnostics = RoundDiagnostics(setup)

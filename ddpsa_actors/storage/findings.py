@@ -1,4 +1,4 @@
-"""What is saved beside a folder's results: its report, and the findings of a probe or an audit."""
+"""What is saved beside a folder's results: its report, and the findings of a probe, an audit or an attack."""
 
 from collections.abc import Mapping
 from pathlib import Path

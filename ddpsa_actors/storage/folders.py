@@ -34,6 +34,7 @@ from ddpsa_actors.storage.files import (
 )
 from ddpsa_actors.storage.findings import report_files
 from ddpsa_actors.storage.formats import (
+    ATTACK,
     CHECKPOINT,
     DATA,
     EXCHANGE,
@@ -43,6 +44,7 @@ from ddpsa_actors.storage.formats import (
     LOCK,
     MANIFEST,
     MODEL,
+    REFERENCES,
     RESULTS,
     ROUNDS,
     SCENARIO,
@@ -128,7 +130,8 @@ class RunFolder(Folder):
         journals = [
             name for name in (ROUNDS, TRACE) if name not in marks or not is_edited(self.path / name, marks[name])
         ]
-        own = [*manifest.own([*RESULTS, *journals, SCENARIO]), *manifest.own_under(FEATURES)]
+        own = [*manifest.own([*RESULTS, *journals, SCENARIO, ATTACK]), *manifest.own_under(FEATURES)]
+        own += manifest.own_under(REFERENCES)
         return [*report_files(manifest), *own, self.path / CHECKPOINT]
 
     def files_of_a_run(self, journals: Iterable[str] = (ROUNDS,)) -> list[Path]:

@@ -36,6 +36,12 @@ PROBE = "probe.json"
 RECOVERED = "recovered.png"
 AUDIT = "audit.json"
 WHOLE_RUN_AUDIT = "audit-whole-run.json"
+CANARY_AUDIT = "audit-canaries.json"
+AUDITS = AUDIT, WHOLE_RUN_AUDIT, CANARY_AUDIT
+
+# An attack's, in the folder of its run
+ATTACK = "attack.json"
+REFERENCES = "references"
 
 
 # A report's

@@ -4,6 +4,7 @@ import logging
 import tempfile
 import threading
 import time
+import tomllib
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.timed_network import Staged
+from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
@@ -26,9 +28,9 @@ from ddpsa_actors.simulation.unlisted_state import lost_state_warning
 from ddpsa_actors.storage.checkpoint import KEY, Checkpoint, Content, JournalMark, Origin
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError
-from ddpsa_actors.storage.fingerprints import code_hashes, fingerprints
+from ddpsa_actors.storage.fingerprints import code_hashes, fingerprints, relocated
 from ddpsa_actors.storage.folders import RunFolder
-from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, ROUNDS, TRACE
+from ddpsa_actors.storage.formats import CHECKPOINT, CHECKPOINT_FORMAT, ROUNDS, TRACE
 from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace, covered_part
 from ddpsa_actors.storage.migrations.checkpoints import with_generic_amplification
 from ddpsa_actors.storage.migrations.models import earlier_fingerprint
@@ -50,6 +52,9 @@ class Attachments:
     def python_only(self) -> list[str]:
         """Returns the arguments that no scenario file can stand in for."""
         return self.supplied.names() + (["actors"] if self.actors and self.actors.replacements() else [])
+
+
+AttachmentsFor = Callable[[Scenario], Attachments]
 
 
 class Run:
@@ -106,25 +111,29 @@ class Run:
 
     async def resume_in(self, folder: RunFolder, checkpoint: Checkpoint) -> Result:
         """The caller holds the folder's lock."""
+        self.restore_from(folder, checkpoint, "resumed")
+        if lost := self.simulation.lost_state:
+            self.simulation.warnings.append(lost_state_warning(lost))
+            log(logging.WARNING, lost_state_warning(lost))
+        self._wall_seconds = checkpoint.content.wall_seconds
+        self._began -= self._wall_seconds
+        return await self._continue_in(folder, checkpoint)
+
+    def restore_from(self, folder: RunFolder, checkpoint: Checkpoint, purpose: str) -> None:
+        """Puts the simulation where the checkpoint left it, unless one of its inputs has changed."""
         found, content = self._fingerprints(), checkpoint.content
         scenario, learning = self.simulation.scenario, self.simulation.learning
         if checkpoint.key != learning.key:
-            raise InputError(f"The checkpoint in {folder.path} lacks this run's key, so the run cannot be resumed.")
+            raise InputError(f"The checkpoint in {folder.path} lacks this run's key, so the run cannot be {purpose}.")
         for what, fingerprint in content.origin.fingerprints.items():
             if found.get(what) != fingerprint and earlier_fingerprint(what, scenario, learning) != fingerprint:
                 path = scenario.data.path
                 where = f" in {path}" if path and what == "input data" else ""
                 raise InputError(
-                    f"The {what} has changed{where} since the run in {folder.path} began, so it cannot be resumed. "
+                    f"The {what} has changed{where} since the run in {folder.path} began, so it cannot be {purpose}. "
                     "Nothing was touched. Put back what it started with, or start a new run."
                 )
         restore(self.simulation, content.state, checkpoint.arrays)
-        if lost := self.simulation.lost_state:
-            self.simulation.warnings.append(lost_state_warning(lost))
-            log(logging.WARNING, lost_state_warning(lost))
-        self._wall_seconds = content.wall_seconds
-        self._began -= self._wall_seconds
-        return await self._continue_in(folder, checkpoint)
 
     def _checkpoint(self, origin: Origin, marks: dict[str, JournalMark]) -> Checkpoint:
         state, arrays = snapshot_of(self.simulation)
@@ -191,3 +200,27 @@ class Run:
 
     def _fingerprints(self) -> dict[str, str]:
         return fingerprints(self.simulation.learning, self.simulation.setup)
+
+
+def run_as_begun(folder: RunFolder, checkpoint: Checkpoint, attachments_for: AttachmentsFor, call: str) -> Run:
+    """Returns the folder's run before its first round. `call` names the function that the user gave its objects to."""
+    origin = checkpoint.content.origin
+    as_written = load_scenario(tomllib.loads(origin.scenario))
+    scenario = relocated(as_written, folder.path, origin.code_hashes)
+    if (attachments := attachments_for(scenario)).python_only() != origin.python_only:
+        verb, arguments = call.rpartition(".")[2].capitalize(), "".join(f", {name}=..." for name in origin.python_only)
+        raise InputError(f"{verb} this run as it was started: {call}({str(folder.path)!r}{arguments}).")
+    trace = TRACE in checkpoint.content.journals
+    return Run(scenario, attachments, trace, as_written, checkpoint.key, origin.has_generic_amplification)
+
+
+def finished_simulation(folder: RunFolder, supplied: Supplied, actors: Cast | None, call: str) -> Simulation:
+    """Returns the simulation of a finished run as it ended, with its data read again."""
+    if not folder.has_checkpoint:
+        raise InputError(f"{folder.path} is not the folder of a run. A sweep's runs are in its runs/ folder.")
+    if not (checkpoint := Checkpoint.read(folder.path / CHECKPOINT)).is_finished:
+        raise InputError(f"The run in {folder.path} is not finished. Finish it with: {folder.resume_command}")
+    attachments = Attachments(supplied, actors=actors, cache=FeatureCache(folder.path))
+    run = run_as_begun(folder, checkpoint, lambda scenario: attachments, call)
+    run.restore_from(folder, checkpoint, "attacked")
+    return run.simulation

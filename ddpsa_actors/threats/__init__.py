@@ -1,8 +1,17 @@
-"""Coalition views, what they determine, attacks on them, and the privacy audit."""
+"""Coalition views, what they determine, attacks on them and on trained models, and the privacy audit."""
 
+from typing import TYPE_CHECKING
+
+from ddpsa_actors.lazy import lazy_names
 from ddpsa_actors.threats.adversary import Adversary
-from ddpsa_actors.threats.auditing.audit import AuditReport, audit
+from ddpsa_actors.threats.auditing.audit import audit
+from ddpsa_actors.threats.auditing.report import AuditReport
 from ddpsa_actors.threats.probing import ProbeReport, probe
 from ddpsa_actors.threats.view import View, Wiretap
 
-__all__ = ["Adversary", "AuditReport", "ProbeReport", "View", "Wiretap", "audit", "probe"]
+if TYPE_CHECKING:
+    from ddpsa_actors.threats.membership.attack import AttackReport, attack
+
+__all__ = ["Adversary", "AttackReport", "AuditReport", "ProbeReport", "View", "Wiretap", "attack", "audit", "probe"]
+
+__getattr__ = lazy_names(__name__, {"threats.membership.attack": ["AttackReport", "attack"]})

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -51,6 +51,8 @@ class Dataset:
     """How many of the source's rows the split gave to validation and test."""
     repeated_records: int = 0
     """How many training records are also in the user's own validation or test set."""
+    train_rows: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    """The position of each training record in the source."""
 
     @property
     def unprotected_records(self) -> int:
@@ -141,6 +143,7 @@ def build_dataset(source: SourceRecords, own: dict[str, SourceRecords], how: Pre
         form_of(features.of(source.x, train[:1], how.table_dtype)) if how.extract else None,
         held_out_records=len(source.x) - source.own_test_rows - len(train),
         repeated_records=repeated,
+        train_rows=train,
     )
 
 

@@ -10,8 +10,8 @@ from ddpsa_actors.scenario.grid import label
 Json = dict[str, Any]
 MATRIX_HEADER = "Attack", "Defence", "Outcome", "Test", "Who sees single updates", "Bytes", "Time a round"
 POISON_NOTE = (
-    "Secret sharing hides a poisoned update from everyone. A norm bound limits its size, and stops neither a poison "
-    "within that size nor a client that adds no noise."
+    "An update may be poisoned, and secret sharing hides it from everyone. A norm bound stops neither a poison that is "
+    "within it nor a client that adds no noise."
 )
 _SHOWN = 6
 

@@ -69,7 +69,7 @@ def probe_note(probe: dict[str, Any]) -> str:
 def audit_rows(audit: dict[str, Any]) -> list[tuple[str, str]]:
     """It also reads the findings of release 75e2cd4, which have fewer keys."""
     rows = [("Observer", OBSERVERS[audit["observer"]]), ("Claim", _claim(audit, audit))]
-    rows += _finding_rows("Worst case", audit, audit)
+    rows += _finding_rows("Canaries" if "canaries" in audit else "Worst case", audit, audit)
     if audit["own_data"]:
         rows += _finding_rows("Own data", audit["own_data"], audit)
     if first := audit.get("first_rounds"):
@@ -98,10 +98,23 @@ def _finding_rows(name: str, found: dict[str, Any], audit: dict[str, Any]) -> li
         f"{what} is at least {math.floor(bound * 1000) / 1000:g}" for what, bound in bounds.items() if bound is not None
     )
     reach = f"{found['smallest_detectable']:.3g}, and prove none above {found['largest_provable']:.3f}"
+    if "canaries" in found:
+        detail = [
+            f"{found['right_guesses']:,} of {found['guesses']:,} guesses about {found['canaries']:,} canaries were "
+            f"right. So many can prove no epsilon above {found['largest_provable']:.3g}",
+            *(["a bound under the claim is no proof of privacy"] if found["verdict"] != "violated" else []),
+        ]
+        if found["mu_lower_bound"] is not None:
+            least_of_any = math.floor(found["any_mechanism_bound"] * 1000) / 1000
+            detail.insert(
+                0, f"that takes the noise to be Gaussian. For any noise, epsilon is at least {least_of_any:g}"
+            )
+    else:
+        detail = [f"{found['trials']:,} trials a side can detect no epsilon below {reach}"]
     return [
         (name, f"{found['verdict']}: {least}, with {audit['confidence']:.0%} confidence"),
         *([("", found["reason"])] if found.get("reason") else []),
-        ("", f"{found['trials']:,} trials a side can detect no epsilon below {reach}"),
+        *(("", each) for each in detail),
     ]
 
 

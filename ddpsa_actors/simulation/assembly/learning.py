@@ -40,6 +40,8 @@ class LearningParts:
     warnings: list[str]
     key: bytes | None = field(repr=False)
     """The key of all secret draws, or None if they follow from the seed."""
+    public_counts: Ints | None = None
+    """Each client's number of records as the parties are told it, where an audit has added some."""
 
 
 def prepare_learning(
@@ -52,8 +54,18 @@ def prepare_learning(
     """`key` is that of a secret run which goes on. A new one gets its own from the operating system."""
     if key is None and scenario.privacy.randomness == SECRET:
         key = secrets.token_bytes(_KEY_BYTES)
+    custom_metrics(scenario, supplied)  # A mistake there shows before the data is read.
+    return learning_around(problem_for(scenario, supplied, store), scenario, supplied, make_learner, key)
+
+
+def learning_around(
+    problem: Problem,
+    scenario: Scenario,
+    supplied: Supplied,
+    make_learner: MakeLearner = Learner,
+    key: bytes | None = None,
+) -> LearningParts:
     metrics = custom_metrics(scenario, supplied)
-    problem = problem_for(scenario, supplied, store)
     require_memory_for(scenario, problem.dataset, Layout(problem.model).size, bytes_in(problem.model))
     warnings = problem.dataset.warnings + checked_loss(problem)
     with problem.torch_settings.scoped():

@@ -4,30 +4,28 @@ import math
 import operator
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Unpack
+from typing import Unpack
 
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.accounting import epsilon
 from ddpsa_actors.privacy.cohorts import CyclicCohorts
-from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.scenario.modes import SECRET, is_custom
-from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.auditing import neighbours
 from ddpsa_actors.threats.auditing.doubts import Fit, fit_of, reasons_in, reasons_in_the_tails
 from ddpsa_actors.threats.auditing.harness import AuditHarness
-from ddpsa_actors.threats.auditing.lower_bound import AUDIT_CONFIDENCE, Claim, Finding
+from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
 from ddpsa_actors.threats.auditing.one_round import audit_one_round, copies_for
+from ddpsa_actors.threats.auditing.report import AuditReport, FirstRounds
 from ddpsa_actors.threats.auditing.whole_run import COPIES_PER_TRIAL, WholeRun, affordable_trials
 
 _TRIALS = 20_000
@@ -37,89 +35,28 @@ _ROUNDS_ON_OWN_DATA = 2000
 _EASY_REACH = 0.5
 
 
-@dataclass(frozen=True)
-class FirstRounds:
-    """This is the start of a run whose whole claim is too large for any test to refute."""
-
-    rounds: int
-    claimed_epsilon: float | None
-    claimed_mu: float | None
-    finding: Finding
-
-
-@dataclass(frozen=True)
-class AuditReport:
-    """This is what an audit found: lower bounds on epsilon that hold with 95% confidence, beside the claim."""
-
-    observer: str
-    claimed_epsilon: float | None
-    """The claim for one round or for all, before amplification by sampling."""
-    guaranteed: bool
-    """False if the claim is only nominal, or rests on a user's classes."""
-    worst_case: Finding
-    own_data: Finding | None
-    """The finding on the scenario's own records and model. It is None for a whole run."""
-    scenario: Scenario = field(repr=False)
-    claimed_mu: float | None = None
-    nominal: bool = False
-    """Whether the claim does not hold even for the built-in classes."""
-    whole_run: bool = False
-    first_rounds: FirstRounds | None = None
-    set_aside: list[str] = field(default_factory=list)
-    unverified: list[str] = field(default_factory=list)
-
-    @property
-    def mu_lower_bound(self) -> float | None:
-        """Returns the worst case's lower bound on mu, or None if the claim is not Gaussian."""
-        return self.worst_case.mu_lower_bound
-
-    @property
-    def violated(self) -> bool:
-        """Says whether any finding refutes the claim. False does not prove it."""
-        findings = self.worst_case, self.own_data, self.first_rounds and self.first_rounds.finding
-        return any(each.verdict == "violated" for each in findings if each)
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        """Returns what `ddpsa audit --json` prints."""
-        first = self.first_rounds and asdict(self.first_rounds)
-        found = {
-            "format": FORMAT,
-            "scenario_hash": self.scenario.fingerprint(),
-            "observer": self.observer,
-            "whole_run": self.whole_run,
-            "rounds": self.scenario.training.rounds if self.whole_run else 1,
-            "claimed_epsilon": self.claimed_epsilon,
-            "claimed_mu": self.claimed_mu,
-            "guaranteed": self.guaranteed,
-            "nominal": self.nominal,
-            "unverified": self.unverified,
-            "delta": self.scenario.privacy.delta,
-            "confidence": AUDIT_CONFIDENCE,
-            "violated": self.violated,
-            **asdict(self.worst_case),
-            "own_data": self.own_data and asdict(self.own_data),
-            "first_rounds": first and first.pop("finding") | first,
-            "set_aside": self.set_aside,
-        }
-        failures = ["The audit found less privacy than is claimed."] if self.violated else []
-        return found | {"failures": failures + unmet(self.scenario.expectations("audit"), {"audit": found})}
-
-
 def audit(
     scenario: Source,
     trials: int = _TRIALS,
     *,
     whole_run: bool = False,
+    canaries: int | None = None,
     actors: Cast | None = None,
     **arguments: Unpack[StudyArguments],
 ) -> AuditReport:
     """Plays the real parties on neighbouring inputs, and returns an `AuditReport` with a lower bound on epsilon.
 
     It audits one round, or all of them with `whole_run`. `trials` counts the scored trials per side, and a whole run or
-    the scenario's own data may get fewer. The other keywords are those of `run`.
+    the scenario's own data may get fewer. With `canaries`, it instead trains the scenario once, for real, with so many
+    further units that are each present by a coin toss. The other keywords are those of `run`.
     """
     (loaded, supplied), trials = scenario_and_supplied(scenario, arguments), operator.index(trials)
+    if canaries is not None:
+        from ddpsa_actors.threats.auditing.one_run import audit_with_canaries  # It needs scipy.stats, which is slow.
+
+        if trials != _TRIALS:
+            raise InputError("An audit with canaries is one run, in which each canary is a trial. Give no trials.")
+        return audit_with_canaries(loaded, prepare_learning(loaded, supplied), operator.index(canaries), actors)
     simulation = Simulation(loaded.without_adversaries(), prepare_learning(loaded, supplied), actors=actors)
     subject = _Subject(simulation)
     if not 1 <= trials <= (most := MAX_CLIENT_TRIALS // (1 if whole_run else subject.clients)):

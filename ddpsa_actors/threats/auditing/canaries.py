@@ -1,0 +1,255 @@
+"""Gradient canaries in a real run: the learner that holds them, and the observer that scores them round by round.
+
+A canary is one more unit, whose gradient is large in one coordinate of its own and zero in all others.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Ints, Mask
+from ddpsa_actors.learning.clipped_sums import Batch, Clipped
+from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.optimizer import OptimizerState, Sgd
+from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.privacy.compression import PartyCompressor
+from ddpsa_actors.privacy.guarantee import Insiders
+from ddpsa_actors.rounds.events import Outcome, Secrets, ServerNoise, Update
+from ddpsa_actors.rounds.messages import route_of
+from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.runtime.streams import Streams, uniforms
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
+from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.threats.unread import custom_roles_in, unread_kinds
+
+_PAST_THE_BOUND = 10
+_VALUES_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Canaries:
+    """Each array has one entry for each canary. They are sorted by the client that holds them."""
+
+    clients: Ints
+    places: Ints
+    signs: Floats
+    is_present: Mask
+
+    @classmethod
+    def drawn(cls, clients: Ints, parameters: int, streams: Streams) -> "Canaries":
+        generator, count = streams.generator("audit-coins/canaries"), len(clients)
+        places, signs = generator.choice(parameters, count, replace=False), generator.choice([-1.0, 1.0], count)
+        return cls(np.sort(clients), places, signs, generator.random(count) < 0.5)
+
+    def held_by(self, client: int) -> slice:
+        return slice(*np.searchsorted(self.clients, [client, client + 1]).tolist())
+
+
+class CanaryLearner(Learner):
+    """It adds each client's canaries to that client's real units. A client past the real ones is itself a canary."""
+
+    def __init__(self, learner: Learner, canaries: Canaries, usual_size: float) -> None:
+        vars(self).update(vars(learner))
+        self._real, self._canaries, self._usual_size = learner, canaries, usual_size
+        self._real_clients = len(learner.problem.dataset.sizes)
+        self.real_sums: dict[int, Floats] = {}
+        """What each client's real units add to the canaries' coordinates in the latest round."""
+        self.was_asked = False
+
+    def require_no_kept_state(self) -> None:
+        self._real.require_no_kept_state()
+
+    def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
+        real, others = (
+            [each for each in cohort if (each < self._real_clients) == is_real] for is_real in (True, False)
+        )
+        most = max(1, _VALUES_AT_ONCE // self.engine.layout.size)
+        batches = [tuple(others[start : start + most]) for start in range(0, len(others), most)]
+        return [*(self._real.computed_together(real) if real else ()), *batches]
+
+    def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
+        self.was_asked = True
+        if batch.clients[0] < self._real_clients:
+            real = self._real.clipped(batch, clipper)
+            self.real_sums.update(zip(batch.clients, real.sums[:, self._canaries.places], strict=True))
+        else:
+            real = self._without_records(batch, clipper)
+        rows = [self._drawn(client, batch.round) for client in batch.clients]
+        counts, drawn = np.array(list(map(len, rows))), np.concatenate(rows)
+        if not len(drawn):
+            return real
+        owners, places = np.repeat(np.arange(len(rows)), counts), self._canaries.places[drawn]
+        groups = np.searchsorted([each.span.stop for each in clipper.groups], places, side="right")
+        bounds = real.bounds[owners, groups]
+        norms, own = np.zeros((len(clipper.groups), len(drawn))), (groups, np.arange(len(drawn)))
+        norms[own] = _PAST_THE_BOUND * np.where(np.isfinite(bounds), bounds, self._usual_size)
+        real.sums[owners, places] += (
+            self._canaries.signs[drawn] * (norms * clipper.factors(norms, real.bounds, counts))[own]
+        )
+        order = np.argsort(np.concatenate([np.repeat(np.arange(len(rows)), real.units), owners]), kind="stable")
+        return replace(real, norms=np.hstack([real.norms, norms])[:, order], units=real.units + counts)
+
+    def _drawn(self, client: int, round: int) -> Ints:
+        """Returns the client's canaries that are present, and in this round's sample of records."""
+        own, rate = self._canaries.held_by(client), self.settings.sample_rate
+        is_drawn = self._canaries.is_present[own]
+        if rate < 1 and self.trainer is None:
+            is_drawn = is_drawn & (
+                uniforms(self._streams.words("sample/canaries", [client], round, len(is_drawn))[0]) < rate
+            )
+        return own.start + np.flatnonzero(is_drawn)
+
+    def _without_records(self, batch: Batch, clipper: Clipper) -> Clipped:
+        count, groups = len(batch.clients), len(clipper.groups)
+        bounds = np.full((count, groups), np.inf if batch.bounds is None else batch.bounds)
+        sums, units = np.zeros((count, len(batch.weights))), np.zeros(count, np.int64)
+        return Clipped(sums, bounds, np.empty((groups, 0)), units, *np.zeros((3, count)))
+
+
+class CanaryScorer(Observer):
+    """It scores each canary from single updates, from sums, or from the models: whichever is the observer's best.
+
+    Like any observer in differential privacy it may know all other units, so it subtracts their part where it can.
+    """
+
+    def __init__(
+        self, canaries: Canaries, learner: CanaryLearner, insiders: Insiders, colluders: Sequence[int]
+    ) -> None:
+        self._canaries, self._learner, self._insiders = canaries, learner, insiders
+        self._colluders = set(map(client_name, colluders))
+        self.scores = np.zeros(len(canaries.places))
+        self.rounds_read, self.unread = 0, set[str]()
+        self._forget()
+
+    def started(self, simulation: Simulation) -> None:
+        self._setup = setup = simulation.setup
+        self._checks, self._custom_roles = simulation.screen.checks, custom_roles_in(simulation)
+        self._weights, self._bounds = setup.first_weights, setup.plan.first_bounds()
+        self._optimizer_state: OptimizerState = {}
+        insiders, compression, guarantee = self._insiders, setup.plan.compression, setup.plan.guarantee
+        self._expander = compression and PartyCompressor(compression, simulation.streams.public, "attack")
+        can_expand = not compression or compression.is_built_in
+        self._opens_updates = can_expand and (
+            insiders.has_opened_updates or (insiders.parameter_server and not setup.scheme)
+        )
+        self._opens_sums = can_expand and insiders.parameter_server
+        self._members = {*self._colluders, *setup.servers[: insiders.servers]}
+        self._members |= {PARAMETER_SERVER} if self._opens_sums or self._opens_updates else set()
+        self._members |= set(setup.servers) if self._opens_updates else set()
+        self._knows_real_sums = not compression and guarantee.unit.releases_per_round == 1
+        self._groups = np.searchsorted(
+            [each.span.stop for each in setup.plan.clipper.groups], self._canaries.places, "right"
+        )
+        self._groups = self._groups.clip(max=len(setup.plan.clipper.groups) - 1)
+
+    def _forget(self) -> None:
+        self._mail: list[Envelope] = []
+        self._secrets: dict[tuple[str, int], Any] = {}
+        self._known_noise: dict[str, Floats] = {}
+        self._learner.real_sums.clear()
+
+    def delivered(self, envelope: Envelope) -> None:
+        reads_all = self._opens_updates or self._custom_roles
+        if PARAMETER_SERVER in envelope[:2] or (reads_all and envelope.recipient in self._members):
+            self._mail.append(envelope)
+
+    def measured(self, actor: str, reading: object) -> None:
+        if isinstance(reading, Outcome):
+            self._read(reading)
+            self._weights, self._bounds = reading.weights, reading.bounds
+            self._forget()
+        elif isinstance(reading, Secrets) and (self._opens_updates or actor in self._members):
+            self._secrets[actor, reading.round] = reading.content
+        elif isinstance(reading, Update) and actor in self._members:
+            self._known_noise[actor] = reading.noise
+        elif isinstance(reading, ServerNoise) and actor in self._members:
+            self._known_noise[actor] = self._setup.encoding.at(self._bounds).decode(reading.encoded)
+
+    def _read(self, outcome: Outcome) -> None:
+        if self._custom_roles:
+            received = (each for each in self._mail if each.recipient in self._members)
+            self.unread |= unread_kinds(received, self._members, self._custom_roles, self._setup, self._checks)
+        if self._opens_updates or self._opens_sums:
+            opened = {clients: self._at_canaries(each, outcome.round) for clients, each in self._opened(outcome.round)}
+            seen = np.full(len(self.scores), np.nan)
+            for clients, values in sorted(opened.items(), key=lambda each: -len(each[0])):  # The smallest sum counts.
+                held = self._held_by(clients)
+                seen[held] = (values - self._real_part(clients))[held]
+            self._score(seen)
+        elif outcome.abort_reason is None:
+            self._read_step(outcome)
+
+    def _opened(self, round: int) -> list[tuple[tuple[str, ...], Floats]]:
+        """Returns each update or sum that the round's mail gives, by the clients that are in it."""
+        scheme, encoding = self._setup.scheme, self._setup.encoding.at(self._bounds)
+        mail: list[Any] = [each for each in self._mail if each.message.round == round]
+        mail = [each for each in mail if not self._custom_roles or self._checks.is_well_formed(each.message)]
+        if scheme is None:
+            return [
+                ((each.sender,), each.message.payload) for each in mail if route_of(each.message).carries == "update"
+            ]
+        opened, shares = [], defaultdict[tuple[str, ...], dict[int, Any]](dict)
+        for seen in self._setup.protocol.observations(mail, (), self._secrets):
+            if seen.server is not None and (self._opens_updates == (len(seen.clients) == 1) or not self._opens_updates):
+                shares[seen.clients][seen.server] = seen.value
+            elif seen.server is None and not seen.is_masked:
+                opened.append((seen.clients, seen.value))
+        opened += [
+            (clients, scheme.reconstruct(each)) for clients, each in shares.items() if len(each) >= scheme.threshold
+        ]
+        return [(clients, encoding.decode(total) - self._noise_known_in(clients)) for clients, total in opened]
+
+    def _noise_known_in(self, clients: tuple[str, ...]) -> Floats | int:
+        servers = () if self._opens_updates else self._setup.servers
+        return sum(noise for name, noise in self._known_noise.items() if name in clients or name in servers)
+
+    def _read_step(self, outcome: Outcome) -> None:
+        """Plain SGD can be undone exactly. Under another optimizer, a step still points the way of its sum."""
+        optimizer, places, signs = self._setup.optimizer, self._canaries.places, self._canaries.signs
+        before, state = self._weights, self._optimizer_state
+        if not isinstance(optimizer, Sgd):
+            step = np.nan_to_num((before - outcome.weights)[places].astype(np.float64), posinf=0, neginf=0)
+            self.scores += signs * step / (np.abs(step).mean() or 1)
+            self.rounds_read += 1
+            return
+        coasting = optimizer.step(before, np.zeros_like(before), copy.copy(state), outcome.round)
+        rate = optimizer.learning_rate * (each.part_in(outcome.round) if (each := optimizer.recipe.schedule) else 1)
+        with np.errstate(all="ignore"):
+            gradient = (coasting - outcome.weights) / rate
+            optimizer.step(before, gradient, state, outcome.round)
+            seen = gradient[places] * self._setup.expected_units(outcome.included) - self._real_part(outcome.included)
+        is_cohort_secret = self._setup.plan.guarantee.client_sampling_amplifies
+        self._score(seen if is_cohort_secret else np.where(self._held_by(outcome.included), seen, np.nan))
+
+    def _at_canaries(self, update: Floats, round: int) -> Floats:
+        values = update[: self._setup.plan.layout.values]
+        return (self._expander.expand(values, round, {}) if self._expander else values)[self._canaries.places]
+
+    def _held_by(self, clients: Sequence[str]) -> Mask:
+        return np.isin(self._canaries.clients, list(map(index_of, clients)))
+
+    def _real_part(self, clients: Sequence[str]) -> Floats | int:
+        sums = self._learner.real_sums
+        return sum(sums[each] for each in map(index_of, clients) if each in sums) if self._knows_real_sums else 0
+
+    def _score(self, seen: Floats) -> None:
+        """Takes each canary's coordinate in one round, or NaN, and adds about its log-likelihood ratio."""
+        guarantee, is_seen = self._setup.plan.guarantee, np.isfinite(seen)
+        if not is_seen.any():
+            return
+        sizes = 1.0 if self._bounds is None else self._bounds[self._groups[is_seen]]
+        units = self._canaries.signs[is_seen] * seen[is_seen] / sizes
+        rate = guarantee.unit.sampling_rate(
+            guarantee.client_sampling_amplifies and PARAMETER_SERVER not in self._members
+        )
+        if rate < 1 and self._knows_real_sums and guarantee.correlation.bands == 1:
+            variance = max(np.mean(units**2) - rate / 2, 1e-4)
+            self.scores[is_seen] += np.logaddexp(np.log1p(-rate), np.log(rate) + (units - 0.5) / variance)
+        else:
+            self.scores[is_seen] += units - (rate / 2 if self._knows_real_sums else 0)
+        self.rounds_read += 1

@@ -1,0 +1,187 @@
+"""The audit of one real run, with its own model, data, sampling, optimizer and protocol, by gradient canaries."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.actors.cast import Cast
+from ddpsa_actors.errors import InputError, RunError
+from ddpsa_actors.learning.layout import bytes_in
+from ddpsa_actors.privacy.accounting import Release, deltas_at, epsilon
+from ddpsa_actors.privacy.guarantee import Guarantee
+from ddpsa_actors.privacy.mechanisms.gaussian import Gaussian
+from ddpsa_actors.runtime.streams import streams_of
+from ddpsa_actors.runtime.threads import run_blocking
+from ddpsa_actors.scenario.modes import SECRET
+from ddpsa_actors.scenario.names import index_of
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.learning import LearningParts
+from ddpsa_actors.simulation.assembly.memory import require_memory_for
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for
+from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.threats.auditing import guesses
+from ddpsa_actors.threats.auditing.canaries import Canaries, CanaryLearner, CanaryScorer
+from ddpsa_actors.threats.auditing.lower_bound import AUDIT_CONFIDENCE, Claim, Finding
+from ddpsa_actors.threats.auditing.report import AuditReport
+from ddpsa_actors.threats.rates import roc_curve
+
+FEWEST_CANARIES = 20
+_MISS_CHANCE = 1 - AUDIT_CONFIDENCE
+_SHARE_FOR_THE_CURVE = 1 / 16
+
+
+@dataclass(frozen=True)
+class CanaryFinding(Finding):
+    """`trials` counts the canaries."""
+
+    canaries: int = 0
+    guesses: int = 0
+    right_guesses: int = 0
+    any_mechanism_bound: float = 0.0
+    """The lower bound that assumes nothing of the noise. It is `lower_bound` unless the claim is a Gaussian's."""
+    refutes_curve: bool | None = None
+    """Whether the guesses are too good for the accountant's trade-off curve, where that is tested by itself."""
+
+
+def audit_with_canaries(scenario: Scenario, learning: LearningParts, count: int, actors: Cast | None) -> AuditReport:
+    parameters, real = learning.learner.engine.layout.size, learning.problem.dataset.sizes
+    if not FEWEST_CANARIES <= count <= parameters:
+        raise InputError(
+            f"Each canary needs a parameter of its own, and an audit needs at least {FEWEST_CANARIES} canaries. "
+            f"The model has {parameters:,} trainable parameters, and {count:,} canaries were asked for."
+        )
+    are_clients = guarantee_for(scenario, len(real), learning.supplied).unit.is_whole_client
+    guarantee = guarantee_for(scenario, len(real) + count * are_clients, learning.supplied)
+    observer = scenario.audit.observer or guarantee.against
+    insiders = guarantee.insiders_of(observer)
+    cheaters = sorted(map(index_of, scenario.cheaters("client")))
+    colluders = [*cheaters, *np.setdiff1d(np.arange(len(real)), cheaters).tolist()][: insiders.clients]
+    hosts = (
+        np.arange(len(real), len(real) + count)
+        if are_clients
+        else np.setdiff1d(np.arange(len(real)), [*cheaters, *colluders])
+    )
+    if not len(hosts):
+        raise InputError("Every client cheats or colludes with the observer, so none is left to hold a canary.")
+    canaries = Canaries.drawn(np.resize(hosts, count), parameters, streams_of(scenario.seed, learning.key))
+    counts = np.bincount(canaries.clients, minlength=len(real))
+    counts[: len(real)] += real
+    require_memory_for(
+        scenario, replace(learning.problem.dataset, sizes=counts), parameters, bytes_in(learning.problem.model)
+    )
+
+    learner = CanaryLearner(learning.learner, canaries, guarantee.rule.first_bound(0.0) or 1.0)
+    scorer = CanaryScorer(canaries, learner, insiders, colluders)
+    simulation = Simulation(scenario, replace(learning, learner=learner, public_counts=counts), [scorer], actors)
+    run_blocking(simulation.run)
+    if not simulation.completed:
+        raise RunError("No round of the audit completed, so it can say nothing.")
+
+    release = guarantee.release_against(insiders) if guarantee.holds else guarantee.release
+    releases = guarantee.releases_in(simulation.ledger.rounds_charged())
+    claim = _claim(release, releases, guarantee)
+    finding = _finding(scorer.scores, canaries, claim, release, releases).in_doubt(_doubts(learner, scorer))
+    return AuditReport(
+        observer,
+        claim.epsilon,
+        guarantee.holds and release is not None and not simulation.unverified,
+        finding,
+        None,
+        scenario,
+        claim.mu,
+        nominal=not guarantee.holds,
+        whole_run=True,
+        set_aside=_set_aside(simulation, count * are_clients),
+        unverified=simulation.unverified,
+    )
+
+
+def _claim(release: Release | None, releases: float, guarantee: Guarantee) -> Claim:
+    """It has a mu only for Gaussian noise without sampling, whose trade-off curve is exactly a Gaussian's."""
+    if release is None:
+        return Claim(None, guarantee.privacy.delta)
+    is_gaussian = type(release.mechanism) is Gaussian and release.sampling_rate == 1
+    mu = math.sqrt(releases) / release.level if is_gaussian else None
+    return Claim(epsilon(release, releases, guarantee.delta), guarantee.privacy.delta, mu)
+
+
+def _finding(scores: Any, canaries: Canaries, claim: Claim, release: Release | None, releases: float) -> Finding:
+    guessed = partial(guesses.guesses_from, scores, canaries.is_present)
+    tries, mu, refutes_curve = list(map(guessed, guesses.SHARES_TRIED)), None, None
+    bound, best = any_bound, _ = guesses.best_epsilon(tries, claim.delta, _MISS_CHANCE)
+    if claim.mu:
+        best = guessed(guesses.share_to_test(claim.mu, len(scores)))
+        mu, most = (guesses.mu_at_least(each, _MISS_CHANCE) for each in (best, best._replace(right=best.made)))
+        bound, reach = _epsilon_of(mu, claim.delta), _epsilon_of(most, claim.delta)
+    else:
+        reach = guesses.epsilon_at_least(claim.delta, tries[0]._replace(right=tries[0].made), _MISS_CHANCE / len(tries))
+    if not claim.mu and release and claim.epsilon:
+        epsilons = np.linspace(0, claim.epsilon, 100)
+        curve = guesses.curve_through(epsilons, np.append(deltas_at(release, releases, epsilons[:-1]), claim.delta))
+        refutes_curve = guesses.refutes(curve, guessed(_SHARE_FOR_THE_CURVE), _MISS_CHANCE)
+    smallest = 4 / math.sqrt(len(scores))
+    verdict, reason = _verdict(claim, bound, bool(refutes_curve), smallest, reach)
+    present, absent = scores[canaries.is_present], scores[~canaries.is_present]
+    thresholds = np.quantile(scores, np.linspace(0, 1, 60))
+    curve_seen = roc_curve(present, absent, thresholds) if len(present) and len(absent) else []
+    return CanaryFinding(
+        bound,
+        len(scores),
+        smallest,
+        reach,
+        verdict,
+        [list(each) for each in curve_seen],
+        mu,
+        reason,
+        *best,
+        any_mechanism_bound=any_bound,
+        refutes_curve=refutes_curve,
+    )
+
+
+def _verdict(claim: Claim, bound: float, refutes_curve: bool, smallest: float, reach: float) -> tuple[str, str | None]:
+    if claim.epsilon is None:
+        return "no claim", None
+    if bound > claim.epsilon:
+        return "violated", None
+    if refutes_curve:
+        return "violated", "The guesses are too good for the trade-off curve from which the accountant takes epsilon."
+    if smallest <= claim.epsilon < reach:
+        return "consistent", None
+    return "inconclusive", "The claim is too small or too large for so many canaries."
+
+
+def _epsilon_of(mu: float, delta: float) -> float:
+    return float(Gaussian().exact_epsilon(1 / mu, 1, delta)) if mu else 0.0
+
+
+def _doubts(learner: CanaryLearner, scorer: CanaryScorer) -> list[str]:
+    doubts = []
+    if not learner.was_asked:
+        doubts.append("Your `clip` does not take its sums from the learner, so no canary reached the run.")
+    if not scorer.rounds_read:
+        doubts.append("The observer could open nothing that holds a canary.")
+    if scorer.unread:
+        doubts.append(
+            f"The observer got messages that the audit cannot fully read: {', '.join(sorted(scorer.unread))}."
+        )
+    return doubts
+
+
+def _set_aside(simulation: Simulation, further_clients: int) -> list[str]:
+    plan, aside = simulation.setup.plan, []
+    if further_clients:
+        aside.append(f"the real number of clients: the claim is for a federation with {further_clients:,} more")
+    if (groups := len(plan.clipper.groups)) > 1:
+        aside.append(f"the worst case: a canary fills one of the {groups:,} groups' bounds, and a unit could fill all")
+    if plan.clipper.rule.reads_records:
+        aside.append("how the bound depends on the records")
+    if plan.has_votes:
+        aside.append("the quantile votes")
+    aside.append("timing, the sizes of messages, and the last bits of floating-point noise")
+    if simulation.scenario.privacy.randomness != SECRET:
+        aside.append("the seed, from which the noise follows: the observer does not know it")
+    return aside

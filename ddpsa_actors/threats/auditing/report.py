@@ -1,0 +1,78 @@
+"""What an audit of any kind returns."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ddpsa_actors.scenario.expectations import unmet
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.storage.formats import FORMAT
+from ddpsa_actors.threats.auditing.lower_bound import AUDIT_CONFIDENCE, Finding
+
+
+@dataclass(frozen=True)
+class FirstRounds:
+    """This is the start of a run whose whole claim is too large for any test to refute."""
+
+    rounds: int
+    claimed_epsilon: float | None
+    claimed_mu: float | None
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class AuditReport:
+    """This is what an audit found: lower bounds on epsilon that hold with 95% confidence, beside the claim."""
+
+    observer: str
+    claimed_epsilon: float | None
+    """The claim for one round or for all. Only with canaries is it the one after amplification by sampling."""
+    guaranteed: bool
+    """False if the claim is only nominal, or rests on a user's classes."""
+    worst_case: Finding
+    own_data: Finding | None
+    """The finding on the scenario's own records and model. It is None for a whole run."""
+    scenario: Scenario = field(repr=False)
+    claimed_mu: float | None = None
+    nominal: bool = False
+    """Whether the claim does not hold even for the built-in classes."""
+    whole_run: bool = False
+    first_rounds: FirstRounds | None = None
+    set_aside: list[str] = field(default_factory=list)
+    unverified: list[str] = field(default_factory=list)
+
+    @property
+    def mu_lower_bound(self) -> float | None:
+        """Returns the worst case's lower bound on mu, or None if the claim is not Gaussian."""
+        return self.worst_case.mu_lower_bound
+
+    @property
+    def violated(self) -> bool:
+        """Says whether any finding refutes the claim. False does not prove it."""
+        findings = self.worst_case, self.own_data, self.first_rounds and self.first_rounds.finding
+        return any(each.verdict == "violated" for each in findings if each)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """Returns what `ddpsa audit --json` prints."""
+        first = self.first_rounds and asdict(self.first_rounds)
+        found = {
+            "format": FORMAT,
+            "scenario_hash": self.scenario.fingerprint(),
+            "observer": self.observer,
+            "whole_run": self.whole_run,
+            "rounds": self.scenario.training.rounds if self.whole_run else 1,
+            "claimed_epsilon": self.claimed_epsilon,
+            "claimed_mu": self.claimed_mu,
+            "guaranteed": self.guaranteed,
+            "nominal": self.nominal,
+            "unverified": self.unverified,
+            "delta": self.scenario.privacy.delta,
+            "confidence": AUDIT_CONFIDENCE,
+            "violated": self.violated,
+            **asdict(self.worst_case),
+            "own_data": self.own_data and asdict(self.own_data),
+            "first_rounds": first and first.pop("finding") | first,
+            "set_aside": self.set_aside,
+        }
+        failures = ["The audit found less privacy than is claimed."] if self.violated else []
+        return found | {"failures": failures + unmet(self.scenario.expectations("audit"), {"audit": found})}

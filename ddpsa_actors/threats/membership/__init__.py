@@ -1,0 +1,1 @@
+"""Membership inference on the model of a finished run."""

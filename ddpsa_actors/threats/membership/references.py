@@ -1,0 +1,170 @@
+"""The records that an attack is asked about, a model's confidence on each, and reference models trained on halves."""
+
+import logging
+import pickle
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from ddpsa_actors.actors.cast import Cast
+from ddpsa_actors.arrays import Floats, Ints, Mask
+from ddpsa_actors.cluster.connection import (
+    ClusterArguments,
+    cluster_failure,
+    dask_client,
+    require_version,
+    version_here,
+)
+from ddpsa_actors.errors import DdpsaError, RunError
+from ddpsa_actors.learning.data.dataset import Records
+from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.runtime.logs import LOGGER, with_progress
+from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.runtime.threads import run_blocking
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.learning import learning_around
+from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.storage.folders import RunFolder
+from ddpsa_actors.storage.formats import REFERENCES
+from ddpsa_actors.storage.manifest import Manifest
+
+_LEAST_LOSS = 1e-30
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The pool is the run's training records, which are the members, followed by its held-out ones."""
+
+    records: Records
+    members: int
+    clients: Ints
+    """The client that each record belongs to, or -1 for a held-out one whose site is unknown."""
+
+    @classmethod
+    def of(cls, problem: Problem, has_read_validation: bool) -> "Pool":
+        """Validation records that decided when the run stopped are neither members nor fair non-members."""
+        dataset = problem.dataset
+        parts = [dataset.train, dataset.test, *([] if has_read_validation else [dataset.validation])]
+        records = Records(*map(np.concatenate, zip(*(each for each in parts if len(each.y)), strict=True)))
+        known = [np.repeat(np.arange(len(dataset.sizes)), dataset.sizes)]
+        known += [] if dataset.test_owners is None else [dataset.test_owners]
+        clients = np.concatenate(known)
+        return cls(
+            records, len(dataset.train.y), np.pad(clients, (0, len(records.y) - len(clients)), constant_values=-1)
+        )
+
+    def half_for(self, reference: int, seed: int) -> Mask:
+        """Each pair of references takes the two halves of one random split, so every record is in half of them."""
+        count = len(self.clients)
+        order = Streams(seed).generator("reference/half", reference // 2).permutation(count)
+        return (order < count // 2) != bool(reference % 2)
+
+
+def losses_on(pool: Pool, simulation: Simulation) -> Floats:
+    """Returns the loss of the simulation's model on each record, and NaN where that is not finite."""
+    learning = simulation.learning
+    losses = learning.evaluator.record_losses(simulation.parameter_server.weights, pool.records)
+    return np.where(np.isfinite(losses), losses, np.nan)
+
+
+def confidences(losses: Floats, has_classes: bool) -> Floats:
+    """Takes [models, records] losses to a scale on which they are nearly normal, and higher for a better fit."""
+    if (losses < 0).any():
+        return -losses
+    losses = np.maximum(losses, _LEAST_LOSS)
+    return -losses - np.log(-np.expm1(-losses)) if has_classes else -np.log(losses)  # The logit of e^-loss.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """This is all that it takes to train a reference, here or on a worker."""
+
+    scenario: Scenario
+    problem: Problem
+    supplied: Supplied
+    cast: Cast
+    pool: Pool
+
+    def losses_of(self, reference: int) -> Floats:
+        streams, pool, dataset = Streams(self.scenario.seed), self.pool, self.problem.dataset
+        strangers = streams.generator("reference/clients").choice(pool.clients[: pool.members], len(pool.clients))
+        rows = np.flatnonzero(pool.half_for(reference, self.scenario.seed))
+        clients = np.where(pool.clients < 0, strangers, pool.clients)[rows]
+        train = Records(*(each[rows[np.argsort(clients, kind="stable")]] for each in pool.records))
+        dataset = replace(dataset, train=train, sizes=np.bincount(clients, minlength=len(dataset.sizes)))
+        scenario = self._scenario_with(streams.integer(f"reference/{reference}"))
+        level = LOGGER.level
+        try:
+            LOGGER.setLevel(logging.ERROR)  # The run itself has given these warnings.
+            learning = learning_around(replace(self.problem, dataset=dataset), scenario, self.supplied)
+            simulation = Simulation(scenario, learning, actors=self.cast)
+            run_blocking(simulation.run)
+        except DdpsaError as error:
+            raise RunError(f"Reference {reference + 1} could not be trained: {error}") from error
+        finally:
+            LOGGER.setLevel(level)
+        return losses_on(pool, simulation)
+
+    def _scenario_with(self, seed: int) -> Scenario:
+        training = self.scenario.training
+        if not self.scenario.stops_early:
+            training = training.model_copy(update={"evaluate_every": training.rounds + 1})
+        return self.scenario.model_copy(update={"seed": seed, "training": training})
+
+
+def reference_losses(recipe: Recipe, count: int, folder: RunFolder, digest: str, cluster: ClusterArguments) -> Floats:
+    """Returns [count, records]. Each reference's losses are kept in the folder, under the digest of its run."""
+    found = {number: _kept(folder, number, digest, len(recipe.pool.clients)) for number in range(count)}
+    if missing := [number for number, losses in found.items() if losses is None]:
+        Manifest(folder.path).require_room(list(map(_name_of, missing)))
+        with dask_client(cluster) as client:
+            trained = _on_dask(client, recipe, missing) if client else map(recipe.losses_of, missing)
+            for number in with_progress(missing, "References"):
+                found[number] = losses = next(trained)
+                with folder.locked():
+                    content = safetensors.numpy.save({"losses": losses}, {"digest": digest})
+                    Manifest(folder.path).write({_name_of(number): content})
+    return np.array(list(found.values()))
+
+
+def _name_of(reference: int) -> str:
+    return f"{REFERENCES}/{reference + 1:04}.safetensors"
+
+
+def _kept(folder: RunFolder, reference: int, digest: str, records: int) -> Floats | None:
+    for path in Manifest(folder.path).own([_name_of(reference)]):
+        with suppress(OSError, SafetensorError), safetensors.safe_open(path, "numpy") as file:
+            if file.metadata() == {"digest": digest} and (losses := file.get_tensor("losses")).shape == (records,):
+                return losses
+    return None
+
+
+def _on_dask(client: Any, recipe: Recipe, references: Sequence[int]) -> Iterator[Floats]:
+    from ddpsa_actors.cluster.transport import pickled_for_workers  # It needs Dask, which is an extra.
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        sent = client.submit(partial(bytes, pickled_for_workers(recipe)), pure=False)
+        tasks = [
+            client.submit(_on_worker, sent, each, version_here(), pure=False, priority=-each) for each in references
+        ]
+    for task in tasks:
+        try:
+            yield task.result()
+        except DdpsaError:
+            raise
+        except Exception as error:
+            raise cluster_failure(client, error) from error
+
+
+def _on_worker(recipe: bytes, reference: int, version: str) -> Floats:
+    require_version(version)
+    return pickle.loads(recipe).losses_of(reference)
