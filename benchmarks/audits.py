@@ -1,5 +1,6 @@
 """An audit with canaries, beside the plain run of the same scenario."""
 
+import statistics
 import time
 from typing import Any
 
@@ -33,3 +34,23 @@ def once(name: str, keys: dict[str, Any], count: int) -> Work:
 
     timed()  # It loads the libraries.
     return Work(timed)
+
+
+def canary_bounds(turns: int) -> None:
+    print("\nLower bounds from one Gaussian release with 100,000 canaries, as medians of nine seeds")
+    for multiplier in (0.5, 1.0, 2.0):
+        reports = [audit(_one_release(multiplier, seed), canaries=100_000) for seed in range(9)]
+        for name, key in (("Gaussian noise", "lower_bound"), ("any noise", "any_mechanism_bound")):
+            median = statistics.median(each.summary[key] for each in reports)
+            report.figure(f"true epsilon {reports[0].claimed_epsilon:.2f}, assuming {name}", median, "")
+
+
+def _one_release(multiplier: float, seed: int) -> dict[str, Any]:
+    return {
+        "seed": seed,
+        "data": {"samples": 15},
+        "model": {"kind": "mlp", "hidden": [25_000]},
+        "training": {"rounds": 1},
+        "clipping": {"method": "static", "bound": 1.0},
+        "privacy": {"mechanism": "gaussian", "noise_multiplier": multiplier, "delta": 1e-5},
+    }

@@ -37,13 +37,15 @@ def gaussian_game(seed, canaries, mu):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("multiplier", "true", "least"), [(0.5, 9.99, 7.2), (1.0, 4.37, 3.3), (2.0, 1.99, 1.5)])
-def test_one_gaussian_release_gives_nearly_the_published_bounds(multiplier, true, least):
+@pytest.mark.parametrize(("multiplier", "true"), [(0.5, 9.99), (1.0, 4.37), (2.0, 1.99)])
+def test_one_gaussian_release_gives_the_bounds_of_the_bare_game(multiplier, true):
     keys = GAUSSIAN | {"privacy.noise_multiplier": multiplier, "training.rounds": 1, "data.samples": 15}
     keys |= {"model.kind": "mlp", "model.hidden": [25_000]}
     reports = [audit(small(keys | {"seed": seed}), canaries=100_000) for seed in range(9)]
+    bare = [guesses.mu_at_least(gaussian_game(seed, 100_000, 1 / multiplier), 0.05) for seed in range(100)]
+    low, high = np.quantile(bare, [0.1, 0.9])
     assert reports[0].claimed_epsilon == pytest.approx(true, abs=0.01)
-    assert least <= np.median([each.worst_case.lower_bound for each in reports]) < true
+    assert low <= np.median([each.mu_lower_bound for each in reports]) <= high < 1 / multiplier
 
 
 @pytest.mark.parametrize(

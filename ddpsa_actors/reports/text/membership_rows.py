@@ -63,7 +63,7 @@ def tables_of(attack: Json) -> Iterator[TextTable]:
 def notes_of(attack: Json) -> list[str]:
     notes = [
         f"The attack tells {attack['members']:,} training records from {attack['non_members']:,} held-out ones. "
-        f"TPR and FPR are the rates of true and false positives, and brackets hold {attack['confidence']:.0%} intervals. "
+        f"TPR and FPR are the rates of true and false positives. Brackets hold {attack['confidence']:.0%} intervals. "
         "Records are numbered from 0, in the order in which they were read."
     ]
     if not (allowed := attack["allowed"]):

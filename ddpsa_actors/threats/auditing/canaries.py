@@ -14,7 +14,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats, Ints, Mask
 from ddpsa_actors.learning.clipped_sums import Batch, Clipped
 from ddpsa_actors.learning.learner import Learner
-from ddpsa_actors.learning.optimizer import OptimizerState, Sgd
+from ddpsa_actors.learning.optimizer import Adagrad, Adam, OptimizerState, Sgd
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.privacy.compression import PartyCompressor
 from ddpsa_actors.privacy.guarantee import Insiders
@@ -147,6 +147,12 @@ class CanaryScorer(Observer):
         )
         self._groups = self._groups.clip(max=len(setup.plan.clipper.groups) - 1)
 
+    @property
+    def sees_only_noise_and_canaries(self) -> bool:
+        """Says whether it can subtract all else. That follows from the scenario, and from nothing that is drawn."""
+        is_undone = self._opens_updates or self._opens_sums or isinstance(self._setup.optimizer, Sgd)
+        return is_undone and self._knows_real_sums
+
     def _forget(self) -> None:
         self._mail: list[Envelope] = []
         self._secrets: dict[tuple[str, int], Any] = {}
@@ -209,12 +215,15 @@ class CanaryScorer(Observer):
         return sum(noise for name, noise in self._known_noise.items() if name in clients or name in servers)
 
     def _read_step(self, outcome: Outcome) -> None:
-        """Plain SGD can be undone exactly. Under another optimizer, a step still points the way of its sum."""
+        """SGD can be undone exactly. Any other step, less its momentum, still points the way of its sum."""
         optimizer, places, signs = self._setup.optimizer, self._canaries.places, self._canaries.signs
         before, state = self._weights, self._optimizer_state
         if not isinstance(optimizer, Sgd):
             step = np.nan_to_num((before - outcome.weights)[places].astype(np.float64), posinf=0, neginf=0)
-            self.scores += signs * step / (np.abs(step).mean() or 1)
+            momentum = optimizer.betas[0] if isinstance(optimizer, Adam | Adagrad) else 0.0
+            mean = step / (np.abs(step).mean() or 1) * (1 - momentum ** (self.rounds_read + 1))
+            self.scores += signs * (mean - momentum * state.get("mean", 0))
+            state["mean"] = mean
             self.rounds_read += 1
             return
         coasting = optimizer.step(before, np.zeros_like(before), copy.copy(state), outcome.round)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ Curve = Callable[[float], float]
 
 SHARES_TRIED = 1, 1 / 4, 1 / 16, 1 / 64
 _FEWEST_GUESSES = 20
+_WRONG_GUESSES_TRIED = 1, 2, 4, 8, 16, 32, 64, 128, 256
 _HALVINGS = 20
 
 
@@ -35,14 +36,18 @@ def guesses_from(scores: Floats, is_present: Mask, share: float) -> Guesses:
     return Guesses(count, 2 * each, int(ordered[-each:].sum() + (~ordered[:each]).sum()))
 
 
-def share_to_test(mu: float, canaries: int) -> float:
+@lru_cache(maxsize=16)
+def share_to_test(mu: float, canaries: int, miss_chance: float = 0.05) -> float:
     """Returns the share to guess about, from the claim alone, so that choosing it costs no confidence.
 
-    Fewer guesses are surer and more are better counted. Over a wide range, `mu_at_least` is largest on a true claim
-    where about 30 / mu^1.75 guesses are expected to be wrong.
+    Fewer guesses are surer and more are better counted. This share gives the largest bound if the claim is exact and
+    as many guesses are wrong as expected.
     """
-    wrong = min(30 / max(mu, 1e-3) ** 1.75, canaries / 32) / canaries
-    return min(1.0, wrong + float(ndtr(ndtri(wrong) + mu)))
+    most = canaries // 32
+    tries = {min(wrong, most) for wrong in _WRONG_GUESSES_TRIED}
+    expected = [(round(wrong + canaries * ndtr(ndtri(wrong / canaries) + mu)), wrong) for wrong in sorted(tries - {0})]
+    bounds = [(mu_at_least(Guesses(canaries, made, made - wrong), miss_chance), made) for made, wrong in expected]
+    return min(1.0, max(bounds)[1] / canaries) if bounds else 1.0
 
 
 def best_epsilon(tries: Sequence[Guesses], delta: float, miss_chance: float) -> tuple[float, Guesses]:

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -83,7 +82,7 @@ def audit_with_canaries(scenario: Scenario, learning: LearningParts, count: int,
     release = guarantee.release_against(insiders) if guarantee.holds else guarantee.release
     releases = guarantee.releases_in(simulation.ledger.rounds_charged())
     claim = _claim(release, releases, guarantee)
-    finding = _finding(scorer.scores, canaries, claim, release, releases).in_doubt(_doubts(learner, scorer))
+    finding = _finding(scorer, canaries, claim, release, releases).in_doubt(_doubts(learner, scorer))
     return AuditReport(
         observer,
         claim.epsilon,
@@ -108,13 +107,19 @@ def _claim(release: Release | None, releases: float, guarantee: Guarantee) -> Cl
     return Claim(epsilon(release, releases, guarantee.delta), guarantee.privacy.delta, mu)
 
 
-def _finding(scores: Any, canaries: Canaries, claim: Claim, release: Release | None, releases: float) -> Finding:
+def _finding(
+    scorer: CanaryScorer, canaries: Canaries, claim: Claim, release: Release | None, releases: float
+) -> Finding:
+    scores = scorer.scores
     guessed = partial(guesses.guesses_from, scores, canaries.is_present)
     tries, mu, refutes_curve = list(map(guessed, guesses.SHARES_TRIED)), None, None
     bound, best = any_bound, _ = guesses.best_epsilon(tries, claim.delta, _MISS_CHANCE)
     if claim.mu:
-        best = guessed(guesses.share_to_test(claim.mu, len(scores)))
-        mu, most = (guesses.mu_at_least(each, _MISS_CHANCE) for each in (best, best._replace(right=best.made)))
+        if scorer.sees_only_noise_and_canaries:
+            tries = [guessed(guesses.share_to_test(claim.mu, len(scores), _MISS_CHANCE))]
+        miss_chance = _MISS_CHANCE / len(tries)
+        mu, best = max((guesses.mu_at_least(each, miss_chance), each) for each in tries)
+        most = guesses.mu_at_least(tries[0]._replace(right=tries[0].made), miss_chance)
         bound, reach = _epsilon_of(mu, claim.delta), _epsilon_of(most, claim.delta)
     else:
         reach = guesses.epsilon_at_least(claim.delta, tries[0]._replace(right=tries[0].made), _MISS_CHANCE / len(tries))
