@@ -10,10 +10,12 @@ from typing import Any, Unpack
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.cluster.connection import ClusterArguments, dask_client, wants_cluster
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied, SuppliedArguments
 from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.runtime.progress import RoundProgress, notebook_bar
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.scenario.schema import Scenario
@@ -33,13 +35,13 @@ class Options(SuppliedArguments, ClusterArguments, total=False):
     observers: Sequence[Observer]
     actors: Cast
     stop: threading.Event
-    """Once this is set, the run saves a checkpoint after the current round and raises `Interrupted`."""
 
 
 class RunOptions(Options, StudyArguments, total=False):
     pass
 
 
+@takes(RunOptions)
 def run(
     scenario: Source,
     *,
@@ -53,14 +55,12 @@ def run(
     `scenario` is a path, a bundled name, a mapping shaped like the file, or a `Scenario`. With `out`, it writes a run
     folder, which `overwrite` lets replace an earlier run, and to which `trace` adds a line for each message.
 
-    The other keywords replace parts of the scenario (`model`, `loss`, `penalty`, `data`, `validation_data`,
-    `test_data`, `metrics`, `mechanism`, `clipping`, `compressor`, `optimizer`, `actors`, `overrides`), or say how it is
-    run (`observers`, `workers`, `scheduler`, `stop`). Bad input raises `InputError`, and a run that cannot go on raises
-    `RunError`.
+    Bad input raises `InputError`, and a run that cannot go on raises `RunError`.
     """
     return _blocking(partial(run_async, scenario, out=out, overwrite=overwrite, trace=trace), options)
 
 
+@takes(RunOptions)
 async def run_async(
     scenario: Source,
     *,
@@ -83,14 +83,16 @@ async def run_async(
         return await prepared.start_in(folder, partial(folder.require_free, overwrite))
 
 
+@takes(Options)
 def resume(folder: FolderPath, **options: Unpack[Options]) -> Result:
     """Continues the run in that folder from its checkpoint, and returns the `Result` that an unbroken run would have.
 
-    Pass again whatever `run` was given from Python, such as the model, the loss, the data and the actors.
+    It also opens a finished run. Pass again whatever `run` was given from Python, such as the model and the data.
     """
     return _blocking(partial(resume_async, folder), options)
 
 
+@takes(Options)
 async def resume_async(folder: FolderPath, **options: Unpack[Options]) -> Result:
     """Does what `resume` does, on the caller's event loop under asyncio or trio, and returns the same `Result`."""
     run_folder = RunFolder(folder)
@@ -107,16 +109,19 @@ async def resume_async(folder: FolderPath, **options: Unpack[Options]) -> Result
 
 
 def _blocking(start: Callable[..., Coroutine[Any, Any, Result]], options: Options) -> Result:
-    return run_blocking(lambda: start(**options), options.setdefault("stop", threading.Event()))
+    stop = options["stop"] = options.get("stop") or threading.Event()
+    return run_blocking(lambda: start(**options), stop)
 
 
 @contextmanager
 def _attachments(
     scenario: Scenario, supplied: Supplied, options: Options, folder: RunFolder | None
 ) -> Iterator[Attachments]:
-    observers = list(options.get("observers", ()))
+    observers = list(options.get("observers") or ())
     if strangers := [each for each in observers if not isinstance(each, Observer)]:
         raise InputError(f"observers must be instances of ddpsa_actors.Observer, and {strangers[0]!r} is not.")
+    if bar := notebook_bar("Rounds"):
+        observers.append(RoundProgress(bar))
     stop = options.get("stop") or threading.Event()
     with ExitStack() as cluster:
 

@@ -33,12 +33,20 @@ def scenarios(
 ) -> None:
     """List the bundled scenarios, or print one."""
     bundled = catalog.bundled()
-    if name is None:
-        rows = [(each, catalog.headline(path)) for each, path in bundled.items()]
-        if as_json:
-            terminal.print_json([{"name": each, "description": headline} for each, headline in rows])
-        else:
-            terminal.print_table(rows)
+    if name is None and as_json:
+        groups = {each: title for title, names in catalog.grouped().items() for each in names}
+        terminal.print_json(
+            [
+                {"name": each, "description": catalog.headline(path), "group": groups[each]}
+                for each, path in bundled.items()
+            ]
+        )
+    elif name is None:
+        for title, names in catalog.grouped().items():
+            print(f"{title}. Try first: {catalog.first_command(names[0])}")
+            terminal.print_table([(f"  {each}", catalog.headline(bundled[each])) for each in names])
+            print()
+        print("`ddpsa scenarios NAME` prints one, which you can save and edit.")
     elif name not in bundled:
         raise InputError(f"There is no bundled scenario {name!r}.{did_you_mean(name, bundled)}")
     elif as_json:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,7 +12,7 @@ from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.cli.options import LogFormat, LogLevel
 from ddpsa_actors.cli.studying import watch_sweep
 from ddpsa_actors.paths import usable_path
-from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.runtime.progress import RoundProgress
 from ddpsa_actors.storage.formats import CHECKPOINT, SWEEP_PLAN
 
 if TYPE_CHECKING:
@@ -63,23 +63,11 @@ def resume(
         _watch(partial(api.resume, folder, workers=workers, scheduler=scheduler), as_json)
 
 
-class _RoundProgress(Observer):
-    def __init__(self, advance: terminal.Advance) -> None:
-        self._advance = advance
-
-    def started(self, simulation: Any) -> None:
-        self._advance(completed=simulation.round, total=simulation.scenario.training.rounds)
-
-    def round_ended(self, record: dict[str, Any]) -> None:
-        loss = (record["validation"] or {}).get("loss")
-        self._advance(completed=record["round"], **({} if loss is None else {"note": f"validation loss {loss:.3g}"}))
-
-
 def _watch(start: Callable[..., "Result"], as_json: bool) -> None:
     from ddpsa_actors.reports.text.run_rows import run_rows, site_table, undefined_notes
 
     with terminal.working("Rounds") as advance, terminal.stop_on_interrupt() as stop:
-        result = start(observers=[_RoundProgress(advance)], stop=stop)
+        result = start(observers=[RoundProgress(advance)], stop=stop)
     if as_json:
         terminal.print_json(result.summary)
     else:

@@ -1,6 +1,7 @@
 """`ddpsa sweep` and `ddpsa report`."""
 
 from collections.abc import Callable
+from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +10,12 @@ import typer
 
 from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.cli.options import LogFormat, LogLevel
+
+
+class FigureFormat(StrEnum):
+    pdf = "pdf"
+    svg = "svg"
+    png = "png"
 
 
 def sweep(
@@ -44,8 +51,8 @@ def watch_sweep(start: Callable[..., dict[str, Any]], folder: Path, as_json: boo
     if as_json:
         terminal.print_json(summary)
     else:
-        header, rows = group_table(summary)
-        terminal.print_table(rows, header)
+        table = group_table(summary)
+        terminal.print_table(table.rows, table.header)
         if matrix := matrix_rows(summary, headline_metric(summary)):
             print()
             terminal.print_table(matrix, MATRIX_HEADER)
@@ -55,12 +62,17 @@ def watch_sweep(start: Callable[..., dict[str, Any]], folder: Path, as_json: boo
 
 def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run, sweep, probe or audit.")],
+    format: Annotated[
+        FigureFormat | None,
+        typer.Option(case_sensitive=False, help="Also write figures for a paper, and tables as CSV and LaTeX."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Write DIR/report.html, and its figures as files in DIR/figures."""
     from ddpsa_actors import studies
 
-    page = studies.report(folder)
+    terminal.configure_logs()
+    page = studies.report(folder, format and format.value)
     if as_json:
         terminal.print_json({"report": str(page)})
     else:

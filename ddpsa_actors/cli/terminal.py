@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
@@ -17,9 +17,7 @@ from rich.table import Table
 
 from ddpsa_actors.cli.options import LogFormat, LogLevel
 from ddpsa_actors.errors import visible
-from ddpsa_actors.runtime.logs import bar_console
-
-Advance = Callable[..., None]
+from ddpsa_actors.runtime.progress import Advance, bar_console
 
 
 def say(text: object = "", end: str = "\n") -> None:

@@ -68,9 +68,7 @@ def _mismatch(worker: str, theirs: str, ours: str) -> str:
 
 class ClusterArguments(TypedDict, total=False):
     workers: int | None
-    """Starts a Dask cluster of this many processes on loopback."""
     scheduler: str | None
-    """The address of a running Dask scheduler."""
 
 
 def wants_cluster(arguments: ClusterArguments) -> bool:

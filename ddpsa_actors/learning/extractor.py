@@ -26,7 +26,7 @@ from ddpsa_actors.learning.gradients.strategy import TrialTerms
 from ddpsa_actors.learning.inputs import Inputs, as_inputs
 from ddpsa_actors.learning.layout import tensors_hash
 from ddpsa_actors.learning.torch_settings import TorchSettings, seed_torch
-from ddpsa_actors.runtime.logs import with_progress
+from ddpsa_actors.runtime.progress import with_progress
 
 _VALUES_PER_PASS = 1 << 21
 _MOST_RECORDS_PER_PASS = 128

@@ -23,32 +23,24 @@ Metric = Callable[[Any, Any], Any]
 
 
 class SuppliedArguments(TypedDict, total=False):
+    """`keywords.KEYWORDS` describes each of these."""
+
     model: nn.Module
-    """Replaces [model]. It is copied, and keeps its weights and dtype."""
     loss: Loss
-    """Replaces the task's loss. A record's loss is what it gives for a batch of that record alone."""
     penalty: PenaltyTerm
-    """A function of the model alone, which is added to the mean loss."""
     data: Any
-    """Replaces the data source: a DataFrame, a dataset, a DataLoader, (x, y) or (x, y, client), or a list with one
-    entry for each client. [data] still splits and scales it.
-    """
     validation_data: Any
     test_data: Any
-    """Each is the whole of that set, in the form of `data`."""
     metrics: Mapping[str, Metric]
-    """Further metrics by name, each a function of all the outputs and targets of a split."""
     mechanism: Mechanism | type[Mechanism]
     clipping: ClippingRule | type[ClippingRule]
-    """Each replaces the scenario's. Epsilon is then an unverified claim."""
     compressor: Compressor | type[Compressor]
     optimizer: MakeOptimizer
-    """A function of (parameters, lr, **options) that returns a torch optimizer. Neither of the two weakens epsilon."""
 
 
 class StudyArguments(SuppliedArguments, total=False):
+    seed: int
     overrides: Mapping[str, Any]
-    """Dotted keys and their values, as for --set."""
 
 
 @dataclass(frozen=True)

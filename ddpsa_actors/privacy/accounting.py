@@ -1,8 +1,9 @@
 """What a number of identical releases costs in epsilon, and the noise that meets a target."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.privacy.mechanisms.gaussian import Gaussian
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism, accounting_library, accounting_quietly
 
 _PLD_STEP = 1e-4
@@ -72,6 +74,51 @@ def epsilon(release: Release, rounds: float, delta: float) -> float:
             "needs a pure_epsilon, or with a delta above 0, a dp_event, an rdp_curve or a loss_distribution."
         )
     return min(epsilons.values())
+
+
+def composed_epsilon(runs: Sequence[tuple[Release, float]], delta: float) -> float:
+    """Returns the epsilon of runs with independent noise. Each is a release, and how often it is made."""
+    counts: dict[Release, float] = defaultdict(int)
+    for release, count in runs:
+        if type(release.mechanism) is Gaussian and release.sampling_rate == 1:  # These add up to one Gaussian.
+            release, count = replace(release, level=1.0), count / release.level**2
+        counts[release] += count
+    parts = [_in_whole_releases(release, count) for release, count in counts.items() if count]
+    epsilons = [sum(epsilon(release, count, delta / len(parts)) for release, count in parts)]
+    if delta and len(parts) > 1:
+        with accounting_quietly():
+            epsilons += [_composed_rdp(parts, delta), _composed_pld(parts, delta, epsilons[0])]
+    return float(min(epsilons))
+
+
+def _in_whole_releases(release: Release, count: float) -> tuple[Release, int]:
+    if type(release.mechanism) is Gaussian and release.sampling_rate == 1:
+        return replace(release, level=release.level / math.sqrt(count)), 1
+    return release, math.ceil(count)
+
+
+def _composed_rdp(parts: Sequence[tuple[Release, int]], delta: float) -> float:
+    total = np.zeros(len(_REPORTED))
+    for release, count in parts:
+        if not (curve := _one_round_rdp(release)):
+            return math.inf
+        # A divergence grows with its order, so that of the next higher known order bounds it.
+        known = np.append(np.maximum(curve[1], _LEAST_DIVERGENCE), np.inf)
+        total += count * known[np.searchsorted(curve[0], _REPORTED)]
+    return accounting_library().rdp.compute_epsilon(_REPORTED, total, delta)[0]
+
+
+def _composed_pld(parts: Sequence[tuple[Release, int]], delta: float, rough: float) -> float:
+    width = max(release.mechanism.loss_width(release.level) for release, _ in parts)
+    rounds = sum(count for _, count in parts)
+    if width > 500 or rough > 1e5 or rounds > _PLD_MAX_ROUNDS or (error := _PLD_ERROR_PER_ROUND * rounds) > delta / 2:
+        return math.inf
+    step, total = _PLD_STEP * 2 ** max(0, math.ceil(math.log2(max(rough / 8, width)))), None
+    for release, count in parts:
+        if not (one_round := _one_round_pld(release, step)):
+            return math.inf
+        total = total.compose(one_round.self_compose(count)) if total else one_round.self_compose(count)
+    return total.get_epsilon_for_delta(delta - error) if total else 0.0
 
 
 def deltas_at(release: Release, rounds: float, epsilons: Floats) -> Floats:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
-from ddpsa_actors.reports.parts import Plot, Section, label_axes, legend, line, log_scale, style_of
+from ddpsa_actors.reports.drawing import label_axes, legend, line, log_scale, style_of
+from ddpsa_actors.reports.parts import Plot, Section
 from ddpsa_actors.reports.text import TextTable
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.loading import parse_toml

@@ -1,122 +1,152 @@
-"""The reports of a probe and of an audit."""
+"""The reports of a probe, of an audit and of an attack on the trained model."""
 
 import io
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import imread
 from scipy.special import ndtr, ndtri
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.reports.parts import Plot, Section, finish, label_axes, line, new_axes
+from ddpsa_actors.reports.drawing import MOST_LINES, label_axes, legend, line, literal, log_scale, name_rows, style_of
+from ddpsa_actors.reports.parts import Plot, Section
 from ddpsa_actors.reports.text import TextTable, membership_rows, threat_rows
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
-from ddpsa_actors.storage.formats import RECOVERED
-from ddpsa_actors.threats.probing import ProbeReport
 
-_COLOURS = {"nothing": "#1b7837", "aggregate": "#2166ac", "updates": "#b2182b", "unknown": "#666666"}
+if TYPE_CHECKING:
+    from ddpsa_actors.threats.probing import ProbeReport
+
+Json = dict[str, Any]
+_VERDICTS = {
+    "nothing": ("#1b7837", "o"),
+    "aggregate": ("#2166ac", "s"),
+    "updates": ("#b2182b", "X"),
+    "unknown": ("#666666", "D"),
+}
+_CHANCE = {"color": "0.75", "lw": 0.8, "marker": ""}
+_LIMIT = {"color": "black", "ls": ":", "lw": 1.3}
 
 
-def probe_sections(folder: Path, probe: dict[str, Any]) -> Iterator[Section]:
+def probe_sections(probe: Json, recovered: bytes | None) -> Iterator[Section]:
+    """`recovered` is the picture of what inversion found, as a PNG."""
     notes = [threat_rows.probe_note(probe), *(f"Failed: {each}" for each in probe["failures"])]
-    verdicts = TextTable(threat_rows.verdict_rows(probe), threat_rows.VERDICT_HEADER)
-    yield Section("What each coalition learns", [verdicts], [_matrix(probe["coalitions"])], notes)
-    if rows := threat_rows.attack_rows(probe):
-        plots = list(_membership_curves(probe["coalitions"]))
-        if (folder / RECOVERED).exists():
-            plots.append(
-                Plot("recovered", "Records beside what inversion recovered.", (folder / RECOVERED).read_bytes())
-            )
-        yield Section("Attacks", [TextTable(rows, threat_rows.ATTACK_HEADER)], plots)
+    verdicts = TextTable(threat_rows.verdict_rows(probe), threat_rows.VERDICT_HEADER, "coalitions")
+    caption = "One row for each coalition, with a mark at each of its members."
+    plot = Plot("coalitions", caption, partial(_draw_coalitions, probe["coalitions"]), height=None)
+    yield Section("What each coalition learns", [verdicts], [plot], notes)
+    if not (rows := threat_rows.attack_rows(probe)):
+        return
+    plots = []
+    if attacked := [each for each in probe["coalitions"] if "roc" in each["attacks"].get("membership", ())]:
+        draw = partial(_draw_membership, attacked[:MOST_LINES])
+        plots.append(Plot("membership-roc", "Membership inference on each coalition's view.", draw))
+    if recovered:
+        image = imread(io.BytesIO(recovered))
+        caption, height = "Records beside what inversion recovered.", 3.25 * image.shape[0] / image.shape[1]
+        plots.append(Plot("recovered", caption, partial(_draw_image, image), height=height))
+    yield Section("Attacks", [TextTable(rows, threat_rows.ATTACK_HEADER, "attacks")], plots)
 
 
-def audit_sections(audit: dict[str, Any]) -> Iterator[Section]:
-    is_whole = audit.get("whole_run", False)
-    has_canaries = "canaries" in audit
-    plots = [
-        _audit_curves("canary-roc" if has_canaries else "whole-run-roc" if is_whole else "audit-roc", audit, audit)
-    ]
+def audit_sections(audit: Json) -> Iterator[Section]:
+    name, title = "audit", "Audit of one round"
+    if "canaries" in audit:
+        name, title = "canary", "Audit of one real run"
+    elif audit.get("whole_run"):
+        name, title = "whole-run", "Audit of the whole run"
+    plots = [_audit_plot(f"{name}-roc", audit, audit)]
     if first := audit.get("first_rounds"):
-        plots.append(_audit_curves("first-rounds-roc", first, audit))
-    title = "Audit of one real run" if has_canaries else "Audit of the whole run" if is_whole else "Audit of one round"
-    yield Section(
-        title, [TextTable(threat_rows.audit_rows(audit))], plots, [f"Failed: {each}" for each in audit["failures"]]
-    )
+        plots.append(_audit_plot("first-rounds-roc", first, audit))
+    table = TextTable(threat_rows.audit_rows(audit), name="audit" if name == "audit" else f"{name}-audit")
+    yield Section(title, [table], plots, [f"Failed: {each}" for each in audit["failures"]])
 
 
-def attack_sections(attack: dict[str, Any]) -> Iterator[Section]:
+def attack_sections(attack: Json) -> Iterator[Section]:
     caption = "How well the model tells its training records from held-out ones. The lower left matters most."
-    plot = Plot("attack-roc", caption, partial(_draw_attack, attack))
+    plot = Plot("attack-roc", caption, partial(_draw_attack, attack), height=2.6)
     tables, notes = list(membership_rows.tables_of(attack)), membership_rows.notes_of(attack)
     yield Section("What the model gives away", tables, [plot], notes)
 
 
-def _draw_attack(attack: dict[str, Any], axes: Axes) -> None:
+def _draw_attack(attack: Json, axes: Axes) -> None:
     label_axes(axes, "false positive rate", "true positive rate")
+    rates = np.geomspace(least := 1 / attack["non_members"], 1, 200)
+    for number, (key, name) in enumerate(membership_rows.attacks_in(attack).items()):
+        false, true = np.array(attack[key]["roc"]).T
+        line(axes, false, true, name, marker="", **style_of(number))
+    if allowed := attack["allowed"]:
+        limit = _allowed(rates, allowed["epsilon"], allowed["delta"])
+        line(axes, rates, limit, membership_rows.allowed_label(allowed), **_LIMIT)
+    line(axes, rates, rates, "chance", **_CHANCE)
+    log_scale(axes, "x")
+    log_scale(axes, "y")
+    axes.set(xlim=(least, 1), ylim=(min(least, 1 / attack["members"]), 1.1))
+    legend(axes)
 
 
-def _audit_curves(name: str, part: dict[str, Any], audit: dict[str, Any]) -> Plot:
-    figure, axes = new_axes("false positive rate", "true positive rate")
-    for label, found in (("worst case", part), ("own data", part.get("own_data"))):
-        if found:
-            false, true = np.array(found["roc"]).T
-            line(axes, false, true, label, marker="")
-    rates = np.linspace(0, 1, 400)
-    if part["claimed_epsilon"] is not None:
-        label = f"most that the claim allows{threat_rows.doubt_about(audit)}"
-        line(axes, rates, _allowed(rates, part, audit["delta"]), label, color="black", ls="--")
-    line(axes, rates, rates, "chance", color="0.6", ls=":")
-    finish(axes)
+def _audit_plot(name: str, part: Json, audit: Json) -> Plot:
     when = f" over {part['rounds']:,} rounds" if part.get("rounds", 1) > 1 else ""
-    caption = f"How well neighbouring inputs are told apart{when}. The claim rules out a curve well above the dashes."
-    return Plot(name, caption, figure)
+    caption = f"How well neighbouring inputs are told apart{when}. The claim rules out a curve well above the dots."
+    return Plot(name, caption, partial(_draw_audit, part, audit))
 
 
-def _allowed(rates: Floats, claim: dict[str, Any], delta: float) -> Floats:
-    if mu := claim.get("claimed_mu"):
-        return ndtr(ndtri(rates) + mu)
-    growth = np.exp(min(claim["claimed_epsilon"], 50))
+def _draw_audit(part: Json, audit: Json, axes: Axes) -> None:
+    label_axes(axes, "false positive rate", "true positive rate")
+    findings = {"canaries" if "canaries" in part else "worst case": part, "own data": part.get("own_data")}
+    for number, (name, found) in enumerate(findings.items()):
+        if found and found["roc"]:
+            false, true = np.array(found["roc"]).T
+            line(axes, false, true, name, marker="", **style_of(number))
+    rates, mu = np.linspace(0, 1, 400), part.get("claimed_mu")
+    if (epsilon := part["claimed_epsilon"]) is not None:
+        limit = ndtr(ndtri(rates) + mu) if mu else _allowed(rates, epsilon, audit["delta"])
+        line(axes, rates, limit, f"most that the claim allows{threat_rows.doubt_about(audit)}", **_LIMIT)
+    line(axes, rates, rates, "chance", **_CHANCE)
+    legend(axes)
+
+
+def _allowed(rates: Floats, epsilon: float, delta: float) -> Floats:
+    growth = np.exp(min(epsilon, 50))
     return np.minimum(1, np.minimum(growth * rates + delta, 1 - (1 - delta - rates) / growth))
 
 
-def _matrix(coalitions: list[dict[str, Any]]) -> Plot:
+def _draw_coalitions(coalitions: list[Json], axes: Axes) -> None:
     named = {name for each in coalitions for name in each["members"]}
     actors = sorted(named - {PARAMETER_SERVER}, key=lambda name: (role_of(name), index_of(name)))
     actors += [PARAMETER_SERVER] * (PARAMETER_SERVER in named)
-    figure = Figure(figsize=(min(11, 2.8 + 0.45 * len(actors)), 1.5 + 0.24 * len(coalitions)), layout="constrained")
-    axes = figure.subplots()
+    size = min(5, 120 / len(actors))
     for row, each in enumerate(coalitions):
-        columns = [actors.index(name) for name in each["members"]]
-        axes.plot(range(len(actors)), [row] * len(actors), "o", color="0.9")
-        axes.plot(sorted(columns), [row] * len(columns), "o-", color=_COLOURS[each["learns"]])
-    axes.set_xticks(range(len(actors)), actors)
-    axes.set_yticks(range(len(coalitions)), [each["learns"] for each in coalitions], fontsize=9)
-    axes.set(xlim=(-0.5, len(actors) - 0.5), ylim=(len(coalitions) - 0.5, -0.5))
+        columns, (colour, marker) = sorted(map(actors.index, each["members"])), _VERDICTS[each["learns"]]
+        axes.plot(range(len(actors)), [row] * len(actors), ".", color="0.85", markersize=size)
+        axes.plot(columns, [row] * len(columns), marker=marker, color=colour, markersize=size, lw=1)
+    step = -(-len(actors) // 16)
+    labels = [literal(name.replace("-", " ", name == PARAMETER_SERVER), 10) for name in actors]
+    axes.set_xticks(range(len(actors))[::-step], labels[::-step])
+    name_rows(axes, ["unknown" if each["learns"] == "unknown" else f"learns {each['learns']}" for each in coalitions])
+    axes.set_xlim(-0.5, len(actors) - 0.5)
     axes.tick_params(length=0, labeltop=True, labelbottom=False, labelright=True, labelleft=False)
-    for tick, each in zip(axes.get_yticklabels(), coalitions, strict=True):
-        tick.set_color(_COLOURS[each["learns"]])
-    for tick in axes.get_xticklabels():
-        tick.set(rotation=40, ha="left", fontsize=9)
+    axes.tick_params("x", labelrotation=90 * (len(actors) > 4))
     axes.spines[:].set_visible(False)
-    return Plot("coalitions", "One row per coalition: its members, and what it learns.", figure)
 
 
-def _membership_curves(coalitions: list[dict[str, Any]]) -> Iterator[Plot]:
-    if attacked := [each for each in coalitions if "roc" in each["attacks"].get("membership", ())]:
-        figure, axes = new_axes("false positive rate", "true positive rate")
-        for each in attacked:
-            false, true = np.array(each["attacks"]["membership"]["roc"]).T
-            line(axes, false, true, threat_rows.coalition_name(each), marker="")
-        line(axes, [0, 1], np.array([0.0, 1.0]), "chance", color="0.6", ls=":", marker="")
-        finish(axes)
-        yield Plot("membership-roc", "Membership inference on each coalition's view.", figure)
+def _draw_membership(coalitions: list[Json], axes: Axes) -> None:
+    label_axes(axes, "false positive rate", "true positive rate")
+    for number, each in enumerate(coalitions):
+        false, true = np.array(each["attacks"]["membership"]["roc"]).T
+        line(axes, false, true, threat_rows.coalition_name(each), marker="", **style_of(number))
+    line(axes, [0, 1], np.array([0.0, 1.0]), "chance", **_CHANCE)
+    legend(axes)
 
 
-def recovered_png(report: ProbeReport) -> bytes | None:
+def _draw_image(image: Floats, axes: Axes) -> None:
+    axes.imshow(image, interpolation="none")
+    axes.set_axis_off()
+
+
+def recovered_png(report: "ProbeReport") -> bytes | None:
     """Returns a picture with one row per coalition, or None if inversion was not tried on images."""
     rows = {number: each for number, each in report.recovered.items() if each.originals.ndim in (3, 4)}
     if not rows:

@@ -1,9 +1,36 @@
 """The scenarios that ship with the package."""
 
+import fnmatch
 import re
 from pathlib import Path
 
 BUNDLED_FOLDER = Path(__file__).resolve().parent / "bundled"
+GROUPS = {
+    "The paper's protocol and its baselines": ("paper-adaptive", "paper*", "layerwise"),
+    "The paper's task with a guarantee that holds": ("sound-adaptive", "sound-*"),
+    "Real data": ("breast-cancer", "fashion-mnist*"),
+    "Other ways to train privately": ("dp-sgd", "dp-*"),
+    "Protocols and their costs": ("secagg", "one-server-or-many", "sixteen-bits", "compressed", "deployment"),
+    "Faults and slow devices": ("lost-client", "lossy-network", "server-crash-*", "stragglers", "slow-phones"),
+    "What a coalition learns": ("threat-some-servers", "threat-*"),
+    "Recovering an image from an update": ("inversion-unprotected", "inversion-*"),
+    "Cheating parties and defences": ("cheat-scale", "cheat*", "poisoning"),
+}
+"""Each group's scenarios, as patterns of their names. The first is the one to try first."""
+
+
+def grouped() -> dict[str, list[str]]:
+    names = list(bundled())
+    return {
+        title: list(dict.fromkeys(name for pattern in patterns for name in fnmatch.filter(names, pattern)))
+        for title, patterns in GROUPS.items()
+    }
+
+
+def first_command(name: str) -> str:
+    """Returns the command that shows what a bundled scenario is about, which its headline may name."""
+    verb = headline(bundled()[name]).partition(":")[0].lower()
+    return f"ddpsa {verb if verb in ('probe', 'audit', 'sweep') else 'run'} {name}"
 
 
 def bundled() -> dict[str, Path]:

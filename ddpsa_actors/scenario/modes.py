@@ -7,7 +7,7 @@ Which keys have no effect, which are missing, and which modes do not go together
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
@@ -36,45 +36,52 @@ BUILT_IN_METRICS = frozenset(name for names in METRICS_BY_TASK.values() for name
 LOWER_IS_BETTER = frozenset({"loss", "mae"})
 
 
+Edit = Mapping[str, Any]
+"""An edit gives dotted keys new values. None removes a key."""
+
+
+def either(key: str, *values: Any) -> tuple[Edit, ...]:
+    return tuple({key: value} for value in values)
+
+
 @dataclass(frozen=True, eq=False)
 class Trait:
     """A trait is something true of a scenario that one mode brings and another may depend on."""
 
-    to_get: str = ""
-    """The advice for a scenario that lacks it."""
-    to_avoid: str = ""
-    """The advice for a scenario that has it."""
+    to_get: tuple[Edit, ...] = ()
+    """The edits to try on a scenario that lacks it, the best first."""
+    to_avoid: tuple[Edit, ...] = ()
+    """The edits to try on a scenario that has it."""
 
 
-CLASSES = Trait(to_get='Set data.task = "classification".')
-TABLE_FILE = Trait(to_get='Set data.source = "csv", "parquet" or "excel".')
-CLIPPED = Trait(to_get='Choose a clipping.method, or set privacy.mechanism = "none".')
-OWN_BOUNDS = Trait(to_avoid='Use clipping.method = "private-quantile" or "static".')
+_LOCAL_NOISE, _ONE_STEP = either("privacy.noise", "local"), either("training.local_steps", 1)
+CLASSES = Trait(to_get=either("data.task", "classification"))
+TABLE_FILE = Trait(to_get=either("data.partition", "iid"))
+CLIPPED = Trait(to_get=(*either("clipping.method", "static"), {"privacy.mechanism": NONE}))
+OWN_BOUNDS = Trait(to_avoid=either("clipping.method", "private-quantile", "static"))
 """Each client takes its bounds from its own records, so no guarantee holds."""
 COMMON_BOUNDS = Trait()
 ONE_BOUND_BY_DEFAULT = Trait()
-COMPRESSED = Trait(to_avoid='Set compression.method = "none".')
-NOISE = Trait(to_get="Choose a privacy.mechanism.")
-GAUSSIAN_NOISE = Trait(to_get='Set privacy.mechanism = "gaussian".')
-FULL_NOISE_AT_CLIENTS = Trait(
-    to_get='Set privacy.noise = "local", privacy.unit = "client", or training.local_steps = 1.'
-)
-NOISE_AT_CLIENTS = Trait(to_get='Set privacy.noise = "local" or "distributed".')
+COMPRESSED = Trait(to_avoid=either("compression.method", NONE))
+NOISE = Trait(to_get=either("privacy.mechanism", "gaussian"))
+GAUSSIAN_NOISE = Trait(to_get=NOISE.to_get)
+FULL_NOISE_AT_CLIENTS = Trait(to_get=(*_LOCAL_NOISE, {"privacy.unit": "client"}, *_ONE_STEP))
+NOISE_AT_CLIENTS = Trait(to_get=either("privacy.noise", "local", "distributed"))
 NOISE_SHARES_AT_CLIENTS = Trait()
-NOISE_AT_SERVERS = Trait(to_avoid="Choose another privacy.noise.")
-NOISY_LOCAL_STEPS = Trait(to_avoid="Set training.local_steps = 1.")
+NOISE_AT_SERVERS = Trait(to_avoid=either("privacy.noise", "distributed", "local"))
+NOISY_LOCAL_STEPS = Trait(to_avoid=_ONE_STEP)
 SECRET_SUM = Trait(
-    to_get='Choose a sharing.scheme, or set privacy.noise = "local".', to_avoid='Set sharing.scheme = "none".'
+    to_get=(*either("sharing.scheme", "additive"), *_LOCAL_NOISE), to_avoid=either("sharing.scheme", NONE)
 )
-SERVERS = Trait(to_get='Set sharing.scheme = "additive", "seeded" or "shamir".')
-MASKS = Trait(to_avoid="Choose another sharing.scheme.")
+SERVERS = Trait(to_get=either("sharing.scheme", "additive", "seeded"))
+MASKS = Trait(to_avoid=SERVERS.to_get)
 """Clients hide their updates from the one server under masks that they agree with each other."""
-CHECKABLE_NORMS = Trait(to_get='Set sharing.scheme = "seeded" or "none".')
-NORM_BOUND = Trait(to_get="Set defences.max_norm.")
-CENTRAL_NOISE = Trait(to_avoid='Set privacy.noise = "local".')
-VOTES = Trait(to_avoid='Use clipping.method = "static".')
-CHECKED_SUMS = Trait(to_avoid="Remove defences.verify_sums.")
-THRESHOLD = Trait(to_avoid='Set sharing.scheme = "additive" or "seeded".')
+CHECKABLE_NORMS = Trait(to_get=either("sharing.scheme", "seeded", NONE))
+NORM_BOUND = Trait(to_get=either("defences.max_norm", 1.0))
+CENTRAL_NOISE = Trait(to_avoid=_LOCAL_NOISE)
+VOTES = Trait(to_avoid=either("clipping.method", "static"))
+CHECKED_SUMS = Trait(to_avoid=either("defences.verify_sums", False))
+THRESHOLD = Trait(to_avoid=SERVERS.to_get)
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,8 @@ class Mode:
     needs: Mapping[Trait, str] = field(default_factory=dict)
     excludes: Mapping[Trait, str] = field(default_factory=dict)
     """Each of these two has, by trait, the reason that a refusal gives."""
+    without_it: tuple[Edit, ...] = ()
+    """These edits give up the mode itself, for when it cannot have what it needs."""
 
 
 # Data, models and training
@@ -112,7 +121,9 @@ _PARTITIONS = {
     "iid": Mode(reads=("federation.clients",)),
     "dirichlet": Mode(reads=("federation.clients", "data.alpha")),
     "column": Mode(reads=("data.client_column",)),
-    "file": Mode(needs={TABLE_FILE: 'data.partition = "file" needs one table file for each site.'}),
+    "file": Mode(
+        needs={TABLE_FILE: 'data.partition = "file" needs a table file for each site, and data.source names no table.'}
+    ),
     "list": Mode(),
 }
 _SCALES = {NONE: Mode(), "bounds": Mode(requires=("data.bounds",)), "standard": Mode()}
@@ -162,6 +173,7 @@ class CompressorMode(Mode):
 _COMPRESSOR = partial(
     CompressorMode,
     has=(COMPRESSED,),
+    without_it=COMPRESSED.to_avoid,
     excludes={
         NOISY_LOCAL_STEPS: "Under record-level privacy each local step adds its noise to a whole model, so compression "
         "cannot come before that noise."
@@ -238,11 +250,13 @@ _PLACEMENTS = {
             "only a share of the noise."
         },
         excludes=_without_own_bounds("distributed"),
+        without_it=_LOCAL_NOISE,
     ),
-    "central": Mode(has=(CENTRAL_NOISE,), excludes=_without_own_bounds("central")),
+    "central": Mode(has=(CENTRAL_NOISE,), excludes=_without_own_bounds("central"), without_it=_LOCAL_NOISE),
     "servers": Mode(
         reads=("privacy.colluding_servers",),
         has=(NOISE_AT_SERVERS,),
+        without_it=NOISE_AT_SERVERS.to_avoid,
         needs={SERVERS: 'privacy.noise = "servers" needs servers.'},
         excludes=_without_own_bounds("servers")
         | {
@@ -269,6 +283,7 @@ RECORD_LEVEL_STEPS = Mode(
     },
 )
 CORRELATED_NOISE = Mode(
+    without_it=either("privacy.bands", None),
     needs={GAUSSIAN_NOISE: "privacy.bands needs Gaussian noise: only then is a run with correlated noise one release."},
     excludes={
         OWN_BOUNDS: "privacy.bands needs a public bound, and median clipping has none.",
@@ -324,6 +339,7 @@ DEFENCES = {
         "multi_server.defences:verify_sums",
         catches="server",
         has=(CHECKED_SUMS,),
+        without_it=CHECKED_SUMS.to_avoid,
         needs={SERVERS: "defences.verify_sums needs servers."},
         excludes={
             NOISE_AT_SERVERS: 'defences.verify_sums cannot go with privacy.noise = "servers": the MAC\'s tags are made '
@@ -333,6 +349,7 @@ DEFENCES = {
     "same_model": DefenceMode(
         "multi_server.defences:SameModel",
         catches=PARAMETER_SERVER,
+        without_it=either("defences.same_model", False),
         needs={SERVERS: "defences.same_model needs servers."},
     ),
     "max_norm": DefenceMode(
@@ -340,6 +357,7 @@ DEFENCES = {
         without_sharing="unshared.defences:NormCheck",
         catches="client",
         has=(NORM_BOUND,),
+        without_it=either("defences.max_norm", None),
         needs={
             CHECKABLE_NORMS: "defences.max_norm needs PINE's shares, which are seeded ones, or updates in the clear."
         },
@@ -353,6 +371,7 @@ DEFENCES = {
     ),
     "aggregate": DefenceMode(
         catches="",
+        without_it=either("defences.aggregate", None),
         excludes={
             SECRET_SUM: "defences.aggregate compares single updates, which sharing hides from everyone.",
             CENTRAL_NOISE: "Central noise is scaled to what one unit can change in a sum, and it can change a robust "
@@ -387,6 +406,7 @@ class CheatMode(Mode):
     """The role that can do it, or None for any."""
     colludes: bool = True
     """Whether its noise and what it knows must count as the observer's."""
+    without_it: tuple[Edit, ...] = either("adversaries", [])
     is_arbitrary: bool = False
     """Whether it may send anything at all."""
     asks_twice: bool = False

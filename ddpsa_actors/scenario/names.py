@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from ddpsa_actors.errors import InputError
-
 PARAMETER_SERVER = "parameter-server"
 _NUMBERED = re.compile(r"(client|server)-(0|[1-9][0-9]{0,9})")
 
@@ -41,11 +39,10 @@ def are_clients(names: Iterable[str], clients: int) -> bool:
     )
 
 
-def require_actor(name: str, key: str, clients: int, servers: int) -> None:
-    if not is_actor(name, clients, servers):
-        counts = {"client": clients, "server": servers}
-        ranges = [f"{role}-0 to {role}-{count - 1}" for role, count in counts.items() if count]
-        raise InputError(f"{key}: there is no {name!r}. The actors are {', '.join(ranges)} and {PARAMETER_SERVER}.")
+def no_such_actor(name: str, clients: int, servers: int) -> str:
+    counts = {"client": clients, "server": servers}
+    ranges = [f"{role}-0 to {role}-{count - 1}" for role, count in counts.items() if count]
+    return f"there is no {name!r}. The actors are {', '.join(ranges)} and {PARAMETER_SERVER}."
 
 
 @lru_cache(maxsize=1)

@@ -2,10 +2,12 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario import tables
+from ddpsa_actors.scenario.advice import Problem, message_for
 from ddpsa_actors.scenario.ignored_keys import given, ignored_keys
 from ddpsa_actors.scenario.modes import (
     AGGREGATES,
@@ -14,6 +16,7 @@ from ddpsa_actors.scenario.modes import (
     COMMON_BOUNDS,
     COMPRESSED,
     COMPRESSORS,
+    CORRELATED_NOISE,
     CUSTOM,
     FAULT_KEYS,
     FULL_NOISE_AT_CLIENTS,
@@ -26,11 +29,13 @@ from ddpsa_actors.scenario.modes import (
     NOISE_SHARES_AT_CLIENTS,
     NORM_BOUND,
     OWN_BOUNDS,
+    SERVERS,
     SWITCHES,
     TABLES,
+    either,
     is_custom,
 )
-from ddpsa_actors.scenario.names import require_actor, role_of
+from ddpsa_actors.scenario.names import is_actor, no_such_actor, role_of
 from ddpsa_actors.scenario.tables import MAX_ROUNDS, OTHER_DEVICES, AllTables, has_trait, modes_of
 
 BUDGET_KEYS = ("privacy.epsilon_per_round", "privacy.noise_multiplier", "privacy.epsilon_total")
@@ -40,59 +45,69 @@ _LEAST_RATE = 1e-300
 _MOST_BANDED_ROUNDS = 100_000
 
 
-Rules = Iterator[tuple[object, str]]
-"""Pairs of (broken, message)."""
+_EXAMPLES = {"sharing.threshold": 2, "compression.keep": 0.1, "defences.byzantine": 1}
+"""The values that the advice gives to required keys."""
+_LEVEL_EXAMPLES = {"epsilon_per_round": 0.1, "noise_multiplier": 1.0}
+
+Rules = Iterator[tuple[Any, ...]]
+"""Each is whether the rule is broken, its message, and then any edits that would settle it."""
 
 
 def refuse_meaningless(scenario: AllTables) -> None:
-    for rules in (
-        _keys,
-        _magnitudes,
-        _data,
-        _stopping,
-        _modes,
-        _compression,
-        _optimizer,
-        _budget,
-        _noise,
-        _ring,
-        _faults,
-        _devices,
-        _defences,
-        _max_norm,
-        _expectations,
-    ):
-        _enforce(rules(scenario))
-    if not scenario.data.has_sites:
-        refuse_unfit_federation(scenario, scenario.federation.clients)
+    _refuse(scenario, None)
 
 
 def refuse_unfit_federation(scenario: AllTables, clients: int) -> None:
     """Enforces the rules that need the number of clients, which may only be known once the data is read."""
-    _enforce(_federation(scenario, clients))
-    _enforce(_masks(scenario, scenario.federation.clients_per_round or clients))
-    _enforce(_adversaries(scenario, clients))
-    for number, fault in enumerate(scenario.faults):
-        for name in (fault.actor, *(fault.peers or ())):
-            require_actor(name, f"faults[{number}]", clients, scenario.servers)
-    for number, device in enumerate(scenario.devices):
-        for name in device.actors or ():
-            require_actor(name, f"devices[{number}]", clients, scenario.servers)
-    for number, coalition in enumerate(scenario.coalitions):
-        for name in coalition.members:
-            require_actor(name, f"coalitions[{number}]", clients, scenario.servers)
+    if _broken(_among(scenario, clients)):
+        _refuse(scenario, clients)
+
+
+def _refuse(scenario: AllTables, clients: int | None) -> None:
+    def problems_of(settings: dict[str, Any]) -> list[Problem]:
+        return _problems(AllTables.model_validate(settings), clients)
+
+    if problems := _problems(scenario, clients):
+        raise InputError(message_for(problems, scenario.settings(), problems_of))
+
+
+def _problems(scenario: AllTables, clients: int | None) -> list[Problem]:
+    kinds = _keys, _magnitudes, _data, _stopping, _modes, _compression, _optimizer, _budget, _noise, _ring, _faults
+    found = _broken(
+        rule for rules in (*kinds, _devices, _defences, _max_norm, _expectations) for rule in rules(scenario)
+    )
+    if clients or not scenario.data.has_sites:
+        found += _broken(_among(scenario, clients or scenario.federation.clients))
+    return found
+
+
+def _broken(rules: Rules) -> list[Problem]:
+    return [Problem(message, edits) for is_broken, message, *edits in rules if is_broken]
+
+
+def _among(scenario: AllTables, clients: int) -> Rules:
+    yield from _federation(scenario, clients)
+    yield from _masks(scenario, scenario.federation.clients_per_round or clients)
+    yield from _adversaries(scenario, clients)
+    named = {f"faults[{number}]": (each.actor, *(each.peers or ())) for number, each in enumerate(scenario.faults)}
+    named |= {f"devices[{number}]": (*(each.actors or ()),) for number, each in enumerate(scenario.devices)}
+    named |= {f"coalitions[{number}]": (*each.members,) for number, each in enumerate(scenario.coalitions)}
+    for where, names in named.items():
+        yield from _actors(names, where, clients, scenario)
     target = scenario.probe.target
-    for key, names in {"observe.clients": scenario.observe.clients, "probe.target": [target] if target else []}.items():
-        for name in names:
-            if role_of(name) != "client":
-                raise InputError(f"{key}: {name!r} is not a client's name, such as 'client-0'.")
-            require_actor(name, key, clients, scenario.servers)
+    for key, watched in {
+        "observe.clients": scenario.observe.clients,
+        "probe.target": [target] if target else [],
+    }.items():
+        for name in (each for each in watched if role_of(each) != "client"):
+            yield True, f"{key}: {name!r} is not a client's name, such as 'client-0'."
+        yield from _actors([each for each in watched if role_of(each) == "client"], key, clients, scenario)
 
 
-def _enforce(rules: Rules) -> None:
-    for broken, message in rules:
-        if broken:
-            raise InputError(message)
+def _actors(names: Iterable[str], where: str, clients: int, scenario: AllTables) -> Rules:
+    for name in (each for each in names if not is_actor(each, clients, scenario.servers)):
+        lacks_servers = role_of(name) == "server" and not scenario.servers
+        yield True, f"{where}: {no_such_actor(name, clients, scenario.servers)}", *(SERVERS.to_get * lacks_servers)
 
 
 def _keys(scenario: AllTables) -> Rules:
@@ -102,7 +117,8 @@ def _keys(scenario: AllTables) -> Rules:
     for switch, modes in SWITCHES.items():
         name = given(settings, switch)
         for key in modes[name].requires if name in modes else ():
-            yield given(settings, key) is None, f'{key} is required when {switch} is "{name}".'
+            examples = either(key, _EXAMPLES[key]) if key in _EXAMPLES else ()
+            yield given(settings, key) is None, f'{key} is required when {switch} is "{name}".', *examples
     yield (
         scenario.probe.attribute is not None and "attribute" not in scenario.probe.attacks,
         'probe.attribute has no effect unless probe.attacks lists "attribute".',
@@ -118,8 +134,10 @@ def _modes(scenario: AllTables) -> Rules:
     located = [("", mode) for mode in modes]
     located += [(f"adversaries[{number}]: ", each.mode) for number, each in enumerate(scenario.adversaries)]
     for where, mode in located:
-        yield from ((trait in traits, f"{where}{why} {trait.to_avoid}") for trait, why in mode.excludes.items())
-        yield from ((trait not in traits, f"{where}{why} {trait.to_get}") for trait, why in mode.needs.items())
+        for trait, why in mode.excludes.items():
+            yield trait in traits, where + why, *trait.to_avoid, *mode.without_it
+        for trait, why in mode.needs.items():
+            yield trait not in traits, where + why, *trait.to_get, *mode.without_it
 
 
 def _magnitudes(scenario: AllTables) -> Rules:
@@ -183,13 +201,14 @@ def _compression(scenario: AllTables) -> Rules:
     yield (
         not is_client_level and COMPRESSORS.get(method, COMPRESSORS[CUSTOM]).may_stretch and has_trait(scenario, NOISE),
         f'compression.method = "{method.rpartition(":")[2]}" can stretch a record\'s clipped gradient past the bound '
-        'that the noise is scaled to. With privacy.unit = "record", use "random-k", or add no noise. With '
-        'privacy.unit = "client", any compressor keeps the guarantee.',
+        'that the noise is scaled to. With privacy.unit = "client", any compressor keeps the guarantee.',
+        {"compression.method": "random-k"},
+        {"privacy.unit": "client"},
     )
     yield (
         is_client_level and scenario.clip_per != "model",
-        "A client's compressed update has no layers, so it takes one bound. "
-        f'Remove clipping.per = "{scenario.clip_per}".',
+        "A client's compressed update has no layers, so it takes one bound, and clipping.per asks for several.",
+        {"clipping.per": "model"},
     )
 
 
@@ -218,7 +237,9 @@ def _budget(scenario: AllTables) -> Rules:
     yield (
         has_trait(scenario, OWN_BOUNDS) and privacy.epsilon_total is not None and not privacy.nominal,
         "Median clipping reads its bound from private records, so privacy.epsilon_total would not hold. "
-        'Use clipping.method = "private-quantile", or accept a nominal epsilon with privacy.nominal = true.',
+        "privacy.nominal accepts an epsilon that does not.",
+        *OWN_BOUNDS.to_avoid,
+        {"privacy.nominal": True},
     )
     if is_custom(privacy.mechanism):  # The assembly holds the rest against its class.
         has_budget = privacy.epsilon_per_round or privacy.noise_multiplier or privacy.epsilon_total
@@ -228,16 +249,19 @@ def _budget(scenario: AllTables) -> Rules:
     per_round = entry.level_key
     yield (
         getattr(privacy, per_round) is None and privacy.epsilon_total is None,
-        f'No privacy budget: set privacy.{per_round} or privacy.epsilon_total, or privacy.mechanism = "none".',
+        f'No privacy budget: it takes privacy.{per_round} or privacy.epsilon_total, or privacy.mechanism = "none".',
+        {f"privacy.{per_round}": _LEVEL_EXAMPLES[per_round]},
     )
     yield (
         per_round == "noise_multiplier" and privacy.delta == 0,
-        f"The {name} mechanism has no pure guarantee: set privacy.delta above 0, for example 1e-5.",
+        f"The {name} mechanism has no pure guarantee, so it needs a privacy.delta above 0.",
+        {"privacy.delta": 1e-5},
     )
     yield (
         entry.norm == "l1" and scenario.clip_norm == "l2",
-        f"{name} noise is scaled to an L1 bound, and an L2 bound does not limit the L1 norm to the same number. "
-        'Set clipping.norm = "l1" or privacy.mechanism = "gaussian".',
+        f"{name} noise is scaled to an L1 bound, and an L2 bound does not limit the L1 norm to the same number.",
+        {"clipping.norm": "l1"},
+        *NOISE.to_get,
     )
 
 
@@ -247,9 +271,10 @@ def _noise(scenario: AllTables) -> Rules:
         f"training.rounds times training.local_steps is over {MAX_ROUNDS:,}, the limit for record-level steps.",
     )
     yield (
-        has_trait(scenario, NOISE_AT_SERVERS) and scenario.colluding_servers >= scenario.servers,
+        has_trait(scenario, NOISE_AT_SERVERS) and scenario.colluding_servers >= scenario.servers > 0,
         f"privacy.colluding_servers ({scenario.colluding_servers}) must be below federation.servers "
         f"({scenario.servers}), since all of them together can open every update.",
+        {"privacy.colluding_servers": max(0, scenario.servers - 1)},
     )
     yield (
         scenario.privacy.is_correlated and scenario.training.rounds > _MOST_BANDED_ROUNDS,
@@ -262,8 +287,9 @@ def _ring(scenario: AllTables) -> Rules:
     yield (
         scenario.sharing.is_narrow and not has_trait(scenario, COMMON_BOUNDS) and 10**digits > 2 ** (bits - 1),
         f"Without a public bound no quantisation unit can be chosen, and {bits} bits hold no value of 1 at "
-        f"sharing.digits = {digits}. Lower sharing.digits, or use clipping.method = "
-        '"static" or "private-quantile".',
+        f"sharing.digits = {digits}.",
+        *OWN_BOUNDS.to_avoid,
+        {"sharing.bits": 64},
     )
 
 
@@ -279,8 +305,13 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
     yield (
         threshold > scenario.servers,
         f"sharing.threshold is {threshold}, but federation.servers is {scenario.servers}.",
+        *([{"sharing.threshold": scenario.servers}] if scenario.servers > 1 else [{"federation.servers": threshold}]),
     )
-    yield cohort > clients, f"federation.clients_per_round is {cohort}, but there are only {clients} clients."
+    yield (
+        cohort > clients,
+        f"federation.clients_per_round is {cohort}, but there are only {clients} clients.",
+        {"federation.clients_per_round": clients},
+    )
     if has_trait(scenario, NOISE_SHARES_AT_CLIENTS):
         partial = cohort < clients or federation.client_rate < 1 or scenario.network.client_dropout > 0
         partial |= any(
@@ -291,22 +322,31 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
             partial and federation.min_clients is None,
             "With client sampling or dropout, distributed noise needs federation.min_clients: "
             "the fewest clients whose noise shares must still add up to enough noise.",
+            {
+                "federation.min_clients": max(
+                    scenario.privacy.colluding_clients + 1, round(cohort * federation.client_rate / 2)
+                )
+            },
         )
         yield (
             scenario.privacy.colluding_clients >= minimum,
             f"privacy.colluding_clients ({scenario.privacy.colluding_clients}) must be below "
             f"federation.min_clients ({minimum}), or no honest client's noise is left in the sum.",
+            {"privacy.colluding_clients": minimum - 1},
         )
     if scenario.privacy.is_correlated and has_trait(scenario, NOISE_AT_CLIENTS):
         yield (
             cohort < clients or federation.client_rate < 1,
-            "Correlated noise cancels only if whoever adds it is in every round, and these clients are sampled. "
-            'Set privacy.noise = "servers" or "central".',
+            "Correlated noise cancels only if whoever adds it is in every round, and these clients are sampled.",
+            *either("privacy.noise", "servers", "central"),
+            *CORRELATED_NOISE.without_it,
         )
         yield (
             has_trait(scenario, NOISE_SHARES_AT_CLIENTS) and minimum < clients,
-            "Shares of correlated noise add up to the full noise only if every sum holds the same clients. "
-            'Remove federation.min_clients, or set privacy.noise = "servers".',
+            "Shares of correlated noise add up to the full noise only if every sum holds the same clients.",
+            {"federation.min_clients": None},
+            {"privacy.noise": "servers"},
+            *CORRELATED_NOISE.without_it,
         )
     if aggregate := scenario.defences.aggregate:
         needed = AGGREGATES[aggregate].fewest_clients(scenario.defences.byzantine or 0)
@@ -314,8 +354,13 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
             needed > cohort,
             f'defences.aggregate = "{aggregate}" needs {needed} clients to allow for defences.byzantine = '
             f"{scenario.defences.byzantine}, and a round has at most {cohort}.",
+            {"defences.aggregate": "median"},
         )
-    yield minimum > cohort, f"federation.min_clients is {minimum}, but a round has at most {cohort} clients."
+    yield (
+        minimum > cohort and not (federation.min_clients is None and has_trait(scenario, NOISE_SHARES_AT_CLIENTS)),
+        f"federation.min_clients is {minimum}, but a round has at most {cohort} clients.",
+        {"federation.min_clients": cohort},
+    )
 
 
 def _masks(scenario: AllTables, cohort: int) -> Rules:
@@ -323,21 +368,26 @@ def _masks(scenario: AllTables, cohort: int) -> Rules:
         return
     sharing, colluding = scenario.sharing, scenario.privacy.colluding_clients
     neighbours = min(sharing.neighbours or cohort, cohort - 1)
-    yield cohort < 3, f"SecAgg+ needs cohorts of at least 3 clients, and these have at most {cohort}."
+    if cohort < 3:
+        yield True, f"SecAgg+ needs cohorts of at least 3 clients, and these have at most {cohort}.", *MASKS.to_avoid
+        return
     yield sum(sharing.corrupt_and_dropouts) >= 1, "sharing.corrupt and sharing.dropouts leave no honest client."
     yield (
         neighbours % 2 and neighbours < cohort - 1,
         f"sharing.neighbours is {neighbours}. A client has as many on either side, so it must be even, unless it is "
         f"all {cohort - 1} others.",
+        {"sharing.neighbours": neighbours + 1},
     )
     yield (
         (sharing.threshold or 0) > neighbours,
         f"sharing.threshold is {sharing.threshold}, but a client has only {neighbours} neighbours to hold its shares.",
+        {"sharing.threshold": None},
     )
     limit = f"sharing.threshold ({sharing.threshold})" if sharing.threshold else f"a client's {neighbours} neighbours"
     yield (
         colluding >= (sharing.threshold or neighbours),
         f"privacy.colluding_clients ({colluding}) must be below {limit}, or the colluders could rebuild its keys.",
+        {"privacy.colluding_clients": (sharing.threshold or neighbours) - 1},
     )
 
 
@@ -372,7 +422,8 @@ def _faults(scenario: AllTables) -> Rules:
 def _defences(scenario: AllTables) -> Rules:
     yield (
         scenario.defences.verify_sums and scenario.sharing.threshold == scenario.servers,
-        "Under Shamir, defences.verify_sums needs a redundant share. Raise federation.servers above sharing.threshold.",
+        "Under Shamir, defences.verify_sums needs a redundant share, so more servers than sharing.threshold.",
+        {"federation.servers": scenario.servers + 1},
     )
 
 
@@ -383,27 +434,30 @@ def _max_norm(scenario: AllTables) -> Rules:
     has_shares, can_move = has_trait(scenario, NOISE_SHARES_AT_CLIENTS), is_custom(scenario.clipping.method)
     yield (
         scenario.sharing.is_narrow,
-        "defences.max_norm proves the norm in a field of 64 bits. Remove sharing.bits.",
+        "defences.max_norm proves the norm in a field of 64 bits, and sharing.bits is smaller.",
+        {"sharing.bits": 64},
     )
     if has_trait(scenario, NOISE) and not has_trait(scenario, FULL_NOISE_AT_CLIENTS):
         why = "Scaling a clipped sum down to defences.max_norm keeps L2 distances and no others, so noise that is added"
         yield (
             mechanism and mechanism.norm != "l2",
-            f'{why} afterwards must be scaled to L2. Set privacy.mechanism = "gaussian", or privacy.noise = "local".',
+            f"{why} afterwards must be scaled to L2.",
+            *NOISE.to_get,
+            {"privacy.noise": "local"},
         )
-        yield scenario.clip_per != "model", f'{why} afterwards needs one bound. Set clipping.per = "model".'
+        yield scenario.clip_per != "model", f"{why} afterwards needs one bound.", {"clipping.per": "model"}
     yield (
         has_shares and (is_custom(privacy.mechanism) or can_move or privacy.is_correlated),
         "With distributed noise, defences.max_norm is widened for independent Gaussian or Skellam noise under a "
-        'built-in clipping rule, and no other. Set privacy.noise = "central" or "servers".',
+        "built-in clipping rule, and no other.",
+        *either("privacy.noise", "central", "servers"),
     )
 
 
 def _adversaries(scenario: AllTables, clients: int) -> Rules:
     for number, adversary in enumerate(scenario.adversaries):
         where, entry = f"adversaries[{number}]", adversary.mode
-        for name in (*adversary.actors, *filter(None, [adversary.target])):
-            require_actor(name, where, clients, scenario.servers)
+        yield from _actors((*adversary.actors, *filter(None, [adversary.target])), where, clients, scenario)
         yield adversary.rounds and adversary.from_round, f"{where}: give rounds or from_round, not both."
         for name in adversary.actors:
             role = entry.role or adversary.role

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
+from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied
 from ddpsa_actors.privacy.guarantee import Guarantee
@@ -27,10 +28,11 @@ if TYPE_CHECKING:
     from ddpsa_actors.actors.cast import Cast
 
 
+@takes(StudyArguments)
 def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpack[StudyArguments]) -> PrivacyStatement:
     """Returns the privacy statement of a scenario without training it. No run of that scenario spends more.
 
-    It assumes that some client sends whenever it can. It takes the scenario and the keywords as `run` does.
+    It assumes that some client sends whenever it can. It takes the scenario as `run` does.
     """
     loaded, supplied = scenario_and_supplied(scenario, arguments)
     custom_metrics(loaded, supplied)

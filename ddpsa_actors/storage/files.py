@@ -17,7 +17,7 @@ from typing import Any
 from ddpsa_actors.errors import InputError, RunError
 
 PARTIAL_SUFFIX = ".partial"
-_BINARY = ".safetensors", ".png"
+_BINARY = ".safetensors", ".png", ".pdf"
 
 
 class WriteError(RunError):

@@ -7,15 +7,17 @@ from typing import Any
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.paths import usable_path
 from ddpsa_actors.storage.files import json_bytes
-from ddpsa_actors.storage.formats import FIGURES, PROBE, RECOVERED, REPORT
+from ddpsa_actors.storage.formats import FIGURES, PROBE, RECOVERED, REPORT, TABLES
 from ddpsa_actors.storage.manifest import Manifest
 
 
-def write_report(folder: Path, page: bytes, figures: Mapping[str, bytes]) -> Path:
-    """Writes a report in place of the folder's earlier one. `figures` is by file name."""
-    files = {f"{FIGURES}/{name}": content for name, content in figures.items()} | {REPORT: page}
-    manifest = Manifest(folder)
-    manifest.write(files, outdated=report_files(manifest))
+def write_report(folder: Path, page: bytes, files: Mapping[str, bytes]) -> Path:
+    """Writes a report in place of the folder's earlier one. `files` is by path in the folder.
+
+    A paper may use the earlier files of other formats. They stay, since a change of the results removes them all.
+    """
+    manifest, suffixes = Manifest(folder), {Path(name).suffix for name in (*files, REPORT)}
+    manifest.write({**files, REPORT: page}, [path for path in report_files(manifest) if path.suffix in suffixes])
     return folder / REPORT
 
 
@@ -26,7 +28,7 @@ def remove_report(folder: Path) -> None:
 
 
 def report_files(manifest: Manifest) -> list[Path]:
-    return [*manifest.own_under(FIGURES), *manifest.own([REPORT])]
+    return [*manifest.own_under(FIGURES), *manifest.own_under(TABLES), *manifest.own([REPORT])]
 
 
 class FindingsFile:

@@ -47,3 +47,4 @@ REFERENCES = "references"
 # A report's
 REPORT = "report.html"
 FIGURES = "figures"
+TABLES = "tables"

@@ -1,26 +1,26 @@
 """A run's rounds.jsonl: read line by line, or as series that are thinned to what a figure can show."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.storage.files import json_lines
-from ddpsa_actors.storage.formats import ROUNDS, SCENARIO
+from ddpsa_actors.storage.files import json_lines, read_json
+from ddpsa_actors.storage.formats import ROUNDS, SCENARIO, SUMMARY
 
 Record = dict[str, Any]
-EMA = 0.99
+_LONGEST_SMOOTHING = 100
 _MOST_POINTS = 1000
 
 
 def records_in(folder: Path, summary: dict[str, Any]) -> Iterator[Record]:
     """They must be the run's rounds, whole and in order."""
-    path, rounds, count = folder / ROUNDS, summary["rounds"]["completed"] + summary["rounds"]["aborted"], 0
+    path, rounds, count = folder / ROUNDS, rounds_of(summary), 0
     for count, record in enumerate(json_lines(path), 1):
         if count > rounds or _round_of(record) != count:
             raise _not_whole(path, rounds)
@@ -54,13 +54,18 @@ class Diagnostics:
 class MovingAverage:
     """This average is exponential, and corrected for its start so that a short run is not biased to round 1."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounds: int) -> None:
+        self.span = min(_LONGEST_SMOOTHING, max(1, round(rounds / 10)))
+        """It averages over about so many rounds, which leaves the course of a run of any length visible."""
         self._total = self._weight = 0.0
 
     def after(self, value: float) -> float:
+        """Takes each round's value, or NaN if it has none."""
+        kept = 1 - 1 / self.span
+        self._total, self._weight = kept * self._total, kept * self._weight
         if not math.isfinite(value):
             return math.nan
-        self._total, self._weight = EMA * self._total + value, EMA * self._weight + 1
+        self._total, self._weight = self._total + value, self._weight + 1
         return self._total / self._weight
 
 
@@ -69,11 +74,12 @@ class History:
     rounds.
     """
 
-    def __init__(self, folder: Path, summary: dict[str, Any], stretch: int | None = None) -> None:
+    def __init__(self, records: Iterable[Record], summary: dict[str, Any], stretch: int | None = None) -> None:
         self.records: list[Record] = []
-        diagnostics, noise, bias, traffic = Diagnostics(), MovingAverage(), MovingAverage(), Counter[str]()
-        stretch = stretch or stretch_for(summary)
-        for record in records_in(folder, summary):
+        noise, bias = MovingAverage(rounds_of(summary)), MovingAverage(rounds_of(summary))
+        self.smoothing = f"Bold lines are averages over about {noise.span} rounds." if noise.span > 1 else ""
+        diagnostics, traffic, stretch = Diagnostics(), Counter[str](), stretch or _stretch_for(summary)
+        for record in records:
             lengths = diagnostics.of(record)
             lengths |= {
                 "smoothed_noise": noise.after(lengths["noise"]),
@@ -107,8 +113,41 @@ class History:
         return np.array([missing if each is None else each for each in values], dtype=float)
 
 
-def stretch_for(summary: dict[str, Any]) -> int:
-    return math.ceil((summary["rounds"]["completed"] + summary["rounds"]["aborted"]) / _MOST_POINTS)
+class Curves(NamedTuple):
+    """These are the series of runs that differ only in their seed, each as [seeds, rounds]."""
+
+    rounds: Floats
+    of_seeds: dict[str, Floats]
+
+
+CurvesOf = Callable[[Sequence[dict[str, Any]]], Curves]
+
+
+def curves_in(sweep: Path, runs: Sequence[dict[str, Any]]) -> Curves:
+    """Reads the curves of these runs of a sweep's summary, as far as the shortest goes."""
+    stretch, found = max(map(_stretch_for, runs)), defaultdict(list)
+    for run in runs:
+        if read_json(sweep / run["folder"] / SUMMARY)["digest"] != run["digest"]:
+            raise InputError(f"{sweep / run['folder']} now holds another run than the one in this result.")
+        history = History(records_in(sweep / run["folder"], run), run, stretch)
+        found["loss"].append(history.validation("loss"))
+        for key in ("round", "bound", "smoothed_noise", "smoothed_bias"):
+            found[key].append(history.series(key))
+    rounds = min(found.pop("round"), key=len)
+    return Curves(rounds, {key: np.array([each[: len(rounds)] for each in seeds]) for key, seeds in found.items()})
+
+
+def ever_moves(series: Floats) -> bool:
+    known = series[np.isfinite(series)]
+    return len(known) > 1 and not np.allclose(known, known[0], rtol=1e-6, atol=0)
+
+
+def rounds_of(summary: dict[str, Any]) -> int:
+    return summary["rounds"]["completed"] + summary["rounds"]["aborted"]
+
+
+def _stretch_for(summary: dict[str, Any]) -> int:
+    return math.ceil(rounds_of(summary) / _MOST_POINTS)
 
 
 def _number(value: float | None) -> float:

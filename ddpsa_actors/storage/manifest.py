@@ -18,12 +18,12 @@ from ddpsa_actors.storage.files import (
     write_json,
     writing,
 )
-from ddpsa_actors.storage.formats import FEATURES, FIGURES, FORMAT, MANIFEST, REFERENCES
+from ddpsa_actors.storage.formats import FEATURES, FIGURES, FORMAT, MANIFEST, REFERENCES, TABLES
 from ddpsa_actors.storage.journals import LINE_START
 from ddpsa_actors.storage.migrations.manifests import manifest_from_marks
 
 # No name may lead out of the folder, since the manifest decides what is removed.
-_NAME = re.compile(rf"(({FIGURES}|{FEATURES}|{REFERENCES})/)?[^./\\:][^/\\:]*")
+_NAME = re.compile(rf"(({FIGURES}|{TABLES}|{FEATURES}|{REFERENCES})/)?[^./\\:][^/\\:]*")
 
 
 class Manifest:

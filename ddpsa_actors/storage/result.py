@@ -18,6 +18,7 @@ from ddpsa_actors.learning.evaluation import Metrics
 from ddpsa_actors.learning.layout import copy_of, frozen_parameters, tensors_hash
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.presenting import Presentable
 from ddpsa_actors.privacy.ledger import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
@@ -76,12 +77,14 @@ class Timing:
     seconds_per_round: float
 
 
-@dataclass(frozen=True)
-class Result:
+@dataclass(frozen=True, repr=False)
+class Result(Presentable):
     """A result holds what a finished run produced: the trained model, its metrics, its privacy statement and its costs.
 
     Only the model, and what follows from it and from public data, is covered by the statement in `privacy`.
     """
+
+    _view_name = "RunView"
 
     digest: str
     """A hash of the final weights and every round's outcome."""
@@ -106,6 +109,7 @@ class Result:
     """How many values of the sums wrapped, on a ring where any can."""
     _further: dict[str, Any] = field(default_factory=dict, repr=False)
     """The summary's keys on adversaries, defences and devices."""
+    _exchange: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def adversaries(self) -> list[dict[str, Any]]:
@@ -241,6 +245,7 @@ def result_of(
         cheat_report(simulation, records(), honest)
         | ({"secagg": masking.summary} if (masking := simulation.setup.plan.guarantee.masking) else {})
         | (totals_by_device(records()) if simulation.scenario.devices else {}),
+        simulation.exchange.sample,
     )
 
 

@@ -98,7 +98,7 @@ def metrics_of(summary: Json, folder: Path, analysis: Analysis, target: Target |
 def over_seeds(runs: list[Json], own: Mapping[str, Metric]) -> list[Json]:
     """Runs that differ only in their seed."""
     groups = []
-    for members in _grouped(runs, without=["seed"]):
+    for members in grouped(runs, without=["seed"]):
         distinct = list({run["folder"]: run for run in members}.values())
         names = dict.fromkeys(name for run in distinct for name in run["metrics"])
         groups.append(
@@ -123,7 +123,7 @@ def mark_best(groups: list[Json], settings: Analysis, own: Mapping[str, Metric])
         median = group["metrics"].get(name, {}).get("median")
         return math.inf if median is None else _sign_of(name, own) * median
 
-    for rivals in _grouped(groups, without=keys):
+    for rivals in grouped(groups, without=keys):
         winner = min(rivals, key=badness)
         for group in rivals:
             group["best"] = group is winner and math.isfinite(badness(winner)) if keys else None
@@ -136,12 +136,16 @@ def _sign_of(name: str, own: Mapping[str, Metric]) -> int:
     return -1 if name == "rounds_completed" or (is_quality and not is_lower_better(metric, own)) else 1
 
 
-def runs_csv(runs: list[Json]) -> bytes:
-    return _csv(
+def run_records(runs: list[Json]) -> list[Json]:
+    return [
         {"folder": run["folder"], "variant": run["variant"], **run["values"], **run["metrics"]}
         | {"digest": run.get("digest"), "error": run.get("error")}
         for run in runs
-    )
+    ]
+
+
+def runs_csv(runs: list[Json]) -> bytes:
+    return _csv(run_records(runs))
 
 
 def groups_csv(groups: list[Json]) -> bytes:
@@ -153,7 +157,7 @@ def groups_csv(groups: list[Json]) -> bytes:
     )
 
 
-def _grouped(items: list[Json], without: list[str]) -> Iterable[list[Json]]:
+def grouped(items: list[Json], without: list[str]) -> Iterable[list[Json]]:
     alike = defaultdict(list)
     for item in items:
         values = {key: value for key, value in item["values"].items() if key not in without}

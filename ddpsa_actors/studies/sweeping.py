@@ -1,6 +1,7 @@
 """Runs a grid into a sweep folder, and takes it up again where it stopped."""
 
 import os
+import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -11,15 +12,23 @@ from typing import Any, Unpack
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.cluster.connection import ClusterArguments, dask_client
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError, describe
+from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.data.from_python import is_client_list
-from ddpsa_actors.learning.supplied import Metric, Supplied, SuppliedArguments
+from ddpsa_actors.learning.supplied import Metric, StudyArguments, Supplied, SuppliedArguments
+from ddpsa_actors.runtime.progress import notebook_bar
 from ddpsa_actors.scenario.grid import Analysis, Cell, Grid, label, load_grid, swept_keys
 from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import MODE_KEYS, Source, load_scenario, parse_toml
 from ddpsa_actors.scenario.modes import CUSTOM
 from ddpsa_actors.scenario.named_files import named_paths
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
-from ddpsa_actors.simulation.assembly.arguments import custom_metrics, has_custom_model, implied_beside, require_metric
+from ddpsa_actors.simulation.assembly.arguments import (
+    custom_metrics,
+    has_custom_model,
+    implied_beside,
+    overrides_among,
+    require_metric,
+)
 from ddpsa_actors.simulation.assembly.data import dataset_to_check
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
@@ -33,34 +42,56 @@ from ddpsa_actors.storage.formats import FORMAT, GROUPS_TABLE, RUNS_TABLE, SUMMA
 from ddpsa_actors.storage.runs import Attachments
 from ddpsa_actors.studies import analysis
 from ddpsa_actors.studies.analysis import Json
-from ddpsa_actors.studies.runs import Ended, InputWatch, PendingRun, in_process, pending_runs
+from ddpsa_actors.studies.result import SweepResult
+from ddpsa_actors.studies.runs import Ended, InputChanged, InputWatch, PendingRun, in_process, pending_runs
+from ddpsa_actors.studies.tuning import add_epsilons_with_tuning
 
 
 class Execution(ClusterArguments, SuppliedArguments, total=False):
     actors: Cast
     stop: threading.Event
     on_progress: Callable[[int, int], None]
-    """Called with the runs that have ended, and their total."""
 
 
+class SweepArguments(Execution, StudyArguments, total=False):
+    pass
+
+
+@takes(SweepArguments)
 def sweep(
     scenario: Source | Grid,
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
     *,
     overwrite: bool = False,
-    overrides: Mapping[str, Any] | None = None,
-    **execution: Unpack[Execution],
-) -> Json:
-    """Runs the scenario's [sweep] into `out`, and returns what `ddpsa sweep --json` prints."""
-    supplied = Supplied.among(execution, Execution.__optional_keys__)
-    grid = scenario if isinstance(scenario, Grid) else _grid_with(scenario, overrides or {}, supplied)
+    **arguments: Unpack[SweepArguments],
+) -> SweepResult:
+    """Runs every setting of the scenario's [sweep], and returns a `SweepResult`, which is a dict.
+
+    With `out`, it writes a sweep folder, which `overwrite` lets replace an earlier sweep. Without, it leaves no file
+    behind, so the trained models are not kept and it cannot be resumed.
+    """
+    supplied = Supplied.among(arguments, SweepArguments.__optional_keys__)
+    grid = scenario if isinstance(scenario, Grid) else _grid_with(scenario, overrides_among(arguments), supplied)
+    if out is not None:
+        return _sweep_into(SweepFolder(out), overwrite, grid, supplied, arguments)
+    with tempfile.TemporaryDirectory(prefix="ddpsa-") as scratch:
+        try:
+            return _sweep_into(SweepFolder(scratch), False, grid, supplied, arguments)._without_folder()
+        except (Interrupted, WriteError, WorkerError, InputChanged) as error:  # Each advises to resume the folder.
+            cause = str(error.__cause__ or "The sweep was stopped, or one of its files changed.")
+            raise type(error)(f"{cause} Nothing is kept. A sweep with out= can be resumed.") from None
+
+
+def _sweep_into(
+    folder: SweepFolder, overwrite: bool, grid: Grid, supplied: Supplied, execution: Execution
+) -> SweepResult:
     for cell in grid.cells:
         for key in ("choose_by", "target_metric"):
             require_metric(
                 getattr(grid.analysis, key), f"sweep.{key}", cell.scenario, custom_metrics(cell.scenario, supplied)
             )
     _refuse_replaced_keys(grid, supplied)
-    plan, folder = _plan_of(grid), SweepFolder(out)
+    plan = _plan_of(grid)
     folder.require_free(overwrite)
     supplied = supplied.read(max(cell.scenario.training.memory_gb for cell in grid.cells))
     _check_every_run(grid, supplied)
@@ -70,8 +101,12 @@ def sweep(
         return _complete(folder, plan, client, execution, supplied)
 
 
-def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution]) -> Json:
-    """Keeps the finished runs, and does the others, the failed ones included. Pass the objects that `sweep` got."""
+@takes(Execution)
+def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution]) -> SweepResult:
+    """Does the runs of a sweep folder that are not finished, the failed ones included, and returns its `SweepResult`.
+
+    It also opens a finished sweep. Pass again whatever `sweep` was given from Python, such as the model and the data.
+    """
     sweep_folder = SweepFolder(folder)
     plan = sweep_folder.read_plan()  # Before a cluster is started for it.
     begun_with, supplied = plan.python_only, Supplied.among(execution, Execution.__optional_keys__)
@@ -158,9 +193,11 @@ def _plan_of(grid: Grid) -> SweepPlan:
     )
 
 
-def _complete(folder: SweepFolder, plan: SweepPlan, client: Any, execution: Execution, supplied: Supplied) -> Json:
+def _complete(
+    folder: SweepFolder, plan: SweepPlan, client: Any, execution: Execution, supplied: Supplied
+) -> SweepResult:
     pending, total, watch = pending_runs(folder, plan), len(plan.scenarios), InputWatch(folder, plan)
-    stop, on_progress = execution.get("stop") or threading.Event(), execution.get("on_progress", lambda *_: None)
+    stop, on_progress = execution.get("stop") or threading.Event(), execution.get("on_progress") or _shown_progress()
     shared = Attachments(supplied, actors=execution.get("actors"), cache=FeatureCache(folder.path).open())
     watch.require_unchanged(pending)
     if pending:
@@ -177,9 +214,15 @@ def _complete(folder: SweepFolder, plan: SweepPlan, client: Any, execution: Exec
     except (WriteError, WorkerError) as error:
         raise type(error)(f"{error} Finish the whole sweep with: {folder.resume_command}") from error
     summary = _summarise(folder.path, plan, errors, shared.supplied.metrics or {})
+    add_epsilons_with_tuning(summary, folder, plan)
     tables = {RUNS_TABLE: analysis.runs_csv(summary["runs"]), GROUPS_TABLE: analysis.groups_csv(summary["groups"])}
     folder.finish(tables | {SUMMARY: json_bytes(summary)})
-    return summary
+    return SweepResult(summary, plan.scenarios, folder.path.absolute())
+
+
+def _shown_progress() -> Callable[[int, int], None]:
+    bar = notebook_bar("Runs")
+    return lambda ended, total: bar(completed=ended, total=total) if bar else None
 
 
 def _ending(

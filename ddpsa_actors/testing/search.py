@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, Phase, Verbosity
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, InvariantViolation, RunError
 from ddpsa_actors.invariants.invariant import Invariant
+from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.modes import CHEATS, MASKS, SECRET
@@ -51,6 +52,7 @@ class CheckReport:
     violations: list[Violation]
 
 
+@takes(StudyArguments)
 def check(
     scenario: Source,
     *,
@@ -67,7 +69,7 @@ def check(
     It tries the scenario's own first rounds, then up to `examples` generated schedules, which the scenario's seed
     fixes. With `cheats`, each schedule has one party that alters, replays, withholds or invents messages. With
     `devices`, it has drawn devices and retries. `invariants` judge beside the built-in ones, and `on_example` is called
-    for each schedule. The other keywords are those of `run`.
+    for each schedule.
     """
     (base, supplied), own = scenario_and_supplied(scenario, arguments), list(invariants)
     if cheats and has_trait(base, MASKS):

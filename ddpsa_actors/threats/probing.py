@@ -9,8 +9,10 @@ from typing import Any, Unpack
 
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, Interrupted
+from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.supplied import StudyArguments
+from ddpsa_actors.presenting import Presentable
 from ddpsa_actors.rounds.messages import is_upload
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.expectations import unmet
@@ -39,9 +41,11 @@ _DEFAULT_ROUNDS = 20
 _MOST_SERVERS_FOR_EVERY_SUBSET = 6
 
 
-@dataclass(frozen=True)
-class ProbeReport:
+@dataclass(frozen=True, repr=False)
+class ProbeReport(Presentable):
     """This is what a probe found, with one verdict for each coalition."""
+
+    _view_name = "ProbeView"
 
     rounds: int
     """How many rounds were watched."""
@@ -73,6 +77,7 @@ class ProbeReport:
         return found | {"failures": failures + unmet(self.scenario.expectations("probe"), {"probe": found})}
 
 
+@takes(StudyArguments)
 def probe(
     scenario: Source,
     coalitions: Sequence[Sequence[str] | dict[str, Any]] | None = None,
@@ -85,7 +90,7 @@ def probe(
 
     `coalitions` replaces the scenario's own, as lists of members or as mappings like [[coalitions]]. With none at all,
     every subset of the servers is tried, with and without the parameter server. `adversary` is a class to score on each
-    view. The other keywords are those of `run`.
+    view.
     """
     loaded, supplied = scenario_and_supplied(scenario, arguments)
     if coalitions is not None:

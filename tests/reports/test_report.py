@@ -52,7 +52,7 @@ def test_a_run_with_its_probe_and_audit(ddpsa):
     assert ddpsa("probe", "<script>/scenario.toml", "--out", "<script>").code == 0
     assert ddpsa("audit", "<script>/scenario.toml", "--out", "<script>", "--trials", 200).code == 0
     page = Path(ddpsa("report", "<script>").out.strip())
-    run = {"epsilon", "loss", "accuracy", "bounds", "norms", "noise", "participation", "traffic", "sequence"}
+    run = {"epsilon", "loss", "accuracy", "norms", "noise", "participation", "traffic", "sequence"}
     assert figures("<script>") == run | {"roc", "confusion", "coalitions", "membership-roc", "audit-roc"}
     assert "Different scenarios" not in page.read_text("utf-8")
     assert "&lt;script&gt;alert(1)" in page.read_text("utf-8")
@@ -103,5 +103,15 @@ def test_a_folder_without_results_is_named(ddpsa):
     assert "ddpsa resume run" in ddpsa("report", "run").err
 
 
-def test_smoothing_is_an_exponential_average_that_skips_gaps():
-    np.testing.assert_allclose(list(map(MovingAverage().after, [1, np.nan, 3])), [1, np.nan, (0.99 * 1 + 3) / 1.99])
+def test_smoothing_suits_the_length_of_the_run():
+    falling = [0.5**round for round in range(30)]
+    short, long = (list(map(MovingAverage(rounds).after, falling)) for rounds in (30, 3000))
+    assert short[-1] < 1e-4 < 0.01 < long[-1]
+    weight = 0.99**2  # A round without a value still ages the others.
+    averages = list(map(MovingAverage(3000).after, [1, np.nan, 3]))
+    np.testing.assert_allclose(averages, [1, np.nan, (weight * 1 + 3) / (weight + 1)])
+
+
+def test_a_bound_is_drawn_only_if_it_moves():
+    for method, is_drawn in (("static", False), ("median", True)):
+        assert ("bounds" in ddpsa_actors.run(small({"clipping.method": method})).plots) == is_drawn

@@ -1,7 +1,11 @@
 """Results as rows of text, for the terminal and the page. They need no matplotlib."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
+
+_TITLES = {"r2": "R²", "auc": "AUC", "f1": "F1", "mae": "MAE", "balanced_accuracy": "balanced accuracy"}
+_BYTE_UNITS = {"GB": 1e9, "MB": 1e6, "kB": 1e3}
 
 
 class TextTable(NamedTuple):
@@ -9,3 +13,25 @@ class TextTable(NamedTuple):
     header: Sequence[str] = ()
     name: str = ""
     """The name of its files, without a suffix."""
+
+
+def metric_title(metric: str) -> str:
+    return _TITLES.get(metric, metric)
+
+
+def byte_unit(largest: float) -> tuple[str, float]:
+    """Returns the name and the size of the unit in which that many bytes make a short number."""
+    return next(((name, size) for name, size in _BYTE_UNITS.items() if largest >= 2 * size), ("bytes", 1.0))
+
+
+def column_format(values: Iterable[float | None], digits: int = 3) -> Callable[[float | None], str]:
+    """Returns one way to write all the numbers of a column, in which the smallest keeps so many digits."""
+    known = [each for each in values if each is not None]
+    sizes = [abs(each) for each in known if each] or [1.0]
+    if all(each == round(each) for each in known) and max(sizes) < 1e15:
+        form = ",.0f"
+    elif min(sizes) < 1e-4 or max(sizes) > 1e6 * min(sizes) or max(sizes) >= 1e15:
+        form = f".{digits - 1}e"
+    else:
+        form = f",.{max(0, digits - 1 - math.floor(math.log10(min(sizes))))}f"
+    return lambda value: "-" if value is None else format(value, form)

@@ -29,7 +29,7 @@ def allowed_label(allowed: Json) -> str:
 
 def tables_of(attack: Json) -> Iterator[TextTable]:
     names = attacks_in(attack)
-    rows = [[name, *(_with_interval(attack[key], rate) for rate in ("auc", *_RATES))] for key, name in names.items()]
+    rows = [[name, *(with_interval(attack[key], rate) for rate in ("auc", *_RATES))] for key, name in names.items()]
     rows.append(["chance", "0.500", "0.001", "0.010", "0.100"])
     if allowed := attack["allowed"]:
         rows.append([allowed_label(allowed), "-", *(f"{allowed[rate]:.3f}" for rate in _RATES)])
@@ -41,7 +41,7 @@ def tables_of(attack: Json) -> Iterator[TextTable]:
                 each["site"],
                 f"{each['members']:,}",
                 f"{each['non_members']:,}" + ("" if each["non_members_are_its_own"] else ", of all sites"),
-                *(_with_interval(each[best], rate) for rate in ("auc", "tpr_at_10_percent", "tpr_at_1_percent")),
+                *(with_interval(each[best], rate) for rate in ("auc", "tpr_at_10_percent", "tpr_at_1_percent")),
             ]
             for each in sites
         ]
@@ -75,7 +75,7 @@ def notes_of(attack: Json) -> list[str]:
     return [*notes, *attack["notes"], *(f"Warning: {each}" for each in attack["warnings"])]
 
 
-def _with_interval(rates: Json | None, name: str) -> str:
+def with_interval(rates: Json | None, name: str) -> str:
     if rates is None or rates[name] is None:
         return "unknown"
     return "{:.3f} [{:.3f}, {:.3f}]".format(rates[name], *rates[f"{name}_interval"])

@@ -1,15 +1,26 @@
 """A sweep's groups as rows of text. No epsilon appears without saying whether it holds."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ddpsa_actors.privacy.guarantee import observer_in_words
 from ddpsa_actors.privacy.ledger import rounded_up
+from ddpsa_actors.reports.text import TextTable, column_format, metric_title
 from ddpsa_actors.scenario.grid import label
+from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER
 
 SweepGroup = dict[str, Any]
 _SETTINGS_NAMED = 3
+_COSTS = {
+    "values_per_client_round": "Values per client and round",
+    "bytes_uploaded": "Bytes uploaded",
+    "bytes": "Bytes in all",
+    "seconds_per_round": "Seconds per round",
+    "clipping_bias": "Clipping bias",
+    "noise": "Noise",
+}
 
 
 def median(group: SweepGroup, metric: str) -> Any:
@@ -29,27 +40,40 @@ def headline_metric(summary: dict[str, Any]) -> str | None:
     return next((name for name in names if any(name in group["metrics"] for group in summary["groups"])), None)
 
 
-def group_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+def group_table(summary: dict[str, Any]) -> TextTable:
     groups, score = summary["groups"], headline_metric(summary)
-    columns = {"Setting": _name, "Runs": _runs, "Total epsilon": _epsilon}
+    texts = {"Setting": _name, "Runs": _runs, "Total epsilon": _epsilon}
+    if any(group.get("epsilon_with_tuning") is not None for group in groups):
+        texts["Epsilon with tuning"] = _epsilon_with_tuning
+    columns = {title: list(map(show, groups)) for title, show in texts.items()}
     if score:
-        loss = f"{score.partition('_')[0]}_loss"
-        columns[_title(loss)] = lambda group: number(median(group, loss), 3)
-        columns[_title(score)] = lambda group: number(median(group, score), 6)
-        columns["Mean [95%]"] = lambda group: _interval(group["metrics"].get(score))
-        auc = f"{score.partition('_')[0]}_auc"
-        if any(median(group, auc) is not None for group in groups):
-            columns[_title(auc)] = lambda group: number(median(group, auc), 6 if auc == score else 4)
+        loss, auc = (f"{score.partition('_')[0]}_{each}" for each in ("loss", "auc"))
+        columns[f"Median {_title(loss)}"] = _medians(groups, loss)
+        show = _score_format(score, [median(group, score) for group in groups])
+        columns[f"Median {_title(score)}"] = [show(median(group, score)) for group in groups]
+        if any(group["metrics"].get(score, {}).get("low") is not None for group in groups):
+            intervals = [_interval(group["metrics"].get(score), show) for group in groups]
+            columns[f"Mean {_title(score)} [95% interval]"] = intervals
+        if auc != score and any(known := [median(group, auc) for group in groups]):
+            columns[f"Median {_title(auc)}"] = list(map(_score_format(auc, known), known))
     if summary["analysis"]["converged_loss"]:
-        columns["Converged in"] = lambda group: number(median(group, "converged_round"), 6)
+        columns["Converged in"] = _medians(groups, "converged_round")
     if any("seconds_to_target" in group["metrics"] for group in groups):
-        columns["Seconds to target"] = lambda group: number(median(group, "seconds_to_target"), 4)
-        columns["MB to target"] = lambda group: number((size := median(group, "bytes_to_target")) and size / 1e6, 4)
-    return list(columns), [[show(group) for show in columns.values()] for group in groups]
+        columns["Seconds to target"] = _medians(groups, "seconds_to_target")
+        columns["MB to target"] = _medians(groups, "bytes_to_target", 1e6)
+    return TextTable(list(zip(*columns.values(), strict=True)), list(columns), "methods")
+
+
+def cost_table(summary: dict[str, Any]) -> TextTable:
+    titles = {f"validation_loss_at_{round}": f"Loss at {round}" for round in summary["analysis"]["loss_at"]} | _COSTS
+    columns = [list(map(_name, summary["groups"])), *(_medians(summary["groups"], key) for key in titles)]
+    return TextTable(list(zip(*columns, strict=True)), ["Setting", *titles.values()], "costs")
 
 
 def sweep_note(summary: dict[str, Any]) -> str:
     note, settings = "Values are medians over seeds.", summary["analysis"]
+    if any(len(group["folders"]) > 1 for group in summary["groups"]):
+        note += " A mean comes with its 95% Student's t interval over seeds."
     if settings["converged_loss"]:
         note += f" Converged is the first round with a validation loss of {settings['converged_loss']:g} or less."
     if any("seconds_to_target" in group["metrics"] for group in summary["groups"]):
@@ -60,8 +84,17 @@ def sweep_note(summary: dict[str, Any]) -> str:
         )
     if warned := sum(bool(run.get("warnings")) for run in summary["runs"]):
         note += f" {warned:,} of the runs have warnings, as of too much noise or of divergence; see their summaries."
-    note += " Epsilon is the largest over seeds and covers one run; trying many is not charged."
-    return " ".join([note, *_scope_notes(summary["runs"]), *summary.get("notes", ())])
+    note += " Total epsilon is the largest over seeds and covers one run; trying many is not charged."
+    return " ".join(
+        [note, *_scope_notes(summary["runs"]), *_tuning_notes(summary["groups"]), *summary.get("notes", ())]
+    )
+
+
+def _tuning_notes(groups: list[SweepGroup]) -> Iterator[str]:
+    if any(group.get("epsilon_with_tuning") is not None for group in groups):
+        yield "Epsilon with tuning covers every run that the best was chosen among."
+    for reason in dict.fromkeys(filter(None, (group.get("why_no_epsilon_with_tuning") for group in groups))):
+        yield f"Where epsilon with tuning is missing, {reason}."
 
 
 def _scope_notes(runs: list[dict[str, Any]]) -> Iterator[str]:
@@ -89,12 +122,24 @@ def target_note(summary: dict[str, Any]) -> str:
     return f"The target is {target}, and its seconds are virtual."
 
 
-def number(value: float | None, digits: int) -> str:
-    return "-" if value is None else f"{value:,.{digits}g}"
+def _medians(groups: list[SweepGroup], metric: str, unit: float = 1) -> list[str]:
+    values = [(value := median(group, metric)) and value / unit for group in groups]
+    return list(map(column_format(values), values))
+
+
+def _score_format(metric: str, values: list[float | None]) -> Callable[[float | None], str]:
+    """A score whose best is 1 gets three decimals, or as many as show two digits of the least distance from it."""
+    name = metric.partition("_")[2]
+    if name not in BUILT_IN_METRICS - LOWER_IS_BETTER:
+        return column_format(values)
+    gaps = [1 - each for each in values if each is not None and each < 1]
+    decimals = min(9, max(3, 1 - math.floor(math.log10(min(gaps, default=1)))))
+    return lambda value: "-" if value is None else format(value, f"z.{decimals}f" if value > -1e4 else ".2e")
 
 
 def _title(metric: str) -> str:
-    return metric.replace("_", " ").capitalize().replace(" auc", " AUC")
+    split, _, name = metric.partition("_")
+    return f"{split} {metric_title(name)}"
 
 
 def _name(group: SweepGroup) -> str:
@@ -116,7 +161,13 @@ def _epsilon(group: SweepGroup) -> str:
     return "none holds" if nominal is None else f"none holds (nominal {rounded_up(nominal)})"
 
 
-def _interval(spread: dict[str, Any] | None) -> str:
+def _epsilon_with_tuning(group: SweepGroup) -> str:
+    if (epsilon := group.get("epsilon_with_tuning")) is None:
+        return "unknown" if group["best"] else "-"
+    return rounded_up(epsilon) + (f", delta {delta:g}" if (delta := group["delta_with_tuning"]) else "")
+
+
+def _interval(spread: dict[str, Any] | None, show: Callable[[float | None], str]) -> str:
     if not spread or spread["low"] is None:
         return "-"
-    return f"{spread['mean']:.4g} [{spread['low']:.4g}, {spread['high']:.4g}]"
+    return f"{show(spread['mean'])} [{show(spread['low'])}, {show(spread['high'])}]"

@@ -16,8 +16,15 @@ def scenario_and_supplied(
     source: Source, arguments: Mapping[str, Any], known: Collection[str] = StudyArguments.__optional_keys__
 ) -> tuple[Scenario, Supplied]:
     supplied = Supplied.among(arguments, known)
-    overrides = arguments.get("overrides") or {}
+    overrides = overrides_among(arguments)
     return load_scenario(source, {**overrides, **implied_beside(overrides, supplied)}), supplied
+
+
+def overrides_among(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    overrides, seed = arguments.get("overrides") or {}, arguments.get("seed")
+    if seed is not None and overrides.get("seed", seed) != seed:
+        raise InputError(f"seed={seed} and the seed {overrides['seed']} in overrides contradict each other. Keep one.")
+    return overrides if seed is None else {**overrides, "seed": seed}
 
 
 def implied_beside(overrides: Mapping[str, Any], supplied: Supplied) -> dict[str, Any]:

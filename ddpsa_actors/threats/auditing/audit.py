@@ -10,6 +10,7 @@ from typing import Unpack
 
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.accounting import epsilon
 from ddpsa_actors.privacy.cohorts import CyclicCohorts
@@ -35,6 +36,7 @@ _ROUNDS_ON_OWN_DATA = 2000
 _EASY_REACH = 0.5
 
 
+@takes(StudyArguments)
 def audit(
     scenario: Source,
     trials: int = _TRIALS,
@@ -48,7 +50,7 @@ def audit(
 
     It audits one round, or all of them with `whole_run`. `trials` counts the scored trials per side, and a whole run or
     the scenario's own data may get fewer. With `canaries`, it instead trains the scenario once, for real, with so many
-    further units that are each present by a coin toss. The other keywords are those of `run`.
+    further units that are each present by a coin toss.
     """
     (loaded, supplied), trials = scenario_and_supplied(scenario, arguments), operator.index(trials)
     if canaries is not None:

@@ -12,6 +12,7 @@ from ddpsa_actors.learning.layout import bytes_in
 from ddpsa_actors.privacy.accounting import Release, deltas_at, epsilon
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.mechanisms.gaussian import Gaussian
+from ddpsa_actors.runtime.progress import RoundProgress, notebook_bar
 from ddpsa_actors.runtime.streams import streams_of
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.modes import SECRET
@@ -74,7 +75,8 @@ def audit_with_canaries(scenario: Scenario, learning: LearningParts, count: int,
 
     learner = CanaryLearner(learning.learner, canaries, guarantee.rule.first_bound(0.0) or 1.0)
     scorer = CanaryScorer(canaries, learner, insiders, colluders)
-    simulation = Simulation(scenario, replace(learning, learner=learner, public_counts=counts), [scorer], actors)
+    observers = [scorer, RoundProgress(bar)] if (bar := notebook_bar("Rounds with canaries")) else [scorer]
+    simulation = Simulation(scenario, replace(learning, learner=learner, public_counts=counts), observers, actors)
     run_blocking(simulation.run)
     if not simulation.completed:
         raise RunError("No round of the audit completed, so it can say nothing.")

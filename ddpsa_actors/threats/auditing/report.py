@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ddpsa_actors.presenting import Presentable
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.storage.formats import FORMAT
@@ -19,9 +20,11 @@ class FirstRounds:
     finding: Finding
 
 
-@dataclass(frozen=True)
-class AuditReport:
+@dataclass(frozen=True, repr=False)
+class AuditReport(Presentable):
     """This is what an audit found: lower bounds on epsilon that hold with 95% confidence, beside the claim."""
+
+    _view_name = "AuditView"
 
     observer: str
     claimed_epsilon: float | None

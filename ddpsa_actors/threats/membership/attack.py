@@ -13,7 +13,9 @@ from ddpsa_actors.actors.cast import Cast, custom_classes
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.cluster.connection import ClusterArguments, wants_cluster
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.supplied import Supplied, SuppliedArguments
+from ddpsa_actors.presenting import Presentable
 from ddpsa_actors.scenario.names import client_name
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.findings import FindingsFile
@@ -42,9 +44,11 @@ class AttackArguments(SuppliedArguments, ClusterArguments, total=False):
     actors: Cast
 
 
-@dataclass(frozen=True)
-class AttackReport:
+@dataclass(frozen=True, repr=False)
+class AttackReport(Presentable):
     """This is how well an attacker tells a run's training records from its held-out ones, given only the model."""
+
+    _view_name = "AttackView"
 
     summary: Json
     """What `ddpsa attack --json` prints."""
@@ -64,12 +68,13 @@ class AttackReport:
         return self.summary.get("reference")
 
 
+@takes(AttackArguments)
 def attack(folder: str | os.PathLike[str], references: int = 0, **arguments: Unpack[AttackArguments]) -> AttackReport:
     """Runs membership inference on the model in a run folder, saves attack.json there, and returns an `AttackReport`.
 
     It attacks by loss, and with two or more `references` also by a likelihood ratio against so many models, each of
     which is trained by the run's scenario. Pass again whatever `run` was given from Python, such as the model, the loss
-    and the data. `workers` or `scheduler` trains the references on Dask.
+    and the data.
     """
     supplied, count = Supplied.among(arguments, AttackArguments.__optional_keys__), operator.index(references)
     if count and not 2 <= count <= MOST_REFERENCES:

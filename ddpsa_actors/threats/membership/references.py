@@ -26,7 +26,8 @@ from ddpsa_actors.errors import DdpsaError, RunError
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.runtime.logs import LOGGER, with_progress
+from ddpsa_actors.runtime.logs import LOGGER
+from ddpsa_actors.runtime.progress import with_progress
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.schema import Scenario

@@ -1,0 +1,215 @@
+"""Each kind of result at a prompt and in a notebook: a few lines, its tables, a DataFrame and its plots."""
+
+import io
+import json
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ddpsa_actors.errors import InputError, did_you_mean, visible
+from ddpsa_actors.reports.text import membership_rows, run_rows, sweep_rows, threat_rows
+from ddpsa_actors.scenario.modes import SECRET
+from ddpsa_actors.storage.history import History
+
+if TYPE_CHECKING:
+    from ddpsa_actors.reports.parts import Plot, Section
+
+Json = dict[str, Any]
+_MOST_LINES, _LONGEST_LINE = 6, 110
+
+
+class View(ABC):
+    """Matplotlib and pandas are imported by the methods that need them, so that printing a result is instant."""
+
+    def __init__(self, result: Any) -> None:
+        self.result, self.summary = result, getattr(result, "summary", result)
+
+    @abstractmethod
+    def lines(self) -> Iterable[str]:
+        """Yields what follows the name of the class, and then each line of the headline."""
+
+    @abstractmethod
+    def sections(self) -> Iterable["Section"]: ...
+
+    @abstractmethod
+    def records(self) -> Iterable[Json]: ...
+
+    def headline(self) -> str:
+        first, *rest = self.lines()
+        if len(rest) > _MOST_LINES:
+            rest[_MOST_LINES - 1 :] = [f"... and {len(rest) - _MOST_LINES + 1:,} more; see to_frame()"]
+        if failures := self.summary.get("failures"):
+            rest.append(f"failed: {_short(failures[0], _LONGEST_LINE)}")
+        return visible("\n  ".join([f"{type(self.result).__name__}: {first}", *rest]))
+
+    def html(self) -> str:
+        from ddpsa_actors.reports.page import notebook_view
+
+        return notebook_view([each for each in self._sections if each.tables], list(self.plots))
+
+    def frame(self) -> Any:
+        import pandas
+
+        return pandas.DataFrame(list(self.records()))
+
+    @cached_property
+    def _sections(self) -> list["Section"]:
+        return list(self.sections())
+
+    @property
+    def plots(self) -> dict[str, "Plot"]:
+        return {plot.name: plot for section in self._sections for plot in section.plots}
+
+    def plot(self, name: str, axes: Any) -> Any:
+        if name not in (plots := self.plots):
+            raise InputError(
+                f"There is no plot {name!r}.{did_you_mean(str(name), plots)} Choose from: {', '.join(plots)}."
+            )
+        if axes is not None:
+            plots[name].draw(axes)
+            return axes
+        from matplotlib import pyplot
+
+        from ddpsa_actors.reports.drawing import figure_of
+
+        return figure_of(plots[name], new_figure=pyplot.figure)
+
+
+class RunView(View):
+    def lines(self) -> Iterator[str]:
+        rounds, privacy = self.summary["rounds"], self.summary["privacy"]
+        yield f"{rounds['completed']:,} rounds completed, {rounds['aborted']:,} aborted"
+        if metrics := self.summary[split := "test" if self.summary["test"] else "validation"]:
+            shown = (f"{name} {run_rows.figure(value, 6 if name == 'r2' else 4)}" for name, value in metrics.items())
+            yield f"{split}: {', '.join(list(shown)[:3])}"
+        yield f"privacy: {run_rows.privacy_rows(privacy)[0][1]}"
+        if privacy["epsilon"] is not None:
+            seed = "" if privacy["randomness"] == SECRET else "It holds only if the seed is secret. "
+            yield f"{seed}See .privacy.notes for what epsilon leaves out."
+        if count := len(self.summary["warnings"]):
+            yield f"{count:,} warning{'s' * (count > 1)}: see .warnings"
+
+    def sections(self) -> Iterable["Section"]:
+        from ddpsa_actors.reports.run_sections import FinishedRun, run_sections
+
+        result, history = self.result, History(self._rounds(), self.summary)
+        data = result._predictor.description
+        return run_sections(FinishedRun(self.summary, history, data, result._metrics.curves, result._exchange))
+
+    def records(self) -> Iterator[Json]:
+        for each in self._rounds():
+            yield {
+                **{key: each[key] for key in ("round", "status", "virtual_seconds", "train_loss")},
+                **{f"validation_{name}": value for name, value in (each["validation"] or {}).items()},
+                "clients_included": len(each["included"]),
+                "clients_left_out": len(each["left_out"]),
+                "bytes": each["traffic"]["bytes"],
+            }
+
+    def _rounds(self) -> Iterator[Json]:
+        return (json.loads(line) for line in io.BytesIO(self.result._round_lines) if line.strip())
+
+
+class SweepView(View):
+    def lines(self) -> Iterator[str]:
+        groups, score = self.summary["groups"], sweep_rows.headline_metric(self.summary)
+        has_best, table = any(each["best"] for each in groups), sweep_rows.group_table(self.summary)
+        count = len({run["folder"] for run in self.summary["runs"]})
+        yield f"{count:,} runs of {len(groups):,} settings" + (f", with the median {score}" if score else "")
+        for group, (name, _, epsilon, *_) in zip(groups, table.rows, strict=True):
+            if group["best"] or not has_best:
+                value = run_rows.figure(sweep_rows.median(group, score)) + ", " if score else ""
+                yield f"{_short(name, 50)}: {value}epsilon {epsilon.replace('none holds', 'does not hold')}"
+
+    def sections(self) -> Iterable["Section"]:
+        from ddpsa_actors.reports.sweep_sections import sweep_sections
+
+        return sweep_sections(self.summary, self.result._scenarios, self.result._curves_of)
+
+    def records(self) -> Iterable[Json]:
+        return self.result._records()
+
+
+class ProbeView(View):
+    def lines(self) -> Iterator[str]:
+        yield f"what {len(self.summary['coalitions']):,} coalitions learn in {self.summary['rounds']:,} rounds"
+        names = defaultdict(list)
+        for each in self.summary["coalitions"]:
+            names[each["learns"]].append(f"[{threat_rows.coalition_name(each)}]")
+        for learns, coalitions in names.items():
+            yield f"{learns} ({len(coalitions):,}): {_short(' '.join(coalitions), 80)}"
+
+    def sections(self) -> Iterable["Section"]:
+        from ddpsa_actors.reports.threat_sections import probe_sections, recovered_png
+
+        return probe_sections(self.summary, recovered_png(self.result))
+
+    def records(self) -> Iterator[Json]:
+        for each in self.summary["coalitions"]:
+            yield {
+                "members": ", ".join(each["members"]),
+                **{key: each[key] for key in ("from_round", "learns", "epsilon")},
+                "guaranteed": each["epsilon"] is not None and not self.summary["unverified"],
+                **{key: ", ".join(each[key]) for key in ("exposed_clients", "how", "flaws", "unread")},
+                "advantage": each["game"] and each["game"]["advantage"],
+                **{
+                    f"{name}_{key}": found.get(key)
+                    for name, found in each["attacks"].items()
+                    for key in ("score", "chance")
+                },
+            }
+
+
+class AuditView(View):
+    def lines(self) -> Iterator[str]:
+        yield "the claim is refuted" if self.summary["violated"] else "nothing refutes the claim, which is no proof"
+        rows = threat_rows.audit_rows(self.summary)
+        yield from (f"{name.lower()}: {text}" for name, text in rows if name not in ("", "Set aside"))
+
+    def sections(self) -> Iterable["Section"]:
+        from ddpsa_actors.reports.threat_sections import audit_sections
+
+        return audit_sections(self.summary)
+
+    def records(self) -> Iterator[Json]:
+        audit = self.summary
+        findings = {
+            "canaries" if "canaries" in audit else "worst case": audit,
+            "own data": audit["own_data"],
+            "first rounds": audit["first_rounds"],
+        }
+        keys = "rounds", "claimed_epsilon", "guaranteed", "lower_bound", "mu_lower_bound", "verdict", "trials"
+        return (
+            {"finding": name} | {key: (audit | each)[key] for key in keys} for name, each in findings.items() if each
+        )
+
+
+class AttackView(View):
+    def lines(self) -> Iterator[str]:
+        yield f"{self.summary['members']:,} training records against {self.summary['non_members']:,} held-out ones"
+        for key, name in membership_rows.attacks_in(self.summary).items():
+            auc, rate = (membership_rows.with_interval(self.summary[key], each) for each in ("auc", "tpr_at_1_percent"))
+            yield f"{name}: AUC {auc}, TPR at 1% FPR {rate}"
+        yield "A weak attack is no proof of privacy."
+        if count := len(self.summary["warnings"]):
+            yield f"{count:,} warning{'s' * (count > 1)}: see .summary['warnings']"
+
+    def sections(self) -> Iterable["Section"]:
+        from ddpsa_actors.reports.threat_sections import attack_sections
+
+        return attack_sections(self.summary)
+
+    def records(self) -> Iterator[Json]:
+        for key in membership_rows.attacks_in(self.summary):
+            record: Json = {"attack": key}
+            rates = self.summary[key]
+            for name in (each for each in rates if f"{each}_interval" in rates):
+                low, high = rates[f"{name}_interval"] or (None, None)
+                record |= {name: rates[name], f"{name}_low": low, f"{name}_high": high}
+            yield record
+
+
+def _short(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."

@@ -1,0 +1,100 @@
+"""What the best run of a sweep costs in epsilon, once the runs that it was chosen among are paid for too."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.privacy.accounting import Release, composed_epsilon
+from ddpsa_actors.scenario.loading import load_scenario, parse_toml
+from ddpsa_actors.scenario.modes import SECRET
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for
+from ddpsa_actors.storage.checkpoint import Checkpoint
+from ddpsa_actors.storage.files import read_json
+from ddpsa_actors.storage.folders import SweepFolder, SweepPlan
+from ddpsa_actors.storage.formats import CHECKPOINT, DATA
+from ddpsa_actors.storage.migrations.checkpoints import with_generic_amplification
+from ddpsa_actors.studies.analysis import grouped
+
+Json = dict[str, Any]
+_KEYS_THAT_MOVE_NO_ROW = {"scale", "bounds", "class_weights"}
+
+
+class _Spent(NamedTuple):
+    release: Release
+    releases: float
+    delta: float
+    delta_set_aside: float
+    observer: Hashable
+    records: str
+    """A hash of each client's prepared records."""
+    split: str
+    """All that decides which rows train, and where."""
+
+
+class _DoNotCompose(Exception):
+    pass
+
+
+def add_epsilons_with_tuning(summary: Json, folder: SweepFolder, plan: SweepPlan) -> None:
+    """Gives each group that is marked as best its `epsilon_with_tuning`, or None and the reason."""
+    choose = plan.analysis.choose
+    rival_runs = grouped(summary["runs"], without=["seed", *choose])
+    for groups, runs in zip(grouped(summary["groups"], without=choose), rival_runs, strict=True):
+        for best in (each for each in groups if each["best"]):
+            try:
+                epsilon, delta = _composed(list({run["folder"]: run for run in runs}.values()), folder, plan)
+                best |= {"epsilon_with_tuning": epsilon, "delta_with_tuning": delta, "why_no_epsilon_with_tuning": None}
+            except _DoNotCompose as why:
+                best |= {"epsilon_with_tuning": None, "delta_with_tuning": None, "why_no_epsilon_with_tuning": str(why)}
+
+
+def _composed(runs: list[Json], folder: SweepFolder, plan: SweepPlan) -> tuple[float, float]:
+    _require(all("privacy" in run for run in runs), "a rival run failed, so what it spent is unknown")
+    statements = [run["privacy"] for run in runs]
+    _require(all(each["guaranteed"] for each in statements), "a rival run has no guaranteed epsilon")
+    _require(
+        all(each.get("randomness") == SECRET for each in statements),
+        'a rival run takes its noise from the seed, and runs compose only with privacy.randomness = "secret"',
+    )
+    _require(len({each["unit"] for each in statements}) == 1, "the rival runs protect different units")
+    spent = [_spent_by(run, folder, plan) for run in runs]
+    _require(len({each.observer for each in spent}) == 1, "the rivals' epsilons hold against different observers")
+    _require(
+        len({each.records for each in spent}) == 1 or len({each.split for each in spent}) == 1,
+        "the rival runs differ in their training rows or their partition. Another seed is another split, and the "
+        "choice reads its validation rows without noise",
+    )
+    delta = max(each.delta for each in spent)
+    left = delta - sum(each.delta_set_aside for each in spent)
+    _require(left > 0 or not delta, "the rivals' norm proofs use up delta")
+    return composed_epsilon([(each.release, each.releases) for each in spent], left), delta
+
+
+def _spent_by(run: Json, folder: SweepFolder, plan: SweepPlan) -> _Spent:
+    path, privacy = folder.run_folder(run["folder"]).path, run["privacy"]
+    try:
+        origin, sites = Checkpoint.read(path / CHECKPOINT).content.origin, read_json(path / DATA)["clients"]
+        scenario = load_scenario(parse_toml(plan.scenarios[run["folder"]]))
+        scenario = with_generic_amplification(scenario) if origin.has_generic_amplification else scenario
+        guarantee = guarantee_for(scenario, len(sites) or scenario.federation.clients)
+    except InputError:
+        raise _DoNotCompose("the files of a rival run cannot be read") from None
+    insiders = guarantee.insiders_of(guarantee.against)
+    release = guarantee.release_against(insiders)
+    assert release is not None
+    colluding_servers = insiders.servers if guarantee.placement.noisy_servers else None
+    split = scenario.seed, scenario.data.model_dump(exclude=_KEYS_THAT_MOVE_NO_ROW), guarantee.cohorts.clients
+    return _Spent(
+        release,
+        guarantee.releases_in(privacy["rounds_charged"]),
+        privacy["delta"],
+        privacy["delta"] - guarantee.delta,
+        (guarantee.against, insiders.clients, colluding_servers, frozenset(scenario.cheaters())),
+        origin.fingerprints["input data"],
+        repr(split),
+    )
+
+
+def _require(condition: bool, why_not: str) -> None:
+    if not condition:
+        raise _DoNotCompose(why_not)
