@@ -2,7 +2,17 @@
 
 import argparse
 
-from benchmarks import against_peers, against_release, audits, defences, poisoning, protocols, scaling, tables
+from benchmarks import (
+    against_peers,
+    against_release,
+    audits,
+    defences,
+    large_round,
+    poisoning,
+    protocols,
+    scaling,
+    tables,
+)
 
 PARTS = {
     "rounds": lambda options: against_peers.rounds(options.peers, options.turns),
@@ -12,12 +22,14 @@ PARTS = {
     "lora": lambda options: against_peers.lora(options.peers, -(-options.turns // 2)),
     "lora-round": lambda options: against_peers.lora_round(2 * options.turns),
     "local-steps": lambda options: against_peers.local_steps(options.turns),
+    "large-round": lambda options: large_round.against_its_parts(options.turns),
     "defences": lambda options: defences.large_round(-(-options.turns // 3)),
     "secagg": lambda options: protocols.secagg_round(options.turns),
     "shamir": lambda options: protocols.shamir_splitting(-(-options.turns // 3)),
     "proof": lambda options: protocols.norm_proof(options.turns),
     "poisoning": lambda options: poisoning.accuracies(),
     "canaries": lambda options: audits.canaries(-(-options.turns // 3)),
+    "canary-bounds": lambda options: audits.canary_bounds(),
     "tables": lambda options: tables.million_rows(options.turns),
     "dataset": lambda options: tables.images(options.turns),
     "tenfold": lambda options: scaling.tenfold(),

@@ -36,7 +36,7 @@ def once(name: str, keys: dict[str, Any], count: int) -> Work:
     return Work(timed)
 
 
-def canary_bounds(turns: int) -> None:
+def canary_bounds() -> None:
     print("\nLower bounds from one Gaussian release with 100,000 canaries, as medians of nine seeds")
     for multiplier in (0.5, 1.0, 2.0):
         reports = [audit(_one_release(multiplier, seed), canaries=100_000) for seed in range(9)]

@@ -31,5 +31,5 @@ def compare(title: str, results: dict[str, Measurement], speedups: dict[str, flo
         print(f"  {name:<26}{time} {memory}  {verdict(ratio, speedups[name]) if name in speedups else ''}".rstrip())
 
 
-def figure(what: str, value: float, unit: str, most: float) -> None:
-    print(f"  {what:<48}{value:7.2f}{unit:<4} {verdict(value, most=most)}")
+def figure(what: str, value: float, unit: str, most: float | None = None) -> None:
+    print(f"  {what:<48}{value:7.2f}{unit:<4} {verdict(value, most=most) if most else ''}".rstrip())

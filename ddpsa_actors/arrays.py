@@ -1,6 +1,8 @@
 """The kinds of NumPy array that pass between the parts, and ways to cut them up."""
 
 import math
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -16,6 +18,8 @@ Mask = NDArray[np.bool_]
 CACHED_WORDS = 1 << 15
 """So many 64-bit numbers, and a few temporaries of their size, stay in the processor's cache."""
 _SHORTEST_PIECE = 1 << 10
+_LEAST_BYTES_RECYCLED = 1 << 22
+_spare_memory: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
 
 
 class Block(NamedTuple):
@@ -42,17 +46,46 @@ def piecewise(function: Callable[..., NDArray[Any]], *arrays: NDArray[Any], reus
 
     With `reuse`, the result may take the place of the first array.
     """
-    length = arrays[0].shape[-1]
-    if arrays[0].size <= CACHED_WORDS or length <= _SHORTEST_PIECE:
+    if len(pieces := pieces_of(arrays[0])) == 1:
         return function(*arrays)
-    step = max(_SHORTEST_PIECE, CACHED_WORDS * length // arrays[0].size)
-    for start in range(0, length, step):
-        columns = slice(start, start + step)
-        piece = function(*(array[..., columns] for array in arrays))
-        if not start:
-            result = arrays[0].view(piece.dtype) if reuse else np.empty((*piece.shape[:-1], length), piece.dtype)
-        result[..., columns] = piece
+    for columns in pieces:
+        piece = function(*(array[columns] for array in arrays))
+        if columns is pieces[0]:
+            shape = *piece.shape[:-1], arrays[0].shape[-1]
+            result = arrays[0].view(piece.dtype) if reuse else np.empty(shape, piece.dtype)
+        result[columns] = piece
     return result
+
+
+def recycled(shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
+    """Returns an uninitialised array. The memory of a long one is used again once nothing refers to it.
+
+    A large round frees all its shares at once. The system would take that memory back, and clear it for the next round.
+    """
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _LEAST_BYTES_RECYCLED:
+        return np.empty(shape, dtype)
+    spare = _spare_memory[size]
+    try:
+        memory = spare.pop()
+    except IndexError:
+        memory = np.empty(size, np.uint8)
+    array = np.frombuffer(memory.data, dtype)  # Through a memoryview, so that every view keeps this array alive.
+    weakref.finalize(array, spare.append, memory)
+    return array.reshape(shape)
+
+
+def release_spare_memory() -> None:
+    _spare_memory.clear()
+
+
+def pieces_of(array: NDArray[Any]) -> Sequence[Any]:
+    """Returns the indices that cut an array's columns into pieces which stay in the cache."""
+    length = array.shape[-1]
+    if array.size <= CACHED_WORDS or length <= _SHORTEST_PIECE:
+        return (...,)
+    step = max(_SHORTEST_PIECE, CACHED_WORDS * length // array.size)
+    return [(..., slice(start, start + step)) for start in range(0, length, step)]
 
 
 def rows_of(client: int, sizes: Ints) -> slice:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.arrays import Floats, Ints, pieces_of, recycled
 from ddpsa_actors.privacy.lattice_quantisation import RoundingBeforeNoise
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.privacy.quantisation import Quantisation
@@ -41,7 +41,13 @@ class Noise:
 
     def added(self, exact: Floats, noise: Floats, bounds: Floats | None, rounding: NoiseRequest) -> Noisy:
         """Returns clients' updates with their noise. `rounding` gives any randomness that rounding needs."""
-        return Noisy(np.add(exact, noise, dtype=np.float64))
+        if len(pieces := pieces_of(exact)) == 1 or np.shape(noise) != exact.shape:
+            return Noisy(np.add(exact, noise, dtype=np.float64))
+        noisy = recycled(exact.shape, np.float64)
+        for piece in pieces:  # NumPy is slow to add arrays of two precisions in one step.
+            noisy[piece] = exact[piece]
+            noisy[piece] += noise[piece]
+        return Noisy(noisy)
 
     def added_to_sum(self, total: Floats, bounds: Floats, request: NoiseRequest) -> Floats:
         return total + self.draw(bounds[None], request)[0]

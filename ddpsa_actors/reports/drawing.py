@@ -146,6 +146,8 @@ def _inches_of(axes: Axes) -> float:
 class _RoundTicks(ticker.Locator):
     def __call__(self) -> Any:
         low, high = sorted(self.axis.get_view_interval())  # type: ignore[union-attr]
+        if low <= 0:
+            return []
         if (decades := math.log10(high) - math.log10(low)) < 0.8:
             return ticker.MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)
         subs = (1, 2, 5) if decades < 2 else (1, 3) if decades < 3 else (1,)

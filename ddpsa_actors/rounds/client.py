@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import ClassVar, Protocol
 
 import numpy as np
@@ -93,7 +94,7 @@ class ClientSteps:
 
         Fewer servers than the scheme's threshold learn nothing, as long as the masks are uniform and never reused.
         """
-        return scheme.split(encoded, self.setup.streams.words("mask", batch.clients, batch.round, scheme.random_words))
+        return scheme.split_with(encoded, partial(self.setup.streams.words, "mask", batch.clients, batch.round))
 
 
 class Executor(Protocol):

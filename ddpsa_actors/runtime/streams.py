@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Protocol
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 
-from ddpsa_actors.arrays import CACHED_WORDS, Floats, Words
+from ddpsa_actors.arrays import CACHED_WORDS, Floats, Words, recycled
 from ddpsa_actors.errors import SecretError
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
@@ -31,7 +31,7 @@ NO_SEED = "it asked for the seed, from which every other party's streams follow.
 class RandomSource(Protocol):
     """This is what noise and masks are drawn from: all of a run's streams, or the ones that a party owns."""
 
-    def words(self, purpose: str, actors: Sequence[int], round: int, count: int) -> Words: ...
+    def words(self, purpose: str, actors: Sequence[int], round: int, count: int, skip: int = 0) -> Words: ...
 
     def generator(self, purpose: str, actor: int = ..., round: int = 0) -> np.random.Generator: ...
 
@@ -53,16 +53,22 @@ class Streams:
         """Returns independent streams of the same kind, for a further run."""
         return Streams(self.integer(label))
 
-    def words(self, purpose: str, actors: Sequence[int], round: int, count: int) -> Words:
-        """[actors, count] uniform 64-bit words: AES-256-CTR from the counter (actor, round, 0)."""
-        if count >= _SHORT_STREAM:
-            words = np.empty(len(actors) * count + _SPARE_WORDS, np.uint64)
-            for row, actor in enumerate(actors):
-                counter = modes.CTR(struct.pack(">IIQ", actor, round, 0))
+    def words(self, purpose: str, actors: Sequence[int], round: int, count: int, skip: int = 0) -> Words:
+        """Returns [actors, count] uniform 64-bit words, which follow the first `skip` of each actor's stream.
+
+        A stream is AES-256-CTR from the counter (actor, round, 0).
+        """
+        if count >= _SHORT_STREAM or skip:
+            words = recycled((len(actors), count), np.uint64)
+            for row, actor in zip(words, actors, strict=True):
+                counter = modes.CTR(struct.pack(">IIQ", actor, round, skip // 2))
                 cipher = Cipher(algorithms.AES(self._key(purpose)), counter).encryptor()
-                for start in range(0, count, CACHED_WORDS):
-                    cipher.update_into(_ZEROS[: 8 * (count - start)], words[row * count + start :].view(np.uint8).data)
-            return words[:-_SPARE_WORDS].reshape(len(actors), count)
+                cipher.update(_ZEROS[: 8 * (skip % 2)])
+                most = max(0, count - _SPARE_WORDS)
+                for start in range(0, most, CACHED_WORDS):
+                    cipher.update_into(_ZEROS[: 8 * (most - start)], row[start:].view(np.uint8).data)
+                row[most:] = np.frombuffer(cipher.update(_ZEROS[: 8 * (count - most)]), np.uint64)
+            return words
         # Encrypting the counter blocks themselves gives the same keystream for all actors in one call.
         blocks = (count + 1) // 2
         counters = np.empty((len(actors), blocks, 2), ">u8")
@@ -173,8 +179,8 @@ class PartyStreams:
     def __init__(self, party: Party, permit: Permit) -> None:
         self._party, self._permit = party, permit
 
-    def words(self, purpose: str, actors: Sequence[int], round: int, count: int) -> Words:
-        return self._permit(self._party, purpose, actors).words(purpose, actors, round, count)
+    def words(self, purpose: str, actors: Sequence[int], round: int, count: int, skip: int = 0) -> Words:
+        return self._permit(self._party, purpose, actors).words(purpose, actors, round, count, skip)
 
     def generator(self, purpose: str, actor: int | None = None, round: int = 0) -> np.random.Generator:
         streams = self._permit(self._party, purpose, None if actor is None else [actor])

@@ -125,7 +125,7 @@ def _keys(scenario: AllTables) -> Rules:
     )
     for rivals in (BUDGET_KEYS, COHORT_KEYS):
         chosen = [key for key in rivals if given(settings, key) is not None]
-        yield len(chosen) > 1, f"{' and '.join(chosen)} contradict each other. Keep one."
+        yield len(chosen) > 1, f"{' and '.join(chosen)} contradict each other.", *({key: None} for key in chosen)
 
 
 def _modes(scenario: AllTables) -> Rules:
@@ -313,6 +313,7 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
         {"federation.clients_per_round": clients},
     )
     if has_trait(scenario, NOISE_SHARES_AT_CLIENTS):
+        enough = max(2, scenario.privacy.colluding_clients + 1, round(cohort * federation.client_rate / 2))
         partial = cohort < clients or federation.client_rate < 1 or scenario.network.client_dropout > 0
         partial |= any(
             each.availability < 1 and (each.share or "client" in map(role_of, each.actors or ()))
@@ -322,11 +323,7 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
             partial and federation.min_clients is None,
             "With client sampling or dropout, distributed noise needs federation.min_clients: "
             "the fewest clients whose noise shares must still add up to enough noise.",
-            {
-                "federation.min_clients": max(
-                    scenario.privacy.colluding_clients + 1, round(cohort * federation.client_rate / 2)
-                )
-            },
+            {"federation.min_clients": min(cohort, enough)},
         )
         yield (
             scenario.privacy.colluding_clients >= minimum,

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Ints, Words, piecewise
+from ddpsa_actors.arrays import Floats, Ints, Words, pieces_of, recycled
 from ddpsa_actors.errors import UnencodableError
 from ddpsa_actors.sharing.rings import Ring
 
 _LARGEST_WORD = math.nextafter(2.0**63, 0)
+_ROUNDER = np.float64(3 * 2**51)
+"""Adding this to a smaller number rounds it, and leaves it in the low bits. That is far quicker than a conversion."""
 MOST_UNITS = 2.0**62
 
 
@@ -36,17 +38,19 @@ class FixedPoint:
         return (self.ring.modulus - 1) // 2 // self.summands
 
     def encode(self, values: Floats) -> Words:
-        scale, limit = 10.0**self.digits, self._largest_integer
-        largest = max(float(values.max()), -float(values.min()))
-        # Python compares a float with an int exactly, and NaN fails the comparison.
-        if not float(np.rint(largest * scale)) <= limit:
-            raise UnencodableError(self._too_large(largest, limit))
-
-        def encoded(piece: Floats) -> Words:
-            units = np.multiply(piece, scale, dtype=np.float64)
-            return self.ring.from_signed(np.rint(units, out=units).astype(np.int64))
-
-        return piecewise(encoded, values)
+        scale, limit, units = 10.0**self.digits, self._largest_integer, recycled(values.shape, np.int64)
+        for piece in pieces_of(values):
+            own, out = values[piece], units[piece]
+            # Python compares a float with an int exactly, and NaN fails the comparison.
+            if not (most := float(np.rint(_largest_in(own) * scale))) <= limit:
+                raise UnencodableError(self._too_large(_largest_in(values), limit))
+            scaled = np.multiply(own, scale, out=out.view(np.float64), dtype=np.float64)
+            if most < _ROUNDER / 4:
+                scaled += _ROUNDER
+                out -= _ROUNDER.view(np.int64)
+            else:
+                out[...] = np.rint(scaled)
+        return self.ring.from_signed(units)
 
     def at(self, bounds: Floats | None) -> "FixedPoint":
         """Returns the encoding of a round with these common bounds."""
@@ -149,6 +153,10 @@ class Lattice:
             part = units[..., span] * (self.bounds[group] / self.resolutions[group])
             values[..., span] = self.rotation.backward(part, group, span) if self.rotation else part
         return values
+
+
+def _largest_in(values: Floats) -> float:
+    return max(float(values.max()), -float(values.min()))
 
 
 def nearest(units: Floats | Ints) -> Ints:

@@ -3,7 +3,7 @@
 import math
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, reduce
 from itertools import accumulate, chain, repeat, zip_longest
@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Words, piecewise
+from ddpsa_actors.arrays import CACHED_WORDS, Floats, Words, pieces_of, piecewise, recycled
 from ddpsa_actors.runtime.streams import keystream_beside
 from ddpsa_actors.sharing.rings import NarrowRing, PrimeField, Ring, WordRing, limbs_of, weighted_sum, weighted_sums
 
@@ -58,6 +58,10 @@ class Scheme(ABC):
     @abstractmethod
     def split(self, secrets: Words, randomness: Words) -> Shares:
         """Shares each row of `secrets`."""
+
+    def split_with(self, secrets: Words, draw: Callable[..., Words]) -> Shares:
+        """Does the same with randomness from `draw(count, skip)`, which gives so many words for each secret."""
+        return self.split(secrets, draw(self.random_words))
 
     @abstractmethod
     def reconstruct(self, shares: Mapping[int, Words]) -> Words:
@@ -114,16 +118,24 @@ class Additive(Scheme):
     """All servers but the last get uniform masks, and the last gets the secret minus the masks."""
 
     def split(self, secrets: Words, randomness: Words) -> Shares:
-        masks = self._masks(randomness)
-        return [list(shares) for shares in (*masks, self._less(secrets, masks))]
+        return self._shares(secrets, self._masks(randomness))
 
-    def _less(self, secrets: Words, masks: list[Words]) -> Words:
+    def split_with(self, secrets: Words, draw: Callable[..., Words]) -> Shares:
+        """A long mask is drawn as an array of its own, since each server must get its share apart from the others."""
+        if self.length < CACHED_WORDS or type(self).split is not Additive.split:
+            return super().split_with(secrets, draw)
+        starts = range(0, self.random_words, self.length)
+        return self._shares(secrets, [self.ring.reduce(draw(self.length, start)) for start in starts])
+
+    def _shares(self, secrets: Words, masks: list[Words]) -> Shares:
         if not (masks and self.ring.modulus.bit_count() == 1):
-            return reduce(self.ring.subtract, masks, secrets)
-        last = secrets - masks[0]  # On such a ring, a difference may wrap on the way.
-        for mask in masks[1:]:
-            last -= mask
-        return self.ring.reduce(last)
+            return [list(shares) for shares in (*masks, reduce(self.ring.subtract, masks, secrets))]
+        last = recycled(secrets.shape, np.uint64)
+        for piece in pieces_of(secrets):
+            np.subtract(secrets[piece], masks[0][piece], out=last[piece])  # On such a ring, it may wrap on the way.
+            for mask in masks[1:]:
+                last[piece] -= mask[piece]
+        return [list(shares) for shares in (*masks, self.ring.reduce(last))]
 
     def reconstruct(self, shares: Mapping[int, Words]) -> Words:
         return self.add([shares[server] for server in range(self.servers)])

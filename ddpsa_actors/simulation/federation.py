@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from ddpsa_actors.actors.cast import Cast, ParameterServer, custom_classes, custom_receivers, with_protocol
+from ddpsa_actors.arrays import release_spare_memory
 from ddpsa_actors.cheats.cheat import Cheats
 from ddpsa_actors.errors import StalledError
 from ddpsa_actors.learning.learner import Learner
@@ -130,6 +131,7 @@ class Federation:
         except StalledError as stall:
             raise StalledError(f"Round {self.round + 1} will never end: {stall}.") from None
         finally:
+            release_spare_memory()
             self.network.hooks.detach()
 
     def _close_round(self, outcome: Outcome) -> None:

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from scipy import stats
 
 from ddpsa_actors.runtime.streams import Streams, uniforms
@@ -20,3 +21,20 @@ def test_uniforms_are_uniform_and_never_0_or_1():
     assert stats.kstest(uniforms(Streams(0).words("p", [0], 0, 20_000))[0], "uniform").pvalue > 0.001
     low, high = uniforms(np.array([0, 2**64 - 1], np.uint64))
     assert 0 < low < high < 1
+
+
+@pytest.mark.parametrize(("skip", "count"), [(1, 1), (3, 2), (40_001, 40_001), (6, 2**15 + 1), (5, 2**15 + 2)])
+def test_a_later_part_of_a_stream_is_that_part_of_the_whole(skip, count):
+    whole = Streams(1).words("mask", [0, 7], 3, skip + count)
+    assert np.array_equal(Streams(1).words("mask", [0, 7], 3, count, skip), whole[:, skip:])
+
+
+def test_memory_is_recycled_only_once_no_view_of_it_is_left():
+    first = Streams(1).words("mask", [0], 1, 2**20)
+    address, view, expected = first.ctypes.data, first[0, 5:9].view(np.int64)[1:], first[0, 6:9].copy()
+    del first
+    second = Streams(2).words("mask", [0], 1, 2**20)
+    assert second.ctypes.data != address
+    assert np.array_equal(view.view(np.uint64), expected)
+    del view
+    assert Streams(3).words("mask", [0], 1, 2**20).ctypes.data == address

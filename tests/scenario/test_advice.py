@@ -51,7 +51,6 @@ def refusal_of(settings):
 def after_following(message, settings):
     """Reads the advice as a user would, and returns the settings after each way that it offers."""
     idle = set(re.findall(r"([\w.]+)(?: = \S+)? has no effect", message))
-    idle |= set(re.findall(r"and ([\w.]+) contradict each other", message))
     for way in re.findall(r"^  (.*)", message, re.MULTILINE) or [""]:
         values, _, removed = way.partition("remove ")
         values = {key: json.loads(value) for key, value in re.findall(r"([\w.]+) = ([^,]+)", values)}

@@ -140,3 +140,12 @@ def test_a_sum_is_right_or_refused(ring, value, summands):
         assert not abs(value) * summands < 9.2e8
     else:
         assert encoding.decode(ring.total(encoded))[0] == pytest.approx(value * summands, 1e-14, summands * 0.5e-10)
+
+
+@pytest.mark.parametrize("length", [9, 70_001])
+def test_encoding_rounds_halves_to_even_at_every_size(length):
+    values = np.random.default_rng(0).integers(-1000, 1000, length) / 2
+    values[:3] = 2.0**50 - 0.5, -(2.0**50) + 0.5, -0.0
+    values[-2:] = (2.0**51 + 0.5, -(2.0**60)) if length > 9 else (0.5, -1.5)
+    encoded = FixedPoint(Additive.usual_ring, 0, 2).encode(values[None])[0]
+    assert encoded.view(np.int64).tolist() == [round(each) for each in values.tolist()]

@@ -126,11 +126,11 @@ def test_overwriting_leaves_no_stale_page_and_keeps_the_users_figures(start):
     start(out="out")
     report("out")
     shutil.copy("out/figures/noise.svg", "out/figures/noise-final.svg")
-    write("out/figures/bounds.svg", Path("out/figures/bounds.svg").read_text("utf-8").replace("round", "step"))
+    write("out/figures/noise.svg", Path("out/figures/noise.svg").read_text("utf-8").replace("round", "step"))
     start(out="out", overwrite=True)
     assert not Path("out/report.html").exists()
-    assert sorted(tree("out/figures")) == ["bounds.svg", "noise-final.svg"]
-    assert refused(lambda: report("out"), "bounds.svg is in the way")
+    assert sorted(tree("out/figures")) == ["noise-final.svg", "noise.svg"]
+    assert refused(lambda: report("out"), "noise.svg is in the way")
 
 
 def test_a_report_replaces_its_own_files_and_no_others():

@@ -156,7 +156,7 @@ def test_models_in_two_folders_each_get_their_own_neighbours():
 def test_the_epsilon_shown_for_a_setting_holds_for_every_seed():
     summary = sweep(swept({"seed": list(range(5))}, federation={"clients": 10, "clients_per_round": 2}), "out")
     spent = [run["privacy"]["epsilon"] for run in summary["runs"]]
-    assert float(group_table(summary)[1][0][2]) == max(spent) > statistics.median(spent)
+    assert float(group_table(summary).rows[0][2]) == max(spent) > statistics.median(spent)
 
 
 @pytest.mark.parametrize(

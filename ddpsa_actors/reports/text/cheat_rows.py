@@ -98,7 +98,7 @@ def matrix_rows(sweep: Json, score: str | None) -> list[tuple[str, ...]]:
 
 
 def _who_sees_updates(run: Json) -> str:
-    if "secagg" in run:
+    if run.get("secagg"):
         return "the server with enough clients"
     return "enough servers together" if "client>server" in run["traffic"]["bytes_by_link"] else "the parameter server"
 
