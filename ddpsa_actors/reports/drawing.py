@@ -56,7 +56,7 @@ def figure_of(plot: Plot, inches: float = COLUMN_INCHES, new_figure: Callable[..
 
 
 def label_axes(axes: Axes, x: str, y: str) -> None:
-    axes.set(xlabel=literal(x, 50), ylabel=literal(y, 30))
+    axes.set(xlabel=literal(x, 50), ylabel=literal(y, 32))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25, lw=0.5)
     axes.set_axisbelow(True)
@@ -86,7 +86,7 @@ def line(axes: Axes, x: Any, y: Floats, label: str | None = None, **style: Any) 
     """Skips rounds without a value, and thins a long series."""
     if len(shown := _shown(y)):
         style = style_of(0) | {"marker": "." if len(shown) <= 3 else "", "lw": 1.1, "markersize": 4} | style
-        axes.plot(np.asarray(x)[shown], y[shown], label=label and literal(label, 38), **style)
+        axes.plot(np.asarray(x)[shown], y[shown], label=label and literal(label, 44), **style)
 
 
 def band(axes: Axes, x: Any, low: Floats, high: Floats, number: int) -> None:
@@ -151,7 +151,7 @@ class _RoundTicks(ticker.Locator):
         if (decades := math.log10(high) - math.log10(low)) < 0.8:
             return ticker.MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)
         subs = (1, 2, 5) if decades < 2 else (1, 3) if decades < 3 else (1,)
-        return ticker.LogLocator(subs=subs, numticks=7).tick_values(low, high)
+        return ticker.LogLocator(subs=subs, numticks=7 if len(subs) > 1 else 5).tick_values(low, high)
 
     def nonsingular(self, v0: float, v1: float) -> tuple[float, float]:
         locator = ticker.LogLocator()

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 
 from ddpsa_actors.reports.drawing import label_axes, legend, line, log_scale, style_of
 from ddpsa_actors.reports.parts import Plot, Section
-from ddpsa_actors.reports.text import TextTable
+from ddpsa_actors.reports.text import TextTable, column_format
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.loading import parse_toml
 
@@ -50,10 +50,9 @@ def protocol_sections(sweep: Json, scenarios: Mapping[str, str]) -> Iterator[Sec
     medians = [(key[0], _Costs(*map(statistics.median, zip(*each, strict=True)))) for key, each in over_seeds.items()]
     if not medians:
         return
-    rows = [
-        [name, f"{cohort:,.0f}", f"{dropout:g}", f"{own:,.1f}", f"{total:,.0f}", f"{seconds:.2f}", f"{survival:.0f}"]
-        for name, (cohort, dropout, own, total, seconds, survival) in sorted(medians, key=lambda each: each[1][:2])
-    ]
+    names, costs_in_order = zip(*sorted(medians, key=lambda each: each[1][:2]), strict=True)
+    columns = [list(map(column_format(each, 2), each)) for each in zip(*costs_in_order, strict=True)]
+    rows = list(zip(names, *columns, strict=True))
     header = ["Setting", "Cohort", "Dropout", "kB for a client", "kB in all", "Virtual seconds", "Completed rounds, %"]
     note = (
         "A client's bytes are what it sends and receives, the model included. Dropout is each client's chance of "
@@ -104,4 +103,6 @@ def _draw(points: list[tuple[str, _Costs]], along: str, measure: str, axes: Axes
         axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     if along == "cohort":
         log_scale(axes, "x", ticks=[each.cohort for _, each in points])
+    else:
+        axes.locator_params("x", nbins=5)
     legend(axes)

@@ -48,7 +48,7 @@ _DOUBTS = {
 }
 _OVER_ROUNDS = {
     "convergence": ("loss", "validation loss"),
-    "bounds": ("bound", "clipping bound, over all groups"),
+    "bounds": ("bound", "L2 norm of the clipping bounds"),
     "noise": ("smoothed_noise", "L2 norm of the noise"),
     "clipping-bias": ("smoothed_bias", "L2 norm of the clipping bias"),
 }
@@ -165,7 +165,8 @@ def _against_epsilon(methods: Methods, score: _Score, file_name: str) -> Iterato
             if points := sorted([x, *score.spread(each)] for each in scored if (x := largest(each, key))):
                 series.append(_Series(name + doubt, number, np.array(points), bool(doubt)))
     epsilons = [x for each in series for x in each.points[:, 0] if np.isfinite(x)]
-    if epsilons and (len(methods) <= MOST_LINES or max(epsilons) >= 1.1 * min(epsilons)):
+    is_about_epsilon = len(methods) <= MOST_LINES or any(len(each.points) > 1 for each in series)
+    if epsilons and is_about_epsilon and len(series) <= 2 * MOST_LINES:
         draw = partial(_draw_series, series, "epsilon of the whole run", score)
         yield Plot(f"{file_name}-against-epsilon", _RANGE, draw, is_wide=True)
 
@@ -206,7 +207,7 @@ def _draw_series(series: list[_Series], axis: str, score: _Score, axes: Axes) ->
     for name, number, points, is_doubtful in series:
         (x, middle, low, high), style = points.T, style_of(number, has_markers=True)
         if np.isnan(x[0]):
-            axes.axhline(middle[0], label=literal(name, 38), lw=1, **style_of(number))
+            axes.axhline(middle[0], label=literal(name, 44), lw=1, **style_of(number))
             axes.axhspan(low[0], high[0], color=style["color"], alpha=0.12, lw=0)
         else:
             line(axes, x, middle, name, **style, markerfacecolor="white" if is_doubtful else style["color"])

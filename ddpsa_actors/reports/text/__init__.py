@@ -26,12 +26,14 @@ def byte_unit(largest: float) -> tuple[str, float]:
 
 def column_format(values: Iterable[float | None], digits: int = 3) -> Callable[[float | None], str]:
     """Returns one way to write all the numbers of a column, in which the smallest keeps so many digits."""
-    known = [each for each in values if each is not None]
+    known = [each for each in values if each is not None and math.isfinite(each)]
     sizes = [abs(each) for each in known if each] or [1.0]
     if all(each == round(each) for each in known) and max(sizes) < 1e15:
         form = ",.0f"
+    elif all(each % 0.5 == 0 for each in known) and max(sizes) < 1e15:  # They are medians of counts.
+        form = ",.1f"
     elif min(sizes) < 1e-4 or max(sizes) > 1e6 * min(sizes) or max(sizes) >= 1e15:
         form = f".{digits - 1}e"
     else:
         form = f",.{max(0, digits - 1 - math.floor(math.log10(min(sizes))))}f"
-    return lambda value: "-" if value is None else format(value, form)
+    return lambda value: "-" if value is None or not math.isfinite(value) else format(value, form)

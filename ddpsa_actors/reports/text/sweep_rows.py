@@ -128,12 +128,12 @@ def _medians(groups: list[SweepGroup], metric: str, unit: float = 1) -> list[str
 
 
 def _score_format(metric: str, values: list[float | None]) -> Callable[[float | None], str]:
-    """A score whose best is 1 gets three decimals, or as many as show two digits of the least distance from it."""
+    """A score whose best is 1 gets three decimals, or up to six, to show how near it comes."""
     name = metric.partition("_")[2]
     if name not in BUILT_IN_METRICS - LOWER_IS_BETTER:
         return column_format(values)
     gaps = [1 - each for each in values if each is not None and each < 1]
-    decimals = min(9, max(3, 1 - math.floor(math.log10(min(gaps, default=1)))))
+    decimals = min(6, max(3, 1 - math.floor(math.log10(min(gaps, default=1)))))
     return lambda value: "-" if value is None else format(value, f"z.{decimals}f" if value > -1e4 else ".2e")
 
 
