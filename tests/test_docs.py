@@ -9,6 +9,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import nbclient
+import nbformat
 import numpy as np
 import pytest
 from support import SMALL, read_csv, write
@@ -58,26 +60,61 @@ def test_the_lora_example_learns():
     assert sum(path.stat().st_size for path in Path("lora").iterdir()) < 2e6
 
 
-def test_the_key_tables_match_the_schema():
-    keys = runpy.run_path(str(ROOT / "docs/keys.py"))
-    assert keys["PAGE"].read_text("utf-8") == keys["page"]()
+def test_the_generated_pages_are_up_to_date():
+    generate = runpy.run_path(str(ROOT / "docs/generate.py"))
+    for name in generate["PAGES"]:
+        assert (ROOT / "docs" / name).read_text("utf-8") == generate["page"](name), "run python -m docs.generate"
+
+
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors_in(target), f"{file}#{anchor}"
+
+
+def follow(page, ddpsa):
+    """Saves the page's files and runs its commands. Returns what each command gave."""
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+ file\n(.*?)```", text, re.DOTALL):
+        Path(name).write_text(content, "utf-8")
+    for script in re.findall(r"^python (.*)", text, re.MULTILINE):
+        runpy.run_path(script)
+    return [ddpsa(*shlex.split(each, comments=True)) for each in re.findall(r"^ddpsa (.*)", text, re.MULTILINE)]
+
+
+@pytest.mark.long
+def test_the_first_page_reaches_a_figure_and_prints_what_it_shows(ddpsa):
+    finished = follow("start.md", ddpsa)
+    assert [each.code for each in finished] == [0] * 4
+    assert re.search(r"```text\n(.*)", (ROOT / "docs/start.md").read_text("utf-8"))[1] in finished[0].out
+    assert all(
+        Path("compare", each).exists() for each in ("figures/accuracy-against-epsilon.pdf", "tables/methods.tex")
+    )
+
+
+def test_the_notebook_runs_with_progress_bars_tables_and_a_figure():
+    notebook = nbformat.read(ROOT / "docs/example.ipynb", 4)
+    outputs = [each for cell in nbclient.NotebookClient(notebook).execute().cells for each in cell.get("outputs", ())]
+    shown = [each["data"] for each in outputs if "data" in each]
+    bars = [each["text/plain"] for each in shown if "<progress" in each.get("text/html", "")]
+    assert [each.split()[:2] for each in bars] == [["Rounds", "40/40"], ["Runs", "18/18"], ["References", "4/4"]]
+    assert sum("<table" in each.get("text/html", "") for each in shown) == 4
+    assert any("image/png" in each for each in shown)
+    assert Path("runs/digits.pdf").exists()
+    assert [each for each in outputs if each.get("name") == "stderr"] == []
 
 
 @pytest.mark.long
 def test_the_tutorial_runs_from_site_files_to_predictions(ddpsa, monkeypatch):
     monkeypatch.setattr("secrets.token_bytes", np.random.default_rng(0).bytes)  # Its audit is a statistical test.
-    text = (ROOT / "docs/tutorial.md").read_text("utf-8")
-    for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+ file\n(.*?)```", text, re.DOTALL):
-        Path(name).write_text(content, "utf-8")
-    runpy.run_path("sites.py")
-    commands = re.findall(r"^ddpsa (.*)", text, re.MULTILINE)
-    assert [ddpsa(*shlex.split(command, comments=True)).code for command in commands] == [0] * 8
+    assert [each.code for each in follow("tutorial.md", ddpsa)] == [0] * 9
     assert {page.parent.name for page in Path().glob("*/report.html")} == {"study", "budgets"}
     assert [row["prediction"] in ("benign", "malignant") for row in read_csv("predictions.csv")] == [True] * 5
 

@@ -49,7 +49,9 @@ def probe(
 
 def audit(
     scenario: options.ScenarioName,
-    trials: Annotated[int, typer.Option(min=1, metavar="N", help="Scored trials per side.")] = 20_000,
+    trials: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Trials with the unit, and as many without.")
+    ] = 20_000,
     whole_run: Annotated[
         bool, typer.Option("--whole-run", help="Test the total of all rounds, not one round.")
     ] = False,
@@ -61,7 +63,7 @@ def audit(
     overrides: options.Overrides = None,
     as_json: options.Json = False,
 ) -> None:
-    """Hold a measured lower bound on epsilon against the claim."""
+    """Measure a lower bound on epsilon, and compare it with the claim."""
     loaded = options.scenario_from(scenario, overrides)
     name = CANARY_AUDIT if canaries else WHOLE_RUN_AUDIT if whole_run else AUDIT
     findings = FindingsFile(out, name, overwrite) if out else None

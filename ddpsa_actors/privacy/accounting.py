@@ -248,7 +248,7 @@ def after_sampling(curve: Floats, rate: float, is_symmetric: bool = False) -> tu
     """Bounds the Renyi DP of any mechanism after Poisson sampling (Zhu and Wang, ICML 2019, theorem 5).
 
     It takes the divergence at each of `ORDERS`, and returns some orders with a bound at each. Symmetric noise
-    does without that theorem's factor of 3, as docs/privacy.md proves.
+    does without that theorem's factor of 3, as docs/guarantee.md proves.
     """
     if rate == 1:
         return ORDERS.astype(np.float64), curve

@@ -65,13 +65,13 @@ def refuse_unfit_federation(scenario: AllTables, clients: int) -> None:
 
 def _refuse(scenario: AllTables, clients: int | None) -> None:
     def problems_of(settings: dict[str, Any]) -> list[Problem]:
-        return _problems(AllTables.model_validate(settings), clients)
+        return problems_in(AllTables.model_validate(settings), clients)
 
-    if problems := _problems(scenario, clients):
+    if problems := problems_in(scenario, clients):
         raise InputError(message_for(problems, scenario.settings(), problems_of))
 
 
-def _problems(scenario: AllTables, clients: int | None) -> list[Problem]:
+def problems_in(scenario: AllTables, clients: int | None = None) -> list[Problem]:
     kinds = _keys, _magnitudes, _data, _stopping, _modes, _compression, _optimizer, _budget, _noise, _ring, _faults
     found = _broken(
         rule for rules in (*kinds, _devices, _defences, _max_norm, _expectations) for rule in rules(scenario)

@@ -106,7 +106,7 @@ class Data(Table):
     test_path: FilePaths | None = None
     """The whole test set. Its share of `split` goes to training."""
     validation_path: FilePaths | None = None
-    """Likewise for validation."""
+    """The whole validation set. Its share of `split` goes to training."""
     own_validation: Literal[True] | None = None
     """The validation set comes from Python. Passing `validation_data=` sets this."""
     partition: Literal["iid", "dirichlet", "column", "file", "list"] = "iid"
@@ -130,7 +130,7 @@ class Data(Table):
     sheet: Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)] | None = None
     """The name of the workbook's sheet. Default: the first that is visible."""
     separator: Separator = ","
-    """Tried before comma, semicolon, tab and bar."""
+    """The CSV separator to try first. Comma, semicolon, tab and bar are tried after it."""
     decimal: Literal[".", ","] = "."
     """The decimal mark. "." gives way to "," in a file whose numbers can only mean that."""
     encoding: str = "utf-8"
@@ -185,7 +185,7 @@ class Federation(Table):
     servers: Annotated[int, Field(ge=2, le=MAX_SERVERS)] = 3
     """How many intermediate servers hold shares."""
     min_clients: Annotated[int, Field(ge=0)] | None = None
-    """No smaller sum is released. Default: 2; 1 with one client; all with distributed noise."""
+    """A round with fewer clients aborts. The default is 2, or all clients with distributed noise."""
     client_rate: Rate = 1.0
     """Each client's chance of being in a round's cohort."""
     clients_per_round: Count | None = None
@@ -218,7 +218,7 @@ class Training(Table):
     local_steps: Count = 1
     """SGD steps that a client takes per round. Under record-level privacy each is noised and charged."""
     local_learning_rate: Positive = 0.1
-    """The size of those steps."""
+    """The learning rate of a client's local steps."""
     proximal: Annotated[float, Field(ge=0)] | None = None
     """FedProx's mu: local steps are pulled toward the round's model. Default: 0."""
     evaluate_every: Count = 1
@@ -241,7 +241,7 @@ class Stopping(Table):
     patience: Count | None = None
     """Stop after this many evaluations in a row without improvement."""
     min_improvement: Annotated[float, Field(ge=0)] = 0.0
-    """A smaller gain does not count as improvement."""
+    """The metric must gain at least this much to count as improved."""
 
 
 class InheritedNorm(str):
@@ -267,7 +267,7 @@ class Clipping(Table):
     Default: "model" for static, normalized, custom or client-level clipping, else "layer".
     """
     norm: Literal["l1", "l2"] | None = None
-    """Default: the mechanism's. With "none", that of the mechanism which it replaces, or else "l1"."""
+    """The norm to clip in. By default it is the mechanism's, or that of an inherited mechanism, or else "l1"."""
     options: Options | None = None
     """Your own rule has these as `self.options`."""
 
@@ -287,7 +287,7 @@ class Privacy(Table):
     epsilon_per_round: Budget | None = None
     """Laplace budget of one round, or of one record-level local step, before amplification by sampling."""
     noise_multiplier: Annotated[float, Field(ge=1e-3, le=1e9)] | None = None
-    """Gaussian or Skellam deviation over the sensitivity of the whole joint release."""
+    """The deviation of Gaussian or Skellam noise, divided by the sensitivity of all groups together."""
     epsilon_total: Annotated[float, Field(ge=1e-4, le=1e5)] | None = None
     """Budget of the whole run; the noise is calibrated to it."""
     nominal: bool = False
@@ -301,7 +301,7 @@ class Privacy(Table):
     colluding_clients: Annotated[int, Field(ge=0)] = 1
     """Distributed noise, and any epsilon under "secagg", holds while at most this many clients collude."""
     colluding_servers: Annotated[int, Field(ge=0)] | None = None
-    """Likewise for noise from the servers. Default: all but one."""
+    """Noise from the servers holds while at most this many servers collude. Default: all but one."""
     bands: Annotated[int, Field(ge=1, le=1000)] | None = None
     """Gaussian noise is correlated over so many rounds, so that much of it cancels. Default: 1, for independent."""
     randomness: Literal["seeded", "secret"] = "seeded"
@@ -330,7 +330,7 @@ class Sharing(Table):
     digits: Annotated[int, Field(ge=0, le=18)] = 10
     """Decimal places kept by the fixed-point encoding. Under 64 bits, it keeps as many of them as fit."""
     bits: Annotated[int, Field(ge=8, le=64)] | None = None
-    """The width of each shared value. Default: 64."""
+    """How many bits each shared value takes. Default: 64."""
 
     @property
     def ring_bits(self) -> int:
@@ -363,7 +363,7 @@ class Network(Table):
     retries: Annotated[int, Field(ge=0, le=20)] | None = None
     """How often a lost message is sent again, until its deadline. Default: 0."""
     retry_ms: Annotated[float, Field(ge=0.001, le=1e12)] | None = None
-    """The wait before each. Default: so that those of a model and a share fit in one deadline."""
+    """The wait before a retry. By default, all retries of a model and of a share fit in one deadline."""
 
 
 class Device(Table):
@@ -374,15 +374,15 @@ class Device(Table):
     actors: Annotated[list[str], Field(min_length=1)] | None = None
     """In place of `share`: these parties, of any role."""
     uplink_mbps: Annotated[float, Field(ge=1e-9)] | None = None
-    """All that a party sends queues on it. Default: unlimited."""
+    """The speed at which the party sends. Its messages queue for it. Default: unlimited."""
     downlink_mbps: Annotated[float, Field(ge=1e-9)] | None = None
-    """Likewise for all that it receives."""
+    """The speed at which the party receives. Its messages queue for it. Default: unlimited."""
     latency_ms: Milliseconds = 0.0
-    """Added to the network's, for each message to or from it."""
+    """It is added to the network's latency, for each message to or from such a party."""
     ms_per_record: Milliseconds = 0.0
     """A client's compute time, for each record of a step's expected batch."""
     availability: Chance = 1.0
-    """Its chance of being reachable in a round."""
+    """Each such party's chance of being reachable in a round."""
 
     @property
     def has_queues(self) -> bool:
@@ -433,7 +433,7 @@ class Adversary(InRounds):
     moves: Annotated[list[Literal["alter", "replay", "withhold", "invent"]], Field(min_length=1)] | None = None
     """Any of "alter", "replay", "withhold" and "invent", for "disrupt" to choose from. Default: all."""
     chance: Rate | None = None
-    """That "disrupt" makes a move on a message. Default: 0.5."""
+    """The chance that "disrupt" interferes with a message. Default: 0.5."""
 
     @property
     def mode(self) -> CheatMode:
@@ -450,7 +450,7 @@ class Adversary(InRounds):
 
 class Defences(Table):
     verify_sums: bool | None = None
-    """The parameter server checks the servers' sums, by a linear MAC or by redundant shares. Default: false."""
+    """The parameter server checks the servers' sums, by keyed checksums or by redundant shares. Default: false."""
     same_model: bool | None = None
     """Servers sum only the shares of clients that were sent the same thing. Default: false."""
     max_norm: Annotated[float, Field(ge=1e-9, le=1e15)] | None = None
@@ -470,9 +470,9 @@ class Actors(Table):
     client: Reference | None = None
     """`file.py:Class`, a subclass of `Client` to run in its place."""
     server: Reference | None = None
-    """Likewise for `Server`."""
+    """`file.py:Class`, a subclass of `Server` to run in its place."""
     parameter_server: Reference | None = None
-    """Likewise for `ParameterServer`."""
+    """`file.py:Class`, a subclass of `ParameterServer` to run in its place."""
 
 
 class Observe(Table):
@@ -511,7 +511,7 @@ class Audit(Table):
         Literal["models", "parameter_server", "parameter_server_with_clients", "colluding_servers", "all_servers"]
         | None
     ) = None
-    """Default: the strongest that the mode is built to resist."""
+    """Whom the audit plays. By default, it is the observer that epsilon is claimed against."""
 
 
 class Expectation(Table):
