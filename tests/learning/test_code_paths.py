@@ -93,6 +93,7 @@ def test_whether_a_loss_overflows_on_one_record_changes_no_other_client(first):
     assert worlds[0][1:].any()
 
 
+@pytest.mark.long
 @settings(max_examples=60)
 @given(
     model=st.sampled_from(list(MODELS)),

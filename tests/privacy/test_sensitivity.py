@@ -54,6 +54,7 @@ def group_sizes(model, per):
 powers = st.sampled_from([0, 0, -38, -30, -24, -12, 12, 19, 29, 38]) | st.integers(-38, 38)
 
 
+@pytest.mark.long
 @settings(max_examples=int(os.environ.get("UNITS", "120")))
 @example(
     kind="linear",

@@ -185,6 +185,7 @@ def audited(keys, parts, whole_run=False):
     return audit(small(keys | {"training.rounds": 4 if whole_run else 20}), 6000, whole_run=whole_run, **parts)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("whole_run", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", SOUND)
 def test_no_sound_part_is_called_violated(name, whole_run):
