@@ -5,7 +5,8 @@ To follow a round, read `rounds/client.py`, then a folder of `protocols`, then `
 derive from.
 """
 
-from typing import TYPE_CHECKING
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from ddpsa_actors.errors import DdpsaError, InputError, Interrupted, RunError
 from ddpsa_actors.lazy import lazy_names
@@ -37,7 +38,7 @@ __all__ = [
     "run",
     "run_async",
 ]
-__getattr__ = lazy_names(
+_name = lazy_names(
     __name__,
     {
         "api": ["resume", "resume_async", "run", "run_async"],
@@ -50,3 +51,9 @@ __getattr__ = lazy_names(
         "storage.saved_model": ["load_predictor"],
     },
 )
+
+
+def __getattr__(name: str) -> Any:
+    """The other public packages are reached from here too, as in `ddpsa_actors.studies.sweep`."""
+    is_package = name in ("actors", "mechanisms", "studies", "testing", "threats")
+    return import_module(f"{__name__}.{name}") if is_package else _name(name)

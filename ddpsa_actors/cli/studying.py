@@ -42,9 +42,10 @@ def sweep(
     )
 
 
-def watch_sweep(start: Callable[..., dict[str, Any]], folder: Path, as_json: bool) -> None:
+def watch_sweep(start: Callable[..., Any], folder: Path, as_json: bool) -> None:
     from ddpsa_actors.reports.text.cheat_rows import MATRIX_HEADER, matrix_rows
-    from ddpsa_actors.reports.text.sweep_rows import group_table, headline_metric, sweep_note
+    from ddpsa_actors.reports.text.protocol_rows import protocol_costs, protocol_table
+    from ddpsa_actors.reports.text.sweep_rows import group_table, headline_metric, sweep_notes
 
     with terminal.working("Runs") as advance, terminal.stop_on_interrupt() as stop:
         summary = start(stop=stop, on_progress=lambda ended, total: advance(completed=ended, total=total))
@@ -56,7 +57,10 @@ def watch_sweep(start: Callable[..., dict[str, Any]], folder: Path, as_json: boo
         if matrix := matrix_rows(summary, headline_metric(summary)):
             print()
             terminal.print_table(matrix, MATRIX_HEADER)
-        terminal.say(f"\n{sweep_note(summary)}\nFolder: {folder}")
+        if costs := protocol_costs(summary, summary._scenarios):
+            print()
+            terminal.print_table(*protocol_table(costs)[:2])
+        terminal.say("\n".join(["", *sweep_notes(summary), f"Folder: {folder}"]))
     terminal.exit_if(summary["failures"])
 
 

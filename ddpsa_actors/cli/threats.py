@@ -43,7 +43,7 @@ def probe(
         if attacks := threat_rows.attack_rows(summary):
             print()
             terminal.print_table(attacks, threat_rows.ATTACK_HEADER)
-        terminal.say(f"\n{threat_rows.probe_note(summary)}")
+        terminal.say("\n".join(["", *threat_rows.probe_notes(summary)]))
     terminal.exit_if(summary["failures"])
 
 

@@ -68,4 +68,4 @@ def _advice(guarantee: Guarantee, is_over_the_run: bool) -> str:
         advice = "Raise privacy.epsilon_total, or lower training.rounds"
     else:
         advice = "Raise privacy.epsilon_per_round" if privacy.epsilon_per_round else "Lower privacy.noise_multiplier"
-    return advice + (", or use more records or fewer parameters" if is_over_the_run else "")
+    return advice + (f", or use more {guarantee.privacy.unit}s or fewer parameters" if is_over_the_run else "")

@@ -48,7 +48,7 @@ def figure_of(plot: Plot, inches: float = COLUMN_INCHES, new_figure: Callable[..
         plot.draw(axes)
     if (height := plot.height) is None:
         lines = [each.get_text().count("\n") + 1 for each in axes.get_yticklabels()]
-        height = 0.8 + len(lines) * (0.05 + 0.115 * max(lines))
+        height = (0.7 if axes.get_xlabel() else 0.9) + len(lines) * (0.05 + 0.115 * max(lines))
     if (key := axes.get_legend()) and key.get_gid() == _BELOW:
         height += key.get_window_extent().height / figure.dpi
     figure.set_figheight(height)

@@ -26,6 +26,7 @@ FORMATS: dict[str, dict[str, Any]] = {
 _EMBEDDED_FONTS: Any = {"pdf.fonttype": 42, "svg.fonttype": "path", "svg.hashsalt": "ddpsa"}
 _IN_LATEX = str.maketrans(
     {each: f"\\{each}" for each in "&%$#_{}"}
+    | {"²": "$^2$"}
     | {each: f"{{{each}}}" for each in "[]*`"}  # The line break before a row would take [ or * as its own.
     | {
         each: f"\\text{name}{{}}"
@@ -35,6 +36,7 @@ _IN_LATEX = str.maketrans(
     }
 )
 _LONGEST_CELL = 45
+_NUMBER = re.compile(r"[-+.,e\d]+")
 
 
 def files_for_a_paper(sections: Sequence[Section], format: str) -> dict[str, bytes]:
@@ -68,7 +70,10 @@ def _latex(table: TextTable, notes: Sequence[str]) -> str:
     )
     is_long = [max(map(len, column)) > _LONGEST_CELL for column in zip(*table.rows, strict=True)]
     width = (0.7 if len(is_long) == 2 else 0.4) / max(1, sum(is_long))
-    columns = "".join(f"p{{{width:.2f}\\linewidth}}" if each else "l" for each in is_long)
+    aligned = ["r" if all(map(_NUMBER.fullmatch, column)) else "l" for column in zip(*table.rows, strict=True)]
+    columns = "".join(
+        f"p{{{width:.2f}\\linewidth}}" if long else side for long, side in zip(is_long, aligned, strict=True)
+    )
     tabular = frame.to_latex(index=False, header=bool(table.header), column_format=columns, escape=False)
     comments = "".join(f"% {_one_line(each)}\n" for each in (r"It needs \usepackage{booktabs}.", *notes))
     return comments + tabular.replace("\\toprule\n\\midrule", "\\toprule")

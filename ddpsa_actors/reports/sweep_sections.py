@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.reports.drawing import (
@@ -31,7 +32,7 @@ from ddpsa_actors.reports.text.sweep_rows import (
     headline_metric,
     largest,
     median,
-    sweep_note,
+    sweep_notes,
 )
 from ddpsa_actors.reports.time_sections import target_sections, time_sections
 from ddpsa_actors.scenario.grid import label
@@ -64,7 +65,7 @@ def sweep_sections(summary: Json, scenarios: Mapping[str, str], curves_of: Curve
         table = TextTable(matrix, MATRIX_HEADER, "attack-by-defence")
         yield Section("Attack by defence", [table], notes=[method + POISON_NOTE])
     plots = list(_comparisons(summary, methods, _Score(score, runs))) if score else []
-    notes = [sweep_note(summary), *(f"Failed: {each}" for each in summary["failures"])]
+    notes = [*sweep_notes(summary), *(f"Failed: {each}" for each in summary["failures"])]
     yield Section("Methods side by side", [group_table(summary)], plots, notes)
     yield from protocol_sections(summary, scenarios)
     yield from target_sections(summary)
@@ -148,6 +149,11 @@ def _draw_seeds(groups: list[SweepGroup], score: _Score, axes: Axes) -> None:
         if median(group, score.name) is not None:
             axes.plot(score.spread(group)[0], row, "|", color="black", markersize=9)
     name_rows(axes, list(map(_name, groups)))
+    keys = {"one seed": ("o", "0.6", 4), "median": ("|", "black", 9)}
+    legend(
+        axes,
+        [Line2D([], [], ls="", marker=mark, c=ink, ms=size, label=name) for name, (mark, ink, size) in keys.items()],
+    )
     if score.is_r2:
         log_scale(axes, "x")
     else:
@@ -213,6 +219,8 @@ def _draw_series(series: list[_Series], axis: str, score: _Score, axes: Axes) ->
             line(axes, x, middle, name, **style, markerfacecolor="white" if is_doubtful else style["color"])
             axes.vlines(x, low, high, color=style["color"], alpha=0.35, lw=3)
     log_scale(axes, "x")
+    if (ends := axes.dataLim.intervalx)[1] < 2 * ends[0]:  # A narrow axis would make a rounding look like a finding.
+        axes.set_xlim(ends[0] / 1.5, ends[1] * 1.5)
     if score.is_r2:
         log_scale(axes, "y")
     legend(axes)

@@ -12,7 +12,7 @@ from matplotlib.image import imread
 from scipy.special import ndtr, ndtri
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.reports.drawing import MOST_LINES, label_axes, legend, line, literal, log_scale, name_rows, style_of
+from ddpsa_actors.reports.drawing import MOST_LINES, label_axes, legend, line, log_scale, name_rows, style_of
 from ddpsa_actors.reports.parts import Plot, Section
 from ddpsa_actors.reports.text import TextTable, membership_rows, threat_rows
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
@@ -33,7 +33,7 @@ _LIMIT = {"color": "black", "ls": ":", "lw": 1.3}
 
 def probe_sections(probe: Json, recovered: bytes | None) -> Iterator[Section]:
     """`recovered` is the picture of what inversion found, as a PNG."""
-    notes = [threat_rows.probe_note(probe), *(f"Failed: {each}" for each in probe["failures"])]
+    notes = [*threat_rows.probe_notes(probe), *(f"Failed: {each}" for each in probe["failures"])]
     verdicts = TextTable(threat_rows.verdict_rows(probe), threat_rows.VERDICT_HEADER, "coalitions")
     caption = "One row for each coalition, with a mark at each of its members."
     plot = Plot("coalitions", caption, partial(_draw_coalitions, probe["coalitions"]), height=None)
@@ -123,12 +123,12 @@ def _draw_coalitions(coalitions: list[Json], axes: Axes) -> None:
         axes.plot(range(len(actors)), [row] * len(actors), ".", color="0.85", markersize=size)
         axes.plot(columns, [row] * len(columns), marker=marker, color=colour, markersize=size, lw=1)
     step = -(-len(actors) // 16)
-    labels = [literal(name.replace("-", " ", name == PARAMETER_SERVER), 10) for name in actors]
-    axes.set_xticks(range(len(actors))[::-step], labels[::-step])
+    axes.set_xticks(range(len(actors))[::-step], actors[::-step])
     name_rows(axes, ["unknown" if each["learns"] == "unknown" else f"learns {each['learns']}" for each in coalitions])
     axes.set_xlim(-0.5, len(actors) - 0.5)
     axes.tick_params(length=0, labeltop=True, labelbottom=False, labelright=True, labelleft=False)
-    axes.tick_params("x", labelrotation=90 * (len(actors) > 4))
+    for label in axes.get_xticklabels():
+        label.set(rotation=40, ha="left", rotation_mode="anchor")
     axes.spines[:].set_visible(False)
 
 

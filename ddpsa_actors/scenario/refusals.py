@@ -200,8 +200,9 @@ def _compression(scenario: AllTables) -> Rules:
     method, is_client_level = scenario.compression.method, scenario.privacy.unit == "client"
     yield (
         not is_client_level and COMPRESSORS.get(method, COMPRESSORS[CUSTOM]).may_stretch and has_trait(scenario, NOISE),
-        f'compression.method = "{method.rpartition(":")[2]}" can stretch a record\'s clipped gradient past the bound '
-        'that the noise is scaled to. With privacy.unit = "client", any compressor keeps the guarantee.',
+        f"A compressor such as {method.rpartition(':')[2]} can stretch a record's clipped gradient past the bound that "
+        "the noise is scaled to, for all that the simulator knows. Any compressor keeps the guarantee with "
+        'privacy.unit = "client", which needs many clients to learn well.',
         {"compression.method": "random-k"},
         {"privacy.unit": "client"},
     )
@@ -313,7 +314,10 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
         {"federation.clients_per_round": clients},
     )
     if has_trait(scenario, NOISE_SHARES_AT_CLIENTS):
-        enough = max(2, scenario.privacy.colluding_clients + 1, round(cohort * federation.client_rate / 2))
+        present = federation.client_rate * (1 - scenario.network.client_dropout)
+        present *= min((each.availability for each in scenario.devices), default=1)
+        usual = math.floor(cohort * present - 2 * math.sqrt(cohort * present * (1 - present)))
+        enough = max(2, scenario.privacy.colluding_clients + 1, usual)
         partial = cohort < clients or federation.client_rate < 1 or scenario.network.client_dropout > 0
         partial |= any(
             each.availability < 1 and (each.share or "client" in map(role_of, each.actors or ()))
@@ -322,7 +326,8 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
         yield (
             partial and federation.min_clients is None,
             "With client sampling or dropout, distributed noise needs federation.min_clients: "
-            "the fewest clients whose noise shares must still add up to enough noise.",
+            "the fewest clients whose noise shares must still add up to enough noise. A lower number means more "
+            "noise, and a higher one more aborted rounds.",
             {"federation.min_clients": min(cohort, enough)},
         )
         yield (

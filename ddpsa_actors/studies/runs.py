@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ddpsa_actors.errors import InputError, Interrupted, describe
 from ddpsa_actors.paths import matching_files
+from ddpsa_actors.runtime.logs import sweep_run
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.loading import load_scenario, parse_toml
@@ -110,9 +111,11 @@ def in_process(runs: Sequence[PendingRun], shared: Attachments, watch: InputWatc
 
 
 def _prepared_under(watch: InputWatch, pending: PendingRun, shared: Attachments, stop: threading.Event) -> Run:
+    token = sweep_run.set(f"runs/{pending.folder.path.name}")
     try:
         return prepared(pending, shared, stop)
     finally:
+        sweep_run.reset(token)
         watch.require_unchanged([pending])  # After the reading, so that no change can slip in between.
 
 

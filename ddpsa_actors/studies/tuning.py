@@ -49,24 +49,24 @@ def add_epsilons_with_tuning(summary: Json, folder: SweepFolder, plan: SweepPlan
 
 
 def _composed(runs: list[Json], folder: SweepFolder, plan: SweepPlan) -> tuple[float, float]:
-    _require(all("privacy" in run for run in runs), "a rival run failed, so what it spent is unknown")
+    _require(all("privacy" in run for run in runs), "one of the runs failed, so what it spent is unknown")
     statements = [run["privacy"] for run in runs]
-    _require(all(each["guaranteed"] for each in statements), "a rival run has no guaranteed epsilon")
+    _require(all(each["guaranteed"] for each in statements), "one of the runs has no guaranteed epsilon")
     _require(
         all(each.get("randomness") == SECRET for each in statements),
-        'a rival run takes its noise from the seed, and runs compose only with privacy.randomness = "secret"',
+        'one of the runs takes its noise from the seed, and runs compose only with privacy.randomness = "secret"',
     )
-    _require(len({each["unit"] for each in statements}) == 1, "the rival runs protect different units")
+    _require(len({each["unit"] for each in statements}) == 1, "the runs protect different units")
     spent = [_spent_by(run, folder, plan) for run in runs]
-    _require(len({each.observer for each in spent}) == 1, "the rivals' epsilons hold against different observers")
+    _require(len({each.observer for each in spent}) == 1, "the runs' epsilons hold against different observers")
     _require(
         len({each.records for each in spent}) == 1 or len({each.split for each in spent}) == 1,
-        "the rival runs differ in their training rows or their partition. Another seed is another split, and the "
+        "the runs differ in their training rows or their partition. Another seed is another split, and the "
         "choice reads its validation rows without noise",
     )
     delta = max(each.delta for each in spent)
     left = delta - sum(each.delta_set_aside for each in spent)
-    _require(left > 0 or not delta, "the rivals' norm proofs use up delta")
+    _require(left > 0 or not delta, "the runs' norm proofs use up delta")
     return composed_epsilon([(each.release, each.releases) for each in spent], left), delta
 
 
@@ -78,7 +78,7 @@ def _spent_by(run: Json, folder: SweepFolder, plan: SweepPlan) -> _Spent:
         scenario = with_generic_amplification(scenario) if origin.has_generic_amplification else scenario
         guarantee = guarantee_for(scenario, len(sites) or scenario.federation.clients)
     except InputError:
-        raise _DoNotCompose("the files of a rival run cannot be read") from None
+        raise _DoNotCompose("the files of one of the runs cannot be read") from None
     insiders = guarantee.insiders_of(guarantee.against)
     release = guarantee.release_against(insiders)
     assert release is not None

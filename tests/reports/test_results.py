@@ -136,3 +136,9 @@ def test_every_bundled_scenario_is_in_one_group(ddpsa):
         each["name"] for each in every
     ]
     assert listed.count("Try first: ddpsa ") == len({each["group"] for each in every}) > 5
+
+
+def test_a_sweep_over_schemes_prints_their_costs_and_names_the_run_that_warns(ddpsa):
+    grid = '--set=sweep={"sharing.scheme" = ["additive", "none"]}'
+    found = ddpsa("sweep", "paper-static", grid, "--set=training.rounds=2", "--set=privacy.epsilon_per_round=1e-6")
+    assert ("kB for a client" in found.out, "run=runs/0002" in found.err) == (True, True)

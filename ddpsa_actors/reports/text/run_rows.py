@@ -8,6 +8,10 @@ from ddpsa_actors.privacy.ledger import rounded_up
 from ddpsa_actors.reports.text.cheat_rows import cheat_rows
 
 Rows = list[tuple[str, str]]
+_NEGATIVE_R2 = (
+    "An R² below 0 is worse than predicting the mean. Targets are never scaled, so large ones need a higher "
+    "training.learning_rate or more rounds. To rule out the noise, try --set privacy.mechanism=none."
+)
 
 
 def run_rows(summary: dict[str, Any]) -> Rows:
@@ -20,6 +24,8 @@ def run_rows(summary: dict[str, Any]) -> Rows:
         rows.append(
             (split.capitalize(), ", ".join(f"{name} {figure(value)}" for name, value in summary[split].items()))
         )
+    if summary[split] and (summary[split].get("r2") or 0) < 0:
+        rows.append(("Hint", _NEGATIVE_R2))
     if missing := summary.get("missing"):
         rows.append(("Missing", f"{missing['filled_cells']:,} cells filled, {missing['dropped_rows']:,} rows dropped"))
     if secagg := summary.get("secagg"):

@@ -14,10 +14,10 @@ from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER
 SweepGroup = dict[str, Any]
 _SETTINGS_NAMED = 3
 _COSTS = {
-    "values_per_client_round": "Values per client and round",
+    "values_per_client_round": "Values in a client's upload",
     "bytes_uploaded": "Bytes uploaded",
     "bytes": "Bytes in all",
-    "seconds_per_round": "Seconds per round",
+    "seconds_per_round": "Wall-clock seconds a round",
     "clipping_bias": "Clipping bias",
     "noise": "Noise",
 }
@@ -70,31 +70,25 @@ def cost_table(summary: dict[str, Any]) -> TextTable:
     return TextTable(list(zip(*columns, strict=True)), ["Setting", *titles.values()], "costs")
 
 
-def sweep_note(summary: dict[str, Any]) -> str:
-    note, settings = "Values are medians over seeds.", summary["analysis"]
-    if any(len(group["folders"]) > 1 for group in summary["groups"]):
-        note += " A mean comes with its 95% Student's t interval over seeds."
-    if settings["converged_loss"]:
-        note += f" Converged is the first round with a validation loss of {settings['converged_loss']:g} or less."
-    if any("seconds_to_target" in group["metrics"] for group in summary["groups"]):
-        note += f" {target_note(summary)}"
-    if settings["choose"]:
-        note += (
-            f" * marks the best {' and '.join(settings['choose'])} by validation {settings.get('choose_by', 'loss')}."
-        )
+def sweep_notes(summary: dict[str, Any]) -> Iterator[str]:
+    settings, groups = summary["analysis"], summary["groups"]
     if warned := sum(bool(run.get("warnings")) for run in summary["runs"]):
-        note += f" {warned:,} of the runs have warnings, as of too much noise or of divergence; see their summaries."
-    note += " Total epsilon is the largest over seeds and covers one run; trying many is not charged."
-    return " ".join(
-        [note, *_scope_notes(summary["runs"]), *_tuning_notes(summary["groups"]), *summary.get("notes", ())]
-    )
-
-
-def _tuning_notes(groups: list[SweepGroup]) -> Iterator[str]:
+        yield f"{warned:,} of the runs have warnings, as of too much noise or of divergence; see their summaries."
+    has_means = any(len(group["folders"]) > 1 for group in groups)
+    yield "Values are medians over seeds." + " A mean comes with its 95% Student's t interval over seeds." * has_means
+    if settings["converged_loss"]:
+        yield f"Converged is the first round with a validation loss of {settings['converged_loss']:g} or less."
+    if any("seconds_to_target" in group["metrics"] for group in groups):
+        yield target_note(summary)
+    if settings["choose"]:
+        yield f"* marks the best {' and '.join(settings['choose'])} by validation {settings.get('choose_by', 'loss')}."
+    of_one_run = "Total epsilon is the largest over seeds and covers one run; trying many is not charged."
+    yield " ".join([of_one_run, *_scope_notes(summary["runs"])])
     if any(group.get("epsilon_with_tuning") is not None for group in groups):
         yield "Epsilon with tuning covers every run that the best was chosen among."
     for reason in dict.fromkeys(filter(None, (group.get("why_no_epsilon_with_tuning") for group in groups))):
-        yield f"Where epsilon with tuning is missing, {reason}."
+        yield f"No epsilon is known for choosing the best, because {reason}."
+    yield from summary.get("notes", ())
 
 
 def _scope_notes(runs: list[dict[str, Any]]) -> Iterator[str]:

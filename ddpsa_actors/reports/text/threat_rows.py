@@ -47,10 +47,12 @@ def attack_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
     return rows
 
 
-def probe_note(probe: dict[str, Any]) -> str:
+def probe_notes(probe: dict[str, Any]) -> list[str]:
     notes = [
-        f"From the messages up to round {probe['rounds']}. Epsilon covers the whole run, at delta {probe['delta']:g}.",
-        f"The intervals of the secrecy game hold together at {probe['confidence']:.0%}.",
+        f"The verdicts come from the messages up to round {probe['rounds']}.",
+        f"Epsilon covers the whole run, at delta {probe['delta']:g}, even if the coalition also sees the models.",
+        "Advantage is how well it guesses which of two clients sent an amount: 0 is chance, and 1 is always right. "
+        f"The intervals hold together at {probe['confidence']:.0%}.",
     ]
     if probe.get("unverified"):
         notes.append(unverified_note(probe["unverified"]))
@@ -63,7 +65,7 @@ def probe_note(probe: dict[str, Any]) -> str:
             "With so low a threshold, a cheating parameter server could ask two groups of servers for different sets "
             "and subtract. No defence stops that."
         )
-    return " ".join(notes)
+    return notes
 
 
 def audit_rows(audit: dict[str, Any]) -> list[tuple[str, str]]:
