@@ -23,8 +23,8 @@ REJECTIONS_SHARE_OF_DELTA = 1e-3
 OBSERVERS = {
     "models": "someone who sees only the models",
     "parameter_server": "the parameter server, with fewer servers than it takes to open an update",
-    "parameter_server_with_clients": "the parameter server, helped by up to colluding_clients clients and by too "
-    "few servers to open an update",
+    "parameter_server_with_clients": "the parameter server and as many clients as privacy.colluding_clients allows, "
+    "unless enough servers join them to open an update",
     "colluding_servers": "the parameter server, the colluding servers and any clients",
     "all_servers": "all servers together, or anyone who sees single updates",
 }

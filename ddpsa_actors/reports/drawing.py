@@ -148,7 +148,7 @@ class _RoundTicks(ticker.Locator):
         low, high = sorted(self.axis.get_view_interval())  # type: ignore[union-attr]
         if low <= 0:
             return []
-        if (decades := math.log10(high) - math.log10(low)) < 0.8:
+        if (decades := math.log10(high) - math.log10(low)) < 1:
             return ticker.MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high)
         subs = (1, 2, 5) if decades < 2 else (1, 3) if decades < 3 else (1,)
         return ticker.LogLocator(subs=subs, numticks=7 if len(subs) > 1 else 5).tick_values(low, high)

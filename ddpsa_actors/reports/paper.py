@@ -3,6 +3,7 @@
 import io
 import logging
 import re
+import textwrap
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +36,7 @@ _IN_LATEX = str.maketrans(
         )
     }
 )
-_LONGEST_CELL = 45
+_LONGEST_CELL, _LONGEST_HEADING = 30, 13
 _NUMBER = re.compile(r"[-+.,e\d]+")
 
 
@@ -66,10 +67,10 @@ def _latex(table: TextTable, notes: Sequence[str]) -> str:
     import pandas  # A page alone does not wait for it.
 
     frame = pandas.DataFrame(
-        [list(map(_escaped, row)) for row in table.rows], columns=list(map(_escaped, table.header)) or None
+        [list(map(_escaped, row)) for row in table.rows], columns=list(map(_stacked, table.header)) or None
     )
     is_long = [max(map(len, column)) > _LONGEST_CELL for column in zip(*table.rows, strict=True)]
-    width = (0.7 if len(is_long) == 2 else 0.4) / max(1, sum(is_long))
+    width = (0.7 if len(is_long) == 2 else 0.25 * min(2, sum(is_long))) / max(1, sum(is_long))
     aligned = ["r" if all(map(_NUMBER.fullmatch, column)) else "l" for column in zip(*table.rows, strict=True)]
     columns = "".join(
         f"p{{{width:.2f}\\linewidth}}" if long else side for long, side in zip(is_long, aligned, strict=True)
@@ -77,6 +78,12 @@ def _latex(table: TextTable, notes: Sequence[str]) -> str:
     tabular = frame.to_latex(index=False, header=bool(table.header), column_format=columns, escape=False)
     comments = "".join(f"% {_one_line(each)}\n" for each in (r"It needs \usepackage{booktabs}.", *notes))
     return comments + tabular.replace("\\toprule\n\\midrule", "\\toprule")
+
+
+def _stacked(heading: str) -> str:
+    """A long heading takes several lines, so that it does not widen its column."""
+    lines = list(map(_escaped, textwrap.wrap(heading, _LONGEST_HEADING, break_long_words=False)))
+    return r"\shortstack[l]{" + r"\\".join(lines) + "}" if len(lines) > 1 else _escaped(heading)
 
 
 def _escaped(text: str) -> str:

@@ -31,6 +31,7 @@ def protocol_sections(sweep: Json, scenarios: Mapping[str, str]) -> Iterator[Sec
 
 
 def _plots(medians: list[tuple[str, Costs]]) -> Iterator[Plot]:
+    medians = [each for each in medians if np.isfinite(each[1].cohort)]
     cohorts, dropouts = ({each[axis] for _, each in medians} for axis in (0, 1))
     if len(cohorts) > 1:
         calm = [each for each in medians if each[1].dropout == min(dropouts)]

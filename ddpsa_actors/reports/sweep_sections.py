@@ -56,7 +56,7 @@ _OVER_ROUNDS = {
 _RANGE = "Points are medians over seeds, and bars reach from the lowest seed to the highest."
 
 
-def sweep_sections(summary: Json, scenarios: Mapping[str, str], curves_of: CurvesOf) -> Iterator[Section]:
+def sweep_sections(summary: Json, scenarios: Mapping[str, str], curves_of: CurvesOf | None) -> Iterator[Section]:
     """`scenarios` has the text of each run's scenario, by its folder."""
     groups, score, methods = summary["groups"], headline_metric(summary), _methods(summary)
     runs = {run["folder"]: run for run in summary["runs"]}
@@ -72,11 +72,11 @@ def sweep_sections(summary: Json, scenarios: Mapping[str, str], curves_of: Curve
     yield from time_sections({_name(each): [runs[name] for name in each["folders"]] for each in groups})
     firsts = [each[0] for each in methods.values()][:MOST_LINES]
     notes = [f"The first {MOST_LINES} of {len(methods)} methods are drawn."] * (len(methods) > MOST_LINES)
-    curves = {_name(each): curves_of([runs[name] for name in each["folders"]]) for each in firsts}
+    curves = {_name(each): curves_of([runs[name] for name in each["folders"]]) for each in firsts if curves_of}
     yield Section("Over the rounds", plots=list(_over_rounds(curves)), notes=notes)
     note = (
-        "Values are medians over seeds. Bias and noise are mean L2 norms in the sum of the first watched client. "
-        "Central noise is that in the whole sum."
+        "Values are medians over seeds. Clipping bias and noise are mean L2 norms in one client's sum, the first in "
+        "observe.clients. Where the noise is central, it is that in the sum of all clients."
     )
     yield Section("Costs", [cost_table(summary)], notes=[note])
 
@@ -91,7 +91,8 @@ def _methods(summary: Json) -> Methods:
     for group in summary["groups"]:
         if group["best"] is not False and group["folders"]:
             values = {key: value for key, value in group["values"].items() if key not in varying}
-            methods[label(group["variant"], values)].append(group)
+            is_unnamed = group["best"] and not (group["variant"] or values)
+            methods["best setting" if is_unnamed else label(group["variant"], values)].append(group)
     return methods
 
 
@@ -148,7 +149,7 @@ def _draw_seeds(groups: list[SweepGroup], score: _Score, axes: Axes) -> None:
         axes.plot(seeds, [row] * len(seeds), "o", color=colour, alpha=0.5, markersize=4, mew=0)
         if median(group, score.name) is not None:
             axes.plot(score.spread(group)[0], row, "|", color="black", markersize=9)
-    name_rows(axes, list(map(_name, groups)))
+    name_rows(axes, [_name(each) + " (best)" * bool(each["best"]) for each in groups])
     keys = {"one seed": ("o", "0.6", 4), "median": ("|", "black", 9)}
     legend(
         axes,
@@ -166,14 +167,17 @@ def _against_epsilon(methods: Methods, score: _Score, file_name: str) -> Iterato
         scored = [each for each in groups if median(each, score.name) is not None]
         if not any(largest(each, key) for each in groups for key in _DOUBTS):
             levels = (np.array([[np.nan, *score.spread(each)]]) for each in scored)
-            series += [_Series(f"{name} (no noise)", number, each) for each in levels]
+            has_noise = any(score.runs[folder]["privacy"]["noise"] for each in groups for folder in each["folders"])
+            why = "no epsilon holds" if has_noise else "no noise"
+            series += [_Series(f"{name} ({why})", number, each) for each in levels]
         for key, doubt in _DOUBTS.items():
             if points := sorted([x, *score.spread(each)] for each in scored if (x := largest(each, key))):
                 series.append(_Series(name + doubt, number, np.array(points), bool(doubt)))
     epsilons = [x for each in series for x in each.points[:, 0] if np.isfinite(x)]
     is_about_epsilon = len(methods) <= MOST_LINES or any(len(each.points) > 1 for each in series)
     if epsilons and is_about_epsilon and len(series) <= 2 * MOST_LINES:
-        draw = partial(_draw_series, series, "epsilon of the whole run", score)
+        is_tuned = any(each["best"] for groups in methods.values() for each in groups)
+        draw = partial(_draw_series, series, "epsilon of the whole run" + ", without tuning" * is_tuned, score)
         yield Plot(f"{file_name}-against-epsilon", _RANGE, draw, is_wide=True)
 
 

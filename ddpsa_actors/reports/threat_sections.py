@@ -121,7 +121,7 @@ def _draw_coalitions(coalitions: list[Json], axes: Axes) -> None:
     for row, each in enumerate(coalitions):
         columns, (colour, marker) = sorted(map(actors.index, each["members"])), _VERDICTS[each["learns"]]
         axes.plot(range(len(actors)), [row] * len(actors), ".", color="0.85", markersize=size)
-        axes.plot(columns, [row] * len(columns), marker=marker, color=colour, markersize=size, lw=1)
+        axes.plot(columns, [row] * len(columns), marker=marker, color=colour, markersize=1.3 * size, ls="")
     step = -(-len(actors) // 16)
     axes.set_xticks(range(len(actors))[::-step], actors[::-step])
     name_rows(axes, ["unknown" if each["learns"] == "unknown" else f"learns {each['learns']}" for each in coalitions])

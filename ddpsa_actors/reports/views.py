@@ -25,6 +25,7 @@ class View(ABC):
 
     def __init__(self, result: Any) -> None:
         self.result, self.summary = result, getattr(result, "summary", result)
+        self._why_fewer_plots = ""
 
     @abstractmethod
     def lines(self) -> Iterable[str]:
@@ -36,10 +37,15 @@ class View(ABC):
     @abstractmethod
     def records(self) -> Iterable[Json]: ...
 
+    def caveats(self) -> Iterable[str]:
+        """Yields the lines that end the headline, however many others are cut."""
+        return ()
+
     def headline(self) -> str:
         first, *rest = self.lines()
         if len(rest) > _MOST_LINES:
             rest[_MOST_LINES - 1 :] = [f"... and {len(rest) - _MOST_LINES + 1:,} more; see to_frame()"]
+        rest += self.caveats()
         if failures := self.summary.get("failures"):
             rest.append(f"failed: {_short(failures[0], _LONGEST_LINE)}")
         return visible("\n  ".join([f"{type(self.result).__name__}: {first}", *rest]))
@@ -64,9 +70,8 @@ class View(ABC):
 
     def plot(self, name: str, axes: Any) -> Any:
         if name not in (plots := self.plots):
-            raise InputError(
-                f"There is no plot {name!r}.{did_you_mean(str(name), plots)} Choose from: {', '.join(plots)}."
-            )
+            choices = f"Choose from: {', '.join(plots)}.{self._why_fewer_plots}"
+            raise InputError(f"There is no plot {name!r}.{did_you_mean(str(name), plots)} {choices}")
         if axes is not None:
             plots[name].draw(axes)
             return axes
@@ -114,19 +119,34 @@ class RunView(View):
 
 class SweepView(View):
     def lines(self) -> Iterator[str]:
-        groups, score = self.summary["groups"], sweep_rows.headline_metric(self.summary)
-        has_best, table = any(each["best"] for each in groups), sweep_rows.group_table(self.summary)
-        count = len({run["folder"] for run in self.summary["runs"]})
-        yield f"{count:,} runs of {len(groups):,} settings" + (f", with the median {score}" if score else "")
+        runs, groups = self.summary["runs"], self.summary["groups"]
+        score, table = sweep_rows.headline_metric(self.summary), sweep_rows.group_table(self.summary)
+        best = [each for each in groups if each["best"]]
+        count, which = len({run["folder"] for run in runs}), "the best" if best else "each"
+        yield f"{count:,} runs of {len(groups):,} settings" + (f"; the median {score} of {which}:" if score else "")
         for group, (name, _, epsilon, *_) in zip(groups, table.rows, strict=True):
-            if group["best"] or not has_best:
-                value = run_rows.figure(sweep_rows.median(group, score)) + ", " if score else ""
-                yield f"{_short(name, 50)}: {value}epsilon {epsilon.replace('none holds', 'does not hold')}"
+            if group["best"] or not best:
+                value = (
+                    run_rows.figure(sweep_rows.median(group, score), 6 if "r2" in score else 4) + ", " if score else ""
+                )
+                cost = "no epsilon holds" if epsilon.startswith("none") else f"epsilon {epsilon}"
+                tuning = f" ({sweep_rows.tuned_epsilon(group)} with tuning)" if group["best"] else ""
+                yield f"{_short(name.removesuffix(' *'), 50)}: {value}{cost}{tuning}"
+
+    def caveats(self) -> Iterator[str]:
+        if self.summary.get("notes"):
+            yield "Each epsilon holds only if the seed is secret."
+        if warned := [run["warnings"] for run in self.summary["runs"] if run.get("warnings")]:
+            yield f"{len(warned):,} runs warn: {_short(warned[0][0], _LONGEST_LINE)}"
 
     def sections(self) -> Iterable["Section"]:
         from ddpsa_actors.reports.sweep_sections import sweep_sections
 
-        return sweep_sections(self.summary, self.result._scenarios, self.result._curves_of)
+        try:
+            return list(sweep_sections(self.summary, self.result._scenarios, self.result._curves_of))
+        except InputError as error:  # Only the plots over rounds need the folder.
+            self._why_fewer_plots = f" Those over rounds are lost: {error}"
+            return sweep_sections(self.summary, self.result._scenarios, None)
 
     def records(self) -> Iterable[Json]:
         return self.result._records()
@@ -192,6 +212,8 @@ class AttackView(View):
         for key, name in membership_rows.attacks_in(self.summary).items():
             auc, rate = (membership_rows.with_interval(self.summary[key], each) for each in ("auc", "tpr_at_1_percent"))
             yield f"{name}: AUC {auc}, TPR at 1% FPR {rate}"
+        if allowed := self.summary["allowed"]:
+            yield f"{membership_rows.allowed_label(allowed)}: TPR at 1% FPR {allowed['tpr_at_1_percent']:.3f}"
         yield "A weak attack is no proof of privacy."
         if count := len(self.summary["warnings"]):
             yield f"{count:,} warning{'s' * (count > 1)}: see .summary['warnings']"

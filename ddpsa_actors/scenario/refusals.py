@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from pydantic import ValidationError
+
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.advice import Problem, message_for
@@ -65,7 +67,10 @@ def refuse_unfit_federation(scenario: AllTables, clients: int) -> None:
 
 def _refuse(scenario: AllTables, clients: int | None) -> None:
     def problems_of(settings: dict[str, Any]) -> list[Problem]:
-        return problems_in(AllTables.model_validate(settings), clients)
+        try:
+            return problems_in(AllTables.model_validate(settings), clients)
+        except ValidationError:
+            return [Problem("An edit took a key out of its range.")]
 
     if problems := problems_in(scenario, clients):
         raise InputError(message_for(problems, scenario.settings(), problems_of))
@@ -200,9 +205,9 @@ def _compression(scenario: AllTables) -> Rules:
     method, is_client_level = scenario.compression.method, scenario.privacy.unit == "client"
     yield (
         not is_client_level and COMPRESSORS.get(method, COMPRESSORS[CUSTOM]).may_stretch and has_trait(scenario, NOISE),
-        f"A compressor such as {method.rpartition(':')[2]} can stretch a record's clipped gradient past the bound that "
-        "the noise is scaled to, for all that the simulator knows. Any compressor keeps the guarantee with "
-        'privacy.unit = "client", which needs many clients to learn well.',
+        'Any compressor but "random-k" is assumed to be one that can stretch a record\'s clipped gradient past the '
+        'bound, which would void the guarantee. With privacy.unit = "client" every compressor is safe, but it takes '
+        "many clients to learn well.",
         {"compression.method": "random-k"},
         {"privacy.unit": "client"},
     )
@@ -334,7 +339,8 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
             scenario.privacy.colluding_clients >= minimum,
             f"privacy.colluding_clients ({scenario.privacy.colluding_clients}) must be below "
             f"federation.min_clients ({minimum}), or no honest client's noise is left in the sum.",
-            {"privacy.colluding_clients": minimum - 1},
+            *([{"privacy.colluding_clients": minimum - 1}] if minimum else []),
+            {"federation.min_clients": min(cohort, scenario.privacy.colluding_clients + 1)},
         )
     if scenario.privacy.is_correlated and has_trait(scenario, NOISE_AT_CLIENTS):
         yield (
@@ -425,7 +431,7 @@ def _defences(scenario: AllTables) -> Rules:
     yield (
         scenario.defences.verify_sums and scenario.sharing.threshold == scenario.servers,
         "Under Shamir, defences.verify_sums needs a redundant share, so more servers than sharing.threshold.",
-        {"federation.servers": scenario.servers + 1},
+        {"sharing.threshold": scenario.servers - 1} if scenario.servers > 2 else {"federation.servers": 3},
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from ddpsa_actors.presenting import Presentable
 from ddpsa_actors.storage.history import Curves, curves_in
-from ddpsa_actors.studies.analysis import run_records
+from ddpsa_actors.studies.analysis import grouped, run_records
 
 Json = dict[str, Any]
 
@@ -23,6 +23,12 @@ class SweepResult(Presentable, dict[str, Any]):
         self.folder = folder
         self._scenarios, self._curves = scenarios or {}, dict[str, Curves]()
 
+    def __repr__(self) -> str:
+        try:
+            return super().__repr__()
+        except (LookupError, TypeError, ValueError):  # Its owner has changed it, as a dict may be.
+            return dict.__repr__(self)
+
     def _without_folder(self) -> "SweepResult":
         """Reads all that the plots need from the folder, which is about to go."""
         runs = {run["folder"]: run for run in self["runs"]}
@@ -38,4 +44,9 @@ class SweepResult(Presentable, dict[str, Any]):
         return self._curves[key]
 
     def _records(self) -> list[Json]:
-        return run_records(self["runs"])
+        """A sweep that chooses also says which runs won, and what that cost."""
+        records = {id(run): record for run, record in zip(self["runs"], run_records(self["runs"]), strict=True)}
+        for group, runs in zip(self["groups"], grouped(self["runs"], without=["seed"]), strict=True):
+            for run in runs if group["best"] is not None else ():
+                records[id(run)] |= {"best": group["best"], "epsilon_with_tuning": group.get("epsilon_with_tuning")}
+        return list(records.values())

@@ -82,14 +82,14 @@ def _spent_by(run: Json, folder: SweepFolder, plan: SweepPlan) -> _Spent:
     insiders = guarantee.insiders_of(guarantee.against)
     release = guarantee.release_against(insiders)
     assert release is not None
-    colluding_servers = insiders.servers if guarantee.placement.noisy_servers else None
+    relies_on_masks = guarantee.masking is not None and insiders.parameter_server
     split = scenario.seed, scenario.data.model_dump(exclude=_KEYS_THAT_MOVE_NO_ROW), guarantee.cohorts.clients
     return _Spent(
         release,
         guarantee.releases_in(privacy["rounds_charged"]),
         privacy["delta"],
         privacy["delta"] - guarantee.delta,
-        (guarantee.against, insiders.clients, colluding_servers, frozenset(scenario.cheaters())),
+        (guarantee.against, insiders, relies_on_masks, frozenset(scenario.cheaters())),
         origin.fingerprints["input data"],
         repr(split),
     )

@@ -51,7 +51,7 @@ def test_the_tables_compile_and_show_the_text_as_it_was_written():
     if not shutil.which("pdflatex"):
         pytest.skip("the rest needs pdflatex")
     inputs = "".join(rf"\input{{{path.as_posix()}}}\par " for path in Path().glob("*/tables/*.tex"))
-    preamble = r"\documentclass{article}\usepackage{booktabs}\usepackage[paperwidth=30in]{geometry}"
+    preamble = r"\documentclass{article}\usepackage{booktabs}\usepackage[paperwidth=40in]{geometry}"
     Path("paper.tex").write_text(rf"{preamble}\begin{{document}}{inputs}\end{{document}}")
     subprocess.run(["pdflatex", "-halt-on-error", "-interaction=batchmode", "paper.tex"], check=True)
     text = re.sub(r"\s", "", "".join(page.extract_text() for page in pypdf.PdfReader("paper.pdf").pages))

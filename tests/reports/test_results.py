@@ -4,6 +4,7 @@ import inspect
 import json
 import pickle
 import pydoc
+import shutil
 from itertools import combinations
 from pathlib import Path
 
@@ -23,14 +24,14 @@ RESULTS = {
     "probe": (lambda: threats.probe(small({"probe.attacks": ["membership"]})), 14),
     "audit": (lambda: threats.audit(small(), 200), 2),
     "canaries": (lambda: threats.audit(small(GAUSSIAN | {"model.kind": "mlp"}), canaries=100), 1),
-    "attack": (lambda: threats.attack(run(small(), out="run").folder, 2), 2),
+    "attack": (lambda: threats.attack(run(small(), out="run"), 2), 2),
 }
 
 
 @pytest.mark.parametrize("kind", RESULTS)
 def test_a_result_has_a_short_repr_a_view_a_frame_and_plots(kind):
     result = RESULTS[kind][0]()
-    assert len(repr(result)) < 500
+    assert len(repr(result)) < 600
     assert repr(result).count("\n") < 7
     assert "<table>" in result._repr_html_()
     assert len(result.to_frame()) == RESULTS[kind][1]
@@ -82,7 +83,7 @@ def test_bars_are_the_range_of_the_seeds_around_their_median_on_plain_ticks():
 def test_an_epsilon_that_does_not_hold_says_so_and_users_text_stays_text():
     assert "does not hold" in repr(run(small({"clipping.method": "median"})))
     result = studies.sweep(SMALL | {"sweep": {"variants": {"<b>\x1b": {"clipping.method": "median"}}}})
-    assert ("does not hold" in repr(result), "\x1b" in repr(result), "<b>\\x" in result._repr_html_()) == (
+    assert ("no epsilon holds" in repr(result), "\x1b" in repr(result), "<b>\\x" in result._repr_html_()) == (
         True,
         False,
         False,
@@ -142,3 +143,35 @@ def test_a_sweep_over_schemes_prints_their_costs_and_names_the_run_that_warns(dd
     grid = '--set=sweep={"sharing.scheme" = ["additive", "none"]}'
     found = ddpsa("sweep", "paper-static", grid, "--set=training.rounds=2", "--set=privacy.epsilon_per_round=1e-6")
     assert ("kB for a client" in found.out, "run=runs/0002" in found.err) == (True, True)
+
+
+def test_a_tuned_sweep_shows_what_the_choice_costs():
+    tuned = {"sweep": {"training.learning_rate": [0.01, 0.1], "choose": ["training.learning_rate"]}}
+    seeded, secret = (
+        studies.sweep(SMALL | tuned, overrides={"privacy.randomness": each}) for each in ("seeded", "secret")
+    )
+    assert all(each in repr(seeded) for each in ("epsilon 3 (unknown with tuning)", "only if the seed is secret"))
+    assert "epsilon 3 (6 with tuning)" in repr(secret)
+    assert secret.to_frame().query("best")["epsilon_with_tuning"].tolist() == [6]
+    assert "without tuning" in secret.plot("accuracy-against-epsilon").get_xlabel()
+
+
+def test_a_sweeps_result_outlives_its_folder_and_its_keys():
+    result = studies.sweep(GRID, "out")
+    shutil.rmtree("out")
+    assert ("<table>" in result._repr_html_(), "methods" in result.plots) == (True, True)
+    with pytest.raises(InputError, match="Those over rounds are lost"):
+        result.plot("convergence")
+    del result["runs"]
+    assert repr(result).startswith("{'format'")
+
+
+def test_noise_without_a_guarantee_is_not_called_no_noise():
+    result = studies.sweep(small(GAUSSIAN).settings() | {"sweep": {"clipping.method": ["static", "median"]}})
+    assert "method median (no epsilon holds)" in result.plot("accuracy-against-epsilon").get_legend_handles_labels()[1]
+
+
+def test_schemes_are_compared_where_the_number_of_sites_is_unknown():
+    x, keys = np.ones((9, 2)), {"data": {"split": [1, 0, 0]}, "sweep": {"sharing.scheme": ["additive", "none"]}}
+    studies.sweep(SMALL | keys, "out", data=[(x, x[:, 0])] * 2)
+    assert "Protocols side by side" in studies.report("out").read_text("utf-8")

@@ -84,3 +84,24 @@ def test_all_problems_are_named_at_once():
     message = refusal_of(merged(BASE, nested(keys)))
     for part in ("one bound common to all", "needs secret sharing", 'set privacy.noise = "local"', "adds up to 3"):
         assert part in message
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"privacy.noise": "distributed", "federation.min_clients": 0}, "must be below federation.min_clients"),
+        (
+            {
+                "sharing.scheme": "shamir",
+                "sharing.threshold": 100,
+                "federation.servers": 100,
+                "defences.verify_sums": True,
+            },
+            "needs a redundant share",
+        ),
+    ],
+)
+def test_the_advice_keeps_each_key_in_its_range(keys, cause):
+    message = refusal_of(settings := merged(BASE, nested(keys)))
+    assert cause in message
+    assert refusal_of(next(after_following(message, settings))) is None

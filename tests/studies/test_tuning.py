@@ -59,6 +59,11 @@ def test_repeats_are_charged_where_the_seed_moves_no_row():
         (SECRET, {"clipping.method": ["static", "median"]}, "no guaranteed epsilon"),
         (SECRET, {"privacy.unit": ["record", "client"]}, "different units"),
         (SECRET, {"privacy.noise": ["local", "central"]}, "different observers"),
+        (
+            SECRET | {"privacy.noise": "distributed", "sharing.scheme": "shamir", "sharing.threshold": 2},
+            {"sharing.threshold": [2, 3]},
+            "different observers",
+        ),
     ],
 )
 def test_runs_that_do_not_compose_give_the_reason(keys, grid, reason):

@@ -156,3 +156,18 @@ def test_it_takes_a_users_model_loss_and_data_and_appears_in_the_report(ddpsa):
 def test_too_few_canaries_or_parameters_get_a_message(canaries):
     with pytest.raises(InputError, match="The model has 1,025 trainable parameters"):
         audit(SMALL, canaries=canaries, overrides={"model.kind": "mlp"})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_observer_gets_no_more_clients_than_the_claim_allows_for(seed):
+    cheats = [
+        {"actors": ["client-0", "client-1"], "does": "flip-labels"},
+        {"actors": ["client-2", "client-3"], "does": "skip-noise"},
+    ]
+    keys = {
+        "federation.clients": 5,
+        "privacy.noise": "distributed",
+        "privacy.colluding_clients": 2,
+        "adversaries": cheats,
+    }
+    assert not audit(small(WIDE | GAUSSIAN | keys | {"training.rounds": 1}), canaries=4000, seed=seed).violated

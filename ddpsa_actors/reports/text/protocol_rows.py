@@ -53,7 +53,7 @@ def _costs_of(run: Json, scenario: Json) -> Costs:
     cohort = federation.get("clients_per_round") or federation["client_rate"] * clients
     of_clients = sum(count for link, count in run["traffic"]["bytes_by_link"].items() if "client" in link.split(">"))
     return Costs(
-        cohort,
+        math.nan if math.isnan(cohort) else cohort,  # One object, so that the seeds still make one group.
         scenario["network"]["client_dropout"],
         of_clients / rounds / cohort / 1000,
         run["traffic"]["bytes"] / rounds / 1000,

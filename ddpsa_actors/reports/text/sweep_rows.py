@@ -44,7 +44,7 @@ def group_table(summary: dict[str, Any]) -> TextTable:
     groups, score = summary["groups"], headline_metric(summary)
     texts = {"Setting": _name, "Runs": _runs, "Total epsilon": _epsilon}
     if any(group.get("epsilon_with_tuning") is not None for group in groups):
-        texts["Epsilon with tuning"] = _epsilon_with_tuning
+        texts["Epsilon with tuning"] = tuned_epsilon
     columns = {title: list(map(show, groups)) for title, show in texts.items()}
     if score:
         loss, auc = (f"{score.partition('_')[0]}_{each}" for each in ("loss", "auc"))
@@ -82,7 +82,7 @@ def sweep_notes(summary: dict[str, Any]) -> Iterator[str]:
         yield target_note(summary)
     if settings["choose"]:
         yield f"* marks the best {' and '.join(settings['choose'])} by validation {settings.get('choose_by', 'loss')}."
-    of_one_run = "Total epsilon is the largest over seeds and covers one run; trying many is not charged."
+    of_one_run = "Total epsilon is the largest over seeds and covers one run, and not the choice among several."
     yield " ".join([of_one_run, *_scope_notes(summary["runs"])])
     if any(group.get("epsilon_with_tuning") is not None for group in groups):
         yield "Epsilon with tuning covers every run that the best was chosen among."
@@ -155,7 +155,7 @@ def _epsilon(group: SweepGroup) -> str:
     return "none holds" if nominal is None else f"none holds (nominal {rounded_up(nominal)})"
 
 
-def _epsilon_with_tuning(group: SweepGroup) -> str:
+def tuned_epsilon(group: SweepGroup) -> str:
     if (epsilon := group.get("epsilon_with_tuning")) is None:
         return "unknown" if group["best"] else "-"
     return rounded_up(epsilon) + (f", delta {delta:g}" if (delta := group["delta_with_tuning"]) else "")

@@ -138,7 +138,8 @@ class CanaryScorer(Observer):
             insiders.has_opened_updates or (insiders.parameter_server and not setup.scheme)
         )
         self._opens_sums = can_expand and insiders.parameter_server
-        self._members = {*self._colluders, *setup.servers[: insiders.servers]}
+        cheats_first = sorted(setup.servers, key=lambda name: name not in setup.scenario.cheaters("server"))
+        self._members = {*self._colluders, *cheats_first[: insiders.servers]}
         self._members |= {PARAMETER_SERVER} if self._opens_sums or self._opens_updates else set()
         self._members |= set(setup.servers) if self._opens_updates else set()
         self._knows_real_sums = not compression and guarantee.unit.releases_per_round == 1

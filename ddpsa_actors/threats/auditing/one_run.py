@@ -16,7 +16,7 @@ from ddpsa_actors.runtime.progress import RoundProgress, notebook_bar
 from ddpsa_actors.runtime.streams import streams_of
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.modes import SECRET
-from ddpsa_actors.scenario.names import index_of
+from ddpsa_actors.scenario.names import client_name, index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.simulation.assembly.memory import require_memory_for
@@ -30,7 +30,7 @@ from ddpsa_actors.threats.rates import roc_curve
 
 FEWEST_CANARIES = 20
 _MISS_CHANCE = 1 - AUDIT_CONFIDENCE
-_SHARE_FOR_THE_CURVE = 1 / 16
+_SHARE_FOR_THE_CURVE, _MISS_CHANCE_OF_THE_CURVE = 1 / 16, 0.01
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,10 @@ def audit_with_canaries(scenario: Scenario, learning: LearningParts, count: int,
     observer = scenario.audit.observer or guarantee.against
     insiders = guarantee.insiders_of(observer)
     cheaters = sorted(map(index_of, scenario.cheaters("client")))
-    colluders = [*cheaters, *np.setdiff1d(np.arange(len(real)), cheaters).tolist()][: insiders.clients]
+    # The claim counts some cheats as the observer's already, so those must be the first on its side.
+    counted = guarantee.cheating.colluders if guarantee.cheating else frozenset[str]()
+    in_order = sorted(range(len(real)), key=lambda each: (client_name(each) not in counted, each not in cheaters))
+    colluders = in_order[: insiders.clients]
     hosts = (
         np.arange(len(real), len(real) + count)
         if are_clients
@@ -115,7 +118,9 @@ def _finding(
     scores = scorer.scores
     guessed = partial(guesses.guesses_from, scores, canaries.is_present)
     tries, mu, refutes_curve = list(map(guessed, guesses.SHARES_TRIED)), None, None
-    bound, best = any_bound, _ = guesses.best_epsilon(tries, claim.delta, _MISS_CHANCE)
+    tests_curve = bool(not claim.mu and release and claim.epsilon)
+    for_the_bound = _MISS_CHANCE - tests_curve * _MISS_CHANCE_OF_THE_CURVE  # Either test can refute the claim.
+    bound, best = any_bound, _ = guesses.best_epsilon(tries, claim.delta, for_the_bound)
     if claim.mu:
         if scorer.sees_only_noise_and_canaries:
             tries = [guessed(guesses.share_to_test(claim.mu, len(scores), _MISS_CHANCE))]
@@ -124,11 +129,13 @@ def _finding(
         most = guesses.mu_at_least(tries[0]._replace(right=tries[0].made), miss_chance)
         bound, reach = _epsilon_of(mu, claim.delta), _epsilon_of(most, claim.delta)
     else:
-        reach = guesses.epsilon_at_least(claim.delta, tries[0]._replace(right=tries[0].made), _MISS_CHANCE / len(tries))
-    if not claim.mu and release and claim.epsilon:
+        reach = guesses.epsilon_at_least(
+            claim.delta, tries[0]._replace(right=tries[0].made), for_the_bound / len(tries)
+        )
+    if tests_curve and release and claim.epsilon:
         epsilons = np.linspace(0, claim.epsilon, 100)
         curve = guesses.curve_through(epsilons, np.append(deltas_at(release, releases, epsilons[:-1]), claim.delta))
-        refutes_curve = guesses.refutes(curve, guessed(_SHARE_FOR_THE_CURVE), _MISS_CHANCE)
+        refutes_curve = guesses.refutes(curve, guessed(_SHARE_FOR_THE_CURVE), _MISS_CHANCE_OF_THE_CURVE)
     smallest = 4 / math.sqrt(len(scores))
     verdict, reason = _verdict(claim, bound, bool(refutes_curve), smallest, reach)
     present, absent = scores[canaries.is_present], scores[~canaries.is_present]

@@ -21,6 +21,7 @@ from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.findings import FindingsFile
 from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import ATTACK, FORMAT
+from ddpsa_actors.storage.result import Result
 from ddpsa_actors.storage.runs import finished_simulation
 from ddpsa_actors.threats.membership.references import Pool, Recipe, confidences, losses_on, reference_losses
 from ddpsa_actors.threats.membership.scoring import (
@@ -69,7 +70,9 @@ class AttackReport(Presentable):
 
 
 @takes(AttackArguments)
-def attack(folder: str | os.PathLike[str], references: int = 0, **arguments: Unpack[AttackArguments]) -> AttackReport:
+def attack(
+    folder: str | os.PathLike[str] | Result, references: int = 0, **arguments: Unpack[AttackArguments]
+) -> AttackReport:
     """Runs membership inference on the model in a run folder, saves attack.json there, and returns an `AttackReport`.
 
     It attacks by loss, and with two or more `references` also by a likelihood ratio against so many models, each of
@@ -82,7 +85,9 @@ def attack(folder: str | os.PathLike[str], references: int = 0, **arguments: Unp
             f"Give from 2 to {MOST_REFERENCES:,} references, so that each record is in one and not in another."
         )
     wants_cluster(arguments)
-    run = RunFolder(folder)
+    if (path := folder.folder if isinstance(folder, Result) else folder) is None:
+        raise InputError("An attack reads the folder of a run. Pass out= to `run`, and then attack that folder.")
+    run = RunFolder(path)
     simulation = finished_simulation(run, supplied, arguments.get("actors"), "ddpsa_actors.threats.attack")
     findings, scenario, problem = FindingsFile(run.path, ATTACK, True), simulation.scenario, simulation.learning.problem
     pool = Pool.of(problem, scenario.stops_early)
