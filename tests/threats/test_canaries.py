@@ -87,8 +87,8 @@ def test_other_modes_are_consistent_and_show_some_of_their_epsilon(keys, canarie
 
 
 def test_the_accountants_curve_refutes_sampled_noise_that_the_plain_bound_cannot():
-    keys = WIDE | GAUSSIAN | {"training.sample_rate": 0.5, "privacy.noise_multiplier": 1.5, "model.hidden": [5000]}
-    honest, flawed = (audit(small(keys), canaries=20_000, actors=each) for each in (None, Cast(HalfTheNoise)))
+    keys = WIDE | GAUSSIAN | {"training.sample_rate": 0.5, "privacy.noise_multiplier": 3.0, "training.rounds": 16}
+    honest, flawed = (audit(small(keys), canaries=5000, actors=each) for each in (None, Cast(HalfTheNoise)))
     assert (honest.summary["refutes_curve"], flawed.summary["refutes_curve"]) == (False, True)
     assert flawed.summary["lower_bound"] == flawed.summary["any_mechanism_bound"] < flawed.claimed_epsilon
     assert flawed.violated
