@@ -255,7 +255,11 @@ def slow_sweep():
 
 
 def wait_for_two_busy_workers(process):
-    while [count > 100 for count in Counter(Path("slow").read_text().split()).values()] != [True, True]:
+    def busy():  # The main process tries the model too, before the first run.
+        passes = Counter(Path("slow").read_text().split())
+        return [pid for pid, count in passes.items() if count > 100 and int(pid) != process.pid]
+
+    while len(busy()) < 2:
         assert process.poll() is None
         time.sleep(0.05)
 
