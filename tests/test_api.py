@@ -54,7 +54,8 @@ def test_a_plain_run_with_own_actors_imports_neither_hypothesis_nor_matplotlib()
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert imported & {"torch", "anyio", "hypothesis", "matplotlib", "distributed"} == {"torch", "anyio"}
-    assert not imported & {"pandas", "sklearn", "sympy"}
+    assert not imported & {"pandas", "sklearn"}
+    assert "sympy" not in imported or torch.__version__ < "2.13"  # An older torch imports it for any meta tensor.
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ _LOCAL_SETTINGS = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }
+_OTHER_VARIABLES = "PYTHONHASHSEED", "__DASK_PARENT_PID", "DASK_PARENT"
 # A terminal sends it to the workers too, and they must finish the round that the main process is ending.
 _IGNORE_CTRL_C = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
 
@@ -119,7 +120,7 @@ def dask_client(arguments: ClusterArguments) -> Iterator[Any]:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ddpsa-"))
             stack.enter_context(dask.config.set(_LOCAL_SETTINGS | {"temporary-directory": scratch}))
             # Dask sets its workers' variables in this process too.
-            names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), "PYTHONHASHSEED", "__DASK_PARENT_PID"]
+            names = [*dask.config.get("distributed.nanny.pre-spawn-environ"), *_OTHER_VARIABLES]
             stack.callback(_restore_environment, {name: os.environ.get(name) for name in names})
             try:
                 cluster = stack.enter_context(

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Annotated, Any, Literal
 
 import tomli_w
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from ddpsa_actors.scenario.modes import (
     CHEATS,
@@ -270,6 +270,11 @@ class Clipping(Table):
     """The norm to clip in. By default it is the mechanism's, or that of an inherited mechanism, or else "l1"."""
     options: Options | None = None
     """Your own rule has these as `self.options`."""
+
+    @field_validator("norm", mode="before")
+    @classmethod
+    def _without_its_mark(cls, norm: Any) -> Any:
+        return str(norm) if isinstance(norm, InheritedNorm) else norm
 
 
 class Compression(Table):

@@ -143,7 +143,7 @@ def test_a_stray_cell_is_refused_before_the_sheet_is_filled_out_to_it(place):
 
 
 def test_an_index_is_a_column_only_where_the_scenario_names_it():
-    FRAME.rename_axis("id").set_index("site", append=True).to_parquet("t.parquet")
+    FRAME.rename_axis("id").set_index("site", append=True).to_parquet("t.parquet", index=True)
     keys = {"source": "parquet", "path": "t.parquet"}
     assert read(**keys).features.origins == ["age", "ward", "ward"]
     assert read(**keys, partition="column", client_column="site").owners == ["a", "b"]

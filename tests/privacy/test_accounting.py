@@ -11,7 +11,7 @@ import dp_accounting
 import numpy as np
 import pytest
 from dp_accounting.pld.privacy_loss_distribution import from_laplace_mechanism
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from scipy.optimize import brentq
@@ -247,6 +247,7 @@ def test_wherever_sampling_amplifies_one_clients_presence_changes_no_other_fate(
     seen = Counter()
 
     @settings(max_examples=150)
+    @example(small(SAMPLED | {"federation.clients": 3, "faults": [crash("parameter-server", [1, 2], 5)]}))
     @given(
         st.sampled_from(list(SCHEMES)).flatmap(
             lambda name: troubled(small(SAMPLED | SCHEMES[name] | {"federation.clients": 3}))

@@ -57,7 +57,7 @@ def read_parquet(path: Path, name: str, request: Request) -> Sheet:
         parts = dataset.dataset(path.absolute(), partitioning="hive")
         require_memory(f"Reading {name}", _BYTES_PER_CELL * parts.count_rows() * len(parts.schema), request.memory_gb)
         frame = pd.read_parquet(path.absolute(), engine="pyarrow")
-    except (ArrowException, OSError, ValueError) as error:
+    except (ArrowException, OSError, ValueError, LookupError) as error:
         raise InputError(f"{name} cannot be read as Parquet: {describe(error)} Check data.source.") from None
     return read_frame(frame, name, request)
 
