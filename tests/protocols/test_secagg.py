@@ -317,7 +317,7 @@ def test_a_sweeps_report_sets_the_protocols_side_by_side():
     sweep(SMALL | {"sweep": axes}, "out")
     page = report("out")
     assert (
-        f"<td>{(client_bytes(4, 3, 64) + 20) / 1000:.1f}</td>" in page.read_text("utf-8").partition("Protocols side")[2]
+        f"<td>{(client_bytes(4, 3, 64) + 20) / 1000:.2f}</td>" in page.read_text("utf-8").partition("Protocols side")[2]
     )
     assert {"client-bytes-against-cohort", "survival-against-dropout"} <= {
         each.stem for each in page.parent.rglob("*.svg")
