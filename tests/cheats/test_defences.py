@@ -46,6 +46,7 @@ def test_without_the_defence_the_same_change_is_released(keys):
     assert run.result.adversaries == [{"actors": ["server-0"], "does": "tamper", "rounds": 3, "caught_rounds": []}]
 
 
+@pytest.mark.long
 def test_the_invariants_catch_a_check_that_lets_a_change_through(monkeypatch):
     monkeypatch.setattr(LinearMac, "at_reconstruction", MultiServerDefence.at_reconstruction)
     (violation,) = check(small(VERIFY), cheats=True).violations

@@ -229,6 +229,7 @@ def test_a_loss_that_compares_records_in_part_gets_a_warning_and_one_that_only_w
     assert warnings_of(lambda o, t: (o[:, 0] - t[:, 0]).square().mean().sqrt()) == []
 
 
+@pytest.mark.long
 def test_logging_and_the_environment_are_left_as_they_were():
     pytest.importorskip("distributed")
     Path("program.py").write_text(f"""

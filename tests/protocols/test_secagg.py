@@ -239,6 +239,7 @@ class ForgetsTheDropped(ParameterServer):
         return super().masks_to_undo(seeds, {})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("actors", "invariant"),
     [

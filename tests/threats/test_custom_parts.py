@@ -195,6 +195,7 @@ def test_no_sound_part_is_called_violated(name, whole_run):
     assert expected in (None, verdicts[0])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", FLAWED)
 def test_no_flawed_part_is_called_consistent(name):
     keys, parts, expected = FLAWED[name]
@@ -210,6 +211,7 @@ def test_nor_is_it_over_the_whole_run(name):
     assert report.violated or "consistent" not in verdicts_of(report)
 
 
+@pytest.mark.long
 def test_the_audit_says_so_if_a_class_reads_records_where_it_cannot_take_one_away():
     class Peeks(Client):
         class steps(ClientSteps):
