@@ -61,7 +61,7 @@ def sweep_sections(summary: Json, scenarios: Mapping[str, str], curves_of: Curve
     groups, score, methods = summary["groups"], headline_metric(summary), _methods(summary)
     runs = {run["folder"]: run for run in summary["runs"]}
     if matrix := matrix_rows(summary, score):
-        method = "Outcomes are those of the first seed, and the other values are medians. "
+        method = "Values are medians over seeds, and an outcome that differs between seeds is given as a range. "
         table = TextTable(matrix, MATRIX_HEADER, "attack-by-defence")
         yield Section("Attack by defence", [table], notes=[method + POISON_NOTE])
     plots = list(_comparisons(summary, methods, _Score(score, runs))) if score else []

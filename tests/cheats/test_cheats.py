@@ -10,6 +10,7 @@ from support import GAUSSIAN, NO_NOISE, SCHEMES, UNPROTECTED, cheat, interrupt, 
 
 import ddpsa_actors
 from ddpsa_actors import InputError, budget, load_scenario
+from ddpsa_actors.reports.text.cheat_rows import matrix_rows
 from ddpsa_actors.scenario.catalog import bundled
 from ddpsa_actors.studies import report, sweep
 from ddpsa_actors.testing import Cast, ParameterServer, Server, check, messages
@@ -319,6 +320,33 @@ def test_the_report_has_attack_by_defence():
     assert all(
         text in page for text in ("Attack by defence", "never caught", "caught in round 25", "hides it from everyone")
     )
+
+
+def test_attack_by_defence_covers_every_seed():
+    backdoor = {"extends": "cheat-backdoor", "expect": {}, "training": {"rounds": 8}, "sweep": {"seed": [0, 1, 2]}}
+    summary = sweep(backdoor)
+    low, middle, high = sorted(run["adversaries"][0]["success_rate"] for run in summary["runs"])
+    assert low < high
+    assert (
+        f"never caught; the trigger works on {middle:.0%} ({low:.0%} to {high:.0%})" in matrix_rows(summary, None)[0][2]
+    )
+    last = summary["runs"][-1]
+    last["adversaries"][0]["caught_rounds"], last["rounds"]["aborted"], last["privacy"]["epsilon"] = [2, 5], 2, None
+    outcome = matrix_rows(summary, None)[0][2]
+    assert outcome.startswith("caught in 0 to 2 rounds")
+    assert outcome.endswith("0 to 2 aborted; no epsilon holds")
+
+
+def test_attack_by_defence_keeps_different_settings_apart():
+    study = {"extends": "cheat-scale", "expect": {}, "training": {"rounds": 1}, "sharing": {"scheme": "none"}}
+    study["privacy"] = {"noise": "central"}
+    bounds = sweep(study | {"sweep": {"defences.max_norm": [1.0, 1e6]}})
+    assert [row[:3] for row in matrix_rows(bounds, None)] == [
+        ("scale", "max_norm 1.0", "caught in round 1"),
+        ("scale", "max_norm 1000000.0", "never caught"),
+    ]
+    strengths = [[{"actors": ["client-3"], "does": "scale", "factor": factor}] for factor in (2.0, 30.0)]
+    assert len(matrix_rows(sweep(study | {"sweep": {"adversaries": strengths}}), None)) == 2
 
 
 @pytest.mark.parametrize(

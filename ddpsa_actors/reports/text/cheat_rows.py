@@ -20,7 +20,7 @@ def cheat_rows(summary: Json) -> list[tuple[str, str]]:
     rows = [
         (
             "Cheat",
-            f"{_some(each['actors'])}, {each['does']}: acted in {each['rounds']:,} of the rounds; {outcome_of(each)}",
+            f"{_some(each['actors'])}, {each['does']}: acted in {each['rounds']:,} of the rounds; {_outcome_of(each)}",
         )
         for each in summary.get("adversaries", ())
     ]
@@ -42,14 +42,19 @@ def _finding(defence: Json) -> str:
     return finding + (f"; it admits norms up to {defence['proved_norm']:.4g}" if "proved_norm" in defence else "")
 
 
-def outcome_of(adversary: Json) -> str:
-    parts = [f"caught in {_rounds(adversary['caught_rounds'])}" if adversary["caught_rounds"] else "never caught"]
-    if "isolated" in adversary:
-        names, rounds = adversary["isolated"], adversary["isolated_rounds"]
-        parts.append(f"isolated {_some(names)} in {_rounds(rounds)}" if names else "isolated nobody")
-    if (rate := adversary.get("success_rate")) is not None:
-        usual = adversary["honest_success_rate"]
-        parts.append(f"the trigger works on {rate:.0%}" + ("" if usual is None else f", up from {usual:.0%}"))
+def _outcome_of(*seeds: Json) -> str:
+    """Takes one adversary's record from each seed of a setting."""
+    caught = [each["caught_rounds"] for each in seeds]
+    parts = [f"caught in {_rounds(*caught)}" if any(caught) else "never caught"]
+    if isolating := [each for each in seeds if "isolated" in each]:
+        names = list(dict.fromkeys(name for each in isolating for name in each["isolated"]))
+        rounds = _rounds(*(each["isolated_rounds"] for each in isolating))
+        parts.append(f"isolated {_some(names)} in {rounds}" if names else "isolated nobody")
+    if rates := [rate for each in seeds if (rate := each.get("success_rate")) is not None]:
+        usual = [rate for each in seeds if (rate := each.get("honest_success_rate")) is not None]
+        spread = f" ({_range(rates, '.0%')})" if len(set(rates)) > 1 else ""
+        before = f", up from {statistics.median(usual):.0%}" if usual else ""
+        parts.append(f"the trigger works on {statistics.median(rates):.0%}{spread}{before}")
     return "; ".join(parts)
 
 
@@ -58,22 +63,7 @@ def matrix_rows(sweep: Json, score: str | None) -> list[tuple[str, ...]]:
     runs = [run for run in sweep["runs"] if "rounds" in run]
     if not any("adversaries" in run for run in runs):
         return []
-    cells: dict[tuple[str, str], list[Json]] = defaultdict(list)
-    # A variant's name stands for its attack, unless the variants set defences too.
-    variants_defend = any(
-        "defences" in run and not any(key.startswith("defences") for key in run["values"]) for run in runs
-    )
-    for run in runs:
-        others = {
-            key: value
-            for key, value in run["values"].items()
-            if not key.startswith(("seed", "defences", "adversaries"))
-        }
-        does = " and ".join(each["does"] for each in run.get("adversaries", ())) or "none"
-        defences = [each.get("rule", name) for name, each in run.get("defences", {}).items()]
-        cells[
-            label(does if variants_defend else run["variant"] or does, others), " and ".join(defences) or "none"
-        ].append(run)
+    cells = _cells(runs)
 
     def cost(cell: list[Json], attack: str, table: str, key: str, unit: str, scale: float) -> str:
         own, *plain = (
@@ -87,7 +77,7 @@ def matrix_rows(sweep: Json, score: str | None) -> list[tuple[str, ...]]:
         (
             attack,
             defence,
-            _outcome_in(cell[0]),
+            _outcome_in(cell),
             _score(cell, score),
             _who_sees_updates(cell[0]),
             cost(cell, attack, "traffic", "bytes", "kB", 1e-3),
@@ -97,16 +87,47 @@ def matrix_rows(sweep: Json, score: str | None) -> list[tuple[str, ...]]:
     ]
 
 
+def _cells(runs: list[Json]) -> dict[tuple[str, str], list[Json]]:
+    """Groups runs by attack and defence. The runs of one cell differ only in their seeds."""
+    # A variant's name stands for its attack, unless the variants set defences too.
+    variants_defend = any(
+        "defences" in run and not any(key.startswith("defences") for key in run["values"]) for run in runs
+    )
+    kinds: dict[tuple[str, str], list[Json]] = defaultdict(list)
+    for run in runs:
+        others = {
+            key: value
+            for key, value in run["values"].items()
+            if not key.startswith(("seed", "defences", "adversaries"))
+        }
+        does = " and ".join(each["does"] for each in run.get("adversaries", ())) or "none"
+        defences = [each.get("rule", name) for name, each in run.get("defences", {}).items()]
+        attack = label(does if variants_defend else run["variant"] or does, others)
+        kinds[attack, " and ".join(defences) or "none"].append(run)
+    cells: dict[tuple[str, str], list[Json]] = defaultdict(list)
+    for (attack, defence), alike in kinds.items():
+        settings = [{"variant": run["variant"], **run["values"], "seed": None} for run in alike]
+        for run, setting in zip(alike, settings, strict=True):
+            own = {key: value for key, value in setting.items() if any(each.get(key) != value for each in settings)}
+            defending = {key: own.pop(key) for key in list(own) if key.startswith("defences")}
+            name = None if f"defences.{defence}" in defending else defence
+            cells[label(attack, own), label(name, defending)].append(run)
+    return cells
+
+
 def _who_sees_updates(run: Json) -> str:
     if run.get("secagg"):
         return "the server with enough clients"
     return "enough servers together" if "client>server" in run["traffic"]["bytes_by_link"] else "the parameter server"
 
 
-def _outcome_in(run: Json) -> str:
-    aborted = [f"{run['rounds']['aborted']:,} aborted"] * bool(run["rounds"]["aborted"])
-    lost = ["no epsilon holds"] * (run["privacy"]["noise"] is not None and run["privacy"]["epsilon"] is None)
-    return "; ".join([*map(outcome_of, run.get("adversaries", ())), *aborted, *lost]) or "-"
+def _outcome_in(runs: list[Json]) -> str:
+    parts = [_outcome_of(*seeds) for seeds in zip(*(run.get("adversaries", ()) for run in runs), strict=True)]
+    if any(aborted := [run["rounds"]["aborted"] for run in runs]):
+        parts.append(f"{_range(aborted)} aborted")
+    if any(run["privacy"]["noise"] is not None and run["privacy"]["epsilon"] is None for run in runs):
+        parts.append("no epsilon holds")
+    return "; ".join(parts) or "-"
 
 
 def _score(runs: list[Json], score: str | None) -> str:
@@ -119,8 +140,15 @@ def _number(value: float | None) -> str:
     return "undefined" if value is None else f"{value:.3g}"
 
 
-def _rounds(rounds: list[int]) -> str:
-    return f"{len(rounds):,} rounds" if len(rounds) > _SHOWN else f"round{'s' * (len(rounds) > 1)} {_some(rounds)}"
+def _rounds(first: list[int], *others: list[int]) -> str:
+    if len(first) > _SHOWN or any(each != first for each in others):
+        counts = list(map(len, (first, *others)))
+        return f"{_range(counts)} round{'s' * (max(counts) > 1)}"
+    return f"round{'s' * (len(first) > 1)} {_some(first)}"
+
+
+def _range(values: Sequence[float], style: str = ",") -> str:
+    return " to ".join(dict.fromkeys(format(each, style) for each in (min(values), max(values))))
 
 
 def _some(names: Sequence[object]) -> str:
