@@ -65,12 +65,13 @@ def recycled(shape: tuple[int, ...], dtype: type[np.generic]) -> NDArray[Any]:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < _LEAST_BYTES_RECYCLED:
         return np.empty(shape, dtype)
-    spare = _spare_memory[size]
+    # Sampled cohorts differ in size, and each size would keep memory of its own. Pages past `size` stay untouched.
+    spare = _spare_memory[room := 1 << (size - 1).bit_length()]
     try:
         memory = spare.pop()
     except IndexError:
-        memory = np.empty(size, np.uint8)
-    array = np.frombuffer(memory.data, dtype)  # Through a memoryview, so that every view keeps this array alive.
+        memory = np.empty(room, np.uint8)
+    array = np.frombuffer(memory.data[:size], dtype)  # Through a memoryview, so that every view keeps this array alive.
     weakref.finalize(array, spare.append, memory)
     return array.reshape(shape)
 

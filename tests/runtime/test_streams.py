@@ -38,3 +38,8 @@ def test_memory_is_recycled_only_once_no_view_of_it_is_left():
     assert np.array_equal(view.view(np.uint64), expected)
     del view
     assert Streams(3).words("mask", [0], 1, 2**20).ctypes.data == address
+
+
+def test_sampled_cohorts_of_many_sizes_recycle_the_same_memory():
+    addresses = {Streams(1).words("mask", range(clients), 1, 4001).ctypes.data for clients in range(140, 260, 3)}
+    assert len(addresses) == 1
