@@ -109,7 +109,7 @@ class BatchExecutor:
     def _request_for(self, model: GlobalModel, client: int) -> _Request:
         """A broadcast is one message, and needs comparing again only for a client that could have changed it."""
         latest, request = self._latest
-        if model is not latest or client in self._served:
+        if not (model is latest or _is_same_broadcast(model, latest)) or client in self._served:
             self._latest, self._served = (model, request := self._request_with_content_of(model)), set()
         self._served.add(client)
         return request
@@ -140,6 +140,13 @@ def handles_on(executor: Executor, ledger: Ledger) -> Callable[[Party, str], Own
     """Returns the maker of each client's handle. A closure holds the two, so that no attribute leads to them."""
     services = executor, ledger
     return partial(OwnUpdates, services=lambda: services)
+
+
+def _is_same_broadcast(model: GlobalModel, other: GlobalModel | None) -> bool:
+    """A protocol may put the same arrays into a message of its own for each client."""
+    if other is None or model.weights is not other.weights or model.bounds is not other.bounds:
+        return False
+    return (model.round, model.key) == (other.round, other.key)
 
 
 def _batch(clients: tuple[int, ...], model: GlobalModel) -> Batch:
