@@ -107,8 +107,9 @@ def _cells(runs: list[Json]) -> dict[tuple[str, str], list[Json]]:
     cells: dict[tuple[str, str], list[Json]] = defaultdict(list)
     for (attack, defence), alike in kinds.items():
         settings = [{"variant": run["variant"], **run["values"], "seed": None} for run in alike]
+        varied = {key for each in settings for key in each | settings[0] if each.get(key) != settings[0].get(key)}
         for run, setting in zip(alike, settings, strict=True):
-            own = {key: value for key, value in setting.items() if any(each.get(key) != value for each in settings)}
+            own = {key: value for key, value in setting.items() if key in varied}
             defending = {key: own.pop(key) for key in list(own) if key.startswith("defences")}
             name = None if f"defences.{defence}" in defending else defence
             cells[label(attack, own), label(name, defending)].append(run)
