@@ -10,6 +10,9 @@ from support import recorded, small
 
 import ddpsa_actors
 from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.testing import Cast, Client, ParameterServer, messages
 
 
@@ -28,6 +31,19 @@ def test_equal_models_in_separate_messages_are_computed_once(monkeypatch, models
     for envelope in run.messages(messages.GlobalModel):
         update = run.updates[envelope.recipient, envelope.message.round]
         assert np.array_equal(update.prepared.batch.weights, envelope.message.weights)
+
+
+@pytest.mark.parametrize("change", [{"weights": np.full(3, 7.0)}, {"bounds": np.full(1, 0.01)}, {"round": 2}])
+def test_messages_that_share_some_of_their_arrays_are_not_taken_for_one_broadcast(change):
+    def last_update(*models):
+        scenario = small({"clipping.method": "static"})
+        executor = Simulation(scenario, prepare_learning(scenario, Supplied())).executor
+        return [executor.update_for(client, model) for client, model in models][-1].noisy
+
+    first = messages.GlobalModel(1, np.zeros(3), np.ones(1), due=1)
+    second = replace(first, **change)
+    assert np.array_equal(last_update((0, first), (1, second)), last_update((1, second)))
+    assert not np.array_equal(last_update((1, first)), last_update((1, second)))
 
 
 def test_weights_that_are_changed_in_place_are_not_mistaken_for_the_old():
