@@ -274,6 +274,7 @@ class Clipping(Table):
     @field_validator("norm", mode="before")
     @classmethod
     def _without_its_mark(cls, norm: Any) -> Any:
+        """The oldest pydantic that is allowed takes no subclass of `str` for a literal."""
         return str(norm) if isinstance(norm, InheritedNorm) else norm
 
 
