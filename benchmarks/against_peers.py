@@ -23,6 +23,7 @@ def clipping(peers: str, turns: int) -> None:
     for kind in ("mlp", "cnn"):
         jobs = {
             "ours": Job("clipping_ours.median_per_layer", (kind,)),
+            "ours, as a user's class": Job("clipping_ours.median_per_layer", (f"own {kind}",)),
             "plain backward": Job("clipping_ours.plain_backward", (kind,)),
             "Opacus hooks": Job("clipping_opacus.median_per_layer", (kind,), peers),
         }
@@ -82,5 +83,9 @@ def _described(name: str, has_dropout: bool) -> str:
 
 def local_steps(turns: int) -> None:
     for kind, speedup in (("mlp", 2), ("cnn", 1)):
-        jobs = {"ours": Job("local_steps.ours", (kind,)), "plain loop": Job("local_steps.plain_loop", (kind,))}
+        jobs = {
+            "ours": Job("local_steps.ours", (kind,)),
+            "ours, as a user's class": Job("local_steps.ours", (f"own {kind}",)),
+            "plain loop": Job("local_steps.plain_loop", (kind,)),
+        }
         report.compare(f"DP-FedAvg, {kind}: 5 local steps of 50 clients", race(jobs, turns), {"plain loop": speedup})

@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from benchmarks.contender import Work, repeating
-from benchmarks.workloads import image_task
+from benchmarks.workloads import task_named
 from ddpsa_actors.learning.clipped_sums import Batch
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.loading import load_scenario
@@ -18,7 +18,7 @@ _CLIENTS, _STEPS, _RATE = 50, 5, 0.1
 
 
 def _task(kind: str) -> tuple[nn.Module, Tensor, Tensor, np.ndarray]:
-    model, x, y = image_task(kind)
+    model, x, y = task_named(kind)
     owners = np.repeat(np.arange(_CLIENTS), np.random.default_rng(0).integers(8, 13, _CLIENTS))
     return model, x[: len(owners)], y[: len(owners)], owners
 

@@ -50,7 +50,14 @@ def text_task(width: int, lstm: Callable[..., nn.Module] = nn.LSTM) -> tuple[nn.
     return model, x, y
 
 
+class OwnClass(nn.Sequential):
+    """The same layers in a user's class, which runs under vmap where a stock sequence takes the whole batch."""
+
+
 def task_named(kind: str) -> tuple[nn.Module, Tensor, Tensor]:
+    if kind.startswith("own "):
+        model, x, y = image_task(kind.removeprefix("own "))
+        return OwnClass(*model), x, y
     return text_task(int(kind.removeprefix("lstm-"))) if kind.startswith("lstm") else image_task(kind)
 
 

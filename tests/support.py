@@ -24,6 +24,7 @@ from ddpsa_actors.testing import Outcome, Update
 FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
 COMMAND = [sys.executable, "-m", "ddpsa_actors"]
 SMALL = {
+    "seed": 0,
     "data": {"samples": 300},
     "training": {"rounds": 3},
     "clipping": {"method": "static"},

@@ -64,13 +64,15 @@ def resume(
 
 
 def _watch(start: Callable[..., "Result"], as_json: bool) -> None:
-    from ddpsa_actors.reports.text.run_rows import run_rows, site_table, undefined_notes
+    from ddpsa_actors.reports.text.run_rows import SIMULATION, is_simulation, run_rows, site_table, undefined_notes
 
     with terminal.working("Rounds") as advance, terminal.stop_on_interrupt() as stop:
         result = start(observers=[RoundProgress(advance)], stop=stop)
     if as_json:
         terminal.print_json(result.summary)
     else:
+        if is_simulation(result.summary):
+            terminal.say(SIMULATION)
         terminal.print_table([*run_rows(result.summary), ("Folder", str(result.folder))])
         if 0 < len(result.by_client or ()) <= _MOST_SITES_PRINTED:
             header, rows = site_table(result.summary)

@@ -45,6 +45,7 @@ def sweep(
 def watch_sweep(start: Callable[..., Any], folder: Path, as_json: bool) -> None:
     from ddpsa_actors.reports.text.cheat_rows import MATRIX_HEADER, matrix_rows
     from ddpsa_actors.reports.text.protocol_rows import protocol_costs, protocol_table
+    from ddpsa_actors.reports.text.run_rows import SIMULATION, is_simulation
     from ddpsa_actors.reports.text.sweep_rows import group_table, headline_metric, sweep_notes
 
     with terminal.working("Runs") as advance, terminal.stop_on_interrupt() as stop:
@@ -52,6 +53,8 @@ def watch_sweep(start: Callable[..., Any], folder: Path, as_json: bool) -> None:
     if as_json:
         terminal.print_json(summary)
     else:
+        if is_simulation(*summary["runs"]):
+            terminal.say(SIMULATION)
         table = group_table(summary)
         terminal.print_table(table.rows, table.header)
         if matrix := matrix_rows(summary, headline_metric(summary)):

@@ -19,11 +19,13 @@ from distributed import WorkerPlugin, get_worker
 
 from ddpsa_actors.cluster.connection import cluster_failure, require_version, version_here
 from ddpsa_actors.cluster.transport import pickled_for_workers
-from ddpsa_actors.errors import InputError, RunError, WorkerError, describe
+from ddpsa_actors.errors import InputError, WorkerError, describe
 from ddpsa_actors.learning.clipped_sums import Batch, Clipped, content_of
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
+from ddpsa_actors.learning.platform import Platform
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping import Clipper
+from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.threads import outside_any_scope
 
 Results = dict[Sequence[int], Clipped | str]
@@ -45,14 +47,19 @@ class RemoteLearner(Learner):
         self._tasks: dict[Sequence[int], Any] = {}
         self._expected: tuple[object, ...] = ()
         self._fetched: Results = {}
-        resident = _Resident(_pickled(problem, settings))
+        self._install()
+
+    def draw_from(self, streams: Streams) -> None:
+        super().draw_from(streams)
+        self._install()
+
+    def _install(self) -> None:
+        resident = _Resident(_pickled(self.problem, self.settings))
         try:
             with outside_any_scope():
-                client.register_plugin(resident, name=self._name)
+                self._client.register_plugin(resident, name=self._name)
         except Exception as error:
             self.close()
-            if isinstance(error, RunError):  # A worker's own trial has refused the model.
-                raise
             raise InputError(
                 f"The Dask workers cannot load this run: {describe(error)}. They need whatever the model and the loss "
                 "import."
@@ -63,17 +70,12 @@ class RemoteLearner(Learner):
         with suppress(Exception):  # A cluster that is gone has forgotten the run anyway.
             self._client.unregister_worker_plugin(self._name)
 
-    def require_no_kept_state(self) -> None:
-        super().require_no_kept_state()
-        try:
-            with outside_any_scope():
-                findings = self._client.run(_kept_state_on_worker, self._name, on_error="ignore")
-        except Exception as error:
-            if self._stop.is_set():
-                return
-            raise cluster_failure(self._client, error) from error
-        for finding in filter(None, findings.values()):
-            raise RunError(finding)
+    def platform(self) -> Platform:
+        """Workers of another kind make it unlike any other, since a batch may not meet the same worker again."""
+        own = super().platform()
+        with outside_any_scope():
+            theirs = self._client.run(_platform_of_worker, self._name, on_error="return")
+        return own if all(each == own for each in theirs.values()) else own | {"workers": self._name}
 
     def expect(self, batches: Sequence[Batch], clipper: Clipper) -> None:
         self._tasks, self._fetched = {}, {}
@@ -166,9 +168,5 @@ def _clipped_on_worker(name: str, batches: Sequence[Batch], clipper: Clipper) ->
     return found
 
 
-async def _kept_state_on_worker(name: str, dask_worker: Any) -> str | None:
-    try:
-        await to_thread.run_sync(dask_worker.plugins[name].learner.require_no_kept_state)
-    except RunError as error:
-        return str(error)
-    return None
+def _platform_of_worker(name: str, dask_worker: Any) -> Platform:
+    return dask_worker.plugins[name].learner.platform()

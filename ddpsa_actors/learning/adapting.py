@@ -1,5 +1,7 @@
 """Adapts a user's model: to records of several tensors, to outputs with `.logits`, and away from BatchNorm."""
 
+import inspect
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -37,7 +39,18 @@ def as_given(model: nn.Module) -> nn.Module:
 
 
 def _unpacked(model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    return arguments[0].arguments() if arguments and isinstance(arguments[0], Fields) else None
+    """A `forward` that cannot take the tensors one by one gets them in one dict or tuple."""
+    if not (arguments and isinstance(arguments[0], Fields)):
+        return None
+    by_position, by_name = arguments[0].arguments()
+    forms = [(by_position, by_name)]
+    if len(by_name) == 1 and isinstance(inner := next(iter(by_name.values())), dict):
+        forms += [((), inner), ((inner,), {})]
+    for form in [*forms, ((by_name or by_position,), {})]:
+        with suppress(TypeError, ValueError):
+            inspect.signature(model.forward).bind(*form[0], **form[1])
+            return form
+    return forms[0]
 
 
 def _logits(model: nn.Module, arguments: object, outputs: Any) -> Any:

@@ -4,19 +4,23 @@ A client's weights are the round's, less one outer product for each record of it
 each large matrix product, and a client's weights are never materialised until its update is.
 """
 
-from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from ddpsa_actors.arrays import Mask
 from ddpsa_actors.learning.clipped_sums import Batch
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass
 from ddpsa_actors.learning.gradients.layers import LINEAR, LayerWithRule
-from ddpsa_actors.learning.gradients.model_trial import agree
+from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.isolation.draws import Draws
+from ddpsa_actors.learning.isolation.model import NeedsLoop
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.local_training import DrawnRecords, LocalSgd, PerSampleTrainer, StandardTrainer, Trained
 from ddpsa_actors.learning.optimizer import GradientAt
@@ -26,34 +30,47 @@ from ddpsa_actors.privacy.clipping import Clipper
 _OVERHEAD = 3e6
 
 
-def suits_batched_trainer(engine: GradientEngine, sgd: LocalSgd) -> bool:
+def suits_batched_trainer(records: DrawnRecords, sgd: LocalSgd) -> bool:
     if sgd.hides_cohort:  # A batch's shape moves last bits, and unstable steps can grow those until they show.
         return False
-    strategy = engine.strategy
-    is_linear = all(type(each.module) is nn.Linear for each in strategy.with_rules) and all(
-        len(each) == 1 for each in strategy.output_shapes
-    )
-    if (
-        strategy.others
-        or strategy.is_random
-        or strategy.may_regroup_later
-        or not is_linear
-        or len(sgd.expected_batches) < 2
-    ):
+    engine, strategy = records.engine, records.engine.strategy
+    is_linear = all(type(each.module) is nn.Linear for each in strategy.with_rules)
+    if strategy.others or strategy.draws_by_place or not is_linear or len(sgd.expected_batches) < 2:
         return False
-    records = float(np.sqrt(np.mean(sgd.expected_batches**4) / np.mean(sgd.expected_batches**2)))
+    usual = float(np.sqrt(np.mean(sgd.expected_batches**4) / np.mean(sgd.expected_batches**2)))
     sides = sum(sum(layer.parameters()[0].shape) for layer in strategy.with_rules)
-    is_faster = sgd.steps * records**2 * sides < _OVERHEAD + 4 * engine.layout.size
-    # If one client's records could take the model another way, they would decide how all the others are trained.
-    return is_faster and not engine.trial_on_stand_ins().reads_values()
+    is_faster = sgd.steps * usual**2 * sides < _OVERHEAD + 4 * engine.layout.size
+    return is_faster and _uses_weights_only_on_rows(engine, records.x[:1], records.y[:1])
+
+
+def _uses_weights_only_on_rows(engine: GradientEngine, x: Inputs, y: Tensor) -> bool:
+    """The model's own parameters stay at the round's weights here, so nothing but a layer's rule may read them."""
+    with _Reads(engine.layout) as seen:
+        found = hooked_pass(engine.isolated, engine.strategy.with_rules, {}, x, y, Draws.of(x, y))
+    is_on_rows = all(each.inputs.ndim == 2 for each in found.hooked)
+    return is_on_rows and (engine.isolated.takes_batches(x) or not seen.has_read)
+
+
+class _Reads(TorchFunctionMode):
+    """It notes whether an operation of the model's own takes a trainable parameter."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self._parameters, self.has_read = set(map(id, layout.parameters.values())), False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_harmless = func is torch.autograd.grad or isinstance(result, torch.Size | torch.dtype | torch.device)
+        self.has_read |= not (is_harmless or self._parameters.isdisjoint(map(id, tree_leaves((args, kwargs)))))
+        return result
 
 
 class _Drift:
     """This holds how far one layer has moved for each client, as the sum of backprops[i] times inputs[i]."""
 
-    def __init__(self, layer: LayerWithRule, clients: int, sgd: LocalSgd, called: list[nn.Module]) -> None:
+    def __init__(self, layer: LayerWithRule, clients: int, has_same_inputs: bool, called: list[nn.Module]) -> None:
         """`called` is shared by a model's layers, which enter themselves as they run."""
-        self.layer, self._clients, self._sgd, self._called = layer, clients, sgd, called
+        self.layer, self._clients, self._has_same_inputs, self._called = layer, clients, has_same_inputs, called
         self._weight, self._bias = (getattr(layer.module, name) for name in ("weight", "bias"))
         outputs, inputs = self._weight.shape
         self._inputs, self._backprops = (self._weight.new_zeros(clients, 0, width) for width in (inputs, outputs))
@@ -63,7 +80,7 @@ class _Drift:
         own = inputs.reshape(self._clients, -1, inputs.shape[1])
         # Without sampling, the first layer meets the same inputs in every step. To compare them instead would
         # let one client's records decide how the others' are rounded.
-        self._is_repeat = self._sgd.takes_all_records and self._called[:1] == [module]
+        self._is_repeat = self._has_same_inputs and self._called[:1] == [module]
         self._called.append(module)
         if not self._is_repeat:
             bias = None if self._bias is None else self._bias.detach()
@@ -110,7 +127,8 @@ class BatchedTrainer(StandardTrainer):
         layout, like = engine.layout, next(iter(engine.layout.parameters.values())).detach()
         layout.load(batch.weights)
         called: list[nn.Module] = []
-        drifts = [_Drift(layer, clients, sgd, called) for layer in engine.strategy.with_rules]
+        has_same_inputs = sgd.takes_all_records and engine.isolated.takes_batches(records.x[:1])
+        drifts = [_Drift(layer, clients, has_same_inputs, called) for layer in engine.strategy.with_rules]
         layers = [each.layer._replace(rule=LINEAR._replace(forward=each.forward)) for each in drifts]
         updates, step_sizes = (
             like.new_empty(clients, layout.size),
@@ -119,10 +137,13 @@ class BatchedTrainer(StandardTrainer):
         loss_sums, drawn, is_sound = np.zeros(clients), np.zeros(clients, np.int64), np.ones(clients, bool)
         for step in range(sgd.steps):
             rows, is_real = self._padded_draw(batch, step)
-            losses, hooked, *_ = hooked_pass(
-                engine.model, engine.loss, layers, records.x[rows], records.y[rows], is_real.flatten()
-            )
-            if len(hooked) < len(layers):  # The batch's size takes the model another way.
+            x, y, sizes = records.x[rows], records.y[rows], np.full(clients, is_real.shape[1])
+            try:
+                draws = records.draws_for(batch, step, (x, y), sizes)
+                losses, hooked, *_ = hooked_pass(engine.isolated, layers, {}, x, y, draws, is_real.flatten())
+            except NeedsLoop:  # A record makes the model fail, and its client alone is to be named.
+                hooked = []
+            if len(hooked) < len(layers):
                 is_sound[:] = False
                 break
             if not step:
@@ -151,25 +172,24 @@ def trainer_for(records: DrawnRecords, sgd: LocalSgd, penalty: GradientAt | None
     """Returns the fastest local trainer that the model allows."""
     engine = records.engine
     is_precise = all(each.dtype == engine.layout.dtype for each in engine.layout.parameters.values())
-    if sgd.steps == 1 or not (engine.uses_torch and engine.strategy.may_batch and is_precise):
+    if sgd.steps == 1 or not (engine.uses_torch and is_precise) or engine.strategy.is_looped:
         return PerSampleTrainer(records, sgd, penalty)
-    _lay_channels_last_if_alike(engine)
-    return (BatchedTrainer if penalty is None and suits_batched_trainer(engine, sgd) else StandardTrainer)(
+    _lay_channels_last_if_possible(engine, records.x[:1], records.y[:1])
+    return (BatchedTrainer if penalty is None and suits_batched_trainer(records, sgd) else StandardTrainer)(
         records, sgd, penalty
     )
 
 
-def _lay_channels_last_if_alike(engine: GradientEngine) -> None:
+def _lay_channels_last_if_possible(engine: GradientEngine, x: Inputs, y: Tensor) -> None:
     """Pooling is then several times as fast on a CPU. A model that cannot take it, as with `view`, stays as it is."""
     kernels = [each for each in engine.layout.parameters.values() if each.ndim == 4 and each.is_cpu]
-    if not kernels:
-        return
-    trial = engine.trial_on_stand_ins().on_even_fractions()
-    before, usual = [each.data for each in kernels], trial.ordinary_gradient()
+    before = [each.data for each in kernels]
     for kernel in kernels:
         kernel.data = kernel.data.to(memory_format=torch.channels_last)
-    with suppress(Exception):
-        if all(map(agree, usual.values(), trial.ordinary_gradient().values())):
-            return
-    for kernel, data in zip(kernels, before, strict=True):
-        kernel.data = data
+    try:
+        if kernels and not engine.isolated.takes_batches(x):
+            with engine.isolated.all_at_once(x[[0, 0]], y[[0, 0]], Draws.of(x[[0, 0]])) as (_, losses):
+                torch.autograd.grad(losses.sum(), kernels, allow_unused=True)
+    except NeedsLoop:
+        for kernel, data in zip(kernels, before, strict=True):
+            kernel.data = data

@@ -1,8 +1,7 @@
 """Each client's sum of clipped per-record gradients, for many clients in one pass where they fit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from ddpsa_actors.arrays import Floats, Ints, client_totals, rows_of
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.records import RecordGradients
 from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.privacy.clipping import Clipper
 
 
@@ -85,18 +85,20 @@ def clipped_sums(
     sizes: Ints,
     common_bounds: Floats | None = None,
     watched: Sequence[int] = (),
-    seed_at: Callable[[int], int] = lambda start: 0,
+    draws: Draws | None = None,
 ) -> Clipped:
     """Takes each record's gradient, scales it down to its bounds, and sums by client.
 
-    `records` holds `sizes[i]` rows for client i. They go through the model in passes that fit in memory, and `seed_at`
-    gives torch's seed for the pass that starts at a row.
+    `records` holds `sizes[i]` rows for client i. They go through the model in passes that fit in memory.
     """
     (x, y), count, step = records, int(sizes.sum()), engine.chunk_records
-    starts = range(0, count, step)
-    passes = {
-        start: records if count <= step else (x[start : start + step], y[start : start + step]) for start in starts
-    }
+    starts, draws = range(0, count, step), draws or Draws.of(x, y)
+
+    def gradients_from(start: int) -> RecordGradients:
+        rows = slice(start, start + step)
+        some = records if count <= step else (x[rows], y[rows])
+        return engine.gradients(weights, *some, clipper, draws[rows])
+
     norms, losses_and_faults = np.empty((len(clipper.groups), count)), np.empty((2, count))
 
     kept: dict[int, RecordGradients] = {}
@@ -104,7 +106,7 @@ def clipped_sums(
         # The bound needs every norm first. Passes that do not fit in memory are run again below.
         for start in starts:
             kept.pop(start - engine.kept_chunks * step, None)
-            kept[start] = engine.gradients(weights, *passes[start], clipper, partial(seed_at, start))
+            kept[start] = gradients_from(start)
             norms[:, start : start + step] = kept[start].norms
         bounds = clipper.rule.own_bounds(norms, sizes)
     else:
@@ -113,7 +115,7 @@ def clipped_sums(
     sums = None
     unclipped: dict[int, Floats] = {row: np.zeros(engine.layout.size) for row in watched}
     for start in reversed(starts):
-        gradients = kept.pop(start, None) or engine.gradients(weights, *passes[start], clipper, partial(seed_at, start))
+        gradients = kept.pop(start, None) or gradients_from(start)
         rows, inside = slice(start, start + step), sizes if count <= step else _rows_inside(sizes, start, step)
         norms[:, rows] = gradients.norms
         losses_and_faults[0, rows], losses_and_faults[1, rows] = gradients.losses, gradients.non_finite

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import RunError, describe
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.isolation.model import IsolatedModel, end_to_end
 from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Metric
@@ -43,7 +44,7 @@ class Evaluator:
         """`watched` is a metric that every round needs."""
         self._problem, self._chunk_records, self._custom_metrics = problem, chunk_records, custom_metrics
         self._model = copy_of(problem.model).to(problem.device).eval()
-        self._layout = Layout(self._model)
+        self._layout, self._isolated = Layout(self._model), IsolatedModel(self._model, problem.loss)
         self._splits = {
             name: self._split(name, *problem.tensors(getattr(problem.dataset, name))) for name in ("validation", "test")
         }
@@ -67,11 +68,13 @@ class Evaluator:
         if not len(self._splits[split].y):
             return None
         with self._problem.torch_settings.scoped(), torch.no_grad():
-            return self._evaluate(self.model_with(weights), self._splits[split], names)
+            self._layout.load(weights)
+            return self._evaluate(self._splits[split], names)
 
     def accuracy_on(self, weights: Floats, x: Inputs, y: Tensor) -> float | None:
         with self._problem.torch_settings.scoped(), torch.no_grad():
-            found = self._evaluate(self.model_with(weights), self._split("test", x, y), ["accuracy"])
+            self._layout.load(weights)
+            found = self._evaluate(self._split("test", x, y), ["accuracy"])
         return found.metrics["accuracy"]
 
     def record_losses(self, weights: Floats, records: Records) -> Floats:
@@ -79,32 +82,32 @@ class Evaluator:
         x, y = self._problem.tensors(records)
         is_built_in, losses = self._problem.task.custom_loss is None, []
         with self._problem.torch_settings.scoped(), torch.no_grad():
-            model = self.model_with(weights)
+            self._layout.load(weights)
             for rows in (slice(start, start + self._chunk_records) for start in range(0, len(y), self._chunk_records)):
-                outputs, targets = model(x[rows].clone()), y[rows]
+                (outputs, own), targets = self._isolated.answers(x[rows], y[rows]), y[rows]
                 if is_built_in:
-                    outputs, targets = outputs.double(), targets.double() if targets.is_floating_point() else targets
-                losses.append(self._problem.loss(outputs, targets).double())
+                    own = self._problem.loss(outputs.double(), targets.double() if y.is_floating_point() else targets)
+                losses.append(own.double())
         return torch.cat(losses).numpy(force=True)
 
     def by_site(self, weights: Floats, owners: Ints, sites: int) -> list[Evaluation]:
         """Returns all metrics of each site's test records."""
         test, found = self._splits["test"], []
         with self._problem.torch_settings.scoped(), torch.no_grad():
-            model = self.model_with(weights)
+            self._layout.load(weights)
             for rows in (torch.from_numpy(np.flatnonzero(owners == site)).to(test.y.device) for site in range(sites)):
                 if len(rows):
-                    found.append(self._evaluate(model, self._split("test", test.x[rows], test.y[rows]), self.names))
+                    found.append(self._evaluate(self._split("test", test.x[rows], test.y[rows]), self.names))
                 else:
                     found.append(
                         Evaluation(dict.fromkeys(self.names), dict.fromkeys(self.names, "it has no test records"))
                     )
         return found
 
-    def _evaluate(self, model: nn.Module, split: _Split, names: Sequence[str]) -> Evaluation:
+    def _evaluate(self, split: _Split, names: Sequence[str]) -> Evaluation:
         tally, kept = split.new_tally(names), list[Tensor]()
         try:
-            loss, unreadable = self._pass_over(model, split, tally, kept)
+            loss, unreadable = self._pass_over(split, tally, kept)
         except Exception as error:
             raise RunError(f"The model failed on the {split.name} split: {describe(error)}") from error
         found = Evaluation({}, {})
@@ -128,15 +131,13 @@ class Evaluator:
                 found.metrics[name], found.reasons[name] = None, str(reason)
         return found
 
-    def _pass_over(
-        self, model: nn.Module, split: _Split, tally: Tally, kept: list[Tensor]
-    ) -> tuple[float, Undefined | None]:
+    def _pass_over(self, split: _Split, tally: Tally, kept: list[Tensor]) -> tuple[float, Undefined | None]:
         """The mean loss, and why the outputs cannot be read if they cannot."""
         total, unreadable = 0.0, None
         for start in range(0, len(split.y), self._chunk_records):
             rows = slice(start, start + self._chunk_records)
-            outputs, targets = model(split.x[rows].clone()), split.y[rows]
-            losses = self._problem.loss(outputs, targets)
+            targets = split.y[rows]
+            outputs, losses = self._isolated.answers(split.x[rows], targets)
             total += float((losses if split.counted is None else losses[split.counted[rows]]).sum(dtype=torch.float64))
             if self._custom_metrics:
                 kept.append(outputs)
@@ -151,10 +152,6 @@ class Evaluator:
 def _custom_metric(metric: Metric, outputs: list[Tensor], split: _Split) -> float:
     """Gives the metric its own copies. One that fails on a split, as on a small site, costs only its own value."""
     try:
-        return float(metric(tree_map(_end_to_end, *outputs), split.y.to("cpu", copy=True)))
+        return float(metric(tree_map_only(Tensor, Tensor.cpu, end_to_end(outputs)), split.y.to("cpu", copy=True)))
     except Exception as error:
         raise Undefined(f"the metric failed with {describe(error):.200}") from error
-
-
-def _end_to_end(*parts: Any) -> Tensor | None:
-    return torch.cat(parts).cpu() if isinstance(parts[0], Tensor) else None

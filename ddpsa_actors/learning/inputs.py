@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from functools import reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import register_pytree_node
 
-from ddpsa_actors.learning.data.records import Array, parts_of
+from ddpsa_actors.learning.data.records import NESTED, Array, parts_of
+
+_SURVEYED_RECORDS = 4096
 
 
 class Fields:
@@ -21,10 +24,13 @@ class Fields:
     def __init__(self, named: Iterable[tuple[str, Tensor]]) -> None:
         self.named = dict(named)
 
-    def arguments(self) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-        by_position = sorted(filter(str.isdigit, self.named), key=int)
-        by_keyword = {name: each for name, each in self.named.items() if not name.isdigit()}
-        return tuple(self.named[name] for name in by_position), by_keyword
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        nested: dict[str, Any] = {}
+        for path, tensor in self.named.items():
+            *outer, name = path.split(NESTED)
+            reduce(lambda table, key: table.setdefault(key, {}), outer, nested)[name] = tensor
+        by_position = sorted(filter(str.isdigit, nested), key=int)
+        return tuple(map(nested.pop, by_position)), nested
 
     def __len__(self) -> int:
         return len(tensors_of(self)[0])
@@ -65,11 +71,6 @@ def mapped(function: Callable[..., Tensor], x: Like, *others: Inputs) -> Like:
     return result
 
 
-def with_fractions(function: Callable[[Tensor], Tensor], x: Like) -> Like:
-    """Applies the function to each floating-point tensor. Tokens and masks stay as they are."""
-    return mapped(lambda each: function(each) if each.is_floating_point() else each, x)
-
-
 def joined(batches: Iterable[Like]) -> Like:
     return mapped(lambda *parts: torch.cat(parts), *batches)
 
@@ -78,6 +79,16 @@ def rows_of_values(x: Inputs) -> Tensor:
     """Returns [records, values], with all of a record's tensors end to end."""
     rows = [each.reshape(len(each), -1) for each in tensors_of(x)]
     return rows[0] if len(rows) == 1 else torch.cat([each.double() for each in rows], dim=1)
+
+
+def varied_rows(x: Inputs) -> list[int]:
+    """Returns seven rows that differ as much as any in padding and in size."""
+    surveyed = torch.arange(0, len(x), -(-len(x) // _SURVEYED_RECORDS), device=x.device)
+    parts = [rows_of_values(each[surveyed]).float() for each in tensors_of(x)]
+    padding = torch.stack([(each == each[:, -1:]).sum(1) for each in parts]).sum(0)
+    size = torch.stack([each.abs().sum(1) for each in parts]).sum(0)
+    extremes = [int(surveyed[pick(measure)]) for measure in (padding, size) for pick in (torch.argmax, torch.argmin)]
+    return [*extremes, 0, len(x) // 2, len(x) - 1]
 
 
 def with_values(like: Like, rows: Tensor) -> Like:

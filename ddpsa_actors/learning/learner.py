@@ -10,16 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpsa_actors.arrays import Floats, Ints, blocks
+from ddpsa_actors.arrays import Ints, blocks
 from ddpsa_actors.learning.batched_training import trainer_for
 from ddpsa_actors.learning.clipped_sums import Batch, Clipped, clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.gradients.kept_state import BehaviourWatch
-from ddpsa_actors.learning.gradients.strategy import TrialTerms
-from ddpsa_actors.learning.inputs import Inputs, tensors_of
+from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.layout import copy_of
 from ddpsa_actors.learning.local_training import LocalSgd
-from ddpsa_actors.learning.optimizer import GradientAt
+from ddpsa_actors.learning.platform import Platform, platform_for
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.runtime.streams import Streams, uniforms
@@ -42,10 +41,6 @@ class LearnerSettings:
     """The clients whose sums are also taken without clipping."""
     memory_gb: float
     streams: Streams
-    is_private: bool
-    """Whether a bound is promised on what one unit can change, so that no record may choose a code path."""
-    claims_epsilon: bool
-    """Whether noise is added to that bound. Only then is a model refused for what it keeps of its records."""
 
 
 class Learner:
@@ -61,24 +56,18 @@ class Learner:
         self.engine = self.new_engine()
         self._latest_view: tuple[tuple[int, ...], tuple[Inputs, Tensor], Ints] | None = None
         sgd = settings.local_sgd
-        self.trainer = trainer_for(self, sgd, problem.penalty_gradient()) if sgd else None
-        self._behaviour = None
-        self._are_calls_private = settings.sample_rate < 1 or (sgd is not None and (sgd.steps > 1 or sgd.hides_cohort))
-        if settings.claims_epsilon and (problem.penalty or not problem.is_built_in):
-            penalty = self.trainer.penalty if self.trainer else None
-            self._behaviour = BehaviourWatch(partial(_answers, self.engine, penalty, self.engine.layout.weights()))
+        self.trainer = trainer_for(self, sgd, problem.penalty_gradient(is_local=True)) if sgd else None
 
     def torch_scope(self, seed: int = 0) -> AbstractContextManager[None]:
         """Returns the scoped torch settings for work that may use torch."""
         return self.problem.torch_settings.scoped(seed)
 
-    def require_no_kept_state(self) -> None:
-        """A model may begin to keep state only after its trial."""
-        if self.settings.claims_epsilon and (self.engine.uses_torch or (self._behaviour and self._are_calls_private)):
-            with self.torch_scope():
-                is_unchanged = self.engine.state.require_unchanged()
-                if self._behaviour and (self._are_calls_private or not is_unchanged):
-                    self._behaviour.require_unchanged()
+    def draw_from(self, streams: Streams) -> None:
+        self.settings, self._streams = replace(self.settings, streams=streams), streams
+
+    def platform(self) -> Platform:
+        """Returns what decides the last bits of the sums."""
+        return platform_for(self.problem.model, self.problem.device)
 
     def with_records(self, x: Any, y: Any) -> "Learner":
         """Returns a learner in this process that has the same model, and other records in the same rows."""
@@ -89,12 +78,7 @@ class Learner:
 
     def new_engine(self) -> GradientEngine:
         problem, spare_bytes = self.problem, _SPARE_MEMORY * 1e9 * self.settings.memory_gb
-        terms = TrialTerms(
-            problem.held_out(), self.settings.is_private, problem.is_built_in, self.settings.claims_epsilon
-        )
-        return GradientEngine(
-            copy_of(problem.model).to(self.x.device), problem.loss, self.x, self.y, spare_bytes, terms
-        )
+        return GradientEngine(copy_of(problem.model).to(self.x.device), problem.loss, self.x, self.y, spare_bytes)
 
     def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
         """Returns the clients of each batch. Sums differ bitwise with the batch, so only the cohort decides."""
@@ -102,7 +86,7 @@ class Learner:
         values = _VALUES_PER_BATCH * (_MORE_FOR_STEPS if trainer and trainer.sgd.steps > 1 else 1)
         most = min(_CLIENTS_PER_BATCH, values // self.engine.layout.size)
         steps_alone = self.settings.releases > 1 or (trainer is not None and not trainer.takes_many)
-        if self.engine.strategy.is_random or steps_alone or most <= 1:
+        if self.engine.strategy.draws_by_place or steps_alone or most <= 1:
             return [(client,) for client in cohort]
         members = np.array(cohort, np.int64)
         members = members[np.argsort(-self._dataset.sizes[members], kind="stable")]  # Equal sizes make one block.
@@ -121,38 +105,15 @@ class Learner:
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
         """Returns each client's sum of clipped units: its records' gradients, or its one locally trained update."""
         watched = [row for row, client in enumerate(batch.clients) if client in self.settings.watched]
-        self.engine.has_strayed = False
         if self.trainer:
             clipped = self.trainer.clipped(batch, clipper, watched)
         else:
-            (records, sizes), seed_at = self._drawn_records(batch), partial(self.seed_for, batch, 0)
-            clipped = clipped_sums(self.engine, clipper, batch.weights, records, sizes, batch.bounds, watched, seed_at)
+            records, sizes = self._drawn_records(batch)
+            draws = self.draws_for(batch, 0, records, sizes)
+            clipped = clipped_sums(self.engine, clipper, batch.weights, records, sizes, batch.bounds, watched, draws)
         if batch.bounds is not None:
             clipper.require_within(clipped.sums, clipped.bounds, clipped.units)
-        self._are_calls_private |= self.engine.has_strayed
-        if self.engine.has_strayed and self.settings.is_private and len(batch.clients) > 1:
-            return self._with_strays_apart(batch, clipper) or clipped
         return clipped
-
-    def _with_strays_apart(self, batch: Batch, clipper: Clipper) -> Clipped | None:
-        """Computes alone each client whose records take the model off its path, and the others as if there were none.
-
-        Stand-ins fill those clients' places, so that the batch keeps its shape and the others every bit.
-        """
-        assert self.engine.strategy.stand_ins is not None
-        (other_x, other_y), strays, x, y = self.engine.strategy.stand_ins, {}, self.x.clone(), self.y.clone()
-        for client in batch.clients:
-            alone = Learner.clipped(self, batch._replace(clients=(client,)), clipper)
-            if self.engine.has_strayed:
-                strays[client] = alone
-                for own, stand_in in zip((*tensors_of(x), y), (*tensors_of(other_x), other_y), strict=True):
-                    own[self._dataset.rows_of(client)] = stand_in[0]
-        if not strays:
-            return None
-        others = self.with_records(x, y)
-        others.settings = replace(self.settings, is_private=False)
-        rest = others.clipped(batch, clipper)
-        return Clipped.stacked([strays.get(client) or rest.only(row) for row, client in enumerate(batch.clients)])
 
     def _drawn_records(self, batch: Batch) -> tuple[tuple[Inputs, Tensor], Ints]:
         """A batch that takes one run of rows in every round keeps its view of them, which saves a tenth of a round."""
@@ -164,9 +125,10 @@ class Learner:
         self._latest_view = (clients, records, sizes.copy()) if isinstance(rows, slice) else None
         return records, sizes
 
-    def seed_for(self, batch: Batch, step: int, start: int) -> int:
-        """Returns torch's seed for the pass that starts at that row."""
-        return self._streams.torch_seed(f"torch/{batch.clients[0]}/{batch.round}/{step}/{start}")
+    def draws_for(self, batch: Batch, step: int, records: tuple[Inputs, Tensor], sizes: Ints) -> Draws:
+        """Returns what the model's random layers draw from, for `sizes[i]` records of the batch's client i."""
+        seed = partial(self._streams.torch_seed, f"torch/{batch.round}/{step}", batch.round)
+        return Draws.of(*records, seed, batch.clients, sizes)
 
     def first_rows(self, clients: Sequence[int]) -> Tensor:
         """A client without records gets a neighbour's."""
@@ -189,13 +151,3 @@ class Learner:
             rows.append(own[chosen])
             counts.append(chosen.sum(axis=1))
         return torch.from_numpy(np.concatenate(rows)).to(self.x.device), np.concatenate(counts)
-
-
-def _answers(engine: GradientEngine, penalty: GradientAt | None, first_weights: Floats) -> list[Tensor]:
-    """Returns the gradients of the penalty and of a stand-in record, at weights near the first."""
-    weights = first_weights + np.random.default_rng(0).normal(0, 0.01, len(first_weights)).astype(first_weights.dtype)
-    answers = [torch.from_numpy(penalty(weights))] if penalty else []
-    if engine.strategy.stand_ins:
-        engine.layout.load(weights)
-        answers += engine.trial_on_stand_ins().first_records_gradient()
-    return answers

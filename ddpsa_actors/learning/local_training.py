@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.arrays import Floats, Ints, Mask
 from ddpsa_actors.learning.clipped_sums import Batch, Clipped, clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.isolation.draws import Draws
+from ddpsa_actors.learning.isolation.model import added
 from ddpsa_actors.learning.optimizer import GradientAt
-from ddpsa_actors.learning.torch_settings import seed_torch
+from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping import LARGEST_NORM, UNCLIPPED, Clipper
 
 # Gradients that overflow this far from the start do so because the steps diverged, and not for a bad record.
@@ -58,6 +59,7 @@ class Trained(NamedTuple):
 class DrawnRecords(Protocol):
     """This is the learner, as a local trainer uses it."""
 
+    problem: Problem
     engine: GradientEngine
     x: Inputs
     y: Tensor
@@ -66,7 +68,7 @@ class DrawnRecords(Protocol):
 
     def first_rows(self, clients: Sequence[int]) -> Tensor: ...
 
-    def seed_for(self, batch: Batch, step: int, start: int) -> int: ...
+    def draws_for(self, batch: Batch, step: int, records: tuple[Inputs, Tensor], sizes: Ints) -> Draws: ...
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ class PerSampleTrainer:
         """Trains each client, and clips the way back to the round's model as one unit."""
         with np.errstate(over="ignore", invalid="ignore"):
             trained = self.trained(batch._replace(bounds=None), replace(clipper, rule=UNCLIPPED))
-        return clipped_updates(trained, batch.bounds, clipper, watched)
+        has_records = self.records.problem.dataset.sizes[list(batch.clients)] > 0
+        return clipped_updates(trained, has_records, batch.bounds, clipper, watched)
 
     def trained(self, batch: Batch, clipper: Clipper) -> Trained:
         step_sizes, first = self.sgd.step_sizes(batch.clients), self._gradient_sums(batch, clipper)
@@ -109,15 +112,17 @@ class PerSampleTrainer:
     def _gradient_sums(self, batch: Batch, clipper: Clipper, step: int = 0) -> Clipped:
         records = self.records
         rows, sizes = records.draw(batch.clients, batch.round, step)
-        drawn, seed_at = (records.x[rows], records.y[rows]), partial(records.seed_for, batch, step)
-        return clipped_sums(records.engine, clipper, batch.weights, drawn, sizes, seed_at=seed_at)
+        drawn = records.x[rows], records.y[rows]
+        draws = records.draws_for(batch, step, drawn, sizes)
+        return clipped_sums(records.engine, clipper, batch.weights, drawn, sizes, draws=draws)
 
 
 def clipped_updates(
-    trained: Trained, common_bounds: Floats | None, clipper: Clipper, watched: Sequence[int]
+    trained: Trained, has_records: Mask, common_bounds: Floats | None, clipper: Clipper, watched: Sequence[int]
 ) -> Clipped:
-    """Clips each client's update as one unit, in place."""
+    """Clips each client's update as one unit, in place. A client without records is no unit, and adds nothing."""
     updates = trained.updates
+    updates[~has_records] = 0
     ones, norms = np.ones(len(updates), np.int64), clipper.norms(updates)
     is_lost = ~(norms <= LARGEST_NORM).all(axis=0)  # Local steps diverged, and the whole update counts as zero.
     updates[is_lost] = norms[:, is_lost] = 0
@@ -126,7 +131,8 @@ def clipped_updates(
     unclipped = {row: updates[row].copy() for row in watched}
     for group, factors in zip(clipper.groups, clipper.factors(norms, bounds, ones), strict=True):
         updates[:, group.span] *= _narrowed(factors, updates.dtype)[:, None]
-    return Clipped(updates, bounds, norms, ones, trained.loss_sums, trained.loss_counts, non_finite, unclipped)
+    norms, units = norms[:, has_records], has_records.astype(np.int64)
+    return Clipped(updates, bounds, norms, units, trained.loss_sums, trained.loss_counts, non_finite, unclipped)
 
 
 def _narrowed(factors: Floats, dtype: np.dtype[np.floating]) -> Floats:
@@ -167,14 +173,10 @@ class StandardTrainer(PerSampleTrainer):
 
     def _summed_gradient(self, batch: Batch, step: int, parameters: list[Any]) -> tuple[float, int, list[Tensor]]:
         records, engine = self.records, self.records.engine
-        rows, _ = records.draw(batch.clients, batch.round, step)
+        rows, sizes = records.draw(batch.clients, batch.round, step)
         x, y, total, gradients = records.x[rows], records.y[rows], 0.0, list[Tensor]()
-        for start in range(0, len(y), engine.chunk_records):
-            some = slice(start, start + engine.chunk_records)
-            seed_torch(records.seed_for(batch, step, start), y.device)
-            loss = engine.loss(engine.model(engine.input_for(x[some])), y[some]).sum()
-            total += loss.item()
-            if loss.requires_grad:
-                found = [each.to_dense() for each in torch.autograd.grad(loss, parameters, materialize_grads=True)]
-                gradients = list(torch._foreach_add(gradients, found)) if gradients else found
+        draws = records.draws_for(batch, step, (x, y), sizes)
+        for some in (slice(start, start + engine.chunk_records) for start in range(0, len(y), engine.chunk_records)):
+            loss, found = engine.isolated.summed_gradient(x[some], y[some], draws[some], parameters)
+            total, gradients = total + loss, added(gradients, found)
         return total, len(y), gradients or [torch.zeros_like(each) for each in parameters]

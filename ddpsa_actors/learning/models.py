@@ -41,7 +41,7 @@ class Mlp(Architecture):
         return nn.Sequential(*layers[:-1])
 
 
-class _ChannelsFirst(nn.Module):
+class ChannelsFirst(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         return images.movedim(-1, 1)
 
@@ -58,7 +58,7 @@ class Cnn(Architecture):
 
     def build(self, shape: Shape, outputs: int) -> nn.Module:
         if shape[2] in _COLOUR_CHANNELS and min(shape[:2]) > max(_COLOUR_CHANNELS):
-            return nn.Sequential(_ChannelsFirst(), *self._of_channels_first((shape[2], *shape[:2]), outputs))
+            return nn.Sequential(ChannelsFirst(), *self._of_channels_first((shape[2], *shape[:2]), outputs))
         return self._of_channels_first(shape, outputs)
 
     def _of_channels_first(self, shape: Shape, outputs: int) -> nn.Sequential:

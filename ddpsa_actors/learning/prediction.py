@@ -30,6 +30,7 @@ from ddpsa_actors.learning.data.labels import as_labels, names_for
 from ddpsa_actors.learning.data.records import Array, Column, form_of, parts_of, shapes_in
 from ddpsa_actors.learning.extractor import Extractor
 from ddpsa_actors.learning.inputs import as_input, as_inputs, tensors_of
+from ddpsa_actors.learning.isolation.model import IsolatedModel
 from ddpsa_actors.learning.models import Shape
 from ddpsa_actors.learning.tasks.answers import Undefined
 from ddpsa_actors.learning.tasks.task import Task
@@ -143,7 +144,8 @@ class Predictor:
         if self.extractor or not self.record_shape:
             step = min(step, _RECORDS_PER_PASS)
         with self.torch_settings.scoped(), torch.no_grad():
-            passes = [self._answers(features.of(x, rows[start : start + step])) for start in range(0, len(rows), step)]
+            model, starts = IsolatedModel(self.model), range(0, len(rows), step)
+            passes = [self._answers(model, features.of(x, rows[start : start + step])) for start in starts]
         is_finite, values = np.concatenate([each[0] for each in passes]), np.concatenate([each[1] for each in passes])
         by_pass = [each for _, _, each in passes if each is not None]
         probabilities = np.concatenate(by_pass)[is_finite] if len(by_pass) == len(passes) else None
@@ -157,7 +159,7 @@ class Predictor:
         classes = names_for(self.description["classes"], probabilities.shape[-1]) if probabilities is not None else []
         return Predictions(numbers, is_scored, values, probabilities, as_labels(classes).tolist(), unread, warnings)
 
-    def _answers(self, x: Array) -> tuple[Mask, Array, Array | None]:
+    def _answers(self, model: IsolatedModel, x: Array) -> tuple[Mask, Array, Array | None]:
         """Returns which rows have an answer, and the answers. Those of the other rows mean nothing."""
         device, target = self.torch_settings.device, self.description["y"]
         targets = as_input(np.zeros((len(x), *target["shape"]), target["dtype"]), self.model, device)
@@ -167,7 +169,7 @@ class Predictor:
                 raise Undefined("some weights are not numbers: the run diverged")
             inputs = as_inputs(x, self.model, device, self.record_shape)
             is_finite = ~np.any([rows_with(~each.isfinite().numpy(force=True)) for each in tensors_of(inputs)], axis=0)
-            outputs = self.model(inputs)
+            outputs = model.answers(inputs).outputs
             for each in (each for each in tree_leaves(outputs) if _has_rows(each, len(x))):
                 is_finite &= ~rows_with((each.isnan() | each.isposinf()).numpy(force=True))  # A score may be -inf.
             if is_finite.any() and not is_finite.all():  # How outputs are read must not follow from the lost ones.

@@ -13,10 +13,11 @@ from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.adapting import as_given
 from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.learning.extractor import Extractor
-from ddpsa_actors.learning.gradients.stand_ins import stand_ins
 from ddpsa_actors.learning.inputs import Inputs, as_input, as_inputs
-from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.isolation.kept_state import Snapshot
+from ddpsa_actors.learning.layout import Layout, is_shared
 from ddpsa_actors.learning.losses import Loss
+from ddpsa_actors.learning.reachable import closures, items
 from ddpsa_actors.learning.tasks.task import Task
 from ddpsa_actors.learning.torch_settings import TorchSettings
 
@@ -29,15 +30,18 @@ class Penalty:
     It reads no record, so it needs neither clipping nor noise.
     """
 
-    def __init__(self, term: PenaltyTerm, model: nn.Module, state: TorchSettings) -> None:
+    def __init__(self, term: PenaltyTerm, model: nn.Module, state: TorchSettings, is_local: bool) -> None:
+        """Local weights are private, so a penalty on them forgets each call, even in its closures."""
         self._term, self._state = term, state
         self._model = as_given(model)
         self._layout = Layout(self._model)
+        held = (term, self._model) if is_local else ()
+        self._snapshot = Snapshot(held, items, closures, skips=lambda each: each.requires_grad or is_shared(each))
         self(self._layout.weights())  # So that a mistake shows before round 1.
 
     def __call__(self, weights: Floats) -> Floats:
         """Returns the penalty's gradient at these weights."""
-        with self._state.scoped():
+        with self._state.scoped(), self._snapshot.restored_afterwards():
             self._layout.load(weights)
             try:
                 found = torch.autograd.grad(
@@ -81,20 +85,17 @@ class Problem:
     def device(self) -> torch.device:
         return self.torch_settings.device
 
-    def held_out(self) -> tuple[Inputs, Tensor] | None:
-        """Returns a few public records that are like the training records, if there are any."""
-        dataset = self.dataset.with_few_held_out()
-        records = dataset.validation if len(dataset.validation.y) else dataset.test
-        return self.tensors(records) if len(records.y) else None
+    def public_records(self, count: int = 1) -> Iterator[tuple[Inputs, Tensor]]:
+        """Yields a few records at a time that are not for training. The model may take only some of them."""
+        dataset = self.dataset
+        for records in (dataset.validation, dataset.test):
+            if len(records.y) >= count:
+                yield self.tensors(Records(*(array[:count] for array in records)))
+        for blank in (np.ones, np.zeros):
+            yield self.tensors(Records(*(blank((count, *array.shape[1:]), array.dtype) for array in dataset.train)))
 
-    def public_records(self) -> Iterator[tuple[Inputs, Tensor]]:
-        """Yields single records on which to try the model, of which it may take only some. None is for training."""
-        yield from stand_ins(self.model, *self.tensors(Records(*(array[:1] for array in self.dataset.train))), 1)
-        if records := self.held_out():
-            yield records[0][:1], records[1][:1]
-
-    def penalty_gradient(self) -> Penalty | None:
-        return self.penalty and Penalty(self.penalty, self.model, self.torch_settings)
+    def penalty_gradient(self, is_local: bool = False) -> Penalty | None:
+        return self.penalty and Penalty(self.penalty, self.model, self.torch_settings, is_local)
 
     def tensors(self, records: Records) -> tuple[Inputs, Tensor]:
         return as_inputs(records.x, self.model, self.device, self.record_shape), as_input(

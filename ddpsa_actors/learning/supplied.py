@@ -66,14 +66,18 @@ class Supplied:
     def names(self) -> list[str]:
         return [name for name, value in vars(self).items() if value is not None]
 
+    @property
+    def has_data(self) -> bool:
+        return any(each is not None for each in (self.data, self.validation_data, self.test_data))
+
     def read(self, memory_gb: float) -> Supplied:
         """Returns it with every dataset read, for a caller that prepares more than one run."""
         names = "data", "validation_data", "test_data"
         return replace(self, **{name: read_once(getattr(self, name), name, memory_gb) for name in names})
 
-    def implied_keys(self) -> dict[str, Any]:
+    def implied_keys(self, names_target: bool) -> dict[str, Any]:
         """Returns the keys that let a scenario speak of data and classes which it does not name."""
-        keys: dict[str, Any] = implied_data_keys(self.data)
+        keys: dict[str, Any] = implied_data_keys(self.data, names_target)
         own: dict[str, Any] = {"privacy.mechanism": self.mechanism, "clipping.method": self.clipping}
         own |= {"compression.method": self.compressor, "training.optimizer": self.optimizer}
         keys |= {key: CUSTOM for key, given in own.items() if given is not None}

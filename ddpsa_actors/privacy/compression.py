@@ -8,11 +8,13 @@ The parameter server expands the sum after all noise, which is post-processing.
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,14 +25,16 @@ from ddpsa_actors.privacy.clipping import Group
 from ddpsa_actors.runtime.streams import RandomSource
 
 CompressorState = dict[str, Any]
+_CLASSES = threading.RLock()
+_SHAREABLE = ModuleType, MappingProxyType
 
 
 class Compressor:
     """A compressor shortens each client's update, and expands their sum. Derive from it, and pass it as `compressor=`.
 
     Define `compress` and `expand`, and `length` unless `compression.keep` gives it. Arrays are flat NumPy floats. Each
-    party has a copy of the object and a `state`, a dict of arrays that starts empty and that checkpoints keep. Passing
-    data between parties through globals or closures voids the guarantee.
+    party has a copy of the object and of its class's data, and a `state`, a dict of arrays that starts empty and that
+    checkpoints keep. Passing data between parties through globals or closures voids the guarantee.
     """
 
     keep: float = 1.0
@@ -40,6 +44,8 @@ class Compressor:
     parameters: int
     """The number of values in an update before it is compressed."""
     _generators: Callable[[int, bool], np.random.Generator]
+    _of_classes: Mapping[type, dict[str, Any]] = MappingProxyType({})
+    """The party's own copy of the data that the user's classes hold."""
 
     def length(self, parameters: int) -> int:
         """Takes the number of trainable parameters, and returns the number of values that a client sends."""
@@ -158,8 +164,11 @@ class PartyCompressor:
                 return streams.generator("compression", round=round)
             return streams.generator(purpose, index, round)
 
-        self._compression, self.own = compression, copy.deepcopy(compression.prototype)
-        vars(self.own)["_generators"] = generator
+        kinds = [each for each in type(compression.prototype).__mro__[:-1] if each.__module__ != __name__]
+        with _CLASSES:
+            self.own, of_classes = copy.deepcopy((compression.prototype, {each: _data_of(each) for each in kinds}))
+        self._compression = compression
+        vars(self.own).update(_generators=generator, _of_classes=of_classes)
 
     def compress(self, update: Floats, round: int, state: CompressorState) -> Floats:
         return self._called("compress", update, round, state, self._compression.length)
@@ -171,7 +180,7 @@ class PartyCompressor:
         """Both arrays are copied, so that the compressor can keep neither another's values nor a hold on its own."""
         name = f"{self._compression.name}.{method}"
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), _in_place(self.own._of_classes):
                 found = np.array(getattr(self.own, method)(values.astype(np.float64), round, state), np.float64)
         except Exception as error:
             raise RunError(f"{name} failed in round {round}: {describe(error)}") from error
@@ -181,6 +190,33 @@ class PartyCompressor:
                 f"length {length:,}."
             )
         return found
+
+
+@contextmanager
+def _in_place(own: Mapping[type, dict[str, Any]]) -> Iterator[None]:
+    """Inside it the classes hold one party's data. Shared, it would pass one client's update to the next."""
+    with _CLASSES:
+        shared = {kind: _exchanged(kind, data) for kind, data in own.items()}
+        try:
+            yield
+        finally:
+            for kind, data in own.items():
+                data.clear()
+                data.update(_exchanged(kind, shared[kind]))
+
+
+def _exchanged(kind: type, data: dict[str, Any]) -> dict[str, Any]:
+    before = _data_of(kind)
+    for name in before.keys() - data.keys():
+        delattr(kind, name)
+    for name, value in data.items():
+        setattr(kind, name, value)
+    return before
+
+
+def _data_of(kind: type) -> dict[str, Any]:
+    held = ((name, each) for name, each in vars(kind).items() if not name.startswith(("__", "_abc_")))
+    return {name: each for name, each in held if not (hasattr(type(each), "__get__") or isinstance(each, _SHAREABLE))}
 
 
 def _length_of(name: str, compressor: Compressor, parameters: int) -> int:

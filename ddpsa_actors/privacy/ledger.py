@@ -206,15 +206,15 @@ class Ledger:
             )
         if self.guarantee.holds and has_custom_model:
             yield (
-                "It assumes that your model, loss, penalty and extractor neither mix records nor keep state. A run "
-                "tries them for that, and a trial can miss a case."
+                "It assumes that your model, loss, penalty and extractor keep nothing in globals or closures, and that "
+                "none of them was made from the training records."
             )
         if self.guarantee.holds and unprotected_records:
             yield (
                 f"{unprotected_records:,} rows of the training source are validation or test rows, and no epsilon "
                 "covers them. The metrics, and any scaling and fill values, are read from them without noise."
             )
-        secret = "its checkpoint holds the key" if is_secret else "it holds the seed"
+        secret = "it holds the key until the run ends" if is_secret else "it holds the seed"
         yield f"Validation and test rows, diagnostics and the run folder ({secret}) are not private."
 
     def _verdict(self) -> str:

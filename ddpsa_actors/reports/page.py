@@ -18,6 +18,7 @@ from ddpsa_actors.reports.paper import FORMATS, files_for_a_paper
 from ddpsa_actors.reports.parts import Plot, Section
 from ddpsa_actors.reports.run_sections import FinishedRun, run_sections
 from ddpsa_actors.reports.sweep_sections import sweep_sections
+from ddpsa_actors.reports.text.run_rows import SIMULATION, is_simulation
 from ddpsa_actors.reports.threat_sections import attack_sections, audit_sections, probe_sections
 from ddpsa_actors.storage.files import read_json
 from ddpsa_actors.storage.findings import write_report
@@ -64,7 +65,7 @@ def report(folder: str | os.PathLike[str], format: str | None = None) -> Path:
     addresses = {name: f"data:image/svg+xml;base64,{base64.b64encode(each).decode()}" for name, each in images.items()}
     scenario = (path / SCENARIO).read_text("utf-8", "replace") if (path / SCENARIO).exists() else None
     page = _TEMPLATES.get_template("page.html").render(
-        title=path.resolve().name, sections=sections, images=addresses, scenario=scenario
+        title=path.resolve().name, first_line=_first_line(path), sections=sections, images=addresses, scenario=scenario
     )
     files = {f"{FIGURES}/{name}.svg": content for name, content in images.items()}
     files |= files_for_a_paper(sections, format) if format else {}
@@ -74,6 +75,11 @@ def report(folder: str | os.PathLike[str], format: str | None = None) -> Path:
 def notebook_view(sections: Sequence[Section], plots: Sequence[str]) -> str:
     """Returns the tables and the notes as a piece of HTML, with the names of the plots."""
     return _TEMPLATES.get_template("notebook.html").render(sections=sections, plots=plots)
+
+
+def _first_line(path: Path) -> str | None:
+    summary = read_json(path / SUMMARY) if (path / SUMMARY).exists() else {}
+    return SIMULATION if is_simulation(*summary.get("runs", [summary])) else None
 
 
 def _sections(path: Path) -> Iterator[Section]:

@@ -85,7 +85,7 @@ class View(ABC):
 class RunView(View):
     def lines(self) -> Iterator[str]:
         rounds, privacy = self.summary["rounds"], self.summary["privacy"]
-        yield f"{rounds['completed']:,} rounds completed, {rounds['aborted']:,} aborted"
+        yield f"{rounds['completed']:,} rounds completed, {rounds['aborted']:,} aborted{_as_simulation(self.summary)}"
         if metrics := self.summary[split := "test" if self.summary["test"] else "validation"]:
             shown = (f"{name} {run_rows.figure(value, 6 if name == 'r2' else 4)}" for name, value in metrics.items())
             yield f"{split}: {', '.join(list(shown)[:3])}"
@@ -123,7 +123,9 @@ class SweepView(View):
         score, table = sweep_rows.headline_metric(self.summary), sweep_rows.group_table(self.summary)
         best = [each for each in groups if each["best"]]
         count, which = len({run["folder"] for run in runs}), "the best" if best else "each"
-        yield f"{count:,} runs of {len(groups):,} settings" + (f"; the median {score} of {which}:" if score else "")
+        yield f"{count:,} runs of {len(groups):,} settings{_as_simulation(*runs)}" + (
+            f"; the median {score} of {which}:" if score else ""
+        )
         for group, (name, _, epsilon, *_) in zip(groups, table.rows, strict=True):
             if group["best"] or not best:
                 value = (
@@ -235,3 +237,7 @@ class AttackView(View):
 
 def _short(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+def _as_simulation(*runs: Json) -> str:
+    return " (a seeded simulation, not for publication)" if run_rows.is_simulation(*runs) else ""

@@ -79,7 +79,7 @@ class CompressingLearner:
         records = np.maximum(1, found.loss_counts + found.non_finite)
         non_finite = np.maximum(found.non_finite, is_lost * records)
         trained = Trained(updates, found.loss_sums, found.loss_counts, non_finite, records.astype(np.int64))
-        clipped = clipped_updates(trained, batch.bounds, clipper, list(found.unclipped))
+        clipped = clipped_updates(trained, found.units > 0, batch.bounds, clipper, list(found.unclipped))
         if batch.bounds is not None:
             clipper.require_within(clipped.sums, clipped.bounds, clipped.units)
         return clipped

@@ -132,7 +132,7 @@ class BatchExecutor:
     def _torch_scope(self, batch: Batch) -> AbstractContextManager[None]:
         if self.is_built_in and not (self._learner.engine.uses_torch or self._has_custom_compressor):
             return nullcontext()  # It would be a twentieth of such a round.
-        seed = self._learner.settings.streams.torch_seed(f"torch/steps/{batch.clients[0]}/{batch.round}")
+        seed = self._learner.settings.streams.torch_seed(f"torch/steps/{batch.clients[0]}/{batch.round}", batch.round)
         return self._learner.torch_scope(seed)
 
 

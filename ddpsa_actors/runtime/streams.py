@@ -6,10 +6,11 @@ draw for one purpose changes no other. With secret randomness, a key takes the s
 
 import hashlib
 import hmac
+import secrets
 import struct
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
@@ -24,6 +25,9 @@ _SHORT_STREAM = 2048
 _SPARE_WORDS = 2
 _ZEROS = memoryview(bytes(8 * CACHED_WORDS))
 _BITS_OF_ONE = np.float64(1).view(np.uint64)
+_KEY_BYTES = 32
+# A checkpoint holds the next round's invitations, which follow from these. They hide no value.
+_DRAWN_AHEAD = "cohort", "tag-key"
 PUBLIC, SIMULATOR = "everyone", "simulator"
 NO_SEED = "it asked for the seed, from which every other party's streams follow. Draw from self.setup.streams."
 
@@ -87,8 +91,11 @@ class Streams:
         """Returns 63 bits to seed another library's generator with."""
         return int.from_bytes(self._key(label)[:8]) >> 1
 
-    def torch_seed(self, label: str) -> int:
-        """Returns a seed for torch's generator, which is as long as these streams are hard to guess."""
+    def torch_seed(self, label: str, round: int = 0) -> int:
+        """Returns a seed for torch's generator, which is as long as these streams are hard to guess.
+
+        `round` is the one that the label names, if it names any.
+        """
         return self.integer(label)
 
     def chances(self, label: str) -> list[float]:
@@ -99,12 +106,33 @@ class Streams:
         return hashlib.sha256(f"{self.seed}/{purpose}".encode()).digest()
 
 
+class Key(NamedTuple):
+    """All secret draws of a run follow from its key."""
+
+    first: bytes
+    renewals: tuple[tuple[int, bytes], ...] = ()
+    """Each is a round, and the secret of the rounds after it."""
+
+    @classmethod
+    def fresh(cls) -> "Key":
+        return cls(secrets.token_bytes(_KEY_BYTES))
+
+    def renewed_after(self, round: int) -> "Key":
+        """Returns a key with other noise after that round. Correlated noise still needs that of the rounds before."""
+        earlier = (each for each in self.renewals if each[0] < round)
+        return Key(self.first, (*earlier, (round, secrets.token_bytes(_KEY_BYTES))))
+
+    def __repr__(self) -> str:
+        return "Key(...)"
+
+
 class SecretStreams(Streams):
     """These streams follow from a key that nobody can guess, and every one of them is a cipher's keystream."""
 
-    def __init__(self, seed: int, key: bytes) -> None:
+    def __init__(self, seed: int, key: Key) -> None:
         super().__init__(seed)
         self._secret, self._public = key, Streams(seed)
+        self._renewed = [(round, SecretStreams(seed, Key(each))) for round, each in reversed(key.renewals)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SecretStreams, (self.seed, self._secret)
@@ -114,23 +142,31 @@ class SecretStreams(Streams):
         return self._public
 
     def child(self, label: str) -> Streams:
-        return SecretStreams(self._public.integer(label), self._key(f"child/{label}"))
+        return SecretStreams(self._public.integer(label), Key(self._key(f"child/{label}")))
+
+    def words(self, purpose: str, actors: Sequence[int], round: int, count: int, skip: int = 0) -> Words:
+        return Streams.words(self._in_force(purpose, round), purpose, actors, round, count, skip)
 
     def generator(self, purpose: str, actor: int = 0, round: int = 0) -> np.random.Generator:
         """Returns a NumPy generator on ChaCha20, since the state of NumPy's own can be worked out from its output."""
         from randomgen import ChaCha
 
-        key = int.from_bytes(self._key(f"{purpose}/{actor}/{round}"), "little")
+        key = int.from_bytes(self._in_force(purpose, round)._key(f"{purpose}/{actor}/{round}"), "little")
         return np.random.Generator(ChaCha(key=key, rounds=20))
 
-    def torch_seed(self, label: str) -> int:
-        return int.from_bytes(self._key(label))
+    def torch_seed(self, label: str, round: int = 0) -> int:
+        return int.from_bytes(self._in_force(label, round)._key(label))
+
+    def _in_force(self, purpose: str, round: int) -> Streams:
+        if self._renewed and purpose.partition("/")[0] not in _DRAWN_AHEAD:
+            return next((streams for last, streams in self._renewed if round > last), self)
+        return self
 
     def _key(self, purpose: str) -> bytes:
-        return hmac.digest(self._secret, purpose.encode(), "sha256")
+        return hmac.digest(self._secret.first, purpose.encode(), "sha256")
 
 
-def streams_of(seed: int, key: bytes | None) -> Streams:
+def streams_of(seed: int, key: Key | None) -> Streams:
     return Streams(seed) if key is None else SecretStreams(seed, key)
 
 

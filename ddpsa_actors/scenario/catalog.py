@@ -1,7 +1,10 @@
 """The scenarios that ship with the package."""
 
 import fnmatch
+import os
 import re
+import tomllib
+from functools import cache
 from pathlib import Path
 
 BUNDLED_FOLDER = Path(__file__).resolve().parent / "bundled"
@@ -35,6 +38,19 @@ def first_command(name: str) -> str:
 
 def bundled() -> dict[str, Path]:
     return {path.stem: path for path in sorted(BUNDLED_FOLDER.glob("*.toml"), key=lambda path: path.stem)}
+
+
+def is_bundled_data(path: object) -> bool:
+    """Says whether a bundled scenario names these very files, which are public."""
+    if isinstance(path, list):
+        return all(map(is_bundled_data, path))
+    return isinstance(path, str) and os.path.normpath(path) in _data_paths()
+
+
+@cache
+def _data_paths() -> set[str]:
+    tables = (tomllib.loads(each.read_text(encoding="utf-8")).get("data", {}) for each in bundled().values())
+    return {os.path.normpath(BUNDLED_FOLDER / each["path"]) for each in tables if "path" in each}
 
 
 def headline(path: Path) -> str:

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.explain import explain
 from ddpsa_actors.scenario.ignored_keys import ClientLevelSteps, given, ignored_keys, with_steps_marked, without
-from ddpsa_actors.scenario.loading import Layers, Settings, Source, merged, nested, read_layers, validated
+from ddpsa_actors.scenario.loading import Layers, Settings, Source, merged, nested, read_layers
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK, OPTIONS_OF
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
@@ -48,8 +48,8 @@ class Grid:
     analysis: Analysis
 
 
-def load_grid(source: Source, overrides: Mapping[str, Any] | None = None) -> Grid:
-    layers = read_layers(source, overrides)
+def load_grid(source: Source, overrides: Mapping[str, Any] | None = None, has_python_data: bool = False) -> Grid:
+    layers = read_layers(source, overrides, has_python_data)
     table = merged(layers.written, layers.changes).get("sweep")
     if not table or not isinstance(table, dict):
         raise InputError("The scenario has no [sweep] table. Add one, or use `ddpsa run`.")
@@ -131,7 +131,7 @@ def _cell(
     on_purpose = {".".join(key.split(".")[:2]) for key in (*point, *fixed)} | layers.deliberate(settings)
     settings = without(settings, set(ignored))
     try:
-        scenario = validated(settings)
+        scenario = layers.validated(settings, has_seed=_has_users_seed(layers.users, variant))
     except InputError as error:
         raise InputError(f"In the run with {label(variant, point)}: {error}") from None
     found = {key: given(settings, key) if "." in key else settings.get(key) for key in point}
@@ -141,6 +141,13 @@ def _cell(
         if value is not None
     }
     return Cell(variant, values, scenario), {key: reason for key, reason in ignored.items() if key in on_purpose}
+
+
+def _has_users_seed(users: Settings, variant: str | None) -> bool:
+    """The seeds of a bundled sweep still repeat its runs, but nobody chose them for the user's own data."""
+    table = users.get("sweep", {})
+    own = (table.get("variants") or {}).get(variant, {})
+    return any("seed" in each for each in (users, table, own, own.get("grid", {})))
 
 
 def label(variant: str | None, values: Mapping[str, Any]) -> str:

@@ -5,6 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
+from functools import reduce
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from ddpsa_actors.scenario.ignored_keys import (
     with_steps_marked,
     without,
 )
-from ddpsa_actors.scenario.modes import MECHANISMS, NONE, OPTIONS_OF, names_a_class
+from ddpsa_actors.scenario.modes import MECHANISMS, NONE, OPTIONS_OF, SECRET, names_a_class
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import InheritedNorm
@@ -31,6 +32,7 @@ from ddpsa_actors.scenario.user_code import load_reference
 Settings = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
+RANDOMNESS = "privacy.randomness"
 MAX_FILE_BYTES = 10_000_000
 MAX_EXTENDS = 100
 DATA_PATH_KEYS = "data.path", "data.test_path", "data.validation_path"
@@ -59,11 +61,16 @@ def load_scenario(source: Source, overrides: Mapping[str, Any] | None = None) ->
     `source` is a path, a bundled name, a mapping shaped like the file, or another Scenario.
     `overrides` maps dotted keys to values, as `--set` does: `{"training.rounds": 50}`.
     """
-    if isinstance(source, Scenario) and not overrides:
-        return source
-    layers = read_layers(source, overrides)
-    settings = merged(layers.written, layers.changes)
-    return validated(without(settings, ignored_keys(settings).keys() - layers.deliberate(settings)))
+    return source if isinstance(source, Scenario) and not overrides else read_layers(source, overrides).scenario()
+
+
+def with_seeded_default(scenario: Scenario) -> Scenario:
+    """Returns the scenario with seeded randomness, unless someone wrote that it is to be secret."""
+    return load_scenario(scenario, {RANDOMNESS: "seeded"}) if _is_secret_by_default(scenario) else scenario
+
+
+def _is_secret_by_default(scenario: Scenario) -> bool:
+    return scenario.privacy.randomness == SECRET and "randomness" not in scenario.privacy.model_fields_set
 
 
 class Layers(NamedTuple):
@@ -71,6 +78,27 @@ class Layers(NamedTuple):
     written: Settings
     """The source's own settings over those that it inherits."""
     changes: Settings
+    users: Settings
+    """What the user wrote or changed, without what bundled scenarios say."""
+    has_python_data: bool
+
+    def scenario(self) -> Scenario:
+        settings = merged(self.written, self.changes)
+        settings = without(settings, ignored_keys(settings).keys() - self.deliberate(settings))
+        return self.validated(settings, has_seed="seed" in self.users)
+
+    def validated(self, settings: Settings, has_seed: bool) -> Scenario:
+        """Noise on the user's own data is secret, unless the user gave a seed or chose otherwise."""
+        privacy = settings.get("privacy", {})
+        if has_seed or not isinstance(privacy, dict) or "randomness" in privacy or not self._has_own_data(settings):
+            return _validated(settings)
+        scenario = _validated(settings | {"privacy": privacy | {"randomness": SECRET}})
+        scenario.privacy.model_fields_set.discard("randomness")  # A seed that is given later still counts.
+        return scenario
+
+    def _has_own_data(self, settings: Settings) -> bool:
+        paths = [path for key in DATA_PATH_KEYS if (path := given(settings, key))]
+        return self.has_python_data or not all(map(catalog.is_bundled_data, paths))
 
     def deliberate(self, settings: Settings) -> set[str]:
         """Returns the idle keys that someone wrote beside the mode that ignores them. Only those are mistakes."""
@@ -82,19 +110,28 @@ class Layers(NamedTuple):
         }
 
 
-def read_layers(source: Source, overrides: Mapping[str, Any] | None) -> Layers:
+def read_layers(source: Source, overrides: Mapping[str, Any] | None, has_python_data: bool = False) -> Layers:
     if isinstance(source, Scenario):
+        has_python_data |= _is_secret_by_default(source)
         source = source.settings()
     if isinstance(source, Mapping):
-        own, inherited = _layers(plain(source), Path.cwd(), ())
+        files = _with_ancestors(plain(source), Path.cwd(), ())
     elif isinstance(source, str | os.PathLike):
-        own, inherited = _read(_locate(os.fspath(source), Path.cwd()), ())
+        files = _read(_locate(os.fspath(source), Path.cwd()), ())
     else:
         raise InputError(f"A scenario is a path, a bundled name, a mapping or a Scenario, not {source!r:.80}.")
-    return Layers(own, merged(inherited, own), _anchored(nested(plain(overrides or {})), Path.cwd()))
+    changes = _anchored(nested(plain(overrides or {})), Path.cwd())
+    written = reduce(merged, (each.settings for each in files), Settings())
+    users = reduce(merged, (*(each.settings for each in files if not each.is_bundled), changes), Settings())
+    return Layers(files[-1].settings, written, changes, users, has_python_data)
 
 
-def validated(settings: Settings) -> Scenario:
+class _File(NamedTuple):
+    settings: Settings
+    is_bundled: bool
+
+
+def _validated(settings: Settings) -> Scenario:
     if isinstance(steps := given(settings, "training.local_steps"), ClientLevelSteps):
         settings = settings | {"training": settings["training"] | {"local_steps": int(steps)}}
     try:
@@ -130,7 +167,7 @@ def _locate(name: str, folder: Path) -> Path:
     raise InputError(f"{name!r} is neither a scenario file nor a bundled scenario.{hint}")
 
 
-def _read(path: Path, extended_by: tuple[Path, ...]) -> tuple[Settings, Settings]:
+def _read(path: Path, extended_by: tuple[Path, ...]) -> list[_File]:
     if path in extended_by:
         raise InputError(f"extends goes in a circle: {' -> '.join(p.name for p in (*extended_by, path))}.")
     if len(extended_by) > MAX_EXTENDS:
@@ -143,19 +180,16 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> tuple[Settings, Settings
         raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read as TOML: {error}") from None
-    return _layers(settings, path.parent, (*extended_by, path))
+    return _with_ancestors(settings, path.parent, (*extended_by, path))
 
 
-def _layers(settings: Settings, folder: Path, extended_by: tuple[Path, ...]) -> tuple[Settings, Settings]:
-    """Returns a file's own settings, and those it inherits."""
+def _with_ancestors(settings: Settings, folder: Path, extended_by: tuple[Path, ...]) -> list[_File]:
+    """Returns the settings of each file that this one inherits from, and last its own."""
     base = settings.pop("extends", None)
-    inherited: Settings = {}
-    if base is not None:
-        if not isinstance(base, str):
-            raise InputError(f"extends must be one path or bundled name, not {base!r}.")
-        parent, ancestors = _read(_locate(base, folder), extended_by)
-        inherited = merged(ancestors, parent)
-    return _anchored(settings, folder), inherited
+    if not isinstance(base, str | None):
+        raise InputError(f"extends must be one path or bundled name, not {base!r}.")
+    ancestors = [] if base is None else _read(_locate(base, folder), extended_by)
+    return [*ancestors, _File(_anchored(settings, folder), bool(extended_by) and folder == catalog.BUNDLED_FOLDER)]
 
 
 def _anchored(settings: Settings, folder: Path) -> Settings:

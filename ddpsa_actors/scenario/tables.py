@@ -311,7 +311,9 @@ class Privacy(Table):
     bands: Annotated[int, Field(ge=1, le=1000)] | None = None
     """Gaussian noise is correlated over so many rounds, so that much of it cancels. Default: 1, for independent."""
     randomness: Literal["seeded", "secret"] = "seeded"
-    """With "secret", noise, masks and samples follow from a fresh key, which only the checkpoint holds."""
+    """With "secret", noise, masks and samples follow from a fresh key. That is the default for your own data, unless
+    you give a seed.
+    """
     amplification: Literal["tight", "generic"] | None = None
     """The bound for sampled Skellam noise. "generic" holds for any noise, and needs far more. Default: "tight"."""
     options: Options | None = None
@@ -533,7 +535,7 @@ class AllTables(Table):
     """These are a scenario's tables and what follows from them, before they are held against each other."""
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Every random draw derives from it, unless privacy.randomness is "secret"."""
+    """Every random draw derives from it, unless privacy.randomness is "secret". Give one only to simulate."""
     data: Data = Data()
     model: Model = Model()
     federation: Federation = Federation()

@@ -120,7 +120,8 @@ class Federation:
             return self.is_finished
 
         def scope_for_instant() -> AbstractContextManager[None]:
-            return self._learner.torch_scope(self.streams.torch_seed(f"torch/actors/{self.round}/{events}"))
+            seed = self.streams.torch_seed(f"torch/actors/{self.round}/{events}", self.round + 1)
+            return self._learner.torch_scope(seed)
 
         for hook in self.network.hooks.started:
             hook(self)

@@ -20,7 +20,7 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
-from ddpsa_actors.simulation.assembly.learning import LearningParts, prepare_learning
+from ddpsa_actors.simulation.assembly.learning import LearningParts, repeatable_learning
 from ddpsa_actors.simulation.assembly.setup import protocol_for
 from ddpsa_actors.simulation.simulation import Simulation
 
@@ -55,7 +55,7 @@ def assert_invariants(
 ) -> None:
     """Raises `InvariantViolation` if the run breaks a built-in invariant or one of `invariants`."""
     loaded, supplied = scenario_and_supplied(scenario, arguments)
-    judge(loaded, prepare_learning(loaded, supplied), actors, invariants)
+    judge(loaded, repeatable_learning(loaded, supplied), actors, invariants)
 
 
 def judge(

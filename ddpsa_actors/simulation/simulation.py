@@ -41,7 +41,8 @@ class Simulation(Federation):
         problem = learning.problem
         layout, streams = Layout(problem.model), streams_of(scenario.seed, learning.key)
         counts = problem.dataset.sizes if learning.public_counts is None else learning.public_counts
-        setup = setup_for(scenario, counts, layout, learning.supplied, streams, problem.penalty_gradient())
+        penalty = problem.penalty_gradient(is_local=scenario.releases_per_round > 1)
+        setup = setup_for(scenario, counts, layout, learning.supplied, streams, penalty)
         self.learning = learning
         self.warnings = warnings_for(scenario, setup.plan, problem.dataset)
         self.diagnostics = RoundDiagnostics(setup)
@@ -115,8 +116,6 @@ class Simulation(Federation):
             **(self._timer[0].close_round(outcome, self.network.clock.now) if self._timer else {}),
             "traffic": self.traffic.close_round(),
         }
-        if self.is_finished or self.round % self.scenario.training.checkpoint_every == 0:
-            self.learning.learner.require_no_kept_state()
         self.ledger.close_round(self.round)
         for hook in self.network.hooks.round_ended:
             hook(record)

@@ -1,14 +1,21 @@
 """What a user's classes keep between rounds without listing it in `remembers`, which a resumed run would lose."""
 
+import hashlib
 from collections.abc import Callable
 from dis import get_instructions
 from functools import cache
 from inspect import isfunction
 from typing import Any
 
-from ddpsa_actors.learning.gradients.kept_state import Marks, marks_in
+import numpy as np
+from torch import Tensor
+
+from ddpsa_actors.learning.layout import tensors_hash
+from ddpsa_actors.learning.reachable import items, reachable
 
 _OURS = __name__.partition(".")[0]
+Marks = list[str]
+"""One for each number, text and array that an attribute leads to."""
 
 
 class UnlistedState:
@@ -32,7 +39,7 @@ class UnlistedState:
             f"{_custom_bases(type(instance))[0].__name__}.{name}"
             for instance, before in self._watched
             for name, marks in _marks_of(instance).items()
-            if marks != before.get(name, {})
+            if marks != before.get(name, [])
         }
         return sorted(found)
 
@@ -48,9 +55,22 @@ def lost_state_warning(attributes: list[str]) -> str:
 def _marks_of(instance: Any) -> dict[str, Marks]:
     kind: type = type(instance)
     of_classes = {name: each for base in reversed(_custom_bases(kind)) for name, each in vars(base).items()}
+    of_classes |= {name: each for own in vars(instance).get("_of_classes", {}).values() for name, each in own.items()}
     skipped = _built_in_names(kind).union(getattr(instance, "remembers", ()))
     held = {name: each for name, each in (of_classes | vars(instance)).items() if name not in skipped}
-    return {name: marks_in({"": each}) for name, each in held.items() if not name.startswith("__")}
+    return {name: _marks_in(each) for name, each in held.items() if not name.startswith("__")}
+
+
+def _marks_in(value: object) -> Marks:
+    return [mark for holder in reachable([value]) for each in items(holder) if (mark := _mark_of(each))]
+
+
+def _mark_of(value: object) -> str | None:
+    if isinstance(value, Tensor):
+        return tensors_hash({"": value})
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(repr(value.tolist()).encode() if value.dtype == object else value.tobytes()).hexdigest()
+    return repr(value) if isinstance(value, int | float | complex | str | bytes | np.generic) else None
 
 
 def _custom_bases(kind: type) -> list[type]:

@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.records import Array
+from ddpsa_actors.runtime.streams import Key
 from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, SCENARIO
 from ddpsa_actors.storage.migrations.checkpoints import migrated
 
@@ -119,6 +120,10 @@ class Content:
     journals: dict[str, JournalMark]
     wall_seconds: float
     state: State
+    platforms: list[dict[str, str]]
+    """Where the run began, and each other place where it went on. One that is not known is empty."""
+    cheat_report: dict[str, Any] | None = None
+    """The summary's keys on cheats, once the key is gone that it would take to work them out again."""
 
 
 @dataclass(frozen=True)
@@ -127,9 +132,16 @@ class Checkpoint:
     arrays: dict[str, Array] = field(repr=False)
 
     @property
-    def key(self) -> bytes | None:
-        """Returns the key of a run with secret randomness. It is an array, so that no error quotes it with the JSON."""
-        return self.arrays[KEY].tobytes() if KEY in self.arrays else None
+    def key(self) -> Key | None:
+        """Returns the key of an unfinished run with secret randomness."""
+        renewals = {int(name[len(KEY) + 1 :]): each for name, each in self.arrays.items() if name.startswith(f"{KEY}/")}
+        later = tuple((round, each.tobytes()) for round, each in sorted(renewals.items()))
+        return Key(self.arrays[KEY].tobytes(), later) if KEY in self.arrays else None
+
+    def with_key(self, key: Key | None) -> "Checkpoint":
+        """The key goes among the arrays, so that no error quotes it with the JSON."""
+        parts = {KEY: key.first, **{f"{KEY}/{round}": each for round, each in key.renewals}} if key else {}
+        return Checkpoint(self.content, self.arrays | {n: np.frombuffer(each, np.uint8) for n, each in parts.items()})
 
     @property
     def is_finished(self) -> bool:
@@ -150,10 +162,6 @@ class Checkpoint:
             return cls(TypeAdapter(Content).validate_python(migrated(content)), arrays)
         except (KeyError, TypeError, ValueError) as error:
             raise _damaged(path, f"it does not follow the schema: {error!r:.200}") from None
-
-
-def holds_key(content: bytes) -> bool:
-    return KEY in safetensors.numpy.load(content)
 
 
 def _checked_arrays(path: Path) -> dict[str, Array]:

@@ -39,6 +39,7 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes], is_secret: bo
     with writing(path):
         try:
             if is_secret:
+                partial.unlink(missing_ok=True)  # One that a crash left would keep its mode.
                 partial.touch(0o600)
             with partial.open("wb") as file:
                 file.writelines([content] if isinstance(content, bytes) else content)

@@ -1,6 +1,7 @@
 """Fingerprints tell a resumed run or sweep that its inputs are unchanged, and find them again after a move."""
 
 import hashlib
+import math
 import os
 import pickle
 from collections.abc import Container, Iterator, Mapping
@@ -10,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from ddpsa_actors.actors.cast import Cast, custom_classes
 from ddpsa_actors.learning.data.arrays import as_array
 from ddpsa_actors.learning.data.datasets import Columns, is_dataset
 from ddpsa_actors.learning.data.from_python import is_client_list, is_frame
-from ddpsa_actors.learning.gradients.model_trial import trial_records
+from ddpsa_actors.learning.inputs import varied_rows
+from ddpsa_actors.learning.isolation.model import IsolatedModel
 from ddpsa_actors.learning.layout import Layout, copy_of, tensors_hash
 from ddpsa_actors.learning.optimizer import OptimizerState
 from ddpsa_actors.learning.supplied import Supplied
@@ -31,11 +33,56 @@ from ddpsa_actors.scenario.named_files import NamedPath, named_paths, with_paths
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
 from ddpsa_actors.simulation.assembly.learning import LearningParts
+from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.files import file_hash
+from ddpsa_actors.storage.migrations.models import earlier_fingerprint
+
+_SAMPLED_VALUES = 64
 
 
-def fingerprints(learning: LearningParts, setup: Setup) -> dict[str, str]:
-    scenario, plan = setup.scenario, setup.plan
+def changed_input(before: Mapping[str, str], simulation: Simulation, has_moved: bool) -> str | None:
+    """Returns the first input that is not what it was.
+
+    On another platform, whatever is computed differs in its last bits. The model is then known by its losses alone.
+    """
+    now, computed = fingerprints(simulation), {"starting model", "behaviour of the model in training"}
+    computed |= {"input data"} if simulation.learning.problem.extractor else set()
+    for what, fingerprint in before.items():
+        if not ((has_moved and what in computed) or _agree(now.get(what), fingerprint, has_moved)):
+            earlier = earlier_fingerprint(what, simulation.scenario, simulation.learning)
+            if not _agree(earlier, fingerprint, has_moved):
+                return what
+    return None
+
+
+def marks_of(name: str, tensors: dict[str, Any]) -> dict[str, str]:
+    """Returns a hash of a state dict, and a few of its values by which it is known on another platform."""
+    held = [each for _, each in sorted(tensors.items()) if isinstance(each, Tensor) and each.numel()]
+    held, count = held[:: -(-len(held) // _SAMPLED_VALUES) or 1], max(1, _SAMPLED_VALUES // max(1, len(held)))
+    samples = (each.detach().to_dense().flatten()[:: -(-each.numel() // count)] for each in held)
+    values = (f"{abs(value):.4g}" for each in samples for value in each.tolist())
+    return {name: tensors_hash(tensors), f"{name}_sample": " ".join(values)}
+
+
+def has_marks(name: str, tensors: dict[str, Any], stored: Mapping[str, str], has_moved: bool) -> bool:
+    found, sample = marks_of(name, tensors), f"{name}_sample"
+    return found[name] == stored[name] or (has_moved and _agree(stored.get(sample), found[sample], has_moved))
+
+
+def _agree(one: str | None, other: str, has_moved: bool) -> bool:
+    """Some fingerprints are numbers of four digits, the last of which another platform may round the other way."""
+    if one is None or not has_moved or len(one.split()) != len(other.split()):
+        return one == other
+    try:
+        pairs = [(float(a), float(b)) for a, b in zip(one.split(), other.split(), strict=True) if a != b]
+    except ValueError:
+        return False
+    return all(math.isclose(a, b, rel_tol=2e-3, abs_tol=1e-6) for a, b in pairs)
+
+
+def fingerprints(simulation: Simulation) -> dict[str, str]:
+    learning, setup = simulation.learning, simulation.setup
+    scenario, plan, extractor = setup.scenario, setup.plan, learning.problem.extractor
     settings, penalty = scenario.model, learning.problem.penalty_gradient()
     references = [settings.factory, settings.loss, settings.features, *scenario.actors.model_dump().values()]
     references += filter(
@@ -46,6 +93,11 @@ def fingerprints(learning: LearningParts, setup: Setup) -> dict[str, str]:
     code = {f"code in {file.name}": file_hash(file) for file in sorted(files) if file.is_file()}
     return {
         "input data": learning.problem.dataset.fingerprint(),
+        **(
+            {"input of the extractor": learning.problem.dataset.fingerprint(extractor.records_hash)}
+            if extractor
+            else {}
+        ),
         "starting model": tensors_hash(learning.problem.model.state_dict()),
         **code,
         "behaviour of the model or loss": _behaviour(learning, is_training=False),
@@ -90,14 +142,13 @@ def _behaviour_of_plan(plan: Plan) -> str:
 
 def _behaviour(learning: LearningParts, is_training: bool) -> str:
     """Returns the starting losses of a few records, which tell of changes in code that no fingerprinted file holds."""
-    x, y = trial_records(learning.learner.x, learning.learner.y)
-    with learning.problem.torch_settings.scoped():
-        # Not the evaluator's model: that becomes the result, so it never sees a training record.
-        model = copy_of(learning.problem.model).to(x.device)
-        if not is_training:
-            model.eval()
+    x, y = learning.learner.x, learning.learner.y
+    rows, problem = varied_rows(x), learning.problem
+    with problem.torch_settings.scoped():
+        model = copy_of(problem.model).to(x.device)
+        isolated = IsolatedModel(model if is_training else model.eval(), problem.loss)
         try:
-            return " ".join(f"{loss:.4g}" for loss in learning.problem.loss(model(x), y).tolist())
+            return " ".join(f"{loss:.4g}" for loss in isolated.answers(x[rows], y[rows]).losses.tolist())
         except Exception as error:  # The run itself reports it, with the client and the round.
             return type(error).__name__
 

@@ -18,7 +18,7 @@ from ddpsa_actors.learning.layout import saved_tensors
 from ddpsa_actors.paths import usable_path
 from ddpsa_actors.scenario.grid import Analysis
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.storage.checkpoint import Checkpoint, holds_key
+from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import (
     PARTIAL_SUFFIX,
     content_hash,
@@ -153,7 +153,7 @@ class RunFolder(Folder):
         scenario = checkpoint.content.origin.scenario.encode()
         changing = dict.fromkeys([CHECKPOINT, *checkpoint.content.journals])
         Manifest(self.path).enter(changing | {SCENARIO: content_hash(SCENARIO, scenario)})
-        write_atomically(self.path / CHECKPOINT, checkpoint.to_bytes(), is_secret=checkpoint.key is not None)
+        write_atomically(self.path / CHECKPOINT, checkpoint.to_bytes(), is_secret=True)
         if not (self.path / SCENARIO).exists():
             write_atomically(self.path / SCENARIO, scenario)
 
@@ -190,7 +190,7 @@ class RunFolder(Folder):
             # A checkpoint must not cover more of a journal than is there.
             for name in (ROUNDS, CHECKPOINT, SCENARIO, *reversed(RESULTS)):
                 if name in files:
-                    write_atomically(self.path / name, files[name], name == CHECKPOINT and holds_key(files[name]))
+                    write_atomically(self.path / name, files[name], name == CHECKPOINT)
         finally:
             if not self.has_checkpoint:
                 remove([self.path / ROUNDS])

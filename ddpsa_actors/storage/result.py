@@ -11,11 +11,10 @@ from typing import Any
 from torch import nn
 
 from ddpsa_actors.actors.cast import custom_classes
-from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.adapting import answers_with_logits, as_given
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.evaluation import Metrics
-from ddpsa_actors.learning.layout import copy_of, frozen_parameters, tensors_hash
+from ddpsa_actors.learning.layout import copy_of, frozen_parameters
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.presenting import Presentable
@@ -29,7 +28,8 @@ from ddpsa_actors.simulation.collectors.round_time import totals_by_device
 from ddpsa_actors.simulation.collectors.traffic import Traffic
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.stopping import LOSS_NOT_FINITE, NOT_FINITE, divergence
-from ddpsa_actors.simulation.summary import FinalMetrics, cheat_report, final_metrics
+from ddpsa_actors.simulation.summary import FinalMetrics, final_metrics
+from ddpsa_actors.storage.fingerprints import marks_of
 from ddpsa_actors.storage.formats import FORMAT
 
 _NO_FINITE_LOSS = "The loss is not finite on any training record, so nothing trains. Check the loss and the data."
@@ -108,7 +108,7 @@ class Result(Presentable):
     wraps: int | None = None
     """How many values of the sums wrapped, on a ring where any can."""
     _further: dict[str, Any] = field(default_factory=dict, repr=False)
-    """The summary's keys on adversaries, defences and devices."""
+    """The summary's keys on adversaries, defences, devices and platforms."""
     _exchange: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -179,7 +179,7 @@ def result_of(
     round_lines: bytes,
     wall_seconds: float,
     folder: Path | None,
-    honest: Floats | None,
+    further: dict[str, Any],
 ) -> Result:
     evaluator, weights = simulation.learning.evaluator, simulation.parameter_server.weights
     problem = simulation.learning.problem
@@ -242,7 +242,7 @@ def result_of(
             problem.extractor,
         ),
         wraps,
-        cheat_report(simulation, records(), honest)
+        further
         | ({"secagg": masking.summary} if (masking := simulation.setup.plan.guarantee.masking) else {})
         | (totals_by_device(records()) if simulation.scenario.devices else {}),
         simulation.exchange.sample,
@@ -253,8 +253,8 @@ def _needs_of(problem: Problem, scenario: Scenario) -> dict[str, Any]:
     """Returns what the saved weights must be joined with again."""
     needs: dict[str, Any] = {"answers_with_logits": True} if answers_with_logits(problem.model) else {}
     if problem.extractor:
-        needs["extractor"] = problem.extractor.fingerprint
-    return needs | ({} if scenario.saves_frozen else {"frozen": tensors_hash(frozen_parameters(problem.model))})
+        needs |= marks_of("extractor", problem.extractor.module.state_dict())
+    return needs | ({} if scenario.saves_frozen else marks_of("frozen", frozen_parameters(problem.model)))
 
 
 def _first_and_last_loss(

@@ -1,5 +1,6 @@
 """Takes a simulation to its end, with or without a run folder, from the start or from a checkpoint."""
 
+import json
 import logging
 import tempfile
 import threading
@@ -7,10 +8,8 @@ import time
 import tomllib
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-import numpy as np
 
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError
@@ -18,22 +17,22 @@ from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.runtime.streams import streams_of
 from ddpsa_actors.runtime.timed_network import Staged
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.learning import MakeLearner, prepare_learning
+from ddpsa_actors.simulation.assembly.learning import LearningParts, MakeLearner, prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.simulation.summary import honest_weights
+from ddpsa_actors.simulation.summary import Json, cheat_report, honest_weights
 from ddpsa_actors.simulation.unlisted_state import lost_state_warning
-from ddpsa_actors.storage.checkpoint import KEY, Checkpoint, Content, JournalMark, Origin
+from ddpsa_actors.storage.checkpoint import Checkpoint, Content, JournalMark, Origin
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError
-from ddpsa_actors.storage.fingerprints import code_hashes, fingerprints, relocated
+from ddpsa_actors.storage.fingerprints import changed_input, code_hashes, fingerprints, relocated
 from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import CHECKPOINT, CHECKPOINT_FORMAT, ROUNDS, TRACE
 from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace, covered_part
 from ddpsa_actors.storage.migrations.checkpoints import with_generic_amplification
-from ddpsa_actors.storage.migrations.models import earlier_fingerprint
 from ddpsa_actors.storage.result import Result, result_of
 from ddpsa_actors.storage.snapshots import restore, snapshot_of
 
@@ -64,23 +63,42 @@ class Run:
         attachments: Attachments,
         trace: bool = False,
         as_written: Scenario | None = None,
-        key: bytes | None = None,
+        checkpoint: Checkpoint | None = None,
         has_generic_amplification: bool = False,
     ) -> None:
         """`as_written` is the scenario to record, if this one reads its files from somewhere else.
 
-        The last two come from the checkpoint or the sweep that it belongs to.
+        `checkpoint` is the one that it will go on from. The last comes from that, or from its sweep.
         """
         self._as_written, self._has_generic_amplification = as_written or scenario, has_generic_amplification
         scenario = with_generic_amplification(scenario) if has_generic_amplification else scenario
         self._began, self._wall_seconds = time.perf_counter(), 0.0
         self._attachments = attachments
         self._journals: dict[str, Journal] = {ROUNDS: RoundJournal()} | ({TRACE: Trace()} if trace else {})
+        key = checkpoint.key if checkpoint else None
         learning = prepare_learning(scenario, attachments.supplied, attachments.make_learner, attachments.cache, key)
+        self._platforms = checkpoint.content.platforms if checkpoint else []
+        if checkpoint and not checkpoint.is_finished and self._platforms[-1] != learning.learner.platform():
+            learning = self._moved(scenario, learning, checkpoint)
         observers = [*self._journals.values(), *attachments.observers]
         self.simulation = Simulation(scenario, learning, observers, attachments.actors)
         for warning in learning.warnings + self.simulation.warnings:  # At once, since the run may be long.
             log(logging.WARNING, warning)
+
+    def _moved(self, scenario: Scenario, learning: LearningParts, checkpoint: Checkpoint) -> LearningParts:
+        """Rounds after the checkpoint may have been sent before, and here their values could differ in the last bits.
+
+        Under the same noise, that difference would be released as it is.
+        """
+        round, was_known = checkpoint.content.state.progress.rounds, bool(self._platforms[-1])
+        self._platforms = [*self._platforms, learning.learner.platform()]
+        if key := checkpoint.key:
+            log(logging.WARNING, f"This is another platform, so the rounds after round {round:,} get fresh noise.")
+            learning = replace(learning, key=key.renewed_after(round))
+            learning.learner.draw_from(streams_of(scenario.seed, learning.key))
+        elif was_known:
+            log(logging.WARNING, "This is another platform, so the result may differ from an unbroken run's.")
+        return learning
 
     async def in_memory(self) -> Result:
         def between_rounds() -> None:
@@ -91,19 +109,22 @@ class Run:
         with tempfile.TemporaryFile(buffering=0) as spool:  # Memory stays level however long the run is.
             self._journals[ROUNDS].file = spool
             await self.simulation.run(between_rounds)
-            return await self._result(None)
+            return self._result(None, await self._cheat_report(None))
 
     async def start_in(self, folder: RunFolder, replaceable: Callable[[], Collection[Path]]) -> Result:
         """`replaceable` is asked, under the folder's lock, which files may give way."""
         scenario, python_only = self.simulation.scenario, self._attachments.python_only()
         origin = Origin(
             self._as_written.to_toml(),
-            self._fingerprints(),
+            fingerprints(self.simulation),
             code_hashes(scenario),
             python_only,
             self._has_generic_amplification,
         )
-        marks = dict.fromkeys(self._journals, JournalMark(0, 0))
+        marks, self._platforms = (
+            dict.fromkeys(self._journals, JournalMark(0, 0)),
+            [self.simulation.learning.learner.platform()],
+        )
         with folder.locked():
             first = self._checkpoint(origin, marks)
             folder.begin(first, replaceable())
@@ -121,25 +142,25 @@ class Run:
 
     def restore_from(self, folder: RunFolder, checkpoint: Checkpoint, purpose: str) -> None:
         """Puts the simulation where the checkpoint left it, unless one of its inputs has changed."""
-        found, content = self._fingerprints(), checkpoint.content
+        content = checkpoint.content
         scenario, learning = self.simulation.scenario, self.simulation.learning
-        if checkpoint.key != learning.key:
+        if learning.key and not (checkpoint.key or checkpoint.is_finished):
             raise InputError(f"The checkpoint in {folder.path} lacks this run's key, so the run cannot be {purpose}.")
-        for what, fingerprint in content.origin.fingerprints.items():
-            if found.get(what) != fingerprint and earlier_fingerprint(what, scenario, learning) != fingerprint:
-                path = scenario.data.path
-                where = f" in {path}" if path and what == "input data" else ""
-                raise InputError(
-                    f"The {what} has changed{where} since the run in {folder.path} began, so it cannot be {purpose}. "
-                    "Nothing was touched. Put back what it started with, or start a new run."
-                )
+        has_moved = content.platforms[0] != learning.learner.platform()
+        if what := changed_input(content.origin.fingerprints, self.simulation, has_moved):
+            path = scenario.data.path
+            where = f" in {path}" if path and what == "input data" else ""
+            raise InputError(
+                f"The {what} has changed{where} since the run in {folder.path} began, so it cannot be {purpose}. "
+                "Nothing was touched. Put back what it started with, or start a new run."
+            )
         restore(self.simulation, content.state, checkpoint.arrays)
 
-    def _checkpoint(self, origin: Origin, marks: dict[str, JournalMark]) -> Checkpoint:
+    def _checkpoint(self, origin: Origin, marks: dict[str, JournalMark], cheats: Json | None = None) -> Checkpoint:
+        """With the report on `cheats`, nothing is left to draw, and the key stays out."""
         state, arrays = snapshot_of(self.simulation)
-        if key := self.simulation.learning.key:
-            arrays[KEY] = np.frombuffer(key, np.uint8)
-        return Checkpoint(Content(CHECKPOINT_FORMAT, origin, marks, self._wall_seconds, state), arrays)
+        content = Content(CHECKPOINT_FORMAT, origin, marks, self._wall_seconds, state, self._platforms, cheats)
+        return Checkpoint(content, arrays).with_key(self.simulation.learning.key if cheats is None else None)
 
     async def _continue_in(self, folder: RunFolder, checkpoint: Checkpoint) -> Result:
         simulation, origin, marks = self.simulation, checkpoint.content.origin, checkpoint.content.journals
@@ -147,15 +168,15 @@ class Run:
             self._attachments.cache.open()
         covered = {name: covered_part(folder.path / name, marks[name]) for name in self._journals}
 
+        def reached() -> dict[str, JournalMark]:
+            return {name: journal.durable_mark() for name, journal in self._journals.items()}
+
         def between_rounds() -> None:
             self._wall_seconds = time.perf_counter() - self._began
             is_stopping = self._is_asked_to_stop()
-            if is_stopping:  # A resumed run begins with a fresh model, and would not know.
-                simulation.learning.learner.require_no_kept_state()
             is_due = simulation.round % simulation.scenario.training.checkpoint_every == 0
             if is_due or is_stopping or simulation.is_finished:
-                reached = {name: journal.durable_mark() for name, journal in self._journals.items()}
-                folder.save(self._checkpoint(origin, reached))
+                folder.save(self._checkpoint(origin, reached()))
             if is_stopping:
                 raise Interrupted(f"Stopped after round {simulation.round}. Go on with: {folder.resume_command}")
 
@@ -164,8 +185,12 @@ class Run:
                 for name, journal in self._journals.items():
                     journal.file, journal.crc32 = files.enter_context(covered[name].open_at_end()), covered[name].crc32
                 await simulation.run(between_rounds)
+                if (cheats := checkpoint.content.cheat_report) is None:
+                    cheats = await self._cheat_report(folder)
+                    if simulation.learning.key:  # Before any result, so that no finished folder holds the key.
+                        folder.save(self._checkpoint(origin, reached(), cheats))
                 self._trace_messages_in_flight()
-                result = await self._result(folder)
+                result = self._result(folder, cheats)
                 folder.finish(simulation, result)
                 return result
         except WriteError as error:
@@ -183,23 +208,27 @@ class Run:
                         trace.lost(envelope, "run ended")
             trace.flush()
 
-    async def _result(self, folder: RunFolder | None) -> Result:
+    async def _cheat_report(self, folder: RunFolder | None) -> Json:
         def stop_if_asked() -> None:
             if self._attachments.stop.is_set():
                 advice = f" Go on with: {folder.resume_command}" if folder else ""
                 raise Interrupted(f"Stopped in the run without adversaries.{advice}")
 
         honest = await honest_weights(self.simulation, stop_if_asked) if self.simulation.cheats.all else None
+        return cheat_report(self.simulation, map(json.loads, self._round_lines().splitlines()), honest)
+
+    def _result(self, folder: RunFolder | None, cheats: Json) -> Result:
+        path, platforms = folder.path if folder else None, list(filter(None, self._platforms))
+        further = cheats | ({"platforms": platforms} if platforms else {})
+        return result_of(self.simulation, self._as_written, self._round_lines(), self._wall_seconds, path, further)
+
+    def _round_lines(self) -> bytes:
         rounds = self._journals[ROUNDS].file
         rounds.seek(0)
-        path = folder.path if folder else None
-        return result_of(self.simulation, self._as_written, rounds.read(), self._wall_seconds, path, honest)
+        return rounds.read()
 
     def _is_asked_to_stop(self) -> bool:
         return self._attachments.stop.is_set() and not self.simulation.is_finished
-
-    def _fingerprints(self) -> dict[str, str]:
-        return fingerprints(self.simulation.learning, self.simulation.setup)
 
 
 def run_as_begun(folder: RunFolder, checkpoint: Checkpoint, attachments_for: AttachmentsFor, call: str) -> Run:
@@ -211,7 +240,7 @@ def run_as_begun(folder: RunFolder, checkpoint: Checkpoint, attachments_for: Att
         verb, arguments = call.rpartition(".")[2].capitalize(), "".join(f", {name}=..." for name in origin.python_only)
         raise InputError(f"{verb} this run as it was started: {call}({str(folder.path)!r}{arguments}).")
     trace = TRACE in checkpoint.content.journals
-    return Run(scenario, attachments, trace, as_written, checkpoint.key, origin.has_generic_amplification)
+    return Run(scenario, attachments, trace, as_written, checkpoint, origin.has_generic_amplification)
 
 
 def finished_simulation(folder: RunFolder, supplied: Supplied, actors: Cast | None, call: str) -> Simulation:

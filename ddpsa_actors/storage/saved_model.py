@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
-from ddpsa_actors.learning.layout import frozen_parameters, state_from, tensors_hash
+from ddpsa_actors.learning.layout import frozen_parameters, state_from
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.models import weights_by_layer
+from ddpsa_actors.learning.platform import Platform, platform_for
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.torch_settings import TorchSettings
@@ -26,7 +27,7 @@ from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, e
 from ddpsa_actors.simulation.assembly.problem import built_in_model, task_for
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import file_hash, read_json
-from ddpsa_actors.storage.fingerprints import relocated
+from ddpsa_actors.storage.fingerprints import has_marks, relocated
 from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import CHECKPOINT, DATA, MODEL
 from ddpsa_actors.storage.manifest import Manifest
@@ -60,7 +61,8 @@ def load_predictor(
         if file_hash(code) not in origin.code_hashes:
             raise InputError(f"{code} has changed since the run in {run.path} began. Put back what it started with.")
     try:
-        return _predictor(scenario, supplied, read_json(run.path / DATA), safetensors.torch.load_file(run.path / MODEL))
+        weights = safetensors.torch.load_file(run.path / MODEL)
+        return _predictor(scenario, supplied, read_json(run.path / DATA), weights, checkpoint.content.platforms[-1])
     except (LookupError, TypeError, RuntimeError, SafetensorError) as error:
         raise InputError(
             f"The model cannot take the weights and the data that {run.path} holds: {describe(error)}"
@@ -68,7 +70,7 @@ def load_predictor(
 
 
 def _predictor(
-    scenario: Scenario, supplied: Supplied, description: dict[str, Any], weights: dict[str, Tensor]
+    scenario: Scenario, supplied: Supplied, description: dict[str, Any], weights: dict[str, Tensor], platform: Platform
 ) -> Predictor:
     state, record_shape = TorchSettings(torch.device("cpu"), scenario.training.threads), None
     with state.scoped():
@@ -77,8 +79,9 @@ def _predictor(
         if model is None:
             shape = tuple(description.get("extracted", description["x"])["shape"] or shape_behind(scenario, weights))
             model, record_shape = built_in_model(scenario, shape, len(weights_by_layer(weights)[-1]))
-        model, extractor = _with_weights(model, weights, description), extractor_for(scenario, state)
-        if extractor and extractor.fingerprint != description["extractor"]:
+        has_moved = platform != platform_for(model, state.device)
+        model, extractor = _with_weights(model, weights, description, has_moved), extractor_for(scenario, state)
+        if extractor and not has_marks("extractor", extractor.module.state_dict(), description, has_moved):
             raise InputError("model.features no longer has the weights that the run's extractor had.")
         task = task_for(scenario, custom_loss(scenario, supplied))
         state = replace(state, default_dtype=torch.get_default_dtype())
@@ -98,12 +101,14 @@ def _predictor(
     )
 
 
-def _with_weights(model: nn.Module, weights: dict[str, Tensor], description: dict[str, Any]) -> nn.Module:
+def _with_weights(
+    model: nn.Module, weights: dict[str, Tensor], description: dict[str, Any], has_moved: bool
+) -> nn.Module:
     if "frozen" not in description:
         model = copy.deepcopy(model)  # Its frozen parameters are the caller's.
         model.load_state_dict(state_from(weights, model))
         return model
-    if tensors_hash(frozen := frozen_parameters(model)) != description["frozen"]:
+    if not has_marks("frozen", frozen := frozen_parameters(model), description, has_moved):
         raise InputError(
             "The run saved only its trainable parameters, and this model's frozen ones are not those that it had."
         )

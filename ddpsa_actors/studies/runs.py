@@ -122,8 +122,8 @@ def _prepared_under(watch: InputWatch, pending: PendingRun, shared: Attachments,
 def prepared(pending: PendingRun, shared: Attachments, stop: threading.Event, *observers: Observer) -> Run:
     attachments = replace(shared, observers=[*observers, *invariants_named_by(pending.scenario)], stop=stop)
     folder, scenario, as_written, has_generic_amplification = pending
-    key = folder.load().key if folder.has_checkpoint else None
-    return Run(scenario, attachments, False, as_written, key, has_generic_amplification)
+    checkpoint = folder.load() if folder.has_checkpoint else None
+    return Run(scenario, attachments, False, as_written, checkpoint, has_generic_amplification)
 
 
 def finish_run(run: Run, folder: RunFolder, stop: threading.Event) -> None:

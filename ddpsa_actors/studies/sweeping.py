@@ -127,9 +127,10 @@ def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution])
 
 def _grid_with(source: Source, overrides: Mapping[str, Any], supplied: Supplied) -> Grid:
     """A sweep over mechanisms, rules, compressors or optimizers runs the caller's own where it says "custom"."""
-    implied = implied_beside(overrides, supplied)
+    implied = implied_beside(source, overrides, supplied)
     swept = swept_keys(source, overrides) & implied.keys() & set(MODE_KEYS)
-    grid = load_grid(source, {**overrides, **{key: value for key, value in implied.items() if key not in swept}})
+    changes = {**overrides, **{key: value for key, value in implied.items() if key not in swept}}
+    grid = load_grid(source, changes, supplied.has_data)
     for key in (key for key in swept if all(given(cell.scenario.settings(), key) != CUSTOM for cell in grid.cells)):
         raise InputError(
             f'The sweep sets {key}, so say which runs take the one from Python: list it there as "{CUSTOM}".'

@@ -14,7 +14,7 @@ from ddpsa_actors.errors import InputError, InvariantViolation, RunError
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied
-from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.loading import Source, load_scenario, with_seeded_default
 from ddpsa_actors.scenario.modes import CHEATS, MASKS, SECRET
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
@@ -72,6 +72,7 @@ def check(
     for each schedule.
     """
     (base, supplied), own = scenario_and_supplied(scenario, arguments), list(invariants)
+    base = with_seeded_default(base)  # So that the file of a violation replays it.
     if cheats and has_trait(base, MASKS):
         raise InputError(f"--cheats cannot go with this scenario: {CHEATS['disrupt'].excludes[MASKS]}")
     learning = prepare_learning(base, supplied := supplied.read(base.training.memory_gb))

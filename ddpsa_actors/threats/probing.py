@@ -22,7 +22,7 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Coalition
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.assembly.learning import repeatable_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.adversary import Adversary, score_adversary
@@ -99,7 +99,7 @@ def probe(
     if adversary is None and loaded.probe.adversary:
         adversary = load_subclass(loaded.probe.adversary, "probe.adversary", Adversary)
     wiretap = Wiretap()
-    simulation = Simulation(loaded, prepare_learning(loaded, supplied), [wiretap], actors)
+    simulation = Simulation(loaded, repeatable_learning(loaded, supplied), [wiretap], actors)
     _watch(simulation)
 
     chosen = loaded.coalitions or [*_server_coalitions(loaded.servers), *_with_colluding_clients(simulation)]
@@ -157,7 +157,6 @@ def _watch(simulation: Simulation) -> None:
 
     with suppress(Interrupted):
         run_blocking(partial(simulation.run, between_rounds))
-    simulation.learning.learner.require_no_kept_state()
     if late := [each.from_round for each in scenario.coalitions if each.from_round > simulation.round]:
         raise InputError(
             f"A coalition starts in round {late[0]}, but the run or the probe ends with round {simulation.round}."

@@ -11,7 +11,7 @@ from ddpsa_actors.rounds.isolation import Contexts
 from ddpsa_actors.rounds.messages import CarriesVector, CheckedMessage, MessageChecks, further_fields, route_of
 from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.messages import Envelope
-from ddpsa_actors.runtime.streams import SecretStreams
+from ddpsa_actors.runtime.streams import Key, SecretStreams
 from ddpsa_actors.scenario.modes import names_a_class
 from ddpsa_actors.scenario.names import role_of
 from ddpsa_actors.simulation.simulation import Simulation
@@ -55,7 +55,7 @@ def has_public_masks(simulation: Simulation) -> bool:
         return False
     batch, found = Batch([0], 1, setup.first_weights, setup.plan.first_bounds()), []
     for key in (b"one", b"another", b"a third", b"a fourth"):  # On a narrow ring, two may be equal by chance.
-        contexts = Contexts(setup, SecretStreams(simulation.scenario.seed, key))
+        contexts = Contexts(setup, SecretStreams(simulation.scenario.seed, Key(key)))
         with learner.torch_scope(key[-1]), BatchExecutor(kind, setup, contexts, learner).acting_for([0]) as steps:
             shares = steps.share(np.zeros((1, setup.plan.length), np.uint64), scheme, batch)
         found.append([scheme.expand(of_server[0]) for of_server in shares])

@@ -11,7 +11,6 @@ from torch.nn import functional
 
 import ddpsa_actors
 from ddpsa_actors import InputError, RunError
-from ddpsa_actors.learning.gradients.stand_ins import stand_ins
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 

@@ -16,7 +16,7 @@ from ddpsa_actors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.compact_forms import Dense, Ghost
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.gradients.model_trial import agree
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.tasks.classification import Classification
 from ddpsa_actors.learning.tasks.regression import Regression
 from ddpsa_actors.privacy.clipping import Group
@@ -101,7 +101,7 @@ def test_wide_layers_on_sequences_are_never_materialised(options, positions, wid
     x = torch.randn(sum(options["sizes"]), positions, width)
     engine = assert_equals_loop(model, x, **options)
     assert names_with_rules(engine) == set(engine.layout.parameters)
-    forms, _ = engine._forms(x.double().to(DEVICE), torch.zeros(len(x), device=DEVICE).double())
+    forms, _ = engine._forms(x.double().to(DEVICE), torch.zeros(len(x), device=DEVICE).double(), Draws.of(x))
     assert (type(forms["0.weight"]), type(forms["3.weight"])) == (Ghost, Dense)
 
 

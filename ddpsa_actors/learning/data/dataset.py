@@ -18,7 +18,7 @@ from ddpsa_actors.learning.data.records import Array, Column, SourceRecords, for
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import client_name
 
-_TRIED = 256
+_TRIED = 8
 _LEAST_BYTES_TO_MOVE = 512
 """Smaller records are copied faster than they are moved one by one."""
 
@@ -67,7 +67,7 @@ class Dataset:
         return sum(array.nbytes for array in (*self.train, *self.validation, *self.test))
 
     def with_few_held_out(self) -> "Dataset":
-        """Returns it with only as many held-out records as the trial of a model reads."""
+        """Returns it with only as many held-out records as a look at the model's outputs needs."""
         validation, test = (Records(*(array[:_TRIED] for array in each)) for each in (self.validation, self.test))
         return replace(self, validation=validation, test=test)
 
@@ -77,9 +77,10 @@ class Dataset:
     def clients_of(self, rows: Ints) -> list[int]:
         return np.unique(np.searchsorted(self.starts + self.sizes, rows, side="right")).tolist()
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256()
-        for array in (*self.train, self.sizes, *self.validation, *self.test):
+    def fingerprint(self, hash_of_x: str = "") -> str:
+        """A `hash_of_x` stands in for the records' inputs."""
+        digest, first = hashlib.sha256(hash_of_x.encode()), 1 if hash_of_x else 0
+        for array in (*self.train[first:], self.sizes, *self.validation[first:], *self.test[first:]):
             digest.update(repr((array.shape, array.dtype.str)).encode())
             digest.update(np.ascontiguousarray(array).ravel().view(np.uint8).data)
         return digest.hexdigest()

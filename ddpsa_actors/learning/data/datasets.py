@@ -1,20 +1,24 @@
 """Reads a torch Dataset, a DataLoader or a Hugging Face Dataset into arrays, once and in the dataset's own order."""
 
+import copy
 import pickle
-import random
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
 
+from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.arrays import as_array
-from ddpsa_actors.learning.data.records import Array, require_memory
+from ddpsa_actors.learning.data.records import Array, flattened, require_memory
+from ddpsa_actors.learning.data.repeats import origins_of
+from ddpsa_actors.learning.reachable import Generators, closures, items, named_globals, reachable
 
 MOST_UNCOUNTED_RECORDS = 1_000_000
 """A dataset that has no length is taken for endless beyond this."""
@@ -22,6 +26,7 @@ X, Y = "(x)", "(y)"
 """These name the parts of a record that is a pair. One tensor of several goes by its keyword or its position."""
 _BYTES_AT_ONCE, _MOST_RECORDS_AT_ONCE = 1 << 20, 1024
 _COPIES = 2
+_MOST_ITEMS_SEARCHED = 256
 _FIXED_SHAPE = "All records need one shape, so pad, crop or resize them to a fixed size."
 
 Parts = dict[str, Any]
@@ -37,6 +42,10 @@ class Columns:
     """Only a Hugging Face dataset has this: the names of the classes in each column of labels."""
     is_copy: bool = True
     """Otherwise the arrays are the dataset's own tensors."""
+    origins: Ints | None = None
+    """Where each record is stored, by which one that is repeated is found."""
+    is_split: bool = False
+    """Whether a loader has made several rows of one record."""
 
     @property
     def is_table(self) -> bool:
@@ -58,29 +67,31 @@ def read_dataset(data: Any, where: str, memory_gb: float, is_wanted: Callable[[s
     if isinstance(data, Columns):
         return data
     try:
-        with _own_draws(where) as draws:
+        draws = _Draws(data, where)
+        with draws.generators.borrowed():
             if is_hugging_face(data):
-                found = _of_hugging_face(data, _Stack(where, data, memory_gb), is_wanted)
+                found = _of_hugging_face(data, _Stack(where, _length_of(data), memory_gb), draws, is_wanted)
             else:
                 found = _of_torch(data, where, memory_gb, draws)
-            if draws.has_drawn():
-                found.warnings.append(
-                    f"{where} draws random numbers as it is read. It is read once, so each record keeps one draw of "
-                    "its random transforms for the whole run."
-                )
-            return found
+        if draws.has_drawn:
+            found.warnings.append(
+                f"{where} draws random numbers as it is read. It is read once, so each record keeps one draw of "
+                "its random transforms for the whole run."
+            )
+        return found
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"{where} cannot be read: {describe(error)}") from error
 
 
-def _of_hugging_face(data: Any, stack: "_Stack", is_wanted: Callable[[str], bool]) -> Columns:
+def _of_hugging_face(data: Any, stack: "_Stack", draws: "_Draws", is_wanted: Callable[[str], bool]) -> Columns:
     features = data.features or {}
-    for batch in data.iter(batch_size=128):
+    has_transform = _length_of(data) is None or data.format["type"] == "custom"  # It must see one record at a time.
+    for batch in draws.of_stream(lambda: data.iter(batch_size=1)) if has_transform else data.iter(batch_size=128):
         stack.add({name: _in_type_of(features.get(name), each) for name, each in batch.items() if is_wanted(name)})
     categories = {name: each.names for name, each in features.items() if hasattr(each, "names")}
-    return Columns(stack.arrays(), categories=categories)
+    return Columns(stack.arrays(), categories=categories, origins=origins_of(data, stack.count))
 
 
 def _in_type_of(feature: Any, values: Any) -> Any:
@@ -97,59 +108,110 @@ def _in_type_of(feature: Any, values: Any) -> Any:
 
 
 def _of_torch(data: Any, where: str, memory_gb: float, draws: "_Draws") -> Columns:
-    from torch.utils.data import DataLoader, TensorDataset
+    from torch.utils.data import DataLoader, IterableDataset
 
-    is_loader = isinstance(data, DataLoader)
-    dataset, warnings = (data.dataset, [_about_loader(data, where)]) if is_loader else (data, [])
-    if is_loader and data.batch_sampler is None:  # The dataset makes its own batches.
-        stack = _Stack(where, None, memory_gb)
-        for batch in draws.seeding(_records_of(dataset)):
-            stack.add(_parts_of(data.collate_fn(batch), where))
-        return Columns(stack.arrays(), warnings)
-    stack, records = _Stack(where, dataset, memory_gb), draws.seeding(_records_of(dataset))
-    if is_loader and data.collate_fn is not sys.modules["torch.utils.data"].default_collate:
-        return Columns(_collated(records, data.collate_fn, stack, warnings), warnings)
-    if type(dataset) is TensorDataset:
-        parts = _parts_of(dataset.tensors, where)
-        require_memory(f"Reading {where}", _COPIES * sum(each.nbytes for each in parts.values()), memory_gb)
-        return Columns({name: as_array(each, where) for name, each in parts.items()}, warnings, is_copy=False)
-    while some := list(islice(records, stack.records_at_once)):
-        stack.add(_side_by_side(some, where))
-    return Columns(stack.arrays(), warnings)
+    from ddpsa_actors.learning.data.loaders import keys_of
+
+    loader, dataset = (data, data.dataset) if isinstance(data, DataLoader) else (None, data)
+    keys: Sequence[Any] | None = None
+    takes_lists, length = False, _length_of(dataset)
+    if loader is not None and not isinstance(dataset, IterableDataset):
+        keys, takes_lists = keys_of(loader, draws.generators, where)
+    elif length is not None and not isinstance(dataset, IterableDataset):
+        keys = range(length)
+    stack = _Stack(where, length if keys is None else len(keys), memory_gb)
+    found = _read(dataset, keys, takes_lists, loader, stack, draws)
+    if loader is not None:
+        found.warnings.insert(0, _about_loader(where, stack.count, length))
+    if keys is None or length is None or not all(isinstance(key, int) for key in keys[:1]):
+        return replace(found, origins=origins_of(dataset, stack.count) if keys is None else None)
+    return replace(found, origins=origins_of(dataset, length)[np.array(keys, np.int64)])
 
 
-def _about_loader(loader: Any, where: str) -> str:
-    said = (
-        f"{where} is a DataLoader. Its dataset is read once, in its own order, and its sampler and batch size are not "
-        "used: training.sample_rate decides the batches."
+def _read(
+    dataset: Any, keys: Sequence[Any] | None, takes_lists: bool, loader: Any, stack: "_Stack", draws: "_Draws"
+) -> Columns:
+    from torch.utils.data import TensorDataset, default_collate, default_convert
+
+    def records(keep: Callable[[Any], Any]) -> Iterator[Any]:
+        if keys is None:
+            return map(keep, draws.of_stream(lambda: iter(dataset)))
+        return draws.of_keys(lambda key: keep(dataset[[key] if takes_lists else key]), keys, stack)
+
+    where, collate = stack.where, default_collate if loader is None else loader.collate_fn
+    is_plain = collate is (default_convert if takes_lists else default_collate)
+    if is_plain and keys and type(dataset) is TensorDataset:
+        parts, is_whole = _parts_of(dataset.tensors, where), len(keys) == len(dataset)
+        stack.require_room(len(keys), sum(each[:1].nbytes for each in parts.values()))
+        stack.count, rows = len(keys), slice(None) if is_whole else keys
+        return Columns({name: as_array(each[rows], where) for name, each in parts.items()}, is_copy=not is_whole)
+    if takes_lists:
+        return _collated(records(_copied), lambda alone: collate(alone[0]), stack, may_pad=False)
+    if loader is not None and loader.batch_sampler is None:
+        return _of_batches(records(lambda batch: _parts_of(_copied(collate(batch)), where)), stack)
+    if not is_plain:
+        return _collated(records(_copied), collate, stack, may_pad=True, draws=draws)
+    each_record = records(lambda record: _parts_of(_copied(record), where))
+    while some := list(islice(each_record, stack.records_at_once)):
+        stack.add({name: [each[name] for each in some] for name in some[0]})
+    return Columns(stack.arrays())
+
+
+def _length_of(dataset: Any) -> int | None:
+    with suppress(TypeError, NotImplementedError):  # A chain has a length only if all its parts have one.
+        return len(dataset)
+    return None
+
+
+def _copied(record: Any) -> Any:
+    """A dataset may write its next record over this one."""
+    if type(record) in (int, float):
+        return record
+    if type(record) in (tuple, list):
+        return type(record)(map(_copied, record))
+    return record.detach().clone() if hasattr(record, "is_nested") else copy.deepcopy(record)
+
+
+def _about_loader(where: str, records: int, length: int | None) -> str:
+    part = f"The {records:,} records that it covers, of its dataset's {length:,}," if records < (length or 0) else ""
+    return (
+        f"{where} is a DataLoader. {part or 'Its records'} are each read once, in the dataset's own order. Its batch "
+        "size and any weights are not used: training.sample_rate decides the batches."
     )
-    is_counted = isinstance(loader.sampler, Sized) and isinstance(loader.dataset, Sized)
-    if is_counted and len(loader.sampler) < len(loader.dataset):
-        said += (
-            f" So all {len(loader.dataset):,} records are used, and not the sampler's {len(loader.sampler):,}. To take "
-            "a part, give a torch.utils.data.Subset."
+
+
+def _of_batches(batches: Iterable[Parts], stack: "_Stack") -> Columns:
+    """Reads a loader without a batch size, which hands each item of its dataset to the model as a batch."""
+    stack.length = None
+    for batch in batches:
+        stack.add(batch)
+    arrays = stack.arrays()
+    if all(each.ndim == 1 for each in arrays.values()) and all(
+        each.dtype.kind in "iu" for name, each in arrays.items() if name != Y
+    ):
+        raise InputError(
+            f"{stack.where} has batch_size=None, so each item would be a batch, and each whole number in it a "
+            "record. If an item is one sequence, give the dataset itself. Otherwise give the numbers as (x, y)."
         )
-    return said
+    said = f"{stack.where} has batch_size=None, so each row of an item is a record, and epsilon protects one such row."
+    return Columns(arrays, [said])
 
 
-def _records_of(dataset: Any) -> Iterator[Any]:
-    is_by_index = isinstance(dataset, Sized) and not isinstance(
-        dataset, sys.modules["torch.utils.data"].IterableDataset
-    )
-    return map(dataset.__getitem__, range(len(dataset))) if is_by_index else iter(dataset)
-
-
-def _collated(records: Iterable[Any], collate: Any, stack: "_Stack", warnings: list[str]) -> dict[str, Array]:
+def _collated(
+    records: Iterable[Any], collate: Any, stack: "_Stack", may_pad: bool, draws: "_Draws | None" = None
+) -> Columns:
     """Each record is collated alone, so that none reaches another. Padding to the longest is the one exception."""
     where, kept, alone = stack.where, [], []
     for record in records:
         kept.append(record)
-        alone.append({name: as_array(each, where) for name, each in _parts_of(collate([record]), where).items()})
+        batch = draws.of_call(partial(collate, [_copied(record)]), len(kept)) if draws else collate([record])
+        alone.append({name: as_array(each, where).copy() for name, each in _parts_of(batch, where).items()})
         stack.require_room(len(kept), sum(each.nbytes for each in alone[-1].values()))
-    if len({tuple(each.shape for each in parts.values()) for parts in alone}) <= 1:
+    if not may_pad or len({tuple(each.shape[1:] for each in parts.values()) for parts in alone}) <= 1:
+        is_split, stack.length = any(each.shape[:1] > (1,) for parts in alone for each in parts.values()), None
         for parts in alone:
             stack.add(parts)
-        return stack.arrays()
+        return Columns(stack.arrays(), is_split=is_split)
     stack.require_room(len(kept), max(sum(each.nbytes for each in parts.values()) for parts in alone))
     try:
         stack.add(_parts_of(collate(kept), where))
@@ -160,11 +222,11 @@ def _collated(records: Iterable[Any], collate: Any, stack: "_Stack", warnings: l
         raise InputError(
             f"{where}: its records differ in shape, and collate_fn does more than pad them. {_FIXED_SHAPE}"
         )
-    warnings.append(
+    warning = (
         f"{where}: collate_fn pads every record to the longest. The shape of the records is taken to be public, so no "
         "epsilon covers that length. Pad to a fixed length to keep it private."
     )
-    return whole
+    return Columns(whole, [warning])
 
 
 def _is_padded(padded: Array, own: Array) -> bool:
@@ -172,43 +234,39 @@ def _is_padded(padded: Array, own: Array) -> bool:
     return any(np.array_equal(padded[each], own) for each in ends)
 
 
-def _side_by_side(records: list[Any], where: str) -> Parts:
-    """Returns each part of these records as a sequence with an entry for each."""
-    if {type(each) for each in records} == {tuple} and not isinstance(records[0][0], Mapping | tuple | list):
-        return _parts_of(tuple(map(list, zip(*records, strict=True))), where, are_lists_rows=True)  # The usual pair.
-    parts = [_parts_of(each, where) for each in records]
-    return {name: [each[name] for each in parts] for name in parts[0]}
-
-
-def _parts_of(record: Any, where: str, are_lists_rows: bool = False) -> Parts:
+def _parts_of(record: Any, where: str) -> Parts:
     """Returns the parts of a record, or of a batch, by name."""
+    if type(record) is tuple and len(record) == 2 and hasattr(record[0], "shape") and type(record[1]) is not dict:
+        return {X: record[0], Y: record[1]}  # The usual pair.
     if isinstance(record, Mapping):
-        return dict(record)
+        return flattened(record)
     x, *rest = record if isinstance(record, tuple | list) else [record]
     if len(rest) > 1:
         raise InputError(
             f"{where}: a record has {len(record)} parts, and must be (x, y). For a model with several inputs, return "
             "((x1, x2), y), or a dict of them as x."
         )
-    if isinstance(x, tuple | list) and not are_lists_rows and any(hasattr(each, "shape") for each in x):
+    if isinstance(x, tuple | list) and any(hasattr(each, "shape") or isinstance(each, Mapping) for each in x):
         x = {str(position): each for position, each in enumerate(x)}
-    return (dict(x) if isinstance(x, Mapping) else {X: x}) | ({Y: rest[0]} if rest else {})
+    if rest and isinstance(rest[0], Mapping):
+        raise InputError(f"{where}: a record's target is a dict of {list(rest[0])}, and must be one tensor or number.")
+    return (flattened(x) if isinstance(x, Mapping) else {X: x}) | ({Y: rest[0]} if rest else {})
 
 
 class _Stack:
     """It gathers batches into one array for each part, and refuses records that do not fit."""
 
-    def __init__(self, where: str, dataset: object, memory_gb: float) -> None:
+    def __init__(self, where: str, length: int | None, memory_gb: float) -> None:
         self.where, self._memory_gb, self.records_at_once = where, memory_gb, 1
-        self._length = len(dataset) if isinstance(dataset, Sized) else None
+        self.length = length
         self._arrays: dict[str, Array] = {}
-        self._count = 0
+        self.count = 0
 
     def require_room(self, records: int, bytes_each: int) -> None:
-        what, limit = f"Reading {self.where}", MOST_UNCOUNTED_RECORDS if self._length is None else self._length
-        if self._length is None:
+        what, limit = f"Reading {self.where}", MOST_UNCOUNTED_RECORDS if self.length is None else self.length
+        if self.length is None:
             what += f", which has no length and may be endless, as far as record {records:,}"
-        require_memory(what, _COPIES * max(records, self._length or 0) * bytes_each, self._memory_gb)
+        require_memory(what, _COPIES * max(records, self.length or 0) * bytes_each, self._memory_gb)
         if records > limit:
             raise InputError(
                 f"{self.where} seems endless: it goes on past {limit:,} records. All records are read before the run, "
@@ -220,16 +278,16 @@ class _Stack:
         if len(sizes := {each.shape[:1] for each in rows.values()}) != 1 or () in sizes:
             shapes = {name: list(each.shape) for name, each in rows.items()}
             raise InputError(f"{self.where}: each part of a batch needs a row for each record, and they are {shapes}.")
-        start, stop = self._count, self._count + sizes.pop()[0]
+        start, stop = self.count, self.count + sizes.pop()[0]
         bytes_each = sum(each[:1].nbytes for each in rows.values())
         self.require_room(stop, bytes_each)
         for name, each in rows.items():
-            held = self._arrays[name] if start else np.empty((self._length or stop, *each.shape[1:]), each.dtype)
+            held = self._arrays[name] if start else np.empty((self.length or stop, *each.shape[1:]), each.dtype)
             if len(held) < stop:
                 held.resize((2 * stop, *held.shape[1:]), refcheck=False)
             self._arrays[name] = held = held.astype(np.result_type(held, each), copy=False)
             held[start:stop] = each
-        self._count, self.records_at_once = stop, min(_MOST_RECORDS_AT_ONCE, 1 + _BYTES_AT_ONCE // max(1, bytes_each))
+        self.count, self.records_at_once = stop, min(_MOST_RECORDS_AT_ONCE, 1 + _BYTES_AT_ONCE // max(1, bytes_each))
 
     def _as_rows(self, name: str, values: Any) -> Array:
         usual = self._arrays[name].shape[1:] if name in self._arrays else None
@@ -245,59 +303,57 @@ class _Stack:
         usual = shapes[0] if usual is None else usual
         row = next(row for row, shape in enumerate(shapes) if shape != usual)
         raise InputError(
-            f"{self.where}: {name.strip('()')} has shape {list(shapes[row])} in record {self._count + row}, and "
+            f"{self.where}: {name.strip('()')} has shape {list(shapes[row])} in record {self.count + row}, and "
             f"{list(usual)} in the first. {_FIXED_SHAPE}"
         )
 
     def arrays(self) -> dict[str, Array]:
-        if not self._count:
+        if not self.count:
             raise InputError(f"{self.where} holds no records.")
-        return {name: each[: self._count] for name, each in self._arrays.items()}
+        return {name: each[: self.count] for name, each in self._arrays.items()}
 
 
 class _Draws:
-    """It seeds the global generators of Python, NumPy and torch, so that a dataset reads alike every time."""
+    """It seeds every generator that a dataset can reach afresh for each record.
 
-    def __init__(self, where: str) -> None:
-        self._first = zlib.crc32(where.encode())
-        self._seed(0)
-        self._unmoved = _marks()
+    So the dataset reads alike every time, and what one record draws does not move the draws of the next.
+    """
 
-    def _seed(self, record: int) -> None:
-        seed = (self._first + record) % 2**32
-        random.seed(seed)
-        np.random.seed(seed)
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(seed)
+    def __init__(self, data: object, where: str) -> None:
+        few_items = partial(items, most=_MOST_ITEMS_SEARCHED)
+        self.generators = Generators(reachable(data, few_items, closures, named_globals))
+        self._first, self.has_drawn = zlib.crc32(where.encode()), False
 
-    def has_drawn(self) -> bool:
-        return _marks() != self._unmoved
+    def of_call(self, read: Callable[[], Any], number: int) -> Any:
+        """Returns what is read under that number's own seed."""
+        self.generators.seed((self._first + number) % 2**32)
+        if self.has_drawn or number >= _MOST_ITEMS_SEARCHED:  # Only the warning needs to know.
+            return read()
+        before, found = self._mark(), read()
+        self.has_drawn = self._mark() != before
+        return found
 
-    def seeding(self, records: Iterator[Any]) -> Iterator[Any]:
-        """If a dataset draws, each record gets its own seed, so that how much one draws does not move the next."""
-        yield from islice(records, 1)
-        if not self.has_drawn():
-            yield from records
-            return
-        self._seed(1)
-        for number, record in enumerate(records, 2):
+    def of_stream(self, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        records, end = self.of_call(start, 0), object()
+        for number in count():
+            if (record := self.of_call(partial(next, records, end), number)) is end:
+                return
             yield record
-            self._seed(number)
 
+    def of_keys(self, read: Callable[[Any], Any], keys: Sequence[Any], stack: _Stack) -> Iterator[Any]:
+        """Seeding takes longer than many a record. So it begins only once some records have drawn, and with those."""
+        start = 0
+        self.generators.seed(self._first)
+        unmoved = self._mark()
+        while start < len(keys) and not self.has_drawn:
+            some = list(map(read, keys[start : start + stack.records_at_once]))
+            self.has_drawn = self._mark() != unmoved
+            if not self.has_drawn:
+                start += len(some)
+                yield from some
+                self.generators.seed(self._first)
+        for number, key in enumerate(keys[start:], start):
+            yield self.of_call(partial(read, key), key if isinstance(key, int) else number)
 
-def _marks() -> tuple[object, ...]:
-    torch = sys.modules.get("torch")
-    return random.getstate(), pickle.dumps(np.random.get_state()), torch and torch.get_rng_state().numpy().tobytes()
-
-
-@contextmanager
-def _own_draws(where: str) -> Iterator[_Draws]:
-    torch = sys.modules.get("torch")
-    of_python, of_numpy, of_torch = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
-    try:
-        yield _Draws(where)
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
-        if torch:
-            torch.set_rng_state(of_torch)
+    def _mark(self) -> bytes:
+        return pickle.dumps([each.numpy() if hasattr(each, "numpy") else each for each in self.generators.states()])

@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.arrays import as_array, as_records
 from ddpsa_actors.learning.data.datasets import Columns, X, Y, is_dataset, is_hugging_face, read_dataset
-from ddpsa_actors.learning.data.records import Array, as_structured, form_of, shapes_in
+from ddpsa_actors.learning.data.records import NESTED, Array, as_structured, form_of, shapes_in
+from ddpsa_actors.learning.data.repeats import about_repeats, origins_of
 from ddpsa_actors.scenario.tables import Data
 
 _USUAL_TARGETS = Y, "labels", "label"
@@ -26,6 +28,8 @@ class Entry(NamedTuple):
     warnings: tuple[str, ...] = ()
     is_scratch: bool = False
     """Whether nobody else holds `x`."""
+    origins: Ints | None = None
+    is_split: bool = False
 
 
 def is_frame(data: object) -> bool:
@@ -53,9 +57,12 @@ def named_entries(data: Any, name: str) -> list[tuple[str, Any]]:
     return [(f"{name}[{at}]", each) for at, each in enumerate(data)] if is_client_list(data) else [(name, data)]
 
 
-def implied_data_keys(data: Any) -> dict[str, Any]:
+def implied_data_keys(data: Any, names_target: bool) -> dict[str, Any]:
+    """A torch dataset has named columns if the scenario names its target."""
     entries = [each for _, each in named_entries(data, "")]
-    has_named_columns = any(is_frame(each) or is_hugging_face(each) for each in entries)
+    has_named_columns = any(
+        is_frame(each) or is_hugging_face(each) or (names_target and is_dataset(each)) for each in entries
+    )
     keys = {"data.source": "dataframe"} if has_named_columns else {}
     return keys | ({"data.partition": "list"} if is_client_list(data) else {})
 
@@ -74,27 +81,33 @@ def read_once(data: Any, name: str, memory_gb: float) -> Any:
 
 def entry_of(data: Any, name: str, settings: Data, memory_gb: float) -> Entry:
     if is_frame(data):
-        return Entry(name, data)
+        return Entry(name, data, origins=origins_of(data, len(data)))
     if is_dataset(data):
         columns = read_dataset(data, name, memory_gb, lambda column: _is_read(column, settings))
         entry = _of_columns(columns, name, settings)
-        return entry._replace(warnings=tuple(columns.warnings), is_scratch=columns.is_copy and columns is not data)
+        entry = entry._replace(warnings=tuple(columns.warnings), origins=columns.origins, is_split=columns.is_split)
+        return entry._replace(is_scratch=columns.is_copy and columns is not data)
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise InputError(
             f"{name} must be a DataFrame, a dataset, a DataLoader, (x, y) or (x, y, client) as tensors or arrays, or a "
             f"list with one entry for each client. It is a {type(data).__name__}."
         )
     y, *client = (as_array(each, f"{name}: {part}") for each, part in zip(data[1:], ("y", "client"), strict=False))
-    return Entry(name, as_records(data[0], len(y) if y.ndim else 0, f"{name}: x"), y, client[0] if client else None)
+    x = as_records(data[0], len(y) if y.ndim else 0, f"{name}: x")
+    return Entry(name, x, y, client[0] if client else None, origins=origins_of(data[0], len(x) if x.ndim else 0))
 
 
 def _is_read(column: str, settings: Data) -> bool:
-    is_feature = column in settings.feature_columns if settings.feature_columns else column not in settings.ignore
-    return is_feature or column in (settings.target, settings.client_column)
+    names = {column, column.partition(NESTED)[0]}
+    is_feature = names & {*settings.feature_columns} if settings.feature_columns else names.isdisjoint(settings.ignore)
+    return bool(is_feature) or column in (settings.target, settings.client_column)
 
 
 def _of_columns(columns: Columns, name: str, settings: Data) -> Entry:
     arrays = dict(columns.arrays)
+    has_names = columns.categories is not None or (settings.source == "dataframe" and Y not in arrays)
+    if has_names:
+        arrays = {column: each for column, each in arrays.items() if _is_read(column, settings)}
     if columns.is_table:
         import pandas as pd
 
@@ -103,13 +116,13 @@ def _of_columns(columns: Columns, name: str, settings: Data) -> Entry:
             arrays[column] = pd.Categorical.from_codes(arrays[column], categories[column])
         return Entry(name, pd.DataFrame(arrays | dict.fromkeys(settings.ignore, "")))
     for key, wanted in (("feature_columns", settings.feature_columns), ("client_column", [settings.client_column])):
-        for column in (each for each in wanted or () if each and each not in arrays and columns.categories is not None):
+        for column in (each for each in wanted or () if each and each not in arrays and has_names):
             raise InputError(f"data.{key}: {name} has no column {column!r}.{did_you_mean(column, arrays)}")
-    targets = [settings.target] if columns.categories is not None else [settings.target, *_USUAL_TARGETS]
+    targets = [settings.target] if has_names else [settings.target, *_USUAL_TARGETS]
     y = next((arrays.pop(each) for each in targets if each in arrays), None)
     client = arrays.pop(settings.client_column or "", None)
     for column in (column for column, each in arrays.items() if each.dtype.kind not in "biuf"):
-        advice = "Turn it into tensors in the dataset." if columns.categories is None else "List it in data.ignore."
+        advice = "List it in data.ignore." if has_names else "Turn it into tensors in the dataset, or leave it out."
         raise InputError(f"{name}: {column.strip('()')!r} does not hold numbers. {advice}")
     is_single = X in arrays or (len(arrays) == 1 and Y not in columns.arrays)
     return Entry(name, arrays.popitem()[1] if is_single else as_structured(arrays, name), y, client)
@@ -131,17 +144,14 @@ def joined(entries: list[Entry], part: str) -> Array | None:
     return np.concatenate(arrays)
 
 
-def about_entries(data: Any, entries: list[Entry], name: str) -> list[str]:
+def about_entries(entries: list[Entry]) -> list[str]:
     """Returns each kind of warning once, for the first entry that has it."""
     kinds = {said.removeprefix(each.name): said for each in reversed(entries) for said in each.warnings}
-    holders = [
-        id(getattr(each, "dataset", each) if hasattr(each, "sampler") else each)
-        for _, each in named_entries(data, name)
-    ]
-    warnings = list(kinds.values())[:4]
-    if len(set(holders)) < len(holders):
-        warnings.append(
-            f"Several clients in {name} hold the same records. Epsilon covers each copy alone, so no epsilon here "
-            "holds for such a record. Give each client its own, as torch.utils.data.Subset does."
-        )
-    return warnings
+    return list(kinds.values())[:4]
+
+
+def repeats_in(entries: list[Entry]) -> str | None:
+    for entry in (each for each in entries if each.is_split):
+        return f"{entry.name} makes several rows of one record. Keep them together on a further axis of that record."
+    known = {each.name: each.origins for each in entries if each.origins is not None}
+    return about_repeats(known) if known else None

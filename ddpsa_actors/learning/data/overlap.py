@@ -44,10 +44,15 @@ def _as_tables(records: SourceRecords) -> list[Array]:
 
 
 def _row_hashes(records: SourceRecords) -> Words:
-    hashes = np.zeros(len(records.y), np.uint64)
-    for number, values in enumerate(_as_tables(records)):
+    return row_hashes(_as_tables(records))
+
+
+def row_hashes(tables: list[Array]) -> Words:
+    """Returns a hash of each row of these [records, values] arrays, side by side."""
+    hashes = np.zeros(len(tables[0]), np.uint64)
+    for number, values in enumerate(tables):
         factors = np.random.default_rng(number).integers(2**64, size=values.shape[1], dtype=np.uint64) | np.uint64(1)
-        step = max(1, _VALUES_AT_ONCE // values.shape[1])
+        step = max(1, _VALUES_AT_ONCE // max(1, values.shape[1]))
         for start in range(0, len(values), step):
             hashes[start : start + step] += _bits(values[start : start + step]) @ factors
     return hashes

@@ -16,6 +16,8 @@ from ddpsa_actors.errors import InputError
 Array = NDArray[Any]
 BYTES_PER_PARAMETER = 100
 """This is the least that a run holds for each parameter of a built-in model."""
+NESTED = "/"
+"""This joins the names that lead to a tensor in a record of nested dicts."""
 
 
 class Column(NamedTuple):
@@ -44,6 +46,8 @@ class SourceRecords:
     warnings: list[str] = field(default_factory=list)
     is_scratch: bool = False
     """Whether nobody else holds `x`, so that its rows may be put in order where they lie."""
+    repeats: str | None = None
+    """It says where one record has become several, if any has."""
 
 
 def require_memory(what: str, needed_bytes: float, limit_gb: float) -> None:
@@ -65,13 +69,21 @@ def sorted_categories(values: Array) -> tuple[list[str], Array]:
     return names[order].tolist(), np.argsort(order)[positions].reshape(values.shape)
 
 
+def flattened(parts: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns the values of nested dicts, each under the names that lead to it."""
+    found: dict[str, Any] = {}
+    for name, each in parts.items():
+        found |= flattened(each, f"{prefix}{name}{NESTED}") if isinstance(each, Mapping) else {f"{prefix}{name}": each}
+    return found
+
+
 def named_parts(x: Any, records: int | None) -> dict[str, Any] | None:
     """Returns the arrays of an input that has several, by name, or None for an input that is one array.
 
     A tuple of rows, as `zip` gives, is one array. The number of records tells it from a tuple of inputs.
     """
     if isinstance(x, Mapping):
-        return dict(x)
+        return flattened(x)
     if not (isinstance(x, tuple) and x and all(getattr(each, "shape", ()) for each in x)):
         return None
     is_rows = len(x) == records and len({tuple(each.shape) for each in x}) == 1

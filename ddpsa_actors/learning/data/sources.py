@@ -18,6 +18,7 @@ from ddpsa_actors.learning.data.from_python import (
     is_frame,
     joined,
     named_entries,
+    repeats_in,
 )
 from ddpsa_actors.learning.data.labels import indices, labelled_like, positive_labels
 from ddpsa_actors.learning.data.records import Owners, SourceRecords, form_of, parts_of, shapes_in
@@ -79,7 +80,7 @@ class Sources:
             found = self._of_arrays(entries, name, is_client_list(data))
         if is_client_list(data) and found.owners and (tables or len(found.owners.names) == len(entries)):
             found = replace(found, owners=found.owners._replace(names=indices(len(entries))))
-        return replace(found, warnings=about_entries(data, entries, name) + found.warnings)
+        return replace(found, warnings=about_entries(entries) + found.warnings, repeats=repeats_in(entries))
 
     def _of_arrays(self, entries: list[Entry], name: str, are_clients: bool) -> SourceRecords:
         for each in (each for each in entries if each.y is None):
@@ -87,7 +88,10 @@ class Sources:
                 raise InputError(
                     f"data.target: {each.name} has no column {target!r}.{did_you_mean(target, parts_of(each.x))}"
                 )
-            raise InputError(f'{each.name} has no targets. A record must be (x, y), or a dict with "labels".')
+            raise InputError(
+                f'{each.name} has no targets. A record must be (x, y), or a dict with "labels". '
+                "For another key, set data.target."
+            )
         x, y, owners = (joined(entries, part) for part in ("x", "y", "client"))
         if are_clients:
             owners = np.repeat(np.arange(len(entries)), [len(each.x) for each in entries])

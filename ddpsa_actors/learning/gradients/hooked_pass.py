@@ -1,12 +1,10 @@
-"""One forward and one backward pass for a whole batch, with a hook at each layer that has a per-sample rule.
+"""One forward and one backward pass for many records, with a hook at each layer that has a per-sample rule.
 
 A hooked layer computes with detached parameters. So if autograd still finds a gradient for one of them, the model used
-it somewhere else too, and the pass leaves that layer to the general path.
+it somewhere else too, and the rule does not cover it. Such a parameter gets a copy for each record instead.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +15,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm
 from ddpsa_actors.learning.gradients.layers import LayerWithRule
 from ddpsa_actors.learning.inputs import Inputs
-from ddpsa_actors.learning.losses import Loss
+from ddpsa_actors.learning.isolation.draws import Draws
+from ddpsa_actors.learning.isolation.model import Forward, IsolatedModel
+from ddpsa_actors.learning.isolation.vectorised import Vectoriser
 
 
 class HookedLayer(NamedTuple):
@@ -29,7 +29,7 @@ class HookedLayer(NamedTuple):
 
     def forms(self, dtype: torch.dtype) -> dict[str, CompactForm]:
         """Returns the per-record gradients of its trainable parameters, by their names in the model."""
-        module, rule, names, _ = self.layer
+        module, rule, names = self.layer
         inputs = self.inputs.to(dtype) if self.inputs.is_floating_point() else self.inputs
         return rule.forms(module, names, inputs, self.backprops.to(dtype))
 
@@ -41,9 +41,6 @@ class _Call(NamedTuple):
     edge: GradientEdge
     """Where the gradient of the outputs arrives."""
 
-    def has_row_per_record(self, layer: LayerWithRule, records: int) -> bool:
-        return layer.rule.is_batched(layer.module, self.inputs) and len(self.inputs) == records
-
     def fits(self, backprops: Tensor) -> bool:
         """Says whether the inputs are still those that the layer computed with."""
         was_cast = self.inputs.is_floating_point() and self.inputs.dtype != backprops.dtype
@@ -51,67 +48,53 @@ class _Call(NamedTuple):
 
 
 class Pass(NamedTuple):
+    """A parameter that is in none of these has no gradient."""
+
     losses: Tensor
     hooked: list[HookedLayer]
-    """The layers that it proved to be used once, on one row per record."""
-    of_others: Sequence[Tensor | None] = ()
-    """The whole batch's gradients of further parameters."""
-    layers_called: int = 0
+    materialised: dict[str, Tensor]
+    """The [records, ...] gradients of parameters that no rule covers."""
+    uncovered: list[LayerWithRule]
+    """The layers that were used in a way which their rule does not cover. The pass has not got their gradients."""
 
 
 def hooked_pass(
-    model: nn.Module,
-    loss: Loss,
+    model: IsolatedModel,
     layers: list[LayerWithRule],
+    others: dict[str, nn.Parameter],
     x: Inputs,
     y: Tensor,
+    draws: Draws,
     weights: Tensor | None = None,
-    others: Sequence[Tensor] = (),
 ) -> Pass:
+    """`weights` multiply the records' losses. It raises `NeedsLoop` for a model that cannot take them all at once."""
     calls: dict[nn.Module, list[_Call]] = defaultdict(list)
 
-    def forward(layer: LayerWithRule, *arguments: Any, **keywords: Any) -> Any:
-        answer, inputs, tap = layer.rule.call(layer, len(y), None, *arguments, **keywords)
-        if torch.is_grad_enabled():
+    def note(layer: LayerWithRule, inputs: Tensor, tap: Tensor) -> None:
+        if tap.requires_grad:
             calls[layer.module].append(_Call(inputs.detach(), inputs._version, get_gradient_edge(tap)))
-        return answer
 
-    with standing_in(layers, forward):
-        losses = loss(model(x), y)
-        used_once = [layer for layer in layers if len(calls[layer.module]) == 1]
-        called = sum(bool(calls[layer.module]) for layer in layers)
-        if not used_once or not losses.requires_grad:
-            return Pass(losses.detach(), [], layers_called=called)
-        total = (losses if weights is None else losses * weights).sum()
-        found = _backprops(total, used_once, [*(calls[layer.module][0].edge for layer in used_once), *others])
-    hooked = []
-    for layer, backprops in zip(used_once, found, strict=False):
-        call, *repeats = calls[layer.module]  # Activation checkpointing calls a layer again on the way back.
-        if backprops is not None and not repeats and call.fits(backprops) and call.has_row_per_record(layer, len(x)):
-            hooked.append(HookedLayer(layer, call.inputs, backprops))
-    return Pass(losses.detach(), hooked, found[len(used_once) :], called)
+    def stand_ins(vectoriser: Vectoriser | None) -> dict[nn.Module, Forward]:
+        return {each.module: partial(each.rule.call, each, vectoriser, partial(note, each)) for each in layers}
 
-
-def _backprops(total: Tensor, layers: list[LayerWithRule], edges: list[GradientEdge | Tensor]) -> list[Tensor | None]:
-    """Returns the gradient at each layer's outputs.
-
-    None if it has none, or if its parameters were used elsewhere too.
-    """
-    parameters = [(number, each) for number, layer in enumerate(layers) for each in layer.parameters()]
-    wanted: list[Any] = [*edges, *(each for _, each in parameters)]
-    found = torch.autograd.grad(total, wanted, allow_unused=True)
-    at_outputs, strays = found[: len(edges)], found[len(edges) :]
-    used_elsewhere = {number for (number, _), stray in zip(parameters, strays, strict=True) if stray is not None}
-    return [None if number in used_elsewhere else each for number, each in enumerate(at_outputs)]
-
-
-@contextmanager
-def standing_in(layers: list[LayerWithRule], forward: Callable[..., Any]) -> Iterator[None]:
-    """Inside it, a call of one of the layers goes to `forward`, with the layer before its arguments."""
-    for layer in layers:
-        vars(layer.module)["forward"] = partial(forward, layer)
-    try:
-        yield
-    finally:
+    copies: dict[Tensor, Tensor] = {
+        each: each.detach().expand(len(y), *each.shape).requires_grad_() for each in others.values()
+    }
+    with model.all_at_once(x, y, draws, stand_ins, copies) as (_, losses):
+        if not losses.requires_grad:
+            return Pass(losses, [], {}, [])
+        wanted: list[Any] = [*copies.values()]
         for layer in layers:
-            del vars(layer.module)["forward"]
+            wanted += [*layer.parameters(), *(each.edge for each in calls[layer.module])]
+        total = (losses if weights is None else losses * weights).sum()
+        gradients = iter(torch.autograd.grad(total, wanted, allow_unused=True))
+    materialised = {name: each for name in others if (each := next(gradients)) is not None}
+    found = Pass(losses.detach(), [], materialised, [])
+    for layer in layers:
+        is_used_elsewhere = any([next(gradients) is not None for _ in layer.names])  # noqa: C419
+        used = [(call, each) for call in calls[layer.module] if (each := next(gradients)) is not None]
+        if is_used_elsewhere or len(used) > 1 or not all(call.fits(each) for call, each in used):
+            found.uncovered.append(layer)
+        elif used:
+            found.hooked.append(HookedLayer(layer, used[0][0].inputs, used[0][1]))
+    return found

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ddpsa_actors.learning.gradients.compact_forms import (
     CACHED_VALUES,
@@ -18,18 +19,14 @@ from ddpsa_actors.learning.gradients.compact_forms import (
     summed_over_positions,
 )
 from ddpsa_actors.learning.gradients.recurrent import recurrent_forms, unrolled
+from ddpsa_actors.learning.isolation.vectorised import Vectoriser, folded, unfolded
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _SHORT_ROW = 16
 
 
-class Tapped(NamedTuple):
-    """This is one call of a layer under its rule."""
-
-    answer: Any
-    inputs: Tensor
-    tap: Tensor
-    """Its gradient is the layer's backprops."""
+Note = Callable[[Tensor, Tensor], None]
+"""It takes a layer's inputs, and a tensor whose gradient is the layer's backprops. Both have a row for each record."""
 
 
 class PerSampleRule(NamedTuple):
@@ -38,20 +35,31 @@ class PerSampleRule(NamedTuple):
     forward: Callable[[Any, Tensor], Tensor]
     """Torch's own forward, on parameters that autograd does not follow."""
     is_batched: Callable[[Any, Tensor], bool]
+    """Whether the layer takes the first axis of these inputs for a batch."""
     weight: Callable[[Any, Tensor, Tensor], CompactForm]
     bias: Callable[[Any, Tensor], CompactForm] | None = None
+    takes_positions: bool = True
+    """Whether the rule adds up over further axes, as over the frames of a record that is a video."""
 
     def call(
-        self, layer: "LayerWithRule", records: int, tap: Tensor | None, *arguments: Any, **keywords: Any
-    ) -> Tapped:
-        """Under torch.func the caller brings the tap, which is a tensor of zeros."""
-        (inputs,) = *arguments, *keywords.values()
-        inputs = layer.for_each_record(inputs, records)
-        if tap is not None:
-            return Tapped(type(layer.module).forward(layer.module, inputs) + tap, inputs, tap)
-        outputs = self.forward(layer.module, inputs)
-        outputs = _with_own_node(outputs) if torch.is_grad_enabled() else outputs
-        return Tapped(outputs, inputs, outputs)
+        self, layer: "LayerWithRule", vectoriser: Vectoriser | None, note: Note, *arguments: Any, **keywords: Any
+    ) -> Tensor:
+        """Stands in for the layer's `forward`. Without a vectoriser, the inputs have a row for each record."""
+        (inputs,), module = (*arguments, *keywords.values()), layer.module
+
+        def tapped(rows: Tensor) -> Tensor:
+            outputs = self.forward(module, rows)
+            if torch.is_grad_enabled():
+                note(rows, outputs := _with_own_node(outputs))
+            return outputs
+
+        if vectoriser is None:
+            return tapped(inputs)
+        if self.is_batched(module, inputs) and len(inputs) == 1:
+            return vectoriser.on_all(lambda rows: tapped(rows.squeeze(1)).unsqueeze(1), inputs)
+        if self.takes_positions and inputs.ndim:
+            return vectoriser.on_all(tapped, inputs)
+        return type(module).forward(module, inputs)
 
     def forms(self, layer: Any, names: dict[str, str], inputs: Tensor, backprops: Tensor) -> dict[str, CompactForm]:
         found: dict[str, CompactForm] = {}
@@ -67,23 +75,28 @@ class PerSampleRule(NamedTuple):
 class RecurrentRule:
     forms = staticmethod(recurrent_forms)
 
-    def is_batched(self, layer: nn.Module, inputs: Tensor) -> bool:
-        return inputs.ndim == 3
-
     def call(
-        self, layer: "LayerWithRule", records: int, tap: Tensor | None, *arguments: Any, **keywords: Any
-    ) -> Tapped:
+        self, layer: "LayerWithRule", vectoriser: Vectoriser | None, note: Note, input: Any, hx: Any = None
+    ) -> Any:
         module, like = cast(nn.RNNBase, layer.module), layer.parameters()[0].detach()
-        taps = [like.new_zeros((), requires_grad=True) if tap is None else tap]
-        sequences = arguments[0] if arguments else keywords.get("input")
-        if not (isinstance(sequences, Tensor) and sequences.ndim == 3):  # Packed records have no row of their own.
-            return Tapped(type(module).forward(module, *arguments, **keywords), taps[0], taps[0])
+        if not (vectoriser and torch.is_grad_enabled() and isinstance(input, Tensor) and input.ndim == 3):
+            return type(module).forward(module, input, hx)
+        axis, taps = 0 if module.batch_first else 1, []
 
-        def zeros(*shape: int) -> Tensor:
-            taps[0] = taps[0].expand(shape)
-            return taps[0]
+        def tapped(sequences: Tensor, *first: Tensor) -> Any:
+            records, states = len(sequences), tuple(folded(each, 1) for each in first)
 
-        return Tapped(*unrolled(module, zeros, *arguments, **keywords), taps[0])
+            def zeros(batch: int, steps: int, values: int) -> Tensor:
+                taps.append(like.new_zeros((), requires_grad=True).expand(records, batch // records * steps, values))
+                return taps[0].view(batch, steps, values)
+
+            start = states if len(states) > 1 else next(iter(states), None)
+            (outputs, last), multiplied = unrolled(module, zeros, folded(sequences, axis), start)
+            note(multiplied.view(records, -1, multiplied.shape[-1]), taps[0])
+            last = tree_map(lambda each: unfolded(each, 1, records), last)
+            return unfolded(outputs, axis, records), last
+
+        return vectoriser.on_all(tapped, input, *(() if hx is None else tree_leaves(hx)))
 
 
 def rule_for(layer: nn.Module) -> PerSampleRule | RecurrentRule | None:
@@ -204,6 +217,7 @@ _CONVOLUTION = PerSampleRule(
     is_batched=lambda layer, inputs: inputs.ndim == len(layer.kernel_size) + 2,
     weight=_convolution_weight,
     bias=_by_channel,
+    takes_positions=False,
 )
 _RULES: dict[type[nn.Module], PerSampleRule] = {
     nn.Linear: LINEAR,
@@ -236,6 +250,7 @@ _RULES: dict[type[nn.Module], PerSampleRule] = {
             layer, backprops * functional.group_norm(inputs, layer.num_groups, eps=layer.eps)
         ),
         bias=_by_channel,
+        takes_positions=False,
     ),
     nn.Embedding: PerSampleRule(
         forward=lambda layer, tokens: functional.embedding(tokens, layer.weight.detach()),
@@ -250,14 +265,6 @@ class LayerWithRule(NamedTuple):
     rule: PerSampleRule | RecurrentRule
     names: dict[str, str]
     """From each trainable parameter's name in the layer to its name in the model."""
-    is_common: bool = False
-    """It gets the same input for the whole batch, as an embedding of positions does."""
-
-    def for_each_record(self, inputs: Tensor, records: int) -> Tensor:
-        """A common input is given a row for each record. Otherwise their gradients would come back added up."""
-        if not self.is_common:
-            return inputs
-        return inputs.expand(records, *inputs.shape[inputs.ndim > 1 and len(inputs) == 1 :])
 
     def parameters(self) -> list[nn.Parameter]:
         return [getattr(self.module, name) for name in self.names]

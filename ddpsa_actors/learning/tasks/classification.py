@@ -14,8 +14,8 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.labels import IGNORED_LABEL, as_labels, indices, names_for
 from ddpsa_actors.learning.data.records import Array
+from ddpsa_actors.learning.isolation.loss import BatchLoss, PerRecord
 from ddpsa_actors.learning.losses import Loss, WeightedByLabel, class_scores, cross_entropy
-from ddpsa_actors.learning.per_record_loss import BatchLoss, PerRecord
 from ddpsa_actors.learning.tasks.answers import Choices, Undefined, from_logits
 from ddpsa_actors.learning.tasks.class_metrics import Outcomes
 from ddpsa_actors.learning.tasks.custom_losses import (

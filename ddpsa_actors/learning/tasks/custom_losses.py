@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ddpsa_actors.learning.data.labels import IGNORED_LABEL
+from ddpsa_actors.learning.isolation.loss import BatchLoss
 from ddpsa_actors.learning.losses import Loss, class_scores
-from ddpsa_actors.learning.per_record_loss import BatchLoss
 from ddpsa_actors.learning.tasks.answers import (
     Choices,
     Undefined,
@@ -107,9 +107,9 @@ class _Watch(TorchFunctionMode):
 
 def torch_loss_calls(loss: BatchLoss, outputs: Tensor, targets: Tensor) -> list[TorchLossCall]:
     """Returns those that the loss makes, or begins to make before it fails."""
-    targets = loss.targets_for(outputs, targets)
-    with _Watch() as watch, suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with loss.forgetting():
+        targets = loss.targets_for(outputs, targets).clone()
+    with loss.forgetting(), _Watch() as watch, suppress(Exception), warnings.catch_warnings(action="ignore"):
         loss.function(outputs, targets)
     return watch.calls
 
@@ -139,10 +139,6 @@ def _is_label(value: float, call: TorchLossCall) -> bool:
         return True
     is_by_class = target.ndim == 2 and target.shape[1] > 1 and call.name in ("cross_entropy", "kl_div", *_DISTANCES)
     return is_by_class and bool((target.argmax(1) == value).all() and (target.amax(1) > target.amin(1)).all())
-
-
-def is_torch_loss_module(loss: Loss) -> bool:
-    return type(loss).__module__ == nn.MSELoss.__module__
 
 
 def choices_by_trial(loss: Loss, outputs: Tensor, targets: Tensor) -> Callable[[Tensor, Tensor], Choices]:

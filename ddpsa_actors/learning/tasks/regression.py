@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.records import Array
+from ddpsa_actors.learning.isolation.loss import PerRecord
 from ddpsa_actors.learning.losses import Loss, squared_error
-from ddpsa_actors.learning.per_record_loss import PerRecord
 from ddpsa_actors.learning.tasks.answers import Undefined
 from ddpsa_actors.learning.tasks.custom_losses import AS_VALUES, TorchLossCall, require_best_at_targets
 from ddpsa_actors.learning.tasks.task import LazyMetrics, Tally, Task

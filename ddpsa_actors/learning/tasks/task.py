@@ -10,13 +10,12 @@ from torch.utils._pytree import tree_map_only
 
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.records import Array
+from ddpsa_actors.learning.isolation.loss import BatchLoss, PerRecord, is_torch_loss_module
 from ddpsa_actors.learning.losses import Loss
-from ddpsa_actors.learning.per_record_loss import BatchLoss, PerRecord
 from ddpsa_actors.learning.tasks.answers import Undefined
 from ddpsa_actors.learning.tasks.custom_losses import (
     TorchLossCall,
     call_on_the_labels,
-    is_torch_loss_module,
     torch_loss_calls,
 )
 

@@ -6,12 +6,19 @@ from typing import Any
 from ddpsa_actors.privacy.guarantee import observer_in_words
 from ddpsa_actors.privacy.ledger import rounded_up
 from ddpsa_actors.reports.text.cheat_rows import cheat_rows
+from ddpsa_actors.scenario.modes import SECRET
 
+SIMULATION = "This is a simulation and not for publication, because its randomness follows from the seed."
 Rows = list[tuple[str, str]]
 _NEGATIVE_R2 = (
     "An R² below 0 is worse than predicting the mean. Targets are never scaled, so large ones need a higher "
     "training.learning_rate or more rounds. To rule out the noise, try --set privacy.mechanism=none."
 )
+
+
+def is_simulation(*summaries: dict[str, Any]) -> bool:
+    """Says whether any of these runs drew from the seed."""
+    return any(each["privacy"].get("randomness") != SECRET for each in summaries if "privacy" in each)
 
 
 def run_rows(summary: dict[str, Any]) -> Rows:

@@ -5,7 +5,8 @@ from typing import Any
 
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.supplied import Metric, StudyArguments, Supplied
-from ddpsa_actors.scenario.loading import Source, load_scenario
+from ddpsa_actors.scenario.ignored_keys import given
+from ddpsa_actors.scenario.loading import Source, load_scenario, read_layers
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER, METRICS_BY_TASK
 from ddpsa_actors.scenario.schema import Scenario
 
@@ -17,7 +18,10 @@ def scenario_and_supplied(
 ) -> tuple[Scenario, Supplied]:
     supplied = Supplied.among(arguments, known)
     overrides = overrides_among(arguments)
-    return load_scenario(source, {**overrides, **implied_beside(overrides, supplied)}), supplied
+    changes = {**overrides, **implied_beside(source, overrides, supplied)}
+    if supplied.has_data:
+        return read_layers(source, changes, has_python_data=True).scenario(), supplied
+    return load_scenario(source, changes), supplied
 
 
 def overrides_among(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -27,8 +31,9 @@ def overrides_among(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
     return overrides if seed is None else {**overrides, "seed": seed}
 
 
-def implied_beside(overrides: Mapping[str, Any], supplied: Supplied) -> dict[str, Any]:
-    implied = supplied.implied_keys()
+def implied_beside(source: Source, overrides: Mapping[str, Any], supplied: Supplied) -> dict[str, Any]:
+    users = read_layers(source, overrides).users if supplied.data is not None else {}
+    implied = supplied.implied_keys(given(users, "data.target") is not None and given(users, "data.source") is None)
     if "data.partition" in implied and (partition := overrides.get("data.partition")) in ("iid", "dirichlet"):
         raise InputError(
             f'data.partition = "{partition}" has no effect: data= is a list with an entry for each client.'

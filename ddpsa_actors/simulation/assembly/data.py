@@ -22,6 +22,7 @@ from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import TABLES
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 
 _ARRAY_READERS: dict[str, ArrayReader] = {"npz": read_npz, "idx": read_idx}
 
@@ -32,6 +33,9 @@ def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecor
         raise InputError('data.partition is "list", so data= must come from Python, with an entry for each client.')
     if supplied.data is not None:
         source = _sources(scenario).from_python(supplied.data, "data")
+        if source.repeats and claims_epsilon(scenario, supplied):
+            raise InputError(f"{source.repeats} Epsilon would cover each copy alone, and so not hold for the record.")
+        source = replace(source, warnings=source.warnings + ([source.repeats] if source.repeats else []))
     elif settings.path is not None:
         source = _sources(scenario).from_files("path")
     elif settings.source == "dataframe":

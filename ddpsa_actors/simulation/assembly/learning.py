@@ -1,6 +1,5 @@
 """The learner and the evaluator, which are the costly part of a simulation. Runs can share them."""
 
-import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -15,20 +14,19 @@ from ddpsa_actors.learning.local_training import LocalSgd
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.cohorts import sampling_could_amplify
-from ddpsa_actors.runtime.streams import Streams, streams_of
-from ddpsa_actors.scenario.modes import COMMON_BOUNDS, SECRET
+from ddpsa_actors.runtime.streams import Key, Streams, streams_of
+from ddpsa_actors.scenario.loading import with_seeded_default
+from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics
-from ddpsa_actors.simulation.assembly.losses import checked_loss
+from ddpsa_actors.simulation.assembly.checks import about_model, checked_loss, refuse_held_records
 from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 from ddpsa_actors.simulation.assembly.memory import require_memory_for
 from ddpsa_actors.simulation.assembly.privacy import placement_for, unit_for
 from ddpsa_actors.simulation.assembly.problem import problem_for
 
 MakeLearner = Callable[[Problem, LearnerSettings], Learner]
-_KEY_BYTES = 32
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class LearningParts:
     evaluator: Evaluator
     supplied: Supplied
     warnings: list[str]
-    key: bytes | None = field(repr=False)
+    key: Key | None = field(repr=False)
     """The key of all secret draws, or None if they follow from the seed."""
     public_counts: Ints | None = None
     """Each client's number of records as the parties are told it, where an audit has added some."""
@@ -49,13 +47,21 @@ def prepare_learning(
     supplied: Supplied,
     make_learner: MakeLearner = Learner,
     store: FeatureStore | None = None,
-    key: bytes | None = None,
+    key: Key | None = None,
 ) -> LearningParts:
     """`key` is that of a secret run which goes on. A new one gets its own from the operating system."""
     if key is None and scenario.privacy.randomness == SECRET:
-        key = secrets.token_bytes(_KEY_BYTES)
+        key = Key.fresh()
     custom_metrics(scenario, supplied)  # A mistake there shows before the data is read.
-    return learning_around(problem_for(scenario, supplied, store), scenario, supplied, make_learner, key)
+    problem = problem_for(scenario, supplied, store)
+    if claims_epsilon(scenario, supplied):
+        refuse_held_records(problem, supplied.data)
+    return learning_around(problem, scenario, supplied, make_learner, key)
+
+
+def repeatable_learning(scenario: Scenario, supplied: Supplied) -> LearningParts:
+    """A probe, an audit or a check publishes nothing, so it draws from the seed unless the scenario itself says not."""
+    return prepare_learning(with_seeded_default(scenario), supplied)
 
 
 def learning_around(
@@ -63,21 +69,21 @@ def learning_around(
     scenario: Scenario,
     supplied: Supplied,
     make_learner: MakeLearner = Learner,
-    key: bytes | None = None,
+    key: Key | None = None,
 ) -> LearningParts:
     metrics = custom_metrics(scenario, supplied)
     require_memory_for(scenario, problem.dataset, Layout(problem.model).size, bytes_in(problem.model))
     warnings = problem.dataset.warnings + checked_loss(problem)
     with problem.torch_settings.scoped():
         learner = make_learner(
-            problem, learner_settings(scenario, problem.dataset.sizes, streams_of(scenario.seed, key), supplied)
+            problem, learner_settings(scenario, problem.dataset.sizes, streams_of(scenario.seed, key))
         )
         evaluator = Evaluator(problem, learner.engine.chunk_records, metrics, scenario.stopping.metric)
-    warnings += learner.engine.strategy.warnings
+        warnings += about_model(problem, learner.engine)
     return LearningParts(problem, learner, evaluator, supplied, warnings, key)
 
 
-def learner_settings(scenario: Scenario, record_counts: Ints, streams: Streams, supplied: Supplied) -> LearnerSettings:
+def learner_settings(scenario: Scenario, record_counts: Ints, streams: Streams) -> LearnerSettings:
     training, watched = scenario.training, frozenset(map(index_of, scenario.observe.clients))
     sgd = local_sgd(scenario, record_counts) if scenario.privacy.unit == "client" else None
     return LearnerSettings(
@@ -87,8 +93,6 @@ def learner_settings(scenario: Scenario, record_counts: Ints, streams: Streams, 
         watched,
         training.memory_gb,
         streams,
-        has_trait(scenario, COMMON_BOUNDS),
-        claims_epsilon(scenario, supplied),
     )
 
 

@@ -73,12 +73,6 @@ def compression_for(scenario: Scenario, supplied: Supplied, groups: Sequence[Gro
     for method in ("compress", "expand"):
         if getattr(kind, method) is getattr(Compressor, method):
             raise InputError(f"{kind.__name__} must define {method}(values, round, state).")
-    # All copies would share a container that the class holds, and so pass one client's data to the next.
-    for name in dir(kind):
-        if isinstance(shared := getattr(kind, name, None), dict | list | set | np.ndarray) and not name.startswith(
-            "__"
-        ):
-            vars(compressor).setdefault(name, shared)
     return Compression.of(kind.__name__, compressor, groups, precedes_clipping)
 
 

@@ -14,15 +14,12 @@ from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.dataset import Extract
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.extractor import Extractor, FeatureStore
-from ddpsa_actors.learning.gradients.strategy import TrialTerms
 from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.runtime.streams import Streams
-from ddpsa_actors.scenario.modes import COMMON_BOUNDS, NOISE
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.scenario.user_code import imported_neighbours, load_reference, source_file
 
 # A factory's file runs once in a process, and may choose torch's default type as it does.
@@ -80,9 +77,7 @@ def extractor_for(scenario: Scenario, state: TorchSettings) -> Extractor | None:
         module = from_factory(reference, "model.features", Streams(scenario.seed).integer("model/features"))
         files = source_file(reference), *sorted(imported_neighbours(source_file(reference)))
         code = hashlib.sha256(b"".join(each.read_bytes() for each in files) + reference.rpartition(":")[2].encode())
-        is_private = has_trait(scenario, COMMON_BOUNDS)
-        terms = TrialTerms(is_private=is_private, claims_epsilon=is_private and has_trait(scenario, NOISE))
-        return Extractor(copied(module, "model.features"), state, code.hexdigest(), terms)
+        return Extractor(copied(module, "model.features"), state, code.hexdigest())
 
 
 def extracting(extractor: Extractor, store: FeatureStore | None, memory_gb: float) -> Extract:

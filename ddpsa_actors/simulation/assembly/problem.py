@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,8 +19,9 @@ from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.learning.data.labels import relabelled, weights_by_class
 from ddpsa_actors.learning.data.records import BYTES_PER_PARAMETER, parts_of, require_memory
 from ddpsa_actors.learning.extractor import FeatureStore
-from ddpsa_actors.learning.inputs import Inputs, mapped, tensors_of, working_dtype
-from ddpsa_actors.learning.layout import Layout, copy_of
+from ddpsa_actors.learning.inputs import mapped, tensors_of, working_dtype
+from ddpsa_actors.learning.isolation.kept_state import Snapshot
+from ddpsa_actors.learning.layout import Layout, copy_of, is_shared
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.models import Architecture, Cnn, Linear, Mlp, Shape
 from ddpsa_actors.learning.problem import Problem
@@ -120,25 +122,31 @@ def _in_a_type_that_works(problem: Problem) -> Problem:
 
 
 def _require_fitting_records(problem: Problem) -> None:
-    """Whole numbers keep their type, since they may be tokens. A model that needs fractions gets a message."""
+    """Whole numbers keep their type, since they may be tokens. A model that needs another form gets a message."""
     x, _ = problem.tensors(Records(*(np.zeros_like(array[:1]) for array in problem.dataset.train)))
-    if not (whole := [each.dtype for each in tensors_of(x) if not each.is_floating_point()]):
-        return
     model = copy_of(problem.model).eval()
+    snapshot = Snapshot(model, skips=is_shared)
 
-    def takes(records: Inputs) -> bool:
-        with torch.no_grad(), suppress(Exception):
-            model(records.clone())
+    def takes(records: Any) -> bool:
+        with torch.no_grad(), suppress(Exception), snapshot.restored_afterwards():
+            model(records)
             return True
         return False
 
-    if not any(takes(records) for records, _ in problem.public_records()):
-        for dtype, advice in (
-            (working_dtype(model), "fractions. Convert them, as with x.float(), or x / 255 for images"),
-            (torch.int64, "int64. Convert them with x.long()"),
-        ):
-            if takes(mapped(partial(_converted, whole[0], dtype), x)):
-                raise InputError(f"The records hold whole numbers of type {whole[0]}, and the model needs {advice}.")
+    if any(takes(records.clone()) for records, _ in problem.public_records()):
+        return
+    if isinstance(x, torch.Tensor) and takes(defaultdict(x.clone)):
+        raise InputError(
+            "The model's forward takes a dict, and gets a tensor, since a record has just one input. To keep the dict, "
+            'let the dataset return ({"name": x}, y).'
+        )
+    whole = [each.dtype for each in tensors_of(x) if not each.is_floating_point()]
+    for dtype, advice in (
+        (working_dtype(model), "fractions. Convert them, as with x.float(), or x / 255 for images"),
+        (torch.int64, "int64. Convert them with x.long()"),
+    ):
+        if whole and takes(mapped(partial(_converted, whole[0], dtype), x)):
+            raise InputError(f"The records hold whole numbers of type {whole[0]}, and the model needs {advice}.")
 
 
 def _converted(old: torch.dtype, new: torch.dtype, values: torch.Tensor) -> torch.Tensor:

@@ -75,6 +75,11 @@ def _from_2(old: Json) -> Json:
     return {key: value for key, value in old.items() if key != "results"} | {"format": 3, "origin": origin}
 
 
+def _from_3(old: Json) -> Json:
+    """Format 3 did not say where it was computed."""
+    return old | {"format": 4, "platforms": [{}]}
+
+
 def _plain(value: Any) -> Any:
     """Undoes format 1's tags, but for references to messages."""
     match value:
@@ -87,5 +92,5 @@ def _plain(value: Any) -> Any:
     return value
 
 
-_STEPS: dict[int, Callable[[Json], Json]] = {1: _from_1, 2: _from_2}
+_STEPS: dict[int, Callable[[Json], Json]] = {1: _from_1, 2: _from_2, 3: _from_3}
 """By the format that each starts from."""

@@ -1,12 +1,13 @@
-"""What release 75e2cd4 wrote differently about a run's data and model."""
+"""What earlier releases wrote differently about a run's data and model."""
 
-import hashlib
+import copy
+from contextlib import suppress
 from typing import Any
 
-import safetensors.torch
 from torch import Tensor
 
-from ddpsa_actors.learning.layout import saved_tensors
+from ddpsa_actors.learning.inputs import varied_rows
+from ddpsa_actors.learning.isolation.kept_state import Snapshot
 from ddpsa_actors.learning.models import Shape, weights_by_layer
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import dataset_for
@@ -25,11 +26,14 @@ def migrated_description(
 
 
 def earlier_fingerprint(what: str, scenario: Scenario, learning: LearningParts) -> str | None:
-    """That release held every table in float64, whatever the model's type, and hashed a model's file."""
+    """Format 1 held every table in float64, and up to format 3 a few records' losses were taken as one batch."""
     if what == "input data":
         return dataset_for(scenario, learning.supplied).fingerprint()
-    if what == "starting model":
-        return hashlib.sha256(safetensors.torch.save(saved_tensors(learning.problem.model))).hexdigest()
+    if what == "behaviour of the model or loss":
+        problem, x, y = learning.problem, learning.learner.x, learning.learner.y
+        model, rows = copy.deepcopy(problem.model).eval(), varied_rows(x)
+        with problem.torch_settings.scoped(), Snapshot(model).restored_afterwards(), suppress(Exception):
+            return " ".join(f"{loss:.4g}" for loss in problem.loss(model(x[rows]), y[rows]).tolist())
     return None
 
 

@@ -12,6 +12,7 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.gradients.hooked_pass import hooked_pass
 from ddpsa_actors.learning.inputs import rows_of_values
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.threats.attacks.side_information import SideInformation, root_mean_square, unit
 from ddpsa_actors.threats.knowledge import Knowledge
@@ -98,7 +99,10 @@ def _own_part(records: Floats, average: Floats) -> Floats:
 def _first_linear_layer(side: SideInformation, x: Tensor) -> tuple[slice, slice] | None:
     """Returns where the weight and bias of a linear layer that takes the record itself lie in an update."""
     engine, y = side.engine, side.reference[1]
-    for layer, inputs, _ in hooked_pass(engine.model, engine.loss, engine.strategy.with_rules, x.clone(), y).hooked:
+    if engine.strategy.is_looped:
+        return None
+    found = hooked_pass(engine.isolated, engine.strategy.with_rules, engine.strategy.others, x, y, Draws.of(x, y))
+    for layer, inputs, _ in found.hooked:
         if isinstance(layer.module, nn.Linear) and len(layer.names) == 2 and torch.equal(inputs, x.reshape(len(x), -1)):
             return engine.layout.spans[layer.names["weight"]], engine.layout.spans[layer.names["bias"]]
     return None
@@ -123,7 +127,7 @@ def _match_gradient(side: SideInformation, x: Tensor, update: Floats, count: int
     optimizer = torch.optim.Adam([records, *([targets] if targets.requires_grad else [])], lr=0.2 * spread)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _MATCHING_STEPS)
     for _ in range(_MATCHING_STEPS):
-        loss = engine.loss(engine.model(records * 1), targets).sum()
+        loss = engine.isolated.total_loss(records, targets)
         found = torch.autograd.grad(
             loss, list(engine.layout.parameters.values()), create_graph=True, materialize_grads=True
         )

@@ -17,7 +17,7 @@ from ddpsa_actors.privacy.cohorts import CyclicCohorts
 from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.scenario.modes import SECRET, is_custom
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.assembly.learning import repeatable_learning
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing import neighbours
@@ -58,8 +58,8 @@ def audit(
 
         if trials != _TRIALS:
             raise InputError("An audit with canaries is one run, in which each canary is a trial. Give no trials.")
-        return audit_with_canaries(loaded, prepare_learning(loaded, supplied), operator.index(canaries), actors)
-    simulation = Simulation(loaded.without_adversaries(), prepare_learning(loaded, supplied), actors=actors)
+        return audit_with_canaries(loaded, repeatable_learning(loaded, supplied), operator.index(canaries), actors)
+    simulation = Simulation(loaded.without_adversaries(), repeatable_learning(loaded, supplied), actors=actors)
     subject = _Subject(simulation)
     if not 1 <= trials <= (most := MAX_CLIENT_TRIALS // (1 if whole_run else subject.clients)):
         raise InputError(f"Trials must lie between 1 and {most:,} when each takes {subject.clients} clients.")

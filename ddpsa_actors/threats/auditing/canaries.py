@@ -61,9 +61,6 @@ class CanaryLearner(Learner):
         """What each client's real units add to the canaries' coordinates in the latest round."""
         self.was_asked = False
 
-    def require_no_kept_state(self) -> None:
-        self._real.require_no_kept_state()
-
     def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
         real, others = (
             [each for each in cohort if (each < self._real_clients) == is_real] for is_real in (True, False)

@@ -106,7 +106,7 @@ def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, cl
     unsampled = load_scenario(simulation.scenario, {"training.sample_rate": 1.0})
 
     def learner_on(data: Problem) -> Learner:
-        return Learner(data, learner_settings(unsampled, data.dataset.sizes, streams, supplied))
+        return Learner(data, learner_settings(unsampled, data.dataset.sizes, streams))
 
     def clip(learner: Learner, clients: Iterable[int]) -> Iterator[Clipped]:
         executor = BatchExecutor(kind, setup, Contexts(setup, streams), learner)
@@ -118,8 +118,8 @@ def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, cl
                 yield clipped
 
     learner = learner_on(problem)
-    if learner.engine.strategy.is_random and (extra := problem.dataset.sizes[0] - 1) > 0:
-        # Removing one record would redraw the others' masks, and the inputs would be no neighbours.
+    if learner.engine.strategy.draws_by_place and (extra := problem.dataset.sizes[0] - 1) > 0:
+        # Removing one record would redraw the others' random numbers, and the inputs would be no neighbours.
         learner = learner_on(_removed(problem, np.arange(extra)))
     present, *others = clip(learner, range(clients))
     reads_records = plan.clipper.rule.reads_records

@@ -3,20 +3,25 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from enum import Enum, auto
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from ddpsa_actors.learning.layout import copy_of
+from ddpsa_actors.learning.isolation.kept_state import Snapshot
+from ddpsa_actors.learning.isolation.vectorised import Vectoriser
+from ddpsa_actors.learning.layout import copy_of, is_shared
 from ddpsa_actors.learning.losses import Loss
+from ddpsa_actors.learning.torch_settings import seed_torch
 
 # In order of preference. The last two serve `outputs.squeeze()`, which drops the axis of a batch of one.
 _TARGET_FORMS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
@@ -42,6 +47,20 @@ class BatchLoss:
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.function(outputs, self.targets_for(outputs, targets))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name != "snapshot"}
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.function, skips=is_shared)
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """Afterwards the loss is as it was given. The backward pass keeps copies of what is put back."""
+        has_state = self.snapshot.has_tensors and not is_torch_loss_module(self.function)
+        with self.snapshot.restored_afterwards(), saved_tensors_hooks(_copy, _as_is) if has_state else nullcontext():
+            yield
 
     def targets_for(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return _TARGET_FORMS[self.form_for(outputs, targets)](outputs, targets)
@@ -78,6 +97,18 @@ class BatchLoss:
         return math.inf
 
 
+def is_torch_loss_module(loss: Loss) -> bool:
+    return type(loss).__module__ == nn.MSELoss.__module__
+
+
+def _copy(saved: Tensor) -> Tensor:
+    return saved.detach().clone()
+
+
+def _as_is(saved: Tensor) -> Tensor:
+    return saved
+
+
 class _Broadcasts(TorchFunctionMode):
     """It counts the operations that pair each of so many values with several others."""
 
@@ -95,7 +126,10 @@ class _Broadcasts(TorchFunctionMode):
 
 
 class PerRecord:
-    """This calls the user's loss on batches of one record, so that no reduction or broadcast can mix records."""
+    """This calls the user's loss on batches of one record, so that no reduction or broadcast can mix records.
+
+    Whatever the loss keeps in attributes is put back after each call.
+    """
 
     def __init__(self, loss: Loss) -> None:
         self._ignored: int | None = None
@@ -109,21 +143,32 @@ class PerRecord:
         self._loss = BatchLoss(loss)
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if len(targets) == 1:
-            return self._of_one(outputs, targets)[None]
-        if not isinstance(outputs, Tensor) and not all(isinstance(each, Tensor) for each in tree_leaves(outputs)):
-            return self._one_by_one(outputs, targets)  # As when a language model also returns its cache.
-        self._loss.form_for(outputs, targets)  # Its trial cannot run inside vmap.
-        batches_of_one = tree_map(lambda each: each[:, None], (outputs, targets))
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
-                return torch.vmap(self._of_one)(*batches_of_one)
-        except RuntimeError:  # The loss branches on its values.
-            return self._one_by_one(outputs, targets)
+        with self._loss.forgetting():
+            self._loss.form_for(outputs, targets)  # Its trial cannot run inside vmap.
+        if all(each.shape[:1] == targets.shape[:1] for each in tree_leaves(outputs) if isinstance(each, Tensor)):
+            leaves, structure = tree_flatten(outputs)
 
-    def _one_by_one(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return torch.stack([self._of_one(*_record(row, outputs, targets)) for row in range(len(targets))])
+            def of_one(tensors: list[Tensor], target: Tensor) -> Tensor:
+                own = iter(tensors)
+                record = [next(own) if isinstance(each, Tensor) else each for each in leaves]
+                return self._of_one(tree_unflatten(record, structure), target)
+
+            # A loss that branches on its values fails here, whatever they are.
+            with suppress(Exception), self._loss.forgetting():
+                rows = [each[:, None].clone() for each in leaves if isinstance(each, Tensor)]
+                return Vectoriser(len(targets))(of_one, rows, targets[:, None].clone())
+        return torch.stack(list(self._one_by_one(outputs, targets)))
+
+    def _one_by_one(self, outputs: Tensor, targets: Tensor) -> Iterator[Tensor]:
+        generators, seeds = self._loss.snapshot.generators, torch.randint(2**62, [len(targets)], device="cpu")
+        with generators.borrowed():
+            for row, seed in enumerate(seeds.tolist()):  # How much one record draws must not move the next.
+                generators.seed(seed)
+                seed_torch(seed, targets.device)
+                own, target = (outputs, targets) if len(targets) == 1 else _record(row, outputs, targets)
+                with self._loss.forgetting():
+                    loss = self._of_one(tree_map_only(Tensor, torch.clone, own), target.clone()).clone()
+                yield loss
 
     def _of_one(self, outputs: Tensor, target: Tensor) -> Tensor:
         losses = self._loss(outputs, target)

@@ -1,0 +1,272 @@
+"""A model and its loss, as training, evaluation and prediction call them: on batches of one record.
+
+    stock layers only    the whole batch at once, which is the same thing
+    most other models    every record at once under `vmap`
+    any model            a loop
+
+Each pass, and each record of a loop, starts from the model as it was given.
+"""
+
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from ddpsa_actors.errors import DdpsaError, InputError, describe
+from ddpsa_actors.learning.inputs import Inputs, mapped
+from ddpsa_actors.learning.isolation.draws import Draws
+from ddpsa_actors.learning.isolation.kept_state import Snapshot
+from ddpsa_actors.learning.isolation.loss import PerRecord
+from ddpsa_actors.learning.isolation.stock import is_stock
+from ddpsa_actors.learning.isolation.vectorised import Vectoriser, constant
+from ddpsa_actors.learning.layout import is_shared
+from ddpsa_actors.learning.losses import Loss
+from ddpsa_actors.learning.torch_settings import random_state, seed_torch
+
+_NOT_THE_USERS = {Path(torch.__file__).parent, Path(__file__).parents[2]}
+
+Forward = Callable[..., Any]
+StandIns = Callable[[Vectoriser | None], Mapping[nn.Module, Forward]]
+"""It gives some layers another `forward` for one pass, which is vectorised unless it gets None."""
+
+
+class NeedsLoop(Exception):
+    """The model cannot take all records at once. The message says what stands in the way."""
+
+
+class Answers(NamedTuple):
+    outputs: Any
+    """Each of its tensors has a row for each record."""
+    losses: Tensor
+    """It is empty without targets."""
+
+
+class IsolatedModel:
+    """It owns `model` from here on. Only the values of the trainable parameters may still be changed."""
+
+    def __init__(self, model: nn.Module, loss: Loss | None = None) -> None:
+        self.module, self.loss = model, loss
+        self._stock_axes: dict[int, bool] = {}
+        self._has_own_weights = False
+        self._shapes_of_two: list[torch.Size] | None = None
+        self._writes_in_place = any(getattr(each, "inplace", False) for each in model.modules())
+        # Their usual paths look at the values of an attention mask, to save work where it hides nothing.
+        self._is_exported = any(type(each).__module__.startswith("transformers.") for each in model.modules())
+        self.rewritten: set[int] = set()
+        """The identity of each tensor that the model has changed, and that was put back."""
+        self.has_drawn_by_place = False
+        """Whether a pass has drawn random numbers for all its records in turn, as any draw but dropout does."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IsolatedModel, (self.module, self.loss)
+
+    def takes_batches(self, x: Inputs) -> bool:
+        """Says whether the model is made of stock layers that keep such records apart."""
+        if isinstance(x, Tensor) and x.ndim not in self._stock_axes:
+            self._stock_axes[x.ndim] = is_stock(self.module, x.ndim)
+        return isinstance(x, Tensor) and self._stock_axes[x.ndim]
+
+    def answers(self, x: Inputs, y: Tensor | None = None) -> Answers:
+        """Returns what the model says of each record alone, without gradients."""
+        draws = Draws.of(x)
+        with torch.no_grad():
+            with suppress(NeedsLoop), self.all_at_once(x, y, draws) as found:
+                return found
+            outputs, losses = zip(*self.one_by_one(x, y, draws), strict=True)
+        return Answers(end_to_end(outputs), torch.cat(losses))
+
+    def total_loss(self, x: Inputs, y: Tensor) -> Tensor:
+        """Returns the sum of the losses for an attacker, who differentiates it twice and by the records too."""
+        with suppress(NeedsLoop), self.all_at_once(x, y, Draws.of(x)) as found:
+            return found.losses.sum()
+        return torch.cat([each.losses for each in self.one_by_one(x, y, Draws.of(x))]).sum()
+
+    def summed_gradient(self, x: Inputs, y: Tensor, draws: Draws, of: list[Any]) -> tuple[float, list[Tensor]]:
+        """Returns the sum of the records' losses, and its gradients, which are none if it depends on no parameter."""
+
+        def of_all(losses: Tensor) -> tuple[float, list[Tensor]]:
+            found = torch.autograd.grad(losses.sum(), of, materialize_grads=True) if losses.requires_grad else ()
+            return losses.sum().item(), [each.to_dense() for each in found]
+
+        with suppress(NeedsLoop), self.all_at_once(x, y, draws) as answers:
+            return of_all(answers.losses)
+        total, gradients = 0.0, list[Tensor]()
+        for loss, more in (of_all(each.losses) for each in self.one_by_one(x, y, draws)):
+            total, gradients = total + loss, added(gradients, more)
+        return total, gradients
+
+    @contextmanager
+    def all_at_once(
+        self,
+        x: Inputs,
+        y: Tensor | None,
+        draws: Draws,
+        stand_ins: StandIns = lambda vectoriser: {},
+        own_copies: Mapping[Tensor, Tensor] | None = None,
+    ) -> Iterator[Answers]:
+        """Yields the answers, to be differentiated inside the block. It raises `NeedsLoop` if either step fails.
+
+        `own_copies` has [records, ...] copies of some parameters, whose gradients are then each record's own.
+        """
+        if self.takes_batches(x) and not own_copies:
+            with _standing_in(stand_ins(None)):
+                outputs = self.module(x.clone() if self._writes_in_place else x)
+            with self._seeded(draws, x.device) if self._has_users_loss else nullcontext():
+                found = self._with_losses(outputs, y)
+            yield found
+            return
+        self._find_shapes_of_two(x)
+        snapshot, versions = self._snapshot, [each._version for each in self._shared.values()]
+        try:
+            with snapshot.restored_afterwards():
+                with self._seeded(draws, x.device):
+                    found = self._with_losses(self._vectorised(x, draws, stand_ins, own_copies or {}), y)
+                yield found
+        except (MemoryError, torch.OutOfMemoryError, NeedsLoop):
+            raise
+        except Exception as error:
+            raise NeedsLoop(_obstacle(error)) from error
+        finally:
+            self.rewritten |= snapshot.rewritten
+            for (name, each), version in zip(self._shared.items(), versions, strict=True):
+                if each._version != version:
+                    raise InputError(f"The model writes into its frozen parameter {name!r}. Make that a buffer.")
+
+    @contextmanager
+    def _seeded(self, draws: Draws, device: torch.device) -> Iterator[None]:
+        generators, seed = self._snapshot.generators, draws.seed_of_pass()
+        with generators.borrowed(with_torch=False):
+            generators.seed(seed % 2**63, with_torch=False)
+            seed_torch(seed, device)
+            before = random_state(device)
+            yield
+            self.has_drawn_by_place |= generators.has_own or not torch.equal(before, random_state(device))
+
+    def _vectorised(self, x: Inputs, draws: Draws, stand_ins: StandIns, own_copies: Mapping[Tensor, Tensor]) -> Any:
+        vectoriser, numbers = Vectoriser(len(x), draws, self._is_exported), {id(p): n for n, p in enumerate(own_copies)}
+
+        def of_one(record: Inputs, copies: list[Tensor]) -> Any:
+            for table, name, parameter in self._places if copies else ():  # The snapshot puts them back.
+                if id(parameter) in numbers:
+                    table[name] = copies[numbers[id(parameter)]]
+            return self.module(record)
+
+        with _standing_in(stand_ins(vectoriser)), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            outputs = vectoriser(of_one, x[:, None].clone(), list(own_copies.values()))
+        if outputs is None or not self._has_rows([each[1:] for each in _shapes_in(outputs)]):
+            raise NeedsLoop("outputs that are not tensors with a row for each record")
+        return tree_map_only(Tensor, lambda each: each.squeeze(1) if each.shape[1:2] == (1,) else each, outputs)
+
+    def one_by_one(self, x: Inputs, y: Tensor | None, draws: Draws) -> Iterator[Answers]:
+        """Yields each record's answers, to be differentiated before the next is asked for."""
+        if not self._has_own_weights:  # Here a record can be written anywhere, and these are still the user's.
+            for each in self._shared.values():
+                each.data = each.data.clone()
+            self._has_own_weights = True
+        self._find_shapes_of_two(x)
+        snapshot = Snapshot(self.module)
+        with snapshot.generators.borrowed():
+            for row, seed in enumerate(draws.seeds_of_records()):
+                with snapshot.restored_afterwards():
+                    snapshot.generators.seed(seed)
+                    seed_torch(seed, x.device)
+                    outputs = self.module(x[row : row + 1].clone())
+                    rows = tree_map_only(Tensor, _as_row, outputs)
+                    given = rows if self._has_rows(_shapes_in(outputs)) else outputs
+                    losses = self._with_losses(given, None if y is None else y[row : row + 1]).losses
+                    yield Answers(tree_map(_detached, rows), losses)
+        self.rewritten |= snapshot.rewritten
+
+    def _with_losses(self, outputs: Any, y: Tensor | None) -> Answers:
+        if y is None or self.loss is None:
+            return Answers(outputs, torch.empty(0))
+        return Answers(outputs, self.loss(outputs, y))
+
+    @property
+    def _has_users_loss(self) -> bool:
+        return isinstance(getattr(self.loss, "loss", self.loss), PerRecord)
+
+    def _has_rows(self, shapes: list[torch.Size]) -> bool:
+        """Says whether one record's outputs are rows for the loss, as they are if `squeeze()` dropped that axis."""
+        pairs = zip(shapes, self._shapes_of_two or (), strict=False)
+        return all(one[:1] in ((), (1,)) or two == (2, *one) for one, two in pairs)
+
+    def _find_shapes_of_two(self, like: Inputs) -> None:
+        """A user's loss may need the outputs in the very shape that the model gives them. No record is used."""
+        if self._shapes_of_two is None and self._has_users_loss:
+            self._shapes_of_two, snapshot = [], self._snapshot
+            with suppress(Exception), torch.no_grad(), snapshot.restored_afterwards(), snapshot.generators.borrowed():
+                self._shapes_of_two = _shapes_in(self.module(mapped(lambda t: t.new_ones(2, *t.shape[1:]), like)))
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        """Under `vmap` no record can be written into a tensor that was there before, so the weights are left out."""
+        return Snapshot(self.module, skips=lambda each: each.requires_grad or is_shared(each))
+
+    @cached_property
+    def _shared(self) -> dict[str, nn.Parameter]:
+        return {name: each for name, each in self.module.named_parameters() if is_shared(each)}
+
+    @cached_property
+    def _places(self) -> list[tuple[Any, str, Tensor | None]]:
+        return [(each._parameters, *place) for each in self.module.modules() for place in each._parameters.items()]
+
+
+def added(gradients: list[Tensor], more: list[Tensor]) -> list[Tensor]:
+    """Adds two lists of gradients, of which an empty one stands for zeros."""
+    return list(torch._foreach_add(gradients, more)) if gradients and more else gradients or more
+
+
+def end_to_end(parts: Any) -> Any:
+    """Joins the outputs of several passes. What differs in its form from one to the next is None."""
+
+    def joined(*leaves: Any) -> Any:
+        return torch.cat(leaves) if isinstance(leaves[0], Tensor) else leaves[0]
+
+    try:
+        return tree_map(joined, *parts)
+    except (RuntimeError, TypeError, ValueError):
+        return None
+
+
+def _shapes_in(outputs: Any) -> list[torch.Size]:
+    return [each.shape for each in tree_leaves(outputs) if isinstance(each, Tensor)]
+
+
+def _as_row(output: Tensor) -> Tensor:
+    return output if output.shape[:1] == (1,) else output[None]
+
+
+def _detached(leaf: object) -> object:
+    """An output may be a view of the model's own state, which is about to be put back."""
+    return leaf.detach().clone() if isinstance(leaf, Tensor) else constant(leaf)
+
+
+@contextmanager
+def _standing_in(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
+    patched = {layer: vars(layer)["forward"] for layer in forwards if "forward" in vars(layer)}
+    for layer, forward in forwards.items():
+        vars(layer)["forward"] = forward
+    try:
+        yield
+    finally:
+        for layer in forwards:
+            vars(layer).pop("forward", None)
+        for layer, forward in patched.items():
+            vars(layer)["forward"] = forward
+
+
+def _obstacle(error: Exception) -> str:
+    """Names the last line of the user's code or of a library's that ran."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [each for each in frames if _NOT_THE_USERS.isdisjoint(Path(each.filename).parents) and each.line]
+    theirs = [each for each in theirs if Path(each.filename).name != "contextlib.py"]
+    if not theirs or isinstance(error, DdpsaError):
+        return f"{describe(error):.120}"
+    return f"`{theirs[-1].line:.120}` in line {theirs[-1].lineno} of {Path(theirs[-1].filename).name}"
