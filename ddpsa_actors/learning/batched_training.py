@@ -4,6 +4,7 @@ A client's weights are the round's, less one outer product for each record of it
 each large matrix product, and a client's weights are never materialised until its update is.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -68,9 +69,9 @@ class _Reads(TorchFunctionMode):
 class _Drift:
     """This holds how far one layer has moved for each client, as the sum of backprops[i] times inputs[i]."""
 
-    def __init__(self, layer: LayerWithRule, clients: int, has_same_inputs: bool, called: list[nn.Module]) -> None:
-        """`called` is shared by a model's layers, which enter themselves as they run."""
-        self.layer, self._clients, self._has_same_inputs, self._called = layer, clients, has_same_inputs, called
+    def __init__(self, layer: LayerWithRule, clients: int, is_constant: Callable[[Tensor], bool]) -> None:
+        """`is_constant` says whether such inputs are the same in every step."""
+        self.layer, self._clients, self._is_constant = layer, clients, is_constant
         self._weight, self._bias = (getattr(layer.module, name) for name in ("weight", "bias"))
         outputs, inputs = self._weight.shape
         self._inputs, self._backprops = (self._weight.new_zeros(clients, 0, width) for width in (inputs, outputs))
@@ -80,8 +81,7 @@ class _Drift:
         own = inputs.reshape(self._clients, -1, inputs.shape[1])
         # Without sampling, the first layer meets the same inputs in every step. To compare them instead would
         # let one client's records decide how the others' are rounded.
-        self._is_repeat = self._has_same_inputs and self._called[:1] == [module]
-        self._called.append(module)
+        self._is_repeat = len(self._inputs[0]) > 0 and self._is_constant(inputs)
         if not self._is_repeat:
             bias = None if self._bias is None else self._bias.detach()
             self._at_start = functional.linear(inputs, self._weight.detach(), bias)
@@ -126,9 +126,11 @@ class BatchedTrainer(StandardTrainer):
         records, engine, sgd, clients = self.records, self.records.engine, self.sgd, len(batch.clients)
         layout, like = engine.layout, next(iter(engine.layout.parameters.values())).detach()
         layout.load(batch.weights)
-        called: list[nn.Module] = []
-        has_same_inputs = sgd.takes_all_records and engine.isolated.takes_batches(records.x[:1])
-        drifts = [_Drift(layer, clients, has_same_inputs, called) for layer in engine.strategy.with_rules]
+
+        def is_constant(inputs: Tensor) -> bool:
+            return sgd.takes_all_records and engine.isolated.is_as_given(inputs)
+
+        drifts = [_Drift(layer, clients, is_constant) for layer in engine.strategy.with_rules]
         layers = [each.layer._replace(rule=LINEAR._replace(forward=each.forward)) for each in drifts]
         updates, step_sizes = (
             like.new_empty(clients, layout.size),

@@ -14,8 +14,8 @@ from ddpsa_actors.learning.adapting import as_given
 from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.learning.extractor import Extractor
 from ddpsa_actors.learning.inputs import Inputs, as_input, as_inputs
-from ddpsa_actors.learning.isolation.kept_state import Snapshot
-from ddpsa_actors.learning.layout import Layout, is_shared
+from ddpsa_actors.learning.isolation.kept_state import Snapshot, left_as_it_is
+from ddpsa_actors.learning.layout import Layout, copy_of, is_shared
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.reachable import closures, items
 from ddpsa_actors.learning.tasks.task import Task
@@ -93,6 +93,12 @@ class Problem:
                 yield self.tensors(Records(*(array[:count] for array in records)))
         for blank in (np.ones, np.zeros):
             yield self.tensors(Records(*(blank((count, *array.shape[1:]), array.dtype) for array in dataset.train)))
+
+    def outputs_on(self, public: Any) -> Any:
+        """Returns what the starting model says of some public records, in evaluation mode and as one batch."""
+        model = copy_of(self.model).eval()
+        with torch.no_grad(), left_as_it_is(model):
+            return model(public)
 
     def penalty_gradient(self, is_local: bool = False) -> Penalty | None:
         return self.penalty and Penalty(self.penalty, self.model, self.torch_settings, is_local)

@@ -2,6 +2,7 @@
 
 import dis
 import logging
+import pickle
 import random
 import sys
 import types
@@ -111,13 +112,17 @@ class Generators:
         for number, generator in enumerate(self._own, 1):
             generator.seed(int(np.random.SeedSequence([seed, number]).generate_state(1, np.uint64)[0]))
 
-    def states(self, with_torch: bool = True) -> list[Any]:
+    def mark(self, with_torch: bool = True) -> bytes:
+        """Returns a value that changes when any of them draws."""
+        return pickle.dumps([each.numpy() if hasattr(each, "numpy") else each for each in self._states(with_torch)])
+
+    def _states(self, with_torch: bool) -> list[Any]:
         return [each.state() for each in self._own + self._shared + self._torch * with_torch]
 
     @contextmanager
     def borrowed(self, with_torch: bool = True) -> Iterator[None]:
         """Afterwards each generator is where it was before."""
-        before = self.states(with_torch)
+        before = self._states(with_torch)
         try:
             yield
         finally:

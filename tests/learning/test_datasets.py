@@ -2,14 +2,29 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import interrupt, small
+from support import NO_NOISE, interrupt, small
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    ChainDataset,
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 import ddpsa_actors
 from ddpsa_actors import InputError
@@ -177,12 +192,219 @@ def test_random_transforms_are_drawn_once_alike_in_every_run_and_apart_for_each_
     assert not any("draw" in each for each in run(pairs()).warnings)
 
 
-def test_a_loader_says_what_is_not_used():
-    warnings = run(DataLoader(pairs(), 5, sampler=SubsetRandomSampler(range(30)))).warnings
-    assert "sampler and batch size are not used" in warnings[0]
-    assert "all 90 records are used, and not the sampler's 30" in warnings[0]
-    shared = pairs()
-    assert any("hold the same records" in each for each in run([DataLoader(shared), DataLoader(shared)]).warnings)
+class AugmentsTheRareClass(Listed):
+    def __init__(self, records, draw):
+        super().__init__(records)
+        self.draw, self.transform = draw, SimpleNamespace(numpy=np.random.default_rng(), torch=torch.Generator())
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + (self.draw(self.transform) if y == 1 else 0), y
+
+
+DRAWS = {
+    "Python": lambda own: random.random(),
+    "NumPy": lambda own: np.random.rand(),
+    "torch": lambda own: torch.rand(()),
+    "its own, of NumPy": lambda own: own.numpy.random(),
+    "its own, of torch": lambda own: torch.rand((), generator=own.torch),
+}
+READERS = {
+    "itself": lambda dataset: dataset,
+    "streamed": lambda dataset: Streamed(lambda: map(dataset.__getitem__, range(90))),
+    "in a loader": lambda dataset: DataLoader(dataset, 8, collate_fn=lambda some: default_collate(some)),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.parametrize("draw", DRAWS)
+def test_one_flipped_label_changes_one_record_although_only_some_records_draw(draw, reader):
+    def read(y):
+        dataset = AugmentsTheRareClass(zip(X, y.tolist(), strict=True), DRAWS[draw])
+        return reading.read_dataset(READERS[reader](dataset), "data", 1).arrays[reading.X]
+
+    flipped = Y.clone()
+    flipped[1] = 0
+    usual = read(Y)
+    assert np.flatnonzero((usual != read(flipped)).any(axis=(1, 2))).tolist() == [1]
+    assert len(np.unique((usual - X.numpy())[Y == 1, 0, 0].round(5))) == 30
+
+
+def test_a_transform_of_a_hugging_face_dataset_gets_each_record_alone():
+    def centred(batch):
+        pixels = torch.tensor(batch["pixels"])
+        return {"pixels": pixels - 0.5 * pixels.mean(0), "label": batch["label"]}
+
+    assert run(hugging_face(pixels=X, label=Y).with_transform(centred), TARGET).digest == run((X / 2, Y)).digest
+
+
+class Balancing(torch.utils.data.Sampler):
+    def __iter__(self):
+        return iter(torch.randint(10, 40, [30]))
+
+
+SAMPLERS = {
+    "SubsetRandomSampler": (lambda: {"sampler": SubsetRandomSampler([9, 3, 70, 3])}, [3, 9, 70]),
+    "a list": (lambda: {"sampler": np.array([9, 3, 70])}, [3, 9, 70]),
+    "batch_sampler": (lambda: {"batch_sampler": [[5, 2], [8]]}, [2, 5, 8]),
+    "BatchSampler": (lambda: {"batch_sampler": BatchSampler(range(20, 30), 4, False)}, range(20, 30)),
+    "drop_last": (lambda: {"batch_size": 7, "drop_last": True}, range(84)),
+    "weights": (lambda: {"sampler": WeightedRandomSampler([0, 1, 99, 0, 1], 500)}, [1, 2, 4]),
+    "with replacement": (lambda: {"sampler": Balancing()}, range(10, 40)),
+    "batch_size=None": (lambda: {"sampler": BatchSampler(range(50), 8, False), "batch_size": None}, range(50)),
+}
+
+
+class Sliced(Dataset):
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, rows):
+        return X[rows], Y[rows]
+
+
+@pytest.mark.parametrize("dataset", [Sliced(), TensorDataset(X, Y)])
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_loader_gives_once_each_record_that_its_sampler_covers(name, dataset):
+    options, rows = SAMPLERS[name]
+    found = reading.read_dataset(DataLoader(dataset, **options()), "data", 1)
+    assert np.array_equal(found.arrays[reading.X], X[list(rows)])
+    assert f"The {len(rows)} records that it covers, of its dataset's 90" in found.warnings[0]
+
+
+@pytest.mark.parametrize("clients", [3, 4])
+def test_loaders_that_divide_one_dataset_give_each_client_its_part(clients):
+    dataset = pairs()
+    samplers = [DistributedSampler(dataset, clients, rank) for rank in range(clients)]
+    parts = [sorted(list(each)[: len(range(rank, 90, clients))]) for rank, each in enumerate(samplers)]
+    assert sorted(itertools.chain(*parts)) == list(range(90))
+    found = run([DataLoader(dataset, 5, sampler=each) for each in samplers])
+    assert found.digest == run([(X[rows], Y[rows]) for rows in parts]).digest
+
+
+class Part(Dataset):
+    def __init__(self, dataset, idxs):
+        self.dataset, self.idxs = dataset, idxs
+
+    def __len__(self):
+        return len(self.idxs)
+
+    def __getitem__(self, index):
+        return self.dataset[self.idxs[index]]
+
+
+def two_crops(records):
+    x, y = default_collate(records)
+    return torch.cat([x, -x]), torch.cat([y, y])
+
+
+TABLE = pd.DataFrame({"a": X[:, 0, 0].numpy(), "label": Y.numpy()})
+REPEATING = {
+    "ConcatDataset": lambda whole: ConcatDataset([whole, Subset(whole, [7] * 19)]),
+    "Subsets": lambda whole: [Subset(whole, range(50)), Subset(Subset(whole, range(49, 90)), range(30))],
+    "a class like Subset": lambda whole: [Part(whole, [*range(50)]), Part(whole, [*range(49, 90)])],
+    "twice": lambda whole: [whole, whole],
+    "loaders": lambda whole: [DataLoader(whole, sampler=range(50)), DataLoader(whole, sampler=range(49, 90))],
+    "a chain": lambda whole: ChainDataset([Streamed(lambda: iter(whole.records))] * 2),
+    "views of one tensor": lambda whole: [(X[:50], Y[:50]), TensorDataset(X[49:], Y[49:])],
+    "views of one table": lambda whole: [TABLE.iloc[:50], TABLE.iloc[49:]],
+    "Hugging Face": lambda whole: [
+        (own := hugging_face(pixels=X, label=Y)).select([3, 1, 50]),
+        own.select(range(50, 90)),
+    ],
+    "collate_fn": lambda whole: DataLoader(whole, 4, collate_fn=two_crops),
+}
+
+
+@pytest.mark.parametrize("name", REPEATING)
+def test_a_record_that_would_count_twice_is_refused_under_a_claim_of_epsilon(name):
+    data, keys = REPEATING[name](pairs()), TARGET if name in ("views of one table", "Hugging Face") else {}
+    with pytest.raises(InputError, match="cover each copy alone"):
+        run(data, keys)
+    assert any("record" in each for each in run(data, keys | NO_NOISE).warnings)
+
+
+def test_rows_that_are_merely_equal_are_no_repeats():
+    for data in ([pairs(), pairs()], [(X, Y), (X.clone(), Y)], (X[[0, 1] * 45], Y), (X[:1].expand(90, -1, -1), Y)):
+        assert run(data).privacy.guaranteed
+    assert run([TABLE, TABLE.copy()], TARGET).privacy.guaranteed
+
+
+def test_a_loader_without_a_batch_size_never_takes_tokens_for_records():
+    tokens = TensorDataset(*torch.randint(9, (2, 100, 16)))
+    loader = DataLoader(tokens, sampler=BatchSampler(RandomSampler(tokens), 8, False), batch_size=None)
+    assert reading.read_dataset(loader, "data", 1).arrays[reading.X].shape == (100, 16)
+    with pytest.raises(InputError, match="If an item is one sequence"):
+        run(DataLoader(tokens, batch_size=None))
+
+
+def in_one_buffer():
+    record = {"pixels": np.empty((4, 40), np.float32), "labels": torch.zeros((), dtype=torch.int64)}
+    for x, y in zip(X, Y, strict=True):
+        record["pixels"][:], record["labels"][...] = x.numpy(), y
+        yield record
+
+
+def halves():
+    return [Streamed(lambda rows=rows: zip(X[rows], Y[rows], strict=True)) for rows in (slice(45), slice(45, 90))]
+
+
+@pytest.mark.parametrize(
+    ("make", "keys"),
+    [
+        (lambda: Streamed(in_one_buffer), {}),
+        (lambda: DataLoader(Streamed(in_one_buffer), 8, collate_fn=lambda some: default_collate(some)), {}),
+        (lambda: ChainDataset(halves()), {}),
+        (lambda: Listed({"x": x, "outcome": y} for x, y in zip(X, Y, strict=True)), {"data.target": "outcome"}),
+        (
+            lambda: Listed({"x": x, "about": {"file": "a"}, "outcome": y} for x, y in zip(X, Y, strict=True)),
+            {"data.target": "outcome", "data.ignore": ["about"]},
+        ),
+    ],
+)
+def test_reused_buffers_chains_and_named_targets_give_the_digest_of_arrays(make, keys):
+    assert run(make(), keys).digest == run((X, Y)).digest
+
+
+def taking(forward):
+    torch.manual_seed(0)
+    return type("Net", (nn.Linear,), {"forward": forward})(40, 3)
+
+
+LINEAR = nn.Linear.forward
+NESTED = {
+    "by keyword": (
+        lambda a, b, y: {"text": {"first": a}, "second": b, "labels": y},
+        lambda self, text, second: LINEAR(self, text["first"] * second),
+    ),
+    "one inner dict": (
+        lambda a, b, y: {"inputs": {"first": a, "second": b}, "labels": y},
+        lambda self, first, second: LINEAR(self, first * second),
+    ),
+    "one dict": (
+        lambda a, b, y: {"a": a, "b": b, "label": y},
+        lambda self, batch: LINEAR(self, batch["a"] * batch["b"]),
+    ),
+    "one dict of one": (lambda a, b, y: ({"a": a * b}, y), lambda self, batch: LINEAR(self, batch["a"])),
+    "one tuple": (lambda a, b, y: ((a, b), y), lambda self, pair: LINEAR(self, pair[0] * pair[1])),
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_nested_records_reach_forward_as_it_takes_them(name):
+    record, forward = NESTED[name]
+    data = Listed(map(record, X[:, 0], X[:, 1], Y))
+    found, expected = run(data, model=taking(forward)), run((X[:, 0] * X[:, 1], Y), model=taking(LINEAR))
+    torch.testing.assert_close(found.model.weight, expected.model.weight)
+    assert found.predict(data).tolist() == expected.predict(X[:, 0] * X[:, 1]).tolist()
+
+
+def test_a_dict_that_forward_does_not_get_and_a_target_that_is_not_there_get_advice():
+    data = Listed({"a": x, "labels": y} for x, y in zip(X[:, 0], Y, strict=True))
+    with pytest.raises(InputError, match=r"takes a dict.*return \(\{"):
+        run(data, model=taking(NESTED["one dict of one"][1]))
+    with pytest.raises(InputError, match=r"no column 'label'\. Did you mean 'labels'"):
+        run(data, TARGET)
 
 
 def padded(records):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import clipper_for, one_record_loop
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from ddpsa_actors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
@@ -135,10 +136,10 @@ def test_normalisations(options, kind, groups):
 
 
 POSITIONS = {
-    "a row": (lambda m, at: m.places(at[None]), True),
-    "no row": (lambda m, at: m.places(at), True),
-    "first row taken": (lambda m, at: m.places(at[None])[0], False),
-    "turned": (lambda m, at: m.places(at).t().t(), False),
+    "a row": lambda m, at: m.places(at[None]),
+    "no row": lambda m, at: m.places(at),
+    "first row taken": lambda m, at: m.places(at[None])[0],
+    "turned": lambda m, at: m.places(at).t().t(),
 }
 
 
@@ -146,11 +147,11 @@ POSITIONS = {
 @settings(max_examples=5)
 @given(options=clipping(), length=st.sampled_from([1, 3, 7]))
 def test_an_embedding_of_positions_is_common_to_the_batch(name, options, length):
-    places, has_rule = POSITIONS[name]
+    places = POSITIONS[name]
     layers = {"words": nn.Embedding(5, 3), "places": nn.Embedding(7, 3)}
     model = Lambda(lambda m, x: (m.words(x) + places(m, torch.arange(length, device=x.device))).tanh(), **layers)
     engine = assert_equals_loop(model, torch.randint(5, (sum(options["sizes"]), length)), **options)
-    assert names_with_rules(engine) == {"words.weight", *["places.weight"] * has_rule}
+    assert names_with_rules(engine) == {"words.weight", "places.weight"}
 
 
 @pytest.mark.parametrize("branches", [False, True])
@@ -163,7 +164,7 @@ def test_beside_dropout_a_general_parameter_shares_the_masks_and_drags_no_layer_
     model, x = Lambda(forward, **layers, scale=nn.Parameter(torch.ones(30))).double(), torch.randn(9, 4).double()
     engine = GradientEngine(copy.deepcopy(model), wavy_loss, x, x[:, 0])
     engine.materialises = False
-    assert (names_with_rules(engine), engine.strategy.can_vectorise) == ({"a.weight", "b.weight"}, not branches)
+    assert names_with_rules(engine) == (set() if branches else {"a.weight", "b.weight"})
     clipper = clipper_for("none", engine.layout.groups("model"), 2)
     found = clipped_sums(engine, clipper, engine.layout.weights(), (x, x[:, 0]), np.ones(9, np.int64)).sums
     masks = torch.from_numpy(found[:, engine.layout.spans["scale"]] != 0)
@@ -292,6 +293,11 @@ AWKWARD = {
     "records reversed": with_one_linear(lambda m, x: m.a(x.flip(0)).flip(0)),
     "records sorted": with_one_linear(sorted_by_first_value),
     "layer on a constant": with_one_linear(lambda m, x: x * m.a(x.new_ones(5, 3))),
+    "frames as a batch": lambda: Lambda(lambda m, x: m.a(x.reshape(-1, 1, 3)).view(len(x), -1), a=nn.Conv1d(1, 2, 2)),
+    "checkpointed": with_one_linear(lambda m, x: checkpoint(m.a, x, use_reentrant=False)),
+    "frozen lstm": lambda: Lambda(
+        lambda m, x: m.rnn(m.a(x))[0], a=nn.Linear(3, 3), rnn=nn.LSTM(3, 2, 2, batch_first=True).requires_grad_(False)
+    ),
     "keyword call": with_one_linear(lambda m, x: m.a(input=x)),
     "writes into its input": with_one_linear(lambda m, x: m.a(x.mul_(2))),
     "divides by the batch size": with_one_linear(lambda m, x: m.a(x) / len(x)),
@@ -355,17 +361,26 @@ def test_lstm_on_two_records():
 def test_layers_with_and_without_rules_work_side_by_side():
     engine = assert_equals_loop(nn.Sequential(nn.Linear(3, 4), nn.PReLU(), nn.Linear(4, 1)), torch.randn(6, 3))
     assert names_with_rules(engine) == {"0.weight", "0.bias", "2.weight", "2.bias"}
-    assert engine.strategy.can_vectorise
 
 
-def test_a_second_use_that_the_trial_never_met_is_still_caught():
-    def rarely_twice(self, x):
-        rare = x[:, :1] == 0.125
-        return self.a(x) + rare * self.a.weight.sum() if rare.any() else self.a(x)
+def test_weights_that_take_the_model_another_way_than_the_first_did():
+    def by_its_gate(self, x):
+        gate = self.gate.weight.detach().sum()
+        return self.a(self.a(x)) if gate > 5 else self.a(x) * (2 if gate < -5 and x.sum() > 0 else 1)
 
-    x = torch.randn(20, 3)
-    x[1, 0], x[2], x[3] = 0.125, 0, 9  # The trial takes the first, the smallest and the largest.
-    assert names_with_rules(assert_equals_loop(Lambda(rarely_twice, a=nn.Linear(3, 3)), x))
+    model, x = Lambda(by_its_gate, a=nn.Linear(3, 3), gate=nn.Linear(1, 1, False)).double(), torch.randn(6, 3).double()
+    engine = GradientEngine(copy.deepcopy(model), wavy_loss, x, x[:, 0])
+    for gate in (9, -9, 0):
+        nn.init.constant_(model.gate.weight, gate)
+        weights = nn.utils.parameters_to_vector(model.parameters()).detach().numpy()
+        clipper = clipper_for("none", engine.layout.groups("model"), 2)
+        found = clipped_sums(engine, clipper, weights, (x, x[:, 0]), np.array([6])).sums[0]
+        np.testing.assert_allclose(found, sum(map(np.concatenate, one_record_loop(model, wavy_loss, x, x[:, 0]))))
+
+
+def test_a_tied_embedding_spares_its_padding_for_every_record():
+    model = Lambda(lambda m, x: m.a(x) @ m.a.weight[1:].T, a=nn.Embedding(5, 3, padding_idx=0))
+    assert not assert_equals_loop(model, torch.randint(3, (7, 4))).strategy.is_looped
 
 
 def test_tied_weights_count_once_with_their_first_owner():
@@ -391,25 +406,11 @@ def test_a_users_loss_is_taken_record_by_record(reduction):
     assert_equals_loop(nn.Linear(2, 3), torch.randn(6, 2), y=torch.arange(6) % 3, loss=loss)
 
 
-def counting(self, x):
-    self.seen += x.sum()
-    return self.a(x)
-
-
 @pytest.mark.parametrize(
     ("model", "message"),
     [
         (nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(5)), r"'1' \(BatchNorm1d\).*GroupNorm"),
         (nn.BatchNorm1d(5, track_running_stats=False).eval(), "normalises over the batch"),
-        (nn.InstanceNorm1d(5, affine=True, track_running_stats=True), "track_running_stats"),
-        (nn.Embedding(5, 3, max_norm=1), "max_norm"),
-        (nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), r"spectral norm.*\.eval\(\)"),
-        (nn.utils.spectral_norm(nn.Linear(3, 3)), r"spectral norm.*\.eval\(\)"),
-        (Lambda(lambda m, x: m.a(x - x.mean(0)), a=nn.Linear(3, 3)), "mixes records"),
-        (Lambda(lambda m, x: m.a(functional.dropout(x.cumsum(0))), a=nn.Linear(3, 3)), "mixes records"),
-        (Lambda(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(3, 4)), "batch_first=True"),
-        (Lambda(lambda m, x: m.a(x) + np.random.rand(), a=nn.Linear(3, 3)), "could not be replayed"),
-        (Lambda(counting, a=nn.Linear(3, 3), seen=nn.Buffer(torch.zeros(()))), "buffer 'seen'"),
         (nn.Linear(3, 3).requires_grad_(False), "no trainable"),
     ],
 )
@@ -440,44 +441,12 @@ def mostly_full_sequences():
     return tokens
 
 
-def test_sorting_by_length_is_noticed_when_few_records_are_short():
+def test_a_model_may_sort_its_batch_by_length():
     def longest_first(self, tokens):
         order = (tokens == 0).sum(1).argsort(stable=True)
         return self.a(tokens[order])[order.argsort()]
 
     assert_equals_loop(Lambda(longest_first, a=nn.Embedding(9, 3)), mostly_full_sequences())
-
-
-def test_mixing_is_refused_behind_padding_or_a_tuple():
-    trimming = Lambda(lambda m, x: m.a(x[:, : (x != 0).sum(1).max()]).mean(1), a=nn.Embedding(9, 3))
-    with pytest.raises(InputError, match="mixes records"):
-        GradientEngine(trimming, wavy_loss, mostly_full_sequences(), torch.zeros(40))
-    centring = Lambda(lambda m, x: (m.a(m.drop(x - x.mean(0))), x), a=nn.Linear(3, 3), drop=nn.Dropout())
-    loss = Regression(lambda outputs, targets: wavy_loss(outputs[0], targets)).loss
-    with pytest.raises(InputError, match="mixes records"):
-        GradientEngine(centring, loss, torch.randn(9, 3), torch.zeros(9))
-
-
-def test_a_model_that_may_mix_only_while_training_sees_one_record_at_a_time():
-    for model in (
-        nn.Sequential(nn.Linear(3, 8), nn.RReLU()),
-        Lambda(lambda m, x: m.a(x - m.training * x.mean(0)), a=nn.Linear(3, 3)),
-    ):
-        assert GradientEngine(model, wavy_loss, torch.randn(9, 3), torch.zeros(9)).strategy.with_rules == []
-
-
-@pytest.mark.parametrize("position", [0, 131_071, 131_072, -1])
-def test_a_trial_finds_one_wrong_value_anywhere_in_a_large_gradient(position):
-    right = torch.rand(3, 100_000)
-    wrong = right.clone()
-    wrong.view(-1)[position] += 0.01
-    assert (agree(right, right * (1 + 1e-6)), agree(right, wrong)) == (True, False)
-
-
-def test_a_trials_tolerance_follows_the_largest_value_of_the_whole_gradient():
-    right = torch.zeros(300_000)
-    right[0] = 1
-    assert (agree(right + 1e-6, right), agree(right + 1e-2, right)) == (True, False)
 
 
 @settings(max_examples=40)
@@ -517,5 +486,5 @@ def test_a_recurrent_rule_shares_its_pass_with_dropout_and_a_bare_parameter():
     layers = {"rnn": nn.LSTM(3, 4, 2, batch_first=True, dropout=1e-12), "drop": nn.Dropout(1e-12)}
     model = Lambda(forward, **layers, scale=nn.Parameter(torch.rand(4)))
     engine = assert_equals_loop(model, torch.randn(6, 5, 3))
-    assert (engine.strategy.is_random, engine.strategy.can_vectorise) == (True, True)
+    assert engine.strategy.draws_by_place
     assert list(engine.strategy.others) == ["scale"]

@@ -3,12 +3,13 @@
 import json
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import GAUSSIAN, NO_NOISE, UNPROTECTED, recorded, small
+from support import GAUSSIAN, UNPROTECTED, recorded, small
 from torch import nn
 from torch.nn import functional
 
@@ -18,7 +19,6 @@ from ddpsa_actors import InputError
 SGD = UNPROTECTED | {"training.optimizer": "sgd", "training.learning_rate": 0.3, "training.rounds": 100}
 ONE_STEP = SGD | {"training.rounds": 1, "data.split": [1, 0, 0], "sharing.scheme": "none"}
 CLASSES = {"data.task": "classification"}
-WITHOUT_A_CLAIM = [UNPROTECTED, NO_NOISE, {"clipping.method": "median"}]
 
 
 class Attending(nn.Module):
@@ -52,7 +52,7 @@ def sequences():
     return torch.randn(30, 5, 4)
 
 
-ONLY_UNSAFE_FOR_EPSILON = {
+WITH_STATE_OR_GUARDS = {
     "attention weights for a plot": (Attending, sequences),
     "a buffer": (Tallying, sequences),
     "a guard over the batch": (lambda: Guarded(4, 1), sequences),
@@ -81,26 +81,41 @@ def squared(outputs, targets):
     return (outputs.flatten() - targets).square().mean()
 
 
-@pytest.mark.parametrize("name", ONLY_UNSAFE_FOR_EPSILON)
-def test_a_check_that_protects_epsilon_refuses_only_a_run_that_claims_one(name):
-    build, records = ONLY_UNSAFE_FOR_EPSILON[name]
+@pytest.mark.parametrize("name", WITH_STATE_OR_GUARDS)
+def test_state_and_guards_over_the_batch_train_with_an_epsilon_and_step_as_a_plain_loop(name):
+    build, records = WITH_STATE_OR_GUARDS[name]
     model, x, y = build(), records(), torch.rand(30)
-    with pytest.raises(InputError):
-        recorded(model=model, data=(x, y))
-    for number, keys in enumerate(WITHOUT_A_CLAIM):
-        result = ddpsa_actors.run(small(keys), model=model, data=(x, y), out=f"run-{number}")
-        assert (result.rounds.completed, result.privacy.guaranteed) == (3, False)
-        assert any("claims an epsilon would be refused" in each for each in result.warnings)
+    assert ddpsa_actors.run(small(), model=model, data=(x, y), out="run").privacy.guaranteed
     torch.testing.assert_close(step_of_a_run(model, None, x, y), step_of_a_plain_loop(model, squared, x, y))
 
 
-def test_a_model_whose_records_have_no_losses_of_their_own_is_refused_in_any_run():
-    class Centring(nn.Linear):
-        def forward(self, x):
-            return super().forward(x - x.mean(0))
+@dataclass
+class Answer:
+    scores: torch.Tensor
 
-    with pytest.raises(InputError, match="mixes records"):
-        recorded(UNPROTECTED, model=Centring(3, 1), data=(torch.randn(30, 3), torch.rand(30)))
+
+SHAPES = {
+    "squeezed": (lambda o: o.squeeze(), lambda o, t: functional.cross_entropy(o[:, 0], t[:, 0])),
+    "folded": (lambda o: o.flatten(0, 1), lambda o, t: functional.cross_entropy(o, t.flatten())),
+    "time first": (lambda o: o.transpose(0, 1), lambda o, t: functional.cross_entropy(o[0], t[:, 0])),
+    "with a number": (lambda o: (o, o.mean(), 3), lambda o, t: functional.cross_entropy(o[0].mT, t) + o[1] * o[2]),
+    "in a dataclass": (Answer, lambda o, t: functional.cross_entropy(o.scores.mT, t)),
+    "a distribution": (lambda o: torch.distributions.Categorical(logits=o), lambda o, t: -o.log_prob(t).mean()),
+}
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_loss_gets_the_outputs_in_the_shape_that_it_was_written_for(name):
+    shaped, loss = SHAPES[name]
+
+    class Shaping(nn.Linear):
+        def forward(self, x):
+            return shaped(super().forward(x))
+
+    model, x, y = Shaping(4, 3), sequences(), torch.randint(3, (30, 5))
+    torch.testing.assert_close(step_of_a_run(model, loss, x, y, CLASSES), step_of_a_plain_loop(model, loss, x, y))
+    result = ddpsa_actors.run(small(CLASSES), model=model, loss=loss, data=(x, y), test_data=(-x, y))
+    assert result.test.loss == pytest.approx(loss(result.model(-x), y).item(), rel=1e-5)
 
 
 def test_the_advice_for_a_batch_norm_that_does_more_works():

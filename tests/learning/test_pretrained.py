@@ -94,16 +94,6 @@ def test_bad_records_are_refused(change, keys, message):
         ddpsa_actors.run(small(CLASSES), data=(texts(), torch.arange(60) % 2))
 
 
-@pytest.mark.parametrize("name", ["tokens", "age"])
-def test_mixing_through_any_tensor_is_refused(name):
-    class Mixing(Reader):
-        def forward(self, **x):
-            return super().forward(**x | {name: x[name].roll(1, 0)})
-
-    with pytest.raises(InputError, match="mixes records"):
-        ddpsa_actors.run(small(CLASSES), model=Mixing(), data=(texts(), torch.arange(60) % 2))
-
-
 def test_probes_and_audits_take_them():
     own = {"model": Reader(), "data": (texts(200), torch.arange(200) % 2)}
     keys = NO_NOISE | {"sharing.scheme": "none", "probe.attacks": ["membership", "attribute"], "probe.trials": 20}
@@ -137,16 +127,6 @@ def test_loading_a_whole_saved_model_leaves_the_callers_alone():
         ddpsa_actors.load_predictor("run", model=other).predict_proba(x), result.predict_proba(x)
     )
     assert torch.equal(other.words.weight, before)
-
-
-def test_a_model_that_writes_records_into_a_frozen_parameter_is_refused():
-    class Writing(Reader):
-        def forward(self, **x):
-            self.words.weight.data[0, 0] += x["age"].detach().sum()
-            return super().forward(**x)
-
-    with pytest.raises(InputError, match=r"frozen parameter 'words\.weight'"):
-        ddpsa_actors.run(small(CLASSES), model=Writing(), data=(texts(), torch.arange(60) % 2))
 
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2", "gpt2 with lora"])

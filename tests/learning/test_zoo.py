@@ -1,4 +1,4 @@
-"""A zoo of ordinary models. Each equals a loop over single records, or is refused for a reason that is shown here."""
+"""A zoo of ordinary models. Each equals a loop over single records."""
 
 import copy
 import warnings
@@ -204,6 +204,7 @@ ARCHITECTURES = {
         ),
         source_and_target,
     ),
+    "DistilBERT": (of_transformers("DistilBertForSequenceClassification", "DistilBertConfig", **TEXT), padded_tokens),
     "ViT": (of_transformers("ViTForImageClassification", "ViTConfig", **SIZES, image_size=16, patch_size=8), pixels),
     "Swin": (
         of_transformers(
@@ -272,6 +273,7 @@ def test_it_equals_a_loop_over_single_records(name):
     run = trained(model, x, y)
     assert run.result.privacy.guaranteed
     assert run.result.rounds.completed == 2
+    assert any("a loop" in each for each in run.result.warnings) == (name in ("LSTM, packed", "weight_norm of an LSTM"))
     # Some of these models compute parts in float32 whatever their type.
     np.testing.assert_allclose(run.updates["client-0", 1].exact, clipped_by_a_loop(model, x, y), atol=1e-5 * BOUND)
 
@@ -285,34 +287,23 @@ def test_the_zoo_has_every_layer_of_torch_that_can_hold_parameters():
     assert {each.__name__ for each in kinds if has_parameters(each)} - abstract <= LAYERS.keys()
 
 
-def mixes_records(model, x):
-    return not torch.allclose(model(x)[2:], model(x[2:]))
-
-
-def changes_its_state(model, x):
-    before = copy.deepcopy(model.state_dict())
-    model(x)
-    return any(not torch.equal(each, before[name]) for name, each in model.state_dict().items())
-
-
-REFUSED = {
-    "BatchNorm": (lambda: nn.BatchNorm2d(4), IMAGES, "normalises over the batch", mixes_records),
-    "LSTM, time first": (lambda: Calling(nn.LSTM(4, 3), first_output), SEQUENCES, "mixes records", mixes_records),
-    "InstanceNorm": (
-        lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True),
-        IMAGES,
-        "keeps statistics",
-        changes_its_state,
-    ),
-    "max_norm": (lambda: nn.Embedding(20, 3, max_norm=0.5), tokens, "rewrites the rows", changes_its_state),
-    "spectral_norm": (lambda: nn.utils.spectral_norm(nn.Linear(4, 3)), SEQUENCES, "changes as it", changes_its_state),
+STATEFUL = {
+    "LSTM, time first": (lambda: Calling(nn.LSTM(4, 3), first_output), SEQUENCES),
+    "InstanceNorm": (lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True), IMAGES),
+    "max_norm": (lambda: nn.Embedding(20, 3, max_norm=0.5), tokens),
+    "spectral_norm": (lambda: nn.utils.spectral_norm(nn.Linear(4, 3)), SEQUENCES),
+    "spectral_norm, parametrised": (lambda: parametrizations.spectral_norm(nn.Linear(4, 3)), SEQUENCES),
 }
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_a_refusal_is_for_a_reason_that_is_true(name):
-    build, records, reason, is_true = REFUSED[name]
-    model, x = build().double(), records()
-    with pytest.raises(InputError, match=reason):
-        trained(model, x, torch.rand(RECORDS))
-    assert is_true(model, x)
+@pytest.mark.parametrize("name", STATEFUL)
+def test_a_layer_that_mixes_or_keeps_state_equals_a_loop_over_fresh_copies(name):
+    build, records = STATEFUL[name]
+    model, x, y = build().double(), records(), torch.rand(RECORDS, dtype=torch.float64)
+    expected = sum(clipped_by_a_loop(copy.deepcopy(model), x[[row]], y[[row]]) for row in range(RECORDS))
+    np.testing.assert_allclose(trained(model, x, y).updates["client-0", 1].exact, expected, atol=1e-5 * BOUND)
+
+
+def test_batch_norm_is_refused():
+    with pytest.raises(InputError, match="normalises over the batch"):
+        trained(nn.BatchNorm2d(4), IMAGES(), torch.rand(RECORDS))

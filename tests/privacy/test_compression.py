@@ -1,9 +1,11 @@
 """Compression shortens what is sent, and no compressor weakens the guarantee."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from support import (
     GAUSSIAN,
     NO_NOISE,
@@ -21,7 +23,9 @@ from support import (
 
 from ddpsa_actors import InputError, RunError, budget, resume, run
 from ddpsa_actors.actors import Cast, Client, ClientSteps
+from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.mechanisms import Compressor
+from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.studies import report, sweep
 from ddpsa_actors.threats import audit, probe
 
@@ -157,6 +161,48 @@ def test_each_party_has_its_own_copy_and_its_own_draws():
     assert (one == other).tolist() == [True, True, False]
     assert (one[0], Counts.calls) == (3, [])
     assert (one != earlier).all()
+
+
+@pytest.mark.parametrize("place", ["in a tensor", "in an object", "by the class's name", "in a new attribute"])
+def test_what_a_compressor_keeps_on_its_class_is_each_clients_own(place):
+    class Residual(FirstHalf):
+        tensor, notes, total = torch.zeros(3, dtype=torch.float64), SimpleNamespace(total=0), 0
+
+        def compress(self, update, round, state):
+            self.tensor += torch.from_numpy(update[:3])
+            self.notes.total, Residual.total = self.notes.total + update[:3], Residual.total + update[:3]
+            type(self).late = getattr(self, "late", 0) + update[:3]
+            places = {"in a tensor": self.tensor, "in an object": self.notes.total, "in a new attribute": self.late}
+            return places.get(place, Residual.total).tolist()
+
+    updates = with_gradients([[1] * 6, [10] * 6], [0, 1], UNPROTECTED | CLIENT, compressor=Residual).updates
+    assert [updates[f"client-{client}", 3].exact[0] for client in (0, 1)] == [3, 30]
+    assert (Residual.total, Residual.tensor.any(), hasattr(Residual, "late")) == (0, False, False)
+
+
+class Sign(FirstHalf):
+    def compress(self, update, round, state):
+        return np.where(super().compress(update, round, state) >= 0, 1.0, -1.0)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        ({}, {"compressor": Sign}),
+        ({}, {"penalty": lambda model: model.weight.square().sum()}),
+        ({"clipping.method": "private-quantile"}, {}),
+        ({"clipping.method": "private-quantile", "sharing.bits": 16} | SKELLAM, {"compressor": Sign}),
+    ],
+)
+def test_a_client_without_rows_contributes_exact_zeros(keys, options, steps):
+    x, owners = np.random.default_rng(0).normal(size=(24, 3)), np.arange(24) // 2
+    keys = CLIENT | GAUSSIAN | {"data.partition": "column", "data.split": [0.4, 0.3, 0.3]} | keys
+    keys |= {"training.local_steps": steps, "observe.invariants": True, "observe.clients": ["client-0", "client-1"]}
+    found = recorded(keys, data=(x, x[:, 0], owners), **options)
+    sizes = prepare_learning(small(keys), Supplied(data=(x, x[:, 0], owners))).problem.dataset.sizes
+    assert [bool(found.updates[f"client-{client}", 2].exact.any()) for client in range(12)] == (sizes > 0).tolist()
+    assert 0 in sizes
 
 
 @pytest.mark.parametrize("keys", [{}, {"federation.clients_per_round": 2}, cheat("client-1", "scale", rounds=[2, 5])])

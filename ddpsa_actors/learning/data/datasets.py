@@ -1,7 +1,6 @@
 """Reads a torch Dataset, a DataLoader or a Hugging Face Dataset into arrays, once and in the dataset's own order."""
 
 import copy
-import pickle
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -169,7 +168,7 @@ def _copied(record: Any) -> Any:
         return record
     if type(record) in (tuple, list):
         return type(record)(map(_copied, record))
-    return record.detach().clone() if hasattr(record, "is_nested") else copy.deepcopy(record)
+    return record.clone() if hasattr(record, "is_nested") else copy.deepcopy(record)
 
 
 def _about_loader(where: str, records: int, length: int | None) -> str:
@@ -329,8 +328,8 @@ class _Draws:
         self.generators.seed((self._first + number) % 2**32)
         if self.has_drawn or number >= _MOST_ITEMS_SEARCHED:  # Only the warning needs to know.
             return read()
-        before, found = self._mark(), read()
-        self.has_drawn = self._mark() != before
+        before, found = self.generators.mark(), read()
+        self.has_drawn = self.generators.mark() != before
         return found
 
     def of_stream(self, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
@@ -344,16 +343,13 @@ class _Draws:
         """Seeding takes longer than many a record. So it begins only once some records have drawn, and with those."""
         start = 0
         self.generators.seed(self._first)
-        unmoved = self._mark()
+        unmoved = self.generators.mark()
         while start < len(keys) and not self.has_drawn:
             some = list(map(read, keys[start : start + stack.records_at_once]))
-            self.has_drawn = self._mark() != unmoved
+            self.has_drawn = self.generators.mark() != unmoved
             if not self.has_drawn:
                 start += len(some)
                 yield from some
                 self.generators.seed(self._first)
         for number, key in enumerate(keys[start:], start):
             yield self.of_call(partial(read, key), key if isinstance(key, int) else number)
-
-    def _mark(self) -> bytes:
-        return pickle.dumps([each.numpy() if hasattr(each, "numpy") else each for each in self.generators.states()])

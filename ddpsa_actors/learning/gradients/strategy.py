@@ -23,7 +23,7 @@ from ddpsa_actors.learning.layout import Layout, bytes_in
 
 # Small passes reuse memory that is already mapped and cached, which a CPU rewards.
 _PASS_BYTES = {"cpu": 1 << 25, "cuda": 1 << 31}
-_LARGE_PASS_BYTES, _PASS_PER_MODEL = 1 << 29, 3
+_LARGE_PASS_BYTES, _PASS_PER_MODEL = 1 << 30, 3
 _MANY_MODULES, _PASS_BYTES_PER_MODULE = 32, 3 << 20
 _LARGE_MODEL_BYTES = 1 << 25
 

@@ -9,11 +9,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._C._functorch import is_batchedtensor
+from torch.overrides import TorchFunctionMode
 
+from ddpsa_actors.learning.layout import is_shared
 from ddpsa_actors.learning.reachable import Generators, Links, own_classes, reachable, slots_of
 
 _UNSET = object()
+_OPERATORS = "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
+_WRITES = frozenset({"__setitem__", "numpy", "__array__", *(f"__i{each}__" for each in _OPERATORS)})
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Snapshot:
@@ -79,6 +85,39 @@ class Snapshot:
             if len(sequence) != len(members) or not all(map(is_, sequence, members)):
                 sequence.clear()
                 sequence.update(members) if isinstance(sequence, set) else sequence.extend(members)
+
+
+class FrozenGuard(TorchFunctionMode):
+    """It stops code from writing into a model's large frozen parameters, which are the user's own and have no copy."""
+
+    def __init__(self, model: nn.Module | None = None) -> None:
+        super().__init__()
+        shared = filter(is_shared, model.parameters()) if model is not None else ()
+        self._memories = {each.untyped_storage().data_ptr() for each in shared}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.require_no_write(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+    def require_no_write(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if not self._memories:
+            return
+        name, written = getattr(func, "__name__", ""), kwargs.get("out")
+        if name in _WRITES or (name.endswith("_") and not name.endswith("__")) or func == _SET_DATA:
+            written = args[0] if args else kwargs.get("tensor")
+        elif kwargs.get("max_norm") is not None:
+            written = args[1]
+        is_own_memory = isinstance(written, Tensor) and _is_plain(written) and not is_batchedtensor(written)
+        if is_own_memory and written.untyped_storage().data_ptr() in self._memories:  # type: ignore[union-attr]
+            raise NotImplementedError("it writes into a frozen parameter")
+
+
+@contextmanager
+def left_as_it_is(model: nn.Module) -> Iterator[None]:
+    """Inside it the model may be called on public records, to look at its outputs. Nothing of that remains."""
+    snapshot = Snapshot(model, skips=is_shared)
+    with snapshot.restored_afterwards(), snapshot.generators.borrowed(), FrozenGuard(model):
+        yield
 
 
 def _restore_class(kind: type, attributes: dict[str, Any]) -> None:

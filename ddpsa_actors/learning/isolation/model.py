@@ -18,10 +18,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ddpsa_actors.errors import DdpsaError, InputError, describe
-from ddpsa_actors.learning.inputs import Inputs, mapped
+from ddpsa_actors.errors import DdpsaError, describe
+from ddpsa_actors.learning.inputs import Inputs, mapped, tensors_of
 from ddpsa_actors.learning.isolation.draws import Draws
-from ddpsa_actors.learning.isolation.kept_state import Snapshot
+from ddpsa_actors.learning.isolation.kept_state import FrozenGuard, Snapshot, left_as_it_is
 from ddpsa_actors.learning.isolation.loss import PerRecord
 from ddpsa_actors.learning.isolation.stock import is_stock
 from ddpsa_actors.learning.isolation.vectorised import Vectoriser, constant
@@ -53,7 +53,9 @@ class IsolatedModel:
     def __init__(self, model: nn.Module, loss: Loss | None = None) -> None:
         self.module, self.loss = model, loss
         self._stock_axes: dict[int, bool] = {}
-        self._has_own_weights = False
+        self._has_own_weights, self._draws_outside_torch = False, True
+        self._guard = FrozenGuard(model)
+        self._given: Inputs | None = None
         self._shapes_of_two: list[torch.Size] | None = None
         self._writes_in_place = any(getattr(each, "inplace", False) for each in model.modules())
         # Their usual paths look at the values of an attention mask, to save work where it hides nothing.
@@ -71,6 +73,12 @@ class IsolatedModel:
         if isinstance(x, Tensor) and x.ndim not in self._stock_axes:
             self._stock_axes[x.ndim] = is_stock(self.module, x.ndim)
         return isinstance(x, Tensor) and self._stock_axes[x.ndim]
+
+    def is_as_given(self, values: Tensor) -> bool:
+        """Says whether a layer's inputs are the records of the current pass themselves."""
+        memory = values.untyped_storage().data_ptr()
+        given = [] if self._given is None else tensors_of(self._given)
+        return any(memory == each.untyped_storage().data_ptr() and not each._version for each in given)
 
     def answers(self, x: Inputs, y: Tensor | None = None) -> Answers:
         """Returns what the model says of each record alone, without gradients."""
@@ -116,13 +124,14 @@ class IsolatedModel:
         """
         if self.takes_batches(x) and not own_copies:
             with _standing_in(stand_ins(None)):
-                outputs = self.module(x.clone() if self._writes_in_place else x)
+                self._given = x.clone() if self._writes_in_place else x
+                outputs, self._given = self.module(self._given), None
             with self._seeded(draws, x.device) if self._has_users_loss else nullcontext():
                 found = self._with_losses(outputs, y)
             yield found
             return
         self._find_shapes_of_two(x)
-        snapshot, versions = self._snapshot, [each._version for each in self._shared.values()]
+        snapshot = self._snapshot
         try:
             with snapshot.restored_afterwards():
                 with self._seeded(draws, x.device):
@@ -133,23 +142,30 @@ class IsolatedModel:
         except Exception as error:
             raise NeedsLoop(_obstacle(error)) from error
         finally:
+            self._given = None
             self.rewritten |= snapshot.rewritten
-            for (name, each), version in zip(self._shared.items(), versions, strict=True):
-                if each._version != version:
-                    raise InputError(f"The model writes into its frozen parameter {name!r}. Make that a buffer.")
 
     @contextmanager
     def _seeded(self, draws: Draws, device: torch.device) -> Iterator[None]:
+        """Python's and NumPy's generators are slow to seed, so they are left alone once a pass has not moved them."""
         generators, seed = self._snapshot.generators, draws.seed_of_pass()
-        with generators.borrowed(with_torch=False):
-            generators.seed(seed % 2**63, with_torch=False)
-            seed_torch(seed, device)
-            before = random_state(device)
+        seed_torch(seed, device)
+        before = random_state(device)
+        if self._draws_outside_torch:
+            with generators.borrowed(with_torch=False):
+                generators.seed(seed % 2**63, with_torch=False)
+                mark = generators.mark(with_torch=False)
+                yield
+                self._draws_outside_torch = generators.has_own or mark != generators.mark(with_torch=False)
+        else:
             yield
-            self.has_drawn_by_place |= generators.has_own or not torch.equal(before, random_state(device))
+        self.has_drawn_by_place |= generators.has_own or not torch.equal(before, random_state(device))
 
     def _vectorised(self, x: Inputs, draws: Draws, stand_ins: StandIns, own_copies: Mapping[Tensor, Tensor]) -> Any:
-        vectoriser, numbers = Vectoriser(len(x), draws, self._is_exported), {id(p): n for n, p in enumerate(own_copies)}
+        vectoriser, numbers = (
+            Vectoriser(len(x), draws, self._guard, self._is_exported),
+            {id(p): n for n, p in enumerate(own_copies)},
+        )
 
         def of_one(record: Inputs, copies: list[Tensor]) -> Any:
             for table, name, parameter in self._places if copies else ():  # The snapshot puts them back.
@@ -157,8 +173,9 @@ class IsolatedModel:
                     table[name] = copies[numbers[id(parameter)]]
             return self.module(record)
 
+        self._given = x[:, None].clone()
         with _standing_in(stand_ins(vectoriser)), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-            outputs = vectoriser(of_one, x[:, None].clone(), list(own_copies.values()))
+            outputs = vectoriser(of_one, self._given, list(own_copies.values()))
         if outputs is None or not self._has_rows([each[1:] for each in _shapes_in(outputs)]):
             raise NeedsLoop("outputs that are not tensors with a row for each record")
         return tree_map_only(Tensor, lambda each: each.squeeze(1) if each.shape[1:2] == (1,) else each, outputs)
@@ -166,9 +183,9 @@ class IsolatedModel:
     def one_by_one(self, x: Inputs, y: Tensor | None, draws: Draws) -> Iterator[Answers]:
         """Yields each record's answers, to be differentiated before the next is asked for."""
         if not self._has_own_weights:  # Here a record can be written anywhere, and these are still the user's.
-            for each in self._shared.values():
+            for each in filter(is_shared, self.module.parameters()):
                 each.data = each.data.clone()
-            self._has_own_weights = True
+            self._has_own_weights, self._guard = True, FrozenGuard(self.module)
         self._find_shapes_of_two(x)
         snapshot = Snapshot(self.module)
         with snapshot.generators.borrowed():
@@ -200,18 +217,14 @@ class IsolatedModel:
     def _find_shapes_of_two(self, like: Inputs) -> None:
         """A user's loss may need the outputs in the very shape that the model gives them. No record is used."""
         if self._shapes_of_two is None and self._has_users_loss:
-            self._shapes_of_two, snapshot = [], self._snapshot
-            with suppress(Exception), torch.no_grad(), snapshot.restored_afterwards(), snapshot.generators.borrowed():
+            self._shapes_of_two = []
+            with suppress(Exception), torch.no_grad(), left_as_it_is(self.module):
                 self._shapes_of_two = _shapes_in(self.module(mapped(lambda t: t.new_ones(2, *t.shape[1:]), like)))
 
     @cached_property
     def _snapshot(self) -> Snapshot:
         """Under `vmap` no record can be written into a tensor that was there before, so the weights are left out."""
         return Snapshot(self.module, skips=lambda each: each.requires_grad or is_shared(each))
-
-    @cached_property
-    def _shared(self) -> dict[str, nn.Parameter]:
-        return {name: each for name, each in self.module.named_parameters() if is_shared(each)}
 
     @cached_property
     def _places(self) -> list[tuple[Any, str, Tensor | None]]:

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ddpsa_actors.learning.isolation.draws import Draws
+from ddpsa_actors.learning.isolation.kept_state import FrozenGuard
 
 _CONSTANTS = str, int, float, torch.dtype, torch.device
 # Some values make these raise, and code that catches the error would take every record another way.
@@ -28,11 +29,13 @@ _FAIL_BY_VALUE = frozenset({"cholesky", "inverse", "linalg_cholesky", "linalg_in
 class Vectoriser(TorchFunctionMode):
     """It runs one function under `vmap`, and stands in for the operations that `vmap` lacks or gets wrong."""
 
-    def __init__(self, records: int, draws: Draws | None = None, is_exported: bool = False) -> None:
+    def __init__(
+        self, records: int, draws: Draws | None = None, guard: FrozenGuard | None = None, is_exported: bool = False
+    ) -> None:
         """With `is_exported`, libraries are told to take the paths that they keep for graph capture."""
         super().__init__()
         self._records, self._draws, self._is_exported = records, draws, is_exported
-        self._level = 0
+        self._guard, self._level = guard or FrozenGuard(), 0
         self._failure: Exception | None = None
         self._dropouts = count()
 
@@ -78,6 +81,7 @@ class Vectoriser(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
+            self._guard.require_no_write(func, args, kwargs or {})
             if stand_in := _STAND_INS.get(func):
                 return stand_in(self, func, *args, **(kwargs or {}))
             if getattr(func, "__name__", "") in _FAIL_BY_VALUE and args and _differs_by_record(args[0]):

@@ -17,12 +17,11 @@ from ddpsa_actors.learning.data.from_python import is_frame
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import as_input
-from ddpsa_actors.learning.isolation.kept_state import Snapshot
 from ddpsa_actors.learning.isolation.loss import Comparison, comparison_in
 from ddpsa_actors.learning.isolation.stock import is_stock
-from ddpsa_actors.learning.layout import copy_of, is_shared
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.reachable import closures, items, named_globals, reachable
+from ddpsa_actors.learning.torch_settings import seed_torch
 
 _MOST_RECORDS, _FEWEST_RECORDS, _MOST_VALUES = 24, 3, 1 << 20
 _MOST_ITEMS_SEARCHED, _FEWEST_ROWS = 10_000, 8
@@ -103,13 +102,11 @@ def _mixes_records(problem: Problem) -> bool:
     for x, _ in problem.public_records(_FEWEST_RECORDS):
         if is_stock(problem.model, x.ndim if isinstance(x, Tensor) else 0):
             return False
-        model = copy_of(problem.model).eval()
-        snapshot = Snapshot(model, skips=is_shared)
-        with suppress(Exception), torch.no_grad(), snapshot.generators.borrowed():  # It may take other records.
+        with suppress(Exception):  # It may take other records.
             answers = []
-            for records in (x, x, x[-1:]):
-                with snapshot.restored_afterwards():
-                    answers.append(tree_leaves(model(records.clone()))[0].clone())
+            for seed, records in enumerate((x, x, x[-1:])):
+                seed_torch(seed, x.device)
+                answers.append(tree_leaves(problem.outputs_on(records.clone()))[0])
             batch, again, alone = answers
             tolerance = torch.finfo(batch.dtype).eps ** 0.5 * float(batch.abs().max())
             is_alike = torch.allclose(batch[-1:].flatten(), alone.flatten(), 0, tolerance, equal_nan=True)
@@ -122,11 +119,9 @@ def checked_loss(problem: Problem) -> list[str]:
     if problem.task.custom_loss is None:
         return []
     with problem.torch_settings.scoped():
-        model = copy_of(problem.model).eval()
         for x, y in problem.public_records():
             try:
-                with torch.no_grad():
-                    output = model(x.clone())
+                output = problem.outputs_on(x.clone())
             except Exception:  # It may take other records. A client meets any real failure, and names it.
                 continue
             return _about_comparisons(problem, output) + _about_parameters(problem, output, y)

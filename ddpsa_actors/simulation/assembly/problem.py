@@ -20,8 +20,7 @@ from ddpsa_actors.learning.data.labels import relabelled, weights_by_class
 from ddpsa_actors.learning.data.records import BYTES_PER_PARAMETER, parts_of, require_memory
 from ddpsa_actors.learning.extractor import FeatureStore
 from ddpsa_actors.learning.inputs import mapped, tensors_of, working_dtype
-from ddpsa_actors.learning.isolation.kept_state import Snapshot
-from ddpsa_actors.learning.layout import Layout, copy_of, is_shared
+from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.models import Architecture, Cnn, Linear, Mlp, Shape
 from ddpsa_actors.learning.problem import Problem
@@ -98,10 +97,10 @@ def built_in_model(scenario: Scenario, record_shape: Shape, outputs: int) -> tup
 
 def _is_read_at_logits(problem: Problem) -> bool:
     """Says whether the model answers with an object that has `logits`, and the loss cannot take that whole."""
-    model, has_logits = copy_of(problem.model).eval(), False
+    has_logits = False
     for x, y in problem.public_records():
         with torch.no_grad(), suppress(Exception):  # A failure of the model is met, and named, by a client.
-            has_logits = hasattr(outputs := model(x.clone()), "logits")
+            has_logits = hasattr(outputs := problem.outputs_on(x.clone()), "logits")
             if has_logits and problem.task.custom_loss is not None:
                 copy.deepcopy(problem.loss)(outputs, y)
                 return False
@@ -116,7 +115,7 @@ def _in_a_type_that_works(problem: Problem) -> Problem:
     for dtype, (x, y) in product((problem.torch_settings.default_dtype, torch.float64), problem.public_records()):
         state = replace(problem.torch_settings, default_dtype=dtype)
         with state.scoped(), suppress(Exception):  # Any other failure is met, and named, by a client.
-            copy.deepcopy(problem.loss)(copy_of(problem.model)(x.clone()), y)
+            copy.deepcopy(problem.loss)(problem.outputs_on(x.clone()), y)
             return replace(problem, torch_settings=state)
     return problem
 
@@ -124,12 +123,10 @@ def _in_a_type_that_works(problem: Problem) -> Problem:
 def _require_fitting_records(problem: Problem) -> None:
     """Whole numbers keep their type, since they may be tokens. A model that needs another form gets a message."""
     x, _ = problem.tensors(Records(*(np.zeros_like(array[:1]) for array in problem.dataset.train)))
-    model = copy_of(problem.model).eval()
-    snapshot = Snapshot(model, skips=is_shared)
 
     def takes(records: Any) -> bool:
-        with torch.no_grad(), suppress(Exception), snapshot.restored_afterwards():
-            model(records)
+        with suppress(Exception):
+            problem.outputs_on(records)
             return True
         return False
 
@@ -142,7 +139,7 @@ def _require_fitting_records(problem: Problem) -> None:
         )
     whole = [each.dtype for each in tensors_of(x) if not each.is_floating_point()]
     for dtype, advice in (
-        (working_dtype(model), "fractions. Convert them, as with x.float(), or x / 255 for images"),
+        (working_dtype(problem.model), "fractions. Convert them, as with x.float(), or x / 255 for images"),
         (torch.int64, "int64. Convert them with x.long()"),
     ):
         if whole and takes(mapped(partial(_converted, whole[0], dtype), x)):
@@ -184,5 +181,5 @@ def _label_form(problem: Problem, loss: Loss) -> LabelForm:
         torch.no_grad(),
         suppress(Exception),
     ):  # A client meets any failure, and names it.
-        return label_form(loss, copy_of(problem.model).eval()(x), y, problem.dataset.classes)
+        return label_form(loss, problem.outputs_on(x), y, problem.dataset.classes)
     return INDICES

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ddpsa_actors.learning.inputs import varied_rows
-from ddpsa_actors.learning.isolation.kept_state import Snapshot
+from ddpsa_actors.learning.isolation.kept_state import left_as_it_is
 from ddpsa_actors.learning.models import Shape, weights_by_layer
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import dataset_for
@@ -32,7 +32,7 @@ def earlier_fingerprint(what: str, scenario: Scenario, learning: LearningParts) 
     if what == "behaviour of the model or loss":
         problem, x, y = learning.problem, learning.learner.x, learning.learner.y
         model, rows = copy.deepcopy(problem.model).eval(), varied_rows(x)
-        with problem.torch_settings.scoped(), Snapshot(model).restored_afterwards(), suppress(Exception):
+        with problem.torch_settings.scoped(), left_as_it_is(model), suppress(Exception):
             return " ".join(f"{loss:.4g}" for loss in problem.loss(model(x[rows]), y[rows]).tolist())
     return None
 
