@@ -168,7 +168,7 @@ def write(name, content="mine"):
     return name
 
 
-def own_files(folder="in"):
+def own_files(folder="in", dropout=0.5):
     """A table, and a model with a random layer that comes from a neighbouring file."""
     write(f"{folder}/t.csv", "x,y\n" + "".join(f"{n / 30},{n % 3}\n" for n in range(30)))
     write(f"{folder}/own_layers.py", "from torch import nn\nclass Thinning(nn.Dropout): ...")
@@ -176,7 +176,7 @@ def own_files(folder="in"):
         f"{folder}/mine.py",
         "from torch import nn\nimport own_layers\n"
         "class Net(nn.Sequential):\n    def forward(self, x): return own_layers.nn.Tanh()(super().forward(x))\n"
-        "def build(): return Net(nn.Linear(1, 4), own_layers.Thinning(), nn.Linear(4, 1))",
+        f"def build(): return Net(nn.Linear(1, 4), own_layers.Thinning({dropout}), nn.Linear(4, 1))",
     )
     return {
         "data": {"source": "csv", "path": f"{folder}/t.csv", "target": "y"},

@@ -42,6 +42,8 @@ class Origin:
     """The arguments that must be passed again."""
     has_generic_amplification: bool = False
     """Whether it began when sampled Skellam noise had only the generic bound, to which its noise is calibrated."""
+    caveats: list[str] = field(default_factory=list)
+    """What the privacy statement must add because of the release that it began with."""
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,7 @@ class Run:
         key = checkpoint.key if checkpoint else None
         learning = prepare_learning(scenario, attachments.supplied, attachments.make_learner, attachments.cache, key)
         self._platforms = checkpoint.content.platforms if checkpoint else []
+        self._caveats = checkpoint.content.origin.caveats if checkpoint else []
         if checkpoint and not checkpoint.is_finished and self._platforms[-1] != learning.learner.platform():
             learning = self._moved(scenario, learning, checkpoint)
         observers = [*self._journals.values(), *attachments.observers]
@@ -220,7 +221,9 @@ class Run:
     def _result(self, folder: RunFolder | None, cheats: Json) -> Result:
         path, platforms = folder.path if folder else None, list(filter(None, self._platforms))
         further = cheats | ({"platforms": platforms} if platforms else {})
-        return result_of(self.simulation, self._as_written, self._round_lines(), self._wall_seconds, path, further)
+        result = result_of(self.simulation, self._as_written, self._round_lines(), self._wall_seconds, path, further)
+        result.privacy.notes.extend(self._caveats)
+        return result
 
     def _round_lines(self) -> bytes:
         rounds = self._journals[ROUNDS].file

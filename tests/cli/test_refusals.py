@@ -56,17 +56,13 @@ def test_the_estimate_allows_a_delay_that_ends_within_its_round():
     assert ddpsa_actors.budget(small(TIGHT | {"faults": [delay("client-0", None, 900)]})).epsilon == pytest.approx(20)
 
 
-class Remembering(nn.Linear):
-    def forward(self, x):
-        self.last = x
-        return super().forward(x)
-
-
 def test_a_sweep_checks_its_last_run_before_it_starts_its_first():
     with pytest.raises(InputError, match="In the run with bits 8"):
         sweep("cheat-none", "sweep", overrides={"sweep": {"sharing.bits": [64, 32, 8]}})
-    with pytest.raises(InputError, match=r"mechanism laplace.*keeps something"):
-        sweep(small({"sweep": {"privacy.mechanism": ["none", "laplace"]}}), "sweep", model=Remembering(2, 1))
+    x = torch.randn(30, 2)
+    own = {"model": nn.Linear(2, 1), "data": (x, x[:, 0]), "penalty": lambda model: model(x).sum()}
+    with pytest.raises(InputError, match=r"mechanism laplace.*holds the training records"):
+        sweep(small({"sweep": {"privacy.mechanism": ["none", "laplace"]}}), "sweep", **own)
     assert not Path("sweep").exists()
 
 

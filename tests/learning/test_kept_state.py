@@ -115,6 +115,13 @@ class WritesIntoItsWeights(nn.Linear):
         return outputs
 
 
+class DoublesItsWeights(nn.Linear):
+    def forward(self, x):
+        outputs = functional.linear(x, self.weight.clone(), self.bias)
+        self.weight.data.mul_(2)
+        return outputs
+
+
 class KeepsItsLargestInput(nn.Linear):
     def __init__(self, *sizes):
         super().__init__(*sizes)
@@ -133,15 +140,17 @@ class KeepsItsLargestInput(nn.Linear):
     "build",
     [
         lambda: WritesIntoItsWeights(3, 1),
+        lambda: DoublesItsWeights(3, 1),
         lambda: torch.jit.script(KeepsItsLargestInput(3, 1)),
         lambda: torch.jit.script(nn.Linear(3, 1)),
         lambda: torch.jit.trace(nn.Linear(3, 1), torch.ones(2, 3)),
     ],
 )
-def test_weights_and_scripted_models_are_put_back_too(build):
+@pytest.mark.parametrize("keys", [{}, STEPS])
+def test_weights_and_scripted_models_are_put_back_too(build, keys):
     def final_weights(make):
         torch.manual_seed(0)
-        return ddpsa_actors.run(small(BY_OWNER), model=make(), data=DATA).model.weight
+        return ddpsa_actors.run(small(BY_OWNER | keys), model=make(), data=DATA).model.weight
 
     torch.testing.assert_close(final_weights(build), final_weights(lambda: nn.Linear(3, 1)))
 

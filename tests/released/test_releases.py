@@ -116,7 +116,7 @@ def test_combinations_of_modes_are_refused_or_give_what_they_gave(released, curr
 
 
 def test_a_releases_folders_open_whole_after_a_move_and_a_copy_through_windows(released):
-    own_files("before/in")
+    own_files("before/in", dropout=0)  # Its masks are not those of the releases.
     written = released.run("write_folders.py", folder="before")
     Path("before").rename("after")
     whole = tree("after/run")
@@ -126,6 +126,7 @@ def test_a_releases_folders_open_whole_after_a_move_and_a_copy_through_windows(r
     assert len(ddpsa_actors.load_predictor("after/run").predict("after/in/t.csv")) == 30
     for name in ("run", "stopped-run"):
         result = ddpsa_actors.resume(f"after/{name}")
+        assert "gave your model and your loss whole batches" in result.privacy.notes[-1]
         assert as_released(result.summary, written["summary"]) | {"timing": None} == written["summary"] | {
             "timing": None
         }

@@ -173,5 +173,5 @@ def test_noise_without_a_guarantee_is_not_called_no_noise():
 
 def test_schemes_are_compared_where_the_number_of_sites_is_unknown():
     x, keys = np.ones((9, 2)), {"data": {"split": [1, 0, 0]}, "sweep": {"sharing.scheme": ["additive", "none"]}}
-    studies.sweep(SMALL | keys, "out", data=[(x, x[:, 0])] * 2)
+    studies.sweep(SMALL | keys, "out", data=[(x, x[:, 0]), (x.copy(), x[:, 0])])
     assert "Protocols side by side" in studies.report("out").read_text("utf-8")

@@ -105,7 +105,8 @@ def _is_read(column: str, settings: Data) -> bool:
 
 def _of_columns(columns: Columns, name: str, settings: Data) -> Entry:
     arrays = dict(columns.arrays)
-    has_names = columns.categories is not None or (settings.source == "dataframe" and Y not in arrays)
+    is_target_meant = settings.target in arrays or (settings.target is not None and not settings.path)
+    has_names = columns.categories is not None or (is_target_meant and Y not in arrays)
     if has_names:
         arrays = {column: each for column, each in arrays.items() if _is_read(column, settings)}
     if columns.is_table:

@@ -70,6 +70,8 @@ def choose_strategy(model: IsolatedModel, layout: Layout, x: Inputs, y: Tensor) 
         found, layers = covering_pass(model, layout, layers_with_rules(model.module), x, y, Draws.of(x, y))
     except NeedsLoop as obstacle:
         return Strategy(2 * layout.size, is_looped=True, obstacle=str(obstacle) if _runs_alike(model, x, y) else None)
+    except InputError:
+        raise
     except Exception:  # A client meets the same error, and is named.
         return Strategy(2 * layout.size, is_looped=True)
     if not model.takes_batches(x):
@@ -91,6 +93,8 @@ def _runs_alike(model: IsolatedModel, x: Inputs, y: Tensor) -> bool:
     """Refuses a model that answers otherwise the second time. It returns False for one that fails."""
     try:
         first, again = (model.answers(x, y).losses for _ in range(2))
+    except InputError:
+        raise
     except Exception:  # A client meets the same error, and is named.
         return False
     if not torch.allclose(first, again, equal_nan=True):

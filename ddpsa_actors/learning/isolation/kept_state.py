@@ -2,7 +2,7 @@
 
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import is_
 from typing import Any
@@ -37,8 +37,9 @@ class Snapshot:
         self._classes = {kind: dict(vars(kind)) for each in held for kind in own_classes(each)}
         self._slots = [(each, name, _read(each, name)) for each in held for name in _slots_and_cells(each)]
         self._arrays = [(each, each.copy()) for each in held if isinstance(each, np.ndarray) and each.flags.writeable]
-        tensors = (each for each in held if isinstance(each, Tensor) and _is_plain(each) and not skips(each))
-        self._tensors = [(each, each.data, each.data.clone()) for each in tensors]
+        tensors = [each for each in held if isinstance(each, Tensor) and _is_plain(each)]
+        self._tensors = [(each, each.data, each.data.clone()) for each in tensors if not skips(each)]
+        self.skipped = list(filter(skips, tensors))
         self.generators = Generators(iter(held))
         self.rewritten: set[int] = set()
         """The identity of each tensor whose values had to be put back."""
@@ -87,13 +88,12 @@ class Snapshot:
                 sequence.update(members) if isinstance(sequence, set) else sequence.extend(members)
 
 
-class FrozenGuard(TorchFunctionMode):
-    """It stops code from writing into a model's large frozen parameters, which are the user's own and have no copy."""
+class WriteGuard(TorchFunctionMode):
+    """It stops code from writing into the tensors that a snapshot has left out."""
 
-    def __init__(self, model: nn.Module | None = None) -> None:
+    def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         super().__init__()
-        shared = filter(is_shared, model.parameters()) if model is not None else ()
-        self._memories = {each.untyped_storage().data_ptr() for each in shared}
+        self._memories = {each.untyped_storage().data_ptr() for each in tensors}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.require_no_write(func, args, kwargs or {})
@@ -109,14 +109,14 @@ class FrozenGuard(TorchFunctionMode):
             written = args[1]
         is_own_memory = isinstance(written, Tensor) and _is_plain(written) and not is_batchedtensor(written)
         if is_own_memory and written.untyped_storage().data_ptr() in self._memories:  # type: ignore[union-attr]
-            raise NotImplementedError("it writes into a frozen parameter")
+            raise NotImplementedError("it writes into a parameter")
 
 
 @contextmanager
 def left_as_it_is(model: nn.Module) -> Iterator[None]:
     """Inside it the model may be called on public records, to look at its outputs. Nothing of that remains."""
     snapshot = Snapshot(model, skips=is_shared)
-    with snapshot.restored_afterwards(), snapshot.generators.borrowed(), FrozenGuard(model):
+    with snapshot.restored_afterwards(), snapshot.generators.borrowed(), WriteGuard(snapshot.skipped):
         yield
 
 

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from ddpsa_actors.errors import DdpsaError, describe
 from ddpsa_actors.learning.inputs import Inputs, mapped, tensors_of
 from ddpsa_actors.learning.isolation.draws import Draws
-from ddpsa_actors.learning.isolation.kept_state import FrozenGuard, Snapshot, left_as_it_is
+from ddpsa_actors.learning.isolation.kept_state import Snapshot, left_as_it_is
 from ddpsa_actors.learning.isolation.loss import PerRecord
 from ddpsa_actors.learning.isolation.stock import is_stock
 from ddpsa_actors.learning.isolation.vectorised import Vectoriser, constant
@@ -54,7 +54,6 @@ class IsolatedModel:
         self.module, self.loss = model, loss
         self._stock_axes: dict[int, bool] = {}
         self._has_own_weights, self._draws_outside_torch = False, True
-        self._guard = FrozenGuard(model)
         self._given: Inputs | None = None
         self._shapes_of_two: list[torch.Size] | None = None
         self._writes_in_place = any(getattr(each, "inplace", False) for each in model.modules())
@@ -64,9 +63,6 @@ class IsolatedModel:
         """The identity of each tensor that the model has changed, and that was put back."""
         self.has_drawn_by_place = False
         """Whether a pass has drawn random numbers for all its records in turn, as any draw but dropout does."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return IsolatedModel, (self.module, self.loss)
 
     def takes_batches(self, x: Inputs) -> bool:
         """Says whether the model is made of stock layers that keep such records apart."""
@@ -162,10 +158,8 @@ class IsolatedModel:
         self.has_drawn_by_place |= generators.has_own or not torch.equal(before, random_state(device))
 
     def _vectorised(self, x: Inputs, draws: Draws, stand_ins: StandIns, own_copies: Mapping[Tensor, Tensor]) -> Any:
-        vectoriser, numbers = (
-            Vectoriser(len(x), draws, self._guard, self._is_exported),
-            {id(p): n for n, p in enumerate(own_copies)},
-        )
+        vectoriser = Vectoriser(len(x), draws, self._snapshot.skipped, self._is_exported)
+        numbers = {id(parameter): number for number, parameter in enumerate(own_copies)}
 
         def of_one(record: Inputs, copies: list[Tensor]) -> Any:
             for table, name, parameter in self._places if copies else ():  # The snapshot puts them back.
@@ -185,7 +179,7 @@ class IsolatedModel:
         if not self._has_own_weights:  # Here a record can be written anywhere, and these are still the user's.
             for each in filter(is_shared, self.module.parameters()):
                 each.data = each.data.clone()
-            self._has_own_weights, self._guard = True, FrozenGuard(self.module)
+            self._has_own_weights = True
         self._find_shapes_of_two(x)
         snapshot = Snapshot(self.module)
         with snapshot.generators.borrowed():
@@ -223,7 +217,7 @@ class IsolatedModel:
 
     @cached_property
     def _snapshot(self) -> Snapshot:
-        """Under `vmap` no record can be written into a tensor that was there before, so the weights are left out."""
+        """The weights are left out, since they are large. A model that writes into them gets the loop."""
         return Snapshot(self.module, skips=lambda each: each.requires_grad or is_shared(each))
 
     @cached_property

@@ -6,7 +6,7 @@ mix records nor let one choose the path. Autograd follows the whole batch undern
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from ddpsa_actors.learning.isolation.draws import Draws
-from ddpsa_actors.learning.isolation.kept_state import FrozenGuard
+from ddpsa_actors.learning.isolation.kept_state import WriteGuard
 
 _CONSTANTS = str, int, float, torch.dtype, torch.device
 # Some values make these raise, and code that catches the error would take every record another way.
@@ -30,12 +30,12 @@ class Vectoriser(TorchFunctionMode):
     """It runs one function under `vmap`, and stands in for the operations that `vmap` lacks or gets wrong."""
 
     def __init__(
-        self, records: int, draws: Draws | None = None, guard: FrozenGuard | None = None, is_exported: bool = False
+        self, records: int, draws: Draws | None = None, read_only: Iterable[Tensor] = (), is_exported: bool = False
     ) -> None:
         """With `is_exported`, libraries are told to take the paths that they keep for graph capture."""
         super().__init__()
         self._records, self._draws, self._is_exported = records, draws, is_exported
-        self._guard, self._level = guard or FrozenGuard(), 0
+        self._guard, self._level = WriteGuard(read_only), 0
         self._failure: Exception | None = None
         self._dropouts = count()
 

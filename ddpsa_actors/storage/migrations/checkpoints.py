@@ -1,5 +1,6 @@
 """Brings a checkpoint of an earlier format up to date, one format at a time. A step works on JSON and never changes."""
 
+import tomllib
 from collections.abc import Callable
 from typing import Any
 
@@ -76,8 +77,14 @@ def _from_2(old: Json) -> Json:
 
 
 def _from_3(old: Json) -> Json:
-    """Format 3 did not say where it was computed."""
-    return old | {"format": 4, "platforms": [{}]}
+    """Format 3 did not say where it was computed, and up to it a user's model got whole batches."""
+    origin, settings = old["origin"], tomllib.loads(old["origin"]["scenario"])
+    own_code = {"model", "loss", "penalty", "factory", "features"} & {*origin["python_only"], *settings["model"]}
+    caveat = (
+        "An earlier release began this run, and gave your model and your loss whole batches. Any epsilon holds only "
+        "if they neither mix records nor keep state."
+    )
+    return old | {"format": 4, "origin": origin | {"caveats": [caveat] * bool(own_code)}, "platforms": [{}]}
 
 
 def _plain(value: Any) -> Any:
