@@ -21,7 +21,7 @@ from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass
 from ddpsa_actors.learning.gradients.layers import LINEAR, LayerWithRule
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.isolation.draws import Draws
-from ddpsa_actors.learning.isolation.model import NeedsLoop
+from ddpsa_actors.learning.isolation.vectorised import NeedsLoop
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.local_training import DrawnRecords, LocalSgd, PerSampleTrainer, StandardTrainer, Trained
 from ddpsa_actors.learning.optimizer import GradientAt

@@ -144,7 +144,7 @@ class Predictor:
         if self.extractor or not self.record_shape:
             step = min(step, _RECORDS_PER_PASS)
         with self.torch_settings.scoped(), torch.no_grad():
-            model, starts = IsolatedModel(self.model), range(0, len(rows), step)
+            model, starts = IsolatedModel(self.model, self.task.loss), range(0, len(rows), step)
             passes = [self._answers(model, features.of(x, rows[start : start + step])) for start in starts]
         is_finite, values = np.concatenate([each[0] for each in passes]), np.concatenate([each[1] for each in passes])
         by_pass = [each for _, _, each in passes if each is not None]

@@ -16,6 +16,7 @@ import numpy as np
 
 _VALUES = str, bytes, int, float, complex, np.generic, types.NoneType, types.ModuleType, type, logging.Logger
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "pandas", "pyarrow", "torch"}
+_CALLED = "__call__", "__getattr__", "__getitem__", "__getitems__", "__iter__", "__next__"
 
 Links = Callable[[Any], Iterator[object]]
 
@@ -31,7 +32,7 @@ def reachable(root: object, *links: Links) -> Iterator[Any]:
         yield value
         for follow in links or (items,):
             waiting += follow(value)
-        if not (type(value) in (dict, list, tuple, set) or isinstance(value, types.FunctionType)):
+        if type(value) not in (dict, list, tuple, set):
             waiting += _attributes(value)
 
 
@@ -44,6 +45,8 @@ def items(value: object, most: float = float("inf")) -> Iterator[object]:
 def _attributes(value: Any) -> Iterator[object]:
     if isinstance(value, types.MethodType):
         yield from (value.__self__, value.__func__)
+    elif isinstance(value, types.FunctionType):
+        yield from (each for each in (vars(value), value.__defaults__, value.__kwdefaults__) if _is_users(value))
     elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, types.CellType):
@@ -53,12 +56,12 @@ def _attributes(value: Any) -> Iterator[object]:
         yield own
     yield from (getattr(value, name, None) for name in slots_of(value))
     for kind in own_classes(value):
-        yield from (each for name, each in vars(kind).items() if name == "__call__" or not name.startswith("__"))
+        yield from (each for name, each in vars(kind).items() if name in _CALLED or not name.startswith("__"))
 
 
 def own_classes(value: object) -> list[type]:
     """Returns the classes of an object that are neither Python's nor those of the numerical libraries."""
-    return [kind for kind in type(value).__mro__ if kind.__module__.partition(".")[0] not in _LIBRARIES]
+    return list(filter(_is_users, type(value).__mro__))
 
 
 def slots_of(value: Any) -> list[str]:
@@ -70,15 +73,20 @@ def slots_of(value: Any) -> list[str]:
 
 
 def closures(value: object) -> Iterator[object]:
-    """Yields a function's closure and its default arguments."""
     if isinstance(value, types.FunctionType):
-        yield from (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__)
+        yield from value.__closure__ or ()
 
 
 def named_globals(value: object) -> Iterator[object]:
-    """Yields the globals that a function's code names, unless it belongs to a library."""
-    if isinstance(value, types.FunctionType) and str(value.__module__).partition(".")[0] not in _LIBRARIES:
-        yield from map(value.__globals__.get, _global_names(value.__code__))
+    """Yields the globals that a user's function names, also in the user's other modules."""
+    if isinstance(value, types.FunctionType) and _is_users(value):
+        for each in map(value.__globals__.get, _global_names(value.__code__)):
+            is_own_module = isinstance(each, types.ModuleType) and each.__name__.partition(".")[0] not in _LIBRARIES
+            yield from map(vars(each).get, value.__code__.co_names) if is_own_module else [each]
+
+
+def _is_users(code: type | types.FunctionType) -> bool:
+    return str(code.__module__).partition(".")[0] not in _LIBRARIES
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:

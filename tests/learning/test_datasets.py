@@ -19,6 +19,7 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     RandomSampler,
+    StackDataset,
     Subset,
     SubsetRandomSampler,
     TensorDataset,
@@ -202,7 +203,9 @@ class AugmentsTheRareClass(Listed):
         return x + (self.draw(self.transform) if y == 1 else 0), y
 
 
+GENERATOR = np.random.default_rng()
 DRAWS = {
+    "a global": lambda own: GENERATOR.random(),
     "Python": lambda own: random.random(),
     "NumPy": lambda own: np.random.rand(),
     "torch": lambda own: torch.rand(()),
@@ -293,6 +296,34 @@ class Part(Dataset):
         return self.dataset[self.idxs[index]]
 
 
+class Doubled(Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        x, y = self.inner[index]
+        return 2 * x + (GENERATOR.random() if y == 1 else 0), y
+
+
+class Arrays(Dataset):
+    def __init__(self, x, y, **more):
+        vars(self).update(x=x, y=y, **more)
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return self.x[index], self.y[index]
+
+
+def test_a_global_generator_in_getitem_is_seeded_for_each_record():
+    usual, flipped = (reading.read_dataset(Doubled(pairs(X, y)), "data", 1) for y in (Y, Y * (torch.arange(90) != 1)))
+    assert np.flatnonzero((usual.arrays[reading.X] != flipped.arrays[reading.X]).any(axis=(1, 2))).tolist() == [1]
+
+
 def two_crops(records):
     x, y = default_collate(records)
     return torch.cat([x, -x]), torch.cat([y, y])
@@ -303,6 +334,10 @@ REPEATING = {
     "ConcatDataset": lambda whole: ConcatDataset([whole, Subset(whole, [7] * 19)]),
     "Subsets": lambda whole: [Subset(whole, range(50)), Subset(Subset(whole, range(49, 90)), range(30))],
     "a class like Subset": lambda whole: [Part(whole, [*range(50)]), Part(whole, [*range(49, 90)])],
+    "wrappers": lambda whole: ConcatDataset([whole, *(Doubled(Subset(whole, [7, 8])) for _ in range(3))]),
+    "a class of arrays": lambda whole: [Arrays(X[:50], Y[:50]), Arrays(X[49:], Y[49:].clone())],
+    "StackDataset": lambda whole: [StackDataset(X, Y), StackDataset(X, Y)],
+    "a list": lambda whole: DataLoader(whole.records * 2),
     "twice": lambda whole: [whole, whole],
     "loaders": lambda whole: [DataLoader(whole, sampler=range(50)), DataLoader(whole, sampler=range(49, 90))],
     "a chain": lambda whole: ChainDataset([Streamed(lambda: iter(whole.records))] * 2),
@@ -327,6 +362,13 @@ def test_a_record_that_would_count_twice_is_refused_under_a_claim_of_epsilon(nam
 def test_rows_that_are_merely_equal_are_no_repeats():
     for data in ([pairs(), pairs()], [(X, Y), (X.clone(), Y)], (X[[0, 1] * 45], Y), (X[:1].expand(90, -1, -1), Y)):
         assert run(data).privacy.guaranteed
+    for more in ({"dataset": "name", "indices": range(90)}, {"dataset": pairs(), "indices": [(0, 1)] * 90}):
+        assert run(Arrays(X, Y, **more)).privacy.guaranteed
+    mask = torch.ones(45, 40)
+    clients = [({"first": mask, "second": X[rows, 0]}, Y[rows]) for rows in (slice(45), slice(45, 90))]
+    assert run(clients, model=TwoInputs(40, 3)).privacy.guaranteed
+    samplers = [DistributedSampler(dataset := pairs(), 4, rank, shuffle=False) for rank in range(4)]
+    assert run([DataLoader(dataset, 23, sampler=each, drop_last=True) for each in samplers]).privacy.guaranteed
     assert run([TABLE, TABLE.copy()], TARGET).privacy.guaranteed
 
 
@@ -403,6 +445,9 @@ def test_a_dict_that_forward_does_not_get_and_a_target_that_is_not_there_get_adv
     data = Listed({"a": x, "labels": y} for x, y in zip(X[:, 0], Y, strict=True))
     with pytest.raises(InputError, match=r"takes a dict.*return \(\{"):
         run(data, model=taking(NESTED["one dict of one"][1]))
+    nested = Listed({"in": {"a": x, "b": x}, "labels": y} for x, y in zip(X[:, 0], Y, strict=True))
+    with pytest.raises(InputError, match="asks for the key 'in'"):
+        run(nested, model=taking(lambda self, batch: LINEAR(self, batch["in"]["a"])))
     with pytest.raises(InputError, match=r"no column 'label'\. Did you mean 'labels'"):
         run(data, TARGET)
 

@@ -383,6 +383,30 @@ def test_a_tied_embedding_spares_its_padding_for_every_record():
     assert not assert_equals_loop(model, torch.randint(3, (7, 4))).strategy.is_looped
 
 
+def filled_step_by_step(self, x):
+    outputs, state = torch.zeros(len(x), 5, 2, dtype=x.dtype, device=x.device), None
+    for step in range(5):
+        outputs[:, step] = state = self.cell(x[:, step], state)
+    return outputs
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Lambda(filled_step_by_step, cell=nn.GRUCell(3, 2)),
+        lambda: Lambda(
+            lambda m, x: m.rnn(x)[0][:, -1] * m.rnn(x[:, :2])[0][:, -1], rnn=nn.LSTM(3, 2, batch_first=True)
+        ),
+        lambda: Lambda(
+            lambda m, x: m.encoder(x, src_key_padding_mask=(x[..., 0] > 1) & (torch.arange(5, device=x.device) > 0)),
+            encoder=nn.TransformerEncoder(nn.TransformerEncoderLayer(3, 1, 4, batch_first=True), 1, None, False).eval(),
+        ),
+    ],
+)
+def test_buffers_filled_in_place_siamese_lstms_and_padding_masks_need_no_loop(build):
+    assert not assert_equals_loop(build(), torch.randn(6, 5, 3)).strategy.is_looped
+
+
 def test_tied_weights_count_once_with_their_first_owner():
     model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
     model[1].weight = model[0].weight

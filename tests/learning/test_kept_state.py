@@ -37,6 +37,7 @@ class Net(nn.Module):
         self.frozen, self.large = (nn.Parameter(torch.zeros(size), requires_grad=False) for size in (1, 2000))
         self.register_buffer("seen", torch.zeros(()))
         self.notes, self.array, self.slotted = types.SimpleNamespace(rows=[]), np.zeros(1), Slotted()
+        self.series = pd.Series({"a": 0.0})
         self.queue, self.calls, self.table = collections.deque(), 0, {"inner": {}}
 
     def forward(self, x):
@@ -81,6 +82,9 @@ PLACES = {
     "a large frozen parameter": in_place(lambda net: net.large.data),
     "a count in it": lambda net, value: net.large[:5].add_(1).sum() - 5,
     "a tensor of the class": in_place(lambda net: net.on_the_class),
+    "a pandas Series": lambda net, value: (net.series["a"], net.series.__setitem__("a", float(value)))[0],
+    "a function's attribute": in_attribute(lambda net: net.keep, "last"),
+    "a default argument": lambda net, value, seen=[]: (sum(seen), seen.append(value))[0],
     "a NumPy array": in_place(lambda net: net.array),
 }
 
@@ -241,6 +245,8 @@ HOLDING = {
     "an attribute": lambda: (DATA[:2], Holding([X])),
     "one client's": lambda: ([(X[:6].clone(), X[:6, 0]), (X[6:], X[6:, 0])], closing_over(X)),
     "a dataset's tensors": lambda: (TensorDataset(*DATA[:2]), closing_over(X)),
+    "all of which they are a part": lambda: ((X[[9, *range(8)]], X[:9, 0].clone()), closing_over(X)),
+    "a table's scaled values": lambda: (TABLE, closing_over(2 * torch.tensor(TABLE[["a", "c"]].to_numpy()) - 1)),
     "a table": lambda: (TABLE, closing_over(TABLE)),
     "a table's column": lambda: (TABLE, closing_over(torch.tensor(TABLE["y"].tolist()))),
 }
@@ -254,6 +260,20 @@ def test_a_penalty_that_holds_the_training_records_is_refused_under_a_claim(name
     with pytest.raises(InputError, match="The penalty holds the training records"):
         ddpsa_actors.run(small(), overrides=keys, **options)
     assert ddpsa_actors.run(small(), overrides=keys | NO_NOISE, **options).rounds.completed == 3
+
+
+def test_public_arrays_that_a_dataset_also_holds_are_no_records():
+    dataset = TensorDataset(torch.randint(9, (40, 3)), torch.arange(40) % 10)
+    dataset.class_weights, dataset.vectors = torch.rand(10), torch.randn(9, 3)
+    model = nn.Sequential(nn.Embedding.from_pretrained(dataset.vectors), nn.Flatten(), nn.Linear(9, 10))
+    options = {"model": model, "loss": nn.CrossEntropyLoss(dataset.class_weights), "data": dataset}
+    assert ddpsa_actors.run(small({"data.task": "classification"}), **options).privacy.guaranteed
+
+
+def test_a_hook_on_a_parameter_gets_a_warning():
+    model = nn.Linear(3, 1)
+    model.weight.register_hook(torch.zeros_like)
+    assert any("'weight' has no effect" in each for each in recorded(BY_OWNER, model=model, data=DATA).result.warnings)
 
 
 def test_so_is_such_a_loss_or_model_and_the_statement_names_what_cannot_be_seen():

@@ -335,6 +335,36 @@ class Remembering(nn.Module):
         return h.mean((1, 2))
 
 
+class Tied(nn.Embedding):
+    def forward(self, tokens):
+        return (super().forward(tokens) @ self.weight.T).mean((1, 2))
+
+
+class SkipsUnknownTokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(20, 4)
+
+    def forward(self, tokens):
+        try:
+            return functional.dropout(self.words(tokens)).mean((1, 2))
+        except IndexError:
+            return -self.words(tokens.clamp(0, 19)).mean((1, 2))
+
+
+@pytest.mark.parametrize("token", [20, -1])
+@pytest.mark.parametrize("row", [0, 7, 8])
+def test_an_unknown_token_fails_or_is_caught_for_its_own_record_alone(token, row):
+    tokens, y = torch.randint(20, (14, 5)), torch.randn(14)
+    other, model = tokens.clone(), SkipsUnknownTokens()
+    other[row, 2] = token
+    with pytest.raises(ddpsa_actors.RunError, match=f"client-{OWNERS[row]}.*IndexError"):
+        recorded(BY_OWNER, model=Tied(20, 4), data=(other, y, OWNERS))
+    usual, changed = (sums_by_client(model, np.ones(80, np.float32), each, y) for each in (tokens, other))
+    assert np.flatnonzero((usual != changed).any(axis=1)).tolist() == [OWNERS[row]]
+    assert np.linalg.norm(usual - changed) <= 2.001 * BOUND
+
+
 def test_state_that_is_only_written_keeps_a_model_on_the_fast_path():
     learning = prepare_learning(small(), Supplied(Remembering(), data=(torch.randn(30, 5, 4), torch.randn(30))))
     assert (learning.warnings, len(learning.learner.engine.strategy.with_rules)) == ([], 1)

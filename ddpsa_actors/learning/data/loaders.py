@@ -27,6 +27,8 @@ def _covered(sampler: Any, generators: Generators, where: str, most: int) -> tup
     kind = type(sampler)
     if kind is torch_data.BatchSampler and (not sampler.drop_last or _shuffles(sampler.sampler)):
         return _covered(sampler.sampler, generators, where, most)[0], True
+    if kind is torch_data.BatchSampler and type(sampler.sampler) is torch_data.DistributedSampler:
+        return _covered(sampler.sampler, generators, where, most)[0][: len(sampler) * sampler.batch_size], True
     if kind in (torch_data.SequentialSampler, torch_data.RandomSampler):
         return list(range(len(sampler.data_source))), False
     if kind is torch_data.WeightedRandomSampler:

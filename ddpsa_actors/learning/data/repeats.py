@@ -4,27 +4,31 @@ An origin is two numbers: the object that holds a record and its place there, or
 """
 
 import sys
-from collections.abc import Sized
+from collections.abc import Callable, Iterable, Mapping, Sized
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ddpsa_actors.arrays import Ints
+from ddpsa_actors.learning.data.records import flattened
 
 _NAMES_OF_INDICES = "indices", "idxs"
 
 
 def origins_of(data: Any, count: int) -> Ints:
-    """Returns the [count, 2] origins of the first records of a dataset, a table, or an array of inputs."""
+    """Returns the [count, 2] origins of the records of a dataset, a list, a table, or an array of inputs."""
     torch_data = sys.modules.get("torch.utils.data")
     if torch_data and isinstance(data, torch_data.Dataset) and (found := _of_torch(data, torch_data)) is not None:
         return found
-    if hasattr(type(data), "column_names") and isinstance(data, Sized):
+    if _is_hugging_face(data):
         return _of_hugging_face(data)
     if hasattr(type(data), "iloc") and data.ndim == 2:
         data = next((each.to_numpy() for _, each in data.items() if isinstance(each.dtype, np.dtype)), data)
-    if isinstance(data, dict | tuple) and len(data) != count:  # A record of several tensors goes by its first.
-        data = next(iter(data.values() if isinstance(data, dict) else data))
+    if isinstance(data, Mapping) or (isinstance(data, tuple) and len(data) != count):
+        return _of_all(flattened(data).values() if isinstance(data, Mapping) else data, count)
+    if _is_list_of_records(data):
+        return _numbered(0, np.array(list(map(id, data))))
     if isinstance(data, np.ndarray) and data.ndim and data.strides[0]:
         return _numbered(0, data.ctypes.data + data.strides[0] * np.arange(count))
     if hasattr(data, "data_ptr") and not data.is_sparse and data.ndim and data.stride(0):
@@ -32,19 +36,53 @@ def origins_of(data: Any, count: int) -> Ints:
     return _numbered(id(data), np.arange(count))
 
 
+def _of_all(parts: Iterable[Any], count: int) -> Ints:
+    """A record of several parts is repeated only if all of them are."""
+    return np.sum([origins_of(each, count) * (2 * number + 1) for number, each in enumerate(parts)], axis=0)
+
+
 def _of_torch(data: Any, torch_data: Any) -> Ints | None:
     if isinstance(data, torch_data.TensorDataset):
         return origins_of(data.tensors[0], len(data))
     if isinstance(data, torch_data.ConcatDataset):
         return np.concatenate([origins_of(each, len(each)) for each in data.datasets])
+    if isinstance(data, torch_data.StackDataset):
+        return origins_of(data.datasets, len(data)) if len(data.datasets) != len(data) else None
     if isinstance(data, torch_data.ChainDataset):  # Only its parts are known, and not their lengths.
-        return np.concatenate([origins_of(each, 1)[:1] for each in data.datasets])
-    # A Subset has these two, and so has many a class that gives each client its part.
-    whole = getattr(data, "dataset", None)
-    for rows in (getattr(data, name, None) for name in _NAMES_OF_INDICES):
-        if all(isinstance(each, Sized) for each in (data, whole, rows)) and len(rows) == len(data):  # type: ignore[arg-type]
-            return origins_of(whole, len(whole))[np.array([*rows], np.int64)]  # type: ignore[arg-type, misc]
-    return None
+        return _numbered(0, np.array(list(map(id, data.datasets))))
+    if isinstance(data, torch_data.IterableDataset) or not isinstance(data, Sized):
+        return None
+    return _of_own_class(data, lambda each: isinstance(each, torch_data.Dataset) or _is_hugging_face(each))
+
+
+def _of_own_class(data: Any, is_dataset: Callable[[object], bool]) -> Ints | None:
+    """Such a class picks rows of another dataset as Subset does, or wraps one, or holds arrays of its own length."""
+    whole, held = getattr(data, "dataset", None), [*getattr(data, "__dict__", {}).values()]
+    for rows in (getattr(data, name) for name in _NAMES_OF_INDICES if hasattr(data, name)):
+        with suppress(IndexError, TypeError, ValueError):  # These names may mean something else.
+            picked = np.array([*rows], np.int64)
+            if picked.shape == (len(data),) and (
+                is_dataset(whole) or isinstance(whole, list) or hasattr(whole, "nbytes")
+            ):
+                return origins_of(whole, len(whole))[picked]  # type: ignore[arg-type]
+        return None
+    if wrapped := [each for each in held if is_dataset(each) and isinstance(each, Sized) and len(each) == len(data)]:
+        return _of_all(wrapped, len(data))
+    arrays = [each for each in held if hasattr(each, "nbytes") and getattr(each, "shape", ())[:1] == (len(data),)]
+    largest = [each for each in arrays if each.nbytes == max(other.nbytes for other in arrays)]
+    lists = [each for each in held if _is_list_of_records(each) and len(each) == len(data)]
+    return _of_all(lists or largest, len(data)) if lists or largest else None
+
+
+def _is_hugging_face(data: object) -> bool:
+    return hasattr(type(data), "column_names") and isinstance(data, Sized)
+
+
+def _is_list_of_records(data: Any) -> bool:
+    """Numbers and short texts are no records here, since Python may keep one object for all that are equal."""
+    return (
+        isinstance(data, list) and bool(data) and (isinstance(data[0], tuple | dict) or getattr(data[0], "ndim", 0) > 0)
+    )
 
 
 def _of_hugging_face(data: Any) -> Ints:

@@ -19,7 +19,8 @@ from ddpsa_actors.learning.gradients.records import Compact, Materialised, Recor
 from ddpsa_actors.learning.gradients.strategy import choose_strategy, covering_pass
 from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.isolation.draws import Draws
-from ddpsa_actors.learning.isolation.model import IsolatedModel, NeedsLoop
+from ddpsa_actors.learning.isolation.model import IsolatedModel
+from ddpsa_actors.learning.isolation.vectorised import NeedsLoop
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss, squared_error
 from ddpsa_actors.privacy.clipping import Clipper

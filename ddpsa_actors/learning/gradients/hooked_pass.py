@@ -93,8 +93,12 @@ def hooked_pass(
     for layer in layers:
         is_used_elsewhere = any([next(gradients) is not None for _ in layer.names])  # noqa: C419
         used = [(call, each) for call in calls[layer.module] if (each := next(gradients)) is not None]
-        if is_used_elsewhere or len(used) > 1 or not all(call.fits(each) for call, each in used):
+        is_repeated = len(used) > 1 and not isinstance(layer.module, nn.RNNBase)
+        if is_used_elsewhere or is_repeated or not all(call.fits(each) for call, each in used):
             found.uncovered.append(layer)
+        elif len(used) > 1:  # Further calls of a recurrent layer are further steps.
+            inputs, backprops = zip(*((call.inputs, each) for call, each in used), strict=True)
+            found.hooked.append(HookedLayer(layer, torch.cat(inputs, 1), torch.cat(backprops, 1)))
         elif used:
             found.hooked.append(HookedLayer(layer, used[0][0].inputs, used[0][1]))
     return found

@@ -18,7 +18,8 @@ from ddpsa_actors.learning.gradients.hooked_pass import Pass, hooked_pass
 from ddpsa_actors.learning.gradients.layers import LayerWithRule, layers_with_rules
 from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.isolation.draws import Draws
-from ddpsa_actors.learning.isolation.model import Forward, IsolatedModel, NeedsLoop
+from ddpsa_actors.learning.isolation.model import Forward, IsolatedModel
+from ddpsa_actors.learning.isolation.vectorised import NeedsLoop
 from ddpsa_actors.learning.layout import Layout, bytes_in
 
 # Small passes reuse memory that is already mapped and cached, which a CPU rewards.

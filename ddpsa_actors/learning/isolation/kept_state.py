@@ -37,6 +37,7 @@ class Snapshot:
         self._classes = {kind: dict(vars(kind)) for each in held for kind in own_classes(each)}
         self._slots = [(each, name, _read(each, name)) for each in held for name in _slots_and_cells(each)]
         self._arrays = [(each, each.copy()) for each in held if isinstance(each, np.ndarray) and each.flags.writeable]
+        self._tables = [(each, each.copy()) for each in held if hasattr(type(each), "_update_inplace")]  # Of pandas.
         tensors = [each for each in held if isinstance(each, Tensor) and _is_plain(each)]
         self._tensors = [(each, each.data, each.data.clone()) for each in tensors if not skips(each)]
         self.skipped = list(filter(skips, tensors))
@@ -65,6 +66,8 @@ class Snapshot:
         for array, values in self._arrays:
             if not np.array_equal(array, values):
                 np.copyto(array, values)
+        for table, cells in self._tables:
+            table._update_inplace(cells.copy())
         for tensor, memory, content in self._tensors:
             tensor.data = memory
             if not torch.equal(memory, content):

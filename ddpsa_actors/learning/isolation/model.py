@@ -24,7 +24,7 @@ from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.kept_state import Snapshot, left_as_it_is
 from ddpsa_actors.learning.isolation.loss import PerRecord
 from ddpsa_actors.learning.isolation.stock import is_stock
-from ddpsa_actors.learning.isolation.vectorised import Vectoriser, constant
+from ddpsa_actors.learning.isolation.vectorised import NeedsLoop, Vectoriser, constant
 from ddpsa_actors.learning.layout import is_shared
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_settings import random_state, seed_torch
@@ -34,10 +34,6 @@ _NOT_THE_USERS = {Path(torch.__file__).parent, Path(__file__).parents[2]}
 Forward = Callable[..., Any]
 StandIns = Callable[[Vectoriser | None], Mapping[nn.Module, Forward]]
 """It gives some layers another `forward` for one pass, which is vectorised unless it gets None."""
-
-
-class NeedsLoop(Exception):
-    """The model cannot take all records at once. The message says what stands in the way."""
 
 
 class Answers(NamedTuple):
@@ -53,11 +49,10 @@ class IsolatedModel:
     def __init__(self, model: nn.Module, loss: Loss | None = None) -> None:
         self.module, self.loss = model, loss
         self._stock_axes: dict[int, bool] = {}
-        self._has_own_weights, self._draws_outside_torch = False, True
+        self._has_own_weights, self._has_vectorised, self._draws_outside_torch = False, False, True
         self._given: Inputs | None = None
         self._shapes_of_two: list[torch.Size] | None = None
         self._writes_in_place = any(getattr(each, "inplace", False) for each in model.modules())
-        # Their usual paths look at the values of an attention mask, to save work where it hides nothing.
         self._is_exported = any(type(each).__module__.startswith("transformers.") for each in model.modules())
         self.rewritten: set[int] = set()
         """The identity of each tensor that the model has changed, and that was put back."""
@@ -159,6 +154,7 @@ class IsolatedModel:
 
     def _vectorised(self, x: Inputs, draws: Draws, stand_ins: StandIns, own_copies: Mapping[Tensor, Tensor]) -> Any:
         vectoriser = Vectoriser(len(x), draws, self._snapshot.skipped, self._is_exported)
+        vectoriser.looks_for_handlers = not self._has_vectorised
         numbers = {id(parameter): number for number, parameter in enumerate(own_copies)}
 
         def of_one(record: Inputs, copies: list[Tensor]) -> Any:
@@ -170,6 +166,7 @@ class IsolatedModel:
         self._given = x[:, None].clone()
         with _standing_in(stand_ins(vectoriser)), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             outputs = vectoriser(of_one, self._given, list(own_copies.values()))
+        self._has_vectorised = True
         if outputs is None or not self._has_rows([each[1:] for each in _shapes_in(outputs)]):
             raise NeedsLoop("outputs that are not tensors with a row for each record")
         return tree_map_only(Tensor, lambda each: each.squeeze(1) if each.shape[1:2] == (1,) else each, outputs)
@@ -188,10 +185,11 @@ class IsolatedModel:
                     snapshot.generators.seed(seed)
                     seed_torch(seed, x.device)
                     outputs = self.module(x[row : row + 1].clone())
-                    rows = tree_map_only(Tensor, _as_row, outputs)
-                    given = rows if self._has_rows(_shapes_in(outputs)) else outputs
-                    losses = self._with_losses(given, None if y is None else y[row : row + 1]).losses
-                    yield Answers(tree_map(_detached, rows), losses)
+                    if has_rows := self._has_rows(shapes := _shapes_in(outputs)):
+                        outputs = tree_map_only(Tensor, _as_row, outputs)
+                    losses = self._with_losses(outputs, None if y is None else y[row : row + 1]).losses
+                    can_be_joined = has_rows or self._shapes_of_two == [(2 * one[0], *one[1:]) for one in shapes if one]
+                    yield Answers(tree_map(_detached, outputs) if can_be_joined else None, losses)
         self.rewritten |= snapshot.rewritten
 
     def _with_losses(self, outputs: Any, y: Tensor | None) -> Answers:

@@ -4,10 +4,15 @@ The code sees a single record, and fails if it branches on that record's values,
 mix records nor let one choose the path. Autograd follows the whole batch underneath, in one ordinary backward pass.
 """
 
+import dis
 import math
+import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from itertools import count
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -15,6 +20,7 @@ from torch import Tensor
 from torch._C import _functorch as batching
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
@@ -22,8 +28,11 @@ from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.kept_state import WriteGuard
 
 _CONSTANTS = str, int, float, torch.dtype, torch.device
-# Some values make these raise, and code that catches the error would take every record another way.
-_FAIL_BY_VALUE = frozenset({"cholesky", "inverse", "linalg_cholesky", "linalg_inv", "linalg_solve", "linalg_lu_factor"})
+_TRUSTED = sys.stdlib_module_names | {"ddpsa_actors", "peft", "torch", "transformers"}
+
+
+class NeedsLoop(Exception):
+    """The code cannot take all records at once. The message says what stands in the way."""
 
 
 class Vectoriser(TorchFunctionMode):
@@ -35,9 +44,11 @@ class Vectoriser(TorchFunctionMode):
         """With `is_exported`, libraries are told to take the paths that they keep for graph capture."""
         super().__init__()
         self._records, self._draws, self._is_exported = records, draws, is_exported
-        self._guard, self._level = WriteGuard(read_only), 0
+        self._guard, self._level, self._dropouts = WriteGuard(read_only), 0, count()
         self._failure: Exception | None = None
-        self._dropouts = count()
+        self._entry: FrameType | None = None
+        self.looks_for_handlers = True
+        """One pass is enough to find them, since every pass runs the same code."""
 
     def __call__(self, function: Callable[..., Any], *batches: Any) -> Any:
         """Returns the function's answers, with a first axis of records added to each tensor.
@@ -47,13 +58,10 @@ class Vectoriser(TorchFunctionMode):
         layouts = []
 
         def of_one(*record: Any) -> list[Tensor]:
-            self._level, was_compiling = batching.current_level(), torch.compiler.is_compiling()
-            try:
-                torch.compiler._is_compiling_flag = was_compiling or self._is_exported
-                with self:
-                    answer = function(*record)
-            finally:
-                torch.compiler._is_compiling_flag = was_compiling
+            self._level, self._entry = batching.current_level(), sys._getframe()
+            with _without_shortcuts(self._is_exported), self:
+                answer = function(*record)
+            self._entry = None
             if self._failure:  # The function caught it, which it would not have needed to for one record.
                 raise self._failure
             layouts.append(tree_flatten(answer))
@@ -70,27 +78,39 @@ class Vectoriser(TorchFunctionMode):
     def on_all(self, function: Callable[..., Any], *values: Tensor) -> Any:
         """Calls one of our own functions on all records' values at once. It must treat each row alone."""
         if batching.maybe_current_level() != self._level:
-            raise NotImplementedError("it applies a transform of torch.func to its own layers")
+            raise NeedsLoop("a transform of torch.func over its own layers")
         with torch._C.DisableTorchFunction():
             rows = [batching._remove_batch_dim(each, self._level, self._records, 0) for each in values]
-            with temporarily_pop_interpreter_stack():
-                found = function(*rows)
+            try:
+                with temporarily_pop_interpreter_stack():
+                    found = function(*rows)
+            except Exception as error:
+                self._failure = error
+                raise
             if isinstance(found, Tensor):
                 return batching._add_batch_dim(found, 0, self._level)
             return tree_map_only(Tensor, lambda each: batching._add_batch_dim(each, 0, self._level), found)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
+            if self.looks_for_handlers:
+                self._require_no_handler()
             self._guard.require_no_write(func, args, kwargs or {})
             if stand_in := _STAND_INS.get(func):
                 return stand_in(self, func, *args, **(kwargs or {}))
-            if getattr(func, "__name__", "") in _FAIL_BY_VALUE and args and _differs_by_record(args[0]):
-                raise NotImplementedError(f"it calls {func.__name__}, which fails for some values")
             return func(*args, **kwargs) if kwargs else func(*args)
         except Exception as error:
             if not isinstance(error, AttributeError | TypeError):  # Python itself tries one form after another.
                 self._failure = error
             raise
+
+    def _require_no_handler(self) -> None:
+        """An operation can fail for one record's values, and code that catches that would take all another way."""
+        frame: FrameType | None = sys._getframe(2)
+        while frame and frame is not self._entry:
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in _TRUSTED and _catches(frame.f_code):
+                raise NeedsLoop(f"a `try` in {frame.f_code.co_qualname}")
+            frame = frame.f_back
 
     def _linear(self, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         """`vmap` would add the bias in a pass of its own."""
@@ -109,13 +129,28 @@ class Vectoriser(TorchFunctionMode):
         return self.on_all(lambda rows: func(rows, normalized_shape, **options), input)
 
     def _embedding(self, func: Any, input: Tensor, weight: Tensor, **options: Any) -> Any:
-        """Given a table for each record, `vmap` spares the padding's row only in the first."""
+        """Given a table for each record, `vmap` joins them into one.
+
+        It then spares the padding's row only in the first, and a token past the end finds the next record's table.
+        """
         if not _differs_by_record(weight):
             return func(input, weight, **options)
+        rows = len(weight)
+        self.on_all(lambda tokens: func(tokens, tokens.new_zeros(rows, 1, dtype=torch.float32)), input)
         found = func(input, weight, **options | {"padding_idx": None, "sparse": False})
         if (padding := options.get("padding_idx")) is None:
             return found
-        return torch.where((input == padding % len(weight))[..., None], found.detach(), found)
+        return torch.where((input == padding % rows)[..., None], found.detach(), found)
+
+    def _bare_embedding(self, func: Any, weight: Tensor, indices: Tensor, padding_idx: int = -1, *rest: bool) -> Any:
+        options = dict(zip(("scale_grad_by_freq", "sparse"), rest, strict=False))
+        padding = None if padding_idx < 0 else padding_idx
+        return self._embedding(functional.embedding, indices, weight, padding_idx=padding, **options)
+
+    def _multi_head_attention(self, func: Any, *arguments: Any, **options: Any) -> Any:
+        """Nothing stands in for what it calls, and `vmap` would run the fused kernel once for each record."""
+        with sdpa_kernel(SDPBackend.MATH):
+            return func(*arguments, **options)
 
     def _dropout(self, func: Any, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
         draws, call = self._draws, next(self._dropouts)
@@ -162,9 +197,11 @@ class Vectoriser(TorchFunctionMode):
 
         return self.on_all(stepped, input, *(hx if is_lstm else [hx]))
 
-    def _lstm_cell(self, func: Any, input: Tensor, hx: Any, *weights: Any) -> Any:
-        """It adds to its state's product in place, so a first state of zeros needs a copy for each record."""
-        return func(input, self.on_all(lambda *states: states, *hx), *weights)
+    def _blank(self, func: Any, *arguments: Any, **options: Any) -> Any:
+        """Code fills such a tensor in place, step by step, so each record needs its own."""
+        blank = func(*arguments, **options)
+        is_filled_later = blank.ndim > 1 and not (self._is_exported or blank.requires_grad or blank.is_sparse)
+        return self.on_all(torch.clone, blank) if is_filled_later else blank
 
     def _requires_grad(self, func: Any, tensor: Tensor) -> Any:
         """`vmap` always says no, so code would silently leave out a hook that it has for the backward pass."""
@@ -191,11 +228,33 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     functional.dropout: Vectoriser._dropout,
     functional.scaled_dot_product_attention: Vectoriser._attention,
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), Vectoriser._recurrent),
-    torch.lstm_cell: Vectoriser._lstm_cell,
+    **dict.fromkeys((torch.zeros, torch.empty), Vectoriser._blank),
+    torch.embedding: Vectoriser._bare_embedding,
+    functional.multi_head_attention_forward: Vectoriser._multi_head_attention,
     Tensor.requires_grad.__get__: Vectoriser._requires_grad,  # type: ignore[attr-defined]
     Tensor.grad_fn.__get__: Vectoriser._grad_fn,  # type: ignore[union-attr]
     torch.rand: Vectoriser._rand,
 }
+
+
+@contextmanager
+def _without_shortcuts(is_exported: bool) -> Iterator[None]:
+    """Torch's and Hugging Face's transformers look at the values of a mask, to save work where it hides nothing."""
+    was_compiling, had_fast_path = torch.compiler.is_compiling(), torch.backends.mha.get_fastpath_enabled()
+    torch.compiler._is_compiling_flag = was_compiling or is_exported
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = was_compiling
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
+
+
+@lru_cache(maxsize=4096)
+def _catches(code: CodeType) -> bool:
+    """Says whether the function has a handler of exceptions that does not belong to a `with`."""
+    steps = [each.opname for each in dis.get_instructions(code)]
+    return steps.count("PUSH_EXC_INFO") > steps.count("WITH_EXCEPT_START")
 
 
 def constant(leaf: object) -> object:

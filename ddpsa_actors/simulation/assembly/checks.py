@@ -1,82 +1,27 @@
 """Checks a user's model and loss for what would train to other weights than meant, without an error."""
 
 import copy
-import math
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.datasets import is_dataset
-from ddpsa_actors.learning.data.from_python import is_frame
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import as_input
 from ddpsa_actors.learning.isolation.loss import Comparison, comparison_in
 from ddpsa_actors.learning.isolation.stock import is_stock
 from ddpsa_actors.learning.problem import Problem
-from ddpsa_actors.learning.reachable import closures, items, named_globals, reachable
 from ddpsa_actors.learning.torch_settings import seed_torch
 
 _MOST_RECORDS, _FEWEST_RECORDS, _MOST_VALUES = 24, 3, 1 << 20
-_MOST_ITEMS_SEARCHED, _FEWEST_ROWS = 10_000, 8
 
 
-def refuse_held_records(problem: Problem, data: object) -> None:
-    """Refuses a user's code that has the training records at hand, since what it reads there is never clipped."""
-    code = {"penalty": problem.penalty, "loss": problem.task.custom_loss}
-    held = {name: reachable(each, items, closures, named_globals) for name, each in code.items() if each is not None}
-    held |= {"model": reachable(problem.model, items, closures)} if problem.record_shape is None else {}
-    if not (held and (given := _holders_of_records(data))):
-        return
-    for name, values in held.items():
-        for value in (each for each in values if _may_hold_records(each)):
-            if any(_has_records_of(value, each) for each in given):
-                raise InputError(
-                    f"The {name} holds the training records, in an attribute, in its closure or in a global that it "
-                    "names. What it reads there would get past the clipping and the noise, so no epsilon would hold. "
-                    "If it only needs a size, give it that as a plain number."
-                )
-
-
-def _may_hold_records(value: object) -> bool:
-    return isinstance(value, Tensor | np.ndarray) or is_frame(value) or is_dataset(value)
-
-
-def _holders_of_records(data: object) -> list[Any]:
-    """Returns the datasets and the tables, and the arrays in them that have a row for each record."""
-    found = list(filter(_may_hold_records, reachable(data, partial(items, most=_MOST_ITEMS_SEARCHED))))
-    arrays = [each for each in found if isinstance(each, Tensor | np.ndarray) and each.ndim]
-    if tables := list(filter(is_frame, found)):
-        columns = (each for table in tables for _, each in table.select_dtypes("number").items())
-        return [*tables, *(each.to_numpy(float, na_value=np.nan) for each in columns)]
-    datasets = list(filter(is_dataset, found))
-    # A dataset may also hold a few public numbers, such as the mean of its channels.
-    return datasets + [each for each in arrays if not datasets or len(each) >= _FEWEST_ROWS]
-
-
-def _has_records_of(value: Any, given: Any) -> bool:
-    """Says whether it is the same object, a part of the same memory, or a copy in any type."""
-    if value is given or not all(isinstance(each, Tensor | np.ndarray) for each in (value, given)):
-        return value is given
-    with suppress(TypeError, RuntimeError, ValueError):  # It may be no array of plain numbers.
-        is_copy = math.prod(value.shape) == math.prod(given.shape) >= _FEWEST_ROWS
-        if not is_copy and any(isinstance(each, Tensor) and not each.is_cpu for each in (value, given)):
-            return value.untyped_storage().data_ptr() == given.untyped_storage().data_ptr()
-        mine, theirs = (each.numpy(force=True) if isinstance(each, Tensor) else each for each in (value, given))
-        if is_copy and np.nanmin(theirs) < np.nanmax(theirs):
-            mine, theirs = mine.ravel(), theirs.ravel()
-            return np.may_share_memory(mine, theirs) or np.allclose(mine, theirs, 1e-6, 0, equal_nan=True)
-        return np.may_share_memory(mine, theirs)
-    return False
-
-
-def about_model(problem: Problem, engine: GradientEngine) -> list[str]:
+def about_model(problem: Problem, engine: GradientEngine, given: nn.Module | None) -> list[str]:
     """Returns warnings about a model that behaves otherwise here than in a plain torch loop."""
     warnings = []
     if obstacle := engine.strategy.obstacle:
@@ -88,6 +33,13 @@ def about_model(problem: Problem, engine: GradientEngine) -> list[str]:
         warnings.append(
             f"The model changes its buffer {changed[0]!r} as it runs. Every record starts from the model as it was "
             "given, so that buffer keeps its first value, in the trained model too."
+        )
+    if hooked := [
+        name for name, each in (given.named_parameters() if given is not None else ()) if each._backward_hooks
+    ]:
+        warnings.append(
+            f"The hook on the parameter {hooked[0]!r} has no effect, since the run trains a copy of the model. To mask "
+            "a weight, use torch.nn.utils.prune."
         )
     if problem.record_shape is None and _mixes_records(problem):
         warnings.append(

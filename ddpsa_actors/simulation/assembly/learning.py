@@ -8,6 +8,7 @@ import numpy as np
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.learning.evaluation import Evaluator
 from ddpsa_actors.learning.extractor import FeatureStore
+from ddpsa_actors.learning.held_records import refuse_held_records
 from ddpsa_actors.learning.layout import Layout, bytes_in
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.local_training import LocalSgd
@@ -20,7 +21,7 @@ from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics
-from ddpsa_actors.simulation.assembly.checks import about_model, checked_loss, refuse_held_records
+from ddpsa_actors.simulation.assembly.checks import about_model, checked_loss
 from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 from ddpsa_actors.simulation.assembly.memory import require_memory_for
 from ddpsa_actors.simulation.assembly.privacy import placement_for, unit_for
@@ -79,7 +80,7 @@ def learning_around(
             problem, learner_settings(scenario, problem.dataset.sizes, streams_of(scenario.seed, key))
         )
         evaluator = Evaluator(problem, learner.engine.chunk_records, metrics, scenario.stopping.metric)
-        warnings += about_model(problem, learner.engine)
+        warnings += about_model(problem, learner.engine, supplied.model)
     return LearningParts(problem, learner, evaluator, supplied, warnings, key)
 
 

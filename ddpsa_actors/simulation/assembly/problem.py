@@ -19,7 +19,7 @@ from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.learning.data.labels import relabelled, weights_by_class
 from ddpsa_actors.learning.data.records import BYTES_PER_PARAMETER, parts_of, require_memory
 from ddpsa_actors.learning.extractor import FeatureStore
-from ddpsa_actors.learning.inputs import mapped, tensors_of, working_dtype
+from ddpsa_actors.learning.inputs import Fields, mapped, tensors_of, working_dtype
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.models import Architecture, Cnn, Linear, Mlp, Shape
@@ -137,6 +137,8 @@ def _require_fitting_records(problem: Problem) -> None:
             "The model's forward takes a dict, and gets a tensor, since a record has just one input. To keep the dict, "
             'let the dataset return ({"name": x}, y).'
         )
+    if isinstance(x, Fields):
+        _require_known_keys(problem, x)
     whole = [each.dtype for each in tensors_of(x) if not each.is_floating_point()]
     for dtype, advice in (
         (working_dtype(problem.model), "fractions. Convert them, as with x.float(), or x / 255 for images"),
@@ -144,6 +146,18 @@ def _require_fitting_records(problem: Problem) -> None:
     ):
         if whole and takes(mapped(partial(_converted, whole[0], dtype), x)):
             raise InputError(f"The records hold whole numbers of type {whole[0]}, and the model needs {advice}.")
+
+
+def _require_known_keys(problem: Problem, x: Fields) -> None:
+    try:
+        problem.outputs_on(x)
+    except KeyError as error:
+        raise InputError(
+            f"The model's forward asks for the key {error}, and a record has the inputs {list(x.named)}. The target is "
+            "not among them, and a dict that is a record's only input arrives by itself."
+        ) from error
+    except Exception:  # A client meets any other failure, and names it.
+        return
 
 
 def _converted(old: torch.dtype, new: torch.dtype, values: torch.Tensor) -> torch.Tensor:
