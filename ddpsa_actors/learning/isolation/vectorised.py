@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import count
+from itertools import count, pairwise
 from types import CodeType, FrameType
 from typing import Any
 
@@ -109,7 +109,7 @@ class Vectoriser(TorchFunctionMode):
         frame: FrameType | None = sys._getframe(2)
         while frame and frame is not self._entry:
             if frame.f_globals.get("__name__", "").partition(".")[0] not in _TRUSTED and _catches(frame.f_code):
-                raise NeedsLoop(f"a `try` in {frame.f_code.co_qualname}")
+                raise NeedsLoop(f"an `except` in {frame.f_code.co_qualname}")
             frame = frame.f_back
 
     def _linear(self, func: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -197,6 +197,14 @@ class Vectoriser(TorchFunctionMode):
 
         return self.on_all(stepped, input, *(hx if is_lstm else [hx]))
 
+    def _lstm_cell(self, func: Any, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *biases: Any) -> Any:
+        """`vmap` has no rule for it."""
+        b_ih, b_hh = (*biases, None, None)[:2]
+        gates = functional.linear(input, w_ih, b_ih) + functional.linear(hx[0], w_hh, b_hh)
+        admit, forget, new, emit = gates.chunk(4, -1)
+        memory = forget.sigmoid() * hx[1] + admit.sigmoid() * new.tanh()
+        return emit.sigmoid() * memory.tanh(), memory
+
     def _blank(self, func: Any, *arguments: Any, **options: Any) -> Any:
         """Code fills such a tensor in place, step by step, so each record needs its own."""
         blank = func(*arguments, **options)
@@ -229,6 +237,7 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     functional.scaled_dot_product_attention: Vectoriser._attention,
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), Vectoriser._recurrent),
     **dict.fromkeys((torch.zeros, torch.empty), Vectoriser._blank),
+    torch.lstm_cell: Vectoriser._lstm_cell,
     torch.embedding: Vectoriser._bare_embedding,
     functional.multi_head_attention_forward: Vectoriser._multi_head_attention,
     Tensor.requires_grad.__get__: Vectoriser._requires_grad,  # type: ignore[attr-defined]
@@ -252,9 +261,9 @@ def _without_shortcuts(is_exported: bool) -> Iterator[None]:
 
 @lru_cache(maxsize=4096)
 def _catches(code: CodeType) -> bool:
-    """Says whether the function has a handler of exceptions that does not belong to a `with`."""
+    """Says whether the function has an `except`, with a type or bare."""
     steps = [each.opname for each in dis.get_instructions(code)]
-    return steps.count("PUSH_EXC_INFO") > steps.count("WITH_EXCEPT_START")
+    return "CHECK_EXC_MATCH" in steps or ("PUSH_EXC_INFO", "POP_TOP") in pairwise(steps)
 
 
 def constant(leaf: object) -> object:
