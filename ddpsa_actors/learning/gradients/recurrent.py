@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Dense, summed_over_positions
+from ddpsa_actors.learning.isolation.vectorised import gru_step, lstm_step
 
 State = tuple[Tensor, ...]
 """The hidden state, and an LSTM's cell state, each as [records, width]."""
@@ -117,16 +118,11 @@ class _Cell:
         return ((activation(from_input + from_state),),)
 
     def _gru_step(self, from_state: Tensor, state: State, from_input: Tensor, *offset: Tensor) -> tuple[Any, ...]:
-        reset_in, update_in, new_in = from_input.chunk(3, 1)
-        reset, update, new = (from_state + offset[0]).chunk(3, 1)
-        new = torch.addcmul(new_in, (reset_in + reset).sigmoid(), new).tanh()
-        return ((torch.addcmul(new, (update_in + update).sigmoid(), state[0] - new),),)
+        return ((gru_step(from_input, from_state + offset[0], state[0]),),)
 
     def _lstm_step(self, from_state: Tensor, state: State, from_input: Tensor, *offset: Tensor) -> tuple[Any, ...]:
         """It also returns what a projection multiplied, if there is one."""
-        admit, forget, new, emit = (from_input + from_state).chunk(4, 1)
-        memory = torch.addcmul(forget.sigmoid() * state[1], admit.sigmoid(), new.tanh())
-        hidden = emit.sigmoid() * memory.tanh()
+        hidden, memory = lstm_step(from_input + from_state, state[1])
         if not offset:
             return ((hidden, memory),)
         return (functional.linear(hidden, self._own["weight_hr"]) + offset[0], memory), hidden

@@ -197,13 +197,15 @@ class Vectoriser(TorchFunctionMode):
 
         return self.on_all(stepped, input, *(hx if is_lstm else [hx]))
 
-    def _lstm_cell(self, func: Any, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *biases: Any) -> Any:
-        """`vmap` has no rule for it."""
-        b_ih, b_hh = (*biases, None, None)[:2]
-        gates = functional.linear(input, w_ih, b_ih) + functional.linear(hx[0], w_hh, b_hh)
-        admit, forget, new, emit = gates.chunk(4, -1)
-        memory = forget.sigmoid() * hx[1] + admit.sigmoid() * new.tanh()
-        return emit.sigmoid() * memory.tanh(), memory
+    def _cell(self, func: Any, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, *biases: Any) -> Any:
+        """`vmap` has no rule for a recurrent cell, or runs it once for each record."""
+        (b_ih, b_hh, *_), hidden = (*biases, None, None), hx if isinstance(hx, Tensor) else hx[0]
+        of_input, of_state = functional.linear(input, w_ih, b_ih), functional.linear(hidden, w_hh, b_hh)
+        if func is torch.lstm_cell:
+            return lstm_step(of_input + of_state, hx[1])
+        if func is torch.gru_cell:
+            return gru_step(of_input, of_state, hidden)
+        return (torch.tanh if func is torch.rnn_tanh_cell else torch.relu)(of_input + of_state)
 
     def _blank(self, func: Any, *arguments: Any, **options: Any) -> Any:
         """Code fills such a tensor in place, step by step, so each record needs its own."""
@@ -237,7 +239,7 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
     functional.scaled_dot_product_attention: Vectoriser._attention,
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), Vectoriser._recurrent),
     **dict.fromkeys((torch.zeros, torch.empty), Vectoriser._blank),
-    torch.lstm_cell: Vectoriser._lstm_cell,
+    **dict.fromkeys((torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell), Vectoriser._cell),
     torch.embedding: Vectoriser._bare_embedding,
     functional.multi_head_attention_forward: Vectoriser._multi_head_attention,
     Tensor.requires_grad.__get__: Vectoriser._requires_grad,  # type: ignore[attr-defined]
@@ -269,6 +271,19 @@ def _catches(code: CodeType) -> bool:
 def constant(leaf: object) -> object:
     """Returns a part of a model's answer that is no tensor, or None if it could hold one."""
     return leaf if isinstance(leaf, _CONSTANTS) else None
+
+
+def lstm_step(gates: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns an LSTM's next hidden state and its next memory."""
+    admit, forget, new, emit = gates.chunk(4, 1)
+    memory = torch.addcmul(forget.sigmoid() * memory, admit.sigmoid(), new.tanh())
+    return emit.sigmoid() * memory.tanh(), memory
+
+
+def gru_step(of_input: Tensor, of_state: Tensor, hidden: Tensor) -> Tensor:
+    (reset_in, update_in, new_in), (reset, update, new) = of_input.chunk(3, 1), of_state.chunk(3, 1)
+    new = torch.addcmul(new_in, (reset_in + reset).sigmoid(), new).tanh()
+    return torch.addcmul(new, (update_in + update).sigmoid(), hidden - new)
 
 
 def folded(rows: Tensor, axis: int) -> Tensor:
