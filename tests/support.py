@@ -171,7 +171,7 @@ def write(name, content="mine"):
 def own_files(folder="in", dropout=0.5):
     """A table, and a model with a random layer that comes from a neighbouring file."""
     write(f"{folder}/t.csv", "x,y\n" + "".join(f"{n / 30},{n % 3}\n" for n in range(30)))
-    write(f"{folder}/own_layers.py", "from torch import nn\nclass Thinning(nn.Dropout): ...")
+    write(f"{folder}/own_layers.py", "from torch import nn\nclass Thinning(nn.AlphaDropout): ...")
     write(
         f"{folder}/mine.py",
         "from torch import nn\nimport own_layers\n"

@@ -17,7 +17,7 @@ import pytest
 import tomli_w
 import torch
 from distributed import Client, LocalCluster
-from support import COMMAND, GAUSSIAN, SMALL, crash, digests, own_files, small, tree, wait_for_rounds, write
+from support import COMMAND, GAUSSIAN, SMALL, crash, digests, interrupt, own_files, small, tree, wait_for_rounds, write
 from torch import nn
 
 import ddpsa_actors
@@ -56,14 +56,14 @@ def test_records_of_several_tensors_and_extracted_features_reach_the_workers(sch
     write(
         "mine.py",
         "import os, torch\nclass Both(torch.nn.Module):\n    def forward(self, a, b):\n"
-        f"        with open({str(log)!r}, 'a') as log: print(os.getpid(), len(a), file=log)\n"
+        f"        with open({str(log)!r}, 'a') as log: print(os.getpid(), file=log)\n"
         "        return torch.stack([a, b], 1)",
     )
     x = torch.randn(300), torch.randint(3, (300,))
     own, scenario = {"data": (x, x[0] * x[1])}, small({"model.features": "mine.py:Both"})
     summary = sweep(scenario.settings() | {"sweep": {"seed": [0, 1]}}, "out", scheduler=scheduler, **own)
-    last_passes = [line.split()[0] for line in log.read_text().splitlines() if line.endswith(f" {300 % 128}")]
-    assert last_passes == [str(os.getpid())]
+    passes = log.read_text().split()  # A worker extracts one record, to find the features that it was sent.
+    assert len(passes) - passes.count(str(os.getpid())) == 2
     assert digests(summary)[0] == ddpsa_actors.run(scenario, **own).digest
 
     own = {"data": ((torch.randn(60, 800), torch.randn(60, 800)), torch.randn(60)), "model": nn.Bilinear(800, 800, 1)}
@@ -367,21 +367,28 @@ def test_workers_that_are_threads_of_this_process_get_their_turn():
     assert spread.digest == ddpsa_actors.run(scenario).digest
 
 
-def test_state_that_a_model_keeps_on_a_worker_is_found(scheduler):
-    here = os.getpid()
-
-    class Late(nn.Sequential):
+def test_state_and_dropout_are_the_same_on_a_worker(scheduler, computed_here):
+    class Counting(nn.Sequential):
         calls = 0
 
         def forward(self, x):
             self.calls += 1
-            if os.getpid() != here and self.calls > 50:
-                self.last = x.detach().clone()
-            return super().forward(x)
+            return super().forward(x * self.calls)
 
-    with pytest.raises(RunError, match="has changed 'last' during the run"):
-        ddpsa_actors.run(
-            small(CLIENT_LEVEL | {"training.rounds": 40}),
-            model=Late(nn.Dropout(0.1), nn.Linear(2, 1)),
-            scheduler=scheduler,
-        )
+    scenario, model = small(CLIENT_LEVEL), Counting(nn.Linear(2, 4), nn.Dropout(), nn.Linear(4, 1))
+    spread = ddpsa_actors.run(scenario, model=model, scheduler=scheduler)
+    assert not computed_here
+    assert spread.digest == ddpsa_actors.run(scenario, model=model).digest
+
+
+def test_a_secret_run_renews_its_noise_if_a_worker_is_of_another_kind(scheduler):
+    interrupt(small(CLIENT_LEVEL | {"privacy.randomness": "secret", "training.sample_rate": 0.5}), 1)
+    shutil.copytree("run", "copy")
+    with Client(scheduler) as cluster:
+        cluster.run(lambda: os.environ.update(MKL_CBWR="COMPATIBLE"))
+        try:
+            spread = ddpsa_actors.resume("run", scheduler=scheduler)
+        finally:
+            cluster.run(lambda: os.environ.pop("MKL_CBWR"))
+    assert "workers" in spread.summary["platforms"][1]
+    assert spread.digest != ddpsa_actors.resume("copy", scheduler=scheduler).digest

@@ -28,7 +28,7 @@ def outcome(name, idx_folder):
     if scenario.data.source == "idx":
         if not idx_folder:
             return None
-        keys = {"training.rounds": min(scenario.training.rounds, 2), "data.path": idx_folder}
+        keys = {"training.rounds": min(scenario.training.rounds, 2), "data.path": idx_folder, "seed": 0}
         if has_features:
             keys["data.path"] = few_images(idx_folder)
     if getattr(scenario.training, "warmup_rounds", None):

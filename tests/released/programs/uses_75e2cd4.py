@@ -71,9 +71,9 @@ def own_model_and_data():
     torch.manual_seed(0)
     x = torch.randn(300, 4)
     y = (x[:, 0] > x[:, 1]).long()
-    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(), torch.nn.Linear(8, 2))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
     keys = {"data.task": "classification", "data.scale": "none", "privacy.epsilon_total": 5.0, "training.rounds": 4}
-    scenario = load_scenario("sound-adaptive", keys | {"data.partition": "column"})
+    scenario = load_scenario("sound-adaptive", keys | {"data.partition": "column", "seed": 0})
     own = {"model": model, "loss": torch.nn.CrossEntropyLoss(), "data": (x, y, torch.arange(300) % 3)}
     result = run(scenario, **own)
     assert isinstance(result, Result)

@@ -135,7 +135,7 @@ def tables_and_predictions():
     table.loc[::9, "age"] = np.nan
     data = {"task": "classification", "target": "ill", "positive": ["yes"], "class_weights": {"1": 2}}
     data |= {"partition": "column", "client_column": "site", "missing": "fill", "scale": "standard"}
-    scenario = {"data": data, "training": {"rounds": 4}, "clipping": {"method": "static"}}
+    scenario = {"seed": 0, "data": data, "training": {"rounds": 4}, "clipping": {"method": "static"}}
     scenario["privacy"] = {"epsilon_total": 8.0}
     own = {"data": table[:120], "validation_data": table[120:160], "test_data": table[160:]}
     own["metrics"] = {"called_ill": lambda outputs, targets: outputs.argmax(1).double().mean()}
@@ -168,7 +168,7 @@ def own_models():
     recipe = {"training.schedule": "cosine", "training.warmup_rounds": 1, "training.weight_decay": 0.01}
     steps = {"training.local_steps": 2, "training.proximal": 0.1}
     keys = [recipe, steps, steps | {"privacy.unit": "client"}]
-    return [run(short(), overrides=each, **own).digest for each in keys]
+    return [run(short(), overrides=each | {"seed": 0}, **own).digest for each in keys]
 
 
 class Notes(Observer):
