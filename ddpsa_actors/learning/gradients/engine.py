@@ -97,7 +97,7 @@ class GradientEngine:
             if loss.requires_grad:
                 found = torch.autograd.grad(loss.sum(), list(parameters.values()), materialize_grads=True)
                 for rows, gradient in zip(gradients.values(), found, strict=True):
-                    rows[row] = gradient.to_dense()
+                    rows[row] = gradient.detach().to_dense()
         return Pass(torch.cat(losses), [], gradients, [])
 
     def _recall_record_norms(self, forms: dict[str, CompactForm]) -> None:

@@ -91,7 +91,7 @@ class IsolatedModel:
 
         def of_all(losses: Tensor) -> tuple[float, list[Tensor]]:
             found = torch.autograd.grad(losses.sum(), of, materialize_grads=True) if losses.requires_grad else ()
-            return losses.sum().item(), [each.to_dense() for each in found]
+            return losses.sum().item(), [each.detach().to_dense() for each in found]
 
         with suppress(NeedsLoop), self.all_at_once(x, y, draws) as answers:
             return of_all(answers.losses)
