@@ -29,6 +29,7 @@ from ddpsa_actors.privacy.clipping import Clipper
 
 # What a client's step costs in calls alone, in multiplications.
 _OVERHEAD = 3e6
+_ABOUT_A_TENSOR = torch.Size, torch.dtype, torch.device, torch.UntypedStorage
 
 
 def suits_batched_trainer(records: DrawnRecords, sgd: LocalSgd) -> bool:
@@ -61,7 +62,7 @@ class _Reads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_harmless = func is torch.autograd.grad or isinstance(result, torch.Size | torch.dtype | torch.device)
+        is_harmless = func is torch.autograd.grad or isinstance(result, _ABOUT_A_TENSOR)
         self.has_read |= not (is_harmless or self._parameters.isdisjoint(map(id, tree_leaves((args, kwargs)))))
         return result
 

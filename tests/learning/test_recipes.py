@@ -90,14 +90,28 @@ def partly_frozen():
     return model
 
 
+class OwnClass(nn.Sequential):
+    """Unlike a stock sequence, it runs under vmap."""
+
+
+class ReadsItsWeights(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) / self[0].weight.detach().norm()
+
+
+def two_layers(kind):
+    return lambda: kind(nn.Linear(12, 7), nn.ReLU(), nn.Linear(7, 1))
+
+
 MODELS = {
     "PerSampleTrainer": [lambda: nn.Linear(12, 1)],
-    "BatchedTrainer": [lambda: nn.Sequential(nn.Linear(12, 7), nn.ReLU(), nn.Linear(7, 1)), partly_frozen],
+    "BatchedTrainer": [two_layers(nn.Sequential), two_layers(OwnClass), partly_frozen],
     "StandardTrainer": [
         lambda: nn.Sequential(
             nn.Unflatten(1, (2, 2, 3)), nn.Conv2d(2, 3, 2), nn.Flatten(), nn.PReLU(), nn.Linear(6, 1)
         ),
         lambda: Viewing(nn.Conv2d(2, 3, 2), nn.Linear(6, 1)),
+        two_layers(ReadsItsWeights),
     ],
 }
 
