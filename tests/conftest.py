@@ -1,5 +1,7 @@
 import os
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -20,6 +22,14 @@ def in_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def seeded_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def fixed_keys(monkeypatch):
+    """Secret runs get keys that differ from each other, and not from one test run to the next."""
+    monkeypatch.setattr(
+        "ddpsa_actors.runtime.streams.secrets", SimpleNamespace(token_bytes=np.random.default_rng(0).bytes)
+    )
 
 
 @pytest.fixture(scope="session")

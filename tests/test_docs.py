@@ -11,7 +11,6 @@ from pathlib import Path
 
 import nbclient
 import nbformat
-import numpy as np
 import pytest
 from support import SMALL, read_csv, write
 
@@ -112,8 +111,7 @@ def test_the_notebook_runs_with_progress_bars_tables_and_a_figure():
 
 
 @pytest.mark.long
-def test_the_tutorial_runs_from_site_files_to_predictions(ddpsa, monkeypatch):
-    monkeypatch.setattr("secrets.token_bytes", np.random.default_rng(0).bytes)  # Its audit is a statistical test.
+def test_the_tutorial_runs_from_site_files_to_predictions(ddpsa):
     assert [each.code for each in follow("tutorial.md", ddpsa)] == [0] * 9
     assert {page.parent.name for page in Path().glob("*/report.html")} == {"study", "budgets"}
     assert [row["prediction"] in ("benign", "malignant") for row in read_csv("predictions.csv")] == [True] * 5

@@ -3,6 +3,7 @@
 import base64
 import json
 import pickle
+import secrets
 import shutil
 import tomllib
 from pathlib import Path
@@ -42,12 +43,6 @@ MODES = {
 }
 
 
-@pytest.fixture
-def fixed_keys(monkeypatch):
-    """Statistical tests get keys that differ from each other, and not from one test run to the next."""
-    monkeypatch.setattr("secrets.token_bytes", np.random.default_rng(0).bytes)
-
-
 @pytest.mark.parametrize("mode", MODES)
 def test_two_secret_runs_differ_where_two_seeded_ones_do_not(mode):
     seeded, again, secret, other = (ddpsa_actors.run(small(MODES[mode] | keys)) for keys in ({}, {}, SECRET, SECRET))
@@ -85,7 +80,7 @@ def test_a_users_own_streams_are_secret_and_public_draws_are_not():
     assert [len(set(each)) for each in zip(*drawn, strict=True)] == [3, 3, 1, 1]
 
 
-def test_a_secret_generator_is_chacha20_and_secret_noise_has_its_law(fixed_keys):
+def test_a_secret_generator_is_chacha20_and_secret_noise_has_its_law():
     streams = SecretStreams(0, Key(bytes(range(32))))
     cipher = Cipher(algorithms.ChaCha20(streams._key("noise/2/5"), bytes(16)), None).encryptor()
     assert streams.generator("noise", 2, 5).bit_generator.random_raw(100).tobytes() == cipher.update(bytes(800))
@@ -102,7 +97,7 @@ def test_a_secret_run_resumes_to_the_digest_that_it_would_have_had(monkeypatch, 
     interrupt(scenario, 2)
     key = RunFolder("run").load().key.first
     resumed = ddpsa_actors.resume("run", workers=workers)
-    monkeypatch.setattr("secrets.token_bytes", lambda count: key)
+    monkeypatch.setattr("ddpsa_actors.runtime.streams.secrets.token_bytes", lambda count: key)
     assert resumed.digest == ddpsa_actors.run(scenario).digest
 
 
@@ -145,7 +140,7 @@ def test_a_secret_sweep_opens_again_without_any_key():
     assert [RunFolder(f"sweep/runs/000{number}").load().key for number in (1, 2)] == [None, None]
 
 
-def test_the_probe_the_audit_and_check_work_with_it(fixed_keys):
+def test_the_probe_the_audit_and_check_work_with_it():
     learns = [
         each.learns for each in probe(small(SECRET), [["server-0"], [f"server-{n}" for n in range(3)]]).coalitions
     ]
@@ -231,7 +226,9 @@ def test_only_the_users_own_sweep_gives_a_seed(study, randomness):
     assert {cell.scenario.privacy.randomness for cell in load_grid(study).cells} == randomness
 
 
-def test_guessing_a_row_and_training_again_finds_it_only_under_a_seed():
+def test_guessing_a_row_and_training_again_finds_it_only_under_a_seed(monkeypatch):
+    monkeypatch.setattr("ddpsa_actors.runtime.streams.secrets", secrets)  # The operating system's own keys.
+
     def distances(**seed):
         def weights(guess):
             y = np.concatenate([[guess], ARRAYS[1][1:]])
