@@ -173,4 +173,4 @@ def test_a_number_that_is_also_there_as_text_of_another_value_is_refused():
 @pytest.mark.parametrize("own", [{}, {"model": torch.nn.Linear(2, 1)}, {"loss": torch.nn.L1Loss()}])
 def test_the_statement_says_what_it_assumes_of_a_users_model(own):
     for statement in (budget(small(), **own), run(small(), **own).privacy):
-        assert any("neither mix records nor keep state" in note for note in statement.notes) == bool(own)
+        assert any("keep nothing in globals or closures" in note for note in statement.notes) == bool(own)
