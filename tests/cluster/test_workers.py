@@ -375,7 +375,8 @@ def test_state_and_dropout_are_the_same_on_a_worker(scheduler, computed_here):
             self.calls += 1
             return super().forward(x * self.calls)
 
-    scenario, model = small(CLIENT_LEVEL), Counting(nn.Linear(2, 4), nn.Dropout(), nn.Linear(4, 1))
+    # With the norm, each client is a batch of its own, so that there is work to spread.
+    scenario, model = small(CLIENT_LEVEL), Counting(nn.Linear(2, 4), nn.LayerNorm(4), nn.Dropout(), nn.Linear(4, 1))
     spread = ddpsa_actors.run(scenario, model=model, scheduler=scheduler)
     assert not computed_here
     assert spread.digest == ddpsa_actors.run(scenario, model=model).digest

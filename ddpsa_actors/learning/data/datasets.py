@@ -86,9 +86,8 @@ def read_dataset(data: Any, where: str, memory_gb: float, is_wanted: Callable[[s
 
 def _of_hugging_face(data: Any, stack: "_Stack", draws: "_Draws", is_wanted: Callable[[str], bool]) -> Columns:
     features = data.features or {}
-    has_transform = (
-        _length_of(data) is None or "transform" in data.format["format_kwargs"]
-    )  # It must see one record at a time.
+    # A transform must see one record at a time, and a stream may have one.
+    has_transform = _length_of(data) is None or "transform" in data.format["format_kwargs"]
     for batch in draws.of_stream(lambda: data.iter(batch_size=1)) if has_transform else data.iter(batch_size=128):
         stack.add({name: _in_type_of(features.get(name), each) for name, each in batch.items() if is_wanted(name)})
     categories = {name: each.names for name, each in features.items() if hasattr(each, "names")}
