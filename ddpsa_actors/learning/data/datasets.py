@@ -26,6 +26,7 @@ X, Y = "(x)", "(y)"
 _BYTES_AT_ONCE, _MOST_RECORDS_AT_ONCE = 1 << 20, 1024
 _COPIES = 2
 _MOST_ITEMS_SEARCHED = 256
+_RECORDS_WATCHED_FOR_DRAWS = 256
 _FIXED_SHAPE = "All records need one shape, so pad, crop or resize them to a fixed size."
 
 Parts = dict[str, Any]
@@ -327,7 +328,7 @@ class _Draws:
     def of_call(self, read: Callable[[], Any], number: int) -> Any:
         """Returns what is read under that number's own seed."""
         self.generators.seed((self._first + number) % 2**32)
-        if self.has_drawn or number >= _MOST_ITEMS_SEARCHED:  # Only the warning needs to know.
+        if self.has_drawn or number >= _RECORDS_WATCHED_FOR_DRAWS:  # Only the warning needs to know.
             return read()
         before, found = self.generators.mark(), read()
         self.has_drawn = self.generators.mark() != before
