@@ -525,3 +525,10 @@ def test_tokens_of_unequal_length_in_a_hugging_face_dataset_get_a_message():
     data = datasets.Dataset.from_dict({"input_ids": [[1, 2], [1, 2], [3]], "label": [0, 1, 0]})
     with pytest.raises(InputError, match=r"input_ids has shape \[1\] in record 2.*pad"):
         run(data, TARGET)
+
+
+@pytest.mark.parametrize("options", [{"batch_size": None}, {"collate_fn": lambda items: items[0]}])
+def test_a_loader_of_many_rows_is_not_taken_for_endless_if_its_dataset_has_a_length(options, monkeypatch):
+    monkeypatch.setattr(reading, "MOST_UNCOUNTED_RECORDS", 5000)
+    loader = DataLoader(TensorDataset(torch.rand(3, 2000, 1), torch.rand(3, 2000)), **options)
+    assert len(reading.read_dataset(loader, "data", 1).arrays[reading.Y]) == 6000

@@ -259,16 +259,17 @@ class _Stack:
 
     def __init__(self, where: str, length: int | None, memory_gb: float) -> None:
         self.where, self._memory_gb, self.records_at_once = where, memory_gb, 1
-        self.length = length
+        self.length, self._has_end = length, length is not None
+        """The number of rows is None until the end if the items are batches, though their number is known."""
         self._arrays: dict[str, Array] = {}
         self.count = 0
 
     def require_room(self, records: int, bytes_each: int) -> None:
         what, limit = f"Reading {self.where}", MOST_UNCOUNTED_RECORDS if self.length is None else self.length
-        if self.length is None:
+        if not self._has_end:
             what += f", which has no length and may be endless, as far as record {records:,}"
         require_memory(what, _COPIES * max(records, self.length or 0) * bytes_each, self._memory_gb)
-        if records > limit:
+        if records > limit and not (self._has_end and self.length is None):
             raise InputError(
                 f"{self.where} seems endless: it goes on past {limit:,} records. All records are read before the run, "
                 "so give a dataset that ends, and a __len__ if it is longer than that."
