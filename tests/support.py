@@ -22,6 +22,7 @@ from ddpsa_actors.simulation.assembly.mechanisms import rule_from
 from ddpsa_actors.testing import Outcome, Update
 
 FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 COMMAND = [sys.executable, "-m", "ddpsa_actors"]
 SMALL = {
     "seed": 0,

@@ -1,14 +1,13 @@
 """Every gradient path against a loop that calls backward() once per record."""
 
 import copy
-import os
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import clipper_for, one_record_loop
+from support import DEVICE, clipper_for, one_record_loop
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -21,8 +20,6 @@ from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.tasks.classification import Classification
 from ddpsa_actors.learning.tasks.regression import Regression
 from ddpsa_actors.privacy.clipping import Group
-
-DEVICE = os.environ.get("TEST_DEVICE", "cpu")
 
 
 def wavy_loss(outputs, targets):

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from support import GAUSSIAN, recorded
+from support import DEVICE, GAUSSIAN, recorded
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
@@ -16,6 +16,7 @@ from ddpsa_actors import InputError
 RECORDS, BOUND = 9, 1e-3
 PRIVATE = GAUSSIAN | {
     "training.rounds": 2,
+    "training.device": DEVICE,
     "data.split": [1, 0, 0],
     "data.partition": "column",
     "clipping.bound": BOUND,
@@ -33,7 +34,7 @@ class Calling(nn.Module):
 
 
 def wavy(outputs, targets):
-    return torch.sin(outputs.flatten(1) + targets.reshape(-1, 1) + torch.arange(outputs[0].numel())).mean()
+    return torch.sin(outputs.flatten(1) + targets.reshape(-1, 1) + torch.arange(outputs[0].numel()).to(outputs)).mean()
 
 
 def fractions(*shape):
