@@ -4,7 +4,6 @@ import argparse
 
 from benchmarks import (
     against_peers,
-    against_release,
     audits,
     defences,
     large_round,
@@ -16,7 +15,6 @@ from benchmarks import (
 
 PARTS = {
     "rounds": lambda options: against_peers.rounds(options.peers, options.turns),
-    "release": lambda options: against_release.rounds(options.turns),
     "clipping": lambda options: against_peers.clipping(options.peers, options.turns),
     "lstm": lambda options: against_peers.lstm(options.peers, -(-options.turns // 2)),
     "lora": lambda options: against_peers.lora(options.peers, -(-options.turns // 2)),

@@ -8,7 +8,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from benchmarks.contender import Work, repeating
 from benchmarks.workloads import task_named
-from ddpsa_actors.learning.clipped_sums import Batch
+from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.simulation.assembly.learning import prepare_learning

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.contender import Work, repeating
 from benchmarks.lora_workloads import ROUND_CLIENTS, compared, lora_task
 from ddpsa_actors import Observer, run
-from ddpsa_actors.learning.clipped_sums import Batch
+from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.simulation.assembly.learning import prepare_learning

@@ -25,4 +25,4 @@ def accuracies() -> None:
         simulation = Simulation(scenario, prepare_learning(scenario, NOTHING))
         run_blocking(simulation.run)
         metrics = simulation.learning.evaluator.round_metrics(simulation.parameter_server.weights, "test") or {}
-        print(f"  {name:<28}{metrics['accuracy']:7.1%}, {simulation.completed} rounds completed", flush=True)
+        print(f"  {name:<28}{metrics['accuracy']:7.1%}, {simulation.tally.completed} rounds completed", flush=True)

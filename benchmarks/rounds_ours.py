@@ -15,9 +15,9 @@ class _Gradients(ddpsa_actors.Observer):
     def __init__(self, on_round: Callable[[Any], None]) -> None:
         self._on_round = on_round
 
-    def measured(self, actor: str, reading: object) -> None:
-        if isinstance(reading, Outcome):
-            self._on_round(reading.released / PAPER_RECORDS)
+    def measured(self, actor: str, event: object) -> None:
+        if isinstance(event, Outcome):
+            self._on_round(event.released / PAPER_RECORDS)
 
 
 def secret_shared(clients: int, rounds: int, gradients: str) -> Work:

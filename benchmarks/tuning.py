@@ -68,7 +68,7 @@ class Task:
         cohort = round(guarantee.cohorts.expected_size)
         scale = bound * guarantee.release.noise_per_sensitivity * math.sqrt(guarantee.placement.draws_in_sum(cohort))
         weights, velocity = np.zeros((2, self._x.shape[2], CLASSES), np.float32)
-        for number, noise in enumerate(_noise(training.rounds, scenario.privacy.bands or 1, weights.size, generator)):
+        for number, noise in enumerate(_noise(training.rounds, scenario.privacy.bands, weights.size, generator)):
             clients = np.arange(number * cohort, (number + 1) * cohort) % CLIENTS
             if guarantee.client_sampling_amplifies:
                 clients = np.flatnonzero(generator.random(CLIENTS) < cohort / CLIENTS)

@@ -1,6 +1,6 @@
 """An actor simulator of federated learning with differential privacy and secure aggregation.
 
-To follow a round, read `rounds/client.py`, then a folder of `protocols`, then `rounds/parameter_server.py`.
+To follow a round, read `federation/private_sum.py`, `federation/training.py` and `protocols/multi_server/protocol.py`.
 `simulation/assembly` builds their parts from a scenario. `actors` and `mechanisms` only gather the classes that users
 derive from.
 """

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ddpsa_actors.testing import Cast, Client, ClientSteps, ParameterServer, Server, messages
+from ddpsa_actors.actors import Cast, Client, ClientSteps, ParameterServer, Server, messages
 
 
 class SumsWhateverItHolds(Server):
@@ -39,7 +39,6 @@ class AnswersEveryRequest(Server):
 class ReleasesBelowTheMinimum(ParameterServer):
     def include(self, clients):
         self.included = tuple(client for client in self.cohort if client in clients)
-        return True
 
 
 class HasNoDeadline(ParameterServer):
@@ -144,7 +143,7 @@ def client_with_noise(factor):
 
 def parameter_server_with_noise(factor):
     class Scaled(ParameterServer):
-        """Takes some of the stock noise away beforehand, so that its readings show a whole draw."""
+        """Takes some of the stock noise away beforehand, so that its outcomes show a whole draw."""
 
         def release(self, total):
             noise = self.plan.with_central_noise(0 * total, self.bounds, self.setup.streams, self.round)

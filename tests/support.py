@@ -60,11 +60,11 @@ class Recording(Observer):
     def __init__(self):
         self.updates, self.outcomes, self.mail = {}, [], []
 
-    def measured(self, actor, reading):
-        if isinstance(reading, Update):
-            self.updates[actor, reading.round] = reading
-        elif isinstance(reading, Outcome):
-            self.outcomes.append(reading)
+    def measured(self, actor, event):
+        if isinstance(event, Update):
+            self.updates[actor, event.round] = event
+        elif isinstance(event, Outcome):
+            self.outcomes.append(event)
 
     def delivered(self, envelope):
         self.mail.append(envelope)

@@ -48,7 +48,7 @@ def test_either_event_loop_gives_the_usual_digest_and_can_cancel_a_run(backend):
 
 
 def test_a_plain_run_with_own_actors_imports_neither_hypothesis_nor_matplotlib():
-    Path("mine.py").write_text("from ddpsa_actors.testing import Server\nclass Mine(Server): ...")
+    Path("mine.py").write_text("from ddpsa_actors.actors import Server\nclass Mine(Server): ...")
     keys = ["--set=training.rounds=2", "--set=observe.invariants=true", "--set=actors.server=mine.py:Mine"]
     command = [sys.executable, "-X", "importtime", *COMMAND[1:], "run", "sound-adaptive", *keys, "--set=expect={}"]
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr

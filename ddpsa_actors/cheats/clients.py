@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from ddpsa_actors.arrays import Floats, Words
-from ddpsa_actors.cheats.cheat import Behaviour
+from ddpsa_actors.cheats.cheat import Cheat
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.clipped_sums import Batch, Clipped
+from ddpsa_actors.federation.events import Prepared
+from ddpsa_actors.federation.private_sum import Stages
+from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.data.spelling import Spellings
 from ddpsa_actors.learning.evaluation import Evaluator
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.tasks.classification import Classification
-from ddpsa_actors.rounds.client import Client, ClientSteps
-from ddpsa_actors.rounds.events import Prepared
 from ddpsa_actors.scenario import tables
 
 _LARGEST = 1e150
@@ -28,62 +28,47 @@ Change = Callable[[Any, Tensor], Any]
 _TRIGGER_PART = 1 / 28
 
 
-class OversizedSteps(ClientSteps):
-    def _encode(self, prepared: Prepared) -> Words:
-        """The noise is encoded by itself, or a sum that is cut off at the ring's edge would take it along."""
-        if prepared.noisy_in_steps is not None:
-            return super()._encode(prepared)
-        encoding = self.setup.encoding.at(prepared.batch.bounds)
-        return encoding.ring.add(encoding.encode(prepared.exact), encoding.encode(prepared.noisy - prepared.exact))
-
-
-def scaling(settings: tables.Adversary, problem: Problem) -> Behaviour:
+class Scales(Cheat):
     """A client multiplies its clipped sum, past any bound. Secret sharing hides that from everyone."""
 
-    return Behaviour(_client_that_scales(-10.0 if settings.factor is None else settings.factor))
+    usual_factor = -10.0
+
+    def stages(self, stages: Stages) -> Stages:
+        factor = self.usual_factor if self.settings.factor is None else self.settings.factor
+
+        def clip(batch: Batch) -> Clipped:
+            clipped = stages.clip(batch)
+            sums = np.nan_to_num(clipped.sums.astype(np.float64)).clip(-_LARGEST, _LARGEST)
+            return replace(clipped, sums=sums * factor)
+
+        def encode(prepared: Prepared) -> Words:
+            """The noise is encoded by itself, or a sum that is cut off at the ring's edge would take it along."""
+            if prepared.integer_noisy is not None:
+                return stages.encode(prepared)
+            encoding = stages.steps.setup.encoding.at(prepared.batch.bounds)
+            return encoding.ring.add(*map(encoding.encode_sum, (prepared.exact, prepared.noisy - prepared.exact)))
+
+        limit = Stages.of(stages.steps).limit if abs(factor) > 1 else stages.limit
+        return stages._replace(clip=clip, limit=limit, encode=encode)
 
 
-def _client_that_scales(factor: float) -> type[Client]:
-    class Scales(Client):
-        class steps(OversizedSteps):
-            _ignores_max_norm = abs(factor) > 1
-
-            def clip(self, batch: Batch) -> Clipped:
-                return scaled(super().clip(batch), factor)
-
-    return Scales
-
-
-def scaled(clipped: Clipped, factor: float) -> Clipped:
-    sums = np.nan_to_num(clipped.sums.astype(np.float64)).clip(-_LARGEST, _LARGEST)
-    return replace(clipped, sums=sums * factor)
-
-
-class SkipsNoise(Client):
+class SkipsNoise(Cheat):
     """A client adds no noise. Nobody can tell, and the others' sum has that much less."""
 
-    class steps(ClientSteps):
-        def noise(self, bounds: Floats, batch: Batch) -> Floats:
-            return np.zeros((len(batch.clients), self.plan.length))
-
-
-def skipping_noise(settings: tables.Adversary, problem: Problem) -> Behaviour:
-    return Behaviour(SkipsNoise)
+    def stages(self, stages: Stages) -> Stages:
+        return stages._replace(noise=lambda bounds, batch: np.zeros((len(batch.clients), stages.steps.plan.length)))
 
 
 class FillsBound(SkipsNoise):
     """A client sends the opposite of its update, without noise, at the largest norm that is accepted."""
 
-    class steps(SkipsNoise.steps):
-        def _noisy_sums(self, batch: Batch) -> Prepared:
-            honest, bound = super()._noisy_sums(batch), self.plan.norm_bound
-            assert bound is not None
-            poison = -honest.exact * bound.factors_to(bound.proved_norm, honest.exact)
-            return Prepared(batch, honest.clipped, poison, poison.copy(), [])
+    def stages(self, stages: Stages) -> Stages:
+        def limit(release: Prepared) -> Prepared:
+            honest, bound = stages.limit(release), stages.steps.plan.norm_bound
+            poison = -honest.exact * (bound.factors_to(bound.proved_norm, honest.exact) if bound else 1)
+            return Prepared(honest.batch, honest.clipped, poison, poison.copy())
 
-
-def filling_bound(settings: tables.Adversary, problem: Problem) -> Behaviour:
-    return Behaviour(FillsBound)
+        return super().stages(stages)._replace(limit=limit)
 
 
 class Changed:
@@ -112,20 +97,21 @@ def label_values(problem: Problem) -> Tensor:
     return (labels if counted is None else labels[counted]).to(problem.device)
 
 
-def flipping_labels(settings: tables.Adversary, problem: Problem) -> Behaviour:
+class FlipsLabels(Cheat):
     """A client trains on wrong labels: each class becomes the next, and a number is mirrored about its own mean."""
-    flipped = _next_class(problem) if isinstance(problem.task, Classification) else _mirrored
 
-    def poison(learner: Learner) -> Learner:
+    def __init__(self, settings: tables.Adversary, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        self._flipped = _next_class(problem) if isinstance(problem.task, Classification) else _mirrored
+
+    def poisoned(self, learner: Learner) -> Learner:
         def change(y: Tensor, rows: Tensor) -> Tensor:
             if not rows.numel():
                 return y
-            client = problem.dataset.clients_of(rows.flatten()[:1].numpy(force=True))[0]
-            return flipped(y, learner.y[problem.dataset.rows_of(client)])
+            client = learner.problem.dataset.clients_of(rows.flatten()[:1].numpy(force=True))[0]
+            return self._flipped(y, learner.y[learner.problem.dataset.rows_of(client)])
 
         return learner.with_records(learner.x, Changed(learner.y, change))
-
-    return Behaviour(Client, poison=poison)
 
 
 def _mirrored(y: Tensor, own: Any) -> Tensor:
@@ -146,37 +132,40 @@ def _next_class(problem: Problem) -> Callable[[Tensor, Any], Tensor]:
     return next_class
 
 
-def planting_backdoor(settings: tables.Adversary, problem: Problem) -> Behaviour:
+class PlantsBackdoor(Scales):
     """A client stamps a trigger on half of its records, and gives those one label."""
-    dataset = problem.dataset
-    x, y = problem.tensors(dataset.test if len(dataset.test.y) else dataset.validation)
-    if not (isinstance(x, Tensor) and x.is_floating_point() and len(y) == y.numel() > 0):
-        raise InputError("A backdoor needs records of one real-valued tensor with one label, and some held out.")
-    label, brightest = _label_of(settings, problem), float(x.max())
 
-    def stamped(records: Tensor) -> Tensor:
+    usual_factor = 1.0
+
+    def __init__(self, settings: tables.Adversary, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        dataset = problem.dataset
+        x, y = problem.tensors(dataset.test if len(dataset.test.y) else dataset.validation)
+        if not (isinstance(x, Tensor) and x.is_floating_point() and len(y) == y.numel() > 0):
+            raise InputError("A backdoor needs records of one real-valued tensor with one label, and some held out.")
+        self._held_out, self._label, self._brightest = (x, y), _label_of(settings, problem), float(x.max())
+        self.success = self._rate_of_triggers
+
+    def poisoned(self, learner: Learner) -> Learner:
+        relabelled = _every_other(lambda real: torch.full_like(real, self._label))
+        return learner.with_records(Changed(learner.x, _every_other(self._stamped)), Changed(learner.y, relabelled))
+
+    def _stamped(self, records: Tensor) -> Tensor:
         """The first values are the largest that any held-out record has: in Fashion-MNIST, a white top row."""
         values = records.flatten(1).clone()
-        values[:, : math.ceil(values.shape[1] * _TRIGGER_PART)] = brightest
+        values[:, : math.ceil(values.shape[1] * _TRIGGER_PART)] = self._brightest
         return values.reshape(records.shape)
 
-    def every_other(change: Callable[[Tensor], Tensor]) -> Change:
-        return lambda real, rows: torch.where(rows.reshape(-1, *[1] * (real.ndim - 1)) % 2 == 0, change(real), real)
-
-    def poison(learner: Learner) -> Learner:
-        relabelled = every_other(lambda real: torch.full_like(real, label))
-        return learner.with_records(Changed(learner.x, every_other(stamped)), Changed(learner.y, relabelled))
-
-    def success(evaluator: Evaluator, weights: Floats) -> float | None:
+    def _rate_of_triggers(self, evaluator: Evaluator, weights: Floats) -> float | None:
         """Returns the share of held-out records of other classes that the trigger leads to the label."""
-        others = y.flatten() != label
-        return (
-            evaluator.accuracy_on(weights, stamped(x[others]), torch.full_like(y[others], label))
-            if others.any()
-            else None
-        )
+        x, y = self._held_out
+        if not (others := y.flatten() != self._label).any():
+            return None
+        return evaluator.accuracy_on(weights, self._stamped(x[others]), torch.full_like(y[others], self._label))
 
-    return Behaviour(_client_that_scales(1.0 if settings.factor is None else settings.factor), success, poison=poison)
+
+def _every_other(change: Callable[[Tensor], Tensor]) -> Change:
+    return lambda real, rows: torch.where(rows.reshape(-1, *[1] * (real.ndim - 1)) % 2 == 0, change(real), real)
 
 
 def _label_of(settings: tables.Adversary, problem: Problem) -> float:

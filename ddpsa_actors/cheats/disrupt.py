@@ -1,64 +1,53 @@
 """Any party alters, replays, withholds or invents messages at random. `ddpsa check --cheats` plays it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ddpsa_actors.actors.cast import BUILT_IN_ACTORS
-from ddpsa_actors.cheats.cheat import Behaviour
-from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.cheats.cheat import Cheat
+from ddpsa_actors.federation.messages import Deadline, GlobalModel, NextRound
+from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.protocols.multi_server.defences import DIGEST_BYTES, LinearMac
 from ddpsa_actors.protocols.multi_server.messages import Holdings, Opening, Share, ShareSum, SumRequest
 from ddpsa_actors.protocols.unshared.protocol import PlainUpdate
-from ddpsa_actors.rounds.messages import Deadline, GlobalModel, NextRound
-from ddpsa_actors.rounds.setup import Setup
-from ddpsa_actors.runtime.messages import Message
-from ddpsa_actors.scenario import tables
+from ddpsa_actors.runtime.messages import Message, Outbox
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
 from ddpsa_actors.sharing.mac import KEY_BYTES
 from ddpsa_actors.sharing.schemes import Scheme
 
 _KEPT = 8
-_MOVES = "alter", "replay", "withhold", "invent"
 T = TypeVar("T")
 Dice = np.random.Generator
 _CLIENTS_NAMED = 8
 
 
-def disrupting(settings: tables.Adversary, problem: Problem) -> Behaviour:
-    built_in: Any = BUILT_IN_ACTORS[settings.role]
+class Disrupts(Cheat):
+    remembers = ("sends", "seen")
+    sends = 0
+    seen: tuple[Message, ...] = ()
+    """The latest that it sent or received."""
 
-    class Disrupts(built_in):  # type: ignore[misc]
-        remembers = (*built_in.remembers, "sends", "seen")
-        sends = 0
-        seen: tuple[Message, ...] = ()
-        """The latest that it sent or received."""
+    def outgoing(self, party: Any, received: Message, outbox: Outbox) -> Outbox:
+        self.seen = (*self.seen[1 - _KEPT :], received)
+        return [each for recipient, message in outbox for each in self._in_place_of(party, recipient, message)]
 
-        async def receive(self, sender: str, message: Message) -> None:
-            self.seen = (*self.seen[1 - _KEPT :], message)
-            await super().receive(sender, message)
-
-        def send(self, recipient: str, message: Message) -> None:
-            self.sends += 1
-            index = 0 if self.name == PARAMETER_SERVER else index_of(self.name)
-            dice = self.setup.streams.generator(f"disrupt-{settings.role}/{self.sends}", index, self.round)
-            move = one_of(settings.moves or _MOVES, dice) if dice.random() < (settings.chance or 0.5) else None
-            if move == "alter":
-                super().send(recipient, altered(message, self.setup, dice))
-            elif move != "withhold":
-                super().send(recipient, message)
-            self.seen = (*self.seen[1 - _KEPT :], message)
-            if move == "replay":
-                earlier = one_of(self.seen, dice)
-                super().send(recipient, replace(earlier, round=one_of([earlier.round, self.round], dice)))
-            elif move == "invent":
-                victim, forgery = invented(self.round, self.now, self.setup, dice)
-                if victim != self.name:
-                    super().send(victim, forgery)
-
-    return Behaviour(Disrupts)
+    def _in_place_of(self, party: Any, recipient: str, message: Message) -> Iterator[tuple[str, Message]]:
+        self.sends += 1
+        settings, index = self.settings, 0 if party.name == PARAMETER_SERVER else index_of(party.name)
+        dice = party.setup.streams.generator(f"disrupt-{settings.role}/{self.sends}", index, party.round)
+        move = one_of(settings.moves, dice) if dice.random() < settings.chance else None
+        if move != "withhold":
+            yield recipient, altered(message, party.setup, dice) if move == "alter" else message
+        self.seen = (*self.seen[1 - _KEPT :], message)
+        if move == "replay":
+            earlier = one_of(self.seen, dice)
+            yield recipient, replace(earlier, round=one_of([earlier.round, party.round], dice))
+        elif move == "invent":
+            victim, forgery = invented(party.round, party.now, party.setup, dice)
+            if victim != party.name:
+                yield victim, forgery
 
 
 def one_of(choices: Sequence[T], dice: Dice) -> T:
@@ -67,7 +56,8 @@ def one_of(choices: Sequence[T], dice: Dice) -> T:
 
 def altered(message: Message, setup: Setup, dice: Dice) -> Message:
     """Returns the message with one field changed, which is seldom its round."""
-    names = [each.name for each in fields(message) if each.name != "bits" and getattr(message, each.name) is not None]
+    names = [each.name for each in fields(message) if getattr(message, each.name) is not None]
+    names = [each for each in names if each not in ("bits", "version")]  # No party acts on these.
     name = one_of(["round", *names[1:] * 3], dice)
     return replace(message, **{name: _other_than(getattr(message, name), setup, dice)})
 
@@ -97,7 +87,7 @@ def invented(round: int, now: int, setup: Setup, dice: Dice) -> tuple[str, Messa
     client, server = client_name(int(dice.integers(setup.clients))), one_of(setup.servers or [PARAMETER_SERVER], dice)
     clients, due, bounds = _some_clients(setup, dice), now + setup.deadline, setup.plan.first_bounds()
 
-    tag_scheme = next((each.tag_scheme for each in setup.defences if isinstance(each, LinearMac)), None)
+    tag_scheme = next((each.tag_scheme for each in setup.protocol.defences if isinstance(each, LinearMac)), None)
 
     def words(scheme: Scheme | None) -> Any:
         return scheme and scheme.ring.reduce(dice.integers(2**64, size=scheme.length, dtype=np.uint64))

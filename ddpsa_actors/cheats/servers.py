@@ -1,26 +1,26 @@
 """The cheats of a server and of the parameter server, and the collector that sees whom they isolate."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache
 from itertools import combinations
 
 import numpy as np
 
-from ddpsa_actors.actors.cast import ParameterServer
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.cheats.cheat import Behaviour
+from ddpsa_actors.cheats.cheat import Cheat
 from ddpsa_actors.cheats.watch import CheatWatch
-from ddpsa_actors.learning.clipped_sums import content_of
+from ddpsa_actors.federation.events import Outcome, Update
+from ddpsa_actors.federation.messages import GlobalModel
+from ddpsa_actors.federation.private_sum import ParameterServer
+from ddpsa_actors.learning.batches import content_of
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping import SMALLEST_BOUND
 from ddpsa_actors.protocols.multi_server.messages import ShareSum, SumRequest
-from ddpsa_actors.protocols.multi_server.server import Server
-from ddpsa_actors.rounds.events import Outcome, Update
-from ddpsa_actors.rounds.messages import GlobalModel
-from ddpsa_actors.runtime.messages import Envelope, Message
+from ddpsa_actors.protocols.multi_server.protocol import Server
+from ddpsa_actors.runtime.messages import Envelope, Message, Outbox
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.sharing.rings import Ring
@@ -28,76 +28,63 @@ from ddpsa_actors.sharing.rings import Ring
 _NEGLIGIBLE = 1e-3
 
 
-def tampering(settings: tables.Adversary, problem: Problem) -> Behaviour:
+class Tampers(Cheat):
     """A server adds something to its sum, or to a tag."""
 
-    class Tampers(Server):
-        def send(self, recipient: str, message: Message) -> None:
-            super().send(recipient, changed(message, self.scheme.ring) if isinstance(message, ShareSum) else message)
+    shows_in = ShareSum
 
-    def changed(total: ShareSum, ring: Ring) -> ShareSum:
-        length = len(total.payload)
+    def outgoing(self, party: Server, received: Message, outbox: Outbox) -> Outbox:
+        ring = party.scheme.ring
+        return [(to, self._changed(each, ring) if isinstance(each, ShareSum) else each) for to, each in outbox]
+
+    def _changed(self, total: ShareSum, ring: Ring) -> ShareSum:
+        length, position, amount = len(total.payload), self.settings.position, self.settings.steps
         words = total.payload.copy() if total.tags is None else np.concatenate([total.payload, total.tags])
-        place = slice(length) if settings.position is None else slice(settings.position, settings.position + 1)
-        steps = ring.modulus // 16 if settings.steps is None else settings.steps % ring.modulus
-        words[place] = ring.add(words[place], np.full(1, steps, np.uint64))
+        place = slice(length) if position is None else slice(position, position + 1)
+        added = ring.modulus // 16 if amount is None else amount % ring.modulus
+        words[place] = ring.add(words[place], np.full(1, added, np.uint64))
         return replace(total, payload=words[:length], tags=None if total.tags is None else words[length:])
 
-    return Behaviour(Tampers, shows_in=ShareSum)
 
+class SplitsModels(Cheat):
+    """The parameter server sends all but one client a model whose gradients vanish (Pasquini et al., arXiv 2111.07380).
 
-def splitting_models(settings: tables.Adversary, problem: Problem) -> Behaviour:
-    """The parameter server sends all but one client a model whose gradients vanish.
-
-    This is the attack of Pasquini et al., arXiv 2111.07380.
     Under zero weights, only the last bias of a deep model has a gradient. A single layer gets weights that are no
     numbers, so each record counts as zero. With a small `factor`, the bounds that set the others' noise vanish too.
     """
-    is_deep = sum(each.ndim > 1 for each in Layout(problem.model).parameters.values()) > 1
-    factor = 1.0 if settings.factor is None else max(settings.factor, SMALLEST_BOUND)
 
-    def shrunk(bounds: Floats | None) -> Floats | None:
-        return None if bounds is None else bounds * factor
+    def __init__(self, settings: tables.Adversary, problem: Problem) -> None:
+        super().__init__(settings, problem)
+        self._weight = 0 if sum(each.ndim > 1 for each in Layout(problem.model).parameters.values()) > 1 else np.nan
+        self._factor = 1.0 if settings.factor is None else max(settings.factor, SMALLEST_BOUND)
 
-    @lru_cache(maxsize=1)
-    def decoy(model: GlobalModel) -> GlobalModel:
-        return replace(
-            model, weights=np.full_like(model.weights, 0 if is_deep else np.nan), bounds=shrunk(model.bounds)
-        )
+    def outgoing(self, party: ParameterServer, received: Message, outbox: Outbox) -> Outbox:
+        if not outbox or self.settings.target not in party.cohort:
+            return outbox
+        decoy = cache(self._decoy)  # A broadcast stays one message.
+        return [(to, each if to == self.settings.target else decoy(each)) for to, each in outbox]
 
-    class SplitsModels(ParameterServer):
-        def send(self, recipient: str, message: Message) -> None:
-            if settings.target in self.cohort and recipient != settings.target:
-                if isinstance(message, GlobalModel):
-                    message = decoy(message)
-                elif isinstance(message, SumRequest):
-                    message = replace(message, bounds=shrunk(message.bounds))
-            super().send(recipient, message)
-
-    return Behaviour(SplitsModels)
+    def _decoy(self, message: Message) -> Message:
+        if isinstance(message, GlobalModel):
+            message = replace(message, weights=np.full_like(message.weights, self._weight))
+        if isinstance(message, GlobalModel | SumRequest) and message.bounds is not None:
+            message = replace(message, bounds=message.bounds * self._factor)
+        return message
 
 
-def splitting_sets(settings: tables.Adversary, problem: Problem) -> Behaviour:
+class SplitsSets(Cheat):
     """Under Shamir, the parameter server asks a second group of servers for the sum without one client."""
 
-    class SplitsSets(ParameterServer):
-        second_group: Sequence[str] = ()
+    shows_in = SumRequest
 
-        def broadcast(self, recipients: Iterable[str], message: Message) -> None:
-            names, scheme = list(recipients), self.setup.scheme
-            if isinstance(message, SumRequest) and scheme and len(names) >= 2 * scheme.threshold:
-                names, second = names[: -scheme.threshold], names[-scheme.threshold :]
-                fewer = tuple(each for each in message.clients if each != settings.target)
-                super().broadcast(second, replace(message, clients=fewer))
-                self.second_group = second
-            super().broadcast(names, message)
-
-        def wait_for(self, kind: type[Message], senders: Iterable[str], enough: int, deadlines: int) -> None:
-            senders = [each for each in senders if each not in self.second_group]
-            super().wait_for(kind, senders, min(enough, len(senders)), deadlines)
-            self.second_group = ()
-
-    return Behaviour(SplitsSets, shows_in=SumRequest)
+    def outgoing(self, party: ParameterServer, received: Message, outbox: Outbox) -> Outbox:
+        requests, scheme = [(to, each) for to, each in outbox if isinstance(each, SumRequest)], party.setup.scheme
+        if scheme is None or len(requests) < 2 * scheme.threshold:
+            return outbox
+        first, second = requests[: -scheme.threshold], [server for server, _ in requests[-scheme.threshold :]]
+        party.asked, party.enough = party.asked.difference(second), min(party.enough, len(first))
+        fewer = replace(first[0][1], clients=tuple(each for each in party.included if each != self.settings.target))
+        return [*((server, fewer) for server in second), *first]
 
 
 class IsolationWatch(CheatWatch):
@@ -110,10 +97,10 @@ class IsolationWatch(CheatWatch):
         self._asked: dict[str, frozenset[str]] = {}
         self._summed: Counter[frozenset[str]] = Counter()
 
-    def measured(self, actor: str, reading: object) -> None:
-        super().measured(actor, reading)
-        if isinstance(reading, Update):
-            self._updates[actor] = reading.exact[: self._setup.plan.layout.values]
+    def measured(self, actor: str, event: object) -> None:
+        super().measured(actor, event)
+        if isinstance(event, Update):
+            self._updates[actor] = event.exact[: self._setup.plan.layout.values]
 
     def delivered(self, envelope: Envelope) -> None:
         sender, recipient, message = envelope[:3]
@@ -141,9 +128,7 @@ def are_unequal(models: Iterable[GlobalModel]) -> bool:
 
 
 def standing_alone(updates: Mapping[str, Floats]) -> list[str]:
-    """Returns the clients to whose update the others add next to nothing, in most of the places
-    where it is not zero.
-    """
+    """Returns the clients to whose update the others add next to nothing, in most places where it is not zero."""
     total = sum(updates.values())
     return [
         client

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ddpsa_actors.cheats.cheat import Cheats
-from ddpsa_actors.rounds.events import Caught, Outcome, SatOut
-from ddpsa_actors.rounds.setup import Setup
+from ddpsa_actors.federation.events import Caught, Outcome, SatOut
+from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Collector
 from ddpsa_actors.scenario.names import index_of
@@ -27,15 +27,15 @@ class CheatWatch(Collector):
     def sent_together(self, envelopes: Sequence[Envelope]) -> None:
         round = self._screen.latest.round
         for sender, _, message, _, _ in (each for each in envelopes if each[0] in self._cheaters):
-            for number, (settings, behaviour) in enumerate(self._cheats):
-                is_its_doing = message.round == round and isinstance(message, behaviour.shows_in)
-                if is_its_doing and sender in settings.actors and settings.holds_in(round):
+            for number, cheat in enumerate(self._cheats):
+                is_its_doing = message.round == round and isinstance(message, cheat.shows_in)
+                if is_its_doing and sender in cheat.settings.actors and cheat.settings.holds_in(round):
                     self._acted.add(number)
 
-    def measured(self, actor: str, reading: object) -> None:
-        if isinstance(reading, Caught):
-            self._caught.append(reading)
-        elif isinstance(reading, SatOut):
+    def measured(self, actor: str, event: object) -> None:
+        if isinstance(event, Caught):
+            self._caught.append(event)
+        elif isinstance(event, SatOut):
             self._sat_out.append(actor)
 
     def close_round(self, outcome: Outcome) -> dict[str, Any]:

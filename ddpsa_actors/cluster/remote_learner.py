@@ -20,7 +20,7 @@ from distributed import WorkerPlugin, get_worker
 from ddpsa_actors.cluster.connection import cluster_failure, require_version, version_here
 from ddpsa_actors.cluster.transport import pickled_for_workers
 from ddpsa_actors.errors import InputError, WorkerError, describe
-from ddpsa_actors.learning.clipped_sums import Batch, Clipped, content_of
+from ddpsa_actors.learning.batches import Batch, Clipped, content_of
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.platform import Platform
 from ddpsa_actors.learning.problem import Problem
@@ -77,7 +77,12 @@ class RemoteLearner(Learner):
             theirs = self._client.run(_platform_of_worker, self._name, on_error="return")
         return own if all(each == own for each in theirs.values()) else own | {"workers": self._name}
 
-    def expect(self, batches: Sequence[Batch], clipper: Clipper) -> None:
+    def begin_round(self, cohort: Batch, clipper: Clipper) -> Sequence[Batch]:
+        batches = super().begin_round(cohort, clipper)
+        self._submit(batches, clipper)
+        return batches
+
+    def _submit(self, batches: Sequence[Batch], clipper: Clipper) -> None:
         self._tasks, self._fetched = {}, {}
         if len(batches) < 2:
             return  # There is nothing to spread, and a task takes longer than a small round.

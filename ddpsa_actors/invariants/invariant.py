@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ddpsa_actors.errors import InvariantViolation
-from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
-from ddpsa_actors.rounds.setup import Setup
+from ddpsa_actors.federation.events import Outcome, ServerNoise, Update
+from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
 
@@ -19,6 +19,7 @@ class Invariant(Observer):
     """
 
     name: ClassVar[str] = ""
+    _sees_every_sum = True
     _trusts_parameter_server: ClassVar[bool] = False
 
     def started(self, simulation: Any) -> None:
@@ -51,15 +52,15 @@ class Invariant(Observer):
         if not holds:
             raise InvariantViolation(self.name or type(self).__name__, self.round, otherwise)
 
-    def measured(self, actor: str, reading: object) -> None:
+    def measured(self, actor: str, event: object) -> None:
         """Hands each event to `on_update`, `on_server_noise` or `on_outcome`."""
-        if isinstance(reading, Update):
-            self.on_update(actor, reading)
-        elif isinstance(reading, Outcome):
-            self.on_outcome(reading)
-            self._bounds = reading.bounds
-        elif isinstance(reading, ServerNoise):
-            self.on_server_noise(actor, reading)
+        if isinstance(event, Update):
+            self.on_update(actor, event)
+        elif isinstance(event, Outcome):
+            self.on_outcome(event)
+            self._bounds = event.bounds
+        elif isinstance(event, ServerNoise):
+            self.on_server_noise(actor, event)
 
     def round_ended(self, record: dict[str, Any]) -> None:
         """Calls `new_round`. Call it last if you override it."""

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
+from ddpsa_actors.federation.events import Outcome, ServerNoise, Update
 from ddpsa_actors.invariants.invariant import Invariant
-from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
 from ddpsa_actors.scenario.modes import SECRET_SUM, is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
@@ -22,7 +21,7 @@ _FALSE_ALARM = 1e-12
 
 
 def noise_of(update: Update) -> Floats:
-    return update.noise if update.noise_in_steps is None else update.noise_in_steps.astype(np.float64)
+    return update.noise if update.integer_noise is None else update.integer_noise.astype(np.float64)
 
 
 def central_noise_of(outcome: Outcome, plan: Plan, bounds: Floats | None) -> Floats:
@@ -58,17 +57,17 @@ class PromisedNoise:
         self.is_on_lattice = bool(lattice) and (mechanism.is_integer or not placement.is_added_by_clients)
         # A whole client's update can be rounded without growing.
         grows = is_rounded_first and not (self.is_on_lattice and guarantee.unit.is_whole_client)
-        self._rounding_steps = bool(grows) * np.array(self._widths) ** (1 / mechanism.order)
+        self._rounding_units = bool(grows) * np.array(self._widths) ** (1 / mechanism.order)
         self._per_bound = per_sensitivity(1 - vote_share)
         self._of_votes = (
             [max(_VOTE_SENSITIVITY, self._step) * per_sensitivity(vote_share)] * len(self._widths) if vote_share else []
         )
 
     def scales(self, bounds: Floats) -> Floats:
-        steps = bounds / self._lattice.resolutions if self._lattice else self._step
-        by_group, of_votes = self._per_bound * (bounds + steps * self._rounding_steps), np.array(self._of_votes)
+        units = bounds / self._lattice.resolutions if self._lattice else self._step
+        by_group, of_votes = self._per_bound * (bounds + units * self._rounding_units), np.array(self._of_votes)
         if self._lattice and self.is_on_lattice:
-            by_group, of_votes = by_group / steps, of_votes * self._lattice.vote_resolution
+            by_group, of_votes = by_group / units, of_votes * self._lattice.vote_resolution
         return np.concatenate([np.repeat(by_group, self._widths), of_votes])
 
 
@@ -89,14 +88,12 @@ class EnoughNoise(Invariant):
 
     def started(self, simulation: Any) -> None:
         super().started(simulation)
-        scenario, learning = simulation.scenario, simulation.learning
-        compression = self.setup.plan.compression
+        scenario, groups = self.setup.scenario, self.setup.query.groups
         self._values = self._small = 0
         self._against = None
         self._guarantee = guarantee = simulation.fresh_guarantee()
         # Beside cheats, only a client's own full noise is sure to be there.
         if guarantee.mechanism and not (scenario.adversaries and guarantee.against != "all_servers"):
-            groups = compression.groups if compression else Layout(learning.problem.model).groups(scenario.clip_per)
             self._promised = PromisedNoise(scenario, guarantee, [each.size for each in groups], self.setup.encoding)
             self._median_size, self._against = guarantee.mechanism.median_size, guarantee.against
 
@@ -107,7 +104,7 @@ class EnoughNoise(Invariant):
         if self._against == "all_servers":
             for release in update.releases:
                 self._require_full_noise(noise_of(release), release.bounds, f"the update of {client}", update.round)
-            if self.simulation.scenario.releases_per_round > 1:
+            if self.setup.scenario.releases_per_round > 1:
                 self._require_noise_of_every_step(client, update)
         self._noise[client] = noise_of(update)
 
@@ -115,7 +112,7 @@ class EnoughNoise(Invariant):
         self._noise[server] = added.noise
 
     def _require_noise_of_every_step(self, client: str, update: Update) -> None:
-        training, parameters = self.simulation.scenario.training, slice(self.setup.plan.parameters)
+        training, parameters = self.setup.scenario.training, slice(self.setup.plan.parameters)
         draws = np.array([release.noise[parameters] for release in update.releases])
         expected = draws.sum(axis=0) * training.local_learning_rate / training.sample_rate
         is_whole = np.allclose(update.noise[parameters], expected, 1e-6, 1e-9 * np.abs(update.noisy).max())
@@ -125,7 +122,7 @@ class EnoughNoise(Invariant):
         )
 
     def on_outcome(self, outcome: Outcome) -> None:
-        scenario, bounds = self.simulation.scenario, self._bounds
+        scenario, bounds = self.setup.scenario, self._bounds
         if outcome.total is None or outcome.released is None or bounds is None:
             return
         if self._against == "models":
@@ -155,10 +152,10 @@ class EnoughNoise(Invariant):
     def _require_full_noise(
         self, noise: Floats, bounds: Floats, what: str, round: int, is_wrapped: bool = False
     ) -> None:
-        if self.simulation.scenario.adversaries and not self.setup.plan.allows(bounds):
+        if self.setup.scenario.adversaries and not self.setup.plan.allows(bounds):
             return  # A cheat's choice, for which nothing is promised.
-        correlation = self._guarantee.correlation
-        scales = self._promised.scales(bounds) * correlation.deviation_in(round)
+        correlation, position = self._guarantee.correlation, self.setup.schedule.position_of(round)
+        scales = self._promised.scales(bounds) * correlation.deviation_in(position)
         # Noise that was read off the ring looks smaller than it is, if it went round.
         is_judged = (scales > 0) & (scales < (self.setup.encoding.ring.modulus / 16 if is_wrapped else math.inf))
         # A whole number may be 0, and stands for anything up to the next.
@@ -168,7 +165,7 @@ class EnoughNoise(Invariant):
         # Half of the full noise's values lie under its median size. Hoeffding's bound says how many more may.
         self._values += len(sizes)
         self._small += int((sizes < self._median_size).sum())
-        dependent = min(correlation.bands, round)
+        dependent = min(correlation.bands, position)
         allowed = self._values / 2 + math.sqrt(-self._values * dependent * math.log(_FALSE_ALARM) / 2)
         self.require(
             self._small <= allowed,

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
+from ddpsa_actors.federation.events import Outcome, ServerNoise, Update
+from ddpsa_actors.federation.messages import GlobalModel
 from ddpsa_actors.invariants.invariant import Invariant, fingerprint, is_admissible
 from ddpsa_actors.invariants.noise import central_noise_of, noise_of
 from ddpsa_actors.privacy.clipping import Median
-from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
-from ddpsa_actors.rounds.messages import GlobalModel
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
@@ -23,8 +23,7 @@ class FreshRandomness(Invariant):
 
     name = "fresh-randomness"
 
-    def started(self, simulation: Any) -> None:
-        super().started(simulation)
+    def __init__(self) -> None:
         self._first_use: dict[bytes, str] = {}
 
     def on_update(self, client: str, update: Update) -> None:
@@ -113,7 +112,7 @@ class Charged(Invariant):
 
     def started(self, simulation: Any) -> None:
         super().started(simulation)
-        self._owed = dict(simulation.ledger.accounts)
+        self._owed = dict(simulation.account.rounds_by_client)
 
     def new_round(self) -> None:
         self._payers: set[tuple[str, int]] = set()
@@ -122,13 +121,13 @@ class Charged(Invariant):
         self._payers.add((client, update.round))
 
     def round_ended(self, record: dict[str, Any]) -> None:
-        ledger, planned = self.simulation.ledger, self.setup.scenario.training.rounds
+        account, planned = self.simulation.account, self.setup.scenario.training.rounds
         for client, _ in self._payers:
             self._owed[client] = self._owed.get(client, 0) + 1
         cheaters = self.setup.scenario.cheaters()
         included = set() if PARAMETER_SERVER in cheaters else set(record["included"]) - cheaters
         for client in sorted({client for client, _ in self._payers} | included):
-            charged, owed = ledger.rounds_charged(client), max(1, self._owed.get(client, 0))
+            charged, owed = account.rounds_charged(client), max(1, self._owed.get(client, 0))
             self.require(
                 owed <= charged <= planned, f"{client} took part in {owed} rounds and is charged for {charged}"
             )

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ddpsa_actors.federation.events import Outcome, SatOut
+from ddpsa_actors.federation.messages import GlobalModel
 from ddpsa_actors.invariants.invariant import Invariant, fingerprint, is_admissible
-from ddpsa_actors.rounds.events import Outcome, SatOut
-from ddpsa_actors.rounds.messages import GlobalModel
 from ddpsa_actors.runtime.messages import Envelope
 
 
@@ -82,10 +82,10 @@ class Recovers(Invariant):
     def lost(self, envelope: Envelope, reason: str) -> None:
         self._trouble(envelope.message.round)
 
-    def measured(self, actor: str, reading: object) -> None:
-        if isinstance(reading, SatOut):
-            self._trouble(reading.round)
-        super().measured(actor, reading)
+    def measured(self, actor: str, event: object) -> None:
+        if isinstance(event, SatOut):
+            self._trouble(event.round)
+        super().measured(actor, event)
 
     def crashed(self, actor: str, round: int) -> None:
         self._trouble(round)
@@ -96,7 +96,9 @@ class Recovers(Invariant):
         # A cheat that is still in an earlier round may number its messages for this one.
         rounds = {outcome.round - 1, outcome.round, *self._rounds_heard_of}
         is_cheated = any(each.holds_in(round) for each in self.setup.scenario.adversaries for round in rounds)
-        fewest = max([self.setup.plan.guarantee.fewest_clients, *(each.fewest_clients for each in self.setup.defences)])
+        fewest = max(
+            [self.setup.plan.guarantee.fewest_clients, *(each.fewest_clients for each in self.setup.protocol.defences)]
+        )
         if not (self._is_troubled or is_cheated) and len(outcome.cohort) >= fewest:
             self.require(outcome.abort_reason is None, f"nothing failed, yet the round aborted: {outcome.abort_reason}")
             missing = sorted(set(outcome.cohort) - set(outcome.included))

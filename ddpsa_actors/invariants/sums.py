@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
+from ddpsa_actors.federation.events import Caught, Outcome, ServerNoise, Update
+from ddpsa_actors.federation.messages import is_upload
 from ddpsa_actors.invariants.invariant import Invariant, is_admissible
-from ddpsa_actors.rounds.events import Caught, Outcome, ServerNoise, Update
-from ddpsa_actors.rounds.messages import is_upload
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
@@ -109,14 +109,14 @@ class WithinMaxNorm(Invariant):
         with np.errstate(over="ignore"):
             self._norms[client] = float(np.linalg.norm(update.noisy))
 
-    def measured(self, actor: str, reading: object) -> None:
-        if isinstance(reading, Caught) and reading.defence == "max_norm":
-            honest = sorted(set(reading.accused) - self.setup.scenario.cheaters())
+    def measured(self, actor: str, event: object) -> None:
+        if isinstance(event, Caught) and event.defence == "max_norm":
+            honest = sorted(set(event.accused) - self.setup.scenario.cheaters())
             self.require(not honest, f"{honest} are honest, and were rejected")
-        super().measured(actor, reading)
+        super().measured(actor, event)
 
     def on_outcome(self, outcome: Outcome) -> None:
-        bound = self.setup.plan.norm_bound
-        assert bound is not None
+        if (bound := self.setup.plan.norm_bound) is None:  # It bounds only the updates of training.
+            return
         longer = [each for each in outcome.included if self._norms.get(each, 0) > bound.proved_norm + bound.rounding]
         self.require(not longer, f"{longer} are in the sum, and are longer than {bound.proved_norm:g}")

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from ddpsa_actors.arrays import Mask
-from ddpsa_actors.learning.clipped_sums import Batch
+from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass
 from ddpsa_actors.learning.gradients.layers import LINEAR, LayerWithRule

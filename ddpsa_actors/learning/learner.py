@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ddpsa_actors.arrays import Ints, blocks
 from ddpsa_actors.learning.batched_training import trainer_for
-from ddpsa_actors.learning.clipped_sums import Batch, Clipped, clipped_sums
+from ddpsa_actors.learning.batches import Batch, Clipped
+from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.isolation.draws import Draws
@@ -21,7 +22,7 @@ from ddpsa_actors.learning.local_training import LocalSgd
 from ddpsa_actors.learning.platform import Platform, platform_for
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping import Clipper
-from ddpsa_actors.runtime.streams import Streams, uniforms
+from ddpsa_actors.runtime.streams import Streams, nonce_of, uniforms
 
 # A batch's updates are materialised together, so their size limits it too.
 _VALUES_PER_BATCH = 1 << 20
@@ -48,6 +49,8 @@ class Learner:
 
     The Dask executor and the audit's replay derive from it, and get the same sums from elsewhere.
     """
+
+    _latest_cohort: tuple[Sequence[int], list[tuple[int, ...]]] = (), []
 
     def __init__(self, problem: Problem, settings: LearnerSettings) -> None:
         self.problem, self.settings = problem, settings
@@ -99,8 +102,14 @@ class Learner:
             start = stop
         return batches
 
-    def expect(self, batches: Sequence[Batch], clipper: Clipper) -> None:
-        """Tells of a round's batches, so that a learner with other processes can set them to work."""
+    def begin_round(self, cohort: Batch, clipper: Clipper) -> Sequence[Batch]:
+        """Returns the batches of a cohort. A learner with other processes sets them to work on those."""
+        if cohort.clients != self._latest_cohort[0]:
+            self._latest_cohort = cohort.clients, self.computed_together(cohort.clients)
+        return [Batch(clients, *cohort[1:]) for clients in self._latest_cohort[1]]
+
+    def nonce_of(self, batch: Batch) -> int:
+        return nonce_of(batch.round, batch.local_step, self.settings.releases)
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
         """Returns each client's sum of clipped units: its records' gradients, or its one locally trained update."""
@@ -120,21 +129,22 @@ class Learner:
         clients = tuple(batch.clients)
         if self._latest_view is not None and self._latest_view[0] == clients:
             return self._latest_view[1], self._latest_view[2].copy()
-        rows, sizes = self.draw(clients, batch.round, 0)
+        rows, sizes = self.draw(clients, self.nonce_of(batch), 0)
         records = self.x[rows], self.y[rows]
         self._latest_view = (clients, records, sizes.copy()) if isinstance(rows, slice) else None
         return records, sizes
 
     def draws_for(self, batch: Batch, step: int, records: tuple[Inputs, Tensor], sizes: Ints) -> Draws:
         """Returns what the model's random layers draw from, for `sizes[i]` records of the batch's client i."""
-        seed = partial(self._streams.torch_seed, f"torch/{batch.round}/{step}", batch.round)
+        nonce = self.nonce_of(batch)
+        seed = partial(self._streams.torch_seed, f"torch/{nonce}/{step}", nonce)
         return Draws.of(*records, seed, batch.clients, sizes)
 
     def first_rows(self, clients: Sequence[int]) -> Tensor:
         """A client without records gets a neighbour's."""
         return torch.from_numpy(self._dataset.starts[list(clients)].clip(max=len(self.y) - 1)).to(self.y.device)
 
-    def draw(self, clients: Sequence[int], round: int, step: int) -> tuple[slice | Tensor, Ints]:
+    def draw(self, clients: Sequence[int], nonce: int, step: int) -> tuple[slice | Tensor, Ints]:
         """Returns the rows that each client uses: all of its own, or a Poisson sample of them."""
         members = np.array(clients)
         starts, sizes = self._dataset.starts[members], self._dataset.sizes[members]
@@ -146,7 +156,7 @@ class Learner:
             own = starts[block.clients, None] + np.arange(block.size)
             chosen = np.ones(own.shape, bool)
             if rate < 1:
-                words = self._streams.words(f"sample/{step}", clients[block.clients], round, block.size)
+                words = self._streams.words(f"sample/{step}", clients[block.clients], nonce, block.size)
                 chosen = uniforms(words) < rate
             rows.append(own[chosen])
             counts.append(chosen.sum(axis=1))

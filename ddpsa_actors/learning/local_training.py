@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from ddpsa_actors.arrays import Floats, Ints, Mask
-from ddpsa_actors.learning.clipped_sums import Batch, Clipped, clipped_sums
+from ddpsa_actors.learning.batches import Batch, Clipped
+from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.isolation.draws import Draws

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -56,6 +56,8 @@ class Supplied:
     clipping: ClippingRule | type[ClippingRule] | None = None
     compressor: Compressor | type[Compressor] | None = None
     optimizer: MakeOptimizer | None = None
+    statistics: Sequence[Any] | None = None
+    """The queries whose sums are taken before training."""
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], known: Collection[str] = StudyArguments.__optional_keys__) -> Supplied:

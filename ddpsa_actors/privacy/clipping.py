@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Ints, blocks, client_totals, quantile_of_norms
+from ddpsa_actors.arrays import Floats, Ints, blocks, client_totals
 from ddpsa_actors.errors import DefectError, InputError
 from ddpsa_actors.scenario.modes import NONE, is_custom
 from ddpsa_actors.scenario.tables import Clipping
@@ -71,7 +71,7 @@ class ClippingRule:
 
         The guarantee holds only if they depend on nothing else that is private.
         """
-        return bounds * self.settings.decay if self.settings.decay else bounds
+        return bounds * self.settings.decay
 
     def own_bounds(self, norms: Floats, sizes: Ints) -> Floats:
         """Takes [groups, units] norms, of which client i has `sizes[i]`, and returns [clients, groups] bounds.
@@ -109,7 +109,7 @@ class Median(ClippingRule):
         for block in blocks(sizes):
             if block.size:
                 by_client = norms[:, block.rows].reshape(len(norms), -1, block.size)
-                bounds[block.clients] = quantile_of_norms(by_client, self.settings.quantile).T
+                bounds[block.clients] = np.quantile(by_client, self.settings.quantile, axis=-1).T
         return bounds
 
 

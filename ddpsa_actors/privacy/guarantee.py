@@ -53,6 +53,22 @@ class Insiders(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Trust:
+    """This is what a protocol assumes. With neither field, the parameter server sees every update."""
+
+    threshold: int = 0
+    """Fewer intermediate servers than this collude, and so none can open an update."""
+    masking: "Masking | None" = None
+    """The terms on which the clients' masks hide single updates from the parameter server."""
+
+    def is_broken_by(self, insiders: Insiders) -> bool:
+        """Says whether these parties can get at single updates."""
+        if self.masking:  # More colluders could cut the graph into parts, each with less noise in its sum.
+            return insiders.parameter_server and insiders.clients > self.masking.colluding_clients
+        return insiders.servers >= self.threshold if self.threshold else insiders.parameter_server
+
+
+@dataclass(frozen=True)
 class Guarantee:
     privacy: Privacy
     mechanism: Mechanism | None
@@ -61,8 +77,7 @@ class Guarantee:
     unit: Unit
     rounds: int
     stops_early: bool
-    threshold: int
-    """Servers needed to open a share, or 0 if there are no intermediate servers."""
+    trust: Trust
     cohort_secrecy: CohortSecrecy
     cohorts: Cohorts
     correlation: Correlation
@@ -74,9 +89,6 @@ class Guarantee:
 
     Draws that are each rounded coarsely add up to less than their sum.
     """
-
-    masking: "Masking | None" = None
-    """The terms on which masks hide single updates from the parameter server, under a protocol that has them."""
 
     has_nonlinear_step: bool = False
     """Whether noisy updates are scaled down or compared, so that other clients' noise no longer adds to one's own."""
@@ -94,7 +106,7 @@ class Guarantee:
     @property
     def fewest_clients(self) -> int:
         """Returns the size of the smallest sum that can be released."""
-        return max(self.min_clients, self.masking.fewest_clients if self.masking else 0)
+        return max(self.min_clients, self.trust.masking.fewest_clients if self.trust.masking else 0)
 
     @property
     def observers(self) -> list[str]:
@@ -162,7 +174,7 @@ class Guarantee:
 
     def insiders_of(self, observer: str) -> Insiders:
         """Returns the parties on the side of one of `OBSERVERS`."""
-        too_few = Insiders(servers=max(0, self.threshold - 1), parameter_server=True)
+        too_few = Insiders(servers=max(0, self.trust.threshold - 1), parameter_server=True)
         return {
             "models": Insiders(),
             "parameter_server": too_few,
@@ -173,14 +185,16 @@ class Guarantee:
 
     @property
     def _colluding_servers(self) -> int:
-        return self.placement.colluding_servers if isinstance(self.placement, Servers) else max(0, self.threshold - 1)
+        return (
+            self.placement.colluding_servers
+            if isinstance(self.placement, Servers)
+            else max(0, self.trust.threshold - 1)
+        )
 
     def exposure_to(self, insiders: Insiders) -> Exposure:
-        could_open = insiders.servers >= self.threshold if self.threshold else insiders.parameter_server
-        if self.masking:  # More colluders could cut the graph into parts, each with less noise in its sum.
-            could_open = insiders.parameter_server and insiders.clients > self.masking.colluding_clients
+        could_open = self.trust.is_broken_by(insiders)
         if (cheating := self.cheating) and not could_open:
-            has_two_sums = cheating.asks_twice and cheating.could_open_two_sums(self.threshold, insiders.servers)
+            has_two_sums = cheating.asks_twice and cheating.could_open_two_sums(self.trust.threshold, insiders.servers)
             could_open = cheating.isolates or cheating.swamps or has_two_sums
         # No other client's noise hides the start of a local step, and correlated noise with gaps is not the full noise.
         has_gaps = (

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Ints, pieces_of, recycled
+from ddpsa_actors.arrays import Floats, Ints, pieces_of
 from ddpsa_actors.privacy.lattice_quantisation import RoundingBeforeNoise
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.privacy.quantisation import Quantisation
@@ -43,7 +43,7 @@ class Noise:
         """Returns clients' updates with their noise. `rounding` gives any randomness that rounding needs."""
         if len(pieces := pieces_of(exact)) == 1 or np.shape(noise) != exact.shape:
             return Noisy(np.add(exact, noise, dtype=np.float64))
-        noisy = recycled(exact.shape, np.float64)
+        noisy = np.empty(exact.shape, np.float64)
         for piece in pieces:  # NumPy is slow to add arrays of two precisions in one step.
             noisy[piece] = exact[piece]
             noisy[piece] += noise[piece]

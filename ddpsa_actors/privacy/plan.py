@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.privacy.compression import Compression
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
@@ -98,13 +98,22 @@ class Plan:
             bounds[None], NoiseRequest(streams, "server-noise", [server], round, self.length, self._level)
         )[0]
 
-    def with_central_noise(self, total: Floats, bounds: Floats | None, streams: RandomSource, round: int) -> Floats:
-        """Returns the [length] total with the parameter server's noise, or as it is if that adds none."""
+    def with_central_noise(
+        self, total: Floats, bounds: Floats | None, streams: RandomSource, round: int, encoded: Words | None = None
+    ) -> Floats:
+        """Returns the [length] total with the parameter server's noise, or as it is if that adds none.
+
+        `encoded` is the sum in the ring that the total was decoded from.
+        """
         if not self.has_central_noise or bounds is None:
             return total
-        return self.noise.added_to_sum(
-            total, bounds, NoiseRequest(streams, "central-noise", [0], round, self.length, self._level)
-        )
+        request = NoiseRequest(streams, "central-noise", [0], round, self.length, self._level)
+        if encoded is None or not self.guarantee.has_noise_in_ring:
+            return self.noise.added_to_sum(total, bounds, request)
+        # A cheat can push a sum to the ring's edge, where the decoded sum would show its sign. So noise comes first.
+        encoding = self.quantisation.encoding.at(bounds)
+        noise = self.noise.added_to_sum(total - encoding.decode(encoded), bounds, request)
+        return encoding.decode(encoding.ring.add(encoded, encoding.encode_sum(noise)))
 
     def sensitivities(self, bounds: Floats) -> Floats:
         """Returns how far one unit can move each group of what the noise is added to, rounding included."""

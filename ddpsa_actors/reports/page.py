@@ -36,6 +36,7 @@ from ddpsa_actors.storage.formats import (
     SWEEP_PLAN,
 )
 from ddpsa_actors.storage.history import curves_in
+from ddpsa_actors.storage.migrations.scenarios import hashes_in
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, "."),
@@ -92,7 +93,7 @@ def _sections(path: Path) -> Iterator[Section]:
         yield from run_sections(FinishedRun.read(path, found[SUMMARY]))
     elif (path / SWEEP_PLAN).exists() or (path / CHECKPOINT).exists():
         raise InputError(f"{path} is not finished. Finish it with: {RunFolder(path).resume_command}")
-    if len({each["scenario_hash"] for each in found.values() if "scenario_hash" in each}) > 1:
+    if len(hashes_in(found, path)) > 1:
         note = f"{' and '.join(found)} do not all come from one scenario. Read each part below by itself."
         yield Section("Different scenarios", notes=[note])
     if PROBE in found:

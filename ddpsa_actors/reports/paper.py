@@ -25,16 +25,9 @@ FORMATS: dict[str, dict[str, Any]] = {
     "png": {"dpi": 300},
 }
 _EMBEDDED_FONTS: Any = {"pdf.fonttype": 42, "svg.fonttype": "path", "svg.hashsalt": "ddpsa"}
-_IN_LATEX = str.maketrans(
-    {each: f"\\{each}" for each in "&%$#_{}"}
-    | {"²": "$^2$"}
-    | {each: f"{{{each}}}" for each in "[]*`"}  # The line break before a row would take [ or * as its own.
-    | {
-        each: f"\\text{name}{{}}"
-        for each, name in zip(
-            "\\~^<>|", ("backslash", "asciitilde", "asciicircum", "less", "greater", "bar"), strict=True
-        )
-    }
+# pandas leaves these as they are, though LaTeX would print other signs, or take [ or * as part of the line break.
+_FURTHER_ESCAPES = str.maketrans(
+    {"²": "$^2$", "<": "$<$", ">": "$>$", "|": "$|$"} | {each: f"{{{each}}}" for each in "[]*`"}
 )
 _LONGEST_CELL, _LONGEST_HEADING = 30, 13
 _NUMBER = re.compile(r"[-+.,e\d]+")
@@ -66,28 +59,28 @@ def _figure_bytes(plot: Plot, format: str) -> bytes:
 def _latex(table: TextTable, notes: Sequence[str]) -> str:
     import pandas  # A page alone does not wait for it.
 
-    frame = pandas.DataFrame(
-        [list(map(_escaped, row)) for row in table.rows], columns=list(map(_stacked, table.header)) or None
-    )
+    frame = pandas.DataFrame([list(map(_one_line, row)) for row in table.rows], columns=list(table.header) or None)
+    styled = frame.style.hide(axis="index").format(_as_latex, escape="latex")
+    styled = styled.format_index(_stacked, "columns", escape="latex") if table.header else styled.hide(axis="columns")
     is_long = [max(map(len, column)) > _LONGEST_CELL for column in zip(*table.rows, strict=True)]
     width = (0.7 if len(is_long) == 2 else 0.25 * min(2, sum(is_long))) / max(1, sum(is_long))
     aligned = ["r" if all(map(_NUMBER.fullmatch, column)) else "l" for column in zip(*table.rows, strict=True)]
     columns = "".join(
         f"p{{{width:.2f}\\linewidth}}" if long else side for long, side in zip(is_long, aligned, strict=True)
     )
-    tabular = frame.to_latex(index=False, header=bool(table.header), column_format=columns, escape=False)
+    tabular = styled.to_latex(column_format=columns, hrules=True)
     comments = "".join(f"% {_one_line(each)}\n" for each in (r"It needs \usepackage{booktabs}.", *notes))
     return comments + tabular.replace("\\toprule\n\\midrule", "\\toprule")
 
 
 def _stacked(heading: str) -> str:
     """A long heading takes several lines, so that it does not widen its column."""
-    lines = list(map(_escaped, textwrap.wrap(heading, _LONGEST_HEADING, break_long_words=False)))
-    return r"\shortstack[l]{" + r"\\".join(lines) + "}" if len(lines) > 1 else _escaped(heading)
+    lines = list(map(_as_latex, textwrap.wrap(_one_line(heading), _LONGEST_HEADING, break_long_words=False)))
+    return r"\shortstack[l]{" + r"\\".join(lines) + "}" if len(lines) > 1 else "".join(lines)
 
 
-def _escaped(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", _one_line(text).translate(_IN_LATEX))
+def _as_latex(escaped: str) -> str:
+    return re.sub("-(?=-)", "-{}", escaped.translate(_FURTHER_ESCAPES))
 
 
 def _one_line(text: str) -> str:

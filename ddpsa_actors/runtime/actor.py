@@ -2,19 +2,16 @@
 
 import logging
 from collections.abc import Iterable
-from functools import lru_cache
 from itertools import repeat
-from typing import Any, ClassVar
 
 from ddpsa_actors.runtime.logs import LOGGER, log
-from ddpsa_actors.runtime.messages import Clock, Message
+from ddpsa_actors.runtime.messages import Clock, Message, Outbox
 from ddpsa_actors.runtime.observer import Hooks
+from ddpsa_actors.runtime.state import Remembering
 
 
 class Port:
-    """A port holds closures only, so that no attribute of an actor leads to other parties' mail, or
-    to the observers.
-    """
+    """A port holds closures only, so that no attribute of an actor leads to others' mail or to the observers."""
 
     def __init__(self, clock: Clock, hooks: Hooks) -> None:
         def now() -> int:
@@ -30,27 +27,22 @@ class Port:
             for hook in hooks.ignored:
                 hook(actor, message, reason)
 
-        def measured(actor: str, reading: object) -> None:
+        def measured(actor: str, event: object) -> None:
             for hook in hooks.measured:
-                hook(actor, reading)
+                hook(actor, event)
 
         self.now, self.set_alarm, self.cancel_alarm = now, set_alarm, cancel_alarm
         self.ignored, self.measured = ignored, measured
 
 
-class Actor:
+class Actor(Remembering):
     """An actor owns its state, and learns things from its mailbox only."""
 
-    remembers: ClassVar[tuple[str, ...]] = ()
-    """The attributes that a checkpoint keeps, besides those that its base classes list."""
-
-    def __init_subclass__(cls) -> None:
-        inherited = (name for base in reversed(cls.__mro__) for name in vars(base).get("remembers", ()))
-        cls.remembers = tuple(dict.fromkeys(inherited))
+    outbox: Outbox
 
     def __init__(self, name: str, network: Port) -> None:
         self.name = name
-        self.outbox: list[tuple[str, Message]] = []
+        self.outbox = []
         self._port = network
 
     async def receive(self, sender: str, message: Message) -> None:
@@ -68,10 +60,14 @@ class Actor:
 
     def broadcast(self, recipients: Iterable[str], message: Message) -> None:
         """Sends the one message to each of the recipients."""
+        self.send_all(zip(recipients, repeat(message)))
+
+    def send_all(self, messages: Iterable[tuple[str, Message]]) -> None:
+        """Sends each message to the recipient that stands before it."""
         if type(self).send is Actor.send:
-            self.outbox += zip(recipients, repeat(message))
+            self.outbox += messages
             return
-        for recipient in recipients:
+        for recipient, message in messages:
             self.send(recipient, message)
 
     def set_alarm(self, at: int, message: Message) -> None:
@@ -87,22 +83,11 @@ class Actor:
         self.log(logging.DEBUG, "message ignored", message.round, kind=type(message).__name__, reason=reason)
         self._port.ignored(self.name, message, reason)
 
-    def report(self, reading: object) -> None:
+    def report(self, event: object) -> None:
         """Shows an event to the observers, through their `measured` hook. No other actor sees it."""
-        self._port.measured(self.name, reading)
+        self._port.measured(self.name, event)
 
     def log(self, level: int, event: str, round: int, **fields: object) -> None:
         """Logs an event at that `logging` level, with this actor's name, the round, the time and any further fields."""
         if LOGGER.isEnabledFor(level):
             log(level, event, actor=self.name, round=round, time_ms=self.now / 1000, **fields)
-
-
-def layered(*kinds: type[Any]) -> type[Any]:
-    """Returns a class that derives from them all. The methods of an earlier one come before those of a later one."""
-    return _layered(*kinds)  # type: ignore[arg-type]
-
-
-@lru_cache(maxsize=256)
-def _layered(*kinds: Any) -> type[Any]:
-    bases = [each for each in dict.fromkeys(kinds) if not any(each in other.__mro__[1:] for other in kinds)]
-    return bases[0] if len(bases) == 1 else type(bases[0].__name__, tuple(bases), {})

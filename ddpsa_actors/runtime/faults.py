@@ -28,7 +28,7 @@ class ScriptedFault:
 
 class Crash(ScriptedFault):
     def sends_before_crash(self) -> int:
-        return self.settings.after_messages or 0
+        return self.settings.after_messages
 
 
 class LinkCut(ScriptedFault):
@@ -58,7 +58,7 @@ class Faults:
             self._by_actor[fault.settings.actor].append(fault)
 
     def is_calm(self, round: int) -> bool:
-        return self._model.calm_from_round is not None and round >= self._model.calm_from_round
+        return self._model.calm_from_round is not None and max(round, 1) >= self._model.calm_from_round
 
     def sends_before_crash(self, actor: str, round: int) -> int | None:
         """Returns None if the actor stays up in this round."""
@@ -77,7 +77,7 @@ class Faults:
 
     def delay(self, sender: str, recipient: str, round: int, sent: int) -> int:
         """`sent` counts the sender's messages of this round so far, this one included."""
-        begun = (fault for fault in self._holding(sender, round) if sent > (fault.settings.after_messages or 0))
+        begun = (fault for fault in self._holding(sender, round) if sent > (fault.settings.after_messages))
         return sum(fault.delay_to(recipient) for fault in begun)
 
     def _holding(self, actor: str, round: int) -> list[ScriptedFault]:

@@ -94,6 +94,15 @@ class Clock:
             heapq.heappush(self._times, time)
         return due
 
+    def on_the_way(self) -> list[Envelope]:
+        return [envelope for due in self.in_flight.values() for envelope in due]
+
+    def clear(self) -> list[Envelope]:
+        """Withdraws all alarms and all messages, and returns the messages."""
+        dropped = [envelope for _, due in sorted(self.in_flight.items()) for envelope in due]
+        self.in_flight, self.alarms, self._times = {}, {}, []
+        return dropped
+
     def set_alarm(self, actor: str, at: int, message: Message) -> None:
         at = at.item() if isinstance(at, np.generic) else at  # Times end up in JSON.
         self.alarms[actor] = Envelope(actor, actor, message, self.now, max(at, self.now))

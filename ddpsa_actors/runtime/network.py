@@ -7,6 +7,7 @@ from ddpsa_actors.runtime.actor import Port
 from ddpsa_actors.runtime.faults import Faults
 from ddpsa_actors.runtime.messages import Clock, Envelope, Outboxes, microseconds
 from ddpsa_actors.runtime.observer import Hooks
+from ddpsa_actors.runtime.state import State
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario import tables
 
@@ -30,8 +31,6 @@ class Network:
         self._is_random = bool(model.jitter_ms or model.loss or model.duplicate)
         self._has_faults = faults.are_possible
         self.tallies: dict[int, dict[str, int]] = {}
-        self.busy_until: dict[str, int] = {}
-        """Until when each link that has a queue is busy."""
 
     def send_all(self, outboxes: Outboxes) -> None:
         now = self.clock.now
@@ -83,6 +82,20 @@ class Network:
         for hook in self.hooks.delivered:
             hook(envelope)
         return True
+
+    def drop_all(self, reason: str) -> None:
+        """Loses every message that is on its way, and withdraws every alarm."""
+        for envelope in self.clock.clear():
+            self._lose(envelope, reason)
+
+    def checkpoint_state(self) -> State:
+        in_flight, alarms = self.clock.on_the_way(), list(self.clock.alarms.values())
+        return {"now": self.clock.now, "in_flight": in_flight, "alarms": alarms, "tallies_by_round": self.tallies}
+
+    def restore_state(self, state: State) -> None:
+        self.clock.now, self.tallies = state["now"], state["tallies_by_round"]
+        self.clock.alarms = {alarm.recipient: alarm for alarm in state["alarms"]}
+        self.clock.schedule(state["in_flight"])
 
     def close_round(self, round: int) -> None:
         """Forgets the counts of earlier rounds, and of any round that a faulty party made up."""

@@ -1,7 +1,7 @@
 """Watching a run from outside."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from ddpsa_actors.runtime.messages import Envelope, Message
 
@@ -11,6 +11,9 @@ class Observer:
 
     It must not change what it is shown. It sees more than any party does, so nothing that it keeps is private.
     """
+
+    _sees_every_sum: ClassVar[bool] = False
+    """Whether it watches the sums before training too. `started` is then called for each query."""
 
     def started(self, simulation: Any) -> None:
         """Is called before a run begins or resumes. `simulation.scenario` and `simulation.setup` describe it."""
@@ -30,7 +33,7 @@ class Observer:
     def crashed(self, actor: str, round: int) -> None:
         """Is called when an actor goes down for the rest of a round."""
 
-    def measured(self, actor: str, reading: object) -> None:
+    def measured(self, actor: str, event: object) -> None:
         """Is called with an event from inside an actor, such as an `Update`, a `ServerNoise` or an `Outcome`.
 
         An event is in no message, so no other party sees it.
@@ -51,6 +54,10 @@ class Hooks:
     """This lists, for each hook, the observers that override it, so that an unused hook costs nothing."""
 
     def __init__(self, observers: Iterable[Observer]) -> None:
+        self.attach(observers)
+
+    def attach(self, observers: Iterable[Observer]) -> None:
+        """Puts these observers in place of the earlier ones."""
         self._observers = list(observers)
         self.started = self._overriding("started")
         self.sent = self._overriding("sent")
@@ -61,11 +68,6 @@ class Hooks:
         self.crashed = self._overriding("crashed")
         self.measured = self._overriding("measured")
         self.round_ended = self._overriding("round_ended")
-
-    def detach(self) -> None:
-        """An observer may hold the simulation, and that cycle would keep a finished run's data in memory."""
-        for observers in vars(self).values():
-            observers.clear()
 
     def _overriding(self, hook: str) -> list[Callable[..., None]]:
         unused = getattr(Collector, hook)

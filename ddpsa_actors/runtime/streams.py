@@ -1,4 +1,4 @@
-"""Random streams, each a pure function of (seed, purpose, actor, round).
+"""Random streams, each a pure function of (seed, purpose, actor, nonce).
 
 No stream has state, so noise never repeats, a resumed run needs no saved generator, and one more
 draw for one purpose changes no other. With secret randomness, a key takes the seed's place in all but public draws.
@@ -9,13 +9,14 @@ import hmac
 import secrets
 import struct
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 
-from ddpsa_actors.arrays import CACHED_WORDS, Floats, Words, recycled
+from ddpsa_actors.arrays import CACHED_WORDS, Floats, Words
 from ddpsa_actors.errors import SecretError
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
@@ -32,8 +33,16 @@ PUBLIC, SIMULATOR = "everyone", "simulator"
 NO_SEED = "it asked for the seed, from which every other party's streams follow. Draw from self.setup.streams."
 
 
+def nonce_of(round: int, local_step: int = 0, local_steps: int = 1) -> int:
+    """Numbers the noisy releases of a run. Those before training, in negative rounds, get the highest numbers."""
+    return ((round - 1) * local_steps + local_step + 1) % 2**32
+
+
 class RandomSource(Protocol):
-    """This is what noise and masks are drawn from: all of a run's streams, or the ones that a party owns."""
+    """This is what noise and masks are drawn from: all of a run's streams, or the ones that a party owns.
+
+    A party names a round, and its streams turn that into a nonce. The run's streams take the nonce in its place.
+    """
 
     def words(self, purpose: str, actors: Sequence[int], round: int, count: int, skip: int = 0) -> Words: ...
 
@@ -63,7 +72,7 @@ class Streams:
         A stream is AES-256-CTR from the counter (actor, round, 0).
         """
         if count >= _SHORT_STREAM or skip:
-            words = recycled((len(actors), count), np.uint64)
+            words = np.empty((len(actors), count), np.uint64)
             for row, actor in zip(words, actors, strict=True):
                 counter = modes.CTR(struct.pack(">IIQ", actor, round, skip // 2))
                 cipher = Cipher(algorithms.AES(self._key(purpose)), counter).encryptor()
@@ -210,17 +219,26 @@ class PartyStreams:
     A draw that names no index is public: every party that asks for it gets the same.
     """
 
-    __slots__ = ("_party", "_permit")
+    __slots__ = ("_nonce", "_party", "_permit")
 
-    def __init__(self, party: Party, permit: Permit) -> None:
-        self._party, self._permit = party, permit
+    def __init__(self, party: Party, permit: Permit, nonce: Callable[[int], int]) -> None:
+        self._party, self._permit, self._nonce = party, permit, nonce
+
+    @contextmanager
+    def under(self, nonce: Callable[[int], int]) -> Iterator[None]:
+        """Gives a round other nonces for a while, so that each local step has fresh draws, a user's own too."""
+        usual, self._nonce = self._nonce, nonce
+        try:
+            yield
+        finally:
+            self._nonce = usual
 
     def words(self, purpose: str, actors: Sequence[int], round: int, count: int, skip: int = 0) -> Words:
-        return self._permit(self._party, purpose, actors).words(purpose, actors, round, count, skip)
+        return self._permit(self._party, purpose, actors).words(purpose, actors, self._nonce(round), count, skip)
 
     def generator(self, purpose: str, actor: int | None = None, round: int = 0) -> np.random.Generator:
         streams = self._permit(self._party, purpose, None if actor is None else [actor])
-        return streams.generator(purpose, actor or 0, round)
+        return streams.generator(purpose, actor or 0, self._nonce(round))
 
     def integer(self, label: str) -> int:
         return self._permit(self._party, label, None).integer(label)

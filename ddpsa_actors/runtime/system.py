@@ -16,9 +16,9 @@ import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from ddpsa_actors.errors import InvariantViolation, RunError, WorkerError, describe
-from ddpsa_actors.runtime.actor import Actor
-from ddpsa_actors.runtime.messages import Envelope, Outboxes
+from ddpsa_actors.runtime.messages import Envelope, Message, Outbox, Outboxes
 from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.runtime.state import Stateful
 from ddpsa_actors.runtime.threads import HAS_OWN_LOOP
 
 # In a loop of its own, a run pauses only to notice a cancellation, and a pause is a twentieth of a small round.
@@ -27,6 +27,14 @@ _ACTORS_AT_ONCE = 2048
 
 _COLLECTIONS_PER_FULL_ONE = 200
 _OBJECTS_PER_ACTOR = 30
+
+
+class Receiver(Stateful, Protocol):
+    """This is an actor, or something that stands around one."""
+
+    outbox: Outbox
+
+    async def receive(self, sender: str, message: Message) -> None: ...
 
 
 class Gate(Protocol):
@@ -46,7 +54,12 @@ class Gate(Protocol):
 
 class ActorSystem:
     def __init__(
-        self, network: Network, create: Callable[[str], Actor], gate: Gate, busy_actors: int = 0, may_wait: bool = True
+        self,
+        network: Network,
+        create: Callable[[str], Receiver],
+        gate: Gate,
+        busy_actors: int = 0,
+        may_wait: bool = True,
     ) -> None:
         """`busy_actors` is about how many have mail at one instant.
 
@@ -54,7 +67,7 @@ class ActorSystem:
         """
         self._busy_actors, self._may_wait = busy_actors, may_wait
         self.network = network
-        self.actors: dict[str, Actor] = {}
+        self.actors: dict[str, Receiver] = {}
         self._create, self._gate = create, gate
         self._scope: AbstractContextManager[None] = nullcontext()
         self._mailboxes: deque[tuple[str, list[Envelope]]] = deque()
@@ -62,7 +75,7 @@ class ActorSystem:
         self._busy, self._next_pause = 0, 0.0
         self._all_idle: anyio.Event | None = None
 
-    def actor(self, name: str) -> Actor:
+    def actor(self, name: str) -> Receiver:
         """Actors are created on first use, so clients that are never sampled cost nothing."""
         if name not in self.actors:
             self.actors[name] = self._create(name)

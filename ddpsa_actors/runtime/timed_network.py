@@ -10,6 +10,7 @@ from ddpsa_actors.runtime.faults import Faults
 from ddpsa_actors.runtime.messages import Envelope, Message, Outbox, Outboxes, microseconds
 from ddpsa_actors.runtime.network import NETWORK_LOSS, Network, transfer_time
 from ddpsa_actors.runtime.observer import Hooks
+from ddpsa_actors.runtime.state import State
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.names import index_of, role_of
@@ -79,6 +80,23 @@ class TimedNetwork(Network):
     ) -> None:
         super().__init__(model, faults, streams, hooks)
         self.devices, self._retries, self._deadline_of = devices, retries, deadline_of
+        self.busy_until: dict[str, int] = {}
+        """Until when each link that has a queue is busy."""
+
+    def checkpoint_state(self) -> State:
+        state = super().checkpoint_state()
+        stages = {place: each.stage for place, each in enumerate(state["in_flight"]) if isinstance(each, Staged)}
+        return state | {"stages": stages, "busy_until": self.busy_until}
+
+    def restore_state(self, state: State) -> None:
+        stages, self.busy_until = state["stages"], state["busy_until"]
+        staged = [Staged.of(each, stages[at]) if at in stages else each for at, each in enumerate(state["in_flight"])]
+        super().restore_state(state | {"in_flight": staged})
+
+    def drop_all(self, reason: str) -> None:
+        for envelope in self.clock.clear():
+            if not (isinstance(envelope, Staged) and envelope.stage):  # One that waits for its retry is lost already.
+                self._lose(envelope, reason)
 
     def send_all(self, outboxes: Outboxes) -> None:
         for sender, outbox in outboxes:

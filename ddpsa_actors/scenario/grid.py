@@ -9,9 +9,10 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.scenario.draft import SetBy, Settings, merged
 from ddpsa_actors.scenario.explain import explain
-from ddpsa_actors.scenario.ignored_keys import ClientLevelSteps, given, ignored_keys, with_steps_marked, without
-from ddpsa_actors.scenario.loading import Layers, Settings, Source, merged, nested, read_layers
+from ddpsa_actors.scenario.ignored_keys import given
+from ddpsa_actors.scenario.loading import Layers, Source, nested, read_layers
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK, OPTIONS_OF
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
@@ -50,7 +51,7 @@ class Grid:
 
 def load_grid(source: Source, overrides: Mapping[str, Any] | None = None, has_python_data: bool = False) -> Grid:
     layers = read_layers(source, overrides, has_python_data)
-    table = merged(layers.written, layers.changes).get("sweep")
+    table = merged(layers.written.settings, layers.changes).get("sweep")
     if not table or not isinstance(table, dict):
         raise InputError("The scenario has no [sweep] table. Add one, or use `ddpsa run`.")
     axes, variants = dict(table), table.get("variants")
@@ -72,7 +73,7 @@ def load_grid(source: Source, overrides: Mapping[str, Any] | None = None, has_py
 def swept_keys(source: Source, overrides: Mapping[str, Any] | None) -> set[str]:
     """Returns the keys that the grid or a variant sets."""
     layers = read_layers(source, overrides)
-    table = merged(layers.written, layers.changes).get("sweep")
+    table = merged(layers.written.settings, layers.changes).get("sweep")
     table = table if isinstance(table, dict) else {}
     axes = _axes({key: value for key, value in table.items() if key not in ("variants", *Analysis.model_fields)})
     return {key for _, fixed, own in _plans(axes, table.get("variants")) for key in (*fixed, *own)}
@@ -112,7 +113,7 @@ def _is_outbid(key: str, fixed: Settings) -> bool:
 
 
 def _has_both_units(layers: Layers, plans: list[Variant]) -> bool:
-    usual, key = given(layers.written, "privacy.unit") or "record", "privacy.unit"
+    usual, key = given(layers.written.settings, "privacy.unit") or "record", "privacy.unit"
     units = [unit for _, fixed, own in plans for unit in ([fixed[key]] if key in fixed else own.get(key, [usual]))]
     return "client" in units and "record" in units
 
@@ -121,26 +122,20 @@ def _cell(
     layers: Layers, variant: str | None, fixed: Settings, point: Settings, compares_units: bool
 ) -> tuple[Cell, dict[str, str]]:
     """Returns the run, and the keys that were set on purpose but have no effect in it. --set has the last word."""
-    settings = merged(layers.written, nested(point))
+    draft = layers.written.changed(nested(point))
     if compares_units:  # Steps that all runs share are then those of the client-level ones.
-        settings = with_steps_marked(settings)
-    for changes in (nested(fixed), layers.changes):
-        settings = merged(settings, changes)
-    settings.pop("sweep")
-    ignored = ignored_keys(settings)
-    on_purpose = {".".join(key.split(".")[:2]) for key in (*point, *fixed)} | layers.deliberate(settings)
-    settings = without(settings, set(ignored))
+        draft = draft.with_steps_for_clients()
+    draft = draft.changed(nested(fixed)).changed(layers.changes, SetBy.CHOICE)
+    draft.settings.pop("sweep")
+    idle, swept = draft.idle_keys(), {".".join(key.split(".")[:2]) for key in (*point, *fixed)}
+    on_purpose = {key: reason for key, reason in idle.items() if key in swept or draft.set_by.get(key) is SetBy.CHOICE}
+    draft = draft.without(set(idle))
     try:
-        scenario = layers.validated(settings, has_seed=_has_users_seed(layers.users, variant))
+        scenario = layers.validated(draft, has_seed=_has_users_seed(layers.users, variant))
     except InputError as error:
         raise InputError(f"In the run with {label(variant, point)}: {error}") from None
-    found = {key: given(settings, key) if "." in key else settings.get(key) for key in point}
-    values = {
-        key: int(value) if isinstance(value, ClientLevelSteps) else value
-        for key, value in found.items()
-        if value is not None
-    }
-    return Cell(variant, values, scenario), {key: reason for key, reason in ignored.items() if key in on_purpose}
+    values = {key: given(draft.settings, key) for key in point}
+    return Cell(variant, {key: value for key, value in values.items() if value is not None}, scenario), on_purpose
 
 
 def _has_users_seed(users: Settings, variant: str | None) -> bool:

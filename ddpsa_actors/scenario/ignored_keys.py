@@ -49,30 +49,13 @@ def ignored_keys(settings: Mapping[str, Any]) -> dict[str, str]:
     return {key: reason for key, reason in reasons.items() if reason}
 
 
-class ClientLevelSteps(int):
-    """This marks `local_steps` as inherited from a client-level scenario.
-
-    With records as the unit, they would cost privacy.
-    """
-
-
-def with_steps_marked(settings: dict[str, Any]) -> dict[str, Any]:
-    if type(steps := given(settings, "training.local_steps")) is not int:
-        return settings
-    return settings | {"training": settings["training"] | {"local_steps": ClientLevelSteps(steps)}}
-
-
 def is_client_level(settings: Mapping[str, Any]) -> bool:
     return given(settings, "privacy.unit") == "client"
 
 
 def _idle_local_keys(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     steps, rate, proximal = LOCAL_KEYS
-    count = given(settings, steps)
-    is_dropped = isinstance(count, ClientLevelSteps) and not is_client_level(settings)
-    if is_dropped:
-        yield steps, f'{steps} has no effect when privacy.unit is "record" and it was set for client-level privacy.'
-    if is_dropped or count in (None, 1):
+    if given(settings, steps) in (None, 1):
         yield proximal, f"{proximal} has no effect unless {steps} is above 1."
         if not is_client_level(settings):
             yield rate, f'{rate} has no effect when privacy.unit is "record", unless {steps} is above 1.'

@@ -14,22 +14,12 @@ from pydantic import ValidationError
 
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.scenario import catalog
+from ddpsa_actors.scenario.draft import NORM, Draft, SetBy, Settings, keys_in, merged
 from ddpsa_actors.scenario.explain import explain
-from ddpsa_actors.scenario.ignored_keys import (
-    ClientLevelSteps,
-    given,
-    ignored_keys,
-    is_client_level,
-    with_steps_marked,
-    without,
-)
-from ddpsa_actors.scenario.modes import MECHANISMS, NONE, OPTIONS_OF, SECRET, names_a_class
-from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
+from ddpsa_actors.scenario.ignored_keys import given
+from ddpsa_actors.scenario.modes import OPTIONS_OF, SECRET, names_a_class
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import InheritedNorm
-from ddpsa_actors.scenario.user_code import load_reference
 
-Settings = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
 RANDOMNESS = "privacy.randomness"
@@ -74,8 +64,7 @@ def _is_secret_by_default(scenario: Scenario) -> bool:
 
 
 class Layers(NamedTuple):
-    own: Settings
-    written: Settings
+    written: Draft
     """The source's own settings over those that it inherits."""
     changes: Settings
     users: Settings
@@ -83,36 +72,45 @@ class Layers(NamedTuple):
     has_python_data: bool
 
     def scenario(self) -> Scenario:
-        settings = merged(self.written, self.changes)
-        settings = without(settings, ignored_keys(settings).keys() - self.deliberate(settings))
-        return self.validated(settings, has_seed="seed" in self.users)
+        draft = self.written.changed(self.changes, SetBy.CHOICE)
+        inherited = {key for key in draft.idle_keys() if draft.set_by.get(key) is not SetBy.CHOICE}
+        return self.validated(draft.without(inherited), has_seed="seed" in self.users)
 
-    def validated(self, settings: Settings, has_seed: bool) -> Scenario:
+    def validated(self, draft: Draft, has_seed: bool) -> Scenario:
         """Noise on the user's own data is secret, unless the user gave a seed or chose otherwise."""
+        settings = {name: _without_nones(content) for name, content in draft.settings.items()}
         privacy = settings.get("privacy", {})
-        if has_seed or not isinstance(privacy, dict) or "randomness" in privacy or not self._has_own_data(settings):
-            return _validated(settings)
-        scenario = _validated(settings | {"privacy": privacy | {"randomness": SECRET}})
-        scenario.privacy.model_fields_set.discard("randomness")  # A seed that is given later still counts.
+        is_chosen = has_seed or not isinstance(privacy, dict) or "randomness" in privacy
+        if is_secret := not is_chosen and self._has_own_data(settings):
+            settings["privacy"] = privacy | {"randomness": SECRET}
+        try:
+            scenario = Scenario.model_validate({"clipping": {}} | settings)
+        except ValidationError as error:
+            raise InputError(explain(error)) from None
+        # Nobody gave these two, so a seed or a mechanism that is given later still decides them.
+        if is_secret:
+            scenario.privacy.model_fields_set.discard("randomness")
+        if draft.set_by.get(NORM) is SetBy.REPLACED_MECHANISM:
+            scenario.clipping.model_fields_set.discard("norm")
         return scenario
 
     def _has_own_data(self, settings: Settings) -> bool:
         paths = [path for key in DATA_PATH_KEYS if (path := given(settings, key))]
         return self.has_python_data or not all(map(catalog.is_bundled_data, paths))
 
-    def deliberate(self, settings: Settings) -> set[str]:
-        """Returns the idle keys that someone wrote beside the mode that ignores them. Only those are mistakes."""
-        as_written = ignored_keys(self.written)
-        return {
-            key
-            for key in ignored_keys(settings)
-            if given(self.changes, key) is not None or (key in as_written and given(self.own, key) is not None)
-        }
+
+def _without_nones(table: Any) -> Any:
+    """None takes a key back to its default."""
+    if isinstance(table, list):
+        return list(map(_without_nones, table))
+    return {key: value for key, value in table.items() if value is not None} if isinstance(table, dict) else table
 
 
 def read_layers(source: Source, overrides: Mapping[str, Any] | None, has_python_data: bool = False) -> Layers:
+    implied = set[str]()
     if isinstance(source, Scenario):
         has_python_data |= _is_secret_by_default(source)
+        implied = {NORM} if source.clipping.norm and "norm" not in source.clipping.model_fields_set else implied
         source = source.settings()
     if isinstance(source, Mapping):
         files = _with_ancestors(plain(source), Path.cwd(), ())
@@ -121,26 +119,15 @@ def read_layers(source: Source, overrides: Mapping[str, Any] | None, has_python_
     else:
         raise InputError(f"A scenario is a path, a bundled name, a mapping or a Scenario, not {source!r:.80}.")
     changes = _anchored(nested(plain(overrides or {})), Path.cwd())
-    written = reduce(merged, (each.settings for each in files), Settings())
+    written = reduce(Draft.changed, (each.settings for each in files), Draft())
+    written = written.marked(written.idle_keys().keys() & keys_in(files[-1].settings), SetBy.CHOICE)
     users = reduce(merged, (*(each.settings for each in files if not each.is_bundled), changes), Settings())
-    return Layers(files[-1].settings, written, changes, users, has_python_data)
+    return Layers(written.marked(implied, SetBy.REPLACED_MECHANISM), changes, users, has_python_data)
 
 
 class _File(NamedTuple):
     settings: Settings
     is_bundled: bool
-
-
-def _validated(settings: Settings) -> Scenario:
-    if isinstance(steps := given(settings, "training.local_steps"), ClientLevelSteps):
-        settings = settings | {"training": settings["training"] | {"local_steps": int(steps)}}
-    try:
-        scenario = Scenario.model_validate({"clipping": {}} | settings)
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
-    if isinstance(given(settings, "clipping.norm"), InheritedNorm):
-        scenario.clipping.model_fields_set.discard("norm")
-    return scenario
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -217,40 +204,6 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
 
     walk(settings, "")
     return settings
-
-
-def merged(base: Settings, changes: Settings) -> Settings:
-    """Tables merge key by key, and so do options. Other values, `faults` too, are replaced."""
-    for rivals in (BUDGET_KEYS, COHORT_KEYS):
-        if any(given(changes, key) is not None for key in rivals):
-            base = without(base, set(rivals))
-    base = with_steps_marked(base) if is_client_level(base) else base
-    result = dict(base := _with_norm_for(base, given(changes, "privacy.mechanism")))
-    for name, content in changes.items():
-        both_tables = isinstance(content, dict) and isinstance(base.get(name), dict)
-        is_cleared = name in ("stopping", "expect", "sweep") and content == {}
-        result[name] = base[name] | content if both_tables and not is_cleared else content
-    for dotted in OPTIONS_OF.values():
-        old, new, (table, key) = given(base, dotted), given(changes, dotted), dotted.split(".")
-        if isinstance(old, dict) and isinstance(new, dict) and new:
-            result[table][key] = old | new
-    return result
-
-
-def _with_norm_for(base: Settings, mechanism: Any) -> Settings:
-    """A baseline without noise clips in the norm of the mechanism that it replaces, so that only the noise differs."""
-    norm, replaced = given(base, "clipping.norm"), given(base, "privacy.mechanism")
-    if mechanism != NONE:
-        return without(base, {"clipping.norm"}) if mechanism and isinstance(norm, InheritedNorm) else base
-    if norm is not None or not isinstance(base.get("clipping"), dict) or not _is_scaled_to_l2(replaced):
-        return base
-    return base | {"clipping": base["clipping"] | {"norm": InheritedNorm("l2")}}
-
-
-def _is_scaled_to_l2(mechanism: Any) -> bool:
-    if names_a_class(mechanism):
-        return getattr(load_reference(mechanism, "privacy.mechanism"), "order", None) == 2
-    return any(name == mechanism and mode.norm == "l2" for name, mode in MECHANISMS.items())
 
 
 def nested(overrides: Mapping[str, Any]) -> Settings:

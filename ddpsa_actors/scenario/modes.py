@@ -205,12 +205,10 @@ _INTEGER_NOISE_EXCLUDES = {
 }
 
 
-def _mechanism(
-    home: str, norm: str, level_key: str, *has: Trait, is_integer: bool = False, reads: tuple[str, ...] = ()
-) -> MechanismMode:
+def _mechanism(home: str, norm: str, level_key: str, *has: Trait, is_integer: bool = False) -> MechanismMode:
     return MechanismMode(
         home,
-        reads=(*_OF_NOISE, *reads, f"privacy.{level_key}", *(() if is_integer else ("sharing.digits",))),
+        reads=(*_OF_NOISE, f"privacy.{level_key}", *(() if is_integer else ("sharing.digits",))),
         has=(NOISE, *has),
         needs=_NOISE_NEEDS,
         excludes=_INTEGER_NOISE_EXCLUDES if is_integer else {},
@@ -224,9 +222,7 @@ MECHANISMS = {
     "laplace": _mechanism("laplace:Laplace", "l1", "epsilon_per_round"),
     "gaussian": _mechanism("gaussian:Gaussian", "l2", "noise_multiplier", GAUSSIAN_NOISE),
     "discrete-laplace": _mechanism("laplace:DiscreteLaplace", "l1", "epsilon_per_round", is_integer=True),
-    "skellam": _mechanism(
-        "gaussian:Skellam", "l2", "noise_multiplier", is_integer=True, reads=("privacy.amplification",)
-    ),
+    "skellam": _mechanism("gaussian:Skellam", "l2", "noise_multiplier", is_integer=True),
 }
 _CUSTOM_MECHANISM = Mode(
     reads=(*_OF_NOISE, "privacy.epsilon_per_round", "privacy.noise_multiplier", "privacy.options", "sharing.digits"),
@@ -420,34 +416,34 @@ _SEMI_HONEST = {
     "protocol's messages."
 }
 CHEATS = {
-    "scale": CheatMode("clients:scaling", role="client", reads=("factor",), colludes=False),
-    "flip-labels": CheatMode("clients:flipping_labels", role="client", colludes=False),
+    "scale": CheatMode("clients:Scales", role="client", reads=("factor",), colludes=False),
+    "flip-labels": CheatMode("clients:FlipsLabels", role="client", colludes=False),
     "backdoor": CheatMode(
-        "clients:planting_backdoor",
+        "clients:PlantsBackdoor",
         role="client",
         reads=("factor", "label"),
         colludes=False,
         needs={CLASSES: "a backdoor needs classes."},
     ),
     "skip-noise": CheatMode(
-        "clients:skipping_noise", role="client", needs={NOISE: _NO_NOISE_TO_SKIP, NOISE_AT_CLIENTS: _NO_NOISE_TO_SKIP}
+        "clients:SkipsNoise", role="client", needs={NOISE: _NO_NOISE_TO_SKIP, NOISE_AT_CLIENTS: _NO_NOISE_TO_SKIP}
     ),
     "fills-bound": CheatMode(
-        "clients:filling_bound", role="client", needs={NORM_BOUND: "there is no bound on the norm to fill."}
+        "clients:FillsBound", role="client", needs={NORM_BOUND: "there is no bound on the norm to fill."}
     ),
-    "tamper": CheatMode("servers:tampering", role="server", reads=("steps", "position")),
+    "tamper": CheatMode("servers:Tampers", role="server", reads=("steps", "position")),
     "split-models": CheatMode(
-        "servers:splitting_models",
+        "servers:SplitsModels",
         role=PARAMETER_SERVER,
         reads=("target", "factor"),
         scales_bounds=True,
         excludes=_SEMI_HONEST,
     ),
     "split-sets": CheatMode(
-        "servers:splitting_sets", role=PARAMETER_SERVER, reads=("target",), asks_twice=True, excludes=_SEMI_HONEST
+        "servers:SplitsSets", role=PARAMETER_SERVER, reads=("target",), asks_twice=True, excludes=_SEMI_HONEST
     ),
     "disrupt": CheatMode(
-        "disrupt:disrupting", role=None, reads=("moves", "chance"), is_arbitrary=True, excludes=_SEMI_HONEST
+        "disrupt:Disrupts", role=None, reads=("moves", "chance"), is_arbitrary=True, excludes=_SEMI_HONEST
     ),
 }
 CUSTOM_CHEAT = CheatMode(role=None, is_arbitrary=True, excludes=_SEMI_HONEST)

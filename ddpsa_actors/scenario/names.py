@@ -1,7 +1,7 @@
 """What the parties are called, in scenarios, messages and records."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 PARAMETER_SERVER = "parameter-server"
@@ -10,6 +10,11 @@ _NUMBERED = re.compile(r"(client|server)-(0|[1-9][0-9]{0,9})")
 
 def client_name(index: int) -> str:
     return f"client-{index}"
+
+
+@lru_cache(maxsize=1)  # Naming a million clients again in every round would be slow.
+def client_names(indices: Sequence[int]) -> tuple[str, ...]:
+    return tuple(map(client_name, indices))
 
 
 def server_name(index: int) -> str:

@@ -14,13 +14,11 @@ from ddpsa_actors.scenario.ignored_keys import given, ignored_keys
 from ddpsa_actors.scenario.modes import (
     AGGREGATES,
     BUILT_IN_METRICS,
-    CHEATS,
     COMMON_BOUNDS,
     COMPRESSED,
     COMPRESSORS,
     CORRELATED_NOISE,
     CUSTOM,
-    FAULT_KEYS,
     FULL_NOISE_AT_CLIENTS,
     MASKS,
     MECHANISMS,
@@ -289,7 +287,7 @@ def _noise(scenario: AllTables) -> Rules:
 
 
 def _ring(scenario: AllTables) -> Rules:
-    bits, digits = scenario.sharing.ring_bits, scenario.sharing.digits
+    bits, digits = scenario.sharing.bits, scenario.sharing.digits
     yield (
         scenario.sharing.is_narrow and not has_trait(scenario, COMMON_BOUNDS) and 10**digits > 2 ** (bits - 1),
         f"Without a public bound no quantisation unit can be chosen, and {bits} bits hold no value of 1 at "
@@ -379,7 +377,7 @@ def _masks(scenario: AllTables, cohort: int) -> Rules:
     if cohort < 3:
         yield True, f"SecAgg+ needs cohorts of at least 3 clients, and these have at most {cohort}.", *MASKS.to_avoid
         return
-    yield sum(sharing.corrupt_and_dropouts) >= 1, "sharing.corrupt and sharing.dropouts leave no honest client."
+    yield sharing.corrupt + sharing.dropouts >= 1, "sharing.corrupt and sharing.dropouts leave no honest client."
     yield (
         neighbours % 2 and neighbours < cohort - 1,
         f"sharing.neighbours is {neighbours}. A client has as many on either side, so it must be even, unless it is "
@@ -419,12 +417,11 @@ def _devices(scenario: AllTables) -> Rules:
 def _faults(scenario: AllTables) -> Rules:
     for number, fault in enumerate(scenario.faults):
         where = f"faults[{number}]"
-        yield fault.rounds and fault.from_round, f"{where}: give rounds or from_round, not both."
+        yield {"rounds", "from_round"} <= fault.model_fields_set, f"{where}: give rounds or from_round, not both."
         yield fault.kind == "delay" and fault.delay_ms is None, f"{where}: a delay needs delay_ms."
         yield fault.actor in (fault.peers or ()), f"{where}: {fault.actor} is among its own peers."
-        for key in dict.fromkeys(key for keys in FAULT_KEYS.values() for key in keys):
-            ignored = getattr(fault, key) is not None and key not in FAULT_KEYS[fault.kind]
-            yield ignored, f"{where}.{key} has no effect on a {fault.kind}."
+        for key in sorted(fault.idle_keys & fault.model_fields_set):
+            yield True, f"{where}.{key} has no effect on a {fault.kind}."
 
 
 def _defences(scenario: AllTables) -> Rules:
@@ -466,13 +463,12 @@ def _adversaries(scenario: AllTables, clients: int) -> Rules:
     for number, adversary in enumerate(scenario.adversaries):
         where, entry = f"adversaries[{number}]", adversary.mode
         yield from _actors((*adversary.actors, *filter(None, [adversary.target])), where, clients, scenario)
-        yield adversary.rounds and adversary.from_round, f"{where}: give rounds or from_round, not both."
+        yield {"rounds", "from_round"} <= adversary.model_fields_set, f"{where}: give rounds or from_round, not both."
         for name in adversary.actors:
             role = entry.role or adversary.role
             yield role_of(name) != role, f'{where}: "{adversary.name}" is played by a {role}, and {name} is none.'
-        for key in dict.fromkeys(key for each in CHEATS.values() for key in each.reads):
-            is_idle = getattr(adversary, key) is not None and key not in entry.reads
-            yield is_idle, f'{where}.{key} has no effect on "{adversary.name}".'
+        for key in sorted(adversary.idle_keys & adversary.model_fields_set):
+            yield True, f'{where}.{key} has no effect on "{adversary.name}".'
         yield (
             "target" in entry.reads and role_of(adversary.target or "") != "client",
             f'{where}: "{adversary.name}" needs a client as its target, such as "client-0".',

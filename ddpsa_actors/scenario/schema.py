@@ -2,14 +2,13 @@
 
 import hashlib
 import json
-import tomllib
 from typing import Any, Self
 
 import tomli_w
 from pydantic import model_validator
 
 from ddpsa_actors.scenario.ignored_keys import ignored_keys, without
-from ddpsa_actors.scenario.modes import NONE, is_custom
+from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.refusals import refuse_meaningless
 from ddpsa_actors.scenario.tables import AllTables
 
@@ -31,31 +30,31 @@ class Scenario(AllTables):
 
     def fingerprint(self) -> str:
         """Returns a short hash that is the same for scenarios that train alike, however they are watched."""
-        watching = ("observe", "coalitions", "probe", "audit", "expect")
-        training = {table: content for table, content in tomllib.loads(self.to_toml()).items() if table not in watching}
+        watching = {"observe", "coalitions", "probe", "audit", "expect"}
+        training = {table: content for table, content in self._spelled_out().items() if table not in watching}
         return hashlib.sha256(json.dumps(training, sort_keys=True).encode()).hexdigest()[:16]
 
     def to_toml(self) -> str:
         """Returns a file that spells out the defaults too, so that it means the same in every release."""
+        return tomli_w.dumps(self._spelled_out())
+
+    def _spelled_out(self) -> dict[str, Any]:
+        """Returns every key that has an effect."""
         settings = self.model_dump(exclude_none=True, exclude={"sweep"})
         settings["clipping"] |= {"per": self.clip_per, "norm": self.clip_norm}
-        unused = set(ignored_keys(settings))
-        if is_custom(self.privacy.mechanism) and self.clipping.norm is None:
-            unused.add("clipping.norm")  # It is the class's.
-        if self.compression.method == NONE:
-            unused.add("compression.method")
-        if self.privacy.randomness == "seeded":
-            unused.add("privacy.randomness")
-        if self.federation.clients_per_round:
-            unused.add("federation.client_rate")
-        if self.privacy.unit == "record" and self.training.local_steps == 1:
-            unused.add("training.local_steps")
-        if self.stopping.patience is None:
-            unused.add("stopping.min_improvement")
-        if not self.stops_early:
-            unused.add("stopping.metric")
-        kept = without(settings, unused)
-        return tomli_w.dumps({table: content for table, content in kept.items() if content not in ({}, [])})
+        for table in ("faults", "adversaries"):
+            settings[table] = [
+                each.model_dump(exclude_none=True, exclude=each.idle_keys | ({"from_round"} if each.rounds else set()))
+                for each in getattr(self, table)
+            ]
+        is_idle = {
+            "clipping.norm": is_custom(self.privacy.mechanism) and self.clipping.norm is None,  # It is the class's.
+            "federation.client_rate": self.federation.clients_per_round,
+            "stopping.min_improvement": self.stopping.patience is None,
+            "stopping.metric": not self.stops_early,
+        }
+        kept = without(settings, {*ignored_keys(settings), *filter(is_idle.get, is_idle)})
+        return {table: content for table, content in kept.items() if content not in ({}, [])}
 
 
 def file_schema() -> dict[str, Any]:

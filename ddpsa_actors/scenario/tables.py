@@ -3,16 +3,17 @@
 import json
 import os
 from operator import attrgetter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import tomli_w
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ddpsa_actors.scenario.modes import (
     CHEATS,
     CORRELATED_NOISE,
     CUSTOM_CHEAT,
     DEFENCES,
+    FAULT_KEYS,
     MECHANISMS,
     NOISE_SHARES_AT_CLIENTS,
     ONE_BOUND_BY_DEFAULT,
@@ -62,6 +63,7 @@ ByLabel = Annotated[
         lambda table: {str(key): each for key, each in table.items()} if isinstance(table, dict) else table
     ),
 ]
+Move = Literal["alter", "replay", "withhold", "invent"]
 Reference = Annotated[str, Field(pattern=r"^.+\.py:[A-Za-z_][\w.]*$")]
 
 
@@ -97,8 +99,8 @@ class Data(Table):
     """These target values are class 1, and all others class 0."""
     class_weights: ByLabel | None = None
     """Multiplies the loss of these classes' records, before clipping."""
-    missing: Literal["refuse", "fill", "drop"] | None = None
-    """A missing cell stops the run (the default), gets a public value and an indicator, or removes its row."""
+    missing: Literal["refuse", "fill", "drop"] = "refuse"
+    """A missing cell stops the run, gets a public value and an indicator, or removes its row."""
     missing_values: Labels | None = None
     """Further marks of a missing cell, such as -9."""
     split: Annotated[list[Chance], Field(min_length=3, max_length=3)] = [0.6, 0.2, 0.2]
@@ -107,7 +109,7 @@ class Data(Table):
     """The whole test set. Its share of `split` goes to training."""
     validation_path: FilePaths | None = None
     """The whole validation set. Its share of `split` goes to training."""
-    own_validation: Literal[True] | None = None
+    own_validation: bool = False
     """The validation set comes from Python. Passing `validation_data=` sets this."""
     partition: Literal["iid", "dirichlet", "column", "file", "list"] = "iid"
     """How training records are divided among the clients. Passing a list of clients sets "list"."""
@@ -144,7 +146,7 @@ class Data(Table):
 
     @property
     def refuses_missing(self) -> bool:
-        return self.missing in (None, "refuse")
+        return self.missing == "refuse"
 
     @property
     def fills_missing(self) -> bool:
@@ -175,8 +177,8 @@ class Model(Table):
     """`file.py:name` of a function of outputs and targets, in place of the task's loss."""
     features: Reference | None = None
     """`file.py:function` that returns a frozen module, which is applied to each record once."""
-    save: Literal["all", "trainable"] | None = None
-    """"trainable" leaves frozen parameters out of the saved model. Default: "all"."""
+    save: Literal["all", "trainable"] = "all"
+    """"trainable" leaves frozen parameters out of the saved model."""
 
 
 class Federation(Table):
@@ -190,8 +192,8 @@ class Federation(Table):
     """Each client's chance of being in a round's cohort."""
     clients_per_round: Count | None = None
     """A cohort of fixed size, in place of `client_rate`."""
-    cohorts: Literal["random", "cyclic"] | None = None
-    """"cyclic" takes `clients_per_round` clients in turn, each once per pass. Default: "random"."""
+    cohorts: Literal["random", "cyclic"] = "random"
+    """"cyclic" takes `clients_per_round` clients in turn, each once per pass."""
     deadline_ms: Annotated[float, Field(ge=0.001, le=1e12)] = 1000.0
     """Virtual time that clients get to deliver their shares."""
 
@@ -208,19 +210,19 @@ class Training(Table):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """SGD momentum."""
     weight_decay: Annotated[float, Field(ge=0)] | None = None
-    """As in torch's SGD, and under the adaptive optimizers as in AdamW. Default: 0."""
-    schedule: Literal["constant", "linear", "cosine"] | None = None
-    """How the learning rate falls, from full in the first round to 0 after the last. Default: "constant"."""
-    warmup_rounds: Annotated[int, Field(ge=0, le=MAX_ROUNDS)] | None = None
-    """The rate rises evenly over so many rounds before the schedule begins. Default: 0."""
+    """As in torch's SGD, and under the adaptive optimizers as in AdamW. Default: the optimizer's own, or 0."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls, from full in the first round to 0 after the last."""
+    warmup_rounds: Annotated[int, Field(ge=0, le=MAX_ROUNDS)] = 0
+    """The rate rises evenly over so many rounds before the schedule begins."""
     sample_rate: Rate = 1.0
     """Each record's chance of being in a round's (or a local step's) batch."""
     local_steps: Count = 1
     """SGD steps that a client takes per round. Under record-level privacy each is noised and charged."""
     local_learning_rate: Positive = 0.1
     """The learning rate of a client's local steps."""
-    proximal: Annotated[float, Field(ge=0)] | None = None
-    """FedProx's mu: local steps are pulled toward the round's model. Default: 0."""
+    proximal: Annotated[float, Field(ge=0)] = 0.0
+    """FedProx's mu: local steps are pulled toward the round's model."""
     evaluate_every: Count = 1
     """Rounds between evaluations on the validation split."""
     checkpoint_every: Count = 100
@@ -244,17 +246,13 @@ class Stopping(Table):
     """The metric must gain at least this much to count as improved."""
 
 
-class InheritedNorm(str):
-    """This marks `clipping.norm` as that of a mechanism which was set to "none". Another mechanism drops it."""
-
-
 class Clipping(Table):
     method: ClippingName | Reference
     """Or `file.py:Class`. How bounds are chosen. "median" is the paper's and carries no formal guarantee."""
     bound: Annotated[float, Field(ge=1e-30, le=1e30)] = 1.0
     """Each group's static bound, or where a private quantile starts."""
-    decay: Rate | None = None
-    """A static bound is multiplied by this after each completed round. Default: 1."""
+    decay: Rate = 1.0
+    """A static bound is multiplied by this after each completed round."""
     quantile: Chance = 0.5
     """The quantile of the norms that the bound follows."""
     rate: Annotated[float, Field(gt=0, le=20)] = 0.5
@@ -270,12 +268,6 @@ class Clipping(Table):
     """The norm to clip in. By default it is the mechanism's, or that of an inherited mechanism, or else "l1"."""
     options: Options | None = None
     """Your own rule has these as `self.options`."""
-
-    @field_validator("norm", mode="before")
-    @classmethod
-    def _without_its_mark(cls, norm: Any) -> Any:
-        """The oldest pydantic that is allowed takes no subclass of `str` for a literal."""
-        return str(norm) if isinstance(norm, InheritedNorm) else norm
 
 
 class Compression(Table):
@@ -308,20 +300,18 @@ class Privacy(Table):
     """Distributed noise, and any epsilon under "secagg", holds while at most this many clients collude."""
     colluding_servers: Annotated[int, Field(ge=0)] | None = None
     """Noise from the servers holds while at most this many servers collude. Default: all but one."""
-    bands: Annotated[int, Field(ge=1, le=1000)] | None = None
-    """Gaussian noise is correlated over so many rounds, so that much of it cancels. Default: 1, for independent."""
+    bands: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Gaussian noise is correlated over so many rounds, so that much of it cancels. With 1 it is independent."""
     randomness: Literal["seeded", "secret"] = "seeded"
     """With "secret", noise, masks and samples follow from a fresh key. That is the default for your own data, unless
     you give a seed.
     """
-    amplification: Literal["tight", "generic"] | None = None
-    """The bound for sampled Skellam noise. "generic" holds for any noise, and needs far more. Default: "tight"."""
     options: Options | None = None
     """Your own mechanism has these as `self.options`."""
 
     @property
     def is_correlated(self) -> bool:
-        return (self.bands or 1) > 1
+        return self.bands > 1
 
 
 class Sharing(Table):
@@ -331,26 +321,18 @@ class Sharing(Table):
     """Servers needed to open a Shamir sharing. Under "secagg", neighbours needed; by default from `corrupt`."""
     neighbours: Annotated[int, Field(ge=2)] | None = None
     """How many clients each client masks with, under "secagg". Default: from `corrupt` and `dropouts`."""
-    corrupt: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share of a cohort that may collude with the server without lifting a mask, under "secagg". Default: 0.05."""
-    dropouts: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """The share of a cohort that may drop out without aborting the round, under "secagg". Default: 0.05."""
+    corrupt: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """The share of a cohort that may collude with the server without lifting a mask, under "secagg"."""
+    dropouts: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """The share of a cohort that may drop out without aborting the round, under "secagg"."""
     digits: Annotated[int, Field(ge=0, le=18)] = 10
     """Decimal places kept by the fixed-point encoding. Under 64 bits, it keeps as many of them as fit."""
-    bits: Annotated[int, Field(ge=8, le=64)] | None = None
-    """How many bits each shared value takes. Default: 64."""
-
-    @property
-    def ring_bits(self) -> int:
-        return self.bits or 64
-
-    @property
-    def corrupt_and_dropouts(self) -> tuple[float, float]:
-        return 0.05 if self.corrupt is None else self.corrupt, 0.05 if self.dropouts is None else self.dropouts
+    bits: Annotated[int, Field(ge=8, le=64)] = 64
+    """How many bits each shared value takes."""
 
     @property
     def is_narrow(self) -> bool:
-        return self.ring_bits < 64
+        return self.bits < 64
 
 
 class Network(Table):
@@ -368,8 +350,8 @@ class Network(Table):
     """Each client's chance, each round, of crashing before its last send."""
     calm_from_round: Round | None = None
     """Jitter, loss, duplication and dropout end when this round begins."""
-    retries: Annotated[int, Field(ge=0, le=20)] | None = None
-    """How often a lost message is sent again, until its deadline. Default: 0."""
+    retries: Annotated[int, Field(ge=0, le=20)] = 0
+    """How often a lost message is sent again, until its deadline."""
     retry_ms: Annotated[float, Field(ge=0.001, le=1e12)] | None = None
     """The wait before a retry. By default, all retries of a model and of a share fit in one deadline."""
 
@@ -400,11 +382,12 @@ class Device(Table):
 class InRounds(Table):
     rounds: Annotated[list[Round], Field(min_length=1)] | None = None
     """The rounds in which it holds. Default: all."""
-    from_round: Round | None = None
+    from_round: Round = 1
     """In place of `rounds`: from this round on, for good."""
 
     def holds_in(self, round: int) -> bool:
-        return round in self.rounds if self.rounds else round >= (self.from_round or 1)
+        """What holds from round 1 on also holds in the sums before training, whose rounds are negative."""
+        return round in self.rounds if self.rounds else round != 0 and max(round, 1) >= self.from_round
 
 
 class Fault(InRounds):
@@ -412,12 +395,17 @@ class Fault(InRounds):
     """The actor goes down, its messages take longer, or its links are cut."""
     actor: str
     """`client-0`, `server-0`, `parameter-server` and so on."""
-    after_messages: Annotated[int, Field(ge=0)] | None = None
-    """The actor sends this many messages in the round before its crash or its delay begins. Default: 0."""
+    after_messages: Annotated[int, Field(ge=0)] = 0
+    """The actor sends this many messages in the round before its crash or its delay begins."""
     delay_ms: Milliseconds | None = None
     """How much longer a delayed actor's messages take."""
     peers: Annotated[list[str], Field(min_length=1)] | None = None
     """Limits a delay or partition to the links with these actors. Default: all."""
+
+    @property
+    def idle_keys(self) -> set[str]:
+        """Returns the keys that its kind does not read."""
+        return {key for keys in FAULT_KEYS.values() for key in keys}.difference(FAULT_KEYS[self.kind])
 
     def reaches(self, peer: str) -> bool:
         return self.peers is None or peer in self.peers
@@ -438,14 +426,19 @@ class Adversary(InRounds):
     """The one value that "tamper" changes; tags come after the update. Default: all of the update."""
     target: str | None = None
     """The client that the parameter server isolates."""
-    moves: Annotated[list[Literal["alter", "replay", "withhold", "invent"]], Field(min_length=1)] | None = None
-    """Any of "alter", "replay", "withhold" and "invent", for "disrupt" to choose from. Default: all."""
-    chance: Rate | None = None
-    """The chance that "disrupt" interferes with a message. Default: 0.5."""
+    moves: Annotated[list[Move], Field(min_length=1)] = list(get_args(Move))
+    """What "disrupt" chooses from."""
+    chance: Rate = 0.5
+    """The chance that "disrupt" interferes with a message."""
 
     @property
     def mode(self) -> CheatMode:
         return CHEATS.get(self.does, CUSTOM_CHEAT)
+
+    @property
+    def idle_keys(self) -> set[str]:
+        """Returns the keys that its cheat does not read."""
+        return {key for each in CHEATS.values() for key in each.reads}.difference(self.mode.reads)
 
     @property
     def role(self) -> str:
@@ -457,10 +450,10 @@ class Adversary(InRounds):
 
 
 class Defences(Table):
-    verify_sums: bool | None = None
-    """The parameter server checks the servers' sums, by keyed checksums or by redundant shares. Default: false."""
-    same_model: bool | None = None
-    """Servers sum only the shares of clients that were sent the same thing. Default: false."""
+    verify_sums: bool = False
+    """The parameter server checks the servers' sums, by keyed checksums or by redundant shares."""
+    same_model: bool = False
+    """Servers sum only the shares of clients that were sent the same thing."""
     max_norm: Annotated[float, Field(ge=1e-9, le=1e15)] | None = None
     """The largest L2 norm of an update. It is proved on seeded shares, or checked directly without sharing."""
     aggregate: Literal["median", "trimmed-mean", "krum"] | None = None
@@ -633,8 +626,8 @@ class AllTables(Table):
     def settings(self) -> dict[str, Any]:
         """Returns the keys that were given, as a file would hold them."""
         settings = self.model_dump(exclude_unset=True, exclude_none=True)
-        if self.clipping.norm and "norm" not in self.clipping.model_fields_set:
-            settings["clipping"]["norm"] = InheritedNorm(self.clipping.norm)
+        if self.clipping.norm:  # It may follow from a mechanism that was replaced.
+            settings["clipping"]["norm"] = self.clipping.norm
         return settings
 
 

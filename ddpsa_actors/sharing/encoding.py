@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Ints, Words, pieces_of, recycled
+from ddpsa_actors.arrays import Floats, Ints, Words, pieces_of
 from ddpsa_actors.errors import UnencodableError
 from ddpsa_actors.sharing.rings import Ring
 
@@ -38,7 +38,7 @@ class FixedPoint:
         return (self.ring.modulus - 1) // 2 // self.summands
 
     def encode(self, values: Floats) -> Words:
-        scale, limit, units = 10.0**self.digits, self._largest_integer, recycled(values.shape, np.int64)
+        scale, limit, units = 10.0**self.digits, self._largest_integer, np.empty(values.shape, np.int64)
         for piece in pieces_of(values):
             own, out = values[piece], units[piece]
             # Python compares a float with an int exactly, and NaN fails the comparison.

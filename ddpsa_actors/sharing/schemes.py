@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ddpsa_actors.arrays import CACHED_WORDS, Floats, Words, pieces_of, piecewise, recycled
+from ddpsa_actors.arrays import CACHED_WORDS, Floats, Words, pieces_of, piecewise
 from ddpsa_actors.runtime.streams import keystream_beside
 from ddpsa_actors.sharing.rings import NarrowRing, PrimeField, Ring, WordRing, limbs_of, weighted_sum, weighted_sums
 
@@ -130,7 +130,7 @@ class Additive(Scheme):
     def _shares(self, secrets: Words, masks: list[Words]) -> Shares:
         if not (masks and self.ring.modulus.bit_count() == 1):
             return [list(shares) for shares in (*masks, reduce(self.ring.subtract, masks, secrets))]
-        last = recycled(secrets.shape, np.uint64)
+        last = np.empty(secrets.shape, np.uint64)
         for piece in pieces_of(secrets):
             np.subtract(secrets[piece], masks[0][piece], out=last[piece])  # On such a ring, it may wrap on the way.
             for mask in masks[1:]:

@@ -4,11 +4,13 @@ from typing import TYPE_CHECKING, Unpack
 
 import numpy as np
 
+from ddpsa_actors.federation.query import TRAINING
 from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied
 from ddpsa_actors.privacy.guarantee import Guarantee
-from ddpsa_actors.privacy.ledger import Ledger, PrivacyStatement
+from ddpsa_actors.privacy.ledger import Ledger
+from ddpsa_actors.privacy.statement import PrivacyStatement, statement_of
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.loading import Source, load_scenario
 from ddpsa_actors.scenario.modes import is_custom
@@ -42,7 +44,8 @@ def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpac
     own = classes_named_by(loaded) | {
         role: kind.__name__ for role, kind in (actors.replacements() if actors else {}).items()
     }
-    return Ledger.planned(guarantee).statement(
+    return statement_of(
+        Ledger.planned({TRAINING: guarantee}),
         list(own.values()),
         warnings,
         dataset.unprotected_records if dataset else None,
@@ -65,9 +68,9 @@ def checked_without_training(
         optimizer_for(scenario, supplied, Layout(starting_model(scenario, supplied, dataset)), None)
     if scenario.adversaries:  # They need torch.
         from ddpsa_actors.simulation.assembly.problem import problem_for
-        from ddpsa_actors.simulation.assembly.setup import cheats_for, setup_around
+        from ddpsa_actors.simulation.assembly.setup import cheats_for, training_setup
 
-        setup = setup_around(plan, scenario, dataset.sizes, np.zeros(parameters), Streams(scenario.seed))
+        setup = training_setup(plan, scenario, dataset.sizes, np.zeros(parameters), Streams(scenario.seed))
         on_cpu = load_scenario(scenario, {"training.device": "cpu"})
         cheats_for(setup, problem_for(on_cpu, supplied, dataset=dataset))
     return warnings_for(scenario, plan, dataset)

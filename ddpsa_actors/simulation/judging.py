@@ -1,10 +1,11 @@
 """Runs one scenario under the invariants."""
 
 from collections.abc import Iterable
-from typing import Unpack
+from typing import Any, Unpack
 
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InvariantViolation, StalledError
+from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.invariants.noise import EnoughNoise
 from ddpsa_actors.invariants.privacy import BoundedNorms, Charged, FreshRandomness
@@ -12,8 +13,8 @@ from ddpsa_actors.invariants.progress import AbortChangesNothing, EveryRoundEnds
 from ddpsa_actors.invariants.sums import CountedOnce, ExactSum, MinimumRespected, WithinMaxNorm
 from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.cheating import can_push_sums
-from ddpsa_actors.rounds.events import Outcome
 from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
@@ -21,7 +22,7 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import LearningParts, repeatable_learning
-from ddpsa_actors.simulation.assembly.setup import protocol_for
+from ddpsa_actors.simulation.assembly.privacy import protocol_class
 from ddpsa_actors.simulation.simulation import Simulation
 
 _GENERAL: tuple[type[Invariant], ...] = (
@@ -61,44 +62,56 @@ def assert_invariants(
 def judge(
     scenario: Scenario, learning: LearningParts, actors: Cast | None, invariants: Iterable[type[Invariant]]
 ) -> None:
-    kinds = dict.fromkeys([*_built_in_for(scenario), *_custom_invariants(scenario), *invariants])
-    simulation = Simulation(scenario, learning, [kind() for kind in kinds], actors)
+    own = dict.fromkeys([*_custom_invariants(scenario), *invariants])
+    simulation = Simulation(scenario, learning, [*_built_in_for(scenario), *(kind() for kind in own)], actors)
     try:
         run_blocking(simulation.run)
     except StalledError as stall:
         raise InvariantViolation(EveryRoundEnds.name, simulation.round + 1, str(stall)) from None
 
 
-def invariants_named_by(scenario: Scenario) -> list[Invariant]:
-    return [
-        kind()
-        for kind in (_built_in_for(scenario) if scenario.observe.invariants else []) + _custom_invariants(scenario)
-    ]
+def invariants_named_by(scenario: Scenario) -> list[Observer]:
+    built_in = _built_in_for(scenario) if scenario.observe.invariants else []
+    return [*built_in, *(kind() for kind in _custom_invariants(scenario))]
 
 
-def _built_in_for(scenario: Scenario) -> list[type[Invariant]]:
+def _built_in_for(scenario: Scenario) -> list[Observer]:
     """Beside cheats, they judge what honest parties do, and what the protocol still promises."""
-    kinds, cheaters = list(invariants_with(protocol_for(scenario, 1).invariants()).values()), scenario.cheaters()
+    kinds, cheaters = list(invariants_with(protocol_class(scenario).invariants).values()), scenario.cheaters()
     if PARAMETER_SERVER in cheaters:
         kinds = [kind for kind in kinds if not kind._trusts_parameter_server]
     if can_push_sums(scenario) or scenario.defences.aggregate:
         kinds = [kind for kind in kinds if kind is not ExactSum]
-    kinds = [_blind_to(cheaters, kind) if cheaters and kind not in (ExactSum, Recovers) else kind for kind in kinds]
+    judges = [_BlindTo(cheaters, kind()) if cheaters and kind not in (ExactSum, Recovers) else kind() for kind in kinds]
     # One bad server decides whom the proofs admit, and a client that alters its messages is not seen in its update.
     is_judged = all(each.role == "client" and not each.mode.is_arbitrary for each in scenario.adversaries)
-    return [*kinds, WithinMaxNorm] if scenario.defences.max_norm and is_judged else kinds
+    return [*judges, WithinMaxNorm()] if scenario.defences.max_norm and is_judged else [*judges]
 
 
-def _blind_to(cheaters: set[str], kind: type[Invariant]) -> type[Invariant]:
-    def sent(self: Invariant, envelope: Envelope) -> None:
-        if envelope.sender not in cheaters:
-            kind.sent(self, envelope)
+class _BlindTo(Observer):
+    """This shows an invariant nothing that the cheaters send or report, but for how each round ends."""
 
-    def measured(self: Invariant, actor: str, reading: object) -> None:
-        if actor not in cheaters or isinstance(reading, Outcome):
-            kind.measured(self, actor, reading)
+    _sees_every_sum = True
 
-    return type(kind.__name__, (kind,), {"sent": sent, "measured": measured})
+    def __init__(self, cheaters: set[str], invariant: Invariant) -> None:
+        self._cheaters, self._invariant = cheaters, invariant
+
+    def started(self, simulation: Any) -> None:
+        self._invariant.started(simulation)
+
+    def sent(self, envelope: Envelope) -> None:
+        if envelope.sender not in self._cheaters:
+            self._invariant.sent(envelope)
+
+    def delivered(self, envelope: Envelope) -> None:
+        self._invariant.delivered(envelope)
+
+    def measured(self, actor: str, event: object) -> None:
+        if actor not in self._cheaters or isinstance(event, Outcome):
+            self._invariant.measured(actor, event)
+
+    def round_ended(self, record: dict[str, Any]) -> None:
+        self._invariant.round_ended(record)
 
 
 def _custom_invariants(scenario: Scenario) -> list[type[Invariant]]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.evaluation import Metrics
+from ddpsa_actors.runtime.state import Remembering
 from ddpsa_actors.scenario.tables import Stopping
 
 _WORSE = 10
@@ -13,7 +14,9 @@ NOT_FINITE = "The run diverged: its weights are not finite. Lower training.learn
 LOSS_NOT_FINITE = "The run diverged: its loss is not finite. Lower training.learning_rate, or the noise of each round."
 
 
-class StoppingRule:
+class StoppingRule(Remembering):
+    remembers = ("reason", "best", "waited")
+
     def __init__(self, settings: Stopping, is_lower_better: bool) -> None:
         self._settings = settings
         self._sign = -1 if is_lower_better else 1

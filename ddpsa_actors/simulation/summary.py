@@ -82,7 +82,7 @@ def cheat_report(simulation: Simulation, records: Iterable[Json], honest: Floats
     """Returns the summary's keys on adversaries and defences, if there are any."""
     scenario, evaluator = simulation.scenario, simulation.learning.evaluator
     defences: Json = {
-        each.name: {"caught_rounds": [], "accused": [], **each.summary} for each in simulation.setup.defences
+        each.name: {"caught_rounds": [], "accused": [], **each.summary} for each in simulation.setup.protocol.defences
     }
     adversaries: list[Json] = [
         {"actors": each.actors, "does": each.name, "rounds": 0, "caught_rounds": []}
@@ -101,7 +101,7 @@ def cheat_report(simulation: Simulation, records: Iterable[Json], honest: Floats
         return report
     weights = simulation.parameter_server.weights
     for found, cheat in zip(adversaries, simulation.cheats.all, strict=True):
-        if success := cheat.behaviour.success:
+        if success := cheat.success:
             found["success_rate"] = success(evaluator, weights)
             found["honest_success_rate"] = None if honest is None else success(evaluator, honest)
     return report | {"adversaries": adversaries, "sat_out": sat_out, **_damage(evaluator, weights, honest)}

@@ -1,10 +1,8 @@
 """What a user's classes keep between rounds without listing it in `remembers`, which a resumed run would lose."""
 
 import hashlib
-from collections.abc import Callable
-from dis import get_instructions
 from functools import cache
-from inspect import isfunction
+from inspect import get_annotations
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ from torch import Tensor
 
 from ddpsa_actors.learning.layout import tensors_hash
 from ddpsa_actors.learning.reachable import items, reachable
+from ddpsa_actors.runtime.state import State
 
 _OURS = __name__.partition(".")[0]
 Marks = list[str]
@@ -23,15 +22,24 @@ class UnlistedState:
 
     def __init__(self) -> None:
         self._watched: list[tuple[Any, dict[str, Marks]]] = []
+        self._changed_before: list[str] = []
+        self.lost: list[str] = []
+        """What a user's classes held outside `remembers` when the run was resumed."""
 
-    def watching(self, create: Callable[[str], Any]) -> Callable[[str], Any]:
-        return lambda name: self.watch(create(name))
-
-    def watch(self, instance: Any) -> Any:
-        """Returns the instance, which it watches from now on if a user's class is among its bases."""
-        if _custom_bases(type(instance)):
+    def watch(self, instance: Any) -> None:
+        """Watches the instance from now on, if a user's class is among its bases."""
+        if instance is not None and _custom_bases(type(instance)):
             self._watched.append((instance, _marks_of(instance)))
-        return instance
+
+    def checkpoint_state(self) -> State:
+        return {"changed": self.changed(), "lost": self.lost}
+
+    def restore_state(self, state: State) -> None:
+        self.lost, self._changed_before = state["lost"], state["changed"]
+
+    def go_on(self) -> None:
+        """Counts as lost what had changed when the run stopped, since further rounds will run without it."""
+        self.lost = sorted({*self.lost, *self._changed_before})
 
     def changed(self) -> list[str]:
         """Returns each attribute that has changed, as `Class.attribute`."""
@@ -79,9 +87,6 @@ def _custom_bases(kind: type) -> list[type]:
 
 @cache
 def _built_in_names(kind: type) -> frozenset[str]:
-    """Returns the attributes of our own classes, and those that their methods set."""
+    """Returns the attributes that our own classes declare."""
     ours = (base for base in kind.__mro__ if base not in _custom_bases(kind))
-    members = [each for base in ours for each in vars(base).items()]
-    methods = filter(isfunction, (getattr(each, "fset", each) for _, each in members))
-    stored = (step.argval for method in methods for step in get_instructions(method) if step.opname == "STORE_ATTR")
-    return frozenset([*(name for name, _ in members), *stored])
+    return frozenset(name for base in ours for name in (*vars(base), *get_annotations(base)))

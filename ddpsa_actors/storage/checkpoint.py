@@ -5,7 +5,6 @@ The names of the fields here are the file's, so a change to one needs a new form
 
 import hashlib
 import json
-import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,10 +23,6 @@ from ddpsa_actors.storage.migrations.checkpoints import migrated
 KEY = "key"
 Encoded = Any
 """A value as snapshots.py writes it."""
-Time = Any
-"""Microseconds: whole ones, unless a user's actor set an alarm between two."""
-StoredEnvelope = tuple[str, str, Encoded, Time, Time]
-"""Sender, recipient, message, and the times of sending and of arrival."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +35,8 @@ class Origin:
     """The hashes of the code that the scenario names, by which it is known again in a folder that moved."""
     python_only: list[str]
     """The arguments that must be passed again."""
-    has_generic_amplification: bool = False
-    """Whether it began when sampled Skellam noise had only the generic bound, to which its noise is calibrated."""
+    first_format: int = CHECKPOINT_FORMAT
+    """The format that it began in, as far as that decides what its scenario means."""
     caveats: list[str] = field(default_factory=list)
     """What the privacy statement must add because of the release that it began with."""
 
@@ -55,64 +50,15 @@ class JournalMark:
 
 
 @dataclass(frozen=True)
-class Progress:
-    rounds: int
-    completed: int
-    with_clients_left_out: int
-    outcomes_hash: str
-    non_finite_records: int
-    seconds_in_rounds: float
+class Snapshot:
+    """This is a simulation between two rounds."""
 
-
-@dataclass(frozen=True)
-class Accounts:
-    rounds_by_client: dict[str, int]
-    last_round_by_client: dict[str, int]
-    worst_by_round: dict[int, int]
-
-
-@dataclass(frozen=True)
-class TrafficCounts:
-    by_name: dict[str, int]
-    most_values: int
-
-
-@dataclass(frozen=True)
-class StoppingState:
-    reason: str | None
-    best: float
-    waited: int
-
-
-@dataclass(frozen=True)
-class NetworkState:
-    now: Time
-    in_flight: list[StoredEnvelope]
-    alarms: list[StoredEnvelope]
-    tallies_by_round: dict[int, dict[str, int]]
-    stages: dict[int, int] = field(default_factory=dict)
-    """By position in `in_flight`, for a message that is in a downlink (0) or waits to be sent again."""
-    busy_until: dict[str, Time] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class State:
-    progress: Progress
-    accounts: Accounts
-    traffic: TrafficCounts
-    stopping: StoppingState
-    exchange: dict[str, Any]
-    network: NetworkState
-    actors: dict[str, Encoded]
-    """For each name in any actor's `remembers`, its values by actor. A great many clients make one flat table."""
+    round: int
+    is_finished: bool
+    parts: dict[str, Encoded]
+    """The state that each part gave."""
     messages: list[tuple[str, dict[str, Encoded]]]
-    """The kind and fields of each message that any other part refers to."""
-    steps: dict[str, Encoded] = field(default_factory=dict)
-    """The same as `actors`, for a user's `ClientSteps`."""
-    unlisted: list[str] = field(default_factory=list)
-    """The attributes of a user's classes that have changed, and are not in their `remembers`."""
-    lost: list[str] = field(default_factory=list)
-    """Those that an earlier resume has lost."""
+    """The kind and the fields of each message that a part refers to."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +67,7 @@ class Content:
     origin: Origin
     journals: dict[str, JournalMark]
     wall_seconds: float
-    state: State
+    state: Snapshot
     platforms: list[dict[str, str]]
     """Where the run began, and each other place where it went on. One that is not known is empty."""
     cheat_report: dict[str, Any] | None = None
@@ -147,8 +93,7 @@ class Checkpoint:
 
     @property
     def is_finished(self) -> bool:
-        planned, state = tomllib.loads(self.content.origin.scenario)["training"]["rounds"], self.content.state
-        return state.progress.rounds >= planned or state.stopping.reason is not None
+        return self.content.state.is_finished
 
     def to_bytes(self) -> bytes:
         arrays = self.arrays | {"json": np.frombuffer(json.dumps(self.content, default=vars).encode(), np.uint8)}

@@ -58,22 +58,6 @@ def json_bytes(value: Any) -> bytes:
     return (json.dumps(value, indent=2, allow_nan=False) + "\n").encode()
 
 
-def table_bytes(table: dict[str, Any]) -> bytes:
-    """Does what `json_bytes` does, for a great many plain names that share a few entries.
-
-    The indenting encoder is slow.
-    """
-    entries = {id(each): each for each in table.values()}
-    texts = {key: json_bytes(each).decode().rstrip().replace("\n", "\n  ") for key, each in entries.items()}
-    content = io.BytesIO()
-    content.writelines(
-        f'{"," if place else "{"}\n  "{name}": {texts[id(each)]}'.encode()
-        for place, (name, each) in enumerate(table.items())
-    )
-    content.write(b"\n}\n" if table else b"{}\n")
-    return content.getvalue()
-
-
 def unused_path(wanted: Path) -> Path:
     """Returns `wanted`, or the first of name-2, name-3, ... that does not exist."""
     numbered = (wanted.with_stem(f"{wanted.stem}-{number}") for number in count(2))

@@ -14,19 +14,19 @@ import numpy as np
 from torch import Tensor, nn
 
 from ddpsa_actors.actors.cast import Cast, custom_classes
+from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.learning.data.arrays import as_array
 from ddpsa_actors.learning.data.datasets import Columns, is_dataset
 from ddpsa_actors.learning.data.from_python import is_client_list, is_frame
 from ddpsa_actors.learning.inputs import varied_rows
 from ddpsa_actors.learning.isolation.model import IsolatedModel
 from ddpsa_actors.learning.layout import Layout, copy_of, tensors_hash
-from ddpsa_actors.learning.optimizer import OptimizerState
+from ddpsa_actors.learning.optimizer import Optimizer, OptimizerState
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.clipping import ClippingRule
 from ddpsa_actors.privacy.compression import Compressor
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.scenario.catalog import BUNDLED_FOLDER
 from ddpsa_actors.scenario.modes import OPTIONS_OF, is_custom, names_a_class
 from ddpsa_actors.scenario.named_files import NamedPath, named_paths, with_paths
@@ -81,7 +81,7 @@ def _agree(one: str | None, other: str, has_moved: bool) -> bool:
 
 
 def fingerprints(simulation: Simulation) -> dict[str, str]:
-    learning, setup = simulation.learning, simulation.setup
+    learning, setup = simulation.learning, simulation.setups[-1]
     scenario, plan, extractor = setup.scenario, setup.plan, learning.problem.extractor
     settings, penalty = scenario.model, learning.problem.penalty_gradient()
     references = [settings.factory, settings.loss, settings.features, *scenario.actors.model_dump().values()]
@@ -104,7 +104,11 @@ def fingerprints(simulation: Simulation) -> dict[str, str]:
         **({} if learning.problem.is_built_in else {"behaviour of the model in training": _behaviour(learning, True)}),
         **({"mechanism or clipping rule": _behaviour_of_plan(plan)} if plan.guarantee.unverified else {}),
         **({"compressor": _compressor_in(plan)} if is_custom(scenario.compression.method) else {}),
-        **({"optimizer": _behaviour_of_optimizer(setup)} if is_custom(scenario.training.optimizer) else {}),
+        **(
+            {"optimizer": _behaviour_of_optimizer(simulation.optimizer, setup)}
+            if is_custom(scenario.training.optimizer)
+            else {}
+        ),
         **(
             {"penalty": f"{np.abs(penalty(Layout(learning.problem.model).weights() + 0.1)).sum():.4g}"}
             if penalty
@@ -119,10 +123,10 @@ def _compressor_in(plan: Plan) -> str:
     return _hash_of(plan.compression.prototype)
 
 
-def _behaviour_of_optimizer(setup: Setup) -> str:
+def _behaviour_of_optimizer(optimizer: Optimizer, setup: Setup) -> str:
     weights, state = setup.first_weights, OptimizerState()
     for gradient in (0.3, -0.1):
-        weights = setup.optimizer.step(weights, np.full_like(weights, gradient), state, 1)
+        weights = optimizer.step(weights, np.full_like(weights, gradient), state, 1)
     return f"{np.abs(weights - setup.first_weights).sum():.4g}"
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any, ClassVar
 import safetensors.torch
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import to_json
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.layout import saved_tensors
@@ -27,7 +28,6 @@ from ddpsa_actors.storage.files import (
     refuse_to_replace,
     remove,
     remove_if_empty,
-    table_bytes,
     write_atomically,
     write_json,
     writing,
@@ -36,6 +36,7 @@ from ddpsa_actors.storage.findings import report_files
 from ddpsa_actors.storage.formats import (
     ATTACK,
     CHECKPOINT,
+    CHECKPOINT_FORMAT,
     DATA,
     EXCHANGE,
     FEATURES,
@@ -56,6 +57,7 @@ from ddpsa_actors.storage.formats import (
 )
 from ddpsa_actors.storage.journals import is_edited
 from ddpsa_actors.storage.manifest import Manifest
+from ddpsa_actors.storage.migrations.scenarios import migrated_plan
 from ddpsa_actors.storage.result import Result
 
 RunName = Annotated[str, Field(pattern=r"^runs/[0-9]{4,5}$")]
@@ -173,7 +175,7 @@ class RunFolder(Folder):
         files = {
             MODEL: safetensors.torch.save(saved_tensors(result.model, simulation.scenario.saves_frozen)),
             DATA: json_bytes(result._predictor.description),
-            LEDGER: table_bytes(simulation.ledger.by_client(result.privacy.unverified)),
+            LEDGER: to_json(simulation.ledger.by_client(result.privacy.unverified), indent=2) + b"\n",
             EXCHANGE: json_bytes(simulation.exchange.sample),
             **({TEST_CURVES: json_bytes(curves)} if (curves := result._metrics.curves) else {}),
             SUMMARY: json_bytes(result.summary),
@@ -221,8 +223,8 @@ class SweepPlan(BaseModel):
     """The SHA-256 of each file that a run has read, by the path under which the sweep began."""
     python_only: dict[str, str] = {}
     """A hash of each argument that must be passed again."""
-    has_generic_amplification: bool = True
-    """Plans that lack this key began when sampled Skellam noise had only the generic bound."""
+    checkpoint_format: int = CHECKPOINT_FORMAT
+    """The format in which its scenarios are meant."""
 
 
 class SweepFolder(Folder):
@@ -237,7 +239,8 @@ class SweepFolder(Folder):
         if isinstance(content, dict) and isinstance(content.get("format"), int) and content["format"] > FORMAT:
             raise InputError(f"{path} comes from a later release. Upgrade ddpsa-actors.")
         try:
-            plan = SweepPlan.model_validate(content)
+            SweepPlan.model_validate(content)
+            plan = SweepPlan.model_validate(migrated_plan(content, self.path))
         except ValidationError as error:
             first = error.errors()[0]
             cause = f"{'.'.join(map(str, first['loc'])) or 'its content'}: {first['msg']}"

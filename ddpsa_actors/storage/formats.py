@@ -2,7 +2,7 @@
 
 FORMAT = 1
 """The format of summaries, manifests, a sweep's plan, and the findings of a probe or an audit."""
-CHECKPOINT_FORMAT = 4
+CHECKPOINT_FORMAT = 5
 
 # Any folder's
 MANIFEST = ".ddpsa-manifest.json"

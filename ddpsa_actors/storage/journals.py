@@ -53,6 +53,8 @@ class RoundJournal(Journal):
 class Trace(Journal):
     """This is who sent what to whom, and its fate. Payloads are left out."""
 
+    _sees_every_sum = True
+
     def delivered(self, envelope: Envelope) -> None:
         self.add(_trace_line(envelope, "delivered"))
 

@@ -18,7 +18,7 @@ from ddpsa_actors.learning.layout import copy_of, frozen_parameters
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.presenting import Presentable
-from ddpsa_actors.privacy.ledger import PrivacyStatement
+from ddpsa_actors.privacy.statement import PrivacyStatement, statement_of
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
 from ddpsa_actors.scenario.schema import Scenario
@@ -201,14 +201,15 @@ def result_of(
     return Result(
         simulation.digest,
         Rounds(
-            simulation.completed,
-            simulation.round - simulation.completed,
-            simulation.incomplete,
+            simulation.tally.completed,
+            simulation.round - simulation.tally.completed,
+            simulation.tally.with_clients_left_out,
             simulation.stopping.reason,
         ),
         Scores.of(validation) if validation else None,
         Scores.of(test) if test else None,
-        simulation.ledger.statement(
+        statement_of(
+            simulation.ledger,
             custom_classes(simulation.cast),
             simulation.warnings,
             dataset.unprotected_records,
@@ -220,7 +221,7 @@ def result_of(
         [
             *simulation.learning.warnings,
             *simulation.warnings,
-            *(compressors.warnings if (compressors := simulation.executor.compressors) else ()),
+            *(compressors.warnings if (compressors := simulation.parties.executor.compressors) else ()),
             *wrap_warnings(wraps),
             *([diverged] if diverged else []),
         ],
@@ -243,7 +244,7 @@ def result_of(
         ),
         wraps,
         further
-        | ({"secagg": masking.summary} if (masking := simulation.setup.plan.guarantee.masking) else {})
+        | ({"secagg": masking.summary} if (masking := simulation.setup.plan.guarantee.trust.masking) else {})
         | (totals_by_device(records()) if simulation.scenario.devices else {}),
         simulation.exchange.sample,
     )

@@ -5,7 +5,6 @@ import logging
 import tempfile
 import threading
 import time
-import tomllib
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -18,8 +17,6 @@ from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.streams import streams_of
-from ddpsa_actors.runtime.timed_network import Staged
-from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.learning import LearningParts, MakeLearner, prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
@@ -32,7 +29,7 @@ from ddpsa_actors.storage.fingerprints import changed_input, code_hashes, finger
 from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import CHECKPOINT, CHECKPOINT_FORMAT, ROUNDS, TRACE
 from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace, covered_part
-from ddpsa_actors.storage.migrations.checkpoints import with_generic_amplification
+from ddpsa_actors.storage.migrations.scenarios import as_begun, stored_scenario
 from ddpsa_actors.storage.result import Result, result_of
 from ddpsa_actors.storage.snapshots import restore, snapshot_of
 
@@ -64,14 +61,12 @@ class Run:
         trace: bool = False,
         as_written: Scenario | None = None,
         checkpoint: Checkpoint | None = None,
-        has_generic_amplification: bool = False,
     ) -> None:
         """`as_written` is the scenario to record, if this one reads its files from somewhere else.
 
-        `checkpoint` is the one that it will go on from. The last comes from that, or from its sweep.
+        `checkpoint` is the one that it will go on from.
         """
-        self._as_written, self._has_generic_amplification = as_written or scenario, has_generic_amplification
-        scenario = with_generic_amplification(scenario) if has_generic_amplification else scenario
+        self._as_written = as_written or scenario
         self._began, self._wall_seconds = time.perf_counter(), 0.0
         self._attachments = attachments
         self._journals: dict[str, Journal] = {ROUNDS: RoundJournal()} | ({TRACE: Trace()} if trace else {})
@@ -81,6 +76,9 @@ class Run:
         self._caveats = checkpoint.content.origin.caveats if checkpoint else []
         if checkpoint and not checkpoint.is_finished and self._platforms[-1] != learning.learner.platform():
             learning = self._moved(scenario, learning, checkpoint)
+        if checkpoint:
+            origin = checkpoint.content.origin
+            scenario = as_begun(scenario, origin.scenario, origin.first_format, len(learning.problem.dataset.sizes))
         observers = [*self._journals.values(), *attachments.observers]
         self.simulation = Simulation(scenario, learning, observers, attachments.actors)
         for warning in learning.warnings + self.simulation.warnings:  # At once, since the run may be long.
@@ -91,7 +89,7 @@ class Run:
 
         Under the same noise, that difference would be released as it is.
         """
-        round, was_known = checkpoint.content.state.progress.rounds, bool(self._platforms[-1])
+        round, was_known = checkpoint.content.state.round, bool(self._platforms[-1])
         self._platforms = [*self._platforms, learning.learner.platform()]
         if key := checkpoint.key:
             log(logging.WARNING, f"This is another platform, so the rounds after round {round:,} get fresh noise.")
@@ -120,7 +118,6 @@ class Run:
             fingerprints(self.simulation),
             code_hashes(scenario),
             python_only,
-            self._has_generic_amplification,
         )
         marks, self._platforms = (
             dict.fromkeys(self._journals, JournalMark(0, 0)),
@@ -134,7 +131,9 @@ class Run:
     async def resume_in(self, folder: RunFolder, checkpoint: Checkpoint) -> Result:
         """The caller holds the folder's lock."""
         self.restore_from(folder, checkpoint, "resumed")
-        if lost := self.simulation.lost_state:
+        if not checkpoint.is_finished:
+            self.simulation.unlisted.go_on()
+        if lost := self.simulation.unlisted.lost:
             self.simulation.warnings.append(lost_state_warning(lost))
             log(logging.WARNING, lost_state_warning(lost))
         self._wall_seconds = checkpoint.content.wall_seconds
@@ -203,10 +202,8 @@ class Run:
 
     def _trace_messages_in_flight(self) -> None:
         if isinstance(trace := self._journals.get(TRACE), Trace):
-            for _, envelopes in sorted(self.simulation.network.clock.in_flight.items()):
-                for envelope in envelopes:
-                    if not (isinstance(envelope, Staged) and envelope.stage):  # That one was traced as lost.
-                        trace.lost(envelope, "run ended")
+            self.simulation.network.hooks.attach([trace])
+            self.simulation.network.drop_all("run ended")
             trace.flush()
 
     async def _cheat_report(self, folder: RunFolder | None) -> Json:
@@ -237,13 +234,13 @@ class Run:
 def run_as_begun(folder: RunFolder, checkpoint: Checkpoint, attachments_for: AttachmentsFor, call: str) -> Run:
     """Returns the folder's run before its first round. `call` names the function that the user gave its objects to."""
     origin = checkpoint.content.origin
-    as_written = load_scenario(tomllib.loads(origin.scenario))
+    as_written = stored_scenario(origin.scenario)
     scenario = relocated(as_written, folder.path, origin.code_hashes)
     if (attachments := attachments_for(scenario)).python_only() != origin.python_only:
         verb, arguments = call.rpartition(".")[2].capitalize(), "".join(f", {name}=..." for name in origin.python_only)
         raise InputError(f"{verb} this run as it was started: {call}({str(folder.path)!r}{arguments}).")
     trace = TRACE in checkpoint.content.journals
-    return Run(scenario, attachments, trace, as_written, checkpoint, origin.has_generic_amplification)
+    return Run(scenario, attachments, trace, as_written, checkpoint)
 
 
 def finished_simulation(folder: RunFolder, supplied: Supplied, actors: Cast | None, call: str) -> Simulation:

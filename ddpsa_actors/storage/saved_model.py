@@ -2,7 +2,6 @@
 
 import copy
 import os
-import tomllib
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +19,6 @@ from ddpsa_actors.learning.platform import Platform, platform_for
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.torch_settings import TorchSettings
-from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
 from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, extractor_for
@@ -32,6 +30,7 @@ from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import CHECKPOINT, DATA, MODEL
 from ddpsa_actors.storage.manifest import Manifest
 from ddpsa_actors.storage.migrations.models import migrated_description, shape_behind
+from ddpsa_actors.storage.migrations.scenarios import stored_scenario
 
 
 def load_predictor(
@@ -54,7 +53,7 @@ def load_predictor(
     if (needed := [name for name in ("model", "loss") if name in origin.python_only]) != supplied.names():
         arguments = "".join(f", {name}=..." for name in needed)
         raise InputError(f"Load this run as it was started: ddpsa_actors.load_predictor({str(folder)!r}{arguments}).")
-    scenario = relocated(load_scenario(tomllib.loads(origin.scenario)), run.path, origin.code_hashes)
+    scenario = relocated(stored_scenario(origin.scenario), run.path, origin.code_hashes)
     settings = scenario.model
     references = model is None and settings.factory, loss is None and settings.loss, settings.features
     for code in (source_file(each) for each in references if each):

@@ -43,7 +43,6 @@ class _Order(NamedTuple):
     as_written: str
     begun: FileContents
     """The run folder's files by name, if it has a checkpoint."""
-    has_generic_amplification: bool
 
 
 class _Answer(NamedTuple):
@@ -97,7 +96,7 @@ def _submitted(
         for number, (run, files) in enumerate(zip(runs, inputs, strict=True)):
             try:
                 texts = run.scenario.to_toml(), run.as_written.to_toml()
-                order = _Order(version, *texts, _begun(run.folder), run.has_generic_amplification)
+                order = _Order(version, *texts, _begun(run.folder))
             except InputError as error:
                 tasks.append((run.folder, error))
                 continue
@@ -137,7 +136,7 @@ def _run_on_worker(order: _Order, inputs: FileContents, arguments: bytes) -> _An
         try:
             _store(order.begun, folder)
             scenario, as_written = (load_scenario(parse_toml(text)) for text in (order.scenario, order.as_written))
-            pending = PendingRun(folder, unpack(inputs, scenario, copies), as_written, order.has_generic_amplification)
+            pending = PendingRun(folder, unpack(inputs, scenario, copies), as_written)
             supplied, actors = pickle.loads(arguments)
             sent = [Path(path).parent.parent for path in inputs if Path(path).match(f"{FEATURES}/*.safetensors")]
             cache = FeatureCache(copy_under(copies, sent[0])).open() if sent else None

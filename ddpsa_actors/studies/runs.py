@@ -13,7 +13,6 @@ from ddpsa_actors.paths import matching_files
 from ddpsa_actors.runtime.logs import sweep_run
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.threads import run_blocking
-from ddpsa_actors.scenario.loading import load_scenario, parse_toml
 from ddpsa_actors.scenario.named_files import named_paths
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.judging import invariants_named_by
@@ -21,6 +20,7 @@ from ddpsa_actors.storage.files import WriteError, content_hash, file_hash
 from ddpsa_actors.storage.fingerprints import relocated
 from ddpsa_actors.storage.folders import RunFolder, SweepFolder, SweepPlan
 from ddpsa_actors.storage.formats import SCENARIO, SUMMARY, SWEEP_PLAN
+from ddpsa_actors.storage.migrations.scenarios import stored_scenario
 from ddpsa_actors.storage.runs import Attachments, Run
 
 Ended = Generator[tuple[Path, str | None], None, None]
@@ -32,7 +32,6 @@ class PendingRun(NamedTuple):
     scenario: Scenario
     as_written: Scenario
     """It differs if the sweep and its files have moved."""
-    has_generic_amplification: bool
 
 
 class InputChanged(InputError):
@@ -49,12 +48,10 @@ def pending_runs(folder: SweepFolder, plan: SweepPlan) -> list[PendingRun]:
             )
         if not (run.path / SUMMARY).exists():
             try:
-                as_written = load_scenario(parse_toml(text))
+                as_written = stored_scenario(text)
             except (ValueError, InputError) as error:
                 raise InputError(f"{folder.path / SWEEP_PLAN} is damaged in the scenario of {name}: {error}") from None
-            runs.append(
-                PendingRun(run, relocated(as_written, folder.path, hashes), as_written, plan.has_generic_amplification)
-            )
+            runs.append(PendingRun(run, relocated(as_written, folder.path, hashes), as_written))
     return runs
 
 
@@ -121,9 +118,9 @@ def _prepared_under(watch: InputWatch, pending: PendingRun, shared: Attachments,
 
 def prepared(pending: PendingRun, shared: Attachments, stop: threading.Event, *observers: Observer) -> Run:
     attachments = replace(shared, observers=[*observers, *invariants_named_by(pending.scenario)], stop=stop)
-    folder, scenario, as_written, has_generic_amplification = pending
+    folder, scenario, as_written = pending
     checkpoint = folder.load() if folder.has_checkpoint else None
-    return Run(scenario, attachments, False, as_written, checkpoint, has_generic_amplification)
+    return Run(scenario, attachments, False, as_written, checkpoint)
 
 
 def finish_run(run: Run, folder: RunFolder, stop: threading.Event) -> None:

@@ -190,7 +190,6 @@ def _plan_of(grid: Grid) -> SweepPlan:
         cells=cells,
         scenarios=scenarios,
         inputs={},
-        has_generic_amplification=False,
     )
 
 

@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.accounting import Release, composed_epsilon
-from ddpsa_actors.scenario.loading import load_scenario, parse_toml
 from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import read_json
 from ddpsa_actors.storage.folders import SweepFolder, SweepPlan
 from ddpsa_actors.storage.formats import CHECKPOINT, DATA
-from ddpsa_actors.storage.migrations.checkpoints import with_generic_amplification
+from ddpsa_actors.storage.migrations.scenarios import as_begun, stored_scenario
 from ddpsa_actors.studies.analysis import grouped
 
 Json = dict[str, Any]
@@ -57,7 +56,7 @@ def _composed(runs: list[Json], folder: SweepFolder, plan: SweepPlan) -> tuple[f
         'one of the runs takes its noise from the seed, and runs compose only with privacy.randomness = "secret"',
     )
     _require(len({each["unit"] for each in statements}) == 1, "the runs protect different units")
-    spent = [_spent_by(run, folder, plan) for run in runs]
+    spent = [_spent_by(run, folder) for run in runs]
     _require(len({each.observer for each in spent}) == 1, "the runs' epsilons hold against different observers")
     _require(
         len({each.records for each in spent}) == 1 or len({each.split for each in spent}) == 1,
@@ -70,19 +69,19 @@ def _composed(runs: list[Json], folder: SweepFolder, plan: SweepPlan) -> tuple[f
     return composed_epsilon([(each.release, each.releases) for each in spent], left), delta
 
 
-def _spent_by(run: Json, folder: SweepFolder, plan: SweepPlan) -> _Spent:
+def _spent_by(run: Json, folder: SweepFolder) -> _Spent:
     path, privacy = folder.run_folder(run["folder"]).path, run["privacy"]
     try:
         origin, sites = Checkpoint.read(path / CHECKPOINT).content.origin, read_json(path / DATA)["clients"]
-        scenario = load_scenario(parse_toml(plan.scenarios[run["folder"]]))
-        scenario = with_generic_amplification(scenario) if origin.has_generic_amplification else scenario
-        guarantee = guarantee_for(scenario, len(sites) or scenario.federation.clients)
+        scenario = stored_scenario(origin.scenario)
+        clients = len(sites) or scenario.federation.clients
+        guarantee = guarantee_for(as_begun(scenario, origin.scenario, origin.first_format, clients), clients)
     except InputError:
         raise _DoNotCompose("the files of one of the runs cannot be read") from None
     insiders = guarantee.insiders_of(guarantee.against)
     release = guarantee.release_against(insiders)
     assert release is not None
-    relies_on_masks = guarantee.masking is not None and insiders.parameter_server
+    relies_on_masks = guarantee.trust.masking is not None and insiders.parameter_server
     split = scenario.seed, scenario.data.model_dump(exclude=_KEYS_THAT_MOVE_NO_ROW), guarantee.cohorts.clients
     return _Spent(
         release,

@@ -8,8 +8,9 @@ from typing import Any
 from hypothesis import strategies as st
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.scenario.draft import Settings
 from ddpsa_actors.scenario.ignored_keys import takes_effect
-from ddpsa_actors.scenario.loading import Settings, load_scenario
+from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.modes import CLIPPING_RULES, FAULT_KEYS, MASKS, OWN_BOUNDS, SCHEMES
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, server_name
 from ddpsa_actors.scenario.schema import Scenario

@@ -13,8 +13,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.cheats.servers import are_unequal, standing_alone
-from ddpsa_actors.rounds.messages import route_of
-from ddpsa_actors.rounds.protocol import Defence
+from ddpsa_actors.federation.messages import route_of
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.view import ClientRound, Truth
 
@@ -83,7 +82,7 @@ def unequal_terms(knowledge: Knowledge) -> set[str]:
     Smaller bounds take away noise, and other keys give the MAC of a part.
     """
     found, sent, of_servers = set(), knowledge.models_sent(), defaultdict(list)
-    for round, bounds in knowledge.server_bounds():
+    for round, bounds in knowledge.findings.noise_bounds:
         of_servers[round].append(bounds)
     for known in knowledge.sums:
         models = [model for client, model in sent[known.round] if client in known.clients]
@@ -95,7 +94,7 @@ def unequal_terms(knowledge: Knowledge) -> set[str]:
     return found
 
 
-def proof_leaks(knowledge: Knowledge, truth: Truth, defence: Defence) -> tuple[int, set[str]]:
+def proof_leaks(knowledge: Knowledge, truth: Truth) -> tuple[int, set[str]]:
     """Returns how many outsiders' proofs the view opens, and the clients whose masks on them are small or repeat."""
     view, ring = knowledge.view, knowledge.view.encoding.ring
     if not (view.scheme and any(route_of(each.message)[:2] == ("server", "server") for each in knowledge.mail)):
@@ -105,7 +104,7 @@ def proof_leaks(knowledge: Knowledge, truth: Truth, defence: Defence) -> tuple[i
         for key, update in truth.noisy.items()
         if key[0] not in view.members
     }
-    opened = list(defence.masks_on_openings(knowledge.mail, encoded))
+    opened = list(knowledge.reader.masks_on_proofs(knowledge.mail, encoded))
     uses = Counter(mask for _, _, masks in opened for mask in masks.tolist())
     least = ring.modulus * _FALSE_ALARM / max(1, uses.total())
     return len(opened), {

@@ -1,7 +1,7 @@
 """What a view determines: single updates and sums of them, really reconstructed."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
-from ddpsa_actors.rounds.events import Outcome
-from ddpsa_actors.rounds.messages import CarriesVector, GlobalModel, MessageChecks, route_of
-from ddpsa_actors.rounds.protocol import AggregationProtocol
+from ddpsa_actors.federation.events import Outcome
+from ddpsa_actors.federation.messages import CarriesVector, GlobalModel, route_of
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
 from ddpsa_actors.threats.elimination import Form, consequences, evaluate
-from ddpsa_actors.threats.view import ClientRound, View
+from ddpsa_actors.threats.view import ClientRound, Tape, View
 
 
 @dataclass(frozen=True)
@@ -28,23 +27,18 @@ class KnownSum:
 
 
 class Knowledge:
-    def __init__(
-        self,
-        view: View,
-        outcomes: Mapping[int, Outcome],
-        protocol: AggregationProtocol,
-        checks: MessageChecks,
-        noised_rounds: Container[int] = (),
-        releases_sums: bool = True,
-    ) -> None:
-        """`outcomes` serves one rule: whoever receives the models counts as learning each released sum.
+    def __init__(self, view: View, tape: Tape) -> None:
+        """Of the tape's truth it uses two things: which rounds had noise from the servers, and the released sums.
 
-        In `noised_rounds` the servers added noise to their sums. Without `releases_sums`, the aggregate is robust.
+        Whoever receives the models counts as learning those.
         """
-        self.view, self._protocol, self._noised_rounds = view, protocol, noised_rounds
-        self._well_formed = [each for each in (*view.received, *view.sent) if checks.is_well_formed(each.message)]
+        setup, checks = tape.setup, tape.parties.screen.checks
+        self.view, self.reader = view, setup.protocol.reader(setup)
+        self._noised_rounds = tape.truth.rounds_with_server_noise
         # A message that its recipient ignored can still be studied, if it comes from the right role and makes sense.
-        self.mail = [each for each in self._well_formed if role_of(each.sender) == route_of(each.message).sender]
+        well_formed = (each for each in (*view.received, *view.sent) if checks.is_well_formed(each.message))
+        self.mail = [each for each in well_formed if role_of(each.sender) == route_of(each.message).sender]
+        self.findings = self.reader.read(self.mail, view.own_secrets)
         self.observations: dict[int, dict[Form, Any]] = defaultdict(dict)
         self.updates: dict[ClientRound, Floats] = {}
         self.routes: dict[ClientRound, str] = {}
@@ -54,12 +48,12 @@ class Knowledge:
         """Sums that are one client's update in most places, since the others were sent other models."""
         self.robust_means: dict[int, Floats] = {}
         """What the models show in each round, where that is no sum and the updates themselves are not in the view."""
-        self._releases_sums = releases_sums
+        self._releases_sums = all(each.keeps_the_sum for each in setup.protocol.defences)
         self._masked: dict[ClientRound, Words] = {}
         self.has_models = any(isinstance(each.message, GlobalModel) for each in view.received)
         self._read_messages()
         if self.has_models and PARAMETER_SERVER not in view.members:
-            self._read_models(outcomes)
+            self._read_models(tape.truth.outcomes)
         for round, observed in sorted(self.observations.items()):
             self._solve(round, observed)
 
@@ -76,9 +70,7 @@ class Knowledge:
         return {key: each for key, each in opened.items() if key not in self.updates}
 
     def best_estimates(self, client: str) -> dict[int, Floats]:
-        """Returns by round the client's updates, or failing any the sums that hold it, or else what
-        its shares open to.
-        """
+        """Returns by round the client's updates, or else the sums that hold it, or else what its shares open to."""
         updates = {round: update for (name, round), update in (self.isolated | self.updates).items() if name == client}
         sums = {each.round: each.value * each.clients[client] for each in self.sums if client in each.clients}
         if updates or sums:
@@ -108,25 +100,23 @@ class Knowledge:
                 found[model.round].append((client, model))
         return found
 
-    def server_bounds(self) -> Iterator[tuple[int, Floats]]:
-        """Yields each round in which a server was asked to scale its noise, with the bounds that it was told."""
-        for envelope in self._well_formed:
-            if isinstance(bounds := self._protocol.bounds_for_noise(envelope.message), np.ndarray):
-                yield envelope.message.round, bounds
-
     def _read_messages(self) -> None:
         for (client, round), update in self.view.own_updates.items():
             self._observe_plain(round, (client,), update)
         for client, _, message, _, _ in self.mail:
             if isinstance(message, CarriesVector) and message.ROUTE.carries == "update":
                 self._observe_plain(message.round, (client,), np.asarray(message.payload))
-        for seen in self._protocol.observations(self.mail, self._noised_rounds, self.view.own_secrets):
+        noised: dict[tuple[int, tuple[str, ...]], dict[int, Words]] = defaultdict(dict)
+        for seen in (each for each in self.findings.observations if each.clients):
             if seen.is_masked:
                 self._masked[seen.clients[0], seen.round] = seen.value
-            elif seen.has_server_noise:
-                self._observe_noised(seen.round, seen.clients, self.view.encoding_in(seen.round).decode(seen.value))
+            elif seen.is_sum and seen.server is not None and seen.round in self._noised_rounds:
+                noised[seen.round, seen.clients][seen.server] = seen.value
             else:
                 self.observations[seen.round].setdefault(Form(seen.server, seen.clients), seen.value)
+        for (round, clients), sums in noised.items():
+            if (scheme := self.view.scheme) and len(sums) >= scheme.threshold:
+                self._observe_noised(round, clients, self.view.encoding_in(round).decode(scheme.reconstruct(sums)))
 
     def _read_models(self, outcomes: Mapping[int, Outcome]) -> None:
         for round, outcome in outcomes.items():

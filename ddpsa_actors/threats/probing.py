@@ -9,11 +9,12 @@ from typing import Any, Unpack
 
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, Interrupted
+from ddpsa_actors.federation.messages import is_upload
 from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.data.records import require_memory
-from ddpsa_actors.learning.supplied import StudyArguments
+from ddpsa_actors.learning.supplied import StudyArguments, Supplied
 from ddpsa_actors.presenting import Presentable
-from ddpsa_actors.rounds.messages import is_upload
+from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
@@ -33,8 +34,8 @@ from ddpsa_actors.threats.flaws import isolated_updates
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.secrecy_game import SecrecyGame
 from ddpsa_actors.threats.unread import custom_roles_in, has_public_masks, unread_kinds
-from ddpsa_actors.threats.verdict import Verdict, judge_view, with_proofs_read
-from ddpsa_actors.threats.view import Truth, View, Wiretap
+from ddpsa_actors.threats.verdict import Verdict, joined, judge_view, with_proofs_read
+from ddpsa_actors.threats.view import Tape, Truth, View, Wiretap
 
 CONFIDENCE = 0.99
 _DEFAULT_ROUNDS = 20
@@ -98,53 +99,67 @@ def probe(
         loaded = load_scenario(loaded.settings() | {"coalitions": tables, "expect": {}})
     if adversary is None and loaded.probe.adversary:
         adversary = load_subclass(loaded.probe.adversary, "probe.adversary", Adversary)
+    return probe_with(loaded, supplied, adversary, actors)
+
+
+def probe_with(
+    scenario: Scenario, supplied: Supplied, adversary: type[Adversary] | None = None, actors: Cast | None = None
+) -> ProbeReport:
     wiretap = Wiretap()
-    simulation = Simulation(loaded, repeatable_learning(loaded, supplied), [wiretap], actors)
+    simulation = Simulation(scenario, repeatable_learning(scenario, supplied), [wiretap], actors)
     _watch(simulation)
 
-    chosen = loaded.coalitions or [*_server_coalitions(loaded.servers), *_with_colluding_clients(simulation)]
-    game = SecrecyGame(simulation, wiretap.truth, miss_chance=(1 - CONFIDENCE) / len(chosen))
-    unread_in = partial(_unread_in, simulation, has_public_masks(simulation))
+    chosen = scenario.coalitions or [*_server_coalitions(scenario.servers), *_with_colluding_clients(simulation)]
+    miss_chance = (1 - CONFIDENCE) / len(chosen) / len(wiretap.tapes)
+    judges = [_Judge(simulation, tape, miss_chance) for tape in wiretap.tapes]
     verdicts, recovered, side = [], {}, cache(partial(SideInformation, simulation))
     with simulation.learning.problem.torch_settings.scoped(simulation.streams.integer("torch/probe")):
         for number, coalition in enumerate(chosen):
-            view = wiretap.view(coalition.members, coalition.from_round)
-            knowledge = Knowledge(
-                view,
-                wiretap.truth.outcomes,
-                simulation.setup.protocol,
-                simulation.screen.checks,
-                wiretap.truth.rounds_with_server_noise,
-                all(each.keeps_the_sum for each in simulation.setup.defences),
-            )
-            knowledge.isolated = isolated_updates(knowledge, wiretap.truth, simulation.setup.plan.layout.values)
-            verdict = judge_view(knowledge, wiretap.truth, simulation.setup, game.play(knowledge), unread_in(view))
-            verdict = with_proofs_read(verdict, knowledge, wiretap.truth, simulation.setup)
-            attacks, pictures = _attack(simulation, knowledge, wiretap.truth, side)
-            scores = score_adversary(adversary, knowledge.view, wiretap.truth, side) if adversary else None
+            known = [judge.knowledge_of(coalition) for judge in judges]
+            verdict = joined([judge.verdict_on(each) for judge, each in zip(judges, known, strict=True)])
+            attacks, pictures = _attack(simulation, known[-1], wiretap.truth, side)  # They are on gradients.
+            scores = score_adversary(adversary, known[-1].view, wiretap.truth, side) if adversary else None
             verdicts.append(replace(verdict, attacks=attacks, adversary=scores))
             if pictures:
                 recovered[number] = pictures
-    return ProbeReport(simulation.round, simulation.completed, verdicts, loaded, recovered, simulation.unverified)
+    return ProbeReport(
+        simulation.round, simulation.tally.completed, verdicts, scenario, recovered, simulation.unverified
+    )
 
 
-def _unread_in(simulation: Simulation, are_masks_public: bool, view: View) -> set[str] | None:
-    if not (roles := custom_roles_in(simulation)):
-        return None
-    kinds = unread_kinds(view.received, view.members, roles, simulation.setup, simulation.screen.checks)
-    if (
-        are_masks_public
-        and view.scheme
-        and sum(role_of(each) == "server" for each in view.members) < view.scheme.threshold
-    ):
-        kinds |= {type(each.message).__name__ for each in view.received if is_upload(each.message)}
-    return kinds
+class _Judge:
+    """This works out what a coalition learned from the sums of one query."""
+
+    def __init__(self, simulation: Simulation, tape: Tape, miss_chance: float) -> None:
+        self._tape, self._game = tape, SecrecyGame(tape, miss_chance)
+        self._planned = Ledger.planned({name: each.guarantee for name, each in simulation.ledger.accounts.items()})
+        self._custom_roles, self._are_masks_public = custom_roles_in(simulation), has_public_masks(simulation)
+
+    def knowledge_of(self, coalition: Coalition) -> Knowledge:
+        knowledge = Knowledge(self._tape.view(coalition.members, coalition.from_round), self._tape)
+        knowledge.isolated = isolated_updates(knowledge, self._tape.truth, self._tape.setup.plan.layout.values)
+        return knowledge
+
+    def verdict_on(self, knowledge: Knowledge) -> Verdict:
+        truth, setup, game = self._tape.truth, self._tape.setup, self._game.play(knowledge)
+        verdict = judge_view(knowledge, truth, setup, self._planned, game, self._unread_in(knowledge.view))
+        return with_proofs_read(verdict, knowledge, truth, setup)
+
+    def _unread_in(self, view: View) -> set[str] | None:
+        if not self._custom_roles:
+            return None
+        setup, checks = self._tape.setup, self._tape.parties.screen.checks
+        kinds = unread_kinds(view.received, view.members, self._custom_roles, setup, checks)
+        servers = sum(role_of(each) == "server" for each in view.members)
+        if self._are_masks_public and view.scheme and servers < view.scheme.threshold:
+            kinds |= {type(each.message).__name__ for each in view.received if is_upload(each.message)}
+        return kinds
 
 
 def _watch(simulation: Simulation) -> None:
     """The run is cut short rather than shortened, so that its noise is that of the full run."""
-    scenario, setup = simulation.scenario, simulation.setup
-    named = [max(fault.rounds or [fault.from_round or 1]) for fault in (*scenario.faults, *scenario.adversaries)]
+    scenario, setup = simulation.scenario, simulation.setups[-1]
+    named = [max(fault.rounds or [fault.from_round]) for fault in (*scenario.faults, *scenario.adversaries)]
     named += [coalition.from_round for coalition in scenario.coalitions]
     rounds = min(scenario.training.rounds, scenario.probe.rounds or max([_DEFAULT_ROUNDS, *named]))
     vectors = rounds * (setup.expected_cohort + 2) * (2 * len(setup.servers) + 4)
@@ -175,7 +190,7 @@ def _server_coalitions(count: int) -> list[Coalition]:
 
 def _with_colluding_clients(simulation: Simulation) -> list[Coalition]:
     """Where masks are agreed among clients, the parameter server is also tried with as many as epsilon allows for."""
-    masking = simulation.setup.plan.guarantee.masking
+    masking = simulation.setup.plan.guarantee.trust.masking
     colluders = list(map(client_name, range(masking.colluding_clients if masking else 0)))
     return [Coalition(members=[PARAMETER_SERVER, *colluders])] if colluders else []
 

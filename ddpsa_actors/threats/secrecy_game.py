@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints, Words
-from ddpsa_actors.learning.clipped_sums import Batch
-from ddpsa_actors.rounds.events import Outcome
+from ddpsa_actors.federation.events import Outcome
+from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.sharing.schemes import Scheme
-from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.elimination import Form, consequences, evaluate
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.rates import rate_at_least, rate_at_most
-from ddpsa_actors.threats.view import Truth
+from ddpsa_actors.threats.view import Tape, Truth
 
 # Further values would only repeat the game.
 _MOST_VALUES = 4
@@ -38,9 +37,9 @@ class Dealt(NamedTuple):
 
 
 class Dealer:
-    def __init__(self, simulation: Simulation, truth: Truth, worlds: Ints) -> None:
+    def __init__(self, tape: Tape, worlds: Ints) -> None:
         """`worlds` has a 0 or a 1 for each trial."""
-        self._setup, self._executor, self._truth, self._worlds = simulation.setup, simulation.executor, truth, worlds
+        self._setup, self._executor, self._truth, self._worlds = tape.setup, tape.parties.executor, tape.truth, worlds
         self._length = min(_MOST_VALUES, self._setup.plan.length)
 
     def deal(self, round: int, players: tuple[str, ...]) -> Dealt:
@@ -73,9 +72,9 @@ class Dealer:
                 server: np.array(list(map(scheme.expand, shares))).reshape(secrets.shape)
                 for server, shares in enumerate(together)
             }
-        with self._executor.acting_for(clients) as steps:
+        with self._executor.acting_for(clients) as stages:
             by_trial = [
-                steps.share(encoded, scheme, Batch(clients, trial, self._setup.first_weights, None))
+                stages.steps.share(encoded, scheme, Batch(clients, trial, self._setup.first_weights, None))
                 for trial, encoded in enumerate(secrets, start=1)
             ]
         return {
@@ -200,12 +199,12 @@ class GameResult:
 
 
 class SecrecyGame:
-    def __init__(self, simulation: Simulation, truth: Truth, miss_chance: float) -> None:
-        self._truth, self._miss_chance = truth, miss_chance
-        self._trials = simulation.scenario.probe.trials
+    def __init__(self, tape: Tape, miss_chance: float) -> None:
+        self._truth, self._miss_chance = tape.truth, miss_chance
+        self._trials = tape.setup.scenario.probe.trials
         # The first half trains the guesser and the second scores it.
-        self._worlds = simulation.streams.generator("secrecy-game").integers(2, size=2 * self._trials)
-        dealer, worlds = Dealer(simulation, truth, self._worlds), self._worlds
+        self._worlds = tape.setup.streams.generator("secrecy-game").integers(2, size=2 * self._trials)
+        dealer, worlds = Dealer(tape, self._worlds), self._worlds
         self._guesser = lru_cache(maxsize=4)(lambda round, players: Guesser(dealer.deal(round, players), worlds))
 
     def play(self, knowledge: Knowledge) -> GameResult | None:

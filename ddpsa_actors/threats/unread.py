@@ -4,12 +4,11 @@ from collections.abc import Collection, Container, Iterable
 
 import numpy as np
 
-from ddpsa_actors.learning.clipped_sums import Batch
-from ddpsa_actors.rounds.client import ClientSteps
-from ddpsa_actors.rounds.executor import BatchExecutor
-from ddpsa_actors.rounds.isolation import Contexts
-from ddpsa_actors.rounds.messages import CarriesVector, CheckedMessage, MessageChecks, further_fields, route_of
-from ddpsa_actors.rounds.setup import Setup
+from ddpsa_actors.federation.executor import Executor
+from ddpsa_actors.federation.messages import CarriesVector, CheckedMessage, MessageChecks, further_fields, route_of
+from ddpsa_actors.federation.private_sum import ClientSteps
+from ddpsa_actors.federation.setup import Contexts, Setup
+from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.streams import Key, SecretStreams
 from ddpsa_actors.scenario.modes import names_a_class
@@ -41,7 +40,7 @@ def unread_kinds(
             is_read &= is_on_route and checks.is_well_formed(message)
         if isinstance(message, CarriesVector):
             first = vectors.setdefault((sender, recipient, message.round, route_of(message)), message)
-            has_extras = not setup.defences and (message.tags is not None or message.digest is not None)
+            has_extras = not setup.protocol.defences and (message.tags is not None or message.digest is not None)
             is_read &= first is message and not has_extras
         if not is_read:
             kinds.add(type(message).__name__)
@@ -56,7 +55,7 @@ def has_public_masks(simulation: Simulation) -> bool:
     batch, found = Batch([0], 1, setup.first_weights, setup.plan.first_bounds()), []
     for key in (b"one", b"another", b"a third", b"a fourth"):  # On a narrow ring, two may be equal by chance.
         contexts = Contexts(setup, SecretStreams(simulation.scenario.seed, Key(key)))
-        with learner.torch_scope(key[-1]), BatchExecutor(kind, setup, contexts, learner).acting_for([0]) as steps:
-            shares = steps.share(np.zeros((1, setup.plan.length), np.uint64), scheme, batch)
+        with learner.torch_scope(key[-1]), Executor(kind, setup, contexts, learner).acting_for([0]) as stages:
+            shares = stages.steps.share(np.zeros((1, setup.plan.length), np.uint64), scheme, batch)
         found.append([scheme.expand(of_server[0]) for of_server in shares])
     return any((np.array(of_server) == of_server[0]).all() for of_server in zip(*found, strict=True))

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
+from ddpsa_actors.federation.messages import CarriesVector, GlobalModel
+from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.privacy.cheating import Cheating
 from ddpsa_actors.privacy.guarantee import Insiders
-from ddpsa_actors.rounds.messages import CarriesVector, GlobalModel
-from ddpsa_actors.rounds.setup import Setup
+from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.runtime.messages import arrays_in
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.sharing.encoding import Lattice
@@ -24,6 +25,7 @@ from ddpsa_actors.threats.view import ClientRound, Truth, View
 # A reconstruction counts when its error is this small beside the truth.
 _CLOSE = 0.5
 _TELLING_BITS = 40
+_FROM_LEAST_TO_MOST = "nothing", "aggregate", "updates", "unknown"
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,32 @@ class VerdictWithProofs(Verdict):
     """How many of the outsiders' norm proofs the coalition saw checked. One that leaks is among the `flaws`."""
 
 
+def joined(verdicts: list[Verdict]) -> Verdict:
+    """Returns the verdict on a whole run from those on each of its queries, of which training is the last."""
+    if len(verdicts) == 1:
+        return verdicts[0]
+    lists: dict[str, Any] = {
+        name: sorted({item for each in verdicts for item in getattr(each, name)}, key=key)
+        for name, key in (("exposed_clients", index_of), ("how", None), ("flaws", None), ("unread", None))
+    }
+    epsilons: list[Any] = [each.epsilon for each in verdicts]
+    return replace(
+        verdicts[-1],
+        learns=max((each.learns for each in verdicts), key=_FROM_LEAST_TO_MOST.index),
+        updates_reconstructed=sum(each.updates_reconstructed for each in verdicts),
+        largest_error=max((each.largest_error for each in verdicts if each.largest_error is not None), default=None),
+        epsilon=None if None in epsilons else max(epsilons),
+        game=max(filter(None, (each.game for each in verdicts)), key=lambda game: game.advantage, default=None),
+        **lists,
+    )
+
+
 def with_proofs_read(verdict: Verdict, knowledge: Knowledge, truth: Truth, setup: Setup) -> Verdict:
     """Adds what the servers' checks of the norm proofs show. A proof without fresh masks shows sums of an update."""
     if not (setup.plan.norm_bound and setup.servers):
         return verdict
-    found = [proof_leaks(knowledge, truth, each) for each in setup.defences]
-    if leaking := {client for _, clients in found for client in clients}:
+    opened, leaking = proof_leaks(knowledge, truth)
+    if leaking:
         verdict = replace(
             verdict,
             learns="updates",
@@ -71,11 +93,11 @@ def with_proofs_read(verdict: Verdict, knowledge: Knowledge, truth: Truth, setup
             flaws=sorted({*verdict.flaws, "unmasked proofs"}),
             epsilon=None,
         )
-    return VerdictWithProofs(**vars(verdict), proofs_opened=sum(count for count, _ in found))
+    return VerdictWithProofs(**vars(verdict), proofs_opened=opened)
 
 
 def judge_view(
-    knowledge: Knowledge, truth: Truth, setup: Setup, game: GameResult | None, unread: set[str] | None
+    knowledge: Knowledge, truth: Truth, setup: Setup, planned: Ledger, game: GameResult | None, unread: set[str] | None
 ) -> Verdict:
     """`unread` has the kinds of message that are known to be unreadable, or is None if all parties are built-in."""
     view = knowledge.view
@@ -119,7 +141,7 @@ def judge_view(
         updates_reconstructed=len(errors),
         largest_error=max(errors.values(), default=None),
         flaws=sorted(flaws | _open_doors(view.members, setup)),
-        epsilon=None if unread else _epsilon_against(view.members, has_opened_updates, exposed, setup),
+        epsilon=None if unread else _epsilon_against(view.members, has_opened_updates, exposed, planned),
         game=None if unread else game,  # It is played on the shares alone.
         unread=sorted(unread or ()),
     )
@@ -194,15 +216,19 @@ def _open_doors(members: tuple[str, ...], setup: Setup) -> set[str]:
     guarantee, servers = setup.plan.guarantee, sum(role_of(name) == "server" for name in members)
     cheating = guarantee.cheating
     is_cheating = cheating is not None and PARAMETER_SERVER in cheating.colluders and PARAMETER_SERVER in members
-    has_room = cheating and servers < guarantee.threshold and cheating.could_open_two_sums(guarantee.threshold, servers)
+    has_room = (
+        cheating
+        and servers < guarantee.trust.threshold
+        and cheating.could_open_two_sums(guarantee.trust.threshold, servers)
+    )
     return {"room for two sums"} if is_cheating and has_room else set()
 
 
 def _epsilon_against(
-    members: tuple[str, ...], has_opened_updates: bool, exposed: set[str], setup: Setup
+    members: tuple[str, ...], has_opened_updates: bool, exposed: set[str], planned: Ledger
 ) -> float | None:
     """A guarantee covers rounds that were not watched too, so what the members could open counts as well."""
-    guarantee, cheating = setup.plan.guarantee, setup.plan.guarantee.cheating or Cheating()
+    cheating = planned.training.guarantee.cheating or Cheating()
     roles = [role_of(name) for name in {*members, *cheating.colluders}]
     insiders = Insiders(roles.count("server"), PARAMETER_SERVER in roles, roles.count("client"), has_opened_updates)
-    return None if exposed & cheating.clients else guarantee.epsilon_against(insiders, guarantee.most_rounds)
+    return None if exposed & cheating.clients else planned.epsilon_against(insiders)

@@ -7,15 +7,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints, Words
-from ddpsa_actors.learning.data.dataset import Records
-from ddpsa_actors.rounds.events import Outcome, Secrets, ServerNoise, Update
-from ddpsa_actors.rounds.messages import GlobalModel
+from ddpsa_actors.federation.events import Outcome, Secrets, ServerNoise, Update
+from ddpsa_actors.federation.messages import GlobalModel
+from ddpsa_actors.federation.setup import Setup
+from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import index_of, role_of
 from ddpsa_actors.sharing.encoding import Encoding
 from ddpsa_actors.sharing.schemes import Scheme
-from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.simulation.parties import Parties
 
 ClientRound = tuple[str, int]
 M = TypeVar("M", bound=Message)
@@ -90,56 +91,81 @@ class Truth:
         return min(own, key=lambda update: float(np.abs(update - guess).max()), default=None)
 
 
-class Wiretap(Observer):
-    """A wiretap keeps every message of a run, so that any coalition's view can be cut from it afterwards."""
+@dataclass
+class Tape:
+    """This is all that happened in the sums of one query."""
 
-    def __init__(self) -> None:
-        self.truth = Truth({}, {}, {})
-        self._delivered: list[Envelope] = []
-        self._sent: list[Envelope] = []
-        self._secrets: dict[tuple[str, int], Any] = {}
+    setup: Setup
+    parties: Parties
+    dataset: Dataset
+    truth: Truth = field(default_factory=lambda: Truth({}, {}, {}))
+    delivered: list[Envelope] = field(default_factory=list)
+    sent: list[Envelope] = field(default_factory=list)
+    secrets: dict[tuple[str, int], Any] = field(default_factory=dict)
 
-    def started(self, simulation: Any) -> None:
-        """Takes hold of the simulation, for what is public and for the members' own records."""
-        self._simulation: Simulation = simulation
+    def view(self, members: Iterable[str], from_round: int) -> View:
+        """A coalition that is there from round 1 also sees the sums before training."""
+        inside, setup, truth = dict.fromkeys(members), self.setup, self.truth
+        first = setup.schedule.first if from_round == 1 else from_round
+        rows = {name: self.dataset.rows_of(index_of(name)) for name in inside if role_of(name) == "client"}
 
-    def sent(self, envelope: Envelope) -> None:
-        """Keeps the message as its sender has it."""
-        self._sent.append(envelope)
+        def own(table: dict[tuple[str, int], Any]) -> dict[tuple[str, int], Any]:
+            return {key: each for key, each in table.items() if key[0] in inside and key[1] >= first}
 
-    def delivered(self, envelope: Envelope) -> None:
-        """Keeps the message as its recipient has it."""
-        self._delivered.append(envelope)
-
-    def measured(self, actor: str, reading: object) -> None:
-        """Keeps each update, noise share and outcome in `self.truth`, against which guesses are scored."""
-        if isinstance(reading, Update):
-            self.truth.noisy[actor, reading.round] = reading.noisy.copy()
-            self.truth.exact[actor, reading.round] = reading.exact.copy()
-        elif isinstance(reading, Outcome):
-            self.truth.outcomes[reading.round] = reading
-        elif isinstance(reading, ServerNoise):
-            self.truth.server_noise[actor, reading.round] = reading.encoded
-        elif isinstance(reading, Secrets):
-            self._secrets[actor, reading.round] = reading.content
-
-    def view(self, members: Iterable[str], from_round: int = 1) -> View:
-        """Returns the `View` of the coalition with these members, from that round on."""
-        inside, setup = dict.fromkeys(members), self._simulation.setup
-        dataset = self._simulation.learning.problem.dataset
-        rows = {name: dataset.rows_of(index_of(name)) for name in inside if role_of(name) == "client"}
         return View(
             tuple(inside),
-            from_round,
-            [each for each in self._delivered if each.recipient in inside and each.message.round >= from_round],
-            [each for each in self._sent if each.sender in inside and each.message.round >= from_round],
-            {key: update for key, update in self.truth.noisy.items() if key[0] in inside and key[1] >= from_round},
-            {name: Records(*(array[own].copy() for array in dataset.train)) for name, own in rows.items()},
+            first,
+            [each for each in self.delivered if each.recipient in inside and each.message.round >= first],
+            [each for each in self.sent if each.sender in inside and each.message.round >= first],
+            own(truth.noisy),
+            {name: Records(*(array[each].copy() for array in self.dataset.train)) for name, each in rows.items()},
             setup.scheme,
             setup.encoding,
             setup.record_counts,
             setup.first_weights,
-            {round + 1: each.bounds for round, each in self.truth.outcomes.items()} if setup.plan.lattice else {},
-            {key: noise for key, noise in self.truth.server_noise.items() if key[0] in inside and key[1] >= from_round},
-            {key: each for key, each in self._secrets.items() if key[0] in inside and key[1] >= from_round},
+            {round + 1: each.bounds for round, each in truth.outcomes.items()} if setup.plan.lattice else {},
+            own(truth.server_noise),
+            own(self.secrets),
         )
+
+
+class Wiretap(Observer):
+    """A wiretap keeps every message of a run, so that any coalition's view can be cut from it afterwards."""
+
+    _sees_every_sum = True
+
+    def __init__(self) -> None:
+        self.tapes: list[Tape] = []
+
+    @property
+    def truth(self) -> Truth:
+        """Returns each update, noise share and outcome of training, against which guesses are scored."""
+        return self.tapes[-1].truth
+
+    def started(self, simulation: Any) -> None:
+        """Takes hold of what is public, and of the records for the members' own views."""
+        self.tapes.append(Tape(simulation.setup, simulation.parties, simulation.learning.problem.dataset))
+
+    def sent(self, envelope: Envelope) -> None:
+        """Keeps the message as its sender has it."""
+        self.tapes[-1].sent.append(envelope)
+
+    def delivered(self, envelope: Envelope) -> None:
+        """Keeps the message as its recipient has it."""
+        self.tapes[-1].delivered.append(envelope)
+
+    def measured(self, actor: str, event: object) -> None:
+        """Keeps each update, noise share and outcome in `self.truth`."""
+        if isinstance(event, Update):
+            self.truth.noisy[actor, event.round] = event.noisy.copy()
+            self.truth.exact[actor, event.round] = event.exact.copy()
+        elif isinstance(event, Outcome):
+            self.truth.outcomes[event.round] = event
+        elif isinstance(event, ServerNoise):
+            self.truth.server_noise[actor, event.round] = event.encoded
+        elif isinstance(event, Secrets):
+            self.tapes[-1].secrets[actor, event.round] = event.content
+
+    def view(self, members: Iterable[str], from_round: int = 1) -> View:
+        """Returns the `View` of training that the coalition with these members has, from that round on."""
+        return self.tapes[-1].view(members, from_round)

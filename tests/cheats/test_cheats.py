@@ -10,10 +10,11 @@ from support import GAUSSIAN, NO_NOISE, SCHEMES, UNPROTECTED, cheat, interrupt, 
 
 import ddpsa_actors
 from ddpsa_actors import InputError, budget, load_scenario
+from ddpsa_actors.actors import Cast, ParameterServer, Server, messages
 from ddpsa_actors.reports.text.cheat_rows import matrix_rows
 from ddpsa_actors.scenario.catalog import bundled
 from ddpsa_actors.studies import report, sweep
-from ddpsa_actors.testing import Cast, ParameterServer, Server, check, messages
+from ddpsa_actors.testing import check
 from ddpsa_actors.threats import probe
 
 PS = "parameter-server"
@@ -270,7 +271,7 @@ def test_the_probe_says_when_shamir_leaves_room_for_two_sums():
 def test_a_class_beside_the_scenario_is_layered_remembered_and_found_after_a_move():
     write(
         "in/mine.py",
-        "from ddpsa_actors.testing import Client\n"
+        "from ddpsa_actors.actors import Client\n"
         "class Lazy(Client):\n"
         "    remembers, uploads = (*Client.remembers, 'uploads'), 0\n"
         "    def upload(self, update):\n"

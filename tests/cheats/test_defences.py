@@ -12,9 +12,10 @@ from support import GAUSSIAN, NO_NOISE, SCHEMES, cheat, crash, interrupt, record
 
 import ddpsa_actors
 from ddpsa_actors import InputError, RunError
+from ddpsa_actors.actors import Cast, Client, ParameterServer, Server, messages
 from ddpsa_actors.protocols.multi_server.defences import LinearMac, MultiServerDefence
 from ddpsa_actors.sharing.mac import TAGS
-from ddpsa_actors.testing import Cast, Client, InvariantViolation, ParameterServer, Server, check, messages, scenarios
+from ddpsa_actors.testing import InvariantViolation, check, scenarios
 from ddpsa_actors.threats import probe
 
 VERIFY, SAME = {"defences.verify_sums": True}, {"defences.same_model": True}
@@ -48,7 +49,7 @@ def test_without_the_defence_the_same_change_is_released(keys):
 
 @pytest.mark.long
 def test_the_invariants_catch_a_check_that_lets_a_change_through(monkeypatch):
-    monkeypatch.setattr(LinearMac, "at_reconstruction", MultiServerDefence.at_reconstruction)
+    monkeypatch.setattr(LinearMac, "checked_sums", MultiServerDefence.checked_sums)
     (violation,) = check(small(VERIFY), cheats=True).violations
     assert violation.invariant == "exact-sum"
     with pytest.raises(InvariantViolation, match="exact-sum"):
@@ -107,7 +108,7 @@ def test_keys_are_fresh_and_tags_are_masked():
 
     class WantsTheKey(Server):
         def on_opening(self, opening):
-            self.setup.defences[0].key(self.setup.streams, opening.round)
+            self.setup.protocol.defences[0].at_opening(opening, opening, self.setup.streams)
 
     with pytest.raises(RunError, match="belongs to another party"):
         recorded(VERIFY, actors=Cast(server=WantsTheKey))
@@ -123,8 +124,9 @@ class AsksForAll(ParameterServer):
             message = replace(message, **self.change(message))
         super().send(recipient, message)
 
-    def request_sums(self, holdings):
-        super().request_sums(dict.fromkeys(holdings, frozenset(self.cohort)))
+    async def receive(self, sender, message):
+        is_report = isinstance(message, messages.Holdings)
+        await super().receive(sender, replace(message, clients=self.cohort) if is_report else message)
 
 
 @pytest.mark.parametrize(

@@ -22,13 +22,13 @@ from torch import nn
 
 import ddpsa_actors
 from ddpsa_actors import InputError, Interrupted, Observer, RunError
+from ddpsa_actors.actors import Cast, ClientSteps
+from ddpsa_actors.actors import Client as ProtocolClient
 from ddpsa_actors.cluster import remote_learner
 from ddpsa_actors.cluster.connection import version_here
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.studies import sweep
-from ddpsa_actors.testing import Cast, ClientSteps
-from ddpsa_actors.testing import Client as ProtocolClient
 
 pytestmark = [pytest.mark.long, pytest.mark.xdist_group("cluster")]
 
@@ -188,8 +188,8 @@ def test_a_run_that_waits_for_a_worker_can_be_stopped_and_resumed():
 
 def test_a_run_survives_a_killed_worker(cluster, scheduler, computed_here):
     class Saboteur(Observer):
-        def measured(self, actor, reading):
-            if actor == "client-0" and reading.round == 2:
+        def measured(self, actor, event):
+            if actor == "client-0" and event.round == 2:
                 kill_a_worker(cluster)
 
     scenario = small(CLIENT_LEVEL | {"training.rounds": 4})

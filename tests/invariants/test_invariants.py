@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from support import GAUSSIAN, SCHEMES, small
 
 from ddpsa_actors import load_scenario
+from ddpsa_actors.actors import Cast
 from ddpsa_actors.privacy import stages
 from ddpsa_actors.privacy.ledger import Ledger
-from ddpsa_actors.testing import INVARIANTS, Cast, Invariant, InvariantViolation, assert_invariants, check, scenarios
+from ddpsa_actors.testing import INVARIANTS, Invariant, InvariantViolation, assert_invariants, check, scenarios
 
 
 @settings(max_examples=300)

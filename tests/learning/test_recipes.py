@@ -16,12 +16,13 @@ from torch.nn.utils import parameters_to_vector
 
 import ddpsa_actors
 from ddpsa_actors import InputError, load_scenario
-from ddpsa_actors.learning.clipped_sums import Batch
+from ddpsa_actors.actors import Cast, Client, ClientSteps
+from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.grid import load_grid
 from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.testing import Cast, Client, ClientSteps, check
+from ddpsa_actors.testing import check
 from ddpsa_actors.threats import audit
 
 ALL = {"data.split": [1, 0, 0], "sharing.scheme": "none"}

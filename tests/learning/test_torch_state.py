@@ -17,7 +17,7 @@ from torch import nn
 
 import ddpsa_actors
 from ddpsa_actors import Observer, RunError
-from ddpsa_actors.testing import Cast, ParameterServer
+from ddpsa_actors.actors import Cast, ParameterServer
 from ddpsa_actors.threats import audit, probe
 
 MLP = {"model.kind": "mlp", "model.hidden": [64, 64], "training.optimizer": "sgd", "training.learning_rate": 0.1}

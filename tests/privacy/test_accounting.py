@@ -20,12 +20,13 @@ from support import GAUSSIAN, SCHEMES, crash, delay, small, with_gradients
 
 import ddpsa_actors
 from ddpsa_actors import budget, load_scenario
+from ddpsa_actors.actors import Cast
 from ddpsa_actors.privacy.accounting import ORDERS, after_sampling
 from ddpsa_actors.privacy.cohorts import Cohorts
-from ddpsa_actors.privacy.ledger import rounded_up
 from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
+from ddpsa_actors.privacy.statement import rounded_up
 from ddpsa_actors.studies import report
-from ddpsa_actors.testing import Cast, troubled
+from ddpsa_actors.testing import troubled
 from ddpsa_actors.threats import probe
 
 
@@ -302,16 +303,11 @@ def test_with_a_users_class_every_epsilon_is_an_unverified_claim(ddpsa):
 
 
 def test_sampled_skellam_noise_needs_little_more_than_gaussian_noise():
-    gaussian, tight, generic = (
+    gaussian, skellam = (
         ddpsa_actors.budget("dp-sgd", overrides=keys).noise_multiplier
-        for keys in (
-            {},
-            {"privacy.mechanism": "skellam"},
-            {"privacy.mechanism": "skellam", "privacy.amplification": "generic"},
-        )
+        for keys in ({}, {"privacy.mechanism": "skellam"})
     )
-    assert gaussian < tight < 1.15 * gaussian
-    assert generic == pytest.approx(30.6, abs=0.05)
+    assert gaussian < skellam < 1.15 * gaussian
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.2, 0.9])

@@ -13,9 +13,10 @@ from support import GAUSSIAN, NO_NOISE, SCHEMES, UNPROTECTED, Dot, Recording, do
 
 import ddpsa_actors
 from ddpsa_actors import InputError, Observer, budget
+from ddpsa_actors.actors import messages
 from ddpsa_actors.privacy.accounting import ORDERS, after_sampling
 from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
-from ddpsa_actors.testing import InvariantViolation, assert_invariants, messages
+from ddpsa_actors.testing import InvariantViolation, assert_invariants
 from ddpsa_actors.threats import probe
 
 SKELLAM = GAUSSIAN | {"privacy.mechanism": "skellam"}
@@ -91,7 +92,7 @@ def test_one_unit_moves_the_whole_numbers_by_no_more_than_the_noise_is_scaled_to
     for sign, world in ((1, gradients), (-1, without)):
         setup, run = setup_of(keys, world, [0, 0, 0, 0, 1, 2])
         update = run.updates["client-0", 1]
-        moved = moved + sign * (np.rint(setup.encoding.to_units(update.noisy)) - update.noise_in_steps)
+        moved = moved + sign * (np.rint(setup.encoding.to_units(update.noisy)) - update.integer_noise)
     scale = setup.plan.scales(np.ones(1))[0] * setup.encoding.resolutions[0]
     assert np.linalg.norm(moved, setup.plan.clipper.order) <= scale / run.result.privacy.noise_multiplier * (1 + 1e-4)
     assert scale >= setup.plan.guarantee.mechanism.least_steps * (1 - 1e-9)

@@ -9,11 +9,11 @@ from scipy import stats
 from support import GAUSSIAN, NO_NOISE, crash, with_gradients
 
 from ddpsa_actors import InputError
+from ddpsa_actors.actors import Cast, messages
 from ddpsa_actors.privacy.mechanisms.gaussian import Gaussian
 from ddpsa_actors.privacy.mechanisms.laplace import Laplace
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.runtime.streams import Streams
-from ddpsa_actors.testing import Cast, messages
 
 WIDTH = 3000
 

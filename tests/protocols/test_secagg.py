@@ -12,9 +12,11 @@ from support import GAUSSIAN, NO_NOISE, SMALL, cheat, crash, delay, interrupt, r
 
 from ddpsa_actors import InputError, budget, resume, run
 from ddpsa_actors.actors import Cast, Client, ParameterServer
-from ddpsa_actors.protocols.secagg import messages
+from ddpsa_actors.protocols.secagg import messages, protocol
+from ddpsa_actors.protocols.secagg.client import MasksItsUpdate
 from ddpsa_actors.protocols.secagg.graph import RingGraph
 from ddpsa_actors.protocols.secagg.primitives import with_masks
+from ddpsa_actors.protocols.secagg.protocol import masks_to_undo
 from ddpsa_actors.studies import report, sweep
 from ddpsa_actors.testing import InvariantViolation, assert_invariants, check, federations, troubled
 from ddpsa_actors.threats import audit, probe
@@ -223,33 +225,36 @@ def test_generated_schedules_find_no_wrong_sum(scenario):
     assert_invariants(scenario)
 
 
-class RevealsBoth(Client):
-    def reveal_shares(self, request):
-        super().reveal_shares(replace(request, included=request.included + request.dropped))
+def reveals_both(patch):
+    reveal = MasksItsUpdate.reveal_shares
+    patch(
+        MasksItsUpdate,
+        "reveal_shares",
+        lambda self, client, asked: reveal(self, client, replace(asked, included=asked.included + asked.dropped)),
+    )
 
 
-class ReusesKeys(Client):
-    def advertise_keys(self, request):
-        super().advertise_keys(replace(request, round=1))
-        self.outbox[-1] = PS, replace(self.outbox[-1][1], round=request.round)
+def reuses_keys(patch):
+    def advertise_old_keys(self, client, request):
+        advertise(self, client, replace(request, round=1))
+        client.outbox[-1] = PS, replace(client.outbox[-1][1], round=request.round)
+
+    advertise = MasksItsUpdate.advertise_keys
+    patch(MasksItsUpdate, "advertise_keys", advertise_old_keys)
 
 
-class ForgetsTheDropped(ParameterServer):
-    def masks_to_undo(self, seeds, mask_keys):
-        return super().masks_to_undo(seeds, {})
+def forgets_the_dropped(patch):
+    patch(protocol, "masks_to_undo", lambda seeds, mask_keys, *public: masks_to_undo(seeds, {}, *public))
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("actors", "invariant"),
-    [
-        (Cast(RevealsBoth), "never-both-shares"),
-        (Cast(ReusesKeys), "fresh-randomness"),
-        (Cast(parameter_server=ForgetsTheDropped), "exact-sum"),
-    ],
+    ("flaw", "invariant"),
+    [(reveals_both, "never-both-shares"), (reuses_keys, "fresh-randomness"), (forgets_the_dropped, "exact-sum")],
 )
-def test_the_search_reaches_the_stages_in_which_these_go_wrong(actors, invariant):
-    (violation,) = check(small(RING | {"federation.clients": 6}), actors=actors).violations
+def test_the_search_reaches_the_stages_in_which_these_go_wrong(flaw, invariant, monkeypatch):
+    flaw(monkeypatch.setattr)
+    (violation,) = check(small(RING | {"federation.clients": 6})).violations
     assert violation.invariant == invariant
 
 
@@ -265,24 +270,23 @@ def test_a_client_refuses_to_reveal_both_shares():
         run(small(RING), actors=Cast(parameter_server=AsksForBoth))
 
 
-class WithoutSelfMask(Client):
-    def masked(self, encoded):
-        return with_masks(encoded, self.pairwise_masks(), self.setup.encoding.ring)
-
-
-class RemovesNoSelfMask(ParameterServer):
-    def masks_to_undo(self, seeds, mask_keys):
-        return super().masks_to_undo(seeds, mask_keys)[len(seeds) :]
+def has_no_self_masks(patch):
+    patch(
+        "ddpsa_actors.protocols.secagg.client.with_masks",
+        lambda encoded, masks, ring: with_masks(encoded, masks[1:], ring),
+    )
+    patch(protocol, "masks_to_undo", lambda seeds, *others: masks_to_undo(seeds, *others)[len(seeds) :])
 
 
 @pytest.mark.parametrize("keys", [{}, SKELLAM | {"sharing.bits": 16}], ids=["wide", "narrow"])
-def test_only_the_self_mask_hides_an_input_that_comes_late(keys):
+def test_only_the_self_mask_hides_an_input_that_comes_late(keys, monkeypatch):
     scenario = small(
         MLP | RING | keys | {"faults": [delay("client-4", [1], 3000, after_messages=2)], "probe.trials": 50}
     )
     (honest,) = probe(scenario, [[PS]]).coalitions
     assert (honest.learns, honest.exposed_clients, honest.flaws) == ("aggregate", [], [])
-    (control,) = probe(scenario, [[PS]], actors=Cast(WithoutSelfMask, parameter_server=RemovesNoSelfMask)).coalitions
+    has_no_self_masks(monkeypatch.setattr)
+    (control,) = probe(scenario, [[PS]]).coalitions
     assert control.exposed_clients == ["client-4"]
 
 

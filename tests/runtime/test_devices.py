@@ -9,8 +9,8 @@ from support import GAUSSIAN, SCHEMES, interrupt, recorded, small
 
 import ddpsa_actors
 from ddpsa_actors import InputError, Observer, budget
+from ddpsa_actors.actors import messages
 from ddpsa_actors.studies import report, sweep
-from ddpsa_actors.testing import messages
 
 PS = "parameter-server"
 LATENCY = 20

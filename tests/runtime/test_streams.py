@@ -27,19 +27,3 @@ def test_uniforms_are_uniform_and_never_0_or_1():
 def test_a_later_part_of_a_stream_is_that_part_of_the_whole(skip, count):
     whole = Streams(1).words("mask", [0, 7], 3, skip + count)
     assert np.array_equal(Streams(1).words("mask", [0, 7], 3, count, skip), whole[:, skip:])
-
-
-def test_memory_is_recycled_only_once_no_view_of_it_is_left():
-    first = Streams(1).words("mask", [0], 1, 2**20)
-    address, view, expected = first.ctypes.data, first[0, 5:9].view(np.int64)[1:], first[0, 6:9].copy()
-    del first
-    second = Streams(2).words("mask", [0], 1, 2**20)
-    assert second.ctypes.data != address
-    assert np.array_equal(view.view(np.uint64), expected)
-    del view
-    assert Streams(3).words("mask", [0], 1, 2**20).ctypes.data == address
-
-
-def test_sampled_cohorts_of_many_sizes_recycle_the_same_memory():
-    addresses = {Streams(1).words("mask", range(clients), 1, 4001).ctypes.data for clients in range(140, 260, 3)}
-    assert len(addresses) == 1

@@ -8,8 +8,9 @@ import pytest
 from support import SMALL
 
 from ddpsa_actors import InputError, load_scenario, run
+from ddpsa_actors.scenario.draft import merged
 from ddpsa_actors.scenario.ignored_keys import without
-from ddpsa_actors.scenario.loading import merged, nested
+from ddpsa_actors.scenario.loading import nested
 
 CHOICES = {
     "clipping.method": ["median", "static", "private-quantile", "normalize", "none"],

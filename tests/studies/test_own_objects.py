@@ -9,7 +9,7 @@ from torch import nn
 
 import ddpsa_actors
 from ddpsa_actors import InputError, studies, testing, threats
-from ddpsa_actors.testing import Cast, Client
+from ddpsa_actors.actors import Cast, Client
 
 SCENARIO = SMALL | {"data": {"target": "y", "task": "classification"}}
 

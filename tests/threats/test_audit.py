@@ -20,10 +20,10 @@ from support import GAUSSIAN, NO_NOISE, SCHEMES, small
 from torch import nn
 
 from ddpsa_actors import InputError, RunError, load_scenario
+from ddpsa_actors.actors import Cast, Client, ClientSteps, ParameterServer, Server, messages
 from ddpsa_actors.scenario.modes import CLIPPING_RULES, MECHANISMS, OWN_BOUNDS
 from ddpsa_actors.scenario.tables import Privacy
 from ddpsa_actors.studies import report
-from ddpsa_actors.testing import Cast, Client, ClientSteps, ParameterServer, Server, messages
 from ddpsa_actors.threats import audit
 from ddpsa_actors.threats.rates import rate_at_least, rate_at_most
 
@@ -224,7 +224,7 @@ class ReportsNoiseThatItDoesNotUse(ParameterServer):
     def release(self, total):
         before = self.weights
         super().release(total)
-        self.weights = self.setup.optimizer.step(
+        self.weights = self.setup.query.optimizer.step(
             before, total / self.setup.expected_units(self.included), self.optimizer
         )
 

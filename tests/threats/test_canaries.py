@@ -24,8 +24,10 @@ class HalfTheNoise(Client):
 
 
 class HalfTheCentralNoise(ParameterServer):
-    def _with_central_noise(self, total):
-        return (total + super()._with_central_noise(total)) / 2
+    def release(self, total):
+        super().release(
+            total - self.plan.with_central_noise(0 * total, self.bounds, self.setup.streams, self.round) / 2
+        )
 
 
 def gaussian_game(seed, canaries, mu):

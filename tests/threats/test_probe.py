@@ -9,8 +9,8 @@ from support import SCHEMES, crash, small
 
 import ddpsa_actors
 from ddpsa_actors import InputError, RunError
+from ddpsa_actors.actors import Cast, Server, messages
 from ddpsa_actors.sharing.schemes import Additive, Shamir
-from ddpsa_actors.testing import Cast, Server, messages
 from ddpsa_actors.threats import Adversary, Wiretap, probe
 
 PS = "parameter-server"

@@ -19,7 +19,7 @@ from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.names import client_name
 
 _TRIED = 8
-_LEAST_BYTES_TO_MOVE = 512
+_LEAST_BYTES_TO_MOVE, _PARTS_MOVED = 512, 16
 """Smaller records are copied faster than they are moved one by one."""
 
 
@@ -155,14 +155,11 @@ def _inputs_of(source: SourceRecords, features: Features, how: Preparation) -> C
 
 def _sorted_in_place(x: Array, order: Ints) -> Callable[[Ints], Array]:
     """Puts the rows in this order without a second copy of them. What it returns takes any run of `order`."""
-    if x[:1].nbytes < _LEAST_BYTES_TO_MOVE:
+    if x[:1].nbytes < _LEAST_BYTES_TO_MOVE or not x.flags.c_contiguous:
         return x.__getitem__
-    places, sources = np.argsort(order), order.tolist()
-    for first in range(len(x)):
-        row, lifted = first, x[first].copy() if sources[first] != first else None
-        while sources[row] != row:  # It follows one cycle of the permutation.
-            source, sources[row] = sources[row], row
-            x[row], row = lifted if source == first else x[source], source
+    values, places = x.reshape(len(x), -1), np.argsort(order)
+    for part in np.array_split(values, _PARTS_MOVED, axis=1):
+        part[:] = part[order]
     return lambda rows: x[places[rows[0]] :][: len(rows)] if len(rows) else x[:0]
 
 

@@ -74,13 +74,13 @@ def hooked_pass(
         if tap.requires_grad:
             calls[layer.module].append(_Call(inputs.detach(), inputs._version, get_gradient_edge(tap)))
 
-    def stand_ins(vectoriser: Vectoriser | None) -> dict[nn.Module, Forward]:
+    def replacements(vectoriser: Vectoriser | None) -> dict[nn.Module, Forward]:
         return {each.module: partial(each.rule.call, each, vectoriser, partial(note, each)) for each in layers}
 
     copies: dict[Tensor, Tensor] = {
         each: each.detach().expand(len(y), *each.shape).requires_grad_() for each in others.values()
     }
-    with model.all_at_once(x, y, draws, stand_ins, copies) as (_, losses):
+    with model.all_at_once(x, y, draws, replacements, copies) as (_, losses):
         if not losses.requires_grad:
             return Pass(losses, [], {}, [])
         wanted: list[Any] = [*copies.values()]

@@ -130,7 +130,7 @@ def _detached(layer: Convolution | nn.LayerNorm | nn.GroupNorm) -> tuple[Tensor,
 
 def _linear_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     outputs = functional.linear(inputs, layer.weight.detach())
-    # A stand-in for the bias gives the outputs their graph node without a further pass over them.
+    # A placeholder for the bias gives the outputs their graph node without a further pass over them.
     return outputs if layer.bias is None else outputs.add_(layer.bias.detach().requires_grad_())
 
 

@@ -116,8 +116,8 @@ def _count_activations(model: IsolatedModel, x: Inputs) -> int:
         return outputs
 
     layers = [each for each in model.module.modules() if not isinstance(each, torch.jit.ScriptModule)]
-    stand_ins: dict[nn.Module, Forward] = {each: partial(counting, each.forward) for each in layers}
-    with torch.no_grad(), model.all_at_once(x, None, Draws.of(x), lambda vectoriser: stand_ins):
+    replacements: dict[nn.Module, Forward] = {each: partial(counting, each.forward) for each in layers}
+    with torch.no_grad(), model.all_at_once(x, None, Draws.of(x), lambda vectoriser: replacements):
         return sum(counts)
 
 

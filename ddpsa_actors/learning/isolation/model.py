@@ -32,7 +32,7 @@ from ddpsa_actors.learning.torch_settings import random_state, seed_torch
 _NOT_THE_USERS = {Path(torch.__file__).parent, Path(__file__).parents[2]}
 
 Forward = Callable[..., Any]
-StandIns = Callable[[Vectoriser | None], Mapping[nn.Module, Forward]]
+Replacements = Callable[[Vectoriser | None], Mapping[nn.Module, Forward]]
 """It gives some layers another `forward` for one pass, which is vectorised unless it gets None."""
 
 
@@ -106,7 +106,7 @@ class IsolatedModel:
         x: Inputs,
         y: Tensor | None,
         draws: Draws,
-        stand_ins: StandIns = lambda vectoriser: {},
+        replacements: Replacements = lambda vectoriser: {},
         own_copies: Mapping[Tensor, Tensor] | None = None,
     ) -> Iterator[Answers]:
         """Yields the answers, to be differentiated inside the block. It raises `NeedsLoop` if either step fails.
@@ -114,7 +114,7 @@ class IsolatedModel:
         `own_copies` has [records, ...] copies of some parameters, whose gradients are then each record's own.
         """
         if self.takes_batches(x) and not own_copies:
-            with _standing_in(stand_ins(None)):
+            with _replacing(replacements(None)):
                 self._given = x.clone() if self._writes_in_place else x
                 outputs, self._given = self.module(self._given), None
             with self._seeded(draws, x.device) if self._has_users_loss else nullcontext():
@@ -126,7 +126,7 @@ class IsolatedModel:
         try:
             with snapshot.restored_afterwards():
                 with self._seeded(draws, x.device):
-                    found = self._with_losses(self._vectorised(x, draws, stand_ins, own_copies or {}), y)
+                    found = self._with_losses(self._vectorised(x, draws, replacements, own_copies or {}), y)
                 yield found
         except (MemoryError, torch.OutOfMemoryError, NeedsLoop):
             raise
@@ -152,7 +152,9 @@ class IsolatedModel:
             yield
         self.has_drawn_by_place |= generators.has_own or not torch.equal(before, random_state(device))
 
-    def _vectorised(self, x: Inputs, draws: Draws, stand_ins: StandIns, own_copies: Mapping[Tensor, Tensor]) -> Any:
+    def _vectorised(
+        self, x: Inputs, draws: Draws, replacements: Replacements, own_copies: Mapping[Tensor, Tensor]
+    ) -> Any:
         vectoriser = Vectoriser(len(x), draws, self._snapshot.skipped, self._is_exported)
         vectoriser.looks_for_handlers = not self._has_vectorised
         numbers = {id(parameter): number for number, parameter in enumerate(own_copies)}
@@ -164,7 +166,7 @@ class IsolatedModel:
             return self.module(record)
 
         self._given = x[:, None].clone()
-        with _standing_in(stand_ins(vectoriser)), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        with _replacing(replacements(vectoriser)), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             outputs = vectoriser(of_one, self._given, list(own_copies.values()))
         self._has_vectorised = True
         if outputs is None or not self._has_rows([each[1:] for each in _shapes_in(outputs)]):
@@ -254,7 +256,7 @@ def _detached(leaf: object) -> object:
 
 
 @contextmanager
-def _standing_in(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
+def _replacing(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
     patched = {layer: vars(layer)["forward"] for layer in forwards if "forward" in vars(layer)}
     for layer, forward in forwards.items():
         vars(layer)["forward"] = forward

@@ -96,8 +96,8 @@ class Vectoriser(TorchFunctionMode):
             if self.looks_for_handlers:
                 self._require_no_handler()
             self._guard.require_no_write(func, args, kwargs or {})
-            if stand_in := _STAND_INS.get(func):
-                return stand_in(self, func, *args, **(kwargs or {}))
+            if replacement := _REPLACEMENTS.get(func):
+                return replacement(self, func, *args, **(kwargs or {}))
             return func(*args, **kwargs) if kwargs else func(*args)
         except Exception as error:
             if not isinstance(error, AttributeError | TypeError):  # Python itself tries one form after another.
@@ -230,7 +230,7 @@ class Vectoriser(TorchFunctionMode):
         return func(*arguments, **options)
 
 
-_STAND_INS: dict[Any, Callable[..., Any]] = {
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.linear: Vectoriser._linear,
     torch.addmm: Vectoriser._addmm,
     functional.layer_norm: Vectoriser._layer_norm,

@@ -61,7 +61,7 @@ class Skellam(Mechanism):
     most_steps = math.sqrt(2e12)  # Above a mean of 1e12, the low bits of NumPy's Poisson fail.
 
     def on_ring_of(self, bits: int) -> "Skellam":
-        return Skellam(min(1024.0, 2 ** (bits / 2 - 3)), self._is_symmetric)
+        return Skellam(min(1024.0, 2 ** (bits / 2 - 3)))
 
     def draw_steps(self, request: NoiseRequest, scales: Floats, parts: int) -> Ints:
         means, shape = scales**2 / (2 * parts), (2, request.length)

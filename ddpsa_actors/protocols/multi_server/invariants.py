@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Words
+from ddpsa_actors.federation.events import Outcome, ServerNoise, Update
 from ddpsa_actors.invariants.invariant import Invariant, fingerprint, is_admissible
 from ddpsa_actors.invariants.privacy import ENOUGH_BITS, FreshRandomness
 from ddpsa_actors.invariants.sums import CountedOnce, MinimumRespected
 from ddpsa_actors.protocols.multi_server.messages import Holdings, Share, ShareSum, SumRequest
-from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
 from ddpsa_actors.runtime.messages import Envelope
 
 

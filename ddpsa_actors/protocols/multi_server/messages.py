@@ -1,11 +1,11 @@
 """The messages of the multi-server protocol, in the order of a round."""
 
 import operator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from ddpsa_actors.arrays import Floats, Words
-from ddpsa_actors.rounds.messages import (
+from ddpsa_actors.federation.messages import (
     BYTES_PER_CLIENT_ID,
     CarriesVector,
     MessageChecks,
@@ -37,7 +37,7 @@ class Opening(NamesClients):
         return is_time(self.due) and checks.are_clients(self.clients)
 
 
-@dataclass(frozen=True, slots=True, eq=False, init=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Share(CarriesVector):
     """A client sends a server one share of its noisy update: [length] ring elements, or the seed of them."""
 
@@ -45,23 +45,8 @@ class Share(CarriesVector):
 
     payload: Payload
 
-    def __init__(
-        self, round: int, payload: Payload, bits: int = 64, tags: Words | None = None, digest: bytes | None = None
-    ) -> None:
-        # Most messages are shares, and a frozen dataclass's own constructor takes three times as long.
-        _set_round(self, round)
-        _set_payload(self, payload)
-        _set_bits(self, bits)
-        _set_tags(self, tags)
-        _set_digest(self, digest)
-
     def _is_well_formed(self, checks: MessageChecks) -> bool:
         return checks.scheme is not None and checks.scheme.is_share(self.payload)
-
-
-_set_round, _set_payload, _set_bits, _set_tags, _set_digest = (
-    getattr(Share, each.name).__set__ for each in fields(Share)
-)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -11,7 +11,7 @@ PINE's leader is the last server, which gets the long share here as it does with
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, cast
@@ -19,15 +19,22 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from ddpsa_actors.arrays import Words
+from ddpsa_actors.federation.events import Caught, Prepared, Update
+from ddpsa_actors.federation.max_norm import MaxNorm
+from ddpsa_actors.federation.messages import (
+    BYTES_PER_CLIENT_ID,
+    CheckedMessage,
+    GlobalModel,
+    MessageChecks,
+    Route,
+    is_bytes,
+    size_of,
+)
+from ddpsa_actors.federation.private_sum import ParameterServer
 from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.protocols.multi_server.defences import MultiServerDefence
 from ddpsa_actors.protocols.multi_server.messages import Holdings, Opening, Share
-from ddpsa_actors.protocols.multi_server.parameter_server import MultiServerParameterServer
-from ddpsa_actors.protocols.multi_server.server import Server
-from ddpsa_actors.rounds.events import Caught, Prepared, Update
-from ddpsa_actors.rounds.max_norm import MaxNorm
-from ddpsa_actors.rounds.messages import BYTES_PER_CLIENT_ID, CheckedMessage, MessageChecks, Route, is_bytes, size_of
-from ddpsa_actors.rounds.setup import Setup
-from ddpsa_actors.runtime.messages import Envelope, Message, Outbox
+from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
 from ddpsa_actors.sharing import goldilocks, pine
@@ -87,94 +94,19 @@ class Queries(CheckedMessage):
         return type(self.answers) is dict and checks.are_clients(tuple(self.answers))
 
 
-class ChecksProofs(Server):
-    remembers: ClassVar[tuple[str, ...]] = ("proofs", "verify_key", "answers", "own_seeds")
-
-    def begin(self, round: int) -> None:
-        super().begin(round)
-        self.proofs: dict[str, bytes] = {}
-        self.verify_key = b""
-        self.answers: dict[str, dict[str, bytes]] = {}
-        """Each server's answers by client, this one's included."""
-        self.own_seeds: dict[str, bytes] = {}
-
-    async def receive(self, sender: str, message: Message) -> None:
-        if not isinstance(message, Queries) or message.round < self.round:
-            await super().receive(sender, message)
-            return
-        if message.round > self.round:  # They may overtake the opening.
-            self.begin(message.round)
-        if sender in self.answers:
-            self.ignore(message, "repeated")
-        else:
-            self._take_answers(sender, message.answers)
-
-    def on_opening(self, opening: Opening) -> None:
-        self.verify_key = self.verify_key or opening.key or b""
-        super().on_opening(opening)
-
-    def on_share(self, client: str, share: Share) -> None:
-        if client not in self.shares and not self.has_reported and isinstance(share, ProvedShare):
-            self.proofs[client] = share.proof
-        super().on_share(client, share)
-
-    def _send_holdings(self, held: tuple[str, ...]) -> None:
-        """It first sends the other servers its answers, and waits for theirs."""
-        defence, answers = _defence_in(self.setup), dict.fromkeys(held, b"")
-        for client in held:
-            with suppress(ValueError):
-                share = self.shares[client], self.proofs.pop(client, b"")
-                queried = defence.query(index_of(self.name), self.verify_key, client, self.round, *share)
-                answers[client], self.own_seeds[client] = queried.message, queried.seeds
-        self.broadcast((each for each in self.setup.servers if each != self.name), Queries(self.round, answers))
-        self._take_answers(self.name, answers)
-
-    def _take_answers(self, server: str, answers: dict[str, bytes]) -> None:
-        self.answers[server] = answers
-        if len(self.answers) < len(self.setup.servers):
-            return
-        *helpers, leader = (self.answers[each] for each in self.setup.servers)
-        tables, accepted, rejected = [leader, *helpers], list[str](), list[str]()
-        for client in self.answers[self.name]:
-            messages = [each[client] for each in tables if client in each]
-            if len(messages) == len(tables):
-                holds = all(messages) and pine.decide(_defence_in(self.setup).pine, messages) == self.own_seeds[client]
-                (accepted if holds else rejected).append(client)
-        self.shares = {client: self.shares[client] for client in accepted if client in self.shares}
-        self.answers, self.own_seeds = {each: {} for each in self.answers}, {}
-        self.send(PARAMETER_SERVER, Holdings(self.round, tuple(accepted), rejected=tuple(rejected)))
-
-
-class NamesTheRejected(MultiServerParameterServer):
-    _rejected: frozenset[str] = frozenset()
-
-    def broadcast(self, recipients: Iterable[str], message: Message) -> None:
-        if isinstance(message, Opening):
-            key = self.setup.streams.words("tag-key/proofs", [0], self.round, SEED_BYTES // 8).tobytes()
-            message = replace(message, key=key)
-        super().broadcast(recipients, message)
-
-    def request_sums(self, holdings: dict[str, frozenset[str]]) -> None:
-        self._rejected = frozenset(client for each in self.replies.values() for client in each.rejected or ())
-        if self._rejected:
-            self.report(Caught(self.round, MaxNorm.name, tuple(sorted(self._rejected, key=index_of))))
-        super().request_sums(holdings)
-
-    def _why_left_out(self, client: str, holdings: Mapping[str, frozenset[str]]) -> str:
-        if client in self._rejected:
-            return "the proof of its norm was rejected"
-        return "its share did not reach every server in time, so its proof could not be checked"
-
-
-class NormProofs(MaxNorm):
-    actors: ClassVar = {"server": ChecksProofs, PARAMETER_SERVER: NamesTheRejected}
+class NormProofs(MaxNorm, MultiServerDefence):
+    remembers = ("proofs", "verify_key", "answers", "own_seeds")
 
     def __init__(self, plan: Plan, scheme: Scheme) -> None:
         super().__init__(plan)
         units = int(self.bound.proved_norm / plan.quantisation.encoding.step * (1 + 1e-12))
         self.pine = Pine.sized_for(plan.length, units, scheme.servers)
 
-    def after_sharing(self, prepared: Prepared, encoded: Words, key: bytes | None, streams: RandomSource) -> Prepared:
+    def at_opening(self, opening: Opening, request: GlobalModel, streams: RandomSource) -> tuple[Opening, GlobalModel]:
+        key = streams.words("tag-key/proofs", [0], opening.round, SEED_BYTES // 8).tobytes()
+        return replace(opening, key=key), request
+
+    def attachments(self, prepared: Prepared, encoded: Words, key: bytes | None, streams: RandomSource) -> Shares:
         """Proves whatever was encoded. The helpers' seeds are those of the shares, so the proofs are about these."""
         clients, round, helpers = prepared.batch.clients, prepared.batch.round, prepared.shares[:-1]
         randomness = streams.words("mask/proofs", clients, round, 3 * self.pine.servers * SEED_BYTES // 8)
@@ -186,14 +118,73 @@ class NormProofs(MaxNorm):
             public, (leader, *of_helpers) = pine.shard(self.pine, encoded[row], _nonce(client, round), rand)
             rests = *(each[SEED_BYTES:] for each in of_helpers), leader[8 * self.pine.dimension :]
             proofs.append([public + each for each in rests])
-        return replace(prepared, tags=list(zip(*proofs, strict=True)))
+        return list(zip(*proofs, strict=True))
 
-    def at_upload(self, client: Any, update: Update, uploads: Outbox) -> Outbox:
-        shares = cast(list[tuple[str, Share]], uploads)
+    def at_upload(self, update: Update, shares: list[Share]) -> list[Share]:
         return [
-            (server, ProvedShare(share.round, share.payload, digest=share.digest, proof=proof))
-            for (server, share), proof in zip(shares, update.tags or (), strict=False)
+            ProvedShare(share.round, share.payload, digest=share.digest, proof=proof)
+            for share, proof in zip(shares, update.attachments, strict=False)
         ]
+
+    def begin(self) -> None:
+        self.proofs: dict[str, bytes] = {}
+        self.verify_key = b""
+        self.answers: dict[str, dict[str, bytes]] = {}
+        """Each server's answers by client, this one's included."""
+        self.own_seeds: dict[str, bytes] = {}
+
+    def on_opening(self, opening: Opening) -> None:
+        self.verify_key = opening.key or b""
+
+    def on_share(self, client: str, share: Share) -> None:
+        if isinstance(share, ProvedShare):
+            self.proofs[client] = share.proof
+
+    def vouched_for(self, server: Any, clients: tuple[str, ...]) -> None:
+        """Sends the other servers this one's answers, and then waits for theirs."""
+        answers = dict.fromkeys(clients, b"")
+        for client in clients:
+            with suppress(ValueError):
+                share = server.shares[client], self.proofs.pop(client, b"")
+                queried = self.query(index_of(server.name), self.verify_key, client, server.round, *share)
+                answers[client], self.own_seeds[client] = queried.message, queried.seeds
+        server.broadcast((each for each in server.setup.servers if each != server.name), Queries(server.round, answers))
+        self._take_answers(server, server.name, answers)
+
+    def takes(self, server: Any, sender: str, message: Message) -> bool:
+        if not isinstance(message, Queries):
+            return False
+        if sender in self.answers:
+            server.ignore(message, "repeated")
+        else:
+            self._take_answers(server, sender, message.answers)
+        return True
+
+    def _take_answers(self, server: Any, sender: str, answers: dict[str, bytes]) -> None:
+        self.answers[sender] = answers
+        if len(self.answers) < self.pine.servers:
+            return
+        *helpers, leader = (self.answers[each] for each in server.setup.servers)
+        tables, accepted, rejected = [leader, *helpers], list[str](), list[str]()
+        for client in self.answers[server.name]:
+            messages = [each[client] for each in tables if client in each]
+            if len(messages) == len(tables):
+                holds = all(messages) and pine.decide(self.pine, messages) == self.own_seeds[client]
+                (accepted if holds else rejected).append(client)
+        server.shares = {client: server.shares[client] for client in accepted if client in server.shares}
+        self.answers, self.own_seeds = {each: {} for each in self.answers}, {}
+        server.send(PARAMETER_SERVER, Holdings(server.round, tuple(accepted), rejected=tuple(rejected)))
+
+    def at_holdings(self, parameter_server: ParameterServer, replies: Mapping[str, Holdings]) -> None:
+        if rejected := _rejected_in(replies):
+            parameter_server.report(Caught(parameter_server.round, self.name, tuple(sorted(rejected, key=index_of))))
+
+    def left_out(self, reasons: dict[str, str], replies: Mapping[str, Holdings]) -> dict[str, str]:
+        rejected, unchecked = (
+            _rejected_in(replies),
+            "its share did not reach every server in time, so its proof could not be checked",
+        )
+        return {client: "the proof of its norm was rejected" if client in rejected else unchecked for client in reasons}
 
     def query(self, server: int, key: bytes, client: str, round: int, payload: Payload, proof: bytes) -> pine.Queried:
         """It raises ValueError unless the share that would be summed is the very one that is checked."""
@@ -213,29 +204,30 @@ class NormProofs(MaxNorm):
             return isinstance(message, ProvedShare) and type(message.proof) is bytes
         return not isinstance(message, Opening) or is_bytes(message.key, SEED_BYTES)
 
-    def masks_on_openings(
-        self, mail: Sequence[Envelope], encoded: Mapping[tuple[str, int], Words]
-    ) -> Iterator[tuple[str, int, Words]]:
-        """Each opened wire of the norm's proof is a linear form in the update, plus a multiple of one wire seed."""
-        keys = {each.message.round: each.message.key for each in mail if isinstance(each.message, Opening)}
-        answers: dict[tuple[str, int], dict[int, bytes]] = defaultdict(dict)
-        for sender, _, message, _, _ in mail:
-            for client, answer in message.answers.items() if isinstance(message, Queries) else ():
-                answers[client, message.round][index_of(sender)] = answer
-        circuit = self.pine.circuits[0]
-        for (client, round), by_server in answers.items():
-            messages, key = list(filter(None, by_server.values())), keys.get(round)
-            if key and len(messages) == self.pine.servers and (client, round) in encoded:
-                point = pine.query_points(self.pine, key, _nonce(index_of(client), round))[0]
-                weights = goldilocks.lagrange_weights(circuit.order, point)
-                table = circuit.table(np.zeros(circuit.wires, np.uint64), [encoded[client, round]])
-                wires = goldilocks.words(pine.opened_answers(self.pine, messages)[0][1:-1])
-                masks = FIELD.subtract(wires, FIELD.dot(goldilocks.words([weights]), table)[0])
-                yield client, round, FIELD.scale(masks, pow(weights[0], -1, Q))
+
+def masks_on_wires(
+    proofs: Pine, mail: Sequence[Envelope], encoded: Mapping[tuple[str, int], Words]
+) -> Iterator[tuple[str, int, Words]]:
+    """Each opened wire of the norm's proof is a linear form in the update, plus a multiple of one wire seed."""
+    keys = {each.message.round: each.message.key for each in mail if isinstance(each.message, Opening)}
+    answers: dict[tuple[str, int], dict[int, bytes]] = defaultdict(dict)
+    for sender, _, message, _, _ in mail:
+        for client, answer in message.answers.items() if isinstance(message, Queries) else ():
+            answers[client, message.round][index_of(sender)] = answer
+    circuit = proofs.circuits[0]
+    for (client, round), by_server in answers.items():
+        messages, key = list(filter(None, by_server.values())), keys.get(round)
+        if key and len(messages) == proofs.servers and (client, round) in encoded:
+            point = pine.query_points(proofs, key, _nonce(index_of(client), round))[0]
+            weights = goldilocks.lagrange_weights(circuit.order, point)
+            table = circuit.table(np.zeros(circuit.wires, np.uint64), [encoded[client, round]])
+            wires = goldilocks.words(pine.opened_answers(proofs, messages)[0][1:-1])
+            masks = FIELD.subtract(wires, FIELD.dot(goldilocks.words([weights]), table)[0])
+            yield client, round, FIELD.scale(masks, pow(weights[0], -1, Q))
 
 
-def _defence_in(setup: Setup) -> NormProofs:
-    return next(each for each in setup.defences if isinstance(each, NormProofs))
+def _rejected_in(replies: Mapping[str, Holdings]) -> set[str]:
+    return {client for each in replies.values() for client in each.rejected or ()}
 
 
 def _nonce(client: int, round: int) -> bytes:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from typing import Any
 
+from ddpsa_actors.federation.events import Outcome, Update
 from ddpsa_actors.invariants.invariant import Invariant, fingerprint, is_admissible
 from ddpsa_actors.invariants.privacy import ENOUGH_BITS, FreshRandomness
 from ddpsa_actors.invariants.sums import MinimumRespected
 from ddpsa_actors.protocols.secagg.messages import MaskedInput, PublicKeys, RevealedShares, UnmaskRequest
 from ddpsa_actors.protocols.secagg.primitives import KEY_BYTES
-from ddpsa_actors.rounds.events import Outcome, Update
 from ddpsa_actors.runtime.messages import Envelope
 
 

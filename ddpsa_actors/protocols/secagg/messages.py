@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ddpsa_actors.arrays import Words
-from ddpsa_actors.protocols.secagg.primitives import KEY_BYTES, SEALED_BYTES, SHARE_BYTES
-from ddpsa_actors.rounds.messages import (
+from ddpsa_actors.federation.messages import (
     BYTES_PER_CLIENT_ID,
     CarriesVector,
     CheckedMessage,
@@ -17,6 +16,7 @@ from ddpsa_actors.rounds.messages import (
     is_time,
     size_of,
 )
+from ddpsa_actors.protocols.secagg.primitives import KEY_BYTES, SEALED_BYTES, SHARE_BYTES
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
 ByClient = dict[str, bytes]
@@ -149,4 +149,13 @@ class RevealedShares(CheckedMessage):
 
 
 REQUESTS = KeysRequest, NeighbourKeys, InputRequest, UnmaskRequest
-ANSWERS = PublicKeys, SealedShares, MaskedInput, RevealedShares
+MESSAGES = (
+    KeysRequest,
+    PublicKeys,
+    NeighbourKeys,
+    SealedShares,
+    InputRequest,
+    MaskedInput,
+    UnmaskRequest,
+    RevealedShares,
+)

@@ -56,7 +56,7 @@ class RoundSecrets:
     """These are one client's secrets for one round. Each is four elements of Shamir's field, so its shares are too."""
 
     client: int
-    round: int
+    nonce: int
     seed: bytes
     mask_secret: bytes
     sealing_secret: bytes
@@ -64,8 +64,8 @@ class RoundSecrets:
     RANDOM_WORDS = 3 * _KEY_WORDS
 
     @classmethod
-    def of(cls, client: int, round: int, randomness: Words) -> "RoundSecrets":
-        return cls(client, round, *(each.tobytes() for each in Shamir.usual_ring.reduce(randomness).reshape(3, -1)))
+    def of(cls, client: int, nonce: int, randomness: Words) -> "RoundSecrets":
+        return cls(client, nonce, *(each.tobytes() for each in Shamir.usual_ring.reduce(randomness).reshape(3, -1)))
 
     @cached_property
     def mask_key(self) -> MaskKey:
@@ -80,7 +80,7 @@ class RoundSecrets:
 
     def channel_to(self, neighbour: int, its_public_keys: bytes) -> "Channel":
         key = _agreed(self._sealing_key, its_public_keys[KEY_BYTES:], b"seal")
-        return Channel(key, self.client, neighbour, self.round)
+        return Channel(key, self.client, neighbour, self.nonce)
 
     def shares(self, scheme: Shamir, randomness: Words) -> list[bytes]:
         """Returns for each holder its share of the seed and its share of the mask key, end to end."""
@@ -89,20 +89,20 @@ class RoundSecrets:
 
 
 class Channel(NamedTuple):
-    """A channel is AES-GCM between two neighbours. Its nonce names the direction, so the two never use the same."""
+    """A channel is AES-GCM between two neighbours. Its IV names the direction, so the two never use the same."""
 
     key: bytes
     own: int
     other: int
-    round: int
+    nonce: int
 
     def seal(self, shares: bytes) -> bytes:
-        return AESGCM(self.key).encrypt(struct.pack(">III", self.own, self.other, self.round), shares, None)
+        return AESGCM(self.key).encrypt(struct.pack(">III", self.own, self.other, self.nonce), shares, None)
 
     def open(self, sealed: bytes) -> tuple[bytes, bytes] | None:
         """Returns the shares of the neighbour's seed and mask key, or None if they were changed on the way."""
         try:
-            shares = AESGCM(self.key).decrypt(struct.pack(">III", self.other, self.own, self.round), sealed, None)
+            shares = AESGCM(self.key).decrypt(struct.pack(">III", self.other, self.own, self.nonce), sealed, None)
         except InvalidTag:
             return None
         return shares[:SHARE_BYTES], shares[SHARE_BYTES:]

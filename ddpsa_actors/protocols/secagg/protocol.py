@@ -10,74 +10,174 @@ Pairwise masks cancel in the sum. The self-mask hides an input that comes after 
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
-from ddpsa_actors.protocols.secagg.client import SecAggClient
+from ddpsa_actors.arrays import Words
+from ddpsa_actors.federation.messages import CheckedMessage, GlobalModel
+from ddpsa_actors.federation.private_sum import ParameterServer
+from ddpsa_actors.federation.protocol import Aborted, ClientPart, Phases, Protocol, Reader, Wait
+from ddpsa_actors.federation.setup import Setup
+from ddpsa_actors.privacy.guarantee import Trust
+from ddpsa_actors.privacy.masking import Masking
+from ddpsa_actors.protocols.secagg.client import MasksItsUpdate
+from ddpsa_actors.protocols.secagg.graph import RingGraph
 from ddpsa_actors.protocols.secagg.invariants import SECAGG_INVARIANTS
-from ddpsa_actors.protocols.secagg.messages import ANSWERS, REQUESTS, MaskedInput, PublicKeys, SealedShares
-from ddpsa_actors.protocols.secagg.parameter_server import SecAggParameterServer
-from ddpsa_actors.protocols.secagg.unmasking import RoundView, sums_without_masks
-from ddpsa_actors.rounds.events import Update
-from ddpsa_actors.rounds.messages import GlobalModel, MessageChecks
-from ddpsa_actors.rounds.protocol import AggregationProtocol, Observation, OwnSecrets, SortedMail
-from ddpsa_actors.runtime.messages import Envelope, Outbox
-from ddpsa_actors.scenario.names import PARAMETER_SERVER
+from ddpsa_actors.protocols.secagg.messages import (
+    MESSAGES,
+    ByClient,
+    InputRequest,
+    KeysRequest,
+    MaskedInput,
+    NeighbourKeys,
+    PublicKeys,
+    RevealedShares,
+    SealedShares,
+    UnmaskRequest,
+)
+from ddpsa_actors.protocols.secagg.primitives import Mask, MaskKey, rebuilt, with_masks
+from ddpsa_actors.protocols.secagg.reader import MaskReader
+from ddpsa_actors.scenario.names import index_of
+from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.schemes import Scheme
 
+Neighbours = dict[str, list[str]]
 
-class SecAgg(AggregationProtocol):
+
+class SecAgg(Protocol):
     """Its scheme has a single share, which is the encoded update itself. The masks are the protocol's."""
 
-    actors: ClassVar = {"client": SecAggClient, PARAMETER_SERVER: SecAggParameterServer}
-    has_client_secrets = True
+    messages = MESSAGES
+    invariants = SECAGG_INVARIANTS
     scheme: Scheme
 
-    def open_round(self, parameter_server: SecAggParameterServer, model: GlobalModel) -> None:
-        parameter_server.collect_keys(model)
+    @classmethod
+    def trust(cls, scenario: Scenario, cohort: int) -> Trust:
+        sharing, colluding = scenario.sharing, scenario.privacy.colluding_clients
+        terms = sharing.corrupt, sharing.dropouts, colluding, sharing.neighbours, sharing.threshold
+        return Trust(masking=Masking(*terms, cohort))
 
-    def uploads(self, client: SecAggClient, update: Update) -> Outbox:
-        masked = client.masked(self.scheme.expand(update.shares[0]))
-        return [(PARAMETER_SERVER, MaskedInput(client.round, masked, bits=self.scheme.bits))]
+    def client_part(self) -> ClientPart:
+        return MasksItsUpdate()
 
-    def proceed(self, parameter_server: SecAggParameterServer) -> None:
-        if parameter_server.awaited is PublicKeys:
-            parameter_server.collect_shares()
-        elif parameter_server.awaited is SealedShares:
-            parameter_server.collect_inputs()
-        elif parameter_server.awaited is MaskedInput:
-            parameter_server.collect_unmasking_shares()
-        else:
-            parameter_server.unmask()
+    def reader(self, setup: Setup) -> Reader:
+        return MaskReader(self.scheme)
 
-    def invariants(self) -> Sequence[type[Any]]:
-        return SECAGG_INVARIANTS
+    def aggregate(self, parameter_server: ParameterServer, request: GlobalModel) -> Phases[Words]:
+        this, round = _Round(parameter_server), request.round
+        graph, threshold, due = this.graph, this.threshold, this.due
 
-    def observations(
-        self, mail: Sequence[Envelope], noised_rounds: Container[int], secrets: OwnSecrets
-    ) -> Iterator[Observation]:
-        by_round = defaultdict(list)
-        for envelope in mail:
-            by_round[envelope.message.round].append(envelope)
-        for round, of_round in by_round.items():
-            own = {client: each for (client, its_round), each in secrets.items() if its_round == round}
-            opened = RoundView(of_round, own, self.scheme).opened_inputs()
-            for clients, total in sums_without_masks(opened, self.scheme):
-                yield Observation(round, clients, None, total)
-            for client, each in opened.items():
-                if each.has_self_mask or each.masked_with:
-                    yield Observation(round, (client,), None, each.values, is_masked=True)
-
-    def sorted_mail(
-        self, mail: Sequence[Envelope], client: str, checks: MessageChecks, secrets: OwnSecrets
-    ) -> SortedMail:
-        ours = [each for each in mail if type(each.message) in (*REQUESTS, *ANSWERS)]
-        own = {name: each for (name, _), each in secrets.items()}
-        readable = (each for each in ours if checks.is_well_formed(each.message))
-        opened = RoundView(readable, own, self.scheme).opened_inputs()
-        sums = [total for _, total in sums_without_masks(opened, self.scheme)]
-        return SortedMail(
-            {0: opened[client].values} if client in opened else {},
-            {0: self.scheme.add(sums)} if sums else {},
-            [each for each in mail if type(each.message) not in (*REQUESTS, *ANSWERS)],
+        answers = yield from this.ask(
+            dict.fromkeys(parameter_server.cohort, KeysRequest(round, due(PublicKeys))), PublicKeys
         )
+        keys = {client: reply.keys for client, reply in this.present(answers, "keys").items()}
+        this.require_enough(keys, owners=keys)
+        holders = {client: graph.neighbours(client, keys) for client in keys}
+
+        answers = yield from this.ask(
+            {
+                client: NeighbourKeys(round, {each: keys[each] for each in own}, threshold, due(SealedShares))
+                for client, own in holders.items()
+            },
+            SealedShares,
+        )
+        answers = {client: reply for client, reply in answers.items() if list(reply.sealed) == holders[client]}
+        sealed = {client: reply.sealed for client, reply in this.present(answers, "shares").items()}
+        this.require_enough(sealed, owners=sealed)
+        masked_with = {client: graph.neighbours(client, sealed) for client in sealed}
+
+        model = round, request.weights, request.bounds, due(MaskedInput)
+        answers = yield from this.ask(
+            {
+                client: InputRequest(
+                    *model, version=request.version, sealed={each: sealed[each][client] for each in own}
+                )
+                for client, own in masked_with.items()
+            },
+            MaskedInput,
+        )
+        inputs = this.present(answers, "masked input")
+        dropped = [
+            name for name, own in masked_with.items() if name not in inputs and not inputs.keys().isdisjoint(own)
+        ]
+        this.require_enough(inputs, owners=[*inputs, *dropped])
+        parameter_server.include(frozenset(inputs))
+        masked_sum = self.scheme.add([each.payload for each in inputs.values()])
+
+        answers = yield from this.ask(
+            {client: _unmask_request(round, masked_with[client], inputs, due(RevealedShares)) for client in inputs},
+            RevealedShares,
+        )
+        seeds = this.rebuilt(
+            parameter_server.included, holders, {name: each.of_seeds for name, each in answers.items()}
+        )
+        mask_keys = this.rebuilt(dropped, holders, {name: each.of_keys for name, each in answers.items()})
+        return with_masks(masked_sum, masks_to_undo(seeds, mask_keys, keys, masked_with), self.scheme.ring)
+
+
+def _unmask_request(round: int, neighbours: list[str], inputs: Collection[str], due: int) -> UnmaskRequest:
+    included, dropped = (tuple(each for each in neighbours if (each in inputs) == is_in) for is_in in (True, False))
+    return UnmaskRequest(round, included, dropped, due)
+
+
+def masks_to_undo(seeds: ByClient, mask_keys: ByClient, public_keys: ByClient, masked_with: Neighbours) -> list[Mask]:
+    """Returns what takes off each self-mask, and what each dropped client would have added to cancel the rest."""
+    masks = [Mask(seed, False) for seed in seeds.values()]
+    for client, secret in mask_keys.items():
+        key = MaskKey(index_of(client), secret)
+        masks += [key.mask_with(index_of(each), public_keys[each]) for each in masked_with[client] if each in seeds]
+    return masks
+
+
+class _Round:
+    """This draws a round's graph, asks each stage's clients, and aborts once too few of them are left."""
+
+    def __init__(self, parameter_server: ParameterServer) -> None:
+        masking, cohort = parameter_server.plan.guarantee.trust.masking, parameter_server.cohort
+        assert masking is not None
+        if len(cohort) < masking.fewest_clients:
+            raise Aborted(f"{len(cohort)} clients were sampled, and SecAgg+ needs {masking.fewest_clients}")
+        neighbours, self.threshold, _, _ = masking.graph_for(len(cohort))
+        dice = parameter_server.setup.streams.generator("cohort/ring", round=parameter_server.round)
+        self.graph = RingGraph([cohort[each] for each in dice.permutation(len(cohort))], neighbours)
+        self._server, self._colluding = parameter_server, masking.colluding_clients
+
+    def due(self, answer: type[CheckedMessage]) -> int:
+        return self._server.due(answer.ROUTE.deadlines)
+
+    def ask(self, requests: Mapping[str, CheckedMessage], answer: type[CheckedMessage]) -> Phases[dict[str, Any]]:
+        self._server.send_all(requests.items())
+        return (yield Wait(answer, requests, len(requests)))
+
+    def present(self, answers: dict[str, Any], what: str) -> dict[str, Any]:
+        """Returns the stage's answers in the cohort's order, and notes who was lost in it."""
+        asked = [client for client in self._server.cohort if client in self._server.asked]
+        self._server.left_out |= {each: f"its {what} did not arrive in time" for each in asked if each not in answers}
+        return {client: answers[client] for client in asked if client in answers}
+
+    def require_enough(self, present: Collection[str], owners: Iterable[str]) -> None:
+        """Aborts the round unless these clients are enough to unmask their sum, and show nothing but that sum."""
+        if len(present) < max(1, fewest := self._server.setup.min_clients):
+            raise Aborted(f"{len(present)} clients got through, and min_clients is {fewest}")
+        counts = {owner: len(self.graph.neighbours(owner, present)) for owner in owners}
+        if counts[weakest := min(counts, key=counts.__getitem__)] < self.threshold:
+            raise self._too_few_holders(weakest, counts[weakest], "are left")
+        if self.graph.can_fall_apart(present, self._colluding):
+            without = f" without {self._colluding} of them, who may collude" if self._colluding else ""
+            raise Aborted(f"the graph of the {len(present)} clients that are left would fall apart{without}")
+
+    def rebuilt(self, owners: Iterable[str], holders: Neighbours, revealed: Mapping[str, ByClient]) -> ByClient:
+        """Returns each owner's secret from the shares that its holders revealed."""
+        shares: dict[str, ByClient] = defaultdict(dict)
+        for holder, by_owner in revealed.items():
+            for owner, share in by_owner.items():
+                shares[owner][holder] = share
+        secrets = {}
+        for owner in owners:
+            if (secret := rebuilt(shares[owner], holders[owner], self.threshold)) is None:
+                raise self._too_few_holders(owner, len(shares[owner]), "revealed their shares")
+            secrets[owner] = secret
+        return secrets
+
+    def _too_few_holders(self, owner: str, count: int, did: str) -> Aborted:
+        return Aborted(f"only {count} neighbours of {owner} {did}, and the threshold is {self.threshold}")

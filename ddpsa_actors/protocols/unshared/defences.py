@@ -1,56 +1,53 @@
 """The defences that need to see each update: a check of its norm, and robust ways to aggregate."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.protocols.unshared.protocol import UnsharedParameterServer
-from ddpsa_actors.rounds.events import Caught
-from ddpsa_actors.rounds.max_norm import MaxNorm, bound_in
-from ddpsa_actors.rounds.protocol import Defence
+from ddpsa_actors.federation.events import Caught
+from ddpsa_actors.federation.max_norm import MaxNorm
+from ddpsa_actors.federation.private_sum import ParameterServer
+from ddpsa_actors.federation.protocol import Aborted, Defence
 from ddpsa_actors.scenario.modes import AGGREGATES
-from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.tables import Defences
 
 
-class ChecksNorms(UnsharedParameterServer):
-    def _accepted(self, updates: dict[str, Floats]) -> dict[str, Floats]:
+class UnsharedDefence(Defence):
+    def accepted(self, parameter_server: ParameterServer, updates: dict[str, Floats]) -> dict[str, Floats]:
+        """Returns the updates that are to be included, by client."""
+        return updates
+
+    def terms(self, updates: list[Floats]) -> list[Floats]:
+        """Returns what is added up in place of the included updates."""
+        return updates
+
+
+class NormCheck(MaxNorm, UnsharedDefence):
+    def accepted(self, parameter_server: ParameterServer, updates: dict[str, Floats]) -> dict[str, Floats]:
         with np.errstate(over="ignore"):
             norms = {client: np.linalg.norm(each.astype(np.float64)) for client, each in updates.items()}
-        if rejected := [client for client, norm in norms.items() if not norm <= bound_in(self.plan).proved_norm]:
-            self.left_out |= dict.fromkeys(rejected, "its update is longer than defences.max_norm allows")
-            self.report(Caught(self.round, MaxNorm.name, tuple(rejected)))
-        return super()._accepted({client: each for client, each in updates.items() if client not in self.left_out})
+        if rejected := [client for client, norm in norms.items() if not norm <= self.bound.proved_norm]:
+            parameter_server.left_out |= dict.fromkeys(rejected, "its update is longer than defences.max_norm allows")
+            parameter_server.report(Caught(parameter_server.round, self.name, tuple(rejected)))
+        return {client: each for client, each in updates.items() if client not in parameter_server.left_out}
 
 
-class NormCheck(MaxNorm):
-    actors: ClassVar = {PARAMETER_SERVER: ChecksNorms}
-
-
-class AggregatesRobustly(UnsharedParameterServer):
-    def _release_from(self, updates: list[Floats]) -> None:
-        """It releases the robust mean times the number of clients, which stands for their sum."""
-        (rule,) = (each for each in self.setup.defences if isinstance(each, RobustAggregate))
-        if len(updates) < rule.fewest_clients:
-            self.abort(f"{len(updates)} clients got through, and defences.aggregate needs {rule.fewest_clients}")
-            return
-        with np.errstate(over="ignore"):
-            self.release(len(updates) * rule.mean_of(np.array(updates, np.float64)))
-
-
-class RobustAggregate(Defence):
+class RobustAggregate(UnsharedDefence):
     name = "aggregate"
-    actors: ClassVar = {PARAMETER_SERVER: AggregatesRobustly}
     keeps_the_sum = False
 
     def __init__(self, settings: Defences, rule: Callable[[Floats, int], Floats]) -> None:
         self._settings, self._rule = settings, rule
         self.fewest_clients = AGGREGATES[str(settings.aggregate)].fewest_clients(settings.byzantine or 0)
 
-    def mean_of(self, updates: Floats) -> Floats:
-        return self._rule(updates, self._settings.byzantine or 0)
+    def terms(self, updates: list[Floats]) -> list[Floats]:
+        """The robust mean times the number of clients stands for their sum."""
+        if len(updates) < self.fewest_clients:
+            raise Aborted(f"{len(updates)} clients got through, and defences.aggregate needs {self.fewest_clients}")
+        with np.errstate(over="ignore"):
+            return [len(updates) * self._rule(np.array(updates, np.float64), self._settings.byzantine or 0)]
 
     @property
     def summary(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ddpsa_actors.privacy.ledger import rounded_up
+from ddpsa_actors.privacy.statement import rounded_up
 from ddpsa_actors.reports.text import TextTable
 
 Json = dict[str, Any]

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from ddpsa_actors.privacy.guarantee import observer_in_words
-from ddpsa_actors.privacy.ledger import rounded_up
+from ddpsa_actors.privacy.statement import rounded_up
 from ddpsa_actors.reports.text.cheat_rows import cheat_rows
 from ddpsa_actors.scenario.modes import SECRET
 

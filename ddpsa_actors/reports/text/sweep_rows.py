@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ddpsa_actors.privacy.guarantee import observer_in_words
-from ddpsa_actors.privacy.ledger import rounded_up
+from ddpsa_actors.privacy.statement import rounded_up
 from ddpsa_actors.reports.text import TextTable, column_format, metric_title
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER

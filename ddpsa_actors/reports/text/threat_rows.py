@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ddpsa_actors.privacy.guarantee import OBSERVERS
-from ddpsa_actors.privacy.ledger import SEED_NOTE, rounded_up, unverified_note
+from ddpsa_actors.privacy.statement import SEED_NOTE, rounded_up, unverified_note
 from ddpsa_actors.scenario.modes import SECRET
 
 VERDICT_HEADER = ("Coalition", "Learns", "Exposed", "Epsilon", "Advantage")

@@ -42,7 +42,7 @@ def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecor
         raise InputError('data.source is "dataframe", so the table must come from Python, as data=.')
     elif settings.has_classes:
         raise InputError('The synthetic task is a regression; data.task = "classification" needs other data.')
-    elif settings.missing or settings.missing_values:
+    elif not settings.refuses_missing or settings.missing_values:
         raise InputError("The synthetic task has no missing cells. Remove data.missing and data.missing_values.")
     else:
         source = draw_points(

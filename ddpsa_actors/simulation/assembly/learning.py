@@ -103,7 +103,7 @@ def local_sgd(scenario: Scenario, record_counts: Ints) -> LocalSgd:
         training.local_steps,
         training.local_learning_rate,
         expected_batches=training.sample_rate * np.maximum(1, record_counts),
-        proximal=training.proximal or 0.0,
+        proximal=training.proximal,
         takes_all_records=training.sample_rate == 1,
         hides_cohort=sampling_could_amplify(scenario, unit_for(scenario, clients), placement_for(scenario, clients)),
     )

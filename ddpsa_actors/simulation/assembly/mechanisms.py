@@ -32,21 +32,17 @@ from ddpsa_actors.scenario.user_code import load_reference
 def mechanism_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Mechanism | None:
     name = scenario.privacy.mechanism
     if not is_custom(name):
-        is_generic = scenario.privacy.amplification == "generic"
-        return _built_in(name, scenario.sharing.ring_bits, is_generic) if name in MECHANISMS else None
+        return _built_in(name, scenario.sharing.bits) if name in MECHANISMS else None
     own = _own(name, supplied.mechanism, "privacy.mechanism", Mechanism, options=scenario.privacy.options)
-    mechanism: Mechanism = _with_attributes(
-        own.on_ring_of(scenario.sharing.ring_bits), options=scenario.privacy.options
-    )
+    mechanism: Mechanism = _with_attributes(own.on_ring_of(scenario.sharing.bits), options=scenario.privacy.options)
     _require_usable(mechanism, scenario)
     return mechanism
 
 
 @cache
-def _built_in(name: str, bits: int, has_generic_amplification: bool) -> Mechanism:
+def _built_in(name: str, bits: int) -> Mechanism:
     """Returns one object for each name and width, by which the accountants remember their results."""
-    kind = class_in("privacy.mechanisms", MECHANISMS[name].home)
-    return (kind(_is_symmetric=False) if has_generic_amplification else kind()).on_ring_of(bits)
+    return class_in("privacy.mechanisms", MECHANISMS[name].home)().on_ring_of(bits)
 
 
 def rule_from(settings: Clipping, supplied: Supplied = NOTHING) -> ClippingRule:
@@ -110,11 +106,7 @@ def _require_fit_for_max_norm(rule: ClippingRule, mechanism: Mechanism | None, s
             f"Scaling a clipped sum down to defences.max_norm can stretch L1 distances, to which {mechanism.name} is "
             'scaled. Set privacy.noise = "local".'
         )
-    if (
-        mechanism
-        and mechanism.is_integer
-        and (is_custom(scenario.clipping.method) or (scenario.clipping.decay or 1) < 1)
-    ):
+    if mechanism and mechanism.is_integer and (is_custom(scenario.clipping.method) or (scenario.clipping.decay) < 1):
         raise InputError(
             "With integer noise the quantisation unit follows the clipping bound, and defences.max_norm needs one that "
             "stays the same. Use a static bound without clipping.decay."

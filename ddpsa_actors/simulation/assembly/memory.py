@@ -4,7 +4,7 @@ from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.scenario.names import role_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.privacy import masking_for, scheme_for
+from ddpsa_actors.simulation.assembly.privacy import scheme_for, trust_for
 
 _WORKING_VECTORS = 12
 _VECTORS_PER_JUDGED_CLIENT = 7
@@ -33,7 +33,7 @@ def require_memory_for(scenario: Scenario, dataset: Dataset, parameters: int, mo
         vectors += late * per_upload
         what = f"{what.removesuffix(',')}, with {late:,.0f} late uploads still on their way,"
     actors = clients * _BYTES_PER_CLIENT + cohort * (_BYTES_PER_ACTIVE_CLIENT + servers * _BYTES_PER_MESSAGE)
-    if masking := masking_for(scenario, clients):
+    if masking := trust_for(scenario, clients).masking:
         actors += cohort * (neighbours := masking.graph_for(cohort).neighbours) * _BYTES_PER_NEIGHBOUR
         what = f"{what.removesuffix(',')}, with {neighbours:,} neighbours for each client,"
     if scenario.defences.max_norm and servers:
@@ -52,7 +52,7 @@ def _late_uploads(scenario: Scenario, clients: int, cohort: int, parameters: int
     transfer_ms = 8e-3 * 8 * parameters / network.bandwidth_mbps if network.bandwidth_mbps else 0.0
     late = cohort * rounds_late(network.jitter_ms / 2 + transfer_ms)
     for fault in (each for each in scenario.faults if each.delay_ms and role_of(each.actor) == "client"):
-        rounds = len(fault.rounds) if fault.rounds else max(0, last + 1 - (fault.from_round or 1))
+        rounds = len(fault.rounds) if fault.rounds else max(0, last + 1 - (fault.from_round))
         late += chance * rounds_late(fault.delay_ms or 0, rounds)
     for device in scenario.devices:
         members = (device.share or 0) * clients + sum(role_of(name) == "client" for name in device.actors or ())

@@ -42,7 +42,7 @@ def _faults_for(scenario: Scenario, is_away: Callable[[str, int], bool] | None) 
 
 def _retries(scenario: Scenario) -> Retries:
     """By default, the retries of a model and of a share fit in what latency and jitter leave of one deadline."""
-    network, deadline, most = scenario.network, scenario.federation.deadline_ms, scenario.network.retries or 0
+    network, deadline, most = scenario.network, scenario.federation.deadline_ms, scenario.network.retries
     one_way = network.latency_ms + network.jitter_ms + max((each.latency_ms for each in scenario.devices), default=0)
     room = max(deadline - 2 * one_way, deadline / 10)
     return Retries(

@@ -64,6 +64,6 @@ def _from_torch(scenario: Scenario, supplied: Supplied, layout: Layout, recipe: 
 
 
 def _schedule_for(training: Training) -> Schedule | None:
-    if not (training.schedule or training.warmup_rounds):
+    if training.schedule == "constant" and not training.warmup_rounds:
         return None
-    return Schedule(_SCHEDULES[training.schedule or "constant"], training.rounds, training.warmup_rounds or 0)
+    return Schedule(_SCHEDULES[training.schedule], training.rounds, training.warmup_rounds)

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.federation.protocol import Protocol
 from ddpsa_actors.lazy import class_in
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.records import BYTES_PER_PARAMETER, parts_of, require_memory
@@ -18,7 +18,7 @@ from ddpsa_actors.privacy.cheating import cheating_in, unverified_cheats
 from ddpsa_actors.privacy.clipping import Clipper, Group, groups_of
 from ddpsa_actors.privacy.cohorts import Cohorts, CyclicCohorts, cohort_secrecy
 from ddpsa_actors.privacy.correlation import Correlation
-from ddpsa_actors.privacy.guarantee import Guarantee
+from ddpsa_actors.privacy.guarantee import Guarantee, Trust
 from ddpsa_actors.privacy.lattice_quantisation import LatticeQuantisation, RoundingBeforeNoise, WorstCaseSum
 from ddpsa_actors.privacy.noise import LatticeNoise, Noise
 from ddpsa_actors.privacy.placements import Central, Distributed, Local, Placement, Servers
@@ -27,16 +27,12 @@ from ddpsa_actors.privacy.quantisation import FixedPointQuantisation, Quantisati
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings, waste_warnings
 from ddpsa_actors.privacy.stages import Calibration, UpdateLayout
 from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, SteppedRecordUnit, Unit
-from ddpsa_actors.scenario.modes import MASKS, SCHEMES, is_custom
+from ddpsa_actors.scenario.modes import SCHEMES, is_custom
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import Ring, WordRing
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.assembly.mechanisms import compression_for, mechanism_for, require_fit, rule_from
-
-if TYPE_CHECKING:
-    from ddpsa_actors.privacy.masking import Masking
 
 _PLACEMENTS: dict[str, type[Placement]] = {"local": Local, "distributed": Distributed, "central": Central}
 _ORDERS = {"l1": 1, "l2": 2}
@@ -79,14 +75,13 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
         unit,
         scenario.training.rounds,
         scenario.stops_early,
-        scenario.servers_needed,
+        trust_for(scenario, clients),
         cohort_secrecy(scenario, unit, placement, clients),
         cohorts_for(scenario, clients),
-        Correlation(scenario.privacy.bands or 1),
+        Correlation(scenario.privacy.bands),
         (*own, *unverified_cheats(scenario)),
         cheating_in(scenario),
         most_draws=1 if is_coarse and placement.parts == 1 else math.inf,
-        masking=masking_for(scenario, clients),
         has_nonlinear_step=bool(scenario.defences.aggregate or (max_norm and placement.against == Local.against)),
         can_reject_honest_clients=bool(max_norm and mechanism and isinstance(placement, Distributed)),
     )
@@ -172,7 +167,7 @@ def warnings_for(scenario: Scenario, plan: Plan, dataset: Dataset) -> list[str]:
         *noise_warnings(plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd"),
         *waste_warnings(guarantee),
         *(plan.norm_bound.warnings(plan.quantisation.first_bound) if plan.norm_bound else ()),
-        *(guarantee.masking.warnings if guarantee.masking else ()),
+        *(guarantee.trust.masking.warnings if guarantee.trust.masking else ()),
         *_about_idle_rounds(scenario),
     ]
     if plan.compression and plan.compression.is_built_in and guarantee.correlation.bands > 1:
@@ -192,7 +187,7 @@ def _about_idle_rounds(scenario: Scenario) -> Iterator[str]:
     last = scenario.training.rounds
     for table, entries in (("adversaries", scenario.adversaries), ("faults", scenario.faults)):
         for number, entry in enumerate(entries):
-            if (first := min(entry.rounds or [entry.from_round or 1])) > last:
+            if (first := min(entry.rounds or [entry.from_round])) > last:
                 yield (
                     f"{table}[{number}] never acts: its first round is {first:,}, and training.rounds is {last:,}. The "
                     "run shows nothing of it."
@@ -204,14 +199,12 @@ def classes_named_by(scenario: Scenario) -> dict[str, str]:
     return {role: each.rpartition(":")[2] for role, each in scenario.actors.model_dump(exclude_none=True).items()}
 
 
-def masking_for(scenario: Scenario, clients: int) -> "Masking | None":
-    if not has_trait(scenario, MASKS):
-        return None
-    from ddpsa_actors.privacy.masking import Masking
+def protocol_class(scenario: Scenario) -> type[Protocol]:
+    return class_in("protocols", SCHEMES[scenario.sharing.scheme].protocol)
 
-    sharing, cohort = scenario.sharing, round(cohorts_for(scenario, clients).expected_size)
-    colluding = scenario.privacy.colluding_clients
-    return Masking(*sharing.corrupt_and_dropouts, colluding, sharing.neighbours, sharing.threshold, cohort)
+
+def trust_for(scenario: Scenario, clients: int) -> Trust:
+    return protocol_class(scenario).trust(scenario, round(cohorts_for(scenario, clients).expected_size))
 
 
 def scheme_for(scenario: Scenario, length: int) -> Scheme | None:
@@ -220,7 +213,7 @@ def scheme_for(scenario: Scenario, length: int) -> Scheme | None:
     kind: type[Scheme] = class_in("sharing", home)
     if _has_norm_proofs(scenario):
         kind = class_in("protocols", "multi_server.norm_proofs:ProvedShares")
-    ring = kind.ring_of(scenario.sharing.ring_bits)
+    ring = kind.ring_of(scenario.sharing.bits)
     return kind(ring, max(1, scenario.servers), max(1, scenario.servers_needed), length)
 
 

@@ -1,47 +1,39 @@
-"""What a round needs before the first one begins: the setup, the protocol, its defences and any cheats."""
+"""What each query needs before its first round: the plan, the schedule, the protocol with its defences, and cheats."""
 
-from ddpsa_actors.actors.cast import BUILT_IN_ACTORS
+from typing import Any
+
+import numpy as np
+
+from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.arrays import Floats, Ints
-from ddpsa_actors.cheats.cheat import AddsNoiseInTheRing, Behaviour, Cheat, Cheats, SitsOut
+from ddpsa_actors.cheats.cheat import Cheat, Cheats
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.federation.protocol import Defence
+from ddpsa_actors.federation.query import Query, Statistic
+from ddpsa_actors.federation.schedule import Schedule
+from ddpsa_actors.federation.setup import Setup
+from ddpsa_actors.federation.training import Training, TrainingWithLocalSteps
 from ddpsa_actors.lazy import class_in
-from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.optimizer import GradientAt, Optimizer, Sgd
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.rounds.protocol import AggregationProtocol, Defence
-from ddpsa_actors.rounds.setup import LocalSteps, Setup
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
-from ddpsa_actors.scenario.modes import AGGREGATES, DEFENCES, SCHEMES, names_a_class
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, server_name
+from ddpsa_actors.scenario import tables
+from ddpsa_actors.scenario.modes import AGGREGATES, DEFENCES, names_a_class
+from ddpsa_actors.scenario.names import server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.assembly.learning import local_sgd
-from ddpsa_actors.simulation.assembly.optimizers import optimizer_for
-from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for, scheme_for
+from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for, protocol_class, scheme_for
 
 PLAIN_STEP = Sgd(learning_rate=1.0, momentum=0.0)
 """It takes the released mean from the weights, and so hides nothing of a sum."""
 
 
-def setup_for(
-    scenario: Scenario,
-    record_counts: Ints,
-    layout: Layout,
-    supplied: Supplied,
-    streams: Streams,
-    penalty: GradientAt | None = None,
-) -> Setup:
-    guarantee = guarantee_for(scenario, len(record_counts), supplied)
-    plan = plan_for(scenario, guarantee, record_counts, layout.groups(scenario.clip_per), supplied)
-    optimizer = optimizer_for(scenario, supplied, layout, penalty)
-    return setup_around(plan, scenario, record_counts, layout.weights(), streams, optimizer, penalty)
-
-
-def setup_around(
+def training_setup(
     plan: Plan,
     scenario: Scenario,
     record_counts: Ints,
@@ -50,39 +42,63 @@ def setup_around(
     optimizer: Optimizer = PLAIN_STEP,
     penalty: GradientAt | None = None,
 ) -> Setup:
-    clients, training = len(record_counts), scenario.training
-    protocol, local_steps = protocol_for(scenario, plan.length), None
+    """Returns the setup of training under that plan."""
+    query = Training(plan.layout.groups, optimizer)
     if scenario.releases_per_round > 1:
-        local_steps = LocalSteps(local_sgd(scenario, record_counts), training.sample_rate, penalty)
-    return Setup(
-        scenario=scenario,
-        record_counts=record_counts,
-        clients=clients,
-        servers=protocol.servers,
-        min_clients=scenario.min_clients(clients),
-        deadline=microseconds(scenario.federation.deadline_ms),
-        first_weights=first_weights,
-        plan=plan,
-        scheme=protocol.scheme,
-        encoding=plan.quantisation.encoding,
-        optimizer=optimizer,
-        cohorts=cohorts_for(scenario, clients),
-        streams=streams,
-        protocol=protocol,
-        defences=defences_for(scenario, plan, protocol.scheme),
-        local_steps=local_steps,
-    )
+        sgd = local_sgd(scenario, record_counts)
+        query = TrainingWithLocalSteps(query.groups, optimizer, sgd, scenario.training.sample_rate, penalty)
+    return _setup(query, 1, plan, scenario, record_counts, first_weights, streams)
 
 
-def protocol_for(scenario: Scenario, length: int) -> AggregationProtocol:
-    home = SCHEMES[scenario.sharing.scheme].protocol
-    return class_in("protocols", home)(tuple(map(server_name, range(scenario.servers))), scheme_for(scenario, length))
+def setups_before_training(training: Setup, supplied: Supplied) -> list[Setup]:
+    """Returns a setup for each statistic. Their rounds count up to -1."""
+    statistics, counts, setups = supplied.statistics or (), training.record_counts, []
+    first = -sum(each.rounds for each in statistics)
+    for statistic in statistics:
+        scenario = _scenario_of(statistic, training.scenario, training.min_clients)
+        plan = plan_for(scenario, guarantee_for(scenario, len(counts), supplied), counts, statistic.groups)
+        setups.append(_setup(statistic, first, plan, scenario, counts, np.zeros(0), training.streams))
+        first += statistic.rounds
+    return setups
 
 
-def defences_for(scenario: Scenario, plan: Plan, scheme: Scheme | None) -> tuple[Defence, ...]:
+def _scenario_of(statistic: Statistic, scenario: Scenario, min_clients: int) -> Scenario:
+    """A statistic has the run's protocol, mechanism, placement and faults. It takes every unit once in a round."""
+    budget = {"noise_multiplier": statistic.noise_multiplier, "epsilon_per_round": None, "epsilon_total": None}
+    changes: dict[str, dict[str, Any]] = {
+        "privacy": budget | {"bands": 1},
+        "training": {"rounds": statistic.rounds, "sample_rate": 1.0, "local_steps": 1},
+        "federation": {"client_rate": 1.0, "clients_per_round": None, "cohorts": "random", "min_clients": min_clients},
+        "defences": {"max_norm": None, "aggregate": None},
+    }
+    changed = {table: getattr(scenario, table).model_copy(update=keys) for table, keys in changes.items()}
+    clipping = tables.Clipping(method="static", bound=statistic.bound)
+    own = {"clipping": clipping, "compression": tables.Compression(), "stopping": tables.Stopping()}
+    return scenario.model_copy(update=changed | own)
+
+
+def _setup(
+    query: Query, first_round: int, plan: Plan, scenario: Scenario, counts: Ints, weights: Floats, streams: Streams
+) -> Setup:
+    servers, scheme = tuple(map(server_name, range(scenario.servers))), scheme_for(scenario, plan.length)
     defences = [_defence(name, scenario, plan, scheme) for name in scenario.defences.in_use]
     assert sum(each.sends_key for each in defences) <= 1, "Two defences would share one secret key."
-    return tuple(defences)
+    return Setup(
+        query=query,
+        protocol=protocol_class(scenario)(servers, scheme, defences),
+        schedule=Schedule(first_round, first_round + scenario.training.rounds - 1, cohorts_for(scenario, len(counts))),
+        plan=plan,
+        scenario=scenario,
+        record_counts=counts,
+        clients=len(counts),
+        servers=servers,
+        min_clients=scenario.min_clients(len(counts)),
+        deadline=microseconds(scenario.federation.deadline_ms),
+        first_weights=weights,
+        scheme=scheme,
+        encoding=plan.quantisation.encoding,
+        streams=streams,
+    )
 
 
 def _defence(name: str, scenario: Scenario, plan: Plan, scheme: Scheme | None) -> Defence:
@@ -95,20 +111,14 @@ def _defence(name: str, scenario: Scenario, plan: Plan, scheme: Scheme | None) -
 
 
 def cheats_for(setup: Setup, problem: Problem) -> Cheats:
-    cheats = []
+    cheats, values = [], setup.plan.length + sum(each.appended_values for each in setup.protocol.defences)
     for number, settings in enumerate(setup.scenario.adversaries):
-        where, values = (
-            f"adversaries[{number}]",
-            setup.plan.length + sum(each.appended_values for each in setup.defences),
-        )
         if (settings.position or 0) >= values:
-            raise InputError(f"{where}.position is {settings.position}, and a sum has {values:,} values.")
+            raise InputError(f"adversaries[{number}].position is {settings.position}, and a sum has {values:,} values.")
         if names_a_class(settings.does):
-            behaviour = Behaviour(load_subclass(settings.does, f"{where}.does", BUILT_IN_ACTORS[settings.role]))
+            cheats.append(cheat := Cheat(settings, problem))
+            honest = getattr(Cast, settings.role.replace("-", "_"))
+            cheat.actor = load_subclass(settings.does, f"adversaries[{number}].does", honest)
         else:
-            behaviour = class_in("cheats", settings.mode.home)(settings, problem)
-        cheats.append(Cheat(settings, behaviour))
-    precautions: dict[str, type] = {"client": SitsOut}
-    if setup.plan.has_central_noise and setup.plan.guarantee.has_noise_in_ring:
-        precautions[PARAMETER_SERVER] = AddsNoiseInTheRing
-    return Cheats(cheats, precautions)
+            cheats.append(class_in("cheats", settings.mode.home)(settings, problem))
+    return Cheats(cheats)

@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, quantiles
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.federation.events import Outcome, ServerNoise, Update
+from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.rounds.events import Outcome, ServerNoise, Update
-from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.observer import Observer
+from ddpsa_actors.runtime.state import Remembering
 from ddpsa_actors.scenario.names import role_of
 
 NORM_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 
 
-class RoundDiagnostics(Observer):
+class RoundDiagnostics(Observer, Remembering):
+    remembers = ("non_finite_records",)
+
     def __init__(self, setup: Setup) -> None:
         self._plan = setup.plan
         self._watched_names = setup.scenario.observe.clients
@@ -29,14 +32,14 @@ class RoundDiagnostics(Observer):
         self._non_finite: dict[str, int] = {}
         self._watched: dict[str, Any] = {}
 
-    def measured(self, actor: str, reading: object) -> None:
-        if isinstance(reading, Update):
-            self._losses.extend(losses := reading.losses)
+    def measured(self, actor: str, event: object) -> None:
+        if isinstance(event, Update):
+            self._losses.extend(losses := event.losses)
             if losses[2]:
                 self._non_finite[actor] = losses[2]
             if self._is_watched(actor):
                 with np.errstate(invalid="ignore"):  # The sums of a diverging run may be infinite.
-                    self._watched[actor] = self._by_group(reading.releases[0])
+                    self._watched[actor] = self._by_group(event.releases[0])
 
     def close_round(self, outcome: Outcome) -> dict[str, Any]:
         if self._non_finite and not self.non_finite_records:
@@ -62,14 +65,15 @@ class RoundDiagnostics(Observer):
 
     def _by_group(self, update: Update) -> dict[str, Any]:
         clipped, noise, norms = update.prepared.clipped, update.noise, update.norms
-        bias = clipped.unclipped[update.row] - clipped.sums[update.row]
+        bias = clipped.unclipped[0] - clipped.sums[0]
         units = norms.shape[1]
+        quantiles = np.quantile(norms, NORM_QUANTILES, axis=1).T.tolist() if units else [None] * len(norms)
         sensitivities, metrics = self._plan.sensitivities(update.bounds).tolist(), {}
         for number, (group, bound) in enumerate(zip(self._plan.clipper.groups, update.bounds.tolist(), strict=True)):
             over = int(np.count_nonzero(norms[number] > bound))
             metrics[group.name] = {
                 "bound": bound if math.isfinite(bound) else None,
-                "norm_quantiles": quantiles(norms[number], NORM_QUANTILES) if units else None,
+                "norm_quantiles": quantiles[number],
                 "clipped_fraction": over / units if units else None,
                 "clipping_bias": _length(bias[group.span]) if over else 0.0,  # Not the two sums' rounding.
                 "noise": _length(noise[self._plan.layout.groups[number].span]),
@@ -89,25 +93,25 @@ class WrapCounter(Observer):
     def __init__(self, plan: Plan) -> None:
         assert plan.lattice is not None
         self._plan, self._lattice, self._has_warned = plan, plan.lattice, False
-        self._steps: dict[str, Floats] = {}
+        self._units: dict[str, Floats] = {}
         self._bounds: Floats | None = None
 
     def started(self, simulation: Any) -> None:
         self._bounds = simulation.parameter_server.bounds
 
-    def measured(self, actor: str, reading: object) -> None:
-        if isinstance(reading, Update):
-            self._steps[actor] = np.rint(self._lattice.at(self._bounds).to_units(reading.noisy))
-        elif isinstance(reading, ServerNoise):
-            self._steps[actor] = reading.noise
+    def measured(self, actor: str, event: object) -> None:
+        if isinstance(event, Update):
+            self._units[actor] = np.rint(self._lattice.at(self._bounds).to_units(event.noisy))
+        elif isinstance(event, ServerNoise):
+            self._units[actor] = event.noise
 
-    def close_round(self, outcome: Outcome) -> int:
-        lattice, steps = self._lattice.at(self._bounds), self._steps
-        self._bounds, self._steps = outcome.bounds, {}
+    def close_round(self, outcome: Outcome) -> dict[str, Any]:
+        lattice, units = self._lattice.at(self._bounds), self._units
+        self._bounds, self._units = outcome.bounds, {}
         if outcome.total is None or outcome.released is None:
-            return 0
-        summed = [*outcome.included, *(name for name in steps if role_of(name) == "server")]
-        unwrapped = sum((steps[name] for name in summed if name in steps), np.zeros(len(outcome.total)))
+            return {"wraps": 0}
+        summed = [*outcome.included, *(name for name in units if role_of(name) == "server")]
+        unwrapped = sum((units[name] for name in summed if name in units), np.zeros(len(outcome.total)))
         ring = lattice.ring
         if self._plan.has_central_noise:
             unwrapped += ring.to_signed(ring.subtract(lattice.encode(outcome.released), lattice.encode(outcome.total)))
@@ -117,7 +121,7 @@ class WrapCounter(Observer):
             log(
                 logging.WARNING, "values wrapped around the ring; raise sharing.bits", round=outcome.round, values=count
             )
-        return count
+        return {"wraps": count}
 
 
 def wrap_warnings(wraps: int | None) -> list[str]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from typing import Any
 
-from ddpsa_actors.rounds.events import Outcome
-from ddpsa_actors.rounds.messages import ROUND_DEADLINES, GlobalModel, is_upload, route_of
+from ddpsa_actors.federation.events import Outcome
+from ddpsa_actors.federation.messages import ROUND_DEADLINES, GlobalModel, is_upload, route_of
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.timed_network import Devices
@@ -53,12 +53,12 @@ class RoundTime(Observer):
         elif is_upload(message):
             self._uploaded.setdefault((sender, recipient), arrives_at)
 
-    def close_round(self, outcome: Outcome, now: int) -> dict[str, Any]:
+    def close_round(self, outcome: Outcome) -> dict[str, Any]:
         invited, left_out = (Counter(map(self._devices.class_of, each)) for each in (outcome.cohort, outcome.left_out))
         by_class = {
             self._names[each]: {"invited": invited[each], "left_out": left_out[each]} for each in sorted(invited)
         }
-        phases = self._phases(outcome, now)
+        phases = self._phases(outcome, self._parameter_server.now)
         self._got_model, self._uploaded, self._reported, self._asked_at = {}, {}, {}, None
         self._model_sent_at = None
         return {"time_ms": {name: time / 1000 for name, time in phases.items() if time}, "devices": by_class}

@@ -8,9 +8,10 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from ddpsa_actors.rounds.messages import is_upload
+from ddpsa_actors.federation.messages import is_upload
 from ddpsa_actors.runtime.messages import HEADER_BYTES, Envelope, Message
 from ddpsa_actors.runtime.observer import Collector
+from ddpsa_actors.runtime.state import Remembering
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 
 _ROLES = {role[0]: role for role in ("client", "server", PARAMETER_SERVER)}
@@ -30,7 +31,9 @@ class Traffic:
     """Messages that arrived and were dropped, by reason."""
 
 
-class TrafficMeter(Collector):
+class TrafficMeter(Collector, Remembering):
+    remembers, _sees_every_sum = ("counts", "most_values"), True
+
     def __init__(self, messages_per_upload: int = 0) -> None:
         """`messages_per_upload` is 0 unless each client sends that many messages at once, and nothing else."""
         self._messages_per_upload = messages_per_upload
@@ -111,8 +114,10 @@ class _Stripped(Message):
     kind: type[Message]
 
 
-class ExchangeSample(Collector):
+class ExchangeSample(Collector, Remembering):
     """This keeps the messages of one round for the report to draw: the first troubled round, or else the first."""
+
+    remembers = ("sample",)
 
     def __init__(self, length: int, shares_per_round: float) -> None:
         # Stripping a message takes longer than sending a small one, and keeping large ones would raise the peak memory.

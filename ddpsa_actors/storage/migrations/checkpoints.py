@@ -4,8 +4,6 @@ import tomllib
 from collections.abc import Callable
 from typing import Any
 
-from ddpsa_actors.scenario.ignored_keys import takes_effect
-from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT
 
 Json = dict[str, Any]
@@ -15,13 +13,6 @@ def migrated(content: Json) -> Json:
     while content["format"] < CHECKPOINT_FORMAT:
         content = _STEPS[content["format"]](content)
     return content
-
-
-def with_generic_amplification(scenario: Scenario) -> Scenario:
-    """Returns the scenario as formats 1 and 2 read it, so that a run goes on with the noise that it began with."""
-    if not takes_effect("privacy.amplification", scenario.settings()):
-        return scenario
-    return scenario.model_copy(update={"privacy": scenario.privacy.model_copy(update={"amplification": "generic"})})
 
 
 def _from_1(old: Json) -> Json:
@@ -87,6 +78,65 @@ def _from_3(old: Json) -> Json:
     return old | {"format": 4, "origin": origin | {"caveats": [caveat] * bool(own_code)}, "platforms": [{}]}
 
 
+def _from_4(old: Json) -> Json:
+    """Up to format 4 a run had one query, and storage held the other parts' fields under a schema of its own."""
+    state, planned = old["state"], tomllib.loads(old["origin"]["scenario"])["training"]["rounds"]
+    progress, accounts, network = state["progress"], state["accounts"], state["network"]
+    versions = {"model_version": _tagged({"parameter-server": progress["completed"]})}
+    account = accounts | {
+        "rounds": progress["rounds"],
+        "worst": max(accounts["rounds_by_client"].values(), default=0),
+        "worst_by_round": _by_number(accounts["worst_by_round"]),
+    }
+    parts = {
+        "federation": {
+            "query": "training",
+            "round": progress["rounds"],
+            "statistics": {},
+            "seconds_in_rounds": progress["seconds_in_rounds"],
+            "actors": {name: _Tagged(table) for name, table in (state["actors"] | versions).items()},
+            "steps": {name: _Tagged(table) for name, table in state.get("steps", {}).items()},
+        },
+        "network": {
+            "now": network["now"],
+            **{name: [_Tagged(["Envelope", each]) for each in network[name]] for name in ("in_flight", "alarms")},
+            **{name: _by_number(network.get(name, {})) for name in ("tallies_by_round", "stages")},
+            "busy_until": network.get("busy_until", {}),
+        },
+        "ledger": {name: {"training": value} for name, value in account.items()},
+        "tally": {name: progress[name] for name in ("completed", "with_clients_left_out")}
+        | {"outcomes_hash": _Tagged(["bytes", progress["outcomes_hash"]])},
+        "diagnostics": {"non_finite_records": progress["non_finite_records"]},
+        "traffic": {"counts": state["traffic"]["by_name"], "most_values": state["traffic"]["most_values"]},
+        "exchange": {"sample": state["exchange"]},
+        "stopping": state["stopping"],
+        "unlisted": {"changed": state.get("unlisted", []), "lost": state.get("lost", [])},
+    }
+    snapshot = {
+        "round": progress["rounds"],
+        "is_finished": progress["rounds"] >= planned or state["stopping"]["reason"] is not None,
+        "parts": {name: _tagged(part) for name, part in parts.items()},
+        "messages": state["messages"],
+    }
+    origin = dict(old["origin"])
+    origin["first_format"] = 2 if origin.pop("has_generic_amplification", False) else 3
+    return old | {"format": 5, "origin": origin, "state": snapshot}
+
+
+class _Tagged(list[Any]):
+    """This value has its tags already."""
+
+
+def _tagged(value: Any) -> Any:
+    if isinstance(value, dict):
+        return ["dict", [[key, _tagged(item)] for key, item in value.items()]]
+    return ["list", list(map(_tagged, value))] if type(value) is list else value
+
+
+def _by_number(table: Json) -> dict[int, Any]:
+    return {int(key): value for key, value in table.items()}
+
+
 def _plain(value: Any) -> Any:
     """Undoes format 1's tags, but for references to messages."""
     match value:
@@ -99,5 +149,5 @@ def _plain(value: Any) -> Any:
     return value
 
 
-_STEPS: dict[int, Callable[[Json], Json]] = {1: _from_1, 2: _from_2, 3: _from_3}
+_STEPS: dict[int, Callable[[Json], Json]] = {1: _from_1, 2: _from_2, 3: _from_3, 4: _from_4}
 """By the format that each starts from."""

@@ -3,7 +3,6 @@
 import base64
 import json
 import re
-import tomllib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -67,11 +66,8 @@ def _of_run(folder: Path) -> Hashes:
     if (results := content.get("results", {} if content["format"] > 1 else None)) is not None:
         return found | results
     # A run begun in format 1 may have no hashes. Once it has ended, its results go by name and by the summary.
-    has_ended = (
-        state["stopping"]["reason"] or state["progress"]["rounds"] >= tomllib.loads(scenario)["training"]["rounds"]
-    )
     is_ours = _is_json_with(folder / SUMMARY, {"digest", "scenario_hash"}) or not (folder / SUMMARY).exists()
-    return found | (_as_they_are(folder, _RESULTS_OF_FORMAT_1) if has_ended and is_ours else {})
+    return found | (_as_they_are(folder, _RESULTS_OF_FORMAT_1) if state["is_finished"] and is_ours else {})
 
 
 def _of_sweep(folder: Path) -> Hashes:

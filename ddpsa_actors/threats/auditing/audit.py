@@ -176,7 +176,9 @@ class _Subject:
         scenario, unverified = self._scenario, self._simulation.unverified
         holds = self._guarantee.holds and self._release is not None and not unverified
         setup = self._simulation.setup
-        is_cohort_drawn = setup.expected_cohort < setup.clients and not isinstance(setup.cohorts, CyclicCohorts)
+        is_cohort_drawn = setup.expected_cohort < setup.clients and not isinstance(
+            setup.schedule.cohorts, CyclicCohorts
+        )
         is_sampled = scenario.training.sample_rate < 1 or is_cohort_drawn
         aside = (
             ["sampling: the unit is always drawn, and the claim is the one before amplification"] if is_sampled else []

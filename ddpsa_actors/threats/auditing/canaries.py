@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints, Mask
-from ddpsa_actors.learning.clipped_sums import Batch, Clipped
+from ddpsa_actors.federation.events import Outcome, Secrets, ServerNoise, Update
+from ddpsa_actors.federation.messages import route_of
+from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.optimizer import Adagrad, Adam, OptimizerState, Sgd
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.privacy.compression import PartyCompressor
 from ddpsa_actors.privacy.guarantee import Insiders
-from ddpsa_actors.rounds.events import Outcome, Secrets, ServerNoise, Update
-from ddpsa_actors.rounds.messages import route_of
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.streams import Streams, uniforms
@@ -76,7 +76,7 @@ class CanaryLearner(Learner):
             self.real_sums.update(zip(batch.clients, real.sums[:, self._canaries.places], strict=True))
         else:
             real = self._without_records(batch, clipper)
-        rows = [self._drawn(client, batch.round) for client in batch.clients]
+        rows = [self._drawn(client, self.nonce_of(batch)) for client in batch.clients]
         counts, drawn = np.array(list(map(len, rows))), np.concatenate(rows)
         if not len(drawn):
             return real
@@ -91,13 +91,13 @@ class CanaryLearner(Learner):
         order = np.argsort(np.concatenate([np.repeat(np.arange(len(rows)), real.units), owners]), kind="stable")
         return replace(real, norms=np.hstack([real.norms, norms])[:, order], units=real.units + counts)
 
-    def _drawn(self, client: int, round: int) -> Ints:
+    def _drawn(self, client: int, nonce: int) -> Ints:
         """Returns the client's canaries that are present, and in this round's sample of records."""
         own, rate = self._canaries.held_by(client), self.settings.sample_rate
         is_drawn = self._canaries.is_present[own]
         if rate < 1 and self.trainer is None:
             is_drawn = is_drawn & (
-                uniforms(self._streams.words("sample/canaries", [client], round, len(is_drawn))[0]) < rate
+                uniforms(self._streams.words("sample/canaries", [client], nonce, len(is_drawn))[0]) < rate
             )
         return own.start + np.flatnonzero(is_drawn)
 
@@ -125,8 +125,10 @@ class CanaryScorer(Observer):
 
     def started(self, simulation: Simulation) -> None:
         self._setup = setup = simulation.setup
+        self._reader = setup.protocol.reader(setup)
         self._checks, self._custom_roles = simulation.screen.checks, custom_roles_in(simulation)
         self._weights, self._bounds = setup.first_weights, setup.plan.first_bounds()
+        self._optimizer = simulation.optimizer
         self._optimizer_state: OptimizerState = {}
         insiders, compression, guarantee = self._insiders, setup.plan.compression, setup.plan.guarantee
         self._expander = compression and PartyCompressor(compression, simulation.streams.public, "attack")
@@ -148,7 +150,7 @@ class CanaryScorer(Observer):
     @property
     def sees_only_noise_and_canaries(self) -> bool:
         """Says whether it can subtract all else. That follows from the scenario, and from nothing that is drawn."""
-        is_undone = self._opens_updates or self._opens_sums or isinstance(self._setup.optimizer, Sgd)
+        is_undone = self._opens_updates or self._opens_sums or isinstance(self._optimizer, Sgd)
         return is_undone and self._knows_real_sums
 
     def _forget(self) -> None:
@@ -162,17 +164,17 @@ class CanaryScorer(Observer):
         if PARAMETER_SERVER in envelope[:2] or (reads_all and envelope.recipient in self._members):
             self._mail.append(envelope)
 
-    def measured(self, actor: str, reading: object) -> None:
-        if isinstance(reading, Outcome):
-            self._read(reading)
-            self._weights, self._bounds = reading.weights, reading.bounds
+    def measured(self, actor: str, event: object) -> None:
+        if isinstance(event, Outcome):
+            self._read(event)
+            self._weights, self._bounds = event.weights, event.bounds
             self._forget()
-        elif isinstance(reading, Secrets) and (self._opens_updates or actor in self._members):
-            self._secrets[actor, reading.round] = reading.content
-        elif isinstance(reading, Update) and actor in self._members:
-            self._known_noise[actor] = reading.noise
-        elif isinstance(reading, ServerNoise) and actor in self._members:
-            self._known_noise[actor] = self._setup.encoding.at(self._bounds).decode(reading.encoded)
+        elif isinstance(event, Secrets) and (self._opens_updates or actor in self._members):
+            self._secrets[actor, event.round] = event.content
+        elif isinstance(event, Update) and actor in self._members:
+            self._known_noise[actor] = event.noise
+        elif isinstance(event, ServerNoise) and actor in self._members:
+            self._known_noise[actor] = self._setup.encoding.at(self._bounds).decode(event.encoded)
 
     def _read(self, outcome: Outcome) -> None:
         if self._custom_roles:
@@ -198,8 +200,8 @@ class CanaryScorer(Observer):
                 ((each.sender,), each.message.payload) for each in mail if route_of(each.message).carries == "update"
             ]
         opened, shares = [], defaultdict[tuple[str, ...], dict[int, Any]](dict)
-        for seen in self._setup.protocol.observations(mail, (), self._secrets):
-            if seen.server is not None and (self._opens_updates == (len(seen.clients) == 1) or not self._opens_updates):
+        for seen in self._reader.read(mail, self._secrets).observations:
+            if seen.server is not None and seen.clients and (len(seen.clients) == 1 or not self._opens_updates):
                 shares[seen.clients][seen.server] = seen.value
             elif seen.server is None and not seen.is_masked:
                 opened.append((seen.clients, seen.value))
@@ -214,7 +216,7 @@ class CanaryScorer(Observer):
 
     def _read_step(self, outcome: Outcome) -> None:
         """SGD can be undone exactly. Any other step, less its momentum, still points the way of its sum."""
-        optimizer, places, signs = self._setup.optimizer, self._canaries.places, self._canaries.signs
+        optimizer, places, signs = self._optimizer, self._canaries.places, self._canaries.signs
         before, state = self._weights, self._optimizer_state
         if not isinstance(optimizer, Sgd):
             step = np.nan_to_num((before - outcome.weights)[places].astype(np.float64), posinf=0, neginf=0)

@@ -3,17 +3,18 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import compress, islice
+from operator import not_
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.federation.events import Outcome, Secrets, ServerNoise, Update
+from ddpsa_actors.federation.messages import GlobalModel, route_of
+from ddpsa_actors.federation.protocol import OwnSecrets
+from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.privacy.guarantee import Insiders
-from ddpsa_actors.rounds.events import Outcome, Secrets, ServerNoise, Update
-from ddpsa_actors.rounds.messages import GlobalModel, route_of
-from ddpsa_actors.rounds.protocol import OwnSecrets
-from ddpsa_actors.rounds.setup import Setup
 from ddpsa_actors.runtime.messages import Envelope, Message, arrays_in
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
@@ -29,23 +30,40 @@ _MOST_CHANNELS = 40
 class MailReader:
     def __init__(self, setup: Setup) -> None:
         self._setup, self.checks = setup, setup.message_checks()
-        self.encoding = setup.encoding
+        self._reader, self.encoding = setup.protocol.reader(setup), setup.encoding
         """The encoding of the round that was read last."""
 
     def read(self, mail: list[Envelope], bounds: Floats | None, secrets: OwnSecrets) -> tuple[Estimates, Estimates]:
         """Returns the estimates of a single update, and those of a sum."""
         self.encoding = self._setup.encoding.at(bounds)
-        shares, sums, rest = self._setup.protocol.sorted_mail(mail, TARGET, self.checks, secrets)
-        strays: dict[tuple[str, str], Array] = {}
-        for sender, _, message, _, _ in (each for each in rest if each[0] == TARGET or role_of(each[0]) != "client"):
-            for array in islice(_vectors_in(message), _MOST_CHANNELS - len(strays)):
-                strays[sender, f"{type(message).__name__} {len(strays)} from {sender}"] = array
+        has_masks = self._setup.plan.guarantee.trust.masking is not None  # Other clients' mail then helps to lift them.
+        telling = [each for each in mail if has_masks or _may_hold_target(each)]
+        is_declared = list(map(self._is_as_declared, telling))
+        findings = self._reader.read(compress(telling, is_declared), secrets)
+        shares, sums = dict[int, Words](), defaultdict[int, list[Words]](list)
+        for seen in findings.observations:
+            if seen.is_sum:
+                sums[seen.server or 0].append(seen.value)
+            elif seen.clients == (TARGET,):
+                shares.setdefault(seen.server or 0, seen.value)
+        unread = *findings.unread, *compress(telling, map(not_, is_declared))
+        further: dict[tuple[str, str], Array] = {}
+        for sender, _, message, _, _ in filter(_may_hold_target, unread):
+            for array in islice(_vectors_in(message), _MOST_CHANNELS - len(further)):
+                further[sender, f"{type(message).__name__} {len(further)} from {sender}"] = array
         single = {"shares": self._opened(shares)} if shares else {}
-        for (sender, channel), array in strays.items():
-            single |= self._in_stray(array, sender, shares, channel)
-        return single, {"sums": self._opened(sums)} if sums else {}
+        for (sender, channel), array in further.items():
+            single |= self._in_unread(array, sender, shares, channel)
+        if not (sums and (scheme := self._setup.scheme)):
+            return single, {}
+        return single, {"sums": self._opened({server: scheme.add(parts) for server, parts in sums.items()})}
 
-    def _in_stray(self, array: Array, sender: str, shares: dict[int, Words], channel: str) -> Estimates:
+    def _is_as_declared(self, envelope: Envelope) -> bool:
+        sender, recipient, message, _, _ = envelope
+        is_on_route = (role_of(sender), role_of(recipient)) == route_of(message)[:2]
+        return type(message) in self._setup.protocol.messages and is_on_route and self.checks.is_well_formed(message)
+
+    def _in_unread(self, array: Array, sender: str, shares: dict[int, Words], channel: str) -> Estimates:
         """An array outside the protocol's routes may be an update, its encoding, or a share that the observer lacks."""
         plan, scheme = self._setup.plan, self._setup.scheme
         if scheme and scheme.is_vector(array):
@@ -63,18 +81,20 @@ class MailReader:
         return self.encoding.decode(opened)
 
 
+def _may_hold_target(envelope: Envelope) -> bool:
+    return envelope.sender == TARGET or role_of(envelope.sender) != "client"
+
+
 def _vectors_in(message: Message) -> Iterator[Array]:
     for array in arrays_in(message):
         yield from array if array.ndim == 2 else [array]
 
 
 def members_of(insiders: Insiders, setup: Setup) -> frozenset[str]:
-    """Returns the last servers, since the very last holds the share that depends on the update, and
-    the last clients.
-    """
+    """Returns the last clients and the last servers. The very last server's share depends on the update."""
     count = len(setup.servers) if insiders.has_opened_updates else insiders.servers
     servers = setup.servers[len(setup.servers) - count :]
-    needs_all_clients = insiders.has_opened_updates and setup.protocol.has_client_secrets
+    needs_all_clients = insiders.has_opened_updates and setup.plan.guarantee.trust.masking is not None
     clients = map(
         client_name, range(1 if needs_all_clients else max(1, setup.clients - insiders.clients), setup.clients)
     )
@@ -109,7 +129,7 @@ class Eavesdropper(Observer):
         self._reader, self._rounds = MailReader(setup), defaultdict[int, _Round](_Round)
         self._widths = [group.size for group in setup.plan.clipper.groups]
         self._first_bounds = setup.plan.first_bounds()
-        self._needs_own_mail = setup.protocol.has_client_secrets
+        self._needs_own_mail = setup.plan.guarantee.trust.masking is not None
         self._now = 1
         self.completed = 0
         self.unread: set[str] = set()
@@ -124,20 +144,20 @@ class Eavesdropper(Observer):
         elif self._custom_roles and role_of(recipient) in self._roles:
             self._rounds[self._now].mail_to_peers.append(envelope)
 
-    def measured(self, actor: str, reading: object) -> None:
-        if isinstance(reading, Outcome):
-            self._rounds[self._now].included = reading.included
-            self.completed += reading.abort_reason is None
+    def measured(self, actor: str, event: object) -> None:
+        if isinstance(event, Outcome):
+            self._rounds[self._now].included = event.included
+            self.completed += event.abort_reason is None
             if self._now > 1:  # The round before it has all its late mail by now, and its next model.
                 following = self._rounds[self._now].model
                 self._read(self._now - 1, (following.weights, following.bounds) if following else None)
             self._now += 1
-        elif isinstance(reading, Update) and actor in self._members:
-            self._rounds[self._now].own_updates[actor] = reading.noisy
-        elif isinstance(reading, ServerNoise) and actor in self._members:
-            self._rounds[self._now].own_noise.append(reading.encoded)
-        elif isinstance(reading, Secrets) and actor in self._members:
-            self._rounds[self._now].own_secrets[actor, reading.round] = reading.content
+        elif isinstance(event, Update) and actor in self._members:
+            self._rounds[self._now].own_updates[actor] = event.noisy
+        elif isinstance(event, ServerNoise) and actor in self._members:
+            self._rounds[self._now].own_noise.append(event.encoded)
+        elif isinstance(event, Secrets) and actor in self._members:
+            self._rounds[self._now].own_secrets[actor, event.round] = event.content
 
     def ended(self, federation: Federation) -> None:
         """The last model is the run's result."""
@@ -158,7 +178,7 @@ class Eavesdropper(Observer):
         if round.model and next_model:
             summed["models"] = self._step_between(round.model, *next_model, round.included)
         estimates = single | {channel: total - known for channel, total in summed.items()}
-        self._on_round({channel: reading / drift for channel, reading in estimates.items()})
+        self._on_round({channel: each / drift for channel, each in estimates.items()})
 
     def _drift(self, model: GlobalModel | None) -> Floats | float:
         """Returns how far the round's public bounds have stretched each value."""

@@ -13,21 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import RunError
-from ddpsa_actors.learning.clipped_sums import Batch, Clipped
+from ddpsa_actors.federation.private_sum import ClientSteps, Stages
+from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.privacy.clipping import Clipper, Group
 from ddpsa_actors.privacy.guarantee import Insiders
-from ddpsa_actors.rounds.client import ClientSteps
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.mechanisms import rule_from
 from ddpsa_actors.simulation.assembly.privacy import plan_for
-from ddpsa_actors.simulation.assembly.setup import setup_around
+from ddpsa_actors.simulation.assembly.setup import training_setup
 from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, Estimates, members_of
@@ -65,7 +64,7 @@ class AuditHarness:
         # The noise stays that of the real scenario, which may have been calibrated to its sampling.
         guarantee = replace(guarantee, rule=rule_from(scenario.clipping, simulation.learning.supplied))
         plan = plan_for(scenario, guarantee, neighbours.record_counts, groups)
-        self.setup = setup_around(
+        self.setup = training_setup(
             plan, scenario, neighbours.record_counts, np.zeros(plan.parameters), simulation.streams
         )
         self.places: Ints = np.hstack([np.arange(plan.parameters)[group.span].reshape(copies, -1) for group in groups])
@@ -80,7 +79,7 @@ class AuditHarness:
             plan.noise.mechanism = at_run_length(guarantee.mechanism, simulation.setup.plan.layout, plan.layout)
         self._tosses = count()
         self._members = members_of(insiders, self.setup)
-        self._cast = _replaying(simulation.cast)
+        self._cast = simulation.cast
         self._runs = (simulation.streams.child(f"audit/{copies}/{plan.length}/{number}") for number in count())
 
     def coins(self) -> np.random.Generator:
@@ -113,7 +112,7 @@ class AuditHarness:
                 streams = next(self._runs)
                 scenario = self.setup.scenario.model_copy(update={"seed": streams.seed})
                 setup = self.setup._replace(scenario=scenario, streams=streams)
-                federation = _CutShort(setup, replay, self._cast, [listener])
+                federation = _CutShort([setup], replay, self._cast, [listener], changes=[_replaying])
                 federation.last_round = min(rounds, run_length)
                 replay.was_read = False
                 await federation.run()
@@ -132,9 +131,7 @@ class _CutShort(Federation):
 
 
 def _undisturbed(simulation: Simulation, clients: int) -> Scenario:
-    """Returns the scenario with a few clients in every round, no faults, and an optimizer that
-    hides nothing of a sum.
-    """
+    """Returns the scenario with a few clients in every round, no faults, and an optimizer that hides nothing."""
     real, min_clients = simulation.scenario, simulation.setup.min_clients
     changes: dict[str, dict[str, Any]] = {
         "federation": {
@@ -142,12 +139,12 @@ def _undisturbed(simulation: Simulation, clients: int) -> Scenario:
             "min_clients": min_clients,
             "client_rate": 1.0,
             "clients_per_round": None,
-            "cohorts": None,
+            "cohorts": "random",
         },
         "training": {"optimizer": "sgd", "learning_rate": 1.0, "momentum": 0.0, "optimizer_options": None},
         "clipping": {"rate": SLOW_RATE},
     }
-    changes["training"] |= dict.fromkeys(("weight_decay", "schedule", "warmup_rounds", "proximal"))
+    changes["training"] |= {"weight_decay": None, "schedule": "constant", "warmup_rounds": 0, "proximal": 0.0}
     if (steps := real.releases_per_round) > 1:  # An update is then the mean of its steps.
         changes["training"] |= {"sample_rate": 1.0, "local_learning_rate": 1 / steps}
     changed = {table: getattr(real, table).model_copy(update=keys) for table, keys in changes.items()}
@@ -155,12 +152,9 @@ def _undisturbed(simulation: Simulation, clients: int) -> Scenario:
     return with_plain_sums(real).model_copy(update=changed | {"network": network, "faults": [], "devices": []})
 
 
-def _replaying(cast: Cast) -> Cast:
+def _replaying(stages: Stages) -> Stages:
     """A user's `clip` has had its say in the result that is replayed."""
-    if cast.client.steps.clip is ClientSteps.clip:
-        return cast
-    steps = type(cast.client.steps.__name__, (cast.client.steps,), {"clip": ClientSteps.clip})
-    return replace(cast, client=type(cast.client.__name__, (cast.client,), {"steps": steps}))
+    return stages._replace(clip=partial(ClientSteps.clip, stages.steps))
 
 
 class _Replay(Learner):
@@ -168,6 +162,7 @@ class _Replay(Learner):
 
     def __init__(self, harness: AuditHarness, presence: Presence, shift: Floats) -> None:
         vars(self).update(vars(harness.neighbours.learner))
+        self._latest_cohort = (), []
         self._worlds = [Clipped.stacked(world) for world in harness.neighbours.worlds]
         self.rounds_before, self.was_read = 0, False
         self._presence, self._shift, self._places = presence, shift, harness.places
@@ -189,7 +184,7 @@ class _Replay(Learner):
         return [tuple(cohort)] if self._releases == 1 else [(client,) for client in cohort]
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
-        presence = self._presence(self.rounds_before + (batch.round - 1) // self._releases + 1)
+        presence = self._presence(self.rounds_before + batch.round)
         sums = self._without.copy()
         sums[0, self._places] += presence[:, None] * self._shift
         world = self._worlds[0 if presence.any() else 1]

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ddpsa_actors.arrays import Floats, Ints
-from ddpsa_actors.learning.clipped_sums import Batch, Clipped
+from ddpsa_actors.federation.executor import Executor
+from ddpsa_actors.federation.setup import Contexts
+from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.data.records import parts_of
 from ddpsa_actors.learning.layout import Layout, copy_of
@@ -19,14 +21,12 @@ from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.tasks.regression import Regression
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.rounds.executor import BatchExecutor
-from ddpsa_actors.rounds.isolation import Contexts
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Compression
 from ddpsa_actors.simulation.assembly.learning import learner_settings
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for, plan_for
-from ddpsa_actors.simulation.assembly.setup import setup_around
+from ddpsa_actors.simulation.assembly.setup import training_setup
 from ddpsa_actors.simulation.simulation import Simulation
 
 _MEDIAN_GAP = 1e-3
@@ -101,7 +101,7 @@ def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, cl
     supplied, streams, counts = simulation.learning.supplied, simulation.streams, simulation.setup.record_counts
     guarantee, layout = guarantee_for(scenario, len(counts), supplied), Layout(problem.model)
     plan = plan_for(scenario, guarantee, counts, layout.groups(scenario.clip_per), supplied)
-    setup = setup_around(plan, scenario, counts, layout.weights(), streams)
+    setup = training_setup(plan, scenario, counts, layout.weights(), streams)
     kind = simulation.cast.client.steps
     unsampled = load_scenario(simulation.scenario, {"training.sample_rate": 1.0})
 
@@ -109,12 +109,12 @@ def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, cl
         return Learner(data, learner_settings(unsampled, data.dataset.sizes, streams))
 
     def clip(learner: Learner, clients: Iterable[int]) -> Iterator[Clipped]:
-        executor = BatchExecutor(kind, setup, Contexts(setup, streams), learner)
+        executor = Executor(kind, setup, Contexts(setup, streams), learner)
         for client in clients:
-            with executor.acting_for([client]) as steps:
-                clipped = steps.clip(batch := Batch([client], 1, setup.first_weights, plan.first_bounds()))
+            with executor.acting_for([client]) as stages:
+                clipped = stages.clip(batch := Batch([client], 1, setup.first_weights, plan.first_bounds()))
                 if plan.compresses_clipped_sums:
-                    clipped = replace(clipped, sums=steps.learner.compressed(clipped, batch))
+                    clipped = replace(clipped, sums=stages.steps.learner.compressed(clipped, batch))
                 yield clipped
 
     learner = learner_on(problem)

@@ -81,11 +81,11 @@ def audit_with_canaries(scenario: Scenario, learning: LearningParts, count: int,
     observers = [scorer, RoundProgress(bar)] if (bar := notebook_bar("Rounds with canaries")) else [scorer]
     simulation = Simulation(scenario, replace(learning, learner=learner, public_counts=counts), observers, actors)
     run_blocking(simulation.run)
-    if not simulation.completed:
+    if not simulation.tally.completed:
         raise RunError("No round of the audit completed, so it can say nothing.")
 
     release = guarantee.release_against(insiders) if guarantee.holds else guarantee.release
-    releases = guarantee.releases_in(simulation.ledger.rounds_charged())
+    releases = guarantee.releases_in(simulation.ledger.training.rounds_charged())
     claim = _claim(release, releases, guarantee)
     finding = _finding(scorer, canaries, claim, release, releases).in_doubt(_doubts(learner, scorer))
     return AuditReport(

@@ -1,4 +1,4 @@
-"""The audit of a whole run: one run, in which each copy of a stand-in model holds a unit or not, and is a trial.
+"""The audit of a whole run: one run, in which each copy of a canary model holds a unit or not, and is a trial.
 
 Noise that cancels over the rounds shows a unit whose gradient stays the same, and noise that is reused shows one
 whose gradient changes sign. So there is a family of copies for each. The observer weighs the rounds by the covariance

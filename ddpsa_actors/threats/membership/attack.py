@@ -16,6 +16,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.supplied import Supplied, SuppliedArguments
 from ddpsa_actors.presenting import Presentable
+from ddpsa_actors.privacy.statement import statement_of
 from ddpsa_actors.scenario.names import client_name
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.findings import FindingsFile
@@ -142,7 +143,7 @@ def _summary(simulation: Simulation, pool: Pool, scores: dict[str, Floats], refe
 
 def _allowed_by_the_claim(simulation: Simulation) -> Json | None:
     """A client with one more record is another client, and a swap is two steps between neighbouring inputs."""
-    claim = simulation.ledger.statement(custom_classes(simulation.cast))
+    claim = statement_of(simulation.ledger, custom_classes(simulation.cast))
     if claim.epsilon is None:
         return None
     epsilon, delta, is_swap = claim.epsilon, claim.delta, simulation.setup.plan.guarantee.unit.is_whole_client

@@ -1,0 +1,6 @@
+"""A run is a sequence of private sums, and `private_sum.py` shows one from end to end.
+
+query.py     what is summed, and what the sum is used for; training.py has the query that trains a model
+protocol.py  how the clients' updates become one sum; the package `protocols` has three ways
+schedule.py  who contributes, and when
+"""

@@ -1,0 +1,136 @@
+"""The one check of every message, as it arrives. A bad one is ignored and counted."""
+
+import logging
+import math
+from collections.abc import Collection
+from dataclasses import fields, replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ddpsa_actors.federation.messages import ROUND_DEADLINES, CheckedMessage, Garbled, is_derived, route_of
+from ddpsa_actors.federation.setup import Setup
+from ddpsa_actors.runtime.actor import Port
+from ddpsa_actors.runtime.logs import log
+from ddpsa_actors.runtime.messages import Envelope, Message, Outbox, Outboxes
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, is_actor, role_of
+
+
+class Objection(NamedTuple):
+    reason: str
+    """What it is counted as."""
+    cause: str
+
+
+class OpenRound(Protocol):
+    """This is what signed round numbers would prove in a deployment: the latest round, and when it began."""
+
+    round: int
+    opened_at: int
+
+
+class Screen:
+    """The screen stands between the network and the actors, and holds each message to its route and its form."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        port: Port,
+        custom_roles: Collection[str],
+        custom_receivers: Collection[str],
+        is_honest: bool,
+    ) -> None:
+        """A user's classes play `custom_roles`, and those of `custom_receivers` have a `receive` of their own."""
+        self.checks = setup.message_checks()
+        self.latest: OpenRound
+        self._port, self._custom_receivers = port, custom_receivers
+        self._copies_arrays = "client" in custom_roles or "server" in custom_roles
+        self._counts, self._deadline = (setup.clients, len(setup.servers)), setup.deadline
+        self._first_round = setup.schedule.first
+        self._has_warned, self._has_custom_actors = False, bool(custom_roles)
+        self._trusts_senders = is_honest and not custom_roles
+        self._cleared: object = None
+
+    def turn_away(self, envelope: Envelope, objection: Objection) -> None:
+        self._drop(envelope.sender, envelope.recipient, envelope.message, objection)
+
+    def clears(self, mailbox: list[Envelope]) -> bool:
+        """Built-in honest parties keep to their routes, so only content that training can spoil needs a look."""
+        if not self._trusts_senders:
+            return False
+        for envelope in mailbox:
+            message: Any = envelope[2]
+            if message.ROUTE.can_diverge and message is not self._cleared:
+                if not self.checks.is_well_formed(message):
+                    return False
+                self._cleared = message  # A broadcast is one message.
+        return True
+
+    def objection_to(self, envelope: Envelope) -> Objection | None:
+        """Returns None for a message that may be delivered. Its recipient says whether it is late or repeated."""
+        sender, recipient, message, sent_at, _ = envelope
+        if sender == recipient or not isinstance(message, CheckedMessage):
+            return None
+        # A user's own `receive` may take a derived kind for anything, so only its round must be sound.
+        is_users_affair = role_of(recipient) in self._custom_receivers and is_derived(message)
+        if not is_users_affair and (role_of(sender), role_of(recipient)) != message.ROUTE[:2]:
+            reason = "malformed" if isinstance(message, Garbled) else "unexpected"
+            return Objection(reason, "these two roles do not exchange such a message")
+        round, latest = message.round, self.latest
+        had_begun = sent_at >= latest.opened_at if round == latest.round else self._first_round <= round < latest.round
+        if not had_begun:
+            return Objection("malformed", "its round had not begun")
+        if not (is_users_affair or self.checks.is_well_formed(message)):
+            return Objection("malformed", "its content has the wrong type or shape, or is not finite")
+        return None
+
+    def deadline_of(self, message: Message) -> float:
+        """Returns the time until which the message is of use, and so is kept in a queue or sent again."""
+        if message.round != self.latest.round:
+            return -math.inf
+        deadlines = ROUND_DEADLINES if is_derived(message) else route_of(message).deadlines
+        return self.latest.opened_at + deadlines * self._deadline
+
+    def sendable(self, outboxes: Outboxes) -> Outboxes:
+        """Drops what the network cannot carry. It needs a recipient and a round, which built-in actors always give."""
+        return (
+            [(sender, self._sendable(sender, outbox)) for sender, outbox in outboxes]
+            if self._has_custom_actors
+            else outboxes
+        )
+
+    def _sendable(self, sender: str, outbox: Outbox) -> Outbox:
+        clients, servers = self._counts
+        for recipient, message in outbox:
+            is_addressed = isinstance(recipient, str) and is_actor(recipient, clients, servers)
+            if not (is_addressed and isinstance(message, Message) and type(message.round) is int):
+                outbox = [mended for each in outbox if (mended := self._mended(sender, *each))]
+                break
+        if self._copies_arrays and sender == PARAMETER_SERVER:
+            return [(recipient, _unshared(message)) for recipient, message in outbox]
+        return outbox
+
+    def _mended(self, sender: str, recipient: object, message: object) -> tuple[str, Message] | None:
+        if not isinstance(message, Message) or not isinstance(message.round, int | np.integer):
+            objection = Objection("malformed", "it is no message with a whole number for its round")
+            self._drop(sender, str(recipient), Garbled(self.latest.round), objection)
+        elif not isinstance(recipient, str) or not is_actor(recipient, *self._counts):
+            self._drop(sender, str(recipient), message, Objection("unexpected", "there is no such recipient"))
+        else:
+            return recipient, message if type(message.round) is int else replace(message, round=int(message.round))
+        return None
+
+    def _drop(self, sender: str, recipient: str, message: Message, objection: Objection) -> None:
+        level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
+        about = {"sender": sender, "recipient": recipient, "kind": type(message).__name__, "cause": objection.cause}
+        log(level, "a bad message is ignored and counted", round=self.latest.round, **about)
+        self._port.ignored(recipient, message, objection.reason)
+
+
+def _unshared(message: Message) -> Message:
+    """A party that writes into the weights or the bounds that it was sent must change nobody else's."""
+    if not isinstance(message, CheckedMessage):
+        return message
+    values = {each.name: getattr(message, each.name) for each in fields(message) if each.init}
+    arrays: dict[str, Any] = {name: each.copy() for name, each in values.items() if isinstance(each, np.ndarray)}
+    return replace(message, **arrays) if arrays else message

@@ -1,0 +1,73 @@
+"""Training is the query whose contribution is a gradient, and whose use of the sum is one step of the optimizer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.federation.events import Prepared
+from ddpsa_actors.federation.private_sum import ClientSteps, ParameterServer, Stages
+from ddpsa_actors.federation.query import TRAINING, Query
+from ddpsa_actors.learning.batches import Batch, Clipped
+from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.local_training import LocalSgd
+from ddpsa_actors.learning.optimizer import GradientAt, Optimizer
+from ddpsa_actors.privacy.clipping import Clipper, Group
+
+
+@dataclass(frozen=True)
+class Training(Query):
+    """This is DP-SGD, in which a unit is a record and contributes its gradient at the round's weights.
+
+    Under client-level privacy it is DP-FedAvg: a unit is a client, and contributes how far its local training went.
+    """
+
+    groups: tuple[Group, ...]
+    optimizer: Optimizer
+    name = TRAINING
+
+    def clipped(self, steps: ClientSteps, batch: Batch) -> Clipped:
+        return steps.clip(batch)
+
+    def use(self, parameter_server: ParameterServer, released: Floats) -> None:
+        server, plan = parameter_server, parameter_server.plan
+        units = server.setup.expected_units(server.included)  # The number that was drawn would give the sample away.
+        gradient = server.expanded(released[: plan.layout.values]) / units
+        server.weights = self.optimizer.step(server.weights, gradient, server.optimizer, server.round)
+        server.model_version += 1
+        server.bounds = plan.next_bounds(server.bounds, released, units)
+
+    def batches(self, learner: Learner, cohort: Batch, clipper: Clipper) -> Sequence[Batch]:
+        return learner.begin_round(cohort, clipper)
+
+
+@dataclass(frozen=True)
+class TrainingWithLocalSteps(Training):
+    """Under record-level privacy, each local step is a noisy clipped sum of its own, and is charged.
+
+    A batch is one client. It sends start minus end times its number of records, and the mean of any votes.
+    """
+
+    sgd: LocalSgd
+    sample_rate: float
+    penalty: GradientAt | None
+
+    def noisy_update(self, stages: Stages, batch: Batch) -> Prepared:
+        setup, sgd = stages.steps.setup, self.sgd
+        parameters, step_size = len(batch.weights), sgd.step_sizes(batch.clients).item()
+        moved, steps = np.zeros(parameters), []
+        with np.errstate(all="ignore"):  # A run may diverge, and its metrics then say so.
+            for step in range(sgd.steps):
+                weights = (batch.weights - moved).astype(batch.weights.dtype)
+                with setup.streams.under(partial(setup.schedule.nonce, local_step=step, local_steps=sgd.steps)):
+                    steps.append(stages.noisy_sum(batch._replace(weights=weights, local_step=step)))
+                moved = moved + step_size * steps[-1].noisy[0, :parameters] + sgd.pull(weights, moved, self.penalty)
+            weight = sgd.learning_rate / self.sample_rate
+            noisy, noise = sum(each.noisy for each in steps), sum(each.noisy - each.exact for each in steps)
+            scales = np.where(np.arange(setup.plan.length) < parameters, weight, 1 / (sgd.steps * self.sample_rate))
+            noisy = noisy * scales
+            noisy[0, :parameters] = moved * (weight / step_size)
+        clipped = replace(steps[0].clipped, non_finite=np.sum([each.clipped.non_finite for each in steps], axis=0))
+        return Prepared(batch, clipped, noisy - noise * scales, noisy, releases=tuple(steps))

@@ -1,0 +1,73 @@
+"""A batch of clients, and the clipped sums that it gives."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Ints, rows_of
+
+
+class Batch(NamedTuple):
+    """A batch is some clients whose work for a round is done together. Each of its results has one row per client.
+
+    `weights` is the round's model as [parameters]. `bounds` is [groups], or None unless all clients clip alike.
+    """
+
+    clients: Sequence[int]
+    round: int
+    weights: Floats
+    bounds: Floats | None
+    local_step: int = 0
+    """Which of the round's record-level local steps this is, counted from 0."""
+
+
+def content_of(round: int, weights: Floats, bounds: Floats | None) -> tuple[object, ...]:
+    """Returns a value that is equal for two requests exactly if they call for the same work."""
+    return round, weights.dtype, weights.tobytes(), None if bounds is None else np.asarray(bounds, float).tobytes()
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """These are clipped sums, with one row per client.
+
+    A unit is a record, or under client-level privacy a client's whole update.
+    """
+
+    sums: Floats
+    """[clients, parameters], at least as precise as the model."""
+    bounds: Floats
+    """[clients, groups]; infinite where nothing is clipped."""
+    norms: Floats
+    """[groups, units], before clipping, with each client's units end to end."""
+    units: Ints
+    loss_sums: Floats
+    loss_counts: Floats
+    non_finite: Floats
+    """How many records counted as zero because their gradient was not finite."""
+    unclipped: dict[int, Floats] = field(default_factory=dict)
+    """For watched rows, the sum that no clipping would have given."""
+
+    @classmethod
+    def stacked(cls, rows: Sequence["Clipped"]) -> "Clipped":
+        """Joins the parts of single clients, and so undoes `only`."""
+        by_client = "sums", "bounds", "units", "loss_sums", "loss_counts", "non_finite"
+        arrays: dict[str, Any] = {name: np.concatenate([getattr(row, name) for row in rows]) for name in by_client}
+        unclipped = {number: row.unclipped[0] for number, row in enumerate(rows) if row.unclipped}
+        return cls(norms=np.hstack([row.norms for row in rows]), unclipped=unclipped, **arrays)
+
+    def only(self, row: int) -> "Clipped":
+        """Returns a copy of one client's part."""
+        by_client: tuple[Any, ...] = (
+            self.sums,
+            self.bounds,
+            self.units,
+            self.loss_sums,
+            self.loss_counts,
+            self.non_finite,
+        )
+        sums, bounds, units, loss_sums, loss_counts, non_finite = (each[row : row + 1].copy() for each in by_client)
+        norms = self.norms[:, rows_of(row, self.units)].copy()
+        unclipped = {0: self.unclipped[row]} if row in self.unclipped else {}
+        return Clipped(sums, bounds, norms, units, loss_sums, loss_counts, non_finite, unclipped)

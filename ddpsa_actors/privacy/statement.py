@@ -1,0 +1,199 @@
+"""The statement of privacy that follows from a ledger, in numbers and in sentences."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from decimal import ROUND_CEILING, Context
+from functools import partial
+from typing import Any
+
+from ddpsa_actors.privacy.accounting import accountants
+from ddpsa_actors.privacy.cohorts import CohortSecrecy
+from ddpsa_actors.privacy.guarantee import Guarantee, Insiders
+from ddpsa_actors.privacy.ledger import Ledger
+from ddpsa_actors.scenario.modes import SECRET
+
+SEED_NOTE = (
+    "Epsilon holds only against those who do not know the seed, and cannot guess it, since the noise follows from it. "
+    'To publish a model, set privacy.randomness = "secret".'
+)
+
+
+@dataclass(frozen=True)
+class PrivacyStatement:
+    """This is the `privacy` object of a summary."""
+
+    guaranteed: bool
+    epsilon: float | None
+    """The total for the worst client against the observer in `against`; None where none holds."""
+    delta: float
+    nominal_epsilon: float | None
+    """The plain sum of the pure budgets per round. It holds only if `guaranteed`."""
+    unit: str
+    against: str | None
+    observers: dict[str, float | None]
+    mechanism: str
+    noise: str | None
+    epsilon_per_round: float | None
+    noise_multiplier: float | None
+    sampling_rate: float | None
+    """The rate that amplifies the headline epsilon."""
+    rounds_charged: int
+    accountants: dict[str, float]
+    curve: list[list[Any]]
+    """Pairs of [round, epsilon so far]."""
+    notes: list[str]
+    unverified: list[str] = field(default_factory=list)
+    """The user's classes on which each epsilon rests. With any, epsilon is a claim and `guaranteed` is false."""
+    warnings: list[str] = field(default_factory=list)
+    """What public numbers already say against these settings."""
+    randomness: str = "seeded"
+    """With "seeded", each epsilon holds only against those who do not know the seed."""
+    unprotected_records: int | None = None
+    """How many rows of the training source are also validation or test rows, or None if the data was not at hand."""
+
+
+@dataclass(frozen=True)
+class MaskedStatement(PrivacyStatement):
+    """This is the statement under SecAgg+, where every epsilon that counts on the masks has these two conditions."""
+
+    colluding_clients: int = 0
+    secrecy: str = "computational"
+
+
+def statement_of(
+    ledger: Ledger,
+    unverified: Sequence[str] = (),
+    warnings: Sequence[str] = (),
+    unprotected_records: int | None = None,
+    has_custom_model: bool = False,
+) -> PrivacyStatement:
+    """Each epsilon covers all queries. The figures of a single round are those of training."""
+    training, guarantee, charged = ledger.training, ledger.training.guarantee, ledger.rounds_charged()
+    privacy, release, unverified = guarantee.privacy, guarantee.release, [*unverified, *guarantee.unverified]
+    insiders, rounds = guarantee.insiders_of(guarantee.against), training.rounds_charged()
+    epsilon, curve = ledger.epsilon_against(insiders), training.worst_by_round | {training.rounds: rounds}
+    releases = ledger.releases_against(insiders, charged) or []
+    holding = None if epsilon is None else releases[-1][0] if guarantee.cheating else release
+    by_accountant = {} if epsilon is None else {"composed": epsilon}
+    if holding and len(releases) == 1:
+        by_accountant = dict(accountants(holding, guarantee.releases_in(rounds), guarantee.delta))
+    masking = guarantee.trust.masking
+    kind = partial(MaskedStatement, colluding_clients=masking.colluding_clients) if masking else PrivacyStatement
+    return kind(
+        guaranteed=holding is not None and not unverified,
+        epsilon=epsilon,
+        delta=privacy.delta,
+        nominal_epsilon=_nominal_epsilon(ledger),
+        unit=privacy.unit,
+        against=guarantee.against if holding else None,
+        observers={each: ledger.epsilon_against(guarantee.insiders_of(each)) for each in guarantee.observers},
+        mechanism=guarantee.mechanism.name if guarantee.mechanism else privacy.mechanism,
+        noise=privacy.noise if release else None,
+        epsilon_per_round=release.pure_epsilon if release else None,
+        noise_multiplier=release.noise_per_sensitivity if release else None,
+        sampling_rate=(holding or release).sampling_rate if release else None,
+        rounds_charged=rounds,
+        accountants=by_accountant,
+        curve=[
+            [mark, ledger.epsilon_against(insiders, [*charged[:-1], count])] for mark, count in curve.items() if holding
+        ],
+        notes=[
+            _verdict(guarantee, epsilon),
+            *_caveats(ledger, unverified),
+            *_left_out(guarantee, unprotected_records, has_custom_model),
+        ],
+        unverified=list(unverified),
+        warnings=list(warnings),
+        randomness=privacy.randomness,
+        unprotected_records=unprotected_records,
+    )
+
+
+def _nominal_epsilon(ledger: Ledger) -> float | None:
+    total = 0.0
+    for account in ledger.accounts.values():
+        if not ((release := account.guarantee.release) and release.pure_epsilon):
+            return None
+        total += release.pure_epsilon * account.guarantee.releases_in(account.rounds_charged())
+    return total
+
+
+def _caveats(ledger: Ledger, unverified: Sequence[str]) -> Iterator[str]:
+    guarantee, rounds = ledger.training.guarantee, ledger.training.rounds_charged()
+    if guarantee.holds and guarantee.cheating:
+        yield from guarantee.cheating.notes()
+    if guarantee.trust.masking:
+        yield from guarantee.trust.masking.notes()
+    if guarantee.holds and guarantee.has_nonlinear_step:
+        yield "A defence scales or compares the noisy updates, so only a client's own noise counts for anyone."
+    if guarantee.can_reject_honest_clients:
+        yield "A thousandth of delta is set aside for the chance that an honest client's proof is rejected."
+    if guarantee.holds and unverified:
+        yield unverified_note(unverified)
+    if guarantee.mechanism and (steps := guarantee.unit.releases_per_round) > 1:
+        yield f"Each of a round's {steps:,} local steps takes this noise in full, and is charged."
+    if (bands := guarantee.correlation.bands) > 1:
+        yield (
+            f"The noise is correlated over {bands:,} rounds, so the run is one Gaussian release of sensitivity "
+            f"{math.sqrt(guarantee.releases_in(rounds)):.4g}, which no sampling amplifies."
+        )
+    if guarantee.cohort_secrecy == CohortSecrecy.FROM_MODELS and (
+        against_client := ledger.epsilon_against(Insiders(clients=1))
+    ):
+        yield (
+            "The timing of rounds can show who was sampled. Against anyone who sees it, as each client does, "
+            f"sampling does not amplify and epsilon is {rounded_up(against_client)}."
+        )
+
+
+def _left_out(guarantee: Guarantee, unprotected_records: int | None, has_custom_model: bool) -> Iterator[str]:
+    is_secret = guarantee.privacy.randomness == SECRET
+    if guarantee.holds and not is_secret:
+        yield SEED_NOTE
+    if guarantee.holds:
+        yield (
+            "The partition, each client's number of records, and which categories and labels occur count as "
+            "public. A swap that changes any of those is not covered."
+        )
+    if guarantee.holds and has_custom_model:
+        yield (
+            "It assumes that your model, loss, penalty and extractor keep nothing in globals or closures, and that "
+            "none of them was made from the training records."
+        )
+    if guarantee.holds and unprotected_records:
+        yield (
+            f"{unprotected_records:,} rows of the training source are validation or test rows, and no epsilon "
+            "covers them. The metrics, and any scaling and fill values, are read from them without noise."
+        )
+    secret = "it holds the key until the run ends" if is_secret else "it holds the seed"
+    yield f"Validation and test rows, diagnostics and the run folder ({secret}) are not private."
+
+
+def _verdict(guarantee: Guarantee, epsilon: float | None) -> str:
+    if guarantee.mechanism is None:
+        return "No noise is added, so there is no formal guarantee."
+    if not guarantee.holds:
+        name = guarantee.rule.name
+        return (
+            f"{name[:1].upper()}{name[1:]} clipping carries no formal guarantee: the bound is read from private "
+            "records and sets the noise. A nominal or per-round epsilon does not hold."
+        )
+    if guarantee.cheating and epsilon is None:
+        return "With these adversaries, too little noise is sure to hide a client, so no guarantee holds."
+    return (
+        f"The guarantee covers replacing one {guarantee.unit.covers} with nothing; "
+        "swapping it for another doubles the sensitivity."
+    )
+
+
+def unverified_note(classes: Sequence[str]) -> str:
+    return (
+        f"Epsilon is an unverified claim: it holds only if {', '.join(classes)} keep{'s' * (len(classes) == 1)} to the "
+        "protocol. Test it with `ddpsa audit SCENARIO` and `ddpsa audit SCENARIO --whole-run`."
+    )
+
+
+def rounded_up(epsilon: float) -> str:
+    """Returns four digits, never rounded down to a value that does not hold."""
+    return f"{float(Context(prec=4, rounding=ROUND_CEILING).create_decimal(f'{epsilon:.12g}')):g}"

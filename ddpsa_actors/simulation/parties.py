@@ -1,0 +1,108 @@
+"""The parties of one query's sums: their actors, the executors of their arithmetic, and the screen before them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from ddpsa_actors.actors.cast import Cast, custom_receivers
+from ddpsa_actors.cheats.cheat import CheatingExecutors, Cheats, PartyAmongCheats
+from ddpsa_actors.federation.executor import Change, Executor
+from ddpsa_actors.federation.private_sum import ClientSteps, Compute, OwnUpdates, ParameterServer
+from ddpsa_actors.federation.screening import Screen
+from ddpsa_actors.federation.setup import Contexts, Setup, party_named
+from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.privacy.ledger import Account
+from ddpsa_actors.runtime.actor import Actor, Port
+from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.runtime.state import State, Stateful, joint_state, transposed
+from ddpsa_actors.runtime.system import ActorSystem, Receiver
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
+
+Watch = Callable[[Any], object]
+"""It is shown each object of a user's that holds a party's state."""
+
+
+class Parties:
+    def __init__(
+        self,
+        setup: Setup,
+        learner: Learner,
+        cast: Cast,
+        cheats: Cheats,
+        network: Network,
+        account: Account,
+        watch: Watch,
+        changes: Sequence[Change] = (),
+    ) -> None:
+        arbitrary = (each.settings.role for each in cheats.all if each.settings.mode.is_arbitrary)
+        self.custom_roles, self._learner = {*cast.replacements(), *arbitrary}, learner
+        self.screen = Screen(setup, network.port, self.custom_roles, custom_receivers(cast), is_honest=not cheats.all)
+        contexts, nonce = Contexts(setup, setup.streams), setup.schedule.nonce(setup.schedule.first)
+        with learner.torch_scope(setup.streams.torch_seed("torch/actors" if nonce == 1 else f"torch/actors/{nonce}")):
+            self.executor = honest = Executor(cast.client.steps, setup, contexts, learner, changes=changes)
+            watch(honest.steps)
+
+            def cheating(kind: type[ClientSteps], poisoned: Learner, own: Sequence[Change]) -> Executor:
+                with poisoned.torch_scope():
+                    executor = Executor(kind, setup, contexts.with_own_copies(), poisoned, honest.compressors, own)
+                watch(executor.steps)
+                return executor
+
+            self._cheating = CheatingExecutors(cheats, honest, learner, cheating)
+            services = account, (self._cheating if cheats.all else honest).update_for
+            create = partial(_party, cast, cheats, contexts, network.port, lambda: services, watch)
+            self.system = ActorSystem(
+                network, create, self.screen, round(setup.expected_cohort), bool(self.custom_roles)
+            )
+            self.parameter_server: ParameterServer = _actor_in(self.system.actor(PARAMETER_SERVER))
+        self.screen.latest = self.parameter_server
+        if honest.compressors:
+            honest.compressors.on_copy = watch
+            watch(self.parameter_server.expander and self.parameter_server.expander.own)
+
+    def checkpoint_state(self) -> State:
+        steps = {name: each.steps for name, each in self._cheating.by_name.items()}
+        return {"actors": joint_state(self.system.actors), "steps": joint_state(self._honest_parts() | steps)}
+
+    def restore_state(self, state: State) -> None:
+        with self._learner.torch_scope():
+            for name, own in transposed(state["actors"]).items():
+                self.system.actor(name).restore_state(own)
+            for name, own in transposed(state["steps"]).items():
+                (self._honest_parts().get(name) or self._cheating.named(name).steps).restore_state(own)
+
+    def _honest_parts(self) -> dict[str, Stateful]:
+        compressors = self.executor.compressors
+        return {"honest": self.executor.steps, **({"compressors": compressors} if compressors else {})}
+
+
+def _actor_in(party: Receiver) -> Any:
+    return party.honest if isinstance(party, PartyAmongCheats) else party
+
+
+def _party(
+    cast: Cast,
+    cheats: Cheats,
+    contexts: Contexts,
+    port: Port,
+    services: Callable[[], tuple[Account, Compute]],
+    watch: Watch,
+    name: str,
+) -> Receiver:
+    """Returns the party of that name, with its own view of the setup."""
+    party, own_cheats = party_named(name), cheats.of(name)
+    setup = (contexts.with_own_copies() if any(each.actor for each in own_cheats) else contexts).of(party)
+
+    def create(kind: type[Any]) -> Actor:
+        actor = (
+            kind(name, port, setup, OwnUpdates(name, services)) if party.role == "client" else kind(name, port, setup)
+        )
+        watch(actor)
+        return actor
+
+    honest = create(getattr(cast, party.role.replace("-", "_")))
+    return (
+        PartyAmongCheats(honest, own_cheats, create)
+        if own_cheats or (cheats.all and party.role == "client")
+        else honest
+    )

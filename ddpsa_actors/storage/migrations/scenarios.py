@@ -1,0 +1,70 @@
+"""Reads a stored scenario so that it means what it meant to the release that wrote it."""
+
+import tomllib
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
+from ddpsa_actors.scenario.loading import load_scenario, parse_toml
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for
+from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, SCENARIO, SUMMARY
+
+
+def stored_scenario(text: str) -> Scenario:
+    """Format 3 had a key for the bound on sampled Skellam noise, which `as_begun` honours."""
+    settings = parse_toml(text)
+    settings.get("privacy", {}).pop("amplification", None)
+    return load_scenario(settings)
+
+
+def as_begun(scenario: Scenario, text: str, first_format: int, clients: int) -> Scenario:
+    """Returns the scenario with the noise that its run began with. `text` is what that run stored.
+
+    Up to format 2, and in format 3 on request, sampled Skellam noise was calibrated by the bound for any noise.
+    """
+    if first_format > 3 or not (scenario.privacy.mechanism == Skellam.name and scenario.privacy.epsilon_total):
+        return scenario
+    if first_format == 3 and tomllib.loads(text)["privacy"].get("amplification") != "generic":
+        return scenario
+    guarantee = guarantee_for(scenario, clients)
+    assert isinstance(guarantee.mechanism, Skellam)
+    release = replace(guarantee, mechanism=replace(guarantee.mechanism, _is_symmetric=False)).release
+    assert release is not None
+    noise = {"epsilon_total": None, "noise_multiplier": release.noise_per_sensitivity}
+    return scenario.model_copy(update={"privacy": scenario.privacy.model_copy(update=noise)})
+
+
+def migrated_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The runs of a sweep that have not begun get today's spelling, and the noise of those that have."""
+    if "checkpoint_format" in plan:
+        return plan
+    first_format, scenarios = 2 if plan.get("has_generic_amplification", True) else 3, dict(plan["scenarios"])
+    for name, text in scenarios.items():
+        with suppress(ValueError, InputError):  # Damage is reported by whoever needs that scenario.
+            if _has_begun_as(folder / name, text):
+                continue
+            scenario = stored_scenario(text)
+            # Cohorts that take turns make the noise depend on the number of clients, which only the data would tell.
+            if not (scenario.data.has_sites and scenario.federation.cohorts == "cyclic"):
+                scenario = as_begun(scenario, text, first_format, scenario.federation.clients)
+            scenarios[name] = scenario.to_toml()
+    kept = {key: value for key, value in plan.items() if key != "has_generic_amplification"}
+    return kept | {"scenarios": scenarios, "checkpoint_format": CHECKPOINT_FORMAT}
+
+
+def _has_begun_as(run: Path, text: str) -> bool:
+    return (run / SCENARIO).exists() and parse_toml((run / SCENARIO).read_text("utf-8-sig")) == parse_toml(text)
+
+
+def hashes_in(files: dict[str, Any], folder: Path) -> set[str]:
+    """Returns the scenarios' hashes in a folder's JSON files. Up to format 4, a scenario had another hash than now."""
+    hashes = {each["scenario_hash"] for each in files.values() if "scenario_hash" in each}
+    if len(hashes) > 1 and SUMMARY in files and (folder / SCENARIO).exists():
+        with suppress(InputError, ValueError, KeyError):
+            own = stored_scenario((folder / SCENARIO).read_text("utf-8-sig")).fingerprint()
+            return hashes - {files[SUMMARY]["scenario_hash"]} | {own}
+    return hashes
