@@ -49,7 +49,7 @@ class HasNoDeadline(ParameterServer):
 
 class RetriesForever(ParameterServer):
     def abort(self, reason):
-        self.set_alarm(self.now + self.setup.deadline, messages.Deadline(self.round))
+        self.set_alarm(self.now + self.setup.deadline, messages.NextRound(self.round))
 
 
 class DecaysOnAbort(ParameterServer):

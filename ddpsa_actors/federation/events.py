@@ -53,7 +53,7 @@ class Update:
     It was computed in a batch, and leads to its own row of that alone.
     """
 
-    __slots__ = ("_cut", "_own", "_plain", "attachments", "losses", "round", "shares")
+    __slots__ = ("_cut", "_own", "_plain", "_row", "attachments", "losses", "round", "shares")
     round: int
     losses: tuple[float, float, int]
     """The sum of its records' losses, their number, and the number that were not finite."""
@@ -69,18 +69,19 @@ class Update:
         shares: Sequence[Payload],
         attachments: Sequence[Any],
         plain: Floats | None,
-        cut: Callable[[], Prepared],
+        cut: Callable[[int], Prepared],
+        row: int,
     ) -> None:
         """Most clients only send their shares or their `plain` update, so the rest is `cut` out on demand."""
         self.round, self.losses, self.shares, self.attachments = round, losses, shares, attachments
-        self._plain, self._cut = plain, cut
+        self._plain, self._cut, self._row = plain, cut, row
         self._own: Prepared | None = None
 
     @property
     def prepared(self) -> Prepared:
         """Returns every stage of this update, as a batch of one client."""
         if self._own is None:
-            self._own = self._cut()
+            self._own = self._cut(self._row)
             if self._plain is not None:
                 self._own.noisy[0] = self._plain
         return self._own
@@ -196,8 +197,8 @@ def updates_in(prepared: Prepared) -> list[Update]:
         for each in (prepared.shares, prepared.attachments)
     )
     plain = [None] * count if len(prepared.shares) else _apart(list(prepared.noisy))
-    cuts = [lambda row=row: prepared.only(row) for row in range(count)]  # No attribute leads into a closure.
-    return list(map(Update, [round] * count, losses, shares, attachments, plain, cuts))
+    cuts = [lambda row: prepared.only(row)] * count  # No attribute leads into a closure.
+    return list(map(Update, [round] * count, losses, shares, attachments, plain, cuts, range(count)))
 
 
 def _sole_update_in(prepared: Prepared) -> Update:
@@ -208,4 +209,4 @@ def _apart(rows: Sequence[Any]) -> Sequence[Any]:
     """A view of a larger array would lead to its other rows, which hold other parties' secrets."""
     if len(rows) == 1 and getattr(getattr(rows[0], "base", None), "size", 0) <= len(rows[0]):
         return rows  # A large model has batches of one, and a copy would be costly.
-    return [row.copy() if isinstance(row, np.ndarray) else row for row in rows]
+    return list(map(np.ndarray.copy, rows)) if isinstance(rows[0], np.ndarray) else rows

@@ -63,7 +63,11 @@ class Executor:
         self._served: set[int] = set()
 
     def update_for(self, client: int, request: GlobalModel) -> Update:
-        work = self._work_for(request, client)
+        latest, work = self._latest
+        # A broadcast is one message, and needs comparing again only for a client that could have changed it.
+        if not (request is latest or _is_same_broadcast(request, latest)) or client in self._served:
+            self._latest, self._served = (request, work := self._work_for(request)), set()
+        self._served.add(client)
         if client not in work.ready:
             batch = work.batch_of.get(client) or _batch((client,), request)
             if self._has_custom_compressor:  # Its state must not advance for a client that never asks.
@@ -99,15 +103,7 @@ class Executor:
             return {client: self._compute(batch._replace(clients=(client,)), key)[client] for client in batch.clients}
         return dict(zip(batch.clients, updates_in(prepared), strict=True))
 
-    def _work_for(self, request: GlobalModel, client: int) -> _Work:
-        """A broadcast is one message, and needs comparing again only for a client that could have changed it."""
-        latest, work = self._latest
-        if not (request is latest or _is_same_broadcast(request, latest)) or client in self._served:
-            self._latest, self._served = (request, work := self._work_with_content_of(request)), set()
-        self._served.add(client)
-        return work
-
-    def _work_with_content_of(self, request: GlobalModel) -> _Work:
+    def _work_for(self, request: GlobalModel) -> _Work:
         content = *content_of(request.round, request.weights, request.bounds), request.key
         for work in self._works:
             if work.content == content:

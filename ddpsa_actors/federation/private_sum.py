@@ -7,9 +7,15 @@
     protocol           shares or masks -> one agreed set of clients -> a sum   Protocol.aggregate
     parameter server   decode -> central noise -> the query's use of the sum   ParameterServer.release
 
-Every party has a `setup`, which holds the three things that can differ. Its `query` says what is summed, as
-training.py does for gradients. Its `protocol` hides the single updates, as protocols/multi_server/protocol.py does with
-secret shares. Its `schedule` says who is invited. Its `plan` has the clipping bounds and the scale of the noise.
+Every party has a `setup`. Its `query` says what is summed, as training.py does for gradients. Its `protocol` hides the
+single updates, as protocols/multi_server/protocol.py does with secret shares, and its `scheme` is None if nothing hides
+them. Its `schedule` says who is invited. Its `plan` has the clipping bounds and the scale of the noise.
+
+A run has one place for its noise: each client, each server, or the parameter server. Where the parties each add a share
+of it, the shares are sized so that the smallest sum that can be released still has all of it.
+
+Privacy protects a unit, which is a record or a whole client. A group is a part of the vector, such as a layer, that has
+a clipping bound of its own. A batch is several clients, which are computed together for speed.
 """
 
 import logging
@@ -28,6 +34,7 @@ from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.optimizer import OptimizerState
 from ddpsa_actors.privacy.compression import CompressorState, PartyCompressor
 from ddpsa_actors.privacy.ledger import Account
+from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.runtime.actor import Actor, Port
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.runtime.state import Remembering, State
@@ -41,7 +48,7 @@ if TYPE_CHECKING:
 class Stages(NamedTuple):
     """These stages take a batch of clients from their records to their shares, with one row for each client.
 
-    A defence or a cheat replaces some of them.
+    They call the methods of a `ClientSteps`, which users may override. A defence or a cheat replaces a whole stage.
     """
 
     steps: "ClientSteps"
@@ -57,9 +64,9 @@ class Stages(NamedTuple):
         return cls(steps, clip, steps.noise, lambda prepared: prepared, encode)
 
     def prepare(self, batch: Batch, key: bytes | None) -> Prepared:
-        """Returns what the clients upload. `key` came with their request, if a defence sends one."""
+        """Returns what the clients upload. `key` and `attachments` are a defence's, such as a MAC's key and tags."""
         setup = self.steps.setup
-        prepared = setup.query.noisy_update(self, batch)  # It is one `noisy_sum`, unless there are local steps.
+        prepared = setup.query.noisy_update(self, batch)
         if setup.scheme:
             encoded = self.encode(prepared)
             prepared.shares = self.steps.share(encoded, setup.scheme, batch)
@@ -75,7 +82,7 @@ class Stages(NamedTuple):
             exact = np.hstack([exact, steps.vote(clipped)])
         noise = self.noise(clipped.bounds, batch)
         noisy = plan.add_noise(exact, noise, steps.setup.streams, batch.clients, batch.round, batch.bounds)
-        return self.limit(Prepared(batch, clipped, exact, *noisy))
+        return self.limit(Prepared(batch, clipped, exact, noisy.values, noisy.on_lattice, noisy.lattice_noise))
 
 
 def _encoded(setup: Setup, prepared: Prepared) -> Words:
@@ -94,6 +101,7 @@ class ClientSteps(Remembering):
     """
 
     setup: Setup
+    plan: Plan
     learner: "OwnRecords"
 
     def __init__(self, setup: Setup, learner: "OwnRecords") -> None:
@@ -102,6 +110,7 @@ class ClientSteps(Remembering):
     def clip(self, batch: Batch) -> Clipped:
         """Takes each unit's gradient at `batch.weights`, clips it, and sums by client.
 
+        Records are drawn by Poisson sampling at `training.sample_rate`.
         The result has `sums` [clients, parameters], `bounds` [clients, groups] and `norms` [groups, units]. The
         guarantee rests on no unit moving a group of its client's sum by more than that group's bound. Under
         client-level privacy, any compression comes first, and `sums` is shorter.
@@ -129,7 +138,7 @@ class ClientSteps(Remembering):
 
 
 Compute = Callable[[int, GlobalModel], Update]
-"""It has `Stages.prepare` run for a client. How it batches that work, and where, changes nothing in the result."""
+"""It has `Stages.prepare` run for a client's batch, and returns that client's row of the result as an `Update`."""
 
 
 class OwnUpdates:
@@ -153,7 +162,8 @@ class Client(Actor):
     steps: ClassVar[type[ClientSteps]] = ClientSteps
     """The class that does its arithmetic."""
     remembers = ("round",)
-    round: int
+    setup: Setup
+    _updates: OwnUpdates
     _part: ClientPart
 
     def __init__(self, name: str, network: Port, setup: Setup, updates: OwnUpdates) -> None:
@@ -172,6 +182,7 @@ class Client(Actor):
     def upload(self, update: Update) -> None:
         """Sends the update as the protocol asks: one share to each server, or whole to the parameter server."""
         self.send_all(self._part.uploads(self, update))
+        self.log(logging.DEBUG, "update sent", self.round)
 
     def checkpoint_state(self) -> State:
         return super().checkpoint_state() | self._part.checkpoint_state()
@@ -189,6 +200,8 @@ class ParameterServer(Actor):
 
     # Checkpoints fall between rounds, so nothing about the round in progress needs to be kept.
     remembers = ("round", "weights", "model_version", "bounds", "optimizer", "_expander_state")
+    setup: Setup
+    plan: Plan
     opened_at: int
     cohort: tuple[str, ...]
     included: tuple[str, ...]
@@ -302,9 +315,9 @@ class ParameterServer(Actor):
         except Aborted as aborted:
             self.abort(str(aborted))
         else:
-            self.wait_for(kind, senders, enough, kind.ROUTE.deadlines)
+            self.wait_for(kind, senders, enough, kind.ROUTE.deadlines)  # Each kind declares when it is due.
 
     def wait_for(self, kind: type[Message], senders: Iterable[str], enough: int, deadlines: int) -> None:
         """Begins a phase, which ends with `enough` replies of that kind, or `deadlines` after the round opened."""
         self.awaited, self.asked, self.enough, self.replies = kind, frozenset(senders), enough, {}
-        self.set_alarm(self.due(deadlines if enough else 0), Deadline(self.round))
+        self.set_alarm(self.due(deadlines if enough else 0), Deadline(self.round))  # It replaces the last phase's.

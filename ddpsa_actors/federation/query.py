@@ -27,9 +27,9 @@ class Query(ABC):
     def clipped(self, steps: Any, batch: Batch) -> Clipped:
         """Returns each client's sum of its units' contributions, each of which is clipped to `batch.bounds`."""
 
+    @abstractmethod
     def noisy_update(self, stages: Any, batch: Batch) -> Prepared:
         """Returns what the clients encode and send, which is worked out from their noisy sums alone."""
-        return stages.noisy_sum(batch)
 
     @abstractmethod
     def use(self, parameter_server: Any, released: Floats) -> None:
@@ -63,6 +63,9 @@ class Statistic(Query):
         if steps.plan.guarantee.unit.is_whole_client:
             rows = [own.sum(axis=0, keepdims=True)[: len(own)] for own in rows]
         return Clipped.stacked([_clipped_sum(own, steps.plan.clipper, batch.bounds) for own in rows])
+
+    def noisy_update(self, stages: Any, batch: Batch) -> Prepared:
+        return stages.noisy_sum(batch)
 
     def use(self, parameter_server: Any, released: Floats) -> None:
         """Leaves the parameter server as it is."""

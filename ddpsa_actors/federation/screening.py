@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import fields, replace
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -49,22 +50,16 @@ class Screen:
         self._first_round = setup.schedule.first
         self._has_warned, self._has_custom_actors = False, bool(custom_roles)
         self._trusts_senders = is_honest and not custom_roles
-        self._cleared: object = None
 
     def turn_away(self, envelope: Envelope, objection: Objection) -> None:
         self._drop(envelope.sender, envelope.recipient, envelope.message, objection)
 
-    def clears(self, mailbox: list[Envelope]) -> bool:
+    def clears(self, mail: Iterable[Envelope]) -> bool:
         """Built-in honest parties keep to their routes, so only content that training can spoil needs a look."""
         if not self._trusts_senders:
             return False
-        for envelope in mailbox:
-            message: Any = envelope[2]
-            if message.ROUTE.can_diverge and message is not self._cleared:
-                if not self.checks.is_well_formed(message):
-                    return False
-                self._cleared = message  # A broadcast is one message.
-        return True
+        messages: Any = set(map(itemgetter(2), mail))  # A broadcast is one message.
+        return all(map(self.checks.is_well_formed, filter(attrgetter("ROUTE.can_diverge"), messages)))
 
     def objection_to(self, envelope: Envelope) -> Objection | None:
         """Returns None for a message that may be delivered. Its recipient says whether it is late or repeated."""

@@ -31,6 +31,9 @@ class Training(Query):
     def clipped(self, steps: ClientSteps, batch: Batch) -> Clipped:
         return steps.clip(batch)
 
+    def noisy_update(self, stages: Stages, batch: Batch) -> Prepared:
+        return stages.noisy_sum(batch)
+
     def use(self, parameter_server: ParameterServer, released: Floats) -> None:
         server, plan = parameter_server, parameter_server.plan
         units = server.setup.expected_units(server.included)  # The number that was drawn would give the sample away.
@@ -40,6 +43,7 @@ class Training(Query):
         server.bounds = plan.next_bounds(server.bounds, released, units)
 
     def batches(self, learner: Learner, cohort: Batch, clipper: Clipper) -> Sequence[Batch]:
+        """Cuts the cohort into batches for the executor, which changes no update."""
         return learner.begin_round(cohort, clipper)
 
 
@@ -47,7 +51,7 @@ class Training(Query):
 class TrainingWithLocalSteps(Training):
     """Under record-level privacy, each local step is a noisy clipped sum of its own, and is charged.
 
-    A batch is one client. It sends start minus end times its number of records, and the mean of any votes.
+    A batch is one client. It sends (start - end) times its number of records, and the mean of any votes.
     """
 
     sgd: LocalSgd
@@ -57,17 +61,21 @@ class TrainingWithLocalSteps(Training):
     def noisy_update(self, stages: Stages, batch: Batch) -> Prepared:
         setup, sgd = stages.steps.setup, self.sgd
         parameters, step_size = len(batch.weights), sgd.step_sizes(batch.clients).item()
-        moved, steps = np.zeros(parameters), []
+        moved, releases = np.zeros(parameters), []
         with np.errstate(all="ignore"):  # A run may diverge, and its metrics then say so.
             for step in range(sgd.steps):
                 weights = (batch.weights - moved).astype(batch.weights.dtype)
+                # Each step draws under a nonce of its own, so that its noise and its sample are fresh.
                 with setup.streams.under(partial(setup.schedule.nonce, local_step=step, local_steps=sgd.steps)):
-                    steps.append(stages.noisy_sum(batch._replace(weights=weights, local_step=step)))
-                moved = moved + step_size * steps[-1].noisy[0, :parameters] + sgd.pull(weights, moved, self.penalty)
-            weight = sgd.learning_rate / self.sample_rate
-            noisy, noise = sum(each.noisy for each in steps), sum(each.noisy - each.exact for each in steps)
+                    releases.append(stages.noisy_sum(batch._replace(weights=weights, local_step=step)))
+                regularisation = sgd.pull(weights, moved, self.penalty)
+                moved = moved + step_size * releases[-1].noisy[0, :parameters] + regularisation
+            weight = sgd.learning_rate / self.sample_rate  # Over `step_size`, it is the number of records.
+            noisy, noise = sum(each.noisy for each in releases), sum(each.noisy - each.exact for each in releases)
             scales = np.where(np.arange(setup.plan.length) < parameters, weight, 1 / (sgd.steps * self.sample_rate))
             noisy = noisy * scales
             noisy[0, :parameters] = moved * (weight / step_size)
-        clipped = replace(steps[0].clipped, non_finite=np.sum([each.clipped.non_finite for each in steps], axis=0))
-        return Prepared(batch, clipped, noisy - noise * scales, noisy, releases=tuple(steps))
+        clipped = replace(
+            releases[0].clipped, non_finite=np.sum([each.clipped.non_finite for each in releases], axis=0)
+        )
+        return Prepared(batch, clipped, noisy - noise * scales, noisy, releases=tuple(releases))

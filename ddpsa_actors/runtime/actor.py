@@ -39,6 +39,7 @@ class Actor(Remembering):
     """An actor owns its state, and learns things from its mailbox only."""
 
     outbox: Outbox
+    _port: Port
 
     def __init__(self, name: str, network: Port) -> None:
         self.name = name

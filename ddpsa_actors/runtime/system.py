@@ -8,8 +8,9 @@ import gc
 import time
 import types
 from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from typing import Any, Protocol
 
 import anyio.lowlevel
@@ -43,7 +44,7 @@ class Gate(Protocol):
     def sendable(self, outboxes: Outboxes) -> Outboxes:
         """Returns the messages that the network can carry."""
 
-    def clears(self, mailbox: list[Envelope]) -> bool:
+    def clears(self, mail: Iterable[Envelope]) -> bool:
         """Returns True only if it would object to none of them. It is quicker to see that for many at once."""
 
     def objection_to(self, envelope: Envelope) -> Any:
@@ -72,7 +73,7 @@ class ActorSystem:
         self._scope: AbstractContextManager[None] = nullcontext()
         self._mailboxes: deque[tuple[str, list[Envelope]]] = deque()
         self._failures: dict[str, BaseException] = {}
-        self._busy, self._next_pause = 0, 0.0
+        self._busy, self._next_pause, self._is_cleared = 0, 0.0, False
         self._all_idle: anyio.Event | None = None
 
     def actor(self, name: str) -> Receiver:
@@ -106,7 +107,7 @@ class ActorSystem:
         if self.network.clock.rang_alarms and time.monotonic() >= self._next_pause:  # As at the start of a round.
             await anyio.lowlevel.checkpoint()
             self._next_pause = time.monotonic() + (_SECONDS_BETWEEN_PAUSES if HAS_OWN_LOOP.get() else 0.0)
-        names = list(mail)
+        names, self._is_cleared = list(mail), self._gate.clears(chain.from_iterable(mail.values()))
         step = max(1, len(names)) if self._may_wait else _ACTORS_AT_ONCE
         for start in range(0, len(names), step):
             some = names[start : start + step]
@@ -131,20 +132,18 @@ class ActorSystem:
         await stepwise(self._empty_mailboxes(), self._scope, call_relief)
 
     async def _empty_mailboxes(self) -> None:
-        mailboxes, actors, gate = self._mailboxes, self.actors, self._gate
+        mailboxes, actors, gate, is_cleared = self._mailboxes, self.actors, self._gate, self._is_cleared
         self._busy += 1
         while mailboxes:
             name, envelopes = mailboxes.popleft()
             envelope = envelopes[0]
             try:
-                receive, is_cleared = (actors.get(name) or self.actor(name)).receive, gate.clears(envelopes)
+                receive = (actors.get(name) or self.actor(name)).receive
                 for envelope in envelopes:
-                    if is_cleared:
+                    if is_cleared or not (objection := gate.objection_to(envelope)):
                         await receive(envelope[0], envelope[2])
-                    elif objection := gate.objection_to(envelope):
-                        gate.turn_away(envelope, objection)
                     else:
-                        await actors[name].receive(envelope.sender, envelope.message)
+                        gate.turn_away(envelope, objection)
             except (Exception, KeyboardInterrupt, SystemExit, anyio.get_cancelled_exc_class()) as error:
                 await self._fail(name, envelope, error)
             envelopes.clear()  # Large payloads need not outlive their turn.

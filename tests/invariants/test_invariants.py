@@ -9,7 +9,7 @@ from support import GAUSSIAN, SCHEMES, small
 from ddpsa_actors import load_scenario
 from ddpsa_actors.actors import Cast
 from ddpsa_actors.privacy import stages
-from ddpsa_actors.privacy.ledger import Ledger
+from ddpsa_actors.privacy.ledger import Account
 from ddpsa_actors.testing import INVARIANTS, Invariant, InvariantViolation, assert_invariants, check, scenarios
 
 
@@ -90,8 +90,8 @@ def test_a_plan_that_asks_for_too_little_noise_is_not_believed(monkeypatch, keys
 
 
 def test_a_round_that_is_not_charged_is_caught(monkeypatch):
-    charge = Ledger.charge
-    monkeypatch.setattr(Ledger, "charge", lambda self, client, round: round == 2 or charge(self, client, round))
+    charge = Account.charge
+    monkeypatch.setattr(Account, "charge", lambda self, client, round: round == 2 or charge(self, client, round))
     with pytest.raises(InvariantViolation, match="'charged' is broken in round 2"):
         assert_invariants(small())
 

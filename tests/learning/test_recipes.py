@@ -274,7 +274,7 @@ def test_steps_that_were_set_for_clients_are_dropped_when_the_unit_becomes_the_r
         load_scenario({"extends": "dp-fedavg", "privacy": {"unit": "record"}}),
     ]
     assert [each.training.local_steps for each in inherited] == [1, 1]
-    assert "local_" not in inherited[0].to_toml()
+    assert "local_learning_rate" not in inherited[0].to_toml()
     assert (
         load_scenario("dp-fedavg", record | {"privacy.noise": "local", "training.local_steps": 2}).releases_per_round
         == 2

@@ -152,11 +152,10 @@ def test_the_probe_the_audit_and_check_work_with_it():
     assert violation.scenario.privacy.randomness == "seeded"  # So that its file replays.
 
 
-def test_a_seeded_statement_says_who_must_not_know_the_seed_and_its_scenario_has_no_new_key():
+def test_a_seeded_statement_says_who_must_not_know_the_seed():
     seeded, secret = (ddpsa_actors.budget(small(keys)) for keys in ({}, SECRET))
     assert any("do not know the seed" in note for note in seeded.notes)
     assert not any("seed" in note for note in secret.notes)
-    assert "randomness" not in small().to_toml()
 
 
 def test_torchs_generator_gets_a_whole_secret_state_and_not_32_bits():

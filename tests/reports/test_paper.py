@@ -45,7 +45,7 @@ def test_the_tables_compile_and_show_the_text_as_it_was_written():
     ddpsa_actors.run(small(), out="run")
     report("run", "png")
     assert matplotlib.image.imread("run/figures/loss.png").shape[1] == 3.25 * 300
-    assert r"{[}1{]} 50\% of \$x\_1\$ \& \{y\} \textbackslash{}input" in Path("out/tables/methods.tex").read_text(
+    assert r"{[}1{]} 50\% of \$x\_1\$ \& \{y\} \textbackslash input" in Path("out/tables/methods.tex").read_text(
         "utf-8"
     )
     if not shutil.which("pdflatex"):

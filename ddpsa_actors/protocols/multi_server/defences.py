@@ -13,10 +13,10 @@ from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.federation.events import Caught, Prepared, Update
 from ddpsa_actors.federation.messages import GlobalModel, is_bytes
 from ddpsa_actors.federation.private_sum import Client, ParameterServer
-from ddpsa_actors.federation.protocol import Aborted, Defence
+from ddpsa_actors.federation.protocol import Aborted, ClientPart, Defence
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.protocols.multi_server.messages import Holdings, Opening, Share, ShareSum
-from ddpsa_actors.runtime.messages import Message
+from ddpsa_actors.runtime.messages import Message, Outbox
 from ddpsa_actors.runtime.state import Remembering
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.scenario.names import server_name
@@ -84,6 +84,24 @@ class MultiServerDefence(Defence, Remembering):
     def checked_sums(self, parameter_server: ParameterServer, sums: Sums, key: bytes | None) -> Sums:
         """Returns the sums to reconstruct from, by server, or raises `Aborted`."""
         return sums
+
+
+class DefendedPart(ClientPart):
+    """This wraps a client's part in that client's copy of a defence."""
+
+    def __init__(self, inner: ClientPart, defence: MultiServerDefence) -> None:
+        self._inner, self._defence = inner, defence
+
+    def request_in(self, client: Client, message: Message) -> GlobalModel | None:
+        if (request := self._inner.request_in(client, message)) and not self._defence.accepts(client, request):
+            client.ignore(request, "unexpected")
+            return None
+        return request
+
+    def uploads(self, client: Client, update: Update) -> Outbox:
+        uploads: Any = self._inner.uploads(client, update)
+        shares = self._defence.at_upload(update, [share for _, share in uploads])
+        return list(zip(client.setup.servers, shares, strict=False))
 
 
 def verify_sums(plan: Plan, scheme: Scheme) -> Defence:

@@ -44,6 +44,7 @@ class Share(CarriesVector):
     ROUTE = Route("client", "server", deadlines=1, carries="share")
 
     payload: Payload
+    bits: int = field(default=64, repr=False)
 
     def _is_well_formed(self, checks: MessageChecks) -> bool:
         return checks.scheme is not None and checks.scheme.is_share(self.payload)

@@ -5,12 +5,13 @@
     client -> each server         Share         one share of its update, by the first deadline
     server -> parameter server    Holdings      whose shares it holds, by the second
     parameter server -> servers   SumRequest    the one set of clients to sum
-    server -> parameter server    ShareSum      the sum of those shares, by the fourth
+    server -> parameter server    ShareSum      the sum of those shares, within two more
 
 Sharing is linear, so the servers' sums are shares of the sum of the updates, and `scheme.threshold` of them open it. A
 client that reached only some servers would turn that into garbage, which is why the servers first agree on a set.
 
-A scenario has no defences unless it asks for some, so a first reading can skip every loop over them.
+A message reaches a party only if it is well formed, comes from the role that sends its kind, and is of a round that has
+begun. A scenario has no defences unless it asks for some, so a reader can at first skip every loop over them.
 """
 
 import copy
@@ -29,7 +30,7 @@ from ddpsa_actors.federation.private_sum import Client, ParameterServer
 from ddpsa_actors.federation.protocol import Aborted, ClientPart, Phases, Protocol, Reader, Wait
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.privacy.guarantee import Trust
-from ddpsa_actors.protocols.multi_server.defences import MultiServerDefence
+from ddpsa_actors.protocols.multi_server.defences import DefendedPart, MultiServerDefence
 from ddpsa_actors.protocols.multi_server.invariants import MULTI_SERVER_INVARIANTS
 from ddpsa_actors.protocols.multi_server.messages import Holdings, Opening, Share, ShareSum, SumRequest
 from ddpsa_actors.protocols.multi_server.reader import ShareReader
@@ -110,7 +111,14 @@ class MultiServer(Protocol):
         )
 
     def client_part(self) -> ClientPart:
-        return SendsShares(list(map(copy.copy, self.defences))) if self.defences else _UNDEFENDED
+        part: ClientPart = self._sends_shares
+        for defence in self.defences:
+            part = DefendedPart(part, copy.copy(defence))
+        return part
+
+    @cached_property
+    def _sends_shares(self) -> ClientPart:
+        return SendsShares(self.servers, self.scheme.bits)  # It has no state, so all clients have this one.
 
     def attachments(self, prepared: Prepared, encoded: Words, key: bytes | None, streams: RandomSource) -> Shares:
         return [of_server for each in self.defences for of_server in each.attachments(prepared, encoded, key, streams)]
@@ -120,33 +128,20 @@ class MultiServer(Protocol):
 
 
 class SendsShares(ClientPart):
-    def __init__(self, defences: Sequence[MultiServerDefence]) -> None:
-        self._defences = defences
-
-    def request_in(self, client: Client, message: Message) -> GlobalModel | None:
-        request = super().request_in(client, message)
-        for defence in self._defences:
-            if request and not defence.accepts(client, request):
-                client.ignore(request, "unexpected")
-                return None
-        return request
+    def __init__(self, servers: Sequence[str], bits: int) -> None:
+        self._servers, self._bits = servers, bits
 
     def uploads(self, client: Client, update: Update) -> Outbox:
-        round, protocol = client.round, client.setup.protocol
-        assert protocol.scheme is not None
-        shares = [Share(round, each, bits=protocol.scheme.bits) for each in update.shares]
-        for defence in self._defences:
-            shares = defence.at_upload(update, shares)
-        return list(zip(protocol.servers, shares, strict=False))
-
-
-_UNDEFENDED = SendsShares(())
+        round, shares, bits = client.round, update.shares, self._bits
+        return [(server, Share(round, shares[place], bits)) for place, server in enumerate(self._servers)]
 
 
 class Server(Actor):
     """An intermediate server holds one share of each update. Derive from it to change what it keeps, sums or sends."""
 
     remembers = ("round", "cohort", "shares", "has_reported", "has_summed")
+    setup: Setup
+    scheme: Scheme
     shares: dict[str, Payload]
     """The round's shares, by client."""
     _cohort: tuple[str, ...] | None
@@ -180,9 +175,9 @@ class Server(Actor):
     async def receive(self, sender: str, message: Message) -> None:
         """Hands a message of the current round to its `on_` method. One of a later round begins that round."""
         # A share may overtake the opening, and a server that was down may have missed any number of rounds.
-        if message.round > self.round and route_of(message).recipient == "server":
-            self.begin(message.round)
-        if message.round < self.round:
+        if (round := message.round) > self.round and route_of(message).recipient == "server":
+            self.begin(round)
+        if round < self.round:
             self.ignore(message, "late")
         elif isinstance(message, Share):
             self.on_share(sender, message)
@@ -220,7 +215,8 @@ class Server(Actor):
             self.shares[client] = share.payload
             for defence in self._defences:
                 defence.on_share(client, share)
-            self.report_if_complete()
+            if len(self.shares) >= len(self._invited):
+                self.report_if_complete()
 
     def report_if_complete(self) -> None:
         """Reports the holdings before the deadline if every invited client's share has come."""
@@ -253,7 +249,7 @@ class Server(Actor):
             self.ignore(request, "unexpected")
         else:
             total = self.sum_of(clients)
-            if bounds is not None:
+            if bounds is not None:  # Shamir sharing is refused with this noise, since it would scale or drop it.
                 total = self.scheme.ring.add(total, self._encoded_noise(bounds))
             reply = ShareSum(self.round, total, bits=self.scheme.bits)
             for defence in self._defences:

@@ -25,19 +25,20 @@ class RoundDiagnostics(Observer, Remembering):
     def __init__(self, setup: Setup) -> None:
         self._plan = setup.plan
         self._watched_names = setup.scenario.observe.clients
-        self._is_watched = frozenset(self._watched_names).__contains__
+        self._to_watch = frozenset(self._watched_names)
         self.non_finite_records = 0
-        self._losses = array("d")
-        """The three numbers of each update's `losses`, end to end."""
+        self._losses, self._records = array("d"), 0.0
         self._non_finite: dict[str, int] = {}
         self._watched: dict[str, Any] = {}
 
     def measured(self, actor: str, event: object) -> None:
         if isinstance(event, Update):
-            self._losses.extend(losses := event.losses)
-            if losses[2]:
-                self._non_finite[actor] = losses[2]
-            if self._is_watched(actor):
+            loss, records, non_finite = event.losses
+            self._losses.append(loss)
+            self._records += records
+            if non_finite:
+                self._non_finite[actor] = non_finite
+            if actor in self._to_watch:
                 with np.errstate(invalid="ignore"):  # The sums of a diverging run may be infinite.
                     self._watched[actor] = self._by_group(event.releases[0])
 
@@ -50,8 +51,7 @@ class RoundDiagnostics(Observer, Remembering):
                 records=self._non_finite,
             )
         self.non_finite_records += sum(self._non_finite.values())
-        records = sum(self._losses[1::3])
-        losses = self._losses[::3]
+        losses, records = self._losses, self._records
         metrics = {
             # An exact sum does not depend on the order in which clients reported.
             "train_loss": math.fsum(losses) / records if records and all(map(math.isfinite, losses)) else None,
@@ -60,20 +60,20 @@ class RoundDiagnostics(Observer, Remembering):
         }
         if self._plan.has_central_noise and outcome.released is not None and outcome.total is not None:
             metrics["central_noise"] = _length((outcome.released - outcome.total)[: self._plan.layout.values])
-        self._losses, self._non_finite, self._watched = array("d"), {}, {}
+        self._losses, self._records, self._non_finite, self._watched = array("d"), 0.0, {}, {}
         return metrics
 
     def _by_group(self, update: Update) -> dict[str, Any]:
         clipped, noise, norms = update.prepared.clipped, update.noise, update.norms
         bias = clipped.unclipped[0] - clipped.sums[0]
         units = norms.shape[1]
-        quantiles = np.quantile(norms, NORM_QUANTILES, axis=1).T.tolist() if units else [None] * len(norms)
+        ranks = np.multiply(NORM_QUANTILES, units - 1), np.arange(units)
         sensitivities, metrics = self._plan.sensitivities(update.bounds).tolist(), {}
         for number, (group, bound) in enumerate(zip(self._plan.clipper.groups, update.bounds.tolist(), strict=True)):
             over = int(np.count_nonzero(norms[number] > bound))
             metrics[group.name] = {
                 "bound": bound if math.isfinite(bound) else None,
-                "norm_quantiles": quantiles[number],
+                "norm_quantiles": np.interp(*ranks, np.sort(norms[number])).tolist() if units else None,
                 "clipped_fraction": over / units if units else None,
                 "clipping_bias": _length(bias[group.span]) if over else 0.0,  # Not the two sums' rounding.
                 "noise": _length(noise[self._plan.layout.groups[number].span]),
