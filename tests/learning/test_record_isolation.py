@@ -1,6 +1,7 @@
 """No record reaches the gradient of another, and none chooses a code path, whatever the model does with a batch."""
 
 import copy
+import itertools
 import random
 
 import numpy as np
@@ -430,9 +431,11 @@ def test_a_model_that_draws_is_replayed_draws_anew_each_round_and_leaves_the_cal
     assert before == (random.getstate(), np.random.get_state()[1].tolist())
 
 
-def test_a_model_that_cannot_be_replayed_is_refused():
+@pytest.mark.parametrize("target", [0, 1e9])
+def test_a_model_that_cannot_be_replayed_is_refused(target):
+    calls, x = itertools.count(1), usual_records()[0]
     with pytest.raises(InputError, match="could not be replayed"):
-        recorded(model=drawing(lambda model, x: np.random.default_rng().random()), data=usual_records()[:2])
+        recorded(model=drawing(lambda model, x: next(calls)), data=(x, np.full(len(x), target, np.float32)))
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])

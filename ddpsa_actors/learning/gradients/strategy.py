@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_leaves
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.adapting import batch_norm_advice
@@ -93,12 +94,13 @@ def _without(layers: list[LayerWithRule], layout: Layout) -> dict[str, nn.Parame
 def _runs_alike(model: IsolatedModel, x: Inputs, y: Tensor) -> bool:
     """Refuses a model that answers otherwise the second time. It returns False for one that fails."""
     try:
-        first, again = (model.answers(x, y).losses for _ in range(2))
+        first, again = (tree_leaves(model.answers(x, y)) for _ in range(2))
     except InputError:
         raise
     except Exception:  # A client meets the same error, and is named.
         return False
-    if not torch.allclose(first, again, equal_nan=True):
+    pairs = zip(first, again, strict=False)  # The outputs count too, since a large loss hides a change in them.
+    if not all(torch.allclose(one, other, equal_nan=True) for one, other in pairs if isinstance(one, Tensor)):
         raise InputError(
             "The model or the loss gives two answers for the same record and seeds, so a run could not be replayed. "
             "Draw random numbers with torch, and keep no state in globals or closures."
