@@ -44,9 +44,14 @@ def sweep(
 
 def watch_sweep(start: Callable[..., Any], folder: Path, as_json: bool) -> None:
     from ddpsa_actors.reports.text.cheat_rows import MATRIX_HEADER, matrix_rows
-    from ddpsa_actors.reports.text.protocol_rows import protocol_costs, protocol_table
     from ddpsa_actors.reports.text.run_rows import SIMULATION, is_simulation
-    from ddpsa_actors.reports.text.sweep_rows import group_table, headline_metric, sweep_notes
+    from ddpsa_actors.reports.text.sweep_rows import (
+        group_table,
+        headline_metric,
+        protocol_costs,
+        protocol_table,
+        sweep_notes,
+    )
 
     with terminal.working("Runs") as advance, terminal.stop_on_interrupt() as stop:
         summary = start(stop=stop, on_progress=lambda ended, total: advance(completed=ended, total=total))

@@ -1,8 +1,9 @@
-"""The habits that all figures share, so that each fits a column and can be read in grey."""
+"""What a report is made of, and the habits by which each of its figures fits a column and can be read in grey."""
 
 import math
 import textwrap
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import matplotlib
@@ -15,7 +16,7 @@ from matplotlib.transforms import ScaledTranslation
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import visible
-from ddpsa_actors.reports.parts import Plot
+from ddpsa_actors.reports.text import TextTable
 
 COLUMN_INCHES, PAGE_INCHES = 3.25, 6.75
 MOST_LINES = 10
@@ -37,6 +38,27 @@ _DASHES = (
 _HATCHES = "", "////", "....", "xxxx", "\\\\\\\\", "||||", "++++", "oo", "----", "**"
 _MOST_POINTS, _LONGEST_LABEL = 800, 160
 _BELOW = "legend-below"
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    """Its file name, without a suffix."""
+    caption: str
+    draw: Callable[[Axes], None]
+    """It draws on one Axes, which may be part of a user's figure, and touches nothing else."""
+    is_wide: bool = False
+    """Whether it takes the whole width of the page. Its file for a paper still fits one column."""
+    height: float | None = 2.3
+    """Its height in inches, without a legend below it. With None, it follows from the labels of the rows."""
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    tables: Sequence[TextTable] = ()
+    plots: Sequence[Plot] = ()
+    notes: Sequence[str] = ()
 
 
 def figure_of(plot: Plot, inches: float = COLUMN_INCHES, new_figure: Callable[..., Figure] = Figure) -> Axes:

@@ -13,9 +13,8 @@ import matplotlib
 
 from ddpsa_actors.errors import InputError, describe, visible
 from ddpsa_actors.paths import usable_path
-from ddpsa_actors.reports.drawing import COLUMN_INCHES, PAGE_INCHES, figure_of
+from ddpsa_actors.reports.drawing import COLUMN_INCHES, PAGE_INCHES, Plot, Section, figure_of
 from ddpsa_actors.reports.paper import FORMATS, files_for_a_paper
-from ddpsa_actors.reports.parts import Plot, Section
 from ddpsa_actors.reports.run_sections import FinishedRun, run_sections
 from ddpsa_actors.reports.sweep_sections import sweep_sections
 from ddpsa_actors.reports.text.run_rows import SIMULATION, is_simulation

@@ -11,8 +11,7 @@ from typing import Any
 import matplotlib
 
 from ddpsa_actors.errors import visible
-from ddpsa_actors.reports.drawing import figure_of
-from ddpsa_actors.reports.parts import Plot, Section
+from ddpsa_actors.reports.drawing import Plot, Section, figure_of
 from ddpsa_actors.reports.text import TextTable
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.storage.files import csv_bytes

@@ -7,8 +7,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from ddpsa_actors.reports.drawing import legend, literal, style_of
-from ddpsa_actors.reports.parts import Plot, Section
+from ddpsa_actors.reports.drawing import Plot, Section, legend, literal, style_of
 
 _MOST_TICKS = 14
 

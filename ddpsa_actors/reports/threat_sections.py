@@ -12,8 +12,17 @@ from matplotlib.image import imread
 from scipy.special import ndtr, ndtri
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.reports.drawing import MOST_LINES, label_axes, legend, line, log_scale, name_rows, style_of
-from ddpsa_actors.reports.parts import Plot, Section
+from ddpsa_actors.reports.drawing import (
+    MOST_LINES,
+    Plot,
+    Section,
+    label_axes,
+    legend,
+    line,
+    log_scale,
+    name_rows,
+    style_of,
+)
 from ddpsa_actors.reports.text import TextTable, membership_rows, threat_rows
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 

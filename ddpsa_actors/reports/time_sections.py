@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from ddpsa_actors.reports.drawing import bar_style, label_axes, legend, name_rows
-from ddpsa_actors.reports.parts import Plot, Section
+from ddpsa_actors.reports.drawing import Plot, Section, bar_style, label_axes, legend, name_rows
 from ddpsa_actors.reports.text import TextTable, byte_unit
 from ddpsa_actors.reports.text.run_rows import left_out_by_device
 from ddpsa_actors.reports.text.sweep_rows import median, target_note

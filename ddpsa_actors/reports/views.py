@@ -14,7 +14,7 @@ from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.storage.history import History
 
 if TYPE_CHECKING:
-    from ddpsa_actors.reports.parts import Plot, Section
+    from ddpsa_actors.reports.drawing import Plot, Section
 
 Json = dict[str, Any]
 _MOST_LINES, _LONGEST_LINE = 6, 110

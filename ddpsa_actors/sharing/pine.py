@@ -28,7 +28,7 @@ from ddpsa_actors.arrays import Ints, Words
 from ddpsa_actors.sharing import goldilocks
 from ddpsa_actors.sharing.goldilocks import FIELD, Q, inner, powers, words
 
-SEED_BYTES, NONCE_BYTES = 32, 16
+SEED_BYTES = 32
 _ALGORITHM = 0xFFFF1004
 _FOUR_ENTRIES = np.array([-1.0, 0.0, 0.0, 1.0])[(np.arange(256)[:, None] >> np.arange(0, 8, 2)) & 3]
 """The entries of a test vector that each byte stands for."""

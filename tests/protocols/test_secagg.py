@@ -14,9 +14,8 @@ from ddpsa_actors import InputError, budget, resume, run
 from ddpsa_actors.actors import Cast, Client, ParameterServer
 from ddpsa_actors.protocols.secagg import messages, protocol
 from ddpsa_actors.protocols.secagg.client import MasksItsUpdate
-from ddpsa_actors.protocols.secagg.graph import RingGraph
 from ddpsa_actors.protocols.secagg.primitives import with_masks
-from ddpsa_actors.protocols.secagg.protocol import masks_to_undo
+from ddpsa_actors.protocols.secagg.protocol import RingGraph, masks_to_undo
 from ddpsa_actors.studies import report, sweep
 from ddpsa_actors.testing import InvariantViolation, assert_invariants, check, federations, troubled
 from ddpsa_actors.threats import audit, probe

@@ -16,7 +16,7 @@ from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.arrays import as_array
 from ddpsa_actors.learning.data.records import Array, flattened, require_memory
-from ddpsa_actors.learning.data.repeats import origins_of
+from ddpsa_actors.learning.data.repeats import is_hugging_face, origins_of
 from ddpsa_actors.learning.reachable import Generators, closures, items, named_globals, reachable
 
 MOST_UNCOUNTED_RECORDS = 1_000_000
@@ -50,10 +50,6 @@ class Columns:
     @property
     def is_table(self) -> bool:
         return self.categories is not None and all(each.ndim == 1 for each in self.arrays.values())
-
-
-def is_hugging_face(data: object) -> bool:
-    return all(hasattr(type(data), name) for name in ("column_names", "features", "iter"))
 
 
 def is_dataset(data: object) -> bool:

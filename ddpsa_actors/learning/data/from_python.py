@@ -9,9 +9,9 @@ import numpy as np
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.arrays import as_array, as_records
-from ddpsa_actors.learning.data.datasets import Columns, X, Y, is_dataset, is_hugging_face, read_dataset
+from ddpsa_actors.learning.data.datasets import Columns, X, Y, is_dataset, read_dataset
 from ddpsa_actors.learning.data.records import NESTED, Array, as_structured, form_of, shapes_in
-from ddpsa_actors.learning.data.repeats import about_repeats, origins_of
+from ddpsa_actors.learning.data.repeats import about_repeats, is_hugging_face, origins_of
 from ddpsa_actors.scenario.tables import Data
 
 _USUAL_TARGETS = Y, "labels", "label"

@@ -21,7 +21,7 @@ def origins_of(data: Any, count: int) -> Ints:
     torch_data = sys.modules.get("torch.utils.data")
     if torch_data and isinstance(data, torch_data.Dataset) and (found := _of_torch(data, torch_data)) is not None:
         return found
-    if _is_hugging_face(data):
+    if is_hugging_face(data) and isinstance(data, Sized):
         return _of_hugging_face(data)
     if hasattr(type(data), "iloc") and data.ndim == 2:
         data = next((each.to_numpy() for _, each in data.items() if isinstance(each.dtype, np.dtype)), data)
@@ -52,7 +52,7 @@ def _of_torch(data: Any, torch_data: Any) -> Ints | None:
         return _numbered(0, np.array(list(map(id, data.datasets))))
     if isinstance(data, torch_data.IterableDataset) or not isinstance(data, Sized):
         return None
-    return _of_own_class(data, lambda each: isinstance(each, torch_data.Dataset) or _is_hugging_face(each))
+    return _of_own_class(data, lambda each: isinstance(each, torch_data.Dataset) or is_hugging_face(each))
 
 
 def _of_own_class(data: Any, is_dataset: Callable[[object], bool]) -> Ints | None:
@@ -74,8 +74,8 @@ def _of_own_class(data: Any, is_dataset: Callable[[object], bool]) -> Ints | Non
     return _of_all(lists or largest, len(data)) if lists or largest else None
 
 
-def _is_hugging_face(data: object) -> bool:
-    return hasattr(type(data), "column_names") and isinstance(data, Sized)
+def is_hugging_face(data: object) -> bool:
+    return all(hasattr(type(data), name) for name in ("column_names", "features", "iter"))
 
 
 def _is_list_of_records(data: Any) -> bool:

@@ -1,15 +1,18 @@
 """Labels as targets: their form, cross-entropy, accuracy and the metrics of a classifier."""
 
 import math
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ddpsa_actors.arrays import Floats, Ints, Mask
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.labels import IGNORED_LABEL, as_labels, indices, names_for
@@ -17,7 +20,6 @@ from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.isolation.loss import BatchLoss, PerRecord
 from ddpsa_actors.learning.losses import Loss, WeightedByLabel, class_scores, cross_entropy
 from ddpsa_actors.learning.tasks.answers import Choices, Undefined, from_logits
-from ddpsa_actors.learning.tasks.class_metrics import Outcomes
 from ddpsa_actors.learning.tasks.custom_losses import (
     AS_CHOICES,
     LISTED,
@@ -29,8 +31,93 @@ from ddpsa_actors.learning.tasks.custom_losses import (
 from ddpsa_actors.learning.tasks.task import LazyMetrics, Tally, Task
 from ddpsa_actors.scenario.modes import METRICS_BY_TASK
 
+_MOST_RANKED_CLASSES = 1000
+_MOST_DRAWN_CLASSES = 20
+_CURVE_POINTS = 200
 CURVES = "curves"
 """The curves are asked for under this name, as a metric is."""
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """These are the true and the predicted classes of the labels that count.
+
+    Its metrics are scikit-learn's, which is imported only when one is asked for.
+    """
+
+    truth: Ints
+    predicted: Ints
+    classes: int
+    ranks: Floats | None
+
+    @classmethod
+    def of(cls, choices: Choices, with_ranks: bool) -> "Outcomes":
+        counted, classes = choices.truth >= 0, choices.scores.shape[1]
+        ranks = choices.ranks() if with_ranks and classes <= _MOST_RANKED_CLASSES else None
+        truth, predicted = (each[counted].numpy(force=True) for each in (choices.truth, choices.predicted))
+        return cls(truth, predicted, classes, None if ranks is None else ranks[counted].nan_to_num().numpy(force=True))
+
+    @classmethod
+    def joined(cls, parts: list["Outcomes"]) -> "Outcomes":
+        if len(parts) == 1:
+            return parts[0]
+        ranks = [part.ranks for part in parts if part.ranks is not None]
+        truth, predicted = (np.concatenate([getattr(part, name) for part in parts]) for name in ("truth", "predicted"))
+        return cls(truth, predicted, parts[0].classes, np.concatenate(ranks) if len(ranks) == len(parts) else None)
+
+    def accuracy(self) -> float:
+        return int(np.count_nonzero(self.truth == self.predicted)) / len(self.truth)
+
+    def auc(self) -> float:
+        from sklearn.metrics import roc_auc_score
+
+        return float(np.mean([roc_auc_score(*pair) for pair in self._against_the_rest().values()]))
+
+    def f1(self) -> float:
+        from sklearn.metrics import f1_score
+
+        if self.classes == 2 and not (self.truth.any() or self.predicted.any()):
+            raise Undefined("class 1 is neither among the labels nor predicted")
+        with warnings.catch_warnings(action="ignore"):  # It doubts that many classes are classes.
+            return float(f1_score(self.truth, self.predicted, average="binary" if self.classes == 2 else "macro"))
+
+    def balanced_accuracy(self) -> float:
+        from sklearn.metrics import recall_score
+
+        present = self._present()
+        with warnings.catch_warnings(action="ignore"):
+            return float(recall_score(self.truth, self.predicted, labels=present, average="macro"))
+
+    def curves(self) -> dict[str, Any] | None:
+        """Returns counts by true and predicted class for a report, and each class's ROC curve if there is one."""
+        from sklearn.metrics import confusion_matrix, roc_curve
+
+        if self.classes > _MOST_DRAWN_CLASSES:
+            return None
+        curves = {}
+        with suppress(Undefined):
+            for label, pair in self._against_the_rest().items():
+                points = np.column_stack(roc_curve(*pair)[:2])
+                curves[str(label)] = points[
+                    np.unique(np.linspace(0, len(points) - 1, _CURVE_POINTS).astype(int))
+                ].tolist()
+        counts = confusion_matrix(self.truth, self.predicted, labels=range(self.classes))
+        return {"confusion": counts.tolist(), "roc": curves}
+
+    def _present(self) -> list[int]:
+        if len(present := np.unique(self.truth).tolist()) < 2:
+            raise Undefined("all its labels are of one class")
+        return present
+
+    def _against_the_rest(self) -> dict[int, tuple[Mask, Floats]]:
+        if self.classes > _MOST_RANKED_CLASSES:
+            raise Undefined(f"there are over {_MOST_RANKED_CLASSES:,} classes")
+        if self.ranks is None:
+            raise Undefined(
+                "the loss does not take the scores for probabilities, so they cannot be compared across records"
+            )
+        present = self._present()
+        return {label: (self.truth == label, self.ranks[:, label]) for label in present[self.classes == 2 :]}
 
 
 class LabelForm(NamedTuple):
@@ -102,7 +189,7 @@ class Classification(Task[Choices]):
         return lambda names: _Verdicts(self, "auc" in names or CURVES in names)
 
     def predictions(self, outputs: Tensor, targets: Tensor, classes: list[str]) -> tuple[Array, Array | None]:
-        choices = self.read(outputs, self._stand_ins(outputs, targets))
+        choices = self.read(outputs, self._readable_labels(outputs, targets))
         width = choices.scores.shape[1]
         shape: tuple[int, ...] = (len(targets), -1)
         if len(choices.truth) == len(targets):
@@ -114,7 +201,7 @@ class Classification(Task[Choices]):
         by_class = None if probabilities is None else probabilities.reshape(*shape, width).numpy(force=True)
         return names[choices.predicted.reshape(shape).numpy(force=True)], by_class
 
-    def _stand_ins(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def _readable_labels(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Labels that the loss can read: all 1, or else one-hot."""
         with suppress(Undefined):
             self.read(outputs, ones := torch.ones_like(targets))

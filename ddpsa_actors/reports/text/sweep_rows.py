@@ -1,17 +1,20 @@
-"""A sweep's groups as rows of text. No epsilon appears without saying whether it holds."""
+"""A sweep's groups and its schemes' costs as rows of text. No epsilon appears without saying whether it holds."""
 
 import math
+import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from ddpsa_actors.privacy.guarantee import observer_in_words
 from ddpsa_actors.privacy.statement import rounded_up
 from ddpsa_actors.reports.text import TextTable, column_format, metric_title
 from ddpsa_actors.scenario.grid import label
+from ddpsa_actors.scenario.loading import parse_toml
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER
 
-SweepGroup = dict[str, Any]
+Json = dict[str, Any]
+SweepGroup = Json
 _SETTINGS_NAMED = 3
 _COSTS = {
     "values_per_client_round": "Values in a client's upload",
@@ -21,6 +24,8 @@ _COSTS = {
     "clipping_bias": "Clipping bias",
     "noise": "Noise",
 }
+_COHORT_KEYS = "federation.clients", "federation.clients_per_round", "federation.client_rate"
+_DROPOUT_KEY = "network.client_dropout"
 
 
 def median(group: SweepGroup, metric: str) -> Any:
@@ -32,7 +37,7 @@ def largest(group: SweepGroup, metric: str) -> Any:
     return group["metrics"].get(metric, {}).get("max")
 
 
-def headline_metric(summary: dict[str, Any]) -> str | None:
+def headline_metric(summary: Json) -> str | None:
     """Returns the metric that the sweep chooses by, or else the task's own."""
     chosen = summary["analysis"].get("choose_by", "loss")
     figures = ["accuracy", "r2"] if chosen == "loss" else [chosen]
@@ -40,7 +45,7 @@ def headline_metric(summary: dict[str, Any]) -> str | None:
     return next((name for name in names if any(name in group["metrics"] for group in summary["groups"])), None)
 
 
-def group_table(summary: dict[str, Any]) -> TextTable:
+def group_table(summary: Json) -> TextTable:
     groups, score = summary["groups"], headline_metric(summary)
     texts = {"Setting": _name, "Runs": _runs, "Total epsilon": _epsilon}
     if any(group.get("epsilon_with_tuning") is not None for group in groups):
@@ -64,13 +69,13 @@ def group_table(summary: dict[str, Any]) -> TextTable:
     return TextTable(list(zip(*columns.values(), strict=True)), list(columns), "methods")
 
 
-def cost_table(summary: dict[str, Any]) -> TextTable:
+def cost_table(summary: Json) -> TextTable:
     titles = {f"validation_loss_at_{round}": f"Loss at {round}" for round in summary["analysis"]["loss_at"]} | _COSTS
     columns = [list(map(_name, summary["groups"])), *(_medians(summary["groups"], key) for key in titles)]
     return TextTable(list(zip(*columns, strict=True)), ["Setting", *titles.values()], "costs")
 
 
-def sweep_notes(summary: dict[str, Any]) -> Iterator[str]:
+def sweep_notes(summary: Json) -> Iterator[str]:
     settings, groups = summary["analysis"], summary["groups"]
     if warned := sum(bool(run.get("warnings")) for run in summary["runs"]):
         yield f"{warned:,} of the runs have warnings, as of too much noise or of divergence; see their summaries."
@@ -91,7 +96,7 @@ def sweep_notes(summary: dict[str, Any]) -> Iterator[str]:
     yield from summary.get("notes", ())
 
 
-def _scope_notes(runs: list[dict[str, Any]]) -> Iterator[str]:
+def _scope_notes(runs: list[Json]) -> Iterator[str]:
     """Says whom each epsilon protects and against whom, since one column may hold several kinds."""
     names: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for run in (each for each in runs if each.get("privacy", {}).get("epsilon") is not None):
@@ -107,7 +112,7 @@ def _scope_notes(runs: list[dict[str, Any]]) -> Iterator[str]:
         yield "Each run's summary says what it leaves out, such as held-out rows, cheating clients and other observers."
 
 
-def target_note(summary: dict[str, Any]) -> str:
+def target_note(summary: Json) -> str:
     settings, target = summary["analysis"], "the one at which each run stops"
     if settings.get("target") is not None:
         target = f"a validation {settings['target_metric']} of {settings['target']:g}"
@@ -161,7 +166,54 @@ def tuned_epsilon(group: SweepGroup) -> str:
     return rounded_up(epsilon) + (f", delta {delta:g}" if (delta := group["delta_with_tuning"]) else "")
 
 
-def _interval(spread: dict[str, Any] | None, show: Callable[[float | None], str]) -> str:
+def _interval(spread: Json | None, show: Callable[[float | None], str]) -> str:
     if not spread or spread["low"] is None:
         return "-"
     return f"{show(spread['mean'])} [{show(spread['low'])}, {show(spread['high'])}]"
+
+
+class Costs(NamedTuple):
+    cohort: float
+    dropout: float
+    client_kb: float
+    total_kb: float
+    seconds: float
+    survival: float
+
+
+def protocol_costs(sweep: Json, scenarios: Mapping[str, str]) -> list[tuple[str, Costs]]:
+    """Returns each setting's medians, or none unless schemes differ. `scenarios` has each run's text, by its folder."""
+    settings = {folder: parse_toml(text) for folder, text in scenarios.items()}
+    if len({each["sharing"]["scheme"] for each in settings.values()}) < 2:
+        return []
+    over_seeds: dict[tuple[str, float, float], list[Costs]] = defaultdict(list)
+    for run in (each for each in sweep["runs"] if "rounds" in each):
+        others = {
+            key: value for key, value in run["values"].items() if key not in ("seed", _DROPOUT_KEY, *_COHORT_KEYS)
+        }
+        costs = _costs_of(run, settings[run["folder"]])
+        over_seeds[label(run["variant"], others), costs.cohort, costs.dropout].append(costs)
+    return [(key[0], Costs(*map(statistics.median, zip(*each, strict=True)))) for key, each in over_seeds.items()]
+
+
+def protocol_table(medians: list[tuple[str, Costs]]) -> TextTable:
+    names, costs_in_order = zip(*sorted(medians, key=lambda each: each[1][:2]), strict=True)
+    columns = [list(map(column_format(each, 2), each)) for each in zip(*costs_in_order, strict=True)]
+    rows = list(zip(names, *columns, strict=True))
+    header = ["Setting", "Cohort", "Dropout", "kB for a client", "kB in all", "Virtual seconds", "Completed rounds, %"]
+    return TextTable(rows, header, "protocols")
+
+
+def _costs_of(run: Json, scenario: Json) -> Costs:
+    federation, rounds = scenario["federation"], run["rounds"]["completed"] + run["rounds"]["aborted"]
+    clients = federation.get("clients") or len(run.get("by_client") or ()) or math.nan
+    cohort = federation.get("clients_per_round") or federation["client_rate"] * clients
+    of_clients = sum(count for link, count in run["traffic"]["bytes_by_link"].items() if "client" in link.split(">"))
+    return Costs(
+        math.nan if math.isnan(cohort) else cohort,  # One object, so that the seeds still make one group.
+        scenario["network"]["client_dropout"],
+        of_clients / rounds / cohort / 1000,
+        run["traffic"]["bytes"] / rounds / 1000,
+        run["timing"]["virtual_seconds"] / rounds,
+        100 * run["rounds"]["completed"] / rounds,
+    )

@@ -4,6 +4,7 @@ Clipping gives the same in every trial, so its result is replayed. Copies of the
 without the unit, and so one round holds a trial for each copy.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -20,18 +21,19 @@ from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.privacy.clipping import Clipper, Group
 from ddpsa_actors.privacy.guarantee import Insiders
+from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, NoiseRequest
+from ddpsa_actors.privacy.stages import UpdateLayout
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.mechanisms import rule_from
+from ddpsa_actors.simulation.assembly.algorithms import rule_from
 from ddpsa_actors.simulation.assembly.privacy import plan_for
 from ddpsa_actors.simulation.assembly.setup import training_setup
 from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, Estimates, members_of
 from ddpsa_actors.threats.auditing.neighbours import Neighbours, with_plain_sums
-from ddpsa_actors.threats.auditing.run_length import at_run_length
 from ddpsa_actors.threats.unread import custom_roles_in
 
 # A private quantile still moves, and so shows its votes, but by too little to change what is clipped.
@@ -196,3 +198,43 @@ class _Replay(Learner):
         if list(batch.clients) == list(range(len(sums))):
             return clipped
         return Clipped.stacked([clipped.only(client) for client in batch.clients])
+
+
+def at_run_length(mechanism: Mechanism, run: UpdateLayout, audit: UpdateLayout) -> Mechanism:
+    """Returns a user's mechanism for the audit's layout. It draws at the run's length, since its law may depend on it.
+
+    Each group is filled from that group of as many real draws as it takes. A group that needs only part of a draw
+    takes other places of it in each round, so that none goes untested.
+    """
+    spans = [_spans(layout) for layout in (run, audit)]
+    pairs = [(np.arange(run.length)[real], np.arange(audit.length)[tiled]) for real, tiled in zip(*spans, strict=True)]
+    draws = max(-(-len(tiled) // len(real)) for real, tiled in pairs)
+    like = np.concatenate([np.full(len(real), tiled[0]) for real, tiled in pairs])
+
+    def filled(draw: Callable[[NoiseRequest], Any], request: NoiseRequest) -> Any:
+        requests = (request._replace(purpose=f"{request.purpose}/{n}", length=run.length) for n in range(draws))
+        rows = np.stack([draw(each) for each in requests], axis=1)
+        return np.hstack([_cut(rows[:, :, real], len(tiled), request.round) for real, tiled in pairs])
+
+    def draw_steps(request: NoiseRequest, scales: Floats, parts: int) -> Ints:
+        return filled(lambda each: mechanism.draw_steps(each, scales[like], parts), request)
+
+    other = copy.copy(mechanism)
+    vars(other).update(
+        draw=lambda request: filled(mechanism.draw, request),
+        draw_part=lambda request, parts: filled(lambda each: mechanism.draw_part(each, parts), request),
+        draw_steps=draw_steps,
+    )
+    return other
+
+
+def _spans(layout: UpdateLayout) -> list[slice]:
+    votes = [slice(layout.values, layout.length)] if layout.has_votes else []
+    return [*(group.span for group in layout.groups), *votes]
+
+
+def _cut(rows: Any, length: int, round: int) -> Any:
+    """Takes [actors, draws, values], and returns [actors, length]."""
+    if length < rows.shape[2]:
+        return rows[:, 0, (round * length + np.arange(length)) % rows.shape[2]]
+    return rows.reshape(len(rows), -1)[:, :length]

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
 import numpy as np
+from scipy.stats import binom, rankdata
 
 from ddpsa_actors.actors.cast import Cast, custom_classes
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Mask
 from ddpsa_actors.cluster.connection import ClusterArguments, wants_cluster
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.keywords import takes
@@ -25,13 +26,7 @@ from ddpsa_actors.storage.formats import ATTACK, FORMAT
 from ddpsa_actors.storage.result import Result
 from ddpsa_actors.storage.runs import finished_simulation
 from ddpsa_actors.threats.membership.references import Pool, Recipe, confidences, losses_on, reference_losses
-from ddpsa_actors.threats.membership.scoring import (
-    CONFIDENCE,
-    LOW_RATES,
-    likelihood_ratios,
-    lowest_where_unknown,
-    rates_of,
-)
+from ddpsa_actors.threats.rates import count_above, rate_at_least, rate_at_most, roc_curve
 
 Json = dict[str, Any]
 MOST_REFERENCES = 1024
@@ -40,6 +35,11 @@ _NOTES = [
     "A weak attack is no proof of privacy, since a stronger one may succeed. Only epsilon is a guarantee.",
     "The most exposed rows are private, and so is the rest of this result: it is read from the training records.",
 ]
+LOW_RATES = {"tpr_at_0_1_percent": 0.001, "tpr_at_1_percent": 0.01, "tpr_at_10_percent": 0.1}
+CONFIDENCE = 0.95
+_NORMAL_QUANTILE = 1.959964
+_CURVE_POINTS = 120
+_PRIOR_MODELS = 8
 
 
 class AttackArguments(SuppliedArguments, ClusterArguments, total=False):
@@ -213,3 +213,59 @@ def _warnings(simulation: Simulation, pool: Pool, rates: dict[str, Json], allowe
             "The attack does better than the claimed epsilon allows. Either the claim is wrong, or members and "
             "non-members differ for other reasons. Test the claim with `ddpsa audit SCENARIO --canaries N`."
         )
+
+
+def likelihood_ratios(target: Floats, references: Floats, is_in: Mask) -> Floats:
+    """Returns the log ratio of LiRA (Carlini et al., arXiv 2112.03570) for each record.
+
+    `references` and `is_in` are [references, records]. A record's confidence is taken to be normal among the models
+    that trained on it, and among those that did not. A few references say little of one record's spread, so that is
+    drawn toward the spread of all records.
+    """
+    sides = [np.ma.masked_invalid(np.where(side, references, np.nan)) for side in (is_in, ~is_in)]
+    means = [side.mean(axis=0) for side in sides]
+    squares = sum(((side - mean) ** 2).sum(axis=0).filled(0) for side, mean in zip(sides, means, strict=True))
+    freedom = sum(np.maximum(0, side.count(axis=0) - 1) for side in sides)
+    usual = np.sum(squares) / np.sum(freedom) if np.any(squares) else 1.0
+    variance = (squares + _PRIOR_MODELS * usual) / (freedom + _PRIOR_MODELS)
+    # Training on a record does not make a model less sure of it, whatever a few references happen to show.
+    gap = np.ma.maximum(means[0] - means[1], 0)
+    return (gap * (target - (means[0] + means[1]) / 2) / variance).filled(np.nan)
+
+
+def rates_of(members: Floats, others: Floats, has_curve: bool = True) -> dict[str, Any]:
+    """Takes the scores of members and of non-members. Returns the AUC and the rates at low false-positive rates."""
+    found = _auc(members, others)
+    for name, rate in LOW_RATES.items():
+        found[name], found[f"{name}_interval"] = _true_positives_at(rate, members, others)
+    if has_curve:
+        ranks = np.unique(np.geomspace(1, len(others), _CURVE_POINTS).astype(int))
+        found["roc"] = [list(each) for each in roc_curve(members, others, np.sort(others)[-ranks])]
+    return found
+
+
+def lowest_where_unknown(scores: Floats) -> Floats:
+    is_known = ~np.isnan(scores)
+    return np.where(is_known, scores, scores[is_known].min(initial=0))
+
+
+def _auc(members: Floats, others: Floats) -> dict[str, Any]:
+    """The interval is that of DeLong et al."""
+    ranks = rankdata(np.concatenate([members, others]))
+    beaten = (ranks[: len(members)] - rankdata(members)) / len(others)
+    beating = (ranks[len(members) :] - rankdata(others)) / len(members)
+    auc, error = beaten.mean(), math.sqrt(beaten.var(ddof=1) / len(members) + beating.var(ddof=1) / len(others))
+    ends = np.clip([auc - _NORMAL_QUANTILE * error, auc + _NORMAL_QUANTILE * error], 0, 1)
+    return {"auc": float(auc), "auc_interval": ends.tolist()}
+
+
+def _true_positives_at(rate: float, members: Floats, others: Floats) -> tuple[float | None, list[float] | None]:
+    """The interval covers the luck of the threshold too. With too few non-members to see that rate, both are None."""
+    if rate * len(others) < 1:
+        return None, None
+    miss, falling = (1 - CONFIDENCE) / 4, np.concatenate([[np.inf], np.sort(others)[::-1], [-np.inf]])
+    strict, loose = binom.ppf([miss, 1 - miss], len(others), rate).astype(int)
+    usual = math.floor(rate * len(others) + 1e-9)
+    fewest, hits, most = count_above(members, falling[[strict, usual + 1, loose + 1]])
+    ends = rate_at_least(fewest, len(members), miss), rate_at_most(most, len(members), miss)
+    return float(hits / len(members)), [float(each) for each in ends]
