@@ -33,7 +33,7 @@ def check(
     # Hypothesis would leave its cache in the working directory.
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(Path.home() / ".cache" / "ddpsa" / "hypothesis"))
     from ddpsa_actors import testing
-    from ddpsa_actors.storage.files import unused_path, write_atomically
+    from ddpsa_actors.storage.files import AS_UMASK_ALLOWS, unused_path, write_atomically
 
     with terminal.working("Schedules", examples) as advance:
         report = testing.check(
@@ -42,7 +42,7 @@ def check(
     violations, failures = [], []
     for each in report.violations:
         path = out or unused_path(Path(f"{options.short_name(scenario)}-failure.toml"))
-        write_atomically(path, each.to_toml().encode())
+        write_atomically(path, each.to_toml().encode(), AS_UMASK_ALLOWS)
         violations.append(
             {"invariant": each.invariant, "round": each.round, "detail": each.detail, "scenario": str(path)}
         )

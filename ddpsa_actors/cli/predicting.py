@@ -13,7 +13,14 @@ import typer
 from ddpsa_actors.cli import options, terminal
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.paths import usable_path
-from ddpsa_actors.storage.files import content_as_written, csv_bytes, csv_text, refuse_to_replace, write_atomically
+from ddpsa_actors.storage.files import (
+    AS_UMASK_ALLOWS,
+    content_as_written,
+    csv_bytes,
+    csv_text,
+    refuse_to_replace,
+    write_atomically,
+)
 
 if TYPE_CHECKING:
     from ddpsa_actors.learning.prediction import Predictions
@@ -43,7 +50,7 @@ def predict(
     for warning in found.warnings:
         terminal.warn(f"Warning: {warning}")
     if out:
-        write_atomically(out, csv_bytes(*_table(found)))
+        write_atomically(out, csv_bytes(*_table(found)), AS_UMASK_ALLOWS)
     if as_json:
         probabilities = None if found.probabilities is None else _by_row(found, found.probabilities)
         answers = {"predictions": _by_row(found, found.values), "probabilities": probabilities}

@@ -17,6 +17,8 @@ from typing import Any
 from ddpsa_actors.errors import InputError, RunError
 
 PARTIAL_SUFFIX = ".partial"
+OWNER_ONLY, AS_UMASK_ALLOWS = 0o600, 0o666
+"""Results hold losses, features and records without noise, so only their owner may read them."""
 _BINARY = ".safetensors", ".png", ".pdf"
 
 
@@ -33,14 +35,13 @@ def writing(path: Path | str) -> Iterator[None]:
         raise kind(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def write_atomically(path: Path, content: bytes | Iterable[bytes], is_secret: bool = False) -> None:
-    """A reader finds the old file or the new one, never a part. Only its owner can read a secret one."""
+def write_atomically(path: Path, content: bytes | Iterable[bytes], mode: int = OWNER_ONLY) -> None:
+    """A reader finds the old file or the new one, never a part."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     with writing(path):
         try:
-            if is_secret:
-                partial.unlink(missing_ok=True)  # One that a crash left would keep its mode.
-                partial.touch(0o600)
+            partial.unlink(missing_ok=True)  # One that a crash left would keep its mode.
+            partial.touch(mode)
             with partial.open("wb") as file:
                 file.writelines([content] if isinstance(content, bytes) else content)
                 file.flush()

@@ -155,7 +155,7 @@ class RunFolder(Folder):
         scenario = checkpoint.content.origin.scenario.encode()
         changing = dict.fromkeys([CHECKPOINT, *checkpoint.content.journals])
         Manifest(self.path).enter(changing | {SCENARIO: content_hash(SCENARIO, scenario)})
-        write_atomically(self.path / CHECKPOINT, checkpoint.to_bytes(), is_secret=True)
+        write_atomically(self.path / CHECKPOINT, checkpoint.to_bytes())
         if not (self.path / SCENARIO).exists():
             write_atomically(self.path / SCENARIO, scenario)
 
@@ -192,7 +192,7 @@ class RunFolder(Folder):
             # A checkpoint must not cover more of a journal than is there.
             for name in (ROUNDS, CHECKPOINT, SCENARIO, *reversed(RESULTS)):
                 if name in files:
-                    write_atomically(self.path / name, files[name], name == CHECKPOINT)
+                    write_atomically(self.path / name, files[name])
         finally:
             if not self.has_checkpoint:
                 remove([self.path / ROUNDS])

@@ -12,7 +12,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.storage.checkpoint import JournalMark
-from ddpsa_actors.storage.files import write_atomically, writing
+from ddpsa_actors.storage.files import OWNER_ONLY, write_atomically, writing
 
 LINE_START = b'{"round": '
 
@@ -88,6 +88,7 @@ class Covered(NamedTuple):
         if not self.is_as_written:
             write_atomically(self.path, (line for line, _ in _lines(self.path, self.length)))
         with writing(self.path):
+            self.path.touch(OWNER_ONLY)
             file = self.path.open("a+b", buffering=0)
             if file.tell() != self.length:
                 file.truncate(self.length)

@@ -1,5 +1,6 @@
-"""Only files that can be shown to be ours are removed or replaced."""
+"""Only files that can be shown to be ours are removed or replaced, and only their owner can read results."""
 
+import os
 import re
 import shutil
 import threading
@@ -187,3 +188,38 @@ def test_a_manifest_that_is_damaged_or_leads_out_of_its_folder_changes_nothing(c
     write("notes.txt"), write("figures/notes.txt"), write(f"run/{MANIFEST}", content)
     assert refused(lambda: ddpsa_actors.run(small(), out="run", overwrite=True), message)
     assert refused(lambda: report("run"), message)
+
+
+@pytest.fixture
+def open_umask():
+    before = os.umask(0)
+    yield
+    os.umask(before)
+
+
+def readable_by_others(folder):
+    return {name for name in tree(folder) if Path(folder, name).stat().st_mode & 0o077}
+
+
+def test_only_the_owner_can_read_a_runs_files_even_those_written_over_what_a_crash_left(ddpsa, open_umask):
+    rows = [f"{row % 7},{row % 11},{row % 2}" for row in range(300)]
+    write("own.csv", "\n".join(["a,b,y", *rows]))
+    write("mine.py", "import torch\ndef extractor():\n    return torch.nn.Tanh()\n")
+    own = {"data.source": "csv", "data.path": "own.csv", "data.target": "y", "data.task": "classification"}
+    interrupt(small(own | {"model.features": "mine.py:extractor"}), 1, trace=True)
+    for name in ("checkpoint.safetensors", "summary.json", "attack.json"):
+        write(f"run/{name}.partial")
+    write("run/notes.txt")
+    for command in (["resume", "run"], ["attack", "run", "--references=2"], ["report", "run", "--format=svg"]):
+        assert ddpsa(*command).code == 0
+    assert {"features", "references", "figures", "tables", "trace.jsonl"} <= {
+        each.name for each in Path("run").iterdir()
+    }
+    assert readable_by_others("run") == {"notes.txt"}
+
+
+def test_only_the_owner_can_read_a_sweep_or_a_probe(ddpsa, open_umask):
+    sweep(SWEPT, "out/sweep")
+    assert ddpsa("probe", *SHORT, "--out=out/probe").code == 0
+    write("out/notes.txt")
+    assert readable_by_others("out") == {"notes.txt"}
