@@ -3,7 +3,7 @@
 import copy
 import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from ddpsa_actors.arrays import Floats, Words
@@ -16,13 +16,15 @@ from ddpsa_actors.learning.evaluation import Evaluator
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.runtime.actor import Actor
-from ddpsa_actors.runtime.messages import Message, Outbox
-from ddpsa_actors.runtime.state import Remembering, State
+from ddpsa_actors.runtime.messages import Message
+from ddpsa_actors.runtime.state import State
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.names import client_name
 
+Outgoing = Iterable[tuple[str, Message]]
 
-class Cheat(Remembering):
+
+class Cheat:
     """It is made from one table of [[adversaries]], and may keep only what is public of the problem.
 
     Each of its parties has a copy. The methods change nothing until a subclass overrides them.
@@ -34,6 +36,8 @@ class Cheat(Remembering):
     """A user's class that plays the party in its rounds."""
     success: Callable[[Evaluator, Floats], float | None] | None = None
     """It says how far the trained weights do what the cheat wanted."""
+    memory: State
+    """What its party keeps between rounds. All of that party's cheats share it, and a checkpoint holds it."""
 
     def __init__(self, settings: tables.Adversary, problem: Problem) -> None:
         self.settings = settings
@@ -45,7 +49,7 @@ class Cheat(Remembering):
     def stages(self, stages: Stages) -> Stages:
         return stages
 
-    def outgoing(self, party: Any, received: Message, outbox: Outbox) -> Outbox:
+    def outgoing(self, party: Any, received: Message, outbox: Outgoing) -> Outgoing:
         """Returns what the party sends in place of its honest answer to one message."""
         return outbox
 
@@ -78,6 +82,9 @@ class PartyAmongCheats:
         for actor in self._actors.values():  # They take turns as one party, so they have one set of attributes.
             vars(honest).update(vars(actor), outbox=self.outbox)
             actor.__dict__ = vars(honest)
+        self._memory: State = {}
+        for cheat in self._cheats:
+            cheat.memory = self._memory
 
     async def receive(self, sender: str, message: Message) -> None:
         cheats = [cheat for cheat in self._cheats if cheat.settings.holds_in(message.round)]
@@ -89,16 +96,19 @@ class PartyAmongCheats:
             if not isinstance(party, Client):
                 raise
             party.report(SatOut(party.round))
+        outgoing: Outgoing = self.outbox[sent:]
         for cheat in cheats:
-            self.outbox[sent:] = cheat.outgoing(party, message, self.outbox[sent:])
+            outgoing = cheat.outgoing(party, message, outgoing)
+        self.outbox[sent:] = outgoing
 
     def checkpoint_state(self) -> State:
-        parts = self.honest, *self._actors.values(), *self._cheats
-        return {name: value for part in parts for name, value in part.checkpoint_state().items()}
+        actors = self.honest, *self._actors.values()
+        return self._memory | {name: value for actor in actors for name, value in actor.checkpoint_state().items()}
 
     def restore_state(self, state: State) -> None:
-        for part in (self.honest, *self._actors.values(), *self._cheats):
-            part.restore_state(state)
+        for actor in (self.honest, *self._actors.values()):
+            actor.restore_state(state)
+        self._memory.update({name: state[name] for name in sorted(state.keys() - self.checkpoint_state())})
 
 
 class CheatingExecutors:

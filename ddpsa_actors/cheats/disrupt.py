@@ -1,18 +1,18 @@
 """Any party alters, replays, withholds or invents messages at random. `ddpsa check --cheats` plays it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from ddpsa_actors.cheats.cheat import Cheat
+from ddpsa_actors.cheats.cheat import Cheat, Outgoing
 from ddpsa_actors.federation.messages import Deadline, GlobalModel, NextRound
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.protocols.multi_server.defences import DIGEST_BYTES, LinearMac
 from ddpsa_actors.protocols.multi_server.messages import Holdings, Opening, Share, ShareSum, SumRequest
 from ddpsa_actors.protocols.unshared.protocol import PlainUpdate
-from ddpsa_actors.runtime.messages import Message, Outbox
+from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
 from ddpsa_actors.sharing.mac import KEY_BYTES
 from ddpsa_actors.sharing.schemes import Scheme
@@ -24,25 +24,25 @@ _CLIENTS_NAMED = 8
 
 
 class Disrupts(Cheat):
-    remembers = ("sends", "seen")
-    sends = 0
-    seen: tuple[Message, ...] = ()
-    """The latest that it sent or received."""
+    def outgoing(self, party: Any, received: Message, outbox: Outgoing) -> Outgoing:
+        self._with_seen(received)
+        return (each for recipient, message in outbox for each in self._in_place_of(party, recipient, message))
 
-    def outgoing(self, party: Any, received: Message, outbox: Outbox) -> Outbox:
-        self.seen = (*self.seen[1 - _KEPT :], received)
-        return [each for recipient, message in outbox for each in self._in_place_of(party, recipient, message)]
+    def _with_seen(self, message: Message) -> tuple[Message, ...]:
+        """Returns the latest messages that its party sent or received, which now include this one."""
+        seen = self.memory["seen"] = (*self.memory.get("seen", ())[1 - _KEPT :], message)
+        return seen
 
-    def _in_place_of(self, party: Any, recipient: str, message: Message) -> Iterator[tuple[str, Message]]:
-        self.sends += 1
+    def _in_place_of(self, party: Any, recipient: str, message: Message) -> Outgoing:
+        sends = self.memory["sends"] = self.memory.get("sends", 0) + 1
         settings, index = self.settings, 0 if party.name == PARAMETER_SERVER else index_of(party.name)
-        dice = party.setup.streams.generator(f"disrupt-{settings.role}/{self.sends}", index, party.round)
+        dice = party.setup.streams.generator(f"disrupt-{settings.role}/{sends}", index, party.round)
         move = one_of(settings.moves, dice) if dice.random() < settings.chance else None
         if move != "withhold":
             yield recipient, altered(message, party.setup, dice) if move == "alter" else message
-        self.seen = (*self.seen[1 - _KEPT :], message)
+        seen = self._with_seen(message)
         if move == "replay":
-            earlier = one_of(self.seen, dice)
+            earlier = one_of(seen, dice)
             yield recipient, replace(earlier, round=one_of([earlier.round, party.round], dice))
         elif move == "invent":
             victim, forgery = invented(party.round, party.now, party.setup, dice)

@@ -9,7 +9,7 @@ from itertools import combinations
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.cheats.cheat import Cheat
+from ddpsa_actors.cheats.cheat import Cheat, Outgoing
 from ddpsa_actors.cheats.watch import CheatWatch
 from ddpsa_actors.federation.events import Outcome, Update
 from ddpsa_actors.federation.messages import GlobalModel
@@ -20,7 +20,7 @@ from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping import SMALLEST_BOUND
 from ddpsa_actors.protocols.multi_server.messages import ShareSum, SumRequest
 from ddpsa_actors.protocols.multi_server.protocol import Server
-from ddpsa_actors.runtime.messages import Envelope, Message, Outbox
+from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.sharing.rings import Ring
@@ -33,7 +33,7 @@ class Tampers(Cheat):
 
     shows_in = ShareSum
 
-    def outgoing(self, party: Server, received: Message, outbox: Outbox) -> Outbox:
+    def outgoing(self, party: Server, received: Message, outbox: Outgoing) -> Outgoing:
         ring = party.scheme.ring
         return [(to, self._changed(each, ring) if isinstance(each, ShareSum) else each) for to, each in outbox]
 
@@ -58,8 +58,8 @@ class SplitsModels(Cheat):
         self._weight = 0 if sum(each.ndim > 1 for each in Layout(problem.model).parameters.values()) > 1 else np.nan
         self._factor = 1.0 if settings.factor is None else max(settings.factor, SMALLEST_BOUND)
 
-    def outgoing(self, party: ParameterServer, received: Message, outbox: Outbox) -> Outbox:
-        if not outbox or self.settings.target not in party.cohort:
+    def outgoing(self, party: ParameterServer, received: Message, outbox: Outgoing) -> Outgoing:
+        if not (outbox := list(outbox)) or self.settings.target not in party.cohort:
             return outbox
         decoy = cache(self._decoy)  # A broadcast stays one message.
         return [(to, each if to == self.settings.target else decoy(each)) for to, each in outbox]
@@ -77,7 +77,8 @@ class SplitsSets(Cheat):
 
     shows_in = SumRequest
 
-    def outgoing(self, party: ParameterServer, received: Message, outbox: Outbox) -> Outbox:
+    def outgoing(self, party: ParameterServer, received: Message, outbox: Outgoing) -> Outgoing:
+        outbox = list(outbox)
         requests, scheme = [(to, each) for to, each in outbox if isinstance(each, SumRequest)], party.setup.scheme
         if scheme is None or len(requests) < 2 * scheme.threshold:
             return outbox

@@ -173,7 +173,7 @@ class Outcome:
     round: int
     cohort: tuple[str, ...]
     weights: Floats
-    model_version: int
+    weights_version: int
     """How many steps the model has taken."""
     bounds: Floats | None
     optimizer: OptimizerState

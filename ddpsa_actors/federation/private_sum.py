@@ -199,7 +199,7 @@ class ParameterServer(Actor):
     """
 
     # Checkpoints fall between rounds, so nothing about the round in progress needs to be kept.
-    remembers = ("round", "weights", "model_version", "bounds", "optimizer", "_expander_state")
+    remembers = ("round", "weights", "weights_version", "bounds", "optimizer", "_expander_state")
     setup: Setup
     plan: Plan
     opened_at: int
@@ -220,7 +220,7 @@ class ParameterServer(Actor):
     def __init__(self, name: str, network: Port, setup: Setup) -> None:
         super().__init__(name, network)
         self.setup, self.plan, compression = setup, setup.plan, setup.plan.compression
-        self.weights, self.model_version, self.bounds = setup.first_weights.copy(), 0, setup.plan.first_bounds()
+        self.weights, self.weights_version, self.bounds = setup.first_weights.copy(), 0, setup.plan.first_bounds()
         self.optimizer: OptimizerState = {}
         self.expander = PartyCompressor(compression, setup.streams, "expand") if compression else None
         self._expander_state: CompressorState = {}
@@ -233,7 +233,7 @@ class ParameterServer(Actor):
         self.cohort = client_names(setup.cohort(self.round))
         if len(self.cohort) < setup.min_clients:
             raise Aborted(f"{len(self.cohort)} clients were sampled, and min_clients is {setup.min_clients}")
-        request = GlobalModel(self.round, self.weights, self.bounds, self.due(1), version=self.model_version)
+        request = GlobalModel(self.round, self.weights, self.bounds, self.time_after(1), version=self.weights_version)
         total: Any = yield from setup.protocol.aggregate(self, request)
         if setup.scheme:
             self._encoded_sum, total = total, setup.encoding.at(self.bounds).decode(total)
@@ -258,7 +258,7 @@ class ParameterServer(Actor):
         """Reports an `Outcome` with these further fields, and sets the alarm that opens the next round."""
         self.awaited, self.replies, self._encoded_sum = None, {}, None
         self.set_alarm(self.now, NextRound(self.round + 1))
-        state = self.weights, self.model_version, self.bounds, self.optimizer
+        state = self.weights, self.weights_version, self.bounds, self.optimizer
         self.report(Outcome(self.round, self.cohort, *state, left_out=self.left_out, **outcome))
 
     # What the protocol and the query ask of it
@@ -273,11 +273,11 @@ class ParameterServer(Actor):
         if len(self.included) < self.setup.min_clients:
             raise Aborted(f"{len(self.included)} clients got through, and min_clients is {self.setup.min_clients}")
 
-    def due(self, deadlines: int) -> int:
+    def time_after(self, deadlines: int) -> int:
         """Returns the virtual time at which so many of the round's deadlines have passed."""
         return self.opened_at + deadlines * self.setup.deadline
 
-    def expanded(self, values: Floats) -> Floats:
+    def expand_sum(self, values: Floats) -> Floats:
         """Returns a released sum as [parameters], which undoes any compression."""
         return self.expander.expand(values, self.round, self._expander_state) if self.expander else values
 
@@ -320,4 +320,6 @@ class ParameterServer(Actor):
     def wait_for(self, kind: type[Message], senders: Iterable[str], enough: int, deadlines: int) -> None:
         """Begins a phase, which ends with `enough` replies of that kind, or `deadlines` after the round opened."""
         self.awaited, self.asked, self.enough, self.replies = kind, frozenset(senders), enough, {}
-        self.set_alarm(self.due(deadlines if enough else 0), Deadline(self.round))  # It replaces the last phase's.
+        self.set_alarm(
+            self.time_after(deadlines if enough else 0), Deadline(self.round)
+        )  # It replaces the last phase's.

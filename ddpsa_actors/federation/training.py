@@ -37,9 +37,9 @@ class Training(Query):
     def use(self, parameter_server: ParameterServer, released: Floats) -> None:
         server, plan = parameter_server, parameter_server.plan
         units = server.setup.expected_units(server.included)  # The number that was drawn would give the sample away.
-        gradient = server.expanded(released[: plan.layout.values]) / units
+        gradient = server.expand_sum(released[: plan.layout.values]) / units
         server.weights = self.optimizer.step(server.weights, gradient, server.optimizer, server.round)
-        server.model_version += 1
+        server.weights_version += 1
         server.bounds = plan.next_bounds(server.bounds, released, units)
 
     def batches(self, learner: Learner, cohort: Batch, clipper: Clipper) -> Sequence[Batch]:

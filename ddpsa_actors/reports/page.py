@@ -93,8 +93,8 @@ def _sections(path: Path) -> Iterator[Section]:
     elif (path / SWEEP_PLAN).exists() or (path / CHECKPOINT).exists():
         raise InputError(f"{path} is not finished. Finish it with: {RunFolder(path).resume_command}")
     if len(hashes_in(found, path)) > 1:
-        note = f"{' and '.join(found)} do not all come from one scenario. Read each part below by itself."
-        yield Section("Different scenarios", notes=[note])
+        note = f"{' and '.join(found)} come from different scenarios or releases. Read each part below by itself."
+        yield Section("Different scenarios or releases", notes=[note])
     if PROBE in found:
         yield from probe_sections(
             found[PROBE], (path / RECOVERED).read_bytes() if (path / RECOVERED).exists() else None

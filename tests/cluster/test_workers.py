@@ -301,7 +301,8 @@ def test_ctrl_c_on_a_sweep_stops_the_workers_and_keeps_their_progress(ddpsa, clu
     Path("slow").unlink()
     first = min(Path("out/runs").glob("*/rounds.jsonl")).parent
     first_lines = (first / "rounds.jsonl").read_text()
-    seconds = Checkpoint.read(first / "checkpoint.safetensors").content.state.progress.seconds_in_rounds
+    _, progress = Checkpoint.read(first / "checkpoint.safetensors").content.state.parts["federation"]
+    seconds = dict(progress)["seconds_in_rounds"]
     resumed = ddpsa("resume", "out", "--json", *(["--scheduler", scheduler] if is_local else [])).json
     whole = sweep("s.toml", "whole")
     assert [(run["digest"], run["scenario_hash"]) for run in resumed["runs"]] == [

@@ -147,7 +147,7 @@ def test_no_two_releases_have_the_same_draws_even_in_a_users_own_stream():
 def test_an_aborted_round_has_a_name_and_is_charged_but_makes_no_new_version():
     recording = RecordingAll()
     simulation = simulated({"faults": [crash("server-0", [2])]}, recording)
-    assert [(each.round, each.model_version) for each in recording.outcomes[2:]] == [(1, 1), (2, 1), (3, 2)]
+    assert [(each.round, each.weights_version) for each in recording.outcomes[2:]] == [(1, 1), (2, 1), (3, 2)]
     assert simulation.ledger.rounds_charged("client-0") == (2, 3)
     assert statement_of(simulation.ledger).epsilon == pytest.approx(2 / 5 + 3)
 

@@ -210,3 +210,12 @@ def test_a_project_that_was_renamed_resumes_on_its_own_files_alone():
     write("after/in/t.csv", table)
     resumed = ddpsa_actors.resume("after/runs/first").summary
     assert (resumed["digest"], resumed["scenario_hash"]) == (unbroken["digest"], unbroken["scenario_hash"])
+
+
+@pytest.mark.parametrize("party", ["server-0", "client-1", "parameter-server"])
+def test_a_party_with_two_disrupting_cheats_resumes_as_an_unbroken_run(party):
+    cheats = [{"actors": [party], "does": "disrupt", "moves": [move]} for move in ("replay", "withhold")]
+    scenario = small({"training.rounds": 12, "clipping.method": "static", "adversaries": cheats})
+    interrupt(scenario, 3)
+    resumed, whole = ddpsa_actors.resume("run"), ddpsa_actors.run(scenario)
+    assert (resumed.digest, resumed.summary["traffic"]) == (whole.digest, whole.summary["traffic"])

@@ -144,7 +144,7 @@ class _Round:
         self._server, self._colluding = parameter_server, masking.colluding_clients
 
     def due(self, answer: type[CheckedMessage]) -> int:
-        return self._server.due(answer.ROUTE.deadlines)
+        return self._server.time_after(answer.ROUTE.deadlines)
 
     def ask(self, requests: Mapping[str, CheckedMessage], answer: type[CheckedMessage]) -> Phases[dict[str, Any]]:
         self._server.send_all(requests.items())

@@ -82,7 +82,7 @@ def _from_4(old: Json) -> Json:
     """Up to format 4 a run had one query, and storage held the other parts' fields under a schema of its own."""
     state, planned = old["state"], tomllib.loads(old["origin"]["scenario"])["training"]["rounds"]
     progress, accounts, network = state["progress"], state["accounts"], state["network"]
-    versions = {"model_version": _tagged({"parameter-server": progress["completed"]})}
+    versions = {"weights_version": _tagged({"parameter-server": progress["completed"]})}
     account = accounts | {
         "rounds": progress["rounds"],
         "worst": max(accounts["rounds_by_client"].values(), default=0),

@@ -1,5 +1,6 @@
 """Reads a stored scenario so that it means what it meant to the release that wrote it."""
 
+import logging
 import tomllib
 from contextlib import suppress
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
+from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.scenario.loading import load_scenario, parse_toml
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
@@ -48,10 +50,12 @@ def migrated_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
             if _has_begun_as(folder / name, text):
                 continue
             scenario = stored_scenario(text)
-            # Cohorts that take turns make the noise depend on the number of clients, which only the data would tell.
-            if not (scenario.data.has_sites and scenario.federation.cohorts == "cyclic"):
-                scenario = as_begun(scenario, text, first_format, scenario.federation.clients)
-            scenarios[name] = scenario.to_toml()
+            begun = as_begun(scenario, text, first_format, scenario.federation.clients)
+            # Cohorts that take turns make the noise depend on the number of sites, which only the data would tell.
+            if begun is not scenario and scenario.data.has_sites and scenario.federation.cohorts == "cyclic":
+                log(logging.WARNING, f"{folder / name} had not begun, and will get less noise for the same epsilon.")
+                begun = scenario
+            scenarios[name] = begun.to_toml()
     kept = {key: value for key, value in plan.items() if key != "has_generic_amplification"}
     return kept | {"scenarios": scenarios, "checkpoint_format": CHECKPOINT_FORMAT}
 
