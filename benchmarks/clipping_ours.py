@@ -10,7 +10,7 @@ from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.losses import cross_entropy
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.scenario.tables import Clipping
-from ddpsa_actors.simulation.assembly.algorithms import rule_from
+from ddpsa_actors.simulation.assembly.mechanisms import rule_from
 
 
 def plain_backward(kind: str) -> Work:

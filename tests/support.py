@@ -18,7 +18,7 @@ import ddpsa_actors
 from ddpsa_actors import Interrupted, Observer, load_scenario
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.scenario.tables import Clipping
-from ddpsa_actors.simulation.assembly.algorithms import rule_from
+from ddpsa_actors.simulation.assembly.mechanisms import rule_from
 from ddpsa_actors.testing import Outcome, Update
 
 FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")

@@ -320,6 +320,5 @@ class ParameterServer(Actor):
     def wait_for(self, kind: type[Message], senders: Iterable[str], enough: int, deadlines: int) -> None:
         """Begins a phase, which ends with `enough` replies of that kind, or `deadlines` after the round opened."""
         self.awaited, self.asked, self.enough, self.replies = kind, frozenset(senders), enough, {}
-        self.set_alarm(
-            self.time_after(deadlines if enough else 0), Deadline(self.round)
-        )  # It replaces the last phase's.
+        # This replaces the last phase's alarm.
+        self.set_alarm(self.time_after(deadlines if enough else 0), Deadline(self.round))

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from torch import nn
 
     from ddpsa_actors.learning.losses import Loss
-    from ddpsa_actors.learning.optimizer import MakeOptimizer
     from ddpsa_actors.learning.problem import PenaltyTerm
+    from ddpsa_actors.learning.torch_optimizer import MakeOptimizer
     from ddpsa_actors.privacy.clipping import ClippingRule
     from ddpsa_actors.privacy.compression import Compressor
     from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism

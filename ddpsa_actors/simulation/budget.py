@@ -62,7 +62,7 @@ def checked_without_training(
     plan = plan_for(scenario, guarantee, dataset.sizes, groups, supplied)
     if is_custom(scenario.training.optimizer):  # It needs torch.
         from ddpsa_actors.learning.layout import Layout
-        from ddpsa_actors.simulation.assembly.algorithms import optimizer_for
+        from ddpsa_actors.simulation.assembly.optimizers import optimizer_for
         from ddpsa_actors.simulation.assembly.problem import starting_model
 
         optimizer_for(scenario, supplied, Layout(starting_model(scenario, supplied, dataset)), None)

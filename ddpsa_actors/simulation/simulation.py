@@ -17,10 +17,10 @@ from ddpsa_actors.runtime.state import Remembering, Stateful
 from ddpsa_actors.runtime.streams import streams_of
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.algorithms import optimizer_for
 from ddpsa_actors.simulation.assembly.arguments import is_lower_better
 from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.simulation.assembly.network import devices_for
+from ddpsa_actors.simulation.assembly.optimizers import optimizer_for
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for, plan_for, warnings_for
 from ddpsa_actors.simulation.assembly.setup import cheats_for, setups_before_training, training_setup
 from ddpsa_actors.simulation.collectors.diagnostics import RoundDiagnostics, WrapCounter

@@ -11,7 +11,7 @@ from ddpsa_actors.privacy.mechanisms.laplace import Laplace
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import MECHANISMS
-from ddpsa_actors.simulation.assembly.algorithms import mechanism_for
+from ddpsa_actors.simulation.assembly.mechanisms import mechanism_for
 from ddpsa_actors.testing import assert_invariants
 from ddpsa_actors.threats import audit
 

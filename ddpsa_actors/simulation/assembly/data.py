@@ -22,7 +22,7 @@ from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import TABLES
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.algorithms import claims_epsilon
+from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 
 _ARRAY_READERS: dict[str, ArrayReader] = {"npz": read_npz, "idx": read_idx}
 

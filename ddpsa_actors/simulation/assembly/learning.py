@@ -20,9 +20,9 @@ from ddpsa_actors.scenario.loading import with_seeded_default
 from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.algorithms import claims_epsilon
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics
 from ddpsa_actors.simulation.assembly.checks import about_model, checked_loss
+from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 from ddpsa_actors.simulation.assembly.memory import require_memory_for
 from ddpsa_actors.simulation.assembly.privacy import placement_for, unit_for
 from ddpsa_actors.simulation.assembly.problem import problem_for

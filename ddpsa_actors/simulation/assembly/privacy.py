@@ -32,7 +32,7 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import Ring, WordRing
 from ddpsa_actors.sharing.schemes import Scheme
-from ddpsa_actors.simulation.assembly.algorithms import compression_for, mechanism_for, require_fit, rule_from
+from ddpsa_actors.simulation.assembly.mechanisms import compression_for, mechanism_for, require_fit, rule_from
 
 _PLACEMENTS: dict[str, type[Placement]] = {"local": Local, "distributed": Distributed, "central": Central}
 _ORDERS = {"l1": 1, "l2": 2}

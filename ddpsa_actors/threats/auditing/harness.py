@@ -27,7 +27,7 @@ from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.algorithms import rule_from
+from ddpsa_actors.simulation.assembly.mechanisms import rule_from
 from ddpsa_actors.simulation.assembly.privacy import plan_for
 from ddpsa_actors.simulation.assembly.setup import training_setup
 from ddpsa_actors.simulation.federation import Federation
