@@ -90,19 +90,14 @@ def _party(
     name: str,
 ) -> Receiver:
     """Returns the party of that name, with its own view of the setup."""
-    party, own_cheats = party_named(name), cheats.of(name)
-    setup = (contexts.with_own_copies() if any(each.actor for each in own_cheats) else contexts).of(party)
+    party, own_cheats = party_named(name), cheats.of(name) if cheats.all else ()
+    is_client, has_own_class = party.role == "client", own_cheats and any(each.actor for each in own_cheats)
+    setup = (contexts.with_own_copies() if has_own_class else contexts).of(party)
 
-    def create(kind: type[Any]) -> Actor:
-        actor = (
-            kind(name, port, setup, OwnUpdates(name, services)) if party.role == "client" else kind(name, port, setup)
-        )
+    def create(kind: Any) -> Actor:
+        actor = kind(name, port, setup, OwnUpdates(name, services)) if is_client else kind(name, port, setup)
         watch(actor)
         return actor
 
-    honest = create(getattr(cast, party.role.replace("-", "_")))
-    return (
-        PartyAmongCheats(honest, own_cheats, create)
-        if own_cheats or (cheats.all and party.role == "client")
-        else honest
-    )
+    honest = create(cast.client if is_client else getattr(cast, party.role.replace("-", "_")))
+    return PartyAmongCheats(honest, own_cheats, create) if own_cheats or (is_client and cheats.all) else honest

@@ -28,7 +28,7 @@ class UnlistedState:
 
     def watch(self, instance: Any) -> None:
         """Watches the instance from now on, if a user's class is among its bases."""
-        if instance is not None and _custom_bases(type(instance)):
+        if instance is not None and _custom_bases(instance.__class__):
             self._watched.append((instance, _marks_of(instance)))
 
     def checkpoint_state(self) -> State:
@@ -44,7 +44,7 @@ class UnlistedState:
     def changed(self) -> list[str]:
         """Returns each attribute that has changed, as `Class.attribute`."""
         found = {
-            f"{_custom_bases(type(instance))[0].__name__}.{name}"
+            f"{_custom_bases(instance.__class__)[0].__name__}.{name}"
             for instance, before in self._watched
             for name, marks in _marks_of(instance).items()
             if marks != before.get(name, [])
@@ -81,6 +81,7 @@ def _mark_of(value: object) -> str | None:
     return repr(value) if isinstance(value, int | float | complex | str | bytes | np.generic) else None
 
 
+@cache
 def _custom_bases(kind: type) -> list[type]:
     return [base for base in kind.__mro__[:-1] if base.__module__.partition(".")[0] != _OURS]
 
