@@ -17,7 +17,7 @@ from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.runtime.messages import Message
-from ddpsa_actors.runtime.state import State
+from ddpsa_actors.runtime.state import State, merged_state
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.names import client_name
 
@@ -102,8 +102,7 @@ class PartyAmongCheats:
         self.outbox[sent:] = outgoing
 
     def checkpoint_state(self) -> State:
-        actors = self.honest, *self._actors.values()
-        return self._memory | {name: value for actor in actors for name, value in actor.checkpoint_state().items()}
+        return self._memory | merged_state([self.honest, *self._actors.values()])
 
     def restore_state(self, state: State) -> None:
         for actor in (self.honest, *self._actors.values()):

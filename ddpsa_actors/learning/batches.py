@@ -8,6 +8,9 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints, rows_of
 
+_BY_CLIENT = "sums", "bounds", "units", "loss_sums", "loss_counts", "non_finite"
+"""The fields of `Clipped` that have one row for each client."""
+
 
 class Batch(NamedTuple):
     """A batch is some clients whose work for a round is done together. Each of its results has one row per client.
@@ -52,22 +55,13 @@ class Clipped:
     @classmethod
     def stacked(cls, rows: Sequence["Clipped"]) -> "Clipped":
         """Joins the parts of single clients, and so undoes `only`."""
-        by_client = "sums", "bounds", "units", "loss_sums", "loss_counts", "non_finite"
-        arrays: dict[str, Any] = {name: np.concatenate([getattr(row, name) for row in rows]) for name in by_client}
+        arrays: dict[str, Any] = {name: np.concatenate([getattr(row, name) for row in rows]) for name in _BY_CLIENT}
         unclipped = {number: row.unclipped[0] for number, row in enumerate(rows) if row.unclipped}
         return cls(norms=np.hstack([row.norms for row in rows]), unclipped=unclipped, **arrays)
 
     def only(self, row: int) -> "Clipped":
         """Returns a copy of one client's part."""
-        by_client: tuple[Any, ...] = (
-            self.sums,
-            self.bounds,
-            self.units,
-            self.loss_sums,
-            self.loss_counts,
-            self.non_finite,
-        )
-        sums, bounds, units, loss_sums, loss_counts, non_finite = (each[row : row + 1].copy() for each in by_client)
+        arrays: dict[str, Any] = {name: getattr(self, name)[row : row + 1].copy() for name in _BY_CLIENT}
         norms = self.norms[:, rows_of(row, self.units)].copy()
         unclipped = {0: self.unclipped[row]} if row in self.unclipped else {}
-        return Clipped(sums, bounds, norms, units, loss_sums, loss_counts, non_finite, unclipped)
+        return Clipped(norms=norms, unclipped=unclipped, **arrays)

@@ -270,25 +270,25 @@ def protocol_sections(sweep: Json, scenarios: Mapping[str, str]) -> Iterator[Sec
         "A client's bytes are what it sends and receives, the model included. Dropout is each client's chance of "
         "crashing in a round. Time and bytes are those of an average round, aborted ones included."
     )
-    yield Section("Protocols side by side", [protocol_table(medians)], list(_plots(medians)), [note])
+    yield Section("Protocols side by side", [protocol_table(medians)], list(_protocol_plots(medians)), [note])
 
 
-def _plots(medians: list[tuple[str, Costs]]) -> Iterator[Plot]:
+def _protocol_plots(medians: list[tuple[str, Costs]]) -> Iterator[Plot]:
     medians = [each for each in medians if np.isfinite(each[1].cohort)]
     cohorts, dropouts = ({each[axis] for _, each in medians} for axis in (0, 1))
     if len(cohorts) > 1:
         calm = [each for each in medians if each[1].dropout == min(dropouts)]
         for name, measure in (("client-bytes", "client_kb"), ("total-bytes", "total_kb"), ("time", "seconds")):
             caption = f"Costs as the cohort grows, at a dropout of {min(dropouts):g}."
-            yield Plot(f"{name}-against-cohort", caption, partial(_draw, calm, "cohort", measure))
+            yield Plot(f"{name}-against-cohort", caption, partial(_draw_costs, calm, "cohort", measure))
     if len(dropouts) > 1:
-        largest = [each for each in medians if each[1].cohort == max(cohorts)]
+        widest = [each for each in medians if each[1].cohort == max(cohorts)]
         for name, measure in (("survival", "survival"), ("time", "seconds")):
             caption = f"The effect of dropouts on a cohort of {max(cohorts):,.0f}."
-            yield Plot(f"{name}-against-dropout", caption, partial(_draw, largest, "dropout", measure))
+            yield Plot(f"{name}-against-dropout", caption, partial(_draw_costs, widest, "dropout", measure))
 
 
-def _draw(points: list[tuple[str, Costs]], along: str, measure: str, axes: Axes) -> None:
+def _draw_costs(points: list[tuple[str, Costs]], along: str, measure: str, axes: Axes) -> None:
     label_axes(
         axes, "clients in a cohort" if along == "cohort" else "chance that a client drops out", _MEASURES[measure]
     )

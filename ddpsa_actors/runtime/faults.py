@@ -77,7 +77,7 @@ class Faults:
 
     def delay(self, sender: str, recipient: str, round: int, sent: int) -> int:
         """`sent` counts the sender's messages of this round so far, this one included."""
-        begun = (fault for fault in self._holding(sender, round) if sent > (fault.settings.after_messages))
+        begun = (fault for fault in self._holding(sender, round) if sent > fault.settings.after_messages)
         return sum(fault.delay_to(recipient) for fault in begun)
 
     def _holding(self, actor: str, round: int) -> list[ScriptedFault]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Protocol
 
 State = dict[str, Any]
@@ -42,6 +42,11 @@ def _of_the_same_kind(stored: Any, fresh: Any) -> Any:
     value.clear()
     value.update(stored)
     return value
+
+
+def merged_state(parts: Iterable[Stateful]) -> State:
+    """Returns the state of one party from those of its parts."""
+    return {name: value for part in parts for name, value in part.checkpoint_state().items()}
 
 
 def joint_state(parts: Mapping[str, Stateful]) -> State:

@@ -36,7 +36,7 @@ from ddpsa_actors.protocols.multi_server.messages import Holdings, Opening, Shar
 from ddpsa_actors.protocols.multi_server.reader import ShareReader
 from ddpsa_actors.runtime.actor import Actor, Port
 from ddpsa_actors.runtime.messages import Message, Outbox
-from ddpsa_actors.runtime.state import State
+from ddpsa_actors.runtime.state import State, merged_state
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, as_set, index_of
 from ddpsa_actors.scenario.schema import Scenario
@@ -277,8 +277,7 @@ class Server(Actor):
         return encoded
 
     def checkpoint_state(self) -> State:
-        of_defences = {name: value for each in self._defences for name, value in each.checkpoint_state().items()}
-        return super().checkpoint_state() | of_defences
+        return super().checkpoint_state() | merged_state(self._defences)
 
     def restore_state(self, state: State) -> None:
         super().restore_state(state)

@@ -106,7 +106,7 @@ def _require_fit_for_max_norm(rule: ClippingRule, mechanism: Mechanism | None, s
             f"Scaling a clipped sum down to defences.max_norm can stretch L1 distances, to which {mechanism.name} is "
             'scaled. Set privacy.noise = "local".'
         )
-    if mechanism and mechanism.is_integer and (is_custom(scenario.clipping.method) or (scenario.clipping.decay) < 1):
+    if mechanism and mechanism.is_integer and (is_custom(scenario.clipping.method) or scenario.clipping.decay < 1):
         raise InputError(
             "With integer noise the quantisation unit follows the clipping bound, and defences.max_norm needs one that "
             "stays the same. Use a static bound without clipping.decay."

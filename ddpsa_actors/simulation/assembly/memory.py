@@ -52,7 +52,7 @@ def _late_uploads(scenario: Scenario, clients: int, cohort: int, parameters: int
     transfer_ms = 8e-3 * 8 * parameters / network.bandwidth_mbps if network.bandwidth_mbps else 0.0
     late = cohort * rounds_late(network.jitter_ms / 2 + transfer_ms)
     for fault in (each for each in scenario.faults if each.delay_ms and role_of(each.actor) == "client"):
-        rounds = len(fault.rounds) if fault.rounds else max(0, last + 1 - (fault.from_round))
+        rounds = len(fault.rounds) if fault.rounds else max(0, last + 1 - fault.from_round)
         late += chance * rounds_late(fault.delay_ms or 0, rounds)
     for device in scenario.devices:
         members = (device.share or 0) * clients + sum(role_of(name) == "client" for name in device.actors or ())
