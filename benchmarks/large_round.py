@@ -11,7 +11,7 @@ from benchmarks import report
 from benchmarks.contender import Job, Work, race
 from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.preparation import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
 
 _KEYS = {

@@ -11,7 +11,7 @@ from benchmarks.workloads import task_named
 from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.loading import load_scenario
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.preparation import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
 
 _CLIENTS, _STEPS, _RATE = 50, 5, 0.1

@@ -11,7 +11,7 @@ from ddpsa_actors import Observer, run
 from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.loading import load_scenario
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.preparation import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
 
 _SETTINGS = {

@@ -3,7 +3,7 @@
 from ddpsa_actors import load_scenario
 from ddpsa_actors.learning.supplied import NOTHING
 from ddpsa_actors.runtime.threads import run_blocking
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.preparation import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
 
 _TASK = {"privacy.mechanism": "gaussian", "privacy.noise": "central", "sharing.bits": 64, "federation.min_clients": 70}

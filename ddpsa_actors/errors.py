@@ -26,6 +26,10 @@ class UnencodableError(RunError):
 class StalledError(RunError):
     """A round will never end."""
 
+    def __init__(self, message: str, round: int = 0) -> None:
+        super().__init__(message)
+        self.round = round
+
 
 class WorkerError(RunError):
     """A Dask cluster failed at work that was not itself at fault."""

@@ -1,6 +1,7 @@
 """Which class plays each role."""
 
 from dataclasses import dataclass, fields
+from itertools import takewhile
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.federation.private_sum import Client, ParameterServer
@@ -25,6 +26,17 @@ class Cast:
             given, built_in = getattr(self, role.name), getattr(Cast, role.name)
             if not (isinstance(given, type) and issubclass(given, built_in)):
                 raise InputError(f"Cast.{role.name} must be a subclass of {built_in.__name__}, not {given!r}.")
+
+    def outside_training(self) -> "Cast":
+        """Returns the classes for the sums of statistics and evaluation.
+
+        A class that was written for gradients could spoil those unnoticed, so it plays only if one of them says so. A
+        client that changes nothing but its `steps` always plays.
+        """
+        own = {name for kind in takewhile(lambda kind: kind is not Client, self.client.mro()) for name in vars(kind)}
+        has_only_steps = all(name == "steps" or not callable(getattr(self.client, name, None)) for name in own)
+        is_safe = has_only_steps and self.replacements().keys() <= {"client"}
+        return self if is_safe or any(kind.plays_every_sum for kind in vars(self).values()) else Cast()
 
     def replacements(self) -> dict[str, type]:
         """Returns the classes that are not the built-in ones, by the name of their field."""

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def predict(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a finished run.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a finished run, or a release.")],
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The rows to score: a table, or an NPZ file with x.")],
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The CSV file to write. Default: print it.")] = None,
     overwrite: Annotated[
@@ -35,7 +35,11 @@ def predict(
     ] = False,
     overrides: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="data.KEY=VALUE", help="Say how FILE is written, as with data.decimal=,"),
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Say how FILE is written, as with data.decimal=, or name a release's code.",
+        ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -45,8 +49,10 @@ def predict(
     terminal.configure_logs()
     from ddpsa_actors.storage.saved_model import load_predictor
 
+    keys = options.parsed(overrides)
+    code = {key: keys.pop(key) for key in list(keys) if key.startswith("model.")}
     with redirect_stdout(sys.stderr):  # A user's model may print.
-        found = load_predictor(folder).predictions(file, options.parsed(overrides))
+        found = load_predictor(folder, overrides=code).predictions(file, keys)
     for warning in found.warnings:
         terminal.warn(f"Warning: {warning}")
     if out:

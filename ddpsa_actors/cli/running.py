@@ -13,7 +13,7 @@ from ddpsa_actors.cli.options import LogFormat, LogLevel
 from ddpsa_actors.cli.studying import watch_sweep
 from ddpsa_actors.paths import usable_path
 from ddpsa_actors.runtime.progress import RoundProgress
-from ddpsa_actors.storage.formats import CHECKPOINT, SWEEP_PLAN
+from ddpsa_actors.storage.formats import CHECKPOINT, RELEASE, SWEEP_PLAN
 
 if TYPE_CHECKING:
     from ddpsa_actors.storage.result import Result
@@ -73,7 +73,8 @@ def _watch(start: Callable[..., "Result"], as_json: bool) -> None:
     else:
         if is_simulation(result.summary):
             terminal.say(SIMULATION)
-        terminal.print_table([*run_rows(result.summary), ("Folder", str(result.folder))])
+        release = [("Release", f"{result.folder}/{RELEASE}")] * result.privacy.publishable
+        terminal.print_table([*run_rows(result.summary), ("Folder", str(result.folder)), *release])
         if 0 < len(result.by_client or ()) <= _MOST_SITES_PRINTED:
             header, rows = site_table(result.summary)
             print()

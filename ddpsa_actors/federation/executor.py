@@ -7,7 +7,7 @@ follow from the cohort alone, so neither timing nor faults change a bit of any u
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ddpsa_actors.errors import DefectError, WorkerError
 from ddpsa_actors.federation.compressing import ClientCompressors, CompressingLearner
@@ -17,7 +17,6 @@ from ddpsa_actors.federation.private_sum import ClientSteps, Stages
 from ddpsa_actors.federation.records import OwnRecords
 from ddpsa_actors.federation.setup import Contexts, Setup
 from ddpsa_actors.learning.batches import Batch, content_of
-from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.runtime.streams import Party
 
 # A user's parameter server may send different clients different models.
@@ -39,13 +38,14 @@ class Executor:
         kind: type[ClientSteps],
         setup: Setup,
         contexts: Contexts,
-        learner: Learner,
+        learner: Any,
         compressors: ClientCompressors | None = None,
         changes: Sequence[Change] = (),
     ) -> None:
         """`setup` is the simulation's, and the one instance of `kind` gets only a party's view of it.
 
         Executors that serve the same clients share their `compressors`. `changes` come after the defences' own.
+        `learner` is a `Learner`, or outside training the `SurveyedRecords`.
         """
         compression = setup.plan.compression
         if compression and not compressors:
@@ -117,10 +117,10 @@ class Executor:
         return work
 
     def _torch_scope(self, batch: Batch) -> AbstractContextManager[None]:
-        if self.is_built_in and not (self._learner.engine.uses_torch or self._has_custom_compressor):
+        if self.is_built_in and not (self._learner.uses_torch or self._has_custom_compressor):
             return nullcontext()
         nonce = self._setup.schedule.nonce(batch.round)
-        seed = self._learner.settings.streams.torch_seed(f"torch/steps/{batch.clients[0]}/{nonce}", nonce)
+        seed = self._learner.streams.torch_seed(f"torch/steps/{batch.clients[0]}/{nonce}", nonce)
         return self._learner.torch_scope(seed)
 
 

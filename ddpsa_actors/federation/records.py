@@ -1,26 +1,51 @@
 """A client's steps reach the records of the batch in hand, and no others."""
 
-from collections.abc import Callable, Collection
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NoReturn
 
 import torch
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.federation.compressing import CompressingLearner
 from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.survey.questions import Question
+from ddpsa_actors.learning.survey.rows import Rows
+from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.privacy.clipping import Clipper
-from ddpsa_actors.runtime.streams import Party
+from ddpsa_actors.runtime.streams import Party, Streams
+
+
+@dataclass(frozen=True)
+class SurveyedRecords:
+    """This stands where the learner does, in a sum outside training."""
+
+    rows: Rows
+    streams: Streams
+    uses_torch = False
+
+    def torch_scope(self, seed: int = 0) -> AbstractContextManager[None]:
+        return TorchSettings(torch.device("cpu")).scoped(seed)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            'a sum outside training has no model and no records of tensors. Check self.setup.query.name == "training" '
+            'first, or set privacy.covers = "training-rows".'
+        )
 
 
 class OwnRecords:
     """This is the learner as `ClientSteps` has it. The whole one is in closures, which no attribute leads into."""
 
-    def __init__(self, learner: Learner, party: Party, compressing: CompressingLearner | None = None) -> None:
-        def learner_for(clients: Collection[int]) -> Learner:
+    def __init__(self, learner: Any, party: Party, compressing: CompressingLearner | None = None) -> None:
+        """`learner` is a `Learner`, or outside training the `SurveyedRecords`."""
+
+        def learner_for(clients: Collection[int]) -> Any:
             party.require_own(clients, "the records")
             return learner
 
@@ -35,10 +60,8 @@ class OwnRecords:
             return compressing or learner
 
         self._learner_for, self._source_for = learner_for, source_for
-        self.x, self.y = (
-            _Rows(learner.x, lambda index: rows("x", index)),
-            _Rows(learner.y, lambda index: rows("y", index)),
-        )
+        if isinstance(learner, Learner):
+            self.x, self.y = _Rows(learner.x, partial(rows, "x")), _Rows(learner.y, partial(rows, "y"))
 
     def records_of(self, client: int) -> tuple[Inputs, Inputs]:
         """Returns copies of a client's inputs and targets."""
@@ -51,6 +74,11 @@ class OwnRecords:
 
     def compressed(self, clipped: Clipped, batch: Batch) -> Floats:
         return self._source_for(batch.clients).compressed(clipped, batch)
+
+    def totals(self, questions: Sequence[Question], clients: Sequence[int]) -> tuple[Floats, Ints]:
+        """Returns the clients' answers to the questions of a statistic, and how many units each has."""
+        rows = self._learner_for(clients).rows
+        return rows.totals(questions, clients), rows.units_of(clients)
 
     @cached_property
     def engine(self) -> GradientEngine:

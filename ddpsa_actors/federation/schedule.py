@@ -1,6 +1,6 @@
 """A schedule says who contributes to a query's sums, and when. Three numbers are kept apart.
 
-round     names a sum, in every message about it. Training has rounds 1, 2 and so on, and sums before it negative ones.
+round     names a sum, in every message about it. Training has 1, 2 and so on, and the statistics -1, -2 and so on.
 version   counts the steps that the model has taken, so an aborted round leaves it as it is
 nonce     selects the draws of one noisy release. No two releases of a run have the same.
 """

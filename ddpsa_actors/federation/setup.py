@@ -37,7 +37,7 @@ class Setup(NamedTuple):
     """A party's setup holds what is public, and its own streams. Only the simulation's has the seed and all streams.
 
     `record_counts` is [clients], `first_weights` is [parameters], and `deadline` is in microseconds. `scheme` is None
-    if updates are not shared.
+    if updates are not shared. Where all rows are covered, `record_counts` are even parts of a noisy total.
     """
 
     query: Query

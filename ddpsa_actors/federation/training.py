@@ -9,12 +9,13 @@ import numpy as np
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.federation.events import Prepared
 from ddpsa_actors.federation.private_sum import ClientSteps, ParameterServer, Stages
-from ddpsa_actors.federation.query import TRAINING, Query
+from ddpsa_actors.federation.query import Query
 from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.local_training import LocalSgd
 from ddpsa_actors.learning.optimizer import GradientAt, Optimizer
 from ddpsa_actors.privacy.clipping import Clipper, Group
+from ddpsa_actors.privacy.ledger import TRAINING
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,6 @@ class Training(Query):
 
     def clipped(self, steps: ClientSteps, batch: Batch) -> Clipped:
         return steps.clip(batch)
-
-    def noisy_update(self, stages: Stages, batch: Batch) -> Prepared:
-        return stages.noisy_sum(batch)
 
     def use(self, parameter_server: ParameterServer, released: Floats) -> None:
         server, plan = parameter_server, parameter_server.plan

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,6 +90,20 @@ class Evaluator:
                     own = self._problem.loss(outputs.double(), targets.double() if y.is_floating_point() else targets)
                 losses.append(own.double())
         return torch.cat(losses).numpy(force=True)
+
+    def answers_by_record(self, weights: Floats, x: Inputs, y: Tensor) -> Floats:
+        """Returns [records, 3] numbers that the task reads from each record's answer alone, and NaN where it cannot.
+
+        What a user's loss says of a batch may depend on all of it, so it then reads one record at a time.
+        """
+        task, found = self._problem.task, np.full((len(y), 3), np.nan)
+        step = self._chunk_records if task.custom_loss is None else 1
+        with self._problem.torch_settings.scoped(), torch.no_grad():
+            self._layout.load(weights)
+            for rows in (slice(start, start + step) for start in range(0, len(y), step)):
+                with suppress(Undefined):
+                    found[rows] = task.by_record(self._isolated.answers(x[rows], y[rows]).outputs, y[rows])
+        return np.where(np.isfinite(found), found, np.nan)
 
     def by_site(self, weights: Floats, owners: Ints, sites: int) -> list[Evaluation]:
         """Returns all metrics of each site's test records."""

@@ -54,7 +54,7 @@ class Learner:
 
     def __init__(self, problem: Problem, settings: LearnerSettings) -> None:
         self.problem, self.settings = problem, settings
-        self._dataset, self._streams = problem.dataset, settings.streams
+        self._dataset, self.streams = problem.dataset, settings.streams
         self.x, self.y = problem.tensors(problem.dataset.train)
         self.engine = self.new_engine()
         self._latest_view: tuple[tuple[int, ...], tuple[Inputs, Tensor], Ints] | None = None
@@ -65,8 +65,12 @@ class Learner:
         """Returns the scoped torch settings for work that may use torch."""
         return self.problem.torch_settings.scoped(seed)
 
+    @property
+    def uses_torch(self) -> bool:
+        return self.engine.uses_torch
+
     def draw_from(self, streams: Streams) -> None:
-        self.settings, self._streams = replace(self.settings, streams=streams), streams
+        self.settings, self.streams = replace(self.settings, streams=streams), streams
 
     def platform(self) -> Platform:
         """Returns what decides the last bits of the sums."""
@@ -137,7 +141,7 @@ class Learner:
     def draws_for(self, batch: Batch, step: int, records: tuple[Inputs, Tensor], sizes: Ints) -> Draws:
         """Returns what the model's random layers draw from, for `sizes[i]` records of the batch's client i."""
         nonce = self.nonce_of(batch)
-        seed = partial(self._streams.torch_seed, f"torch/{nonce}/{step}", nonce)
+        seed = partial(self.streams.torch_seed, f"torch/{nonce}/{step}", nonce)
         return Draws.of(*records, seed, batch.clients, sizes)
 
     def first_rows(self, clients: Sequence[int]) -> Tensor:
@@ -156,7 +160,7 @@ class Learner:
             own = starts[block.clients, None] + np.arange(block.size)
             chosen = np.ones(own.shape, bool)
             if rate < 1:
-                words = self._streams.words(f"sample/{step}", clients[block.clients], nonce, block.size)
+                words = self.streams.words(f"sample/{step}", clients[block.clients], nonce, block.size)
                 chosen = uniforms(words) < rate
             rows.append(own[chosen])
             counts.append(chosen.sum(axis=1))

@@ -85,10 +85,13 @@ class Problem:
     def device(self) -> torch.device:
         return self.torch_settings.device
 
-    def public_records(self, count: int = 1) -> Iterator[tuple[Inputs, Tensor]]:
-        """Yields a few records at a time that are not for training. The model may take only some of them."""
+    def public_records(self, count: int = 1, only_warns: bool = False) -> Iterator[tuple[Inputs, Tensor]]:
+        """Yields a few records at a time that are not for training. The model may take only some of them.
+
+        Held-out records that are covered may lead to a warning or a refusal, and must decide nothing else.
+        """
         dataset = self.dataset
-        for records in (dataset.validation, dataset.test):
+        for records in (dataset.validation, dataset.test) if only_warns or dataset.test_clients is None else ():
             if len(records.y) >= count:
                 yield self.tensors(Records(*(array[:count] for array in records)))
         for blank in (np.ones, np.zeros):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from ddpsa_actors.learning.data.from_python import implied_data_keys, read_once
-from ddpsa_actors.scenario.modes import CUSTOM
+from ddpsa_actors.learning.data.from_python import implied_data_keys, is_table, read_once
+from ddpsa_actors.scenario.modes import CUSTOM, PythonData
 
 if TYPE_CHECKING:
     from torch import nn
@@ -56,8 +56,6 @@ class Supplied:
     clipping: ClippingRule | type[ClippingRule] | None = None
     compressor: Compressor | type[Compressor] | None = None
     optimizer: MakeOptimizer | None = None
-    statistics: Sequence[Any] | None = None
-    """The queries whose sums are taken before training."""
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], known: Collection[str] = StudyArguments.__optional_keys__) -> Supplied:
@@ -69,8 +67,10 @@ class Supplied:
         return [name for name, value in vars(self).items() if value is not None]
 
     @property
-    def has_data(self) -> bool:
-        return any(each is not None for each in (self.data, self.validation_data, self.test_data))
+    def python_data(self) -> PythonData | None:
+        if self.data is not None:
+            return PythonData.TABLE if is_table(self.data) else PythonData.OTHER
+        return None if self.validation_data is None and self.test_data is None else PythonData.HELD_OUT
 
     def read(self, memory_gb: float) -> Supplied:
         """Returns it with every dataset read, for a caller that prepares more than one run."""

@@ -1,4 +1,4 @@
-"""What a number of identical releases costs in epsilon, and the noise that meets a target."""
+"""What a number of releases costs in epsilon, and the noise that meets a target."""
 
 import math
 from collections import defaultdict
@@ -78,17 +78,28 @@ def epsilon(release: Release, rounds: float, delta: float) -> float:
 
 def composed_epsilon(runs: Sequence[tuple[Release, float]], delta: float) -> float:
     """Returns the epsilon of runs with independent noise. Each is a release, and how often it is made."""
+    return _composed_epsilon(tuple(runs), delta)
+
+
+@lru_cache(maxsize=1024)
+def _composed_epsilon(runs: tuple[tuple[Release, float], ...], delta: float) -> float:
     counts: dict[Release, float] = defaultdict(int)
     for release, count in runs:
         if type(release.mechanism) is Gaussian and release.sampling_rate == 1:  # These add up to one Gaussian.
             release, count = replace(release, level=1.0), count / release.level**2
         counts[release] += count
     parts = [_in_whole_releases(release, count) for release, count in counts.items() if count]
-    epsilons = [sum(epsilon(release, count, delta / len(parts)) for release, count in parts)]
-    if delta and len(parts) > 1:
-        with accounting_quietly():
-            epsilons += [_composed_rdp(parts, delta), _composed_pld(parts, delta, epsilons[0])]
-    return float(min(epsilons))
+
+    def added_up() -> float:
+        return float(sum(epsilon(release, count, delta / len(parts)) for release, count in parts))
+
+    if not delta or len(parts) < 2:
+        return added_up()
+    with accounting_quietly():
+        rough = _composed_rdp(parts, delta)
+        if math.isinf(rough) or any(release.pure_epsilon for release, _ in parts):
+            rough = min(rough, added_up())
+        return float(min(rough, _composed_pld(parts, delta, rough)))
 
 
 def _in_whole_releases(release: Release, count: float) -> tuple[Release, int]:
@@ -113,7 +124,7 @@ def _composed_pld(parts: Sequence[tuple[Release, int]], delta: float, rough: flo
     rounds = sum(count for _, count in parts)
     if width > 500 or rough > 1e5 or rounds > _PLD_MAX_ROUNDS or (error := _PLD_ERROR_PER_ROUND * rounds) > delta / 2:
         return math.inf
-    step, total = _PLD_STEP * 2 ** max(0, math.ceil(math.log2(max(rough / 8, width)))), None
+    step, total = _pld_step(rough, width), None
     for release, count in parts:
         if not (one_round := _one_round_pld(release, step)):
             return math.inf
@@ -134,11 +145,22 @@ def deltas_at(release: Release, rounds: float, epsilons: Floats) -> Floats:
 
 
 @lru_cache(maxsize=256)
-def calibrate(mechanism: Mechanism, sampling_rate: float, rounds: float, target: float, delta: float) -> Release:
-    """Returns the least noise whose epsilon over `rounds` stays within `target`."""
+def calibrate(
+    mechanism: Mechanism,
+    sampling_rate: float,
+    rounds: float,
+    target: float,
+    delta: float,
+    besides: tuple[tuple[Release, int], ...] = (),
+) -> Release:
+    """Returns the least noise whose epsilon over `rounds` stays within `target`, with any releases `besides`."""
+
+    def spent_by(release: Release) -> float:
+        return composed_epsilon([*besides, (release, rounds)], delta) if besides else epsilon(release, rounds, delta)
+
     if not delta and isinstance(mechanism, PureMechanism):
-        level = _amplified(target / rounds, 1 / sampling_rate)
-        while epsilon(Release(mechanism, level, sampling_rate), rounds, 0.0) > target:
+        level = _amplified((target - composed_epsilon(besides, 0.0)) / rounds, 1 / sampling_rate)
+        while spent_by(Release(mechanism, level, sampling_rate)) > target:
             level *= 1 - 2.0**-50  # Rounding alone must not overspend.
         return Release(mechanism, level, sampling_rate)
     from scipy.optimize import brentq
@@ -147,8 +169,7 @@ def calibrate(mechanism: Mechanism, sampling_rate: float, rounds: float, target:
         return Release(mechanism, mechanism.level_at(log_noise), sampling_rate)
 
     def excess(log_noise: float) -> float:
-        spent = epsilon(with_noise(log_noise), rounds, delta)
-        miss = math.log(max(spent, 1e-300) / target) + _CALIBRATION_MARGIN
+        miss = math.log(max(spent_by(with_noise(log_noise)), 1e-300) / target) + _CALIBRATION_MARGIN
         return 0.0 if abs(miss) < _CALIBRATION_MARGIN / 2 else miss
 
     # Start near the answer: little noise is slow to account for.
@@ -202,14 +223,17 @@ def _pld(release: Release, rounds: float, delta: float, rough: float) -> float:
     width = mechanism.loss_width(level)
     if width > 500:
         return math.inf
-    step = _PLD_STEP * 2 ** max(0, math.ceil(math.log2(max(rough / 8, width))))
-    if rough < 0.05 and width < 1:
-        step /= 8  # The usual grid would be a large part of so small an epsilon.
+    step = _pld_step(rough, width)
     error = _PLD_ERROR_PER_ROUND * rounds
     is_negligible = error < 1e-5 * delta
     if error <= delta / 2 and (composed := _composed(release, int(rounds), step)):
         return composed(delta if is_negligible else delta - error)
     return mechanism.exact_epsilon(level, rounds, delta) or math.inf  # Sampling never makes it larger.
+
+
+def _pld_step(rough: float, width: float) -> float:
+    step = _PLD_STEP * 2 ** max(0, math.ceil(math.log2(max(rough / 8, width))))
+    return step / 8 if rough < 0.05 and width < 1 else step  # The usual grid would be much of so small an epsilon.
 
 
 def _composed(release: Release, rounds: int, step: float) -> Callable[[float], float] | None:
@@ -267,3 +291,9 @@ def _bound(curve: Floats, order: int, rate: float, factor: int) -> float:
     logarithms[2:] += (drawn[2:] - 1) * curve[: order - 1]
     logarithms[3:] += math.log(factor)
     return max(0.0, float(logsumexp(logarithms)) / (order - 1))
+
+
+def most_true_positives(false_positives: float, epsilon: float, delta: float) -> float:
+    """Returns the largest rate at which any test can find a unit under that guarantee, at this rate of false alarms."""
+    growth = math.exp(min(epsilon, 50))
+    return min(1.0, growth * false_positives + delta, 1 - (1 - delta - false_positives) / growth)

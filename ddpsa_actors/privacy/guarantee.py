@@ -68,6 +68,20 @@ class Trust:
         return insiders.servers >= self.threshold if self.threshold else insiders.parameter_server
 
 
+class Phase(NamedTuple):
+    """These are the sums of one phase outside training. They have equal noise, and sample no unit."""
+
+    name: str
+    sums: int
+    share_of_each: float
+    """Shares are of a pure epsilon, or of 1 / multiplier² under noise that is scaled to the L2 norm."""
+    asked_again: int = 0
+
+    @property
+    def charged(self) -> int:
+        return self.sums + self.asked_again
+
+
 @dataclass(frozen=True)
 class Guarantee:
     privacy: Privacy
@@ -94,6 +108,8 @@ class Guarantee:
     """Whether noisy updates are scaled down or compared, so that other clients' noise no longer adds to one's own."""
     can_reject_honest_clients: bool = False
     """Whether an honest client's noise share could take it past a proved norm."""
+    phases: tuple[Phase, ...] = ()
+    """The other phases that a unit pays for, out of the same budget."""
 
     @property
     def delta(self) -> float:
@@ -160,7 +176,26 @@ class Guarantee:
         releases = honest.releases_in(honest.most_rounds)
         if not self.holds and isinstance(mechanism, PureMechanism):
             return Release(mechanism, privacy.epsilon_total / releases, rate)  # The paper's rule.
-        return calibrate(mechanism, rate, releases, privacy.epsilon_total, self.delta)
+        besides = tuple(
+            (Release(mechanism, mechanism.level_at(math.log(self.multiplier_of(each)))), each.charged)
+            for each in self.phases
+        )
+        return calibrate(mechanism, rate, releases, privacy.epsilon_total, self.delta, besides)
+
+    def multiplier_of(self, phase: Phase) -> float:
+        """Returns the noise multiplier of that phase's sums.
+
+        Without `epsilon_total`, the budget is such that what training spends is its share.
+        """
+        mechanism, total, share = self.mechanism, self.privacy.epsilon_total, phase.share_of_each
+        assert mechanism is not None
+        if total is None:
+            assert self.release is not None
+            honest = self.without_cheating()
+            total = min(max(epsilon(self.release, honest.releases_in(honest.most_rounds), self.delta), 1e-4), 1e5)
+            share /= 1 - sum(each.sums * each.share_of_each for each in self.phases)
+        in_one_sum = calibrate(mechanism, 1.0, 1, total, self.delta).noise_per_sensitivity
+        return in_one_sum * mechanism.joint_sensitivity(1 / share)
 
     def releases_in(self, rounds: int, horizon: int | None = None) -> float:
         """Returns how many releases a unit pays for if it is in so many of the run's rounds, or of

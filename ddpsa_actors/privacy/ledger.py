@@ -7,6 +7,8 @@ from ddpsa_actors.privacy.accounting import Release, composed_epsilon, epsilon
 from ddpsa_actors.privacy.guarantee import Guarantee, Insiders
 from ddpsa_actors.runtime.state import Remembering, State, joint_state, transposed
 
+STATISTICS, TRAINING, EVALUATION = "statistics", "training", "evaluation"
+"""The phases of a run, in order."""
 _CURVE_POINTS = 12
 
 
@@ -35,10 +37,13 @@ class Account(Remembering):
         if self.rounds in self._marks:
             self.worst_by_round[self.rounds] = self.rounds if self.guarantee.client_sampling_amplifies else self.worst
 
-    def spend_all(self) -> None:
-        """Takes some client to send in every round that it can be invited to."""
-        self.rounds, self.worst = self.guarantee.rounds, self.guarantee.most_rounds
-        self.worst_by_round = {mark: self.guarantee.most_rounds_of(mark) for mark in self._marks}
+    def spent(self, rounds: int | None = None) -> "Account":
+        """Returns it as if some client had sent whenever it was invited, in so many rounds or else in all."""
+        other = Account(self.guarantee)
+        other.rounds = self.guarantee.rounds if rounds is None else rounds
+        other.worst = self.guarantee.most_rounds_of(other.rounds)
+        other.worst_by_round = {mark: self.guarantee.most_rounds_of(mark) for mark in self._marks}
+        return other
 
     def rounds_charged(self, client: str | None = None) -> int:
         """Returns the rounds that one client pays for, or that the worst one does."""
@@ -50,19 +55,18 @@ class Account(Remembering):
 
 
 class Ledger:
-    """The ledger has one account for each query of a run, and composes their releases. Training is the last."""
+    """The ledger has one account for each phase of a run, and composes their releases. Training is the last."""
 
-    def __init__(self, guarantees: Mapping[str, Guarantee]) -> None:
-        self.accounts = {query: Account(guarantee) for query, guarantee in guarantees.items()}
-        *_, self.training = self.accounts.values()
+    def __init__(self, accounts: Mapping[str, Account], held_out: Account | None = None) -> None:
+        """`held_out` is the account of units that are in none of the others, so that its epsilon does not add."""
+        self.accounts, self.held_out = accounts, held_out
+        *_, self.training = accounts.values()
 
-    @classmethod
-    def planned(cls, guarantees: Mapping[str, Guarantee]) -> "Ledger":
-        """Returns the most that a run can spend."""
-        ledger = cls(guarantees)
-        for account in ledger.accounts.values():
-            account.spend_all()
-        return ledger
+    def planned(self) -> "Ledger":
+        """Returns the most that the run can spend."""
+        sums = {each.name: each.charged for each in self.training.guarantee.phases}
+        accounts = {name: each.spent(sums.get(name)) for name, each in self.accounts.items()}
+        return Ledger(accounts, self.held_out and self.held_out.spent())
 
     def rounds_charged(self, client: str | None = None) -> tuple[int, ...]:
         return tuple(account.rounds_charged(client) for account in self.accounts.values())
@@ -84,7 +88,11 @@ class Ledger:
         )
         if releases is None:
             return None
-        return epsilon(*releases[0], delta) if len(releases) == 1 else composed_epsilon(releases, delta)
+        found = epsilon(*releases[0], delta) if len(releases) == 1 else composed_epsilon(releases, delta)
+        if self.held_out is None:
+            return found
+        own = self.held_out.guarantee.epsilon_against(insiders, self.held_out.rounds_charged())
+        return None if own is None else max(found, own)
 
     def by_client(self, unverified: Sequence[str] = ()) -> dict[str, dict[str, Any]]:
         """Returns the rounds of training and the epsilon of each client that was charged.
@@ -110,11 +118,19 @@ class Ledger:
         return found | {client: found[client] | {"epsilon": None} for client in cheats & found.keys()}
 
     def checkpoint_state(self) -> State:
-        return joint_state(self.accounts)
+        """The other accounts are kept with their sums."""
+        return joint_state({TRAINING: self.training})
 
     def restore_state(self, state: State) -> None:
-        for query, own in transposed(state).items():
-            self.accounts[query].restore_state(own)
+        self.training.restore_state(transposed(state)[TRAINING])
+
+
+def ledger_of(training: Account, others: Mapping[str, Account]) -> Ledger:
+    """A phase that is not among training's has units of its own. Sums without noise are in no ledger."""
+    shared = {each.name for each in training.guarantee.phases}
+    charged = {name: each for name, each in others.items() if each.guarantee.holds}
+    accounts = {name: each for name, each in charged.items() if name in shared}
+    return Ledger(accounts | {TRAINING: training}, None if EVALUATION in shared else charged.get(EVALUATION))
 
 
 def _evenly_spaced(last: int) -> list[int]:

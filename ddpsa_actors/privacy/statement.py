@@ -10,8 +10,8 @@ from typing import Any
 from ddpsa_actors.privacy.accounting import accountants
 from ddpsa_actors.privacy.cohorts import CohortSecrecy
 from ddpsa_actors.privacy.guarantee import Guarantee, Insiders
-from ddpsa_actors.privacy.ledger import Ledger
-from ddpsa_actors.scenario.modes import SECRET
+from ddpsa_actors.privacy.ledger import TRAINING, Ledger
+from ddpsa_actors.scenario.modes import ALL_ROWS, SECRET, TRAINING_ROWS
 
 SEED_NOTE = (
     "Epsilon holds only against those who do not know the seed, and cannot guess it, since the noise follows from it. "
@@ -51,6 +51,13 @@ class PrivacyStatement:
     """With "seeded", each epsilon holds only against those who do not know the seed."""
     unprotected_records: int | None = None
     """How many rows of the training source are also validation or test rows, or None if the data was not at hand."""
+    covers: str = TRAINING_ROWS
+    spent: dict[str, float] = field(default_factory=dict)
+    """Each phase's share of the budget."""
+    publishable: bool = False
+    """Whether the run is guaranteed, has secret noise and covers all rows, and so writes a release."""
+    not_publishable: list[str] = field(default_factory=list)
+    """Why it is not, each reason with the key to change."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +74,12 @@ def statement_of(
     warnings: Sequence[str] = (),
     unprotected_records: int | None = None,
     has_custom_model: bool = False,
+    obstacles: Sequence[str] = (),
 ) -> PrivacyStatement:
-    """Each epsilon covers all queries. The figures of a single round are those of training."""
+    """Each epsilon covers all phases. The figures of a single round are those of training.
+
+    `obstacles` are the reasons against publishing that the ledger does not show.
+    """
     training, guarantee, charged = ledger.training, ledger.training.guarantee, ledger.rounds_charged()
     privacy, release, unverified = guarantee.privacy, guarantee.release, [*unverified, *guarantee.unverified]
     insiders, rounds = guarantee.insiders_of(guarantee.against), training.rounds_charged()
@@ -80,6 +91,8 @@ def statement_of(
         by_accountant = dict(accountants(holding, guarantee.releases_in(rounds), guarantee.delta))
     masking = guarantee.trust.masking
     kind = partial(MaskedStatement, colluding_clients=masking.colluding_clients) if masking else PrivacyStatement
+    reasons = [*against_publishing(guarantee, unverified), *obstacles]
+    spent = {each.name: each.charged * each.share_of_each for each in guarantee.phases}
     return kind(
         guaranteed=holding is not None and not unverified,
         epsilon=epsilon,
@@ -96,18 +109,43 @@ def statement_of(
         rounds_charged=rounds,
         accountants=by_accountant,
         curve=[
-            [mark, ledger.epsilon_against(insiders, [*charged[:-1], count])] for mark, count in curve.items() if holding
+            [mark, Ledger(ledger.accounts).epsilon_against(insiders, [*charged[:-1], count])]
+            for mark, count in curve.items()
+            if holding
         ],
         notes=[
             _verdict(guarantee, epsilon),
             *_caveats(ledger, unverified),
-            *_left_out(guarantee, unprotected_records, has_custom_model),
+            *_left_out(guarantee, unprotected_records, has_custom_model, not reasons),
         ],
         unverified=list(unverified),
         warnings=list(warnings),
         randomness=privacy.randomness,
         unprotected_records=unprotected_records,
+        covers=privacy.covers,
+        spent=spent | {TRAINING: 1 - sum(spent.values())} if release else {},
+        publishable=not reasons,
+        not_publishable=reasons,
     )
+
+
+def against_publishing(guarantee: Guarantee, unverified: Sequence[str]) -> Iterator[str]:
+    if guarantee.mechanism is None:
+        yield "No noise is added. Set privacy.mechanism, and a budget."
+    elif not guarantee.holds:
+        yield 'The clipping bound is read from the records. Set clipping.method = "static" or "private-quantile".'
+    elif guarantee.release_against(guarantee.insiders_of(guarantee.against)) is None:
+        yield "No epsilon holds beside these cheats. Remove the adversaries."
+    if unverified:
+        yield (
+            f"Epsilon rests on {', '.join(unverified)}. Use the built-in actors, privacy.mechanism and clipping.method."
+        )
+    if guarantee.privacy.randomness != SECRET:
+        yield f'The noise follows from the seed. Set privacy.randomness = "{SECRET}".'
+    if not guarantee.privacy.covers_all_rows:
+        yield f'Counts, categories and held-out rows have no protection. Set privacy.covers = "{ALL_ROWS}".'
+    if guarantee.stops_early:
+        yield "The stopping rule reads validation rows without noise. Remove stopping.target and stopping.patience."
 
 
 def _nominal_epsilon(ledger: Ledger) -> float | None:
@@ -147,11 +185,13 @@ def _caveats(ledger: Ledger, unverified: Sequence[str]) -> Iterator[str]:
         )
 
 
-def _left_out(guarantee: Guarantee, unprotected_records: int | None, has_custom_model: bool) -> Iterator[str]:
+def _left_out(
+    guarantee: Guarantee, unprotected_records: int | None, has_custom_model: bool, is_publishable: bool
+) -> Iterator[str]:
     is_secret = guarantee.privacy.randomness == SECRET
     if guarantee.holds and not is_secret:
         yield SEED_NOTE
-    if guarantee.holds:
+    if guarantee.holds and not guarantee.privacy.covers_all_rows:
         yield (
             "The partition, each client's number of records, and which categories and labels occur count as "
             "public. A swap that changes any of those is not covered."
@@ -162,12 +202,17 @@ def _left_out(guarantee: Guarantee, unprotected_records: int | None, has_custom_
             "none of them was made from the training records."
         )
     if guarantee.holds and unprotected_records:
+        read = "The metrics, and any scaling and fill values, are read from them without noise."
         yield (
-            f"{unprotected_records:,} rows of the training source are validation or test rows, and no epsilon "
-            "covers them. The metrics, and any scaling and fill values, are read from them without noise."
+            f"{unprotected_records:,} rows of the training source are validation or test rows, and no epsilon covers "
+            f"them. {'They choose the model without noise.' if guarantee.privacy.covers_all_rows else read}"
         )
+    if is_publishable:
+        yield "Only the folder release/ may be published. All other results, such as these metrics, have no noise."
+        return
     secret = "it holds the key until the run ends" if is_secret else "it holds the seed"
-    yield f"Validation and test rows, diagnostics and the run folder ({secret}) are not private."
+    held_out = "These metrics" if guarantee.privacy.covers_all_rows else "Validation and test rows"
+    yield f"{held_out}, diagnostics and the run folder ({secret}) are not private."
 
 
 def _verdict(guarantee: Guarantee, epsilon: float | None) -> str:
@@ -181,6 +226,9 @@ def _verdict(guarantee: Guarantee, epsilon: float | None) -> str:
         )
     if guarantee.cheating and epsilon is None:
         return "With these adversaries, too little noise is sure to hide a client, so no guarantee holds."
+    if guarantee.privacy.covers_all_rows:
+        added = "all the rows of one client" if guarantee.unit.is_whole_client else "one row, in any file"
+        return f"The guarantee covers adding or removing {added}; a swap for another counts as both."
     return (
         f"The guarantee covers replacing one {guarantee.unit.covers} with nothing; "
         "swapping it for another doubles the sensitivity."

@@ -12,6 +12,7 @@ from matplotlib.image import imread
 from scipy.special import ndtr, ndtri
 
 from ddpsa_actors.arrays import Floats
+from ddpsa_actors.privacy.accounting import most_true_positives
 from ddpsa_actors.reports.drawing import (
     MOST_LINES,
     Plot,
@@ -118,8 +119,7 @@ def _draw_audit(part: Json, audit: Json, axes: Axes) -> None:
 
 
 def _allowed(rates: Floats, epsilon: float, delta: float) -> Floats:
-    growth = np.exp(min(epsilon, 50))
-    return np.minimum(1, np.minimum(growth * rates + delta, 1 - (1 - delta - rates) / growth))
+    return np.array([most_true_positives(rate, epsilon, delta) for rate in rates])
 
 
 def _draw_coalitions(coalitions: list[Json], axes: Axes) -> None:

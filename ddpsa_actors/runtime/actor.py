@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from itertools import repeat
+from typing import ClassVar
 
 from ddpsa_actors.runtime.logs import LOGGER, log
 from ddpsa_actors.runtime.messages import Clock, Message, Outbox
@@ -38,6 +39,8 @@ class Port:
 class Actor(Remembering):
     """An actor owns its state, and learns things from its mailbox only."""
 
+    plays_every_sum: ClassVar[bool] = False
+    """Set it, and your classes also play the sums of statistics and evaluation, whose vectors are no gradients."""
     outbox: Outbox
     _port: Port
 

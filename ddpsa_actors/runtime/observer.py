@@ -13,7 +13,7 @@ class Observer:
     """
 
     _sees_every_sum: ClassVar[bool] = False
-    """Whether it watches the sums before training too. `started` is then called for each query."""
+    """Whether it watches the sums outside training too. `started` is then called for each of those."""
 
     def started(self, simulation: Any) -> None:
         """Is called before a run begins or resumes. `simulation.scenario` and `simulation.setup` describe it."""

@@ -87,10 +87,13 @@ class Streams:
         counters = np.empty((len(actors), blocks, 2), ">u8")
         counters[:, :, 0] = np.array([actor << 32 | round for actor in actors], np.uint64)[:, None]
         counters[:, :, 1] = np.arange(blocks)
+        return self.keyed_hash(purpose, counters).reshape(len(actors), 2 * blocks)[:, :count]
+
+    def keyed_hash(self, purpose: str, pairs: Words) -> Words:
+        """Returns two uniform words for each pair of words, end to end. They depend on no other pair."""
         if purpose not in self._block_ciphers:
             self._block_ciphers[purpose] = Cipher(algorithms.AES(self._key(purpose)), modes.ECB()).encryptor()
-        encrypted = self._block_ciphers[purpose].update(counters.tobytes())
-        return np.frombuffer(encrypted, "<u8").reshape(len(actors), 2 * blocks)[:, :count]
+        return np.frombuffer(self._block_ciphers[purpose].update(pairs.tobytes()), "<u8")
 
     def generator(self, purpose: str, actor: int = 0, round: int = 0) -> np.random.Generator:
         """Returns a NumPy generator, for distributions that take a varying number of words per draw."""

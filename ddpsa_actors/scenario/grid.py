@@ -13,7 +13,7 @@ from ddpsa_actors.scenario.draft import SetBy, Settings, merged
 from ddpsa_actors.scenario.explain import explain
 from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import Layers, Source, nested, read_layers
-from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK, OPTIONS_OF
+from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK, OPTIONS_OF, PythonData
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Positive, Round, Table
@@ -49,8 +49,10 @@ class Grid:
     analysis: Analysis
 
 
-def load_grid(source: Source, overrides: Mapping[str, Any] | None = None, has_python_data: bool = False) -> Grid:
-    layers = read_layers(source, overrides, has_python_data)
+def load_grid(
+    source: Source, overrides: Mapping[str, Any] | None = None, python_data: PythonData | None = None
+) -> Grid:
+    layers = read_layers(source, overrides, python_data)
     table = merged(layers.written.settings, layers.changes).get("sweep")
     if not table or not isinstance(table, dict):
         raise InputError("The scenario has no [sweep] table. Add one, or use `ddpsa run`.")

@@ -17,12 +17,12 @@ from ddpsa_actors.scenario import catalog
 from ddpsa_actors.scenario.draft import NORM, Draft, SetBy, Settings, keys_in, merged
 from ddpsa_actors.scenario.explain import explain
 from ddpsa_actors.scenario.ignored_keys import given
-from ddpsa_actors.scenario.modes import OPTIONS_OF, SECRET, names_a_class
+from ddpsa_actors.scenario.modes import ALL_ROWS, OPTIONS_OF, SECRET, TABLES, TRAINING_ROWS, PythonData, names_a_class
 from ddpsa_actors.scenario.schema import Scenario
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
-RANDOMNESS = "privacy.randomness"
+RANDOMNESS, COVERS = "privacy.randomness", "privacy.covers"
 MAX_FILE_BYTES = 10_000_000
 MAX_EXTENDS = 100
 DATA_PATH_KEYS = "data.path", "data.test_path", "data.validation_path"
@@ -55,8 +55,10 @@ def load_scenario(source: Source, overrides: Mapping[str, Any] | None = None) ->
 
 
 def with_seeded_default(scenario: Scenario) -> Scenario:
-    """Returns the scenario with seeded randomness, unless someone wrote that it is to be secret."""
-    return load_scenario(scenario, {RANDOMNESS: "seeded"}) if _is_secret_by_default(scenario) else scenario
+    """Returns the scenario with seeded randomness, unless someone wrote that it is to be secret. It covers the same."""
+    if not _is_secret_by_default(scenario):
+        return scenario
+    return load_scenario(scenario, {RANDOMNESS: "seeded", COVERS: scenario.privacy.covers})
 
 
 def _is_secret_by_default(scenario: Scenario) -> bool:
@@ -69,7 +71,7 @@ class Layers(NamedTuple):
     changes: Settings
     users: Settings
     """What the user wrote or changed, without what bundled scenarios say."""
-    has_python_data: bool
+    python_data: PythonData | None
 
     def scenario(self) -> Scenario:
         draft = self.written.changed(self.changes, SetBy.CHOICE)
@@ -77,26 +79,34 @@ class Layers(NamedTuple):
         return self.validated(draft.without(inherited), has_seed="seed" in self.users)
 
     def validated(self, draft: Draft, has_seed: bool) -> Scenario:
-        """Noise on the user's own data is secret, unless the user gave a seed or chose otherwise."""
         settings = {name: _without_nones(content) for name, content in draft.settings.items()}
         privacy = settings.get("privacy", {})
-        is_chosen = has_seed or not isinstance(privacy, dict) or "randomness" in privacy
-        if is_secret := not is_chosen and self._has_own_data(settings):
-            settings["privacy"] = privacy | {"randomness": SECRET}
+        defaults = self._privacy_defaults(settings, has_seed) if isinstance(privacy, dict) else {}
+        if defaults:
+            settings["privacy"] = privacy | defaults
         try:
             scenario = Scenario.model_validate({"clipping": {}} | settings)
         except ValidationError as error:
             raise InputError(explain(error)) from None
-        # Nobody gave these two, so a seed or a mechanism that is given later still decides them.
-        if is_secret:
-            scenario.privacy.model_fields_set.discard("randomness")
+        # Nobody gave these, so a seed, data or a mechanism that is given later still decides them. But a scenario
+        # cannot tell later what kind of data came from Python.
+        scenario.privacy.model_fields_set.difference_update(defaults.keys() - {"covers" if self.python_data else ""})
         if draft.set_by.get(NORM) is SetBy.REPLACED_MECHANISM:
             scenario.clipping.model_fields_set.discard("norm")
         return scenario
 
-    def _has_own_data(self, settings: Settings) -> bool:
+    def _privacy_defaults(self, settings: Settings, has_seed: bool) -> Settings:
+        """The user's own data gets secret noise unless there is a seed. All its rows are covered, unless there is a
+        seed and it is no table.
+        """
         paths = [path for key in DATA_PATH_KEYS if (path := given(settings, key))]
-        return self.has_python_data or not all(map(catalog.is_bundled_data, paths))
+        source, privacy = given(settings, "data.source"), settings.get("privacy", {})
+        is_own = bool(self.python_data) or source == "dataframe" or not all(map(catalog.is_bundled_data, paths))
+        is_table = self.python_data is not PythonData.OTHER and isinstance(source, str) and source in TABLES
+        defaults = {"randomness": SECRET} if is_own and not has_seed else {}
+        is_secret = (defaults | privacy).get("randomness") == SECRET
+        defaults["covers"] = ALL_ROWS if is_own and (is_table or is_secret) else TRAINING_ROWS
+        return {key: value for key, value in defaults.items() if key not in privacy}
 
 
 def _without_nones(table: Any) -> Any:
@@ -106,10 +116,11 @@ def _without_nones(table: Any) -> Any:
     return {key: value for key, value in table.items() if value is not None} if isinstance(table, dict) else table
 
 
-def read_layers(source: Source, overrides: Mapping[str, Any] | None, has_python_data: bool = False) -> Layers:
+def read_layers(source: Source, overrides: Mapping[str, Any] | None, python_data: PythonData | None = None) -> Layers:
     implied = set[str]()
     if isinstance(source, Scenario):
-        has_python_data |= _is_secret_by_default(source)
+        if _is_secret_by_default(source) and "covers" in source.privacy.model_fields_set:
+            python_data = python_data or PythonData.HELD_OUT
         implied = {NORM} if source.clipping.norm and "norm" not in source.clipping.model_fields_set else implied
         source = source.settings()
     if isinstance(source, Mapping):
@@ -122,7 +133,7 @@ def read_layers(source: Source, overrides: Mapping[str, Any] | None, has_python_
     written = reduce(Draft.changed, (each.settings for each in files), Draft())
     written = written.marked(written.idle_keys().keys() & keys_in(files[-1].settings), SetBy.CHOICE)
     users = reduce(merged, (*(each.settings for each in files if not each.is_bundled), changes), Settings())
-    return Layers(written.marked(implied, SetBy.REPLACED_MECHANISM), changes, users, has_python_data)
+    return Layers(written.marked(implied, SetBy.REPLACED_MECHANISM), changes, users, python_data)
 
 
 class _File(NamedTuple):

@@ -6,6 +6,7 @@ Which keys have no effect, which are missing, and which modes do not go together
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -14,6 +15,8 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER
 NONE = "none"
 SECRET = "secret"
 """The value of privacy.randomness under which draws follow from a key."""
+ALL_ROWS, TRAINING_ROWS = "all-rows", "training-rows"
+"""The values of privacy.covers."""
 CUSTOM = "custom"
 """The user's own class. It stands in a scenario if that comes from Python; a file names it as `file.py:Class`."""
 _OF_FILES = "data.test_path", "data.validation_path"
@@ -21,7 +24,7 @@ _OF_TABLES = *_OF_FILES, "data.categories", "data.ignore", "data.feature_columns
 _OF_GRIDS = *_OF_TABLES, "data.columns", "data.decimal", "data.header_row"
 _VOTING = "bound", "quantile", "rate", "budget_share"
 _OF_NOISE = (
-    *(f"privacy.{key}" for key in ("epsilon_total", "nominal", "delta", "noise", "bands")),
+    *(f"privacy.{key}" for key in ("epsilon_total", "nominal", "delta", "noise", "bands", "statistics_share")),
     *("privacy.colluding_clients", "privacy.colluding_servers", "clipping.budget_share"),
 )
 FAULT_KEYS = {"crash": ("after_messages",), "delay": ("delay_ms", "peers", "after_messages"), "partition": ("peers",)}
@@ -34,6 +37,15 @@ METRICS_BY_TASK = {
 """The metrics that a run reports on held-out records, by task. The first two are computed in every round."""
 BUILT_IN_METRICS = frozenset(name for names in METRICS_BY_TASK.values() for name in names)
 LOWER_IS_BETTER = frozenset({"loss", "mae"})
+
+
+class PythonData(Enum):
+    """This is what a caller has put in place of the scenario's data."""
+
+    TABLE = auto()
+    OTHER = auto()
+    HELD_OUT = auto()
+    """The training data is the scenario's."""
 
 
 Edit = Mapping[str, Any]
@@ -116,7 +128,10 @@ SOURCES = {
     "idx": Mode(reads=_OF_FILES, requires=("data.path",)),
 }
 TABLES = {name for name, mode in SOURCES.items() if "data.target" in mode.requires}
-_TASKS = {"regression": Mode(), "classification": Mode(reads=("data.positive", "data.class_weights"), has=(CLASSES,))}
+_TASKS = {
+    "regression": Mode(),
+    "classification": Mode(reads=("data.labels", "data.positive", "data.class_weights"), has=(CLASSES,)),
+}
 _PARTITIONS = {
     "iid": Mode(reads=("federation.clients",)),
     "dirichlet": Mode(reads=("federation.clients", "data.alpha")),
@@ -126,7 +141,7 @@ _PARTITIONS = {
     ),
     "list": Mode(),
 }
-_SCALES = {NONE: Mode(), "bounds": Mode(requires=("data.bounds",)), "standard": Mode()}
+_SCALES = {NONE: Mode(), "bounds": Mode(requires=("data.bounds",)), "standard": Mode(reads=("data.bounds",))}
 _MODELS = {
     "linear": Mode(),
     "mlp": Mode(reads=("model.hidden",)),
@@ -462,6 +477,7 @@ SWITCHES: dict[str, Mapping[str, Mode]] = {
     "privacy.mechanism": {**MECHANISMS, NONE: Mode(reads=("sharing.digits",)), CUSTOM: _CUSTOM_MECHANISM},
     "privacy.noise": _PLACEMENTS,
     "privacy.unit": _UNITS,
+    "privacy.covers": {ALL_ROWS: Mode(reads=("privacy.statistics_share",)), TRAINING_ROWS: Mode()},
     "defences.aggregate": AGGREGATES,
 }
 """The keys that choose a mode, each with its modes by name."""

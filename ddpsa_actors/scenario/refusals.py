@@ -13,6 +13,7 @@ from ddpsa_actors.scenario.advice import Problem, message_for
 from ddpsa_actors.scenario.ignored_keys import given, ignored_keys
 from ddpsa_actors.scenario.modes import (
     AGGREGATES,
+    ALL_ROWS,
     BUILT_IN_METRICS,
     COMMON_BOUNDS,
     COMPRESSED,
@@ -152,7 +153,7 @@ def _magnitudes(scenario: AllTables) -> Rules:
 
 
 def _data(scenario: AllTables) -> Rules:
-    data = scenario.data
+    data, covers_all_rows = scenario.data, scenario.privacy.covers_all_rows
     yield (not math.isclose(sum(data.split), 1, abs_tol=1e-6), f"data.split adds up to {sum(data.split):g}, not 1.")
     yield data.split[0] == 0, "data.split leaves no records for training."
 
@@ -165,9 +166,20 @@ def _data(scenario: AllTables) -> Rules:
         yield is_list and data.source not in TABLES, f'data.{key} must be one path when data.source is "{data.source}".'
     yield data.separator == data.decimal == ".", "data.separator and data.decimal are the same."
     yield (
-        data.scale == "standard" and not data.has_validation,
-        'data.scale = "standard" takes its statistics from the validation split, and data.split has none.',
+        data.scale == "standard" and not (data.has_validation or covers_all_rows),
+        'Unless privacy.covers is "all-rows", data.scale = "standard" takes its statistics from the validation split, '
+        "and data.split has none.",
     )
+    for key, is_given in {
+        "privacy.statistics_share": "statistics_share" in scenario.privacy.model_fields_set,
+        "data.bounds": data.bounds and data.scale == "standard",
+    }.items():
+        yield (
+            is_given and not covers_all_rows,
+            f'{key} is for private statistics, and with privacy.covers = "training-rows" there are none.',
+            {key: None},
+            {"privacy.covers": ALL_ROWS},
+        )
     intervals = data.bounds.values() if isinstance(data.bounds, dict) else [data.bounds] if data.bounds else []
     for low, high in intervals:
         yield low >= high, f"data.bounds: [{low:g}, {high:g}] must be [low, high] with low < high."

@@ -9,6 +9,7 @@ import tomli_w
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from ddpsa_actors.scenario.modes import (
+    ALL_ROWS,
     CHEATS,
     CORRELATED_NOISE,
     CUSTOM_CHEAT,
@@ -95,6 +96,8 @@ class Data(Table):
     """The column to predict."""
     task: Literal["regression", "classification"] = "regression"
     """Squared error on numbers, or cross-entropy on labels."""
+    labels: Annotated[Labels, Field(min_length=2)] | None = None
+    """The classes, in this order. Default: the target's values, sorted."""
     positive: Annotated[Labels, Field(min_length=1)] | None = None
     """These target values are class 1, and all others class 0."""
     class_weights: ByLabel | None = None
@@ -118,11 +121,11 @@ class Data(Table):
     client_column: str | None = None
     """The column whose distinct values become clients, in sorted order."""
     scale: Literal["none", "bounds", "standard"] = "none"
-    """Scales features to [-1, 1] by `bounds`, or by the validation split's mean and deviation."""
+    """Scales features to [-1, 1] by `bounds`, or by their mean and standard deviation."""
     bounds: Interval | dict[str, Interval] | None = None
-    """Public [low, high] for all features, or a table of them by column."""
-    categories: list[str] = []
-    """Columns to one-hot encode even though they hold digits."""
+    """Public [low, high] for all features, or a table of them by column. Under "standard", any columns will do."""
+    categories: list[str] | dict[str, Annotated[Labels, Field(min_length=1)]] = []
+    """Columns to one-hot encode even though they hold digits, or a table of each column's public categories."""
     ignore: list[str] = []
     """Columns to leave out."""
     feature_columns: Annotated[list[str], Field(min_length=1)] | None = None
@@ -306,12 +309,22 @@ class Privacy(Table):
     """With "secret", noise, masks and samples follow from a fresh key. That is the default for your own data, unless
     you give a seed.
     """
+    covers: Literal["all-rows", "training-rows"] = "all-rows"
+    """With "training-rows", counts, categories and held-out rows are public. That is the default for synthetic and
+    bundled data, and for your own with a seed unless it is a table.
+    """
+    statistics_share: Annotated[float, Field(ge=0.001, le=0.9)] = 0.2
+    """The share of the budget for the sums outside training. A run that only counts its rows takes a tenth of it."""
     options: Options | None = None
     """Your own mechanism has these as `self.options`."""
 
     @property
     def is_correlated(self) -> bool:
         return self.bands > 1
+
+    @property
+    def covers_all_rows(self) -> bool:
+        return self.covers == ALL_ROWS
 
 
 class Sharing(Table):

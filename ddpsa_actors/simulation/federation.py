@@ -1,20 +1,21 @@
-"""A federation runs its queries in turn, on one network and under one ledger. Each query has parties of its own."""
+"""A federation is the parties of one query on a network. It runs that query's rounds."""
 
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from ddpsa_actors.actors.cast import Cast, custom_classes
-from ddpsa_actors.arrays import Floats
 from ddpsa_actors.cheats.cheat import Cheats
 from ddpsa_actors.errors import StalledError
 from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.federation.executor import Change
+from ddpsa_actors.federation.records import SurveyedRecords
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.torch_settings import flushes_denormals
-from ddpsa_actors.privacy.ledger import Ledger
+from ddpsa_actors.privacy.ledger import Account
 from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.observer import Hooks, Observer
 from ddpsa_actors.runtime.state import State
@@ -27,7 +28,6 @@ _PATIENCE = 100
 
 
 class _Outcomes(Observer):
-    _sees_every_sum = True
     latest: Outcome | None = None
 
     def measured(self, actor: str, event: object) -> None:
@@ -36,75 +36,53 @@ class _Outcomes(Observer):
 
 
 class Federation:
-    setup: Setup
-    """That of the query in progress."""
-    round: int
-    """The latest round that has ended."""
-
     def __init__(
         self,
-        setups: Sequence[Setup],
-        learner: Learner,
+        setup: Setup,
+        learner: Learner | SurveyedRecords,
         cast: Cast,
         observers: Iterable[Observer],
+        account: Account | None = None,
         cheats: Cheats | None = None,
         watch: Watch = lambda instance: None,
         changes: Sequence[Change] = (),
     ) -> None:
-        """`setups` has one for each query, and training is the last. `changes` are made to every client's stages."""
-        self.setups, self.scenario, self.cast, self.cheats = setups, setups[-1].scenario, cast, cheats or Cheats()
-        self.streams: Streams = setups[-1].streams
-        self.ledger = Ledger({each.query.name: each.plan.guarantee for each in setups})
-        self.statistics: dict[int, Floats] = {}
-        """The noisy sum of each round before training that completed."""
-        self.round_seconds = 0.0
-        self._learner, self._watch, self._changes, self._outcomes = learner, watch, changes, _Outcomes()
-        self._observers = [self._outcomes, *observers]
-        self.network = self._network()
-        self._begin(setups[0])
-
-    def _network(self) -> Network:
-        if not is_timed(self.scenario):
-            return network_for(self.scenario, Hooks([]))
-        federation = weakref.proxy(self)  # A cycle would keep a finished run's data in memory.
-        counts = self.setups[-1].record_counts
-        return timed_network_for(self.scenario, Hooks([]), counts, lambda each: federation.screen.deadline_of(each))
-
-    def _begin(self, setup: Setup) -> None:
-        self.setup, self.round, self.account = setup, setup.schedule.first - 1, self.ledger.accounts[setup.query.name]
-        self.network.drop_all("its query is over")
-        self.network.hooks.attach(each for each in self._observers if self.is_training or _sees_every_sum(each))
-        self.parties = Parties(
-            setup, self._learner, self.cast, self.cheats, self.network, self.account, self._watch, self._changes
-        )
+        """`changes` are made to every client's stages."""
+        self.setup, self.scenario, self.cast, self.cheats = setup, setup.scenario, cast, cheats or Cheats()
+        self.streams: Streams = setup.streams
+        self.account = account or Account(setup.plan.guarantee)
+        self.round, self.round_seconds = setup.schedule.first - 1, 0.0
+        """The latest round that has ended, and the wall time of the rounds so far."""
+        self._learner, self._outcomes = learner, _Outcomes()
+        self.network = self._network(Hooks([self._outcomes, *observers]))
+        self.parties = Parties(setup, learner, cast, self.cheats, self.network, self.account, watch, changes)
         self.parameter_server, self.screen = self.parties.parameter_server, self.parties.screen
 
-    @property
-    def is_training(self) -> bool:
-        return self.setup is self.setups[-1]
+    def _network(self, hooks: Hooks) -> Network:
+        if not is_timed(self.scenario):
+            return network_for(self.scenario, hooks)
+        federation = weakref.proxy(self)  # A cycle would keep a finished run's data in memory.
+        counts = self.setup.record_counts
+        return timed_network_for(self.scenario, hooks, counts, lambda each: federation.screen.deadline_of(each))
 
     @property
     def unverified(self) -> list[str]:
         """Returns the user's classes on which any epsilon rests."""
-        return [*custom_classes(self.cast), *self.ledger.training.guarantee.unverified]
+        return [*custom_classes(self.cast), *self.account.guarantee.unverified]
 
     @property
     def is_finished(self) -> bool:
-        return self.round >= self.scenario.training.rounds
+        return self.round >= self.setup.schedule.last
 
     async def run(self, between_rounds: Callable[[], None] = lambda: None) -> None:
         try:
-            await self._run_query(between_rounds)
-            for setup in (each for each in self.setups if each.schedule.first > self.setup.schedule.first):
-                self._begin(setup)
-                await self._run_query(between_rounds)
+            await self._run_rounds(between_rounds)
         except StalledError as stall:
-            raise StalledError(f"Round {self.round + 1} will never end: {stall}.") from None
+            raise StalledError(f"Round {self.round + 1} will never end: {stall}.", self.round + 1) from None
         finally:
-            self._observers.clear()  # An observer may hold the federation, which is a cycle too.
-            self.network.hooks.attach(())
+            self.network.hooks.attach(())  # An observer may hold the federation, which is a cycle too.
 
-    async def _run_query(self, between_rounds: Callable[[], None]) -> None:
+    async def _run_rounds(self, between_rounds: Callable[[], None]) -> None:
         setup, retries = self.setup, self.scenario.network.retries
         most_events = _PATIENCE * (setup.clients + 10) * (len(setup.servers) + 2) * (1 + retries)
         events, mark = -1, time.perf_counter()  # `after_event` is also called before the first.
@@ -119,7 +97,7 @@ class Federation:
                 between_rounds()
             elif events > most_events:
                 raise StalledError(f"it is still going after {most_events:,} events")
-            return self.round >= setup.schedule.last or self.is_finished
+            return self.is_finished
 
         def scope_for_instant() -> AbstractContextManager[None]:
             nonce = setup.schedule.nonce(self.round + 1)
@@ -136,23 +114,19 @@ class Federation:
         self._outcomes.latest = None
         self.network.close_round(self.round)
         self.account.close_round()
-        if outcome.released is not None and not self.is_training:
-            self.statistics[self.round] = outcome.released
+
+    def record_of(self, outcome: Outcome) -> dict[str, Any]:
+        """Returns how a round ended, as its record begins."""
+        status = "completed" if outcome.abort_reason is None else "aborted"
+        return {"round": outcome.round, "status": status, "included": list(outcome.included)} | {
+            "left_out": outcome.left_out,
+            "reason": outcome.abort_reason,
+            "virtual_seconds": self.network.clock.now / 1e6,
+        }
 
     def checkpoint_state(self) -> State:
-        progress = {"round": self.round, "statistics": self.statistics, "seconds_in_rounds": self.round_seconds}
-        return {"query": self.setup.query.name} | progress | self.parties.checkpoint_state()
+        return {"round": self.round, "seconds_in_rounds": self.round_seconds} | self.parties.checkpoint_state()
 
     def restore_state(self, state: State) -> None:
-        if state["query"] != self.setup.query.name:
-            self._begin(next(each for each in self.setups if each.query.name == state["query"]))
-        self.round, self.statistics, self.round_seconds = (
-            state["round"],
-            state["statistics"],
-            state["seconds_in_rounds"],
-        )
+        self.round, self.round_seconds = state["round"], state["seconds_in_rounds"]
         self.parties.restore_state(state)
-
-
-def _sees_every_sum(observer: object) -> bool:
-    return getattr(observer, "_sees_every_sum", False)

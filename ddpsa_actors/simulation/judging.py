@@ -1,7 +1,8 @@
 """Runs one scenario under the invariants."""
 
 from collections.abc import Iterable
-from typing import Any, Unpack
+from functools import partial
+from typing import Any, NamedTuple, Unpack
 
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InvariantViolation, StalledError
@@ -11,18 +12,20 @@ from ddpsa_actors.invariants.noise import EnoughNoise
 from ddpsa_actors.invariants.privacy import BoundedNorms, Charged, FreshRandomness
 from ddpsa_actors.invariants.progress import AbortChangesNothing, EveryRoundEnds, Recovers
 from ddpsa_actors.invariants.sums import CountedOnce, ExactSum, MinimumRespected, WithinMaxNorm
-from ddpsa_actors.learning.supplied import StudyArguments
+from ddpsa_actors.learning.supplied import StudyArguments, Supplied
 from ddpsa_actors.privacy.cheating import can_push_sums
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.threads import run_blocking
-from ddpsa_actors.scenario.loading import Source
+from ddpsa_actors.scenario.loading import Source, with_seeded_default
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import Actors
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
-from ddpsa_actors.simulation.assembly.learning import LearningParts, repeatable_learning
+from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.simulation.assembly.privacy import protocol_class
+from ddpsa_actors.simulation.preparation import Preparation
 from ddpsa_actors.simulation.simulation import Simulation
 
 _GENERAL: tuple[type[Invariant], ...] = (
@@ -56,18 +59,32 @@ def assert_invariants(
 ) -> None:
     """Raises `InvariantViolation` if the run breaks a built-in invariant or one of `invariants`."""
     loaded, supplied = scenario_and_supplied(scenario, arguments)
-    judge(loaded, repeatable_learning(loaded, supplied), actors, invariants)
+    judge(loaded, Judged.of(with_seeded_default(loaded), supplied), actors, invariants)
 
 
-def judge(
-    scenario: Scenario, learning: LearningParts, actors: Cast | None, invariants: Iterable[type[Invariant]]
-) -> None:
+class Judged(NamedTuple):
+    """This is what many runs under other faults can share. Its features come from sums by the built-in actors."""
+
+    preparation: Preparation
+    learning: LearningParts
+
+    @classmethod
+    def of(cls, scenario: Scenario, supplied: Supplied) -> "Judged":
+        preparation = Preparation(scenario.model_copy(update={"actors": Actors()}), supplied)
+        if preparation.statistics:
+            run_blocking(preparation.take_statistics)
+        return cls(preparation, preparation.learning())
+
+
+def judge(scenario: Scenario, shared: Judged, actors: Cast | None, invariants: Iterable[type[Invariant]]) -> None:
     own = dict.fromkeys([*_custom_invariants(scenario), *invariants])
-    simulation = Simulation(scenario, learning, [*_built_in_for(scenario), *(kind() for kind in own)], actors)
+    judges, preparation = [*_built_in_for(scenario), *(kind() for kind in own)], shared.preparation
     try:
-        run_blocking(simulation.run)
+        if preparation.statistics:
+            run_blocking(partial(preparation.take_statistics, actors, judges, preparation.sums_under(scenario)))
+        run_blocking(Simulation(scenario, shared.learning, judges, actors).run)
     except StalledError as stall:
-        raise InvariantViolation(EveryRoundEnds.name, simulation.round + 1, str(stall)) from None
+        raise InvariantViolation(EveryRoundEnds.name, stall.round, str(stall)) from None
 
 
 def invariants_named_by(scenario: Scenario) -> list[Observer]:

@@ -26,7 +26,7 @@ class Parties:
     def __init__(
         self,
         setup: Setup,
-        learner: Learner,
+        learner: Any,
         cast: Cast,
         cheats: Cheats,
         network: Network,

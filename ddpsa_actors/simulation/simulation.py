@@ -11,7 +11,10 @@ from ddpsa_actors.cheats.watch import CheatWatch
 from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.federation.private_sum import Client
 from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.survey.answers import answers_to_survey
 from ddpsa_actors.privacy.guarantee import Guarantee
+from ddpsa_actors.privacy.ledger import EVALUATION, ledger_of
+from ddpsa_actors.privacy.statement import against_publishing
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.state import Remembering, Stateful
 from ddpsa_actors.runtime.streams import streams_of
@@ -21,13 +24,15 @@ from ddpsa_actors.simulation.assembly.arguments import is_lower_better
 from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.simulation.assembly.network import devices_for
 from ddpsa_actors.simulation.assembly.optimizers import optimizer_for
-from ddpsa_actors.simulation.assembly.privacy import guarantee_for, plan_for, warnings_for
-from ddpsa_actors.simulation.assembly.setup import cheats_for, setups_before_training, training_setup
+from ddpsa_actors.simulation.assembly.privacy import plan_for, warnings_for
+from ddpsa_actors.simulation.assembly.publishing import obstacles_for
+from ddpsa_actors.simulation.assembly.setup import cheats_for, training_setup
 from ddpsa_actors.simulation.collectors.diagnostics import RoundDiagnostics, WrapCounter
 from ddpsa_actors.simulation.collectors.round_time import RoundTime
 from ddpsa_actors.simulation.collectors.traffic import ExchangeSample, QueuedExchangeSample, TrafficMeter
 from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.stopping import StoppingRule
+from ddpsa_actors.simulation.surveying import Sums
 from ddpsa_actors.simulation.unlisted_state import UnlistedState
 
 
@@ -51,12 +56,13 @@ class Simulation(Federation):
         learning: LearningParts,
         observers: Iterable[Observer] = (),
         actors: Cast | None = None,
+        is_chosen: bool = False,
     ) -> None:
+        """`is_chosen` says whether a sweep chooses between this run and others."""
         problem, supplied = learning.problem, learning.supplied
         layout, streams = Layout(problem.model), streams_of(scenario.seed, learning.key)
-        counts = problem.dataset.sizes if learning.public_counts is None else learning.public_counts
+        counts, guarantee = learning.record_counts, learning.guarantee_for(scenario)
         penalty = problem.penalty_gradient(is_local=scenario.releases_per_round > 1)
-        guarantee = guarantee_for(scenario, len(counts), supplied)
         plan = plan_for(scenario, guarantee, counts, layout.groups(scenario.clip_per), supplied)
         self.optimizer = optimizer_for(scenario, supplied, layout, penalty)
         setup = training_setup(plan, scenario, counts, layout.weights(), streams, self.optimizer, penalty)
@@ -82,13 +88,37 @@ class Simulation(Federation):
         if scenario.devices:
             self._further.append(RoundTime(scenario, devices_for(scenario, setup.record_counts)))
 
-        setups = [*setups_before_training(setup, supplied), setup]
         collectors = self.traffic, self.diagnostics, self.exchange, *self._further
-        super().__init__(setups, learning.learner, cast, [*collectors, *observers], cheats, self.unlisted.watch)
+        super().__init__(setup, learning.learner, cast, [*collectors, *observers], None, cheats, self.unlisted.watch)
+
+        self.statistics: Sums | None = learning.statistics
+        self.obstacles = obstacles_for(scenario, problem.dataset, is_chosen)
+        self.obstacles += (
+            [f"{self.statistics.failure} Ease the faults."] if self.statistics and self.statistics.failure else []
+        )
+        is_publishable = not [*against_publishing(guarantee, self.unverified), *self.obstacles]
+        self.evaluation = Sums(EVALUATION, scenario, guarantee, supplied) if is_publishable else None
+        """The sums behind the test metrics of a release, which only a publishable run has."""
+        self.ledger = ledger_of(self.account, {each.phase.name: each.account for each in self.sums_outside_training})
+
+    @property
+    def sums_outside_training(self) -> list[Sums]:
+        return [each for each in (self.statistics, self.evaluation) if each]
+
+    async def evaluate(self, observers: Iterable[Observer] = ()) -> None:
+        """Takes the sums of the trained model's answers on the test rows, if the run is to be published."""
+        if self.evaluation and not self.evaluation.findings:
+            variables, rows = answers_to_survey(
+                self.learning.evaluator,
+                self.learning.problem,
+                self.parameter_server.weights,
+                self.setup.plan.guarantee.unit.is_whole_client,
+            )
+            await self.evaluation.take(variables, rows, self.streams, self.cast, observers)
 
     def fresh_guarantee(self) -> Guarantee:
-        """Works the query's guarantee out again from its scenario, since a party could have changed the run's own."""
-        return guarantee_for(self.setup.scenario, self.setup.clients, self.learning.supplied)
+        """Works the guarantee out again from its scenario, since a party could have changed the run's own."""
+        return self.learning.guarantee_for(self.scenario)
 
     @property
     def is_finished(self) -> bool:
@@ -101,22 +131,16 @@ class Simulation(Federation):
     def stateful_parts(self) -> dict[str, Stateful]:
         """Returns what a checkpoint holds. New actors touch their alarms, so the network is restored after them."""
         names = "network", "ledger", "tally", "diagnostics", "traffic", "exchange", "stopping", "unlisted"
-        return {"federation": self} | {name: getattr(self, name) for name in names}
+        sums: dict[str, Stateful] = {each.phase.name: each for each in self.sums_outside_training}
+        return {"federation": self} | {name: getattr(self, name) for name in names} | sums
 
     def _close_round(self, outcome: Outcome) -> None:
         super()._close_round(outcome)
-        status = "completed" if outcome.abort_reason is None else "aborted"
-        result = {"round": outcome.round, "status": status, "included": list(outcome.included)}
-        record = result | {
-            "left_out": outcome.left_out,
-            "reason": outcome.abort_reason,
-            "virtual_seconds": self.network.clock.now / 1e6,
-        }
-        if self.is_training:
-            self.tally.add(outcome, result)
-            record["validation"] = self._validation(outcome)
-            for collector in (self.diagnostics, *self._further):
-                record |= collector.close_round(outcome)
+        record = self.record_of(outcome)
+        self.tally.add(outcome, {key: record[key] for key in ("round", "status", "included")})
+        record["validation"] = self._validation(outcome)
+        for collector in (self.diagnostics, *self._further):
+            record |= collector.close_round(outcome)
         record["traffic"] = self.traffic.close_round()
         for hook in self.network.hooks.round_ended:
             hook(record)

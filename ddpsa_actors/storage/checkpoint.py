@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.records import Array
+from ddpsa_actors.privacy.guarantee import Phase
 from ddpsa_actors.runtime.streams import Key
 from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, SCENARIO
 from ddpsa_actors.storage.migrations.checkpoints import migrated
@@ -39,6 +40,10 @@ class Origin:
     """The format that it began in, as far as that decides what its scenario means."""
     caveats: list[str] = field(default_factory=list)
     """What the privacy statement must add because of the release that it began with."""
+    phases: list[Phase] = field(default_factory=list)
+    """The phases outside training that share its budget."""
+    is_chosen: bool = False
+    """Whether a sweep chooses between this run and others."""
 
 
 @dataclass(frozen=True)

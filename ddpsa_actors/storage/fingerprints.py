@@ -81,7 +81,7 @@ def _agree(one: str | None, other: str, has_moved: bool) -> bool:
 
 
 def fingerprints(simulation: Simulation) -> dict[str, str]:
-    learning, setup = simulation.learning, simulation.setups[-1]
+    learning, setup = simulation.learning, simulation.setup
     scenario, plan, extractor = setup.scenario, setup.plan, learning.problem.extractor
     settings, penalty = scenario.model, learning.problem.penalty_gradient()
     references = [settings.factory, settings.loss, settings.features, *scenario.actors.model_dump().values()]

@@ -46,6 +46,7 @@ from ddpsa_actors.storage.formats import (
     MANIFEST,
     MODEL,
     REFERENCES,
+    RELEASE_FILES,
     RESULTS,
     ROUNDS,
     SCENARIO,
@@ -58,6 +59,7 @@ from ddpsa_actors.storage.formats import (
 from ddpsa_actors.storage.journals import is_edited
 from ddpsa_actors.storage.manifest import Manifest
 from ddpsa_actors.storage.migrations.scenarios import migrated_plan
+from ddpsa_actors.storage.release import Release, code_in
 from ddpsa_actors.storage.result import Result
 
 RunName = Annotated[str, Field(pattern=r"^runs/[0-9]{4,5}$")]
@@ -132,12 +134,12 @@ class RunFolder(Folder):
         journals = [
             name for name in (ROUNDS, TRACE) if name not in marks or not is_edited(self.path / name, marks[name])
         ]
-        own = [*manifest.own([*RESULTS, *journals, SCENARIO, ATTACK]), *manifest.own_under(FEATURES)]
+        own = [*manifest.own([*RELEASE_FILES, *RESULTS, *journals, SCENARIO, ATTACK]), *manifest.own_under(FEATURES)]
         own += manifest.own_under(REFERENCES)
         return [*report_files(manifest), *own, self.path / CHECKPOINT]
 
     def files_of_a_run(self, journals: Iterable[str] = (ROUNDS,)) -> list[Path]:
-        return [self.path / name for name in (*RESULTS, *journals, SCENARIO, CHECKPOINT)]
+        return [self.path / name for name in (*RELEASE_FILES, *RESULTS, *journals, SCENARIO, CHECKPOINT)]
 
     def require_run(self) -> None:
         if not self.has_checkpoint:
@@ -168,12 +170,20 @@ class RunFolder(Folder):
                 "Undo the edit to resume, or run the file into a new folder."
             )
         if not checkpoint.is_finished:  # Otherwise `finish` also accepts a file that is what it would write.
-            Manifest(self.path).require_room(RESULTS)
+            Manifest(self.path).require_room([*RELEASE_FILES, *RESULTS])
         return checkpoint
 
     def finish(self, simulation: Simulation, result: Result) -> None:
+        weights, release = saved_tensors(result.model, simulation.scenario.saves_frozen), None
+        if simulation.statistics and simulation.evaluation:
+            needs, sums = (
+                code_in(simulation.scenario, simulation.learning.supplied),
+                (simulation.statistics, simulation.evaluation),
+            )
+            release = Release(simulation.scenario, needs, result._predictor.description, weights, result.privacy, *sums)
         files = {
-            MODEL: safetensors.torch.save(saved_tensors(result.model, simulation.scenario.saves_frozen)),
+            **(release.files() if release else {}),
+            MODEL: safetensors.torch.save(weights),
             DATA: json_bytes(result._predictor.description),
             LEDGER: to_json(simulation.ledger.by_client(result.privacy.unverified), indent=2) + b"\n",
             EXCHANGE: json_bytes(simulation.exchange.sample),
@@ -186,13 +196,15 @@ class RunFolder(Folder):
         """Takes in the files of a run that was advanced elsewhere. If the disk fills up, it can still be resumed."""
         if not self.has_checkpoint:
             refuse_to_replace(self.files_of_a_run(), own=())
-        fixed = {name: content_hash(name, files[name]) for name in (SCENARIO, *RESULTS) if name in files}
-        Manifest(self.path).enter(dict.fromkeys([CHECKPOINT, ROUNDS]) | fixed)
+        fixed = {
+            name: content_hash(name, files[name]) for name in (SCENARIO, *RELEASE_FILES, *RESULTS) if name in files
+        }
+        (manifest := Manifest(self.path)).enter(dict.fromkeys([CHECKPOINT, ROUNDS]) | fixed)
         try:
             # A checkpoint must not cover more of a journal than is there.
-            for name in (ROUNDS, CHECKPOINT, SCENARIO, *reversed(RESULTS)):
+            for name in (ROUNDS, CHECKPOINT, SCENARIO, *RELEASE_FILES, *reversed(RESULTS)):
                 if name in files:
-                    write_atomically(self.path / name, files[name])
+                    manifest.put(name, files[name])
         finally:
             if not self.has_checkpoint:
                 remove([self.path / ROUNDS])

@@ -1,8 +1,8 @@
 """The names of the files that commands write, and the version of their contents."""
 
 FORMAT = 1
-"""The format of summaries, manifests, a sweep's plan, and the findings of a probe or an audit."""
-CHECKPOINT_FORMAT = 5
+"""The format of summaries, manifests, releases, a sweep's plan, and the findings of a probe or an audit."""
+CHECKPOINT_FORMAT = 6
 
 # Any folder's
 MANIFEST = ".ddpsa-manifest.json"
@@ -21,6 +21,13 @@ SUMMARY = "summary.json"
 TEST_CURVES = "test-curves.json"
 RESULTS = SUMMARY, EXCHANGE, LEDGER, DATA, MODEL, TEST_CURVES
 """Written once the run has ended."""
+
+# A release's, in the folder of its run
+RELEASE = "release"
+FEATURES_FILE = "features.json"
+SUMS = "sums.safetensors"
+CARD = "card.html"
+RELEASE_FILES = tuple(f"{RELEASE}/{name}" for name in (MODEL, FEATURES_FILE, SUMS, CARD))
 
 # A run's or a sweep's
 FEATURES = "features"

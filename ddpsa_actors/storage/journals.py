@@ -18,7 +18,10 @@ LINE_START = b'{"round": '
 
 
 class Journal(Observer):
-    """Lines reach the file when a round ends. `file` is unbuffered, so a failed write leaves nothing behind."""
+    """Lines reach the file when a round ends. `file` is unbuffered, so a failed write leaves nothing behind.
+
+    The statistics are taken before there is a file, and their lines wait for it.
+    """
 
     def __init__(self) -> None:
         self.file: IO[bytes]
@@ -29,7 +32,8 @@ class Journal(Observer):
         self._lines.append(json.dumps(line) + "\n")
 
     def round_ended(self, record: dict[str, Any]) -> None:
-        self.flush()
+        if record["round"] > 0:
+            self.flush()
 
     def flush(self) -> None:
         content, self._lines = "".join(self._lines).encode(), []

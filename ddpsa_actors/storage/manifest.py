@@ -18,12 +18,12 @@ from ddpsa_actors.storage.files import (
     write_json,
     writing,
 )
-from ddpsa_actors.storage.formats import FEATURES, FIGURES, FORMAT, MANIFEST, REFERENCES, TABLES
+from ddpsa_actors.storage.formats import FEATURES, FIGURES, FORMAT, MANIFEST, REFERENCES, RELEASE, TABLES
 from ddpsa_actors.storage.journals import LINE_START
 from ddpsa_actors.storage.migrations.manifests import manifest_from_marks
 
 # No name may lead out of the folder, since the manifest decides what is removed.
-_NAME = re.compile(rf"(({FIGURES}|{TABLES}|{FEATURES}|{REFERENCES})/)?[^./\\:][^/\\:]*")
+_NAME = re.compile(rf"(({FIGURES}|{TABLES}|{FEATURES}|{REFERENCES}|{RELEASE})/)?[^./\\:][^/\\:]*")
 
 
 class Manifest:
@@ -67,10 +67,14 @@ class Manifest:
         self.remove([*outdated, *self.own(changed)])
         self.enter(hashes)
         for name, content in files.items():
-            path = self._folder / name
-            with writing(path.parent):
-                path.parent.mkdir(exist_ok=True)
-            write_atomically(path, content)
+            self.put(name, content)
+
+    def put(self, name: str, content: bytes) -> None:
+        """Writes a file that has been entered."""
+        path = self._folder / name
+        with writing(path.parent):
+            path.parent.mkdir(exist_ok=True)
+        write_atomically(path, content)
 
     def remove(self, paths: Iterable[Path]) -> None:
         """Removes files of this folder that are ours, with their entries and any subfolder that they leave empty."""

@@ -18,11 +18,12 @@ from ddpsa_actors.learning.layout import copy_of, frozen_parameters
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.presenting import Presentable
-from ddpsa_actors.privacy.statement import PrivacyStatement, statement_of
+from ddpsa_actors.privacy.ledger import STATISTICS
+from ddpsa_actors.privacy.statement import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.arguments import has_custom_model
+from ddpsa_actors.simulation.assembly.publishing import statement_for
 from ddpsa_actors.simulation.collectors.diagnostics import wrap_warnings
 from ddpsa_actors.simulation.collectors.round_time import totals_by_device
 from ddpsa_actors.simulation.collectors.traffic import Traffic
@@ -81,7 +82,7 @@ class Timing:
 class Result(Presentable):
     """A result holds what a finished run produced: the trained model, its metrics, its privacy statement and its costs.
 
-    Only the model, and what follows from it and from public data, is covered by the statement in `privacy`.
+    The statement in `privacy` covers the model, and not the metrics or the history.
     """
 
     _view_name = "RunView"
@@ -108,7 +109,7 @@ class Result(Presentable):
     wraps: int | None = None
     """How many values of the sums wrapped, on a ring where any can."""
     _further: dict[str, Any] = field(default_factory=dict, repr=False)
-    """The summary's keys on adversaries, defences, devices and platforms."""
+    """The summary's keys on adversaries, defences, devices, platforms and the sums outside training."""
     _exchange: dict[str, Any] = field(default_factory=dict, repr=False)
 
     @property
@@ -162,7 +163,8 @@ class Result(Presentable):
         failures = unmet(self.scenario.expectations("run"), summary)
         if not self.rounds.completed:
             failures.insert(0, f"No round completed. The last was aborted because {self.history[-1]['reason']}.")
-        failures[:0] = [each for each in self.warnings if each in (NOT_FINITE, LOSS_NOT_FINITE, _NO_FINITE_LOSS)]
+        fatal = NOT_FINITE, LOSS_NOT_FINITE, _NO_FINITE_LOSS, f"No sum of the {STATISTICS} completed."
+        failures[:0] = [each for each in self.warnings if each.startswith(fatal)]
         return summary | {"failures": failures}
 
     @property
@@ -208,12 +210,14 @@ def result_of(
         ),
         Scores.of(validation) if validation else None,
         Scores.of(test) if test else None,
-        statement_of(
+        statement_for(
+            simulation.scenario,
+            simulation.learning.supplied,
             simulation.ledger,
+            dataset,
             custom_classes(simulation.cast),
             simulation.warnings,
-            dataset.unprotected_records,
-            has_custom_model(simulation.scenario, simulation.learning.supplied),
+            simulation.obstacles,
         ),
         simulation.traffic.totals(),
         Timing(simulation.network.clock.now / 1e6, wall_seconds, simulation.round_seconds / simulation.round),
@@ -221,6 +225,7 @@ def result_of(
         [
             *simulation.learning.warnings,
             *simulation.warnings,
+            *(simulation.evaluation.warnings if simulation.evaluation else ()),
             *(compressors.warnings if (compressors := simulation.parties.executor.compressors) else ()),
             *wrap_warnings(wraps),
             *([diverged] if diverged else []),
@@ -244,6 +249,11 @@ def result_of(
         ),
         wraps,
         further
+        | (
+            {"sums": sums}
+            if (sums := [record for each in simulation.sums_outside_training for record in each.records])
+            else {}
+        )
         | ({"secagg": masking.summary} if (masking := simulation.setup.plan.guarantee.trust.masking) else {})
         | (totals_by_device(records()) if simulation.scenario.devices else {}),
         simulation.exchange.sample,

@@ -14,11 +14,13 @@ from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.privacy.ledger import STATISTICS
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.streams import streams_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.learning import LearningParts, MakeLearner, prepare_learning
+from ddpsa_actors.simulation.assembly.learning import LearningParts, MakeLearner
+from ddpsa_actors.simulation.preparation import Preparation
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.summary import Json, cheat_report, honest_weights
 from ddpsa_actors.simulation.unlisted_state import lost_state_warning
@@ -44,6 +46,8 @@ class Attachments:
     stop: threading.Event = field(default_factory=threading.Event)
     make_learner: MakeLearner = Learner
     cache: FeatureCache | None = None
+    is_chosen: bool = False
+    """Whether a sweep chooses between this run and others."""
 
     def python_only(self) -> list[str]:
         """Returns the arguments that no scenario file can stand in for."""
@@ -70,17 +74,32 @@ class Run:
         self._began, self._wall_seconds = time.perf_counter(), 0.0
         self._attachments = attachments
         self._journals: dict[str, Journal] = {ROUNDS: RoundJournal()} | ({TRACE: Trace()} if trace else {})
-        key = checkpoint.key if checkpoint else None
-        learning = prepare_learning(scenario, attachments.supplied, attachments.make_learner, attachments.cache, key)
+        self._observers = [*self._journals.values(), *attachments.observers]
         self._platforms = checkpoint.content.platforms if checkpoint else []
         self._caveats = checkpoint.content.origin.caveats if checkpoint else []
+        preparation = Preparation(scenario, attachments.supplied, checkpoint.key if checkpoint else None)
+        self._waiting = None if checkpoint or not preparation.statistics else preparation
+        """It is set until the statistics are taken, which decide the features and so all the rest."""
+        if checkpoint and preparation.statistics:
+            restore({STATISTICS: preparation.statistics}, checkpoint.content.state, checkpoint.arrays)
+        if not self._waiting:
+            self._assemble(preparation, checkpoint)
+
+    async def _take_statistics(self) -> None:
+        if preparation := self._waiting:
+            await preparation.take_statistics(self._attachments.actors, self._observers)
+            self._waiting = None
+            self._assemble(preparation, None)
+
+    def _assemble(self, preparation: Preparation, checkpoint: Checkpoint | None) -> None:
+        attachments, scenario = self._attachments, preparation.scenario
+        learning, is_chosen = preparation.learning(attachments.make_learner, attachments.cache), attachments.is_chosen
         if checkpoint and not checkpoint.is_finished and self._platforms[-1] != learning.learner.platform():
             learning = self._moved(scenario, learning, checkpoint)
         if checkpoint:
-            origin = checkpoint.content.origin
+            origin, is_chosen = checkpoint.content.origin, checkpoint.content.origin.is_chosen
             scenario = as_begun(scenario, origin.scenario, origin.first_format, len(learning.problem.dataset.sizes))
-        observers = [*self._journals.values(), *attachments.observers]
-        self.simulation = Simulation(scenario, learning, observers, attachments.actors)
+        self.simulation = Simulation(scenario, learning, self._observers, attachments.actors, is_chosen)
         for warning in learning.warnings + self.simulation.warnings:  # At once, since the run may be long.
             log(logging.WARNING, warning)
 
@@ -105,19 +124,24 @@ class Run:
             if self._is_asked_to_stop():
                 raise Interrupted(f"Stopped after round {self.simulation.round}.")
 
+        await self._take_statistics()
         with tempfile.TemporaryFile(buffering=0) as spool:  # Memory stays level however long the run is.
             self._journals[ROUNDS].file = spool
             await self.simulation.run(between_rounds)
+            await self.simulation.evaluate(self._observers)
             return self._result(None, await self._cheat_report(None))
 
     async def start_in(self, folder: RunFolder, replaceable: Callable[[], Collection[Path]]) -> Result:
         """`replaceable` is asked, under the folder's lock, which files may give way."""
+        await self._take_statistics()
         scenario, python_only = self.simulation.scenario, self._attachments.python_only()
         origin = Origin(
             self._as_written.to_toml(),
             fingerprints(self.simulation),
             code_hashes(scenario),
             python_only,
+            phases=list(self.simulation.learning.phases),
+            is_chosen=self._attachments.is_chosen,
         )
         marks, self._platforms = (
             dict.fromkeys(self._journals, JournalMark(0, 0)),
@@ -154,7 +178,7 @@ class Run:
                 f"The {what} has changed{where} since the run in {folder.path} began, so it cannot be {purpose}. "
                 "Nothing was touched. Put back what it started with, or start a new run."
             )
-        restore(self.simulation, content.state, checkpoint.arrays)
+        restore(self.simulation.stateful_parts(), content.state, checkpoint.arrays)
 
     def _checkpoint(self, origin: Origin, marks: dict[str, JournalMark], cheats: Json | None = None) -> Checkpoint:
         """With the report on `cheats`, nothing is left to draw, and the key stays out."""
@@ -184,8 +208,12 @@ class Run:
             with ExitStack() as files:
                 for name, journal in self._journals.items():
                     journal.file, journal.crc32 = files.enter_context(covered[name].open_at_end()), covered[name].crc32
+                if simulation.statistics and TRACE in self._journals and not marks[TRACE].length:
+                    self._journals[TRACE].flush()  # No resume would send the statistics again.
+                    folder.save(self._checkpoint(origin, reached()))
                 await simulation.run(between_rounds)
                 if (cheats := checkpoint.content.cheat_report) is None:
+                    await simulation.evaluate(self._observers)
                     cheats = await self._cheat_report(folder)
                     if simulation.learning.key:  # Before any result, so that no finished folder holds the key.
                         folder.save(self._checkpoint(origin, reached(), cheats))

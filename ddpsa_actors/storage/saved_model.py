@@ -1,8 +1,10 @@
-"""The trained model of a run folder, ready to score new records."""
+"""The trained model of a run folder or a release, ready to score new records."""
 
 import copy
 import os
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -19,7 +21,9 @@ from ddpsa_actors.learning.platform import Platform, platform_for
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.torch_settings import TorchSettings
+from ddpsa_actors.scenario.modes import NONE
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import Clipping, Data, Model
 from ddpsa_actors.scenario.user_code import source_file
 from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, extractor_for
 from ddpsa_actors.simulation.assembly.problem import built_in_model, task_for
@@ -27,24 +31,64 @@ from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import file_hash, read_json
 from ddpsa_actors.storage.fingerprints import has_marks, relocated
 from ddpsa_actors.storage.folders import RunFolder
-from ddpsa_actors.storage.formats import CHECKPOINT, DATA, MODEL
+from ddpsa_actors.storage.formats import CHECKPOINT, DATA, FEATURES_FILE, FORMAT, MODEL
 from ddpsa_actors.storage.manifest import Manifest
 from ddpsa_actors.storage.migrations.models import migrated_description, shape_behind
 from ddpsa_actors.storage.migrations.scenarios import stored_scenario
+from ddpsa_actors.storage.release import CODE_KEYS, code_in
 
 
 def load_predictor(
-    folder: str | os.PathLike[str], *, model: nn.Module | None = None, loss: Loss | None = None
+    folder: str | os.PathLike[str],
+    *,
+    model: nn.Module | None = None,
+    loss: Loss | None = None,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Predictor:
-    """Returns the trained model of a run folder, ready to score new records with `predict` and `predict_proba`.
+    """Returns the trained model of a run folder or a release, to score new records with `predict` and `predict_proba`.
 
     It needs no training data. Pass the model and the loss if `run` got them. Of that model's weights, only those that
-    the folder does not hold are used.
+    the folder does not hold are used. A release names no file of code, so `overrides` can: `model.factory`,
+    `model.loss` and `model.features`.
     """
-    run = RunFolder(folder)
-    if not run.has_checkpoint:
-        raise InputError(f"{run.path} is not the folder of a run. A sweep's runs are in its runs/ folder.")
-    checkpoint, supplied = Checkpoint.read(run.path / CHECKPOINT), Supplied(model, loss)
+    run, supplied = RunFolder(folder), Supplied(model, loss)
+    if not run.has_checkpoint and not (run.path / FEATURES_FILE).exists():
+        raise InputError(
+            f"{run.path} is not the folder of a run, nor a release. A sweep's runs are in its runs/ folder."
+        )
+    if run.has_checkpoint and overrides:
+        raise InputError(f"{min(overrides)} cannot be set for a run folder, whose scenario names its code.")
+    try:
+        return _of_run(run, supplied) if run.has_checkpoint else _of_release(run.path, supplied, overrides or {})
+    except (LookupError, TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:
+        raise InputError(
+            f"The model cannot take the weights and the data that {run.path} holds: {describe(error)}"
+        ) from None
+
+
+def _of_release(path: Path, supplied: Supplied, overrides: Mapping[str, Any]) -> Predictor:
+    description = read_json(path / FEATURES_FILE)
+    if description["format"] > FORMAT:
+        raise InputError(f"{path} was written by a later ddpsa-actors. Upgrade it.")
+    for key in overrides.keys() - {f"model.{each}" for each in CODE_KEYS.values()}:
+        raise InputError(f"{key} cannot be set for a release. Only model.factory, model.loss and model.features can.")
+    settings, code = description["settings"], {key: overrides.get(f"model.{key}") for key in CODE_KEYS.values()}
+    # Code runs only if the caller names it, whatever the file says.
+    tables: dict[str, Any] = {"data": Data(**settings["data"]), "model": Model(**(settings["model"] | code))}
+    scenario = Scenario.model_construct(seed=int(settings["seed"]), clipping=Clipping(method=NONE), **tables)
+    if (needs := description["needs"]) != code_in(scenario, supplied):
+        keys = " ".join(f"--set model.{CODE_KEYS[each]}=FILE.py:NAME" for each in needs)
+        raise InputError(
+            f"{path} needs the code of its {' and its '.join(needs)}, and no other. Name it with {keys}, or pass it to "
+            "load_predictor, as with model=..."
+            if needs
+            else f"{path} holds a built-in model, and takes no code."
+        )
+    return _predictor(scenario, supplied, description, safetensors.torch.load_file(path / MODEL), {})
+
+
+def _of_run(run: RunFolder, supplied: Supplied) -> Predictor:
+    checkpoint, model, loss = Checkpoint.read(run.path / CHECKPOINT), supplied.model, supplied.loss
     origin = checkpoint.content.origin
     manifest = Manifest(run.path)
     if not (checkpoint.is_finished and all(map(manifest.is_there_unchanged, (MODEL, DATA)))):
@@ -52,20 +96,15 @@ def load_predictor(
         raise InputError(f"{run.path} lacks the {MODEL} and {DATA} that its run wrote. {advice}")
     if (needed := [name for name in ("model", "loss") if name in origin.python_only]) != supplied.names():
         arguments = "".join(f", {name}=..." for name in needed)
-        raise InputError(f"Load this run as it was started: ddpsa_actors.load_predictor({str(folder)!r}{arguments}).")
+        raise InputError(f"Load this run as it was started: ddpsa_actors.load_predictor({str(run.path)!r}{arguments}).")
     scenario = relocated(stored_scenario(origin.scenario), run.path, origin.code_hashes)
     settings = scenario.model
     references = model is None and settings.factory, loss is None and settings.loss, settings.features
     for code in (source_file(each) for each in references if each):
         if file_hash(code) not in origin.code_hashes:
             raise InputError(f"{code} has changed since the run in {run.path} began. Put back what it started with.")
-    try:
-        weights = safetensors.torch.load_file(run.path / MODEL)
-        return _predictor(scenario, supplied, read_json(run.path / DATA), weights, checkpoint.content.platforms[-1])
-    except (LookupError, TypeError, RuntimeError, SafetensorError) as error:
-        raise InputError(
-            f"The model cannot take the weights and the data that {run.path} holds: {describe(error)}"
-        ) from None
+    weights = safetensors.torch.load_file(run.path / MODEL)
+    return _predictor(scenario, supplied, read_json(run.path / DATA), weights, checkpoint.content.platforms[-1])
 
 
 def _predictor(

@@ -1,6 +1,6 @@
 """A snapshot takes a simulation's state between two rounds as JSON and arrays. Restoring it runs no code from it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -10,6 +10,7 @@ from ddpsa_actors.errors import InputError, RunError
 from ddpsa_actors.federation.messages import Garbled
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.runtime.messages import Envelope, Message
+from ddpsa_actors.runtime.state import Stateful
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.checkpoint import Snapshot
 
@@ -107,7 +108,7 @@ def snapshot_of(simulation: Simulation) -> tuple[Snapshot, dict[str, Array]]:
     return Snapshot(simulation.round, simulation.is_finished, parts, encoder.messages), encoder.arrays
 
 
-def restore(simulation: Simulation, snapshot: Snapshot, arrays: dict[str, Array]) -> None:
+def restore(parts: Mapping[str, Stateful], snapshot: Snapshot, arrays: dict[str, Array]) -> None:
     decoder = Decoder(arrays, snapshot.messages)
-    for name, part in simulation.stateful_parts().items():
+    for name, part in parts.items():
         part.restore_state(decoder.decode(snapshot.parts[name]))

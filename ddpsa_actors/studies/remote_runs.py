@@ -26,7 +26,9 @@ from ddpsa_actors.cluster.transport import (
 )
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError, describe
 from ddpsa_actors.scenario.loading import load_scenario, parse_toml
+from ddpsa_actors.simulation.assembly.data import public_features, split_for
 from ddpsa_actors.simulation.assembly.problem import problem_for
+from ddpsa_actors.simulation.assembly.statistics import variables_of
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import refuse_to_replace
 from ddpsa_actors.storage.folders import RunFolder
@@ -92,7 +94,9 @@ def _submitted(
         warnings.filterwarnings("ignore", "Sending large graph")
         # As tasks, not scattered, the inputs are kept by the scheduler and outlive any worker.
         sent = {files: client.submit(partial(dict, content), pure=False) for files, content in contents.items()}
-        arguments = client.submit(partial(bytes, pickled_for_workers((shared.supplied, shared.actors))), pure=False)
+        arguments = client.submit(
+            partial(bytes, pickled_for_workers((shared.supplied, shared.actors, shared.is_chosen))), pure=False
+        )
         for number, (run, files) in enumerate(zip(runs, inputs, strict=True)):
             try:
                 texts = run.scenario.to_toml(), run.as_written.to_toml()
@@ -107,11 +111,14 @@ def _submitted(
 
 def _cached_features(run: PendingRun, shared: Attachments) -> tuple[Path, ...]:
     """They are extracted here, so that the sweep pays once."""
-    if run.scenario.model.features is None or shared.cache is None:
+    scenario = run.scenario
+    if scenario.model.features is None or shared.cache is None:
         return ()
     shared.cache.used.clear()
     with suppress(InputError):  # The run meets it too, and reports it.
-        problem_for(run.scenario, shared.supplied, shared.cache)
+        split = split_for(scenario, shared.supplied)
+        if not (scenario.privacy.covers_all_rows and variables_of(scenario, split.source)):  # Or each run's differ.
+            problem_for(scenario, shared.supplied, split, public_features(scenario, split), shared.cache)
     return tuple(path.absolute() for path in shared.cache.used if path.exists())
 
 
@@ -124,7 +131,9 @@ def _begun(folder: RunFolder) -> FileContents:
 
 
 def _files_in(folder: RunFolder) -> FileContents:
-    return {path.name: path.read_bytes() for path in folder.files_of_a_run() if path.exists()}
+    return {
+        path.relative_to(folder.path).as_posix(): path.read_bytes() for path in folder.files_of_a_run() if path.exists()
+    }
 
 
 def _run_on_worker(order: _Order, inputs: FileContents, arguments: bytes) -> _Answer:
@@ -137,10 +146,10 @@ def _run_on_worker(order: _Order, inputs: FileContents, arguments: bytes) -> _An
             _store(order.begun, folder)
             scenario, as_written = (load_scenario(parse_toml(text)) for text in (order.scenario, order.as_written))
             pending = PendingRun(folder, unpack(inputs, scenario, copies), as_written)
-            supplied, actors = pickle.loads(arguments)
+            supplied, actors, is_chosen = pickle.loads(arguments)
             sent = [Path(path).parent.parent for path in inputs if Path(path).match(f"{FEATURES}/*.safetensors")]
             cache = FeatureCache(copy_under(copies, sent[0])).open() if sent else None
-            attachments = Attachments(supplied, actors=actors, cache=cache)
+            attachments = Attachments(supplied, actors=actors, cache=cache, is_chosen=is_chosen)
             finish_run(prepared(pending, attachments, stop, abandonment), folder, stop)
         except Interrupted:
             return _Answer(_files_in(folder), "It was stopped on its worker.")

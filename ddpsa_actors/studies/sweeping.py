@@ -30,10 +30,9 @@ from ddpsa_actors.simulation.assembly.arguments import (
     overrides_among,
     require_metric,
 )
-from ddpsa_actors.simulation.assembly.data import dataset_to_check
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
-from ddpsa_actors.simulation.assembly.privacy import guarantee_for
-from ddpsa_actors.simulation.budget import checked_without_training
+from ddpsa_actors.simulation.assembly.data import has_custom_inputs, split_for
+from ddpsa_actors.simulation.budget import checked_without_training, planned_guarantee
+from ddpsa_actors.simulation.preparation import prepare_learning
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError, json_bytes, read_json
 from ddpsa_actors.storage.findings import remove_report
@@ -172,7 +171,7 @@ def _grid_with(source: Source, overrides: Mapping[str, Any], supplied: Supplied)
     implied = implied_beside(source, overrides, supplied)
     swept = swept_keys(source, overrides) & implied.keys() & set(MODE_KEYS)
     changes = {**overrides, **{key: value for key, value in implied.items() if key not in swept}}
-    grid = load_grid(source, changes, supplied.has_data)
+    grid = load_grid(source, changes, supplied.python_data)
     for key in (key for key in swept if all(given(cell.scenario.settings(), key) != CUSTOM for cell in grid.cells)):
         raise InputError(
             f'The sweep sets {key}, so say which runs take the one from Python: list it there as "{CUSTOM}".'
@@ -197,20 +196,21 @@ def _check_every_run(grid: Grid, supplied: Supplied) -> None:
     cells = {cell.scenario.model_copy(update={"seed": 0}).to_toml(): cell for cell in grid.cells}
 
     def data_of(cell: Cell) -> str:
-        return repr((cell.scenario.data, cell.scenario.federation.clients, cell.scenario.model.features))
+        own, privacy = cell.scenario, cell.scenario.privacy
+        return repr((own.data, own.federation.clients, has_custom_inputs(own, supplied), privacy.covers, privacy.unit))
 
     any_files_are_there = any(each.files() for cell in cells.values() for each in named_paths(cell.scenario))
     for _, sharing_data in groupby(sorted(cells.values(), key=data_of), data_of):
-        dataset, tried = None, set()
+        split, tried = None, set()
         for cell in sharing_data:
             scenario = cell.scenario
             if not all(each.files() for each in named_paths(scenario) if not each.is_code) and any_files_are_there:
                 continue  # Its run fails by itself, and `resume` takes it up once the file has come.
             try:
-                dataset = dataset or dataset_to_check(scenario, supplied)
-                refuse_unfit_federation(scenario, len(dataset.sizes))
-                guarantee = guarantee_for(scenario, len(dataset.sizes), supplied)
-                checked_without_training(scenario, supplied, guarantee, dataset)
+                split = split or split_for(scenario, supplied)
+                refuse_unfit_federation(scenario, len(split.sizes))
+                guarantee = planned_guarantee(scenario, supplied, split)
+                checked_without_training(scenario, supplied, guarantee, split)
                 terms = repr((scenario.model, guarantee.holds))
                 if has_custom_model(scenario, supplied) and not scenario.model.features and terms not in tried:
                     prepare_learning(load_scenario(scenario, {"training.device": "cpu"}), supplied)
@@ -240,7 +240,12 @@ def _complete(
 ) -> SweepResult:
     pending, total, watch = pending_runs(folder, plan), len(plan.scenarios), InputWatch(folder, plan)
     stop, on_progress = execution.get("stop") or threading.Event(), execution.get("on_progress") or _shown_progress()
-    shared = Attachments(supplied, actors=execution.get("actors"), cache=FeatureCache(folder.path).open())
+    shared = Attachments(
+        supplied,
+        actors=execution.get("actors"),
+        cache=FeatureCache(folder.path).open(),
+        is_chosen=bool(plan.analysis.choose),
+    )
     watch.require_unchanged(pending)
     if pending:
         remove_report(folder.path)

@@ -4,9 +4,11 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.supplied import NOTHING
 from ddpsa_actors.privacy.accounting import Release, composed_epsilon
 from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
+from ddpsa_actors.simulation.budget import planned_ledger
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import read_json
 from ddpsa_actors.storage.folders import SweepFolder, SweepPlan
@@ -19,8 +21,7 @@ _KEYS_THAT_MOVE_NO_ROW = {"scale", "bounds", "class_weights"}
 
 
 class _Spent(NamedTuple):
-    release: Release
-    releases: float
+    releases: list[tuple[Release, float]]
     delta: float
     delta_set_aside: float
     observer: Hashable
@@ -66,7 +67,7 @@ def _composed(runs: list[Json], folder: SweepFolder, plan: SweepPlan) -> tuple[f
     delta = max(each.delta for each in spent)
     left = delta - sum(each.delta_set_aside for each in spent)
     _require(left > 0 or not delta, "the runs' norm proofs use up delta")
-    return composed_epsilon([(each.release, each.releases) for each in spent], left), delta
+    return composed_epsilon([release for each in spent for release in each.releases], left), delta
 
 
 def _spent_by(run: Json, folder: SweepFolder) -> _Spent:
@@ -75,17 +76,17 @@ def _spent_by(run: Json, folder: SweepFolder) -> _Spent:
         origin, sites = Checkpoint.read(path / CHECKPOINT).content.origin, read_json(path / DATA)["clients"]
         scenario = stored_scenario(origin.scenario)
         clients = len(sites) or scenario.federation.clients
-        guarantee = guarantee_for(as_begun(scenario, origin.scenario, origin.first_format, clients), clients)
+        scenario = as_begun(scenario, origin.scenario, origin.first_format, clients)
+        guarantee = guarantee_for(scenario, clients, phases=tuple(origin.phases))
     except InputError:
         raise _DoNotCompose("the files of one of the runs cannot be read") from None
-    insiders = guarantee.insiders_of(guarantee.against)
-    release = guarantee.release_against(insiders)
-    assert release is not None
+    insiders, ledger = guarantee.insiders_of(guarantee.against), planned_ledger(scenario, NOTHING, guarantee, False)
+    releases = ledger.releases_against(insiders, [*ledger.rounds_charged()[:-1], privacy["rounds_charged"]])
+    assert releases is not None
     relies_on_masks = guarantee.trust.masking is not None and insiders.parameter_server
-    split = scenario.seed, scenario.data.model_dump(exclude=_KEYS_THAT_MOVE_NO_ROW), guarantee.cohorts.clients
+    split = scenario.seed, scenario.data.model_dump(exclude=_KEYS_THAT_MOVE_NO_ROW), clients, scenario.privacy.covers
     return _Spent(
-        release,
-        guarantee.releases_in(privacy["rounds_charged"]),
+        releases,
         privacy["delta"],
         privacy["delta"] - guarantee.delta,
         (guarantee.against, insiders, relies_on_masks, frozenset(scenario.cheaters())),

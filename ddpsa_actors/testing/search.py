@@ -20,8 +20,7 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.scenario.user_code import reference_to
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
-from ddpsa_actors.simulation.judging import judge
+from ddpsa_actors.simulation.judging import Judged, judge
 from ddpsa_actors.testing.strategies import shortened, troubled
 
 _ROUNDS_AS_WRITTEN = 10
@@ -75,7 +74,7 @@ def check(
     base = with_seeded_default(base)  # So that the file of a violation replays it.
     if cheats and has_trait(base, MASKS):
         raise InputError(f"--cheats cannot go with this scenario: {CHEATS['disrupt'].excludes[MASKS]}")
-    learning = prepare_learning(base, supplied := supplied.read(base.training.memory_gb))
+    shared = Judged.of(base, supplied := supplied.read(base.training.memory_gb))
     tried, found = 0, list[Violation]()
 
     def attempt(candidate: Scenario) -> None:
@@ -84,7 +83,7 @@ def check(
             tried += 1
             on_example()
         try:
-            judge(candidate, learning, actors, own)
+            judge(candidate, shared, actors, own)
         except RunError as error:
             found[:] = [_violation(error, _replayable(candidate, actors, own))]
             raise _Found from None
@@ -99,7 +98,7 @@ def check(
         suppress_health_check=list(HealthCheck),
         verbosity=Verbosity.quiet,
     )
-    @hypothesis.given(troubled(base, len(learning.problem.dataset.sizes), cheats, devices))
+    @hypothesis.given(troubled(base, len(shared.learning.record_counts), cheats, devices))
     def search(candidate: Scenario) -> None:
         attempt(candidate)
 
@@ -107,7 +106,7 @@ def check(
         attempt(load_scenario(shortened(base, min(base.training.rounds, _ROUNDS_AS_WRITTEN))))
         if examples > 1:
             search()
-    if found and learning.key:
+    if found and shared.learning.key:
         found = [_seeded_if_alike(found[0], supplied, actors, own)]
     return CheckReport(tried, found)
 
@@ -122,7 +121,7 @@ def _seeded_if_alike(
     """No file may hold the search's key, so only seeded randomness is sure to replay a violation."""
     seeded = load_scenario(violation.scenario, {"privacy.randomness": "seeded"})
     try:
-        judge(seeded, prepare_learning(seeded, supplied), actors, invariants)
+        judge(seeded, Judged.of(seeded, supplied), actors, invariants)
     except RunError as error:
         if (again := _violation(error, seeded)).invariant == violation.invariant:
             return again

@@ -14,7 +14,6 @@ from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied
 from ddpsa_actors.presenting import Presentable
-from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
@@ -23,7 +22,7 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Coalition
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
-from ddpsa_actors.simulation.assembly.learning import repeatable_learning
+from ddpsa_actors.simulation.preparation import repeatable_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.adversary import Adversary, score_adversary
@@ -96,7 +95,7 @@ def probe(
     loaded, supplied = scenario_and_supplied(scenario, arguments)
     if coalitions is not None:
         tables = [each if isinstance(each, dict) else {"members": list(each)} for each in coalitions]
-        loaded = load_scenario(loaded.settings() | {"coalitions": tables, "expect": {}})
+        loaded = load_scenario(loaded, {"coalitions": tables, "expect": {}})
     if adversary is None and loaded.probe.adversary:
         adversary = load_subclass(loaded.probe.adversary, "probe.adversary", Adversary)
     return probe_with(loaded, supplied, adversary, actors)
@@ -106,7 +105,7 @@ def probe_with(
     scenario: Scenario, supplied: Supplied, adversary: type[Adversary] | None = None, actors: Cast | None = None
 ) -> ProbeReport:
     wiretap = Wiretap()
-    simulation = Simulation(scenario, repeatable_learning(scenario, supplied), [wiretap], actors)
+    simulation = Simulation(scenario, repeatable_learning(scenario, supplied, actors, [wiretap]), [wiretap], actors)
     _watch(simulation)
 
     chosen = scenario.coalitions or [*_server_coalitions(scenario.servers), *_with_colluding_clients(simulation)]
@@ -132,7 +131,7 @@ class _Judge:
 
     def __init__(self, simulation: Simulation, tape: Tape, miss_chance: float) -> None:
         self._tape, self._game = tape, SecrecyGame(tape, miss_chance)
-        self._planned = Ledger.planned({name: each.guarantee for name, each in simulation.ledger.accounts.items()})
+        self._planned = simulation.ledger.planned()
         self._custom_roles, self._are_masks_public = custom_roles_in(simulation), has_public_masks(simulation)
 
     def knowledge_of(self, coalition: Coalition) -> Knowledge:
@@ -158,7 +157,7 @@ class _Judge:
 
 def _watch(simulation: Simulation) -> None:
     """The run is cut short rather than shortened, so that its noise is that of the full run."""
-    scenario, setup = simulation.scenario, simulation.setups[-1]
+    scenario, setup = simulation.scenario, simulation.setup
     named = [max(fault.rounds or [fault.from_round]) for fault in (*scenario.faults, *scenario.adversaries)]
     named += [coalition.from_round for coalition in scenario.coalitions]
     rounds = min(scenario.training.rounds, scenario.probe.rounds or max([_DEFAULT_ROUNDS, *named]))

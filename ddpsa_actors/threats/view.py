@@ -11,6 +11,7 @@ from ddpsa_actors.federation.events import Outcome, Secrets, ServerNoise, Update
 from ddpsa_actors.federation.messages import GlobalModel
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.learning.data.dataset import Dataset, Records
+from ddpsa_actors.privacy.ledger import TRAINING
 from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import index_of, role_of
@@ -97,7 +98,8 @@ class Tape:
 
     setup: Setup
     parties: Parties
-    dataset: Dataset
+    dataset: Dataset | None
+    """It is None outside training."""
     truth: Truth = field(default_factory=lambda: Truth({}, {}, {}))
     delivered: list[Envelope] = field(default_factory=list)
     sent: list[Envelope] = field(default_factory=list)
@@ -107,7 +109,9 @@ class Tape:
         """A coalition that is there from round 1 also sees the sums before training."""
         inside, setup, truth = dict.fromkeys(members), self.setup, self.truth
         first = setup.schedule.first if from_round == 1 else from_round
-        rows = {name: self.dataset.rows_of(index_of(name)) for name in inside if role_of(name) == "client"}
+
+        def records_of(client: str, dataset: Dataset) -> Records:
+            return Records(*(array[dataset.rows_of(index_of(client))].copy() for array in dataset.train))
 
         def own(table: dict[tuple[str, int], Any]) -> dict[tuple[str, int], Any]:
             return {key: each for key, each in table.items() if key[0] in inside and key[1] >= first}
@@ -118,7 +122,7 @@ class Tape:
             [each for each in self.delivered if each.recipient in inside and each.message.round >= first],
             [each for each in self.sent if each.sender in inside and each.message.round >= first],
             own(truth.noisy),
-            {name: Records(*(array[each].copy() for array in self.dataset.train)) for name, each in rows.items()},
+            {name: records_of(name, self.dataset) for name in inside if self.dataset and role_of(name) == "client"},
             setup.scheme,
             setup.encoding,
             setup.record_counts,
@@ -144,7 +148,8 @@ class Wiretap(Observer):
 
     def started(self, simulation: Any) -> None:
         """Takes hold of what is public, and of the records for the members' own views."""
-        self.tapes.append(Tape(simulation.setup, simulation.parties, simulation.learning.problem.dataset))
+        dataset = simulation.learning.problem.dataset if simulation.setup.query.name == TRAINING else None
+        self.tapes.append(Tape(simulation.setup, simulation.parties, dataset))
 
     def sent(self, envelope: Envelope) -> None:
         """Keeps the message as its sender has it."""

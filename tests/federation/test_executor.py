@@ -12,7 +12,7 @@ import ddpsa_actors
 from ddpsa_actors.actors import Cast, Client, ParameterServer, messages
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.preparation import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
 
 

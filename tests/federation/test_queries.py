@@ -14,8 +14,8 @@ from ddpsa_actors.federation.query import Statistic
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.statement import statement_of
 from ddpsa_actors.runtime.threads import run_blocking
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
 from ddpsa_actors.simulation.judging import judge
+from ddpsa_actors.simulation.preparation import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.runs import Attachments, Run, run_as_begun

@@ -14,7 +14,7 @@ from torch.nn import functional
 import ddpsa_actors
 from ddpsa_actors import InputError
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.preparation import prepare_learning
 from ddpsa_actors.threats import audit, probe
 
 CLASSES = {"data.task": "classification"}

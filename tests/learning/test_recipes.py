@@ -20,7 +20,7 @@ from ddpsa_actors.actors import Cast, Client, ClientSteps
 from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.grid import load_grid
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.preparation import prepare_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.testing import check
 from ddpsa_actors.threats import audit

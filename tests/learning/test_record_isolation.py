@@ -19,7 +19,7 @@ from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.isolation.model import IsolatedModel
 from ddpsa_actors.learning.isolation.stock import is_stock
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.preparation import prepare_learning
 
 BY_OWNER = {"training.rounds": 1, "data.split": [1, 0, 0], "data.partition": "column", "sharing.scheme": "none"}
 STEPS = {"privacy.unit": "client", "training.local_steps": 40}

@@ -25,7 +25,7 @@ from ddpsa_actors import InputError, RunError, budget, resume, run
 from ddpsa_actors.actors import Cast, Client, ClientSteps
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.mechanisms import Compressor
-from ddpsa_actors.simulation.assembly.learning import prepare_learning
+from ddpsa_actors.simulation.preparation import prepare_learning
 from ddpsa_actors.studies import report, sweep
 from ddpsa_actors.threats import audit, probe
 

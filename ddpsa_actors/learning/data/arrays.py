@@ -13,7 +13,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Mask
 from ddpsa_actors.errors import InputError, describe
-from ddpsa_actors.learning.data.labels import numbered
+from ddpsa_actors.learning.data.labels import indices, numbered
 from ddpsa_actors.learning.data.records import (
     Array,
     Column,
@@ -79,6 +79,7 @@ def records_of_arrays(x: Array, y: Array, owners: Array | None, settings: Data, 
         raise InputError(f"{where}: every record has a missing value, so none is left.")
     if is_lost.any():
         x, y, owners = x[~is_lost], y[~is_lost], None if owners is None else owners[~is_lost]
+    is_numeric = y.dtype.kind not in "US"
     classes, y = numbered(y) if settings.has_classes else ([], y)
     return SourceRecords(
         x,
@@ -87,6 +88,7 @@ def records_of_arrays(x: Array, y: Array, owners: Array | None, settings: Data, 
         [Column(str(position)) for position in range(x.shape[1])] if settings.fills_missing else [],
         classes,
         dropped_rows=int(is_lost.sum()),
+        labels_are_indices=is_numeric and classes == indices(len(classes)),
     )
 
 

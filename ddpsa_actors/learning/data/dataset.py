@@ -1,7 +1,7 @@
-"""Splits a source, scales it, and partitions the training records among the clients."""
+"""A dataset holds the records as the model gets them, by split and by client."""
 
 import hashlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -10,12 +10,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ddpsa_actors.arrays import Ints
-from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.features import Features, Scale, by_moments
+from ddpsa_actors.learning.data.features import Features
 from ddpsa_actors.learning.data.overlap import found_again
-from ddpsa_actors.learning.data.partition import Partition
-from ddpsa_actors.learning.data.records import Array, Column, SourceRecords, form_of
-from ddpsa_actors.runtime.streams import Streams
+from ddpsa_actors.learning.data.records import Array, SourceRecords, form_of
+from ddpsa_actors.learning.data.splitting import Split
 from ddpsa_actors.scenario.names import client_name
 
 _TRIED = 8
@@ -53,10 +51,8 @@ class Dataset:
     """How many training records are also in the user's own validation or test set."""
     train_rows: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     """The position of each training record in the source."""
-
-    @property
-    def unprotected_records(self) -> int:
-        return self.held_out_records + self.repeated_records
+    test_clients: Ints | None = None
+    """The client that holds each test record for the private sums, or -1. It is None if held-out rows are public."""
 
     @cached_property
     def starts(self) -> Ints:
@@ -98,59 +94,41 @@ Extract = Callable[[Array], Callable[[Ints], Array]]
 """It takes all of a source's records, and gives the features of any rows. So no seed's split changes their content."""
 
 
-@dataclass(frozen=True)
-class Preparation:
-    shares: list[float]
-    partition: Partition
-    scale: Scale | None
-    fills_missing: bool
-    table_dtype: DTypeLike
-    extract: Extract | None = None
+def build_dataset(split: Split, features: Features, table_dtype: DTypeLike, extract: Extract | None) -> Dataset:
+    source, train, sources, test = split.source, split.train, split.sources, split.test
 
+    def inputs_of(records: SourceRecords) -> Callable[[Ints], Array]:
+        prepared = partial(features.of, features.cells_in(records), dtype=table_dtype)
+        return extract(prepared(np.arange(len(records.x)))) if extract else prepared
 
-def build_dataset(source: SourceRecords, own: dict[str, SourceRecords], how: Preparation, streams: Streams) -> Dataset:
-    """`own` holds the validation and test sets that are not cut from the source."""
-    train, *held_out = _split(source, how.shares, own.keys(), streams.generator("split"))
-    owners, clients, client_of = how.partition.assign(source, train, streams.generator("partition"))
-    narrow = client_of.astype(np.min_scalar_type(clients))  # Small types sort by radix.
-    train = train[np.argsort(narrow, kind="stable")]
-    (validation, validation_rows), (test, test_rows) = (
-        (own[name], np.arange(len(own[name].x))) if name in own else (source, rows)
-        for name, rows in zip(("validation", "test"), held_out, strict=True)
-    )
-    features = _features(source.columns, partial(validation.x.take, validation_rows, axis=0), how)
-
-    sources = [source, *own.values()]
-    inputs = {id(each): _inputs_of(each, features, how) for each in sources}
-    repeated = int(found_again(source, own.values())[train].sum()) if own else 0
-    if source.is_scratch and not (source.columns or features.scaling or how.extract):
-        inputs[id(source)] = _sorted_in_place(source.x, np.concatenate([train, *held_out]))
+    inputs = {id(each): inputs_of(each) for each in sources}
+    repeated = int(found_again(source, split.own.values())[train].sum()) if split.own else 0
+    if source.is_scratch and not (source.columns or features.scaling or extract):
+        order = np.concatenate([train, *(each.rows for each in (split.validation, test) if each.of is source)])
+        rest = np.arange(len(order), len(source.x))  # The source's own test rows, where the user brings others.
+        inputs[id(source)] = _sorted_in_place(source.x, np.concatenate([order, rest]))
 
     def records(of: SourceRecords, rows: Ints) -> Records:
         return Records(inputs[id(of)](rows), of.y[rows])
 
-    filled = sum(int(np.isnan(each.x).sum()) for each in sources) if how.fills_missing else 0
+    filled = 0 if features.fill is None else sum(int(np.isnan(each.x).sum()) for each in sources)
     return Dataset(
         records(source, train),
-        np.bincount(client_of, minlength=clients),
-        records(validation, validation_rows),
-        records(test, test_rows),
+        split.sizes,
+        records(*split.validation),
+        records(*test),
         features,
         source.classes,
-        owners,
-        test.owners.of_records[test_rows] if owners and test.owners else None,
+        split.owners,
+        test.of.owners.of_records[test.rows] if split.owners and test.of.owners else None,
         {"filled_cells": filled, "dropped_rows": sum(each.dropped_rows for each in sources)},
         [warning for each in sources for warning in each.warnings],
-        form_of(features.of(source.x, train[:1], how.table_dtype)) if how.extract else None,
+        form_of(features.of(source.x, train[:0], table_dtype)) if extract else None,
         held_out_records=len(source.x) - source.own_test_rows - len(train),
         repeated_records=repeated,
         train_rows=train,
+        test_clients=split.test_clients,
     )
-
-
-def _inputs_of(source: SourceRecords, features: Features, how: Preparation) -> Callable[[Ints], Array]:
-    prepared = partial(features.of, source.x, dtype=how.table_dtype)
-    return how.extract(prepared(np.arange(len(source.x)))) if how.extract else prepared
 
 
 def _sorted_in_place(x: Array, order: Ints) -> Callable[[Ints], Array]:
@@ -161,31 +139,3 @@ def _sorted_in_place(x: Array, order: Ints) -> Callable[[Ints], Array]:
     for part in np.array_split(values, _PARTS_MOVED, axis=1):
         part[:] = part[order]
     return lambda rows: x[places[rows[0]] :][: len(rows)] if len(rows) else x[:0]
-
-
-def _features(columns: list[Column], validation: Callable[[], Array], how: Preparation) -> Features:
-    """No training record comes here."""
-    scaling = how.scale(columns, validation()) if how.scale else None
-    if not how.fills_missing:
-        return Features(columns, scaling)
-    fill = (scaling or by_moments(columns, validation())).centre
-    return Features(columns, scaling, np.broadcast_to(fill, len(columns)))
-
-
-def _split(
-    source: SourceRecords, shares: list[float], own: Collection[str], generator: np.random.Generator
-) -> list[Ints]:
-    count = len(source.x) - source.own_test_rows
-    by_name = dict(zip(("training", "validation", "test"), shares, strict=True))
-    for name in own:
-        by_name["training"] += by_name[name]
-        by_name[name] = 0
-    cuts = [round(count * by_name["training"]), round(count * (by_name["training"] + by_name["validation"]))]
-    part_of = np.empty(count, np.int8)
-    for part, rows in enumerate(np.split(generator.permutation(count), cuts)):
-        part_of[rows] = part
-    train, validation, test = (np.flatnonzero(part_of == part) for part in range(3))
-    for (name, share), rows in zip(by_name.items(), (train, validation, test), strict=True):
-        if share and not len(rows):
-            raise InputError(f"data.split: {count} records leave none for the {name} split. [1, 0, 0] is allowed.")
-    return [train, validation, np.concatenate([test, np.arange(count, len(source.x))])]

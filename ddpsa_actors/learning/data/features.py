@@ -1,6 +1,5 @@
-"""From a record as its source holds it to the model's input. Scaling reads public numbers only."""
+"""From a record as its source holds it to the model's input. Scaling reads only public or noisy numbers."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from ddpsa_actors.arrays import CACHED_WORDS, Ints, Mask
 from ddpsa_actors.errors import InputError, did_you_mean
-from ddpsa_actors.learning.data.records import Array, Column
+from ddpsa_actors.learning.data.records import Array, Column, SourceRecords, renumbered
 from ddpsa_actors.learning.data.spelling import Spellings
 
 Bounds = list[float] | dict[str, list[float]]
@@ -20,24 +19,28 @@ Bounds = list[float] | dict[str, list[float]]
 class Scaling:
     centre: Array
     spread: Array
+    limit: Array | None = None
+    """No scaled value is further than this from zero."""
 
     def apply(self, x: Array) -> Array:
         kind = np.result_type(x.dtype, np.float32)
         scaled = np.subtract(x, self.centre, dtype=kind)
         scaled /= self.spread.astype(kind)
-        return scaled
+        return scaled if self.limit is None else scaled.clip(-self.limit, self.limit, out=scaled)
 
 
-Scale = Callable[[list[Column], Array], Scaling]
-"""It takes the source's columns and its validation records."""
-
-
-def by_bounds(bounds: Bounds, columns: list[Column], validation: Array) -> Scaling:
-    low, high = _intervals(bounds, columns).T
+def by_bounds(bounds: Bounds, columns: list[Column]) -> Scaling:
+    if isinstance(bounds, list):
+        low, high = np.array(bounds)
+    else:
+        by_name = bounds_by_column(bounds, columns)
+        if unbounded := [each.name for each in columns if each.categories is None and each.name not in by_name]:
+            raise InputError(f"data.bounds has no [low, high] for {', '.join(map(repr, unbounded))}.")
+        low, high = np.array([by_name.get(column.name, [-1.0, 1.0]) for column in columns]).T
     return Scaling(np.asarray((low + high) / 2), np.asarray((high - low) / 2))
 
 
-def by_moments(columns: list[Column], x: Array) -> Scaling:
+def by_moments(x: Array) -> Scaling:
     """Scales per column of a table, per channel of an image, and otherwise over everything.
 
     Missing values do not count.
@@ -49,9 +52,8 @@ def by_moments(columns: list[Column], x: Array) -> Scaling:
     return Scaling(np.asarray(centre), np.where(spread > 1e-9 * np.abs(centre), spread, 1.0))
 
 
-def _intervals(bounds: Bounds, columns: list[Column]) -> Array:
-    if isinstance(bounds, list):
-        return np.array(bounds)
+def bounds_by_column(bounds: dict[str, list[float]], columns: list[Column]) -> dict[str, list[float]]:
+    """Returns the bounds under the names that the numeric columns have in the data."""
     if not columns:
         raise InputError("data.bounds can be a table by column only for data with columns. Give one [low, high].")
     numeric = [column.name for column in columns if column.categories is None]
@@ -60,9 +62,7 @@ def _intervals(bounds: Bounds, columns: list[Column]) -> Array:
         if (position := spellings.find(name)) is None:
             raise InputError(f"data.bounds: {name!r} is not a numeric feature.{did_you_mean(name, numeric)}")
         by_name[numeric[position]] = interval
-    if unbounded := [name for name in numeric if name not in by_name]:
-        raise InputError(f"data.bounds has no [low, high] for {', '.join(map(repr, unbounded))}.")
-    return np.array([by_name.get(column.name, [-1.0, 1.0]) for column in columns])
+    return by_name
 
 
 @dataclass(frozen=True)
@@ -115,6 +115,14 @@ class Features:
                 self._write(x.take(rows[start : start + step], axis=0), features[start : start + step])
         return features
 
+    def cells_in(self, source: SourceRecords) -> Array:
+        """Returns the source's cells as positions among these categories, which may be fewer than its own."""
+        x = source.x.copy() if self.columns != source.columns and source.columns else source.x
+        for at, (own, kept) in enumerate(zip(source.columns, self.columns, strict=False)):
+            if own != kept:
+                x[:, at] = renumbered(x[:, at], kept._replace(is_hashed=False).positions_of(own.categories or []))
+        return x
+
     def _write(self, cells: Array, out: Array) -> None:
         if self._are_the_columns:
             out[:] = self._scaled(cells)
@@ -139,8 +147,12 @@ class Features:
         scaling = self.scaling and {
             "centre": self._by_feature(self.scaling.centre, others=0),
             "spread": self._by_feature(self.scaling.spread, others=1),
+            **({} if self.scaling.limit is None else {"limit": self._by_feature(self.scaling.limit, others=1)}),
         }
-        columns: list[dict[str, Any]] = [{"name": each.name, "levels": each.categories} for each in self.columns]
+        columns: list[dict[str, Any]] = [
+            {"name": each.name, "levels": each.categories} | ({"hashed": True} if each.is_hashed else {})
+            for each in self.columns
+        ]
         if self.fill is not None:
             for column, fill in zip(columns, self.fill.tolist(), strict=True):
                 column["fill"] = fill if column["levels"] is None else None
@@ -157,10 +169,10 @@ class Features:
     def described_by(cls, description: dict[str, Any]) -> "Features":
         listed = description["columns"]
         fill = np.array([each["fill"] or 0.0 for each in listed]) if listed and "fill" in listed[0] else None
-        unscaled = cls([Column(each["name"], each["levels"]) for each in listed], fill=fill)
+        unscaled = cls([Column(each["name"], each["levels"], "hashed" in each) for each in listed], fill=fill)
         if not description["scaling"]:
             return unscaled
-        centre, spread = (np.array(description["scaling"][key]) for key in ("centre", "spread"))
+        arrays = {key: np.array(each) for key, each in description["scaling"].items()}
         if not unscaled._are_the_columns:
-            centre, spread = centre[unscaled._starts], spread[unscaled._starts]
-        return replace(unscaled, scaling=Scaling(centre, spread))
+            arrays = {key: each[unscaled._starts] for key, each in arrays.items()}
+        return replace(unscaled, scaling=Scaling(**arrays))

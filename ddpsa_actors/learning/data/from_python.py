@@ -37,6 +37,14 @@ def is_frame(data: object) -> bool:
     return pandas is not None and isinstance(data, pandas.DataFrame)
 
 
+def is_table(data: Any) -> bool:
+    """Says whether it is a DataFrame, a Hugging Face dataset of single values, or a list of those."""
+    first = named_entries(data, "")[0][1]
+    if is_hugging_face(first):
+        return all(type(each).__name__ in ("Value", "ClassLabel") for each in (first.features or {"": None}).values())
+    return is_frame(first)
+
+
 def is_client_list(data: Any) -> bool:
     if not (isinstance(data, list | tuple) and data):
         return False

@@ -1,7 +1,7 @@
 """Classes: how arrays number them, a positive class, their weights, and the labels of a held-out set."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +22,7 @@ IGNORED_LABEL = -100
 _MAX_CLASS_INDEX = 1_000_000
 _FEW_CLASSES, _CHECKED_SITES = 20, 1000
 _BYTES_PER_SCORE = 8
+Naming = Callable[[SourceRecords, Mask, Sequence[object]], list[str]]
 
 
 def numbered(y: Array) -> tuple[list[str], Array]:
@@ -42,8 +43,16 @@ def relabelled(y: Array, new_labels: Sequence[int] | Array) -> Array:
     return np.where(y < 0, y, np.asarray(new_labels, np.int64)[y.clip(min=0)])
 
 
-def with_positive(source: SourceRecords, positive: Sequence[object]) -> SourceRecords:
-    """Two labels keep their names. Where classes are merged, they are called 0 and 1."""
+def with_declared(source: SourceRecords, labels: Sequence[object]) -> SourceRecords:
+    classes = list(map(as_written, labels))
+    if len(set(classes)) < len(classes):
+        raise InputError("data.labels lists a label twice.")
+    y = labelled_like(source, classes, "The target", "data.labels")
+    return replace(source, y=y, classes=classes if source.classes else [], labels_are_indices=False)
+
+
+def with_positive(source: SourceRecords, positive: Sequence[object], naming: Naming | None = None) -> SourceRecords:
+    """Two labels keep their names. Where classes are merged, they are called 0 and 1. `naming` decides otherwise."""
     is_positive, classes = _are_positive(source.classes, positive), source.classes
     spellings = Spellings(classes)
     for label in map(as_written, positive):
@@ -54,6 +63,7 @@ def with_positive(source: SourceRecords, positive: Sequence[object]) -> SourceRe
     if is_positive.all():
         raise InputError("data.positive lists every value of the target, which leaves no class 0.")
     names = [classes[each] for each in np.argsort(is_positive)] if len(classes) == 2 else indices(2)
+    names = naming(source, is_positive, positive) if naming else names
     warnings = source.warnings + _about_sites(source, is_positive)
     return replace(source, y=relabelled(source.y, is_positive), classes=names, warnings=warnings)
 
@@ -124,16 +134,14 @@ def _are_positive(classes: list[str], positive: Sequence[object]) -> Mask:
     return found
 
 
-def labelled_like(own: SourceRecords, classes: list[str], where: str) -> Array:
-    """Returns the labels of a held-out set, as positions among the training data's classes."""
+def labelled_like(own: SourceRecords, classes: list[str], where: str, whose: str = "the training data") -> Array:
+    """Returns the labels as positions among other classes, such as those of the training data."""
     if not (classes and own.classes):
         return own.y
     positions = list(map(Spellings(classes).find, own.classes))
     for label in np.unique(own.y[own.y >= 0]):
         if positions[label] is None:
-            raise InputError(
-                f"{where} has the label {own.classes[label]!r}, and the training data has only {classes!r:.200}."
-            )
+            raise InputError(f"{where} has the label {own.classes[label]!r}, and {whose} has only {classes!r:.200}.")
     return relabelled(own.y, [position or 0 for position in positions])
 
 

@@ -1,4 +1,4 @@
-"""Finds training records that are also in a held-out set, which no noise protects."""
+"""Tells rows apart by their content, and finds training records that are also in a held-out set."""
 
 import math
 from collections.abc import Iterable
@@ -45,6 +45,27 @@ def _as_tables(records: SourceRecords) -> list[Array]:
 
 def _row_hashes(records: SourceRecords) -> Words:
     return row_hashes(_as_tables(records))
+
+
+def names_of_rows(records: SourceRecords, sites: Ints | None, first_apart: int) -> Words:
+    """Returns [rows, 2]: a hash of each row, and its number among the rows that are exactly equal to it.
+
+    So one row more changes no other's name, but for a swap between equals. Rows from `first_apart` on equal no earlier.
+    """
+    places = (np.arange(len(records.y)) >= first_apart) + 2 * (0 if sites is None else sites)
+    tables = [*_as_tables(records), places[:, None]]
+    hashes = row_hashes(tables)
+    numbers, waiting = np.zeros(len(hashes), np.uint64), np.argsort(hashes)
+    while len(waiting):  # Rows that only share a hash with the first of their run wait for another turn.
+        is_first = np.append(True, hashes[waiting[1:]] != hashes[waiting[:-1]])
+        runs, later = np.cumsum(is_first) - 1, np.flatnonzero(~is_first)
+        own, firsts, is_equal = waiting[later], waiting[is_first][runs[later]], np.ones(len(waiting), bool)
+        for one, other in ((each[own], each[firsts]) for each in tables):
+            is_equal[later] &= ((one == other) | ((one != one) & (other != other))).all(axis=1)
+        counts = np.cumsum(is_equal)
+        numbers[waiting[is_equal]] = (counts - counts[is_first][runs])[is_equal]
+        waiting = waiting[~is_equal]
+    return np.column_stack([hashes, numbers])
 
 
 def row_hashes(tables: list[Array]) -> Words:

@@ -1,73 +1,101 @@
 """Ways to partition the training records among the clients."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ddpsa_actors.arrays import Ints
+from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.records import Array, SourceRecords
+from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.tables import MAX_CLIENTS
 
-_TARGET_BINS = 10
+_TARGET_BINS, _BINS_PER_OCTAVE = 10, 4
 
 
-class Assignment(NamedTuple):
-    owners: list[str]
-    """The value that each client stands for, if they stand for any."""
-    clients: int
-    client_of: Ints
-    """The client of each training record."""
+class Partition(ABC):
+    has_sites = False
 
+    @abstractmethod
+    def clients_for(self, source: SourceRecords, records: int) -> tuple[list[str], int]:
+        """Returns the site that each client stands for, if they stand for any, and the number of clients."""
 
-class Partition(Protocol):
-    def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Assignment: ...
+    @abstractmethod
+    def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Ints:
+        """Returns the client of each training record."""
 
-
-@dataclass(frozen=True)
-class Iid:
-    clients: int
-
-    def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Assignment:
-        _require_a_record_each(self.clients, train)
-        return Assignment([], self.clients, generator.permutation(len(train)) % self.clients)
+    @abstractmethod
+    def by_lot(self, source: SourceRecords, rows: Ints, lots: Floats, streams: Streams) -> Ints:
+        """Returns the client of each row, from that row and its own uniform number alone, or -1 if it is unknown."""
 
 
 @dataclass(frozen=True)
-class Dirichlet:
-    """Each stratum is spread over the clients in Dirichlet proportions. Every client gets a record."""
-
+class Iid(Partition):
     clients: int
+
+    def clients_for(self, source: SourceRecords, records: int) -> tuple[list[str], int]:
+        if self.clients > records:
+            raise InputError(
+                f"federation.clients is {self.clients:,}, but there are only {records:,} training records."
+            )
+        return [], self.clients
+
+    def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Ints:
+        return generator.permutation(len(train)) % self.clients
+
+    def by_lot(self, source: SourceRecords, rows: Ints, lots: Floats, streams: Streams) -> Ints:
+        return (lots * self.clients).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Dirichlet(Iid):
+    """The records of each label, or of each range of a regression's target, are spread in Dirichlet proportions."""
+
     alpha: float
     has_classes: bool
 
-    def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Assignment:
-        _require_a_record_each(self.clients, train)
-        strata, client_of = self._strata(source.y[train]), np.empty(len(train), np.int64)
+    def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Ints:
+        """The ranges are the target's deciles, and every client gets a record."""
+        strata, client_of = _first_targets(source)[train], np.empty(len(train), np.int64)
+        if not self.has_classes:
+            strata = np.argsort(np.argsort(strata, kind="stable")) * _TARGET_BINS // len(strata)
         for stratum in np.unique(strata):
             members = np.flatnonzero(strata == stratum)
             proportions = generator.dirichlet(np.full(self.clients, self.alpha))
             client_of[members] = generator.choice(self.clients, len(members), p=proportions)
         client_of[generator.permutation(len(train))[: self.clients]] = np.arange(self.clients)
-        return Assignment([], self.clients, client_of)
+        return client_of
 
-    def _strata(self, y: Array) -> Ints:
-        """Returns the label, or the decile of a regression target."""
-        first = y.reshape(len(y), -1)[:, 0]
-        return first if self.has_classes else np.argsort(np.argsort(first, kind="stable")) * _TARGET_BINS // len(first)
+    def by_lot(self, source: SourceRecords, rows: Ints, lots: Floats, streams: Streams) -> Ints:
+        """The ranges are fixed, since deciles would depend on other rows."""
+        strata, client_of = _first_targets(source)[rows].astype(np.float64), np.empty(len(rows), np.int64)
+        if not self.has_classes:
+            fractions, exponents = np.frexp(strata)
+            strata = np.ldexp(np.trunc(fractions * 2 * _BINS_PER_OCTAVE), exponents - 3)
+        for stratum in np.unique(strata + 0.0).tolist():
+            proportions = streams.generator(f"partition/{stratum}").dirichlet(np.full(self.clients, self.alpha))
+            client_of[strata == stratum] = np.searchsorted(np.cumsum(proportions[:-1]), lots[strata == stratum])
+        return client_of
 
 
-class ByOwner:
-    def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Assignment:
+def _first_targets(source: SourceRecords) -> Array:
+    return source.y.reshape(len(source.y), -1)[:, 0]
+
+
+class ByOwner(Partition):
+    has_sites = True
+
+    def clients_for(self, source: SourceRecords, records: int) -> tuple[list[str], int]:
         if source.owners is None:
             raise InputError('data.partition = "column" needs a data.client_column, or an array called client.')
-        owners, client_of = source.owners
-        if len(owners) > MAX_CLIENTS:
-            raise InputError(f"The data names {len(owners):,} clients; the limit is {MAX_CLIENTS:,}.")
-        return Assignment(owners, len(owners), client_of[train])
+        if len(names := source.owners.names) > MAX_CLIENTS:
+            raise InputError(f"The data names {len(names):,} clients; the limit is {MAX_CLIENTS:,}.")
+        return names, len(names)
 
+    def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Ints:
+        assert source.owners is not None
+        return source.owners.of_records[train]
 
-def _require_a_record_each(clients: int, train: Ints) -> None:
-    if clients > len(train):
-        raise InputError(f"federation.clients is {clients:,}, but there are only {len(train):,} training records.")
+    def by_lot(self, source: SourceRecords, rows: Ints, lots: Floats, streams: Streams) -> Ints:
+        return source.owners.of_records[rows] if source.owners else np.full(len(rows), -1)

@@ -3,7 +3,7 @@
 Records of several arrays are held as one structured array, so that they are split and partitioned like any others.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.data.spelling import BUCKETS, Spellings, bucket_of
 
 Array = NDArray[Any]
 BYTES_PER_PARAMETER = 100
@@ -24,6 +25,23 @@ class Column(NamedTuple):
     name: str
     categories: list[str] | None = None
     """The categories of a categorical column. Its cells are positions in this list, or -1 for none of them."""
+    is_hashed: bool = False
+    """Whether each category is a bucket of a hash, which stands for any text that falls into it."""
+
+    @classmethod
+    def hashed(cls, name: str) -> "Column":
+        return cls(name, [f"#{bucket}" for bucket in range(BUCKETS)], is_hashed=True)
+
+    def positions_of(self, texts: list[str]) -> list[int]:
+        """Returns each text's position among the categories, or -1."""
+        spellings = Spellings(self.categories or ())
+        found = (spellings.find(f"#{bucket_of(text)}" if self.is_hashed else text) for text in texts)
+        return [-1 if each is None else each for each in found]
+
+
+def renumbered(cells: Array, positions: Sequence[int]) -> Array:
+    """Takes the cells of a categorical column and a new position for each category. Missing cells stay missing."""
+    return np.array([*positions, np.nan, -1])[np.nan_to_num(cells, nan=-2).astype(np.int64)]
 
 
 class Owners(NamedTuple):
@@ -48,6 +66,8 @@ class SourceRecords:
     """Whether nobody else holds `x`, so that its rows may be put in order where they lie."""
     repeats: str | None = None
     """It says where one record has become several, if any has."""
+    labels_are_indices: bool = False
+    """Whether the classes are all the numbers up to the highest label, whether or not they occur."""
 
 
 def require_memory(what: str, needed_bytes: float, limit_gb: float) -> None:

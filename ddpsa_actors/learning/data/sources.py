@@ -21,6 +21,7 @@ from ddpsa_actors.learning.data.from_python import (
     repeats_in,
 )
 from ddpsa_actors.learning.data.labels import indices, labelled_like, positive_labels
+from ddpsa_actors.learning.data.quorum import Quorum
 from ddpsa_actors.learning.data.records import Owners, SourceRecords, form_of, parts_of, shapes_in
 from ddpsa_actors.learning.data.spelling import Spellings
 from ddpsa_actors.paths import matching_files, usable_path
@@ -47,6 +48,9 @@ class Sources:
     memory_gb: float
     array_reader: ArrayReader | None
     """None if the scenario's files are tables."""
+    quorum: Quorum | None
+    """It is None unless all rows are covered."""
+    hashes_text: bool
 
     def from_files(self, key: str, like: SourceRecords | None = None) -> SourceRecords:
         """`like` is the training data, if these are held out."""
@@ -62,7 +66,7 @@ class Sources:
                 return self._of_table(partial(read_sheets, files), like)
             if len(files) > 1:
                 raise InputError(f"data.{key} matches {len(files)} files, and only tables can be several.")
-            return (read_npz if like else self.array_reader)(files[0], self.settings, self.memory_gb)
+            return self._of_one_type((read_npz if like else self.array_reader)(files[0], self.settings, self.memory_gb))
         except OSError as error:
             raise InputError(f"data.{key}: {error.filename} cannot be read: {error.strerror}.") from None
 
@@ -97,8 +101,13 @@ class Sources:
             owners = np.repeat(np.arange(len(entries)), [len(each.x) for each in entries])
         assert x is not None
         assert y is not None
-        found = records_of_arrays(x, y, owners, self.settings, name)
+        found = self._of_one_type(records_of_arrays(x, y, owners, self.settings, name))
         return replace(found, is_scratch=len(entries) > 1 or entries[0].is_scratch)
+
+    def _of_one_type(self, found: SourceRecords) -> SourceRecords:
+        """A mark of a missing value turns whole numbers into fractions, and one row must not decide that."""
+        could_turn = self.settings.missing_values and not self.settings.refuses_missing and found.x.dtype.kind in "biu"
+        return replace(found, x=found.x.astype(np.float64)) if self.quorum and could_turn else found
 
     def _of_table(self, read: Callable[[Any], Any], like: SourceRecords | None) -> SourceRecords:
         from ddpsa_actors.learning.data.tables.records import table_records
@@ -106,7 +115,13 @@ class Sources:
 
         if like and not (like.columns and self.settings.target):
             raise InputError("A held-out set can be a table only if the training data is one. Give it as (x, y).")
-        request = Request(self.settings, self.memory_gb, like.columns if like else None)
+        request = Request(
+            self.settings,
+            self.memory_gb,
+            like.columns if like else None,
+            quorum=self.quorum,
+            hashes_text=self.hashes_text,
+        )
         return table_records(read(request), request)
 
 

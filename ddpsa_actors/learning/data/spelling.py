@@ -1,10 +1,13 @@
 """Finds a name, a category or a label that may be spelled another way."""
 
+import hashlib
 import math
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+
+BUCKETS = 1024
 
 
 def tidy(text: str) -> str:
@@ -48,3 +51,9 @@ class Spellings:
 
 def _loosely(text: str) -> object:
     return spelling_aside(text) if (number := number_in(text)) is None else number
+
+
+def bucket_of(text: str) -> int:
+    """Returns the same public bucket for all spellings of a text. Stored models rest on it, so it must never change."""
+    digest = hashlib.sha256(as_written(_loosely(text)).encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:4]) % BUCKETS

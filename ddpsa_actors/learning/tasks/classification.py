@@ -201,6 +201,16 @@ class Classification(Task[Choices]):
         by_class = None if probabilities is None else probabilities.reshape(*shape, width).numpy(force=True)
         return names[choices.predicted.reshape(shape).numpy(force=True)], by_class
 
+    def by_record(self, outputs: Tensor, targets: Tensor) -> Array:
+        """They are the share of a record's labels that are right, and with one of two classes its score and label."""
+        choices = self.read(outputs, targets)
+        truth, predicted = (each.reshape(len(targets), -1) for each in (choices.truth, choices.predicted))
+        right = (truth == predicted).sum(1).double() / (truth >= 0).sum(1)
+        margins = labels = torch.full_like(right, math.nan)
+        if choices.scores.shape == (len(targets), 2):
+            margins, labels = choices.scores.double().diff()[:, 0], truth[:, 0].double()
+        return torch.stack([right, margins.where(labels >= 0, math.nan), labels], 1).numpy(force=True)
+
     def _readable_labels(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Labels that the loss can read: all 1, or else one-hot."""
         with suppress(Undefined):

@@ -35,6 +35,13 @@ class Regression(Task[Tensor]):
     def predictions(self, outputs: Tensor, targets: Tensor, classes: list[str]) -> tuple[Array, None]:
         return self.values(outputs, targets).double().numpy(force=True), None
 
+    def by_record(self, outputs: Tensor, targets: Tensor) -> Array:
+        """They are the mean size of a record's errors, and its target if it has only one."""
+        errors = (self.values(outputs, targets).double() - targets).abs().reshape(len(targets), -1)
+        nothing = torch.full_like(errors[:, 0], math.nan)
+        own = targets.reshape(-1).double() if errors.shape[1] == 1 else nothing
+        return torch.stack([errors.mean(1), own, nothing], 1).numpy(force=True)
+
     def values(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if (values := self.read(outputs, targets)).numel() != targets.numel():
             raise Undefined("the loss does not take one output for each target")

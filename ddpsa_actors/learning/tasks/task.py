@@ -59,6 +59,10 @@ class Task(ABC, Generic[Answer]):
         Only the shape and the type of `targets` count.
         """
 
+    @abstractmethod
+    def by_record(self, outputs: Tensor, targets: Tensor) -> Array:
+        """Returns the [records, 3] numbers from which the metrics of a release are summed. It raises `Undefined`."""
+
     def counted_records(self, targets: Tensor) -> Tensor | None:
         """Returns a mask of the records that have a loss, or None if all do."""
         return None

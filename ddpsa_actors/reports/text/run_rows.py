@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from ddpsa_actors.privacy.guarantee import observer_in_words
+from ddpsa_actors.privacy.ledger import TRAINING
 from ddpsa_actors.privacy.statement import rounded_up
 from ddpsa_actors.reports.text.cheat_rows import cheat_rows
-from ddpsa_actors.scenario.modes import SECRET
+from ddpsa_actors.scenario.modes import ALL_ROWS, SECRET
 
 SIMULATION = "This is a simulation and not for publication, because its randomness follows from the seed."
 Rows = list[tuple[str, str]]
@@ -109,7 +110,11 @@ def privacy_rows(privacy: dict[str, Any]) -> Rows:
         headline = f"none guaranteed; the nominal epsilon of {rounded_up(privacy['nominal_epsilon'])} does not hold"
     else:
         headline = "none guaranteed"
-    return [("Privacy", headline), *(("", note) for note in privacy["notes"])]
+    rows = [("Privacy", headline), *(("", note) for note in privacy["notes"])]
+    if privacy.get("covers") == ALL_ROWS:  # A simulation on public data is not meant for publication anyway.
+        reasons = privacy["not_publishable"]
+        rows += [("Publishable", "no" if reasons else "yes"), *(("", each) for each in reasons)]
+    return rows
 
 
 def budget_rows(privacy: dict[str, Any]) -> Rows:
@@ -120,13 +125,18 @@ def budget_rows(privacy: dict[str, Any]) -> Rows:
     name, level = privacy["mechanism"], f"multiplier {privacy['noise_multiplier']:.4g}"
     if privacy["epsilon_per_round"]:
         caveat = " before sampling" if privacy["sampling_rate"] < 1 else ""
-        has_steps = privacy["nominal_epsilon"] > 1.5 * privacy["epsilon_per_round"] * privacy["rounds_charged"]
+        has_steps = (
+            privacy["nominal_epsilon"] * privacy["spent"][TRAINING]
+            > 1.5 * privacy["epsilon_per_round"] * privacy["rounds_charged"]
+        )
         level += (
             f", epsilon {rounded_up(privacy['epsilon_per_round'])} a {'local step' if has_steps else 'round'}{caveat}"
         )
         level += " (nominal; it does not hold)" if privacy["epsilon"] is None else doubt
     rows.append(("Noise", f"{privacy['noise']} {name[:1].upper()}{name[1:]}, {level}"))
     rows.append(("Rounds", f"{privacy['rounds_charged']:,}, at sampling rate {privacy['sampling_rate']:.4g}"))
+    if len(privacy["spent"]) > 1 and privacy["epsilon"] is not None:
+        rows.append(("Shares", ", ".join(f"{phase} {share:.0%}" for phase, share in privacy["spent"].items())))
     if privacy["epsilon"] is not None:
         epsilons = ", ".join(f"{name} {rounded_up(each)}" for name, each in privacy["accountants"].items())
         rows.append(("Accountants", epsilons + doubt))

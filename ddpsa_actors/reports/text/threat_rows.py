@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ddpsa_actors.privacy.guarantee import OBSERVERS
+from ddpsa_actors.privacy.ledger import EVALUATION, STATISTICS
 from ddpsa_actors.privacy.statement import SEED_NOTE, rounded_up, unverified_note
 from ddpsa_actors.scenario.modes import SECRET
 
@@ -76,6 +77,9 @@ def audit_rows(audit: dict[str, Any]) -> list[tuple[str, str]]:
         rows += _finding_rows("Own data", audit["own_data"], audit)
     if first := audit.get("first_rounds"):
         rows += [("Early claim", _claim(first, audit)), *_finding_rows("Early rounds", first, audit)[:-1]]
+    for sums in (audit[phase] for phase in (STATISTICS, EVALUATION) if phase in audit):
+        name, claim = sums["phase"].capitalize(), _claim(sums, audit)
+        rows += [(f"{name} claim", claim), *_finding_rows(name, sums, audit)[:-1]]
     return rows + [("" if number else "Set aside", each) for number, each in enumerate(audit.get("set_aside", ()))]
 
 

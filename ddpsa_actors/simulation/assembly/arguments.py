@@ -19,8 +19,8 @@ def scenario_and_supplied(
     supplied = Supplied.among(arguments, known)
     overrides = overrides_among(arguments)
     changes = {**overrides, **implied_beside(source, overrides, supplied)}
-    if supplied.has_data:
-        return read_layers(source, changes, has_python_data=True).scenario(), supplied
+    if supplied.python_data:
+        return read_layers(source, changes, supplied.python_data).scenario(), supplied
     return load_scenario(source, changes), supplied
 
 

@@ -51,7 +51,7 @@ def about_model(problem: Problem, engine: GradientEngine, given: nn.Module | Non
 
 
 def _mixes_records(problem: Problem) -> bool:
-    for x, _ in problem.public_records(_FEWEST_RECORDS):
+    for x, _ in problem.public_records(_FEWEST_RECORDS, only_warns=True):
         if is_stock(problem.model, x.ndim if isinstance(x, Tensor) else 0):
             return False
         with suppress(Exception):  # It may take other records.
@@ -71,7 +71,7 @@ def checked_loss(problem: Problem) -> list[str]:
     if problem.task.custom_loss is None:
         return []
     with problem.torch_settings.scoped():
-        for x, y in problem.public_records():
+        for x, y in problem.public_records(only_warns=True):
             try:
                 output = problem.outputs_on(x.clone())
             except Exception:  # It may take other records. A client meets any real failure, and names it.

@@ -1,43 +1,44 @@
-"""The source, its scaling and its partition."""
+"""The source, its split and its partition, and its features where those are read from public rows."""
 
-import logging
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.arrays import draw_points, read_idx, read_npz
-from ddpsa_actors.learning.data.dataset import Dataset, Extract, Preparation, build_dataset
-from ddpsa_actors.learning.data.features import Scale, by_bounds, by_moments
+from ddpsa_actors.learning.data.dataset import Dataset, Extract, build_dataset
+from ddpsa_actors.learning.data.features import Features, Scaling, by_bounds, by_moments
 from ddpsa_actors.learning.data.from_python import is_client_list
-from ddpsa_actors.learning.data.labels import about_classes, with_positive
-from ddpsa_actors.learning.data.partition import ByOwner, Dirichlet, Iid, Partition
-from ddpsa_actors.learning.data.records import SourceRecords
+from ddpsa_actors.learning.data.labels import about_classes, with_declared, with_positive
+from ddpsa_actors.learning.data.partition import ByOwner, Dirichlet, Iid
+from ddpsa_actors.learning.data.quorum import Quorum
+from ddpsa_actors.learning.data.records import Column, SourceRecords
 from ddpsa_actors.learning.data.sources import ArrayReader, Sources, held_out_like
+from ddpsa_actors.learning.data.splitting import Split, by_keyed_hash, by_permutation
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
-from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import TABLES
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import Data
 from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 
 _ARRAY_READERS: dict[str, ArrayReader] = {"npz": read_npz, "idx": read_idx}
 
 
 def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecords:
-    settings = scenario.data
+    settings, sources = scenario.data, _sources(scenario, supplied)
     if settings.partition == "list" and not is_client_list(supplied.data):
         raise InputError('data.partition is "list", so data= must come from Python, with an entry for each client.')
     if supplied.data is not None:
-        source = _sources(scenario).from_python(supplied.data, "data")
+        source = sources.from_python(supplied.data, "data")
         if source.repeats and claims_epsilon(scenario, supplied):
             raise InputError(f"{source.repeats} Epsilon would cover each copy alone, and so not hold for the record.")
         source = replace(source, warnings=source.warnings + ([source.repeats] if source.repeats else []))
     elif settings.path is not None:
-        source = _sources(scenario).from_files("path")
+        source = sources.from_files("path")
     elif settings.source == "dataframe":
         raise InputError('data.source is "dataframe", so the table must come from Python, as data=.')
     elif settings.has_classes:
@@ -48,83 +49,93 @@ def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecor
         source = draw_points(
             settings.samples, Streams(scenario.seed).generator("synthetic"), scenario.training.memory_gb
         )
+    return _with_classes(source, scenario, supplied, sources.quorum)
+
+
+def _with_classes(
+    source: SourceRecords, scenario: Scenario, supplied: Supplied, quorum: Quorum | None
+) -> SourceRecords:
+    settings = scenario.data
     has_custom_loss = supplied.loss is not None or scenario.model.loss
-    if settings.has_classes and not source.classes and (not has_custom_loss or settings.positive):
+    if settings.has_classes and not source.classes and (not has_custom_loss or settings.positive or settings.labels):
         raise InputError(
             'y holds fractions, which are no labels. Set data.task = "regression", or pass a loss for them.'
         )
+    if settings.labels:
+        source, quorum = with_declared(source, settings.labels), None
     if settings.positive:
-        return with_positive(source, settings.positive)
+        return with_positive(source, settings.positive, quorum.names_beside if quorum else None)
     has_output_per_class = supplied.model is None and not scenario.model.factory
     warnings = about_classes(source, has_output_per_class, scenario.training.memory_gb)
+    if quorum and settings.has_classes:
+        quorum.require_labels(source, has_output_per_class)
     return replace(source, warnings=source.warnings + warnings)
 
 
-def _sources(scenario: Scenario) -> Sources:
-    return Sources(scenario.data, scenario.training.memory_gb, _ARRAY_READERS.get(scenario.data.source))
+def _sources(scenario: Scenario, supplied: Supplied) -> Sources:
+    settings, privacy = scenario.data, scenario.privacy
+    quorum = Quorum(privacy.unit == "client" and settings.has_sites) if privacy.covers_all_rows else None
+    hashes_text = privacy.covers_all_rows and not has_custom_inputs(scenario, supplied)
+    return Sources(settings, scenario.training.memory_gb, _ARRAY_READERS.get(settings.source), quorum, hashes_text)
+
+
+def has_custom_inputs(scenario: Scenario, supplied: Supplied) -> bool:
+    """Says whether a user's module takes the features, and so expects one input for each category."""
+    return supplied.model is not None or bool(scenario.model.factory or scenario.model.features)
 
 
 def _own_sets(scenario: Scenario, supplied: Supplied, source: SourceRecords) -> dict[str, SourceRecords]:
-    settings, found = scenario.data, {}
+    settings, sources, found = scenario.data, _sources(scenario, supplied), {}
     if settings.own_validation and supplied.validation_data is None:
         raise InputError(
             "data.own_validation is set, so the validation set must come from Python, as validation_data=."
         )
     for name, data in {"validation": supplied.validation_data, "test": supplied.test_data}.items():
         if data is not None:
-            where, own = f"{name}_data", _sources(scenario).from_python(data, f"{name}_data", source)
+            where, own = f"{name}_data", sources.from_python(data, f"{name}_data", source)
         elif getattr(settings, f"{name}_path"):
-            where, own = f"data.{name}_path", _sources(scenario).from_files(f"{name}_path", source)
+            where, own = f"data.{name}_path", sources.from_files(f"{name}_path", source)
         else:
             continue
         found[name] = held_out_like(own, source, settings.positive or (), where)
     return found
 
 
-def dataset_for(
+def split_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Split:
+    settings, clients, privacy = scenario.data, scenario.federation.clients, scenario.privacy
+    simulated = {"iid": Iid(clients), "dirichlet": Dirichlet(clients, settings.alpha, settings.has_classes)}
+    source, partition = read_source(scenario, supplied), simulated.get(settings.partition, ByOwner())
+    terms = source, _own_sets(scenario, supplied, source), settings.split, partition, Streams(scenario.seed)
+    split = by_keyed_hash(*terms, privacy.unit == "client") if privacy.covers_all_rows else by_permutation(*terms)
+    refuse_unfit_federation(scenario, len(split.sizes))
+    return split
+
+
+def public_features(scenario: Scenario, split: Split) -> Features:
+    """Reads the validation rows without noise. No training record comes here."""
+    settings, (validation, rows) = scenario.data, split.validation
+    return features_with(settings, split.source.columns, lambda: by_moments(validation.x.take(rows, axis=0)))
+
+
+def features_with(settings: Data, columns: list[Column], moments: Callable[[], Scaling]) -> Features:
+    scalings = {"bounds": lambda: by_bounds(settings.bounds or {}, columns), "standard": moments}
+    scaling = scalings[settings.scale]() if settings.is_scaled else None
+    if not settings.fills_missing:
+        return Features(columns, scaling)
+    return Features(columns, scaling, np.broadcast_to((scaling or moments()).centre, len(columns)))
+
+
+def dataset_of(
     scenario: Scenario,
-    supplied: Supplied = NOTHING,
+    split: Split,
+    features: Features,
     table_dtype: DTypeLike = np.float64,
     extract: Extract | None = None,
 ) -> Dataset:
-    settings, clients = scenario.data, scenario.federation.clients
-    partitions: dict[str, Partition] = {
-        "iid": Iid(clients),
-        "dirichlet": Dirichlet(clients, settings.alpha, settings.has_classes),
-        "column": ByOwner(),
-        "file": ByOwner(),
-        "list": ByOwner(),
-    }
-    scales: dict[str, Scale | None] = {
-        "none": None,
-        "bounds": partial(by_bounds, settings.bounds or {}),
-        "standard": by_moments,
-    }
-    dtype = table_dtype if settings.source in TABLES else np.float64
-    how = Preparation(
-        settings.split, partitions[settings.partition], scales[settings.scale], settings.fills_missing, dtype, extract
-    )
-    source = read_source(scenario, supplied)
-    dataset = build_dataset(source, _own_sets(scenario, supplied, source), how, Streams(scenario.seed))
-    refuse_unfit_federation(scenario, len(dataset.sizes))
-    return dataset
+    return build_dataset(split, features, table_dtype if scenario.data.source in TABLES else np.float64, extract)
 
 
-def dataset_to_check(scenario: Scenario, supplied: Supplied) -> Dataset:
-    """Returns the dataset with zeros in place of extracted features, which take long."""
-    if scenario.model.features:
-        from ddpsa_actors.simulation.assembly.models import as_if_extracting  # It needs torch.
-
-        return dataset_for(scenario, supplied, np.float32, as_if_extracting(scenario))
-    return dataset_for(scenario, supplied, np.float32)
-
-
-def dataset_if_at_hand(scenario: Scenario, supplied: Supplied) -> Dataset | None:
-    """Returns None if the scenario's files cannot be read, unless they decide who the clients are."""
-    try:
-        return dataset_to_check(scenario, supplied)
-    except InputError as error:
-        if scenario.data.has_sites or supplied.data is not None:
-            raise
-        log(logging.WARNING, "without the data, the noise is not weighed against the signal", cause=str(error))
-        return None
+def dataset_for(scenario: Scenario, supplied: Supplied = NOTHING, table_dtype: DTypeLike = np.float64) -> Dataset:
+    """Returns the dataset of a scenario whose held-out rows are public."""
+    split = split_for(scenario, supplied)
+    return dataset_of(scenario, split, public_features(scenario, split), table_dtype)

@@ -2,30 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.learning.evaluation import Evaluator
-from ddpsa_actors.learning.extractor import FeatureStore
-from ddpsa_actors.learning.held_records import refuse_held_records
 from ddpsa_actors.learning.layout import Layout, bytes_in
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.local_training import LocalSgd
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.cohorts import sampling_could_amplify
+from ddpsa_actors.privacy.guarantee import Guarantee, Phase
 from ddpsa_actors.runtime.streams import Key, Streams, streams_of
-from ddpsa_actors.scenario.loading import with_seeded_default
-from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics
 from ddpsa_actors.simulation.assembly.checks import about_model, checked_loss
-from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 from ddpsa_actors.simulation.assembly.memory import require_memory_for
-from ddpsa_actors.simulation.assembly.privacy import placement_for, unit_for
-from ddpsa_actors.simulation.assembly.problem import problem_for
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for, placement_for, unit_for
 
 MakeLearner = Callable[[Problem, LearnerSettings], Learner]
 
@@ -40,29 +36,18 @@ class LearningParts:
     key: Key | None = field(repr=False)
     """The key of all secret draws, or None if they follow from the seed."""
     public_counts: Ints | None = None
-    """Each client's number of records as the parties are told it, where an audit has added some."""
+    """Each client's number of records as the parties are told it, where the true one is not public."""
+    phases: tuple[Phase, ...] = ()
+    """The phases that share training's budget."""
+    statistics: Any = None
+    """The `Sums` that were taken before training, if all rows are covered."""
 
+    @property
+    def record_counts(self) -> Ints:
+        return self.problem.dataset.sizes if self.public_counts is None else self.public_counts
 
-def prepare_learning(
-    scenario: Scenario,
-    supplied: Supplied,
-    make_learner: MakeLearner = Learner,
-    store: FeatureStore | None = None,
-    key: Key | None = None,
-) -> LearningParts:
-    """`key` is that of a secret run which goes on. A new one gets its own from the operating system."""
-    if key is None and scenario.privacy.randomness == SECRET:
-        key = Key.fresh()
-    custom_metrics(scenario, supplied)  # A mistake there shows before the data is read.
-    problem = problem_for(scenario, supplied, store)
-    if claims_epsilon(scenario, supplied):
-        refuse_held_records(problem, supplied.data)
-    return learning_around(problem, scenario, supplied, make_learner, key)
-
-
-def repeatable_learning(scenario: Scenario, supplied: Supplied) -> LearningParts:
-    """A probe, an audit or a check publishes nothing, so it draws from the seed unless the scenario itself says not."""
-    return prepare_learning(with_seeded_default(scenario), supplied)
+    def guarantee_for(self, scenario: Scenario, clients: int | None = None) -> Guarantee:
+        return guarantee_for(scenario, clients or len(self.record_counts), self.supplied, self.phases)
 
 
 def learning_around(

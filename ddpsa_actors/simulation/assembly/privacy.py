@@ -18,7 +18,7 @@ from ddpsa_actors.privacy.cheating import cheating_in, unverified_cheats
 from ddpsa_actors.privacy.clipping import Clipper, Group, groups_of
 from ddpsa_actors.privacy.cohorts import Cohorts, CyclicCohorts, cohort_secrecy
 from ddpsa_actors.privacy.correlation import Correlation
-from ddpsa_actors.privacy.guarantee import Guarantee, Trust
+from ddpsa_actors.privacy.guarantee import Guarantee, Phase, Trust
 from ddpsa_actors.privacy.lattice_quantisation import LatticeQuantisation, RoundingBeforeNoise, WorstCaseSum
 from ddpsa_actors.privacy.noise import LatticeNoise, Noise
 from ddpsa_actors.privacy.placements import Central, Distributed, Local, Placement, Servers
@@ -51,7 +51,10 @@ def cohorts_for(scenario: Scenario, clients: int) -> Cohorts:
     return kind(clients, scenario.federation.client_rate, scenario.federation.clients_per_round)
 
 
-def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING) -> Guarantee:
+def guarantee_for(
+    scenario: Scenario, clients: int, supplied: Supplied = NOTHING, phases: tuple[Phase, ...] = ()
+) -> Guarantee:
+    """`phases` are those outside training that share its budget."""
     mechanism, placement = mechanism_for(scenario, supplied), placement_for(scenario, clients)
     rule, unit = rule_from(scenario.clipping, supplied), unit_for(scenario, clients)
     require_fit(rule, mechanism, scenario)
@@ -84,6 +87,7 @@ def guarantee_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING
         most_draws=1 if is_coarse and placement.parts == 1 else math.inf,
         has_nonlinear_step=bool(scenario.defences.aggregate or (max_norm and placement.against == Local.against)),
         can_reject_honest_clients=bool(max_norm and mechanism and isinstance(placement, Distributed)),
+        phases=phases,
     )
     if is_custom(scenario.privacy.mechanism) and (release := guarantee.release):
         vars(release.mechanism)["_level"] = release.level
@@ -176,9 +180,12 @@ def warnings_for(scenario: Scenario, plan: Plan, dataset: Dataset) -> list[str]:
             "cancel in the model, and only costs budget. Remove privacy.bands."
         )
     if guarantee.mechanism and dataset.repeated_records:
+        harm = "Held-out rows are read without noise, so no epsilon covers these"
+        if scenario.privacy.covers_all_rows:
+            harm = "Epsilon covers each row, so whoever is in both has twice the epsilon"
         warnings.append(
-            f"{dataset.repeated_records:,} training records are also in the validation or test set. Held-out rows are "
-            "read without noise, so no epsilon covers these. Give held-out sets that have rows of their own."
+            f"{dataset.repeated_records:,} training records are also in the validation or test set. {harm}. Give "
+            "held-out sets that have rows of their own."
         )
     return warnings
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,14 +12,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import nn
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
 from ddpsa_actors.learning.data.dataset import Dataset, Records
+from ddpsa_actors.learning.data.features import Features
 from ddpsa_actors.learning.data.labels import relabelled, weights_by_class
 from ddpsa_actors.learning.data.records import BYTES_PER_PARAMETER, parts_of, require_memory
-from ddpsa_actors.learning.extractor import FeatureStore
+from ddpsa_actors.learning.data.splitting import Split
+from ddpsa_actors.learning.extractor import Extractor, FeatureStore
 from ddpsa_actors.learning.inputs import Fields, mapped, tensors_of, working_dtype
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
@@ -31,22 +35,30 @@ from ddpsa_actors.learning.tasks.task import Task
 from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.data import dataset_for
+from ddpsa_actors.simulation.assembly.data import dataset_of
 from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, extracting, extractor_for
 
 
 def problem_for(
-    scenario: Scenario, supplied: Supplied, store: FeatureStore | None = None, dataset: Dataset | None = None
+    scenario: Scenario, supplied: Supplied, split: Split, features: Features, store: FeatureStore | None = None
 ) -> Problem:
-    """`dataset` is the scenario's, if the caller has read it already."""
+    def dataset_with(dtype: DTypeLike, extractor: Extractor | None) -> Dataset:
+        extract = extracting(extractor, store, scenario.training.memory_gb) if extractor else None
+        return dataset_of(scenario, split, features, dtype, extract)
+
+    return problem_on(dataset_with, scenario, supplied)
+
+
+def problem_on(
+    dataset_with: Callable[[DTypeLike, Extractor | None], Dataset], scenario: Scenario, supplied: Supplied
+) -> Problem:
     state = torch_settings_for(scenario)
     if not (supplied.penalty is None or callable(supplied.penalty)):
         raise InputError(f"penalty must be a function of the model, not {type(supplied.penalty).__name__}.")
     with state.scoped():
         own, extractor = custom_model(scenario, supplied), extractor_for(scenario, state)
-        dtype = np.float32 if own is None or working_dtype(own) == torch.float32 else np.float64
-        dataset = dataset or dataset_for(
-            scenario, supplied, dtype, extracting(extractor, store, scenario.training.memory_gb) if extractor else None
+        dataset = dataset_with(
+            np.float32 if own is None or working_dtype(own) == torch.float32 else np.float64, extractor
         )
         model, record_shape = (own, None) if own is not None else _new_model(scenario, dataset)
         task = task_for(scenario, custom_loss(scenario, supplied))
@@ -130,7 +142,7 @@ def _require_fitting_records(problem: Problem) -> None:
             return True
         return False
 
-    if any(takes(records.clone()) for records, _ in problem.public_records()):
+    if any(takes(records.clone()) for records, _ in problem.public_records(only_warns=True)):
         return
     if isinstance(x, torch.Tensor) and takes(defaultdict(x.clone)):
         raise InputError(

@@ -1,6 +1,6 @@
 """What each query needs before its first round: the plan, the schedule, the protocol with its defences, and cheats."""
 
-from typing import Any
+import math
 
 import numpy as np
 
@@ -14,20 +14,23 @@ from ddpsa_actors.federation.schedule import Schedule
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.federation.training import Training, TrainingWithLocalSteps
 from ddpsa_actors.lazy import class_in
+from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.optimizer import GradientAt, Optimizer, Sgd
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.learning.survey.rows import bound_of
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
-from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.modes import AGGREGATES, DEFENCES, names_a_class
 from ddpsa_actors.scenario.names import server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.assembly.learning import local_sgd
+from ddpsa_actors.simulation.assembly.mechanisms import mechanism_for
 from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for, protocol_class, scheme_for
+from ddpsa_actors.simulation.assembly.statistics import MOST_ROWS
 
 PLAIN_STEP = Sgd(learning_rate=1.0, momentum=0.0)
 """It takes the released mean from the weights, and so hides nothing of a sum."""
@@ -47,38 +50,34 @@ def training_setup(
     if scenario.releases_per_round > 1:
         sgd = local_sgd(scenario, record_counts)
         query = TrainingWithLocalSteps(query.groups, optimizer, sgd, scenario.training.sample_rate, penalty)
-    return _setup(query, 1, plan, scenario, record_counts, first_weights, streams)
+    return _setup(query, range(1, scenario.training.rounds + 1), plan, scenario, record_counts, first_weights, streams)
 
 
-def setups_before_training(training: Setup, supplied: Supplied) -> list[Setup]:
-    """Returns a setup for each statistic. Their rounds count up to -1."""
-    statistics, counts, setups = supplied.statistics or (), training.record_counts, []
-    first = -sum(each.rounds for each in statistics)
-    for statistic in statistics:
-        scenario = _scenario_of(statistic, training.scenario, training.min_clients)
-        plan = plan_for(scenario, guarantee_for(scenario, len(counts), supplied), counts, statistic.groups)
-        setups.append(_setup(statistic, first, plan, scenario, counts, np.zeros(0), training.streams))
-        first += statistic.rounds
-    return setups
-
-
-def _scenario_of(statistic: Statistic, scenario: Scenario, min_clients: int) -> Scenario:
-    """A statistic has the run's protocol, mechanism, placement and faults. It takes every unit once in a round."""
-    budget = {"noise_multiplier": statistic.noise_multiplier, "epsilon_per_round": None, "epsilon_total": None}
-    changes: dict[str, dict[str, Any]] = {
-        "privacy": budget | {"bands": 1},
-        "training": {"rounds": statistic.rounds, "sample_rate": 1.0, "local_steps": 1},
-        "federation": {"client_rate": 1.0, "clients_per_round": None, "cohorts": "random", "min_clients": min_clients},
-        "defences": {"max_norm": None, "aggregate": None},
-    }
-    changed = {table: getattr(scenario, table).model_copy(update=keys) for table, keys in changes.items()}
-    clipping = tables.Clipping(method="static", bound=statistic.bound)
-    own = {"clipping": clipping, "compression": tables.Compression(), "stopping": tables.Stopping()}
-    return scenario.model_copy(update=changed | own)
+def statistic_setup(
+    query: Statistic, round: int, scenario: Scenario, clients: int, supplied: Supplied, streams: Streams
+) -> Setup:
+    """`scenario` is that of the phase. The deadline grows by the time that the slowest link needs for these values."""
+    mechanism, length, federation = mechanism_for(scenario, supplied), query.groups[0].size, scenario.federation
+    clipping = scenario.clipping.model_copy(
+        update={"bound": bound_of(query.questions, mechanism.order if mechanism else 1)}
+    )
+    speeds = [
+        scenario.network.bandwidth_mbps,
+        *(mbps for each in scenario.devices for mbps in (each.uplink_mbps, each.downlink_mbps)),
+    ]
+    transfer_ms = 0.064 * length * (scenario.servers + 1) / min(filter(None, speeds), default=math.inf)
+    federation = federation.model_copy(update={"deadline_ms": federation.deadline_ms + transfer_ms})
+    scenario = scenario.model_copy(update={"clipping": clipping, "federation": federation})
+    invited = federation.clients_per_round or clients
+    what = f'Under privacy.covers = "all-rows", a sum of {length:,} values from each of {invited:,} clients'
+    require_memory(what, 8 * length * invited * (scenario.servers + 1), scenario.training.memory_gb)
+    room = np.full(clients, MOST_ROWS // clients)
+    plan = plan_for(scenario, guarantee_for(scenario, clients, supplied), room, query.groups)
+    return _setup(query, range(round, round + 1), plan, scenario, np.zeros(clients, np.int64), np.zeros(0), streams)
 
 
 def _setup(
-    query: Query, first_round: int, plan: Plan, scenario: Scenario, counts: Ints, weights: Floats, streams: Streams
+    query: Query, rounds: range, plan: Plan, scenario: Scenario, counts: Ints, weights: Floats, streams: Streams
 ) -> Setup:
     servers, scheme = tuple(map(server_name, range(scenario.servers))), scheme_for(scenario, plan.length)
     defences = [_defence(name, scenario, plan, scheme) for name in scenario.defences.in_use]
@@ -86,7 +85,7 @@ def _setup(
     return Setup(
         query=query,
         protocol=protocol_class(scenario)(servers, scheme, defences),
-        schedule=Schedule(first_round, first_round + scenario.training.rounds - 1, cohorts_for(scenario, len(counts))),
+        schedule=Schedule(rounds[0], rounds[-1], cohorts_for(scenario, len(counts))),
         plan=plan,
         scenario=scenario,
         record_counts=counts,

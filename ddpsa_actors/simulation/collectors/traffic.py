@@ -32,7 +32,7 @@ class Traffic:
 
 
 class TrafficMeter(Collector, Remembering):
-    remembers, _sees_every_sum = ("counts", "most_values"), True
+    remembers = ("counts", "most_values")
 
     def __init__(self, messages_per_upload: int = 0) -> None:
         """`messages_per_upload` is 0 unless each client sends that many messages at once, and nothing else."""

@@ -123,6 +123,11 @@ def _from_4(old: Json) -> Json:
     return old | {"format": 5, "origin": origin, "state": snapshot}
 
 
+def _from_5(old: Json) -> Json:
+    """Up to format 5 no run took statistics. `stored_scenario` reads its scenario as covering the training rows."""
+    return old | {"format": 6}
+
+
 class _Tagged(list[Any]):
     """This value has its tags already."""
 
@@ -149,5 +154,5 @@ def _plain(value: Any) -> Any:
     return value
 
 
-_STEPS: dict[int, Callable[[Json], Json]] = {1: _from_1, 2: _from_2, 3: _from_3, 4: _from_4}
+_STEPS: dict[int, Callable[[Json], Json]] = {1: _from_1, 2: _from_2, 3: _from_3, 4: _from_4, 5: _from_5}
 """By the format that each starts from."""

@@ -27,7 +27,7 @@ def migrated_description(
 
 def earlier_fingerprint(what: str, scenario: Scenario, learning: LearningParts) -> str | None:
     """Format 1 held every table in float64, and up to format 3 a few records' losses were taken as one batch."""
-    if what == "input data":
+    if what == "input data" and not scenario.privacy.covers_all_rows:
         return dataset_for(scenario, learning.supplied).fingerprint()
     if what == "behaviour of the model or loss":
         problem, x, y = learning.problem, learning.learner.x, learning.learner.y

@@ -11,15 +11,17 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.scenario.loading import load_scenario, parse_toml
+from ddpsa_actors.scenario.modes import TRAINING_ROWS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, SCENARIO, SUMMARY
 
 
 def stored_scenario(text: str) -> Scenario:
-    """Format 3 had a key for the bound on sampled Skellam noise, which `as_begun` honours."""
+    """Up to format 5 a run covered its training rows. `as_begun` honours the key that format 3 had for Skellam."""
     settings = parse_toml(text)
-    settings.get("privacy", {}).pop("amplification", None)
+    settings["privacy"] = {"covers": TRAINING_ROWS} | settings.get("privacy", {})
+    settings["privacy"].pop("amplification", None)
     return load_scenario(settings)
 
 
@@ -42,9 +44,10 @@ def as_begun(scenario: Scenario, text: str, first_format: int, clients: int) -> 
 
 def migrated_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The runs of a sweep that have not begun get today's spelling, and the noise of those that have."""
-    if "checkpoint_format" in plan:
+    first_format = plan.get("checkpoint_format", 2 if plan.get("has_generic_amplification", True) else 3)
+    if first_format >= CHECKPOINT_FORMAT:
         return plan
-    first_format, scenarios = 2 if plan.get("has_generic_amplification", True) else 3, dict(plan["scenarios"])
+    scenarios = dict(plan["scenarios"])
     for name, text in scenarios.items():
         with suppress(ValueError, InputError):  # Damage is reported by whoever needs that scenario.
             if _has_begun_as(folder / name, text):
@@ -65,7 +68,7 @@ def _has_begun_as(run: Path, text: str) -> bool:
 
 
 def hashes_in(files: dict[str, Any], folder: Path) -> set[str]:
-    """Returns the scenarios' hashes in a folder's JSON files. Up to format 4, a scenario had another hash than now."""
+    """Returns the scenarios' hashes in a folder's JSON files. Up to format 5, a scenario had another hash than now."""
     hashes = {each["scenario_hash"] for each in files.values() if "scenario_hash" in each}
     if len(hashes) > 1 and SUMMARY in files and (folder / SCENARIO).exists():
         with suppress(InputError, ValueError, KeyError):

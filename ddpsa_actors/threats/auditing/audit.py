@@ -17,8 +17,7 @@ from ddpsa_actors.privacy.cohorts import CyclicCohorts
 from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.scenario.modes import SECRET, is_custom
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
-from ddpsa_actors.simulation.assembly.learning import repeatable_learning
-from ddpsa_actors.simulation.assembly.privacy import guarantee_for
+from ddpsa_actors.simulation.preparation import repeatable_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing import neighbours
 from ddpsa_actors.threats.auditing.doubts import Fit, fit_of, reasons_in, reasons_in_the_tails
@@ -26,6 +25,7 @@ from ddpsa_actors.threats.auditing.harness import AuditHarness
 from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
 from ddpsa_actors.threats.auditing.one_round import audit_one_round, copies_for
+from ddpsa_actors.threats.auditing.other_sums import audit_sums
 from ddpsa_actors.threats.auditing.report import AuditReport, FirstRounds
 from ddpsa_actors.threats.auditing.whole_run import COPIES_PER_TRIAL, WholeRun, affordable_trials
 
@@ -58,18 +58,24 @@ def audit(
 
         if trials != _TRIALS:
             raise InputError("An audit with canaries is one run, in which each canary is a trial. Give no trials.")
-        return audit_with_canaries(loaded, repeatable_learning(loaded, supplied), operator.index(canaries), actors)
-    simulation = Simulation(loaded.without_adversaries(), repeatable_learning(loaded, supplied), actors=actors)
+        return audit_with_canaries(
+            loaded, repeatable_learning(loaded, supplied, actors), operator.index(canaries), actors
+        )
+    simulation = Simulation(
+        honest := loaded.without_adversaries(), repeatable_learning(honest, supplied, actors), actors=actors
+    )
     subject = _Subject(simulation)
     if not 1 <= trials <= (most := MAX_CLIENT_TRIALS // (1 if whole_run else subject.clients)):
         raise InputError(f"Trials must lie between 1 and {most:,} when each takes {subject.clients} clients.")
     report = subject.over_the_run(trials) if whole_run else subject.in_one_round(trials)
+    found = (audit_sums(simulation, each, report.observer, trials) for each in simulation.sums_outside_training)
+    report = replace(report, other_sums=list(filter(None, found)))
     if not loaded.adversaries:
         return report
     # The claim is the honest parties'. With the cheats it may be larger, or gone.
-    honest, cheated = simulation.setup.plan.guarantee, guarantee_for(loaded, simulation.setup.clients, supplied)
-    under_cheats = cheated.release_against(insiders := honest.insiders_of(report.observer))
-    is_lost = under_cheats is None or under_cheats.level != getattr(honest.release_against(insiders), "level", None)
+    usual, cheated = simulation.setup.plan.guarantee, simulation.learning.guarantee_for(loaded)
+    under_cheats = cheated.release_against(insiders := usual.insiders_of(report.observer))
+    is_lost = under_cheats is None or under_cheats.level != getattr(usual.release_against(insiders), "level", None)
     return replace(
         report,
         scenario=loaded,

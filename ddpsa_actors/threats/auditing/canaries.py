@@ -97,7 +97,7 @@ class CanaryLearner(Learner):
         is_drawn = self._canaries.is_present[own]
         if rate < 1 and self.trainer is None:
             is_drawn = is_drawn & (
-                uniforms(self._streams.words("sample/canaries", [client], nonce, len(is_drawn))[0]) < rate
+                uniforms(self.streams.words("sample/canaries", [client], nonce, len(is_drawn))[0]) < rate
             )
         return own.start + np.flatnonzero(is_drawn)
 

@@ -15,6 +15,7 @@ from ddpsa_actors.federation.protocol import OwnSecrets
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.privacy.guarantee import Insiders
+from ddpsa_actors.privacy.ledger import TRAINING
 from ddpsa_actors.runtime.messages import Envelope, Message, arrays_in
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
@@ -112,6 +113,7 @@ class _Round:
     own_noise: list[Words] = field(default_factory=list)
     own_secrets: dict[tuple[str, int], object] = field(default_factory=dict)
     included: tuple[str, ...] = ()
+    released: Floats | None = None
 
 
 class Eavesdropper(Observer):
@@ -130,7 +132,7 @@ class Eavesdropper(Observer):
         self._widths = [group.size for group in setup.plan.clipper.groups]
         self._first_bounds = setup.plan.first_bounds()
         self._needs_own_mail = setup.plan.guarantee.trust.masking is not None
-        self._now = 1
+        self._now = setup.schedule.first
         self.completed = 0
         self.unread: set[str] = set()
 
@@ -146,9 +148,11 @@ class Eavesdropper(Observer):
 
     def measured(self, actor: str, event: object) -> None:
         if isinstance(event, Outcome):
-            self._rounds[self._now].included = event.included
+            self._rounds[self._now].included, self._rounds[self._now].released = event.included, event.released
             self.completed += event.abort_reason is None
-            if self._now > 1:  # The round before it has all its late mail by now, and its next model.
+            if (
+                self._now > self._setup.schedule.first
+            ):  # The round before it has all its late mail by now, and its next model.
                 following = self._rounds[self._now].model
                 self._read(self._now - 1, (following.weights, following.bounds) if following else None)
             self._now += 1
@@ -163,7 +167,7 @@ class Eavesdropper(Observer):
         """The last model is the run's result."""
         self._read(self._now - 1, (federation.parameter_server.weights, federation.parameter_server.bounds))
         self._rounds.clear()
-        self._now = 1
+        self._now = self._setup.schedule.first
 
     def _read(self, number: int, next_model: tuple[Floats, Floats | None] | None) -> None:
         round = self._rounds.pop(number)
@@ -175,7 +179,9 @@ class Eavesdropper(Observer):
         known = sum(round.own_updates.get(client, exact) for client, exact in others.items())
         single, summed = self._reader.read(round.mail, round.model.bounds if round.model else None, round.own_secrets)
         known += sum(map(self._reader.encoding.decode, round.own_noise))
-        if round.model and next_model:
+        if self._setup.query.name != TRAINING:  # Such a sum is published as it is.
+            summed |= {} if round.released is None else {"models": round.released}
+        elif round.model and next_model:
             summed["models"] = self._step_between(round.model, *next_model, round.included)
         estimates = single | {channel: total - known for channel, total in summed.items()}
         self._on_round({channel: each / drift for channel, each in estimates.items()})

@@ -61,7 +61,8 @@ class _TiledGroup(Group):
 class AuditHarness:
     def __init__(self, simulation: Simulation, neighbours: Neighbours, insiders: Insiders, copies: int) -> None:
         self.neighbours, self.copies = neighbours, copies
-        scenario, guarantee = _undisturbed(simulation, len(neighbours.record_counts)), simulation.setup.plan.guarantee
+        guarantee = simulation.setup.plan.guarantee
+        scenario = undisturbed(simulation.scenario, len(neighbours.record_counts), guarantee.min_clients)
         groups = [_TiledGroup.of(group, copies) for group in neighbours.plan.clipper.groups]
         # The noise stays that of the real scenario, which may have been calibrated to its sampling.
         guarantee = replace(guarantee, rule=rule_from(scenario.clipping, simulation.learning.supplied))
@@ -114,7 +115,7 @@ class AuditHarness:
                 streams = next(self._runs)
                 scenario = self.setup.scenario.model_copy(update={"seed": streams.seed})
                 setup = self.setup._replace(scenario=scenario, streams=streams)
-                federation = _CutShort([setup], replay, self._cast, [listener], changes=[_replaying])
+                federation = _CutShort(setup, replay, self._cast, [listener], changes=[_replaying])
                 federation.last_round = min(rounds, run_length)
                 replay.was_read = False
                 await federation.run()
@@ -132,9 +133,8 @@ class _CutShort(Federation):
         return self.round >= self.last_round
 
 
-def _undisturbed(simulation: Simulation, clients: int) -> Scenario:
+def undisturbed(real: Scenario, clients: int, min_clients: int) -> Scenario:
     """Returns the scenario with a few clients in every round, no faults, and an optimizer that hides nothing."""
-    real, min_clients = simulation.scenario, simulation.setup.min_clients
     changes: dict[str, dict[str, Any]] = {
         "federation": {
             "clients": clients,

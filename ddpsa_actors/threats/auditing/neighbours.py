@@ -25,7 +25,7 @@ from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Compression
 from ddpsa_actors.simulation.assembly.learning import learner_settings
-from ddpsa_actors.simulation.assembly.privacy import guarantee_for, plan_for
+from ddpsa_actors.simulation.assembly.privacy import plan_for
 from ddpsa_actors.simulation.assembly.setup import training_setup
 from ddpsa_actors.simulation.simulation import Simulation
 
@@ -99,7 +99,7 @@ def with_plain_sums(scenario: Scenario) -> Scenario:
 
 def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, clients: int) -> Neighbours:
     supplied, streams, counts = simulation.learning.supplied, simulation.streams, simulation.setup.record_counts
-    guarantee, layout = guarantee_for(scenario, len(counts), supplied), Layout(problem.model)
+    guarantee, layout = simulation.learning.guarantee_for(scenario), Layout(problem.model)
     plan = plan_for(scenario, guarantee, counts, layout.groups(scenario.clip_per), supplied)
     setup = training_setup(plan, scenario, counts, layout.weights(), streams)
     kind = simulation.cast.client.steps

@@ -20,7 +20,6 @@ from ddpsa_actors.scenario.names import client_name, index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.simulation.assembly.memory import require_memory_for
-from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing import guesses
 from ddpsa_actors.threats.auditing.canaries import Canaries, CanaryLearner, CanaryScorer
@@ -47,14 +46,14 @@ class CanaryFinding(Finding):
 
 
 def audit_with_canaries(scenario: Scenario, learning: LearningParts, count: int, actors: Cast | None) -> AuditReport:
-    parameters, real = learning.learner.engine.layout.size, learning.problem.dataset.sizes
+    parameters, real = learning.learner.engine.layout.size, learning.record_counts
     if not FEWEST_CANARIES <= count <= parameters:
         raise InputError(
             f"Each canary needs a parameter of its own, and an audit needs at least {FEWEST_CANARIES} canaries. "
             f"The model has {parameters:,} trainable parameters, and {count:,} canaries were asked for."
         )
-    are_clients = guarantee_for(scenario, len(real), learning.supplied).unit.is_whole_client
-    guarantee = guarantee_for(scenario, len(real) + count * are_clients, learning.supplied)
+    are_clients = learning.guarantee_for(scenario).unit.is_whole_client
+    guarantee = learning.guarantee_for(scenario, len(real) + count * are_clients)
     observer = scenario.audit.observer or guarantee.against
     insiders = guarantee.insiders_of(observer)
     cheaters = sorted(map(index_of, scenario.cheaters("client")))
@@ -193,6 +192,8 @@ def _set_aside(simulation: Simulation, further_clients: int) -> list[str]:
         aside.append(f"the worst case: a canary fills one of the {groups:,} groups' bounds, and a unit could fill all")
     if plan.clipper.rule.reads_records:
         aside.append("how the bound depends on the records")
+    if simulation.statistics:
+        aside.append("the sums outside training, which an audit without canaries tests")
     if plan.has_votes:
         aside.append("the quantile votes")
     aside.append("timing, the sizes of messages, and the last bits of floating-point noise")

@@ -20,6 +20,17 @@ class FirstRounds:
     finding: Finding
 
 
+@dataclass(frozen=True)
+class OtherSums:
+    """These are all the sums of one phase outside training."""
+
+    phase: str
+    rounds: int
+    claimed_epsilon: float | None
+    claimed_mu: float | None
+    finding: Finding
+
+
 @dataclass(frozen=True, repr=False)
 class AuditReport(Presentable):
     """This is what an audit found: lower bounds on epsilon that hold with 95% confidence, beside the claim."""
@@ -42,6 +53,8 @@ class AuditReport(Presentable):
     first_rounds: FirstRounds | None = None
     set_aside: list[str] = field(default_factory=list)
     unverified: list[str] = field(default_factory=list)
+    other_sums: list[OtherSums] = field(default_factory=list)
+    """The findings on the statistics and the evaluation, where all rows are covered."""
 
     @property
     def mu_lower_bound(self) -> float | None:
@@ -51,7 +64,8 @@ class AuditReport(Presentable):
     @property
     def violated(self) -> bool:
         """Says whether any finding refutes the claim. False does not prove it."""
-        findings = self.worst_case, self.own_data, self.first_rounds and self.first_rounds.finding
+        parts = filter(None, [self.first_rounds, *self.other_sums])
+        findings = self.worst_case, self.own_data, *(each.finding for each in parts)
         return any(each.verdict == "violated" for each in findings if each)
 
     @property
@@ -75,6 +89,7 @@ class AuditReport(Presentable):
             **asdict(self.worst_case),
             "own_data": self.own_data and asdict(self.own_data),
             "first_rounds": first and first.pop("finding") | first,
+            **{each["phase"]: each.pop("finding") | each for each in map(asdict, self.other_sums)},
             "set_aside": self.set_aside,
         }
         failures = ["The audit found less privacy than is claimed."] if self.violated else []

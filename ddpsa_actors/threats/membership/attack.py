@@ -17,6 +17,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.supplied import Supplied, SuppliedArguments
 from ddpsa_actors.presenting import Presentable
+from ddpsa_actors.privacy.accounting import most_true_positives
 from ddpsa_actors.privacy.statement import statement_of
 from ddpsa_actors.scenario.names import client_name
 from ddpsa_actors.simulation.simulation import Simulation
@@ -101,7 +102,7 @@ def attack(
     scores = {"loss": lowest_where_unknown(-losses)}
     if count:
         without_data = replace(supplied, data=None, validation_data=None, test_data=None)
-        recipe = Recipe(scenario, problem, without_data, simulation.cast, pool)
+        recipe = Recipe(scenario, problem, without_data, simulation.cast, pool, simulation.learning.phases)
         of_references = reference_losses(recipe, count, run, simulation.digest, arguments)
         target, *others = confidences(np.vstack([losses, of_references]), scenario.data.has_classes)
         is_in = np.array([pool.half_for(each, scenario.seed) for each in range(count)])
@@ -149,8 +150,7 @@ def _allowed_by_the_claim(simulation: Simulation) -> Json | None:
     epsilon, delta, is_swap = claim.epsilon, claim.delta, simulation.setup.plan.guarantee.unit.is_whole_client
     if is_swap:
         epsilon, delta = 2 * epsilon, min(1.0, delta * (1 + math.exp(min(epsilon, 50))))
-    growth = math.exp(min(epsilon, 50))
-    most = {name: min(1.0, growth * rate + delta, 1 - (1 - delta - rate) / growth) for name, rate in LOW_RATES.items()}
+    most = {name: most_true_positives(rate, epsilon, delta) for name, rate in LOW_RATES.items()}
     return {"epsilon": epsilon, "delta": delta, "guaranteed": claim.guaranteed, "swapped_client": is_swap, **most}
 
 

@@ -26,6 +26,7 @@ from ddpsa_actors.errors import DdpsaError, RunError
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.privacy.guarantee import Phase
 from ddpsa_actors.runtime.logs import LOGGER
 from ddpsa_actors.runtime.progress import with_progress
 from ddpsa_actors.runtime.streams import Streams
@@ -93,6 +94,8 @@ class Recipe:
     supplied: Supplied
     cast: Cast
     pool: Pool
+    phases: tuple[Phase, ...]
+    """They leave a reference as much of the budget as the run had for training."""
 
     def losses_of(self, reference: int) -> Floats:
         streams, pool, dataset = Streams(self.scenario.seed), self.pool, self.problem.dataset
@@ -106,7 +109,7 @@ class Recipe:
         try:
             LOGGER.setLevel(logging.ERROR)  # The run itself has given these warnings.
             learning = learning_around(replace(self.problem, dataset=dataset), scenario, self.supplied)
-            simulation = Simulation(scenario, learning, actors=self.cast)
+            simulation = Simulation(scenario, replace(learning, phases=self.phases), actors=self.cast)
             run_blocking(simulation.run)
         except DdpsaError as error:
             raise RunError(f"Reference {reference + 1} could not be trained: {error}") from error

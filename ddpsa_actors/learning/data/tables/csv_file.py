@@ -90,6 +90,17 @@ class _CsvFile:
 
     def sheet(self) -> Sheet:
         numbers, decimal = self._plain_numbers()
+        sheet = self._sheet(numbers, decimal)
+        if not (self._request.quorum and numbers and self._separator != ","):
+            return sheet
+        # A mark further down must count as it would in the first rows, or one row more could change their reading.
+        as_text = self._request.text_among(list(sheet.columns))
+        texts = (cells.texts or () for at, cells in enumerate(sheet.columns.values()) if at not in as_text)
+        marked = (text for each in texts for text in each if "," in text or "." in text)
+        has_marks = any(number_from(text, mark) is not None for text in marked for mark in ".,")
+        return self._sheet(set(), decimal) if has_marks else sheet
+
+    def _sheet(self, numbers: set[int], decimal: str) -> Sheet:
         try:
             frame = self._cells(max(map(len, [self._names, *self._preview])), numbers, decimal)
             _, blank = self._require_even_rows(self._may_be_uneven(frame))

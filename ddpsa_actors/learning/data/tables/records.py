@@ -13,10 +13,11 @@ from ddpsa_actors.learning.data.records import (
     Column,
     Owners,
     SourceRecords,
+    renumbered,
     require_memory,
     sorted_categories,
 )
-from ddpsa_actors.learning.data.spelling import Spellings, tidy
+from ddpsa_actors.learning.data.spelling import Spellings, as_written, tidy
 from ddpsa_actors.learning.data.tables.request import Request
 from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
 from ddpsa_actors.learning.data.tables.values import MISSING, ColumnReader, Values, require_few_categories
@@ -32,7 +33,9 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
         _refuse_totals(sheet)
     target, owners = table.target(), table.owners()
     names = table.feature_names()
-    x, columns, warnings = table.cells(names) if request.features is None else table.cells_like(request.features)
+    x, columns, warnings = (
+        table.cells(names, owners) if request.features is None else table.cells_like(request.features)
+    )
     is_lost = np.isnan(target.numbers) | np.isnan(owners.numbers)
     if not (settings.refuses_missing or settings.fills_missing):
         is_lost |= rows_with(np.isnan(x))
@@ -42,8 +45,8 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
         x = x[~is_lost]
         target, owners = (each._replace(numbers=each.numbers[~is_lost]) for each in (target, owners))
     if request.features is None:
-        columns = [table.with_sorted_categories(column, x[:, at]) for at, column in enumerate(columns)]
-        _require_room_for_features(x, columns, request.memory_gb)
+        columns = [table.with_categories(column, x[:, at], warnings) for at, column in enumerate(columns)]
+        _require_room_for_features(x, [each for each in columns if not each.is_hashed], request.memory_gb)
     classes, y = table.labels(target)
     warnings += [each for sheet in sheets for each in sheet.warnings]
     return SourceRecords(x, y, table.sites(owners), columns, classes, 0, int(is_lost.sum()), warnings)
@@ -60,12 +63,15 @@ class _Table:
     def __init__(self, sheets: list[Sheet], request: Request) -> None:
         self._sheets, self._settings, self._reader = sheets, request.settings, ColumnReader(sheets, request)
         self._is_training, self._rows = request.features is None, sum(len(sheet.rows) for sheet in sheets)
+        self._request = request
         listed = {"data.categories": request.settings.categories, "data.ignore": request.settings.ignore}
         names = [name for sheet in sheets for name in (*sheet.columns, *(name for name, _ in sheet.ignored))]
         for key, name in ((key, name) for key, each in listed.items() for name in each if self._is_training):
             if not Spellings(names).matches(tidy(name)):
                 raise InputError(f"{key}: {sheets[0].name} has no column {name!r}.{did_you_mean(name, names)}")
-        self._declared = {cells.name for name in self._settings.categories if (cells := sheets[0].find(name))}
+        found = {cells.name: name for name in self._settings.categories if (cells := sheets[0].find(name))}
+        self._declared, declared = set(found), self._settings.categories
+        self._levels = {column: declared[name] for column, name in found.items()} if isinstance(declared, dict) else {}
 
     def _parts(self, name: str, key: str) -> list[Cells]:
         if name in self._settings.ignore:
@@ -79,6 +85,8 @@ class _Table:
         parts, reader = self._parts(self._settings.target or "", "data.target"), self._reader
         if not self._settings.has_classes:
             return reader.numbers(parts, 'To predict labels, set data.task = "classification".')
+        if self._settings.labels:
+            self._declared.add(parts[0].name)
         if self._is_declared(parts) or not reader.holds_numerals(parts):
             return reader.texts(parts, self._is_declared(parts))
         advice = "If these are labels, list the column in data.categories."
@@ -144,7 +152,7 @@ class _Table:
             raise InputError(f"{first.name} has no column left to learn from.")
         return names
 
-    def cells(self, names: list[str]) -> tuple[Array, list[Column], list[str]]:
+    def cells(self, names: list[str], owners: Values) -> tuple[Array, list[Column], list[str]]:
         numbers, columns = [], []
         for name in names:
             parts = self._parts(name, "data.path")
@@ -156,18 +164,30 @@ class _Table:
                 if is_text
                 else self._reader.numbers(parts, _NOT_NUMERIC)
             )
+            if self._request.quorum and is_text and not self._is_declared(parts):
+                subject = f"That column {name!r} holds text"
+                advice = "List it in data.ignore, or in data.categories."
+                self._request.quorum.require(values.are_words(), owners.numbers, subject, advice)
             numbers.append(values.numbers)
             columns.append(Column(name, values.texts))
         return _side_by_side(numbers), columns, []
 
-    def with_sorted_categories(self, column: Column, cells: Array) -> Column:
-        """Renumbers the cells in place."""
+    def with_categories(self, column: Column, cells: Array, warnings: list[str]) -> Column:
+        """Gives a column of text its declared categories, its buckets or its sorted texts, and renumbers the cells."""
         if column.categories is None:
             return column
-        categories, cells[:] = Values(cells, column.categories).categories()
+        texts, cells[:] = Values(cells, column.categories).categories()
+        first = self._sheets[0].columns[column.name]
         if column.name not in self._declared:
-            require_few_categories(self._sheets[0].columns[column.name], categories, len(cells))
-        return Column(column.name, categories)
+            require_few_categories(first, texts, len(cells))
+        if levels := self._levels.get(column.name):
+            column = Column(column.name, list(dict.fromkeys(tidy(as_written(each)) for each in levels)))
+        elif self._request.hashes_text:
+            column = Column.hashed(column.name)
+        else:
+            return Column(column.name, texts)
+        cells[:] = _placed(column, first, texts, cells, "data.categories has no", warnings)
+        return column
 
     def cells_like(self, columns: list[Column]) -> tuple[Array, list[Column], list[str]]:
         for sheet in self._sheets:
@@ -180,22 +200,25 @@ class _Table:
             if column.categories is None:
                 x[:, position] = self._reader.numbers(parts, "The model reads this column as numbers.").numbers
             else:
-                x[:, position] = self._among(column.categories, parts, warnings)
+                x[:, position] = self._among(column, parts, warnings)
         return x, columns, warnings
 
-    def _among(self, categories: list[str], parts: list[Cells], warnings: list[str]) -> Floats:
-        marks_are_categories = self._is_declared(parts) or any(level.lower() in MISSING for level in categories)
-        texts, positions = self._reader.texts(parts, marks_are_categories, may_vary=True).categories()
-        found = list(map(Spellings(categories).find, texts))
-        renumbered = np.array([*(-1 if each is None else each for each in found), np.nan])
-        cells = renumbered[np.nan_to_num(positions, nan=-1).astype(np.int64)]
-        if unknown := [text for text, each in zip(texts, found, strict=True) if each is None]:
-            warnings.append(
-                f"{parts[0].file}, column {parts[0].name!r}: the training data has no category "
-                f"{str(unknown)[1:-1]:.100}. That counts as none of its categories, in "
-                f"{int((cells == -1).sum()):,} of {len(cells):,} rows."
-            )
-        return cells
+    def _among(self, column: Column, parts: list[Cells], warnings: list[str]) -> Floats:
+        has_marks = any(level.lower() in MISSING for level in column.categories or ())
+        texts, cells = self._reader.texts(parts, self._is_declared(parts) or has_marks, may_vary=True).categories()
+        lacks = "the model has no feature for the" if column.is_hashed else "the training data has no"
+        return _placed(column, parts[0], texts, cells, lacks, warnings)
+
+
+def _placed(column: Column, first: Cells, texts: list[str], cells: Floats, lacks: str, warnings: list[str]) -> Floats:
+    """Takes positions among `texts`, and returns positions among the column's categories."""
+    cells = renumbered(cells, positions := column.positions_of(texts))
+    if unknown := [text for text, each in zip(texts, positions, strict=True) if each < 0]:
+        warnings.append(
+            f"{first.file}, column {first.name!r}: {lacks} category {str(unknown)[1:-1]:.100}. That counts as none of "
+            f"its categories, in {int((cells == -1).sum()):,} of {len(cells):,} rows."
+        )
+    return cells
 
 
 def _side_by_side(columns: list[Floats]) -> Floats:
@@ -222,6 +245,6 @@ def _ends_with_sum(numbers: Array) -> bool:
 
 def _require_room_for_features(x: Array, columns: list[Column], memory_gb: float) -> None:
     widths = {column.name: len(column.categories or "1") for column in columns}
-    widest = max(widths, key=widths.__getitem__)
-    what = f"One-hot encoding column {widest!r}" if widths[widest] > 1 else "The table"
+    widest = max(widths, key=widths.__getitem__, default="")
+    what = f"One-hot encoding column {widest!r}" if widths.get(widest, 1) > 1 else "The table"
     require_memory(what, 8 * len(x) * sum(widths.values()), memory_gb)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ddpsa_actors.errors import InputError, did_you_mean
+from ddpsa_actors.learning.data.quorum import Quorum
 from ddpsa_actors.learning.data.records import Column
 from ddpsa_actors.learning.data.spelling import Spellings, number_in, spelling_aside, tidy
 from ddpsa_actors.scenario.tables import Data
@@ -32,6 +33,10 @@ class Request:
     has_target: bool = True
     told: frozenset[str] = frozenset()
     """The keys that were set for this very file, when it has rows to score."""
+    quorum: Quorum | None = None
+    """It is set if no single row may decide how the others are read."""
+    hashes_text: bool = False
+    """Whether categories that are not declared become the buckets of a hash."""
 
     def holds(self, key: str) -> bool:
         """Says whether a key on how the training data is written is known to be true of this table."""
@@ -59,7 +64,8 @@ class Request:
     def text_among(self, names: list[str]) -> set[int]:
         """Returns the columns whose cells count as they are written, even if they are numerals."""
         categories = [column.name for column in self.features or () if column.categories is not None]
-        return self._among(names, [*self.settings.categories, self.settings.client_column, *categories])
+        target = self.settings.target if self.settings.labels else None
+        return self._among(names, [*self.settings.categories, self.settings.client_column, target, *categories])
 
     def _among(self, names: list[str], wanted: Iterable[str | None]) -> set[int]:
         spellings = Spellings(names)

@@ -11,7 +11,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats, Mask
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.arrays import MISSING_ADVICE
-from ddpsa_actors.learning.data.records import sorted_categories
+from ddpsa_actors.learning.data.records import renumbered, sorted_categories
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, spelling_aside, tidy
 from ddpsa_actors.learning.data.tables.request import Request
 from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
@@ -93,6 +93,11 @@ class Values(NamedTuple):
     texts: list[str] | None = None
     """Where there are any, the numbers are positions among them."""
 
+    def are_words(self) -> Mask:
+        """Marks the cells that could not stand in a column of numbers."""
+        is_word = [text.lower() not in MISSING_NUMBER for text in self.texts or ()]
+        return renumbered(self.numbers, is_word) > 0
+
     def categories(self) -> tuple[list[str], Floats]:
         """Returns the categories that occur, in sorted order, and each cell's position among them."""
         assert self.texts is not None
@@ -109,6 +114,7 @@ class ColumnReader:
 
     def __init__(self, sheets: list[Sheet], request: Request) -> None:
         self._settings = settings = request.settings
+        self._has_quorum = request.quorum is not None
         self._advice = (
             MISSING_ADVICE if request.has_target else "The model was trained without missing values. Fill it in."
         )
@@ -121,7 +127,8 @@ class ColumnReader:
         """Says whether the column holds numbers, or quantities that should be. One with only missing values does."""
         if any(part.texts is None and not part.is_empty().all() for part in parts):
             return True
-        texts = {text for part in parts for text in part.texts or () if not self._is_missing(text, MISSING)}
+        marks = MISSING_NUMBER if self._has_quorum else MISSING  # Or one number would turn a column of "none".
+        texts = {text for part in parts for text in part.texts or () if not self._is_missing(text, marks)}
         doubtful = list(filter(is_number_like, texts))
         if not texts or any(number_from(text, mark) is not None for text in doubtful for mark in ".,"):
             return True
@@ -190,7 +197,7 @@ class ColumnReader:
         """A declared category is taken as it is written; any other must be unambiguous."""
         marks = frozenset[str]() if is_declared and self._settings.refuses_missing else MISSING
         written = [part.as_text() for part in parts]
-        usual = _usual_numerals([texts for _, texts in written])
+        usual = (_whole_numerals if self._has_quorum else _usual_numerals)([texts for _, texts in written])
         known: dict[str, int] = {}
         spellings: dict[str, str] = {}
         found = []
@@ -226,7 +233,7 @@ def require_few_categories(cells: Cells, categories: list[str], rows: int) -> No
     if len(categories) > max(_FEW_CATEGORIES, rows // 2):
         raise InputError(
             f"{cells.file}, column {cells.name!r}: {len(categories)} different values in {rows} rows look like names "
-            "or free text, and categories are treated as public. To go on, list it in data.categories or data.ignore."
+            "or free text, from which a model learns nothing. To go on, list it in data.categories or data.ignore."
         )
 
 
@@ -242,7 +249,29 @@ def _notation(sheet: Sheet, request: Request) -> Notation:
         return Notation(".", is_certain=False)
     if mark == "," != usual and not sheet.may_have_decimal_commas:  # Between commas, "1,2" may be a list.
         mark = None
+    if request.quorum and mark not in (None, usual) and any(_reads_two_ways(text, usual) for text in texts):
+        shows_mark = [
+            np.array([evident_mark([text]) == mark for text in cells.texts])[cells.content]
+            for at, cells in enumerate(columns)
+            if cells.texts and at not in as_text
+        ]
+        subject, advice = (
+            f"{sheet.name}: that {mark!r} is the decimal mark",
+            f'Set data.decimal = "{mark}", or mend them.',
+        )
+        request.quorum.require(np.any(shows_mark, axis=0), None, subject, advice)
     return Notation(mark or usual, is_certain=mark is not None or (usual == "," and request.has_target))
+
+
+def _reads_two_ways(text: str, usual: str) -> bool:
+    """Says whether it is one number in a file that shows no mark, and another under the mark that is not usual."""
+    numbers = {number_from(text, mark) for mark in ".,"} if "." in text or usual == "," else set()
+    return len(numbers - {None}) == 2
+
+
+def _whole_numerals(files: list[list[str]]) -> dict[str, str]:
+    """9.0 is 9, whatever the other cells hold."""
+    return {text: text.partition(".")[0] for texts in files for text in texts if re.fullmatch(r"-?\d+\.0+", text)}
 
 
 def _usual_numerals(files: list[list[str]]) -> dict[str, str]:

@@ -1,0 +1,109 @@
+"""Splits a source into training, validation and test rows, and gives each training row to a client."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.data.overlap import names_of_rows
+from ddpsa_actors.learning.data.partition import Partition
+from ddpsa_actors.learning.data.records import SourceRecords
+from ddpsa_actors.runtime.streams import Streams, uniforms
+
+_PARTS = "training", "validation", "test"
+
+
+class Part(NamedTuple):
+    of: SourceRecords
+    rows: Ints
+
+
+@dataclass(frozen=True)
+class Split:
+    source: SourceRecords
+    own: dict[str, SourceRecords]
+    """The validation and test sets that are not cut from the source."""
+    train: Ints
+    """Sorted by client."""
+    sizes: Ints
+    owners: list[str]
+    validation: Part
+    test: Part
+    test_clients: Ints | None
+    """The client that holds each test row for the private sums, or -1. It is None if held-out rows are public."""
+
+    @property
+    def sources(self) -> list[SourceRecords]:
+        return [self.source, *self.own.values()]
+
+
+def by_permutation(
+    source: SourceRecords, own: dict[str, SourceRecords], shares: list[float], partition: Partition, streams: Streams
+) -> Split:
+    """The parts have exactly their shares, so one row more may move others."""
+    count, shares = len(source.x) - source.own_test_rows, _without(own, shares)
+    part_of, cuts = np.full(len(source.x), 2, np.int8), [round(count * shares[0]), round(count * sum(shares[:2]))]
+    for part, rows in enumerate(np.split(streams.generator("split").permutation(count), cuts)):
+        part_of[rows] = part
+        if shares[part] and not len(rows):
+            raise InputError(
+                f"data.split: {count} records leave none for the {_PARTS[part]} split. [1, 0, 0] is allowed."
+            )
+    train, *held_out = (np.flatnonzero(part_of == part) for part in range(3))
+    owners, clients = partition.clients_for(source, len(train))
+    client_of = partition.assign(source, train, streams.generator("partition"))
+    return Split(source, own, *_by_client(train, client_of, clients), owners, *_held_out(source, own, held_out), None)
+
+
+def by_keyed_hash(
+    source: SourceRecords,
+    own: dict[str, SourceRecords],
+    shares: list[float],
+    partition: Partition,
+    streams: Streams,
+    is_by_client: bool,
+) -> Split:
+    """Each row draws its own lots, so one row more moves no other."""
+    lots = _lots_of(source, partition, streams)
+    part_of = np.searchsorted(np.cumsum(_without(own, shares)[:2]) / sum(shares), lots[:, 0])
+    part_of[len(part_of) - source.own_test_rows :] = 2
+    train, *held_out = (np.flatnonzero(part_of == part) for part in range(3))
+    if not len(train):
+        raise InputError(f"data.split: {len(part_of)} records leave none for the training split. [1, 0, 0] is allowed.")
+    owners, clients = partition.clients_for(source, len(train))
+    client_of = partition.by_lot(source, train, lots[train, 1], streams)
+    validation, test = _held_out(source, own, held_out)
+    test_lots = (lots if test.of is source else _lots_of(test.of, partition, streams))[test.rows, 1]
+    test_clients = partition.by_lot(*test, test_lots, streams)
+    if not is_by_client:  # A row whose site is unknown is a unit by itself, and any client may hold it.
+        test_clients = np.where(test_clients < 0, (test_lots * clients).astype(np.int64), test_clients)
+    return Split(source, own, *_by_client(train, client_of, clients), owners, validation, test, test_clients)
+
+
+def _lots_of(source: SourceRecords, partition: Partition, streams: Streams) -> Floats:
+    """Returns two uniform numbers for each row, from its content and its number among equal rows."""
+    sites = source.owners.of_records if partition.has_sites and source.owners else None
+    names = names_of_rows(source, sites, len(source.x) - source.own_test_rows)
+    return uniforms(streams.keyed_hash("split", names)).reshape(-1, 2)
+
+
+def _without(own: Collection[str], shares: list[float]) -> list[float]:
+    """The share of a set that the user brings goes to training."""
+    moved = [share * (name in own) for name, share in zip(_PARTS, shares, strict=True)]
+    return [shares[0] + moved[1] + moved[2], shares[1] - moved[1], shares[2] - moved[2]]
+
+
+def _by_client(train: Ints, client_of: Ints, clients: int) -> tuple[Ints, Ints]:
+    narrow = client_of.astype(np.min_scalar_type(clients))  # Small types sort by radix.
+    return train[np.argsort(narrow, kind="stable")], np.bincount(client_of, minlength=clients)
+
+
+def _held_out(source: SourceRecords, own: dict[str, SourceRecords], cut: list[Ints]) -> tuple[Part, Part]:
+    validation, test = (
+        Part(own[name], np.arange(len(own[name].x))) if name in own else Part(source, rows)
+        for name, rows in zip(_PARTS[1:], cut, strict=True)
+    )
+    return validation, test

@@ -1,0 +1,33 @@
+"""What the evaluation of a release asks about the trained model's answers on the test rows."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.learning.evaluation import Evaluator
+from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.learning.survey.metrics import Measured, RightAnswers, Scores
+from ddpsa_actors.learning.survey.rows import Rows
+from ddpsa_actors.learning.survey.survey import Variable
+from ddpsa_actors.learning.tasks.classification import Classification
+
+
+def answers_to_survey(
+    evaluator: Evaluator, problem: Problem, weights: Floats, is_by_client: bool
+) -> tuple[list[Variable], Rows]:
+    """The variables follow from what the model says of a blank record, so that no test row chooses them."""
+    dataset, owners = problem.dataset, problem.dataset.test_clients
+    assert owners is not None
+    of_blanks = list[Floats]()
+    for x, y in problem.public_records():
+        with suppress(Exception):  # The model or the loss may take only some blank records.
+            of_blanks += list(evaluator.answers_by_record(weights, x, y))
+    has_two_classes = any(np.isfinite(each[1]) for each in of_blanks)
+    order = np.argsort(owners, kind="stable")[(owners < 0).sum() :]
+    values = evaluator.answers_by_record(weights, *problem.tensors(dataset.test))[order]
+    asked: list[tuple[Variable, Floats]] = [(Measured(), values[:, :1]), (Measured(), values[:, 1:2])]
+    if isinstance(problem.task, Classification):
+        asked = [(Scores(), values[:, 1:]) if has_two_classes else (RightAnswers(), values[:, :1])]
+    rows = Rows([each for _, each in asked], np.bincount(owners[order], minlength=len(dataset.sizes)), is_by_client)
+    return [each for each, _ in asked], rows

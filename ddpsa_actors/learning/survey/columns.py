@@ -1,0 +1,192 @@
+"""What is asked about a column, and what its noisy answers say: its range, mean and spread, or its categories.
+
+A numeric column is first placed among the powers of two. If that leaves its values in a narrow range, finer bins narrow
+it further. The remaining sums take its moments within the range.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.learning.survey.questions import EXPONENTS, Categories, EvenBins, Magnitudes, Moments, Question
+from ddpsa_actors.learning.survey.survey import MARGIN, Answer, Json, Noise, Variable, pooled
+
+_AMONG_BUCKETS = 3.8
+"""A bucket is kept if its count is so many standard deviations of noise."""
+_NOISE_THAT_ALLOWS_FINER_BINS = 1 / 12
+_MOST_BINS, _MOST_POWERS = 4096, 16
+_NEGLIGIBLE = 1e-4
+"""A share this small decides no range, even without noise."""
+_UNUSUAL = (np.abs(EXPONENTS - 2) / 5).clip(max=4)
+"""This is how much less likely each magnitude is taken to be beforehand, as a logarithm."""
+
+
+class Spread(NamedTuple):
+    low: float
+    high: float
+    mean: float
+    variance: float
+
+
+@dataclass(frozen=True)
+class Numeric(Variable):
+    bounds: tuple[float, float] | None = None
+
+    def question(self, answers: Sequence[Answer], is_last: bool) -> Question:
+        if answers and is_last and isinstance(answers[-1].question, Moments):
+            return answers[-1].question
+        if (spread := self._from_histograms(answers)) is None:
+            return Magnitudes()
+        if answers and not is_last and _calls_for_finer_bins(answers[-1], spread):
+            count = int(min(_MOST_BINS, answers[-1].noise.deviation ** -2 / 3))
+            return EvenBins(spread.low, spread.high, count)
+        is_repeated = answers and isinstance(answers[-1].question, Moments)
+        return answers[-1].question if is_repeated else Moments(spread.low, spread.high)
+
+    def finding(self, answers: Sequence[Answer]) -> Json:
+        """Its mean and its standard deviation are those of the values limited to its range."""
+        missing = _missing_in(answers)
+        if (spread := self._from_histograms(answers)) is None:
+            placed = sum(found.shares[-2:].sum() for found in [pooled(answers, Magnitudes())] if found)
+            return missing | {"range": None, "is_empty": bool(placed > 0.8 and missing["missing_margin"] < 0.2)}
+        margin = None
+        if answers and isinstance(answers[-1].question, Moments) and (last := pooled(answers, answers[-1].question)):
+            present = 1 - missing["missing"] * (missing["missing"] > missing["missing_margin"])
+            spread, margin = _with_moments(spread, last, max(present, 0.01))
+        moments = {"mean": spread.mean, "mean_margin": margin, "deviation": math.sqrt(spread.variance)}
+        return missing | {"range": [spread.low, spread.high]} | moments
+
+    def _from_histograms(self, answers: Sequence[Answer]) -> Spread | None:
+        if self.bounds:
+            low, high = self.bounds
+            spread: Spread | None = Spread(low, high, (low + high) / 2, (high - low) / 4 * ((high - low) / 4))
+        else:
+            spread = _among_powers(found) if (found := pooled(answers, Magnitudes())) else None
+        for answer in (each for each in answers if isinstance(each.question, EvenBins)):
+            spread = _among_even_bins(answer)
+        return spread
+
+
+def _missing_in(answers: Sequence[Answer]) -> Json:
+    gaps = pooled([each._replace(question=Categories(0), shares=each.shares[-1:]) for each in answers], Categories(0))
+    if gaps is None:
+        return {"missing": 0.0, "missing_margin": 1.0}
+    return {"missing": float(gaps.shares[0].clip(0, 1)), "missing_margin": MARGIN * gaps.noise.deviation}
+
+
+def _calls_for_finer_bins(last: Answer, spread: Spread) -> bool:
+    if last.noise.deviation > _NOISE_THAT_ALLOWS_FINER_BINS or isinstance(last.question, EvenBins):
+        return False
+    if isinstance(last.question, Moments):  # The bounds may be far wider than the values.
+        return bool(1 - last.shares[2] - last.shares[1] - last.shares[0] ** 2 < 0.03)
+    return spread.high - spread.low < 3.1 * min(abs(spread.low), abs(spread.high))
+
+
+class _Runs(NamedTuple):
+    """These are the runs of neighbouring bins that the values could lie in, with the log-likelihood of each."""
+
+    first: Ints
+    last: Ints
+    evidence: Floats
+
+    @classmethod
+    def among(cls, shares: Floats, widths: Ints, mass: float, noise: Noise) -> "_Runs":
+        """`shares` is [signs, bins]. A run must hold all the `mass`, so an empty bin with large noise explains little.
+
+        The mass is taken to be spread over the run evenly, give or take as much again in each bin.
+        """
+        variance = max(noise.deviation * (1 + noise.tail / 2), _NEGLIGIBLE) ** 2
+        sums, squares = (np.cumsum(np.append(0, each.sum(axis=0))) for each in (shares, shares**2))
+        first, width = np.nonzero(np.arange(len(sums))[:, None] + widths < len(sums))
+        width = widths[width]
+        bins, total = width * len(shares), sums[first + width] - sums[first]
+        unevenness = (mass / bins) ** 2 / variance
+        scatter = (squares[first + width] - squares[first] - total**2 / bins) / variance
+        of_total = (total**2 / bins - (total - mass) ** 2 / (bins + 3)) / variance
+        of_scatter = scatter * unevenness / (1 + unevenness) - (bins - 1) * np.log1p(unevenness)
+        return cls(first, first + width - 1, (of_total + of_scatter) / 2 - np.log(width))
+
+    @property
+    def chances(self) -> Floats:
+        relative = np.exp(self.evidence - self.evidence.max())
+        return relative / relative.sum()
+
+    def quantile(self, edges: Ints, share: float) -> int:
+        return int(np.searchsorted(np.cumsum(np.bincount(edges, self.chances)), share))
+
+
+def _among_powers(answer: Answer) -> Spread | None:
+    """Returns None unless the counts tell the largest magnitude to within a few powers of two."""
+    by_sign, (zeros, missing), noise = answer.shares[:-2].reshape(2, -1), answer.shares[-2:], answer.noise
+    mass = max(1 - max(zeros, 0) - max(missing, 0), noise.deviation, _NEGLIGIBLE)
+    signs, of_signs = [[0], [1], [0, 1]], []
+    for own, rarity in zip(signs, (0, 3, 1), strict=True):
+        runs = _Runs.among(by_sign[own], np.arange(1, _MOST_POWERS + 1), mass, noise)
+        of_signs.append(runs._replace(evidence=runs.evidence - _UNUSUAL[runs.last] - rarity))
+    own, runs = max(zip(signs, of_signs, strict=True), key=lambda each: np.logaddexp.reduce(each[1].evidence))
+    first, last = runs.quantile(runs.first, 0.5), runs.quantile(runs.last, 0.5)
+    shares = by_sign[own, first : last + 1].clip(min=1e-300).ravel()
+    if runs.chances[np.abs(runs.last - last) <= 2].sum() < 0.9 or shares.sum() < noise.beyond(2):
+        return None
+    values = (np.array([[1], [-1]])[own] * 2.0 ** EXPONENTS[first : last + 1]).ravel()
+    if zeros > min(noise.beyond(3.5), max(noise.beyond(1.5), 0.1)):
+        values, shares = np.append(values, 0), np.append(shares, zeros)
+    edges = np.outer(values, [math.sqrt(0.5), math.sqrt(2)])
+    return _spread_of(values, np.abs(values) * math.sqrt(0.5), shares, edges.min(), edges.max())
+
+
+def _among_even_bins(answer: Answer) -> Spread:
+    question, shares = answer.question, answer.shares[:-1]
+    assert isinstance(question, EvenBins)
+    widths = np.unique(np.geomspace(1, question.count, 40).round().astype(int))
+    runs = _Runs.among(shares[None], widths, max(1 - answer.shares[-1], _NEGLIGIBLE), answer.noise)
+    first, last = runs.quantile(runs.first, 0.2), runs.quantile(runs.last, 0.8)
+    step = (question.high - question.low) / question.count
+    values = question.low + step * (np.arange(first, last + 1) + 0.5)
+    room = step / 2 + step * len(values) / 4  # The tails are below the noise.
+    low, high = max(question.low, values[0] - room), min(question.high, values[-1] + room)
+    return _spread_of(values, np.array(step), shares[first : last + 1].clip(min=1e-300), low, high)
+
+
+def _spread_of(values: Floats, widths: Floats, shares: Floats, low: float, high: float) -> Spread:
+    mean = np.average(values, weights=shares)
+    variance = np.average((values - mean) ** 2 + widths**2 / 12, weights=shares)
+    return Spread(float(low), float(high), float(mean), float(variance))
+
+
+def _with_moments(before: Spread, answer: Answer, present: float) -> tuple[Spread, float]:
+    """Returns the spread and the margin of its mean. The variance leans on the histograms as far as noise hides it."""
+    question, error = answer.question, answer.noise.deviation / present
+    assert isinstance(question, Moments)
+    half = (question.high - question.low) / 2
+    place = float(np.clip(answer.shares[0] / present, -1, 1))
+    measured, expected = max(0.0, 1 - answer.shares[1] / present - place**2), min(1.0, before.variance / half / half)
+    doubt = error**2 * (2 + 4 * place**2)
+    trust = 1 / (1 + doubt / max((expected / 2) ** 2, 1e-300))
+    variance = max(trust * measured + (1 - trust) * expected, min(math.sqrt(doubt), expected) / 2)
+    spread = Spread(question.low, question.high, question.low + half * (1 + place), float(variance * half * half))
+    return spread, MARGIN * half * error * math.sqrt(1 + place**2)
+
+
+@dataclass(frozen=True)
+class Categorical(Variable):
+    count: int
+    are_buckets: bool = False
+    """Whether the categories are the buckets of a hash, of which only those that stand above the noise are kept."""
+
+    def question(self, answers: Sequence[Answer], is_last: bool) -> Question:
+        return Categories(self.count)
+
+    def finding(self, answers: Sequence[Answer]) -> Json:
+        question = Categories(self.count)
+        _, shares, noise = pooled(answers, question) or Answer(question, np.zeros(question.length), Noise(1.0))
+        kept, shares = np.arange(self.count), shares[: self.count]
+        if self.are_buckets:  # The column keeps one feature at least, so that a model always has an input.
+            kept = np.flatnonzero((shares > noise.beyond(_AMONG_BUCKETS)) | (kept == shares.argmax()))
+        found = {"kept": kept.tolist(), "shares": shares[kept].clip(0, 1).tolist(), "margin": MARGIN * noise.deviation}
+        is_lost = self.are_buckets and shares.max() <= noise.beyond(_AMONG_BUCKETS)
+        return _missing_in(answers) | found | {"is_lost": bool(is_lost)}

@@ -1,0 +1,126 @@
+"""The card of a release tells someone who never saw the run what the model is, and what it can give away."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ddpsa_actors.errors import visible
+from ddpsa_actors.learning.survey.metrics import regression
+from ddpsa_actors.privacy.accounting import most_true_positives
+from ddpsa_actors.privacy.statement import rounded_up
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.surveying import Sums
+
+Json = dict[str, Any]
+_FALSE_POSITIVES = 0.01
+_MOST_CATEGORIES_SHOWN = 12
+_MODELS = {"linear": "a linear model", "mlp": "a neural network", "cnn": "a convolutional network"}
+_METRICS = {"auc": "AUC", "accuracy": "Accuracy", "mae": "Mean absolute error", "r2": "R²"}
+_RANGES = {"auc": (0, 1), "accuracy": (0, 1), "mae": (0, math.inf), "r2": (-math.inf, 1)}
+
+
+def card_of(scenario: Scenario, features: Json, privacy: Json, statistics: Sums, evaluation: Sums) -> str:
+    import jinja2  # Only a run that is published needs it.
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        trim_blocks=True,
+        finalize=lambda value: visible(value) if type(value) is str else value,
+    )
+    most = most_true_positives(_FALSE_POSITIVES, privacy["epsilon"], privacy["delta"])
+    metrics = _metrics_in(evaluation.findings, scenario.data.has_classes)
+    return templates.get_template("card.html").render(
+        data=scenario.data,
+        features=features,
+        model="the author's own model" if "model" in features["needs"] else _MODELS[scenario.model.kind],
+        sites=statistics.clients,
+        is_by_client=privacy["unit"] == "client",
+        epsilon=rounded_up(privacy["epsilon"]),
+        delta=f"{privacy['delta']:g}",
+        most_found=f"{math.ceil(most * 1000) / 10:g}%",
+        trust=_trust(scenario, privacy),
+        spent=", ".join(f"{share:.0%} for {phase}" for phase, share in privacy["spent"].items()),
+        trained_on=_count_in(statistics.findings),
+        tested_on=_count_in(evaluation.findings),
+        cohort=list(_cohort(scenario, features, statistics.findings)),
+        metrics=[(_METRICS[name], _metric(name, metrics[name])) for name in _METRICS if name in metrics],
+        largest_error=metrics.get("largest_error") and f"{metrics['largest_error']:.3g}",
+        no_metrics=evaluation.failure,
+    )
+
+
+def _trust(scenario: Scenario, privacy: Json) -> str:
+    clients, servers = scenario.privacy.colluding_clients, scenario.servers
+    few_clients = f"at most {clients:,} of the sites gave away its own noise"
+    if privacy["noise"] == "central":
+        return "The coordinator, which saw each sum before it added the noise."
+    if privacy["noise"] == "servers":
+        return f"That at most {scenario.colluding_servers} of the {servers} servers, which added the noise, colluded."
+    if privacy["noise"] == "distributed" and servers:
+        return f"That fewer than {scenario.servers_needed} of the {servers} servers colluded, and that {few_clients}."
+    if privacy["noise"] == "distributed":
+        return f"That the coordinator followed the protocol, and that {few_clients}."
+    return "Nobody but the site that holds a row, which added all the noise itself."
+
+
+def _with_margin(value: float, margin: float) -> str:
+    """Both end at the margin's second digit."""
+    places = 1 - math.floor(math.log10(margin)) if 0 < margin < math.inf else 3
+    return " ± ".join(f"{round(each, places) + 0.0:,.{min(max(places, 0), 15)}f}" for each in (value, margin))
+
+
+def _percent(share: float, margin: float) -> str:
+    return f"{100 * share:.0f}% ± {math.ceil(100 * margin)}" if margin < 0.5 else "unknown"
+
+
+def _count_in(findings: Json) -> str | None:
+    return findings.get("count") and _with_margin(max(0, findings["count"]), findings["margin"])
+
+
+def _cohort(scenario: Scenario, features: Json, findings: Json) -> Iterator[tuple[str, str, str]]:
+    """Yields each column's name, what is known of it, and how often it is missing."""
+    target = {"name": scenario.data.target, "levels": features["classes"]}
+    for column, found in zip(
+        [*features["columns"], target] if features["columns"] else [], findings["variables"], strict=False
+    ):
+        may_lack = scenario.data.fills_missing and column is not target
+        missing = _percent(found["missing"], found["missing_margin"]) if may_lack else ""
+        yield column["name"], _categories(column, found) if "shares" in found else _numbers(found), missing
+
+
+def _numbers(found: Json) -> str:
+    if not found["range"] or found["mean_margin"] is None:
+        return "unknown"
+    low, high = (float(f"{each:.{2 + _digits_shared(*found['range'])}g}") for each in found["range"])
+    mean = _with_margin(found["mean"], found["mean_margin"])
+    return f"mean {mean}, of values limited to between {low:,.12g} and {high:,.12g}"
+
+
+def _digits_shared(low: float, high: float) -> int:
+    return max(0, math.ceil(math.log10(max(abs(low), abs(high)) / (high - low))))
+
+
+def _categories(column: Json, found: Json) -> str:
+    if found["is_lost"] or found["margin"] >= 0.5:
+        return "unknown"
+    shares = sorted(zip(found["shares"], column["levels"], strict=True), key=lambda each: -each[0])
+    names = ["" if "hashed" in column else f"{level}: " for _, level in shares]
+    listed = ", ".join(
+        f"{name}{share:.0%}" for name, (share, _) in zip(names[:_MOST_CATEGORIES_SHOWN], shares, strict=False)
+    )
+    listed += f" and {len(shares) - _MOST_CATEGORIES_SHOWN:,} more" * (len(shares) > _MOST_CATEGORIES_SHOWN)
+    return f"{'unnamed categories of ' * ('hashed' in column)}{listed} (each ± {math.ceil(100 * found['margin'])})"
+
+
+def _metrics_in(findings: Json, has_classes: bool) -> Json:
+    """Too few test rows leave every metric unknown."""
+    metrics = findings["variables"][0] if has_classes else regression(*findings["variables"])
+    return metrics if (findings["count"] or 0) > 2 * (findings["margin"] or 0) else dict.fromkeys(metrics)
+
+
+def _metric(name: str, found: Json | None) -> str:
+    low, high = _RANGES[name]
+    if found is None or (name != "mae" and found["margin"] >= 0.5 * max(1, -found["value"])):
+        return "unknown: the noise hides it"
+    return _with_margin(min(max(found["value"], low), high), found["margin"])

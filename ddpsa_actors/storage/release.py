@@ -1,0 +1,73 @@
+"""A release is what may be published of a run. Nothing that goes into it has read a row, except through noise."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import safetensors.numpy
+import safetensors.torch
+from torch import Tensor
+
+from ddpsa_actors.learning.data.labels import indices
+from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.privacy.statement import PrivacyStatement
+from ddpsa_actors.scenario.loading import DATA_PATH_KEYS
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.surveying import Sums
+from ddpsa_actors.storage.card import card_of
+from ddpsa_actors.storage.files import json_bytes
+from ddpsa_actors.storage.formats import CARD, FEATURES_FILE, FORMAT, MODEL, RELEASE, SUMS
+
+CODE_KEYS = {"model": "factory", "loss": "loss", "extractor": "features"}
+"""The user's code that a model may need, each with its key in [model]. A release holds no code, and names no file."""
+
+
+def code_in(scenario: Scenario, supplied: Supplied) -> list[str]:
+    """Returns those of `CODE_KEYS` that a run has."""
+    return [name for name, key in CODE_KEYS.items() if getattr(scenario.model, key) or name in supplied.names()]
+
+
+@dataclass(frozen=True)
+class Release:
+    scenario: Scenario
+    needs: Sequence[str]
+    description: Mapping[str, Any]
+    """How records become features: the public schema, and what the statistics found."""
+    weights: dict[str, Tensor]
+    privacy: PrivacyStatement
+    statistics: Sums
+    evaluation: Sums
+
+    def files(self) -> dict[str, bytes]:
+        """Returns each file by its path in the run folder."""
+        features = self._features()
+        card = card_of(self.scenario, features, asdict(self.privacy), self.statistics, self.evaluation)
+        files = {
+            MODEL: safetensors.torch.save(self.weights),
+            FEATURES_FILE: json_bytes(features),
+            SUMS: self._sums(),
+            CARD: card.encode(errors="replace"),
+        }
+        return {f"{RELEASE}/{name}": content for name, content in files.items()}
+
+    def _features(self) -> dict[str, Any]:
+        scenario, classes = self.scenario, self.description["classes"]
+        settings = {
+            "seed": scenario.seed,
+            "data": scenario.data.model_dump(
+                exclude={key.removeprefix("data.") for key in DATA_PATH_KEYS}, exclude_none=True
+            ),
+            "model": scenario.model.model_dump(exclude=set(CODE_KEYS.values())),
+        }
+        description = {key: value for key, value in self.description.items() if key != "clients"}
+        if "model" in self.needs and classes == indices(len(classes)) and not description["columns"]:
+            description["classes"] = []  # The model has its own number of outputs, and one row may set this one.
+        return {"format": FORMAT, **description, "needs": list(self.needs), "settings": settings}
+
+    def _sums(self) -> bytes:
+        phases = self.statistics, self.evaluation
+        arrays = {f"{each.phase.name}/{round}": noisy for each in phases for round, noisy in each.noisy.items()}
+        keys = "phase", "round", "status", "clients", "noise"
+        records = [{key: record[key] for key in keys} for each in phases for record in each.records]
+        return safetensors.numpy.save(arrays, {"sums": json.dumps(records)})
