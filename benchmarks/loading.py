@@ -3,15 +3,19 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import torch
 
 from benchmarks.contender import Work
-from ddpsa_actors import load_scenario
+from ddpsa_actors import Scenario, load_scenario
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.simulation.assembly.data import dataset_for
+from ddpsa_actors.runtime.threads import run_blocking
+from ddpsa_actors.simulation.assembly.data import dataset_for, read_source
+from ddpsa_actors.simulation.preparation import Preparation
 
 
 def written(path: str, rows: int) -> Work:
@@ -23,8 +27,37 @@ def written(path: str, rows: int) -> Work:
 
 def by_ours(path: str) -> Work:
     """Read, checked, split, scaled, one-hot encoded and dealt to clients."""
-    scenario = load_scenario("breast-cancer", {"data.path": path, "data.target": "y"})
+    scenario = load_scenario(
+        "breast-cancer", {"data.path": path, "data.target": "y", "privacy.covers": "training-rows"}
+    )
     return _once(lambda: dataset_for(scenario, table_dtype=np.float32))
+
+
+def _covering_all_rows(path: str) -> Scenario:
+    keys = {
+        "clipping.method": "static",
+        "privacy.mechanism": "gaussian",
+        "privacy.epsilon_total": 1,
+        "privacy.delta": 1e-5,
+    }
+    return load_scenario("breast-cancer", keys | {"data.path": path, "data.target": "y"})
+
+
+def by_reading(path: str) -> Work:
+    """Read and checked."""
+    return _once(partial(read_source, _covering_all_rows(path)))
+
+
+def by_statistics(path: str) -> Work:
+    """All that follows the reading: the split by keyed hash, and three private sums through three servers."""
+    scenario = _covering_all_rows(path)
+    source = read_source(scenario)
+
+    def surveyed() -> None:
+        with mock.patch("ddpsa_actors.simulation.assembly.data.read_source", return_value=source):
+            run_blocking(Preparation(scenario, Supplied()).take_statistics)
+
+    return _once(surveyed)
 
 
 def by_pandas(path: str) -> Work:

@@ -13,10 +13,17 @@ def million_rows(turns: int) -> None:
         path = f"{folder}/rows.csv"
         race({"table": Job("loading.written", (path, _ROWS))}, 1)  # Elsewhere, since a child inherits our peak memory.
         results = race({name: Job(f"loading.by_{name}", (path,)) for name in ("ours", "pandas")}, turns)
+        private = race(
+            {name: Job(f"loading.by_{name}", (path,)) for name in ("statistics", "reading", "pandas")}, turns
+        )
     report.compare(f"Loading {_ROWS:,} rows of ten numbers and two words", results, {})
     ours, pandas = results.values()
     report.figure("ours over pandas.read_csv", ours.time_over(pandas), "x", 3)
     report.figure("peak memory above the libraries", ours.added_bytes / pandas.added_bytes, "x", 3)
+    report.compare("The split and the private statistics of those rows", private, {})
+    statistics, reading, pandas = private.values()
+    report.figure("statistics over reading and checking the file", statistics.time_over(reading), "x", 2)
+    report.figure("statistics over pandas.read_csv", statistics.time_over(pandas), "x", 2)
 
 
 def images(turns: int) -> None:

@@ -187,3 +187,35 @@ def own_files(folder="in", dropout=0.5):
 
 def cheat(actors, does, **keys):
     return {"adversaries": [{"actors": [actors] if isinstance(actors, str) else actors, "does": does, **keys}]}
+
+
+STUDY = {
+    "data": {"source": "csv", "path": "sites/*.csv", "partition": "file", "target": "outcome", "task": "classification"}
+    | {"missing": "fill", "scale": "standard"},
+    "training": {"rounds": 10, "learning_rate": 0.1},
+    "clipping": {"method": "static"},
+    "privacy": {"mechanism": "gaussian", "noise": "distributed", "epsilon_total": 2.0, "delta": 1e-5},
+}
+
+
+def patients(rows=2000, seed=0):
+    import pandas as pd
+
+    generator = np.random.default_rng(seed)
+    table = pd.DataFrame(
+        {
+            "age": generator.normal(60, 12, rows).round(1),
+            "cost": np.where(generator.random(rows) < 0.2, np.nan, generator.lognormal(8, 0.6, rows).round()),
+            "ward": generator.choice(["Amber", "Birch", "Cedar"], rows, p=[0.5, 0.3, 0.2]),
+        }
+    )
+    risk = (table.age - 60) / 6 + 2 * (table.ward == "Cedar") - 0.5 + generator.logistic(size=rows)
+    return table.assign(outcome=np.where(risk > 0, "ill", "well"))
+
+
+def study(table=None, keys=None, sites=3):
+    """Deals a table to site files, and returns a scenario on them without a seed."""
+    table = patients() if table is None else table
+    for site in range(sites):
+        write(f"sites/{site}.csv", table[site::sites].to_csv(index=False))
+    return load_scenario(STUDY, keys)

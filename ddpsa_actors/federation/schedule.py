@@ -32,4 +32,4 @@ class Schedule:
 
     def nonce(self, round: int, local_step: int = 0, local_steps: int = 1) -> int:
         """Returns the nonce of a draw for that round. A number that is none of these rounds is its own nonce."""
-        return nonce_of(round, local_step, local_steps) if self.first <= round <= self.last else round
+        return nonce_of(round, local_step, local_steps) if self.first <= round <= self.last else nonce_of(round)

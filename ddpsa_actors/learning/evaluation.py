@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import RunError, describe
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.model import IsolatedModel, end_to_end
 from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.problem import Problem
@@ -91,18 +93,20 @@ class Evaluator:
                 losses.append(own.double())
         return torch.cat(losses).numpy(force=True)
 
-    def answers_by_record(self, weights: Floats, x: Inputs, y: Tensor) -> Floats:
+    def answers_by_record(self, weights: Floats, x: Inputs, y: Tensor, seed: Callable[[int], int]) -> Floats:
         """Returns [records, 3] numbers that the task reads from each record's answer alone, and NaN where it cannot.
 
-        What a user's loss says of a batch may depend on all of it, so it then reads one record at a time.
+        What a user's loss says of a batch may depend on all of it, so it then reads one record at a time. A model that
+        draws does so under a `seed` for each pass, which must be secret, or one record more would redraw the others.
         """
         task, found = self._problem.task, np.full((len(y), 3), np.nan)
         step = self._chunk_records if task.custom_loss is None else 1
         with self._problem.torch_settings.scoped(), torch.no_grad():
             self._layout.load(weights)
             for rows in (slice(start, start + step) for start in range(0, len(y), step)):
+                draws = Draws.of(x[rows], y[rows], partial(seed, rows.start))
                 with suppress(Undefined):
-                    found[rows] = task.by_record(self._isolated.answers(x[rows], y[rows]).outputs, y[rows])
+                    found[rows] = task.by_record(self._isolated.answers(x[rows], y[rows], draws).outputs, y[rows])
         return np.where(np.isfinite(found), found, np.nan)
 
     def by_site(self, weights: Floats, owners: Ints, sites: int) -> list[Evaluation]:

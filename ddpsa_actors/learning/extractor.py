@@ -69,11 +69,12 @@ class Extractor:
 
     def _apply(self, x: Array) -> Array:
         model, inputs = self._isolated, as_inputs(x, self.module, self._state.device)
+        draws = Draws.by_content(inputs)
         try:
-            outputs = None if model.has_drawn_by_place else model.answers(inputs).outputs
+            outputs = None if model.has_drawn_by_place else model.answers(inputs, None, draws).outputs
             if model.has_drawn_by_place:  # These draws are public, so they must follow from the record alone.
                 with torch.no_grad():
-                    outputs = end_to_end([each.outputs for each in model.one_by_one(inputs, None, Draws.of(inputs))])
+                    outputs = end_to_end([each.outputs for each in model.one_by_one(inputs, None, draws)])
         except Exception as error:
             raise InputError(f"model.features: the extractor failed with {describe(error)}") from error
         if not isinstance(outputs, Tensor):

@@ -17,6 +17,7 @@ SEED_NOTE = (
     "Epsilon holds only against those who do not know the seed, and cannot guess it, since the noise follows from it. "
     'To publish a model, set privacy.randomness = "secret".'
 )
+_BUT_FOR_THE_REASONS = "Epsilon takes as public whatever the reasons against publishing name."
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ def statement_of(
             _verdict(guarantee, epsilon),
             *_caveats(ledger, unverified),
             *_left_out(guarantee, unprotected_records, has_custom_model, not reasons),
+            *[_BUT_FOR_THE_REASONS] * bool(holding and obstacles and privacy.covers_all_rows),
         ],
         unverified=list(unverified),
         warnings=list(warnings),
@@ -134,8 +136,6 @@ def against_publishing(guarantee: Guarantee, unverified: Sequence[str]) -> Itera
         yield "No noise is added. Set privacy.mechanism, and a budget."
     elif not guarantee.holds:
         yield 'The clipping bound is read from the records. Set clipping.method = "static" or "private-quantile".'
-    elif guarantee.release_against(guarantee.insiders_of(guarantee.against)) is None:
-        yield "No epsilon holds beside these cheats. Remove the adversaries."
     if unverified:
         yield (
             f"Epsilon rests on {', '.join(unverified)}. Use the built-in actors, privacy.mechanism and clipping.method."

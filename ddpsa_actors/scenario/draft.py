@@ -75,6 +75,8 @@ def merged(base: Settings, changes: Settings) -> Settings:
     for rivals in (BUDGET_KEYS, COHORT_KEYS):
         if any(given(changes, key) is not None for key in rivals):
             base = without(base, set(rivals))
+    if (given(base, "data.scale"), given(changes, "data.scale")) == ("bounds", "standard"):
+        base = without(base, {"data.bounds"})  # They belong to the scaling that is replaced, and maybe to other data.
     result = dict(base)
     for name, content in changes.items():
         both_tables = isinstance(content, dict) and isinstance(base.get(name), dict)

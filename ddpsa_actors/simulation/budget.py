@@ -59,7 +59,7 @@ def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpac
     own = classes_named_by(loaded) | {
         role: kind.__name__ for role, kind in (actors.replacements() if actors else {}).items()
     }
-    obstacles = obstacles_for(loaded, dataset)
+    obstacles = obstacles_for(loaded, supplied, dataset)
     is_publishable = not [*against_publishing(guarantee, [*own.values(), *guarantee.unverified]), *obstacles]
     ledger = planned_ledger(loaded, supplied, guarantee, is_publishable)
     return statement_for(loaded, supplied, ledger, dataset, list(own.values()), warnings, obstacles)

@@ -92,7 +92,7 @@ class Simulation(Federation):
         super().__init__(setup, learning.learner, cast, [*collectors, *observers], None, cheats, self.unlisted.watch)
 
         self.statistics: Sums | None = learning.statistics
-        self.obstacles = obstacles_for(scenario, problem.dataset, is_chosen)
+        self.obstacles = obstacles_for(scenario, supplied, problem.dataset, is_chosen)
         self.obstacles += (
             [f"{self.statistics.failure} Ease the faults."] if self.statistics and self.statistics.failure else []
         )
@@ -107,14 +107,16 @@ class Simulation(Federation):
 
     async def evaluate(self, observers: Iterable[Observer] = ()) -> None:
         """Takes the sums of the trained model's answers on the test rows, if the run is to be published."""
-        if self.evaluation and not self.evaluation.findings:
-            variables, rows = answers_to_survey(
-                self.learning.evaluator,
-                self.learning.problem,
-                self.parameter_server.weights,
-                self.setup.plan.guarantee.unit.is_whole_client,
-            )
-            await self.evaluation.take(variables, rows, self.streams, self.cast, observers)
+        if (sums := self.evaluation) is None or sums.findings:
+            return
+        variables, rows = answers_to_survey(
+            self.learning.evaluator,
+            self.learning.problem,
+            self.parameter_server.weights,
+            self.setup.plan.guarantee.unit.is_whole_client,
+            seed=lambda start: self.streams.torch_seed(f"torch/evaluation/{start}", sums.rounds[0]),
+        )
+        await sums.take(variables, rows, self.streams, self.cast, observers)
 
     def fresh_guarantee(self) -> Guarantee:
         """Works the guarantee out again from its scenario, since a party could have changed the run's own."""

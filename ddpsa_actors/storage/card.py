@@ -19,7 +19,7 @@ _METRICS = {"auc": "AUC", "accuracy": "Accuracy", "mae": "Mean absolute error", 
 _RANGES = {"auc": (0, 1), "accuracy": (0, 1), "mae": (0, math.inf), "r2": (-math.inf, 1)}
 
 
-def card_of(scenario: Scenario, features: Json, privacy: Json, statistics: Sums, evaluation: Sums) -> str:
+def card_of(scenario: Scenario, features: Json, is_own: bool, privacy: Json, statistics: Sums, evaluation: Sums) -> str:
     import jinja2  # Only a run that is published needs it.
 
     templates = jinja2.Environment(
@@ -33,13 +33,13 @@ def card_of(scenario: Scenario, features: Json, privacy: Json, statistics: Sums,
     return templates.get_template("card.html").render(
         data=scenario.data,
         features=features,
-        model="the author's own model" if "model" in features["needs"] else _MODELS[scenario.model.kind],
+        model="the author's own model" if is_own else _MODELS[scenario.model.kind],
         sites=statistics.clients,
         is_by_client=privacy["unit"] == "client",
         epsilon=rounded_up(privacy["epsilon"]),
         delta=f"{privacy['delta']:g}",
         most_found=f"{math.ceil(most * 1000) / 10:g}%",
-        trust=_trust(scenario, privacy),
+        trust=_trust(scenario, privacy["against"]),
         spent=", ".join(f"{share:.0%} for {phase}" for phase, share in privacy["spent"].items()),
         trained_on=_count_in(statistics.findings),
         tested_on=_count_in(evaluation.findings),
@@ -50,18 +50,18 @@ def card_of(scenario: Scenario, features: Json, privacy: Json, statistics: Sums,
     )
 
 
-def _trust(scenario: Scenario, privacy: Json) -> str:
-    clients, servers = scenario.privacy.colluding_clients, scenario.servers
-    few_clients = f"at most {clients:,} of the sites gave away its own noise"
-    if privacy["noise"] == "central":
-        return "The coordinator, which saw each sum before it added the noise."
-    if privacy["noise"] == "servers":
-        return f"That at most {scenario.colluding_servers} of the {servers} servers, which added the noise, colluded."
-    if privacy["noise"] == "distributed" and servers:
-        return f"That fewer than {scenario.servers_needed} of the {servers} servers colluded, and that {few_clients}."
-    if privacy["noise"] == "distributed":
-        return f"That the coordinator followed the protocol, and that {few_clients}."
-    return "Nobody but the site that holds a row, which added all the noise itself."
+def _trust(scenario: Scenario, observer: str) -> str:
+    """Returns what must be true of the parties, for an epsilon that holds against that observer."""
+    servers, clients = scenario.servers, scenario.privacy.colluding_clients
+    hidden = f"fewer than {scenario.servers_needed} of the {servers} servers colluded"
+    return {
+        "all_servers": "Nobody but the site that holds a row, which added all the noise itself.",
+        "models": "The coordinator, which saw each sum before it added the noise.",
+        "colluding_servers": f"That at most {scenario.colluding_servers} of the {servers} servers colluded, since "
+        "they added the noise.",
+        "parameter_server_with_clients": f"That {hidden if servers else 'the coordinator followed the protocol'}, and "
+        f"that at most {clients:,} of the sites gave away the noise that it added.",
+    }[observer]
 
 
 def _with_margin(value: float, margin: float) -> str:
@@ -104,7 +104,7 @@ def _digits_shared(low: float, high: float) -> int:
 def _categories(column: Json, found: Json) -> str:
     if found["is_lost"] or found["margin"] >= 0.5:
         return "unknown"
-    shares = sorted(zip(found["shares"], column["levels"], strict=True), key=lambda each: -each[0])
+    shares = sorted(zip(found["shares"], column["levels"] or found["kept"], strict=True), key=lambda each: -each[0])
     names = ["" if "hashed" in column else f"{level}: " for _, level in shares]
     listed = ", ".join(
         f"{name}{share:.0%}" for name, (share, _) in zip(names[:_MOST_CATEGORIES_SHOWN], shares, strict=False)

@@ -19,7 +19,8 @@ from ddpsa_actors.storage.card import card_of
 from ddpsa_actors.storage.files import json_bytes
 from ddpsa_actors.storage.formats import CARD, FEATURES_FILE, FORMAT, MODEL, RELEASE, SUMS
 
-CODE_KEYS = {"model": "factory", "loss": "loss", "extractor": "features"}
+_OWN_MODEL = "model"
+CODE_KEYS = {_OWN_MODEL: "factory", "loss": "loss", "extractor": "features"}
 """The user's code that a model may need, each with its key in [model]. A release holds no code, and names no file."""
 
 
@@ -42,7 +43,9 @@ class Release:
     def files(self) -> dict[str, bytes]:
         """Returns each file by its path in the run folder."""
         features = self._features()
-        card = card_of(self.scenario, features, asdict(self.privacy), self.statistics, self.evaluation)
+        card = card_of(
+            self.scenario, features, _OWN_MODEL in self.needs, asdict(self.privacy), self.statistics, self.evaluation
+        )
         files = {
             MODEL: safetensors.torch.save(self.weights),
             FEATURES_FILE: json_bytes(features),
@@ -60,8 +63,9 @@ class Release:
             ),
             "model": scenario.model.model_dump(exclude=set(CODE_KEYS.values())),
         }
-        description = {key: value for key, value in self.description.items() if key != "clients"}
-        if "model" in self.needs and classes == indices(len(classes)) and not description["columns"]:
+        description = {key: _without_types(value) for key, value in self.description.items() if key != "clients"}
+        description["y"]["dtype"] = "int64" if classes else "float64"
+        if _OWN_MODEL in self.needs and classes == indices(len(classes)):
             description["classes"] = []  # The model has its own number of outputs, and one row may set this one.
         return {"format": FORMAT, **description, "needs": list(self.needs), "settings": settings}
 
@@ -71,3 +75,10 @@ class Release:
         keys = "phase", "round", "status", "clients", "noise"
         records = [{key: record[key] for key in keys} for each in phases for record in each.records]
         return safetensors.numpy.save(arrays, {"sums": json.dumps(records)})
+
+
+def _without_types(form: Any) -> Any:
+    """One fraction among whole numbers may have set the type of a record."""
+    return (
+        {key: _without_types(each) for key, each in form.items() if key != "dtype"} if isinstance(form, dict) else form
+    )

@@ -31,6 +31,7 @@ from ddpsa_actors.simulation.assembly.arguments import (
     require_metric,
 )
 from ddpsa_actors.simulation.assembly.data import has_custom_inputs, split_for
+from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 from ddpsa_actors.simulation.budget import checked_without_training, planned_guarantee
 from ddpsa_actors.simulation.preparation import prepare_learning
 from ddpsa_actors.storage.feature_cache import FeatureCache
@@ -197,7 +198,8 @@ def _check_every_run(grid: Grid, supplied: Supplied) -> None:
 
     def data_of(cell: Cell) -> str:
         own, privacy = cell.scenario, cell.scenario.privacy
-        return repr((own.data, own.federation.clients, has_custom_inputs(own, supplied), privacy.covers, privacy.unit))
+        reading = has_custom_inputs(own, supplied), claims_epsilon(own, supplied)
+        return repr((own.data, own.federation.clients, *reading, privacy.covers, privacy.unit))
 
     any_files_are_there = any(each.files() for cell in cells.values() for each in named_paths(cell.scenario))
     for _, sharing_data in groupby(sorted(cells.values(), key=data_of), data_of):

@@ -11,7 +11,7 @@ import torch
 from support import SCHEMES, recorded, small
 
 import ddpsa_actors
-from ddpsa_actors import Observer, RunError
+from ddpsa_actors import Observer, RunError, load_scenario
 from ddpsa_actors.actors import Cast, Client, ClientSteps, ParameterServer, Server, messages
 from ddpsa_actors.federation.setup import BUILT_IN_STREAMS, SIMULATOR_LABELS
 from ddpsa_actors.learning.batches import Batch
@@ -196,7 +196,7 @@ def test_steps_reach_the_records_of_their_batch_and_a_party_the_public_scenario(
     ddpsa_actors.run(scenario, data=(x, x.sum(1), torch.arange(30) // 10), actors=Cast(client=Reading))
     assert torch.equal(torch.cat([seen[client] for client in range(3)]), x)
     assert f"seed = {SEED}\n\n" + seen["toml"] == scenario.to_toml()
-    assert {"seed": SEED} | seen["settings"] == scenario.settings()
+    assert {"seed": SEED} | seen["settings"] == load_scenario(scenario, {"privacy.covers": "training-rows"}).settings()
 
 
 def test_a_client_that_writes_into_its_model_changes_nobody_elses():

@@ -17,7 +17,7 @@ IDX = {"data.source": "idx", "data.path": ".", "data.task": "classification"}
 
 
 def dataset(overrides):
-    return dataset_for(small(overrides))
+    return dataset_for(small(overrides | {"privacy.covers": "training-rows"}))
 
 
 def test_a_partition_by_column_makes_one_client_per_value_in_sorted_order():

@@ -23,6 +23,7 @@ KEYS = {"source": "csv", "path": "t.csv", "target": "outcome", "task": "classifi
 
 def scenario(**keys):
     settings = {f"data.{key}": value for key, value in (KEYS | keys).items() if value is not None}
+    settings["privacy.covers"] = "training-rows"  # So that a few rows will do.
     return small(settings if "partition" in keys else settings | {"federation.clients": 1})
 
 
@@ -311,3 +312,20 @@ def test_pandas_parses_a_file_once_even_with_gaps_in_its_last_column_and_a_late_
 def test_a_decimal_comma_in_one_column_says_what_a_point_means_in_another():
     found = read("dose;cost;outcome\n1,5;1.250;ill\n2,5;2.000;well\n")
     assert found.train.x.tolist() == [[1.5, 1250], [2.5, 2000]]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text.replace(",", ";").replace(".", ","),
+        lambda text: text.replace(",", "\t").replace("east", "EAST"),
+        lambda text: "\n".join([text.partition("\n")[0], *reversed(text.splitlines()[1:])]),
+    ],
+)
+def test_where_all_rows_are_covered_a_file_as_people_save_it_has_the_same_split_and_model(saved):
+    text, keys = CLEAN + BODY * 60, {"privacy.covers": "all-rows", "data.split": [0.6, 0.2, 0.2]}
+    clean, found = (
+        ddpsa_actors.run(scenario(path=write("t.csv", each)), overrides=keys) for each in (text, saved(text))
+    )
+    assert found.test.loss == pytest.approx(clean.test.loss, rel=1e-5)

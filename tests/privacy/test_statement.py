@@ -49,6 +49,7 @@ def test_training_rows_in_an_own_held_out_set_are_unprotected_and_warned_of(own,
 def test_equal_rows_of_different_people_are_not_taken_for_the_training_data():
     table = pd.DataFrame(np.random.default_rng(0).integers(2, size=(600, 4)), columns=list("abcy")).astype(float)
     scenario = small({"data.source": "dataframe", "data.target": "y", "data.split": [1, 0, 0]})
+    scenario = load_scenario(scenario, {"privacy.covers": "training-rows"})
     assert budget(scenario, data=table[:400], test_data=table[400:]).unprotected_records == 0
     assert budget(scenario, data=table[:400], test_data=table[:400].sample(frac=1)).unprotected_records == 400
 

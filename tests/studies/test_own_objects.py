@@ -29,7 +29,7 @@ def test_budget_says_what_the_run_spends():
     given = own() | {"overrides": {"training.rounds": 5}, "actors": Cast(client=Mine)}
     planned, spent = ddpsa_actors.budget(SCENARIO, **given), ddpsa_actors.run(SCENARIO, **given).privacy
     assert planned == spent
-    assert (planned.epsilon, planned.unverified) == (5, ["Mine"])
+    assert (planned.epsilon, planned.unverified) == (5 / 0.8, ["Mine"])
 
 
 def test_a_check_an_audit_and_a_probe_use_the_model():

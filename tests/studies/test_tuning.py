@@ -47,7 +47,7 @@ def test_repeats_are_charged_where_the_seed_moves_no_row():
     x = np.random.default_rng(0).normal(size=(80, 2))
     data = {"data": [(x[:30], x[:30, 0]), (x[30:60], x[30:60, 0])], "validation_data": (x[60:], x[60:, 0])}
     (best,) = best_of(SECRET | {"data.split": [1, 0, 0]}, RATES | {"seed": [0, 1]}, **data)
-    assert best["epsilon_with_tuning"] == 18
+    assert best["epsilon_with_tuning"] == pytest.approx(18 / 0.98)  # Each run counts its rows too.
 
 
 @pytest.mark.parametrize(

@@ -77,14 +77,19 @@ def records_of_arrays(x: Array, y: Array, owners: Array | None, settings: Data, 
         raise InputError(f"{where}: client must hold one value per record, but has shape {list(owners.shape)}.")
     if is_lost.all():
         raise InputError(f"{where}: every record has a missing value, so none is left.")
+    sites = None
+    if owners is not None:
+        has_site = ~_missing_in(owners.ravel(), settings, where, may_be_text=True)
+        names, positions = sorted_categories(owners.ravel()[has_site])
+        sites = Owners(names, positions[~is_lost[has_site]])
     if is_lost.any():
-        x, y, owners = x[~is_lost], y[~is_lost], None if owners is None else owners[~is_lost]
+        x, y = x[~is_lost], y[~is_lost]
     is_numeric = y.dtype.kind not in "US"
     classes, y = numbered(y) if settings.has_classes else ([], y)
     return SourceRecords(
         x,
         _in_native_order(y),
-        None if owners is None else Owners(*sorted_categories(owners.ravel())),
+        sites,
         [Column(str(position)) for position in range(x.shape[1])] if settings.fills_missing else [],
         classes,
         dropped_rows=int(is_lost.sum()),

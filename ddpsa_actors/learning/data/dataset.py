@@ -51,6 +51,8 @@ class Dataset:
     """How many training records are also in the user's own validation or test set."""
     train_rows: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
     """The position of each training record in the source."""
+    exposures: list[str] = field(default_factory=list)
+    """Each says how one row could change the others or the model's shape, and what to do about it."""
     test_clients: Ints | None = None
     """The client that holds each test record for the private sums, or -1. It is None if held-out rows are public."""
 
@@ -127,6 +129,7 @@ def build_dataset(split: Split, features: Features, table_dtype: DTypeLike, extr
         held_out_records=len(source.x) - source.own_test_rows - len(train),
         repeated_records=repeated,
         train_rows=train,
+        exposures=[said for each in sources for said in each.exposures],
         test_clients=split.test_clients,
     )
 

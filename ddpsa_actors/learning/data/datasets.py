@@ -26,7 +26,6 @@ X, Y = "(x)", "(y)"
 _BYTES_AT_ONCE, _MOST_RECORDS_AT_ONCE = 1 << 20, 1024
 _COPIES = 2
 _MOST_ITEMS_SEARCHED = 256
-_RECORDS_WATCHED_FOR_DRAWS = 256
 _FIXED_SHAPE = "All records need one shape, so pad, crop or resize them to a fixed size."
 
 Parts = dict[str, Any]
@@ -46,6 +45,7 @@ class Columns:
     """Where each record is stored, by which one that is repeated is found."""
     is_split: bool = False
     """Whether a loader has made several rows of one record."""
+    exposures: list[str] = field(default_factory=list)
 
     @property
     def is_table(self) -> bool:
@@ -73,6 +73,10 @@ def read_dataset(data: Any, where: str, memory_gb: float, is_wanted: Callable[[s
             found.warnings.append(
                 f"{where} draws random numbers as it is read. It is read once, so each record keeps one draw of "
                 "its random transforms for the whole run."
+            )
+            found.exposures.append(
+                f"The random draws of a record in {where} follow from its place, which one more record would change "
+                "for the others. Take the random transforms out."
             )
         return found
     except InputError:
@@ -120,6 +124,8 @@ def _of_torch(data: Any, where: str, memory_gb: float, draws: "_Draws") -> Colum
     found = _read(dataset, keys, takes_lists, loader, stack, draws)
     if loader is not None:
         found.warnings.insert(0, _about_loader(where, stack.count, length))
+        if getattr(loader.batch_sampler, "drop_last", False) and stack.count < (length or 0):
+            found.exposures.append(f"The number of records in {where} decides which are left out. Remove drop_last.")
     if keys is None or length is None or not all(isinstance(key, int) for key in keys[:1]):
         return replace(found, origins=origins_of(dataset, stack.count) if keys is None else None)
     return replace(found, origins=origins_of(dataset, length)[np.array(keys, np.int64)])
@@ -223,7 +229,9 @@ def _collated(
         f"{where}: collate_fn pads every record to the longest. The shape of the records is taken to be public, so no "
         "epsilon covers that length. Pad to a fixed length to keep it private."
     )
-    return Columns(whole, [warning])
+    return Columns(
+        whole, [warning], exposures=[f"The longest record sets the shape of {where}. Pad to a fixed length."]
+    )
 
 
 def _is_padded(padded: Array, own: Array) -> bool:
@@ -325,7 +333,7 @@ class _Draws:
     def of_call(self, read: Callable[[], Any], number: int) -> Any:
         """Returns what is read under that number's own seed."""
         self.generators.seed((self._first + number) % 2**32)
-        if self.has_drawn or number >= _RECORDS_WATCHED_FOR_DRAWS:  # Only the warning needs to know.
+        if self.has_drawn:
             return read()
         before, found = self.generators.mark(), read()
         self.has_drawn = self.generators.mark() != before

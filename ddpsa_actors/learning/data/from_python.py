@@ -30,6 +30,7 @@ class Entry(NamedTuple):
     """Whether nobody else holds `x`."""
     origins: Ints | None = None
     is_split: bool = False
+    exposures: tuple[str, ...] = ()
 
 
 def is_frame(data: object) -> bool:
@@ -94,7 +95,7 @@ def entry_of(data: Any, name: str, settings: Data, memory_gb: float) -> Entry:
         columns = read_dataset(data, name, memory_gb, lambda column: _is_read(column, settings))
         entry = _of_columns(columns, name, settings)
         entry = entry._replace(warnings=tuple(columns.warnings), origins=columns.origins, is_split=columns.is_split)
-        return entry._replace(is_scratch=columns.is_copy and columns is not data)
+        return entry._replace(is_scratch=columns.is_copy and columns is not data, exposures=tuple(columns.exposures))
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise InputError(
             f"{name} must be a DataFrame, a dataset, a DataLoader, (x, y) or (x, y, client) as tensors or arrays, or a "

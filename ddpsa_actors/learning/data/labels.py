@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,23 @@ _MAX_CLASS_INDEX = 1_000_000
 _FEW_CLASSES, _CHECKED_SITES = 20, 1000
 _BYTES_PER_SCORE = 8
 Naming = Callable[[SourceRecords, Mask, Sequence[object]], list[str]]
+
+
+class Positive(NamedTuple):
+    """These are the labels of class 1."""
+
+    labels: Sequence[object]
+    is_loose: bool
+    """Whether every spelling of one counts, so that no row decides what another's label means."""
+
+    def among(self, classes: list[str]) -> Mask:
+        if self.is_loose:
+            spellings = Spellings(map(as_written, self.labels))
+            return np.array([bool(spellings.matches(each)) for each in classes])
+        spellings, found = Spellings(classes), np.zeros(len(classes), bool)
+        for label in self.labels:
+            found[spellings.matches(as_written(label))] = True
+        return found
 
 
 def numbered(y: Array) -> tuple[list[str], Array]:
@@ -51,11 +69,11 @@ def with_declared(source: SourceRecords, labels: Sequence[object]) -> SourceReco
     return replace(source, y=y, classes=classes if source.classes else [], labels_are_indices=False)
 
 
-def with_positive(source: SourceRecords, positive: Sequence[object], naming: Naming | None = None) -> SourceRecords:
+def with_positive(source: SourceRecords, positive: Positive, naming: Naming | None = None) -> SourceRecords:
     """Two labels keep their names. Where classes are merged, they are called 0 and 1. `naming` decides otherwise."""
-    is_positive, classes = _are_positive(source.classes, positive), source.classes
+    is_positive, classes = positive.among(source.classes), source.classes
     spellings = Spellings(classes)
-    for label in map(as_written, positive):
+    for label in map(as_written, positive.labels):
         # A grade that this data lacks is no mistake, but a word probably is.
         if not spellings.matches(label) and (number_in(label) is None or not is_positive.any()):
             hint = did_you_mean(label, classes) or f" It has {classes!r:.200}."
@@ -63,7 +81,7 @@ def with_positive(source: SourceRecords, positive: Sequence[object], naming: Nam
     if is_positive.all():
         raise InputError("data.positive lists every value of the target, which leaves no class 0.")
     names = [classes[each] for each in np.argsort(is_positive)] if len(classes) == 2 else indices(2)
-    names = naming(source, is_positive, positive) if naming else names
+    names = naming(source, is_positive, positive.labels) if naming else names
     warnings = source.warnings + _about_sites(source, is_positive)
     return replace(source, y=relabelled(source.y, is_positive), classes=names, warnings=warnings)
 
@@ -127,13 +145,6 @@ def about_classes(source: SourceRecords, has_output_per_class: bool, memory_gb: 
     return [f"{cause} The model has an output for each of {classes:,} classes."]
 
 
-def _are_positive(classes: list[str], positive: Sequence[object]) -> Mask:
-    spellings, found = Spellings(classes), np.zeros(len(classes), bool)
-    for label in positive:
-        found[spellings.matches(as_written(label))] = True
-    return found
-
-
 def labelled_like(own: SourceRecords, classes: list[str], where: str, whose: str = "the training data") -> Array:
     """Returns the labels as positions among other classes, such as those of the training data."""
     if not (classes and own.classes):
@@ -145,11 +156,14 @@ def labelled_like(own: SourceRecords, classes: list[str], where: str, whose: str
     return relabelled(own.y, [position or 0 for position in positions])
 
 
-def positive_labels(own: SourceRecords, classes: list[str], positive: Sequence[object], where: str) -> Array:
+def positive_labels(own: SourceRecords, classes: list[str], positive: Positive, where: str) -> Array:
     """`classes` are the training data's two, as `with_positive` named them."""
-    y = relabelled(own.y, _are_positive(own.classes, positive))
+    y = relabelled(own.y, positive.among(own.classes))
     if not (y == 1).any():
-        labels, positives = [own.classes[each] for each in np.unique(own.y[own.y >= 0])], [*map(as_written, positive)]
+        labels, positives = (
+            [own.classes[each] for each in np.unique(own.y[own.y >= 0])],
+            [*map(as_written, positive.labels)],
+        )
         _refuse_other_wording(where, labels, positives if classes == indices(2) else classes, positives)
     return y
 

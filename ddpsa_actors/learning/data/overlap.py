@@ -60,8 +60,9 @@ def names_of_rows(records: SourceRecords, sites: Ints | None, first_apart: int) 
         is_first = np.append(True, hashes[waiting[1:]] != hashes[waiting[:-1]])
         runs, later = np.cumsum(is_first) - 1, np.flatnonzero(~is_first)
         own, firsts, is_equal = waiting[later], waiting[is_first][runs[later]], np.ones(len(waiting), bool)
-        for one, other in ((each[own], each[firsts]) for each in tables):
-            is_equal[later] &= ((one == other) | ((one != one) & (other != other))).all(axis=1)
+        for each in tables:
+            one, other = (each.take(rows, axis=0).view(f"u{each.itemsize}") for rows in (own, firsts))
+            is_equal[later] &= (one == other).all(axis=1)
         counts = np.cumsum(is_equal)
         numbers[waiting[is_equal]] = (counts - counts[is_first][runs])[is_equal]
         waiting = waiting[~is_equal]

@@ -66,6 +66,8 @@ class SourceRecords:
     """Whether nobody else holds `x`, so that its rows may be put in order where they lie."""
     repeats: str | None = None
     """It says where one record has become several, if any has."""
+    exposures: list[str] = field(default_factory=list)
+    """Each says how one row could change the others or the model's shape, and what to do about it."""
     labels_are_indices: bool = False
     """Whether the classes are all the numbers up to the highest label, whether or not they occur."""
 

@@ -1,6 +1,6 @@
 """Reads the training data and the user's own held-out sets, from files or from Python."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,10 +20,10 @@ from ddpsa_actors.learning.data.from_python import (
     named_entries,
     repeats_in,
 )
-from ddpsa_actors.learning.data.labels import indices, labelled_like, positive_labels
+from ddpsa_actors.learning.data.labels import Positive, indices, labelled_like, positive_labels
 from ddpsa_actors.learning.data.quorum import Quorum
 from ddpsa_actors.learning.data.records import Owners, SourceRecords, form_of, parts_of, shapes_in
-from ddpsa_actors.learning.data.spelling import Spellings
+from ddpsa_actors.learning.data.spelling import Spellings, number_in
 from ddpsa_actors.paths import matching_files, usable_path
 from ddpsa_actors.scenario.tables import Data
 
@@ -49,7 +49,7 @@ class Sources:
     array_reader: ArrayReader | None
     """None if the scenario's files are tables."""
     quorum: Quorum | None
-    """It is None unless all rows are covered."""
+    """It is None unless an epsilon is to cover all rows."""
     hashes_text: bool
 
     def from_files(self, key: str, like: SourceRecords | None = None) -> SourceRecords:
@@ -66,7 +66,7 @@ class Sources:
                 return self._of_table(partial(read_sheets, files), like)
             if len(files) > 1:
                 raise InputError(f"data.{key} matches {len(files)} files, and only tables can be several.")
-            return self._of_one_type((read_npz if like else self.array_reader)(files[0], self.settings, self.memory_gb))
+            return self._settled((read_npz if like else self.array_reader)(files[0], self.settings, self.memory_gb))
         except OSError as error:
             raise InputError(f"data.{key}: {error.filename} cannot be read: {error.strerror}.") from None
 
@@ -84,7 +84,10 @@ class Sources:
             found = self._of_arrays(entries, name, is_client_list(data))
         if is_client_list(data) and found.owners and (tables or len(found.owners.names) == len(entries)):
             found = replace(found, owners=found.owners._replace(names=indices(len(entries))))
-        return replace(found, warnings=about_entries(entries) + found.warnings, repeats=repeats_in(entries))
+        exposures = found.exposures + [said for each in entries for said in each.exposures][:2]
+        return replace(
+            found, exposures=exposures, warnings=about_entries(entries) + found.warnings, repeats=repeats_in(entries)
+        )
 
     def _of_arrays(self, entries: list[Entry], name: str, are_clients: bool) -> SourceRecords:
         for each in (each for each in entries if each.y is None):
@@ -101,13 +104,20 @@ class Sources:
             owners = np.repeat(np.arange(len(entries)), [len(each.x) for each in entries])
         assert x is not None
         assert y is not None
-        found = self._of_one_type(records_of_arrays(x, y, owners, self.settings, name))
+        found = self._settled(records_of_arrays(x, y, owners, self.settings, name))
         return replace(found, is_scratch=len(entries) > 1 or entries[0].is_scratch)
 
-    def _of_one_type(self, found: SourceRecords) -> SourceRecords:
-        """A mark of a missing value turns whole numbers into fractions, and one row must not decide that."""
-        could_turn = self.settings.missing_values and not self.settings.refuses_missing and found.x.dtype.kind in "biu"
-        return replace(found, x=found.x.astype(np.float64)) if self.quorum and could_turn else found
+    def _settled(self, found: SourceRecords) -> SourceRecords:
+        """One row may turn whole numbers into fractions, or be all that is left of a site. Neither must then show."""
+        if self.quorum:
+            return replace(
+                found,
+                classes=[each.removesuffix(".0") if number_in(each) is not None else each for each in found.classes],
+            )
+        if found.owners is None:
+            return found
+        kept, positions = np.unique(found.owners.of_records, return_inverse=True)
+        return replace(found, owners=Owners([found.owners.names[each] for each in kept], positions))
 
     def _of_table(self, read: Callable[[Any], Any], like: SourceRecords | None) -> SourceRecords:
         from ddpsa_actors.learning.data.tables.records import table_records
@@ -125,13 +135,19 @@ class Sources:
         return table_records(read(request), request)
 
 
-def held_out_like(own: SourceRecords, source: SourceRecords, positive: Sequence[object], where: str) -> SourceRecords:
+def held_out_like(own: SourceRecords, source: SourceRecords, positive: Positive | None, where: str) -> SourceRecords:
     """Returns the held-out set with its labels and sites numbered as the training data's are."""
     if own.columns != source.columns and any(column.categories is not None for column in source.columns):
         raise InputError(f"{where} must be a table, since the training data has categories.")
     for name, mine, theirs in (("x", own.x, source.x), ("y", own.y, source.y)):
         if (shape := shapes_in(form_of(mine))) != (usual := shapes_in(form_of(theirs))):
             raise InputError(f"{where}: a record's {name} has shape {shape}, and in the training data {usual}.")
+    if source.classes and not own.classes:
+        raise InputError(f"{where}: y holds fractions, and the training data has classes.")
+    if own.classes and not source.classes:  # Its labels only happen to be whole numbers.
+        own = replace(
+            own, y=np.where(own.y < 0, own.y, np.array(own.classes, source.y.dtype)[own.y.clip(min=0)]), classes=[]
+        )
     y = positive_labels(own, source.classes, positive, where) if positive else labelled_like(own, source.classes, where)
     owners = None
     if own.owners and source.owners:

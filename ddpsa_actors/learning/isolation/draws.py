@@ -48,6 +48,11 @@ class Draws:
 
         return cls(cache(lambda: Streams(seed())), cache(names), "" if clients is None else str(clients[0]))
 
+    @classmethod
+    def by_content(cls, x: Inputs) -> "Draws":
+        """Equal records get equal draws, so that public draws owe nothing to the order of the records."""
+        return cls(lambda: Streams(0), cache(lambda: row_hashes(list(map(_as_table, tensors_of(x)))) * _ODD * _ODD))
+
     def __getitem__(self, rows: slice) -> "Draws":
         return Draws(self.streams, lambda: self.names()[rows], f"{self.place}/{rows.start}")
 

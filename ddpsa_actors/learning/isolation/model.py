@@ -71,9 +71,9 @@ class IsolatedModel:
         given = [] if self._given is None else tensors_of(self._given)
         return any(memory == each.untyped_storage().data_ptr() and not each._version for each in given)
 
-    def answers(self, x: Inputs, y: Tensor | None = None) -> Answers:
+    def answers(self, x: Inputs, y: Tensor | None = None, draws: Draws | None = None) -> Answers:
         """Returns what the model says of each record alone, without gradients."""
-        draws = Draws.of(x)
+        draws = draws or Draws.of(x)
         with torch.no_grad():
             with suppress(NeedsLoop), self.all_at_once(x, y, draws) as found:
                 return found

@@ -1,5 +1,6 @@
 """What the evaluation of a release asks about the trained model's answers on the test rows."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -14,7 +15,7 @@ from ddpsa_actors.learning.tasks.classification import Classification
 
 
 def answers_to_survey(
-    evaluator: Evaluator, problem: Problem, weights: Floats, is_by_client: bool
+    evaluator: Evaluator, problem: Problem, weights: Floats, is_by_client: bool, seed: Callable[[int], int]
 ) -> tuple[list[Variable], Rows]:
     """The variables follow from what the model says of a blank record, so that no test row chooses them."""
     dataset, owners = problem.dataset, problem.dataset.test_clients
@@ -22,10 +23,10 @@ def answers_to_survey(
     of_blanks = list[Floats]()
     for x, y in problem.public_records():
         with suppress(Exception):  # The model or the loss may take only some blank records.
-            of_blanks += list(evaluator.answers_by_record(weights, x, y))
+            of_blanks += list(evaluator.answers_by_record(weights, x, y, int))
     has_two_classes = any(np.isfinite(each[1]) for each in of_blanks)
     order = np.argsort(owners, kind="stable")[(owners < 0).sum() :]
-    values = evaluator.answers_by_record(weights, *problem.tensors(dataset.test))[order]
+    values = evaluator.answers_by_record(weights, *problem.tensors(dataset.test), seed)[order]
     asked: list[tuple[Variable, Floats]] = [(Measured(), values[:, :1]), (Measured(), values[:, 1:2])]
     if isinstance(problem.task, Classification):
         asked = [(Scores(), values[:, 1:]) if has_two_classes else (RightAnswers(), values[:, :1])]

@@ -18,6 +18,7 @@ from ddpsa_actors.learning.survey.survey import MARGIN, Answer, Json, Noise, Var
 _AMONG_BUCKETS = 3.8
 """A bucket is kept if its count is so many standard deviations of noise."""
 _NOISE_THAT_ALLOWS_FINER_BINS = 1 / 12
+_CLEAR_EVIDENCE = 12
 _MOST_BINS, _MOST_POWERS = 4096, 16
 _NEGLIGIBLE = 1e-4
 """A share this small decides no range, even without noise."""
@@ -67,7 +68,7 @@ class Numeric(Variable):
         else:
             spread = _among_powers(found) if (found := pooled(answers, Magnitudes())) else None
         for answer in (each for each in answers if isinstance(each.question, EvenBins)):
-            spread = _among_even_bins(answer)
+            spread = _among_even_bins(answer) or spread
         return spread
 
 
@@ -82,8 +83,8 @@ def _calls_for_finer_bins(last: Answer, spread: Spread) -> bool:
     if last.noise.deviation > _NOISE_THAT_ALLOWS_FINER_BINS or isinstance(last.question, EvenBins):
         return False
     if isinstance(last.question, Moments):  # The bounds may be far wider than the values.
-        return bool(1 - last.shares[2] - last.shares[1] - last.shares[0] ** 2 < 0.03)
-    return spread.high - spread.low < 3.1 * min(abs(spread.low), abs(spread.high))
+        return bool(1 - last.shares[2] - last.shares[1] - last.shares[0] ** 2 < 0.05 - 2 * last.noise.deviation)
+    return spread.high - spread.low < 3.1 * max(spread.low, -spread.high)
 
 
 class _Runs(NamedTuple):
@@ -139,12 +140,15 @@ def _among_powers(answer: Answer) -> Spread | None:
     return _spread_of(values, np.abs(values) * math.sqrt(0.5), shares, edges.min(), edges.max())
 
 
-def _among_even_bins(answer: Answer) -> Spread:
+def _among_even_bins(answer: Answer) -> Spread | None:
+    """Returns None if the values are spread over so many bins that the noise hides them."""
     question, shares = answer.question, answer.shares[:-1]
     assert isinstance(question, EvenBins)
     widths = np.unique(np.geomspace(1, question.count, 40).round().astype(int))
     runs = _Runs.among(shares[None], widths, max(1 - answer.shares[-1], _NEGLIGIBLE), answer.noise)
-    first, last = runs.quantile(runs.first, 0.2), runs.quantile(runs.last, 0.8)
+    if runs.evidence.max() < _CLEAR_EVIDENCE:
+        return None
+    first, last = runs.quantile(runs.first, 0.1), runs.quantile(runs.last, 0.9)
     step = (question.high - question.low) / question.count
     values = question.low + step * (np.arange(first, last + 1) + 0.5)
     room = step / 2 + step * len(values) / 4  # The tails are below the noise.

@@ -10,10 +10,10 @@ from ddpsa_actors.learning.survey.columns import Numeric
 from ddpsa_actors.learning.survey.questions import Moments, Question, ScoresByClass
 from ddpsa_actors.learning.survey.survey import Answer, Json, Noise, Variable, pooled
 
-_FIRST_EDGES = (-6.0, -4.0, -2.5, -1.5, -0.7, -0.2, 0.0, 0.2, 0.7, 1.5, 2.5, 4.0, 6.0)
+_FIRST_EDGES = (-20.0, -8.0, -4.0, -2.5, -1.3, -0.5, -0.1, 0.0, 0.1, 0.5, 1.3, 2.5, 4.0, 8.0, 20.0)
 _FEWEST_BINS, _MOST_BINS = 4, 32
 _DRAWS = 2000
-_TIED_PAIRS_IN_DOUBT = 0.15
+_TIED_PAIRS_IN_DOUBT = 0.25
 """Pairs in one bin count as half right. With smooth scores, they are right this much more or less often at most."""
 Metric = Callable[..., Floats]
 
@@ -44,7 +44,7 @@ class Scores(Variable):
         counts = (shares[:-1].reshape(2, -1).sum(axis=0) - noise.deviation).clip(min=1e-9)
         bins = int(np.clip(noise.deviation**-0.5, _FEWEST_BINS, _MOST_BINS))
         reached = np.append(0, np.cumsum(counts)) / counts.sum()
-        edges = np.interp(np.arange(1, bins) / bins, reached, [-10, *_FIRST_EDGES, 10])
+        edges = np.interp(np.arange(1, bins) / bins, reached, [-60, *_FIRST_EDGES, 60])
         return ScoresByClass(tuple(sorted({0.0, *edges.round(6).tolist()})))
 
     def finding(self, answers: Sequence[Answer]) -> Json:

@@ -121,12 +121,13 @@ def budget_rows(privacy: dict[str, Any]) -> Rows:
     rows = privacy_rows(privacy)
     if privacy["noise"] is None:
         return rows
+    spent = privacy.get("spent", {})
     doubt = " (unverified)" if privacy.get("unverified") else ""
     name, level = privacy["mechanism"], f"multiplier {privacy['noise_multiplier']:.4g}"
     if privacy["epsilon_per_round"]:
         caveat = " before sampling" if privacy["sampling_rate"] < 1 else ""
         has_steps = (
-            privacy["nominal_epsilon"] * privacy["spent"][TRAINING]
+            privacy["nominal_epsilon"] * spent.get(TRAINING, 1)
             > 1.5 * privacy["epsilon_per_round"] * privacy["rounds_charged"]
         )
         level += (
@@ -135,8 +136,8 @@ def budget_rows(privacy: dict[str, Any]) -> Rows:
         level += " (nominal; it does not hold)" if privacy["epsilon"] is None else doubt
     rows.append(("Noise", f"{privacy['noise']} {name[:1].upper()}{name[1:]}, {level}"))
     rows.append(("Rounds", f"{privacy['rounds_charged']:,}, at sampling rate {privacy['sampling_rate']:.4g}"))
-    if len(privacy["spent"]) > 1 and privacy["epsilon"] is not None:
-        rows.append(("Shares", ", ".join(f"{phase} {share:.0%}" for phase, share in privacy["spent"].items())))
+    if len(spent) > 1 and privacy["epsilon"] is not None:
+        rows.append(("Shares", ", ".join(f"{phase} {share:.0%}" for phase, share in spent.items())))
     if privacy["epsilon"] is not None:
         epsilons = ", ".join(f"{name} {rounded_up(each)}" for name, each in privacy["accountants"].items())
         rows.append(("Accountants", epsilons + doubt))

@@ -11,7 +11,7 @@ from ddpsa_actors.learning.data.arrays import draw_points, read_idx, read_npz
 from ddpsa_actors.learning.data.dataset import Dataset, Extract, build_dataset
 from ddpsa_actors.learning.data.features import Features, Scaling, by_bounds, by_moments
 from ddpsa_actors.learning.data.from_python import is_client_list
-from ddpsa_actors.learning.data.labels import about_classes, with_declared, with_positive
+from ddpsa_actors.learning.data.labels import Positive, about_classes, with_declared, with_positive
 from ddpsa_actors.learning.data.partition import ByOwner, Dirichlet, Iid
 from ddpsa_actors.learning.data.quorum import Quorum
 from ddpsa_actors.learning.data.records import Column, SourceRecords
@@ -61,10 +61,11 @@ def _with_classes(
         raise InputError(
             'y holds fractions, which are no labels. Set data.task = "regression", or pass a loss for them.'
         )
+    positive = _positive(settings, quorum)
     if settings.labels:
         source, quorum = with_declared(source, settings.labels), None
-    if settings.positive:
-        return with_positive(source, settings.positive, quorum.names_beside if quorum else None)
+    if positive:
+        return with_positive(source, positive, quorum.names_beside if quorum else None)
     has_output_per_class = supplied.model is None and not scenario.model.factory
     warnings = about_classes(source, has_output_per_class, scenario.training.memory_gb)
     if quorum and settings.has_classes:
@@ -72,10 +73,15 @@ def _with_classes(
     return replace(source, warnings=source.warnings + warnings)
 
 
+def _positive(settings: Data, quorum: Quorum | None) -> Positive | None:
+    return Positive(settings.positive, is_loose=quorum is not None) if settings.positive else None
+
+
 def _sources(scenario: Scenario, supplied: Supplied) -> Sources:
     settings, privacy = scenario.data, scenario.privacy
-    quorum = Quorum(privacy.unit == "client" and settings.has_sites) if privacy.covers_all_rows else None
-    hashes_text = privacy.covers_all_rows and not has_custom_inputs(scenario, supplied)
+    has_quorum = privacy.covers_all_rows and claims_epsilon(scenario, supplied)
+    quorum = Quorum(privacy.unit == "client" and settings.has_sites) if has_quorum else None
+    hashes_text = has_quorum and not has_custom_inputs(scenario, supplied)
     return Sources(settings, scenario.training.memory_gb, _ARRAY_READERS.get(settings.source), quorum, hashes_text)
 
 
@@ -97,7 +103,7 @@ def _own_sets(scenario: Scenario, supplied: Supplied, source: SourceRecords) -> 
             where, own = f"data.{name}_path", sources.from_files(f"{name}_path", source)
         else:
             continue
-        found[name] = held_out_like(own, source, settings.positive or (), where)
+        found[name] = held_out_like(own, source, _positive(settings, sources.quorum), where)
     return found
 
 

@@ -199,6 +199,11 @@ class _CsvFile:
                 except csv.Error as error:
                     raise InputError(f"{where}: {error}. Check the quotes.") from None
                 widest = max(widest, len(row))
+                if self._request.quorum and any(map(self._could_hold_rows, row)):
+                    raise InputError(
+                        f"{where}: a quoted cell goes over several lines that could be rows. Check the quotes. If it "
+                        "is one cell, take out its line breaks, or save the table as a workbook or as Parquet."
+                    )
                 if not any(map(str.strip, row)):
                     blank.append(position)
                 elif len(row) != len(names) and any([*map(str.strip, row[len(names) :]), *names[len(row) :]]):
@@ -207,6 +212,10 @@ class _CsvFile:
                         "it if it is a note and no record."
                     )
         return widest, blank
+
+    def _could_hold_rows(self, cell: str) -> bool:
+        """One stray quote would swallow other rows, up to the next."""
+        return "\n" in cell and cell.count(self._separator) >= sum(map(bool, self._names)) - 1
 
 
 def _reader(lines: Iterable[str], separator: str, strict: bool = False) -> Iterator[list[str]]:

@@ -18,7 +18,7 @@ from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, tidy
 from ddpsa_actors.learning.data.tables.csv_file import opened, read_csv
 from ddpsa_actors.learning.data.tables.request import SEARCHED_ROWS, Request
-from ddpsa_actors.learning.data.tables.sheet import Sheet, sheet_of
+from ddpsa_actors.learning.data.tables.sheet import EXACT_IN_FLOATS, Sheet, sheet_of
 
 _BYTES_PER_WORKBOOK_BYTE = 10
 _BYTES_PER_CELL = 32
@@ -51,12 +51,15 @@ def read_frame(frame: pd.DataFrame, name: str, request: Request) -> Sheet:
 
 def read_parquet(path: Path, name: str, request: Request) -> Sheet:
     """Reads one file, or a folder of parts as Spark and Dask write it."""
-    from pyarrow import ArrowException, dataset
+    from pyarrow import ArrowException, dataset, types
 
     try:
         parts = dataset.dataset(path.absolute(), partitioning="hive")
         require_memory(f"Reading {name}", _BYTES_PER_CELL * parts.count_rows() * len(parts.schema), request.memory_gb)
         frame = pd.read_parquet(path.absolute(), engine="pyarrow")
+        for each in (each.name for each in parts.schema if types.is_integer(each.type) and each.name in frame):
+            if frame[each].dtype.kind == "f" and frame[each].abs().max() > EXACT_IN_FLOATS:  # It has missing cells.
+                frame[each] = pd.read_parquet(path.absolute(), columns=[each], dtype_backend="numpy_nullable")[each]
     except (ArrowException, OSError, ValueError, LookupError) as error:
         raise InputError(f"{name} cannot be read as Parquet: {describe(error)} Check data.source.") from None
     return read_frame(frame, name, request)

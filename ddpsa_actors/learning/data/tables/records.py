@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from ddpsa_actors.learning.data.records import (
     require_memory,
     sorted_categories,
 )
-from ddpsa_actors.learning.data.spelling import Spellings, as_written, tidy
+from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, tidy
 from ddpsa_actors.learning.data.tables.request import Request
 from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
 from ddpsa_actors.learning.data.tables.values import MISSING, ColumnReader, Values, require_few_categories
@@ -41,15 +42,17 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
         is_lost |= rows_with(np.isnan(x))
     if is_lost.all():
         raise InputError(f"Every row of {sheets[0].name} has a missing value, so none is left. See data.ignore.")
+    sites = table.sites(owners) if request.quorum else None  # A site stays one if all its rows are dropped.
     if is_lost.any():
-        x = x[~is_lost]
+        x, sites = x[~is_lost], sites and sites._replace(of_records=sites.of_records[~is_lost])
         target, owners = (each._replace(numbers=each.numbers[~is_lost]) for each in (target, owners))
     if request.features is None:
         columns = [table.with_categories(column, x[:, at], warnings) for at, column in enumerate(columns)]
         _require_room_for_features(x, [each for each in columns if not each.is_hashed], request.memory_gb)
     classes, y = table.labels(target)
     warnings += [each for sheet in sheets for each in sheet.warnings]
-    return SourceRecords(x, y, table.sites(owners), columns, classes, 0, int(is_lost.sum()), warnings)
+    found = SourceRecords(x, y, sites or table.sites(owners), columns, classes, 0, int(is_lost.sum()), warnings)
+    return replace(found, exposures=table.exposures)
 
 
 def rows_to_score(sheet: Sheet, request: Request) -> tuple[Array, list[str]]:
@@ -63,7 +66,7 @@ class _Table:
     def __init__(self, sheets: list[Sheet], request: Request) -> None:
         self._sheets, self._settings, self._reader = sheets, request.settings, ColumnReader(sheets, request)
         self._is_training, self._rows = request.features is None, sum(len(sheet.rows) for sheet in sheets)
-        self._request = request
+        self._request, self.exposures = request, list[str]()
         listed = {"data.categories": request.settings.categories, "data.ignore": request.settings.ignore}
         names = [name for sheet in sheets for name in (*sheet.columns, *(name for name, _ in sheet.ignored))]
         for key, name in ((key, name) for key, each in listed.items() for name in each if self._is_training):
@@ -88,14 +91,15 @@ class _Table:
         if self._settings.labels:
             self._declared.add(parts[0].name)
         if self._is_declared(parts) or not reader.holds_numerals(parts):
-            return reader.texts(parts, self._is_declared(parts))
+            is_plain = self._is_declared(parts) or not self._request.quorum
+            return reader.texts(parts, self._is_declared(parts)) if is_plain else reader.labels(parts)
         advice = "If these are labels, list the column in data.categories."
         for part in parts:
             numbers = reader.numbers([part], advice).numbers
             if (is_odd := (numbers % 1 > 0) | (np.abs(numbers) > 2**53)).any():
                 problem = f"{numbers[is_odd][0]:g} is not a whole number that can be a label."
                 raise part.error(is_odd, f'{problem} {advice} Or set data.task = "regression".')
-        return reader.numbers(parts, advice)
+        return reader.labels(parts) if self._request.quorum else reader.numbers(parts, advice)
 
     def labels(self, target: Values) -> tuple[list[str], Array]:
         if not self._settings.has_classes:
@@ -103,7 +107,8 @@ class _Table:
         if target.texts is None:
             return sorted_categories(target.numbers.astype(np.int64))
         classes, positions = target.categories()
-        if not self._is_declared(parts := self._parts(self._settings.target or "", "data.target")):
+        parts = self._parts(self._settings.target or "", "data.target")
+        if not (self._is_declared(parts) or all(number_in(each) is not None for each in classes)):
             require_few_categories(parts[0], classes, len(positions))
         return classes, positions.astype(np.int64)
 
@@ -127,7 +132,7 @@ class _Table:
         names, positions = (
             owners.categories() if owners.texts else ([each.name for each in self._sheets], owners.numbers)
         )
-        return Owners(names, positions.astype(np.int64))
+        return Owners(names, np.nan_to_num(positions).astype(np.int64))
 
     def feature_names(self) -> list[str]:
         """Returns the feature columns, as the first file spells and orders them."""
@@ -185,6 +190,10 @@ class _Table:
         elif self._request.hashes_text:
             column = Column.hashed(column.name)
         else:
+            self.exposures.append(
+                f"Your model has an input for each category of {column.name!r}, and those are read from the rows. "
+                f'Declare them, as in data.categories = {{ "{column.name}" = ["a", "b"] }}.'
+            )
             return Column(column.name, texts)
         cells[:] = _placed(column, first, texts, cells, "data.categories has no", warnings)
         return column

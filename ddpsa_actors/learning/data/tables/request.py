@@ -64,7 +64,7 @@ class Request:
     def text_among(self, names: list[str]) -> set[int]:
         """Returns the columns whose cells count as they are written, even if they are numerals."""
         categories = [column.name for column in self.features or () if column.categories is not None]
-        target = self.settings.target if self.settings.labels else None
+        target = self.settings.target if self.settings.labels or (self.quorum and self.settings.has_classes) else None
         return self._among(names, [*self.settings.categories, self.settings.client_column, target, *categories])
 
     def _among(self, names: list[str], wanted: Iterable[str | None]) -> set[int]:
@@ -81,6 +81,15 @@ class Request:
             if not is_a_record and self._is_named_in(row):
                 found.append(Header(row, number))
             widest_above = max(widest_above, _filled(row))
+            if self.quorum and self.settings.columns and 2 * _filled(row) > len(self.settings.columns):
+                break  # The records have begun, and none of them may turn those above it into a title.
+        widths = [each.width for each in found if each.width > 1]
+        if self.quorum and widths and widths[0] < max(widths):
+            earlier, wider = (next(each for each in found if each.width == width) for width in (widths[0], max(widths)))
+            raise InputError(
+                f"Rows {earlier.rows_before_records} and {wider.rows_before_records} could each be the header. If it is "
+                "the later one, set data.header_row to it. If not, name all the columns in the earlier one."
+            )
         if found or not (numbered and self.settings.columns):
             return max(found, key=lambda header: header.width, default=None)
         number, first = numbered[0]

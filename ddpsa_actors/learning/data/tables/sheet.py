@@ -12,6 +12,8 @@ from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, tidy
 from ddpsa_actors.learning.data.tables.request import Request
 
+EXACT_IN_FLOATS = 2**53
+
 
 @dataclass(frozen=True)
 class Cells:
@@ -33,6 +35,8 @@ class Cells:
 
     @classmethod
     def of(cls, file: str, name: str, rows: Ints, values: pd.Series) -> "Cells":
+        if values.dtype.kind in "iu" and values.hasnans and (values.abs() > EXACT_IN_FLOATS).any():
+            values = values.astype(object)  # One missing cell must not round these codes.
         if values.dtype.kind not in "iuf":
             content, texts = _distinct(file, name, values)
             mixed = values.unique() if values.dtype == object else ()
@@ -60,6 +64,8 @@ class Cells:
 
 
 def _distinct(file: str, name: str, values: pd.Series) -> tuple[Array, list[str]]:
+    if values.dtype == object and pd.api.types.infer_dtype(values).startswith("mixed"):  # pandas takes 1 for True.
+        values = values.map(lambda cell: str(cell) if isinstance(cell, bool | np.bool_) else cell)
     try:
         positions, distinct = pd.factorize(values, use_na_sentinel=False)
     except (TypeError, NotImplementedError):

@@ -30,6 +30,7 @@ _GROUPED = {
 }
 # float() takes full-width digits but not their marks, and would pass over an underscore.
 _AS_FLOAT_READS = str.maketrans("\u2212\uff0d\uff0e\uff0c_", "--.,?")
+_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})([.,]0+)?")
 _SWAPPED_MARKS = str.maketrans(",.", ".,")
 _FEW_CATEGORIES = 20
 _UNLESS_CATEGORY = "list the column in data.categories"
@@ -217,6 +218,16 @@ class ColumnReader:
             self._refuse_missing(part, np.isnan(found[-1]), f" If it is a category of its own, {_UNLESS_CATEGORY}.")
         return Values(np.concatenate(found), list(known))
 
+    def labels(self, parts: list[Cells]) -> Values:
+        """Each label is read by itself, and a whole number goes by its plainest spelling."""
+        positions, texts = self.texts(parts, is_declared=False)
+        plain = [str(int(found[1])) if (found := _WHOLE_NUMBER.fullmatch(text)) else text for text in texts or ()]
+        distinct = list(dict.fromkeys(plain))
+        return Values(
+            renumbered(positions, list(map({text: at for at, text in enumerate(distinct)}.__getitem__, plain))),
+            distinct,
+        )
+
     def _is_missing(self, text: str, marks: frozenset[str]) -> bool:
         return text.lower() in marks or bool(self._settings.missing_values and self._own_marks.matches(text))
 
@@ -245,28 +256,24 @@ def _notation(sheet: Sheet, request: Request) -> Notation:
     columns, as_text = list(sheet.columns.values()), request.text_among(list(sheet.columns))
     texts = [text for at, cells in enumerate(columns) if at not in as_text for text in cells.texts or ()]
     mark = evident_mark(texts) or ("," if sheet.has_decimal_commas else None)
-    if mark is None and usual == "," and sheet.is_comma_separated and any("." in text for text in texts):
-        return Notation(".", is_certain=False)
     if mark == "," != usual and not sheet.may_have_decimal_commas:  # Between commas, "1,2" may be a list.
         mark = None
-    if request.quorum and mark not in (None, usual) and any(_reads_two_ways(text, usual) for text in texts):
+    otherwise = Notation(usual, is_certain=usual == "," and request.has_target)
+    if usual == "," and sheet.is_comma_separated and any("." in text for text in texts):
+        otherwise = Notation(".", is_certain=False)
+    if mark is None:
+        return otherwise
+    notation = Notation(mark, is_certain=True)
+    in_doubt = (text for text in texts if ("." in text or "," in text) and evident_mark([text]) is None)
+    if request.quorum and any(notation.number(text) != otherwise.number(text) for text in in_doubt):
         shows_mark = [
             np.array([evident_mark([text]) == mark for text in cells.texts])[cells.content]
             for at, cells in enumerate(columns)
             if cells.texts and at not in as_text
         ]
-        subject, advice = (
-            f"{sheet.name}: that {mark!r} is the decimal mark",
-            f'Set data.decimal = "{mark}", or mend them.',
-        )
+        subject, advice = f"{sheet.name}: that {mark!r} is the decimal mark", "Set data.decimal, or mend the numbers."
         request.quorum.require(np.any(shows_mark, axis=0), None, subject, advice)
-    return Notation(mark or usual, is_certain=mark is not None or (usual == "," and request.has_target))
-
-
-def _reads_two_ways(text: str, usual: str) -> bool:
-    """Says whether it is one number in a file that shows no mark, and another under the mark that is not usual."""
-    numbers = {number_from(text, mark) for mark in ".,"} if "." in text or usual == "," else set()
-    return len(numbers - {None}) == 2
+    return notation
 
 
 def _whole_numerals(files: list[list[str]]) -> dict[str, str]:

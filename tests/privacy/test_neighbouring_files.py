@@ -1,0 +1,188 @@
+"""Pairs of inputs that are one row apart, in which that row could decide how the others are read."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from support import STUDY, write
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import ddpsa_actors
+from ddpsa_actors import InputError, load_scenario
+from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.simulation.assembly.data import split_for
+
+BASE = STUDY | {"data": {"task": "classification"}, "training": {"rounds": 1}}
+CSV = {"source": "csv", "path": "t.csv", "target": "t", "missing": "fill"}
+NUMBERS = CSV | {"task": "regression"}
+
+
+def read(keys, **supplied):
+    """Returns the schema and the rows, or None for an input that is refused."""
+    scenario = load_scenario(BASE, {f"data.{key}": each for key, each in keys.items()} | {"privacy.covers": "all-rows"})
+    try:
+        split = split_for(scenario, Supplied(**supplied))
+    except InputError:
+        return None
+    rows = [
+        (row.tobytes(), float(label))
+        for each in split.sources
+        for row, label in zip(each.x.astype(float), each.y, strict=True)
+    ]
+    return (split.source.columns, split.source.classes, len(split.sizes)), Counter(rows)
+
+
+def assert_one_row_apart(before, after):
+    assert before is not None
+    if after is not None:
+        assert after[0] == before[0]
+        assert not before[1] - after[1]
+
+
+@pytest.mark.parametrize("place", [0, 50, 500])
+@pytest.mark.parametrize(
+    ("header", "usual", "further", "keys"),
+    [
+        ("a;b;t", ["1.000;3;1"], "2;12,5;1", NUMBERS),
+        ("a;b;t", ["1.250;7,5;1"], "1.5;3;1", NUMBERS),
+        ("a;b;t", ["5,123;-9,9;1"], "5,123;-9.9;1", NUMBERS | {"missing_values": ["-9,9", "-9.9"]}),
+        ("a;b;t", ["none;3;1"], "4;3;1", NUMBERS),
+        ("a,t", ["1,None", "2,1", "3,2"], "0.5,N/a", CSV),
+        ("a,t", ["1,None", "2,1", "3,2"], "0.5,mild", CSV | {"positive": [2]}),
+        ("a,t", ["1,01", "2,02"], "3,.", CSV | {"positive": [2]}),
+        ("a,t", ["1,Yes", "2,No"], "3,yes", CSV | {"positive": ["yes"], "categories": ["t"]}),
+        ("a,b,t,", ["1,2,ham,", "3,4,t,"], "0.1,7.7,t,call Jo", CSV),
+        ("1,2,0", ["1,2,0", "3,4,1"], "a,b,t", CSV | {"columns": ["a", "b", "t"], "positive": [1]}),
+        ("a,note,t", ["1,x,0"] * 599 + ['2,pipe 12",1'], '2,"sic,0', NUMBERS | {"ignore": ["note"]}),
+        (
+            "a,s,t",
+            ["1,east,0"] * 299 + ["2,west,1"] * 300 + [",north,1"],
+            "3,north,0",
+            NUMBERS | {"partition": "column", "client_column": "s", "missing": "drop"},
+        ),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_one_line_of_a_csv_file_changes_no_other(header, usual, further, keys, place):
+    lines = usual * (600 // len(usual))
+    write("t.csv", "\n".join([header, *lines]))
+    before = read(keys)
+    write("t.csv", "\n".join([header, *lines[:place], further, *lines[place:]]))
+    assert_one_row_apart(before, read(keys))
+
+
+def test_one_line_of_a_test_file_does_not_decide_its_decimal_mark():
+    write("t.csv", "a;t\n" + "1,5;2,5\n" * 30)
+    keys, lines = NUMBERS | {"decimal": ",", "test_path": "test.csv"}, "a,t\n" + "4.321,1\n" * 30
+    write("test.csv", lines)
+    before = read(keys)
+    write("test.csv", lines + '"4,5",1')
+    assert_one_row_apart(before, read(keys))
+
+
+@pytest.mark.parametrize(
+    ("usual", "further", "kind"), [([10**17 + 1, 10**17 + 3], None, "Int64"), ([True, False], 1, object)]
+)
+def test_one_typed_cell_does_not_respell_the_categories(usual, further, kind):
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    def of(cells):
+        keys = NUMBERS | {"categories": ["a"]}
+        frame = pd.DataFrame({"a": pd.array(cells, kind), "t": 1.0})
+        if kind is object:
+            return [read(keys | {"source": "dataframe", "path": None}, data=frame)]
+        pa.parquet.write_table(pa.table({"a": cells, "t": frame.t.tolist()}), "t.parquet")
+        return read(keys | {"source": "dataframe", "path": None}, data=frame), read(
+            keys | {"source": "parquet", "path": "t.parquet"}
+        )
+
+    for before, after in zip(of(usual * 20), of([further, *usual * 20]), strict=True):
+        assert after is not None
+        assert_one_row_apart(before, after)
+
+
+def published(**arguments):
+    result = ddpsa_actors.run(BASE, out="run", overwrite=True, **arguments)
+    features = json.loads(Path("run/release/features.json").read_text())
+    return {key: features[key] for key in ("classes", "x", "y")}, result
+
+
+@pytest.mark.parametrize(
+    ("labels", "further", "keys", "model"),
+    [
+        ([0, 1, 2], 7, {"data.missing": "fill"}, nn.Linear(4, 10)),
+        ([0.0, 1.0], -1.0, {"data.positive": [1]}, None),
+        ([-2, 0, 2], None, {"data.missing": "drop"}, None),
+        ([1, 2], 2.5, {"data.task": "regression"}, None),
+    ],
+)
+def test_one_record_of_arrays_changes_no_published_type_or_label(labels, further, keys, model):
+    def of(y):
+        x = [[1, 2]] * 60 + [[0.5, 2]] * (len(y) - 60)
+        return published(data=(x, np.array(y, object)), overrides=keys, model=model)[0]
+
+    assert of(labels * (60 // len(labels))) == of([*labels * (60 // len(labels)), further])
+
+
+def test_a_held_out_set_with_one_fraction_among_its_labels_is_refused():
+    x = np.ones((40, 2))
+    with pytest.raises(InputError, match="test_data: y holds fractions"):
+        published(data=(x, np.arange(40) % 2), test_data=(x, np.append(np.arange(39) % 2, 0.5)))
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        return torch.ones(2) + (torch.randn(2) if index == 399 else 0), index % 2
+
+
+def padded(records):
+    return nn.utils.rnn.pad_sequence([x for x, _ in records], batch_first=True), torch.tensor([y for _, y in records])
+
+
+@pytest.mark.parametrize(
+    ("data", "remedy"),
+    [
+        (Noisy(), "Take the random transforms out"),
+        (DataLoader([(torch.ones(2 + n // 39), n % 2) for n in range(40)], 8, collate_fn=padded), "fixed length"),
+        (DataLoader(TensorDataset(torch.rand(47, 2), torch.arange(47) % 2), 8, drop_last=True), "drop_last"),
+    ],
+)
+def test_a_dataset_in_which_one_record_moves_the_others_is_not_publishable(data, remedy):
+    privacy = ddpsa_actors.run(BASE, data=data, out="run").privacy
+    assert [remedy in each for each in privacy.not_publishable] == [True]
+    assert "Epsilon takes as public whatever the reasons against publishing name." in privacy.notes
+    assert not Path("run/release").exists()
+
+
+def test_categories_count_as_declared_only_for_the_column_that_was_named():
+    table = pd.DataFrame({"Q1": ["a", "b"] * 20, "q1": ["c", "d"] * 20, "t": [0, 1] * 20})
+    keys = {"data.target": "t", "data.categories": {"Q1": ["a", "b"]}}
+    (reason,) = ddpsa_actors.run(BASE, data=table, overrides=keys, model=nn.Linear(4, 2)).privacy.not_publishable
+    assert "'q1'" in reason
+
+
+def test_a_model_that_draws_in_evaluation_draws_in_secret():
+    class Tossing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * 0 + functional.dropout(torch.ones_like(x)) + torch.randn_like(x)
+
+    x, y = torch.rand(3000, 2), torch.arange(3000) % 2
+    keys = {"privacy.epsilon_total": 1000}
+    cards = []
+    for _ in range(3):
+        published(data=(x, y), model=Tossing(2, 2), overrides=keys)
+        cards.append(
+            float(re.search(r"Accuracy</th><td>([\d.]+)", Path("run/release/card.html").read_text("utf-8"))[1])
+        )
+    assert np.ptp(cards) > 0.005
