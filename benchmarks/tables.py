@@ -13,9 +13,8 @@ def million_rows(turns: int) -> None:
         path = f"{folder}/rows.csv"
         race({"table": Job("loading.written", (path, _ROWS))}, 1)  # Elsewhere, since a child inherits our peak memory.
         results = race({name: Job(f"loading.by_{name}", (path,)) for name in ("ours", "pandas")}, turns)
-        private = race(
-            {name: Job(f"loading.by_{name}", (path,)) for name in ("statistics", "reading", "pandas")}, turns
-        )
+        kinds = {"ours": "statistics", "reading": "reading", "pandas": "pandas"}
+        private = race({name: Job(f"loading.by_{kind}", (path,)) for name, kind in kinds.items()}, turns)
     report.compare(f"Loading {_ROWS:,} rows of ten numbers and two words", results, {})
     ours, pandas = results.values()
     report.figure("ours over pandas.read_csv", ours.time_over(pandas), "x", 3)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.arrays import Floats, Ints, client_totals
 
 EXPONENTS = np.arange(-40, 60)
 """The powers of two that have a bin. Smaller and larger values count as the first and the last."""
@@ -19,7 +19,7 @@ EXPONENTS = np.arange(-40, 60)
 class Holders(NamedTuple):
     """This says whose some rows are, and how much each of them counts."""
 
-    clients: int
+    sizes: Ints
     of_rows: Ints
     weights: Floats | None
     """Where a unit has several rows, they add up to 1. Otherwise each row counts once."""
@@ -27,14 +27,13 @@ class Holders(NamedTuple):
     def added(self, amounts: Floats) -> Floats:
         """Takes [rows, repeats], and returns [clients]."""
         means = amounts[:, 0] if amounts.shape[1] == 1 else amounts.mean(axis=1)
-        weighed = means if self.weights is None else means * self.weights
-        return np.bincount(self.of_rows, weighed, self.clients).astype(np.float64)
+        return client_totals(np.asarray(means if self.weights is None else means * self.weights, float)[None], self.sizes)[0]
 
     def counted(self, bins: Ints, length: int) -> Floats:
         """Takes [rows, repeats], and returns [clients, length]."""
         repeats, places = bins.shape[1], bins + (self.of_rows * length)[:, None]
         weights = None if self.weights is None else self.weights.repeat(repeats)
-        return np.bincount(places.ravel(), weights, self.clients * length).reshape(-1, length) / repeats
+        return np.bincount(places.ravel(), weights, len(self.sizes) * length).reshape(-1, length) / repeats
 
 
 class Question(ABC):

@@ -35,7 +35,7 @@ class Rows:
             rows: slice | Ints = slice(ends[0] - sizes[0], ends[-1])
             if (np.diff(ends) != sizes[1:]).any():
                 rows = np.arange(len(owners)) + (ends - np.cumsum(sizes))[owners]
-            holders = Holders(len(sizes), owners, 1 / sizes[owners] if self.is_by_client else None)
+            holders = Holders(sizes, owners, 1 / sizes[owners] if self.is_by_client else None)
             totals += [each.totals(own[rows], holders) for each, own in zip(questions, self.values, strict=True)]
         return np.hstack(totals)
 

@@ -87,8 +87,8 @@ class Request:
         if self.quorum and widths and widths[0] < max(widths):
             earlier, wider = (next(each for each in found if each.width == width) for width in (widths[0], max(widths)))
             raise InputError(
-                f"Rows {earlier.rows_before_records} and {wider.rows_before_records} could each be the header. If it is "
-                "the later one, set data.header_row to it. If not, name all the columns in the earlier one."
+                f"Rows {earlier.rows_before_records} and {wider.rows_before_records} could each be the header. If "
+                "it is the later one, set data.header_row to it. If not, name all the columns in the earlier one."
             )
         if found or not (numbered and self.settings.columns):
             return max(found, key=lambda header: header.width, default=None)
