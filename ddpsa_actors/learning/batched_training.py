@@ -33,7 +33,7 @@ _ABOUT_A_TENSOR = torch.Size, torch.dtype, torch.device, torch.UntypedStorage
 
 
 def suits_batched_trainer(records: DrawnRecords, sgd: LocalSgd) -> bool:
-    if sgd.hides_cohort:  # A batch's shape moves last bits, and unstable steps can grow those until they show.
+    if sgd.hides_others:  # A batch's shape moves last bits, and unstable steps can grow those until they show.
         return False
     engine, strategy = records.engine, records.engine.strategy
     is_linear = all(type(each.module) is nn.Linear for each in strategy.with_rules)

@@ -21,7 +21,7 @@ from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Metric
 from ddpsa_actors.learning.tasks.answers import Undefined
-from ddpsa_actors.learning.tasks.task import Tally
+from ddpsa_actors.learning.tasks.task import Tally, Task
 
 Metrics = dict[str, float | None]
 
@@ -93,13 +93,15 @@ class Evaluator:
                 losses.append(own.double())
         return torch.cat(losses).numpy(force=True)
 
-    def answers_by_record(self, weights: Floats, x: Inputs, y: Tensor, seed: Callable[[int], int]) -> Floats:
+    def answers_by_record(
+        self, weights: Floats, task: Task[Any], x: Inputs, y: Tensor, seed: Callable[[int], int]
+    ) -> Floats:
         """Returns [records, 3] numbers that the task reads from each record's answer alone, and NaN where it cannot.
 
         What a user's loss says of a batch may depend on all of it, so it then reads one record at a time. A model that
         draws does so under a `seed` for each pass, which must be secret, or one record more would redraw the others.
         """
-        task, found = self._problem.task, np.full((len(y), 3), np.nan)
+        found = np.full((len(y), 3), np.nan)
         step = self._chunk_records if task.custom_loss is None else 1
         with self._problem.torch_settings.scoped(), torch.no_grad():
             self._layout.load(weights)

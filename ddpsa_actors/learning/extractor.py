@@ -33,7 +33,9 @@ class Extractor:
     """It gives its module each record alone, since a feature that held another record would pass that one's bound."""
 
     def __init__(self, module: nn.Module, state: TorchSettings, code_hash: str) -> None:
-        self.module = module.requires_grad_(False).to(state.device).eval()
+        for parameter in module.parameters():  # A scripted module has no requires_grad_.
+            parameter.requires_grad_(False)
+        self.module = module.to(state.device).eval()
         self._state, self._code_hash = state, code_hash
         take_fields(module)
         answer_with_logits(module)

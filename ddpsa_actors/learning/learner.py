@@ -42,6 +42,8 @@ class LearnerSettings:
     """The clients whose sums are also taken without clipping."""
     memory_gb: float
     streams: Streams
+    hides_count: bool = False
+    """Whether the number of records is a secret, and so must not choose how their gradients are computed."""
 
 
 class Learner:
@@ -85,7 +87,8 @@ class Learner:
 
     def new_engine(self) -> GradientEngine:
         problem, spare_bytes = self.problem, _SPARE_MEMORY * 1e9 * self.settings.memory_gb
-        return GradientEngine(copy_of(problem.model).to(self.x.device), problem.loss, self.x, self.y, spare_bytes)
+        model = copy_of(problem.model).to(self.x.device)
+        return GradientEngine(model, problem.loss, self.x, self.y, spare_bytes, self.settings.hides_count)
 
     def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
         """Returns the clients of each batch. Sums differ bitwise with the batch, so only the cohort decides."""

@@ -31,8 +31,8 @@ class LocalSgd:
     """The expected number of records in a step, for each client."""
     proximal: float
     takes_all_records: bool
-    hides_cohort: bool
-    """Whether the guarantee may rest on nobody knowing who was sampled."""
+    hides_others: bool
+    """Whether the guarantee may rest on nobody knowing who was sampled, or how many records they have."""
 
     def step_sizes(self, clients: Sequence[int]) -> Floats:
         """Returns [clients, 1] step sizes for sums of gradients."""

@@ -107,7 +107,9 @@ class Simulation(Federation):
 
     async def evaluate(self, observers: Iterable[Observer] = ()) -> None:
         """Takes the sums of the trained model's answers on the test rows, if the run is to be published."""
-        if (sums := self.evaluation) is None or sums.findings:
+        if self.evaluation and not self.tally.completed:
+            self.obstacles.append("No round of training completed. Ease the faults.")
+        if (sums := self.evaluation) is None or sums.findings or self.obstacles:
             return
         variables, rows = answers_to_survey(
             self.learning.evaluator,

@@ -6,6 +6,7 @@ from typing import Any
 
 from ddpsa_actors.errors import visible
 from ddpsa_actors.learning.survey.metrics import regression
+from ddpsa_actors.learning.survey.survey import MARGIN
 from ddpsa_actors.privacy.accounting import most_true_positives
 from ddpsa_actors.privacy.statement import rounded_up
 from ddpsa_actors.scenario.schema import Scenario
@@ -29,20 +30,22 @@ def card_of(scenario: Scenario, features: Json, is_own: bool, privacy: Json, sta
         finalize=lambda value: visible(value) if type(value) is str else value,
     )
     most = most_true_positives(_FALSE_POSITIVES, privacy["epsilon"], privacy["delta"])
+    unit = "site" if privacy["unit"] == "client" else "row"
     metrics = _metrics_in(evaluation.findings, scenario.data.has_classes)
     return templates.get_template("card.html").render(
         data=scenario.data,
         features=features,
         model="the author's own model" if is_own else _MODELS[scenario.model.kind],
         sites=statistics.clients,
-        is_by_client=privacy["unit"] == "client",
+        unit=unit,
+        is_by_client=unit == "site",
         epsilon=rounded_up(privacy["epsilon"]),
         delta=f"{privacy['delta']:g}",
         most_found=f"{math.ceil(most * 1000) / 10:g}%",
         trust=_trust(scenario, privacy["against"]),
         spent=", ".join(f"{share:.0%} for {phase}" for phase, share in privacy["spent"].items()),
-        trained_on=_count_in(statistics.findings),
-        tested_on=_count_in(evaluation.findings),
+        trained_on=_count_in(statistics, unit),
+        tested_on=_count_in(evaluation, unit),
         cohort=list(_cohort(scenario, features, statistics.findings)),
         metrics=[(_METRICS[name], _metric(name, metrics[name])) for name in _METRICS if name in metrics],
         largest_error=metrics.get("largest_error") and f"{metrics['largest_error']:.3g}",
@@ -74,8 +77,16 @@ def _percent(share: float, margin: float) -> str:
     return f"{100 * share:.0f}% ± {math.ceil(100 * margin)}" if margin < 0.5 else "unknown"
 
 
-def _count_in(findings: Json) -> str | None:
-    return findings.get("count") and _with_margin(max(0, findings["count"]), findings["margin"])
+def _count_in(sums: Sums, unit: str) -> str | None:
+    """Nothing is known of the sites that a sum lacks."""
+    if not (completed := [each for each in sums.records if each["round"] in sums.noisy]):
+        return None
+    if all(each["clients"] == sums.clients for each in completed):
+        return f"{_with_margin(max(0, sums.findings['count']), sums.findings['margin'])} {unit}s"
+    widest = max(completed, key=lambda each: each["clients"])
+    count = _with_margin(max(0, sums.noisy[widest["round"]][0]), MARGIN * widest["noise"])
+    reached = "" if widest["clients"] == sums.clients else f" at the {widest['clients']:,} sites that answered"
+    return f"{count} {unit}s{reached}"
 
 
 def _cohort(scenario: Scenario, features: Json, findings: Json) -> Iterator[tuple[str, str, str]]:

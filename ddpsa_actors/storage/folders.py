@@ -175,7 +175,7 @@ class RunFolder(Folder):
 
     def finish(self, simulation: Simulation, result: Result) -> None:
         weights, release = saved_tensors(result.model, simulation.scenario.saves_frozen), None
-        if simulation.statistics and simulation.evaluation:
+        if simulation.statistics and simulation.evaluation and result.privacy.publishable:
             needs, sums = (
                 code_in(simulation.scenario, simulation.learning.supplied),
                 (simulation.statistics, simulation.evaluation),

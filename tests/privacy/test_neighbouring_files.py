@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import ddpsa_actors
 from ddpsa_actors import InputError, load_scenario
+from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.simulation.assembly.data import split_for
 
@@ -135,7 +136,7 @@ def test_one_record_of_arrays_changes_no_published_type_or_label(labels, further
 def test_a_held_out_set_with_one_fraction_among_its_labels_is_refused():
     x = np.ones((40, 2))
     with pytest.raises(InputError, match="test_data: y holds fractions"):
-        published(data=(x, np.arange(40) % 2), test_data=(x, np.append(np.arange(39) % 2, 0.5)))
+        published(data=(x, np.arange(40) % 2), test_data=(2 * x, np.append(np.arange(39) % 2, 0.5)))
 
 
 class Noisy(Dataset):
@@ -186,3 +187,107 @@ def test_a_model_that_draws_in_evaluation_draws_in_secret():
             float(re.search(r"Accuracy</th><td>([\d.]+)", Path("run/release/card.html").read_text("utf-8"))[1])
         )
     assert np.ptp(cards) > 0.005
+
+
+def test_the_first_record_of_a_file_without_a_header_does_not_choose_the_separator():
+    keys, lines = CSV | {"columns": ["t", "a"]}, "a;1,5\nb;2,5\n" * 30
+    write("t.csv", lines)
+    before = read(keys)
+    write("t.csv", "a;2\n" + lines)
+    assert_one_row_apart(before, read(keys))
+    assert read(keys | {"separator": ";"})[0][1] == ["a", "b"]
+
+
+def test_one_gap_leaves_a_hugging_face_column_of_truth_values_a_category():
+    import datasets
+
+    def of(cells):
+        data = datasets.Dataset.from_dict({"a": cells, "t": [1.0] * len(cells)})
+        return read(NUMBERS | {"source": "dataframe", "path": None}, data=data)
+
+    assert_one_row_apart(of([True, False] * 100), after := of([True, False] * 100 + [None]))
+    assert after is not None
+
+
+@pytest.mark.parametrize("records", [47, 48])
+def test_a_loader_that_picks_by_count_is_not_publishable_at_any_count(records):
+    dataset = TensorDataset(torch.rand(records, 2), torch.arange(records) % 2)
+    loaders = {
+        DataLoader(dataset, 8, drop_last=True): False,
+        DataLoader(dataset, sampler=torch.utils.data.DistributedSampler(dataset, 2, 0)): False,
+        DataLoader(dataset, 8, drop_last=True, shuffle=True): True,
+    }
+    keys = {"data.labels": [0, 1]}
+    assert [ddpsa_actors.budget(BASE, data=each, overrides=keys).publishable for each in loaders] == [*loaders.values()]
+
+
+def first_sum(**arguments):
+    class Watch(ddpsa_actors.Observer):
+        def measured(self, actor, event):
+            if isinstance(event, Outcome):
+                self.total = event.total
+
+    keys = {"privacy.noise": "central", "data.split": [1, 0, 0], "seed": 0, "privacy.covers": "all-rows"}
+    ddpsa_actors.run(BASE, overrides=keys | arguments.pop("keys"), observers=[watch := Watch()], **arguments)
+    return watch.total
+
+
+def test_the_size_of_one_site_moves_no_other_sites_unstable_steps():
+    draw = np.random.default_rng(0)
+    *sites, last = [
+        pd.DataFrame(30 * draw.normal(size=(rows, 4)), columns=[*"abcd"]).assign(t=draw.integers(2, size=rows))
+        for rows in [10] * 250 + [37]
+    ]
+    keys = {"data.target": "t", "data.missing": "drop", "data.scale": "none", "privacy.unit": "client"}
+    keys |= {"training.local_steps": 50}
+    absent, present = (first_sum(data=[*sites, each], keys=keys) for each in (last.assign(a=np.nan), last))
+    assert 0.5 < np.linalg.norm(absent - present) < 1.001
+
+
+def test_the_number_of_rows_does_not_decide_which_gradients_overflow():
+    draw = np.random.default_rng(0)
+    x, y = draw.normal(size=(2049, 15)).astype(np.float32), draw.integers(2, size=2049)
+    x[:1024, 0] = np.finfo(np.float32).min
+    before, after = (first_sum(data=(x[:rows], y[:rows]), keys={}) for rows in (2048, 2049))
+    assert np.linalg.norm(before - after) < 1.001
+
+
+def test_a_validation_row_does_not_decide_whether_the_card_has_metrics():
+    class Trimming(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), x[:, : int((x != 0).sum())]
+
+    x, y = torch.rand(3000, 4) + 1, torch.arange(3000) % 2
+    validation = torch.cat([x[:9], torch.tensor([[1.0, 1, 0, 0]])]), y[:10]
+    arguments = {"model": Trimming(4, 2), "loss": lambda outputs, y: functional.cross_entropy(outputs[0], y)}
+    published(data=(x, y), validation_data=validation, **arguments)
+    assert re.search(r"AUC</th><td>0\.[45]", Path("run/release/card.html").read_text("utf-8"))
+
+
+def test_the_card_counts_only_the_sites_that_answered():
+    sites = [(torch.rand(rows, 2), torch.arange(rows) % 2) for rows in (5000, 500, 500)]
+    keys = {"faults": [{"kind": "crash", "actor": "client-0"}], "privacy.noise": "local", "privacy.epsilon_total": 50}
+    published(data=sites, overrides=keys)
+    said = re.search(
+        r"has ([\d.]+) ± [\d.]+ rows at the 2 sites that", Path("run/release/card.html").read_text("utf-8")
+    )
+    assert float(said[1]) == pytest.approx(600, abs=70)
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"privacy.unit": "client"}, "no real site"),
+        ({"faults": [{"kind": "crash", "actor": "server-0", "rounds": [1]}]}, "No round of training"),
+    ],
+)
+def test_there_is_no_release_of_made_up_sites_or_of_an_untrained_model(keys, reason):
+    privacy = ddpsa_actors.run(BASE, data=(torch.rand(99, 2), torch.arange(99) % 2), overrides=keys, out="run").privacy
+    assert [reason in each for each in privacy.not_publishable] == [True]
+    assert not Path("run/release").exists()
+
+
+def test_the_training_records_are_refused_as_the_test_set():
+    data = torch.rand(99, 2), torch.arange(99) % 2
+    with pytest.raises(InputError, match="test_data holds the training records"):
+        published(data=data, test_data=data)

@@ -99,6 +99,8 @@ def _in_type_of(feature: Any, values: Any) -> Any:
     """Without a format, numbers come as Python's, whatever type the column has."""
     while hasattr(feature, "feature"):
         feature = feature.feature
+    if isinstance(values, list) and getattr(feature, "dtype", None) == "bool" and None in values:
+        return np.array(["" if each is None else str(each) for each in values])  # One gap must not make them numbers.
     if isinstance(values, list) and getattr(feature, "dtype", None) in ("float32", "uint8", "int32"):
         try:
             if (plain := np.array(values)).dtype.kind == np.dtype(feature.dtype).kind.replace("u", "i"):
@@ -111,7 +113,7 @@ def _in_type_of(feature: Any, values: Any) -> Any:
 def _of_torch(data: Any, where: str, memory_gb: float, draws: "_Draws") -> Columns:
     from torch.utils.data import DataLoader, IterableDataset
 
-    from ddpsa_actors.learning.data.loaders import keys_of
+    from ddpsa_actors.learning.data.loaders import keys_of, picks_by_count
 
     loader, dataset = (data, data.dataset) if isinstance(data, DataLoader) else (None, data)
     keys: Sequence[Any] | None = None
@@ -124,8 +126,11 @@ def _of_torch(data: Any, where: str, memory_gb: float, draws: "_Draws") -> Colum
     found = _read(dataset, keys, takes_lists, loader, stack, draws)
     if loader is not None:
         found.warnings.insert(0, _about_loader(where, stack.count, length))
-        if getattr(loader.batch_sampler, "drop_last", False) and stack.count < (length or 0):
-            found.exposures.append(f"The number of records in {where} decides which are left out. Remove drop_last.")
+        if keys is not None and picks_by_count(loader):
+            found.exposures.append(
+                f"The number of records behind {where} may decide which of them it takes. Remove drop_last or the "
+                "sampler, or give the dataset or a Subset of it."
+            )
     if keys is None or length is None or not all(isinstance(key, int) for key in keys[:1]):
         return replace(found, origins=origins_of(dataset, stack.count) if keys is None else None)
     return replace(found, origins=origins_of(dataset, length)[np.array(keys, np.int64)])

@@ -23,6 +23,16 @@ def keys_of(loader: Any, generators: Generators, where: str) -> tuple[list[Any],
     return sorted(set(keys)), has_lists and loader.batch_sampler is None
 
 
+def picks_by_count(loader: Any) -> bool:
+    """Says whether one more record in the dataset could change which of the others the loader gives."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    if type(sampler) is torch_data.BatchSampler:
+        if sampler.drop_last and not _shuffles(sampler.sampler):
+            return True
+        sampler = sampler.sampler
+    return type(sampler) not in (*_SHUFFLING, torch_data.SequentialSampler, list)
+
+
 def _covered(sampler: Any, generators: Generators, where: str, most: int) -> tuple[list[Any], bool]:
     kind = type(sampler)
     if kind is torch_data.BatchSampler and (not sampler.drop_last or _shuffles(sampler.sampler)):

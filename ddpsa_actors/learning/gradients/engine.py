@@ -36,7 +36,9 @@ class GradientEngine:
     `x` and `y` are the training records, and passes may wait in `spare_bytes`.
     """
 
-    def __init__(self, model: nn.Module, loss: Loss, x: Inputs, y: Tensor, spare_bytes: float = 0) -> None:
+    def __init__(
+        self, model: nn.Module, loss: Loss, x: Inputs, y: Tensor, spare_bytes: float = 0, hides_count: bool = False
+    ) -> None:
         self.model, self.loss, self.layout = model, loss, Layout(model)
         self.isolated = IsolatedModel(model, loss)
         self.strategy = choose_strategy(self.isolated, self.layout, x[:1], y[:1])
@@ -47,8 +49,8 @@ class GradientEngine:
         self.kept_chunks = max(1, int(spare_bytes // (record_bytes * self.chunk_records)))
         """How many passes may wait in memory for their bound."""
         size = self.layout.size
-        self.materialises = y.is_cpu and (size <= _FEW_PARAMETERS or size * len(x) <= _FEW_VALUES)
-        """The two forms overflow at different sizes, so a secret sample's size must not choose between them."""
+        self.materialises = y.is_cpu and (size <= _FEW_PARAMETERS or (size * len(x) <= _FEW_VALUES and not hides_count))
+        """The two forms overflow at different sizes, so no secret number of records may choose between them."""
         self._latest_columns: tuple[Tensor, Tensor, tuple[Floats, Floats]] | None = None
         self._is_in_records = _storage_test(x)
         self._norms_at: Callable[[Hashable], dict[int, Floats]] = lru_cache(_REMEMBERED_PASSES)(lambda place: {})

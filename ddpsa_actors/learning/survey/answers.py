@@ -1,5 +1,6 @@
 """What the evaluation of a release asks about the trained model's answers on the test rows."""
 
+import copy
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -20,13 +21,15 @@ def answers_to_survey(
     """The variables follow from what the model says of a blank record, so that no test row chooses them."""
     dataset, owners = problem.dataset, problem.dataset.test_clients
     assert owners is not None
-    of_blanks = list[Floats]()
+    task, of_blanks = copy.copy(problem.task), list[Floats]()  # A copy forgets how validation rows were read.
     for x, y in problem.public_records():
         with suppress(Exception):  # The model or the loss may take only some blank records.
-            of_blanks += list(evaluator.answers_by_record(weights, x, y, int))
+            of_blanks += list(evaluator.answers_by_record(weights, task, x, y, int))
     has_two_classes = any(np.isfinite(each[1]) for each in of_blanks)
     order = np.argsort(owners, kind="stable")[(owners < 0).sum() :]
-    values = evaluator.answers_by_record(weights, *problem.tensors(dataset.test), seed)[order]
+    values = np.full((len(order), 3), np.nan)
+    if of_blanks:
+        values = evaluator.answers_by_record(weights, task, *problem.tensors(dataset.test), seed)[order]
     asked: list[tuple[Variable, Floats]] = [(Measured(), values[:, :1]), (Measured(), values[:, 1:2])]
     if isinstance(problem.task, Classification):
         asked = [(Scores(), values[:, 1:]) if has_two_classes else (RightAnswers(), values[:, :1])]

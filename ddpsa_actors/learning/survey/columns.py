@@ -148,7 +148,8 @@ def _among_even_bins(answer: Answer) -> Spread | None:
     runs = _Runs.among(shares[None], widths, max(1 - answer.shares[-1], _NEGLIGIBLE), answer.noise)
     if runs.evidence.max() < _CLEAR_EVIDENCE:
         return None
-    spikes = np.flatnonzero(shares > max(0.02, answer.noise.beyond(4.2))).tolist()  # Codes lie apart, in no even run.
+    by_chance = answer.noise.beyond(1.5 + math.sqrt(2 * math.log(question.count)))
+    spikes = np.flatnonzero(shares > max(0.02, by_chance)).tolist()  # Codes lie apart, in no even run.
     first, last = min([runs.quantile(runs.first, 0.1), *spikes]), max([runs.quantile(runs.last, 0.9), *spikes])
     step = (question.high - question.low) / question.count
     values = question.low + step * (np.arange(first, last + 1) + 0.5)

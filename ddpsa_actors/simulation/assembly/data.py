@@ -103,6 +103,8 @@ def _own_sets(scenario: Scenario, supplied: Supplied, source: SourceRecords) -> 
             where, own = f"data.{name}_path", sources.from_files(f"{name}_path", source)
         else:
             continue
+        if sources.quorum and own.x.shape == source.x.shape and own.x.tobytes() == source.x.tobytes():
+            raise InputError(f"{where} holds the training records, so each would spend the budget twice. Leave it out.")
         found[name] = held_out_like(own, source, _positive(settings, sources.quorum), where)
     return found
 

@@ -79,6 +79,7 @@ def learner_settings(scenario: Scenario, record_counts: Ints, streams: Streams) 
         watched,
         training.memory_gb,
         streams,
+        scenario.privacy.covers_all_rows,
     )
 
 
@@ -90,5 +91,6 @@ def local_sgd(scenario: Scenario, record_counts: Ints) -> LocalSgd:
         expected_batches=training.sample_rate * np.maximum(1, record_counts),
         proximal=training.proximal,
         takes_all_records=training.sample_rate == 1,
-        hides_cohort=sampling_could_amplify(scenario, unit_for(scenario, clients), placement_for(scenario, clients)),
+        hides_others=scenario.privacy.covers_all_rows
+        or sampling_could_amplify(scenario, unit_for(scenario, clients), placement_for(scenario, clients)),
     )

@@ -11,6 +11,10 @@ from ddpsa_actors.simulation.assembly.arguments import has_custom_model
 from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 
 CHOSEN = "The sweep chooses among its runs by validation rows without noise. Remove sweep.choose."
+_SIMULATED_CLIENTS = (
+    "Epsilon protects clients that were made up by dealing out the rows, and so no real site. Name the sites with "
+    'data.partition = "file" or "column".'
+)
 
 
 def obstacles_for(
@@ -19,8 +23,10 @@ def obstacles_for(
     """One that the rows decide is like a refusal of the input: nothing is published."""
     is_claimed = scenario.privacy.covers_all_rows and claims_epsilon(scenario, supplied)
     cheats = ["Epsilon does not hold for what cheating parties read or send. Remove the adversaries."]
+    has_simulated_units = is_claimed and scenario.privacy.unit == "client" and not scenario.data.has_sites
     return (
         [CHOSEN] * is_chosen
+        + [_SIMULATED_CLIENTS] * has_simulated_units
         + cheats * bool(scenario.adversaries)
         + (dataset.exposures if dataset and is_claimed else [])
     )

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import compress, count, islice
+from itertools import compress, count, islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +83,12 @@ class _CsvFile:
             raise request.no_header(name, max(rows.values(), key=lambda found: sum(map(len, found))))
         self._separator = max(headers, key=lambda each: headers[each].width)
         self._names, self._skipped = headers[self._separator]
+        if request.quorum and request.settings.columns:  # Without a header, the first record has chosen alone.
+            for each in takewhile(self._separator.__ne__, separators):
+                if any(len(row) == len(self._names) for row in rows[each][self._skipped + 1 :][:1]):
+                    raise InputError(
+                        f"{name}: {each!r} or {self._separator!r} could separate its cells. Set data.separator."
+                    )
         self._preview = rows[self._separator][self._skipped :]
         # pandas miscounts the rows that it skips if one goes over two lines, or they end in CR alone.
         has_open_quote = any(each.count('"') % 2 for each in lines[: self._skipped])
