@@ -11,6 +11,7 @@ from benchmarks import (
     protocols,
     scaling,
     tables,
+    untuned,
 )
 
 PARTS = {
@@ -29,6 +30,10 @@ PARTS = {
     "canaries": lambda options: audits.canaries(-(-options.turns // 3)),
     "canary-bounds": lambda options: audits.canary_bounds(),
     "tables": lambda options: tables.million_rows(options.turns),
+    "untuned": lambda options: untuned.accuracy(),
+    "untuned-seeds": lambda options: untuned.worst_seeds(),
+    "untuned-budgets": lambda options: untuned.other_budgets(),
+    "untuned-speed": lambda options: untuned.speed(options.turns),
     "dataset": lambda options: tables.images(options.turns),
     "tenfold": lambda options: scaling.tenfold(),
     "populations": lambda options: scaling.populations(),

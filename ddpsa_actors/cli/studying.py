@@ -30,12 +30,11 @@ def sweep(
     log_format: options.Format = LogFormat.console,
 ) -> None:
     """Run the [sweep] grid, and compare its settings over seeds."""
-    from ddpsa_actors.scenario.grid import load_grid
-
-    grid = load_grid(scenario, options.parsed(overrides))
-    terminal.configure_logs(log_level, log_format)
     from ddpsa_actors import studies
+    from ddpsa_actors.studies.sweeping import grid_with
 
+    terminal.configure_logs(log_level, log_format)
+    grid = grid_with(scenario, options.parsed(overrides))
     folder = out or options.new_folder(scenario)
     watch_sweep(
         partial(studies.sweep, grid, folder, overwrite=overwrite, workers=workers, scheduler=scheduler), folder, as_json

@@ -16,6 +16,7 @@ from ddpsa_actors.learning.local_training import LocalSgd
 from ddpsa_actors.learning.optimizer import GradientAt, Optimizer
 from ddpsa_actors.privacy.clipping import Clipper, Group
 from ddpsa_actors.privacy.ledger import TRAINING
+from ddpsa_actors.privacy.noise import without_last_bits
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,19 @@ class Training(Query):
     optimizer: Optimizer
     name = TRAINING
 
+    @property
+    def weight(self) -> float:
+        """Returns what a client multiplies its noisy sum by."""
+        return 1.0
+
     def clipped(self, steps: ClientSteps, batch: Batch) -> Clipped:
         return steps.clip(batch)
 
     def use(self, parameter_server: ParameterServer, released: Floats) -> None:
         server, plan = parameter_server, parameter_server.plan
         units = server.setup.expected_units(server.included)  # The number that was drawn would give the sample away.
+        if plan.guarantee.privacy.covers_all_rows and plan.guarantee.holds and server.bounds is not None:
+            released = without_last_bits(released, self.weight * float(plan.scales(server.bounds).min()))
         gradient = server.expand_sum(released[: plan.layout.values]) / units
         server.weights = self.optimizer.step(server.weights, gradient, server.optimizer, server.round)
         server.weights_version += 1
@@ -56,6 +64,10 @@ class TrainingWithLocalSteps(Training):
     sample_rate: float
     penalty: GradientAt | None
 
+    @property
+    def weight(self) -> float:
+        return self.sgd.learning_rate / self.sample_rate  # Over a step size, it is the number of records.
+
     def noisy_update(self, stages: Stages, batch: Batch) -> Prepared:
         setup, sgd = stages.steps.setup, self.sgd
         parameters, step_size = len(batch.weights), sgd.step_sizes(batch.clients).item()
@@ -68,11 +80,12 @@ class TrainingWithLocalSteps(Training):
                     releases.append(stages.noisy_sum(batch._replace(weights=weights, local_step=step)))
                 regularisation = sgd.pull(weights, moved, self.penalty)
                 moved = moved + step_size * releases[-1].noisy[0, :parameters] + regularisation
-            weight = sgd.learning_rate / self.sample_rate  # Over `step_size`, it is the number of records.
             noisy, noise = sum(each.noisy for each in releases), sum(each.noisy - each.exact for each in releases)
-            scales = np.where(np.arange(setup.plan.length) < parameters, weight, 1 / (sgd.steps * self.sample_rate))
+            scales = np.where(
+                np.arange(setup.plan.length) < parameters, self.weight, 1 / (sgd.steps * self.sample_rate)
+            )
             noisy = noisy * scales
-            noisy[0, :parameters] = moved * (weight / step_size)
+            noisy[0, :parameters] = moved * (self.weight / step_size)
         clipped = replace(
             releases[0].clipped, non_finite=np.sum([each.clipped.non_finite for each in releases], axis=0)
         )

@@ -51,7 +51,7 @@ class Evaluator:
         self._splits = {
             name: self._split(name, *problem.tensors(getattr(problem.dataset, name))) for name in ("validation", "test")
         }
-        self.names = (*problem.task.metric_names, *custom_metrics)
+        self.names = tuple(dict.fromkeys((*problem.task.metric_names, *custom_metrics)))
         self._each_round = tuple(dict.fromkeys((*self.names[:2], watched, *custom_metrics)))
 
     def _split(self, name: str, x: Inputs, y: Tensor) -> _Split:
@@ -135,7 +135,7 @@ class Evaluator:
 
         def metric(name: str) -> Any:
             if name in self._custom_metrics:
-                return _custom_metric(self._custom_metrics[name], kept, split)
+                return _custom_metric(self._custom_metrics[name], self._problem.task, kept, split)
             if name != "loss" and unreadable:
                 raise unreadable
             if name != "loss" and not of_tally:
@@ -167,12 +167,13 @@ class Evaluator:
             except Undefined as reason:
                 unreadable = reason
         count = len(split.y) if split.counted is None else int(split.counted.sum())
-        return total / (count or math.nan), unreadable
+        return self._problem.task.loss_unit * total / (count or math.nan), unreadable
 
 
-def _custom_metric(metric: Metric, outputs: list[Tensor], split: _Split) -> float:
+def _custom_metric(metric: Metric, task: Task[Any], outputs: list[Tensor], split: _Split) -> float:
     """Gives the metric its own copies. One that fails on a split, as on a small site, costs only its own value."""
     try:
-        return float(metric(tree_map_only(Tensor, Tensor.cpu, end_to_end(outputs)), split.y.to("cpu", copy=True)))
+        pair = tree_map_only(Tensor, Tensor.cpu, end_to_end(outputs)), split.y.to("cpu", copy=True)
+        return float(metric(*map(task.in_own_units, pair)))
     except Exception as error:
         raise Undefined(f"the metric failed with {describe(error):.200}") from error

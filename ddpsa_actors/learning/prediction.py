@@ -28,6 +28,7 @@ from ddpsa_actors.learning.data.features import Features
 from ddpsa_actors.learning.data.from_python import entry_of, is_client_list, is_frame, joined, named_entries
 from ddpsa_actors.learning.data.labels import as_labels, names_for
 from ddpsa_actors.learning.data.records import Array, Column, form_of, parts_of, shapes_in
+from ddpsa_actors.learning.effects import coefficients_of
 from ddpsa_actors.learning.extractor import Extractor
 from ddpsa_actors.learning.inputs import as_input, as_inputs, tensors_of
 from ddpsa_actors.learning.isolation.model import IsolatedModel
@@ -106,6 +107,21 @@ class Predictor:
                 "There are no probabilities: the task is a regression, or the loss takes the outputs for none."
             )
         return found.for_every_row(found.probabilities)
+
+    def coefficients(self) -> Any:
+        """Returns a built-in linear model's coefficients as a DataFrame, for one unit of each column as it was written.
+
+        With two classes, it has the odds ratios too.
+        """
+        is_linear = type(self.model) is nn.Linear and not self.description.get("has_steps")
+        if not (is_linear and self.record_shape) or self.extractor or self.task.custom_loss:
+            raise InputError(
+                'Only model.kind = "linear" with its own loss and no extractor has coefficients. The plot "effects" '
+                "shows an additive model."
+            )
+        return coefficients_of(
+            self.description, {key: each.numpy(force=True) for key, each in self.model.state_dict().items()}
+        )
 
     def _logged(self, records: Any, overrides: Mapping[str, Any] | None) -> Predictions:
         found = self.predictions(records, overrides)

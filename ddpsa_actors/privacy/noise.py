@@ -1,5 +1,6 @@
 """The noise stage: it draws the mechanism's noise at the calibrated scale, and adds it to updates or to their sum."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,3 +102,9 @@ class LatticeNoise(Noise):
         lattice = self._quantisation.encoding.at(bounds)
         noise = lattice.ring.from_signed(self.draw(bounds[None], request)[0])
         return lattice.decode(lattice.ring.add(lattice.encode(total), noise))
+
+
+def without_last_bits(released: Floats, deviation: float) -> Floats:
+    """Rounds a sum to about a 256th of its noise, since floating-point noise has gaps in its last bits."""
+    step = 2.0 ** math.floor(math.log2(deviation / 256)) if deviation else 2.0**-20
+    return np.rint(np.nan_to_num(released, posinf=0, neginf=0) / step) * step + 0.0

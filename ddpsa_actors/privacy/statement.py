@@ -59,6 +59,8 @@ class PrivacyStatement:
     """Whether the run is guaranteed, has secret noise and covers all rows, and so writes a release."""
     not_publishable: list[str] = field(default_factory=list)
     """Why it is not, each reason with the key to change."""
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """The keys that the scenario left to the run, with their values."""
 
 
 @dataclass(frozen=True)

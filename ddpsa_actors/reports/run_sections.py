@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.numpy
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.learning.data.labels import names_for
+from ddpsa_actors.learning.effects import Effect, effects_of
 from ddpsa_actors.reports.drawing import (
     Plot,
     Section,
@@ -24,6 +26,7 @@ from ddpsa_actors.reports.drawing import (
     name_rows,
     style_of,
 )
+from ddpsa_actors.reports.effect_sections import effect_sections
 from ddpsa_actors.reports.sequence_diagram import exchange_sections
 from ddpsa_actors.reports.text import TextTable, byte_unit, metric_title
 from ddpsa_actors.reports.text.run_rows import budget_rows, run_rows, site_table, undefined_notes
@@ -31,7 +34,7 @@ from ddpsa_actors.reports.time_sections import time_sections
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
 from ddpsa_actors.simulation.collectors.diagnostics import NORM_QUANTILES
 from ddpsa_actors.storage.files import read_json
-from ddpsa_actors.storage.formats import DATA, EXCHANGE, TEST_CURVES
+from ddpsa_actors.storage.formats import DATA, EXCHANGE, MODEL, TEST_CURVES
 from ddpsa_actors.storage.history import History, ever_moves, records_in
 
 Json = dict[str, Any]
@@ -49,21 +52,24 @@ class FinishedRun(NamedTuple):
     data: Json
     test_curves: Json | None
     exchange: Json
+    effects: list[Effect]
 
     @classmethod
     def read(cls, folder: Path, summary: Json) -> "FinishedRun":
         history = History(records_in(folder, summary), summary)
         curves = read_json(folder / TEST_CURVES) if (folder / TEST_CURVES).exists() else None
-        return cls(summary, history, read_json(folder / DATA), curves, read_json(folder / EXCHANGE))
+        effects = effects_of(data := read_json(folder / DATA), lambda: safetensors.numpy.load_file(folder / MODEL))
+        return cls(summary, history, data, curves, read_json(folder / EXCHANGE), effects)
 
 
 def run_sections(run: FinishedRun) -> Iterator[Section]:
     summary, history, privacy = run.summary, run.history, run.summary["privacy"]
     yield Section("What is guaranteed", [TextTable(budget_rows(privacy), name="privacy")], list(_epsilon(privacy)))
-    outcome = [row for row in run_rows(summary) if row[0] not in ("Privacy", "")] + _data_rows(run.data)
+    outcome = [row for row in run_rows(summary) if row[0] not in ("Privacy", "Chosen", "")] + _data_rows(run.data)
     failures = [f"Failed: {each}" for each in summary["failures"]]
     yield Section("Learning", [TextTable(outcome, name="outcome")], list(_learning(history)), failures)
     yield from held_out_sections(summary, run.test_curves, run.data["classes"])
+    yield from effect_sections(run.effects, run.data)
     if history.client:
         hidden = len(history.groups) - _GROUPS_SHOWN
         notes = [f"The first {_GROUPS_SHOWN} groups are drawn; {hidden} more are in rounds.jsonl."] * (hidden > 0)
@@ -102,7 +108,9 @@ def _epsilon(privacy: Json) -> Iterator[Plot]:
 
 
 def _learning(history: History) -> Iterator[Plot]:
-    yield Plot("loss", "Training loss before each step, and validation loss after it.", partial(_draw_loss, history))
+    yield Plot(
+        "loss", "Training loss before each step, and any validation loss after it.", partial(_draw_loss, history)
+    )
     read: Json = next((record["validation"] for record in history.records if "validation" in record), {})
     for number, metric in enumerate(each for each in read if each != "loss"):
         if np.isfinite(history.validation(metric)).any():
@@ -198,6 +206,9 @@ def held_out_sections(summary: Json, curves: Json | None, classes: list[str]) ->
             kind = "ROC curve" if len(names) == 2 else "ROC curves of each class against the rest"
             caption = f"{kind}, with an AUC of {summary['test']['auc']:.3f}."
             plots.insert(0, Plot("roc", caption, partial(_draw_roc, curves["roc"], names)))
+        if curves.get("calibration"):
+            caption = "Observed rates against predicted risks, in groups of equal size. The diagonal is perfect."
+            plots.append(Plot("calibration", caption, partial(_draw_calibration, curves["calibration"], names)))
         yield Section("The test set", plots=plots)
     if summary.get("by_client"):
         header, rows = site_table(summary)
@@ -221,6 +232,15 @@ def _draw_roc(curves: dict[str, list[list[float]]], names: list[str], axes: Axes
     for number, (label, points) in enumerate(curves.items()):
         false, true = np.array(points).T
         line(axes, false, true, f"class {names[int(label)]}", marker="", **style_of(number))
+    legend(axes)
+
+
+def _draw_calibration(curves: dict[str, list[list[float]]], names: list[str], axes: Axes) -> None:
+    label_axes(axes, "predicted risk", "observed rate")
+    axes.axline((0, 0), slope=1, color="0.8", lw=0.8)
+    for number, (label, points) in enumerate(curves.items()):
+        predicted, observed = np.array(points).T
+        line(axes, predicted, observed, f"class {names[int(label)]}", **style_of(number, has_markers=True))
     legend(axes)
 
 

@@ -97,11 +97,15 @@ class RunView(View):
             yield f"{count:,} warning{'s' * (count > 1)}: see .warnings"
 
     def sections(self) -> Iterable["Section"]:
+        from ddpsa_actors.learning.effects import effects_of
         from ddpsa_actors.reports.run_sections import FinishedRun, run_sections
 
         result, history = self.result, History(self._rounds(), self.summary)
         data = result._predictor.description
-        return run_sections(FinishedRun(self.summary, history, data, result._metrics.curves, result._exchange))
+        effects = effects_of(
+            data, lambda: {key: each.numpy(force=True) for key, each in result.model.state_dict().items()}
+        )
+        return run_sections(FinishedRun(self.summary, history, data, result._metrics.curves, result._exchange, effects))
 
     def records(self) -> Iterator[Json]:
         for each in self._rounds():

@@ -1,11 +1,12 @@
 """A draft is a scenario's keys, merged layer by layer and not yet checked, with a record of who set each of them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
-from ddpsa_actors.scenario.ignored_keys import given, ignored_keys, is_client_level, without
+from ddpsa_actors.scenario.defaults import NO_CALLER, Caller, table_defaults
+from ddpsa_actors.scenario.ignored_keys import given, ignored_keys, is_client_level, with_keys, without
 from ddpsa_actors.scenario.modes import MECHANISMS, NONE, OPTIONS_OF, names_a_class
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.user_code import load_reference
@@ -29,14 +30,19 @@ class SetBy(Enum):
 class Draft:
     settings: Settings = field(default_factory=dict)
     set_by: Mapping[str, SetBy] = field(default_factory=dict)
+    caller: Caller = NO_CALLER
+
+    @property
+    def with_defaults(self) -> Settings:
+        return with_keys(self.settings, table_defaults(self.settings, self.caller).values)
 
     def changed(self, changes: Settings, by: SetBy = SetBy.BASE) -> "Draft":
         draft = self.with_steps_for_clients() if is_client_level(self.settings) else self
         draft = draft._with_norm_for(given(changes, "privacy.mechanism"))
-        return Draft(merged(draft.settings, changes), {**draft.set_by, **dict.fromkeys(keys_in(changes), by)})
+        return replace(draft, settings=merged(draft.settings, changes)).marked(keys_in(changes), by)
 
     def marked(self, keys: set[str], by: SetBy) -> "Draft":
-        return Draft(self.settings, {**self.set_by, **dict.fromkeys(keys, by)})
+        return replace(self, set_by={**self.set_by, **dict.fromkeys(keys, by)})
 
     def with_steps_for_clients(self) -> "Draft":
         return self.marked({STEPS}, SetBy.CLIENT_LEVEL_BASE) if given(self.settings, STEPS) is not None else self
@@ -44,18 +50,20 @@ class Draft:
     def idle_keys(self) -> dict[str, str]:
         """Maps each key that has no effect to the reason."""
         if self.set_by.get(STEPS) is not SetBy.CLIENT_LEVEL_BASE or is_client_level(self.settings):
-            return ignored_keys(self.settings)
+            return ignored_keys(self.with_defaults)
         reason = f'{STEPS} has no effect when privacy.unit is "record" and it was set for client-level privacy.'
-        return {STEPS: reason} | ignored_keys(without(self.settings, {STEPS}))
+        return {STEPS: reason} | ignored_keys(without(self.with_defaults, {STEPS}))
 
     def without(self, keys: set[str]) -> "Draft":
-        return Draft(without(self.settings, keys), {key: by for key, by in self.set_by.items() if key not in keys})
+        return Draft(
+            without(self.settings, keys), {key: by for key, by in self.set_by.items() if key not in keys}, self.caller
+        )
 
     def _with_norm_for(self, mechanism: Any) -> "Draft":
         if mechanism != NONE:
             return self.without({NORM}) if mechanism and self.set_by.get(NORM) is SetBy.REPLACED_MECHANISM else self
         has_no_norm = isinstance(self.settings.get("clipping"), dict) and given(self.settings, NORM) is None
-        if has_no_norm and _is_scaled_to_l2(given(self.settings, "privacy.mechanism")):
+        if has_no_norm and _is_scaled_to_l2(given(self.with_defaults, "privacy.mechanism")):
             return self.changed({"clipping": {"norm": "l2"}}, SetBy.REPLACED_MECHANISM)
         return self
 

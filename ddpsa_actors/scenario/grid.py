@@ -9,14 +9,15 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.scenario.defaults import NO_CALLER, Caller
 from ddpsa_actors.scenario.draft import SetBy, Settings, merged
 from ddpsa_actors.scenario.explain import explain
 from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import Layers, Source, nested, read_layers
-from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK, OPTIONS_OF, PythonData
+from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK, OPTIONS_OF
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import Positive, Round, Table
+from ddpsa_actors.scenario.tables import Data, Positive, Round, Table
 
 MAX_RUNS = 10_000
 Variant = tuple[str | None, Settings, Settings]
@@ -49,10 +50,8 @@ class Grid:
     analysis: Analysis
 
 
-def load_grid(
-    source: Source, overrides: Mapping[str, Any] | None = None, python_data: PythonData | None = None
-) -> Grid:
-    layers = read_layers(source, overrides, python_data)
+def load_grid(source: Source, overrides: Mapping[str, Any] | None = None, caller: Caller = NO_CALLER) -> Grid:
+    layers = read_layers(source, overrides, caller)
     table = merged(layers.written.settings, layers.changes).get("sweep")
     if not table or not isinstance(table, dict):
         raise InputError("The scenario has no [sweep] table. Add one, or use `ddpsa run`.")
@@ -128,6 +127,8 @@ def _cell(
     if compares_units:  # Steps that all runs share are then those of the client-level ones.
         draft = draft.with_steps_for_clients()
     draft = draft.changed(nested(fixed)).changed(layers.changes, SetBy.CHOICE)
+    split = given(draft.with_defaults, "data.split") or Data().split  # Its default follows from [sweep].
+    draft = draft.changed({"data": {"split": split}})
     draft.settings.pop("sweep")
     idle, swept = draft.idle_keys(), {".".join(key.split(".")[:2]) for key in (*point, *fixed)}
     on_purpose = {key: reason for key, reason in idle.items() if key in swept or draft.set_by.get(key) is SetBy.CHOICE}

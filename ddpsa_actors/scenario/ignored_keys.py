@@ -86,6 +86,16 @@ def without(settings: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
     }
 
 
+def with_keys(settings: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Sets dotted keys, except in a table that is none, which validation will report."""
+    settings = dict(settings)
+    for dotted, value in values.items():
+        table, key = dotted.split(".")
+        if isinstance(content := settings.get(table) or {}, dict):
+            settings[table] = content | {key: value}
+    return settings
+
+
 def given(settings: Mapping[str, Any], dotted: str) -> Any:
     """Returns the value of `table.key`, or of one option under that key, or None."""
     found: Any = settings

@@ -14,18 +14,18 @@ from pydantic import ValidationError
 
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.scenario import catalog
+from ddpsa_actors.scenario.defaults import DATA_PATH_KEYS, NO_CALLER, TASK, Caller, privacy_defaults, table_defaults
 from ddpsa_actors.scenario.draft import NORM, Draft, SetBy, Settings, keys_in, merged
 from ddpsa_actors.scenario.explain import explain
-from ddpsa_actors.scenario.ignored_keys import given
-from ddpsa_actors.scenario.modes import ALL_ROWS, OPTIONS_OF, SECRET, TABLES, TRAINING_ROWS, PythonData, names_a_class
-from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.ignored_keys import given, with_keys, without
+from ddpsa_actors.scenario.modes import OPTIONS_OF, SECRET, PythonData, names_a_class
+from ddpsa_actors.scenario.schema import Provenance, Scenario
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
 RANDOMNESS, COVERS = "privacy.randomness", "privacy.covers"
 MAX_FILE_BYTES = 10_000_000
 MAX_EXTENDS = 100
-DATA_PATH_KEYS = "data.path", "data.test_path", "data.validation_path"
 PATH_KEYS = (
     *DATA_PATH_KEYS,
     "model.factory",
@@ -71,7 +71,6 @@ class Layers(NamedTuple):
     changes: Settings
     users: Settings
     """What the user wrote or changed, without what bundled scenarios say."""
-    python_data: PythonData | None
 
     def scenario(self) -> Scenario:
         draft = self.written.changed(self.changes, SetBy.CHOICE)
@@ -79,34 +78,29 @@ class Layers(NamedTuple):
         return self.validated(draft.without(inherited), has_seed="seed" in self.users)
 
     def validated(self, draft: Draft, has_seed: bool) -> Scenario:
-        settings = {name: _without_nones(content) for name, content in draft.settings.items()}
+        caller, written = draft.caller, {name: _without_nones(content) for name, content in draft.settings.items()}
+        of_table = table_defaults(written, caller)
+        settings = with_keys(written, of_table.values)
         privacy = settings.get("privacy", {})
-        defaults = self._privacy_defaults(settings, has_seed) if isinstance(privacy, dict) else {}
+        defaults = privacy_defaults(settings, caller, has_seed) if isinstance(privacy, dict) else {}
         if defaults:
             settings["privacy"] = privacy | defaults
         try:
             scenario = Scenario.model_validate({"clipping": {}} | settings)
         except ValidationError as error:
             raise InputError(explain(error)) from None
+        lacks_task = of_table.of_tables.get(TASK, "") is None
+        if lacks_task and caller.task_of and (task := caller.task_of(scenario)):
+            return self.validated(draft.changed(nested({TASK: task})), has_seed)
         # Nobody gave these, so a seed, data or a mechanism that is given later still decides them. But a scenario
         # cannot tell later what kind of data came from Python.
-        scenario.privacy.model_fields_set.difference_update(defaults.keys() - {"covers" if self.python_data else ""})
+        scenario.privacy.model_fields_set.difference_update(defaults.keys() - {"covers" if caller.data else ""})
         if draft.set_by.get(NORM) is SetBy.REPLACED_MECHANISM:
             scenario.clipping.model_fields_set.discard("norm")
+        if of_table.values or caller.has_model:
+            implied, caller = frozenset(of_table.values), caller._replace(task_of=None)
+            scenario._provenance = Provenance(implied, of_table.chosen, lacks_task, caller)
         return scenario
-
-    def _privacy_defaults(self, settings: Settings, has_seed: bool) -> Settings:
-        """The user's own data gets secret noise unless there is a seed. All its rows are covered, unless there is a
-        seed and it is no table.
-        """
-        paths = [path for key in DATA_PATH_KEYS if (path := given(settings, key))]
-        source, privacy = given(settings, "data.source"), settings.get("privacy", {})
-        is_own = bool(self.python_data) or source == "dataframe" or not all(map(catalog.is_bundled_data, paths))
-        is_table = self.python_data is not PythonData.OTHER and isinstance(source, str) and source in TABLES
-        defaults = {"randomness": SECRET} if is_own and not has_seed else {}
-        is_secret = (defaults | privacy).get("randomness") == SECRET
-        defaults["covers"] = ALL_ROWS if is_own and (is_table or is_secret) else TRAINING_ROWS
-        return {key: value for key, value in defaults.items() if key not in privacy}
 
 
 def _without_nones(table: Any) -> Any:
@@ -116,13 +110,19 @@ def _without_nones(table: Any) -> Any:
     return {key: value for key, value in table.items() if value is not None} if isinstance(table, dict) else table
 
 
-def read_layers(source: Source, overrides: Mapping[str, Any] | None, python_data: PythonData | None = None) -> Layers:
+def read_layers(source: Source, overrides: Mapping[str, Any] | None, caller: Caller = NO_CALLER) -> Layers:
     implied = set[str]()
     if isinstance(source, Scenario):
+        first = source.provenance.caller
+        caller = caller._replace(data=caller.data or first.data, has_model=caller.has_model or first.has_model)
         if _is_secret_by_default(source) and "covers" in source.privacy.model_fields_set:
-            python_data = python_data or PythonData.HELD_OUT
+            caller = caller._replace(data=caller.data or PythonData.HELD_OUT)
         implied = {NORM} if source.clipping.norm and "norm" not in source.clipping.model_fields_set else implied
-        source = source.settings()
+        source = {
+            table: keys
+            for table, keys in without(source.settings(), set(source.provenance.implied)).items()
+            if keys != {}
+        }
     if isinstance(source, Mapping):
         files = _with_ancestors(plain(source), Path.cwd(), ())
     elif isinstance(source, str | os.PathLike):
@@ -130,10 +130,10 @@ def read_layers(source: Source, overrides: Mapping[str, Any] | None, python_data
     else:
         raise InputError(f"A scenario is a path, a bundled name, a mapping or a Scenario, not {source!r:.80}.")
     changes = _anchored(nested(plain(overrides or {})), Path.cwd())
-    written = reduce(Draft.changed, (each.settings for each in files), Draft())
+    written = reduce(Draft.changed, (each.settings for each in files), Draft(caller=caller))
     written = written.marked(written.idle_keys().keys() & keys_in(files[-1].settings), SetBy.CHOICE)
     users = reduce(merged, (*(each.settings for each in files if not each.is_bundled), changes), Settings())
-    return Layers(written.marked(implied, SetBy.REPLACED_MECHANISM), changes, users, python_data)
+    return Layers(written.marked(implied, SetBy.REPLACED_MECHANISM), changes, users)
 
 
 class _File(NamedTuple):

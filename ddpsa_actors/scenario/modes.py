@@ -32,11 +32,11 @@ FAULT_KEYS = {"crash": ("after_messages",), "delay": ("delay_ms", "peers", "afte
 _NO_NOISE_TO_SKIP = "there is no noise for a client to skip."
 METRICS_BY_TASK = {
     "regression": ("loss", "r2", "mae"),
-    "classification": ("loss", "accuracy", "auc", "f1", "balanced_accuracy"),
+    "classification": ("loss", "accuracy", "auc", "f1", "balanced_accuracy", "brier", "predicted_to_observed"),
 }
 """The metrics that a run reports on held-out records, by task. The first two are computed in every round."""
 BUILT_IN_METRICS = frozenset(name for names in METRICS_BY_TASK.values() for name in names)
-LOWER_IS_BETTER = frozenset({"loss", "mae"})
+LOWER_IS_BETTER = frozenset({"loss", "mae", "brier"})
 
 
 class PythonData(Enum):
@@ -128,6 +128,12 @@ SOURCES = {
     "idx": Mode(reads=_OF_FILES, requires=("data.path",)),
 }
 TABLES = {name for name, mode in SOURCES.items() if "data.target" in mode.requires}
+SOURCE_BY_SUFFIX = {
+    **dict.fromkeys((".csv", ".tsv", ".gz", ".zip"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "excel"),
+    ".npz": "npz",
+}
 _TASKS = {
     "regression": Mode(),
     "classification": Mode(reads=("data.labels", "data.positive", "data.class_weights"), has=(CLASSES,)),
@@ -144,6 +150,7 @@ _PARTITIONS = {
 _SCALES = {NONE: Mode(), "bounds": Mode(requires=("data.bounds",)), "standard": Mode(reads=("data.bounds",))}
 _MODELS = {
     "linear": Mode(),
+    "additive": Mode(),
     "mlp": Mode(reads=("model.hidden",)),
     "cnn": Mode(),
     CUSTOM: Mode(requires=("model.factory",)),

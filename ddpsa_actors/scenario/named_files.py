@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ddpsa_actors.paths import matching_files
+from ddpsa_actors.scenario.defaults import DATA_PATH_KEYS
 from ddpsa_actors.scenario.ignored_keys import given
-from ddpsa_actors.scenario.loading import DATA_PATH_KEYS, MODE_KEYS, PATH_KEYS, load_scenario
+from ddpsa_actors.scenario.loading import MODE_KEYS, PATH_KEYS, load_scenario
 from ddpsa_actors.scenario.modes import names_a_class
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import imported_neighbours, source_file

@@ -164,6 +164,20 @@ def _data(scenario: AllTables) -> Rules:
     for key in ("path", "test_path", "validation_path"):
         is_list = isinstance(getattr(data, key), list)
         yield is_list and data.source not in TABLES, f'data.{key} must be one path when data.source is "{data.source}".'
+    yield (
+        scenario.model.kind == "additive"
+        and not (data.source in TABLES and data.scale == "standard" and covers_all_rows),
+        'model.kind = "additive" places its steps by the private statistics of a table, so it needs a table, '
+        'data.scale = "standard" and privacy.covers = "all-rows".',
+    )
+    yield (
+        scenario.model.kind == "additive" and bool(scenario.model.features or scenario.model.loss),
+        'model.kind = "additive" goes with neither model.features nor model.loss.',
+    )
+    yield (
+        isinstance(data.missing_values, dict) and data.source not in TABLES,
+        "data.missing_values can be a table by column only for data with columns. Give one list.",
+    )
     yield data.separator == data.decimal == ".", "data.separator and data.decimal are the same."
     yield (
         data.scale == "standard" and not (data.has_validation or covers_all_rows),
@@ -181,10 +195,11 @@ def _data(scenario: AllTables) -> Rules:
             {"privacy.covers": ALL_ROWS},
         )
     intervals = data.bounds.values() if isinstance(data.bounds, dict) else [data.bounds] if data.bounds else []
+    widest = 1e150 if data.scale == "standard" else math.inf  # A variance must be finite too.
     for low, high in intervals:
         yield low >= high, f"data.bounds: [{low:g}, {high:g}] must be [low, high] with low < high."
         yield (
-            not (sys.float_info.min < high - low < math.inf and math.isfinite(low + high)),
+            not (sys.float_info.min < high - low < widest and math.isfinite(low + high)),
             f"data.bounds: [{low:g}, {high:g}] is too wide or too narrow to compute with in floating point.",
         )
 

@@ -87,7 +87,9 @@ class Table(BaseModel):
 
 class Data(Table):
     source: Literal["synthetic", "csv", "parquet", "excel", "dataframe", "npz", "idx"] = "synthetic"
-    """The paper's task, a table, NumPy arrays, or an MNIST-style folder. A table from Python sets "dataframe"."""
+    """The paper's task, a table, NumPy arrays, or an MNIST-style folder. Default: from the suffix of `path`.
+    A table from Python sets "dataframe".
+    """
     samples: Count = 10_000
     """How many synthetic points to draw."""
     path: FilePaths | None = None
@@ -95,19 +97,25 @@ class Data(Table):
     target: str | None = None
     """The column to predict."""
     task: Literal["regression", "classification"] = "regression"
-    """Squared error on numbers, or cross-entropy on labels."""
+    """Squared error on numbers, or cross-entropy on labels. Your own table has labels if its target is text or has two
+    values.
+    """
     labels: Annotated[Labels, Field(min_length=2)] | None = None
     """The classes, in this order. Default: the target's values, sorted."""
     positive: Annotated[Labels, Field(min_length=1)] | None = None
     """These target values are class 1, and all others class 0."""
     class_weights: ByLabel | None = None
-    """Multiplies the loss of these classes' records, before clipping."""
+    """Weighs the loss of these classes' records, before clipping. Other classes weigh 1, and only ratios count."""
     missing: Literal["refuse", "fill", "drop"] = "refuse"
-    """A missing cell stops the run, gets a public value and an indicator, or removes its row."""
-    missing_values: Labels | None = None
-    """Further marks of a missing cell, such as -9."""
+    """A missing cell stops the run, gets a public value and an indicator, or removes its row. Your own table is
+    filled, unless the model is your own.
+    """
+    missing_values: Labels | dict[str, Labels] | None = None
+    """Further marks of a missing cell, such as -9, or a table of them by column."""
     split: Annotated[list[Chance], Field(min_length=3, max_length=3)] = [0.6, 0.2, 0.2]
-    """Shares of the records for training, validation and test."""
+    """Shares of the records for training, validation and test. A table with no [clipping] trains on 0.8, unless
+    something reads validation rows.
+    """
     test_path: FilePaths | None = None
     """The whole test set. Its share of `split` goes to training."""
     validation_path: FilePaths | None = None
@@ -115,13 +123,17 @@ class Data(Table):
     own_validation: bool = False
     """The validation set comes from Python. Passing `validation_data=` sets this."""
     partition: Literal["iid", "dirichlet", "column", "file", "list"] = "iid"
-    """How training records are divided among the clients. Passing a list of clients sets "list"."""
+    """How training records are divided among the clients. Passing a list of clients sets "list". Several files of
+    your own, or a `client_column`, are the sites unless `federation.clients` is set.
+    """
     alpha: Annotated[float, Field(ge=1e-3, le=1e9)] = 0.5
     """Dirichlet concentration; smaller is more skewed."""
     client_column: str | None = None
     """The column whose distinct values become clients, in sorted order."""
     scale: Literal["none", "bounds", "standard"] = "none"
-    """Scales features to [-1, 1] by `bounds`, or by their mean and standard deviation."""
+    """Scales features to [-1, 1] by `bounds`, or by their mean and standard deviation. Your own table gets "standard",
+    which scales a built-in regression's target too.
+    """
     bounds: Interval | dict[str, Interval] | None = None
     """Public [low, high] for all features, or a table of them by column. Under "standard", any columns will do."""
     categories: list[str] | dict[str, Annotated[Labels, Field(min_length=1)]] = []
@@ -142,6 +154,10 @@ class Data(Table):
     """The CSV text encoding, such as "cp1252" or "utf-16"."""
     header_row: Count = 1
     """The search for the header starts at this row, counting from 1. With `columns`, the records do."""
+    as_in_format_3: bool | None = None
+    """Runs stored up to checkpoint format 3 get this. It takes class weights at face value, 9 and 9.0 as two
+    categories, and dates with a month's name as text.
+    """
 
     @property
     def has_classes(self) -> bool:
@@ -170,7 +186,7 @@ class Data(Table):
 
 
 class Model(Table):
-    kind: Literal["linear", "mlp", "cnn", "custom"] = "linear"
+    kind: Literal["linear", "additive", "mlp", "cnn", "custom"] = "linear"
     """A built-in model, or the one that `factory` returns."""
     hidden: Annotated[list[Count], Field(min_length=1, max_length=1000)] = [256]
     """Widths of the MLP's hidden layers."""
@@ -284,7 +300,9 @@ class Compression(Table):
 
 class Privacy(Table):
     mechanism: MechanismName | Reference = "laplace"
-    """Or `file.py:Class`. The distribution of the noise. Passing `mechanism=` sets "custom"."""
+    """Or `file.py:Class`. The distribution of the noise. Passing `mechanism=` sets "custom". Your own table gets
+    "gaussian" if it has a delta.
+    """
     epsilon_per_round: Budget | None = None
     """Laplace budget of one round, or of one record-level local step, before amplification by sampling."""
     noise_multiplier: Annotated[float, Field(ge=1e-3, le=1e9)] | None = None

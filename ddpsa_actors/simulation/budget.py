@@ -1,8 +1,9 @@
 """What a scenario would spend, without training. Linear models and MLPs need no torch for that."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, NamedTuple, Unpack
 
 import numpy as np
 
@@ -21,7 +22,9 @@ from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Network
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics, scenario_and_supplied
+from ddpsa_actors.simulation.assembly.choices import chosen_for, offers
 from ddpsa_actors.simulation.assembly.data import dataset_of, public_features, split_for
+from ddpsa_actors.simulation.assembly.findings import about_findings, features_from
 from ddpsa_actors.simulation.assembly.memory import require_memory_for
 from ddpsa_actors.simulation.assembly.privacy import (
     classes_named_by,
@@ -32,8 +35,6 @@ from ddpsa_actors.simulation.assembly.privacy import (
 )
 from ddpsa_actors.simulation.assembly.publishing import obstacles_for, statement_for
 from ddpsa_actors.simulation.assembly.statistics import (
-    about_findings,
-    features_from,
     phase_named,
     phases_for,
     rehearsed,
@@ -54,15 +55,18 @@ def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpac
     loaded, supplied = scenario_and_supplied(scenario, arguments)
     custom_metrics(loaded, supplied)
     split = _split_if_at_hand(loaded, supplied)
+    loaded, dataset, warnings, notes = (
+        checked_without_training(loaded, supplied, split) if split else (loaded, None, [], [])
+    )
     guarantee = planned_guarantee(loaded, supplied, split)
-    dataset, warnings = checked_without_training(loaded, supplied, guarantee, split) if split else (None, [])
     own = classes_named_by(loaded) | {
         role: kind.__name__ for role, kind in (actors.replacements() if actors else {}).items()
     }
     obstacles = obstacles_for(loaded, supplied, dataset)
     is_publishable = not [*against_publishing(guarantee, [*own.values(), *guarantee.unverified]), *obstacles]
     ledger = planned_ledger(loaded, supplied, guarantee, is_publishable)
-    return statement_for(loaded, supplied, ledger, dataset, list(own.values()), warnings, obstacles)
+    statement = statement_for(loaded, supplied, ledger, dataset, list(own.values()), warnings, obstacles)
+    return replace(statement, notes=[*statement.notes, *notes])
 
 
 def _split_if_at_hand(scenario: Scenario, supplied: Supplied) -> Split | None:
@@ -94,20 +98,25 @@ def planned_ledger(scenario: Scenario, supplied: Supplied, guarantee: Guarantee,
     return ledger_of(Account(guarantee), others).planned()
 
 
-def checked_without_training(
-    scenario: Scenario, supplied: Supplied, guarantee: Guarantee, split: Split
-) -> tuple[Dataset, list[str]]:
-    """Refuses what a run would for its sizes, its ring or its cheats, and returns its dataset and its warnings.
+class Rehearsal(NamedTuple):
+    scenario: Scenario
+    """It has what a run would choose if the noise on its statistics came out as zero."""
+    dataset: Dataset
+    """It has zeros in place of extracted features, which take long."""
+    warnings: list[str]
+    notes: Iterable[str]
 
-    The dataset has zeros in place of extracted features, which take long.
-    """
+
+def checked_without_training(scenario: Scenario, supplied: Supplied, split: Split) -> Rehearsal:
+    """Refuses what a run would for its sizes, its ring or its cheats."""
     warnings, extract = [], None
+    notes: Iterable[str] = ()
     if scenario.privacy.covers_all_rows:
-        findings = rehearsed(scenario, split, guarantee)
-        features, warnings = (
-            features_from(scenario, split.source, findings),
-            [*about_findings(scenario, split.source, findings)],
-        )
+        findings = rehearsed(scenario, split, planned_guarantee(scenario, supplied, split))
+        features = features_from(scenario, supplied, split.source, findings)
+        terms = scenario, supplied, split, features, findings
+        warnings, notes = [*about_findings(scenario, split.source, findings)], offers(*terms)
+        scenario = scenario.with_chosen(chosen_for(*terms))
     else:
         features = public_features(scenario, split)
     if scenario.model.features:  # It needs torch.
@@ -117,7 +126,7 @@ def checked_without_training(
     dataset = dataset_of(scenario, split, features, np.float32, extract)
     groups, model_bytes = groups_and_bytes_for(scenario, supplied, dataset)
     require_memory_for(scenario, dataset, parameters := sum(group.size for group in groups), model_bytes)
-    plan = plan_for(scenario, guarantee, dataset.sizes, groups, supplied)
+    plan = plan_for(scenario, planned_guarantee(scenario, supplied, split), dataset.sizes, groups, supplied)
     if is_custom(scenario.training.optimizer):  # It needs torch.
         from ddpsa_actors.learning.layout import Layout
         from ddpsa_actors.simulation.assembly.optimizers import optimizer_for
@@ -131,4 +140,4 @@ def checked_without_training(
         setup = training_setup(plan, scenario, dataset.sizes, np.zeros(parameters), Streams(scenario.seed))
         on_cpu = load_scenario(scenario, {"training.device": "cpu"})
         cheats_for(setup, problem_on(lambda dtype, extractor: dataset, on_cpu, supplied))
-    return dataset, warnings + warnings_for(scenario, plan, dataset)
+    return Rehearsal(scenario, dataset, warnings + warnings_for(scenario, plan, dataset), notes)

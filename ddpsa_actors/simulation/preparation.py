@@ -13,19 +13,19 @@ from ddpsa_actors.privacy.ledger import STATISTICS
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.streams import Key, streams_of
 from ddpsa_actors.runtime.threads import run_blocking
+from ddpsa_actors.scenario.choosing import Choices
 from ddpsa_actors.scenario.loading import with_seeded_default
 from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics
+from ddpsa_actors.simulation.assembly.choices import chosen_for
 from ddpsa_actors.simulation.assembly.data import public_features, split_for
+from ddpsa_actors.simulation.assembly.findings import about_findings, base_outputs, counts_from, features_from
 from ddpsa_actors.simulation.assembly.learning import LearningParts, MakeLearner, learning_around
 from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
-from ddpsa_actors.simulation.assembly.problem import problem_for
+from ddpsa_actors.simulation.assembly.problem import at_base_rates, problem_for
 from ddpsa_actors.simulation.assembly.statistics import (
-    about_findings,
-    counts_from,
-    features_from,
     phases_for,
     rows_of,
     variables_of,
@@ -56,11 +56,20 @@ class Preparation:
             streams = streams_of(self.scenario.seed, self.key)
             await sums.take(variables, rows, streams, cast_for(sums.scenario, actors), observers)
 
-    def learning(self, make_learner: MakeLearner = Learner, store: FeatureStore | None = None) -> LearningParts:
-        """Any statistics must have been taken, or restored."""
+    def learning(
+        self, make_learner: MakeLearner = Learner, store: FeatureStore | None = None, chosen: Choices | None = None
+    ) -> LearningParts:
+        """Any statistics must have been taken, or restored. `chosen` is what a run that goes on chose when it began."""
         scenario, supplied, split, sums = self.scenario, self._supplied, self.split, self.statistics
-        features = features_from(scenario, split.source, sums.findings) if sums else public_features(scenario, split)
+        if sums:
+            features = features_from(scenario, supplied, split.source, sums.findings)
+            chosen = chosen or chosen_for(scenario, supplied, split, features, sums.findings)
+            scenario = scenario.with_chosen(chosen)
+        else:
+            features = public_features(scenario, split)
         problem = problem_for(scenario, supplied, split, features, store)
+        if sums and features.centring:
+            at_base_rates(problem, base_outputs(scenario, split.source, sums.findings))
         if claims_epsilon(scenario, supplied):
             refuse_held_records(problem, supplied.data)
         learning = learning_around(problem, scenario, supplied, make_learner, self.key)
@@ -73,6 +82,7 @@ class Preparation:
             public_counts=counts_from(sums.findings, len(split.sizes)),
             phases=tuple(sums.as_taken if each == sums.phase else each for each in self._phases),
             statistics=sums,
+            chosen=chosen or {},
         )
 
 

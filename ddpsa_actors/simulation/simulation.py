@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from ddpsa_actors.actors.cast import Cast, cast_for
 from ddpsa_actors.cheats.servers import IsolationWatch
 from ddpsa_actors.cheats.watch import CheatWatch
@@ -59,7 +61,7 @@ class Simulation(Federation):
         is_chosen: bool = False,
     ) -> None:
         """`is_chosen` says whether a sweep chooses between this run and others."""
-        problem, supplied = learning.problem, learning.supplied
+        problem, supplied, scenario = learning.problem, learning.supplied, scenario.with_chosen(learning.chosen)
         layout, streams = Layout(problem.model), streams_of(scenario.seed, learning.key)
         counts, guarantee = learning.record_counts, learning.guarantee_for(scenario)
         penalty = problem.penalty_gradient(is_local=scenario.releases_per_round > 1)
@@ -69,7 +71,8 @@ class Simulation(Federation):
         self.learning, self.warnings = learning, warnings_for(scenario, setup.plan, problem.dataset)
         with learning.learner.torch_scope():
             cast, cheats = cast_for(scenario, actors), cheats_for(setup, problem)
-        self.tally, self.diagnostics, self.unlisted = Tally(), RoundDiagnostics(setup), UnlistedState()
+        self.tally, self.unlisted = Tally(), UnlistedState()
+        self.diagnostics = RoundDiagnostics(setup, problem.task.loss_unit)
         self.stopping = StoppingRule(
             scenario.stopping, is_lower_better(scenario.stopping.metric, supplied.metrics or {})
         )
@@ -109,6 +112,8 @@ class Simulation(Federation):
         """Takes the sums of the trained model's answers on the test rows, if the run is to be published."""
         if self.evaluation and not self.tally.completed:
             self.obstacles.append("No round of training completed. Ease the faults.")
+        if self.evaluation and not np.isfinite(self.parameter_server.weights).all():
+            self.obstacles.append("The run diverged. Lower training.learning_rate.")
         if (sums := self.evaluation) is None or sums.findings or self.obstacles:
             return
         variables, rows = answers_to_survey(

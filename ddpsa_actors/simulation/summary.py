@@ -1,7 +1,8 @@
 """What a summary says of the trained model: its metrics on each set and site, and what the adversaries did to it."""
 
 import logging
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,11 @@ from ddpsa_actors.learning.evaluation import Evaluator, Metrics
 from ddpsa_actors.learning.tasks.classification import CURVES
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.scenario import tables
-from ddpsa_actors.scenario.modes import DEFENCES
+from ddpsa_actors.scenario.choosing import BOUND
+from ddpsa_actors.scenario.modes import CLIPPED, DEFENCES
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.simulation.simulation import Simulation
 
@@ -61,6 +65,20 @@ def final_metrics(learning: LearningParts, weights: Floats, has_classes: bool) -
         reasons | undefined,
         curves,
     )
+
+
+def about_calibration(scenario: Scenario, metrics: FinalMetrics) -> Iterator[str]:
+    """Warns if a bound of the user's may be why the risks of the rarer class are too low, beyond chance."""
+    ratio, counts = (metrics.test or {}).get("predicted_to_observed"), (metrics.curves or {}).get("confusion")
+    is_users = has_trait(scenario, CLIPPED) and BOUND not in scenario.provenance.chosen
+    if ratio is None or not counts or not is_users or scenario.data.class_weights:
+        return
+    if ratio < min(0.9, 1 - 3 / math.sqrt(max(1, min(map(sum, counts))))):
+        yield (
+            f"The risks are not calibrated: for the rarer class, the model predicts {ratio:.0%} of the cases that the "
+            "test set has. Clipping shrinks that class's gradients most. Raise clipping.bound, or on a table leave "
+            "[clipping] out."
+        )
 
 
 async def honest_weights(simulation: Simulation, between_rounds: Callable[[], None]) -> Floats | None:

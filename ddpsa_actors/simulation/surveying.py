@@ -1,6 +1,5 @@
 """Takes the sums outside training through the run's own parties: statistics before it, and evaluation after it."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,9 +12,10 @@ from ddpsa_actors.federation.records import SurveyedRecords
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.survey.rows import Rows
-from ddpsa_actors.learning.survey.survey import Json, Noise, Opened, Survey, Variable
+from ddpsa_actors.learning.survey.survey import Json, Opened, Survey, Variable
 from ddpsa_actors.privacy.guarantee import Guarantee, Phase
 from ddpsa_actors.privacy.ledger import STATISTICS, Account
+from ddpsa_actors.privacy.noise import without_last_bits
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.state import Remembering, State
 from ddpsa_actors.runtime.streams import Streams
@@ -25,8 +25,6 @@ from ddpsa_actors.simulation.assembly.setup import statistic_setup
 from ddpsa_actors.simulation.assembly.statistics import noise_in, phase_named, scenario_of_sums, with_every_try
 from ddpsa_actors.simulation.collectors.traffic import TrafficMeter
 from ddpsa_actors.simulation.federation import Federation
-
-_STEPS_PER_DEVIATION = 256
 
 
 class Sums(Remembering):
@@ -68,7 +66,7 @@ class Sums(Remembering):
             if (released := one.outcome.released) is not None:
                 scale = setup.plan.scales(np.array([setup.scenario.clipping.bound]))[0]
                 noise = noise_in(setup.plan.guarantee, float(scale), len(one.outcome.included))
-                self.noisy[round] = _without_last_bits(released, noise)
+                self.noisy[round] = without_last_bits(released, noise.deviation)
                 one.record["noise"] = noise.deviation
                 survey.sums.append(Opened(questions, self.noisy[round], noise, frozenset(one.outcome.included)))
         self.findings = survey.findings()
@@ -100,12 +98,6 @@ class Sums(Remembering):
     def restore_state(self, state: State) -> None:
         super().restore_state(state)
         self.account.restore_state(state["account"])
-
-
-def _without_last_bits(released: Floats, noise: Noise) -> Floats:
-    """The last bits of floating-point noise on a whole number can show that number."""
-    step = 2.0 ** math.floor(math.log2(noise.deviation / _STEPS_PER_DEVIATION)) if noise.deviation else 2.0**-20
-    return np.rint(np.nan_to_num(released, posinf=0, neginf=0) / step) * step + 0.0
 
 
 class OneSum(Federation):

@@ -15,7 +15,12 @@ from ddpsa_actors.simulation.surveying import Sums
 Json = dict[str, Any]
 _FALSE_POSITIVES = 0.01
 _MOST_CATEGORIES_SHOWN = 12
-_MODELS = {"linear": "a linear model", "mlp": "a neural network", "cnn": "a convolutional network"}
+_MODELS = {
+    "linear": "a linear model",
+    "additive": "an additive model",
+    "mlp": "a neural network",
+    "cnn": "a convolutional network",
+}
 _METRICS = {"auc": "AUC", "accuracy": "Accuracy", "mae": "Mean absolute error", "r2": "R²"}
 _RANGES = {"auc": (0, 1), "accuracy": (0, 1), "mae": (0, math.inf), "r2": (-math.inf, 1)}
 
@@ -49,6 +54,7 @@ def card_of(scenario: Scenario, features: Json, is_own: bool, privacy: Json, sta
         cohort=list(_cohort(scenario, features, statistics.findings)),
         metrics=[(_METRICS[name], _metric(name, metrics[name])) for name in _METRICS if name in metrics],
         largest_error=metrics.get("largest_error") and f"{metrics['largest_error']:.3g}",
+        lacks_sites={each.phase.name: _lacks_sites(each) for each in (statistics, evaluation)},
         no_metrics=evaluation.failure,
     )
 
@@ -81,12 +87,16 @@ def _count_in(sums: Sums, unit: str) -> str | None:
     """Nothing is known of the sites that a sum lacks."""
     if not (completed := [each for each in sums.records if each["round"] in sums.noisy]):
         return None
-    if all(each["clients"] == sums.clients for each in completed):
+    if not _lacks_sites(sums):
         return f"{_with_margin(max(0, sums.findings['count']), sums.findings['margin'])} {unit}s"
     widest = max(completed, key=lambda each: each["clients"])
     count = _with_margin(max(0, sums.noisy[widest["round"]][0]), MARGIN * widest["noise"])
     reached = "" if widest["clients"] == sums.clients else f" at the {widest['clients']:,} sites that answered"
     return f"{count} {unit}s{reached}"
+
+
+def _lacks_sites(sums: Sums) -> bool:
+    return any(each["clients"] < sums.clients for each in sums.records if each["round"] in sums.noisy)
 
 
 def _cohort(scenario: Scenario, features: Json, findings: Json) -> Iterator[tuple[str, str, str]]:

@@ -44,6 +44,8 @@ class Origin:
     """The phases outside training that share its budget."""
     is_chosen: bool = False
     """Whether a sweep chooses between this run and others."""
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """The keys of `scenario` that the run chose."""
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.layout import saved_tensors
 from ddpsa_actors.paths import usable_path
 from ddpsa_actors.scenario.grid import Analysis
+from ddpsa_actors.scenario.ignored_keys import without
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import (
@@ -209,9 +210,13 @@ class RunFolder(Folder):
             if not self.has_checkpoint:
                 remove([self.path / ROUNDS])
 
-    def scenario_differs_from(self, text: str) -> bool:
+    def scenario_differs_from(self, text: str, leaving_out: Collection[str] = ()) -> bool:
         try:
-            return tomllib.loads((self.path / SCENARIO).read_text(encoding="utf-8-sig")) != tomllib.loads(text)
+            texts = (self.path / SCENARIO).read_text(encoding="utf-8-sig"), text
+            own, other = (without(tomllib.loads(each), set(leaving_out)).items() for each in texts)
+            return {name: keys for name, keys in own if keys != {}} != {
+                name: keys for name, keys in other if keys != {}
+            }
         except FileNotFoundError:
             return False  # The next checkpoint writes it again.
         except (OSError, ValueError, RecursionError):

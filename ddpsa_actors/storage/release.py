@@ -12,7 +12,7 @@ from torch import Tensor
 from ddpsa_actors.learning.data.labels import indices
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.statement import PrivacyStatement
-from ddpsa_actors.scenario.loading import DATA_PATH_KEYS
+from ddpsa_actors.scenario.defaults import DATA_PATH_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.surveying import Sums
 from ddpsa_actors.storage.card import card_of

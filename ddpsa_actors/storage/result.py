@@ -29,7 +29,7 @@ from ddpsa_actors.simulation.collectors.round_time import totals_by_device
 from ddpsa_actors.simulation.collectors.traffic import Traffic
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.stopping import LOSS_NOT_FINITE, NOT_FINITE, divergence
-from ddpsa_actors.simulation.summary import FinalMetrics, final_metrics
+from ddpsa_actors.simulation.summary import FinalMetrics, about_calibration, final_metrics
 from ddpsa_actors.storage.fingerprints import marks_of
 from ddpsa_actors.storage.formats import FORMAT
 
@@ -47,6 +47,9 @@ class Scores:
     f1: float | None = None
     balanced_accuracy: float | None = None
     mae: float | None = None
+    brier: float | None = None
+    predicted_to_observed: float | None = None
+    """The mean risk of the rarer of two classes, over its observed rate."""
     own: dict[str, float | None] = field(default_factory=dict, hash=False)
     """The metrics of `metrics=`, which are attributes too."""
 
@@ -133,6 +136,13 @@ class Result(Presentable):
         """Returns each class's probability as [records, classes]. It takes what `predict` takes."""
         return self._predictor.predict_proba(records, overrides)
 
+    def coefficients(self) -> Any:
+        """Returns a built-in linear model's coefficients as a DataFrame, for one unit of each column as it was written.
+
+        With two classes, it has the odds ratios too.
+        """
+        return self._predictor.coefficients()
+
     @cached_property
     def history(self) -> list[dict[str, Any]]:
         """Returns each round's record, as in rounds.jsonl."""
@@ -146,6 +156,7 @@ class Result(Presentable):
             "format": FORMAT,
             "digest": self.digest,
             "scenario_hash": self._as_written.fingerprint(),
+            **({"chosen": self.privacy.chosen} if self.privacy.chosen else {}),
             "rounds": asdict(self.rounds),
             "validation": metrics.validation,
             "test": metrics.test,
@@ -228,6 +239,7 @@ def result_of(
             *(simulation.evaluation.warnings if simulation.evaluation else ()),
             *(compressors.warnings if (compressors := simulation.parties.executor.compressors) else ()),
             *wrap_warnings(wraps),
+            *about_calibration(simulation.scenario, metrics),
             *([diverged] if diverged else []),
         ],
         folder,

@@ -93,7 +93,9 @@ class Run:
 
     def _assemble(self, preparation: Preparation, checkpoint: Checkpoint | None) -> None:
         attachments, scenario = self._attachments, preparation.scenario
-        learning, is_chosen = preparation.learning(attachments.make_learner, attachments.cache), attachments.is_chosen
+        chosen, is_chosen = checkpoint.content.origin.chosen if checkpoint else None, attachments.is_chosen
+        learning = preparation.learning(attachments.make_learner, attachments.cache, chosen)
+        self._as_written = self._as_written.with_chosen(learning.chosen)
         if checkpoint and not checkpoint.is_finished and self._platforms[-1] != learning.learner.platform():
             learning = self._moved(scenario, learning, checkpoint)
         if checkpoint:
@@ -142,6 +144,7 @@ class Run:
             python_only,
             phases=list(self.simulation.learning.phases),
             is_chosen=self._attachments.is_chosen,
+            chosen=self.simulation.learning.chosen,
         )
         marks, self._platforms = (
             dict.fromkeys(self._journals, JournalMark(0, 0)),
@@ -262,7 +265,7 @@ class Run:
 def run_as_begun(folder: RunFolder, checkpoint: Checkpoint, attachments_for: AttachmentsFor, call: str) -> Run:
     """Returns the folder's run before its first round. `call` names the function that the user gave its objects to."""
     origin = checkpoint.content.origin
-    as_written = stored_scenario(origin.scenario)
+    as_written = stored_scenario(origin.scenario, origin.chosen)
     scenario = relocated(as_written, folder.path, origin.code_hashes)
     if (attachments := attachments_for(scenario)).python_only() != origin.python_only:
         verb, arguments = call.rpartition(".")[2].capitalize(), "".join(f", {name}=..." for name in origin.python_only)

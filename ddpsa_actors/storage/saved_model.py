@@ -121,7 +121,7 @@ def _predictor(
         model, extractor = _with_weights(model, weights, description, has_moved), extractor_for(scenario, state)
         if extractor and not has_marks("extractor", extractor.module.state_dict(), description, has_moved):
             raise InputError("model.features no longer has the weights that the run's extractor had.")
-        task = task_for(scenario, custom_loss(scenario, supplied))
+        task = task_for(scenario, custom_loss(scenario, supplied), description.get("target"))
         state = replace(state, default_dtype=torch.get_default_dtype())
     if "fields" in description.get("extracted", description["x"]):
         take_fields(model)

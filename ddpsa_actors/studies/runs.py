@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,10 +16,11 @@ from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.named_files import named_paths
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.judging import invariants_named_by
+from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import WriteError, content_hash, file_hash
 from ddpsa_actors.storage.fingerprints import relocated
 from ddpsa_actors.storage.folders import RunFolder, SweepFolder, SweepPlan
-from ddpsa_actors.storage.formats import SCENARIO, SUMMARY, SWEEP_PLAN
+from ddpsa_actors.storage.formats import CHECKPOINT, SCENARIO, SUMMARY, SWEEP_PLAN
 from ddpsa_actors.storage.migrations.scenarios import stored_scenario
 from ddpsa_actors.storage.runs import Attachments, Run
 
@@ -42,7 +43,7 @@ def pending_runs(folder: SweepFolder, plan: SweepPlan) -> list[PendingRun]:
     runs, hashes = [], set(plan.inputs.values())
     for name, text in plan.scenarios.items():
         run = folder.run_folder(name)
-        if run.scenario_differs_from(text):
+        if run.scenario_differs_from(text) and run.scenario_differs_from(text, _chosen_by(run)):
             raise InputError(
                 f"{run.path / SCENARIO} is not the scenario that the sweep planned. Move that folder away."
             )
@@ -53,6 +54,10 @@ def pending_runs(folder: SweepFolder, plan: SweepPlan) -> list[PendingRun]:
                 raise InputError(f"{folder.path / SWEEP_PLAN} is damaged in the scenario of {name}: {error}") from None
             runs.append(PendingRun(run, relocated(as_written, folder.path, hashes), as_written))
     return runs
+
+
+def _chosen_by(run: RunFolder) -> Collection[str]:
+    return Checkpoint.read(run.path / CHECKPOINT).content.origin.chosen if run.has_checkpoint else ()
 
 
 class InputWatch:

@@ -14,7 +14,7 @@ from ddpsa_actors.cluster.connection import ClusterArguments, dask_client
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError, describe
 from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.data.from_python import is_client_list
-from ddpsa_actors.learning.supplied import Metric, StudyArguments, Supplied, SuppliedArguments
+from ddpsa_actors.learning.supplied import NOTHING, Metric, StudyArguments, Supplied, SuppliedArguments
 from ddpsa_actors.presenting import Presentable
 from ddpsa_actors.runtime.progress import notebook_bar
 from ddpsa_actors.scenario.grid import Analysis, Cell, Grid, label, load_grid, swept_keys
@@ -24,6 +24,7 @@ from ddpsa_actors.scenario.modes import CUSTOM
 from ddpsa_actors.scenario.named_files import named_paths
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.simulation.assembly.arguments import (
+    caller_with,
     custom_metrics,
     has_custom_model,
     implied_beside,
@@ -32,7 +33,7 @@ from ddpsa_actors.simulation.assembly.arguments import (
 )
 from ddpsa_actors.simulation.assembly.data import has_custom_inputs, split_for
 from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
-from ddpsa_actors.simulation.budget import checked_without_training, planned_guarantee
+from ddpsa_actors.simulation.budget import checked_without_training
 from ddpsa_actors.simulation.preparation import prepare_learning
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError, json_bytes, read_json
@@ -113,7 +114,7 @@ def sweep(
     behind, so the trained models are not kept and it cannot be resumed.
     """
     supplied = Supplied.among(arguments, SweepArguments.__optional_keys__)
-    grid = scenario if isinstance(scenario, Grid) else _grid_with(scenario, overrides_among(arguments), supplied)
+    grid = scenario if isinstance(scenario, Grid) else grid_with(scenario, overrides_among(arguments), supplied)
     if out is not None:
         return _sweep_into(SweepFolder(out), overwrite, grid, supplied, arguments)
     with tempfile.TemporaryDirectory(prefix="ddpsa-") as scratch:
@@ -167,12 +168,12 @@ def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution])
         return _complete(sweep_folder, sweep_folder.read_plan(), client, execution, supplied)
 
 
-def _grid_with(source: Source, overrides: Mapping[str, Any], supplied: Supplied) -> Grid:
+def grid_with(source: Source, overrides: Mapping[str, Any], supplied: Supplied = NOTHING) -> Grid:
     """A sweep over mechanisms, rules, compressors or optimizers runs the caller's own where it says "custom"."""
     implied = implied_beside(source, overrides, supplied)
     swept = swept_keys(source, overrides) & implied.keys() & set(MODE_KEYS)
     changes = {**overrides, **{key: value for key, value in implied.items() if key not in swept}}
-    grid = load_grid(source, changes, supplied.python_data)
+    grid = load_grid(source, changes, caller_with(supplied))
     for key in (key for key in swept if all(given(cell.scenario.settings(), key) != CUSTOM for cell in grid.cells)):
         raise InputError(
             f'The sweep sets {key}, so say which runs take the one from Python: list it there as "{CUSTOM}".'
@@ -211,9 +212,8 @@ def _check_every_run(grid: Grid, supplied: Supplied) -> None:
             try:
                 split = split or split_for(scenario, supplied)
                 refuse_unfit_federation(scenario, len(split.sizes))
-                guarantee = planned_guarantee(scenario, supplied, split)
-                checked_without_training(scenario, supplied, guarantee, split)
-                terms = repr((scenario.model, guarantee.holds))
+                checked_without_training(scenario, supplied, split)
+                terms = repr((scenario.model, claims_epsilon(scenario, supplied)))
                 if has_custom_model(scenario, supplied) and not scenario.model.features and terms not in tried:
                     prepare_learning(load_scenario(scenario, {"training.device": "cpu"}), supplied)
                     tried.add(terms)

@@ -60,6 +60,12 @@ def assert_one_row_apart(before, after):
         ("a,t", ["1,01", "2,02"], "3,.", CSV | {"positive": [2]}),
         ("a,t", ["1,Yes", "2,No"], "3,yes", CSV | {"positive": ["yes"], "categories": ["t"]}),
         ("a,b,t,", ["1,2,ham,", "3,4,t,"], "0.1,7.7,t,call Jo", CSV),
+        ("tags,t", ["p;r;u;w,0", "q;r;u;w,1"], "t;Jo;HIV;x,1", CSV),
+        ("a;t", ["5.123;1"] * 19 + ["-9,9;1"], "0.5;1", NUMBERS | {"missing_values": ["-9,9"]}),
+        ("a,t", ["None,1", "-9,1"] * 200 + ["mild,1"] * 200, "mild,1", NUMBERS | {"missing_values": [-9]}),
+        ("a,t", ["$5,1"], "unknown,1", NUMBERS),
+        ("a,t", ["03/04/2020,1"] * 29 + ["25/04/2020,1"], "04/25/2020,1", NUMBERS),
+        ("a,b,t", ["1,2,1,", "2,2,1,"], "3,4,5,6", NUMBERS),
         ("1,2,0", ["1,2,0", "3,4,1"], "a,b,t", CSV | {"columns": ["a", "b", "t"], "positive": [1]}),
         ("a,note,t", ["1,x,0"] * 599 + ['2,pipe 12",1'], '2,"sic,0', NUMBERS | {"ignore": ["note"]}),
         (
@@ -136,7 +142,7 @@ def test_one_record_of_arrays_changes_no_published_type_or_label(labels, further
 def test_a_held_out_set_with_one_fraction_among_its_labels_is_refused():
     x = np.ones((40, 2))
     with pytest.raises(InputError, match="test_data: y holds fractions"):
-        published(data=(x, np.arange(40) % 2), test_data=(2 * x, np.append(np.arange(39) % 2, 0.5)))
+        published(data=(x, np.arange(40) % 2), test_data=(x, np.append(np.arange(39) % 2, 0.5)))
 
 
 class Noisy(Dataset):
@@ -198,15 +204,19 @@ def test_the_first_record_of_a_file_without_a_header_does_not_choose_the_separat
     assert read(keys | {"separator": ";"})[0][1] == ["a", "b"]
 
 
-def test_one_gap_leaves_a_hugging_face_column_of_truth_values_a_category():
+@pytest.mark.parametrize(
+    ("cells", "form"), [([True, False], None), ([123456789, 123456791], "numpy"), ([2**60, 7], None)]
+)
+def test_a_hugging_face_column_whose_type_one_gap_would_change_is_not_publishable(cells, form):
     import datasets
 
-    def of(cells):
-        data = datasets.Dataset.from_dict({"a": cells, "t": [1.0] * len(cells)})
-        return read(NUMBERS | {"source": "dataframe", "path": None}, data=data)
+    def is_publishable(own):
+        data = datasets.Dataset.from_dict({"a": own, "t": [0, 1] * 100}).with_format(form)
+        return ddpsa_actors.budget(
+            BASE, data=data, overrides={"data.target": "t", "data.categories": ["a"]}
+        ).publishable
 
-    assert_one_row_apart(of([True, False] * 100), after := of([True, False] * 100 + [None]))
-    assert after is not None
+    assert [is_publishable(cells * 100), is_publishable([None, *cells * 100][:200])] == [True, False]
 
 
 @pytest.mark.parametrize("records", [47, 48])
@@ -287,7 +297,41 @@ def test_there_is_no_release_of_made_up_sites_or_of_an_untrained_model(keys, rea
     assert not Path("run/release").exists()
 
 
-def test_the_training_records_are_refused_as_the_test_set():
-    data = torch.rand(99, 2), torch.arange(99) % 2
-    with pytest.raises(InputError, match="test_data holds the training records"):
-        published(data=data, test_data=data)
+def test_the_training_records_are_no_test_set_for_a_release():
+    x, y = torch.rand(99, 2), torch.arange(99) % 2
+    (reason,) = ddpsa_actors.budget(BASE, data=(x, y), test_data=(x.flip(0), y.flip(0))).not_publishable
+    assert "Most test rows also train" in reason
+
+
+def test_one_fraction_does_not_move_the_rows_that_hold_minus_zero():
+    def held_out(*further):
+        write("t.csv", "\n".join(["a,t", *["-0,1", "0,1"] * 300, *further]))
+        return split_for(
+            load_scenario(BASE, {f"data.{key}": each for key, each in NUMBERS.items()}), Supplied()
+        ).test.rows
+
+    assert {*held_out()} == {*held_out("0.5,1")} - {600}
+
+
+def test_one_missing_mark_changes_neither_the_labels_nor_the_type_of_arrays():
+    def of(x, y, **keys):
+        scenario = load_scenario(
+            BASE, {"data.missing": "drop", "data.missing_values": ["?", 255], "privacy.covers": "all-rows"} | keys
+        )
+        source = split_for(scenario, Supplied(data=(np.array(x, np.uint8), pd.Series(y, dtype=object)))).source
+        return source.classes, source.x.dtype, source.y[:60].tolist()
+
+    x, y = [[1, 2]] * 60, [1, 2] * 30
+    assert of(x, y) == of([*x, [1, 2]], [*y, "?"]) == of([*x, [255, 2]], [*y, 1])
+    y, keys = [0, 1, -100] * 20, {"data.positive": [1]}
+    assert of(x, y, **keys)[2] == of([*x, [1, 2]], [*y, -1], **keys)[2] == y
+
+
+def test_the_weights_of_a_release_lie_on_a_grid_that_no_row_moves():
+    x, y = torch.rand(200, 3, dtype=torch.float64), torch.arange(200) % 2
+    model = nn.Linear(3, 2).double()
+    nn.init.zeros_(model.weight)
+    keys = {"training.optimizer": "sgd", "training.learning_rate": 1.0, "privacy.noise": "central"}
+    weights = published(data=(x, y), model=model, overrides=keys)[1].model.weight.detach().flatten().abs().numpy()
+    multiples = (weights / weights.max())[:, None] * np.arange(1, 20_000)
+    assert np.abs(multiples - multiples.round()).max(axis=0).min() < 1e-7

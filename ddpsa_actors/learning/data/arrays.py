@@ -123,6 +123,8 @@ def rows_with(missing: Mask) -> Mask:
 def _missing_in(array: Array, settings: Data, where: str, may_be_text: bool) -> Mask:
     if array.dtype.kind not in "biuf" + "US" * may_be_text:
         raise InputError(f"{where} must hold real numbers, not {array.dtype}.")
+    if isinstance(settings.missing_values, dict):
+        raise InputError("data.missing_values can be a table by column only for data with columns. Give one list.")
     marks = [as_written(mark) for mark in settings.missing_values or ()]
     if array.dtype.kind in "US":
         missing = np.isin(array, np.array([*_MISSING_TEXT, *marks], array.dtype.kind))

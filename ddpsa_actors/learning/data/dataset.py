@@ -111,7 +111,7 @@ def build_dataset(split: Split, features: Features, table_dtype: DTypeLike, extr
         inputs[id(source)] = _sorted_in_place(source.x, np.concatenate([order, rest]))
 
     def records(of: SourceRecords, rows: Ints) -> Records:
-        return Records(inputs[id(of)](rows), of.y[rows])
+        return Records(inputs[id(of)](rows), features.targets_of(of.y[rows]))
 
     filled = 0 if features.fill is None else sum(int(np.isnan(each.x).sum()) for each in sources)
     return Dataset(

@@ -92,15 +92,21 @@ def _of_hugging_face(data: Any, stack: "_Stack", draws: "_Draws", is_wanted: Cal
     for batch in draws.of_stream(lambda: data.iter(batch_size=1)) if has_transform else data.iter(batch_size=128):
         stack.add({name: _in_type_of(features.get(name), each) for name, each in batch.items() if is_wanted(name)})
     categories = {name: each.names for name, each in features.items() if hasattr(each, "names")}
-    return Columns(stack.arrays(), categories=categories, origins=origins_of(data, stack.count))
+    arrays, is_formatted = stack.arrays(), bool(getattr(data, "format", {}).get("type")) or has_transform
+    exposures = [
+        f"One gap in column {name!r} changes the type of its other cells. Fill it, or give a DataFrame with its types."
+        for name, each in arrays.items()
+        if each.dtype.kind == "f"
+        and (kind := getattr(features.get(name), "dtype", "")).startswith(("bool", "int", "uint"))
+        if np.isnan(each).any() and (is_formatted or kind == "bool" or np.nanmax(np.abs(each)) > 2**53)
+    ]
+    return Columns(arrays, categories=categories, origins=origins_of(data, stack.count), exposures=exposures)
 
 
 def _in_type_of(feature: Any, values: Any) -> Any:
     """Without a format, numbers come as Python's, whatever type the column has."""
     while hasattr(feature, "feature"):
         feature = feature.feature
-    if isinstance(values, list) and getattr(feature, "dtype", None) == "bool" and None in values:
-        return np.array(["" if each is None else str(each) for each in values])  # One gap must not make them numbers.
     if isinstance(values, list) and getattr(feature, "dtype", None) in ("float32", "uint8", "int32"):
         try:
             if (plain := np.array(values)).dtype.kind == np.dtype(feature.dtype).kind.replace("u", "i"):

@@ -65,6 +65,25 @@ def bounds_by_column(bounds: dict[str, list[float]], columns: list[Column]) -> d
     return by_name
 
 
+STEPS = np.array([-1.0, 1.0])
+"""The additive model's smooth steps lie at these scaled values."""
+
+
+def steps_of(scaled: Array) -> Array:
+    """Adds an axis. The part of a step that a line would give is taken out, so that the two do not compete."""
+    return np.tanh(scaled[..., None] - STEPS) - 0.48 * scaled[..., None].clip(-2.5, 2.5)
+
+
+@dataclass(frozen=True)
+class Centring:
+    """This is the last stage of a table's features for a built-in model: (feature - offset) * gain."""
+
+    offset: Array
+    gain: Array
+    ranges: Array
+    """For each column, the [low, high] in which the statistics found its values."""
+
+
 @dataclass(frozen=True)
 class Features:
     columns: list[Column]
@@ -75,6 +94,11 @@ class Features:
 
     Every column then gets an indicator, whether or not it lacks any.
     """
+    has_steps: bool = False
+    """Whether each numeric column is followed by its smooth steps."""
+    centring: Centring | None = None
+    target: tuple[float, float] | None = None
+    """The centre and the spread by which a regression's target is scaled."""
 
     @cached_property
     def names(self) -> list[str]:
@@ -99,7 +123,7 @@ class Features:
 
     @property
     def _are_the_columns(self) -> bool:
-        return self.fill is None and bool(self._is_number.all())
+        return self.fill is None and not self.has_steps and bool(self._is_number.all())
 
     def of(self, x: Array, rows: Ints, dtype: DTypeLike = np.float64) -> Array:
         """Returns these rows as the model's input.
@@ -112,8 +136,18 @@ class Features:
         step = max(1, CACHED_WORDS // len(self.columns))
         with np.errstate(over="ignore"):  # Such a record counts as zero, and is reported.
             for start in range(0, len(rows), step):
-                self._write(x.take(rows[start : start + step], axis=0), features[start : start + step])
+                self._write(x.take(rows[start : start + step], axis=0), part := features[start : start + step])
+                if self.centring:
+                    part -= self.centring.offset.astype(dtype)
+                    part *= self.centring.gain.astype(dtype)
         return features
+
+    def targets_of(self, y: Array) -> Array:
+        return (y - self.target[0]) / self.target[1] if self.target else y
+
+    def positions_of(self, column: int) -> range:
+        """Returns where a column's features lie: its value and steps or its categories, and then any indicator."""
+        return range(self._starts[column], self._starts[column] + self._widths[column])
 
     def cells_in(self, source: SourceRecords) -> Array:
         """Returns the source's cells as positions among these categories, which may be fewer than its own."""
@@ -131,7 +165,9 @@ class Features:
         if self.fill is not None:
             out[:, self._starts + self._widths - 1] = missing = np.isnan(cells)
             numbers = np.where(missing, self.fill, cells)
-        out[:, self._starts[is_number]] = self._scaled(numbers)[:, is_number]
+        out[:, self._starts[is_number]] = scaled = self._scaled(numbers)[:, is_number]
+        if self.has_steps:
+            out[:, self._starts[is_number, None] + 1 + np.arange(len(STEPS))] = steps_of(scaled)
         categories = cells[:, ~is_number]
         row, category = np.nonzero(categories >= 0)
         out[row, self._starts[~is_number][category] + categories[row, category].astype(np.int64)] = 1
@@ -141,6 +177,8 @@ class Features:
 
     def _names_of(self, column: Column) -> list[str]:
         own = [column.name] if column.categories is None else [f"{column.name}={level}" for level in column.categories]
+        if self.has_steps and column.categories is None:
+            own += [f"{column.name}, step {number + 1}" for number in range(len(STEPS))]
         return own if self.fill is None else [*own, f"{column.name} is missing"]
 
     def description(self) -> dict[str, Any]:
@@ -150,13 +188,22 @@ class Features:
             **({} if self.scaling.limit is None else {"limit": self._by_feature(self.scaling.limit, others=1)}),
         }
         columns: list[dict[str, Any]] = [
-            {"name": each.name, "levels": each.categories} | ({"hashed": True} if each.is_hashed else {})
+            {"name": each.name, "levels": each.categories}
+            | ({"hashed": True} if each.is_hashed else {})
+            | ({"unit": each.unit} if each.unit else {})
             for each in self.columns
         ]
         if self.fill is not None:
             for column, fill in zip(columns, self.fill.tolist(), strict=True):
                 column["fill"] = fill if column["levels"] is None else None
-        return {"features": self.names, "scaling": scaling, "columns": columns}
+        further = {
+            "has_steps": self.has_steps,
+            "centring": self.centring and {key: each.tolist() for key, each in vars(self.centring).items()},
+            "target": self.target and list(self.target),
+        }
+        return {"features": self.names, "scaling": scaling, "columns": columns} | {
+            key: each for key, each in further.items() if each
+        }
 
     def _by_feature(self, by_column: Array, others: float) -> Any:
         if self._are_the_columns:
@@ -169,7 +216,14 @@ class Features:
     def described_by(cls, description: dict[str, Any]) -> "Features":
         listed = description["columns"]
         fill = np.array([each["fill"] or 0.0 for each in listed]) if listed and "fill" in listed[0] else None
-        unscaled = cls([Column(each["name"], each["levels"], "hashed" in each) for each in listed], fill=fill)
+        centring, target = description.get("centring"), description.get("target")
+        unscaled = cls(
+            [Column(each["name"], each["levels"], "hashed" in each, each.get("unit", "")) for each in listed],
+            fill=fill,
+            has_steps=description.get("has_steps", False),
+            centring=centring and Centring(**{key: np.array(each) for key, each in centring.items()}),
+            target=target and (target[0], target[1]),
+        )
         if not description["scaling"]:
             return unscaled
         arrays = {key: np.array(each) for key, each in description["scaling"].items()}

@@ -101,9 +101,22 @@ def entry_of(data: Any, name: str, settings: Data, memory_gb: float) -> Entry:
             f"{name} must be a DataFrame, a dataset, a DataLoader, (x, y) or (x, y, client) as tensors or arrays, or a "
             f"list with one entry for each client. It is a {type(data).__name__}."
         )
-    y, *client = (as_array(each, f"{name}: {part}") for each, part in zip(data[1:], ("y", "client"), strict=False))
+    y, *client = (
+        as_array(_without_marks(each, settings), f"{name}: {part}")
+        for each, part in zip(data[1:], ("y", "client"), strict=False)
+    )
     x = as_records(data[0], len(y) if y.ndim else 0, f"{name}: x")
     return Entry(name, x, y, client[0] if client else None, origins=origins_of(data[0], len(x) if x.ndim else 0))
+
+
+def _without_marks(values: Any, settings: Data) -> Any:
+    """One word for a missing value must not turn the numbers beside it into text."""
+    words = [each for each in settings.missing_values or () if isinstance(each, str)]
+    if not words or not (isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.dtype(object)):
+        return values
+    return np.frompyfunc(lambda cell: None if isinstance(cell, str) and cell in words else cell, 1, 1)(
+        np.array(values, object)
+    )
 
 
 def _is_read(column: str, settings: Data) -> bool:
@@ -123,7 +136,9 @@ def _of_columns(columns: Columns, name: str, settings: Data) -> Entry:
 
         categories = {column: each for column, each in (columns.categories or {}).items() if column in arrays}
         for column in categories.keys() - {settings.target}:
-            arrays[column] = pd.Categorical.from_codes(arrays[column], categories[column])
+            arrays[column] = pd.Categorical.from_codes(
+                np.nan_to_num(arrays[column], nan=-1).astype(int), categories[column]
+            )
         return Entry(name, pd.DataFrame(arrays | dict.fromkeys(settings.ignore, "")))
     for key, wanted in (("feature_columns", settings.feature_columns), ("client_column", [settings.client_column])):
         for column in (each for each in wanted or () if each and each not in arrays and has_names):

@@ -1,7 +1,7 @@
 """Classes: how arrays number them, a positive class, their weights, and the labels of a held-out set."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from ddpsa_actors.learning.data.records import (
     sorted_categories,
 )
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, spelling_aside
+from ddpsa_actors.scenario.tables import Data
 
 IGNORED_LABEL = -100
 """Torch's cross-entropy passes over it."""
@@ -83,7 +84,10 @@ def with_positive(source: SourceRecords, positive: Positive, naming: Naming | No
     names = [classes[each] for each in np.argsort(is_positive)] if len(classes) == 2 else indices(2)
     names = naming(source, is_positive, positive.labels) if naming else names
     warnings = source.warnings + _about_sites(source, is_positive)
-    return replace(source, y=relabelled(source.y, is_positive), classes=names, warnings=warnings)
+    # One negative label makes a class of the ignored ones too.
+    is_ignored = np.equal(classes, str(IGNORED_LABEL)) & ~is_positive & bool(naming and not source.columns)
+    y = relabelled(source.y, np.where(is_ignored, IGNORED_LABEL, is_positive))
+    return replace(source, y=y, classes=names, warnings=warnings)
 
 
 def _about_sites(source: SourceRecords, is_positive: Mask) -> list[str]:
@@ -168,8 +172,12 @@ def positive_labels(own: SourceRecords, classes: list[str], positive: Positive, 
     return y
 
 
-def weights_by_class(weights: Mapping[str, float], classes: list[str], positive: Sequence[object]) -> list[float]:
-    """Under `positive`, a class also goes by 0 or 1, and class 1 by its only value."""
+def class_weights_in(settings: Data, classes: list[str]) -> list[float]:
+    """The largest weight is 1, since clipping would undo a larger one.
+
+    Under `positive`, a class also goes by 0 or 1, and class 1 by its only value.
+    """
+    weights, positive = settings.class_weights or {}, settings.positive or ()
     aliases = {"0": 0, "1": 1} if positive else {}
     aliases |= {as_written(positive[0]): 1} if len(positive) == 1 else {}
     spellings, found = Spellings(classes), [1.0] * len(classes)
@@ -177,7 +185,7 @@ def weights_by_class(weights: Mapping[str, float], classes: list[str], positive:
         if (position := next(iter(spellings.matches(label)), aliases.get(label))) is None:
             raise InputError(f"data.class_weights: {label!r} is not one of the classes, {classes!r:.200}.")
         found[position] = weight
-    return found
+    return found if settings.as_in_format_3 else [each / (max(found) or 1) for each in found]
 
 
 def as_labels(classes: list[str]) -> Array:

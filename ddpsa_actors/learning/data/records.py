@@ -27,6 +27,8 @@ class Column(NamedTuple):
     """The categories of a categorical column. Its cells are positions in this list, or -1 for none of them."""
     is_hashed: bool = False
     """Whether each category is a bucket of a hash, which stands for any text that falls into it."""
+    unit: str = ""
+    """It says if a numeric column was written as percentages or as dates."""
 
     @classmethod
     def hashed(cls, name: str) -> "Column":

@@ -1,6 +1,7 @@
 """Reads the training data and the user's own held-out sets, from files or from Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -42,6 +43,14 @@ def files_named(given: str | list[str], key: str) -> list[Path]:
     return sorted(files.values())
 
 
+@contextmanager
+def _reading(key: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"data.{key}: {error.filename} cannot be read: {error.strerror}.") from None
+
+
 @dataclass(frozen=True)
 class Sources:
     settings: Data
@@ -59,7 +68,7 @@ class Sources:
             training = {path.resolve() for path in files_named(self.settings.path, "data.path")}
             for path in (each for each in files if each.resolve() in training):
                 raise InputError(f"data.{key}: {path} is also in data.path, and held-out rows are not private.")
-        try:
+        with _reading(key):
             if self.array_reader is None:
                 from ddpsa_actors.learning.data.tables.files import read_sheets
 
@@ -67,8 +76,6 @@ class Sources:
             if len(files) > 1:
                 raise InputError(f"data.{key} matches {len(files)} files, and only tables can be several.")
             return self._settled((read_npz if like else self.array_reader)(files[0], self.settings, self.memory_gb))
-        except OSError as error:
-            raise InputError(f"data.{key}: {error.filename} cannot be read: {error.strerror}.") from None
 
     def from_python(self, data: Any, name: str, like: SourceRecords | None = None) -> SourceRecords:
         """A list of clients is read end to end, and each entry's position names its client."""
@@ -88,6 +95,21 @@ class Sources:
         return replace(
             found, exposures=exposures, warnings=about_entries(entries) + found.warnings, repeats=repeats_in(entries)
         )
+
+    def has_labels(self, data: Any) -> bool:
+        """Says whether the target of the training table is text or has two values. Without `data`, it is in files."""
+        from ddpsa_actors.learning.data.tables.files import read_frame, read_sheets
+        from ddpsa_actors.learning.data.tables.records import has_labels
+        from ddpsa_actors.learning.data.tables.request import Request
+
+        request = Request(self.settings, self.memory_gb, quorum=self.quorum)
+        if data is not None:
+            entries = (
+                entry_of(each, name, self.settings, self.memory_gb) for name, each in named_entries(data, "data")
+            )
+            return has_labels([read_frame(each.x, each.name, request) for each in entries], request)
+        with _reading("path"):
+            return has_labels(read_sheets(files_named(self.settings.path or "", "data.path"), request), request)
 
     def _of_arrays(self, entries: list[Entry], name: str, are_clients: bool) -> SourceRecords:
         for each in (each for each in entries if each.y is None):
@@ -110,8 +132,10 @@ class Sources:
     def _settled(self, found: SourceRecords) -> SourceRecords:
         """One row may turn whole numbers into fractions, or be all that is left of a site. Neither must then show."""
         if self.quorum:
+            may_have_gaps = found.x.dtype.kind in "biu" and not self.settings.refuses_missing
             return replace(
                 found,
+                x=found.x.astype(np.float64) if may_have_gaps else found.x,
                 classes=[each.removesuffix(".0") if number_in(each) is not None else each for each in found.classes],
             )
         if found.owners is None:

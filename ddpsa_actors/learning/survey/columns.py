@@ -12,7 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints
-from ddpsa_actors.learning.survey.questions import EXPONENTS, Categories, EvenBins, Magnitudes, Moments, Question
+from ddpsa_actors.learning.survey.questions import (
+    EXPONENTS,
+    Categories,
+    EvenBins,
+    Magnitudes,
+    Moments,
+    Question,
+    Weighted,
+)
 from ddpsa_actors.learning.survey.survey import MARGIN, Answer, Json, Noise, Variable, pooled
 
 _AMONG_BUCKETS = 3.8
@@ -31,6 +39,8 @@ class Spread(NamedTuple):
     high: float
     mean: float
     variance: float
+    powers: int = 1
+    """How many powers of two the values that are not zero span."""
 
 
 @dataclass(frozen=True)
@@ -59,17 +69,31 @@ class Numeric(Variable):
             present = 1 - missing["missing"] * (missing["missing"] > missing["missing_margin"])
             spread, margin = _with_moments(spread, last, max(present, 0.01))
         moments = {"mean": spread.mean, "mean_margin": margin, "deviation": math.sqrt(spread.variance)}
-        return missing | {"range": [spread.low, spread.high]} | moments
+        return missing | {"range": [spread.low, spread.high], "powers": spread.powers} | moments
 
     def _from_histograms(self, answers: Sequence[Answer]) -> Spread | None:
         if self.bounds:
             low, high = self.bounds
-            spread: Spread | None = Spread(low, high, (low + high) / 2, (high - low) / 4 * ((high - low) / 4))
+            spread: Spread | None = Spread(
+                low, high, (low + high) / 2, (high - low) / 4 * ((high - low) / 4), _MOST_POWERS
+            )
         else:
             spread = _among_powers(found) if (found := pooled(answers, Magnitudes())) else None
         for answer in (each for each in answers if isinstance(each.question, EvenBins)):
             spread = _among_even_bins(answer) or spread
         return spread
+
+
+@dataclass(frozen=True)
+class Target(Numeric):
+    """This is a regression's target. No model can be trained until it is placed, so it gets more of the budget."""
+
+    columns: int = 1
+
+    def question(self, answers: Sequence[Answer], is_last: bool) -> Question:
+        question = super().question(answers, is_last)
+        is_lost = answers and isinstance(question, Magnitudes)
+        return Weighted(question, 2.0 + self.columns if is_lost else 2.0)
 
 
 def _missing_in(answers: Sequence[Answer]) -> Json:
@@ -137,7 +161,8 @@ def _among_powers(answer: Answer) -> Spread | None:
     if zeros > min(noise.beyond(3.5), max(noise.beyond(1.5), 0.1)):
         values, shares = np.append(values, 0), np.append(shares, zeros)
     edges = np.outer(values, [math.sqrt(0.5), math.sqrt(2)])
-    return _spread_of(values, np.abs(values) * math.sqrt(0.5), shares, edges.min(), edges.max())
+    spread = _spread_of(values, np.abs(values) * math.sqrt(0.5), shares, edges.min(), edges.max())
+    return spread._replace(powers=(last - first + 1) * len(own))
 
 
 def _among_even_bins(answer: Answer) -> Spread | None:
@@ -174,7 +199,8 @@ def _with_moments(before: Spread, answer: Answer, present: float) -> tuple[Sprea
     doubt = error**2 * (2 + 4 * place**2)
     trust = 1 / (1 + doubt / max((expected / 2) ** 2, 1e-300))
     variance = max(trust * measured + (1 - trust) * expected, min(math.sqrt(doubt), expected) / 2)
-    spread = Spread(question.low, question.high, question.low + half * (1 + place), float(variance * half * half))
+    mean = question.low + half * (1 + place)
+    spread = Spread(question.low, question.high, mean, float(variance * half * half), before.powers)
     return spread, MARGIN * half * error * math.sqrt(1 + place**2)
 
 

@@ -72,6 +72,24 @@ class Moments(Question):
         return 1.25 if order == 1 else 1.0
 
 
+@dataclass(frozen=True)
+class Weighted(Question):
+    """It multiplies a question's answers, and so gives that question more of a sum's budget."""
+
+    question: Question
+    weight: float
+
+    @property
+    def length(self) -> int:
+        return self.question.length
+
+    def totals(self, values: Floats, holders: Holders) -> Floats:
+        return self.weight * self.question.totals(values, holders)
+
+    def sensitivity(self, order: int) -> float:
+        return self.weight * self.question.sensitivity(order)
+
+
 class Histogram(Question):
     """A value adds 1 to one bin."""
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.learning.survey.questions import Question
+from ddpsa_actors.learning.survey.questions import Question, Weighted
 
 Json = dict[str, Any]
 MARGIN = 1.96
@@ -96,5 +96,10 @@ class Survey:
             of_shares = noise._replace(deviation=max(noise.deviation / count, _ROUNDING))
             parts = np.split(noisy / count, np.cumsum([1, *(each.length for each in questions)]))[1:-1]
             for answers, question, shares in zip(by_variable, questions, parts, strict=True):
-                answers.append(Answer(question, shares, of_shares))
+                plain, weight = (
+                    (question.question, question.weight) if isinstance(question, Weighted) else (question, 1)
+                )
+                answers.append(
+                    Answer(plain, shares / weight, of_shares._replace(deviation=of_shares.deviation / weight))
+                )
         return list(zip(self.variables, by_variable, strict=True))

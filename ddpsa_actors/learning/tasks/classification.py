@@ -36,6 +36,7 @@ _MOST_DRAWN_CLASSES = 20
 _CURVE_POINTS = 200
 CURVES = "curves"
 """The curves are asked for under this name, as a metric is."""
+_BY_SCORES = {"auc", "brier", "predicted_to_observed", CURVES}
 
 
 @dataclass(frozen=True)
@@ -49,21 +50,27 @@ class Outcomes:
     predicted: Ints
     classes: int
     ranks: Floats | None
+    risks: Floats | None
+    """Each class's probability, if the loss takes the scores for probabilities."""
 
     @classmethod
     def of(cls, choices: Choices, with_ranks: bool) -> "Outcomes":
         counted, classes = choices.truth >= 0, choices.scores.shape[1]
-        ranks = choices.ranks() if with_ranks and classes <= _MOST_RANKED_CLASSES else None
+        is_wanted = with_ranks and classes <= _MOST_RANKED_CLASSES
+        ranks, risks = (
+            None if each is None else each[counted].nan_to_num().numpy(force=True)
+            for each in ((choices.ranks(), choices.probabilities()) if is_wanted else (None, None))
+        )
         truth, predicted = (each[counted].numpy(force=True) for each in (choices.truth, choices.predicted))
-        return cls(truth, predicted, classes, None if ranks is None else ranks[counted].nan_to_num().numpy(force=True))
+        return cls(truth, predicted, classes, ranks, risks)
 
     @classmethod
     def joined(cls, parts: list["Outcomes"]) -> "Outcomes":
-        if len(parts) == 1:
-            return parts[0]
-        ranks = [part.ranks for part in parts if part.ranks is not None]
-        truth, predicted = (np.concatenate([getattr(part, name) for part in parts]) for name in ("truth", "predicted"))
-        return cls(truth, predicted, parts[0].classes, np.concatenate(ranks) if len(ranks) == len(parts) else None)
+        def whole(name: str) -> Any:
+            own = [getattr(part, name) for part in parts]
+            return None if any(each is None for each in own) else np.concatenate(own)
+
+        return cls(whole("truth"), whole("predicted"), parts[0].classes, whole("ranks"), whole("risks"))
 
     def accuracy(self) -> float:
         return int(np.count_nonzero(self.truth == self.predicted)) / len(self.truth)
@@ -88,8 +95,43 @@ class Outcomes:
         with warnings.catch_warnings(action="ignore"):
             return float(recall_score(self.truth, self.predicted, labels=present, average="macro"))
 
+    def brier(self) -> float:
+        """With two classes it is the squared error of one risk, and with more the sum over all."""
+        errors = self._risks() - (self.truth[:, None] == np.arange(self.classes))
+        return float(np.square(errors[:, self.classes == 2 :]).sum(axis=1).mean())
+
+    def predicted_to_observed(self) -> float | None:
+        """It is that of the rarer of two classes, and other tasks have none."""
+        if self.classes != 2:
+            return None
+        self._present()
+        return float(self._risks()[:, self._rarer].sum() / np.count_nonzero(self.truth == self._rarer))
+
+    @property
+    def _rarer(self) -> int:
+        return int(self.truth.mean() <= 0.5)
+
+    def _risks(self) -> Floats:
+        if self.classes > _MOST_RANKED_CLASSES:
+            raise Undefined(f"there are over {_MOST_RANKED_CLASSES:,} classes")
+        if self.risks is None:
+            raise Undefined("the loss does not take the scores for probabilities")
+        return self.risks
+
+    def _calibration(self) -> dict[str, list[list[float]]]:
+        """Returns the mean risk and the observed rate in groups of equal size, for each class or the rarer of two."""
+        from sklearn.calibration import calibration_curve
+
+        curves, bins = {}, int(np.clip(len(self.truth) // 30, 2, 10))
+        with suppress(Undefined):
+            for label in [self._rarer] if len(self._present()) == self.classes == 2 else self._present():
+                risks = self._risks()[:, label].clip(0, 1)
+                observed, predicted = calibration_curve(self.truth == label, risks, n_bins=bins, strategy="quantile")
+                curves[str(label)] = np.column_stack([predicted, observed]).tolist()
+        return curves
+
     def curves(self) -> dict[str, Any] | None:
-        """Returns counts by true and predicted class for a report, and each class's ROC curve if there is one."""
+        """Returns counts by true and predicted class for a report, and any ROC and calibration curves."""
         from sklearn.metrics import confusion_matrix, roc_curve
 
         if self.classes > _MOST_DRAWN_CLASSES:
@@ -102,7 +144,7 @@ class Outcomes:
                     np.unique(np.linspace(0, len(points) - 1, _CURVE_POINTS).astype(int))
                 ].tolist()
         counts = confusion_matrix(self.truth, self.predicted, labels=range(self.classes))
-        return {"confusion": counts.tolist(), "roc": curves}
+        return {"confusion": counts.tolist(), "roc": curves, "calibration": self._calibration()}
 
     def _present(self) -> list[int]:
         if len(present := np.unique(self.truth).tolist()) < 2:
@@ -186,7 +228,7 @@ class Classification(Task[Choices]):
         return None if bool(counted.all()) or targets.is_floating_point() else counted
 
     def tallies(self, targets: Tensor) -> Callable[[Collection[str]], Tally]:
-        return lambda names: _Verdicts(self, "auc" in names or CURVES in names)
+        return lambda names: _Verdicts(self, not _BY_SCORES.isdisjoint(names))
 
     def predictions(self, outputs: Tensor, targets: Tensor, classes: list[str]) -> tuple[Array, Array | None]:
         choices = self.read(outputs, self._readable_labels(outputs, targets))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,9 +22,15 @@ from ddpsa_actors.scenario.modes import METRICS_BY_TASK
 class Regression(Task[Tensor]):
     metric_names = METRICS_BY_TASK["regression"]
 
-    def __init__(self, custom_loss: Loss | None = None) -> None:
+    def __init__(self, custom_loss: Loss | None = None, scaling: tuple[float, float] | None = None) -> None:
+        """`scaling` has the centre and the spread by which the targets were scaled."""
         super().__init__(custom_loss)
+        self._scaling, self.spread = scaling, scaling[1] if scaling else 1.0
+        self.loss_unit = self.spread * self.spread
         self.loss = squared_error if custom_loss is None else PerRecord(custom_loss)
+
+    def in_own_units(self, values: Any) -> Any:
+        return values.double() * self.spread + self._scaling[0] if self._scaling else values
 
     def output_width(self, dataset: Dataset) -> int:
         return math.prod(dataset.train.y.shape[1:])
@@ -33,13 +40,13 @@ class Regression(Task[Tensor]):
         return lambda names: _Errors(self, variation, targets.numel(), "mae" in names)
 
     def predictions(self, outputs: Tensor, targets: Tensor, classes: list[str]) -> tuple[Array, None]:
-        return self.values(outputs, targets).double().numpy(force=True), None
+        return self.in_own_units(self.values(outputs, targets)).double().numpy(force=True), None
 
     def by_record(self, outputs: Tensor, targets: Tensor) -> Array:
         """They are the mean size of a record's errors, and its target if it has only one."""
-        errors = (self.values(outputs, targets).double() - targets).abs().reshape(len(targets), -1)
+        errors = (self.values(outputs, targets).double() - targets).abs().reshape(len(targets), -1) * self.spread
         nothing = torch.full_like(errors[:, 0], math.nan)
-        own = targets.reshape(-1).double() if errors.shape[1] == 1 else nothing
+        own = self.in_own_units(targets).reshape(-1).double() if errors.shape[1] == 1 else nothing
         return torch.stack([errors.mean(1), own, nothing], 1).numpy(force=True)
 
     def values(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -76,7 +83,7 @@ class _Errors:
             self.absolute += float(functional.l1_loss(values.double(), targets.double(), reduction="sum"))
 
     def metrics(self) -> LazyMetrics:
-        return {"r2": self._r2, "mae": lambda: self.absolute / self.count}
+        return {"r2": self._r2, "mae": lambda: self.task.spread * self.absolute / self.count}
 
     def _r2(self) -> float:
         if not self.variation:

@@ -36,6 +36,8 @@ class Task(ABC, Generic[Answer]):
     metric_names: ClassVar[tuple[str, ...]]
     loss: Loss
     """One value for each record."""
+    loss_unit = 1.0
+    """What a loss of 1 is in the target's own units."""
 
     def __init__(self, custom_loss: Loss | None) -> None:
         self.custom_loss = custom_loss
@@ -62,6 +64,10 @@ class Task(ABC, Generic[Answer]):
     @abstractmethod
     def by_record(self, outputs: Tensor, targets: Tensor) -> Array:
         """Returns the [records, 3] numbers from which the metrics of a release are summed. It raises `Undefined`."""
+
+    def in_own_units(self, values: Any) -> Any:
+        """Undoes any scaling of outputs or targets."""
+        return values
 
     def counted_records(self, targets: Tensor) -> Tensor | None:
         """Returns a mask of the records that have a loss, or None if all do."""

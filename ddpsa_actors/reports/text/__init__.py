@@ -4,7 +4,15 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-_TITLES = {"r2": "R²", "auc": "AUC", "f1": "F1", "mae": "MAE", "balanced_accuracy": "balanced accuracy"}
+_TITLES = {
+    "r2": "R²",
+    "auc": "AUC",
+    "f1": "F1",
+    "mae": "MAE",
+    "balanced_accuracy": "balanced accuracy",
+    "brier": "Brier score",
+    "predicted_to_observed": "predicted over observed",
+}
 _BYTE_UNITS = {"GB": 1e9, "MB": 1e6, "kB": 1e3}
 
 

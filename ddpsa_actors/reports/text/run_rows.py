@@ -1,5 +1,6 @@
 """Results in words. No epsilon appears without saying whether it holds."""
 
+import json
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -12,8 +13,8 @@ from ddpsa_actors.scenario.modes import ALL_ROWS, SECRET
 SIMULATION = "This is a simulation and not for publication, because its randomness follows from the seed."
 Rows = list[tuple[str, str]]
 _NEGATIVE_R2 = (
-    "An R² below 0 is worse than predicting the mean. Targets are never scaled, so large ones need a higher "
-    "training.learning_rate or more rounds. To rule out the noise, try --set privacy.mechanism=none."
+    "An R² below 0 is worse than predicting the mean. To rule out the noise, try --set privacy.mechanism=none. Only a "
+    "table's target is scaled, so other large targets need a higher training.learning_rate or more rounds."
 )
 
 
@@ -29,16 +30,15 @@ def run_rows(summary: dict[str, Any]) -> Rows:
     rows = [("Rounds", f"{rounds['completed']:,} completed{partial}, {rounds['aborted']:,} aborted{stopped}")]
     split = "test" if summary["test"] else "validation"
     if summary[split]:
-        rows.append(
-            (split.capitalize(), ", ".join(f"{name} {figure(value)}" for name, value in summary[split].items()))
-        )
+        metrics = (f"{name} {figure(summary[split][name])}" for name in _metrics_of(summary, split))
+        rows.append((split.capitalize(), ", ".join(metrics)))
     if summary[split] and (summary[split].get("r2") or 0) < 0:
         rows.append(("Hint", _NEGATIVE_R2))
     if missing := summary.get("missing"):
         rows.append(("Missing", f"{missing['filled_cells']:,} cells filled, {missing['dropped_rows']:,} rows dropped"))
     if secagg := summary.get("secagg"):
         rows.append(("SecAgg+", f"{secagg['neighbours']:,} neighbours, threshold {secagg['threshold']:,}"))
-    rows += cheat_rows(summary)
+    rows += _chosen_rows(summary["privacy"]) + cheat_rows(summary)
     rows += [("Undefined", each) for each in undefined_notes(summary, split)]
     if summary["non_finite_records"]:
         rows.append(
@@ -60,6 +60,17 @@ def run_rows(summary: dict[str, Any]) -> Rows:
         *_device_rows(summary),
         ("Digest", summary["digest"]),
     ]
+
+
+def _metrics_of(summary: dict[str, Any], split: str) -> list[str]:
+    """One that has neither a value nor a reason does not apply to the task."""
+    reasons = summary.get("undefined", {})
+    return [name for name, value in summary[split].items() if value is not None or f"{split}.{name}" in reasons]
+
+
+def _chosen_rows(privacy: dict[str, Any]) -> Rows:
+    chosen = ", ".join(f"{key} = {json.dumps(value)}" for key, value in privacy.get("chosen", {}).items())
+    return [("Chosen", chosen)] if chosen else []
 
 
 def _device_rows(summary: dict[str, Any]) -> Rows:
@@ -93,7 +104,7 @@ def undefined_notes(summary: dict[str, Any], prefix: str) -> list[str]:
 
 def site_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     """Returns the header, and each site's test metrics."""
-    names = list(summary["test"])
+    names = _metrics_of(summary, "test")
     rows = [
         [site["site"], client, f"{site['records']:,}", *(figure(site[name], 3) for name in names)]
         for client, site in summary["by_client"].items()
@@ -118,7 +129,7 @@ def privacy_rows(privacy: dict[str, Any]) -> Rows:
 
 
 def budget_rows(privacy: dict[str, Any]) -> Rows:
-    rows = privacy_rows(privacy)
+    rows = privacy_rows(privacy) + _chosen_rows(privacy)
     if privacy["noise"] is None:
         return rows
     spent = privacy.get("spent", {})

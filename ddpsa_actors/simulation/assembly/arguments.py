@@ -1,16 +1,21 @@
 """The scenario, the objects and the metrics that a call from Python asks for."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.supplied import Metric, StudyArguments, Supplied
+from ddpsa_actors.scenario.defaults import Caller
 from ddpsa_actors.scenario.ignored_keys import given
-from ddpsa_actors.scenario.loading import Source, load_scenario, read_layers
+from ddpsa_actors.scenario.loading import Source, read_layers
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER, METRICS_BY_TASK
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.assembly.data import task_in
+from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 
 _TAKEN = "site", "records", "curves", "own"
+_REPLACEABLE = {"brier", "predicted_to_observed"}
 
 
 def scenario_and_supplied(
@@ -19,9 +24,25 @@ def scenario_and_supplied(
     supplied = Supplied.among(arguments, known)
     overrides = overrides_among(arguments)
     changes = {**overrides, **implied_beside(source, overrides, supplied)}
-    if supplied.python_data:
-        return read_layers(source, changes, supplied.python_data).scenario(), supplied
-    return load_scenario(source, changes), supplied
+    caller = caller_with(supplied)
+    if isinstance(source, Scenario) and not (
+        changes or caller.data or caller.has_model or source.provenance.lacks_task
+    ):
+        return source, supplied
+    return read_layers(source, changes, caller).scenario(), supplied
+
+
+def caller_with(supplied: Supplied) -> Caller:
+    tasks: dict[str, str | None] = {}
+
+    def task_of(scenario: Scenario) -> str | None:
+        if (terms := repr((scenario.data, scenario.privacy.unit, claims_epsilon(scenario, supplied)))) not in tasks:
+            tasks[terms] = None
+            with suppress(InputError):  # Whoever reads the table for a run meets the same error.
+                tasks[terms] = task_in(scenario, supplied)
+        return tasks[terms]
+
+    return Caller(supplied.python_data, supplied.model is not None or supplied.loss is not None, task_of)
 
 
 def overrides_among(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -47,13 +68,15 @@ def custom_metrics(scenario: Scenario, supplied: Supplied) -> Mapping[str, Metri
     if not (isinstance(metrics, Mapping) and all(map(callable, metrics.values()))):
         raise InputError('metrics must be a table of functions by name, such as {"recall": recall}.')
     for name in metrics:
-        if not isinstance(name, str) or not name or "." in name or name in (*BUILT_IN_METRICS, *_TAKEN):
+        if not isinstance(name, str) or not name or "." in name or name in (*BUILT_IN_METRICS - _REPLACEABLE, *_TAKEN):
             raise InputError(f"metrics: {name!r} cannot be a metric's name. It must be new, and hold no full stop.")
     require_metric(scenario.stopping.metric, "stopping.metric", scenario, metrics)
     return metrics
 
 
 def require_metric(name: str, key: str, scenario: Scenario, metrics: Collection[str]) -> None:
+    if name == "predicted_to_observed" and name not in metrics:
+        raise InputError(f'{key}: {name} is best at 1, and neither higher nor lower is better. Use "brier".')
     if name not in (known := [*METRICS_BY_TASK[scenario.data.task], *metrics]):
         hint = did_you_mean(name, known) or f" Choose one of {', '.join(known)}, or pass it in metrics=."
         raise InputError(f"{key}: the run has no metric {name!r}.{hint}")
@@ -61,7 +84,7 @@ def require_metric(name: str, key: str, scenario: Scenario, metrics: Collection[
 
 def is_lower_better(name: str, metrics: Mapping[str, Metric]) -> bool:
     """A user's metric says so as those of torchmetrics do."""
-    return name in LOWER_IS_BETTER or getattr(metrics.get(name), "higher_is_better", True) is False
+    return getattr(metrics[name], "higher_is_better", True) is False if name in metrics else name in LOWER_IS_BETTER
 
 
 def has_custom_model(scenario: Scenario, supplied: Supplied) -> bool:

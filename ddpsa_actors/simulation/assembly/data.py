@@ -28,8 +28,15 @@ from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 _ARRAY_READERS: dict[str, ArrayReader] = {"npz": read_npz, "idx": read_idx}
 
 
+def task_in(scenario: Scenario, supplied: Supplied) -> str:
+    return "classification" if _sources(scenario, supplied).has_labels(supplied.data) else "regression"
+
+
 def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecords:
     settings, sources = scenario.data, _sources(scenario, supplied)
+    if scenario.provenance.lacks_task:
+        task = task_in(scenario, supplied)
+        raise InputError(f'The table could not be read when the scenario was. Set data.task = "{task}".')
     if settings.partition == "list" and not is_client_list(supplied.data):
         raise InputError('data.partition is "list", so data= must come from Python, with an entry for each client.')
     if supplied.data is not None:
@@ -103,8 +110,6 @@ def _own_sets(scenario: Scenario, supplied: Supplied, source: SourceRecords) -> 
             where, own = f"data.{name}_path", sources.from_files(f"{name}_path", source)
         else:
             continue
-        if sources.quorum and own.x.shape == source.x.shape and own.x.tobytes() == source.x.tobytes():
-            raise InputError(f"{where} holds the training records, so each would spend the budget twice. Leave it out.")
         found[name] = held_out_like(own, source, _positive(settings, sources.quorum), where)
     return found
 

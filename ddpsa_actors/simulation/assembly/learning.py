@@ -16,6 +16,7 @@ from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.cohorts import sampling_could_amplify
 from ddpsa_actors.privacy.guarantee import Guarantee, Phase
 from ddpsa_actors.runtime.streams import Key, Streams, streams_of
+from ddpsa_actors.scenario.choosing import Choices
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics
@@ -41,13 +42,17 @@ class LearningParts:
     """The phases that share training's budget."""
     statistics: Any = None
     """The `Sums` that were taken before training, if all rows are covered."""
+    chosen: Choices = field(default_factory=dict)
+    """The values for the keys that the scenario left to the run."""
 
     @property
     def record_counts(self) -> Ints:
         return self.problem.dataset.sizes if self.public_counts is None else self.public_counts
 
     def guarantee_for(self, scenario: Scenario, clients: int | None = None) -> Guarantee:
-        return guarantee_for(scenario, clients or len(self.record_counts), self.supplied, self.phases)
+        return guarantee_for(
+            scenario.with_chosen(self.chosen), clients or len(self.record_counts), self.supplied, self.phases
+        )
 
 
 def learning_around(

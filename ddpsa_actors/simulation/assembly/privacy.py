@@ -239,7 +239,7 @@ def encoding_for(scenario: Scenario, clients: int) -> FixedPoint:
 def groups_and_bytes_for(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> tuple[list[Group], int]:
     """Returns the clipping groups and the size of the scenario's model, without torch if that is linear or an MLP."""
     settings = scenario.model
-    if supplied.model is not None or settings.kind not in ("linear", "mlp") or parts_of(dataset.train.x):
+    if supplied.model is not None or settings.kind not in ("linear", "additive", "mlp") or parts_of(dataset.train.x):
         from ddpsa_actors.learning.layout import Layout, bytes_in
         from ddpsa_actors.simulation.assembly.problem import starting_model
 

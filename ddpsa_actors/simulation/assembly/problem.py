@@ -15,11 +15,12 @@ import torch
 from numpy.typing import DTypeLike
 from torch import nn
 
+from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
 from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.learning.data.features import Features
-from ddpsa_actors.learning.data.labels import relabelled, weights_by_class
+from ddpsa_actors.learning.data.labels import class_weights_in, relabelled
 from ddpsa_actors.learning.data.records import BYTES_PER_PARAMETER, parts_of, require_memory
 from ddpsa_actors.learning.data.splitting import Split
 from ddpsa_actors.learning.extractor import Extractor, FeatureStore
@@ -61,7 +62,7 @@ def problem_on(
             np.float32 if own is None or working_dtype(own) == torch.float32 else np.float64, extractor
         )
         model, record_shape = (own, None) if own is not None else _new_model(scenario, dataset)
-        task = task_for(scenario, custom_loss(scenario, supplied))
+        task = task_for(scenario, custom_loss(scenario, supplied), dataset.features.target)
         state = replace(state, default_dtype=torch.get_default_dtype())
         if parts_of(dataset.train.x):
             take_fields(model)
@@ -72,6 +73,14 @@ def problem_on(
         if own is not None:
             _require_fitting_records(problem)
     return with_labels_and_weights(problem, scenario)
+
+
+def at_base_rates(problem: Problem, outputs: Floats) -> None:
+    """Lets a built-in model start by giving every row these outputs, which a noisy run could take long to reach."""
+    last = [each for each in problem.model.modules() if isinstance(each, nn.Linear)][-1]
+    with torch.no_grad():
+        last.weight.zero_()
+        last.bias.copy_(torch.from_numpy(outputs))
 
 
 def starting_model(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> nn.Module:
@@ -94,7 +103,12 @@ def _new_model(scenario: Scenario, dataset: Dataset) -> tuple[nn.Module, Shape]:
 
 def built_in_model(scenario: Scenario, record_shape: Shape, outputs: int) -> tuple[nn.Module, Shape]:
     """Returns a model whose starting weights depend on the seed alone, and the shape in which it wants a record."""
-    architectures: dict[str, Architecture] = {"linear": Linear(), "mlp": Mlp(scenario.model.hidden), "cnn": Cnn()}
+    architectures: dict[str, Architecture] = {
+        "linear": Linear(),
+        "additive": Linear(),
+        "mlp": Mlp(scenario.model.hidden),
+        "cnn": Cnn(),
+    }
     architecture = architectures[scenario.model.kind]
     shape = architecture.input_shape(record_shape)
     torch.default_generator.manual_seed(Streams(scenario.seed).integer("model"))
@@ -176,10 +190,10 @@ def _converted(old: torch.dtype, new: torch.dtype, values: torch.Tensor) -> torc
     return values.to(new) if values.dtype == old else values
 
 
-def task_for(scenario: Scenario, loss: Loss | None) -> Task[Any]:
+def task_for(scenario: Scenario, loss: Loss | None, target: tuple[float, float] | None = None) -> Task[Any]:
     if loss is not None and not callable(loss):
         raise InputError(f"loss must be a function of outputs and targets, not {type(loss).__name__}.")
-    return Classification(loss) if scenario.data.has_classes else Regression(loss)
+    return Classification(loss) if scenario.data.has_classes else Regression(loss, target)
 
 
 def with_labels_and_weights(problem: Problem, scenario: Scenario) -> Problem:
@@ -192,7 +206,7 @@ def with_labels_and_weights(problem: Problem, scenario: Scenario) -> Problem:
             raise InputError(
                 "With your own loss, data.class_weights needs one label per record. Weigh them in the loss."
             )
-        weights = weights_by_class(settings.class_weights, dataset.classes, settings.positive or ())
+        weights = class_weights_in(settings, dataset.classes)
     if form.labels:
         splits: dict[str, Any] = {name: getattr(dataset, name) for name in ("train", "validation", "test")}
         splits = {name: Records(x, relabelled(y, form.labels)) for name, (x, y) in splits.items()}

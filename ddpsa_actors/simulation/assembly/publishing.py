@@ -1,6 +1,7 @@
 """What keeps a run from being published, beyond its guarantee, and the statement that says so."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.supplied import Supplied
@@ -24,8 +25,10 @@ def obstacles_for(
     is_claimed = scenario.privacy.covers_all_rows and claims_epsilon(scenario, supplied)
     cheats = ["Epsilon does not hold for what cheating parties read or send. Remove the adversaries."]
     has_simulated_units = is_claimed and scenario.privacy.unit == "client" and not scenario.data.has_sites
+    is_repeated = is_claimed and dataset is not None and 2 * dataset.repeated_records > len(dataset.test.y) > 0
     return (
         [CHOSEN] * is_chosen
+        + ["Most test rows also train, and so spend the budget twice. Give a test set of other rows."] * is_repeated
         + [_SIMULATED_CLIENTS] * has_simulated_units
         + cheats * bool(scenario.adversaries)
         + (dataset.exposures if dataset and is_claimed else [])
@@ -44,4 +47,7 @@ def statement_for(
     unprotected = dataset.held_out_records + dataset.repeated_records if dataset else None
     if dataset and scenario.privacy.covers_all_rows:
         unprotected = len(dataset.validation.y) * (scenario.stops_early or CHOSEN in obstacles)
-    return statement_of(ledger, unverified, warnings, unprotected, has_custom_model(scenario, supplied), obstacles)
+    statement = statement_of(ledger, unverified, warnings, unprotected, has_custom_model(scenario, supplied), obstacles)
+    return replace(
+        statement, chosen={key: each for key, each in scenario.provenance.chosen.items() if each is not None}
+    )

@@ -1,16 +1,13 @@
-"""The sums outside training: what they ask, how they share the budget, and the features that follow from them."""
+"""The sums outside training: what they ask, and how they share the budget."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.arrays import Ints
-from ddpsa_actors.learning.data.features import Features, Scaling, bounds_by_column
-from ddpsa_actors.learning.data.records import Array, SourceRecords
+from ddpsa_actors.learning.data.features import bounds_by_column
+from ddpsa_actors.learning.data.records import Array, Column, SourceRecords
 from ddpsa_actors.learning.data.splitting import Split
-from ddpsa_actors.learning.survey.columns import Categorical, Numeric
+from ddpsa_actors.learning.survey.columns import Categorical, Numeric, Target
 from ddpsa_actors.learning.survey.rows import Rows, bound_of
 from ddpsa_actors.learning.survey.survey import Json, Noise, Opened, Survey, Variable
 from ddpsa_actors.privacy.guarantee import Guarantee, Phase
@@ -19,7 +16,6 @@ from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.modes import NOISE_SHARES_AT_CLIENTS, NONE, TABLES
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
-from ddpsa_actors.simulation.assembly.data import features_with
 
 SUMS = 3
 """One sum finds the magnitudes, one narrows a range or takes the moments, and one takes the moments."""
@@ -29,7 +25,6 @@ _MOST_SPARE_SUMS = 6
 _MOST_INVITED = 10_000
 _MOST_REPEATS = 64
 _DIGITS, _LEAST_MULTIPLIER = 6, 2e-3
-_LEAST_LIMIT = 3.0
 
 
 def phases_for(scenario: Scenario, source: SourceRecords | None) -> tuple[Phase, ...]:
@@ -37,7 +32,7 @@ def phases_for(scenario: Scenario, source: SourceRecords | None) -> tuple[Phase,
     privacy, settings = scenario.privacy, scenario.data
     if not privacy.covers_all_rows:
         return ()
-    has_variables = _is_table(scenario, source) or _needs_moments(settings) if source else settings.source in TABLES
+    has_variables = has_columns(scenario, source) or needs_moments(settings) if source else settings.source in TABLES
     share = privacy.statistics_share
     if privacy.unit != "client":
         return (Phase(STATISTICS, SUMS, share / SUMS) if has_variables else Phase(STATISTICS, 1, share / 10),)
@@ -96,38 +91,38 @@ def noise_in(guarantee: Guarantee, scale: float, clients: int) -> Noise:
     return Noise(mechanism.deviation * scale * math.sqrt(draws), (mechanism.order == 1) / math.sqrt(max(1, draws)))
 
 
-# What is asked
-
-
-def _is_table(scenario: Scenario, source: SourceRecords) -> bool:
+def has_columns(scenario: Scenario, source: SourceRecords) -> bool:
     return scenario.data.source in TABLES and bool(source.columns)
 
 
-def _needs_moments(settings: tables.Data) -> bool:
+def needs_moments(settings: tables.Data) -> bool:
     return settings.scale == "standard" or (settings.fills_missing and not settings.is_scaled)
 
 
 def variables_of(scenario: Scenario, source: SourceRecords) -> list[Variable]:
     """A table's variables are its columns and then its target. Arrays have those that their scaling needs."""
     bounds, columns = scenario.data.bounds, source.columns
-    by_name = bounds_by_column(bounds, columns) if isinstance(bounds, dict) else {}
+    target = Column(scenario.data.target or "")
+    named = [*columns, target] if has_columns(scenario, source) and not source.classes else columns
+    by_name = bounds_by_column(bounds, named) if isinstance(bounds, dict) else {}
 
     def numeric(name: str) -> Numeric:
         own = bounds if isinstance(bounds, list) else by_name.get(name)
         return Numeric((own[0], own[1]) if own else None)
 
-    if not _is_table(scenario, source):
+    if not has_columns(scenario, source):
         names = [each.name for each in columns] or [""] * _by_variable(source.x[:1]).shape[1]
-        return list(map(numeric, names)) if _needs_moments(scenario.data) else []
+        return list(map(numeric, names)) if needs_moments(scenario.data) else []
     features = [
         Categorical(len(each.categories), each.is_hashed) if each.categories else numeric(each.name) for each in columns
     ]
-    return [*features, Categorical(len(source.classes)) if source.classes else Numeric()]
+    bounds_of_target = numeric(target.name).bounds if by_name else None
+    return [*features, Categorical(len(source.classes)) if source.classes else Target(bounds_of_target, len(columns))]
 
 
 def rows_of(scenario: Scenario, split: Split) -> Rows:
     source, values = split.source, []
-    if _is_table(scenario, source) or _needs_moments(scenario.data):
+    if has_columns(scenario, source) or needs_moments(scenario.data):
         x = _by_variable(source.x)
         x = (
             x[:, :, np.unique(np.arange(_MOST_REPEATS) * 0.618034 % 1 * x.shape[2] // 1).astype(int)]
@@ -135,7 +130,7 @@ def rows_of(scenario: Scenario, split: Split) -> Rows:
             else x
         )
         values = list(np.ascontiguousarray(x.take(split.train, axis=0).swapaxes(0, 1), np.float64))
-    if _is_table(scenario, source):
+    if has_columns(scenario, source):
         values.append(source.y[split.train].astype(np.float64).reshape(len(split.train), -1))
     return Rows(values, split.sizes, scenario.privacy.unit == "client")
 
@@ -161,53 +156,3 @@ def rehearsed(scenario: Scenario, split: Split, guarantee: Guarantee) -> Json:
             noise = noise_in(guarantee, guarantee.multiplier_of(phase) * bound, len(clients))
         survey.sums.append(Opened(questions, whole.totals(questions, [0])[0] * scale, noise, frozenset(clients)))
     return survey.findings()
-
-
-# What follows from the answers
-
-
-def features_from(scenario: Scenario, source: SourceRecords, findings: Json) -> Features:
-    """Of the source it reads only the columns and the shape of a record."""
-    found, columns = findings["variables"], list(source.columns)
-    for at, column in enumerate(columns):
-        if column.categories and column.is_hashed:
-            columns[at] = column._replace(categories=[column.categories[each] for each in found[at]["kept"]])
-
-    def moments() -> Scaling:
-        centre, spread, limit = np.array([_scaling_of(each) for each in found[: len(columns) or None]]).T
-        shape = (-1, 1, 1) if source.x.ndim == 4 else (-1,)
-        return Scaling(centre.reshape(shape), spread.reshape(shape), limit.reshape(shape))
-
-    return features_with(scenario.data, columns, moments)
-
-
-def _scaling_of(found: Json) -> tuple[float, float, float]:
-    """A column that the sums could not place stays as it is within [-1, 1], where it can do no harm."""
-    if not found.get("range"):
-        return 0.0, 1.0, 1.0
-    (low, high), mean = found["range"], found["mean"]
-    spread = max(found["deviation"], (high - low) / 200)
-    return mean, spread, max(_LEAST_LIMIT, (high - mean) / spread, (mean - low) / spread)
-
-
-def counts_from(findings: Json, clients: int) -> Ints:
-    """Returns each client's number of records as it is public, which is an even part of the noisy total."""
-    total = min(MOST_ROWS, max(findings["count"] or 0, (findings["margin"] or 0) / 2, 1))
-    return np.diff(np.rint(np.linspace(0, total, clients + 1))).astype(np.int64)
-
-
-def about_findings(scenario: Scenario, source: SourceRecords, findings: Json) -> Iterator[str]:
-    """Warns of the features that the noise has hidden."""
-    names, found = [repr(each.name) for each in source.columns], findings["variables"]
-    named: list[tuple[str, Any]] = list(zip(names or [f"number {n}" for n in range(len(found))], found, strict=False))
-    numeric = [name for name, each in named if each.get("range", True) is None and not each["is_empty"]]
-    numeric, texts = numeric * _needs_moments(scenario.data), [name for name, each in named if each.get("is_lost")]
-    if numeric or texts:
-        few = "clients" if scenario.privacy.unit == "client" else "rows"
-        remedies = ["their ranges in data.bounds"] * bool(numeric) + ["their values in data.categories"] * bool(texts)
-        lost = ", ".join([*numeric, *texts][:8]) + " and others" * (len(numeric) + len(texts) > 8)
-        yield (
-            f"The table is too small for its columns and its budget: with so few {few}, the noise hides the scale or "
-            f"the categories of {len(numeric) + len(texts):,} of its {len(named):,} columns ({lost}), which will be of "
-            f"little use. Declare {' and '.join(remedies)}, leave columns out, or raise privacy.statistics_share."
-        )

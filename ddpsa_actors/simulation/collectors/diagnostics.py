@@ -22,8 +22,8 @@ NORM_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 class RoundDiagnostics(Observer, Remembering):
     remembers = ("non_finite_records",)
 
-    def __init__(self, setup: Setup) -> None:
-        self._plan = setup.plan
+    def __init__(self, setup: Setup, loss_unit: float) -> None:
+        self._plan, self._loss_unit = setup.plan, loss_unit
         self._watched_names = setup.scenario.observe.clients
         self._to_watch = frozenset(self._watched_names)
         self.non_finite_records = 0
@@ -34,7 +34,7 @@ class RoundDiagnostics(Observer, Remembering):
     def measured(self, actor: str, event: object) -> None:
         if isinstance(event, Update):
             loss, records, non_finite = event.losses
-            self._losses.append(loss)
+            self._losses.append(loss * self._loss_unit)
             self._records += records
             if non_finite:
                 self._non_finite[actor] = non_finite

@@ -2,6 +2,7 @@
 
 import logging
 import tomllib
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,18 +12,26 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.scenario.loading import load_scenario, parse_toml
-from ddpsa_actors.scenario.modes import TRAINING_ROWS
+from ddpsa_actors.scenario.modes import TABLES, TRAINING_ROWS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, SCENARIO, SUMMARY
 
+_EARLIER_DATA = {"source": "synthetic", "task": "regression", "missing": "refuse", "partition": "iid", "scale": "none"}
 
-def stored_scenario(text: str) -> Scenario:
+
+def stored_scenario(text: str, chosen: Mapping[str, Any] | None = None) -> Scenario:
     """Up to format 5 a run covered its training rows. `as_begun` honours the key that format 3 had for Skellam."""
     settings = parse_toml(text)
-    settings["privacy"] = {"covers": TRAINING_ROWS} | settings.get("privacy", {})
+    if "covers" not in settings.get("privacy", {}):
+        settings["privacy"] = {"covers": TRAINING_ROWS, "mechanism": "laplace"} | settings.get("privacy", {})
+        settings["data"] = _EARLIER_DATA | settings.get("data", {})
+        if settings["data"]["source"] in TABLES or "class_weights" in settings["data"]:
+            settings["data"]["as_in_format_3"] = True
     settings["privacy"].pop("amplification", None)
-    return load_scenario(settings)
+    scenario = load_scenario(settings)
+    scenario._provenance = scenario.provenance._replace(chosen=chosen or scenario.provenance.chosen)
+    return scenario
 
 
 def as_begun(scenario: Scenario, text: str, first_format: int, clients: int) -> Scenario:

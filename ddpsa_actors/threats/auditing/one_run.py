@@ -46,6 +46,7 @@ class CanaryFinding(Finding):
 
 
 def audit_with_canaries(scenario: Scenario, learning: LearningParts, count: int, actors: Cast | None) -> AuditReport:
+    scenario = scenario.with_chosen(learning.chosen)
     parameters, real = learning.learner.engine.layout.size, learning.record_counts
     if not FEWEST_CANARIES <= count <= parameters:
         raise InputError(

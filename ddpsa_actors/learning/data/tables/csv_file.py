@@ -20,11 +20,13 @@ import pandas as pd
 
 from ddpsa_actors.arrays import Mask
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.data.quorum import FEWEST_ROWS
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.data.spelling import tidy
-from ddpsa_actors.learning.data.tables.request import SEARCHED_ROWS, Request
+from ddpsa_actors.learning.data.tables.notation import evident_mark, number_from, without_unit
+from ddpsa_actors.learning.data.tables.request import SEARCHED_ROWS, Header, Request, Rows
 from ddpsa_actors.learning.data.tables.sheet import Sheet, sheet_of
-from ddpsa_actors.learning.data.tables.values import MISSING_NUMBER, evident_mark, is_number_like, number_from
+from ddpsa_actors.learning.data.tables.values import MISSING_NUMBER, is_number_like
 
 _SEPARATORS = ",;\t|"
 _PREVIEWED_LINES = 3 * SEARCHED_ROWS
@@ -83,16 +85,34 @@ class _CsvFile:
             raise request.no_header(name, max(rows.values(), key=lambda found: sum(map(len, found))))
         self._separator = max(headers, key=lambda each: headers[each].width)
         self._names, self._skipped = headers[self._separator]
-        if request.quorum and request.settings.columns:  # Without a header, the first record has chosen alone.
-            for each in takewhile(self._separator.__ne__, separators):
-                if any(len(row) == len(self._names) for row in rows[each][self._skipped + 1 :][:1]):
-                    raise InputError(
-                        f"{name}: {each!r} or {self._separator!r} could separate its cells. Set data.separator."
-                    )
         self._preview = rows[self._separator][self._skipped :]
+        if request.quorum:
+            self._refuse_rival_separators(rows, headers)
+        if self._has_row_names():
+            self._names = ["", *self._names]
         # pandas miscounts the rows that it skips if one goes over two lines, or they end in CR alone.
         has_open_quote = any(each.count('"') % 2 for each in lines[: self._skipped])
         self._is_plain = not (_is_packed(path) or has_lone_cr or has_open_quote)
+
+    def _refuse_rival_separators(self, rows: dict[str, Rows], headers: dict[str, Header]) -> None:
+        """No record may choose the separator, by passing for a header or by being the first in a file without one."""
+        rivals = [each for each, own in headers.items() if own.width > 1 and own.rows_before_records < self._skipped]
+        for each in takewhile(self._separator.__ne__, rows) if self._request.settings.columns else ():
+            second = list(filter(any, rows[each][self._skipped :]))[1:2]
+            rivals += [each] * any(len(row) >= len(self._names) for row in second)
+        if rivals:
+            raise InputError(
+                f"{self._name}: {rivals[0]!r} or {self._separator!r} could separate its cells. Set data.separator, or "
+                "take the other mark out of its first rows."
+            )
+
+    def _has_row_names(self) -> bool:
+        """R writes a name before each row, and none above them."""
+        rows = list(filter(any, self._preview[:SEARCHED_ROWS]))
+        if self._request.settings.columns or any(len(row) != len(self._names) + 1 for row in rows):
+            return False
+        fewest = max(len(rows) / 4, FEWEST_ROWS if self._request.quorum else 1)
+        return len({row[0] for row in rows}) == len(rows) and sum(bool(row[-1]) for row in rows) >= fewest
 
     def sheet(self) -> Sheet:
         numbers, decimal = self._plain_numbers()
@@ -103,7 +123,7 @@ class _CsvFile:
         as_text = self._request.text_among(list(sheet.columns))
         texts = (cells.texts or () for at, cells in enumerate(sheet.columns.values()) if at not in as_text)
         marked = (text for each in texts for text in each if "," in text or "." in text)
-        has_marks = any(number_from(text, mark) is not None for text in marked for mark in ".,")
+        has_marks = any(number_from(without_unit(text)[0], mark) is not None for text in marked for mark in ".,")
         return self._sheet(set(), decimal) if has_marks else sheet
 
     def _sheet(self, numbers: set[int], decimal: str) -> Sheet:
@@ -150,6 +170,8 @@ class _CsvFile:
         decimal: str = request.settings.decimal
         if decimal == "." and self._separator != "," and "decimal" not in request.told:
             decimal = evident_mark(cell for cells in numerals.values() for cell in cells) or "."
+        if request.quorum and decimal != request.settings.decimal:  # All its rows must say so, and not the first.
+            return set(), "."
         is_plain = {
             at: all(number_from(each, decimal, False) is not None for each in cells) for at, cells in numerals.items()
         }
@@ -165,7 +187,10 @@ class _CsvFile:
             as_text = dict.fromkeys(set(range(width)) - numbers - words, str)
             frame = read(dtype=as_text, na_values=dict.fromkeys(numbers, _USUAL_MARKS))
         as_numbers = {at for at in numbers if frame[at].dtype.kind in "iuf"}
-        if mixed := [at for at in frame if at not in as_numbers and not isinstance(frame[at].dtype, pd.StringDtype)]:
+        mixed = [at for at in frame if at not in as_numbers and not isinstance(frame[at].dtype, pd.StringDtype)]
+        if self._request.quorum:  # Among words, "None" is no missing value, whatever the first rows looked like.
+            mixed = sorted({*mixed, *numbers - as_numbers})
+        if mixed:
             frame[mixed] = read(dtype=str)[mixed]  # A large file is typed in pieces, which may disagree.
         return frame.astype(dict.fromkeys(as_numbers, np.float64))
 

@@ -19,6 +19,7 @@ from ddpsa_actors.learning.data.spelling import Spellings, as_written, tidy
 from ddpsa_actors.learning.data.tables.csv_file import opened, read_csv
 from ddpsa_actors.learning.data.tables.request import SEARCHED_ROWS, Request
 from ddpsa_actors.learning.data.tables.sheet import EXACT_IN_FLOATS, Sheet, sheet_of
+from ddpsa_actors.scenario.modes import SOURCE_BY_SUFFIX
 
 _BYTES_PER_WORKBOOK_BYTE = 10
 _BYTES_PER_CELL = 32
@@ -126,11 +127,6 @@ def _refuse_stray_cells(archive: zipfile.ZipFile, sheet: str, name: str) -> None
 
 READERS: dict[str, Reader] = {"csv": read_csv, "parquet": read_parquet, "excel": read_workbook}
 _NAMES: dict[Reader, str] = {read_csv: "CSV text", read_parquet: "Parquet", read_workbook: "a workbook"}
-_BY_SUFFIX: dict[str, Reader] = {
-    **dict.fromkeys((".csv", ".tsv", ".gz", ".zip"), read_csv),
-    **dict.fromkeys((".parquet", ".pq"), read_parquet),
-    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), read_workbook),
-}
 
 
 def read_sheets(paths: list[Path], request: Request) -> list[Sheet]:
@@ -139,7 +135,10 @@ def read_sheets(paths: list[Path], request: Request) -> list[Sheet]:
     root = os.path.commonpath([path.absolute().parent for path in paths])
     sheets = []
     for path in paths:
-        name, evident = Path(os.path.relpath(path, root)).as_posix(), _BY_SUFFIX.get(path.suffix.lower(), usual)
+        name, evident = (
+            Path(os.path.relpath(path, root)).as_posix(),
+            READERS.get(SOURCE_BY_SUFFIX.get(path.suffix.lower(), ""), usual),
+        )
         reader = usual if request.holds("source") else read_parquet if path.is_dir() else evident
         if path.is_dir() and reader is not read_parquet:
             raise InputError(f'{path} is a folder. Name its files, as "{name}/*.csv", or set data.source = "parquet".')

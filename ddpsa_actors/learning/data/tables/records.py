@@ -2,11 +2,14 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
-from ddpsa_actors.arrays import CACHED_WORDS, Floats
+from ddpsa_actors.arrays import CACHED_WORDS, Floats, Mask
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.arrays import rows_with
 from ddpsa_actors.learning.data.records import (
@@ -19,11 +22,15 @@ from ddpsa_actors.learning.data.records import (
     sorted_categories,
 )
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, tidy
+from ddpsa_actors.learning.data.tables.notation import DATE, PERCENT
 from ddpsa_actors.learning.data.tables.request import Request
 from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
 from ddpsa_actors.learning.data.tables.values import MISSING, ColumnReader, Values, require_few_categories
 
 _NOT_NUMERIC = "If the column is not numeric, list it in data.categories or data.ignore."
+_UNITS = {"": "plain numbers", PERCENT: "percentages, of which 5% counts as 5", DATE: "dates, as days since 1970"}
+_FOR_LABELS = 'To predict labels, set data.task = "classification".'
+_MOST_ERRORS = 40
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE)
 
 
@@ -32,8 +39,9 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
     settings, table = request.settings, _Table(sheets, request)
     for sheet in sheets:
         _refuse_totals(sheet)
-    target, owners = table.target(), table.owners()
-    names = table.feature_names()
+    owners, names = table.owners(), table.feature_names()
+    with table.noting_errors():
+        target = table.target()
     x, columns, warnings = (
         table.cells(names, owners) if request.features is None else table.cells_like(request.features)
     )
@@ -55,6 +63,27 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
     return replace(found, exposures=table.exposures)
 
 
+def has_labels(sheets: list[Sheet], request: Request) -> bool:
+    """Says whether the target is text or has two values."""
+    table = _Table(sheets, request)
+    if (values := table.numeric_target()) is None:
+        return True
+    is_rare = _beside_two_commonest(values, np.zeros(len(values)))
+    if (quorum := request.quorum) and is_rare.any():
+        sites = table.owners().numbers
+        if quorum.is_by_site and not (is_rare := _beside_two_commonest(values, sites)).any():
+            raise InputError("No site has three values of the target, and all together have. Set data.task.")
+        quorum.require(is_rare, sites, "That the target has more than two values", "Set data.task, or mend those rows.")
+    return not is_rare.any() and bool(np.nanmin(values, initial=np.inf) < np.nanmax(values, initial=-np.inf))
+
+
+def _beside_two_commonest(values: Floats, groups: Floats) -> Mask:
+    """Marks the values that are not among the two commonest of their group."""
+    pairs = pd.DataFrame({"group": groups, "value": values})
+    commonest = pairs.value_counts().groupby(level="group").head(2).index
+    return np.asarray(~pd.MultiIndex.from_frame(pairs).isin(commonest) & pairs.notna().all(axis=1))
+
+
 def rows_to_score(sheet: Sheet, request: Request) -> tuple[Array, list[str]]:
     """Returns the cells that the model reads, and any warnings."""
     _refuse_totals(sheet)
@@ -66,8 +95,10 @@ class _Table:
     def __init__(self, sheets: list[Sheet], request: Request) -> None:
         self._sheets, self._settings, self._reader = sheets, request.settings, ColumnReader(sheets, request)
         self._is_training, self._rows = request.features is None, sum(len(sheet.rows) for sheet in sheets)
-        self._request, self.exposures = request, list[str]()
+        self._request, self.exposures, self._errors = request, list[str](), list[str]()
         listed = {"data.categories": request.settings.categories, "data.ignore": request.settings.ignore}
+        if isinstance(marks := request.settings.missing_values, dict):
+            listed["data.missing_values"] = marks
         names = [name for sheet in sheets for name in (*sheet.columns, *(name for name, _ in sheet.ignored))]
         for key, name in ((key, name) for key, each in listed.items() for name in each if self._is_training):
             if not Spellings(names).matches(tidy(name)):
@@ -75,6 +106,24 @@ class _Table:
         found = {cells.name: name for name in self._settings.categories if (cells := sheets[0].find(name))}
         self._declared, declared = set(found), self._settings.categories
         self._levels = {column: declared[name] for column, name in found.items()} if isinstance(declared, dict) else {}
+
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """Goes on to the other columns, so that one refusal names all that need a decision."""
+        try:
+            yield
+        except InputError as error:
+            self._errors.append(str(error))
+
+    def _raise_noted(self) -> None:
+        if len(errors := list(dict.fromkeys(self._errors))) > 1:
+            lines = [
+                *errors[:_MOST_ERRORS],
+                *[f"and {len(errors) - _MOST_ERRORS:,} more"] * (len(errors) > _MOST_ERRORS),
+            ]
+            raise InputError("\n- ".join([f"{len(errors):,} columns need a decision.", *lines]))
+        if errors:
+            raise InputError(errors[0])
 
     def _parts(self, name: str, key: str) -> list[Cells]:
         if name in self._settings.ignore:
@@ -84,10 +133,16 @@ class _Table:
     def _is_declared(self, parts: list[Cells]) -> bool:
         return parts[0].name in self._declared
 
+    def numeric_target(self) -> Floats | None:
+        parts = self._parts(self._settings.target or "", "data.target")
+        if self._is_declared(parts) or parts[0].is_category or not self._reader.holds_numbers(parts):
+            return None
+        return self._reader.numbers(parts, _FOR_LABELS).numbers
+
     def target(self) -> Values:
         parts, reader = self._parts(self._settings.target or "", "data.target"), self._reader
         if not self._settings.has_classes:
-            return reader.numbers(parts, 'To predict labels, set data.task = "classification".')
+            return reader.numbers(parts, _FOR_LABELS)
         if self._settings.labels:
             self._declared.add(parts[0].name)
         if self._is_declared(parts) or not reader.holds_numerals(parts):
@@ -158,24 +213,28 @@ class _Table:
         return names
 
     def cells(self, names: list[str], owners: Values) -> tuple[Array, list[Column], list[str]]:
-        numbers, columns = [], []
+        found = {}
         for name in names:
-            parts = self._parts(name, "data.path")
-            if parts[0].is_category:
-                self._declared.add(name)
-            is_text = self._is_declared(parts) or not self._reader.holds_numbers(parts)
-            values = (
-                self._reader.texts(parts, self._is_declared(parts))
-                if is_text
-                else self._reader.numbers(parts, _NOT_NUMERIC)
-            )
-            if self._request.quorum and is_text and not self._is_declared(parts):
-                subject = f"That column {name!r} holds text"
-                advice = "List it in data.ignore, or in data.categories."
-                self._request.quorum.require(values.are_words(), owners.numbers, subject, advice)
-            numbers.append(values.numbers)
-            columns.append(Column(name, values.texts))
-        return _side_by_side(numbers), columns, []
+            with self.noting_errors():
+                found[name] = self._values(name, owners)
+        self._raise_noted()
+        columns = [Column(name, each.texts, unit=each.unit) for name, each in found.items()]
+        return _side_by_side([each.numbers for each in found.values()]), columns, []
+
+    def _values(self, name: str, owners: Values) -> Values:
+        parts = self._parts(name, "data.path")
+        if parts[0].is_category:
+            self._declared.add(name)
+        if self._is_declared(parts):
+            return self._reader.texts(parts, is_declared=True)
+        if self._reader.holds_numbers(parts):
+            return self._reader.numbers(parts, _NOT_NUMERIC)
+        values = self._reader.texts(parts, is_declared=False)
+        require_few_categories(parts[0], values.texts or [], self._rows)
+        if quorum := self._request.quorum:
+            advice = "List it in data.ignore, or in data.categories."
+            quorum.require(values.are_words(), owners.numbers, f"That column {name!r} holds text", advice)
+        return values
 
     def with_categories(self, column: Column, cells: Array, warnings: list[str]) -> Column:
         """Gives a column of text its declared categories, its buckets or its sorted texts, and renumbers the cells."""
@@ -183,8 +242,6 @@ class _Table:
             return column
         texts, cells[:] = Values(cells, column.categories).categories()
         first = self._sheets[0].columns[column.name]
-        if column.name not in self._declared:
-            require_few_categories(first, texts, len(cells))
         if levels := self._levels.get(column.name):
             column = Column(column.name, list(dict.fromkeys(tidy(as_written(each)) for each in levels)))
         elif self._request.hashes_text:
@@ -206,11 +263,20 @@ class _Table:
         x, warnings = np.empty((self._rows, len(columns))), list[str]()
         for position, column in enumerate(columns):
             parts = self._parts(column.name, "data.path")
-            if column.categories is None:
-                x[:, position] = self._reader.numbers(parts, "The model reads this column as numbers.").numbers
-            else:
-                x[:, position] = self._among(column, parts, warnings)
+            with self.noting_errors():
+                x[:, position] = (self._numbers if column.categories is None else self._among)(column, parts, warnings)
+        self._raise_noted()
         return x, columns, warnings
+
+    def _numbers(self, column: Column, parts: list[Cells], warnings: list[str]) -> Floats:
+        values = self._reader.numbers(parts, "The model reads this column as numbers.")
+        if values.unit != column.unit and (np.abs(values.numbers) > 0).any():
+            warnings.append(
+                f"{parts[0].file}, column {column.name!r} holds {_UNITS[values.unit]}, and in the training data it "
+                "held "
+                f"{_UNITS[column.unit]}. Check that they mean the same."
+            )
+        return values.numbers
 
     def _among(self, column: Column, parts: list[Cells], warnings: list[str]) -> Floats:
         has_marks = any(level.lower() in MISSING for level in column.categories or ())

@@ -103,6 +103,11 @@ class Request:
     def _is_named_in(self, row: list[str]) -> bool:
         cells, sought = set(map(spelling_aside, row)), self._sought()
         named = sum(spelling_aside(name) in cells for name in sought)
+        if self.quorum and self.settings.columns and len(sought) / 2 < named < len(sought):
+            raise InputError(
+                f"The row {row!r:.200} has most names of data.columns, so it could be a header or a record. Remove "
+                "data.columns, or the row."
+            )
         return named > (len(sought) / 2 if self.settings.columns else 0)
 
     def _given_names(self) -> list[list[str]]:

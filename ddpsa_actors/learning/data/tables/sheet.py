@@ -65,7 +65,7 @@ class Cells:
 
 def _distinct(file: str, name: str, values: pd.Series) -> tuple[Array, list[str]]:
     if values.dtype == object and pd.api.types.infer_dtype(values).startswith("mixed"):  # pandas takes 1 for True.
-        values = values.map(lambda cell: str(cell) if isinstance(cell, bool | np.bool_) else cell)
+        values = pd.Series([str(cell) if isinstance(cell, bool | np.bool_) else cell for cell in values], dtype=object)
     try:
         positions, distinct = pd.factorize(values, use_na_sentinel=False)
     except (TypeError, NotImplementedError):
@@ -128,6 +128,8 @@ def sheet_of(file: str, names: list[str], frame: pd.DataFrame, rows: Ints, reque
         values = frame.iloc[:, position]
         if position not in used:
             ignored.append((name, values))
+            continue
+        if not (name or position) and values.is_unique:  # These are row names, as R and pandas write them.
             continue
         cells = Cells.of(file, name, rows, values)
         if not name and cells.is_empty().all():

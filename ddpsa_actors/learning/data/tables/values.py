@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +11,20 @@ import numpy as np
 from ddpsa_actors.arrays import Floats, Mask
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.arrays import MISSING_ADVICE
+from ddpsa_actors.learning.data.quorum import Quorum
 from ddpsa_actors.learning.data.records import renumbered, sorted_categories
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, spelling_aside, tidy
+from ddpsa_actors.learning.data.tables.notation import (
+    DATE,
+    PERCENT,
+    date_in,
+    days_in,
+    notation_of,
+    number_from,
+    without_unit,
+)
 from ddpsa_actors.learning.data.tables.request import Request
-from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
+from ddpsa_actors.learning.data.tables.sheet import EXACT_IN_FLOATS, Cells, Sheet
 
 MISSING = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "?", "-"})
 MISSING_NUMBER = MISSING | {"none", "<na>", ".", "--"}
@@ -24,14 +34,7 @@ _NUMBER_LIKE = re.compile(r"\W*\d|[+-]*inf$", re.IGNORECASE)
 # Amounts, percentages, dates and times: text to float(), but hardly a category.
 _QUANTITY = re.compile(r"[^\w<>≤≥]*\d[\d.,' ]*+[^\w+]*|\d+([-/.])\w+\1\d+.*|\d+:\d\d(:.*| ?[ap]m)?", re.IGNORECASE)
 _WITH_UNIT = re.compile(r"\W*\d[\d.,]*+ ?(?!(?:st|nd|rd|th)$)([^\W\d]\D*)")
-_GROUPED = {
-    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}'\s])\d{{3}}(\1\d{{3}})*(\{mark}\d+)?")
-    for mark, other in (".,", ",.")
-}
-# float() takes full-width digits but not their marks, and would pass over an underscore.
-_AS_FLOAT_READS = str.maketrans("\u2212\uff0d\uff0e\uff0c_", "--.,?")
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})([.,]0+)?")
-_SWAPPED_MARKS = str.maketrans(",.", ".,")
 _FEW_CATEGORIES = 20
 _UNLESS_CATEGORY = "list the column in data.categories"
 
@@ -40,63 +43,20 @@ def is_number_like(text: str) -> bool:
     return bool(_NUMBER_LIKE.match(text))
 
 
-def number_from(text: str, decimal: str, with_groups: bool = True) -> float | None:
-    text = text.translate(_AS_FLOAT_READS)
-    if with_groups and (grouped := _GROUPED[decimal].fullmatch(text)):
-        text = text.replace(grouped[1], "")
-    try:
-        # Swapping the marks makes float() refuse the one that is not the decimal mark.
-        return float(text.translate(_SWAPPED_MARKS) if decimal == "," else text)
-    except ValueError:
-        return None
-
-
-def evident_mark(texts: Iterable[str]) -> str | None:
-    """Returns the decimal mark that some number shows, as 12,5 does and 1,250 does not.
-
-    The point, if both are shown.
-    """
-    found = None
-    for text in texts:
-        if "." in text or "," in text:
-            by_point, by_comma = (number_from(text, mark) is not None for mark in ".,")
-            if by_point and not by_comma:
-                return "."
-            found = "," if by_comma and not by_point else found
-    return found
-
-
-class Notation(NamedTuple):
-    decimal: str
-    is_certain: bool
-    """Otherwise 1,250 may be either of two numbers."""
-
-    @property
-    def other(self) -> str:
-        return self.decimal.translate(_SWAPPED_MARKS)
-
-    def number(self, text: str) -> float | None:
-        return number_from(text, self.decimal, with_groups=self.is_certain or self.other not in text)
-
-    def advice_on(self, text: str) -> str | None:
-        """Returns advice for a cell that is nearly a number."""
-        if number_from(text, other := self.other) is not None:
-            return f'If {other!r} is the decimal mark throughout, set data.decimal = "{other}". If not, remove it.'
-        if re.fullmatch(r"\([\d.,]+\)|[\d.,]+-", text):
-            return "If it is a negative amount, write it with a minus sign in front."
-        return None
-
-
 class Values(NamedTuple):
     """This is one column of all files, end to end. NaN is a missing value."""
 
     numbers: Floats
     texts: list[str] | None = None
     """Where there are any, the numbers are positions among them."""
+    unit: str = ""
+    """`PERCENT` or `DATE`, if the numbers were written so."""
 
     def are_words(self) -> Mask:
         """Marks the cells that could not stand in a column of numbers."""
-        is_word = [text.lower() not in MISSING_NUMBER for text in self.texts or ()]
+        is_word = [
+            not (text.lower() in MISSING_NUMBER or without_unit(text)[1] or date_in(text)) for text in self.texts or ()
+        ]
         return renumbered(self.numbers, is_word) > 0
 
     def categories(self) -> tuple[list[str], Floats]:
@@ -115,26 +75,34 @@ class ColumnReader:
 
     def __init__(self, sheets: list[Sheet], request: Request) -> None:
         self._settings = settings = request.settings
-        self._has_quorum = request.quorum is not None
+        self._quorum = request.quorum
         self._advice = (
             MISSING_ADVICE if request.has_target else "The model was trained without missing values. Fill it in."
         )
-        own = [as_written(mark) for mark in settings.missing_values or ()]
-        self._own_marks = Spellings(map(tidy, own))
-        self._missing_numbers = [number for number in map(number_in, own) if number is not None]
-        self._notations = {sheet.name: _notation(sheet, request) for sheet in sheets}
+        self._notations = {sheet.name: notation_of(sheet, request) for sheet in sheets}
+        marks, names = settings.missing_values or [], {name for sheet in sheets for name in sheet.columns}
+        by_name = marks if isinstance(marks, dict) else dict.fromkeys(names, marks)
+        self._own_marks = {
+            cells.name: [tidy(as_written(each)) for each in own]
+            for sheet in sheets
+            for name, own in by_name.items()
+            if own and (cells := sheet.find(name) if by_name is marks else sheet.columns.get(name))
+        }
+        self._spelled_marks = {name: Spellings(own) for name, own in self._own_marks.items()}
 
     def holds_numbers(self, parts: list[Cells]) -> bool:
         """Says whether the column holds numbers, or quantities that should be. One with only missing values does."""
         if any(part.texts is None and not part.is_empty().all() for part in parts):
             return True
-        marks = MISSING_NUMBER if self._has_quorum else MISSING  # Or one number would turn a column of "none".
-        texts = {text for part in parts for text in part.texts or () if not self._is_missing(text, marks)}
+        marks = MISSING_NUMBER if self._quorum else MISSING  # Or one number would turn a column of "none".
+        texts = {text for part in parts for text in part.texts or () if not self._is_missing(part, text, marks)}
         doubtful = list(filter(is_number_like, texts))
         if not texts or any(number_from(text, mark) is not None for text in doubtful for mark in ".,"):
             return True
         units = Counter(found[1] for found in map(_WITH_UNIT.fullmatch, doubtful) if found)
         quantities = sum(bool(_QUANTITY.fullmatch(text)) for text in doubtful)
+        if not self._settings.as_in_format_3 and all(map(date_in, texts)):
+            return True
         return 2 * quantities > len(texts) or max(units.values(), default=0) > _FEW_CATEGORIES
 
     def holds_numerals(self, parts: list[Cells]) -> bool:
@@ -148,28 +116,63 @@ class ColumnReader:
                 continue
             for text, count in zip(part.texts, np.bincount(part.content), strict=True):
                 if self._read(part, text) is not None:
-                    numerals += count * (not self._is_missing(text, MISSING))
+                    numerals += count * (not self._is_missing(part, text, MISSING))
                 else:
-                    words += count * (not self._is_missing(text, MISSING))
+                    words += count * (not self._is_missing(part, text, MISSING))
         return words == 0 or (words == 1 and numerals > 1)
 
     def numbers(self, parts: list[Cells], advice: str) -> Values:
-        found = [self._numbers(part, advice) for part in parts]
-        return Values(found[0] if len(found) == 1 else np.concatenate(found))
+        """A percentage is its number of percent, and a date its days since 1970."""
+        found, unit = zip(*(self._numbers(part, advice) for part in parts), strict=True)
+        numbers = found[0] if len(found) == 1 else np.concatenate(found)
+        # pandas reads -0 as 0 until a column has a fraction.
+        return Values(numbers + 0.0 if self._quorum else numbers, unit=self._unit_of(parts, found, unit))
 
-    def _numbers(self, cells: Cells, advice: str) -> Floats:
+    def _unit_of(self, parts: list[Cells], numbers: Sequence[Floats], units: Sequence[dict[str, list[int]]]) -> str:
+        """`units` has, for each part, the positions of the texts that have each sign of unit."""
+        if len(kinds := sorted({kind for each in units for kind in each})) > 1:
+            raise InputError(f"Column {parts[0].name!r} has both {kinds[0]} and {kinds[1]}. Write it in one unit.")
+        if kinds not in ([PERCENT], [DATE]):
+            return ""
+        has_unit = [np.isin(part.content, own.get(kinds[0], [])) for part, own in zip(parts, units, strict=True)]
+        for part, own, is_marked in zip(parts, numbers, has_unit, strict=True):
+            if (is_plain := ~is_marked & (np.abs(own) > 0)).any():
+                others = "dates" if kinds == [DATE] else "percentages, which might be 100 times as large"
+                raise part.error(is_plain, f"this is a plain number, and other cells are {others}. Write all one way.")
+        if self._quorum:
+            subject = f"That column {parts[0].name!r} holds {'dates' if kinds == [DATE] else 'percentages'}"
+            Quorum(is_by_site=False).require(np.concatenate(has_unit), None, subject, "List it in data.ignore.")
+        return kinds[0]
+
+    def _numbers(self, cells: Cells, advice: str) -> tuple[Floats, dict[str, list[int]]]:
+        units = defaultdict(list)
         if cells.texts is None:
             numbers = cells.content.astype(np.float64, copy=False)
         else:
-            numbers = np.array([self._number(cells, at, text, advice) for at, text in enumerate(cells.texts)])
+            numbers, dates = np.full(len(cells.texts), np.nan), {}
+            for at, text in enumerate(cells.texts):
+                if (number := self._read(cells, text)) is not None and math.isfinite(number):
+                    numbers[at] = number
+                elif self._is_missing(cells, text, MISSING_NUMBER):
+                    continue
+                elif date := date_in(text):
+                    dates[at] = date
+                else:
+                    numbers[at] = self._amount(cells, at, text, advice) if number is None else number
+                    units[without_unit(text)[1]].append(at)
+            if dates:
+                units[DATE] = list(dates)
+                numbers[units[DATE]] = days = days_in(cells, dates, self._quorum)
+                if np.isnan(days).any():
+                    raise cells.error(cells.content == units[DATE][np.isnan(days).argmax()], "there is no such date.")
             numbers = numbers[cells.content]
-        if self._missing_numbers:
-            numbers = np.where(np.isin(numbers, self._missing_numbers), np.nan, numbers)
+        if marks := [number for number in map(number_in, self._own_marks.get(cells.name, ())) if number is not None]:
+            numbers = np.where(np.isin(numbers, marks) & (DATE not in units), np.nan, numbers)
         if not np.isfinite(numbers).all():
             if (is_infinite := np.isinf(numbers)).any():
                 raise cells.error(is_infinite, "the number is not finite. Mend it, or remove the row.")
             self._refuse_missing(cells, np.isnan(numbers))
-        return numbers
+        return numbers, units
 
     def _read(self, cells: Cells, text: str) -> float | None:
         number = self._notations[cells.file].number(text)
@@ -180,13 +183,9 @@ class ColumnReader:
             raise cells.error(cells.content == (cells.texts or []).index(text), problem)
         return float(text)
 
-    def _number(self, cells: Cells, position: int, text: str, advice: str) -> float:
+    def _amount(self, cells: Cells, position: int, text: str, advice: str) -> float:
         notation = self._notations[cells.file]
-        if (number := self._read(cells, text)) is not None and math.isfinite(number):
-            return number
-        if self._is_missing(text, MISSING_NUMBER):
-            return math.nan
-        if number is not None:
+        if (number := notation.amount(text)) is not None:
             return number
         is_here = cells.content == position
         if is_here.sum() == 1 and (is_here[0] or is_here[-1]):
@@ -198,14 +197,21 @@ class ColumnReader:
         """A declared category is taken as it is written; any other must be unambiguous."""
         marks = frozenset[str]() if is_declared and self._settings.refuses_missing else MISSING
         written = [part.as_text() for part in parts]
-        usual = (_whole_numerals if self._has_quorum else _usual_numerals)([texts for _, texts in written])
+        usual = (_usual_numerals if self._settings.as_in_format_3 else _whole_numerals)([texts for _, texts in written])
+        for part in parts if self._quorum else ():
+            typed = part.content if part.texts is None else np.array([float(each) for each in part.typed_numbers])
+            if typed.dtype.kind == "f" and (np.abs(typed) > EXACT_IN_FLOATS).any():
+                raise InputError(
+                    f"{part.file}, column {part.name!r}: its codes are too long for the numbers that hold them, and "
+                    "may have been rounded. Store them as text."
+                )
         known: dict[str, int] = {}
         spellings: dict[str, str] = {}
         found = []
         for part, (codes, texts) in zip(parts, written, strict=True):
             positions = np.full(len(texts), np.nan)
             for at, text in enumerate(usual.get(text, text) for text in texts):
-                if self._is_missing(text, marks):
+                if self._is_missing(part, text, marks):
                     continue
                 if (
                     not (is_declared or may_vary)
@@ -220,7 +226,7 @@ class ColumnReader:
 
     def labels(self, parts: list[Cells]) -> Values:
         """Each label is read by itself, and a whole number goes by its plainest spelling."""
-        positions, texts = self.texts(parts, is_declared=False)
+        positions, texts, _ = self.texts(parts, is_declared=False)
         plain = [str(int(found[1])) if (found := _WHOLE_NUMBER.fullmatch(text)) else text for text in texts or ()]
         distinct = list(dict.fromkeys(plain))
         return Values(
@@ -228,8 +234,8 @@ class ColumnReader:
             distinct,
         )
 
-    def _is_missing(self, text: str, marks: frozenset[str]) -> bool:
-        return text.lower() in marks or bool(self._settings.missing_values and self._own_marks.matches(text))
+    def _is_missing(self, cells: Cells, text: str, marks: frozenset[str]) -> bool:
+        return text.lower() in marks or bool((own := self._spelled_marks.get(cells.name)) and own.matches(text))
 
     def _refuse_missing(self, cells: Cells, missing: Mask, more: str = "") -> None:
         if self._settings.refuses_missing and missing.any():
@@ -246,34 +252,6 @@ def require_few_categories(cells: Cells, categories: list[str], rows: int) -> No
             f"{cells.file}, column {cells.name!r}: {len(categories)} different values in {rows} rows look like names "
             "or free text, from which a model learns nothing. To go on, list it in data.categories or data.ignore."
         )
-
-
-def _notation(sheet: Sheet, request: Request) -> Notation:
-    """A file other than the training data may be written another way, which its own numbers show."""
-    usual = request.settings.decimal
-    if "decimal" in request.told or (usual == "," and request.holds("decimal")):
-        return Notation(usual, is_certain=True)
-    columns, as_text = list(sheet.columns.values()), request.text_among(list(sheet.columns))
-    texts = [text for at, cells in enumerate(columns) if at not in as_text for text in cells.texts or ()]
-    mark = evident_mark(texts) or ("," if sheet.has_decimal_commas else None)
-    if mark == "," != usual and not sheet.may_have_decimal_commas:  # Between commas, "1,2" may be a list.
-        mark = None
-    otherwise = Notation(usual, is_certain=usual == "," and request.has_target)
-    if usual == "," and sheet.is_comma_separated and any("." in text for text in texts):
-        otherwise = Notation(".", is_certain=False)
-    if mark is None:
-        return otherwise
-    notation = Notation(mark, is_certain=True)
-    in_doubt = (text for text in texts if ("." in text or "," in text) and evident_mark([text]) is None)
-    if request.quorum and any(notation.number(text) != otherwise.number(text) for text in in_doubt):
-        shows_mark = [
-            np.array([evident_mark([text]) == mark for text in cells.texts])[cells.content]
-            for at, cells in enumerate(columns)
-            if cells.texts and at not in as_text
-        ]
-        subject, advice = f"{sheet.name}: that {mark!r} is the decimal mark", "Set data.decimal, or mend the numbers."
-        request.quorum.require(np.any(shows_mark, axis=0), None, subject, advice)
-    return notation
 
 
 def _whole_numerals(files: list[list[str]]) -> dict[str, str]:

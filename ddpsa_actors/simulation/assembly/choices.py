@@ -1,0 +1,113 @@
+"""Gathers the facts for the rule that chooses a table's training settings, and says what other trust would buy."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from operator import attrgetter
+
+import numpy as np
+
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.data.features import Features
+from ddpsa_actors.learning.data.splitting import Split
+from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.learning.survey.survey import Json
+from ddpsa_actors.scenario.choosing import BOUND, MOMENTUM, ROUNDS, Choices, Facts, after_statistics
+from ddpsa_actors.scenario.loading import load_scenario
+from ddpsa_actors.scenario.modes import COMMON_BOUNDS
+from ddpsa_actors.scenario.refusals import refuse_unfit_federation
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import has_trait
+from ddpsa_actors.simulation.assembly.findings import class_shares, counts_from, sizes_of
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for
+from ddpsa_actors.simulation.assembly.statistics import phases_for
+
+_USUAL_DELTA = 1e-5
+_WORTH_SAYING = 1.2
+
+
+def chosen_for(scenario: Scenario, supplied: Supplied, split: Split, features: Features, findings: Json) -> Choices:
+    """Returns a value for each key that the scenario leaves to the run."""
+    chosen = dict(scenario.provenance.chosen)
+    if None not in chosen.values():
+        return chosen
+    keys = [ROUNDS, MOMENTUM] + [BOUND] * has_trait(scenario, COMMON_BOUNDS)
+    settled = {key: attrgetter(key)(scenario) for key in keys if chosen.get(key, "given") is not None}
+    facts = _facts(scenario, supplied, split, features, findings)
+    found = after_statistics(facts, scenario.training.optimizer, settled)
+    return {key: found[key] if value is None else value for key, value in sorted(chosen.items())}
+
+
+def _facts(scenario: Scenario, supplied: Supplied, split: Split, features: Features, findings: Json) -> Facts:
+    """Of the split it reads only the number of clients and the names of the classes."""
+    sizes, source, clients, training = sizes_of(features, findings), split.source, len(split.sizes), scenario.training
+    if source.classes:
+        shares = class_shares(scenario, source, findings)
+        error, error_in_l1 = 0.9 * math.sqrt(2), 2.0
+        curvature = shares.sum() * min(0.5, 2 * (1 - np.square(shares / shares.sum()).sum()))
+    else:
+        target = findings["variables"][-1]
+        size = 1.0 if features.target or not target["range"] else math.hypot(target["mean"], target["deviation"])
+        error, error_in_l1, curvature = 2 * size, 2 * size, 2.0
+    squared, absolute, largest, directions = sizes.squared, sizes.absolute, sizes.largest_variance, sizes.directions
+    for width in scenario.model.hidden if scenario.model.kind == "mlp" else ():
+        # Torch starts a layer so that each unit has a sixth of an input's mean square, and half of that is steady.
+        active = width * squared / directions / 6
+        absolute = 1 + math.sqrt(active * width / math.pi) + absolute * math.sqrt(width) * MLP[0]
+        squared, largest, directions = 1 + active + squared * MLP[1], 1 + active / 2 + largest * MLP[2], width
+    guarantee = guarantee_for(scenario, clients, supplied, phases_for(scenario, source))
+    cohort = guarantee.cohorts.expected_size
+    units = guarantee.unit.expected_in_release(round(counts_from(findings, clients).sum() * cohort / clients))
+    of_sampling, of_noise = (training.sample_rate < 1) / math.sqrt(units * directions), 0.0
+    if release := guarantee.release:
+        draws = guarantee.placement.draws_in_sum(cohort) / guarantee.unit.releases_per_round
+        of_noise = release.mechanism.deviation * release.noise_per_sensitivity * math.sqrt(draws) / units
+        of_noise *= guarantee.correlation.left_over(training.rounds)
+
+    def noise(rounds: int) -> float:
+        """Only under a pure total can the rounds differ from the scenario's, and a round's noise grows with them."""
+        return math.hypot(of_noise * rounds / training.rounds, of_sampling) / math.sqrt(rounds)
+
+    is_by_client = guarantee.unit.is_whole_client
+    return Facts(
+        length=error_in_l1 * absolute if scenario.clip_norm == "l1" else error * math.sqrt(squared),
+        scale=(error if source.classes else error / 2) * (MLP[3] if scenario.model.kind == "mlp" else 1),
+        directions=sizes.directions,
+        curvature=float(curvature * largest),
+        noise=noise,
+        reach=training.local_learning_rate * training.local_steps if is_by_client or training.local_steps > 1 else 1.0,
+        clips_updates=is_by_client,
+    )
+
+
+MLP = [0.3, 0.5, 0.5, 1.0]
+
+
+def offers(scenario: Scenario, supplied: Supplied, split: Split, features: Features, findings: Json) -> Iterator[str]:
+    """Says by how much a delta, or distributed noise, would lessen the noise in the model."""
+    privacy = scenario.privacy
+    if not (privacy.epsilon_total and has_trait(scenario, COMMON_BOUNDS) and scenario.provenance.chosen):
+        return
+
+    def noise_under(keys: Choices) -> float:
+        other = load_scenario(scenario, keys)
+        settled = other.with_chosen(chosen_for(other, supplied, split, features, findings))
+        return (
+            _facts(settled, supplied, split, features, findings).noise(settled.training.rounds) * settled.clipping.bound
+        )
+
+    ways: dict[str, Choices] = {}
+    if not privacy.delta:
+        what = f"With privacy.delta = {_USUAL_DELTA:g} and Gaussian noise, the guarantee would no longer be pure"
+        ways[what] = {"privacy.delta": _USUAL_DELTA, "privacy.mechanism": "gaussian"}
+    if privacy.noise == "local":
+        what = (
+            'With privacy.noise = "distributed", you would trust that at most one site colludes and that the servers '
+            "do not open an update"
+        )
+        ways[what] = {"privacy.noise": "distributed"}
+    for what, keys in ways.items():
+        with suppress(InputError):  # The scenario does not allow it.
+            refuse_unfit_federation(load_scenario(scenario, keys), len(split.sizes))
+            if (gain := noise_under({}) / noise_under(keys)) >= _WORTH_SAYING:
+                yield f"{what}. That would buy as much as {gain:.2g} times as many {privacy.unit}s."
