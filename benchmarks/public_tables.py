@@ -51,4 +51,11 @@ REGRESSIONS = [
     Table("Ecdat/Computers", "price"),
     Table("carData/SLID", "wages"),
 ]
-FURTHER: list[Table] = []
+FURTHER = [
+    Table("modeldata/wa_churn", "churn"),
+    Table("AER/Fertility2", "morekids"),
+    Table("ISLR/OJ", "Purchase"),
+    Table("AER/CPSSW8", "earnings"),
+    Table("modeldata/ames", "Sale_Price"),
+]
+"""These were picked after the rule was fixed."""

@@ -80,7 +80,7 @@ def after_statistics(facts: Facts, optimizer: str, settled: Mapping[str, Any]) -
     kept = min(1.0, 2 * bound / per_gradient / facts.length)  # A tight bound shrinks the signal too.
 
     def with_rounds(rounds: int) -> tuple[Choices, bool]:
-        momentum = settled.get(MOMENTUM, round(min(0.9, max(0.0, 1 - 4 / rounds)), 2))
+        momentum = settled.get(MOMENTUM, round(min(0.85, max(0.0, 1 - 4 / rounds)), 2))
         noise = facts.noise(rounds) * bound / per_gradient / kept
         # Past this sum of rates, a further step adds more noise to the weights than it takes out of their error.
         travel = _TRAVEL * facts.scale / max(noise * math.sqrt(facts.directions), 1e-30)

@@ -69,7 +69,7 @@ class Preparation:
             features = public_features(scenario, split)
         problem = problem_for(scenario, supplied, split, features, store)
         if sums and features.centring:
-            at_base_rates(problem, base_outputs(scenario, split.source, sums.findings))
+            at_base_rates(problem.model, base_outputs(scenario, split.source, sums.findings))
         if claims_epsilon(scenario, supplied):
             refuse_held_records(problem, supplied.data)
         learning = learning_around(problem, scenario, supplied, make_learner, self.key)

@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,14 +23,17 @@ from ddpsa_actors.learning.supplied import NOTHING
 from ddpsa_actors.learning.survey.metrics import Measured, Scores
 from ddpsa_actors.learning.survey.rows import Rows
 from ddpsa_actors.privacy.ledger import Account, ledger_of
+from ddpsa_actors.privacy.noise import without_last_bits
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.threads import run_blocking
+from ddpsa_actors.simulation.assembly.choices import chosen_for
+from ddpsa_actors.simulation.assembly.findings import base_outputs, counts_from, features_from
 from ddpsa_actors.simulation.assembly.optimizers import optimizer_for
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
-from ddpsa_actors.simulation.assembly.problem import built_in_model
+from ddpsa_actors.simulation.assembly.problem import at_base_rates, built_in_model
 from ddpsa_actors.simulation.assembly.publishing import statement_for
-from ddpsa_actors.simulation.assembly.statistics import counts_from, features_from, phases_for, variables_of
+from ddpsa_actors.simulation.assembly.statistics import phases_for, variables_of
 from ddpsa_actors.simulation.surveying import Sums
 from ddpsa_actors.storage.release import Release
 
@@ -57,12 +61,24 @@ def rebuilt(scenario, schema, opened, monkeypatch):
 
     statistics = replayed("statistics", variables_of(scenario, schema))
     evaluation = replayed("evaluation", [Scores()] if schema.classes else [Measured(), Measured()])
-    features, count = features_from(scenario, schema, statistics.findings), counts_from(statistics.findings, 3).sum()
+    features, count = (
+        features_from(scenario, NOTHING, schema, statistics.findings),
+        counts_from(statistics.findings, 3).sum(),
+    )
+    split = SimpleNamespace(source=schema, sizes=range(3))
+    scenario = scenario.with_chosen(chosen_for(scenario, NOTHING, split, features, statistics.findings))
     model, _ = built_in_model(scenario, (len(features.names),), len(schema.classes) or 1)
+    at_base_rates(model, base_outputs(scenario, schema, statistics.findings))
+    noise = guarantee.release.noise_per_sensitivity * scenario.clipping.bound
     layout, state = Layout(model), {}
     weights, optimizer = layout.weights(), optimizer_for(scenario, NOTHING, layout, None)
     for round in range(1, scenario.training.rounds + 1):
-        weights = optimizer.step(weights, opened[round] / (scenario.training.sample_rate * int(count)), state, round)
+        weights = optimizer.step(
+            weights,
+            without_last_bits(opened[round], noise) / (scenario.training.sample_rate * int(count)),
+            state,
+            round,
+        )
     layout.load(weights)
 
     none = Records(np.zeros((0, len(features.names)), np.float32), schema.y)

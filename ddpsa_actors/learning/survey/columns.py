@@ -53,7 +53,8 @@ class Numeric(Variable):
         if (spread := self._from_histograms(answers)) is None:
             return Magnitudes()
         if answers and not is_last and _calls_for_finer_bins(answers[-1], spread):
-            count = int(min(_MOST_BINS, answers[-1].noise.deviation ** -2 / 3))
+            # Values on both sides of a power's edge are seldom close together, and would be lost in many bins.
+            count = int(min(_MOST_BINS, answers[-1].noise.deviation ** -2 / (12 if spread.powers == 2 else 3)))
             return EvenBins(spread.low, spread.high, count)
         is_repeated = answers and isinstance(answers[-1].question, Moments)
         return answers[-1].question if is_repeated else Moments(spread.low, spread.high)
@@ -176,6 +177,8 @@ def _among_even_bins(answer: Answer) -> Spread | None:
     by_chance = answer.noise.beyond(1.5 + math.sqrt(2 * math.log(question.count)))
     spikes = np.flatnonzero(shares > max(0.02, by_chance)).tolist()  # Codes lie apart, in no even run.
     first, last = min([runs.quantile(runs.first, 0.1), *spikes]), max([runs.quantile(runs.last, 0.9), *spikes])
+    if shares[first : last + 1].sum() < 0.9 - answer.shares[-1] - answer.noise.beyond(2) * math.sqrt(last - first + 2):
+        return None  # It has found the commonest value, and not the others.
     step = (question.high - question.low) / question.count
     values = question.low + step * (np.arange(first, last + 1) + 0.5)
     room = step / 2 + step * len(values) / 4  # The tails are below the noise.

@@ -1,8 +1,9 @@
 """Gathers the facts for the rule that chooses a table's training settings, and says what other trust would buy."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import reduce
 from operator import attrgetter
 
 import numpy as np
@@ -18,10 +19,14 @@ from ddpsa_actors.scenario.modes import COMMON_BOUNDS
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
-from ddpsa_actors.simulation.assembly.findings import class_shares, counts_from, sizes_of
+from ddpsa_actors.simulation.assembly.findings import Sizes, class_shares, counts_from, sizes_of, tail_limit
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.simulation.assembly.statistics import phases_for
 
+_RESIDUAL, _LARGEST_TAIL = 0.4, 10
+"""A residual is clipped at this part of the limit on the features."""
+_SCALE_OF_NETWORKS = 0.35
+"""A network starts from random features, which a long way of noisy steps would ruin."""
 _USUAL_DELTA = 1e-5
 _WORTH_SAYING = 1.2
 
@@ -40,22 +45,48 @@ def chosen_for(scenario: Scenario, supplied: Supplied, split: Split, features: F
 
 def _facts(scenario: Scenario, supplied: Supplied, split: Split, features: Features, findings: Json) -> Facts:
     """Of the split it reads only the number of clients and the names of the classes."""
-    sizes, source, clients, training = sizes_of(features, findings), split.source, len(split.sizes), scenario.training
-    if source.classes:
-        shares = class_shares(scenario, source, findings)
-        error, error_in_l1 = 0.9 * math.sqrt(2), 2.0
-        curvature = shares.sum() * min(0.5, 2 * (1 - np.square(shares / shares.sum()).sum()))
+    sizes, training = sizes_of(features, findings), scenario.training
+    if split.source.classes:
+        shares = class_shares(scenario, split.source, findings)
+        scale = error = 0.9 * math.sqrt(2)
+        error_in_l1, curvature = 2.0, shares.sum() * min(0.5, 2 * (1 - np.square(shares / shares.sum()).sum()))
     else:
-        target = findings["variables"][-1]
-        size = 1.0 if features.target or not target["range"] else math.hypot(target["mean"], target["deviation"])
-        error, error_in_l1, curvature = 2 * size, 2 * size, 2.0
-    squared, absolute, largest, directions = sizes.squared, sizes.absolute, sizes.largest_variance, sizes.directions
-    for width in scenario.model.hidden if scenario.model.kind == "mlp" else ():
-        # Torch starts a layer so that each unit has a sixth of an input's mean square, and half of that is steady.
-        active = width * squared / directions / 6
-        absolute = 1 + math.sqrt(active * width / math.pi) + absolute * math.sqrt(width) * MLP[0]
-        squared, largest, directions = 1 + active + squared * MLP[1], 1 + active / 2 + largest * MLP[2], width
-    guarantee = guarantee_for(scenario, clients, supplied, phases_for(scenario, source))
+        target, curvature = findings["variables"][-1], 2.0
+        scale = 1.0 if features.target or not target["range"] else math.hypot(target["mean"], target["deviation"])
+        error = error_in_l1 = 2 * scale * _RESIDUAL * min(tail_limit(findings), _LARGEST_TAIL)
+    hidden = scenario.model.hidden if scenario.model.kind == "mlp" else []
+    of_gradient = reduce(_through_layer, hidden, sizes)
+    is_by_client = scenario.privacy.unit == "client"
+    return Facts(
+        length=error_in_l1 * of_gradient.absolute
+        if scenario.clip_norm == "l1"
+        else error * math.sqrt(of_gradient.squared),
+        scale=scale * (_SCALE_OF_NETWORKS if hidden else 1),
+        directions=sizes.directions,
+        curvature=float(curvature * of_gradient.largest_variance),
+        noise=_noise_by_rounds(scenario, supplied, split, findings, sizes.directions),
+        reach=training.local_learning_rate * training.local_steps if is_by_client or training.local_steps > 1 else 1.0,
+        clips_updates=is_by_client,
+    )
+
+
+def _through_layer(sizes: Sizes, width: int) -> Sizes:
+    """Torch starts a layer so that each unit has a sixth of an input's mean square. Training and noise add to that."""
+    active = width * sizes.squared / sizes.directions / 6
+    return Sizes(
+        squared=1.5 * (1 + active + sizes.squared / 2),
+        absolute=1 + math.sqrt(active * width / math.pi) + sizes.absolute * math.sqrt(width) / 5,
+        directions=width,
+        largest_variance=1 + (active + sizes.largest_variance) / 2,
+    )
+
+
+def _noise_by_rounds(
+    scenario: Scenario, supplied: Supplied, split: Split, findings: Json, directions: int
+) -> Callable[[int], float]:
+    """Only under a pure total can the rounds differ from the scenario's, and a round's noise then grows with them."""
+    clients, training = len(split.sizes), scenario.training
+    guarantee = guarantee_for(scenario, clients, supplied, phases_for(scenario, split.source))
     cohort = guarantee.cohorts.expected_size
     units = guarantee.unit.expected_in_release(round(counts_from(findings, clients).sum() * cohort / clients))
     of_sampling, of_noise = (training.sample_rate < 1) / math.sqrt(units * directions), 0.0
@@ -63,24 +94,7 @@ def _facts(scenario: Scenario, supplied: Supplied, split: Split, features: Featu
         draws = guarantee.placement.draws_in_sum(cohort) / guarantee.unit.releases_per_round
         of_noise = release.mechanism.deviation * release.noise_per_sensitivity * math.sqrt(draws) / units
         of_noise *= guarantee.correlation.left_over(training.rounds)
-
-    def noise(rounds: int) -> float:
-        """Only under a pure total can the rounds differ from the scenario's, and a round's noise grows with them."""
-        return math.hypot(of_noise * rounds / training.rounds, of_sampling) / math.sqrt(rounds)
-
-    is_by_client = guarantee.unit.is_whole_client
-    return Facts(
-        length=error_in_l1 * absolute if scenario.clip_norm == "l1" else error * math.sqrt(squared),
-        scale=(error if source.classes else error / 2) * (MLP[3] if scenario.model.kind == "mlp" else 1),
-        directions=sizes.directions,
-        curvature=float(curvature * largest),
-        noise=noise,
-        reach=training.local_learning_rate * training.local_steps if is_by_client or training.local_steps > 1 else 1.0,
-        clips_updates=is_by_client,
-    )
-
-
-MLP = [0.3, 0.5, 0.5, 1.0]
+    return lambda rounds: math.hypot(of_noise * rounds / training.rounds, of_sampling) / math.sqrt(rounds)
 
 
 def offers(scenario: Scenario, supplied: Supplied, split: Split, features: Features, findings: Json) -> Iterator[str]:

@@ -20,7 +20,7 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import features_with, has_custom_inputs
 from ddpsa_actors.simulation.assembly.statistics import MOST_ROWS, has_columns, needs_moments
 
-_LEAST_LIMIT, _TAIL_LIMIT = 3.0, 2.5
+_LEAST_LIMIT, _TAIL_LIMIT = 3.0, 2.0
 _GAIN_OF_CATEGORIES, _GAIN_OF_STEPS = 1.5, 2.0
 _QUANTILES = np.linspace(-2.5, 2.5, 41)
 _CHANCES = np.exp(-(_QUANTILES**2) / 2) / np.exp(-(_QUANTILES**2) / 2).sum()
@@ -38,7 +38,7 @@ def features_from(scenario: Scenario, supplied: Supplied, source: SourceRecords,
         if column.categories and column.is_hashed:
             columns[at] = column._replace(categories=[column.categories[each] for each in found[at]["kept"]])
     is_for_built_in = is_prepared(scenario, supplied, source)
-    tails = _tail_limit(findings) if is_for_built_in else math.inf
+    tails = tail_limit(findings) if is_for_built_in else math.inf
 
     def moments() -> Scaling:
         centre, spread, limit = np.array([_scaling_of(each, tails) for each in found[: len(columns) or None]]).T
@@ -55,7 +55,7 @@ def features_from(scenario: Scenario, supplied: Supplied, source: SourceRecords,
     return replace(features, centring=Centring(means, gains, ranges))
 
 
-def _tail_limit(findings: Json) -> float:
+def tail_limit(findings: Json) -> float:
     """A row in a far tail would be clipped, or else call for more noise. That matters less the less noise there is."""
     return (
         max(_TAIL_LIMIT, (findings["count"] / findings["margin"]) ** 0.2)

@@ -75,9 +75,9 @@ def problem_on(
     return with_labels_and_weights(problem, scenario)
 
 
-def at_base_rates(problem: Problem, outputs: Floats) -> None:
+def at_base_rates(model: nn.Module, outputs: Floats) -> None:
     """Lets a built-in model start by giving every row these outputs, which a noisy run could take long to reach."""
-    last = [each for each in problem.model.modules() if isinstance(each, nn.Linear)][-1]
+    last = [each for each in model.modules() if isinstance(each, nn.Linear)][-1]
     with torch.no_grad():
         last.weight.zero_()
         last.bias.copy_(torch.from_numpy(outputs))
