@@ -46,4 +46,5 @@ oldest: .venv-oldest/installed
 	touch $@
 
 bench: setup .venv-peers/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[bench]"
 	$(BIN)/python -m benchmarks

@@ -73,10 +73,10 @@ def table_defaults(settings: Mapping[str, Any], caller: Caller) -> Defaults:
     found |= {TASK: _evident_task(settings), "privacy.mechanism": _mechanism_for(settings)}
     if partition := _partition_for(settings, files):
         found["data.partition"] = partition
-    if is_built_in:  # The indicators of filled cells would change the width of a user's model.
-        found["data.missing"] = "fill"
-    if covers_all_rows or given(settings, "data.split") is None:
+    if covers_all_rows:  # Otherwise held-out rows would be read without noise.
         found["data.scale"] = "standard"
+    if covers_all_rows and is_built_in:  # The indicators of filled cells would change the width of a user's model.
+        found["data.missing"] = "fill"
     is_chosen = is_built_in and covers_all_rows and given(settings, "model.kind") != "cnn"
     if is_chosen and not (settings.get("clipping") or _reads_validation(settings)):
         found["data.split"] = [0.8, 0.0, 0.2]

@@ -16,6 +16,7 @@ from ddpsa_actors.storage.migrations.models import columns_behind
 KEYS = UNPROTECTED | {
     "data": {"source": "csv", "path": "t.csv", "target": "outcome", "task": "classification", "scale": "standard"},
     "training.learning_rate": 0.3,
+    "privacy.covers": "training-rows",
 }
 
 

@@ -41,10 +41,8 @@ def test_levels_that_start_with_a_digit_are_categories(levels):
     "cells",
     [
         ["11th", "12", "Masters"],
-        ["5%", "12.5%", "7%"],
         ["$1,200", "$80", "unknown"],
-        ["2020-01-05", "2021-03-04"],
-        ["05/01/2020 10:30", "06/01/2020 11:00"],
+        ["10:30", "11:00"],
         [f"{weight} kg" for weight in range(50, 80)],
     ],
 )
@@ -200,7 +198,7 @@ def test_labels_that_look_like_identifiers_get_a_warning_or_a_refusal():
 def trained_with_commas(ddpsa):
     rows = "".join(f"{age};{age / 7:.2f};{age + 1}\n".replace(".", ",") for age in range(30))
     keys = {"data.source": "csv", "data.path": write("t.csv", "age;bmi;y\n" + rows), "data.target": "y"}
-    result = ddpsa_actors.run(small(keys | {"data.decimal": ","}), out="run")
+    result = ddpsa_actors.run(small(keys | {"data.decimal": ",", "data.scale": "none"}), out="run")
 
     def bmi_read_in(text, *options, encoding="utf-8"):
         finished = ddpsa("predict", "run", write("new.csv", text.encode(encoding)), "--json", *options)

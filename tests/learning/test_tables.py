@@ -209,7 +209,7 @@ def test_sites_are_matched_by_name_and_become_clients_in_sorted_order():
     for path in ("all [2024]/*.csv", ["all [2024]/b.csv", "all [2024]/a.csv"]):
         found = read(path=path, **keys)
         assert (found.owners, found.sizes.tolist()) == (["a.csv", "b.csv"], [1, 2])
-        assert found.features.names == ["Grade=1.0", "Grade=2", "AGE"]
+        assert found.features.names == ["Grade=1", "Grade=2", "AGE"]
         assert found.train.x.tolist() == [[0, 1, 3.5], [1, 0, 1], [0, 1, 2]]
     with pytest.raises(InputError, match=r"a\.csv has a column 'id', and b\.csv has none"):
         read(path=path, partition="file")

@@ -58,7 +58,7 @@ def test_the_default_follows_whose_data_it_is_and_whether_there_is_a_seed():
         == "all-rows"
     )
     assert defaults(table, {"privacy.covers": "training-rows"}) == ("training-rows", "secret")
-    assert tomllib.loads(table.to_toml())["privacy"].items() >= {("covers", "all-rows"), ("statistics_share", 0.2)}
+    assert tomllib.loads(table.to_toml())["privacy"].items() >= {("covers", "all-rows"), ("randomness", "secret")}
     with pytest.raises(InputError, match="statistics_share"):
         load_scenario("dp-sgd", {"privacy.statistics_share": 0.3})
 
@@ -324,8 +324,13 @@ def test_a_pure_epsilon_is_the_plain_sum_and_a_count_alone_takes_a_tenth_of_the_
 
 
 def test_a_client_pays_for_its_test_rows_too():
-    keys = {"privacy.unit": "client", "data.partition": "iid", "federation.clients": 300, "privacy.noise": "central"}
-    result = ddpsa_actors.run(study(patients(3000), keys | {"training.rounds": 2}))
+    keys = {
+        "privacy.unit": "client",
+        "data.partition": "column",
+        "data.client_column": "site",
+        "privacy.noise": "central",
+    }
+    result = ddpsa_actors.run(study(patients(3000).assign(site=np.arange(3000) % 300), keys | {"training.rounds": 2}))
     assert result.privacy.spent == pytest.approx({"statistics": 0.1, "evaluation": 0.1, "training": 0.8})
     multipliers = [each["noise"] / math.sqrt(5 if each["round"] < 0 else 2) for each in result.summary["sums"]]
     together = sum(each**-2 for each in [*multipliers, *[result.privacy.noise_multiplier] * 2]) ** -0.5

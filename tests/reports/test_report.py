@@ -53,7 +53,16 @@ def test_a_run_with_its_probe_and_audit(ddpsa):
     assert ddpsa("audit", "<script>/scenario.toml", "--out", "<script>", "--trials", 200).code == 0
     page = Path(ddpsa("report", "<script>").out.strip())
     run = {"epsilon", "loss", "accuracy", "norms", "noise", "participation", "traffic", "sequence"}
-    assert figures("<script>") == run | {"roc", "confusion", "coalitions", "membership-roc", "audit-roc"}
+    assert figures("<script>") == run | {
+        "roc",
+        "confusion",
+        "calibration",
+        "effects",
+        "effect-1",
+        "coalitions",
+        "membership-roc",
+        "audit-roc",
+    }
     assert "Different scenarios" not in page.read_text("utf-8")
     assert "&lt;script&gt;alert(1)" in page.read_text("utf-8")
     assert "Round 2, the first with a fault" in page.read_text("utf-8")

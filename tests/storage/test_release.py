@@ -103,7 +103,7 @@ def test_a_release_is_rebuilt_byte_for_byte_without_the_data(task, monkeypatch):
     schema = SourceRecords(np.zeros((0, 3)), y, None, [Column("age"), Column("cost"), Column.hashed("ward")], classes)
     assert (written.keys(), len(stored), len(opened)) == (FILES, 6, 16)
     assert rebuilt(scenario, schema, opened, monkeypatch) == {f"release/{name}": each for name, each in written.items()}
-    other = rebuilt(scenario, schema, opened | {-3: opened[-3] + 1}, monkeypatch)
+    other = rebuilt(scenario, schema, opened | {-3: opened[-3] + np.eye(len(opened[-3]))[0] * 300}, monkeypatch)
     assert all(other[f"release/{name}"] != each for name, each in written.items())
 
 

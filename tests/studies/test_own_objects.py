@@ -26,7 +26,7 @@ def own(shift=0):
 def test_budget_says_what_the_run_spends():
     class Mine(Client): ...
 
-    given = own() | {"overrides": {"training.rounds": 5}, "actors": Cast(client=Mine)}
+    given = own() | {"overrides": {"training.rounds": 5, "data.scale": "none"}, "actors": Cast(client=Mine)}
     planned, spent = ddpsa_actors.budget(SCENARIO, **given), ddpsa_actors.run(SCENARIO, **given).privacy
     assert planned == spent
     assert (planned.epsilon, planned.unverified) == (5 / 0.8, ["Mine"])

@@ -45,15 +45,18 @@ def chosen_for(scenario: Scenario, supplied: Supplied, split: Split, features: F
 
 def _facts(scenario: Scenario, supplied: Supplied, split: Split, features: Features, findings: Json) -> Facts:
     """Of the split it reads only the number of clients and the names of the classes."""
-    sizes, training = sizes_of(features, findings), scenario.training
+    sizes, training, tails = sizes_of(features, findings), scenario.training, min(tail_limit(findings), _LARGEST_TAIL)
     if split.source.classes:
         shares = class_shares(scenario, split.source, findings)
-        scale = error = 0.9 * math.sqrt(2)
-        error_in_l1, curvature = 2.0, shares.sum() * min(0.5, 2 * (1 - np.square(shares / shares.sum()).sum()))
+        # Clipping takes most from a rare class, and so shrinks its risks. It gets room as far as the noise allows.
+        room = min(1.7, 1 + 0.6 * max(0, shares.max() / shares.sum() - 0.5) * (tails - 1.6))
+        scale = 0.9 * math.sqrt(2)
+        error, error_in_l1 = room * scale, room * 2
+        curvature = shares.sum() * min(0.5, 2 * (1 - np.square(shares / shares.sum()).sum()))
     else:
         target, curvature = findings["variables"][-1], 2.0
         scale = 1.0 if features.target or not target["range"] else math.hypot(target["mean"], target["deviation"])
-        error = error_in_l1 = 2 * scale * _RESIDUAL * min(tail_limit(findings), _LARGEST_TAIL)
+        error = error_in_l1 = 2 * scale * _RESIDUAL * tails
     hidden = scenario.model.hidden if scenario.model.kind == "mlp" else []
     of_gradient = reduce(_through_layer, hidden, sizes)
     is_by_client = scenario.privacy.unit == "client"

@@ -34,8 +34,7 @@ def task_in(scenario: Scenario, supplied: Supplied) -> str:
 
 def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecords:
     settings, sources = scenario.data, _sources(scenario, supplied)
-    if scenario.provenance.lacks_task:
-        task = task_in(scenario, supplied)
+    if scenario.provenance.lacks_task and (task := task_in(scenario, supplied)) != settings.task:
         raise InputError(f'The table could not be read when the scenario was. Set data.task = "{task}".')
     if settings.partition == "list" and not is_client_list(supplied.data):
         raise InputError('data.partition is "list", so data= must come from Python, with an entry for each client.')

@@ -159,7 +159,7 @@ def counts_from(findings: Json, clients: int) -> Ints:
 def about_findings(scenario: Scenario, source: SourceRecords, findings: Json) -> Iterator[str]:
     """Warns of the columns that the noise has hidden."""
     names, found = [repr(each.name) for each in source.columns], findings["variables"]
-    names += [f"the target, {scenario.data.target!r}"] * (has_columns(scenario, source) and not source.classes)
+    names += [f"the target {scenario.data.target!r}"] * (has_columns(scenario, source) and not source.classes)
     named: list[tuple[str, Any]] = list(zip(names or [f"number {n}" for n in range(len(found))], found, strict=False))
     numeric = [name for name, each in named if each.get("range", True) is None and not each["is_empty"]]
     numeric, texts = numeric * needs_moments(scenario.data), [name for name, each in named if each.get("is_lost")]
