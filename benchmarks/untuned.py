@@ -4,7 +4,7 @@ import logging
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -52,8 +52,14 @@ def score_in(test: Any) -> float:
     return test.r2 if test.auc is None else test.auc
 
 
-def _score_of(model: Any, table: Table) -> float:
-    (x, y), (test_x, test_y) = ((each.drop(columns=table.target), each[table.target]) for each in table.split())
+def _filled(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows.fillna(rows.median(numeric_only=True)).fillna("missing")
+
+
+def _score_of(model: Any, table: Table, prepared: Callable[[pd.DataFrame], pd.DataFrame] = pd.DataFrame) -> float:
+    (x, y), (test_x, test_y) = (
+        (prepared(each.drop(columns=table.target)), each[table.target]) for each in table.split()
+    )
     with warnings.catch_warnings(action="ignore"):
         model.fit(x, y)
     if not table.has_classes:
@@ -81,10 +87,10 @@ def _ebm(table: Table, seed: int) -> Any:
 
 
 def by_dp_ebm(table: Table) -> float:
-    """It reads its bounds and categories without noise, and takes no more than two classes."""
+    """It reads its bounds, categories and fill values without noise, and takes no more than two classes."""
     if table.has_classes and table.split()[0][table.target].nunique() > 2:
         return np.nan
-    return float(np.mean([_score_of(_ebm(table, seed), table) for seed in range(_EBM_SEEDS)]))
+    return float(np.mean([_score_of(_ebm(table, seed), table, _filled) for seed in range(_EBM_SEEDS)]))
 
 
 def _compared(tables: Sequence[Table]) -> pd.DataFrame:

@@ -55,7 +55,7 @@ def _draw_numbers(effect: Effect, axis: str, classes: list[str], axes: Axes) -> 
 
 
 def _draw_categories(effect: Effect, axis: str, classes: list[str], axes: Axes) -> None:
-    label_axes(axes, axis, effect.column)
+    label_axes(axes, f"{axis}, by {effect.column}", "")
     shown = np.sort(np.argsort(-np.abs(effect.added).max(axis=1))[:_MOST_CATEGORIES])
     axes.axvline(0, color="0.6", lw=0.6)
     for number, added in enumerate(effect.added[shown].T):

@@ -22,7 +22,7 @@ from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Network
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics, scenario_and_supplied
-from ddpsa_actors.simulation.assembly.choices import chosen_for, offers
+from ddpsa_actors.simulation.assembly.choices import budget_notes, chosen_for
 from ddpsa_actors.simulation.assembly.data import dataset_of, public_features, split_for
 from ddpsa_actors.simulation.assembly.findings import about_findings, features_from
 from ddpsa_actors.simulation.assembly.memory import require_memory_for
@@ -115,7 +115,7 @@ def checked_without_training(scenario: Scenario, supplied: Supplied, split: Spli
         findings = rehearsed(scenario, split, planned_guarantee(scenario, supplied, split))
         features = features_from(scenario, supplied, split.source, findings)
         terms = scenario, supplied, split, features, findings
-        warnings, notes = [*about_findings(scenario, split.source, findings)], offers(*terms)
+        warnings, notes = [*about_findings(scenario, split.source, findings)], budget_notes(*terms)
         scenario = scenario.with_chosen(chosen_for(*terms))
     else:
         features = public_features(scenario, split)

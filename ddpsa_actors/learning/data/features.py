@@ -178,7 +178,7 @@ class Features:
     def _names_of(self, column: Column) -> list[str]:
         own = [column.name] if column.categories is None else [f"{column.name}={level}" for level in column.categories]
         if self.has_steps and column.categories is None:
-            own += [f"{column.name}, step {number + 1}" for number in range(len(STEPS))]
+            own += [f"{column.name} (step {number + 1})" for number in range(len(STEPS))]
         return own if self.fill is None else [*own, f"{column.name} is missing"]
 
     def description(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.survey.survey import Json
 from ddpsa_actors.scenario.choosing import BOUND, MOMENTUM, ROUNDS, Choices, Facts, after_statistics
 from ddpsa_actors.scenario.loading import load_scenario
-from ddpsa_actors.scenario.modes import COMMON_BOUNDS
+from ddpsa_actors.scenario.modes import COMMON_BOUNDS, NONE
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
@@ -100,9 +100,13 @@ def _noise_by_rounds(
     return lambda rounds: math.hypot(of_noise * rounds / training.rounds, of_sampling) / math.sqrt(rounds)
 
 
-def offers(scenario: Scenario, supplied: Supplied, split: Split, features: Features, findings: Json) -> Iterator[str]:
-    """Says by how much a delta, or distributed noise, would lessen the noise in the model."""
+def budget_notes(
+    scenario: Scenario, supplied: Supplied, split: Split, features: Features, findings: Json
+) -> Iterator[str]:
+    """Says how sure the chosen values are, and what a delta or distributed noise would buy."""
     privacy = scenario.privacy
+    if None in scenario.provenance.chosen.values() and privacy.mechanism != NONE:
+        yield "A run chooses from noisy statistics, so its bound and its learning rate will differ a little from these."
     if not (privacy.epsilon_total and has_trait(scenario, COMMON_BOUNDS) and scenario.provenance.chosen):
         return
 

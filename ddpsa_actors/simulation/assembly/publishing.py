@@ -49,5 +49,5 @@ def statement_for(
         unprotected = len(dataset.validation.y) * (scenario.stops_early or CHOSEN in obstacles)
     statement = statement_of(ledger, unverified, warnings, unprotected, has_custom_model(scenario, supplied), obstacles)
     return replace(
-        statement, chosen={key: each for key, each in scenario.provenance.chosen.items() if each is not None}
+        statement, chosen={key: each for key, each in sorted(scenario.provenance.chosen.items()) if each is not None}
     )
