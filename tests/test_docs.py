@@ -112,9 +112,9 @@ def test_the_notebook_runs_with_progress_bars_tables_and_a_figure():
 
 @pytest.mark.long
 def test_the_tutorial_runs_from_site_files_to_predictions(ddpsa):
-    assert [each.code for each in follow("tutorial.md", ddpsa)] == [0] * 9
+    assert [each.code for each in follow("tutorial.md", ddpsa)] == [0] * 10
     assert {page.parent.name for page in Path().glob("*/report.html")} == {"study", "budgets"}
-    assert [row["prediction"] in ("benign", "malignant") for row in read_csv("predictions.csv")] == [True] * 5
+    assert [row["prediction"] in ("ill", "well") for row in read_csv("predictions.csv")] == [True] * 5
 
 
 @pytest.mark.long
