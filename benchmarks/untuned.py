@@ -35,10 +35,11 @@ def scenario_on(table: Table) -> Iterator[dict[str, Any]]:
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         for site in range(_SITES):
-            train[site::_SITES].to_csv(Path(folder, f"site-{site}.csv"), index=False)
+            is_here = (pd.factorize(train[table.person])[0] if table.person else np.arange(len(train))) % _SITES == site
+            train[is_here].to_csv(Path(folder, f"site-{site}.csv"), index=False)
         test.to_csv(Path(folder, "test.csv"), index=False)
         data = {"path": f"{folder}/site-*.csv", "test_path": f"{folder}/test.csv", "target": table.target}
-        yield {"data": data, "privacy": _BUDGET}
+        yield {"data": data | {"person_column": table.person}, "privacy": _BUDGET}
     logging.disable(logging.NOTSET)
 
 
@@ -121,7 +122,11 @@ def worst_seeds() -> None:
         scores = [score_in(each) for each in runs]
         report.figure(f"{table.name}: the worst below the median", np.median(scores) - min(scores), "", 0.05)
         if ratios := [each.predicted_to_observed for each in runs if each.predicted_to_observed]:
-            report.figure("  predicted over observed, from 1", abs(np.median(ratios) - 1), "", 0.1)
+            (plain,) = runs_on(table, 1, {"privacy.mechanism": "none"})  # It shows the luck of the test rows.
+            what = (
+                f"  predicted over observed {np.median(ratios):.2f} ({plain.predicted_to_observed:.2f} without noise)"
+            )
+            report.figure(what, abs(np.median(ratios) - 1), "", 0.1)
 
 
 def other_budgets() -> None:

@@ -66,7 +66,7 @@ def rows_of(client: int, sizes: Ints) -> slice:
     return slice(start, start + int(sizes[client]))
 
 
-def client_totals(values: Floats, sizes: Ints) -> Floats:
+def client_totals(values: NDArray[Any], sizes: Ints) -> NDArray[Any]:
     """Sums [..., rows] to [..., clients]. A client without rows gets zero."""
     if sizes.all():
         return np.add.reduceat(values, sizes.cumsum() - sizes, axis=-1)

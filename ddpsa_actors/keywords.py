@@ -15,6 +15,7 @@ KEYWORDS = {
     "penalty": "A function of the model alone, which is added to the mean loss.",
     "data": "A DataFrame, a dataset, a DataLoader, (x, y) or (x, y, client), or a list with one entry for each client. "
     "[data] still splits and scales it.",
+    "persons": "An id for each record of `data`, or a list of those for each client. A person is then the unit.",
     "validation_data": "The whole validation set, in any form that `data` takes.",
     "test_data": "The whole test set, in any form that `data` takes.",
     "metrics": "Further metrics by name, each a function of all the outputs and targets of a held-out set.",

@@ -45,7 +45,7 @@ class PromisedNoise:
         mechanism, placement, vote_share = guarantee.mechanism, guarantee.placement, guarantee.rule.vote_share
         assert mechanism is not None
         self._widths, lattice = widths, encoding if isinstance(encoding, Lattice) else None
-        multiplier = _multiplier(scenario, guarantee)
+        multiplier = _multiplier(scenario, guarantee) * scenario.privacy.sites_per_person
 
         def per_sensitivity(budget_share: float) -> float:
             return multiplier * (len(self._widths) / budget_share) ** (1 / mechanism.order)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ddpsa_actors.arrays import Ints, blocks
+from ddpsa_actors.arrays import Ints, blocks, client_totals
 from ddpsa_actors.learning.batched_training import trainer_for
 from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.clipped_sums import clipped_sums
@@ -46,6 +46,14 @@ class LearnerSettings:
     """Whether the number of records is a secret, and so must not choose how their gradients are computed."""
 
 
+class _Drawn(NamedTuple):
+    records: tuple[Inputs, Tensor]
+    units: Ints
+    """How many each client has drawn."""
+    lengths: Ints | None
+    """How many rows each of them has, if they are people."""
+
+
 class Learner:
     """The learner holds all training records and the model, and computes clipped sums in this process.
 
@@ -59,7 +67,7 @@ class Learner:
         self._dataset, self.streams = problem.dataset, settings.streams
         self.x, self.y = problem.tensors(problem.dataset.train)
         self.engine = self.new_engine()
-        self._latest_view: tuple[tuple[int, ...], tuple[Inputs, Tensor], Ints] | None = None
+        self._latest_view: tuple[tuple[int, ...], _Drawn] | None = None
         sgd = settings.local_sgd
         self.trainer = trainer_for(self, sgd, problem.penalty_gradient(is_local=True)) if sgd else None
 
@@ -119,27 +127,36 @@ class Learner:
         return nonce_of(batch.round, batch.local_step, self.settings.releases)
 
     def clipped(self, batch: Batch, clipper: Clipper) -> Clipped:
-        """Returns each client's sum of clipped units: its records' gradients, or its one locally trained update."""
+        """Returns each client's sum of clipped units: the gradients of its records or people, or its own update."""
         watched = [row for row, client in enumerate(batch.clients) if client in self.settings.watched]
         if self.trainer:
             clipped = self.trainer.clipped(batch, clipper, watched)
         else:
-            records, sizes = self._drawn_records(batch)
-            draws = self.draws_for(batch, 0, records, sizes)
-            clipped = clipped_sums(self.engine, clipper, batch.weights, records, sizes, batch.bounds, watched, draws)
+            records, sizes, lengths = self._drawn_records(batch)
+            draws = self.draws_for(
+                batch, 0, records, sizes if lengths is None else client_totals(lengths, sizes).astype(np.int64)
+            )
+            clipped = clipped_sums(
+                self.engine, clipper, batch.weights, records, sizes, batch.bounds, watched, draws, lengths
+            )
         if batch.bounds is not None:
             clipper.require_within(clipped.sums, clipped.bounds, clipped.units)
         return clipped
 
-    def _drawn_records(self, batch: Batch) -> tuple[tuple[Inputs, Tensor], Ints]:
+    def _drawn_records(self, batch: Batch) -> _Drawn:
         """A batch that takes one run of rows in every round keeps its view of them, which saves a tenth of a round."""
         clients = tuple(batch.clients)
-        if self._latest_view is not None and self._latest_view[0] == clients:
-            return self._latest_view[1], self._latest_view[2].copy()
-        rows, sizes = self.draw(clients, self.nonce_of(batch), 0)
-        records = self.x[rows], self.y[rows]
-        self._latest_view = (clients, records, sizes.copy()) if isinstance(rows, slice) else None
-        return records, sizes
+        if self._latest_view is None or self._latest_view[0] != clients:
+            (rows, sizes), lengths = self.draw(clients, self.nonce_of(batch), 0), None
+            if runs := self._dataset.person_runs:
+                people = rows if isinstance(rows, slice) else rows.numpy(force=True)
+                lengths, own = runs.lengths[people], runs.rows_of(people)
+                rows = own if isinstance(own, slice) else torch.from_numpy(own).to(self.y.device)
+            drawn = _Drawn((self.x[rows], self.y[rows]), sizes, lengths)
+            self._latest_view = (clients, drawn) if isinstance(rows, slice) else None
+        else:
+            drawn = self._latest_view[1]
+        return drawn._replace(units=drawn.units.copy())
 
     def draws_for(self, batch: Batch, step: int, records: tuple[Inputs, Tensor], sizes: Ints) -> Draws:
         """Returns what the model's random layers draw from, for `sizes[i]` records of the batch's client i."""
@@ -152,9 +169,9 @@ class Learner:
         return torch.from_numpy(self._dataset.starts[list(clients)].clip(max=len(self.y) - 1)).to(self.y.device)
 
     def draw(self, clients: Sequence[int], nonce: int, step: int) -> tuple[slice | Tensor, Ints]:
-        """Returns the rows that each client uses: all of its own, or a Poisson sample of them."""
+        """Returns the rows or the people that each client uses: all of its own, or a Poisson sample of them."""
         members = np.array(clients)
-        starts, sizes = self._dataset.starts[members], self._dataset.sizes[members]
+        starts, sizes = self._dataset.first_units[members], self._dataset.units[members]
         ends, rate = starts + sizes, self.settings.sample_rate
         if rate == 1 and (starts[1:] == ends[:-1]).all():
             return slice(int(starts[0]), int(ends[-1])), sizes

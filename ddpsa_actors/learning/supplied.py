@@ -29,6 +29,7 @@ class SuppliedArguments(TypedDict, total=False):
     loss: Loss
     penalty: PenaltyTerm
     data: Any
+    persons: Any
     validation_data: Any
     test_data: Any
     metrics: Mapping[str, Metric]
@@ -48,6 +49,7 @@ class Supplied:
     model: nn.Module | None = None
     loss: Loss | None = None
     data: Any = None
+    persons: Any = None
     validation_data: Any = None
     test_data: Any = None
     metrics: Mapping[str, Metric] | None = None
@@ -83,6 +85,7 @@ class Supplied:
         own: dict[str, Any] = {"privacy.mechanism": self.mechanism, "clipping.method": self.clipping}
         own |= {"compression.method": self.compressor, "training.optimizer": self.optimizer}
         keys |= {key: CUSTOM for key, given in own.items() if given is not None}
+        keys |= {} if self.persons is None else {"privacy.unit": "person"}
         return keys | ({} if self.validation_data is None else {"data.own_validation": True})
 
 

@@ -134,11 +134,17 @@ class Guarantee:
         return self.most_rounds_of(self.rounds)
 
     def most_rounds_of(self, rounds: int) -> int:
-        return rounds if self.cheating and self.cheating.picks_cohorts else self.cohorts.most_rounds_of(rounds)
+        is_in_any = self.unit.sites > 1 or (self.cheating and self.cheating.picks_cohorts)
+        return rounds if is_in_any else self.cohorts.most_rounds_of(rounds)
 
     @property
     def client_sampling_amplifies(self) -> bool:
         return self.cohort_secrecy != CohortSecrecy.NONE
+
+    @property
+    def charges_every_round(self) -> bool:
+        """Says whether a unit pays even for the rounds in which some client of its own sends nothing."""
+        return self.client_sampling_amplifies or self.unit.sites > 1
 
     @property
     def holds(self) -> bool:

@@ -35,7 +35,7 @@ class Account(Remembering):
     def close_round(self) -> None:
         self.rounds += 1
         if self.rounds in self._marks:
-            self.worst_by_round[self.rounds] = self.rounds if self.guarantee.client_sampling_amplifies else self.worst
+            self.worst_by_round[self.rounds] = self.rounds if self.guarantee.charges_every_round else self.worst
 
     def spent(self, rounds: int | None = None) -> "Account":
         """Returns it as if some client had sent whenever it was invited, in so many rounds or else in all."""
@@ -49,7 +49,7 @@ class Account(Remembering):
         """Returns the rounds that one client pays for, or that the worst one does."""
         if self.guarantee.stops_early:
             return max(self.worst, self.guarantee.most_rounds)  # The stopping round depends on the data.
-        if self.guarantee.client_sampling_amplifies:
+        if self.guarantee.charges_every_round:
             return self.rounds
         return self.worst if client is None else self.rounds_by_client.get(client, 0)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.plan import Plan
+from ddpsa_actors.privacy.units import PersonUnit
 
 # A moving bound follows the error, and a step that is in proportion to this much noise enlarges the error.
 _RUNAWAY = 0.5
@@ -46,13 +47,18 @@ def waste_warnings(guarantee: Guarantee) -> list[str]:
             f"With privacy.bands, no sampling amplifies, so training.sample_rate = {rate:g} only costs signal and most "
             "of the budget is wasted. Remove privacy.bands, or set training.sample_rate = 1."
         )
+    if isinstance(unit := guarantee.unit, PersonUnit) and unit.sites > 1 and unit.sample_rate < 1:
+        warnings.append(
+            "With privacy.sites_per_person above 1, sampling does not amplify, so training.sample_rate = "
+            f"{unit.sample_rate:g} only costs signal. Set it to 1, with fewer rounds."
+        )
     share = cohorts.expected_size / cohorts.clients
     usual = share * guarantee.rounds
     is_calibrated_to_more = usual + 3 * math.sqrt(usual) + 1 < guarantee.most_rounds / 2
     if (
         guarantee.privacy.epsilon_total
         and is_calibrated_to_more
-        and not (guarantee.client_sampling_amplifies or guarantee.cheating)
+        and not (guarantee.charges_every_round or guarantee.cheating)
     ):
         warnings.append(
             f"The noise is set for a client that is in all {guarantee.most_rounds:,} rounds, and a client is in about "

@@ -50,7 +50,11 @@ class Calibration:
 
 
 def scale_per_sensitivity(guarantee: Guarantee, layout: UpdateLayout, budget_share: float) -> float:
-    """Returns the scale of noise for a group of sensitivity 1. The groups split `budget_share` equally."""
+    """Returns the scale of noise for a sensitivity of 1 at each site. The groups split `budget_share` equally."""
     if (release := guarantee.release) is None:
         return 0.0
-    return release.noise_per_sensitivity * release.mechanism.joint_sensitivity(len(layout.groups) / budget_share)
+    return (
+        guarantee.unit.sites
+        * release.noise_per_sensitivity
+        * release.mechanism.joint_sensitivity(len(layout.groups) / budget_share)
+    )

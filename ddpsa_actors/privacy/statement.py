@@ -229,7 +229,12 @@ def _verdict(guarantee: Guarantee, epsilon: float | None) -> str:
     if guarantee.cheating and epsilon is None:
         return "With these adversaries, too little noise is sure to hide a client, so no guarantee holds."
     if guarantee.privacy.covers_all_rows:
-        added = "all the rows of one client" if guarantee.unit.is_whole_client else "one row, in any file"
+        sites = guarantee.unit.sites
+        added = {
+            "record": "one row, in any file",
+            "person": "all the rows of one person" + f", at up to {sites} sites" * (sites > 1),
+            "client": "all the rows of one client",
+        }[guarantee.privacy.unit]
         return f"The guarantee covers adding or removing {added}; a swap for another counts as both."
     return (
         f"The guarantee covers replacing one {guarantee.unit.covers} with nothing; "

@@ -1,4 +1,4 @@
-"""What is clipped and protected: one record, or all of a client's."""
+"""What is clipped and protected: one record, one person's, or all of a client's."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ class Unit(ABC):
     """What the statement of privacy says is covered."""
     is_whole_client: ClassVar[bool]
     releases_per_round = 1
+    sites = 1
+    """At how many clients it may have rows. Each of them clips to its part of the bound."""
 
     def expected_in_release(self, records: int) -> float:
         return self.expected_in_sum(records)
@@ -34,6 +36,18 @@ class RecordUnit(Unit):
 
     def sampling_rate(self, cohort_is_secret: bool) -> float:
         return self.sample_rate
+
+
+@dataclass(frozen=True)
+class PersonUnit(RecordUnit):
+    """Each client samples and clips the mean over a person's rows there."""
+
+    sites: int = 1
+    covers = "person's training data"
+
+    def sampling_rate(self, cohort_is_secret: bool) -> float:
+        """Sites sample independently, so one of several may have drawn the person when the others have not."""
+        return self.sample_rate if self.sites == 1 else 1.0
 
 
 @dataclass(frozen=True)

@@ -214,7 +214,8 @@ class AuditView(View):
 
 class AttackView(View):
     def lines(self) -> Iterator[str]:
-        yield f"{self.summary['members']:,} training records against {self.summary['non_members']:,} held-out ones"
+        units = membership_rows.units_in(self.summary)
+        yield f"{self.summary['members']:,} training {units} against {self.summary['non_members']:,} held-out ones"
         for key, name in membership_rows.attacks_in(self.summary).items():
             auc, rate = (membership_rows.with_interval(self.summary[key], each) for each in ("auc", "tpr_at_1_percent"))
             yield f"{name}: AUC {auc}, TPR at 1% FPR {rate}"

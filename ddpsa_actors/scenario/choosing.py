@@ -71,13 +71,15 @@ class Facts:
     """What a client's local steps multiply a gradient by."""
     clips_updates: bool = False
     """Whether the bound is on the result of those steps, and not on a gradient."""
+    sites: int = 1
+    """Among how many sites the bound is divided."""
 
 
 def after_statistics(facts: Facts, optimizer: str, settled: Mapping[str, Any]) -> Choices:
     """Returns the bound, the rounds, the momentum and the rate. Those in `settled` stand."""
     per_gradient = facts.reach if facts.clips_updates else 1.0
-    bound = settled.get(BOUND) or _short(facts.length * per_gradient)
-    kept = min(1.0, 2 * bound / per_gradient / facts.length)  # A tight bound shrinks the signal too.
+    bound = settled.get(BOUND) or _short(facts.length * per_gradient * facts.sites)
+    kept = min(1.0, 2 * bound / facts.sites / per_gradient / facts.length)  # A tight bound shrinks the signal too.
 
     def with_rounds(rounds: int) -> tuple[Choices, bool]:
         momentum = settled.get(MOMENTUM, round(min(0.85, max(0.0, 1 - 4 / rounds)), 2))

@@ -66,6 +66,8 @@ def table_defaults(settings: Mapping[str, Any], caller: Caller) -> Defaults:
     """Returns what the keys that are left out become for the user's own table. A task of None is still to be read."""
     files = _files_in(given(settings, "data.path")) if _may_be_own_table(settings, caller) else []
     found: Choices = {"data.source": _source_of(files[0])} if files and given(settings, "data.source") is None else {}
+    if given(settings, "data.person_column") and given(settings, "privacy.unit") is None:
+        found["privacy.unit"] = "person"
     if not (_is_own(settings, caller) and _is_table(with_keys(settings, found), caller)):
         return Defaults(found, {})
     covers_all_rows = given(settings, "privacy.covers") in (None, ALL_ROWS)

@@ -20,7 +20,14 @@ ALL_ROWS, TRAINING_ROWS = "all-rows", "training-rows"
 CUSTOM = "custom"
 """The user's own class. It stands in a scenario if that comes from Python; a file names it as `file.py:Class`."""
 _OF_FILES = "data.test_path", "data.validation_path"
-_OF_TABLES = *_OF_FILES, "data.categories", "data.ignore", "data.feature_columns", "data.client_column"
+_OF_TABLES = (
+    *_OF_FILES,
+    "data.categories",
+    "data.ignore",
+    "data.feature_columns",
+    "data.client_column",
+    "data.person_column",
+)
 _OF_GRIDS = *_OF_TABLES, "data.columns", "data.decimal", "data.header_row"
 _VOTING = "bound", "quantile", "rate", "budget_share"
 _OF_NOISE = (
@@ -89,7 +96,9 @@ SERVERS = Trait(to_get=either("sharing.scheme", "additive", "seeded"))
 MASKS = Trait(to_avoid=SERVERS.to_get)
 """Clients hide their updates from the one server under masks that they agree with each other."""
 CHECKABLE_NORMS = Trait(to_get=either("sharing.scheme", "seeded", NONE))
-NORM_BOUND = Trait(to_get=either("defences.max_norm", 1.0))
+NORM_BOUND = Trait(to_get=either("defences.max_norm", 1.0), to_avoid=either("defences.max_norm", None))
+ROBUST = Trait(to_avoid=either("defences.aggregate", None))
+CORRELATED = Trait(to_avoid=either("privacy.bands", None))
 CENTRAL_NOISE = Trait(to_avoid=_LOCAL_NOISE)
 VOTES = Trait(to_avoid=either("clipping.method", "static"))
 CHECKED_SUMS = Trait(to_avoid=either("defences.verify_sums", False))
@@ -285,6 +294,17 @@ _PLACEMENTS = {
 }
 _UNITS = {
     "record": Mode(),
+    "person": Mode(
+        reads=("privacy.sites_per_person",),
+        excludes={
+            OWN_BOUNDS: "Median clipping has no guarantee, for a person or for a record.",
+            NOISY_LOCAL_STEPS: "Local steps are not built for a person as the unit.",
+            COMPRESSED: "Compression is not built for a person as the unit.",
+            CORRELATED: "privacy.bands rests on how often one client takes part, and a person may be at several.",
+            NORM_BOUND: "defences.max_norm is not built for a person as the unit.",
+            ROBUST: "defences.aggregate is not built for a person as the unit.",
+        },
+    ),
     "client": Mode(
         has=(ONE_BOUND_BY_DEFAULT,),
         excludes={
@@ -301,7 +321,8 @@ RECORD_LEVEL_STEPS = Mode(
     },
 )
 CORRELATED_NOISE = Mode(
-    without_it=either("privacy.bands", None),
+    has=(CORRELATED,),
+    without_it=CORRELATED.to_avoid,
     needs={GAUSSIAN_NOISE: "privacy.bands needs Gaussian noise: only then is a run with correlated noise one release."},
     excludes={
         OWN_BOUNDS: "privacy.bands needs a public bound, and median clipping has none.",
@@ -389,7 +410,8 @@ DEFENCES = {
     ),
     "aggregate": DefenceMode(
         catches="",
-        without_it=either("defences.aggregate", None),
+        has=(ROBUST,),
+        without_it=ROBUST.to_avoid,
         excludes={
             SECRET_SUM: "defences.aggregate compares single updates, which sharing hides from everyone.",
             CENTRAL_NOISE: "Central noise is scaled to what one unit can change in a sum, and it can change a robust "

@@ -178,6 +178,7 @@ def _data(scenario: AllTables) -> Rules:
         isinstance(data.missing_values, dict) and data.source not in TABLES,
         "data.missing_values can be a table by column only for data with columns. Give one list.",
     )
+    yield from _persons(scenario)
     yield data.separator == data.decimal == ".", "data.separator and data.decimal are the same."
     yield (
         data.scale == "standard" and not (data.has_validation or covers_all_rows),
@@ -202,6 +203,27 @@ def _data(scenario: AllTables) -> Rules:
             not (sys.float_info.min < high - low < widest and math.isfinite(low + high)),
             f"data.bounds: [{low:g}, {high:g}] is too wide or too narrow to compute with in floating point.",
         )
+
+
+def _persons(scenario: AllTables) -> Rules:
+    privacy = scenario.privacy
+    yield (
+        scenario.data.person_column and privacy.unit != "person",
+        f'data.person_column makes a person the unit, and privacy.unit is "{privacy.unit}".',
+        {"privacy.unit": "person"},
+        {"data.person_column": None},
+    )
+    yield (
+        privacy.sites_per_person > 1 and not scenario.data.has_sites,
+        "A simulated partition gives all of a person's rows to one client, so privacy.sites_per_person would only add "
+        "noise.",
+        {"privacy.sites_per_person": None},
+    )
+    yield (
+        privacy.unit == "person" and scenario.adversaries,
+        "The cheats in [[adversaries]] are not built for a person as the unit.",
+        {"adversaries": []},
+    )
 
 
 def _stopping(scenario: AllTables) -> Rules:

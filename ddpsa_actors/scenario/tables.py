@@ -130,6 +130,8 @@ class Data(Table):
     """Dirichlet concentration; smaller is more skewed."""
     client_column: str | None = None
     """The column whose distinct values become clients, in sorted order."""
+    person_column: str | None = None
+    """The column that says whose each row is. It makes a person the unit of privacy, and is no feature."""
     scale: Literal["none", "bounds", "standard"] = "none"
     """Scales features to [-1, 1] by `bounds`, or by their mean and standard deviation. Your own table gets "standard",
     which scales a built-in regression's target too.
@@ -315,8 +317,10 @@ class Privacy(Table):
     """0 means pure differential privacy; the Gaussian mechanism needs more."""
     noise: Literal["local", "distributed", "central", "servers"] = "local"
     """Who adds it: each client the full noise, each client a share, the parameter server, or each server a share."""
-    unit: Literal["record", "client"] = "record"
-    """What is clipped and protected."""
+    unit: Literal["record", "person", "client"] = "record"
+    """What is clipped and protected. `data.person_column`, or passing `persons=`, sets "person"."""
+    sites_per_person: Annotated[int, Field(ge=1, le=1000)] = 1
+    """The most sites at which one person has rows. Each clips to that part of the bound."""
     colluding_clients: Annotated[int, Field(ge=0)] = 1
     """Distributed noise, and any epsilon under "secagg", holds while at most this many clients collude."""
     colluding_servers: Annotated[int, Field(ge=0)] | None = None
@@ -613,7 +617,7 @@ class AllTables(Table):
     @property
     def releases_per_round(self) -> int:
         """Returns how many noisy sums a client makes in a round, which is one for each record-level local step."""
-        return self.training.local_steps if self.privacy.unit == "record" else 1
+        return self.training.local_steps if self.privacy.unit != "client" else 1
 
     @property
     def colluding_servers(self) -> int:

@@ -126,7 +126,7 @@ def checked_without_training(scenario: Scenario, supplied: Supplied, split: Spli
     dataset = dataset_of(scenario, split, features, np.float32, extract)
     groups, model_bytes = groups_and_bytes_for(scenario, supplied, dataset)
     require_memory_for(scenario, dataset, parameters := sum(group.size for group in groups), model_bytes)
-    plan = plan_for(scenario, planned_guarantee(scenario, supplied, split), dataset.sizes, groups, supplied)
+    plan = plan_for(scenario, planned_guarantee(scenario, supplied, split), dataset.units, groups, supplied)
     if is_custom(scenario.training.optimizer):  # It needs torch.
         from ddpsa_actors.learning.layout import Layout
         from ddpsa_actors.simulation.assembly.optimizers import optimizer_for
@@ -137,7 +137,7 @@ def checked_without_training(scenario: Scenario, supplied: Supplied, split: Spli
         from ddpsa_actors.simulation.assembly.problem import problem_on
         from ddpsa_actors.simulation.assembly.setup import cheats_for, training_setup
 
-        setup = training_setup(plan, scenario, dataset.sizes, np.zeros(parameters), Streams(scenario.seed))
+        setup = training_setup(plan, scenario, dataset.units, np.zeros(parameters), Streams(scenario.seed))
         on_cpu = load_scenario(scenario, {"training.device": "cpu"})
         cheats_for(setup, problem_on(lambda dtype, extractor: dataset, on_cpu, supplied))
     return Rehearsal(scenario, dataset, warnings + warnings_for(scenario, plan, dataset), notes)

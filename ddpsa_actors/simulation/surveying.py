@@ -64,7 +64,7 @@ class Sums(Remembering):
             await one.run()
             self.records.append(one.record)
             if (released := one.outcome.released) is not None:
-                scale = setup.plan.scales(np.array([setup.scenario.clipping.bound]))[0]
+                scale = setup.plan.scales(np.array([setup.plan.clipper.rule.settings.bound]))[0]
                 noise = noise_in(setup.plan.guarantee, float(scale), len(one.outcome.included))
                 self.noisy[round] = without_last_bits(released, noise.deviation)
                 one.record["noise"] = noise.deviation

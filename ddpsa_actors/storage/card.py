@@ -15,6 +15,7 @@ from ddpsa_actors.simulation.surveying import Sums
 Json = dict[str, Any]
 _FALSE_POSITIVES = 0.01
 _MOST_CATEGORIES_SHOWN = 12
+_UNITS = {"record": ("row", "rows"), "person": ("person", "people"), "client": ("site", "sites")}
 _MODELS = {
     "linear": "a linear model",
     "additive": "an additive model",
@@ -35,7 +36,8 @@ def card_of(scenario: Scenario, features: Json, is_own: bool, privacy: Json, sta
         finalize=lambda value: visible(value) if type(value) is str else value,
     )
     most = most_true_positives(_FALSE_POSITIVES, privacy["epsilon"], privacy["delta"])
-    unit = "site" if privacy["unit"] == "client" else "row"
+    unit, units = _UNITS[privacy["unit"]]
+    counted = units + " (each counted once at every site that has them)" * (scenario.privacy.sites_per_person > 1)
     metrics = _metrics_in(evaluation.findings, scenario.data.has_classes)
     return templates.get_template("card.html").render(
         data=scenario.data,
@@ -43,14 +45,16 @@ def card_of(scenario: Scenario, features: Json, is_own: bool, privacy: Json, sta
         model="the author's own model" if is_own else _MODELS[scenario.model.kind],
         sites=statistics.clients,
         unit=unit,
+        units=units,
+        sites_per_person=scenario.privacy.sites_per_person,
         is_by_client=unit == "site",
         epsilon=rounded_up(privacy["epsilon"]),
         delta=f"{privacy['delta']:g}",
         most_found=f"{math.ceil(most * 1000) / 10:g}%",
         trust=_trust(scenario, privacy["against"]),
         spent=", ".join(f"{share:.0%} for {phase}" for phase, share in privacy["spent"].items()),
-        trained_on=_count_in(statistics, unit),
-        tested_on=_count_in(evaluation, unit),
+        trained_on=_count_in(statistics, counted),
+        tested_on=_count_in(evaluation, counted),
         cohort=list(_cohort(scenario, features, statistics.findings)),
         metrics=[(_METRICS[name], _metric(name, metrics[name])) for name in _METRICS if name in metrics],
         largest_error=metrics.get("largest_error") and f"{metrics['largest_error']:.3g}",
@@ -83,16 +87,16 @@ def _percent(share: float, margin: float) -> str:
     return f"{100 * share:.0f}% ± {math.ceil(100 * margin)}" if margin < 0.5 else "unknown"
 
 
-def _count_in(sums: Sums, unit: str) -> str | None:
+def _count_in(sums: Sums, units: str) -> str | None:
     """Nothing is known of the sites that a sum lacks."""
     if not (completed := [each for each in sums.records if each["round"] in sums.noisy]):
         return None
     if not _lacks_sites(sums):
-        return f"{_with_margin(max(0, sums.findings['count']), sums.findings['margin'])} {unit}s"
+        return f"{_with_margin(max(0, sums.findings['count']), sums.findings['margin'])} {units}"
     widest = max(completed, key=lambda each: each["clients"])
     count = _with_margin(max(0, sums.noisy[widest["round"]][0]), MARGIN * widest["noise"])
     reached = "" if widest["clients"] == sums.clients else f" at the {widest['clients']:,} sites that answered"
-    return f"{count} {unit}s{reached}"
+    return f"{count} {units}{reached}"
 
 
 def _lacks_sites(sums: Sums) -> bool:

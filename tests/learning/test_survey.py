@@ -27,7 +27,7 @@ COLUMNS = {
 
 def surveyed(variables, values, deviation, seed=0, is_laplace=False):
     draw, survey = np.random.default_rng(seed), Survey(variables, 1)
-    rows = Rows([each.reshape(len(each), -1) for each in values], np.array([len(values[0])]), False)
+    rows = Rows([each.reshape(len(each), -1) for each in values], np.array([len(values[0])]), None)
     for number in range(3):
         exact = rows.totals(questions := survey.questions(is_last=number == 2), [0])[0]
         noise = draw.laplace(0, 0.5**0.5, len(exact)) if is_laplace else draw.normal(size=len(exact))

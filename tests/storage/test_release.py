@@ -55,7 +55,7 @@ def rebuilt(scenario, schema, opened, monkeypatch):
 
     def replayed(phase, variables):
         sums, nothing = Sums(phase, scenario, guarantee, NOTHING), [np.zeros((0, 2))] * len(variables)
-        rows = Rows(nothing if phase == "evaluation" else [each[:, :1] for each in nothing], np.zeros(3, int), False)
+        rows = Rows(nothing if phase == "evaluation" else [each[:, :1] for each in nothing], np.zeros(3, int), None)
         run_blocking(lambda: sums.take(variables, rows, Streams(123), Cast(), ()))
         return sums
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ddpsa_actors.arrays import Mask
+from ddpsa_actors.arrays import Mask, Words
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.labels import indices, numbered
 from ddpsa_actors.learning.data.records import (
@@ -64,7 +64,9 @@ def rows_with_missing(x: Array) -> Mask:
     return np.any([rows_with(np.isnan(each)) for each in parts_of(x).values() or [x]], axis=0)
 
 
-def records_of_arrays(x: Array, y: Array, owners: Array | None, settings: Data, where: str) -> SourceRecords:
+def records_of_arrays(
+    x: Array, y: Array, owners: Array | None, settings: Data, where: str, persons: Words | None = None
+) -> SourceRecords:
     x = with_missing(x, settings, where)
     is_lost = np.zeros(len(x), bool) if settings.fills_missing or settings.refuses_missing else rows_with_missing(x)
     for name, array in {"y": y, "client": owners}.items():
@@ -94,6 +96,7 @@ def records_of_arrays(x: Array, y: Array, owners: Array | None, settings: Data, 
         classes,
         dropped_rows=int(is_lost.sum()),
         labels_are_indices=is_numeric and classes == indices(len(classes)),
+        persons=None if persons is None else persons[~is_lost],
     )
 
 

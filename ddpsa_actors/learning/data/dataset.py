@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.learning.data.features import Features
 from ddpsa_actors.learning.data.overlap import found_again
+from ddpsa_actors.learning.data.persons import PersonRuns
 from ddpsa_actors.learning.data.records import Array, SourceRecords, form_of
 from ddpsa_actors.learning.data.splitting import Split
 from ddpsa_actors.scenario.names import client_name
@@ -55,6 +56,21 @@ class Dataset:
     """Each says how one row could change the others or the model's shape, and what to do about it."""
     test_clients: Ints | None = None
     """The client that holds each test record for the private sums, or -1. It is None if held-out rows are public."""
+    persons: dict[str, Ints] | None = None
+    """If the unit is a person, a number for that of each record, under "train", "validation" and "test"."""
+
+    @cached_property
+    def person_runs(self) -> PersonRuns | None:
+        return PersonRuns.of(self.persons["train"], self.sizes) if self.persons else None
+
+    @property
+    def units(self) -> Ints:
+        """Returns how many training records each client has, or how many people."""
+        return self.person_runs.counts if self.person_runs else self.sizes
+
+    @cached_property
+    def first_units(self) -> Ints:
+        return np.cumsum(self.units) - self.units
 
     @cached_property
     def starts(self) -> Ints:
@@ -78,7 +94,8 @@ class Dataset:
     def fingerprint(self, hash_of_x: str = "") -> str:
         """A `hash_of_x` stands in for the records' inputs."""
         digest, first = hashlib.sha256(hash_of_x.encode()), 1 if hash_of_x else 0
-        for array in (*self.train[first:], self.sizes, *self.validation[first:], *self.test[first:]):
+        persons = self.persons.values() if self.persons else ()
+        for array in (*self.train[first:], self.sizes, *self.validation[first:], *self.test[first:], *persons):
             digest.update(repr((array.shape, array.dtype.str)).encode())
             digest.update(np.ascontiguousarray(array).ravel().view(np.uint8).data)
         return digest.hexdigest()
@@ -131,6 +148,7 @@ def build_dataset(split: Split, features: Features, table_dtype: DTypeLike, extr
         train_rows=train,
         exposures=[said for each in sources for said in each.exposures],
         test_clients=split.test_clients,
+        persons=split.persons(),
     )
 
 

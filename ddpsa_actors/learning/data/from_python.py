@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ddpsa_actors.arrays import Ints
+from ddpsa_actors.arrays import Ints, Words
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.arrays import as_array, as_records
 from ddpsa_actors.learning.data.datasets import Columns, X, Y, is_dataset, read_dataset
+from ddpsa_actors.learning.data.persons import hashes_of_array
 from ddpsa_actors.learning.data.records import NESTED, Array, as_structured, form_of, shapes_in
 from ddpsa_actors.learning.data.repeats import about_repeats, is_hugging_face, origins_of
 from ddpsa_actors.scenario.tables import Data
@@ -31,6 +32,8 @@ class Entry(NamedTuple):
     origins: Ints | None = None
     is_split: bool = False
     exposures: tuple[str, ...] = ()
+    ids: Array | None = None
+    """The person of each record, if a dataset has a column for that."""
 
 
 def is_frame(data: object) -> bool:
@@ -122,7 +125,7 @@ def _without_marks(values: Any, settings: Data) -> Any:
 def _is_read(column: str, settings: Data) -> bool:
     names = {column, column.partition(NESTED)[0]}
     is_feature = names & {*settings.feature_columns} if settings.feature_columns else names.isdisjoint(settings.ignore)
-    return bool(is_feature) or column in (settings.target, settings.client_column)
+    return bool(is_feature) or column in (settings.target, settings.client_column, settings.person_column)
 
 
 def _of_columns(columns: Columns, name: str, settings: Data) -> Entry:
@@ -145,12 +148,12 @@ def _of_columns(columns: Columns, name: str, settings: Data) -> Entry:
             raise InputError(f"data.{key}: {name} has no column {column!r}.{did_you_mean(column, arrays)}")
     targets = [settings.target] if has_names else [settings.target, *_USUAL_TARGETS]
     y = next((arrays.pop(each) for each in targets if each in arrays), None)
-    client = arrays.pop(settings.client_column or "", None)
+    client, ids = (arrays.pop(each or "", None) for each in (settings.client_column, settings.person_column))
     for column in (column for column, each in arrays.items() if each.dtype.kind not in "biuf"):
         advice = "List it in data.ignore." if has_names else "Turn it into tensors in the dataset, or leave it out."
         raise InputError(f"{name}: {column.strip('()')!r} does not hold numbers. {advice}")
     is_single = X in arrays or (len(arrays) == 1 and Y not in columns.arrays)
-    return Entry(name, arrays.popitem()[1] if is_single else as_structured(arrays, name), y, client)
+    return Entry(name, arrays.popitem()[1] if is_single else as_structured(arrays, name), y, client, ids=ids)
 
 
 def joined(entries: list[Entry], part: str) -> Array | None:
@@ -167,6 +170,23 @@ def joined(entries: list[Entry], part: str) -> Array | None:
         if (shape := shapes_in(form_of(array))) != (usual := shapes_in(form_of(arrays[0]))):
             raise InputError(f"{entry.name}: a record's {part} has shape {shape}, and in {entries[0].name} {usual}.")
     return np.concatenate(arrays)
+
+
+def persons_of(entries: list[Entry], ids: Any, are_clients: bool) -> Words | None:
+    """Returns the hash of each record's person, end to end. `ids` is the caller's `persons=`."""
+    if ids is None and any(each.ids is None for each in entries):
+        return None
+    if ids is not None and are_clients and not (isinstance(ids, list | tuple) and len(ids) == len(entries)):
+        raise InputError(f"data has {len(entries)} clients, so persons must be a list with the ids of each.")
+    found = []
+    for at, (entry, own) in enumerate(
+        zip(entries, [each.ids for each in entries] if ids is None else ids if are_clients else [ids], strict=True)
+    ):
+        where = f"persons[{at}]" if are_clients else "persons"
+        found.append(hashes_of_array(as_array(own, where), where))
+        if len(found[-1]) != len(entry.x):
+            raise InputError(f"{where} has {len(found[-1]):,} ids, and {entry.name} has {len(entry.x):,} records.")
+    return np.concatenate(found)
 
 
 def about_entries(entries: list[Entry]) -> list[str]:

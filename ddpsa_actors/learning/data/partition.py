@@ -70,6 +70,10 @@ class Dirichlet(Iid):
     def by_lot(self, source: SourceRecords, rows: Ints, lots: Floats, streams: Streams) -> Ints:
         """The ranges are fixed, since deciles would depend on other rows."""
         strata, client_of = _first_targets(source)[rows].astype(np.float64), np.empty(len(rows), np.int64)
+        if source.persons is not None:  # A person goes by their highest target.
+            _, of_rows = np.unique(source.persons[rows], return_inverse=True)
+            np.maximum.at(highest := np.full(len(rows), -np.inf), of_rows, strata)
+            strata = highest[of_rows]
         if not self.has_classes:
             fractions, exponents = np.frexp(strata)
             strata = np.ldexp(np.trunc(fractions * 2 * _BINS_PER_OCTAVE), exponents - 3)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ddpsa_actors.arrays import Ints
+from ddpsa_actors.arrays import Ints, Words
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.spelling import BUCKETS, Spellings, bucket_of
 
@@ -72,6 +72,8 @@ class SourceRecords:
     """Each says how one row could change the others or the model's shape, and what to do about it."""
     labels_are_indices: bool = False
     """Whether the classes are all the numbers up to the highest label, whether or not they occur."""
+    persons: Words | None = None
+    """The hash of each record's person, if that is the unit."""
 
 
 def require_memory(what: str, needed_bytes: float, limit_gb: float) -> None:

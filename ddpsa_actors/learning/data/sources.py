@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ddpsa_actors.arrays import Words
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.arrays import read_npz, records_of_arrays
 from ddpsa_actors.learning.data.from_python import (
@@ -19,6 +20,7 @@ from ddpsa_actors.learning.data.from_python import (
     is_frame,
     joined,
     named_entries,
+    persons_of,
     repeats_in,
 )
 from ddpsa_actors.learning.data.labels import Positive, indices, labelled_like, positive_labels
@@ -60,6 +62,7 @@ class Sources:
     quorum: Quorum | None
     """It is None unless an epsilon is to cover all rows."""
     hashes_text: bool
+    points_out_ids: bool
 
     def from_files(self, key: str, like: SourceRecords | None = None) -> SourceRecords:
         """`like` is the training data, if these are held out."""
@@ -77,18 +80,21 @@ class Sources:
                 raise InputError(f"data.{key} matches {len(files)} files, and only tables can be several.")
             return self._settled((read_npz if like else self.array_reader)(files[0], self.settings, self.memory_gb))
 
-    def from_python(self, data: Any, name: str, like: SourceRecords | None = None) -> SourceRecords:
+    def from_python(self, data: Any, name: str, like: SourceRecords | None = None, ids: Any = None) -> SourceRecords:
         """A list of clients is read end to end, and each entry's position names its client."""
         entries = [entry_of(each, where, self.settings, self.memory_gb) for where, each in named_entries(data, name)]
         tables = [each for each in entries if is_frame(each.x) and each.y is None]
+        persons = persons_of(entries, ids, is_client_list(data))
         if tables and len(tables) < len(entries):
             raise InputError(f"{name} holds both tables and arrays. Give every client's records in the same form.")
         if tables:
             from ddpsa_actors.learning.data.tables.files import read_frame
 
-            found = self._of_table(lambda request: [read_frame(each.x, each.name, request) for each in tables], like)
+            found = self._of_table(
+                lambda request: [read_frame(each.x, each.name, request) for each in tables], like, persons
+            )
         else:
-            found = self._of_arrays(entries, name, is_client_list(data))
+            found = self._of_arrays(entries, name, is_client_list(data), persons)
         if is_client_list(data) and found.owners and (tables or len(found.owners.names) == len(entries)):
             found = replace(found, owners=found.owners._replace(names=indices(len(entries))))
         exposures = found.exposures + [said for each in entries for said in each.exposures][:2]
@@ -96,7 +102,7 @@ class Sources:
             found, exposures=exposures, warnings=about_entries(entries) + found.warnings, repeats=repeats_in(entries)
         )
 
-    def has_labels(self, data: Any) -> bool:
+    def has_labels(self, data: Any, ids: Any) -> bool:
         """Says whether the target of the training table is text or has two values. Without `data`, it is in files."""
         from ddpsa_actors.learning.data.tables.files import read_frame, read_sheets
         from ddpsa_actors.learning.data.tables.records import has_labels
@@ -104,14 +110,15 @@ class Sources:
 
         request = Request(self.settings, self.memory_gb, quorum=self.quorum)
         if data is not None:
-            entries = (
+            entries = [
                 entry_of(each, name, self.settings, self.memory_gb) for name, each in named_entries(data, "data")
-            )
+            ]
+            request = replace(request, persons=persons_of(entries, ids, is_client_list(data)))
             return has_labels([read_frame(each.x, each.name, request) for each in entries], request)
         with _reading("path"):
             return has_labels(read_sheets(files_named(self.settings.path or "", "data.path"), request), request)
 
-    def _of_arrays(self, entries: list[Entry], name: str, are_clients: bool) -> SourceRecords:
+    def _of_arrays(self, entries: list[Entry], name: str, are_clients: bool, persons: Words | None) -> SourceRecords:
         for each in (each for each in entries if each.y is None):
             if target := self.settings.target:
                 raise InputError(
@@ -126,7 +133,7 @@ class Sources:
             owners = np.repeat(np.arange(len(entries)), [len(each.x) for each in entries])
         assert x is not None
         assert y is not None
-        found = self._settled(records_of_arrays(x, y, owners, self.settings, name))
+        found = self._settled(records_of_arrays(x, y, owners, self.settings, name, persons))
         return replace(found, is_scratch=len(entries) > 1 or entries[0].is_scratch)
 
     def _settled(self, found: SourceRecords) -> SourceRecords:
@@ -143,7 +150,9 @@ class Sources:
         kept, positions = np.unique(found.owners.of_records, return_inverse=True)
         return replace(found, owners=Owners([found.owners.names[each] for each in kept], positions))
 
-    def _of_table(self, read: Callable[[Any], Any], like: SourceRecords | None) -> SourceRecords:
+    def _of_table(
+        self, read: Callable[[Any], Any], like: SourceRecords | None, persons: Words | None = None
+    ) -> SourceRecords:
         from ddpsa_actors.learning.data.tables.records import table_records
         from ddpsa_actors.learning.data.tables.request import Request
 
@@ -155,6 +164,8 @@ class Sources:
             like.columns if like else None,
             quorum=self.quorum,
             hashes_text=self.hashes_text,
+            persons=persons,
+            points_out_ids=self.points_out_ids,
         )
         return table_records(read(request), request)
 
@@ -173,6 +184,19 @@ def held_out_like(own: SourceRecords, source: SourceRecords, positive: Positive 
             own, y=np.where(own.y < 0, own.y, np.array(own.classes, source.y.dtype)[own.y.clip(min=0)]), classes=[]
         )
     y = positive_labels(own, source.classes, positive, where) if positive else labelled_like(own, source.classes, where)
+    if (
+        own.persons is not None
+        and source.persons is not None
+        and (both := len(np.intersect1d(own.persons, source.persons)))
+    ):
+        raise InputError(
+            f"{where} shares {both:,} of its people with the training data. They would spend the budget twice, and "
+            "flatter "
+            "the metrics. Give held-out sets of other people, or leave the split to data.split."
+        )
+    if own.persons is None and source.persons is not None:
+        said = f"{where} does not say whose each record is. Leave it out, so that data.split holds out whole people."
+        own = replace(own, exposures=[*own.exposures, said])
     owners = None
     if own.owners and source.owners:
         found = map(Spellings(source.owners.names).find, own.owners.names)

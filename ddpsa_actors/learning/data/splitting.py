@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.arrays import Floats, Ints, Words
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.overlap import names_of_rows
 from ddpsa_actors.learning.data.partition import Partition
+from ddpsa_actors.learning.data.persons import sorted_by_person
 from ddpsa_actors.learning.data.records import SourceRecords
 from ddpsa_actors.runtime.streams import Streams, uniforms
 
@@ -39,6 +40,19 @@ class Split:
     def sources(self) -> list[SourceRecords]:
         return [self.source, *self.own.values()]
 
+    def persons(self) -> dict[str, Ints] | None:
+        """Returns a number for the person of each row, by part. A held-out row without an id is its own person."""
+        if self.source.persons is None:
+            return None
+        parts = {"train": Part(self.source, self.train), "validation": self.validation, "test": self.test}
+        known = np.unique(np.concatenate([each.persons for each in self.sources if each.persons is not None]))
+        numbers = {}
+        for at, (name, (of, rows)) in enumerate(parts.items()):
+            numbers[name] = (
+                len(known) + 2 * rows + at if of.persons is None else np.searchsorted(known, of.persons[rows])
+            )
+        return numbers
+
 
 def by_permutation(
     source: SourceRecords, own: dict[str, SourceRecords], shares: list[float], partition: Partition, streams: Streams
@@ -66,7 +80,7 @@ def by_keyed_hash(
     streams: Streams,
     is_by_client: bool,
 ) -> Split:
-    """Each row draws its own lots, so one row more moves no other."""
+    """Each row draws its own lots, or each person, so one more moves no other."""
     lots = _lots_of(source, partition, streams)
     part_of = np.searchsorted(np.cumsum(_without(own, shares)[:2]) / sum(shares), lots[:, 0])
     part_of[len(part_of) - source.own_test_rows :] = 2
@@ -80,11 +94,16 @@ def by_keyed_hash(
     test_clients = partition.by_lot(*test, test_lots, streams)
     if not is_by_client:  # A row whose site is unknown is a unit by itself, and any client may hold it.
         test_clients = np.where(test_clients < 0, (test_lots * clients).astype(np.int64), test_clients)
-    return Split(source, own, *_by_client(train, client_of, clients), owners, validation, test, test_clients)
+    train, sizes = _by_client(train, client_of, clients, source.persons)
+    return Split(source, own, train, sizes, owners, validation, test, test_clients)
 
 
 def _lots_of(source: SourceRecords, partition: Partition, streams: Streams) -> Floats:
-    """Returns two uniform numbers for each row, from its content and its number among equal rows."""
+    """Returns two uniform numbers for each row, from its person, or its content and its number among equal rows."""
+    if source.persons is not None:
+        return uniforms(streams.keyed_hash("split", np.column_stack([source.persons, 0 * source.persons]))).reshape(
+            -1, 2
+        )
     sites = source.owners.of_records if partition.has_sites and source.owners else None
     names = names_of_rows(source, sites, len(source.x) - source.own_test_rows)
     return uniforms(streams.keyed_hash("split", names)).reshape(-1, 2)
@@ -96,7 +115,9 @@ def _without(own: Collection[str], shares: list[float]) -> list[float]:
     return [shares[0] + moved[1] + moved[2], shares[1] - moved[1], shares[2] - moved[2]]
 
 
-def _by_client(train: Ints, client_of: Ints, clients: int) -> tuple[Ints, Ints]:
+def _by_client(train: Ints, client_of: Ints, clients: int, persons: Words | None = None) -> tuple[Ints, Ints]:
+    if persons is not None:
+        return train[sorted_by_person(train, client_of, persons)], np.bincount(client_of, minlength=clients)
     narrow = client_of.astype(np.min_scalar_type(clients))  # Small types sort by radix.
     return train[np.argsort(narrow, kind="stable")], np.bincount(client_of, minlength=clients)
 

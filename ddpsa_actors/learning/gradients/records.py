@@ -49,21 +49,21 @@ class Compact(RecordGradients):
     """Each parameter's gradients stay in their form, on their device."""
 
     def __init__(self, forms: dict[str, CompactForm], losses: torch.Tensor, layout: Layout, clipper: Clipper) -> None:
-        self._parts: list[_Part] = []
-        self._layout, self._device = layout, losses.device
-        self._needs_double = np.zeros(len(losses), bool)
+        self.parts: list[_Part] = []
+        self.layout, self._device = layout, losses.device
+        self.needs_double = np.zeros(len(losses), bool)
         powers = np.zeros((len(clipper.groups), len(losses)))
         with np.errstate(over="ignore"):
             for name, span in layout.spans.items():
                 group, norms = clipper.group_at(span.start), forms[name].norms(clipper.order)
                 powers[group] += norms if clipper.order == 1 else np.square(norms)
-                self._needs_double |= forms[name].needs_double(clipper.order)
-                self._parts.append((forms[name], span, group))
+                self.needs_double |= forms[name].needs_double(clipper.order)
+                self.parts.append((forms[name], span, group))
         largest = min(LARGEST_NORM, torch.finfo(layout.dtype).max)
         super().__init__(powers, losses.to("cpu", torch.float64).numpy(), clipper.order, largest)
 
     def sums(self, factors: Floats, sizes: Ints) -> Floats:
-        is_extreme = self._needs_double | (
+        is_extreme = self.needs_double | (
             (factors < _LEAST_PLAIN_FACTOR) & (self.norms > 0) | (factors > 1 / _LEAST_PLAIN_FACTOR)
         ).any(axis=0)
         if not is_extreme.any():
@@ -73,29 +73,30 @@ class Compact(RecordGradients):
         return plain + self._in_double(is_extreme, factors, sizes)
 
     def _in_short_sums(self, factors: Floats, sizes: Ints) -> Floats:
-        weights = torch.from_numpy(factors).to(self._device, self._layout.dtype)
-        if self._layout.dtype == torch.float64 or sizes.max() <= _MOST_PLAIN_TERMS:
-            return _sums_of(self._parts, weights, sizes, self._layout.size)
+        weights = torch.from_numpy(factors).to(self._device, self.layout.dtype)
+        if self.layout.dtype == torch.float64 or sizes.max() <= _MOST_PLAIN_TERMS:
+            return _sums_of(self.parts, weights, sizes, self.layout.size)
         lengths = [np.diff([0, *range(_MOST_PLAIN_TERMS, size, _MOST_PLAIN_TERMS), size]) for size in sizes]
-        short = _sums_of(self._parts, weights, np.concatenate(lengths), self._layout.size).astype(np.float64)
+        short = _sums_of(self.parts, weights, np.concatenate(lengths), self.layout.size).astype(np.float64)
         return np.ascontiguousarray(client_totals(short.T, np.array(list(map(len, lengths)))).T)
 
     def _in_double(self, chosen: Mask, factors: Floats, sizes: Ints) -> Floats:
         records = torch.from_numpy(np.flatnonzero(chosen)).to(self._device)
-        parts = [(form.in_double(records), span, group) for form, span, group in self._parts]
+        parts = [(form.in_double(records), span, group) for form, span, group in self.parts]
         counts = client_totals(chosen.astype(np.float64), sizes).astype(np.int64)
         weights = torch.from_numpy(factors[:, chosen]).to(self._device)
-        return _sums_of(parts, weights, counts, self._layout.size, one_by_one=True)
+        return _sums_of(parts, weights, counts, self.layout.size, one_by_one=True)
 
-    def unclipped_sum(self, rows: slice) -> Floats:
-        ones = torch.ones(len(self.norms), 1, rows.stop - rows.start, dtype=self._layout.dtype, device=self._device)
-        total = ones.new_empty(1, self._layout.size)
-        _sum_into(self._parts, total, ones, rows)
+    def unclipped_sum(self, rows: slice, weights: Floats | None = None) -> Floats:
+        ones = torch.ones(len(self.norms), 1, rows.stop - rows.start, dtype=self.layout.dtype, device=self._device)
+        ones = ones if weights is None else ones * torch.from_numpy(weights).to(ones)
+        total = ones.new_empty(1, self.layout.size)
+        _sum_into(self.parts, total, ones, rows)
         return total.numpy(force=True)[0]
 
     def _erase_non_finite(self) -> None:
         mask = torch.from_numpy(self.non_finite).to(self._device)
-        self._parts = [(form.erase(mask), span, group) for form, span, group in self._parts]
+        self.parts = [(form.erase(mask), span, group) for form, span, group in self.parts]
 
 
 def _sums_of(parts: list[_Part], factors: torch.Tensor, sizes: Ints, length: int, one_by_one: bool = False) -> Floats:
@@ -122,7 +123,7 @@ class Materialised(RecordGradients):
     """
 
     def __init__(self, gradients: Floats, losses: Floats, clipper: Clipper) -> None:
-        self._gradients, self._groups = gradients, clipper.groups
+        self.gradients, self._groups = gradients, clipper.groups
         powers = np.empty((len(clipper.groups), len(losses)))
         with np.errstate(over="ignore"):
             magnitudes = np.abs(gradients) if clipper.order == 1 else np.square(gradients)
@@ -131,13 +132,13 @@ class Materialised(RecordGradients):
         super().__init__(powers, losses, clipper.order)
 
     def sums(self, factors: Floats, sizes: Ints) -> Floats:
-        weighted = np.empty_like(self._gradients)
+        weighted = np.empty_like(self.gradients)
         for group, own in zip(self._groups, factors, strict=True):
-            np.multiply(self._gradients[group.span], own, out=weighted[group.span])
+            np.multiply(self.gradients[group.span], own, out=weighted[group.span])
         return np.ascontiguousarray(client_totals(weighted, sizes).T)
 
     def unclipped_sum(self, rows: slice) -> Floats:
-        return self._gradients[:, rows].sum(axis=1)
+        return self.gradients[:, rows].sum(axis=1)
 
     def _erase_non_finite(self) -> None:
-        self._gradients[:, self.non_finite] = 0
+        self.gradients[:, self.non_finite] = 0

@@ -26,12 +26,14 @@ def answers_to_survey(
         with suppress(Exception):  # The model or the loss may take only some blank records.
             of_blanks += list(evaluator.answers_by_record(weights, task, x, y, int))
     has_two_classes = any(np.isfinite(each[1]) for each in of_blanks)
-    order = np.argsort(owners, kind="stable")[(owners < 0).sum() :]
+    persons = dataset.persons["test"] if dataset.persons else None
+    order = np.lexsort([owners] if persons is None else [persons, owners])[(owners < 0).sum() :]
     values = np.full((len(order), 3), np.nan)
     if of_blanks:
         values = evaluator.answers_by_record(weights, task, *problem.tensors(dataset.test), seed)[order]
     asked: list[tuple[Variable, Floats]] = [(Measured(), values[:, :1]), (Measured(), values[:, 1:2])]
     if isinstance(problem.task, Classification):
         asked = [(Scores(), values[:, 1:]) if has_two_classes else (RightAnswers(), values[:, :1])]
-    rows = Rows([each for _, each in asked], np.bincount(owners[order], minlength=len(dataset.sizes)), is_by_client)
+    sizes = np.bincount(owners[order], minlength=len(dataset.sizes))
+    rows = Rows.of([each for _, each in asked], sizes, is_by_client, None if persons is None else persons[order])
     return [each for each, _ in asked], rows

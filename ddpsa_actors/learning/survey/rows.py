@@ -7,6 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints
+from ddpsa_actors.learning.data.persons import PersonRuns
+from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.survey.questions import Holders, Question
 
 
@@ -15,16 +17,25 @@ class Rows:
     values: list[Floats]
     """[rows, repeats] for each variable, sorted by client."""
     sizes: Ints
-    is_by_client: bool
-    """Whether a client is one unit, which adds the mean of its rows."""
+    runs: PersonRuns | None
+    """Where a unit has several rows, which they are. It adds their mean."""
+
+    @classmethod
+    def of(cls, values: list[Floats], sizes: Ints, is_by_client: bool, persons: Array | None) -> "Rows":
+        if is_by_client:
+            return cls(values, sizes, PersonRuns(sizes[sizes > 0], sizes.clip(max=1)))
+        return cls(values, sizes, None if persons is None else PersonRuns.of(persons, sizes))
+
+    @cached_property
+    def _weights(self) -> Floats | None:
+        return (1 / self.runs.lengths).repeat(self.runs.lengths) if self.runs else None
 
     @cached_property
     def _ends(self) -> Ints:
         return np.cumsum(self.sizes)
 
     def units_of(self, clients: Sequence[int]) -> Ints:
-        sizes = self.sizes[list(clients)]
-        return sizes.clip(max=1) if self.is_by_client else sizes
+        return (self.runs.counts if self.runs else self.sizes)[list(clients)]
 
     def totals(self, questions: Sequence[Question], clients: Sequence[int]) -> Floats:
         """Returns [clients, length]: each client's number of units, and then its answer to each question."""
@@ -35,7 +46,7 @@ class Rows:
             rows: slice | Ints = slice(ends[0] - sizes[0], ends[-1])
             if (np.diff(ends) != sizes[1:]).any():
                 rows = np.arange(len(owners)) + (ends - np.cumsum(sizes))[owners]
-            holders = Holders(sizes, owners, 1 / sizes[owners] if self.is_by_client else None)
+            holders = Holders(sizes, owners, None if self._weights is None else self._weights[rows])
             totals += [each.totals(own[rows], holders) for each, own in zip(questions, self.values, strict=True)]
         return np.hstack(totals)
 

@@ -22,6 +22,10 @@ def attacks_in(attack: Json) -> dict[str, str]:
     )
 
 
+def units_in(attack: Json) -> str:
+    return "people" if "unit" in attack else "records"
+
+
 def allowed_label(allowed: Json) -> str:
     doubt = "" if allowed["guaranteed"] else ", unverified"
     return f"most that epsilon {rounded_up(allowed['epsilon'])} allows{doubt}"
@@ -62,9 +66,12 @@ def tables_of(attack: Json) -> Iterator[TextTable]:
 
 def notes_of(attack: Json) -> list[str]:
     notes = [
-        f"The attack tells {attack['members']:,} training records from {attack['non_members']:,} held-out ones. "
+        f"The attack tells {attack['members']:,} training {units_in(attack)} from {attack['non_members']:,} held-out "
+        "ones. "
         f"TPR and FPR are the rates of true and false positives. Brackets hold {attack['confidence']:.0%} intervals. "
         "Records are numbered from 0, in the order in which they were read."
+        + " A person goes by the first of theirs."
+        * ("unit" in attack)
     ]
     if not (allowed := attack["allowed"]):
         notes.append("No epsilon holds for this run, so nothing limits an attack.")

@@ -55,6 +55,10 @@ def overrides_among(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
 def implied_beside(source: Source, overrides: Mapping[str, Any], supplied: Supplied) -> dict[str, Any]:
     users = read_layers(source, overrides).users if supplied.data is not None else {}
     implied = supplied.implied_keys(given(users, "data.target") is not None and given(users, "data.source") is None)
+    if supplied.persons is not None and (supplied.data is None or given(users, "data.person_column")):
+        raise InputError("persons= goes with data=, in place of data.person_column.")
+    if supplied.persons is not None and (unit := given(users, "privacy.unit")) not in (None, "person"):
+        raise InputError(f'persons= makes a person the unit, and privacy.unit is "{unit}". Keep one.')
     if "data.partition" in implied and (partition := overrides.get("data.partition")) in ("iid", "dirichlet"):
         raise InputError(
             f'data.partition = "{partition}" has no effect: data= is a list with an entry for each client.'

@@ -70,6 +70,7 @@ def _facts(scenario: Scenario, supplied: Supplied, split: Split, features: Featu
         noise=_noise_by_rounds(scenario, supplied, split, findings, sizes.directions),
         reach=training.local_learning_rate * training.local_steps if is_by_client or training.local_steps > 1 else 1.0,
         clips_updates=is_by_client,
+        sites=scenario.privacy.sites_per_person,
     )
 
 
@@ -117,6 +118,7 @@ def budget_notes(
             _facts(settled, supplied, split, features, findings).noise(settled.training.rounds) * settled.clipping.bound
         )
 
+    units = "people" if privacy.unit == "person" else f"{privacy.unit}s"
     ways: dict[str, Choices] = {}
     if not privacy.delta:
         what = f"With privacy.delta = {_USUAL_DELTA:g} and Gaussian noise, the guarantee would no longer be pure"
@@ -131,4 +133,4 @@ def budget_notes(
         with suppress(InputError):  # The scenario does not allow it.
             refuse_unfit_federation(load_scenario(scenario, keys), len(split.sizes))
             if (gain := noise_under({}) / noise_under(keys)) >= _WORTH_SAYING:
-                yield f"{what}. That would buy as much as {gain:.2g} times as many {privacy.unit}s."
+                yield f"{what}. That would buy as much as {gain:.2g} times as many {units}."

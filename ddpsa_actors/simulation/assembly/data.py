@@ -13,6 +13,7 @@ from ddpsa_actors.learning.data.features import Features, Scaling, by_bounds, by
 from ddpsa_actors.learning.data.from_python import is_client_list
 from ddpsa_actors.learning.data.labels import Positive, about_classes, with_declared, with_positive
 from ddpsa_actors.learning.data.partition import ByOwner, Dirichlet, Iid
+from ddpsa_actors.learning.data.persons import require_few_sites
 from ddpsa_actors.learning.data.quorum import Quorum
 from ddpsa_actors.learning.data.records import Column, SourceRecords
 from ddpsa_actors.learning.data.sources import ArrayReader, Sources, held_out_like
@@ -29,17 +30,21 @@ _ARRAY_READERS: dict[str, ArrayReader] = {"npz": read_npz, "idx": read_idx}
 
 
 def task_in(scenario: Scenario, supplied: Supplied) -> str:
-    return "classification" if _sources(scenario, supplied).has_labels(supplied.data) else "regression"
+    return (
+        "classification" if _sources(scenario, supplied).has_labels(supplied.data, supplied.persons) else "regression"
+    )
 
 
 def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecords:
     settings, sources = scenario.data, _sources(scenario, supplied)
     if scenario.provenance.lacks_task and (task := task_in(scenario, supplied)) != settings.task:
         raise InputError(f'The table could not be read when the scenario was. Set data.task = "{task}".')
+    if scenario.privacy.unit == "person" and not settings.person_column and supplied.persons is None:
+        raise InputError('privacy.unit = "person" needs ids. Set data.person_column for a table, or pass persons=.')
     if settings.partition == "list" and not is_client_list(supplied.data):
         raise InputError('data.partition is "list", so data= must come from Python, with an entry for each client.')
     if supplied.data is not None:
-        source = sources.from_python(supplied.data, "data")
+        source = sources.from_python(supplied.data, "data", ids=supplied.persons)
         if source.repeats and claims_epsilon(scenario, supplied):
             raise InputError(f"{source.repeats} Epsilon would cover each copy alone, and so not hold for the record.")
         source = replace(source, warnings=source.warnings + ([source.repeats] if source.repeats else []))
@@ -54,6 +59,10 @@ def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecor
     else:
         source = draw_points(
             settings.samples, Streams(scenario.seed).generator("synthetic"), scenario.training.memory_gb
+        )
+    if settings.person_column and source.persons is None:
+        raise InputError(
+            f"data.person_column: the data has no column {settings.person_column!r}. For tensors, pass persons=."
         )
     return _with_classes(source, scenario, supplied, sources.quorum)
 
@@ -85,10 +94,19 @@ def _positive(settings: Data, quorum: Quorum | None) -> Positive | None:
 
 def _sources(scenario: Scenario, supplied: Supplied) -> Sources:
     settings, privacy = scenario.data, scenario.privacy
-    has_quorum = privacy.covers_all_rows and claims_epsilon(scenario, supplied)
-    quorum = Quorum(privacy.unit == "client" and settings.has_sites) if has_quorum else None
+    is_claimed = claims_epsilon(scenario, supplied)
+    has_quorum = privacy.covers_all_rows and is_claimed
+    groups = {"client": "site" if settings.has_sites else None, "person": "person"}
+    quorum = Quorum(groups.get(privacy.unit)) if has_quorum else None
     hashes_text = has_quorum and not has_custom_inputs(scenario, supplied)
-    return Sources(settings, scenario.training.memory_gb, _ARRAY_READERS.get(settings.source), quorum, hashes_text)
+    return Sources(
+        settings,
+        scenario.training.memory_gb,
+        _ARRAY_READERS.get(settings.source),
+        quorum,
+        hashes_text,
+        is_claimed and privacy.unit == "record",
+    )
 
 
 def has_custom_inputs(scenario: Scenario, supplied: Supplied) -> bool:
@@ -118,9 +136,21 @@ def split_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Split:
     simulated = {"iid": Iid(clients), "dirichlet": Dirichlet(clients, settings.alpha, settings.has_classes)}
     source, partition = read_source(scenario, supplied), simulated.get(settings.partition, ByOwner())
     terms = source, _own_sets(scenario, supplied, source), settings.split, partition, Streams(scenario.seed)
-    split = by_keyed_hash(*terms, privacy.unit == "client") if privacy.covers_all_rows else by_permutation(*terms)
+    if privacy.covers_all_rows or source.persons is not None:
+        split = by_keyed_hash(*terms, privacy.unit == "client")
+        _require_declared_sites(split, privacy.sites_per_person * claims_epsilon(scenario, supplied))
+        split = split if privacy.covers_all_rows else replace(split, test_clients=None)
+    else:
+        split = by_permutation(*terms)
     refuse_unfit_federation(scenario, len(split.sizes))
     return split
+
+
+def _require_declared_sites(split: Split, allowed: int) -> None:
+    """It looks at all rows, so that no seed's split decides whether the input is accepted."""
+    for each in split.sources if allowed and split.owners else ():
+        if each.persons is not None and each.owners:
+            require_few_sites(each.persons, each.owners.of_records + 1, allowed)
 
 
 def public_features(scenario: Scenario, split: Split) -> Features:

@@ -164,7 +164,7 @@ def about_findings(scenario: Scenario, source: SourceRecords, findings: Json) ->
     numeric = [name for name, each in named if each.get("range", True) is None and not each["is_empty"]]
     numeric, texts = numeric * needs_moments(scenario.data), [name for name, each in named if each.get("is_lost")]
     if numeric or texts:
-        few = "clients" if scenario.privacy.unit == "client" else "rows"
+        few = {"record": "rows", "person": "people", "client": "clients"}[scenario.privacy.unit]
         remedies = ["their ranges in data.bounds"] * bool(numeric) + ["their values in data.categories"] * bool(texts)
         lost = sorted([*numeric, *texts], key=lambda name: not name.startswith("the target"))
         yield (

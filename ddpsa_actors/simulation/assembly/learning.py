@@ -47,7 +47,7 @@ class LearningParts:
 
     @property
     def record_counts(self) -> Ints:
-        return self.problem.dataset.sizes if self.public_counts is None else self.public_counts
+        return self.problem.dataset.units if self.public_counts is None else self.public_counts
 
     def guarantee_for(self, scenario: Scenario, clients: int | None = None) -> Guarantee:
         return guarantee_for(

@@ -56,6 +56,11 @@ def rule_from(settings: Clipping, supplied: Supplied = NOTHING) -> ClippingRule:
     return rule
 
 
+def rule_at_each_site(scenario: Scenario, supplied: Supplied) -> ClippingRule:
+    bound = scenario.clipping.bound / scenario.privacy.sites_per_person
+    return rule_from(scenario.clipping.model_copy(update={"bound": bound}), supplied)
+
+
 def compression_for(scenario: Scenario, supplied: Supplied, groups: Sequence[Group]) -> Compression | None:
     settings, precedes_clipping = scenario.compression, scenario.privacy.unit == "client"
     if entry := None if is_custom(settings.method) else COMPRESSORS.get(settings.method):

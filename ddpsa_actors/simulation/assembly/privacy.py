@@ -26,13 +26,13 @@ from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.privacy.quantisation import FixedPointQuantisation, Quantisation
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings, waste_warnings
 from ddpsa_actors.privacy.stages import Calibration, UpdateLayout
-from ddpsa_actors.privacy.units import ClientUnit, RecordUnit, SteppedRecordUnit, Unit
+from ddpsa_actors.privacy.units import ClientUnit, PersonUnit, RecordUnit, SteppedRecordUnit, Unit
 from ddpsa_actors.scenario.modes import SCHEMES, is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import Ring, WordRing
 from ddpsa_actors.sharing.schemes import Scheme
-from ddpsa_actors.simulation.assembly.mechanisms import compression_for, mechanism_for, require_fit, rule_from
+from ddpsa_actors.simulation.assembly.mechanisms import compression_for, mechanism_for, require_fit, rule_at_each_site
 
 _PLACEMENTS: dict[str, type[Placement]] = {"local": Local, "distributed": Distributed, "central": Central}
 _ORDERS = {"l1": 1, "l2": 2}
@@ -56,7 +56,7 @@ def guarantee_for(
 ) -> Guarantee:
     """`phases` are those outside training that share its budget."""
     mechanism, placement = mechanism_for(scenario, supplied), placement_for(scenario, clients)
-    rule, unit = rule_from(scenario.clipping, supplied), unit_for(scenario, clients)
+    rule, unit = rule_at_each_site(scenario, supplied), unit_for(scenario, clients)
     require_fit(rule, mechanism, scenario)
     own = [
         each.name
@@ -157,13 +157,15 @@ def _worst_case_sum(scenario: Scenario, record_counts: Ints, ring: Ring, finest_
 def unit_for(scenario: Scenario, clients: int) -> Unit:
     if scenario.privacy.unit == "client":
         return ClientUnit(scenario.federation.client_rate, cohorts_for(scenario, clients).expected_size)
+    if scenario.privacy.unit == "person":
+        return PersonUnit(scenario.training.sample_rate, scenario.privacy.sites_per_person)
     if scenario.releases_per_round > 1:
         return SteppedRecordUnit(scenario.training.sample_rate, scenario.releases_per_round)
     return RecordUnit(scenario.training.sample_rate)
 
 
 def warnings_for(scenario: Scenario, plan: Plan, dataset: Dataset) -> list[str]:
-    guarantee, record_counts = plan.guarantee, dataset.sizes
+    guarantee, record_counts = plan.guarantee, dataset.units
     cohort = guarantee.cohorts.expected_size
     units = guarantee.unit.expected_in_release(round(int(record_counts.sum()) * cohort / len(record_counts)))
     warnings = [

@@ -59,7 +59,9 @@ def statistic_setup(
     """`scenario` is that of the phase. The deadline grows by the time that the slowest link needs for these values."""
     mechanism, length, federation = mechanism_for(scenario, supplied), query.groups[0].size, scenario.federation
     clipping = scenario.clipping.model_copy(
-        update={"bound": bound_of(query.questions, mechanism.order if mechanism else 1)}
+        update={
+            "bound": scenario.privacy.sites_per_person * bound_of(query.questions, mechanism.order if mechanism else 1)
+        }
     )
     speeds = [
         scenario.network.bandwidth_mbps,

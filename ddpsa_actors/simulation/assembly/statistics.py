@@ -132,7 +132,8 @@ def rows_of(scenario: Scenario, split: Split) -> Rows:
         values = list(np.ascontiguousarray(x.take(split.train, axis=0).swapaxes(0, 1), np.float64))
     if has_columns(scenario, source):
         values.append(source.y[split.train].astype(np.float64).reshape(len(split.train), -1))
-    return Rows(values, split.sizes, scenario.privacy.unit == "client")
+    persons = None if source.persons is None else source.persons[split.train]
+    return Rows.of(values, split.sizes, scenario.privacy.unit == "client", persons)
 
 
 def _by_variable(x: Array) -> Array:
@@ -147,12 +148,12 @@ def rehearsed(scenario: Scenario, split: Split, guarantee: Guarantee) -> Json:
         Survey(variables_of(scenario, split.source), len(clients)),
         phase_named(STATISTICS, guarantee.phases),
     )
-    whole = Rows(rows.values, rows.sizes.sum(keepdims=True), False)
+    whole = Rows(rows.values, rows.sizes.sum(keepdims=True), None)
     scale = rows.units_of(clients).sum() / whole.sizes[0]
     for number in range(phase.sums):
         questions, noise = survey.questions(is_last=number + 1 == phase.sums), Noise(0.0)
         if guarantee.holds and guarantee.mechanism:
-            bound = bound_of(questions, guarantee.mechanism.order)
+            bound = guarantee.unit.sites * bound_of(questions, guarantee.mechanism.order)
             noise = noise_in(guarantee, guarantee.multiplier_of(phase) * bound, len(clients))
         survey.sums.append(Opened(questions, whole.totals(questions, [0])[0] * scale, noise, frozenset(clients)))
     return survey.findings()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy.stats import rankdata
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.spelling import Spellings
 from ddpsa_actors.learning.inputs import joined, rows_of_values, with_values
@@ -22,6 +22,10 @@ LOW_FALSE_POSITIVE_RATE = 0.01
 
 def infer_membership(knowledge: Knowledge, side: SideInformation, target: str) -> dict[str, Any]:
     members, others = _evidence(knowledge, side, target, [side.records_of(target, _CANDIDATES), side.decoys])
+    members, others = (
+        _by_person(members, side.persons_of(target, _CANDIDATES)),
+        _by_person(others, side.persons_of_decoys),
+    )
     ranks = rankdata(np.concatenate([members, others]), axis=0)[: len(members)]
     auc, *by_luck = (ranks.sum(axis=0) - len(members) * (len(members) + 1) / 2) / (len(members) * len(others))
     members, others = members[:, 0], others[:, 0]
@@ -34,6 +38,14 @@ def infer_membership(knowledge: Knowledge, side: SideInformation, target: str) -
         "low_fpr": LOW_FALSE_POSITIVE_RATE,
         "roc": [list(point) for point in steps.items()],
     }
+
+
+def _by_person(evidence: Floats, persons: Ints | None) -> Floats:
+    return (
+        evidence
+        if persons is None
+        else np.array([evidence[persons == each].mean(axis=0) for each in np.unique(persons)])
+    )
 
 
 def infer_attribute(

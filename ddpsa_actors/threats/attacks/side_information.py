@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ddpsa_actors.arrays import Floats
+from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.data.dataset import Records
@@ -29,17 +29,20 @@ class SideInformation:
         self.problem = problem = simulation.learning.problem
         self.streams = simulation.streams
         dataset = problem.dataset
-        splits = zip(dataset.validation, dataset.test, strict=True)
-        x, y = problem.tensors(
-            Records(*(np.concatenate([one[:_HELD_OUT], other[:_HELD_OUT]]) for one, other in splits))
-        )
-        if len(x) < 4:
+        x, y = problem.tensors(Records(*map(_first_of_both, dataset.validation, dataset.test)))
+        persons = _first_of_both(dataset.persons["validation"], dataset.persons["test"]) if dataset.persons else None
+        units = np.arange(len(x)) if persons is None else np.unique(persons, return_inverse=True)[1]
+        if len(set(units)) < 4:
             raise InputError("Attacks on records need four or more validation or test records. Change data.split.")
-        order = torch.from_numpy(self.streams.generator("attack-lab").permutation(len(x))[:_HELD_OUT])
-        self.reference: Pair = x[order[::2]], y[order[::2]]
+        order = self.streams.generator("attack-lab").permutation(units.max() + 1)[:_HELD_OUT]
+        own, others = (
+            np.concatenate([np.flatnonzero(units == each) for each in half]) for half in (order[::2], order[1::2])
+        )
+        self.reference: Pair = x[torch.from_numpy(own)], y[torch.from_numpy(own)]
         """The attacker's own sample."""
-        self.decoys: Pair = x[order[1::2]], y[order[1::2]]
+        self.decoys: Pair = x[torch.from_numpy(others)], y[torch.from_numpy(others)]
         """Records that no client trains on. How well an attack does on them is its chance level."""
+        self.persons_of_decoys = None if persons is None else units[others]
         self.engine = GradientEngine(copy_of(problem.model).to(problem.device).eval(), problem.loss, x, y)
         self._unclipped = Clipper(UNCLIPPED, tuple(self.engine.layout.groups("model")), 2)
         self._plan = plan = simulation.setup.plan
@@ -64,6 +67,11 @@ class SideInformation:
             raise InputError(f"{client} has no training records to attack. Choose another probe.target.")
         return self.problem.tensors(Records(*(array[rows][:most] for array in self.problem.dataset.train)))
 
+    def persons_of(self, client: str, most: int) -> Ints | None:
+        """Returns the person of each of those records, if that is the unit."""
+        dataset = self.problem.dataset
+        return dataset.persons["train"][dataset.rows_of(index_of(client))][:most] if dataset.persons else None
+
     def alignments(self, records: Pair, weights: Floats, updates: Floats) -> Floats:
         """Returns [records, updates]: how far a gradient points along an update, beyond what all records have in
         common.
@@ -80,6 +88,10 @@ class SideInformation:
             x, y = records[0][start : start + step], records[1][start : start + step]
             each_alone = clipped_sums(self.engine, self._unclipped, weights, (x, y), np.ones(len(x), np.int64))
             yield unit(each_alone.sums.astype(np.float64))
+
+
+def _first_of_both(validation: Any, test: Any) -> Any:
+    return np.concatenate([validation[:_HELD_OUT], test[:_HELD_OUT]])
 
 
 def unit(vectors: Any) -> Floats:

@@ -163,9 +163,9 @@ class _Subject:
         is_users = release and is_custom(self._scenario.privacy.mechanism)
         return reasons_in_the_tails(release, self._scenario.privacy.delta) if release and is_users else []
 
-    def _inputs(self, build: Callable[[Simulation, int], Neighbours]) -> Neighbours:
+    def _inputs(self, build: Callable[[Simulation, int, float], Neighbours]) -> Neighbours:
         with self._simulation.learning.learner.torch_scope(self._simulation.streams.integer("torch/audit")):
-            return build(self._simulation, self.clients)
+            return build(self._simulation, self.clients, neighbours.share_seen(self._guarantee, self._insiders))
 
     def _harness(self, inputs: Neighbours, copies: int) -> AuditHarness:
         return AuditHarness(self._simulation, inputs, self._insiders, copies)
@@ -175,7 +175,7 @@ class _Subject:
         if release is None:
             return Claim(None, delta)
         mu, guarantee = release.mechanism.gaussian_mu(release.level), self._guarantee
-        count = guarantee.releases_in(guarantee.cohorts.most_rounds_of(rounds), horizon=rounds)
+        count = guarantee.releases_in(guarantee.most_rounds_of(rounds), horizon=rounds)
         return Claim(epsilon(replace(release, sampling_rate=1.0), count, delta), delta, mu and mu * math.sqrt(count))
 
     def _report(self, claim: Claim, worst_case: Finding, own_data: Finding | None) -> AuditReport:

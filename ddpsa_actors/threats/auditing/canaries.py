@@ -53,8 +53,10 @@ class Canaries:
 class CanaryLearner(Learner):
     """It adds each client's canaries to that client's real units. A client past the real ones is itself a canary."""
 
-    def __init__(self, learner: Learner, canaries: Canaries, usual_size: float) -> None:
+    def __init__(self, learner: Learner, canaries: Canaries, usual_size: float, sites: float) -> None:
+        """A canary weighs as much as a person at so many sites."""
         vars(self).update(vars(learner))
+        self._sites = sites
         self._real, self._canaries, self._usual_size = learner, canaries, usual_size
         self._real_clients = len(learner.problem.dataset.sizes)
         self.real_sums: dict[int, Floats] = {}
@@ -86,7 +88,7 @@ class CanaryLearner(Learner):
         norms, own = np.zeros((len(clipper.groups), len(drawn))), (groups, np.arange(len(drawn)))
         norms[own] = _PAST_THE_BOUND * np.where(np.isfinite(bounds), bounds, self._usual_size)
         real.sums[owners, places] += (
-            self._canaries.signs[drawn] * (norms * clipper.factors(norms, real.bounds, counts))[own]
+            self._sites * self._canaries.signs[drawn] * (norms * clipper.factors(norms, real.bounds, counts))[own]
         )
         order = np.argsort(np.concatenate([np.repeat(np.arange(len(rows)), real.units), owners]), kind="stable")
         return replace(real, norms=np.hstack([real.norms, norms])[:, order], units=real.units + counts)

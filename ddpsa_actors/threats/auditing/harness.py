@@ -27,7 +27,7 @@ from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.mechanisms import rule_from
+from ddpsa_actors.simulation.assembly.mechanisms import rule_at_each_site
 from ddpsa_actors.simulation.assembly.privacy import plan_for
 from ddpsa_actors.simulation.assembly.setup import training_setup
 from ddpsa_actors.simulation.federation import Federation
@@ -65,7 +65,7 @@ class AuditHarness:
         scenario = undisturbed(simulation.scenario, len(neighbours.record_counts), guarantee.min_clients)
         groups = [_TiledGroup.of(group, copies) for group in neighbours.plan.clipper.groups]
         # The noise stays that of the real scenario, which may have been calibrated to its sampling.
-        guarantee = replace(guarantee, rule=rule_from(scenario.clipping, simulation.learning.supplied))
+        guarantee = replace(guarantee, rule=rule_at_each_site(scenario, simulation.learning.supplied))
         plan = plan_for(scenario, guarantee, neighbours.record_counts, groups)
         self.setup = training_setup(
             plan, scenario, neighbours.record_counts, np.zeros(plan.parameters), simulation.streams

@@ -20,6 +20,7 @@ from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.tasks.regression import Regression
+from ddpsa_actors.privacy.guarantee import Guarantee, Insiders
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.scenario.loading import load_scenario
 from ddpsa_actors.scenario.schema import Scenario
@@ -30,6 +31,7 @@ from ddpsa_actors.simulation.assembly.setup import training_setup
 from ddpsa_actors.simulation.simulation import Simulation
 
 _MEDIAN_GAP = 1e-3
+_ROWS_OF_A_PERSON = 10
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,16 @@ class _Canary(nn.Module):
         return torch.cat([layer(x[:, number, None]) for number, layer in enumerate(self.groups)], dim=1).sum(dim=1)
 
 
-def worst_case(simulation: Simulation, clients: int) -> Neighbours:
+def share_seen(guarantee: Guarantee, insiders: Insiders) -> float:
+    """Returns the part of a unit's whole bound that one client's update must carry to show as much as all its sites'.
+
+    A sum holds all of it. Single updates each have their own noise, which under the L2 norm adds up in squares.
+    """
+    sites, is_in_l2 = guarantee.unit.sites, guarantee.mechanism is not None and guarantee.mechanism.order == 2
+    return sites ** (-0.5 if is_in_l2 else -1.0) if guarantee.exposure_to(insiders).opens_updates else 1.0
+
+
+def worst_case(simulation: Simulation, clients: int, share: float) -> Neighbours:
     """Returns a unit that fills every group's bound, or under median clipping, one on which the bound hinges."""
     scenario, plan, real = simulation.scenario, simulation.setup.plan, simulation.learning.problem
     if (bounds := plan.first_bounds()) is not None:
@@ -76,17 +87,31 @@ def worst_case(simulation: Simulation, clients: int) -> Neighbours:
         small = round(plan.clipper.quantile * last)
         sizes = [1.0] * (last + 1 - small) + [_MEDIAN_GAP] * small
     groups = len(plan.clipper.groups)
-    x = np.repeat(np.array([*sizes, *[0.0] * (clients - 1)])[:, None], groups, axis=1)
-    dataset = replace(
-        real.dataset, train=Records(x, np.zeros(len(x))), sizes=np.array([len(sizes)] + [1] * (clients - 1))
-    )
+    sites = min(plan.guarantee.unit.sites, simulation.setup.clients)
+    sizes *= _ROWS_OF_A_PERSON if real.dataset.persons else 1
+    held = np.array([len(sizes)] * sites + [1] * (clients - sites))
+    x = np.repeat(np.array(sizes * sites + [0.0] * (clients - sites))[:, None], groups, axis=1)
+    persons = real.dataset.persons and {"train": np.arange(len(held)).clip(min=sites - 1).repeat(held)}
+    dataset = replace(real.dataset, train=Records(x, np.zeros(len(x))), sizes=held, persons=persons)
     task, on_cpu = Regression(lambda outputs, _: outputs), replace(real.torch_settings, device=torch.device("cpu"))
     problem = Problem(dataset, _Canary(groups), task, on_cpu, None)
-    return _neighbours(simulation, with_plain_sums(scenario), problem, clients)
+    found = _neighbours(simulation, with_plain_sums(scenario), problem, len(held))
+    return found if sites == 1 else _gathered(found, sites, clients, share)
 
 
-def own_data(simulation: Simulation, clients: int) -> Neighbours:
-    """Returns the first client's records and the starting model, with and without the record of largest gradient."""
+def _gathered(found: Neighbours, sites: int, clients: int, share: float) -> Neighbours:
+    """The first clients have each clipped the person's rows there. The trials toss one coin, so the first takes all."""
+    present, absent = found.worlds
+    own, (nothing, *others) = Clipped.stacked(present[:sites]), [absent[0]] * sites + absent[sites:]
+    whole = replace(present[0], sums=share * own.sums.sum(axis=0, keepdims=True))
+    if share == 1:
+        whole = replace(whole, norms=own.norms, units=own.units.sum(keepdims=True))
+    worlds = [whole, *others][:clients], [nothing, *others][:clients]
+    return replace(found, record_counts=found.record_counts[:clients], worlds=worlds)
+
+
+def own_data(simulation: Simulation, clients: int, share: float) -> Neighbours:
+    """Returns the first client's records and the starting model, with and without the unit of largest gradient."""
     problem = simulation.learning.problem
     return _neighbours(simulation, simulation.scenario, replace(problem, model=copy_of(problem.model).eval()), clients)
 
@@ -118,7 +143,7 @@ def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, cl
                 yield clipped
 
     learner = learner_on(problem)
-    if learner.engine.strategy.draws_by_place and (extra := problem.dataset.sizes[0] - 1) > 0:
+    if learner.engine.strategy.draws_by_place and (extra := problem.dataset.units[0] - 1) > 0:
         # Removing one record would redraw the others' random numbers, and the inputs would be no neighbours.
         learner = learner_on(_removed(problem, np.arange(extra)))
     present, *others = clip(learner, range(clients))
@@ -133,7 +158,7 @@ def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, cl
     as_sent = plan
     if plan.compression or plan.norm_bound:
         as_sent = plan_for(with_plain_sums(scenario), guarantee, counts, plan.layout.groups)
-    return Neighbours(as_sent, problem.dataset.sizes[:clients], learner, ([present, *others], [absent, *others]))
+    return Neighbours(as_sent, problem.dataset.units[:clients], learner, ([present, *others], [absent, *others]))
 
 
 def _without(problem: Problem, row: int, keeps_count: bool) -> Problem:
@@ -148,9 +173,11 @@ def _without(problem: Problem, row: int, keeps_count: bool) -> Problem:
     return _removed(problem, np.array([row]))
 
 
-def _removed(problem: Problem, rows: Ints) -> Problem:
-    """Returns the problem without these rows of the first client."""
+def _removed(problem: Problem, units: Ints) -> Problem:
+    """Returns the problem without these records or people of the first client."""
     dataset = problem.dataset
+    rows = np.asarray(dataset.person_runs.rows_of(units) if dataset.person_runs else units)
+    persons = dataset.persons and dataset.persons | {"train": np.delete(dataset.persons["train"], rows)}
     sizes = dataset.sizes - len(rows) * (np.arange(len(dataset.sizes)) == 0)
     train = Records(*(np.delete(array, rows, axis=0) for array in dataset.train))
-    return replace(problem, dataset=replace(dataset, train=train, sizes=sizes))
+    return replace(problem, dataset=replace(dataset, train=train, sizes=sizes, persons=persons))

@@ -24,6 +24,7 @@ from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing import guesses
 from ddpsa_actors.threats.auditing.canaries import Canaries, CanaryLearner, CanaryScorer
 from ddpsa_actors.threats.auditing.lower_bound import AUDIT_CONFIDENCE, Claim, Finding
+from ddpsa_actors.threats.auditing.neighbours import share_seen
 from ddpsa_actors.threats.auditing.report import AuditReport
 from ddpsa_actors.threats.rates import roc_curve
 
@@ -76,7 +77,8 @@ def audit_with_canaries(scenario: Scenario, learning: LearningParts, count: int,
         scenario, replace(learning.problem.dataset, sizes=counts), parameters, bytes_in(learning.problem.model)
     )
 
-    learner = CanaryLearner(learning.learner, canaries, guarantee.rule.first_bound(0.0) or 1.0)
+    sites = guarantee.unit.sites * share_seen(guarantee, insiders)
+    learner = CanaryLearner(learning.learner, canaries, guarantee.rule.first_bound(0.0) or 1.0, sites)
     scorer = CanaryScorer(canaries, learner, insiders, colluders)
     observers = [scorer, RoundProgress(bar)] if (bar := notebook_bar("Rounds with canaries")) else [scorer]
     simulation = Simulation(scenario, replace(learning, learner=learner, public_counts=counts), observers, actors)

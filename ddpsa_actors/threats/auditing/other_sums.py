@@ -23,6 +23,7 @@ from ddpsa_actors.simulation.surveying import OneSum, Sums
 from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, Estimates, members_of
 from ddpsa_actors.threats.auditing.harness import undisturbed
 from ddpsa_actors.threats.auditing.lower_bound import DECIMALS, Claim, Finding, Sample, find_bound
+from ddpsa_actors.threats.auditing.neighbours import share_seen
 from ddpsa_actors.threats.auditing.report import OtherSums
 from ddpsa_actors.threats.unread import custom_roles_in
 
@@ -38,7 +39,7 @@ class _Canaries(Rows):
     shifts: Floats
 
     def units_of(self, clients: Sequence[int]) -> Ints:
-        return np.where(np.equal(clients, 0), len(self.shifts), 1)
+        return np.where(np.equal(clients, 0), len(self.shifts) * self.sizes[0], 1)
 
     def totals(self, questions: Sequence[Question], clients: Sequence[int]) -> Floats:
         return np.outer(np.equal(clients, 0), np.append(0, self.shifts))
@@ -103,9 +104,8 @@ class _Game:
         simulation, supplied, estimates = self._simulation, self._simulation.learning.supplied, Estimates()
         query = Statistic(self._sums.phase.name, (Categories(len(has_unit) - 2),))
         setup = statistic_setup(query, round, self._scenario, self.clients, supplied, streams)
-        canaries = _Canaries(
-            [], np.ones(self.clients, np.int64), False, has_unit * (bound := setup.scenario.clipping.bound)
-        )
+        bound = setup.scenario.clipping.bound * share_seen(setup.plan.guarantee, self._insiders)
+        canaries = _Canaries([], np.full(self.clients, setup.plan.guarantee.unit.sites), None, has_unit * bound)
         others = np.zeros((self.clients, setup.plan.length))
         roles = custom_roles_in(simulation) if simulation.cast.outside_training() is simulation.cast else ()
         listener = Eavesdropper(setup, members_of(self._insiders, setup), others, estimates.update, roles)

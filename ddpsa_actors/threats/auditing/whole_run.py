@@ -45,9 +45,7 @@ class WholeRun:
         generator = harness.setup.streams.generator("audit-coins")
         self._signs = np.array([np.ones(self.rounds), generator.choice([-1.0, 1.0], self.rounds)])
         # The unit is in the rounds of the client that is invited most.
-        self._signs *= np.diff(
-            [harness.setup.plan.guarantee.cohorts.most_rounds_of(each) for each in range(self.rounds + 1)]
-        )
+        self._signs *= np.diff([harness.setup.plan.guarantee.most_rounds_of(each) for each in range(self.rounds + 1)])
         # [family, quarter, copy]. Exactly half of each quarter holds the unit.
         halves = np.broadcast_to(np.arange(self.trials) % 2 == 0, (2, 4, self.trials))
         self._has_unit = generator.permuted(halves, axis=2)

@@ -56,7 +56,9 @@ class AttackReport(Presentable):
     summary: Json
     """What `ddpsa attack --json` prints."""
     member_scores: Floats = field(repr=False)
-    """The strongest attack's score for each training record, in the order of `member_rows`. They are private."""
+    """The strongest attack's score for each training record or its person, in the order of `member_rows`. They are
+    private.
+    """
     member_rows: Any = field(repr=False)
     """Each training record's position in the data as it was read, from 0."""
 
@@ -101,7 +103,7 @@ def attack(
         )
     scores = {"loss": lowest_where_unknown(-losses)}
     if count:
-        without_data = replace(supplied, data=None, validation_data=None, test_data=None)
+        without_data = replace(supplied, data=None, persons=None, validation_data=None, test_data=None)
         recipe = Recipe(scenario, problem, without_data, simulation.cast, pool, simulation.learning.phases)
         of_references = reference_losses(recipe, count, run, simulation.digest, arguments)
         target, *others = confidences(np.vstack([losses, of_references]), scenario.data.has_classes)
@@ -110,7 +112,8 @@ def attack(
     summary = _summary(simulation, pool, scores, count)
     with run.locked():
         findings.save(summary)
-    return AttackReport(summary, scores[summary["ranked_by"]][: pool.members], problem.dataset.train_rows)
+    by_record = scores[summary["ranked_by"]][pool.units[: len(problem.dataset.train_rows)]]
+    return AttackReport(summary, by_record, problem.dataset.train_rows)
 
 
 def _require_enough(pool: Pool) -> None:
@@ -128,6 +131,7 @@ def _summary(simulation: Simulation, pool: Pool, scores: dict[str, Floats], refe
     return {
         "format": FORMAT,
         "digest": simulation.digest,
+        **({"unit": "person"} if simulation.learning.problem.dataset.persons else {}),
         "members": pool.members,
         "non_members": len(pool.clients) - pool.members,
         "references": references,
@@ -181,7 +185,7 @@ def _most_exposed(simulation: Simulation, pool: Pool, scores: Floats) -> list[Js
     dataset, (members, others) = simulation.learning.problem.dataset, np.split(scores, [pool.members])
     return [
         {
-            "record": int(dataset.train_rows[row]),
+            "record": int(dataset.train_rows[pool.first_rows[row]]),
             "client": client_name(pool.clients[row]),
             **({"site": dataset.owners[pool.clients[row]]} if dataset.owners else {}),
             "score": float(members[row]),

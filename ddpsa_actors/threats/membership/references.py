@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -43,25 +43,38 @@ _LEAST_LOSS = 1e-30
 
 @dataclass(frozen=True)
 class Pool:
-    """The pool is the run's training records, which are the members, followed by its held-out ones."""
+    """The pool is the run's training units, which are the members, followed by its held-out ones."""
 
     records: Records
-    members: int
-    clients: Ints
+    units: Ints
+    """The unit that each record belongs to: itself, or its person."""
+    holders: Ints
     """The client that each record belongs to, or -1 for a held-out one whose site is unknown."""
+    members: int
 
     @classmethod
     def of(cls, problem: Problem, has_read_validation: bool) -> "Pool":
         """Validation records that decided when the run stopped are neither members nor fair non-members."""
-        dataset = problem.dataset
-        parts = [dataset.train, dataset.test, *([] if has_read_validation else [dataset.validation])]
+        dataset, names = problem.dataset, ["train", "test", *["validation"] * (not has_read_validation)]
+        parts = [getattr(dataset, name) for name in names]
         records = Records(*map(np.concatenate, zip(*(each for each in parts if len(each.y)), strict=True)))
         known = [np.repeat(np.arange(len(dataset.sizes)), dataset.sizes)]
-        known += [] if dataset.test_owners is None else [dataset.test_owners]
-        clients = np.concatenate(known)
-        return cls(
-            records, len(dataset.train.y), np.pad(clients, (0, len(records.y) - len(clients)), constant_values=-1)
-        )
+        holders = np.concatenate(known + ([] if dataset.test_owners is None else [dataset.test_owners]))
+        units = np.arange(len(records.y))
+        if dataset.persons:  # They are numbered in the order of their first rows.
+            _, first, of_rows = np.unique(np.concatenate([dataset.persons[name] for name in names]), True, True)
+            units = np.argsort(np.argsort(first))[of_rows]
+        holders = np.pad(holders, (0, len(records.y) - len(holders)), constant_values=-1)
+        return cls(records, units, holders, int(units[: len(dataset.train.y)].max()) + 1)
+
+    @cached_property
+    def first_rows(self) -> Ints:
+        return np.unique(self.units, return_index=True)[1]
+
+    @cached_property
+    def clients(self) -> Ints:
+        """Returns the client that holds the first record of each unit."""
+        return self.holders[self.first_rows]
 
     def half_for(self, reference: int, seed: int) -> Mask:
         """Each pair of references takes the two halves of one random split, so every record is in half of them."""
@@ -71,9 +84,10 @@ class Pool:
 
 
 def losses_on(pool: Pool, simulation: Simulation) -> Floats:
-    """Returns the loss of the simulation's model on each record, and NaN where that is not finite."""
+    """Returns the loss of the simulation's model on each unit, and NaN where that is not finite."""
     learning = simulation.learning
     losses = learning.evaluator.record_losses(simulation.parameter_server.weights, pool.records)
+    losses = np.bincount(pool.units, losses) / np.bincount(pool.units)
     return np.where(np.isfinite(losses), losses, np.nan)
 
 
@@ -100,10 +114,14 @@ class Recipe:
     def losses_of(self, reference: int) -> Floats:
         streams, pool, dataset = Streams(self.scenario.seed), self.pool, self.problem.dataset
         strangers = streams.generator("reference/clients").choice(pool.clients[: pool.members], len(pool.clients))
-        rows = np.flatnonzero(pool.half_for(reference, self.scenario.seed))
-        clients = np.where(pool.clients < 0, strangers, pool.clients)[rows]
-        train = Records(*(each[rows[np.argsort(clients, kind="stable")]] for each in pool.records))
-        dataset = replace(dataset, train=train, sizes=np.bincount(clients, minlength=len(dataset.sizes)))
+        rows = np.flatnonzero(pool.half_for(reference, self.scenario.seed)[pool.units])
+        clients = np.where(pool.holders < 0, strangers[pool.units], pool.holders)[rows]
+        rows = rows[np.lexsort((pool.units[rows], clients))]
+        train, sizes = (
+            Records(*(each[rows] for each in pool.records)),
+            np.bincount(clients, minlength=len(dataset.sizes)),
+        )
+        dataset = replace(dataset, train=train, sizes=sizes, persons=dataset.persons and {"train": pool.units[rows]})
         scenario = self._scenario_with(streams.integer(f"reference/{reference}"))
         level = LOGGER.level
         try:

@@ -10,6 +10,7 @@ import pandas as pd
 from ddpsa_actors.arrays import Floats, Mask
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.quorum import Quorum
+from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.data.tables.request import Request
 from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
 
@@ -97,7 +98,7 @@ class Notation(NamedTuple):
         return None
 
 
-def notation_of(sheet: Sheet, request: Request) -> Notation:
+def notation_of(sheet: Sheet, request: Request, groups: Array | None) -> Notation:
     """A file other than the training data may be written another way, which its own numbers show."""
     usual = request.settings.decimal
     if "decimal" in request.told or (usual == "," and request.holds("decimal")):
@@ -125,7 +126,7 @@ def notation_of(sheet: Sheet, request: Request) -> Notation:
             )
         if any(notation.amount(text) != otherwise.amount(text) for text in in_doubt):
             subject = f"{sheet.name}: that {mark!r} is the decimal mark"
-            request.quorum.require(_shows(mark, columns, request), None, subject, advice)
+            request.quorum.require(_shows(mark, columns, request), groups, subject, advice)
     return notation
 
 
@@ -149,9 +150,9 @@ def date_in(text: str) -> dict[str, str] | None:
     return next((found.groupdict() for each in _DATES if (found := each.fullmatch(text))), None)
 
 
-def days_in(cells: Cells, dates: dict[int, dict[str, str]], quorum: Quorum | None) -> Floats:
+def days_in(cells: Cells, dates: dict[int, dict[str, str]], quorum: Quorum | None, groups: Array | None) -> Floats:
     """Returns the days since 1970 of these dates, which are by their position among the column's texts."""
-    order = _order_in(cells, {at: each for at, each in dates.items() if "first" in each}, quorum)
+    order = _order_in(cells, {at: each for at, each in dates.items() if "first" in each}, quorum, groups)
     written = []
     for each in dates.values():
         day, month = (each.get(name) or each[part] for name, part in zip(("day", "month"), order, strict=True))
@@ -162,7 +163,9 @@ def days_in(cells: Cells, dates: dict[int, dict[str, str]], quorum: Quorum | Non
     return np.asarray((times - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1), np.float64)
 
 
-def _order_in(cells: Cells, dates: dict[int, dict[str, str]], quorum: Quorum | None) -> tuple[str, str]:
+def _order_in(
+    cells: Cells, dates: dict[int, dict[str, str]], quorum: Quorum | None, groups: Array | None
+) -> tuple[str, str]:
     """Returns which of two numbers is the day and which the month, as the days above 12 in this file show."""
     shows = {part: [at for at, each in dates.items() if int(each[part]) > 12] for part in ("first", "second")}
     in_doubt = [at for at, each in dates.items() if 12 >= int(each["first"]) != int(each["second"]) <= 12]
@@ -172,5 +175,5 @@ def _order_in(cells: Cells, dates: dict[int, dict[str, str]], quorum: Quorum | N
         raise cells.error(cells.content == at, f"in {text!r}, either the day or the month could be first. {advice}")
     if quorum and in_doubt:
         subject = f"{cells.file}, column {cells.name!r}: the order of day and month"
-        quorum.require(np.isin(cells.content, [*shows["first"], *shows["second"]]), None, subject, advice)
+        quorum.require(np.isin(cells.content, [*shows["first"], *shows["second"]]), groups, subject, advice)
     return ("second", "first") if shows["second"] else ("first", "second")

@@ -9,9 +9,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ddpsa_actors.arrays import CACHED_WORDS, Floats, Mask
+from ddpsa_actors.arrays import CACHED_WORDS, Floats
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.arrays import rows_with
+from ddpsa_actors.learning.data.persons import NOBODY
+from ddpsa_actors.learning.data.quorum import FEWEST_ROWS
 from ddpsa_actors.learning.data.records import (
     Array,
     Column,
@@ -22,6 +24,7 @@ from ddpsa_actors.learning.data.records import (
     sorted_categories,
 )
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, tidy
+from ddpsa_actors.learning.data.tables.ids import about_repeated_ids, persons_in, sites_in
 from ddpsa_actors.learning.data.tables.notation import DATE, PERCENT
 from ddpsa_actors.learning.data.tables.request import Request
 from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
@@ -42,10 +45,12 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
     owners, names = table.owners(), table.feature_names()
     with table.noting_errors():
         target = table.target()
-    x, columns, warnings = (
-        table.cells(names, owners) if request.features is None else table.cells_like(request.features)
-    )
-    is_lost = np.isnan(target.numbers) | np.isnan(owners.numbers)
+    x, columns, warnings = table.cells(names) if request.features is None else table.cells_like(request.features)
+    is_lost, persons = np.isnan(target.numbers) | np.isnan(owners.numbers), table.persons
+    if persons is not None:
+        is_lost |= persons == NOBODY
+    elif request.features is None and request.points_out_ids:
+        warnings += about_repeated_ids(sheets)
     if not (settings.refuses_missing or settings.fills_missing):
         is_lost |= rows_with(np.isnan(x))
     if is_lost.all():
@@ -60,7 +65,7 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
     classes, y = table.labels(target)
     warnings += [each for sheet in sheets for each in sheet.warnings]
     found = SourceRecords(x, y, sites or table.sites(owners), columns, classes, 0, int(is_lost.sum()), warnings)
-    return replace(found, exposures=table.exposures)
+    return replace(found, exposures=table.exposures, persons=None if persons is None else persons[~is_lost])
 
 
 def has_labels(sheets: list[Sheet], request: Request) -> bool:
@@ -68,20 +73,21 @@ def has_labels(sheets: list[Sheet], request: Request) -> bool:
     table = _Table(sheets, request)
     if (values := table.numeric_target()) is None:
         return True
-    is_rare = _beside_two_commonest(values, np.zeros(len(values)))
-    if (quorum := request.quorum) and is_rare.any():
-        sites = table.owners().numbers
-        if quorum.is_by_site and not (is_rare := _beside_two_commonest(values, sites)).any():
-            raise InputError("No site has three values of the target, and all together have. Set data.task.")
-        quorum.require(is_rare, sites, "That the target has more than two values", "Set data.task, or mend those rows.")
-    return not is_rare.any() and bool(np.nanmin(values, initial=np.inf) < np.nanmax(values, initial=-np.inf))
-
-
-def _beside_two_commonest(values: Floats, groups: Floats) -> Mask:
-    """Marks the values that are not among the two commonest of their group."""
-    pairs = pd.DataFrame({"group": groups, "value": values})
-    commonest = pairs.value_counts().groupby(level="group").head(2).index
-    return np.asarray(~pd.MultiIndex.from_frame(pairs).isin(commonest) & pairs.notna().all(axis=1))
+    is_known = ~np.isnan(values)
+    distinct, positions, counts = np.unique(values[is_known], return_inverse=True, return_counts=True)
+    if (quorum := request.quorum) and len(distinct) > 2:
+        rows = int(counts.sum() - np.sort(counts)[-2:].sum())
+        few = f"{rows} row{'s' * (rows > 1)}" if rows < FEWEST_ROWS else ""
+        if table.groups is not None:
+            holders = pd.Series(table.groups[is_known]).groupby(positions).agg(["min", "max"])
+            of_one = holders["min"][holders["min"] == holders["max"]].value_counts().to_numpy().max(initial=0)
+            few = few or f"the rows of one {quorum.group}" * bool(len(distinct) - of_one <= 2)
+        if few:
+            raise InputError(
+                f"That the target has more than two values rests on {few}, which a published model would give away. "
+                "Set data.task, or mend those rows."
+            )
+    return len(distinct) == 2
 
 
 def rows_to_score(sheet: Sheet, request: Request) -> tuple[Array, list[str]]:
@@ -93,7 +99,10 @@ def rows_to_score(sheet: Sheet, request: Request) -> tuple[Array, list[str]]:
 
 class _Table:
     def __init__(self, sheets: list[Sheet], request: Request) -> None:
-        self._sheets, self._settings, self._reader = sheets, request.settings, ColumnReader(sheets, request)
+        self._sheets, self._settings, self.persons = sheets, request.settings, persons_in(sheets, request)
+        group = request.quorum and request.quorum.group
+        self.groups = sites_in(sheets, request) if group == "site" else self.persons if group else None
+        self._reader = ColumnReader(sheets, request, self.groups)
         self._is_training, self._rows = request.features is None, sum(len(sheet.rows) for sheet in sheets)
         self._request, self.exposures, self._errors = request, list[str](), list[str]()
         listed = {"data.categories": request.settings.categories, "data.ignore": request.settings.ignore}
@@ -196,6 +205,8 @@ class _Table:
             chosen = [self._parts(name, "data.feature_columns")[0].name for name in listed]
             if self._parts(self._settings.target or "", "")[0].name in chosen:
                 raise InputError(f"data.feature_columns: column {self._settings.target!r} is the target.")
+            if (ids := first.find(self._settings.person_column or "")) and ids.name in chosen:
+                raise InputError(f"data.feature_columns: column {ids.name!r} is data.person_column, and no feature.")
             return list(dict.fromkeys(chosen))
         for one, other in (pair for each in others for pair in ((first, each), (each, first))):
             for name in one.columns:
@@ -208,20 +219,21 @@ class _Table:
         taken = {
             parts[0].name for parts in (self._parts(self._settings.target or "", ""), self._owner_parts()) if parts
         }
+        taken |= {ids.name for name in [self._settings.person_column] if name and (ids := first.find(name))}
         if not (names := [name for name in first.columns if name not in taken]):
             raise InputError(f"{first.name} has no column left to learn from.")
         return names
 
-    def cells(self, names: list[str], owners: Values) -> tuple[Array, list[Column], list[str]]:
+    def cells(self, names: list[str]) -> tuple[Array, list[Column], list[str]]:
         found = {}
         for name in names:
             with self.noting_errors():
-                found[name] = self._values(name, owners)
+                found[name] = self._values(name)
         self._raise_noted()
         columns = [Column(name, each.texts, unit=each.unit) for name, each in found.items()]
         return _side_by_side([each.numbers for each in found.values()]), columns, []
 
-    def _values(self, name: str, owners: Values) -> Values:
+    def _values(self, name: str) -> Values:
         parts = self._parts(name, "data.path")
         if parts[0].is_category:
             self._declared.add(name)
@@ -233,7 +245,7 @@ class _Table:
         require_few_categories(parts[0], values.texts or [], self._rows)
         if quorum := self._request.quorum:
             advice = "List it in data.ignore, or in data.categories."
-            quorum.require(values.are_words(), owners.numbers, f"That column {name!r} holds text", advice)
+            quorum.require(values.are_words(), self.groups, f"That column {name!r} holds text", advice)
         return values
 
     def with_categories(self, column: Column, cells: Array, warnings: list[str]) -> Column:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ddpsa_actors.arrays import Words
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.quorum import Quorum
 from ddpsa_actors.learning.data.records import Column
@@ -37,6 +38,10 @@ class Request:
     """It is set if no single row may decide how the others are read."""
     hashes_text: bool = False
     """Whether categories that are not declared become the buckets of a hash."""
+    persons: Words | None = None
+    """The hash of each row's person, if the caller gave ids beside the table."""
+    points_out_ids: bool = False
+    """Whether an epsilon is claimed for single rows."""
 
     def holds(self, key: str) -> bool:
         """Says whether a key on how the training data is written is known to be true of this table."""
@@ -51,7 +56,8 @@ class Request:
 
     def used_among(self, names: list[str]) -> set[int]:
         if self.features is None and not self.settings.feature_columns:
-            return set(range(len(names))) - self._among(names, self.settings.ignore)
+            ignored = self._among(names, self.settings.ignore) - self._among(names, [self.settings.person_column])
+            return set(range(len(names))) - ignored
         return self._among(names, self._read_names())
 
     def named_among(self, names: list[str]) -> set[int]:
@@ -59,13 +65,17 @@ class Request:
 
     def _read_names(self) -> list[str | None]:
         features = [column.name for column in self.features or ()] or self.settings.feature_columns or []
-        return [*features, *[self.settings.target, self.settings.client_column] * self.has_target]
+        return [
+            *features,
+            *[self.settings.target, self.settings.client_column, self.settings.person_column] * self.has_target,
+        ]
 
     def text_among(self, names: list[str]) -> set[int]:
         """Returns the columns whose cells count as they are written, even if they are numerals."""
         categories = [column.name for column in self.features or () if column.categories is not None]
         target = self.settings.target if self.settings.labels or (self.quorum and self.settings.has_classes) else None
-        return self._among(names, [*self.settings.categories, self.settings.client_column, target, *categories])
+        keys = self.settings.client_column, self.settings.person_column
+        return self._among(names, [*self.settings.categories, *keys, target, *categories])
 
     def _among(self, names: list[str], wanted: Iterable[str | None]) -> set[int]:
         spellings = Spellings(names)

@@ -11,8 +11,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats, Mask
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.arrays import MISSING_ADVICE
-from ddpsa_actors.learning.data.quorum import Quorum
-from ddpsa_actors.learning.data.records import renumbered, sorted_categories
+from ddpsa_actors.learning.data.records import Array, renumbered, sorted_categories
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, spelling_aside, tidy
 from ddpsa_actors.learning.data.tables.notation import (
     DATE,
@@ -73,13 +72,19 @@ class Values(NamedTuple):
 class ColumnReader:
     """A column is given as one part for each of the sheets."""
 
-    def __init__(self, sheets: list[Sheet], request: Request) -> None:
+    def __init__(self, sheets: list[Sheet], request: Request, groups: Array | None) -> None:
+        """`groups` has the site or the person of each row, if the quorum counts those."""
+        ends = np.cumsum([len(sheet.rows) for sheet in sheets])
+        self._groups = groups
+        self._groups_in = dict(
+            zip([each.name for each in sheets], [] if groups is None else np.split(groups, ends), strict=False)
+        )
         self._settings = settings = request.settings
         self._quorum = request.quorum
         self._advice = (
             MISSING_ADVICE if request.has_target else "The model was trained without missing values. Fill it in."
         )
-        self._notations = {sheet.name: notation_of(sheet, request) for sheet in sheets}
+        self._notations = {sheet.name: notation_of(sheet, request, self._groups_in.get(sheet.name)) for sheet in sheets}
         marks, names = settings.missing_values or [], {name for sheet in sheets for name in sheet.columns}
         by_name = marks if isinstance(marks, dict) else dict.fromkeys(names, marks)
         self._own_marks = {
@@ -141,7 +146,7 @@ class ColumnReader:
                 raise part.error(is_plain, f"this is a plain number, and other cells are {others}. Write all one way.")
         if self._quorum:
             subject = f"That column {parts[0].name!r} holds {'dates' if kinds == [DATE] else 'percentages'}"
-            Quorum(is_by_site=False).require(np.concatenate(has_unit), None, subject, "List it in data.ignore.")
+            self._quorum.require(np.concatenate(has_unit), self._groups, subject, "List it in data.ignore.")
         return kinds[0]
 
     def _numbers(self, cells: Cells, advice: str) -> tuple[Floats, dict[str, list[int]]]:
@@ -162,7 +167,7 @@ class ColumnReader:
                     units[without_unit(text)[1]].append(at)
             if dates:
                 units[DATE] = list(dates)
-                numbers[units[DATE]] = days = days_in(cells, dates, self._quorum)
+                numbers[units[DATE]] = days = days_in(cells, dates, self._quorum, self._groups_in.get(cells.file))
                 if np.isnan(days).any():
                     raise cells.error(cells.content == units[DATE][np.isnan(days).argmax()], "there is no such date.")
             numbers = numbers[cells.content]
