@@ -31,7 +31,7 @@ LISTED_APART = {"Presentable", "AllTables", "Observer", "Mechanism"}
 CHOICES = {
     "sharing.scheme": ("additive", "seeded", "shamir", "secagg", "none"),
     "privacy.noise": ("local", "distributed", "central", "servers"),
-    "privacy.unit": ("record", "client"),
+    "privacy.unit": ("record", "person", "client"),
 }
 FEATURES = {
     **{f"{each} noise": {"privacy.noise": each} for each in ("local", "distributed", "central")},

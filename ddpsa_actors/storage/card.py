@@ -130,12 +130,12 @@ def _categories(column: Json, found: Json) -> str:
     if found["is_lost"] or found["margin"] >= 0.5:
         return "unknown"
     shares = sorted(zip(found["shares"], column["levels"] or found["kept"], strict=True), key=lambda each: -each[0])
-    names = ["" if "hashed" in column else f"{level}: " for _, level in shares]
+    names = ["" if "buckets" in column else f"{level}: " for _, level in shares]
     listed = ", ".join(
         f"{name}{share:.0%}" for name, (share, _) in zip(names[:_MOST_CATEGORIES_SHOWN], shares, strict=False)
     )
     listed += f" and {len(shares) - _MOST_CATEGORIES_SHOWN:,} more" * (len(shares) > _MOST_CATEGORIES_SHOWN)
-    return f"{'unnamed categories of ' * ('hashed' in column)}{listed} (each ± {math.ceil(100 * found['margin'])})"
+    return f"{'unnamed categories of ' * ('buckets' in column)}{listed} (each ± {math.ceil(100 * found['margin'])})"
 
 
 def _metrics_in(findings: Json, has_classes: bool) -> Json:

@@ -154,7 +154,7 @@ class Features:
         x = source.x.copy() if self.columns != source.columns and source.columns else source.x
         for at, (own, kept) in enumerate(zip(source.columns, self.columns, strict=False)):
             if own != kept:
-                x[:, at] = renumbered(x[:, at], kept._replace(is_hashed=False).positions_of(own.categories or []))
+                x[:, at] = renumbered(x[:, at], kept.positions_of_buckets(range(own.buckets)))
         return x
 
     def _write(self, cells: Array, out: Array) -> None:
@@ -189,7 +189,7 @@ class Features:
         }
         columns: list[dict[str, Any]] = [
             {"name": each.name, "levels": each.categories}
-            | ({"hashed": True} if each.is_hashed else {})
+            | ({"buckets": each.buckets} if each.is_hashed else {})
             | ({"unit": each.unit} if each.unit else {})
             for each in self.columns
         ]
@@ -218,7 +218,7 @@ class Features:
         fill = np.array([each["fill"] or 0.0 for each in listed]) if listed and "fill" in listed[0] else None
         centring, target = description.get("centring"), description.get("target")
         unscaled = cls(
-            [Column(each["name"], each["levels"], "hashed" in each, each.get("unit", "")) for each in listed],
+            [Column(each["name"], each["levels"], each.get("buckets", 0), each.get("unit", "")) for each in listed],
             fill=fill,
             has_steps=description.get("has_steps", False),
             centring=centring and Centring(**{key: np.array(each) for key, each in centring.items()}),

@@ -3,7 +3,7 @@
 Records of several arrays are held as one structured array, so that they are split and partitioned like any others.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,20 +25,29 @@ class Column(NamedTuple):
     name: str
     categories: list[str] | None = None
     """The categories of a categorical column. Its cells are positions in this list, or -1 for none of them."""
-    is_hashed: bool = False
-    """Whether each category is a bucket of a hash, which stands for any text that falls into it."""
+    buckets: int = 0
+    """If it is above 0, each category is one of so many buckets of a hash, and stands for any text that falls into it.
+    """
     unit: str = ""
     """It says if a numeric column was written as percentages or as dates."""
 
     @classmethod
-    def hashed(cls, name: str) -> "Column":
-        return cls(name, [f"#{bucket}" for bucket in range(BUCKETS)], is_hashed=True)
+    def hashed(cls, name: str, kept: Sequence[int] = range(BUCKETS), buckets: int = BUCKETS) -> "Column":
+        return cls(name, [f"#{bucket}" for bucket in kept], buckets)
+
+    @property
+    def is_hashed(self) -> bool:
+        return self.buckets > 0
 
     def positions_of(self, texts: list[str]) -> list[int]:
         """Returns each text's position among the categories, or -1."""
-        spellings = Spellings(self.categories or ())
-        found = (spellings.find(f"#{bucket_of(text)}" if self.is_hashed else text) for text in texts)
-        return [-1 if each is None else each for each in found]
+        if self.buckets:
+            return self.positions_of_buckets(map(bucket_of, texts))
+        return [-1 if each is None else each for each in map(Spellings(self.categories or ()).find, texts)]
+
+    def positions_of_buckets(self, buckets: Iterable[int]) -> list[int]:
+        positions = {name: at for at, name in enumerate(self.categories or ())}
+        return [positions.get(f"#{each % self.buckets}", -1) for each in buckets]
 
 
 def renumbered(cells: Array, positions: Sequence[int]) -> Array:

@@ -1,7 +1,7 @@
 """Reads the training data and the user's own held-out sets, from files or from Python."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -114,9 +114,14 @@ class Sources:
                 entry_of(each, name, self.settings, self.memory_gb) for name, each in named_entries(data, "data")
             ]
             request = replace(request, persons=persons_of(entries, ids, is_client_list(data)))
-            return has_labels([read_frame(each.x, each.name, request) for each in entries], request)
+            return bool(has_labels([read_frame(each.x, each.name, request) for each in entries], request))
+        first, *others = files_named(self.settings.path or "", "data.path")
         with _reading("path"):
-            return has_labels(read_sheets(files_named(self.settings.path or "", "data.path"), request), request)
+            sheets = read_sheets([first], request)
+            with suppress(InputError):  # One file can settle it, unless its target has under three values.
+                if (found := has_labels(sheets, request, is_whole=not others)) is not None:
+                    return found
+            return bool(has_labels(read_sheets([first, *others], request), request))
 
     def _of_arrays(self, entries: list[Entry], name: str, are_clients: bool, persons: Words | None) -> SourceRecords:
         for each in (each for each in entries if each.y is None):

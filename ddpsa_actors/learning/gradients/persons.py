@@ -17,7 +17,7 @@ from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Dense, Gh
 from ddpsa_actors.learning.gradients.records import Compact, Materialised, RecordGradients
 from ddpsa_actors.privacy.clipping import Clipper
 
-_NARROW = 4
+_NARROW, _FEW_WEIGHTS = 4, 400
 _MOST_BLOCKS = 64
 _VALUES_AT_ONCE = 1 << 22
 _ROUNDING_UNITS = 4
@@ -70,7 +70,7 @@ def _norms_of_sums(form: CompactForm, runs: Runs, order: int) -> Floats:
         return norms
     if isinstance(form, Outer):
         narrow, wide = sorted((form.backprops.gradients, form.inputs.gradients), key=lambda each: each.shape[1])
-        if narrow.shape[1] <= _NARROW:
+        if narrow.shape[1] <= _NARROW and narrow.shape[1] * wide.shape[1] <= _FEW_WEIGHTS:
             return np.linalg.norm([row_norms(runs.sums(wide, each.contiguous()), order) for each in narrow.T], order, 0)
         form = Ghost(narrow[:, None], wide[:, None])
     assert isinstance(form, Ghost)

@@ -16,6 +16,7 @@ from ddpsa_actors.learning.survey.questions import (
     EXPONENTS,
     Categories,
     EvenBins,
+    Folded,
     Magnitudes,
     Moments,
     Question,
@@ -28,6 +29,7 @@ _AMONG_BUCKETS = 3.8
 _NOISE_THAT_ALLOWS_FINER_BINS = 1 / 12
 _CLEAR_EVIDENCE = 12
 _MOST_BINS, _MOST_POWERS = 4096, 16
+_FEW_BUCKETS, _NOISE_THAT_CALLS_FOR_FEW = 32, 0.025
 _NEGLIGIBLE = 1e-4
 """A share this small decides no range, even without noise."""
 _UNUSUAL = (np.abs(EXPONENTS - 2) / 5).clip(max=4)
@@ -214,14 +216,24 @@ class Categorical(Variable):
     """Whether the categories are the buckets of a hash, of which only those that stand above the noise are kept."""
 
     def question(self, answers: Sequence[Answer], is_last: bool) -> Question:
-        return Categories(self.count)
+        """Where the noise hides most categories among so many buckets, fewer buckets let the model see them anyway."""
+        if not (self.are_buckets and len(answers) == 1):
+            return answers[-1].question if answers else Categories(self.count)
+        _, shares, noise = answers[0]
+        found = shares[:-1][shares[:-1] > noise.beyond(_AMONG_BUCKETS)].sum() + max(0, shares[-1])
+        is_hidden = found < 0.7 and noise.deviation > _NOISE_THAT_CALLS_FOR_FEW
+        return Folded(_FEW_BUCKETS) if is_hidden else Categories(self.count)
 
     def finding(self, answers: Sequence[Answer]) -> Json:
-        question = Categories(self.count)
+        question = answers[-1].question if answers else Categories(self.count)
+        assert isinstance(question, Categories)
         _, shares, noise = pooled(answers, question) or Answer(question, np.zeros(question.length), Noise(1.0))
-        kept, shares = np.arange(self.count), shares[: self.count]
+        kept, shares = np.arange(question.count), shares[: question.count]
+        is_clear = shares > noise.beyond(_AMONG_BUCKETS)
         if self.are_buckets:  # The column keeps one feature at least, so that a model always has an input.
-            kept = np.flatnonzero((shares > noise.beyond(_AMONG_BUCKETS)) | (kept == shares.argmax()))
-        found = {"kept": kept.tolist(), "shares": shares[kept].clip(0, 1).tolist(), "margin": MARGIN * noise.deviation}
-        is_lost = self.are_buckets and shares.max() <= noise.beyond(_AMONG_BUCKETS)
-        return _missing_in(answers) | found | {"is_lost": bool(is_lost)}
+            is_kept = shares > noise.deviation / 2 if isinstance(question, Folded) else is_clear
+            kept = np.flatnonzero(is_kept | (kept == shares.argmax()))
+        own = shares[kept].clip(0, 1)
+        found = {"kept": kept.tolist(), "shares": (own / max(1, own.sum() * self.are_buckets)).tolist()}
+        found |= {"margin": MARGIN * noise.deviation, "buckets": question.count}
+        return _missing_in(answers) | found | {"is_lost": self.are_buckets and not is_clear.any()}

@@ -148,6 +148,14 @@ class Categories(Histogram):
 
 
 @dataclass(frozen=True)
+class Folded(Categories):
+    """A value is a bucket of a hash, and counts for its remainder among fewer buckets."""
+
+    def bins(self, values: Floats) -> Floats:
+        return values % self.count
+
+
+@dataclass(frozen=True)
 class ScoresByClass(Histogram):
     """A row has a score and a class of 0 or 1, and counts for that class's bin between these edges."""
 

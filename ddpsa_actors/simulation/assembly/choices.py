@@ -50,6 +50,8 @@ def _facts(scenario: Scenario, supplied: Supplied, split: Split, features: Featu
         shares = class_shares(scenario, split.source, findings)
         # Clipping takes most from a rare class, and so shrinks its risks. It gets room as far as the noise allows.
         room = min(1.7, 1 + 0.6 * max(0, shares.max() / shares.sum() - 0.5) * (tails - 1.6))
+        if scenario.privacy.unit == "person" and findings["margin"]:  # A mean is shorter, and few people need the gain.
+            room *= float(np.clip(findings["count"] / findings["margin"] / 50, 0.1, 1)) ** 0.5
         scale = 0.9 * math.sqrt(2)
         error, error_in_l1 = room * scale, room * 2
         curvature = shares.sum() * min(0.5, 2 * (1 - np.square(shares / shares.sum()).sum()))

@@ -13,7 +13,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.learning.data.features import STEPS, Centring, Features, Scaling, steps_of
 from ddpsa_actors.learning.data.labels import class_weights_in
-from ddpsa_actors.learning.data.records import SourceRecords
+from ddpsa_actors.learning.data.records import Column, SourceRecords
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.survey.survey import Json
 from ddpsa_actors.scenario.schema import Scenario
@@ -36,7 +36,7 @@ def features_from(scenario: Scenario, supplied: Supplied, source: SourceRecords,
     found, columns = findings["variables"], list(source.columns)
     for at, column in enumerate(columns):
         if column.categories and column.is_hashed:
-            columns[at] = column._replace(categories=[column.categories[each] for each in found[at]["kept"]])
+            columns[at] = Column.hashed(column.name, found[at]["kept"], found[at].get("buckets", column.buckets))
     is_for_built_in = is_prepared(scenario, supplied, source)
     tails = tail_limit(findings) if is_for_built_in else math.inf
 

@@ -68,8 +68,8 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
     return replace(found, exposures=table.exposures, persons=None if persons is None else persons[~is_lost])
 
 
-def has_labels(sheets: list[Sheet], request: Request) -> bool:
-    """Says whether the target is text or has two values."""
+def has_labels(sheets: list[Sheet], request: Request, is_whole: bool = True) -> bool | None:
+    """Says whether the target is text or has two values. For part of a table, None says that the rest must decide."""
     table = _Table(sheets, request)
     if (values := table.numeric_target()) is None:
         return True
@@ -87,7 +87,7 @@ def has_labels(sheets: list[Sheet], request: Request) -> bool:
                 f"That the target has more than two values rests on {few}, which a published model would give away. "
                 "Set data.task, or mend those rows."
             )
-    return len(distinct) == 2
+    return len(distinct) == 2 if is_whole or len(distinct) > 2 else None
 
 
 def rows_to_score(sheet: Sheet, request: Request) -> tuple[Array, list[str]]:
