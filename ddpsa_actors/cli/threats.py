@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from ddpsa_actors.cli import options, terminal
+from ddpsa_actors.errors import InputError
 from ddpsa_actors.storage.findings import FindingsFile
 from ddpsa_actors.storage.formats import AUDIT, CANARY_AUDIT, PROBE, WHOLE_RUN_AUDIT
 
@@ -14,15 +15,28 @@ Findings = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Als
 
 def probe(
     scenario: options.ScenarioName,
-    every: Annotated[
-        bool, typer.Option("--all", help="Try every subset of the servers, with and without the parameter server.")
+    by_size: Annotated[
+        bool,
+        typer.Option(
+            "--by-size", help="Show the worst case for each number of servers. The default without [[coalitions]]."
+        ),
     ] = False,
+    every: Annotated[
+        bool, typer.Option("--all", help="List every subset of the servers, with and without the parameter server.")
+    ] = False,
+    coalitions: Annotated[
+        list[str] | None,
+        typer.Option("--coalition", metavar="A,B", help="Ask about these parties together. May be repeated."),
+    ] = None,
     out: Findings = None,
     overwrite: options.Overwrite = False,
     overrides: options.Overrides = None,
     as_json: options.Json = False,
 ) -> None:
     """Show what each coalition learns from its messages."""
+    if by_size + every + bool(coalitions) > 1:
+        raise InputError("Give only one of --by-size, --all and --coalition.")
+    named = [each.replace(",", " ").split() for each in coalitions or ()]
     loaded = options.scenario_from(scenario, overrides)
     findings = FindingsFile(out, PROBE, overwrite) if out else None
     terminal.configure_logs()
@@ -30,7 +44,9 @@ def probe(
     from ddpsa_actors.reports.text import threat_rows
 
     with terminal.working("Probing"):
-        report = threats.probe(loaded, [] if every else None)
+        report = (
+            threats.probe(loaded, [], by_size=by_size) if by_size or every else threats.probe(loaded, named or None)
+        )
     summary = report.summary
     if findings:
         from ddpsa_actors.reports.threat_sections import recovered_png
@@ -39,11 +55,13 @@ def probe(
     if as_json:
         terminal.print_json(summary)
     else:
-        terminal.print_table(threat_rows.verdict_rows(summary), threat_rows.VERDICT_HEADER)
-        if attacks := threat_rows.attack_rows(summary):
+        for table in threat_rows.probe_tables(summary):
+            terminal.print_table(table.rows, table.header)
             print()
+        if attacks := threat_rows.attack_rows(summary):
             terminal.print_table(attacks, threat_rows.ATTACK_HEADER)
-        terminal.say("\n".join(["", *threat_rows.probe_notes(summary)]))
+            print()
+        terminal.say("\n".join(threat_rows.probe_notes(summary)))
     terminal.exit_if(summary["failures"])
 
 

@@ -23,23 +23,21 @@ REJECTIONS_SHARE_OF_DELTA = 1e-3
 OBSERVERS = {
     "models": "someone who sees only the models",
     "parameter_server": "the parameter server, with fewer servers than it takes to open an update",
-    "parameter_server_with_clients": "the parameter server and as many clients as privacy.colluding_clients allows, "
-    "unless enough servers join them to open an update",
+    "parameter_server_with_clients": "the parameter server and the colluding clients, with too few servers to open an "
+    "update",
     "colluding_servers": "the parameter server, the colluding servers and any clients",
-    "all_servers": "all servers together, or anyone who sees single updates",
+    "all_servers": "anyone who sees single updates",
 }
+_NUMBERS = "no", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"
 
 
 def observer_in_words(observer: str, statement: dict[str, Any]) -> str:
-    """Returns who an observer is under the protocol of that privacy statement."""
-    if (colluding := statement.get("colluding_clients")) is None:
-        return OBSERVERS[observer]
-    with_clients = f"the parameter server and at most {colluding:,} colluding client{'' if colluding == 1 else 's'}"
-    return {
-        "parameter_server": "the parameter server, with no colluding client",
-        "parameter_server_with_clients": with_clients,
-        "all_servers": "anyone who sees single updates, such as the parameter server with more colluding clients",
-    }.get(observer, OBSERVERS[observer])
+    """Returns who an observer of that privacy statement is. A stored one may lack the numbers."""
+    return statement.get("observer_names", OBSERVERS)[observer]
+
+
+def _spelled(number: int) -> str:
+    return _NUMBERS[number] if number < len(_NUMBERS) else f"{number:,}"
 
 
 class Insiders(NamedTuple):
@@ -54,12 +52,13 @@ class Insiders(NamedTuple):
 
 @dataclass(frozen=True)
 class Trust:
-    """This is what a protocol assumes. With neither field, the parameter server sees every update."""
+    """This is what a protocol assumes. With neither a threshold nor masks, the parameter server sees every update."""
 
     threshold: int = 0
     """Fewer intermediate servers than this collude, and so none can open an update."""
     masking: "Masking | None" = None
     """The terms on which the clients' masks hide single updates from the parameter server."""
+    servers: int = 0
 
     def is_broken_by(self, insiders: Insiders) -> bool:
         """Says whether these parties can get at single updates."""
@@ -223,6 +222,25 @@ class Guarantee:
             "colluding_servers": Insiders(self._colluding_servers, True, self.privacy.colluding_clients),
             "all_servers": Insiders(has_opened_updates=True),
         }[observer]
+
+    def name_of(self, observer: str) -> str:
+        """Returns one of `OBSERVERS` in words, with this scenario's numbers."""
+        trust, insiders, colluding = self.trust, self.insiders_of(observer), self.privacy.colluding_clients
+        clients = f"{_spelled(colluding)} client{'s' * (colluding != 1)}"
+
+        def servers(count: int) -> str:
+            if count == trust.servers:
+                return {1: "the server", 2: "both servers"}.get(count, f"all {_spelled(count)} servers")
+            return f"{_spelled(count)} of the {_spelled(trust.servers)} servers" if count else "no server"
+
+        if insiders.has_opened_updates:
+            alone = "the parameter server" + f" with more than {clients}" * bool(trust.masking)
+            return f"{OBSERVERS[observer]}, such as {servers(trust.threshold) if trust.threshold else alone}"
+        if not insiders.parameter_server:
+            return OBSERVERS[observer]
+        helpers = ["any clients"] if observer == Servers.against else [clients] * bool(insiders.clients)
+        helpers += [servers(insiders.servers)] * bool(trust.servers)
+        return f"the parameter server with {' and '.join(helpers)}" if helpers else "the parameter server alone"
 
     @property
     def _colluding_servers(self) -> int:

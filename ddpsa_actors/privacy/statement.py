@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, Context
 from functools import partial
 from typing import Any
@@ -61,6 +61,14 @@ class PrivacyStatement:
     """Why it is not, each reason with the key to change."""
     chosen: dict[str, Any] = field(default_factory=dict)
     """The keys that the scenario left to the run, with their values."""
+    observer_names: dict[str, str] = field(default_factory=dict)
+    """Each of `observers` in words, with the numbers of its clients and servers."""
+    in_short: list[str] = field(default_factory=list)
+    """The few lines that the commands print in place of `notes`."""
+
+    def with_notes(self, further: Sequence[str]) -> "PrivacyStatement":
+        """Returns it with further notes, which the short form has too."""
+        return replace(self, notes=[*self.notes, *further], in_short=[*self.in_short, *further])
 
 
 @dataclass(frozen=True)
@@ -118,7 +126,8 @@ def statement_of(
         ],
         notes=[
             _verdict(guarantee, epsilon),
-            *_caveats(ledger, unverified),
+            *_exceptions(ledger, unverified),
+            *_details(ledger),
             *_left_out(guarantee, unprotected_records, has_custom_model, not reasons),
             *[_BUT_FOR_THE_REASONS] * bool(holding and obstacles and privacy.covers_all_rows),
         ],
@@ -130,6 +139,12 @@ def statement_of(
         spent=spent | {TRAINING: 1 - sum(spent.values())} if release else {},
         publishable=not reasons,
         not_publishable=reasons,
+        observer_names={each: guarantee.name_of(each) for each in guarantee.observers},
+        in_short=[
+            _verdict(guarantee, epsilon),
+            *_exceptions(ledger, unverified),
+            *(_left_out_in_short(guarantee, unprotected_records, not reasons) if holding else ()),
+        ],
     )
 
 
@@ -159,25 +174,13 @@ def _nominal_epsilon(ledger: Ledger) -> float | None:
     return total
 
 
-def _caveats(ledger: Ledger, unverified: Sequence[str]) -> Iterator[str]:
-    guarantee, rounds = ledger.training.guarantee, ledger.training.rounds_charged()
+def _exceptions(ledger: Ledger, unverified: Sequence[str]) -> Iterator[str]:
+    """Yields where the headline epsilon may not hold."""
+    guarantee = ledger.training.guarantee
     if guarantee.holds and guarantee.cheating:
         yield from guarantee.cheating.notes()
-    if guarantee.trust.masking:
-        yield from guarantee.trust.masking.notes()
-    if guarantee.holds and guarantee.has_nonlinear_step:
-        yield "A defence scales or compares the noisy updates, so only a client's own noise counts for anyone."
-    if guarantee.can_reject_honest_clients:
-        yield "A thousandth of delta is set aside for the chance that an honest client's proof is rejected."
     if guarantee.holds and unverified:
         yield unverified_note(unverified)
-    if guarantee.mechanism and (steps := guarantee.unit.releases_per_round) > 1:
-        yield f"Each of a round's {steps:,} local steps takes this noise in full, and is charged."
-    if (bands := guarantee.correlation.bands) > 1:
-        yield (
-            f"The noise is correlated over {bands:,} rounds, so the run is one Gaussian release of sensitivity "
-            f"{math.sqrt(guarantee.releases_in(rounds)):.4g}, which no sampling amplifies."
-        )
     if guarantee.cohort_secrecy == CohortSecrecy.FROM_MODELS and (
         against_client := ledger.epsilon_against(Insiders(clients=1))
     ):
@@ -185,6 +188,36 @@ def _caveats(ledger: Ledger, unverified: Sequence[str]) -> Iterator[str]:
             "The timing of rounds can show who was sampled. Against anyone who sees it, as each client does, "
             f"sampling does not amplify and epsilon is {rounded_up(against_client)}."
         )
+
+
+def _details(ledger: Ledger) -> Iterator[str]:
+    guarantee, rounds = ledger.training.guarantee, ledger.training.rounds_charged()
+    if guarantee.trust.masking:
+        yield from guarantee.trust.masking.notes()
+    if guarantee.holds and guarantee.has_nonlinear_step:
+        yield "A defence scales or compares the noisy updates, so only a client's own noise counts for anyone."
+    if guarantee.can_reject_honest_clients:
+        yield "A thousandth of delta is set aside for the chance that an honest client's proof is rejected."
+    if guarantee.mechanism and (steps := guarantee.unit.releases_per_round) > 1:
+        yield f"Each of a round's {steps:,} local steps takes this noise in full, and is charged."
+    if (bands := guarantee.correlation.bands) > 1:
+        yield (
+            f"The noise is correlated over {bands:,} rounds, so the run is one Gaussian release of sensitivity "
+            f"{math.sqrt(guarantee.releases_in(rounds)):.4g}, which no sampling amplifies."
+        )
+
+
+def _left_out_in_short(guarantee: Guarantee, unprotected_records: int | None, is_publishable: bool) -> Iterator[str]:
+    held_out = f"{unprotected_records:,} held-out rows" if unprotected_records else "held-out rows"
+    if not guarantee.privacy.covers_all_rows:
+        yield f"It does not cover {held_out}, the clients' sizes, or which categories and labels occur."
+    elif unprotected_records:
+        yield f"It does not cover {held_out}, which choose the model without noise."
+    conditions = ["the seed is secret"] * (guarantee.privacy.randomness != SECRET)
+    conditions += ["the parameter server tells the truth about dropouts"] * bool(guarantee.trust.masking)
+    if conditions:
+        yield f"It holds only if {' and '.join(conditions)}."
+    yield "Only release/ may be published." if is_publishable else "The metrics and the run folder are not private."
 
 
 def _left_out(

@@ -64,7 +64,9 @@ class FinishedRun(NamedTuple):
 
 def run_sections(run: FinishedRun) -> Iterator[Section]:
     summary, history, privacy = run.summary, run.history, run.summary["privacy"]
-    yield Section("What is guaranteed", [TextTable(budget_rows(privacy), name="privacy")], list(_epsilon(privacy)))
+    yield Section(
+        "What is guaranteed", [TextTable(budget_rows(privacy, in_full=True), name="privacy")], list(_epsilon(privacy))
+    )
     outcome = [row for row in run_rows(summary) if row[0] not in ("Privacy", "Chosen", "")] + _data_rows(run.data)
     failures = [f"Failed: {each}" for each in summary["failures"]]
     yield Section("Learning", [TextTable(outcome, name="outcome")], list(_learning(history)), failures)
@@ -93,7 +95,7 @@ def _epsilon(privacy: Json) -> Iterator[Plot]:
     if privacy["epsilon"] is not None:
         points = np.array([[0, 0], *privacy["curve"]], float)
         axis = "epsilon" if privacy["guaranteed"] else "claimed epsilon (unverified)"
-        caption = f"Epsilon spent by the worst client, at delta {privacy['delta']:g}."
+        caption = f"The most epsilon that any client has spent by each round, at delta {privacy['delta']:g}."
     elif privacy["nominal_epsilon"]:
         points = np.array([[0, 0], [privacy["rounds_charged"], privacy["nominal_epsilon"]]], float)
         axis, caption = "nominal epsilon (does not hold)", "The sum of the budgets per round, which does not hold."
@@ -102,7 +104,8 @@ def _epsilon(privacy: Json) -> Iterator[Plot]:
 
     def draw(axes: Axes) -> None:
         label_axes(axes, "round", axis)
-        line(axes, points[:, 0], points[:, 1], ls="-" if privacy["guaranteed"] else "--")
+        steps = "default" if privacy["epsilon"] is None else "steps-pre"  # A slope between two points would understate.
+        line(axes, points[:, 0], points[:, 1], ls="-" if privacy["guaranteed"] else "--", drawstyle=steps)
 
     yield Plot("epsilon", caption, draw)
 

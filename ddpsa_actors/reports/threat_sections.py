@@ -3,12 +3,17 @@
 import io
 from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import imread
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 from scipy.special import ndtr, ndtri
 
 from ddpsa_actors.arrays import Floats
@@ -21,7 +26,6 @@ from ddpsa_actors.reports.drawing import (
     legend,
     line,
     log_scale,
-    name_rows,
     style_of,
 )
 from ddpsa_actors.reports.text import TextTable, membership_rows, threat_rows
@@ -32,11 +36,12 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 _VERDICTS = {
-    "nothing": ("#1b7837", "o"),
-    "aggregate": ("#2166ac", "s"),
-    "updates": ("#b2182b", "X"),
-    "unknown": ("#666666", "D"),
+    "nothing": ("#1b7837", "o", ""),
+    "aggregate": ("#2166ac", "s", "...."),
+    "updates": ("#b2182b", "X", "xxxxx"),
+    "unknown": ("#666666", "D", "////"),
 }
+_MOST_COALITIONS_DRAWN = 32
 _CHANCE = {"color": "0.75", "lw": 0.8, "marker": ""}
 _LIMIT = {"color": "black", "ls": ":", "lw": 1.3}
 
@@ -44,14 +49,18 @@ _LIMIT = {"color": "black", "ls": ":", "lw": 1.3}
 def probe_sections(probe: Json, recovered: bytes | None) -> Iterator[Section]:
     """`recovered` is the picture of what inversion found, as a PNG."""
     notes = [*threat_rows.probe_notes(probe), *(f"Failed: {each}" for each in probe["failures"])]
-    verdicts = TextTable(threat_rows.verdict_rows(probe), threat_rows.VERDICT_HEADER, "coalitions")
-    caption = "One row for each coalition, with a mark at each of its members."
-    plot = Plot("coalitions", caption, partial(_draw_coalitions, probe["coalitions"]), height=None)
-    yield Section("What each coalition learns", [verdicts], [plot], notes)
+    plots, listed = [], threat_rows.listed(probe)
+    if len(probe.get("by_size", ())) > 2:
+        caption = "What the worst coalition of each size learns, and the epsilon that holds against it."
+        plots.append(Plot("by-size", caption, partial(_draw_sizes, probe), height=2.4))
+    if 0 < len(listed) <= _MOST_COALITIONS_DRAWN:
+        caption = "One row for each coalition, with a mark at each of its members."
+        plots.append(Plot("coalitions", caption, partial(_draw_coalitions, probe), height=None))
+    yield Section("What each coalition learns", threat_rows.probe_tables(probe), plots, notes)
     if not (rows := threat_rows.attack_rows(probe)):
         return
     plots = []
-    if attacked := [each for each in probe["coalitions"] if "roc" in each["attacks"].get("membership", ())]:
+    if attacked := [each for each in threat_rows.attacked(probe) if "roc" in each["attacks"].get("membership", ())]:
         draw = partial(_draw_membership, attacked[:MOST_LINES])
         plots.append(Plot("membership-roc", "Membership inference on each coalition's view.", draw))
     if recovered:
@@ -122,23 +131,71 @@ def _allowed(rates: Floats, epsilon: float, delta: float) -> Floats:
     return np.array([most_true_positives(rate, epsilon, delta) for rate in rates])
 
 
-def _draw_coalitions(coalitions: list[Json], axes: Axes) -> None:
+def _draw_sizes(probe: Json, axes: Axes) -> None:
+    """Epsilon takes the heights from 0 to 1. Above it are a level for having none, and a strip for each verdict."""
+    sizes, without = probe["by_size"], 1.25
+    count, top = sizes[-1]["servers"], max(each["epsilon"] or 0 for each in sizes)
+    label_axes(axes, f"colluding servers, of {count}", "")
+    ticks = (
+        {each / top: f"ε = {each:g}" for each in MaxNLocator(4).tick_values(0, top) if each <= top * 1.01}
+        if top
+        else {}
+    )
+    ticks[without] = "ε unknown" if any(each["unread"] for each in sizes) else "no ε holds"
+    keys: list[Artist] = []
+    for number, (name, strip) in enumerate({"servers alone": 1.85, "with the parameter server": 1.6}.items()):
+        rows, ticks[strip] = sizes[number::2], name.replace("the parameter ", "parameter\n")
+        levels = np.array([without if each["epsilon"] is None else each["epsilon"] / (top or 1) for each in rows])
+        style: Json = style_of(2 * number, count <= 12) | {"fillstyle": "none", "markersize": 7 - 3 * number, "lw": 1.1}
+        keys += axes.plot(range(count + 1), levels, drawstyle="steps-mid", label=name.replace("the ", ""), **style)
+        for learns, group in groupby(rows, itemgetter("learns")):
+            alike = list(group)
+            axes.barh(strip, len(alike), 0.2, alike[0]["servers"] - 0.5, **_fill_of(learns))
+    found = [each for each in _VERDICTS if any(row["learns"] == each for row in sizes)]
+    axes.set_yticks(list(ticks), list(ticks.values()))
+    axes.set(xlim=(-0.5, count + 0.5), ylim=(-0.03 if top else 1.1, 2))
+    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
+    axes.grid(False, axis="x")
+    if probe.get("unverified"):
+        axes.set_title("Each ε is an unverified claim.", size="small", loc="right")
+    legend(axes, [*(Patch(label=_learning(each), **_fill_of(each)) for each in found), *keys])
+
+
+def _fill_of(learns: str) -> dict[str, Any]:
+    return {"facecolor": (_VERDICTS[learns][0], 0.5), "hatch": _VERDICTS[learns][2], "edgecolor": "0.15", "lw": 0.4}
+
+
+def _learning(learns: str) -> str:
+    return "unknown" if learns == "unknown" else f"learns {learns}"
+
+
+def _draw_coalitions(probe: Json, axes: Axes) -> None:
+    coalitions = threat_rows.listed(probe)
     named = {name for each in coalitions for name in each["members"]}
     actors = sorted(named - {PARAMETER_SERVER}, key=lambda name: (role_of(name), index_of(name)))
     actors += [PARAMETER_SERVER] * (PARAMETER_SERVER in named)
     size = min(5, 120 / len(actors))
     for row, each in enumerate(coalitions):
-        columns, (colour, marker) = sorted(map(actors.index, each["members"])), _VERDICTS[each["learns"]]
+        colour, marker, _ = _VERDICTS["unknown" if threat_rows.is_held_off_by_faults(each) else each["learns"]]
+        columns = sorted(map(actors.index, each["members"]))
         axes.plot(range(len(actors)), [row] * len(actors), ".", color="0.85", markersize=size)
         axes.plot(columns, [row] * len(columns), marker=marker, color=colour, markersize=1.3 * size, ls="")
     step = -(-len(actors) // 16)
     axes.set_xticks(range(len(actors))[::-step], actors[::-step])
-    name_rows(axes, ["unknown" if each["learns"] == "unknown" else f"learns {each['learns']}" for each in coalitions])
+    axes.set_yticks(range(len(coalitions)), [_row_label(each, probe) for each in coalitions])
+    axes.set_ylim(len(coalitions) - 0.5, -0.5)
     axes.set_xlim(-0.5, len(actors) - 0.5)
     axes.tick_params(length=0, labeltop=True, labelbottom=False, labelright=True, labelleft=False)
     for label in axes.get_xticklabels():
         label.set(rotation=40, ha="left", rotation_mode="anchor")
     axes.spines[:].set_visible(False)
+
+
+def _row_label(verdict: Json, probe: Json) -> str:
+    epsilon = threat_rows.epsilon_of(verdict, probe)
+    cost = {"none holds": "no ε holds", "unknown": "ε unknown"}.get(epsilon, f"ε {epsilon}")
+    since = f"\nfrom round {verdict['from_round']:,}" * (verdict["from_round"] > 1)
+    return f"{_learning(verdict['learns'])}, {cost}{since}"
 
 
 def _draw_membership(coalitions: list[Json], axes: Axes) -> None:

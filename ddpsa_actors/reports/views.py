@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from ddpsa_actors.errors import InputError, did_you_mean, visible
@@ -160,6 +162,13 @@ class SweepView(View):
 
 class ProbeView(View):
     def lines(self) -> Iterator[str]:
+        if sizes := self.summary.get("by_size"):
+            yield f"the most that f of {sizes[-1]['servers']:,} servers learn in {self.summary['rounds']:,} rounds"
+            for side, rows in {"": sizes[::2], " with the parameter server": sizes[1::2]}.items():
+                for learns, group in groupby(rows, itemgetter("learns")):
+                    first, *rest = (each["servers"] for each in group)
+                    yield f"f = {first}{f' to {rest[-1]}' if rest else ''}{side}: {learns}"
+            return
         yield f"what {len(self.summary['coalitions']):,} coalitions learn in {self.summary['rounds']:,} rounds"
         names = defaultdict(list)
         for each in self.summary["coalitions"]:

@@ -529,7 +529,7 @@ class Coalition(Table):
 
 class Probe(Table):
     rounds: Round | None = None
-    """Rounds to watch. Default: 20, or up to the last one that a fault or coalition names."""
+    """Rounds to watch. Default: 20 for each coalition, and at least one after the last that a fault names."""
     trials: Annotated[int, Field(ge=20, le=100_000)] = 1000
     """Scored trials of the secrecy game."""
     attacks: list[Literal["inversion", "membership", "attribute", "isolation"]] = []

@@ -66,7 +66,7 @@ def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpac
     is_publishable = not [*against_publishing(guarantee, [*own.values(), *guarantee.unverified]), *obstacles]
     ledger = planned_ledger(loaded, supplied, guarantee, is_publishable)
     statement = statement_for(loaded, supplied, ledger, dataset, list(own.values()), warnings, obstacles)
-    return replace(statement, notes=[*statement.notes, *notes])
+    return statement.with_notes(list(notes))
 
 
 def _split_if_at_hand(scenario: Scenario, supplied: Supplied) -> Split | None:

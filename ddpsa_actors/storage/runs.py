@@ -250,8 +250,7 @@ class Run:
         path, platforms = folder.path if folder else None, list(filter(None, self._platforms))
         further = cheats | ({"platforms": platforms} if platforms else {})
         result = result_of(self.simulation, self._as_written, self._round_lines(), self._wall_seconds, path, further)
-        result.privacy.notes.extend(self._caveats)
-        return result
+        return replace(result, privacy=result.privacy.with_notes(self._caveats))
 
     def _round_lines(self) -> bytes:
         rounds = self._journals[ROUNDS].file

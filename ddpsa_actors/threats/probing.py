@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache, partial
-from itertools import combinations
 from typing import Any, Unpack
 
 from ddpsa_actors.actors.cast import Cast
@@ -17,9 +16,8 @@ from ddpsa_actors.presenting import Presentable
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of, server_name
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import Coalition
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.preparation import repeatable_learning
@@ -32,13 +30,13 @@ from ddpsa_actors.threats.attacks.side_information import SideInformation
 from ddpsa_actors.threats.flaws import isolated_updates
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.secrecy_game import SecrecyGame
+from ddpsa_actors.threats.sizes import Members, ServerSets, SizeVerdict
 from ddpsa_actors.threats.unread import custom_roles_in, has_public_masks, unread_kinds
-from ddpsa_actors.threats.verdict import Verdict, joined, judge_view, with_proofs_read
+from ddpsa_actors.threats.verdict import Verdict, epsilon_against, joined, judge_view, with_proofs_read
 from ddpsa_actors.threats.view import Tape, Truth, View, Wiretap
 
 CONFIDENCE = 0.99
 _DEFAULT_ROUNDS = 20
-_MOST_SERVERS_FOR_EVERY_SUBSET = 6
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +54,8 @@ class ProbeReport(Presentable):
     """What inversion found, by position in `coalitions`."""
     unverified: list[str] = field(default_factory=list)
     """The user's classes on which each epsilon rests."""
+    by_size: list[SizeVerdict] = field(default_factory=list)
+    """The worst verdict for each number of servers, with and without the parameter server, if that was asked."""
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -71,6 +71,8 @@ class ProbeReport(Presentable):
             "randomness": self.scenario.privacy.randomness,
             "coalitions": [asdict(each) for each in self.coalitions],
         }
+        if self.by_size:
+            found["by_size"] = [asdict(each) for each in self.by_size]
         if cheaters := self.scenario.cheaters("client"):
             found["cheating_clients"] = sorted(cheaters, key=index_of)
         failures = [] if self.completed else ["No round completed, so the verdicts say little."]
@@ -82,47 +84,61 @@ def probe(
     scenario: Source,
     coalitions: Sequence[Sequence[str] | dict[str, Any]] | None = None,
     *,
+    by_size: bool | None = None,
     adversary: type[Adversary] | None = None,
     actors: Cast | None = None,
     **arguments: Unpack[StudyArguments],
 ) -> ProbeReport:
     """Runs the first rounds of a scenario, and returns a report of what each coalition learns from its messages.
 
-    `coalitions` replaces the scenario's own, as lists of members or as mappings like [[coalitions]]. With none at all,
-    every subset of the servers is tried, with and without the parameter server. `adversary` is a class to score on each
-    view.
+    `coalitions` replaces the scenario's own, as lists of members or as mappings like [[coalitions]]. `by_size` asks
+    for the worst verdict on each number of servers, with and without the parameter server. That is the default if there
+    are no coalitions, and `by_size=False` then lists each set by itself. `adversary` is a class to score on each view.
     """
     loaded, supplied = scenario_and_supplied(scenario, arguments)
-    if coalitions is not None:
-        tables = [each if isinstance(each, dict) else {"members": list(each)} for each in coalitions]
+    if by_size and coalitions:
+        raise InputError("Ask either about particular coalitions or by size, and not both.")
+    if coalitions is not None or (by_size and loaded.coalitions):
+        tables = [each if isinstance(each, dict) else {"members": list(each)} for each in coalitions or ()]
         loaded = load_scenario(loaded, {"coalitions": tables, "expect": {}})
     if adversary is None and loaded.probe.adversary:
         adversary = load_subclass(loaded.probe.adversary, "probe.adversary", Adversary)
-    return probe_with(loaded, supplied, adversary, actors)
+    return _probed(loaded, supplied, adversary, actors, not loaded.coalitions if by_size is None else by_size)
 
 
-def probe_with(
-    scenario: Scenario, supplied: Supplied, adversary: type[Adversary] | None = None, actors: Cast | None = None
+def _probed(
+    scenario: Scenario, supplied: Supplied, adversary: type[Adversary] | None, actors: Cast | None, by_size: bool
 ) -> ProbeReport:
     wiretap = Wiretap()
     simulation = Simulation(scenario, repeatable_learning(scenario, supplied, actors, [wiretap]), [wiretap], actors)
     _watch(simulation)
 
-    chosen = scenario.coalitions or [*_server_coalitions(scenario.servers), *_with_colluding_clients(simulation)]
-    miss_chance = (1 - CONFIDENCE) / len(chosen) / len(wiretap.tapes)
-    judges = [_Judge(simulation, tape, miss_chance) for tape in wiretap.tapes]
-    verdicts, recovered, side = [], {}, cache(partial(SideInformation, simulation))
-    with simulation.learning.problem.torch_settings.scoped(simulation.streams.integer("torch/probe")):
-        for number, coalition in enumerate(chosen):
-            known = [judge.knowledge_of(coalition) for judge in judges]
+    sets = ServerSets(wiretap.tapes, scenario.cheaters())
+    listed = [(tuple(each.members), each.from_round) for each in scenario.coalitions]
+    listed = listed or [(each, 1) for each in (*sets.every(), *_with_colluding_clients(simulation))]
+    judges = [_Judge(simulation, tape, (1 - CONFIDENCE) / len(listed) / len(wiretap.tapes)) for tape in wiretap.tapes]
+    side = cache(partial(SideInformation, simulation))
+    found: dict[tuple[Members, int], tuple[Verdict, Recovered | None]] = {}
+
+    def verdict_on(members: Members, from_round: int = 1) -> Verdict:
+        if (members, from_round) not in found:
+            known = [judge.knowledge_of(members, from_round) for judge in judges]
             verdict = joined([judge.verdict_on(each) for judge, each in zip(judges, known, strict=True)])
-            attacks, pictures = _attack(simulation, known[-1], wiretap.truth, side)  # They are on gradients.
-            scores = score_adversary(adversary, known[-1].view, wiretap.truth, side) if adversary else None
-            verdicts.append(replace(verdict, attacks=attacks, adversary=scores))
-            if pictures:
-                recovered[number] = pictures
+            attacks, pictures, scores = dict[str, Any](), None, None
+            if (members, from_round) in listed:
+                attacks, pictures = _attack(simulation, known[-1], wiretap.truth, side)  # They are on gradients.
+                scores = score_adversary(adversary, known[-1].view, wiretap.truth, side) if adversary else None
+            found[members, from_round] = replace(verdict, attacks=attacks, adversary=scores), pictures
+        return found[members, from_round][0]
+
+    with simulation.learning.problem.torch_settings.scoped(simulation.streams.integer("torch/probe")):
+        sizes = sets.by_size(verdict_on, partial(epsilon_against, simulation.ledger.planned())) if by_size else []
+        passed_over = {(tuple(each.worst), 1) for each in sizes if not each.tried}
+        tried = [each for each in listed if each not in passed_over]
+        verdicts = [verdict_on(*each) for each in tried]
+    recovered = {number: pictures for number, each in enumerate(tried) if (pictures := found[each][1])}
     return ProbeReport(
-        simulation.round, simulation.tally.completed, verdicts, scenario, recovered, simulation.unverified
+        simulation.round, simulation.tally.completed, verdicts, scenario, recovered, simulation.unverified, sizes
     )
 
 
@@ -134,8 +150,8 @@ class _Judge:
         self._planned = simulation.ledger.planned()
         self._custom_roles, self._are_masks_public = custom_roles_in(simulation), has_public_masks(simulation)
 
-    def knowledge_of(self, coalition: Coalition) -> Knowledge:
-        knowledge = Knowledge(self._tape.view(coalition.members, coalition.from_round), self._tape)
+    def knowledge_of(self, members: Members, from_round: int) -> Knowledge:
+        knowledge = Knowledge(self._tape.view(members, from_round), self._tape)
         knowledge.isolated = isolated_updates(knowledge, self._tape.truth, self._tape.setup.plan.layout.values)
         return knowledge
 
@@ -158,8 +174,9 @@ class _Judge:
 def _watch(simulation: Simulation) -> None:
     """The run is cut short rather than shortened, so that its noise is that of the full run."""
     scenario, setup = simulation.scenario, simulation.setup
-    named = [max(fault.rounds or [fault.from_round]) for fault in (*scenario.faults, *scenario.adversaries)]
-    named += [coalition.from_round for coalition in scenario.coalitions]
+    # A round after the last fault shows what that fault hid.
+    named = [max(fault.rounds or [fault.from_round]) + 1 for fault in (*scenario.faults, *scenario.adversaries)]
+    named += [coalition.from_round + _DEFAULT_ROUNDS - 1 for coalition in scenario.coalitions]
     rounds = min(scenario.training.rounds, scenario.probe.rounds or max([_DEFAULT_ROUNDS, *named]))
     vectors = rounds * (setup.expected_cohort + 2) * (2 * len(setup.servers) + 4)
     what = f"Keeping every message of {rounds} rounds (probe.rounds)"
@@ -177,21 +194,11 @@ def _watch(simulation: Simulation) -> None:
         )
 
 
-def _server_coalitions(count: int) -> list[Coalition]:
-    servers, sizes = [server_name(index) for index in range(count)], range(1, count + 1)
-    # One per size takes the last servers, since the very last holds the share that depends on the update.
-    subsets = [servers[-size:] for size in sizes]
-    if count <= _MOST_SERVERS_FOR_EVERY_SUBSET:
-        subsets = [list(subset) for size in sizes for subset in combinations(servers, size)]
-    members = [each for subset in subsets for each in (subset, [*subset, PARAMETER_SERVER])]
-    return [Coalition(members=each) for each in members or [[PARAMETER_SERVER]]]
-
-
-def _with_colluding_clients(simulation: Simulation) -> list[Coalition]:
+def _with_colluding_clients(simulation: Simulation) -> list[Members]:
     """Where masks are agreed among clients, the parameter server is also tried with as many as epsilon allows for."""
     masking = simulation.setup.plan.guarantee.trust.masking
     colluders = list(map(client_name, range(masking.colluding_clients if masking else 0)))
-    return [Coalition(members=[PARAMETER_SERVER, *colluders])] if colluders else []
+    return [(PARAMETER_SERVER, *colluders)] if colluders else []
 
 
 def _attack(

@@ -1,7 +1,7 @@
 """What a coalition learned, checked against the truth, and the epsilon that holds against it."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
@@ -51,6 +51,8 @@ class Verdict:
     adversary: dict[str, Any] | None = None
     unread: list[str] = field(default_factory=list)
     """The kinds of message in the view that the probe could not read."""
+    has_enough_servers: bool = False
+    """Whether its servers can open an update in a round without faults, whatever the watched rounds showed."""
 
 
 @dataclass(frozen=True)
@@ -141,9 +143,10 @@ def judge_view(
         updates_reconstructed=len(errors),
         largest_error=max(errors.values(), default=None),
         flaws=sorted(flaws | _open_doors(view.members, setup)),
-        epsilon=None if unread else _epsilon_against(view.members, has_opened_updates, exposed, planned),
+        epsilon=None if unread else epsilon_against(planned, view.members, has_opened_updates, exposed),
         game=None if unread else game,  # It is played on the shares alone.
         unread=sorted(unread or ()),
+        has_enough_servers=0 < setup.plan.guarantee.trust.threshold <= list(map(role_of, view.members)).count("server"),
     )
 
 
@@ -224,11 +227,11 @@ def _open_doors(members: tuple[str, ...], setup: Setup) -> set[str]:
     return {"room for two sums"} if is_cheating and has_room else set()
 
 
-def _epsilon_against(
-    members: tuple[str, ...], has_opened_updates: bool, exposed: set[str], planned: Ledger
+def epsilon_against(
+    planned: Ledger, members: tuple[str, ...], has_opened_updates: bool = False, exposed: Iterable[str] = ()
 ) -> float | None:
     """A guarantee covers rounds that were not watched too, so what the members could open counts as well."""
     cheating = planned.training.guarantee.cheating or Cheating()
     roles = [role_of(name) for name in {*members, *cheating.colluders}]
     insiders = Insiders(roles.count("server"), PARAMETER_SERVER in roles, roles.count("client"), has_opened_updates)
-    return None if exposed & cheating.clients else planned.epsilon_against(insiders)
+    return None if cheating.clients.intersection(exposed) else planned.epsilon_against(insiders)

@@ -54,7 +54,7 @@ class MultiServer(Protocol):
 
     @classmethod
     def trust(cls, scenario: Scenario, cohort: int) -> Trust:
-        return Trust(threshold=scenario.servers_needed)
+        return Trust(threshold=scenario.servers_needed, servers=scenario.servers)
 
     def aggregate(self, parameter_server: ParameterServer, request: GlobalModel) -> Phases[Words]:
         cohort, opening = parameter_server.cohort, Opening(request.round, parameter_server.cohort, request.due)

@@ -11,6 +11,7 @@ from ddpsa_actors.reports.text.cheat_rows import cheat_rows
 from ddpsa_actors.scenario.modes import ALL_ROWS, SECRET
 
 SIMULATION = "This is a simulation and not for publication, because its randomness follows from the seed."
+_IN_FULL = "The whole statement is in --json and in the report."
 Rows = list[tuple[str, str]]
 _NEGATIVE_R2 = (
     "An R² below 0 is worse than predicting the mean. To rule out the noise, try --set privacy.mechanism=none. Only a "
@@ -112,7 +113,7 @@ def site_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
     return ["Site", "Client", "Test records", *names], rows
 
 
-def privacy_rows(privacy: dict[str, Any]) -> Rows:
+def privacy_rows(privacy: dict[str, Any], in_full: bool = False) -> Rows:
     if privacy["epsilon"] is not None:
         cost = f"epsilon {rounded_up(privacy['epsilon'])}, delta {privacy['delta']:g}"
         headline = f"{cost} per {privacy['unit']}, against {observer_in_words(privacy['against'], privacy)}"
@@ -121,15 +122,18 @@ def privacy_rows(privacy: dict[str, Any]) -> Rows:
         headline = f"none guaranteed; the nominal epsilon of {rounded_up(privacy['nominal_epsilon'])} does not hold"
     else:
         headline = "none guaranteed"
-    rows = [("Privacy", headline), *(("", note) for note in privacy["notes"])]
+    notes = (
+        privacy["notes"] if in_full else [*privacy.get("in_short", ()), *[_IN_FULL] * (privacy["epsilon"] is not None)]
+    )
+    rows = [("Privacy", headline), *(("", note) for note in notes)]
     if privacy.get("covers") == ALL_ROWS:  # A simulation on public data is not meant for publication anyway.
         reasons = privacy["not_publishable"]
         rows += [("Publishable", "no" if reasons else "yes"), *(("", each) for each in reasons)]
     return rows
 
 
-def budget_rows(privacy: dict[str, Any]) -> Rows:
-    rows = privacy_rows(privacy) + _chosen_rows(privacy)
+def budget_rows(privacy: dict[str, Any], in_full: bool = False) -> Rows:
+    rows = privacy_rows(privacy, in_full) + _chosen_rows(privacy)
     if privacy["noise"] is None:
         return rows
     spent = privacy.get("spent", {})

@@ -2,38 +2,87 @@
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 from ddpsa_actors.privacy.guarantee import OBSERVERS
 from ddpsa_actors.privacy.ledger import EVALUATION, STATISTICS
 from ddpsa_actors.privacy.statement import SEED_NOTE, rounded_up, unverified_note
+from ddpsa_actors.reports.text import TextTable
 from ddpsa_actors.scenario.modes import SECRET
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 
-VERDICT_HEADER = ("Coalition", "Learns", "Exposed", "Epsilon", "Advantage")
+_VERDICT_HEADER = ("Coalition", "Learns", "Exposed", "Epsilon", "Advantage")
 ATTACK_HEADER = ("Coalition", "Attack", "Target", "Score", "Chance", "Detail")
-_NAMES_SHOWN = 4
+_SIZE_HEADER = "Servers", "Learn", "Epsilon", "With the parameter server", "Epsilon", "Sets tried"
+_NAMES_SHOWN, _MOST_SIZES_APART = 4, 12
+Json = dict[str, Any]
 
 
-def verdict_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
+def _verdict_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
-    doubt = " (unverified)" if probe.get("unverified") else ""
-    for each in probe["coalitions"]:
+    for each in listed(probe):
         game = each["game"]
         advantage = f"{game['advantage']:z.2f} [{game['interval'][0]:.2f}, {game['interval'][1]:.2f}]" if game else "-"
         causes = each["how"] + [f"sees {flaw}" for flaw in each["flaws"] if flaw not in each["how"]]
         causes += [f"cannot read {', '.join(each['unread'])}"] if each.get("unread") else []
         if each.get("proofs_opened") and "proofs" not in each["how"]:
             causes.append(f"{each['proofs_opened']:,} proofs seen, all masked")
+        causes += ["only because of the faults: they are enough to open updates"] * is_held_off_by_faults(each)
         learns = each["learns"] + (f" ({', '.join(causes)})" if causes else "")
-        without = "unknown" if each.get("unread") else "none holds"
-        epsilon = without if each["epsilon"] is None else rounded_up(each["epsilon"]) + doubt
-        rows.append((coalition_name(each), learns, _some(each["exposed_clients"]), epsilon, advantage))
+        rows.append((coalition_name(each), learns, _some(each["exposed_clients"]), epsilon_of(each, probe), advantage))
     return rows
+
+
+def is_held_off_by_faults(verdict: Json) -> bool:
+    return verdict["learns"] == "nothing" and verdict.get("has_enough_servers", False)
+
+
+def epsilon_of(verdict: Json, probe: Json) -> str:
+    if verdict["epsilon"] is None:
+        return "unknown" if verdict.get("unread") else "none holds"
+    return rounded_up(verdict["epsilon"]) + " (unverified)" * bool(probe.get("unverified"))
+
+
+def _size_rows(probe: Json) -> list[tuple[str, ...]]:
+    """Returns a row for each number of servers. Among many, neighbouring numbers with one verdict share a row."""
+    pairs = list(zip(probe["by_size"][::2], probe["by_size"][1::2], strict=True))
+
+    def cells(pair: tuple[Json, Json]) -> tuple[str, ...]:
+        return tuple(cell for each in pair for cell in (each["learns"], epsilon_of(each, probe)))
+
+    rows, count = [], len(pairs) - 1
+    for _, group in groupby(pairs, cells if count > _MOST_SIZES_APART else id):
+        alike = list(group)
+        sizes = " to ".join(dict.fromkeys(str(each["servers"]) for each, _ in (alike[0], alike[-1])))
+        tried = sum(each["tried"] for each, _ in alike)
+        is_all = all(each["all_tried"] for pair in alike for each in pair)
+        rows.append((f"{sizes} of {count}", *cells(alike[0]), f"all {tried:,}" if is_all else "not all"))
+    return rows
+
+
+def listed(probe: Json) -> list[Json]:
+    """Returns the coalitions that get a row of their own, which are those that no size stands for."""
+    if "by_size" not in probe:
+        return probe["coalitions"]
+    return [each for each in probe["coalitions"] if "client" in map(role_of, each["members"])]
+
+
+def attacked(probe: Json) -> list[Json]:
+    """Returns the coalitions whose attacks are shown."""
+    shown = [each["worst"] for each in probe.get("by_size", ())] + [each["members"] for each in listed(probe)]
+    return [each for each in probe["coalitions"] if each["members"] in shown]
+
+
+def probe_tables(probe: Json) -> list[TextTable]:
+    """Returns the verdicts by size, and those on single coalitions, whichever there are."""
+    sizes = TextTable(_size_rows(probe) if "by_size" in probe else [], _SIZE_HEADER, "by-size")
+    return [each for each in (sizes, TextTable(_verdict_rows(probe), _VERDICT_HEADER, "coalitions")) if each.rows]
 
 
 def attack_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
-    for each in probe["coalitions"]:
+    for each in attacked(probe):
         results = list(each["attacks"].items())
         if own := each["adversary"]:
             results += [("your updates", own["updates"])] if own["updates"] else []
@@ -52,9 +101,20 @@ def probe_notes(probe: dict[str, Any]) -> list[str]:
     notes = [
         f"The verdicts come from the messages up to round {probe['rounds']}.",
         f"Epsilon covers the whole run, at delta {probe['delta']:g}, even if the coalition also sees the models.",
-        "Advantage is how well it guesses which of two clients sent an amount: 0 is chance, and 1 is always right. "
-        f"The intervals hold together at {probe['confidence']:.0%}.",
     ]
+    if sizes := probe.get("by_size", []):
+        notes.insert(0, "Each row is the worst case among the sets of that many servers that were tried.")
+    if not all(each["all_tried"] for each in sizes):
+        notes.insert(
+            1,
+            "There are too many sets to try all. Those tried start from the servers that hold most of one update. A "
+            "size between two that learn the same takes their verdict.",
+        )
+    if listed(probe):
+        notes.append(
+            "Advantage is how well it guesses which of two clients sent an amount: 0 is chance, and 1 is always right. "
+            f"The intervals hold together at {probe['confidence']:.0%}."
+        )
     if probe.get("unverified"):
         notes.append(unverified_note(probe["unverified"]))
     if probe.get("randomness") != SECRET and any(each["epsilon"] is not None for each in probe["coalitions"]):
@@ -71,7 +131,7 @@ def probe_notes(probe: dict[str, Any]) -> list[str]:
 
 def audit_rows(audit: dict[str, Any]) -> list[tuple[str, str]]:
     """It also reads the findings of release 75e2cd4, which have fewer keys."""
-    rows = [("Observer", OBSERVERS[audit["observer"]]), ("Claim", _claim(audit, audit))]
+    rows = [("Observer", audit.get("observer_name") or OBSERVERS[audit["observer"]]), ("Claim", _claim(audit, audit))]
     rows += _finding_rows("Canaries" if "canaries" in audit else "Worst case", audit, audit)
     if audit["own_data"]:
         rows += _finding_rows("Own data", audit["own_data"], audit)
@@ -126,7 +186,18 @@ def _finding_rows(name: str, found: dict[str, Any], audit: dict[str, Any]) -> li
 
 def coalition_name(verdict: dict[str, Any]) -> str:
     since = f" from round {verdict['from_round']}" if verdict["from_round"] > 1 else ""
-    return ", ".join(verdict["members"]) + since
+    members, names = verdict["members"], []
+    if len(members) <= _MOST_SIZES_APART:
+        return ", ".join(members) + since
+    # Neighbours in a run such as server-3 to server-9 have one role, and numbers that rise with their places.
+    for _, group in groupby(enumerate(members), lambda each: (role_of(each[1]), _number_of(each[1]) - each[0])):
+        first, *rest = (name for _, name in group)
+        names.append(f"{first} to {rest[-1]}" if rest else first)
+    return ", ".join(names) + since
+
+
+def _number_of(actor: str) -> int:
+    return 0 if actor == PARAMETER_SERVER else index_of(actor)
 
 
 def _some(names: Sequence[str]) -> str:
@@ -140,7 +211,7 @@ def _detail(result: dict[str, Any]) -> str:
     if "tpr_at_low_fpr" in result:
         return f"AUC; TPR {result['tpr_at_low_fpr']:.2f} at FPR {result['low_fpr']:g}"
     if "isolated" in result:
-        return "isolated" if result["isolated"] else "not isolated"
+        return ": ".join(filter(None, ["isolated" if result["isolated"] else "not isolated", result.get("detail")]))
     if "exact" in result:
         return f"{result['exact']} of {result['guesses']} exact"
     return str(result.get("method") or result.get("attribute") or "")

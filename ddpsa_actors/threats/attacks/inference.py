@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import betainc
 from scipy.stats import rankdata
 
 from ddpsa_actors.arrays import Floats, Ints
@@ -18,6 +19,14 @@ from ddpsa_actors.threats.view import Truth
 _CANDIDATES = 200
 _ROUNDS_USED = 5
 LOW_FALSE_POSITIVE_RATE = 0.01
+_BY_LUCK = 0.01
+# By whether the score is beyond luck, and whether the coalition has the client's own updates.
+_ISOLATION = {
+    (True, True): "from its own updates",
+    (True, False): "by subtracting the sums of different rounds, although no single round exposes it",
+    (False, True): "its updates are exposed, but so noisy or so few that luck could give this score",
+    (False, False): "luck could give this score",
+}
 
 
 def infer_membership(knowledge: Knowledge, side: SideInformation, target: str) -> dict[str, Any]:
@@ -108,7 +117,8 @@ def isolate(knowledge: Knowledge, truth: Truth, target: str) -> dict[str, Any]:
     whole_sums = [each for each in knowledge.sums if (target, each.round) not in knowledge.isolated]
     sums = [each for each in whole_sums + singles if all((name, each.round) in truth.exact for name in each.clients)]
     clients = sorted({client for each in sums for client in each.clients})
-    result = {"score": 0.0, "chance": 0.0, "isolated": False}
+    result: dict[str, Any] = {"score": 0.0, "chance": 0.0, "chance_spread": 0.0, "isolated": False}
+    result["detail"] = "no combination of the sums gives this client alone"
     if target not in clients:
         return result
     participation = np.array([[each.clients.get(client, 0) for client in clients] for each in sums], float)
@@ -123,4 +133,20 @@ def isolate(knowledge: Knowledge, truth: Truth, target: str) -> dict[str, Any]:
     }
     centring = np.eye(len(clients))[row] - (1 / len(clients) if len(clients) > 1 else 0)
     guess, real = centring @ solver @ values, centring @ np.array(list(typical.values()))
-    return result | {"score": float(unit(guess) @ unit(real)), "isolated": True}
+    score, dimensions = float(unit(guess) @ unit(real)), _effective_dimensions(unit(guess), unit(real))
+    half = (dimensions - 1) / 2  # For a random direction, (1 + cosine) / 2 follows Beta(half, half).
+    is_beyond_luck = half > 0 and betainc(half, half, np.clip((1 - score) / 2, 0, 1)) < _BY_LUCK
+    has_updates = any(client == target for client, _ in knowledge.isolated | knowledge.updates)
+    detail = _ISOLATION[bool(is_beyond_luck), has_updates]
+    return result | {
+        "score": score,
+        "chance_spread": dimensions**-0.5,
+        "isolated": bool(is_beyond_luck),
+        "detail": detail,
+    }
+
+
+def _effective_dimensions(one: Floats, other: Floats) -> float:
+    """Two unit vectors that are large in the same few values agree by luck more often than their length suggests."""
+    overlap = float(np.square(one * other).sum())
+    return min(len(one), max(3, 1 / overlap)) if overlap else len(one)

@@ -198,6 +198,7 @@ class _Subject:
             aside.append("the seed, from which the noise follows: the observer does not know it")
         return AuditReport(
             self._observer,
+            self._guarantee.name_of(self._observer),
             claim.epsilon,
             holds,
             worst_case,

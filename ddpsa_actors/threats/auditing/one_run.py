@@ -92,6 +92,7 @@ def audit_with_canaries(scenario: Scenario, learning: LearningParts, count: int,
     finding = _finding(scorer, canaries, claim, release, releases).in_doubt(_doubts(learner, scorer))
     return AuditReport(
         observer,
+        guarantee.name_of(observer),
         claim.epsilon,
         guarantee.holds and release is not None and not simulation.unverified,
         finding,

@@ -38,6 +38,7 @@ class AuditReport(Presentable):
     _view_name = "AuditView"
 
     observer: str
+    observer_name: str
     claimed_epsilon: float | None
     """The claim for one round or for all. Only with canaries is it the one after amplification by sampling."""
     guaranteed: bool
@@ -76,6 +77,7 @@ class AuditReport(Presentable):
             "format": FORMAT,
             "scenario_hash": self.scenario.fingerprint(),
             "observer": self.observer,
+            "observer_name": self.observer_name,
             "whole_run": self.whole_run,
             "rounds": self.scenario.training.rounds if self.whole_run else 1,
             "claimed_epsilon": self.claimed_epsilon,
