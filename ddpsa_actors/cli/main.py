@@ -3,6 +3,7 @@
 import errno
 import io
 import sys
+from contextlib import suppress
 from importlib import metadata
 from typing import Annotated
 
@@ -58,7 +59,8 @@ def main() -> None:
         finally:
             sys.stdout.flush()  # A full disk shows here, and not as Python exits.
     except Interrupted as interruption:
-        terminal.warn(interruption)
+        with suppress(OSError):  # After SIGHUP there may be no terminal.
+            terminal.warn(interruption)
         sys.exit(130)
     except DdpsaError as error:
         terminal.warn(f"Error: {error}")

@@ -19,6 +19,8 @@ from ddpsa_actors.cli.options import LogFormat, LogLevel
 from ddpsa_actors.errors import visible
 from ddpsa_actors.runtime.progress import Advance, bar_console
 
+_STOPPING = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
 
 def say(text: object = "", end: str = "\n") -> None:
     print(visible(str(text)), end=end)
@@ -75,17 +77,19 @@ def working(label: str, total: int | None = None) -> Iterator[Advance]:
 
 @contextmanager
 def stop_on_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM asks for a clean stop. A second one does not wait."""
+    """The first Ctrl-C, SIGTERM or SIGHUP asks for a clean stop. A second one does not wait."""
     stop = threading.Event()
 
     def on_signal(number: int, frame: object) -> None:
-        if stop.is_set():
+        if stop.is_set() and signal.Signals(number).name != "SIGHUP":  # A terminal that closes may send it twice.
             raise SystemExit(130)
         stop.set()
         if os.isatty(2):  # Not print: the signal may have come in the middle of one.
             os.write(2, b"\nStopping after this round. Ctrl-C again does not wait.\n")
 
-    previous = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {
+        number: signal.signal(number, on_signal) for number in _STOPPING if signal.getsignal(number) != signal.SIG_IGN
+    }
     try:
         yield stop
     finally:

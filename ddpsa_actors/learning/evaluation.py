@@ -81,7 +81,7 @@ class Evaluator:
         return found.metrics["accuracy"]
 
     def record_losses(self, weights: Floats, records: Records) -> Floats:
-        """Returns each record's loss. A built-in one is taken in float64, in which a sure answer's is not yet zero."""
+        """Returns each record's loss. Those of sure answers, which would round to 0 and tie, follow their margins."""
         x, y = self._problem.tensors(records)
         is_built_in, losses = self._problem.task.custom_loss is None, []
         with self._problem.torch_settings.scoped(), torch.no_grad():
@@ -90,7 +90,7 @@ class Evaluator:
                 (outputs, own), targets = self._isolated.answers(x[rows], y[rows]), y[rows]
                 if is_built_in:
                     own = self._problem.loss(outputs.double(), targets.double() if y.is_floating_point() else targets)
-                losses.append(own.double())
+                losses.append(self._problem.task.untied(own.double(), outputs, targets))
         return torch.cat(losses).numpy(force=True)
 
     def answers_by_record(

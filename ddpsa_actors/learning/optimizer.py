@@ -33,6 +33,8 @@ class Recipe:
     weight_decay: float | None = None
     schedule: Schedule | None = None
     penalty: GradientAt | None = None
+    fixed: Sequence[slice] = ()
+    """The weights that no record can move, and that therefore no noise should."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,13 @@ class Optimizer(ABC):
             part = schedule.part_in(round)
         with np.errstate(all="ignore"):  # A run may diverge; its metrics then say so.
             gradient = gradient.astype(weights.dtype)
-            return self.moved(weights, gradient + penalty(weights) if penalty else gradient, state, part)
+            gradient = gradient + penalty(weights) if penalty else gradient
+            for span in self.recipe.fixed:
+                gradient[span] = 0
+            moved = self.moved(weights, gradient, state, part)
+        for span in self.recipe.fixed:
+            moved[span] = weights[span]
+        return moved
 
     @abstractmethod
     def moved(self, weights: Floats, gradient: Floats, state: OptimizerState, part: float) -> Floats:

@@ -1,6 +1,7 @@
 """What is being learned: the data, the starting model, the task and any penalty."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,9 @@ from ddpsa_actors.learning.adapting import as_given
 from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.learning.extractor import Extractor
 from ddpsa_actors.learning.inputs import Inputs, as_input, as_inputs
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.kept_state import Snapshot, left_as_it_is
+from ddpsa_actors.learning.isolation.model import IsolatedModel
 from ddpsa_actors.learning.layout import Layout, copy_of, is_shared
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.reachable import closures, items
@@ -103,6 +106,25 @@ class Problem:
         with torch.no_grad(), left_as_it_is(model):
             return model(public)
 
+    def padding_rows(self) -> list[slice]:
+        """Returns the spans of the weights that are an embedding's row for padding, unless another use trains them."""
+        if not any(map(_has_padding, self.model.modules())):
+            return []
+        with self.torch_settings.scoped():
+            model, (x, y) = copy_of(self.model), next(self.public_records())
+            layout, rows = Layout(model), []
+            gradients = [torch.zeros_like(each) for each in layout.parameters.values()]
+            with suppress(Exception):  # A client meets any failure, and names it.
+                of = list(layout.parameters.values())
+                gradients = IsolatedModel(model, self.loss).summed_gradient(x, y, Draws.of(x), of)[1] or gradients
+        for (name, table), gradient in zip(layout.parameters.items(), gradients, strict=True):
+            owners = [each for each in model.modules() if any(own is table for own in each.parameters(recurse=False))]
+            places = {each.padding_idx if _has_padding(each) else None for each in owners}
+            if len(places) == 1 and isinstance(row := places.pop(), int) and not gradient[row].any():
+                start = layout.spans[name].start + row * table.shape[1]
+                rows.append(slice(start, start + table.shape[1]))
+        return rows
+
     def penalty_gradient(self, is_local: bool = False) -> Penalty | None:
         return self.penalty and Penalty(self.penalty, self.model, self.torch_settings, is_local)
 
@@ -110,3 +132,7 @@ class Problem:
         return as_inputs(records.x, self.model, self.device, self.record_shape), as_input(
             records.y, self.model, self.device
         )
+
+
+def _has_padding(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.padding_idx is not None

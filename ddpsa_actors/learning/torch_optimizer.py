@@ -72,7 +72,7 @@ class TorchOptimizer(Optimizer):
         for group in optimizer.param_groups:
             if self.recipe.schedule:
                 group.setdefault("initial_lr", group["lr"])
-            if self.recipe.weight_decay is not None and "weight_decay" in group:
+            if self.recipe.weight_decay is not None and _takes_default_decay(group, optimizer.defaults):
                 group["weight_decay"] = self.recipe.weight_decay
         if "torch" in state:
             optimizer.load_state_dict(torch.load(io.BytesIO(state["torch"].tobytes()), weights_only=True))
@@ -105,3 +105,14 @@ class TorchOptimizer(Optimizer):
                 "only the round's noisy sum, so choose an optimizer that steps from one gradient."
             )
         return f"The optimizer {self.name} failed: {describe(error)}"
+
+
+def _takes_default_decay(group: dict[str, Any], defaults: dict[str, Any]) -> bool:
+    """A group's own decay may equal the default, as 0 often does. Torch then shows it only by the order of the keys.
+
+    It appends what a group lacks in the order of the defaults, so a key of the group's own comes too early.
+    """
+    if "weight_decay" not in group or group["weight_decay"] != defaults.get("weight_decay"):
+        return False
+    keys, usual = list(group), list(defaults)
+    return set(usual[: usual.index("weight_decay")]) <= set(keys[: keys.index("weight_decay")])

@@ -30,17 +30,16 @@ class TorchSettings:
     device: torch.device
     threads: int = 1
     default_dtype: torch.dtype = torch.float32
+    uses_cudnn: bool = True
+    """It cannot differentiate a recurrent layer in evaluation mode, or any such layer twice."""
 
     @cached_property
     def _settings(self) -> list[_Setting]:
         return _settings_for(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TorchSettings, (
-            self.device,
-            self.threads,
-            self.default_dtype,
-        )  # A worker finds its own torch's functions.
+        # A worker finds its own torch's functions.
+        return TorchSettings, (self.device, self.threads, self.default_dtype, self.uses_cudnn)
 
     def scoped(self, seed: int = 0) -> SettingsScope:
         """Inside it torch has these settings, its defaults for all others, and generators that start from `seed`."""
@@ -49,7 +48,7 @@ class TorchSettings:
 
 class _TorchScope(SettingsScope):
     def __init__(self, settings: list[_Setting], device: torch.device, seed: int) -> None:
-        self._settings, self._device, self._seed = settings, device, seed
+        self._settings, self._seed = settings, seed
         self._generators = _generators_of(device)
         self._own_states: list[Tensor] = []
         self._callers_states: list[Tensor] = []
@@ -66,8 +65,6 @@ class _TorchScope(SettingsScope):
             self._enter(torch.inference_mode(False))
         if has_torch_function_unary(None):  # A default device is one of these modes.
             self._enter(torch.device("cpu"))
-        if self._device.type == "cuda":
-            self._enter(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
         # One by one, since a precision that is not set reads as the one above it.
         for read, write, wanted in self._settings:
             self._callers_values.append(value := read())
@@ -99,7 +96,7 @@ def _settings_for(state: TorchSettings) -> list[_Setting]:
         _Setting(torch.is_anomaly_enabled, _detect_anomalies, False),
         _Setting(flushes_denormals, torch.set_flush_denormal, False),
         _Setting(_determinism, _set_determinism, (on_cuda, on_cuda)),
-        _Setting(backends.cuda.flash_sdp_enabled, backends.cuda.enable_flash_sdp, True),
+        _Setting(backends.cuda.flash_sdp_enabled, backends.cuda.enable_flash_sdp, not on_cuda),
         _Setting(backends.cuda.math_sdp_enabled, backends.cuda.enable_math_sdp, True),
         _Setting(backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled, True),
         _keyed(torch.is_autocast_enabled, torch.set_autocast_enabled, state.device.type, wanted=False),
@@ -107,11 +104,21 @@ def _settings_for(state: TorchSettings) -> list[_Setting]:
         # A product of ten bits or fewer would also let a clipped norm pass its bound.
         _Setting(_matmul_precision, torch.set_float32_matmul_precision, "highest"),
     ]
+    if on_cuda:
+        # The fused attention kernels have a backward pass that does not repeat, unless every such operation may raise.
+        settings += [
+            _Setting(backends.cuda.mem_efficient_sdp_enabled, backends.cuda.enable_mem_efficient_sdp, False),
+            _Setting(backends.cuda.cudnn_sdp_enabled, backends.cuda.enable_cudnn_sdp, False),
+        ]
+        flags = {"enabled": state.uses_cudnn, "deterministic": True, "benchmark": False}
+        flags |= {} if hasattr(backends, "fp32_precision") else {"allow_tf32": False}
+        settings += [_keyed(getattr, setattr, backends.cudnn, name, wanted=value) for name, value in flags.items()]
     if hasattr(backends, "fp32_precision"):  # From torch 2.9, each kind of operation has a precision of its own.
         access = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
         kinds = [("generic", "all"), *(("mkldnn", each) for each in ("all", "matmul", "conv", "rnn"))]
         kinds += [("cuda", "all"), ("cuda", "matmul")] * on_cuda
         settings += [_keyed(*access, *kind, wanted="none") for kind in kinds]
+        settings += [_keyed(*access, "cuda", each, wanted="ieee") for each in ("conv", "rnn") if on_cuda]
     return settings
 
 

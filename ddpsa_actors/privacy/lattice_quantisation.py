@@ -22,6 +22,8 @@ from ddpsa_actors.sharing.rings import Ring
 
 _ROUNDING_TRIES = 20
 
+_HARMLESS_LOSS = 0.02
+"""It is a share of the bound, or of 1 if that is less, since few gradients have larger values."""
 _RARELY = 1e-9
 _ROTATED_DEVIATIONS = 6
 # Float64 carries whole numbers of this size through a rotation and back.
@@ -125,6 +127,7 @@ class LatticeQuantisation(Quantisation):
         first_bounds = np.full(len(spans), 1.0 if bound is None else bound)
         self.encoding = Lattice(worst.ring, spans, resolutions, vote_resolution, rotation, first_bounds)
         self._require_noise_shares_above_rounding()
+        self._units_of_client = worst.units / worst.clients
 
     def sensitivity(self, bounds: Floats) -> Floats:
         return bounds * (self._sensitivities / self.encoding.resolutions)
@@ -137,9 +140,24 @@ class LatticeQuantisation(Quantisation):
 
     @property
     def warnings(self) -> list[str]:
-        if self._fits:
+        if not self._fits:
+            return [
+                "The ring is too narrow for the rounding and its noise, so sums may often wrap. Raise sharing.bits."
+            ]
+        if (bound := self.first_bound) is None or self._is_rounding_unbiased():
             return []
-        return ["The ring is too narrow for the rounding and its noise, so sums may often wrap. Raise sharing.bits."]
+        lost = bound / self.encoding.resolutions.min() / self._units_of_client / 2
+        if lost <= _HARMLESS_LOSS * min(bound, 1):
+            return []
+        return [
+            f"The ring is too narrow for a bound of {bound:g}: each value of a client's mean update that is below "
+            f"{lost:.2g} rounds to zero, so training may stall or drift. Raise sharing.bits, or lower clipping.bound."
+        ]
+
+    def _is_rounding_unbiased(self) -> bool:
+        """Noise that is added first, and is about as wide as a quantisation unit, lets small values through."""
+        guarantee = self._calibration.guarantee
+        return guarantee.mechanism is not None and self.scales_in_units().min() >= 0.3 * guarantee.parts
 
     def _resolutions(self, headroom: RingHeadroom, bound: float | None, is_rotated: bool) -> tuple[Floats, bool]:
         step = headroom.worst.finest_step
@@ -189,6 +207,9 @@ class RoundingBeforeNoise(LatticeQuantisation):
             for span, width, limit in zip(self.encoding.spans, self._widths, limits, strict=True):
                 out[span] = _within(own[span].reshape(-1, width), limit, order, generator).ravel()
         return rounded
+
+    def _is_rounding_unbiased(self) -> bool:
+        return self._calibration.guarantee.unit.is_whole_client
 
     def _sensitivity_at(self, resolution: float, width: int) -> float:
         return max(self._longest_at(resolution, width), self._least_scale / self._calibration.scale_per_bound)

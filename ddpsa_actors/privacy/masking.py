@@ -4,20 +4,24 @@ The rule is that of Bell et al. (CCS 2020), with the constants of Google's feder
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import gammaln
+from scipy.special import bdtrc, gammaln
 
 from ddpsa_actors.arrays import Floats
 
 _EXPOSURE, _ABORT = 2.0**-41, 2.0**-20
 """The chances that a round may have of each of two ways to expose a client, and of aborting."""
-_MOST_NEIGHBOURS_TRIED = 4096
+_USUAL_DROPOUTS, _MORE_DROPOUTS = Fraction(1, 20), 1e-3
+"""By default there is room for this share of a cohort, and for more lost clients than all but this share of rounds has.
+"""
+_MISSES_IN_A_ROW = 64
 
 
 class Graph(NamedTuple):
@@ -30,12 +34,32 @@ class Graph(NamedTuple):
 @dataclass(frozen=True)
 class Masking:
     corrupt: float
-    dropouts: float
+    dropouts: float | None
     colluding_clients: int
     neighbours: int | None
     threshold: int | None
-    """These two are None unless the scenario gives them."""
+    """These three are None unless the scenario gives them."""
     usual_cohort: int
+    chance_of_loss: float = 0.0
+    """How likely the scenario's network and devices are to lose a client in a round."""
+    faulty_clients: int = 0
+    """How many clients its faults name."""
+
+    def lost_of(self, cohort: int) -> int:
+        """Returns how many clients may drop out without aborting the round."""
+        if self.dropouts is not None:
+            return max(math.floor(Fraction(str(self.dropouts)) * cohort), 1)
+        by_chance = np.count_nonzero(bdtrc(np.arange(cohort), cohort, self.chance_of_loss) > _MORE_DROPOUTS)
+        return max(math.floor(_USUAL_DROPOUTS * cohort), min(int(by_chance) + self.faulty_clients, cohort - 1), 1)
+
+    @property
+    def usual_dropouts(self) -> float:
+        """Returns `sharing.dropouts`, or the share that stands for it in the usual cohort."""
+        if self.dropouts is not None:
+            return self.dropouts
+        lost = self.lost_of(self.usual_cohort)
+        is_usual = lost <= max(1, _USUAL_DROPOUTS * self.usual_cohort)
+        return float(_USUAL_DROPOUTS) if is_usual else math.ceil(1000 * lost / self.usual_cohort) / 1000
 
     @property
     def fewest_clients(self) -> int:
@@ -53,7 +77,7 @@ class Masking:
             "neighbours": graph.neighbours,
             "threshold": graph.threshold,
             "corrupt": self.corrupt if graph.resists_corrupt else None,
-            "dropouts": self.dropouts if graph.resists_dropouts else None,
+            "dropouts": self.usual_dropouts if graph.resists_dropouts else None,
             "colluding_clients": self.colluding_clients,
         }
 
@@ -87,7 +111,8 @@ class Masking:
             )
         if not graph.resists_dropouts:
             found.append(
-                f"{terms} leave too little room for sharing.dropouts = {self.dropouts:g} or for one lost client, so "
+                f"{terms} leave too little room for sharing.dropouts = {self.usual_dropouts:g} or for one lost client, "
+                "so "
                 "rounds may abort. Use more clients or neighbours, or a lower threshold."
             )
         return found
@@ -96,17 +121,19 @@ class Masking:
 @lru_cache(maxsize=1024)
 def _graph_for(terms: Masking, cohort: int) -> Graph:
     """Takes the fewest neighbours that serve, or else everyone."""
+    judged = partial(_judged, terms, cohort, terms.lost_of(cohort))
     if terms.neighbours:
-        return _judged(terms, cohort, min(terms.neighbours, cohort - 1))
-    for neighbours in range(2, min(cohort - 1, _MOST_NEIGHBOURS_TRIED), 2):
-        if neighbours >= terms.fewest_clients - 1 and all(graph := _judged(terms, cohort, neighbours)):
-            return graph
-    return _judged(terms, cohort, cohort - 1)
+        return judged(min(terms.neighbours, cohort - 1))
+    counts = range(2 * (terms.fewest_clients // 2), cohort - 1, 2)
+    place = fewest = bisect_left(counts, True, key=lambda count: all(judged(count)))
+    while place > max(0, fewest - _MISSES_IN_A_ROW):  # Thresholds are whole, so a count may serve where the next fails.
+        place -= 1
+        fewest = place if all(judged(counts[place])) else fewest
+    return judged(counts[fewest] if fewest < len(counts) else cohort - 1)
 
 
-def _judged(terms: Masking, n: int, k: int) -> Graph:
+def _judged(terms: Masking, n: int, lost: int, k: int) -> Graph:
     corrupt = max(math.floor(Fraction(str(terms.corrupt)) * n), terms.colluding_clients)
-    lost = max(math.floor(Fraction(str(terms.dropouts)) * n), 1)
     gone = min(corrupt + lost, n)
     is_connected = k > gone or k >= n - 1
     if not is_connected:

@@ -10,6 +10,7 @@ from ddpsa_actors.privacy.units import PersonUnit
 
 # A moving bound follows the error, and a step that is in proportion to this much noise enlarges the error.
 _RUNAWAY = 0.5
+DROWNED = "The noise is likely to drown the signal"
 
 
 def noise_warnings(plan: Plan, units: float, clients: float, steps_follow_noise: bool) -> list[str]:
@@ -34,7 +35,7 @@ def noise_warnings(plan: Plan, units: float, clients: float, steps_follow_noise:
         )
     else:
         return []
-    return [f"The noise is likely to drown the signal: {finding}. {_advice(guarantee, over_the_run > 1)}."]
+    return [f"{DROWNED}: {finding}. {_advice(guarantee, over_the_run > 1)}."]
 
 
 def waste_warnings(guarantee: Guarantee) -> list[str]:

@@ -93,7 +93,8 @@ def _data_rows(data: Json) -> list[tuple[str, str]]:
 
 def _epsilon(privacy: Json) -> Iterator[Plot]:
     if privacy["epsilon"] is not None:
-        points = np.array([[0, 0], *privacy["curve"]], float)
+        points = np.array([[0, 0], *privacy["curve"]], float).repeat(2, axis=0)
+        points = np.column_stack([points[:-1, 0], points[1:, 1]])  # It rises in steps, since a slope would understate.
         axis = "epsilon" if privacy["guaranteed"] else "claimed epsilon (unverified)"
         caption = f"The most epsilon that any client has spent by each round, at delta {privacy['delta']:g}."
     elif privacy["nominal_epsilon"]:
@@ -104,8 +105,7 @@ def _epsilon(privacy: Json) -> Iterator[Plot]:
 
     def draw(axes: Axes) -> None:
         label_axes(axes, "round", axis)
-        steps = "default" if privacy["epsilon"] is None else "steps-pre"  # A slope between two points would understate.
-        line(axes, points[:, 0], points[:, 1], ls="-" if privacy["guaranteed"] else "--", drawstyle=steps)
+        line(axes, points[:, 0], points[:, 1], ls="-" if privacy["guaranteed"] else "--")
 
     yield Plot("epsilon", caption, draw)
 

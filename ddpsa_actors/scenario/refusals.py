@@ -426,7 +426,7 @@ def _masks(scenario: AllTables, cohort: int) -> Rules:
     if cohort < 3:
         yield True, f"SecAgg+ needs cohorts of at least 3 clients, and these have at most {cohort}.", *MASKS.to_avoid
         return
-    yield sharing.corrupt + sharing.dropouts >= 1, "sharing.corrupt and sharing.dropouts leave no honest client."
+    yield sharing.corrupt + (sharing.dropouts or 0) >= 1, "sharing.corrupt and sharing.dropouts leave no honest client."
     yield (
         neighbours % 2 and neighbours < cohort - 1,
         f"sharing.neighbours is {neighbours}. A client has as many on either side, so it must be even, unless it is "

@@ -358,8 +358,10 @@ class Sharing(Table):
     """How many clients each client masks with, under "secagg". Default: from `corrupt` and `dropouts`."""
     corrupt: Annotated[float, Field(ge=0, lt=1)] = 0.05
     """The share of a cohort that may collude with the server without lifting a mask, under "secagg"."""
-    dropouts: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    """The share of a cohort that may drop out without aborting the round, under "secagg"."""
+    dropouts: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of a cohort that may drop out without aborting the round, under "secagg". Default: 0.05, or as many as
+    the scenario's own dropout, loss, devices and faults may take.
+    """
     digits: Annotated[int, Field(ge=0, le=18)] = 10
     """Decimal places kept by the fixed-point encoding. Under 64 bits, it keeps as many of them as fit."""
     bits: Annotated[int, Field(ge=8, le=64)] = 64

@@ -66,7 +66,7 @@ class Simulation(Federation):
         counts, guarantee = learning.record_counts, learning.guarantee_for(scenario)
         penalty = problem.penalty_gradient(is_local=scenario.releases_per_round > 1)
         plan = plan_for(scenario, guarantee, counts, layout.groups(scenario.clip_per), supplied)
-        self.optimizer = optimizer_for(scenario, supplied, layout, penalty)
+        self.optimizer = optimizer_for(scenario, supplied, layout, penalty, problem.padding_rows())
         setup = training_setup(plan, scenario, counts, layout.weights(), streams, self.optimizer, penalty)
         self.learning, self.warnings = learning, warnings_for(scenario, setup.plan, problem.dataset)
         with learning.learner.torch_scope():

@@ -1,17 +1,10 @@
-"""Ends a run early, on a validation target or a plateau, and tells one that diverged from one that learned little."""
+"""Ends a run early, on a validation target or a plateau."""
 
 import math
 
-import numpy as np
-
-from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.evaluation import Metrics
 from ddpsa_actors.runtime.state import Remembering
 from ddpsa_actors.scenario.tables import Stopping
-
-_WORSE = 10
-NOT_FINITE = "The run diverged: its weights are not finite. Lower training.learning_rate."
-LOSS_NOT_FINITE = "The run diverged: its loss is not finite. Lower training.learning_rate, or the noise of each round."
 
 
 class StoppingRule(Remembering):
@@ -35,17 +28,3 @@ class StoppingRule(Remembering):
             self.reason = "target"
         elif settings.patience is not None and self.waited >= settings.patience:
             self.reason = "plateau"
-
-
-def divergence(weights: Floats, first_loss: float | None, last_loss: float | None) -> str | None:
-    """Returns a sentence if the run diverged. A loss is None where it is not finite."""
-    if not np.isfinite(weights).all():
-        return NOT_FINITE
-    if first_loss is not None and last_loss is None:
-        return LOSS_NOT_FINITE
-    if first_loss is None or last_loss is None or last_loss <= first_loss + (_WORSE - 1) * abs(first_loss):
-        return None
-    return (
-        f"The run diverged: its loss went from {first_loss:.3g} to {last_loss:.3g}. Lower training.learning_rate, or "
-        "the noise of each round."
-    )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.layout import tensors_hash
 from ddpsa_actors.learning.reachable import items, reachable
 from ddpsa_actors.runtime.state import State
@@ -23,8 +24,6 @@ class UnlistedState:
     def __init__(self) -> None:
         self._watched: list[tuple[Any, dict[str, Marks]]] = []
         self._changed_before: list[str] = []
-        self.lost: list[str] = []
-        """What a user's classes held outside `remembers` when the run was resumed."""
 
     def watch(self, instance: Any) -> None:
         """Watches the instance from now on, if a user's class is among its bases."""
@@ -32,14 +31,20 @@ class UnlistedState:
             self._watched.append((instance, _marks_of(instance)))
 
     def checkpoint_state(self) -> State:
-        return {"changed": self.changed(), "lost": self.lost}
+        return {"changed": self.changed()}
 
     def restore_state(self, state: State) -> None:
-        self.lost, self._changed_before = state["lost"], state["changed"]
+        self._changed_before = state["changed"]
 
-    def go_on(self) -> None:
-        """Counts as lost what had changed when the run stopped, since further rounds will run without it."""
-        self.lost = sorted({*self.lost, *self._changed_before})
+    def require_nothing_lost(self) -> None:
+        """Refuses to go on from a checkpoint that lacks something, since the result could silently be another."""
+        if self._changed_before:
+            raise InputError(
+                f"{', '.join(self._changed_before)} changed during the run, and no checkpoint holds that, so the run "
+                "cannot be resumed. Nothing was touched. List it in the class's `remembers`, or in a compressor keep "
+                "it "
+                "in `state`, and start again."
+            )
 
     def changed(self) -> list[str]:
         """Returns each attribute that has changed, as `Class.attribute`."""
@@ -50,14 +55,6 @@ class UnlistedState:
             if marks != before.get(name, [])
         }
         return sorted(found)
-
-
-def lost_state_warning(attributes: list[str]) -> str:
-    return (
-        f"{', '.join(attributes)} changed during the run, and no checkpoint holds that. If it decides anything, "
-        "a resumed run differs from an unbroken one. List it in the class's `remembers`, "
-        "or in a compressor keep it in `state`."
-    )
 
 
 def _marks_of(instance: Any) -> dict[str, Marks]:

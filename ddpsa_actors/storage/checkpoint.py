@@ -120,12 +120,15 @@ class Checkpoint:
 
 def _checked_arrays(path: Path) -> dict[str, Array]:
     try:
+        path.open("rb").close()  # Safetensors would not say why it cannot.
         # The names come first, since a file of that name may be anyone's model, of any size and type.
         with safetensors.safe_open(path, "numpy") as file:
             if not {"json", "sha256"}.issubset(file.keys()):
                 raise InputError(f"{path} is not a checkpoint of ddpsa.")
         arrays = safetensors.numpy.load(path.read_bytes())
-    except (OSError, SafetensorError, KeyError, ValueError) as error:
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}. Nothing was changed.") from None
+    except (SafetensorError, KeyError, ValueError) as error:
         raise _damaged(path, str(error)) from None
     if not np.array_equal(arrays.pop("sha256"), _checksum(arrays)):
         raise _damaged(path, "its checksum does not match")

@@ -14,7 +14,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ddpsa_actors.errors import InputError, RunError
+from ddpsa_actors.errors import InputError, RunError, visible
 
 PARTIAL_SUFFIX = ".partial"
 OWNER_ONLY, AS_UMASK_ALLOWS = 0o600, 0o666
@@ -150,8 +150,10 @@ def csv_bytes(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet must not take a user's text for a formula."""
+    """A spreadsheet must not take a user's text for a formula, nor a terminal for a command."""
     if isinstance(cell, list | dict):
-        return json.dumps(cell, ensure_ascii=False)
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+        cell = json.dumps(cell, ensure_ascii=False)
+    if not isinstance(cell, str):
+        return cell
+    is_formula, cell = cell.lstrip().startswith(("=", "+", "-", "@")), visible(cell)
     return f"'{cell}" if is_formula and not re.fullmatch(r"-[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?", cell) else cell

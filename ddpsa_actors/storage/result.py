@@ -18,7 +18,6 @@ from ddpsa_actors.learning.layout import copy_of, frozen_parameters
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.presenting import Presentable
-from ddpsa_actors.privacy.ledger import STATISTICS
 from ddpsa_actors.privacy.statement import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
@@ -28,12 +27,10 @@ from ddpsa_actors.simulation.collectors.diagnostics import wrap_warnings
 from ddpsa_actors.simulation.collectors.round_time import totals_by_device
 from ddpsa_actors.simulation.collectors.traffic import Traffic
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.simulation.stopping import LOSS_NOT_FINITE, NOT_FINITE, divergence
 from ddpsa_actors.simulation.summary import FinalMetrics, about_calibration, final_metrics
+from ddpsa_actors.simulation.troubles import FATAL, troubles_of
 from ddpsa_actors.storage.fingerprints import marks_of
 from ddpsa_actors.storage.formats import FORMAT
-
-_NO_FINITE_LOSS = "The loss is not finite on any training record, so nothing trains. Check the loss and the data."
 
 
 @dataclass(frozen=True)
@@ -174,15 +171,12 @@ class Result(Presentable):
         failures = unmet(self.scenario.expectations("run"), summary)
         if not self.rounds.completed:
             failures.insert(0, f"No round completed. The last was aborted because {self.history[-1]['reason']}.")
-        fatal = NOT_FINITE, LOSS_NOT_FINITE, _NO_FINITE_LOSS, f"No sum of the {STATISTICS} completed."
-        failures[:0] = [each for each in self.warnings if each.startswith(fatal)]
+        failures[:0] = [each for each in self.warnings if each.startswith(FATAL)]
         return summary | {"failures": failures}
 
     @property
     def failures(self) -> list[str]:
-        """Returns why the exit code would be 1: no completed round, weights or a loss that are not finite, or
-        unmet expectations.
-        """
+        """Returns why the exit code would be 1: no completed round, training that broke down, or unmet expectations."""
         return self.summary["failures"]
 
 
@@ -201,10 +195,6 @@ def result_of(
         plain_model = as_given(model)
     metrics = final_metrics(simulation.learning, weights, simulation.scenario.data.has_classes)
     validation, test, dataset = metrics.validation, metrics.test, problem.dataset
-    diverged = divergence(weights, *_first_and_last_loss(simulation, validation, test, round_lines))
-    last_round = json.loads(round_lines.rstrip().rpartition(b"\n")[2])
-    if not diverged and last_round["non_finite_records"] and last_round["train_loss"] is None:
-        diverged = None if (validation or test or {}).get("loss") is not None else _NO_FINITE_LOSS
     can_wrap = simulation.setup.plan.lattice and simulation.setup.scheme
 
     def records() -> Iterator[dict[str, Any]]:
@@ -240,7 +230,7 @@ def result_of(
             *(compressors.warnings if (compressors := simulation.parties.executor.compressors) else ()),
             *wrap_warnings(wraps),
             *about_calibration(simulation.scenario, metrics),
-            *([diverged] if diverged else []),
+            *troubles_of(simulation, metrics, round_lines, wraps),
         ],
         folder,
         simulation.scenario,
@@ -278,18 +268,3 @@ def _needs_of(problem: Problem, scenario: Scenario) -> dict[str, Any]:
     if problem.extractor:
         needs |= marks_of("extractor", problem.extractor.module.state_dict())
     return needs | ({} if scenario.saves_frozen else marks_of("frozen", frozen_parameters(problem.model)))
-
-
-def _first_and_last_loss(
-    simulation: Simulation, validation: Metrics | None, test: Metrics | None, round_lines: bytes
-) -> tuple[float | None, float | None]:
-    """Returns the first and the last loss on held-out records, or failing those, as the clients computed it."""
-    if last := validation or test:
-        first = simulation.learning.evaluator.round_metrics(
-            simulation.setup.first_weights, "validation" if validation else "test"
-        )
-        return first["loss"] if first else None, last["loss"]
-    ends = round_lines.partition(b"\n")[0], round_lines.rstrip().rpartition(b"\n")[2]
-    first_round, last_round = map(json.loads, ends)
-    is_read = last_round["train_loss"] is not None or last_round["non_finite_records"]
-    return first_round["train_loss"] if is_read else None, last_round["train_loss"]

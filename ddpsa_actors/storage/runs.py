@@ -23,7 +23,6 @@ from ddpsa_actors.simulation.assembly.learning import LearningParts, MakeLearner
 from ddpsa_actors.simulation.preparation import Preparation
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.summary import Json, cheat_report, honest_weights
-from ddpsa_actors.simulation.unlisted_state import lost_state_warning
 from ddpsa_actors.storage.checkpoint import Checkpoint, Content, JournalMark, Origin
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError
@@ -31,6 +30,7 @@ from ddpsa_actors.storage.fingerprints import changed_input, code_hashes, finger
 from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import CHECKPOINT, CHECKPOINT_FORMAT, ROUNDS, TRACE
 from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace, covered_part
+from ddpsa_actors.storage.migrations.models import with_loss_as_begun
 from ddpsa_actors.storage.migrations.scenarios import as_begun, stored_scenario
 from ddpsa_actors.storage.result import Result, result_of
 from ddpsa_actors.storage.snapshots import restore, snapshot_of
@@ -94,13 +94,18 @@ class Run:
     def _assemble(self, preparation: Preparation, checkpoint: Checkpoint | None) -> None:
         attachments, scenario = self._attachments, preparation.scenario
         chosen, is_chosen = checkpoint.content.origin.chosen if checkpoint else None, attachments.is_chosen
-        learning = preparation.learning(attachments.make_learner, attachments.cache, chosen)
+        first_format = checkpoint.content.origin.first_format if checkpoint else CHECKPOINT_FORMAT
+        learning = preparation.learning(
+            lambda problem, settings: attachments.make_learner(with_loss_as_begun(problem, first_format), settings),
+            attachments.cache,
+            chosen,
+        )
         self._as_written = self._as_written.with_chosen(learning.chosen)
         if checkpoint and not checkpoint.is_finished and self._platforms[-1] != learning.learner.platform():
             learning = self._moved(scenario, learning, checkpoint)
         if checkpoint:
             origin, is_chosen = checkpoint.content.origin, checkpoint.content.origin.is_chosen
-            scenario = as_begun(scenario, origin.scenario, origin.first_format, len(learning.problem.dataset.sizes))
+            scenario = as_begun(scenario, origin.scenario, first_format, len(learning.problem.dataset.sizes))
         self.simulation = Simulation(scenario, learning, self._observers, attachments.actors, is_chosen)
         for warning in learning.warnings + self.simulation.warnings:  # At once, since the run may be long.
             log(logging.WARNING, warning)
@@ -159,10 +164,7 @@ class Run:
         """The caller holds the folder's lock."""
         self.restore_from(folder, checkpoint, "resumed")
         if not checkpoint.is_finished:
-            self.simulation.unlisted.go_on()
-        if lost := self.simulation.unlisted.lost:
-            self.simulation.warnings.append(lost_state_warning(lost))
-            log(logging.WARNING, lost_state_warning(lost))
+            self.simulation.unlisted.require_nothing_lost()
         self._wall_seconds = checkpoint.content.wall_seconds
         self._began -= self._wall_seconds
         return await self._continue_in(folder, checkpoint)

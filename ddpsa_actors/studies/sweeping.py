@@ -35,6 +35,7 @@ from ddpsa_actors.simulation.assembly.data import has_custom_inputs, split_for
 from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 from ddpsa_actors.simulation.budget import checked_without_training
 from ddpsa_actors.simulation.preparation import prepare_learning
+from ddpsa_actors.simulation.troubles import RUINED
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import WriteError, json_bytes, read_json
 from ddpsa_actors.storage.findings import remove_report
@@ -293,7 +294,8 @@ def _summarise(path: Path, plan: SweepPlan, errors: Mapping[Path, str | None], o
         else:
             run = _with_metrics(folder, settings, analysis.target_of(settings, plan.scenarios[cell["folder"]], own))
         runs.append(cell | run)
-        failures += [f"{label(cell['variant'], cell['values'])}: {each}" for each in run["failures"]]
+        own_failures = (each for each in run["failures"] if not each.startswith(RUINED))  # A sweep looks for those.
+        failures += [f"{label(cell['variant'], cell['values'])}: {each}" for each in own_failures]
     groups = analysis.over_seeds(runs, own)
     analysis.mark_best(groups, settings, own)
     found = {"runs": runs, "groups": groups, "failures": list(dict.fromkeys(failures))}

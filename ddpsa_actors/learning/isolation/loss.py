@@ -1,10 +1,9 @@
 """Makes a loss for each record out of a user's loss, which was written for the batches of a plain torch loop."""
 
-import copy
 import math
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from functools import cached_property
 from operator import itemgetter
@@ -32,7 +31,7 @@ _TARGET_FORMS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
     lambda outputs, targets: targets.squeeze().to(outputs.dtype),
 )
 _NEGLIGIBLE = 0.01
-_LEAST_COSINE = 0.99
+_LEAST_COSINE, _MOST_UNEVEN = 0.99, 1.5
 
 
 class BatchLoss:
@@ -46,7 +45,8 @@ class BatchLoss:
         self._form_by_shapes: dict[tuple[object, ...], int] = {}
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self.function(outputs, self.targets_for(outputs, targets))
+        with on_device_of(targets):
+            return self.function(outputs, self.targets_for(outputs, targets))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: each for name, each in vars(self).items() if name != "snapshot"}
@@ -89,7 +89,7 @@ class BatchLoss:
                     for like, value in ((outputs, 0.5), (targets, label))
                 )
                 made_up, labels = made_up.requires_grad_().clone(), form(made_up, labels)
-                with _Broadcasts(made_up.numel()) as seen:
+                with on_device_of(labels), _Broadcasts(made_up.numel()) as seen:
                     total = function(made_up, labels).sum()
                 if total.requires_grad:  # Some of torch's losses refuse a type only on the way back.
                     torch.autograd.grad(total, made_up, allow_unused=True)
@@ -107,6 +107,38 @@ def _copy(saved: Tensor) -> Tensor:
 
 def _as_is(saved: Tensor) -> Tensor:
     return saved
+
+
+def on_device_of(targets: Tensor) -> AbstractContextManager[object]:
+    """Inside it, tensors that a loss holds on the CPU, in attributes or in closures, are used on the targets' device."""
+    return nullcontext() if targets.device.type == "cpu" else _Moving(targets.device)
+
+
+class _Moving(TorchFunctionMode):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len({each.device for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}) > 1:
+            args, kwargs = tree_map_only(Tensor, lambda each: each.to(self._device), (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+class _MeansByCount(TorchFunctionMode):
+    """Torch divides a weighted mean by its weights, which for one record cancels them. A mean of no labels is NaN."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        if options.get("reduction") == "mean" and options.get("reduce") is options.get("size_average") is None:
+            if func in (functional.cross_entropy, functional.nll_loss):
+                losses, labels = func(*args, **options | {"reduction": "none"}), args[1]
+                if losses.numel() == 1 or labels.is_floating_point():
+                    return losses.mean()
+                return losses.sum() / (labels != options["ignore_index"]).sum().clamp(min=1)
+            if func is functional.mse_loss and isinstance(options.get("weight"), Tensor) and args[0].numel() == 1:
+                return func(*args, **options | {"reduction": "sum"})
+        return func(*args, **options)
 
 
 class _Broadcasts(TorchFunctionMode):
@@ -132,15 +164,8 @@ class PerRecord:
     """
 
     def __init__(self, loss: Loss) -> None:
-        self._ignored: int | None = None
-        is_mean = getattr(loss, "reduction", None) == "mean"
-        if is_mean and isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss):
-            self._ignored = loss.ignore_index
-        # A weighted mean of one record would cancel its class weight, and one of no labels is NaN.
-        if is_mean and (getattr(loss, "weight", None) is not None or type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss)):
-            loss = copy.copy(loss)
-            vars(loss)["reduction"] = "none"
         self._loss = BatchLoss(loss)
+        self.means: Callable[[], AbstractContextManager[object]] = _MeansByCount
 
     def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
         with self._loss.forgetting():
@@ -171,10 +196,8 @@ class PerRecord:
                 yield loss
 
     def _of_one(self, outputs: Tensor, target: Tensor) -> Tensor:
-        losses = self._loss(outputs, target)
-        if self._ignored is None or losses.numel() == 1 or losses.shape != target.shape:
-            return losses.mean()
-        return losses.sum() / (target != self._ignored).sum().clamp(min=1)
+        with self.means():
+            return self._loss(outputs, target).mean()
 
 
 def _record(row: int, outputs: Any, targets: Tensor) -> tuple[Any, Tensor]:
@@ -186,7 +209,7 @@ class Comparison(Enum):
 
     NONE = auto()
     IN_PART = auto()
-    """A record alone pulls the outputs another way than it does in a batch."""
+    """A record alone pulls the outputs another way, or with another weight, than it does in a batch."""
     WHOLLY = auto()
     """A record alone has no gradient."""
 
@@ -207,7 +230,9 @@ def comparison_in(loss: Loss, one_output: Any, targets: Tensor) -> Comparison:
     if alone.norm(dim=1).max() < least:
         return Comparison.WHOLLY
     cosines = functional.cosine_similarity(together, alone, eps=1e-300)[pulls > least]
-    return Comparison.IN_PART if (cosines < _LEAST_COSINE).any() else Comparison.NONE
+    shares = (pulls / alone.norm(dim=1))[pulls > least]  # A mean that is weighted by hand shares a batch out unevenly.
+    is_weighted = targets.numel() == records and len(shares) and shares.max() > _MOST_UNEVEN * shares.min()
+    return Comparison.IN_PART if (cosines < _LEAST_COSINE).any() or is_weighted else Comparison.NONE
 
 
 def _gradient(loss: Loss, outputs: Any, targets: Tensor) -> Tensor:
@@ -219,6 +244,7 @@ def _gradient(loss: Loss, outputs: Any, targets: Tensor) -> Tensor:
             leaves.append(each := each.detach().requires_grad_())
         return each.clone()
 
-    total = loss(tree_map_only(Tensor, followed, outputs), targets.clone()).sum()
+    with _MeansByCount():
+        total = loss(tree_map_only(Tensor, followed, outputs), targets.clone()).sum()
     found = torch.autograd.grad(total + 0 * leaves[0].sum(), leaves, materialize_grads=True)
     return torch.cat([each.reshape(len(targets), -1) for each in found], dim=1).double().nan_to_num(0, 0, 0)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ddpsa_actors.arrays import Floats, Ints, Mask
 from ddpsa_actors.errors import InputError
@@ -34,6 +35,8 @@ from ddpsa_actors.scenario.modes import METRICS_BY_TASK
 _MOST_RANKED_CLASSES = 1000
 _MOST_DRAWN_CLASSES = 20
 _CURVE_POINTS = 200
+_VANISHING, _WIDEST_MARGIN = 1e-5, 600
+"""Float32 has few digits left of a smaller loss, and float64 cannot hold the loss of a much wider margin."""
 CURVES = "curves"
 """The curves are asked for under this name, as a metric is."""
 _BY_SCORES = {"auc", "brier", "predicted_to_observed", CURVES}
@@ -252,6 +255,17 @@ class Classification(Task[Choices]):
         if choices.scores.shape == (len(targets), 2):
             margins, labels = choices.scores.double().diff()[:, 0], truth[:, 0].double()
         return torch.stack([right, margins.where(labels >= 0, math.nan), labels], 1).numpy(force=True)
+
+    def untied(self, losses: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
+        try:
+            choices = self.read(outputs, targets)
+        except Undefined:
+            return losses
+        scores, truth = choices.scores.double(), choices.truth[:, None].clamp(min=0)
+        margins = scores.gather(1, truth)[:, 0] - scores.scatter(1, truth, -math.inf).logsumexp(1)
+        margins = margins.clamp(max=_WIDEST_MARGIN) + (margins - _WIDEST_MARGIN).clamp(0, 1e30).log1p()
+        exact = (functional.softplus(-margins) * (choices.truth >= 0)).reshape(len(losses), -1).mean(1)
+        return torch.where((losses >= 0) & (losses < _VANISHING), exact / (1 + exact / _VANISHING), losses)
 
     def _readable_labels(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Labels that the loss can read: all 1, or else one-hot."""

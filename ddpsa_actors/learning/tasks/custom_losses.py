@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ddpsa_actors.learning.data.labels import IGNORED_LABEL
-from ddpsa_actors.learning.isolation.loss import BatchLoss
+from ddpsa_actors.learning.isolation.loss import BatchLoss, on_device_of
 from ddpsa_actors.learning.losses import Loss, class_scores
 from ddpsa_actors.learning.tasks.answers import (
     Choices,
@@ -110,7 +110,8 @@ def torch_loss_calls(loss: BatchLoss, outputs: Tensor, targets: Tensor) -> list[
     with loss.forgetting():
         targets = loss.targets_for(outputs, targets).clone()
     with loss.forgetting(), _Watch() as watch, suppress(Exception), warnings.catch_warnings(action="ignore"):
-        loss.function(outputs, targets)
+        with on_device_of(targets):
+            loss.function(outputs, targets)
     return watch.calls
 
 

@@ -69,6 +69,10 @@ class Task(ABC, Generic[Answer]):
         """Undoes any scaling of outputs or targets."""
         return values
 
+    def untied(self, losses: Tensor, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Returns the records' losses, with any that have vanished in rounding put in the order of their outputs."""
+        return losses
+
     def counted_records(self, targets: Tensor) -> Tensor | None:
         """Returns a mask of the records that have a loss, or None if all do."""
         return None

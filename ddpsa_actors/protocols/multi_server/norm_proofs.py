@@ -9,7 +9,6 @@ A server decides only from every server's answers, so a lost message can silence
 PINE's leader is the last server, which gets the long share here as it does without proofs.
 """
 
-import struct
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -43,6 +42,8 @@ from ddpsa_actors.sharing.pine import SEED_BYTES, Pine
 from ddpsa_actors.sharing.rings import Ring
 from ddpsa_actors.sharing.schemes import Payload, Scheme, Seeded, Shares
 
+_NONCE_BYTES = 16
+
 
 class ProvedShares(Seeded):
     """These are seeded shares as PINE makes them. A helper's is its seed, followed by its number in one byte."""
@@ -68,7 +69,7 @@ class ProvedShares(Seeded):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ProvedShare(Share):
-    """A client sends a server its share, with PINE's public share and the rest of that server's."""
+    """A client sends a server its share, with a random nonce, PINE's public share and the rest of that server's."""
 
     ROUTE = Share.ROUTE
     proof: bytes = field(default=b"", kw_only=True, repr=False)
@@ -80,7 +81,9 @@ class ProvedShare(Share):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Queries(CheckedMessage):
-    """A server sends another its answer for each client, which is empty if that client's share was malformed."""
+    """A server sends another its answer for each client, followed by the nonce that it got. It is empty if that
+    client's share was malformed.
+    """
 
     ROUTE = Route("server", "server", deadlines=2)
     answers: dict[str, bytes]
@@ -109,15 +112,17 @@ class NormProofs(MaxNorm, MultiServerDefence):
     def attachments(self, prepared: Prepared, encoded: Words, key: bytes | None, streams: RandomSource) -> Shares:
         """Proves whatever was encoded. The helpers' seeds are those of the shares, so the proofs are about these."""
         clients, round, helpers = prepared.batch.clients, prepared.batch.round, prepared.shares[:-1]
-        randomness = streams.words("mask/proofs", clients, round, 3 * self.pine.servers * SEED_BYTES // 8)
+        randomness = streams.words(
+            "mask/proofs", clients, round, (3 * self.pine.servers * SEED_BYTES + _NONCE_BYTES) // 8
+        )
         proofs = []
-        for row, client in enumerate(clients):
+        for row, (words, nonce) in enumerate(zip(*np.split(randomness, [-_NONCE_BYTES // 8], axis=1), strict=True)):
             seeds = [cast(bytes, each[row])[:SEED_BYTES] for each in helpers]
-            others = randomness[row].reshape(self.pine.servers, -1)
+            others = words.reshape(self.pine.servers, -1)
             rand = b"".join(seed + more.tobytes() for seed, more in zip([*seeds, b""], others, strict=True))
-            public, (leader, *of_helpers) = pine.shard(self.pine, encoded[row], _nonce(client, round), rand)
+            public, (leader, *of_helpers) = pine.shard(self.pine, encoded[row], nonce.tobytes(), rand)
             rests = *(each[SEED_BYTES:] for each in of_helpers), leader[8 * self.pine.dimension :]
-            proofs.append([public + each for each in rests])
+            proofs.append([nonce.tobytes() + public + each for each in rests])
         return list(zip(*proofs, strict=True))
 
     def at_upload(self, update: Update, shares: list[Share]) -> list[Share]:
@@ -145,9 +150,9 @@ class NormProofs(MaxNorm, MultiServerDefence):
         answers = dict.fromkeys(clients, b"")
         for client in clients:
             with suppress(ValueError):
-                share = server.shares[client], self.proofs.pop(client, b"")
-                queried = self.query(index_of(server.name), self.verify_key, client, server.round, *share)
-                answers[client], self.own_seeds[client] = queried.message, queried.seeds
+                proof = self.proofs.pop(client, b"")
+                queried = self.query(index_of(server.name), self.verify_key, server.shares[client], proof)
+                answers[client], self.own_seeds[client] = queried.message + proof[:_NONCE_BYTES], queried.seeds
         server.broadcast((each for each in server.setup.servers if each != server.name), Queries(server.round, answers))
         self._take_answers(server, server.name, answers)
 
@@ -169,7 +174,10 @@ class NormProofs(MaxNorm, MultiServerDefence):
         for client in self.answers[server.name]:
             messages = [each[client] for each in tables if client in each]
             if len(messages) == len(tables):
-                holds = all(messages) and pine.decide(self.pine, messages) == self.own_seeds[client]
+                answered, nonces = _without_nonces(messages)
+                holds = (
+                    all(messages) and len(nonces) == 1 and pine.decide(self.pine, answered) == self.own_seeds[client]
+                )
                 (accepted if holds else rejected).append(client)
         server.shares = {client: server.shares[client] for client in accepted if client in server.shares}
         self.answers, self.own_seeds = {each: {} for each in self.answers}, {}
@@ -186,19 +194,20 @@ class NormProofs(MaxNorm, MultiServerDefence):
         )
         return {client: "the proof of its norm was rejected" if client in rejected else unchecked for client in reasons}
 
-    def query(self, server: int, key: bytes, client: str, round: int, payload: Payload, proof: bytes) -> pine.Queried:
+    def query(self, server: int, key: bytes, payload: Payload, proof: bytes) -> pine.Queried:
         """It raises ValueError unless the share that would be summed is the very one that is checked."""
         number, public_bytes = (server + 1) % self.pine.servers, 2 * self.pine.servers * SEED_BYTES
         if isinstance(payload, bytes) != bool(number) or (isinstance(payload, bytes) and payload[-1] != number):
             raise ValueError("the share is one for another server")
         start = payload[:SEED_BYTES] if isinstance(payload, bytes) else payload.tobytes()
-        nonce = _nonce(index_of(client), round)
+        nonce, proof = proof[:_NONCE_BYTES], proof[_NONCE_BYTES:]
         return pine.query(self.pine, number, key, nonce, proof[:public_bytes], start + proof[public_bytes:])
 
     def is_well_formed(self, message: Message) -> bool:
         if isinstance(message, Queries):
             return all(
-                is_bytes(each, self.pine.message_bytes) or is_bytes(each, 0) for each in message.answers.values()
+                is_bytes(each, self.pine.message_bytes + _NONCE_BYTES) or is_bytes(each, 0)
+                for each in message.answers.values()
             )
         if isinstance(message, Share):
             return isinstance(message, ProvedShare) and type(message.proof) is bytes
@@ -216,9 +225,9 @@ def masks_on_wires(
             answers[client, message.round][index_of(sender)] = answer
     circuit = proofs.circuits[0]
     for (client, round), by_server in answers.items():
-        messages, key = list(filter(None, by_server.values())), keys.get(round)
-        if key and len(messages) == proofs.servers and (client, round) in encoded:
-            point = pine.query_points(proofs, key, _nonce(index_of(client), round))[0]
+        (messages, nonces), key = _without_nonces(list(filter(None, by_server.values()))), keys.get(round)
+        if key and len(messages) == proofs.servers and len(nonces) == 1 and (client, round) in encoded:
+            point = pine.query_points(proofs, key, *nonces)[0]
             weights = goldilocks.lagrange_weights(circuit.order, point)
             table = circuit.table(np.zeros(circuit.wires, np.uint64), [encoded[client, round]])
             wires = goldilocks.words(pine.opened_answers(proofs, messages)[0][1:-1])
@@ -230,5 +239,5 @@ def _rejected_in(replies: Mapping[str, Holdings]) -> set[str]:
     return {client for each in replies.values() for client in each.rejected or ()}
 
 
-def _nonce(client: int, round: int) -> bytes:
-    return struct.pack(">QQ", client, round)
+def _without_nonces(answers: Sequence[bytes]) -> tuple[list[bytes], set[bytes]]:
+    return [each[:-_NONCE_BYTES] for each in answers], {each[-_NONCE_BYTES:] for each in answers}

@@ -38,10 +38,11 @@ from ddpsa_actors.protocols.secagg.messages import (
 )
 from ddpsa_actors.protocols.secagg.primitives import Mask, MaskKey, rebuilt, with_masks
 from ddpsa_actors.protocols.secagg.reader import MaskReader
-from ddpsa_actors.scenario.names import index_of
+from ddpsa_actors.scenario.names import index_of, role_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.schemes import Scheme
 
+_MESSAGES_OF_A_CLIENT = 8
 Neighbours = dict[str, list[str]]
 
 
@@ -56,7 +57,12 @@ class SecAgg(Protocol):
     def trust(cls, scenario: Scenario, cohort: int) -> Trust:
         sharing, colluding = scenario.sharing, scenario.privacy.colluding_clients
         terms = sharing.corrupt, sharing.dropouts, colluding, sharing.neighbours, sharing.threshold
-        return Trust(masking=Masking(*terms, cohort))
+        network, clients = scenario.network, [each for each in scenario.devices if each.share]
+        stays = (1 - network.client_dropout) * (1 - network.loss ** (1 + network.retries)) ** _MESSAGES_OF_A_CLIENT
+        stays *= 1 - sum((each.share or 0) * (1 - each.availability) for each in clients)
+        faulty = {name for each in scenario.faults for name in (each.actor, *(each.peers or ()))}
+        faulty |= {name for each in scenario.devices if each.availability < 1 for name in each.actors or ()}
+        return Trust(masking=Masking(*terms, cohort, 1 - stays, sum(role_of(each) == "client" for each in faulty)))
 
     def client_part(self) -> ClientPart:
         return MasksItsUpdate()

@@ -13,10 +13,6 @@ from ddpsa_actors.scenario.modes import ALL_ROWS, SECRET
 SIMULATION = "This is a simulation and not for publication, because its randomness follows from the seed."
 _IN_FULL = "The whole statement is in --json and in the report."
 Rows = list[tuple[str, str]]
-_NEGATIVE_R2 = (
-    "An R² below 0 is worse than predicting the mean. To rule out the noise, try --set privacy.mechanism=none. Only a "
-    "table's target is scaled, so other large targets need a higher training.learning_rate or more rounds."
-)
 
 
 def is_simulation(*summaries: dict[str, Any]) -> bool:
@@ -33,18 +29,12 @@ def run_rows(summary: dict[str, Any]) -> Rows:
     if summary[split]:
         metrics = (f"{name} {figure(summary[split][name])}" for name in _metrics_of(summary, split))
         rows.append((split.capitalize(), ", ".join(metrics)))
-    if summary[split] and (summary[split].get("r2") or 0) < 0:
-        rows.append(("Hint", _NEGATIVE_R2))
     if missing := summary.get("missing"):
         rows.append(("Missing", f"{missing['filled_cells']:,} cells filled, {missing['dropped_rows']:,} rows dropped"))
     if secagg := summary.get("secagg"):
         rows.append(("SecAgg+", f"{secagg['neighbours']:,} neighbours, threshold {secagg['threshold']:,}"))
     rows += _chosen_rows(summary["privacy"]) + cheat_rows(summary)
     rows += [("Undefined", each) for each in undefined_notes(summary, split)]
-    if summary["non_finite_records"]:
-        rows.append(
-            ("Warning", f"{summary['non_finite_records']:,} record gradients were not finite and counted as zero")
-        )
     rows += [("Warning", warning) for warning in summary.get("warnings", ())]
     return [
         *rows,

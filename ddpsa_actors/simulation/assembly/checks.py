@@ -93,7 +93,8 @@ def _about_comparisons(problem: Problem, output: Any) -> list[str]:
     if _comparison_on(np.concatenate([dataset.validation.y, dataset.test.y]), problem, output) is Comparison.NONE:
         return []
     return [
-        "The loss seems to compare the records of a batch, as a Dice score over the whole batch does. Here it gets "
+        "The loss seems to compare the records of a batch, as a Dice score over the whole batch does, or a mean that "
+        "is divided by its weights. Here it gets "
         "each record alone, so the model trains toward other weights than in a plain torch loop."
     ]
 

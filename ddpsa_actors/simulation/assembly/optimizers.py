@@ -1,7 +1,7 @@
 """The parameter server's optimizer, whether built in or the user's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -25,11 +25,13 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 }
 
 
-def optimizer_for(scenario: Scenario, supplied: Supplied, layout: Layout, penalty: GradientAt | None) -> Optimizer:
+def optimizer_for(
+    scenario: Scenario, supplied: Supplied, layout: Layout, penalty: GradientAt | None, fixed: Sequence[slice] = ()
+) -> Optimizer:
     training = scenario.training
     is_stepping = scenario.privacy.unit == "client" or scenario.releases_per_round > 1
     # A penalty belongs where the loss's gradient is followed.
-    recipe = Recipe(training.weight_decay, _schedule_for(training), None if is_stepping else penalty)
+    recipe = Recipe(training.weight_decay, _schedule_for(training), None if is_stepping else penalty, fixed)
     if is_custom(training.optimizer):
         return _from_torch(scenario, supplied, layout, recipe)
     mode, options = OPTIMIZERS[training.optimizer], dict(training.optimizer_options or {})

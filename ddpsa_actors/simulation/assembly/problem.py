@@ -63,7 +63,8 @@ def problem_on(
         )
         model, record_shape = (own, None) if own is not None else _new_model(scenario, dataset)
         task = task_for(scenario, custom_loss(scenario, supplied), dataset.features.target)
-        state = replace(state, default_dtype=torch.get_default_dtype())
+        is_recurrent = any(isinstance(each, nn.RNNBase) for each in model.modules())
+        state = replace(state, default_dtype=torch.get_default_dtype(), uses_cudnn=not is_recurrent)
         if parts_of(dataset.train.x):
             take_fields(model)
         problem = Problem(dataset, model.to(state.device), task, state, record_shape, supplied.penalty, extractor)

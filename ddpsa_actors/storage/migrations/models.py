@@ -1,17 +1,21 @@
 """What earlier releases wrote differently about a run's data and model."""
 
 import copy
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ddpsa_actors.learning.inputs import varied_rows
 from ddpsa_actors.learning.isolation.kept_state import left_as_it_is
+from ddpsa_actors.learning.isolation.loss import PerRecord
 from ddpsa_actors.learning.models import Shape, weights_by_layer
+from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import dataset_for
 from ddpsa_actors.simulation.assembly.learning import LearningParts
+
+_WEIGHING = nn.CrossEntropyLoss, nn.NLLLoss
 
 
 def migrated_description(
@@ -52,3 +56,11 @@ def shape_behind(scenario: Scenario, weights: dict[str, Tensor]) -> Shape:
     """Returns the shape of a built-in model's record, where data.json does not have it."""
     first = weights_by_layer(weights)[0]
     return (first.shape[1],) if first.ndim == 2 else dataset_for(scenario).train.x.shape[1:]
+
+
+def with_loss_as_begun(problem: Problem, first_format: int) -> Problem:
+    """Up to format 5, class weights counted only in a loss module that held them itself."""
+    loss = getattr(problem.loss, "loss", problem.loss)
+    if first_format <= 5 and isinstance(loss, PerRecord) and not isinstance(problem.task.custom_loss, _WEIGHING):
+        loss.means = nullcontext
+    return problem

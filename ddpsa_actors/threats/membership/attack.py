@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Unpack
 
 import numpy as np
+from scipy.optimize import brentq
 from scipy.stats import binom, rankdata
 
 from ddpsa_actors.actors.cast import Cast, custom_classes
@@ -254,13 +255,23 @@ def lowest_where_unknown(scores: Floats) -> Floats:
 
 
 def _auc(members: Floats, others: Floats) -> dict[str, Any]:
-    """The interval is that of DeLong et al."""
-    ranks = rankdata(np.concatenate([members, others]))
+    """The interval spans two. That of DeLong et al. fits any scores, but is too short if few pairs are in disorder.
+
+    Newcombe's holds every AUC from which the measured one is not far, by the variance of Hanley and McNeil at that AUC.
+    """
+    ranks, pairs = rankdata(np.concatenate([members, others])), len(members) * len(others)
     beaten = (ranks[: len(members)] - rankdata(members)) / len(others)
     beating = (ranks[len(members) :] - rankdata(others)) / len(members)
     auc, error = beaten.mean(), math.sqrt(beaten.var(ddof=1) / len(members) + beating.var(ddof=1) / len(others))
-    ends = np.clip([auc - _NORMAL_QUANTILE * error, auc + _NORMAL_QUANTILE * error], 0, 1)
-    return {"auc": float(auc), "auc_interval": ends.tolist()}
+
+    def excess(true: float) -> float:
+        shared = (len(ranks) / 2 - 1) * ((1 - true) / (2 - true) + true / (1 + true))
+        return (auc - true) ** 2 - _NORMAL_QUANTILE**2 * true * (1 - true) * (1 + shared) / pairs
+
+    inside = min(max(auc, 1e-12), 1 - 1e-12)
+    ends = [brentq(excess, inside, end) if auc != end else end for end in (0, 1)]
+    ends += [auc - _NORMAL_QUANTILE * error, auc + _NORMAL_QUANTILE * error]
+    return {"auc": float(auc), "auc_interval": [float(max(0, min(ends))), float(min(1, max(ends)))]}
 
 
 def _true_positives_at(rate: float, members: Floats, others: Floats) -> tuple[float | None, list[float] | None]:

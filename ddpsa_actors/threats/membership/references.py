@@ -95,7 +95,7 @@ def confidences(losses: Floats, has_classes: bool) -> Floats:
     """Takes [models, records] losses to a scale on which they are nearly normal, and higher for a better fit."""
     if (losses < 0).any():
         return -losses
-    losses = np.maximum(losses, _LEAST_LOSS)
+    losses = np.where(losses == 0, _LEAST_LOSS, losses)
     return -losses - np.log(-np.expm1(-losses)) if has_classes else -np.log(losses)  # The logit of e^-loss.
 
 
