@@ -80,7 +80,7 @@ async def run_async(
         prepared = Run(loaded, attachments, trace)
         if folder is None:
             return await prepared.in_memory()
-        return await prepared.start_in(folder, partial(folder.require_free, overwrite))
+        return await prepared.start_in(folder, overwrite)
 
 
 @takes(Options)
@@ -95,10 +95,9 @@ def resume(folder: FolderPath, **options: Unpack[Options]) -> Result:
 @takes(Options)
 async def resume_async(folder: FolderPath, **options: Unpack[Options]) -> Result:
     """Does what `resume` does, on the caller's event loop under asyncio or trio, and returns the same `Result`."""
-    run_folder = RunFolder(folder)
-    run_folder.require_run()
+    RunFolder(folder).require_run()
     supplied = Supplied.among(options, Options.__optional_keys__)
-    with run_folder.locked(), ExitStack() as attached:
+    with RunFolder(folder).continuing() as run_folder, ExitStack() as attached:
 
         def attachments_for(scenario: Scenario) -> Attachments:
             return attached.enter_context(_attachments(scenario, supplied, options, run_folder))

@@ -17,7 +17,7 @@ class Presentable:
         return self._view().html()
 
     def to_frame(self) -> Any:
-        """Returns a pandas DataFrame with one row for each round, run, coalition, finding or attack."""
+        """Returns a pandas DataFrame with one row for each round, run, coalition, finding, attack or message."""
         return self._view().frame()
 
     @property

@@ -63,7 +63,7 @@ def main() -> None:
             terminal.warn(interruption)
         sys.exit(130)
     except DdpsaError as error:
-        terminal.warn(f"Error: {error}")
+        terminal.warn("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
         sys.exit(2 if isinstance(error, InputError) else 1)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE) or error.filename:

@@ -13,7 +13,7 @@ from ddpsa_actors.cli.options import LogFormat, LogLevel
 from ddpsa_actors.cli.studying import watch_sweep
 from ddpsa_actors.paths import usable_path
 from ddpsa_actors.runtime.progress import RoundProgress
-from ddpsa_actors.storage.formats import CHECKPOINT, RELEASE, SWEEP_PLAN
+from ddpsa_actors.storage.formats import CHECKPOINT, RELEASE, SUCCESSOR, SWEEP_PLAN
 
 if TYPE_CHECKING:
     from ddpsa_actors.storage.result import Result
@@ -57,7 +57,8 @@ def resume(
     terminal.configure_logs(log_level, log_format)
     from ddpsa_actors import api, studies
 
-    if (usable_path(folder, "The folder") / SWEEP_PLAN).exists() and not (folder / CHECKPOINT).exists():
+    is_sweep = any((usable_path(folder, "The folder") / each / SWEEP_PLAN).exists() for each in ("", SUCCESSOR))
+    if is_sweep and not (folder / CHECKPOINT).exists():
         watch_sweep(partial(studies.resume_sweep, folder, workers=workers, scheduler=scheduler), folder, as_json)
     else:
         _watch(partial(api.resume, folder, workers=workers, scheduler=scheduler), as_json)

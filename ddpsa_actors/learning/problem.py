@@ -112,7 +112,7 @@ class Problem:
             return []
         with self.torch_settings.scoped():
             model, (x, y) = copy_of(self.model), next(self.public_records())
-            layout, rows = Layout(model), []
+            layout, rows = Layout(model), list[slice]()
             gradients = [torch.zeros_like(each) for each in layout.parameters.values()]
             with suppress(Exception):  # A client meets any failure, and names it.
                 of = list(layout.parameters.values())

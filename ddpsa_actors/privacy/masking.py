@@ -58,7 +58,7 @@ class Masking:
         if self.dropouts is not None:
             return self.dropouts
         lost = self.lost_of(self.usual_cohort)
-        is_usual = lost <= max(1, _USUAL_DROPOUTS * self.usual_cohort)
+        is_usual = lost == 1 or lost <= _USUAL_DROPOUTS * self.usual_cohort
         return float(_USUAL_DROPOUTS) if is_usual else math.ceil(1000 * lost / self.usual_cohort) / 1000
 
     @property

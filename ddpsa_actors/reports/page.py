@@ -16,6 +16,7 @@ from ddpsa_actors.paths import usable_path
 from ddpsa_actors.reports.drawing import COLUMN_INCHES, PAGE_INCHES, Plot, Section, figure_of
 from ddpsa_actors.reports.paper import FORMATS, files_for_a_paper
 from ddpsa_actors.reports.run_sections import FinishedRun, run_sections
+from ddpsa_actors.reports.sequence_diagram import violation_section
 from ddpsa_actors.reports.sweep_sections import sweep_sections
 from ddpsa_actors.reports.text.run_rows import SIMULATION, is_simulation
 from ddpsa_actors.reports.threat_sections import attack_sections, audit_sections, probe_sections
@@ -33,6 +34,7 @@ from ddpsa_actors.storage.formats import (
     SCENARIO,
     SUMMARY,
     SWEEP_PLAN,
+    VIOLATION,
 )
 from ddpsa_actors.storage.history import curves_in
 from ddpsa_actors.storage.migrations.scenarios import hashes_in
@@ -83,14 +85,20 @@ def _first_line(path: Path) -> str | None:
 
 
 def _sections(path: Path) -> Iterator[Section]:
-    found = {name: read_json(path / name) for name in (SUMMARY, ATTACK, PROBE, *AUDITS) if (path / name).exists()}
+    found = {
+        name: read_json(path / name) for name in (VIOLATION, SUMMARY, ATTACK, PROBE, *AUDITS) if (path / name).exists()
+    }
     if later := [name for name, content in found.items() if content["format"] > FORMAT]:
         raise InputError(f"{path / later[0]} comes from a later release. Upgrade ddpsa-actors.")
+    if VIOLATION in found:
+        yield violation_section(found[VIOLATION])
+    if VIOLATION in found and SUMMARY in found:
+        yield Section("An earlier run", notes=["The run that broke the invariant was to replace the one below."])
     if "groups" in found.get(SUMMARY, ()):
         yield from sweep_sections(found[SUMMARY], read_json(path / SWEEP_PLAN)["scenarios"], partial(curves_in, path))
     elif SUMMARY in found:
         yield from run_sections(FinishedRun.read(path, found[SUMMARY]))
-    elif (path / SWEEP_PLAN).exists() or (path / CHECKPOINT).exists():
+    elif VIOLATION not in found and ((path / SWEEP_PLAN).exists() or (path / CHECKPOINT).exists()):
         raise InputError(f"{path} is not finished. Finish it with: {RunFolder(path).resume_command}")
     if len(hashes_in(found, path)) > 1:
         note = f"{' and '.join(found)} come from different scenarios or releases. Read each part below by itself."

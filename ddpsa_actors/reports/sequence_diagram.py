@@ -8,8 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from ddpsa_actors.reports.drawing import Plot, Section, legend, literal, style_of
+from ddpsa_actors.reports.text.violation_rows import round_name, violation_tables
 
 _MOST_TICKS = 14
+_NOT_LOST = "delivered", "on its way"
+_MARKED: dict[str, Any] = {"color": "#d7191c", "lw": 5, "alpha": 0.45, "solid_capstyle": "round"}
 
 
 def exchange_sections(sample: dict[str, Any]) -> Iterator[Section]:
@@ -25,6 +28,13 @@ def exchange_sections(sample: dict[str, Any]) -> Iterator[Section]:
     yield Section(title, plots=[plot], notes=notes)
 
 
+def violation_section(violation: dict[str, Any]) -> Section:
+    caption = f"The messages of {round_name(violation)}, up to the violation."
+    plots = [Plot("violation", caption, partial(_draw, violation), is_wide=True, height=3.8)]
+    notes = [f"{client} was left out: {why}." for client, why in violation["left_out"].items()]
+    return Section("A broken invariant", violation_tables(violation), plots * bool(violation["messages"]), notes)
+
+
 def _draw(sample: dict[str, Any], axes: Axes) -> None:
     actors, messages, end = sample["actors"], sample["messages"], round(sample["ended_ms"], 3)
     # Instants are evenly spaced, or a deadline would squeeze everything else into a line.
@@ -37,7 +47,9 @@ def _draw(sample: dict[str, Any], axes: Axes) -> None:
         head = actors.index(each["recipient"]), level[each["arrives_ms"]]
         style = styles[each["kind"]]
         axes.plot(*zip(tail, head, strict=True), lw=0.7, **style)
-        if each["fate"] == "delivered":
+        if "mark" in each:
+            axes.plot(*zip(tail, head, strict=True), **_MARKED)
+        if each["fate"] in _NOT_LOST:
             near = [0.01 * start + 0.99 * stop for start, stop in zip(tail, head, strict=True)]
             tip = {"arrowstyle": "-|>", "color": style["color"], "lw": 0, "shrinkA": 0, "shrinkB": 0}
             axes.annotate("", head, (near[0], near[1]), arrowprops=tip)
@@ -52,6 +64,7 @@ def _draw(sample: dict[str, Any], axes: Axes) -> None:
     axes.xaxis.tick_top()
     axes.spines[:].set_visible(False)
     keys = [Line2D([], [], label=literal(kind), lw=1, **style) for kind, style in styles.items()]
-    if any(each["fate"] != "delivered" for each in messages):
+    keys += [Line2D([], [], label=each["mark"], **_MARKED) for each in messages if "mark" in each]
+    if any(each["fate"] not in _NOT_LOST for each in messages):
         keys.append(Line2D([], [], color="black", ls="", marker="x", label="lost"))
     legend(axes, [*keys, Line2D([], [], color="0.6", lw=2, label=f"round {sample['status']}")])

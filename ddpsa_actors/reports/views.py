@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ddpsa_actors.errors import InputError, did_you_mean, visible
 from ddpsa_actors.reports.text import membership_rows, run_rows, sweep_rows, threat_rows
+from ddpsa_actors.reports.text.violation_rows import violation_tables
 from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.storage.history import History
 
@@ -195,6 +196,23 @@ class ProbeView(View):
                     for key in ("score", "chance")
                 },
             }
+
+
+class CheckView(View):
+    def lines(self) -> Iterator[str]:
+        tried = f"{self.result.examples:,} schedule{'s' * (self.result.examples > 1)} tried"
+        yield f"{tried}, and {'an' if self.result.violations else 'no'} invariant broken"
+        for violation in self.result.violations:
+            for name, text in violation_tables(violation.record)[0].rows:
+                yield _short(f"{name.lower()}: {text}" if name else text, _LONGEST_LINE)
+
+    def sections(self) -> Iterable["Section"]:
+        from ddpsa_actors.reports.sequence_diagram import violation_section
+
+        return [violation_section(each.record) for each in self.result.violations]
+
+    def records(self) -> Iterator[Json]:
+        return (message for each in self.result.violations for message in each.record["messages"])
 
 
 class AuditView(View):

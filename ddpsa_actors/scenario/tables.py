@@ -520,6 +520,8 @@ class Observe(Table):
     """Has the built-in invariants judge the run."""
     own_invariants: list[Reference] = []
     """`file.py:Class` for each further `Invariant` that judges the run."""
+    skip_invariants: list[str] = []
+    """The names of built-in invariants that do not judge it."""
 
 
 class Coalition(Table):

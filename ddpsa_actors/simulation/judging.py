@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple, Unpack
 
 from ddpsa_actors.actors.cast import Cast
-from ddpsa_actors.errors import InvariantViolation, StalledError
+from ddpsa_actors.errors import InputError, InvariantViolation, StalledError, did_you_mean
 from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.invariants.noise import EnoughNoise
@@ -17,7 +17,7 @@ from ddpsa_actors.privacy.cheating import can_push_sums
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.threads import run_blocking
-from ddpsa_actors.scenario.loading import Source, with_seeded_default
+from ddpsa_actors.scenario.loading import Source, load_scenario, with_seeded_default
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Actors
@@ -25,6 +25,7 @@ from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.simulation.assembly.privacy import protocol_class
+from ddpsa_actors.simulation.collectors.failing_round import FailingRound
 from ddpsa_actors.simulation.preparation import Preparation
 from ddpsa_actors.simulation.simulation import Simulation
 
@@ -55,11 +56,18 @@ def assert_invariants(
     *,
     actors: Cast | None = None,
     invariants: Iterable[type[Invariant]] = (),
+    skip: str | Iterable[str] = (),
     **arguments: Unpack[StudyArguments],
 ) -> None:
-    """Raises `InvariantViolation` if the run breaks a built-in invariant or one of `invariants`."""
+    """Raises `InvariantViolation` if the run breaks one of `invariants`, or a built-in one that is not in `skip`."""
     loaded, supplied = scenario_and_supplied(scenario, arguments)
+    loaded = skipping(loaded, skip)
     judge(loaded, Judged.of(with_seeded_default(loaded), supplied), actors, invariants)
+
+
+def skipping(scenario: Scenario, skip: str | Iterable[str]) -> Scenario:
+    names = list(dict.fromkeys([*scenario.observe.skip_invariants, *([skip] if isinstance(skip, str) else skip)]))
+    return load_scenario(scenario, {"observe.skip_invariants": names}) if skip else scenario
 
 
 class Judged(NamedTuple):
@@ -76,25 +84,39 @@ class Judged(NamedTuple):
         return cls(preparation, preparation.learning())
 
 
-def judge(scenario: Scenario, shared: Judged, actors: Cast | None, invariants: Iterable[type[Invariant]]) -> None:
+def judge(
+    scenario: Scenario,
+    shared: Judged,
+    actors: Cast | None,
+    invariants: Iterable[type[Invariant]],
+    watching: Iterable[Observer] = (),
+) -> None:
     own = dict.fromkeys([*_custom_invariants(scenario), *invariants])
-    judges, preparation = [*_built_in_for(scenario), *(kind() for kind in own)], shared.preparation
+    judges, preparation = [*watching, *_built_in_for(scenario), *(kind() for kind in own)], shared.preparation
     try:
         if preparation.statistics:
             run_blocking(partial(preparation.take_statistics, actors, judges, preparation.sums_under(scenario)))
         run_blocking(Simulation(scenario, shared.learning, judges, actors).run)
     except StalledError as stall:
-        raise InvariantViolation(EveryRoundEnds.name, stall.round, str(stall)) from None
+        if EveryRoundEnds.name not in scenario.observe.skip_invariants:
+            raise InvariantViolation(EveryRoundEnds.name, stall.round, str(stall)) from None
 
 
 def invariants_named_by(scenario: Scenario) -> list[Observer]:
     built_in = _built_in_for(scenario) if scenario.observe.invariants else []
-    return [*built_in, *(kind() for kind in _custom_invariants(scenario))]
+    judges = [*built_in, *(kind() for kind in _custom_invariants(scenario))]
+    return [FailingRound(), *judges] if judges else []
 
 
 def _built_in_for(scenario: Scenario) -> list[Observer]:
     """Beside cheats, they judge what honest parties do, and what the protocol still promises."""
     kinds, cheaters = list(invariants_with(protocol_class(scenario).invariants).values()), scenario.cheaters()
+    skipped, known = scenario.observe.skip_invariants, [*(each.name for each in kinds), WithinMaxNorm.name]
+    for name in (each for each in skipped if each not in known):
+        raise InputError(
+            f"There is no invariant {name!r} to skip.{did_you_mean(name, known)} This scenario has: {', '.join(known)}."
+        )
+    kinds = [kind for kind in kinds if kind.name not in skipped]
     if PARAMETER_SERVER in cheaters:
         kinds = [kind for kind in kinds if not kind._trusts_parameter_server]
     if can_push_sums(scenario) or scenario.defences.aggregate:
@@ -102,6 +124,7 @@ def _built_in_for(scenario: Scenario) -> list[Observer]:
     judges = [_BlindTo(cheaters, kind()) if cheaters and kind not in (ExactSum, Recovers) else kind() for kind in kinds]
     # One bad server decides whom the proofs admit, and a client that alters its messages is not seen in its update.
     is_judged = all(each.role == "client" and not each.mode.is_arbitrary for each in scenario.adversaries)
+    is_judged &= WithinMaxNorm.name not in skipped
     return [*judges, WithinMaxNorm()] if scenario.defences.max_norm and is_judged else [*judges]
 
 

@@ -19,16 +19,16 @@ class FeatureCache:
     """Nothing is written before `open`, since a run's folder is not ours until the run has begun."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._is_open = folder, False
-        self._waiting: dict[Path, Array] = {}
+        self.folder, self._is_open = folder, False
+        self._waiting: dict[str, Array] = {}
         self.used: list[Path] = []
 
     def features(self, key: str, compute: Callable[[], Array]) -> Array:
-        self.used.append(path := self._folder / FEATURES / f"{key}.safetensors")
+        self.used.append(path := self.folder / FEATURES / f"{key}.safetensors")
         found = _read(path)
         features = compute() if found is None else found
-        if found is None or not self._is_open:  # Beginning a run may remove the file.
-            self._waiting[path] = features
+        if found is None or not self._is_open:  # A run that replaces this one needs its own copy.
+            self._waiting[f"{FEATURES}/{path.name}"] = features
         if self._is_open:
             self.open()
         return features
@@ -36,8 +36,8 @@ class FeatureCache:
     def open(self) -> "FeatureCache":
         self._is_open = True
         while self._waiting:
-            path, features = self._waiting.popitem()
-            manifest, name = Manifest(self._folder), f"{FEATURES}/{path.name}"
+            name, features = self._waiting.popitem()
+            manifest, path = Manifest(self.folder), self.folder / name
             if not os.path.lexists(path) or (manifest.own([name]) and _read(path) is None):
                 manifest.enter({name: None})  # It has a checksum of its own, by which a damaged one is written again.
                 with writing(path):

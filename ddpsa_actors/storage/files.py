@@ -9,14 +9,14 @@ import json
 import os
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ddpsa_actors.errors import InputError, RunError, visible
 
-PARTIAL_SUFFIX = ".partial"
+PARTIAL_SUFFIX, _SET_ASIDE = ".partial", ".ddpsa-old"
 OWNER_ONLY, AS_UMASK_ALLOWS = 0o600, 0o666
 """Results hold losses, features and records without noise, so only their owner may read them."""
 _BINARY = ".safetensors", ".png", ".pdf"
@@ -37,18 +37,76 @@ def writing(path: Path | str) -> Iterator[None]:
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes], mode: int = OWNER_ONLY) -> None:
     """A reader finds the old file or the new one, never a part."""
-    partial = path.with_name(path.name + PARTIAL_SUFFIX)
     with writing(path):
         try:
-            partial.unlink(missing_ok=True)  # One that a crash left would keep its mode.
-            partial.touch(mode)
-            with partial.open("wb") as file:
-                file.writelines([content] if isinstance(content, bytes) else content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+            _write_beside(path, content, mode).replace(path)
         finally:
-            partial.unlink(missing_ok=True)
+            _beside(path).unlink(missing_ok=True)
+
+
+def _beside(path: Path, suffix: str = PARTIAL_SUFFIX) -> Path:
+    return path.with_name(path.name + suffix)
+
+
+def _write_beside(path: Path, content: bytes | Iterable[bytes], mode: int = OWNER_ONLY) -> Path:
+    (partial := _beside(path)).unlink(missing_ok=True)  # One that a crash left would keep its mode.
+    partial.touch(mode)
+    with partial.open("wb") as file:
+        file.writelines([content] if isinstance(content, bytes) else content)
+        file.flush()
+        os.fsync(file.fileno())
+    return partial
+
+
+class Changes:
+    """As a `with` block ends, these files are all written or removed, or else none is.
+
+    Nothing gives way until every new file is whole on the disk. After that there are only renames, which can be undone.
+    """
+
+    def __init__(self) -> None:
+        self._written: list[Path] = []
+        self._removed: list[Path] = []
+
+    def write(self, path: Path, content: bytes | Iterable[bytes]) -> None:
+        self._written.append(path)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _write_beside(path, content)
+
+    def remove(self, paths: Iterable[Path]) -> None:
+        self._removed += paths
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        old = [path for path in dict.fromkeys([*self._removed, *reversed(self._written)]) if os.path.lexists(path)]
+        renames = [(path, _beside(path, _SET_ASIDE)) for path in old] + [
+            (_beside(path), path) for path in self._written
+        ]
+        try:
+            if not failure:
+                _rename_all(renames)
+                remove(_beside(path, _SET_ASIDE) for path in old)
+        finally:
+            for path in self._written:
+                with suppress(OSError):
+                    _beside(path).unlink()
+
+
+def _rename_all(renames: Iterable[tuple[Path, Path]]) -> None:
+    with ExitStack() as undoing:
+        for source, target in renames:
+            with writing(target):
+                source.replace(target)
+            undoing.callback(target.replace, source)
+        undoing.pop_all()
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(1 << 20), b"")
 
 
 def write_json(path: Path, value: Any) -> None:

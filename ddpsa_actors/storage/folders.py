@@ -2,12 +2,13 @@
 
 import os
 import shlex
+import shutil
 import tomllib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import safetensors.torch
 from filelock import FileLock, Timeout
@@ -23,6 +24,7 @@ from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import (
     PARTIAL_SUFFIX,
+    Changes,
     content_hash,
     json_bytes,
     read_json,
@@ -51,11 +53,13 @@ from ddpsa_actors.storage.formats import (
     RESULTS,
     ROUNDS,
     SCENARIO,
+    SUCCESSOR,
     SUMMARY,
     SWEEP_PLAN,
     SWEEP_TABLES,
     TEST_CURVES,
     TRACE,
+    VIOLATION,
 )
 from ddpsa_actors.storage.journals import is_edited
 from ddpsa_actors.storage.manifest import Manifest
@@ -74,11 +78,13 @@ class Folder(ABC):
     """The file whose content shows that the folder is of this kind."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = usable_path(path, "The folder")
+        self.path = self.home = usable_path(path, "The folder")
+        """Where its files are, and where they are to end up."""
+        self.is_read_only = False
 
     @property
     def resume_command(self) -> str:
-        return f"ddpsa resume {shlex.quote(str(self.path))}"
+        return f"ddpsa resume {shlex.quote(str(self.home))}"
 
     @abstractmethod
     def own_files(self) -> list[Path]:
@@ -89,7 +95,7 @@ class Folder(ABC):
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, not a folder.")
         if all(
-            each.name in (LOCK, MANIFEST, MANIFEST + PARTIAL_SUFFIX, self.marker + PARTIAL_SUFFIX)
+            each.name in (LOCK, MANIFEST, MANIFEST + PARTIAL_SUFFIX, self.marker + PARTIAL_SUFFIX, VIOLATION)
             for each in self.path.glob("*")
         ):
             return []
@@ -107,6 +113,76 @@ class Folder(ABC):
             )
         return own
 
+    @property
+    def current(self) -> Self:
+        """Returns the folder whose work `resume` takes up: an unfinished replacement, or else this one."""
+        return self._successor if (self._successor.path / self.marker).is_file() else self
+
+    @property
+    def _successor(self) -> Self:
+        successor = type(self)(self.path / SUCCESSOR)
+        successor.home = self.path
+        return successor
+
+    @contextmanager
+    def beginning(self, overwrite: bool, names: Iterable[str], kept: Collection[str] = ()) -> Iterator[Self]:
+        """Yields where to write the files of these names. Earlier results stay whole until the block has ended well.
+
+        `kept` are those among them that may stay as the user has them.
+        """
+        with self.locked():
+            replaced = self.require_free(overwrite)
+            refuse_to_replace((self.path / name for name in names if name not in kept), set(replaced))
+            if not replaced:
+                yield self
+                return
+            self._discard_successor()
+            try:
+                yield self._successor
+            finally:
+                if self.current is self:  # It never began.
+                    self._discard_successor()
+            self._take_over()
+
+    @contextmanager
+    def continuing(self) -> Iterator[Self]:
+        """Yields `current`. A finished folder that may not be written is only read, and needs no lock."""
+        written = (each for each in (self.path, self.path / LOCK, self.path / ROUNDS) if each.exists())
+        self.is_read_only = (self.path / SUMMARY).exists() and not all(os.access(each, os.W_OK) for each in written)
+        if self.is_read_only:
+            yield self
+            return
+        with self.locked():
+            yield (current := self.current)
+            if current is not self:
+                self._take_over()
+
+    def _take_over(self) -> None:
+        """The new files are copied, so that after a crash `resume` finds them all and can do this again."""
+        source = self._successor.path
+        outdated = self.own_files() if (self.path / self.marker).exists() else []
+        inner = {path.parent.relative_to(source) for path in source.glob(f"*/*/{MANIFEST}")}
+        inner |= {path.parent.relative_to(self.path) for path in outdated if path.name == CHECKPOINT}
+        by_folder: dict[Path, list[Path]] = {each: [] for each in (*sorted(inner - {Path()}), Path())}
+        for path in outdated:
+            by_folder[next(each for each in path.relative_to(self.path).parents if each in by_folder)].append(path)
+        with Changes() as changes:
+            for name, own in by_folder.items():
+                is_users = (self.path / name / SCENARIO).exists() and self.path / name / SCENARIO not in own
+                Manifest(self.path / name).take_over(Manifest(source / name), own, [SCENARIO] * is_users, changes)
+        self._discard_successor()
+        for path in (self.path / name for name in by_folder):
+            Manifest(path).remove_empty_subfolders()
+            if not (path == self.path or (path / CHECKPOINT).exists()):
+                remove([path / LOCK])
+                remove_if_empty(path)
+
+    def _discard_successor(self) -> None:
+        if (path := self._successor.path).exists():
+            remove([path / self.marker])  # What a crash leaves of the rest is then no result.
+            with writing(path):
+                shutil.rmtree(path)
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         lock = FileLock(self.path / LOCK, thread_local=False)
@@ -122,6 +198,10 @@ class Folder(ABC):
             lock.release()
 
 
+def _run_files(journals: Iterable[str] = (ROUNDS,)) -> list[str]:
+    return [*RELEASE_FILES, *RESULTS, *journals, SCENARIO, CHECKPOINT]
+
+
 class RunFolder(Folder):
     kind, marker = "run", CHECKPOINT
 
@@ -135,24 +215,28 @@ class RunFolder(Folder):
         journals = [
             name for name in (ROUNDS, TRACE) if name not in marks or not is_edited(self.path / name, marks[name])
         ]
-        own = [*manifest.own([*RELEASE_FILES, *RESULTS, *journals, SCENARIO, ATTACK]), *manifest.own_under(FEATURES)]
+        own = [
+            *manifest.own([*RELEASE_FILES, *RESULTS, *journals, SCENARIO, ATTACK, VIOLATION]),
+            *manifest.own_under(FEATURES),
+        ]
         own += manifest.own_under(REFERENCES)
         return [*report_files(manifest), *own, self.path / CHECKPOINT]
 
-    def files_of_a_run(self, journals: Iterable[str] = (ROUNDS,)) -> list[Path]:
-        return [self.path / name for name in (*RELEASE_FILES, *RESULTS, *journals, SCENARIO, CHECKPOINT)]
+    def files_of_a_run(self) -> list[Path]:
+        return [self.path / name for name in _run_files()]
 
     def require_run(self) -> None:
-        if not self.has_checkpoint:
+        if not self.current.has_checkpoint:
             raise InputError(f"{self.path} has no {CHECKPOINT}, so there is no run to resume.")
 
-    def begin(self, first: Checkpoint, replaced: Collection[Path]) -> None:
-        """The old checkpoint gives way to the new in one step, so that the folder is always known to be ours."""
+    @contextmanager
+    def begin(self, first: Checkpoint, overwrite: bool) -> Iterator["RunFolder"]:
+        """Yields the folder in which the run goes on from its first checkpoint."""
         # A user may have edited the folder's scenario and run that. It can stay as it is.
-        kept = [] if self.scenario_differs_from(first.content.origin.scenario) else [self.path / SCENARIO]
-        refuse_to_replace(self.files_of_a_run(first.content.journals), [*replaced, *kept])
-        Manifest(self.path).remove(path for path in replaced if path.name != CHECKPOINT)
-        self.save(first)
+        kept = [] if self.scenario_differs_from(first.content.origin.scenario) else [SCENARIO]
+        with self.beginning(overwrite, _run_files(first.content.journals), kept) as folder:
+            folder.save(first)
+            yield folder
 
     def save(self, checkpoint: Checkpoint) -> None:
         scenario = checkpoint.content.origin.scenario.encode()
@@ -191,7 +275,13 @@ class RunFolder(Folder):
             **({TEST_CURVES: json_bytes(curves)} if (curves := result._metrics.curves) else {}),
             SUMMARY: json_bytes(result.summary),
         }
-        Manifest(self.path).write(files)
+        manifest = Manifest(self.path)
+        violation = manifest.own([VIOLATION])
+        manifest.write(files, [*violation, *report_files(manifest)] if violation else ())
+
+    def save_violation(self, violation: dict[str, Any]) -> None:
+        manifest = Manifest(self.home)
+        manifest.write({VIOLATION: json_bytes({"format": FORMAT} | violation)}, report_files(manifest))
 
     def store(self, files: Mapping[str, bytes]) -> None:
         """Takes in the files of a run that was advanced elsewhere. If the disk fills up, it can still be resumed."""
@@ -273,28 +363,24 @@ class SweepFolder(Folder):
     def own_files(self) -> list[Path]:
         runs = [self.run_folder(name) for name in self.read_plan().scenarios]
         of_runs = [path for run in runs if run.has_checkpoint for path in run.own_files()]
-        return [*self._own_beside_runs(), *of_runs, self.path / SWEEP_PLAN]
-
-    def _own_beside_runs(self) -> list[Path]:
         manifest = Manifest(self.path)
-        return [*report_files(manifest), *manifest.own(SWEEP_TABLES), *manifest.own_under(FEATURES)]
+        beside = [*report_files(manifest), *manifest.own(SWEEP_TABLES), *manifest.own_under(FEATURES)]
+        return [*beside, *of_runs, self.path / SWEEP_PLAN]
 
-    def begin(self, plan: SweepPlan, replaced: Sequence[Path]) -> None:
-        of_runs = [path for name in plan.scenarios for path in self.run_folder(name).files_of_a_run()]
-        refuse_to_replace([*(self.path / name for name in SWEEP_TABLES), *of_runs], set(replaced))
-        old_runs = [RunFolder(path.parent) for path in replaced if path.name == CHECKPOINT]
-        for run in old_runs:
-            with run.locked():  # Refuses a run that is being resumed by itself.
-                pass
-        Manifest(self.path).remove(self._own_beside_runs() if replaced else ())
-        for run in old_runs:
-            Manifest(run.path).remove(run.own_files())
-            remove([run.path / LOCK])
-            remove_if_empty(run.path)
-        self.write_plan(plan)
+    @contextmanager
+    def begin(self, plan: SweepPlan, overwrite: bool) -> Iterator["SweepFolder"]:
+        """Yields the folder in which the sweep goes on from its plan."""
+        names = [*SWEEP_TABLES, *(f"{run}/{name}" for run in plan.scenarios for name in _run_files())]
+        with self.beginning(overwrite, names) as folder:
+            for lock in self.path.glob(f"runs/*/{LOCK}"):
+                with RunFolder(lock.parent).locked():  # Refuses a run that is being resumed by itself.
+                    pass
+            folder.write_plan(plan)
+            yield folder
 
     def require_room_for_tables(self) -> None:
         Manifest(self.path).require_room(SWEEP_TABLES)
 
     def finish(self, tables: Mapping[str, bytes]) -> None:
-        Manifest(self.path).write(tables)
+        if not self.is_read_only:
+            Manifest(self.path).write(tables)

@@ -7,6 +7,8 @@ CHECKPOINT_FORMAT = 6
 # Any folder's
 MANIFEST = ".ddpsa-manifest.json"
 LOCK = ".lock"
+SUCCESSOR = ".ddpsa-next"
+"""A run or a sweep that is to replace an earlier one grows in this subfolder."""
 
 # A run's
 SCENARIO = "scenario.toml"
@@ -21,6 +23,7 @@ SUMMARY = "summary.json"
 TEST_CURVES = "test-curves.json"
 RESULTS = SUMMARY, EXCHANGE, LEDGER, DATA, MODEL, TEST_CURVES
 """Written once the run has ended."""
+VIOLATION = "violation.json"
 
 # A release's, in the folder of its run
 RELEASE = "release"

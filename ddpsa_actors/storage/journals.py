@@ -1,6 +1,7 @@
 """The journals grow as a run goes, by one JSON line per round or message. A resumed run cuts them to its checkpoint."""
 
 import codecs
+import io
 import json
 import os
 import zlib
@@ -86,6 +87,9 @@ class Covered(NamedTuple):
     length: int
     crc32: int
     is_as_written: bool
+
+    def copy(self) -> IO[bytes]:
+        return io.BytesIO(b"".join(line for line, _ in _lines(self.path, self.length)))
 
     def open_at_end(self) -> IO[bytes]:
         """Drops the rest: the rounds after the checkpoint are about to be run again."""

@@ -3,13 +3,16 @@
 import codecs
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.storage.files import (
+    Changes,
+    chunks_of,
     content_hash,
     hash_as_written,
+    json_bytes,
     read_json,
     refuse_to_replace,
     remove,
@@ -22,8 +25,9 @@ from ddpsa_actors.storage.formats import FEATURES, FIGURES, FORMAT, MANIFEST, RE
 from ddpsa_actors.storage.journals import LINE_START
 from ddpsa_actors.storage.migrations.manifests import manifest_from_marks
 
+_SUBFOLDERS = FIGURES, TABLES, FEATURES, REFERENCES, RELEASE
 # No name may lead out of the folder, since the manifest decides what is removed.
-_NAME = re.compile(rf"(({FIGURES}|{TABLES}|{FEATURES}|{REFERENCES}|{RELEASE})/)?[^./\\:][^/\\:]*")
+_NAME = re.compile(rf"(({'|'.join(_SUBFOLDERS)})/)?[^./\\:][^/\\:]*")
 
 
 class Manifest:
@@ -60,14 +64,38 @@ class Manifest:
             self._save()
 
     def write(self, files: Mapping[str, bytes], outdated: Iterable[Path] = ()) -> None:
-        """Writes the files in order and removes `outdated`, or changes nothing if someone else's file is in the way."""
-        hashes = {name: content_hash(name, content) for name, content in files.items()}
-        changed = [name for name in files if hash_as_written(self._folder / name) != hashes[name]]
-        self.require_room(changed)
-        self.remove([*outdated, *self.own(changed)])
-        self.enter(hashes)
+        """Writes the files in order and removes `outdated`. If any of that cannot be done, it changes nothing."""
+        hashes, outdated = {name: content_hash(name, content) for name, content in files.items()}, list(outdated)
+        self.require_room([name for name in files if hash_as_written(self._folder / name) != hashes[name]])
+        with Changes() as changes:
+            self._change(changes, hashes, files, outdated)
+        self.remove_empty_subfolders()
+
+    def take_over(self, other: "Manifest", outdated: Collection[Path], kept: Container[str], changes: Changes) -> None:
+        """Adds to `changes` that copies of another folder's files, but for `kept`, take the place of `outdated`."""
+        paths = {name: path for name in other._hashes if (path := other._folder / name).exists() and name not in kept}
+        self.require_room([name for name in paths if self._folder / name not in outdated])
+        hashes = {name: other._hashes[name] for name in paths}
+        self._change(changes, hashes, {name: chunks_of(path) for name, path in paths.items()}, outdated)
+
+    def _change(
+        self,
+        changes: Changes,
+        hashes: Mapping[str, str | None],
+        files: Mapping[str, bytes | Iterable[bytes]],
+        outdated: Collection[Path],
+    ) -> None:
+        gone = set(outdated)
+        left = {name: each for name, each in self._hashes.items() if self._folder / name not in gone} | dict(hashes)
+        changes.remove([*outdated, self._path])
+        if left:
+            changes.write(self._path, json_bytes({"format": FORMAT, "files": left}))
         for name, content in files.items():
-            self.put(name, content)
+            changes.write(self._folder / name, content)
+
+    def remove_empty_subfolders(self) -> None:
+        for name in _SUBFOLDERS:
+            remove_if_empty(self._folder / name)
 
     def put(self, name: str, content: bytes) -> None:
         """Writes a file that has been entered."""
@@ -82,8 +110,7 @@ class Manifest:
             return
         self.enter({})  # In an older folder, one of these files may be all that vouches for the others.
         remove(paths)
-        for subfolder in {path.parent for path in paths} - {self._folder}:
-            remove_if_empty(subfolder)
+        self.remove_empty_subfolders()
         self._hashes = {name: each for name, each in self._hashes.items() if os.path.lexists(self._folder / name)}
         self._save()
 

@@ -2,16 +2,16 @@
 
 import json
 import logging
+import shlex
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from ddpsa_actors.actors.cast import Cast
-from ddpsa_actors.errors import InputError, Interrupted, WorkerError
+from ddpsa_actors.errors import InputError, Interrupted, RunError, WorkerError
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.ledger import STATISTICS
@@ -20,6 +20,7 @@ from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.streams import streams_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.learning import LearningParts, MakeLearner
+from ddpsa_actors.simulation.collectors.failing_round import FailingRound
 from ddpsa_actors.simulation.preparation import Preparation
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.summary import Json, cheat_report, honest_weights
@@ -138,9 +139,9 @@ class Run:
             await self.simulation.evaluate(self._observers)
             return self._result(None, await self._cheat_report(None))
 
-    async def start_in(self, folder: RunFolder, replaceable: Callable[[], Collection[Path]]) -> Result:
-        """`replaceable` is asked, under the folder's lock, which files may give way."""
-        await self._take_statistics()
+    async def start_in(self, folder: RunFolder, overwrite: bool = False) -> Result:
+        with self._saving_violations(folder):
+            await self._take_statistics()
         scenario, python_only = self.simulation.scenario, self._attachments.python_only()
         origin = Origin(
             self._as_written.to_toml(),
@@ -155,10 +156,23 @@ class Run:
             dict.fromkeys(self._journals, JournalMark(0, 0)),
             [self.simulation.learning.learner.platform()],
         )
-        with folder.locked():
-            first = self._checkpoint(origin, marks)
-            folder.begin(first, replaceable())
-            return await self._continue_in(folder, first)
+        with folder.begin(first := self._checkpoint(origin, marks), overwrite) as begun:
+            if (cache := self._attachments.cache) and begun is not folder:
+                cache.folder = begun.path
+            return await self._continue_in(begun, first)
+
+    @contextmanager
+    def _saving_violations(self, folder: RunFolder) -> Iterator[None]:
+        try:
+            yield
+        except (WriteError, WorkerError):
+            raise
+        except RunError as error:
+            for failing in (each for each in self._observers if isinstance(each, FailingRound)):
+                with suppress(WriteError, InputError):  # The violation matters more than why it cannot be saved.
+                    folder.save_violation(failing.violation(error, self._as_written))
+                    error.add_note(f"See its round with: ddpsa report {shlex.quote(str(folder.home))}")
+            raise
 
     async def resume_in(self, folder: RunFolder, checkpoint: Checkpoint) -> Result:
         """The caller holds the folder's lock."""
@@ -167,7 +181,11 @@ class Run:
             self.simulation.unlisted.require_nothing_lost()
         self._wall_seconds = checkpoint.content.wall_seconds
         self._began -= self._wall_seconds
-        return await self._continue_in(folder, checkpoint)
+        if not folder.is_read_only:
+            return await self._continue_in(folder, checkpoint)
+        self._journals[ROUNDS].file = covered_part(folder.path / ROUNDS, checkpoint.content.journals[ROUNDS]).copy()
+        cheats = checkpoint.content.cheat_report
+        return self._result(folder, await self._cheat_report(folder) if cheats is None else cheats)
 
     def restore_from(self, folder: RunFolder, checkpoint: Checkpoint, purpose: str) -> None:
         """Puts the simulation where the checkpoint left it, unless one of its inputs has changed."""
@@ -210,7 +228,7 @@ class Run:
                 raise Interrupted(f"Stopped after round {simulation.round}. Go on with: {folder.resume_command}")
 
         try:
-            with ExitStack() as files:
+            with self._saving_violations(folder), ExitStack() as files:
                 for name, journal in self._journals.items():
                     journal.file, journal.crc32 = files.enter_context(covered[name].open_at_end()), covered[name].crc32
                 if simulation.statistics and TRACE in self._journals and not marks[TRACE].length:
@@ -249,7 +267,7 @@ class Run:
         return cheat_report(self.simulation, map(json.loads, self._round_lines().splitlines()), honest)
 
     def _result(self, folder: RunFolder | None, cheats: Json) -> Result:
-        path, platforms = folder.path if folder else None, list(filter(None, self._platforms))
+        path, platforms = folder.home if folder else None, list(filter(None, self._platforms))
         further = cheats | ({"platforms": platforms} if platforms else {})
         result = result_of(self.simulation, self._as_written, self._round_lines(), self._wall_seconds, path, further)
         return replace(result, privacy=result.privacy.with_notes(self._caveats))

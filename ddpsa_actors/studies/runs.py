@@ -133,4 +133,4 @@ def finish_run(run: Run, folder: RunFolder, stop: threading.Event) -> None:
         with folder.locked():
             run_blocking(partial(run.resume_in, folder, folder.load()), stop)
     else:
-        run_blocking(partial(run.start_in, folder, replaceable=lambda: ()), stop)
+        run_blocking(partial(run.start_in, folder), stop)

@@ -140,9 +140,8 @@ def _sweep_into(
     supplied = supplied.read(max(cell.scenario.training.memory_gb for cell in grid.cells))
     _check_every_run(grid, supplied)
     plan.python_only = argument_hashes(supplied, execution.get("actors"))
-    with dask_client(execution) as client, folder.locked():
-        folder.begin(plan, folder.require_free(overwrite))
-        return _complete(folder, plan, client, execution, supplied)
+    with dask_client(execution) as client, folder.begin(plan, overwrite) as begun:
+        return _complete(begun, plan, client, execution, supplied)
 
 
 @takes(Execution)
@@ -152,7 +151,7 @@ def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution])
     It also opens a finished sweep. Pass again whatever `sweep` was given from Python, such as the model and the data.
     """
     sweep_folder = SweepFolder(folder)
-    plan = sweep_folder.read_plan()  # Before a cluster is started for it.
+    plan = sweep_folder.current.read_plan()  # Before a cluster is started for it.
     begun_with, supplied = plan.python_only, Supplied.among(execution, Execution.__optional_keys__)
     if supplied.names():
         supplied = supplied.read(max(parse_toml(text)["training"]["memory_gb"] for text in plan.scenarios.values()))
@@ -164,9 +163,9 @@ def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution])
         )
     for name in (name for name in given if given[name] != begun_with[name]):
         raise InputError(f"{name} is not what the sweep in {folder} began with. Pass that, or start a new sweep.")
-    with dask_client(execution) as client, sweep_folder.locked():
-        sweep_folder.require_room_for_tables()
-        return _complete(sweep_folder, sweep_folder.read_plan(), client, execution, supplied)
+    with dask_client(execution) as client, sweep_folder.continuing() as current:
+        current.require_room_for_tables()
+        return _complete(current, current.read_plan(), client, execution, supplied)
 
 
 def grid_with(source: Source, overrides: Mapping[str, Any], supplied: Supplied = NOTHING) -> Grid:
@@ -267,7 +266,7 @@ def _complete(
     add_epsilons_with_tuning(summary, folder, plan)
     tables = {RUNS_TABLE: analysis.runs_csv(summary["runs"]), GROUPS_TABLE: analysis.groups_csv(summary["groups"])}
     folder.finish(tables | {SUMMARY: json_bytes(summary)})
-    return SweepResult(summary, plan.scenarios, folder.path.absolute())
+    return SweepResult(summary, plan.scenarios, folder.home.absolute())
 
 
 def _shown_progress() -> Callable[[int, int], None]:

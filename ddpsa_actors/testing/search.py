@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Unpack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Unpack
 
 import hypothesis
 import tomli_w
@@ -13,14 +14,16 @@ from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, InvariantViolation, RunError
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.keywords import takes
-from ddpsa_actors.learning.supplied import StudyArguments, Supplied
+from ddpsa_actors.learning.supplied import StudyArguments
+from ddpsa_actors.presenting import Presentable
 from ddpsa_actors.scenario.loading import Source, load_scenario, with_seeded_default
 from ddpsa_actors.scenario.modes import CHEATS, MASKS, SECRET
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.scenario.user_code import reference_to
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
-from ddpsa_actors.simulation.judging import Judged, judge
+from ddpsa_actors.simulation.collectors.failing_round import FailingRound
+from ddpsa_actors.simulation.judging import Judged, judge, skipping
 from ddpsa_actors.testing.strategies import shortened, troubled
 
 _ROUNDS_AS_WRITTEN = 10
@@ -33,6 +36,8 @@ class Violation:
     detail: str
     scenario: Scenario
     """The smallest scenario found that breaks it."""
+    record: dict[str, Any] = field(repr=False)
+    """The faults and the failing round's messages, as violation.json has them."""
 
     def to_toml(self) -> str:
         """Returns a scenario file on which `ddpsa run` meets the same violation."""
@@ -42,13 +47,26 @@ class Violation:
         return header + tomli_w.dumps(self.scenario.settings())
 
 
-@dataclass(frozen=True)
-class CheckReport:
+@dataclass(frozen=True, repr=False)
+class CheckReport(Presentable):
     """This is what `check` found: how many schedules it tried, and at most one violation, shrunk."""
+
+    _view_name = "CheckView"
 
     examples: int
     """Schedules tried, up to the first that failed."""
     violations: list[Violation]
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """Returns what `ddpsa check --json` prints, but for the files that the command writes."""
+        keys = {"scenario": "faults", "messages": "messages"}
+        found = [
+            {"invariant": each.invariant, "round": each.round, "detail": each.detail}
+            | {name: each.record[key] for key, name in keys.items()}
+            for each in self.violations
+        ]
+        return {"examples": self.examples, "violations": found}
 
 
 @takes(StudyArguments)
@@ -60,6 +78,7 @@ def check(
     devices: bool = False,
     actors: Cast | None = None,
     invariants: Iterable[type[Invariant]] = (),
+    skip: str | Iterable[str] = (),
     on_example: Callable[[], None] = lambda: None,
     **arguments: Unpack[StudyArguments],
 ) -> CheckReport:
@@ -67,11 +86,11 @@ def check(
 
     It tries the scenario's own first rounds, then up to `examples` generated schedules, which the scenario's seed
     fixes. With `cheats`, each schedule has one party that alters, replays, withholds or invents messages. With
-    `devices`, it has drawn devices and retries. `invariants` judge beside the built-in ones, and `on_example` is called
-    for each schedule.
+    `devices`, it has drawn devices and retries. `invariants` judge beside the built-in ones, of which `skip` names
+    those to leave out. `on_example` is called for each schedule.
     """
     (base, supplied), own = scenario_and_supplied(scenario, arguments), list(invariants)
-    base = with_seeded_default(base)  # So that the file of a violation replays it.
+    base = skipping(with_seeded_default(base), skip)  # So that the file of a violation replays it.
     if cheats and has_trait(base, MASKS):
         raise InputError(f"--cheats cannot go with this scenario: {CHEATS['disrupt'].excludes[MASKS]}")
     shared = Judged.of(base, supplied := supplied.read(base.training.memory_gb))
@@ -82,11 +101,9 @@ def check(
         if not found:
             tried += 1
             on_example()
-        try:
-            judge(candidate, shared, actors, own)
-        except RunError as error:
-            found[:] = [_violation(error, _replayable(candidate, actors, own))]
-            raise _Found from None
+        if violation := _violation_in(candidate, shared, actors, own):
+            found[:] = [violation]
+            raise _Found
 
     @hypothesis.seed(base.seed)
     @hypothesis.settings(
@@ -106,32 +123,46 @@ def check(
         attempt(load_scenario(shortened(base, min(base.training.rounds, _ROUNDS_AS_WRITTEN))))
         if examples > 1:
             search()
-    if found and shared.learning.key:
-        found = [_seeded_if_alike(found[0], supplied, actors, own)]
-    return CheckReport(tried, found)
+    if not found:
+        return CheckReport(tried, [])
+    smallest = _without_needless_trouble(found[0], partial(_violation_in, shared=shared, actors=actors, invariants=own))
+    if shared.learning.key:  # No file may hold the search's key, so only seeded randomness is sure to replay it.
+        seeded = load_scenario(smallest.scenario, {"privacy.randomness": "seeded"})
+        again = _violation_in(seeded, Judged.of(seeded, supplied), actors, own)
+        smallest = again if again and again.invariant == smallest.invariant else smallest
+    return CheckReport(tried, [replace(smallest, scenario=_replayable(smallest.scenario, actors, own))])
 
 
 class _Found(Exception):
     """This tells Hypothesis that an example failed. It ends on the smallest, which is thus the last one kept."""
 
 
-def _seeded_if_alike(
-    violation: Violation, supplied: Supplied, actors: Cast | None, invariants: list[type[Invariant]]
-) -> Violation:
-    """No file may hold the search's key, so only seeded randomness is sure to replay a violation."""
-    seeded = load_scenario(violation.scenario, {"privacy.randomness": "seeded"})
+def _violation_in(
+    scenario: Scenario, shared: Judged, actors: Cast | None, invariants: list[type[Invariant]]
+) -> Violation | None:
     try:
-        judge(seeded, Judged.of(seeded, supplied), actors, invariants)
+        judge(scenario, shared, actors, invariants, [failing := FailingRound()])
     except RunError as error:
-        if (again := _violation(error, seeded)).invariant == violation.invariant:
-            return again
+        record = failing.violation(error, scenario)
+        round = error.round if isinstance(error, InvariantViolation) else None
+        return Violation(record["invariant"], round, record["detail"], scenario, record)
+    return None
+
+
+def _without_needless_trouble(violation: Violation, attempt: Callable[[Scenario], Violation | None]) -> Violation:
+    """Hypothesis shrinks only what it drew. This drops each fault and network key that the violation does not need."""
+    for table in ("faults", "network"):
+        for entry in list(violation.record["scenario"].get(table, ())):
+            settings = violation.scenario.settings()
+            if table == "faults":
+                place = violation.record["scenario"][table].index(entry)
+                settings[table] = settings[table][:place] + settings[table][place + 1 :]
+            else:
+                settings[table] = {key: value for key, value in settings[table].items() if key != entry}
+            with suppress(InputError):
+                again = attempt(load_scenario(settings))
+                violation = again if again and again.invariant == violation.invariant else violation
     return violation
-
-
-def _violation(error: RunError, scenario: Scenario) -> Violation:
-    if not isinstance(error, InvariantViolation):
-        return Violation("no-actor-fails", None, str(error), scenario)
-    return Violation(error.invariant, error.round, error.detail, scenario)
 
 
 def _replayable(scenario: Scenario, actors: Cast | None, invariants: list[type[Invariant]]) -> Scenario:

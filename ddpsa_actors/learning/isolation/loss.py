@@ -110,7 +110,7 @@ def _as_is(saved: Tensor) -> Tensor:
 
 
 def on_device_of(targets: Tensor) -> AbstractContextManager[object]:
-    """Inside it, tensors that a loss holds on the CPU, in attributes or in closures, are used on the targets' device."""
+    """Inside it, tensors that a loss holds on the CPU, even in closures, are used on the targets' device."""
     return nullcontext() if targets.device.type == "cpu" else _Moving(targets.device)
 
 

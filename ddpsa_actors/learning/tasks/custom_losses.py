@@ -109,9 +109,14 @@ def torch_loss_calls(loss: BatchLoss, outputs: Tensor, targets: Tensor) -> list[
     """Returns those that the loss makes, or begins to make before it fails."""
     with loss.forgetting():
         targets = loss.targets_for(outputs, targets).clone()
-    with loss.forgetting(), _Watch() as watch, suppress(Exception), warnings.catch_warnings(action="ignore"):
-        with on_device_of(targets):
-            loss.function(outputs, targets)
+    with (
+        loss.forgetting(),
+        _Watch() as watch,
+        suppress(Exception),
+        warnings.catch_warnings(action="ignore"),
+        on_device_of(targets),
+    ):
+        loss.function(outputs, targets)
     return watch.calls
 
 

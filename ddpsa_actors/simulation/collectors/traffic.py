@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -151,11 +151,7 @@ class ExchangeSample(Collector, Remembering):
         down = sorted(actor for actor, round in self._down if round == record["round"])
         notable = {*down, *record["left_out"], *(name for key in self._lost for name in key[:2])}
         everyone = {*map(itemgetter(0), self._sent), *map(itemgetter(1), self._sent)}
-        actors = []
-        for role in ("client", "server"):
-            ranked = ((name not in notable, len(name), name) for name in everyone if name.startswith(role))
-            actors.append(sorted((each[2] for each in heapq.nsmallest(_ACTORS_PER_ROLE, ranked)), key=index_of))
-        shown = [*actors[0], *actors[1], PARAMETER_SERVER]
+        shown = actors_to_draw(everyone, notable)
         is_shown = frozenset(shown).__contains__
         among_shown = (each for each in self._sent if is_shown(each[0]) and is_shown(each[1]))
         messages = [self._line(each) for each in among_shown if each.message.round == record["round"]]
@@ -170,15 +166,8 @@ class ExchangeSample(Collector, Remembering):
         }
 
     def _line(self, envelope: Envelope) -> dict[str, Any]:
-        sender, recipient, kind, sent_at = key = _key_of(envelope)
-        return {
-            "sender": sender,
-            "recipient": recipient,
-            "kind": kind.__name__,
-            "sent_ms": sent_at / 1000,
-            "arrives_ms": envelope.arrives_at / 1000,
-            "fate": self._lost.get(key, "delivered"),
-        }
+        key = _key_of(envelope)
+        return line_of(envelope, key[2], self._lost.get(key, "delivered"))
 
 
 class QueuedExchangeSample(ExchangeSample):
@@ -202,3 +191,20 @@ class QueuedExchangeSample(ExchangeSample):
 def _key_of(envelope: Envelope) -> tuple[str, str, type, int]:
     sender, recipient, message, sent_at, _ = envelope
     return sender, recipient, message.kind if isinstance(message, _Stripped) else type(message), sent_at
+
+
+def line_of(envelope: Envelope, kind: type, fate: str) -> dict[str, Any]:
+    times = {"sent_ms": envelope.sent_at / 1000, "arrives_ms": envelope.arrives_at / 1000}
+    return {"sender": envelope.sender, "recipient": envelope.recipient, "kind": kind.__name__, **times, "fate": fate}
+
+
+def actors_to_draw(everyone: Collection[str], *preferred: Container[object]) -> list[str]:
+    """Returns a few clients, a few servers and the parameter server. Those in the first of `preferred` go first."""
+    actors = []
+    for role in ("client", "server"):
+        own = (name for name in everyone if name.startswith(role))
+        first = heapq.nsmallest(
+            _ACTORS_PER_ROLE, own, lambda name: ([name not in each for each in preferred], len(name), name)
+        )
+        actors += sorted(first, key=index_of)
+    return [*actors, PARAMETER_SERVER]
