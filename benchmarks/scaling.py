@@ -100,8 +100,10 @@ def million_clients() -> None:
 
 def many_servers() -> None:
     keys = {"federation.servers": 100, "sharing.scheme": "shamir", "sharing.threshold": 50, "training.rounds": 20}
-    rounds, probe = race({"rounds": _whole(keys), "probe": Job("whole_runs.probed", (keys,))}, 1).values()
-    print(f"\n20 rounds of 50-of-100 Shamir, and a probe of them: {rounds.seconds:.1f} and {probe.seconds:.1f} s")
+    probes = {name: Job("whole_runs.probed", (keys, name == "by size")) for name in ("by size", "all")}
+    rounds, probe, every = race({"rounds": _whole(keys), **probes}, 1).values()
+    print(f"\n20 rounds of 50-of-100 Shamir, and a probe by size: {rounds.seconds:.1f} and {probe.seconds:.1f} s")
+    report.figure(f"time over that of --all ({every.seconds:.1f} s)", probe.time_over(every), "x", 0.5)
     report.figure("time", probe.time_over(rounds), "x", 10)
 
 

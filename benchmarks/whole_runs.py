@@ -48,13 +48,13 @@ def peaks_by_round(keys: Keys) -> Work:
     return Work(lambda: 0.0, np.array(peaks))
 
 
-def probed(keys: Keys) -> Work:
+def probed(keys: Keys, by_size: bool) -> Work:
     """Every size of coalition, with and without the parameter server."""
     from ddpsa_actors.threats import probe
 
     def timed() -> float:
         began = time.perf_counter()
-        probe("paper-adaptive", overrides=keys)
+        probe("paper-adaptive", overrides=keys, by_size=by_size)
         return time.perf_counter() - began
 
     _run({"training.rounds": 1})

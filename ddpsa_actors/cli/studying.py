@@ -50,6 +50,7 @@ def watch_sweep(start: Callable[..., Any], folder: Path, as_json: bool) -> None:
         protocol_costs,
         protocol_table,
         sweep_notes,
+        with_short_paths,
     )
 
     with terminal.working("Runs") as advance, terminal.stop_on_interrupt() as stop:
@@ -59,12 +60,13 @@ def watch_sweep(start: Callable[..., Any], folder: Path, as_json: bool) -> None:
     else:
         if is_simulation(*summary["runs"]):
             terminal.say(SIMULATION)
+        scenarios, summary = summary._scenarios, with_short_paths(summary)
         table = group_table(summary)
         terminal.print_table(table.rows, table.header)
         if matrix := matrix_rows(summary, headline_metric(summary)):
             print()
             terminal.print_table(matrix, MATRIX_HEADER)
-        if costs := protocol_costs(summary, summary._scenarios):
+        if costs := protocol_costs(summary, scenarios):
             print()
             terminal.print_table(*protocol_table(costs)[:2])
         terminal.say("\n".join(["", *sweep_notes(summary), f"Folder: {folder}"]))

@@ -36,6 +36,7 @@ from ddpsa_actors.reports.text.sweep_rows import (
     protocol_costs,
     protocol_table,
     sweep_notes,
+    with_short_paths,
 )
 from ddpsa_actors.reports.time_sections import target_sections, time_sections
 from ddpsa_actors.scenario.grid import label
@@ -67,6 +68,7 @@ _MEASURES = {
 
 def sweep_sections(summary: Json, scenarios: Mapping[str, str], curves_of: CurvesOf | None) -> Iterator[Section]:
     """`scenarios` has the text of each run's scenario, by its folder."""
+    summary = with_short_paths(summary)
     groups, score, methods = summary["groups"], headline_metric(summary), _methods(summary)
     runs = {run["folder"]: run for run in summary["runs"]}
     if matrix := matrix_rows(summary, score):

@@ -41,22 +41,22 @@ _VERDICTS = {
     "updates": ("#b2182b", "X", "xxxxx"),
     "unknown": ("#666666", "D", "////"),
 }
-_MOST_COALITIONS_DRAWN = 32
+_MOST_COALITIONS_DRAWN = 16
 _CHANCE = {"color": "0.75", "lw": 0.8, "marker": ""}
 _LIMIT = {"color": "black", "ls": ":", "lw": 1.3}
 
 
-def probe_sections(probe: Json, recovered: bytes | None) -> Iterator[Section]:
-    """`recovered` is the picture of what inversion found, as a PNG."""
+def probe_sections(probe: Json, recovered: bytes | None, has_every_plot: bool = False) -> Iterator[Section]:
+    """`recovered` is the picture of what inversion found, as a PNG. A page leaves out a plot that is too tall."""
     notes = [*threat_rows.probe_notes(probe), *(f"Failed: {each}" for each in probe["failures"])]
-    plots, listed = [], threat_rows.listed(probe)
+    plots = []
     if len(probe.get("by_size", ())) > 2:
         caption = "What the worst coalition of each size learns, and the epsilon that holds against it."
         plots.append(Plot("by-size", caption, partial(_draw_sizes, probe), height=2.4))
-    if 0 < len(listed) <= _MOST_COALITIONS_DRAWN:
+    if len(probe["coalitions"]) <= _MOST_COALITIONS_DRAWN or not plots or has_every_plot:
         caption = "One row for each coalition, with a mark at each of its members."
         plots.append(Plot("coalitions", caption, partial(_draw_coalitions, probe), height=None))
-    yield Section("What each coalition learns", threat_rows.probe_tables(probe), plots, notes)
+    yield Section("What each coalition learns", threat_rows.probe_tables(probe)[::-1], plots, notes)
     if not (rows := threat_rows.attack_rows(probe)):
         return
     plots = []
@@ -133,7 +133,7 @@ def _allowed(rates: Floats, epsilon: float, delta: float) -> Floats:
 
 def _draw_sizes(probe: Json, axes: Axes) -> None:
     """Epsilon takes the heights from 0 to 1. Above it are a level for having none, and a strip for each verdict."""
-    sizes, without = probe["by_size"], 1.25
+    sizes, without = probe["by_size"], 1.36
     count, top = sizes[-1]["servers"], max(each["epsilon"] or 0 for each in sizes)
     label_axes(axes, f"colluding servers, of {count}", "")
     ticks = (
@@ -143,7 +143,7 @@ def _draw_sizes(probe: Json, axes: Axes) -> None:
     )
     ticks[without] = "ε unknown" if any(each["unread"] for each in sizes) else "no ε holds"
     keys: list[Artist] = []
-    for number, (name, strip) in enumerate({"servers alone": 1.85, "with the parameter server": 1.6}.items()):
+    for number, (name, strip) in enumerate({"servers alone": 2.0, "with the parameter server": 1.72}.items()):
         rows, ticks[strip] = sizes[number::2], name.replace("the parameter ", "parameter\n")
         levels = np.array([without if each["epsilon"] is None else each["epsilon"] / (top or 1) for each in rows])
         style: Json = style_of(2 * number, count <= 12) | {"fillstyle": "none", "markersize": 7 - 3 * number, "lw": 1.1}
@@ -151,9 +151,10 @@ def _draw_sizes(probe: Json, axes: Axes) -> None:
         for learns, group in groupby(rows, itemgetter("learns")):
             alike = list(group)
             axes.barh(strip, len(alike), 0.2, alike[0]["servers"] - 0.5, **_fill_of(learns))
+    axes.axhspan(without - 0.13, without + 0.13, color="0.92", lw=0, zorder=0)
     found = [each for each in _VERDICTS if any(row["learns"] == each for row in sizes)]
     axes.set_yticks(list(ticks), list(ticks.values()))
-    axes.set(xlim=(-0.5, count + 0.5), ylim=(-0.03 if top else 1.1, 2))
+    axes.set(xlim=(-0.5, count + 0.5), ylim=(-0.03 if top else 1.2, 2.15))
     axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, steps=[1, 2, 5, 10]))
     axes.grid(False, axis="x")
     if probe.get("unverified"):
@@ -170,7 +171,7 @@ def _learning(learns: str) -> str:
 
 
 def _draw_coalitions(probe: Json, axes: Axes) -> None:
-    coalitions = threat_rows.listed(probe)
+    coalitions = probe["coalitions"]
     named = {name for each in coalitions for name in each["members"]}
     actors = sorted(named - {PARAMETER_SERVER}, key=lambda name: (role_of(name), index_of(name)))
     actors += [PARAMETER_SERVER] * (PARAMETER_SERVER in named)

@@ -127,7 +127,10 @@ class RunView(View):
 class SweepView(View):
     def lines(self) -> Iterator[str]:
         runs, groups = self.summary["runs"], self.summary["groups"]
-        score, table = sweep_rows.headline_metric(self.summary), sweep_rows.group_table(self.summary)
+        score, table = (
+            sweep_rows.headline_metric(self.summary),
+            sweep_rows.group_table(sweep_rows.with_short_paths(self.summary)),
+        )
         best = [each for each in groups if each["best"]]
         count, which = len({run["folder"] for run in runs}), "the best" if best else "each"
         yield f"{count:,} runs of {len(groups):,} settings{_as_simulation(*runs)}" + (
@@ -180,7 +183,7 @@ class ProbeView(View):
     def sections(self) -> Iterable["Section"]:
         from ddpsa_actors.reports.threat_sections import probe_sections, recovered_png
 
-        return probe_sections(self.summary, recovered_png(self.result))
+        return probe_sections(self.summary, recovered_png(self.result), has_every_plot=True)
 
     def records(self) -> Iterator[Json]:
         for each in self.summary["coalitions"]:

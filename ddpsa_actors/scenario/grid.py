@@ -22,6 +22,16 @@ from ddpsa_actors.scenario.tables import Data, Positive, Round, Table
 MAX_RUNS = 10_000
 Variant = tuple[str | None, Settings, Settings]
 """A variant's name, its fixed keys, and its axes."""
+_KEYS_IN_WORDS = {
+    "privacy.epsilon_total": "total epsilon",
+    "data.path": "data",
+    "model.factory": "model",
+    "federation.deadline_ms": "deadline in ms",
+    "network.latency_ms": "latency in ms",
+    "network.jitter_ms": "jitter in ms",
+    "network.bandwidth_mbps": "bandwidth in Mbit/s",
+    "model.hidden": "hidden layers",
+}
 
 
 class Analysis(Table):
@@ -149,8 +159,22 @@ def _has_users_seed(users: Settings, variant: str | None) -> bool:
 
 
 def label(variant: str | None, values: Mapping[str, Any]) -> str:
-    parts = [f"{key.rpartition('.')[2]} {value}" for key, value in values.items()]
+    parts = [f"{_in_words(key)} {_written(value)}" for key, value in values.items()]
     return ", ".join([variant, *parts] if variant else parts) or "all runs"
+
+
+def _in_words(key: str) -> str:
+    """A key such as `method` says nothing without its table."""
+    *tables, name = key.split(".")
+    return _KEYS_IN_WORDS.get(key) or (tables[-1] if tables and name in ("method", "kind") else name).replace("_", " ")
+
+
+def _written(value: Any) -> str:
+    if isinstance(value, dict):
+        return "(" + ", ".join(f"{_in_words(key)} {_written(each)}" for key, each in value.items()) + ")"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_written, value))}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _analysis(settings: Settings) -> Analysis:

@@ -35,13 +35,15 @@ def troubles_of(simulation: Simulation, metrics: FinalMetrics, round_lines: byte
             "zero, a division by zero, or an infinite value."
         )
         return
-    if count := simulation.diagnostics.non_finite_records:
-        yield f"{count:,} record gradients were not finite and counted as zero."
     if diverged := _divergence(simulation, *_first_and_last_loss(simulation, metrics, first, last)):
         yield f"{diverged} {_cause(simulation, wraps)}"
     elif has_none[1] and not simulation.scenario.adversaries:
         yield f"{_NO_GRADIENT} in the last round, so training has stopped. {_cause(simulation, wraps)}"
-    elif ((metrics.test or metrics.validation or {}).get("r2") or 0) < 0:
+    elif count := simulation.diagnostics.non_finite_records:
+        yield f"{count:,} record gradients were not finite and counted as zero."
+    elif ((metrics.test or metrics.validation or {}).get("r2") or 0) < 0 and not (
+        simulation.warnings or simulation.learning.warnings
+    ):
         yield _NEGATIVE_R2
 
 

@@ -55,7 +55,11 @@ class ProbeReport(Presentable):
     unverified: list[str] = field(default_factory=list)
     """The user's classes on which each epsilon rests."""
     by_size: list[SizeVerdict] = field(default_factory=list)
-    """The worst verdict for each number of servers, with and without the parameter server, if that was asked."""
+    """The worst verdict for each number of servers, with and without the parameter server. It is empty if coalitions
+    were named.
+    """
+    lists_each: bool = True
+    """Whether each coalition is shown by itself."""
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -72,7 +76,7 @@ class ProbeReport(Presentable):
             "coalitions": [asdict(each) for each in self.coalitions],
         }
         if self.by_size:
-            found["by_size"] = [asdict(each) for each in self.by_size]
+            found |= {"by_size": [asdict(each) for each in self.by_size], "lists_each": self.lists_each}
         if cheaters := self.scenario.cheaters("client"):
             found["cheating_clients"] = sorted(cheaters, key=index_of)
         failures = [] if self.completed else ["No round completed, so the verdicts say little."]
@@ -93,7 +97,7 @@ def probe(
 
     `coalitions` replaces the scenario's own, as lists of members or as mappings like [[coalitions]]. `by_size` asks
     for the worst verdict on each number of servers, with and without the parameter server. That is the default if there
-    are no coalitions, and `by_size=False` then lists each set by itself. `adversary` is a class to score on each view.
+    are no coalitions, and `by_size=False` then lists each set too. `adversary` is a class to score on each view.
     """
     loaded, supplied = scenario_and_supplied(scenario, arguments)
     if by_size and coalitions:
@@ -113,7 +117,7 @@ def _probed(
     simulation = Simulation(scenario, repeatable_learning(scenario, supplied, actors, [wiretap]), [wiretap], actors)
     _watch(simulation)
 
-    sets = ServerSets(wiretap.tapes, scenario.cheaters())
+    sets = ServerSets(wiretap.tapes, scenario.cheaters(), tries_every_size=not by_size)
     listed = [(tuple(each.members), each.from_round) for each in scenario.coalitions]
     listed = listed or [(each, 1) for each in (*sets.every(), *_with_colluding_clients(simulation))]
     judges = [_Judge(simulation, tape, (1 - CONFIDENCE) / len(listed) / len(wiretap.tapes)) for tape in wiretap.tapes]
@@ -132,13 +136,24 @@ def _probed(
         return found[members, from_round][0]
 
     with simulation.learning.problem.torch_settings.scoped(simulation.streams.integer("torch/probe")):
-        sizes = sets.by_size(verdict_on, partial(epsilon_against, simulation.ledger.planned())) if by_size else []
+        sizes = (
+            sets.by_size(verdict_on, partial(epsilon_against, simulation.ledger.planned()))
+            if not scenario.coalitions
+            else []
+        )
         passed_over = {(tuple(each.worst), 1) for each in sizes if not each.tried}
         tried = [each for each in listed if each not in passed_over]
         verdicts = [verdict_on(*each) for each in tried]
     recovered = {number: pictures for number, each in enumerate(tried) if (pictures := found[each][1])}
     return ProbeReport(
-        simulation.round, simulation.tally.completed, verdicts, scenario, recovered, simulation.unverified, sizes
+        simulation.round,
+        simulation.tally.completed,
+        verdicts,
+        scenario,
+        recovered,
+        simulation.unverified,
+        sizes,
+        not by_size,
     )
 
 

@@ -36,9 +36,10 @@ class SizeVerdict:
 class ServerSets:
     """These are all the sets of a few servers. Of many, it is one chain of sets, each inside the next."""
 
-    def __init__(self, tapes: Sequence[Tape], cheaters: Collection[str]) -> None:
+    def __init__(self, tapes: Sequence[Tape], cheaters: Collection[str], tries_every_size: bool) -> None:
         self._servers = tapes[-1].setup.servers
         self._is_chain = len(self._servers) > _MOST_SERVERS_FOR_EVERY_SET
+        self._bisects = self._is_chain and not tries_every_size
         holders = defaultdict(set)
         for sender, recipient, message, _, _ in (each for tape in tapes for each in tape.delivered):
             if is_upload(message):
@@ -75,7 +76,7 @@ class ServerSets:
         def verdicts_at(size: int) -> list[Verdict]:
             return [verdict_on(each) for each in self.of_size(size, side)]
 
-        sizes = sorted({0, *_turning_points(0, count, verdicts_at), count} if self._is_chain else range(count + 1))
+        sizes = sorted({0, *_turning_points(0, count, verdicts_at), count} if self._bisects else range(count + 1))
         for size in sizes:
             yield _worst_of(verdicts_at(size), size, side, math.comb(count, size))
         for low, high in pairwise(sizes):

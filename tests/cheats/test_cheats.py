@@ -343,8 +343,8 @@ def test_attack_by_defence_keeps_different_settings_apart():
     study["privacy"] = {"noise": "central"}
     bounds = sweep(study | {"sweep": {"defences.max_norm": [1.0, 1e6]}})
     assert [row[:3] for row in matrix_rows(bounds, None)] == [
-        ("scale", "max_norm 1.0", "caught in round 1"),
-        ("scale", "max_norm 1000000.0", "never caught"),
+        ("scale", "max norm 1.0", "caught in round 1"),
+        ("scale", "max norm 1000000.0", "never caught"),
     ]
     strengths = [[{"actors": ["client-3"], "does": "scale", "factor": factor}] for factor in (2.0, 30.0)]
     assert len(matrix_rows(sweep(study | {"sweep": {"adversaries": strengths}}), None)) == 2

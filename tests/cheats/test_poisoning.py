@@ -260,3 +260,11 @@ def test_what_cannot_hold_is_refused(keys, message):
     for function in (budget, run):
         with pytest.raises(InputError, match=message):
             function(SMALL, overrides=keys)
+
+
+def test_each_proof_has_a_random_nonce_that_all_servers_share():
+    def nonces(seed):
+        keys = NO_NOISE | {"sharing.scheme": "seeded", "defences.max_norm": 100, "seed": seed}
+        return [each.message.proof[:16] for each in recorded(keys).mail if hasattr(each.message, "proof")]
+
+    assert (len(nonces(0)), len(set(nonces(0))), len({*nonces(0), *nonces(1)})) == (27, 9, 18)

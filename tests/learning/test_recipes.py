@@ -65,7 +65,7 @@ def test_a_loss_that_reads_the_models_weights_is_warned_of():
     model = nn.Linear(2, 1)
     result = ddpsa_actors.run(small(), model=model, loss=lambda out, y: functional.mse_loss(out, y) + quartic(model))
     assert ["penalty=" in each for each in result.warnings] == [True]
-    assert ddpsa_actors.run(small(), model=model, loss=functional.mse_loss).warnings == []
+    assert "penalty=" not in str(ddpsa_actors.run(small(), model=model, loss=functional.mse_loss).warnings)
     with pytest.raises(InputError, match="penalty does not depend"):
         ddpsa_actors.run(small(), model=model, penalty=lambda given: quartic(model))
 
@@ -285,3 +285,82 @@ def test_steps_that_were_set_for_clients_are_dropped_when_the_unit_becomes_the_r
     assert [cell.scenario.releases_per_round for cell in grid.cells] == [1, 4]
     with pytest.raises(InputError, match=r"proximal has no effect unless training\.local_steps"):
         small({"training.proximal": 0.1})
+
+
+WEIGHTS = torch.tensor([1.0, 9.0])
+
+
+class Wrapping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.CrossEntropyLoss(weight=WEIGHTS)
+
+    def forward(self, outputs, targets):
+        return self.inner(outputs, targets)
+
+
+def trained_with(loss, keys=None, model=None):
+    draw = np.random.default_rng(0)
+    torch.manual_seed(0)
+    data = draw.integers(5, size=(90, 3)), (draw.random(90) < 0.3).astype(int)
+    model = model or nn.Sequential(nn.Embedding(5, 2), nn.Flatten(), nn.Linear(6, 2))
+    scenario = small({"data.task": "classification"} | (UNPROTECTED if keys is None else keys))
+    return ddpsa_actors.run(scenario, model=model, loss=loss, data=data)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        Wrapping(),
+        lambda outputs, targets: nn.functional.cross_entropy(outputs, targets, WEIGHTS),
+        lambda outputs, targets: nn.functional.nll_loss(outputs.log_softmax(1), targets, weight=WEIGHTS),
+        nn.CrossEntropyLoss(WEIGHTS),
+    ],
+)
+def test_class_weights_weigh_wherever_the_loss_keeps_them(loss):
+    def by_hand(outputs, targets):
+        return WEIGHTS[targets] * nn.functional.cross_entropy(outputs, targets, reduction="none")
+
+    found = trained_with(loss)
+    torch.testing.assert_close(found.model.state_dict(), trained_with(by_hand).model.state_dict())
+    assert (found.digest != trained_with(None).digest, found.warnings) == (True, [])
+
+
+def test_a_mean_that_is_weighted_by_hand_is_warned_of():
+    def loss(outputs, targets):
+        losses = nn.functional.cross_entropy(outputs, targets, reduction="none")
+        return (WEIGHTS[targets] * losses).sum() / WEIGHTS[targets].sum()
+
+    assert "divided by its weights" in trained_with(loss).warnings[0]
+
+
+class Padded(nn.Module):
+    def __init__(self, table, is_tied):
+        super().__init__()
+        self.table, self.head, self.is_tied = table, nn.Linear(2, 2), is_tied
+        table.weight.data[1] = 0.5
+
+    def forward(self, x):
+        pooled = self.table(x).reshape(len(x), -1, 2).mean(1)
+        return pooled @ self.table.weight[:2].T if self.is_tied else self.head(pooled)
+
+
+@pytest.mark.parametrize("keys", [{}, {"training.weight_decay": 0.1}, {"privacy.unit": "client"}])
+@pytest.mark.parametrize(("kind", "is_tied"), [(nn.Embedding, False), (nn.EmbeddingBag, False), (nn.Embedding, True)])
+def test_a_padding_row_gets_no_noise_unless_another_use_trains_it(kind, is_tied, keys):
+    model = Padded(kind(5, 2, padding_idx=1), is_tied)
+    moved = (trained_with(None, keys, model).model.table.weight != model.table.weight).all(1)
+    assert moved.tolist() == [True, is_tied, True, True, True]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW])
+@pytest.mark.parametrize("own", [{"weight_decay": 0}, {"lr": 0.1, "weight_decay": 0.0}, {"weight_decay": 0.2}])
+def test_a_groups_own_weight_decay_stands(kind, own):
+    made = []
+
+    def make(parameters, lr):
+        made.append(kind([{"params": parameters[:1]}, {"params": parameters[1:], **own}], lr))
+        return made[-1]
+
+    ddpsa_actors.run(small({"training.weight_decay": 0.5}), optimizer=make)
+    assert [each["weight_decay"] for each in made[-1].param_groups] == [0.5, own["weight_decay"]]

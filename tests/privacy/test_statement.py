@@ -1,11 +1,14 @@
 """What the statement says of the rows that epsilon leaves out, of wasted budgets, and of baselines."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from support import GAUSSIAN, NO_NOISE, SMALL, cheat, recorded, small, write
 
+import ddpsa_actors
 from ddpsa_actors import InputError, budget, load_scenario, run
 from ddpsa_actors.privacy.accounting import Release, accountants
 from ddpsa_actors.scenario.grid import load_grid
@@ -151,7 +154,9 @@ def test_a_cheat_that_writes_into_what_it_was_handed_takes_no_noise_from_the_oth
 def test_a_sweep_says_whom_each_of_its_epsilons_protects(ddpsa):
     write("study.toml", small(GAUSSIAN).to_toml() + '[sweep]\n"privacy.noise" = ["local", "central"]')
     shown = " ".join(ddpsa("sweep", "study.toml", "--out=study").out.split())
-    assert "For noise local, it is per record, against all servers" in shown
+    assert (
+        "For noise local, it is per record, against anyone who sees single updates, such as all three servers" in shown
+    )
     assert "For noise central, it is per record, against someone who sees only the models" in shown
 
 
@@ -175,3 +180,20 @@ def test_a_number_that_is_also_there_as_text_of_another_value_is_refused():
 def test_the_statement_says_what_it_assumes_of_a_users_model(own):
     for statement in (budget(small(), **own), run(small(), **own).privacy):
         assert any("keep nothing in globals or closures" in note for note in statement.notes) == bool(own)
+
+
+def test_the_statement_is_a_few_lines_with_numbers_and_the_report_has_the_rest(ddpsa):
+    keys = {"federation.servers": 5, "sharing.scheme": "shamir", "sharing.threshold": 3, "privacy.noise": "distributed"}
+    shown = ddpsa("run", write("five.toml", small(keys).to_toml()), "--out=run").out
+    statement = shown[shown.index("Privacy") : shown.index("Traffic")]
+    assert "the parameter server with one client and two of the five servers" in statement
+    assert (len(statement.splitlines()) <= 6, "privacy." in statement) == (True, False)
+    assert "A swap that changes any of those" in Path(ddpsa("report", "run").out.strip()).read_text("utf-8")
+
+
+def test_the_epsilon_curve_is_never_below_what_has_been_spent():
+    def epsilon_after(rounds):
+        return ddpsa_actors.budget(small(GAUSSIAN | {"training.rounds": rounds})).epsilon
+
+    x, y = ddpsa_actors.run(small(GAUSSIAN | {"training.rounds": 120})).plot("epsilon").lines[0].get_data()
+    assert all(np.interp(rounds, x, y) >= epsilon_after(rounds) for rounds in (1, 3, 10, 15, 119, 120))

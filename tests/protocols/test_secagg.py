@@ -10,8 +10,10 @@ import pytest
 from hypothesis import given, settings
 from support import GAUSSIAN, NO_NOISE, SMALL, cheat, crash, delay, interrupt, recorded, small
 
+import ddpsa_actors
 from ddpsa_actors import InputError, budget, resume, run
 from ddpsa_actors.actors import Cast, Client, ParameterServer
+from ddpsa_actors.privacy.masking import Masking
 from ddpsa_actors.protocols.secagg import messages, protocol
 from ddpsa_actors.protocols.secagg.client import MasksItsUpdate
 from ddpsa_actors.protocols.secagg.primitives import with_masks
@@ -347,3 +349,26 @@ def test_a_thousand_clients_run():
     }
     result = run(small(keys))
     assert (result.rounds.with_clients_left_out, result.summary["secagg"]["neighbours"]) == (1, 30)
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        {"network.client_dropout": 0.2},
+        {"network.loss": 0.02},
+        {"devices": [{"share": 1.0, "availability": 0.8}]},
+        {"faults": [crash(f"client-{n}", list(range(1, 13)), 2) for n in range(10)]},
+    ],
+)
+def test_the_default_room_for_dropouts_follows_the_scenario(trouble):
+    keys = SECAGG | trouble | {"federation.clients": 30, "federation.min_clients": 5, "training.rounds": 12}
+    assert ddpsa_actors.run(small(keys)).rounds.aborted == 0
+    assert ddpsa_actors.run(small(keys | {"sharing.dropouts": 0.05})).rounds.aborted > 0
+
+
+def test_a_large_cohort_gets_the_fewest_neighbours_that_serve():
+    masking = Masking(0.45, 0.45, 1, None, None, 100_000)
+    fewest = masking.graph_for(100_000).neighbours
+    assert 5000 < fewest < 6000
+    for count in range(fewest - 400, fewest + 1, 2):
+        assert all(replace(masking, neighbours=count).graph_for(100_000)) == (count == fewest)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import SMALL, read_csv, small
+from support import SMALL, read_csv, small, write
 
 import ddpsa_actors
 from ddpsa_actors.storage.history import MovingAverage
@@ -52,7 +52,7 @@ def test_a_run_with_its_probe_and_audit(ddpsa):
     assert ddpsa("probe", "<script>/scenario.toml", "--out", "<script>").code == 0
     assert ddpsa("audit", "<script>/scenario.toml", "--out", "<script>", "--trials", 200).code == 0
     page = Path(ddpsa("report", "<script>").out.strip())
-    run = {"epsilon", "loss", "accuracy", "norms", "noise", "participation", "traffic", "sequence"}
+    run = {"epsilon", "loss", "accuracy", "norms", "noise", "participation", "traffic", "sequence", "by-size"}
     assert figures("<script>") == run | {
         "roc",
         "confusion",
@@ -80,7 +80,7 @@ def test_a_sweep_keeps_names_as_text_in_the_page_and_the_tables():
     sweep(SMALL | {"sweep": {"privacy.epsilon_per_round": [1, 2], "seed": [0, 1], "variants": variants}}, "out")
     page = report("out")
     assert figures("out") == {"methods", "accuracy-against-epsilon", "convergence", "bounds", "noise", "clipping-bias"}
-    assert "<td>=1+1, epsilon_per_round 1</td><td>2</td><td>none holds (nominal 3)</td>" in page.read_text("utf-8")
+    assert "<td>=1+1, epsilon per round 1</td><td>2</td><td>none holds (nominal 3)</td>" in page.read_text("utf-8")
     assert "<script" not in Path("out/figures/methods.svg").read_text("utf-8")
     for table in ("runs.csv", "groups.csv"):
         assert {row["variant"] for row in read_csv(f"out/{table}")} == {HOSTILE, "'=1+1"}
@@ -124,3 +124,13 @@ def test_smoothing_suits_the_length_of_the_run():
 def test_a_bound_is_drawn_only_if_it_moves():
     for method, is_drawn in (("static", False), ("median", True)):
         assert ("bounds" in ddpsa_actors.run(small({"clipping.method": method})).plots) == is_drawn
+
+
+def test_a_sweeps_labels_hold_neither_raw_keys_nor_whole_paths(ddpsa):
+    for site in "ab":
+        write(f"{site}/t.csv", "x,y\n" + "".join(f"{n},{n / 7}\n" for n in range(40)))
+    scenario = small({"data.source": "csv", "data.path": "a/t.csv", "data.target": "y"}).to_toml()
+    write("s.toml", scenario + '[sweep]\n"data.path" = ["a/t.csv", "b/t.csv"]\n"training.learning_rate" = [0.1]')
+    shown, page = ddpsa("sweep", "s.toml", "--out=out").out, Path(ddpsa("report", "out").out.strip()).read_text("utf-8")
+    for text in (shown, page):
+        assert ("data b/t.csv, learning rate 0.1" in text, str(Path.cwd()) in text) == (True, False)

@@ -142,7 +142,7 @@ def test_every_bundled_scenario_is_in_one_group(ddpsa):
 def test_a_sweep_over_schemes_prints_their_costs_and_names_the_run_that_warns(ddpsa):
     grid = '--set=sweep={"sharing.scheme" = ["additive", "none"]}'
     found = ddpsa("sweep", "paper-static", grid, "--set=training.rounds=2", "--set=privacy.epsilon_per_round=1e-6")
-    assert ("kB for a client" in found.out, "run=runs/0002" in found.err) == (True, True)
+    assert ("kB a round, for a client" in found.out, "run=runs/0002" in found.err) == (True, True)
 
 
 def test_a_tuned_sweep_shows_what_the_choice_costs():
@@ -168,7 +168,9 @@ def test_a_sweeps_result_outlives_its_folder_and_its_keys():
 
 def test_noise_without_a_guarantee_is_not_called_no_noise():
     result = studies.sweep(small(GAUSSIAN).settings() | {"sweep": {"clipping.method": ["static", "median"]}})
-    assert "method median (no epsilon holds)" in result.plot("accuracy-against-epsilon").get_legend_handles_labels()[1]
+    assert (
+        "clipping median (no epsilon holds)" in result.plot("accuracy-against-epsilon").get_legend_handles_labels()[1]
+    )
 
 
 def test_schemes_are_compared_where_the_number_of_sites_is_unknown():

@@ -165,3 +165,28 @@ def test_a_stream_skips_numbers_outside_the_field():
             return np.array([next(self.left) for _ in zeros[::8]], np.uint64).tobytes()
 
     assert pine._elements(Stream(), 3).tolist() == [5, 6, 7]
+
+
+def test_a_client_that_knows_the_servers_key_passes_any_norm():
+    """The answers are linear in the proofs, so two of each one's coefficients can mend its output and nothing else."""
+    parameters = Pine.sized_for(50, 100, 2)
+    public, (leader, helper) = sharded(parameters, [10**6] * 50, 0)
+
+    def opened(change, key=KEY):
+        words = np.frombuffer(leader[:-64], np.uint64).copy()
+        words[-len(change) :] = FIELD.add(words[-len(change) :], elements(change))
+        shares = words.tobytes() + leader[-64:], helper
+        messages = [pine.query(parameters, at, key, NONCE, public, each).message for at, each in enumerate(shares)]
+        return pine.opened_answers(parameters, messages), pine.decide(parameters, messages)
+
+    unit, end = np.eye(parameters.proofs_length, dtype=int), 0
+    (honest, decision), forged = opened(0 * unit[0]), [0] * len(unit)
+    for number, circuit in enumerate(parameters.circuits):
+        end += circuit.proof_length
+        (a, c), (b, d) = (
+            [opened(unit[place])[0][number][at] - honest[number][at] for at in (0, -1)] for place in (end - 2, end - 1)
+        )
+        factor = -honest[number][0] * pow(a * d - b * c, -1, Q)
+        forged[end - 2 : end] = d * factor, -c * factor
+    assert (decision, opened(forged, key=bytes(32))[1]) == (None, None)
+    assert opened(forged)[1] is not None

@@ -7,12 +7,14 @@ import sys
 
 import numpy as np
 import pytest
-from support import GAUSSIAN, UNPROTECTED, recorded, small
+import torch
+from support import GAUSSIAN, NO_NOISE, UNPROTECTED, recorded, small, write
 
 import ddpsa_actors
 from ddpsa_actors import budget, load_scenario
 from ddpsa_actors.scenario.catalog import bundled
 from ddpsa_actors.scenario.grid import load_grid
+from ddpsa_actors.studies import sweep
 
 DROWNED = "The noise is likely to drown the signal"
 
@@ -59,7 +61,7 @@ def test_weights_that_are_not_finite_fail_the_run(ddpsa):
 @pytest.mark.parametrize(("rate", "diverges"), [(0.1, False), (2.0, True)])
 def test_divergence_is_seen_with_any_split(split, rate, diverges):
     keys = {"data.split": split, "training.optimizer": "sgd", "training.learning_rate": rate}
-    assert bool(ddpsa_actors.run(small(UNPROTECTED | keys)).warnings) == diverges
+    assert any("diverged" in each for each in ddpsa_actors.run(small(UNPROTECTED | keys)).warnings) == diverges
 
 
 @pytest.mark.parametrize("name", bundled())
@@ -83,3 +85,49 @@ def test_a_budget_needs_neither_its_data_nor_for_a_small_model_torch(ddpsa):
     assert (finished.code, finished.json["warnings"], "not weighed" in finished.err) == (0, [], True)
     program = "import sys, ddpsa_actors; ddpsa_actors.budget('sound-adaptive'); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+class Rooted(torch.nn.Linear):
+    """Its loss is finite, and no gradient is."""
+
+    def forward(self, x):
+        return (0 * super().forward(x)).sqrt()
+
+
+@pytest.mark.parametrize("keys", [{}, NO_NOISE, {"privacy.unit": "client"}, {"training.local_steps": 2}])
+def test_a_model_without_a_finite_gradient_fails_and_the_learning_rate_is_not_blamed(keys):
+    result = ddpsa_actors.run(small(keys), model=Rooted(2, 1))
+    (failure,) = result.failures
+    assert ("gradient is not finite on any" in failure, failure in result.warnings) == (True, True)
+    assert not any("learning_rate" in each for each in result.warnings)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        (UNPROTECTED | {"training.learning_rate": 5, "sharing.scheme": "none"}, "Lower training.learning_rate."),
+        ({"privacy.epsilon_per_round": 1e-7, "sharing.digits": 6}, "The noise is the likely cause."),
+    ],
+)
+def test_a_ruined_run_fails_with_its_cause_and_a_sweep_over_it_does_not(keys, cause):
+    scenario = small(keys | {"training.optimizer": "sgd", "training.rounds": 6})
+    (failure,) = ddpsa_actors.run(scenario).failures
+    assert ("grew over 10,000 times" in failure, cause in failure) == (True, True)
+    assert sweep(scenario.settings() | {"sweep": {"seed": [0]}})["failures"] == []
+
+
+def test_the_command_shows_no_hint_that_the_result_lacks(ddpsa):
+    write("s.toml", small(NO_NOISE).to_toml())
+    (hint,) = ddpsa("run", "s.toml", "--json").json["warnings"]
+    assert ("R² below 0" in hint, hint in ddpsa("run", "s.toml").out) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("clients", "bits", "bound", "is_harmed"),
+    [(30, 8, 10, True), (30, 16, 1e4, True), (3, 16, 1e4, True), (30, 12, 1, False), (3, 16, 100, False)],
+)
+def test_a_ring_that_rounds_the_updates_away_is_warned_of_before_training(clients, bits, bound, is_harmed):
+    keys = {"federation.clients": clients, "sharing.bits": bits, "clipping.bound": bound, "data.samples": 3000}
+    scenario = small(NO_NOISE | keys | {"training.rounds": 200, "training.learning_rate": 0.05})
+    assert any("rounds to zero" in each for each in ddpsa_actors.budget(scenario).warnings) == is_harmed
+    assert (ddpsa_actors.run(scenario).test.r2 < 0.99) == is_harmed

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-from support import cheat, interrupt, small
+from support import cheat, interrupt, small, tree
 
 import ddpsa_actors
 from ddpsa_actors.actors import Cast, Client, ClientSteps, ParameterServer
@@ -56,16 +56,19 @@ CASTS = {
 
 @pytest.mark.parametrize("is_listed", [True, False])
 @pytest.mark.parametrize("name", CASTS)
-def test_listed_state_is_kept_and_other_state_is_warned_of(name, is_listed):
+def test_listed_state_is_kept_and_other_state_refuses_a_resume(name, is_listed):
     attribute, scenario = name.partition(",")[0], small({"training.rounds": 6})
     listed = (attribute.partition(".")[2],) if is_listed else ()
     whole = ddpsa_actors.run(scenario, actors=CASTS[name](listed), out="whole")
     interrupt(scenario, 3, actors=CASTS[name](listed))
-    resumed = ddpsa_actors.resume("run", actors=CASTS[name](listed))
-    assert (resumed.digest == whole.digest) == is_listed
-    assert whole.warnings == ddpsa_actors.resume("whole", actors=CASTS[name](listed)).warnings == []
-    for result in (resumed, ddpsa_actors.resume("run", actors=CASTS[name](listed))):
-        assert [each.split()[0] for each in result.warnings] == ([] if is_listed else [attribute])
+    assert ddpsa_actors.resume("whole", actors=CASTS[name](listed)).digest == whole.digest
+    if is_listed:
+        assert ddpsa_actors.resume("run", actors=CASTS[name](listed)).digest == whole.digest
+        return
+    before = tree("run")
+    with pytest.raises(ddpsa_actors.InputError, match=f"{attribute} changed during the run"):
+        ddpsa_actors.resume("run", actors=CASTS[name](listed))
+    assert tree("run") == before
 
 
 def test_the_steps_of_a_cheating_client_are_kept_too():

@@ -50,7 +50,20 @@ def test_isolation_needs_changing_participants_and_fails_under_noise():
     dropout = {"faults": [crash("client-0", [2])]}
     assert not isolation(UNPROTECTED)["isolated"]
     assert isolation(UNPROTECTED | dropout)["score"] > 0.99
-    assert abs(isolation(dropout)["score"]) < 0.1
+    assert "no single round exposes it" in isolation(UNPROTECTED | dropout)["detail"]
+    assert (abs(isolation(dropout)["score"]) < 0.1, isolation(dropout)["isolated"]) == (True, False)
+
+
+def test_three_noisy_weights_are_isolated_no_more_often_than_luck_allows():
+    keys = {"faults": [crash("client-0", [2])], "privacy.epsilon_per_round": 1e-3, "probe.attacks": ["isolation"]}
+    found = [
+        probe(small(keys | {"seed": seed, "probe.trials": 20}), [["parameter-server"]])
+        .coalitions[0]
+        .attacks["isolation"]
+        for seed in range(40)
+    ]
+    assert sum(each["isolated"] for each in found) <= 2
+    assert np.std([each["score"] for each in found]) == pytest.approx(found[0]["chance_spread"], rel=0.25)
 
 
 def test_closed_form_inversion_recovers_a_record_exactly():

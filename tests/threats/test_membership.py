@@ -6,10 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from scipy.stats import norm
 from sklearn.metrics import roc_auc_score, roc_curve
 from support import GAUSSIAN, UNPROTECTED, interrupt, small, tree, write
 from torch import nn
 
+import ddpsa_actors
 from ddpsa_actors import InputError, run
 from ddpsa_actors.studies import report
 from ddpsa_actors.threats import attack
@@ -160,3 +163,37 @@ def test_the_command_prints_its_caveats_and_says_what_is_wrong(ddpsa):
     ):
         refused = ddpsa("attack", *arguments)
         assert (refused.code, message in refused.err) == (2, True)
+
+
+SCORES = {
+    "normal": (lambda draw, shift, count: draw.normal(shift, 1, count), lambda shift: norm.cdf(shift / 2**0.5)),
+    "a few stand out": (
+        lambda draw, shift, count: draw.normal(size=count) + 100 * (draw.random(count) < shift / 3),
+        lambda shift: 0.5 + shift / 6,
+    ),
+}
+
+
+@pytest.mark.parametrize("records", [20, 200, 2000])
+@pytest.mark.parametrize("shift", [0, 1, 2.9])
+@pytest.mark.parametrize("shape", SCORES)
+def test_the_intervals_cover_at_any_size(shape, shift, records):
+    """A shift of 2.9 gives an AUC of 0.98."""
+    (members_of, auc_of), draw = SCORES[shape], np.random.default_rng(records)
+    found = [rates_of(members_of(draw, shift, records), draw.normal(size=records), False) for _ in range(400)]
+    rate = norm.sf(norm.isf(0.1) - shift) if shape == "normal" else 0.1 + 0.9 * shift / 3
+    for name, true in (("auc", auc_of(shift)), ("tpr_at_10_percent", rate)):
+        low, high = np.array([each[f"{name}_interval"] for each in found]).T
+        assert np.mean((low <= true) & (true <= high)) >= 0.93
+        assert name != "auc" or np.mean(high - low) < 1.7 / records**0.5
+
+
+@pytest.mark.parametrize("loss", [None, torch.nn.CrossEntropyLoss()])
+def test_losses_that_round_to_zero_are_told_apart_by_their_margins(loss):
+    """Each member has a weight of its own. Half of the others are right by luck, and less sure."""
+    draw, model = np.random.default_rng(0), torch.nn.Linear(400, 2, bias=False)
+    labels, others = draw.integers(2, size=400), draw.normal(size=(400, 400)).astype(np.float32) / 80
+    model.weight.data = 400 * torch.tensor(np.eye(2)[labels].T, dtype=torch.float32)
+    own = {"model": model, "loss": loss, "data": (np.eye(400, dtype=np.float32), labels), "test_data": (others, labels)}
+    ddpsa_actors.run(small(UNPROTECTED | {"data.task": "classification", "data.split": [1, 0, 0]}), out="run", **own)
+    assert attack("run", **own).loss["tpr_at_10_percent"] > 0.95

@@ -1,6 +1,7 @@
 """A sweep's groups and its schemes' costs as rows of text. No epsilon appears without saying whether it holds."""
 
 import math
+import os
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -17,15 +18,41 @@ Json = dict[str, Any]
 SweepGroup = Json
 _SETTINGS_NAMED = 3
 _COSTS = {
-    "values_per_client_round": "Values in a client's upload",
-    "bytes_uploaded": "Bytes uploaded",
-    "bytes": "Bytes in all",
+    "values_per_client_round": "Values a round, from a client",
+    "bytes_uploaded": "Bytes uploaded in the run",
+    "bytes": "All bytes in the run",
     "seconds_per_round": "Wall-clock seconds a round",
-    "clipping_bias": "Clipping bias",
-    "noise": "Noise",
+    "clipping_bias": "Clipping bias a round",
+    "noise": "Noise a round",
 }
 _COHORT_KEYS = "federation.clients", "federation.clients_per_round", "federation.client_rate"
 _DROPOUT_KEY = "network.client_dropout"
+
+
+def with_short_paths(summary: Json) -> Json:
+    """Returns a sweep's summary without the folder that all the paths among its swept values begin with."""
+    paths = [each for run in summary["runs"] for each in _texts_in(run["values"]) if os.path.isabs(each)]
+    if not paths:
+        return summary
+    shared = os.path.join(os.path.commonpath(list(map(os.path.dirname, paths))), "")
+
+    def short(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: short(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(short, value))
+        return value.removeprefix(shared) if isinstance(value, str) else value
+
+    return summary | {
+        part: [each | {"values": short(each["values"])} for each in summary[part]] for part in ("runs", "groups")
+    }
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _texts_in(each)
 
 
 def median(group: SweepGroup, metric: str) -> Any:
@@ -200,7 +227,15 @@ def protocol_table(medians: list[tuple[str, Costs]]) -> TextTable:
     names, costs_in_order = zip(*sorted(medians, key=lambda each: each[1][:2]), strict=True)
     columns = [list(map(column_format(each, 2), each)) for each in zip(*costs_in_order, strict=True)]
     rows = list(zip(names, *columns, strict=True))
-    header = ["Setting", "Cohort", "Dropout", "kB for a client", "kB in all", "Virtual seconds", "Completed rounds, %"]
+    header = [
+        "Setting",
+        "Cohort",
+        "Dropout",
+        "kB a round, for a client",
+        "kB a round, in all",
+        "Virtual seconds a round",
+        "Completed rounds, %",
+    ]
     return TextTable(rows, header, "protocols")
 
 

@@ -63,7 +63,7 @@ def _size_rows(probe: Json) -> list[tuple[str, ...]]:
 
 def listed(probe: Json) -> list[Json]:
     """Returns the coalitions that get a row of their own, which are those that no size stands for."""
-    if "by_size" not in probe:
+    if probe.get("lists_each", True):
         return probe["coalitions"]
     return [each for each in probe["coalitions"] if "client" in map(role_of, each["members"])]
 
@@ -75,9 +75,9 @@ def attacked(probe: Json) -> list[Json]:
 
 
 def probe_tables(probe: Json) -> list[TextTable]:
-    """Returns the verdicts by size, and those on single coalitions, whichever there are."""
+    """Returns the verdicts on single coalitions, and those by size, whichever there are."""
     sizes = TextTable(_size_rows(probe) if "by_size" in probe else [], _SIZE_HEADER, "by-size")
-    return [each for each in (sizes, TextTable(_verdict_rows(probe), _VERDICT_HEADER, "coalitions")) if each.rows]
+    return [each for each in (TextTable(_verdict_rows(probe), _VERDICT_HEADER, "coalitions"), sizes) if each.rows]
 
 
 def attack_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
@@ -103,7 +103,7 @@ def probe_notes(probe: dict[str, Any]) -> list[str]:
         f"Epsilon covers the whole run, at delta {probe['delta']:g}, even if the coalition also sees the models.",
     ]
     if sizes := probe.get("by_size", []):
-        notes.insert(0, "Each row is the worst case among the sets of that many servers that were tried.")
+        notes.insert(0, "For each number of servers, the table has the worst case among the sets that were tried.")
     if not all(each["all_tried"] for each in sizes):
         notes.insert(
             1,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from ddpsa_actors.errors import InvariantViolation, RunError, StalledError
+from ddpsa_actors.errors import RunError, StalledError
 from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.invariants.progress import EveryRoundEnds
 from ddpsa_actors.runtime.messages import Envelope
@@ -68,10 +68,9 @@ class FailingRound(Observer):
 
     def violation(self, error: RunError, scenario: Scenario) -> Json:
         """Returns the content of violation.json. Its round is laid out as in exchange.json."""
-        is_objection = isinstance(error, InvariantViolation)
         name = EveryRoundEnds.name if isinstance(error, StalledError) else getattr(error, "invariant", NO_ACTOR_FAILS)
         round = getattr(error, "round", self._simulation.parameter_server.round if self._simulation else 0)
-        marked = self._latest
+        marked, is_objection = self._latest, name not in (EveryRoundEnds.name, NO_ACTOR_FAILS)
         marked["mark"] = "broke it" if is_objection and self._is_at_message else "the last before it showed"
         lines = [*self._lines[round].values()]
         lines += [marked] * ("sender" in marked and not any(each is marked for each in lines))

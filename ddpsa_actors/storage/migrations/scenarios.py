@@ -12,7 +12,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.scenario.loading import load_scenario, parse_toml
-from ddpsa_actors.scenario.modes import TABLES, TRAINING_ROWS
+from ddpsa_actors.scenario.modes import SCHEMES, TABLES, TRAINING_ROWS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, SCENARIO, SUMMARY
@@ -26,7 +26,7 @@ def stored_scenario(text: str, chosen: Mapping[str, Any] | None = None) -> Scena
     if "covers" not in settings.get("privacy", {}):
         settings["privacy"] = {"covers": TRAINING_ROWS, "mechanism": "laplace"} | settings.get("privacy", {})
         settings["data"] = _EARLIER_DATA | settings.get("data", {})
-        if settings.get("sharing", {}).get("scheme") == "secagg":
+        if "sharing.dropouts" in SCHEMES[settings.get("sharing", {}).get("scheme", "additive")].reads:
             settings["sharing"].setdefault("dropouts", 0.05)
         if settings["data"]["source"] in TABLES or "class_weights" in settings["data"]:
             settings["data"]["as_in_format_3"] = True

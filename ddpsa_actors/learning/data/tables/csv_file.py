@@ -31,6 +31,8 @@ from ddpsa_actors.learning.data.tables.values import MISSING_NUMBER, is_number_l
 _SEPARATORS = ",;\t|"
 _PREVIEWED_LINES = 3 * SEARCHED_ROWS
 _BYTES_PER_FILE_BYTE = 16
+# Before 3.1, pandas may get the last bit of a number wrong unless it is asked not to.
+_EXACTLY = {"float_precision": "round_trip"} if pd.__version__.startswith(("2.", "3.0.")) else {}
 _USUAL_MARKS = sorted({spelled for mark in MISSING_NUMBER for spelled in (mark, mark.upper(), mark.title())} | {"NaN"})
 
 
@@ -187,7 +189,7 @@ class _CsvFile:
             as_text = dict.fromkeys(set(range(width)) - numbers - words, str)
             frame = read(dtype=as_text, na_values=dict.fromkeys(numbers, _USUAL_MARKS))
         as_numbers = {at for at in numbers if frame[at].dtype.kind in "iuf"}
-        mixed = [at for at in frame if at not in as_numbers and not isinstance(frame[at].dtype, pd.StringDtype)]
+        mixed = [at for at in frame if at not in as_numbers and not pd.api.types.is_string_dtype(frame[at])]
         if self._request.quorum:  # Among words, "None" is no missing value, whatever the first rows looked like.
             mixed = sorted({*mixed, *numbers - as_numbers})
         if mixed:
@@ -196,7 +198,7 @@ class _CsvFile:
 
     def _read(self, **options: Any) -> pd.DataFrame:
         options |= {"header": None, "keep_default_na": False, "skipinitialspace": True, "skip_blank_lines": False}
-        read = partial(pd.read_csv, sep=self._separator, **options)
+        read = partial(pd.read_csv, sep=self._separator, **options, **_EXACTLY)
         if self._is_plain:  # By its path, pandas reads a large file on all cores.
             return read(self._path.absolute(), compression=None, encoding=self._encoding, skiprows=self._skipped)
         with self._text(self._skipped) as file:
