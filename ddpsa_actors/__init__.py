@@ -55,5 +55,5 @@ _name = lazy_names(
 
 def __getattr__(name: str) -> Any:
     """The other public packages are reached from here too, as in `ddpsa_actors.studies.sweep`."""
-    is_package = name in ("actors", "mechanisms", "studies", "testing", "threats")
+    is_package = name in ("actors", "algorithms", "mechanisms", "protocols", "studies", "testing", "threats")
     return import_module(f"{__name__}.{name}") if is_package else _name(name)

@@ -132,7 +132,7 @@ def _attachments(
 
         yield Attachments(
             supplied,
-            [*observers, *invariants_named_by(scenario)],
+            [*observers, *invariants_named_by(scenario, supplied)],
             options.get("actors"),
             stop,
             remote_learner if wants_cluster(options) else Learner,

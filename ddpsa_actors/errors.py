@@ -2,7 +2,10 @@
 
 import difflib
 import re
+import sysconfig
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 
@@ -60,6 +63,13 @@ class Interrupted(DdpsaError):
 
 def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, DdpsaError) else f"{type(error).__name__}: {error}"
+
+
+def place_of(error: BaseException) -> str:
+    """Returns the innermost line of a user's code that the error passed through, as words to append, or nothing."""
+    ours = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parent), "<frozen")
+    own = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(ours)]
+    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

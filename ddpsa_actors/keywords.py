@@ -23,6 +23,8 @@ KEYWORDS = {
     "clipping": "A `ClippingRule` or its class, in place of the scenario's. Epsilon is then an unverified claim.",
     "compressor": "A `Compressor` or its class, in place of the scenario's. It does not weaken epsilon.",
     "optimizer": "A function of (parameters, lr, **options) that returns a torch optimizer for the parameter server.",
+    "algorithm": "An `Algorithm` or its class, for client-level privacy. It does not weaken epsilon.",
+    "protocol": "A `Protocol` or its class, in place of sharing.scheme. Epsilon is then an unverified claim.",
     "actors": "A `Cast` with your classes for the parties. Epsilon is then an unverified claim.",
     "observers": "Instances of `Observer` that watch the run.",
     "workers": "Starts a Dask cluster of so many processes on this machine.",

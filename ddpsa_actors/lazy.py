@@ -19,4 +19,4 @@ def lazy_names(package: str, names_by_module: Mapping[str, Sequence[str]]) -> Ca
 
 
 def class_in(package: str, home: str) -> Any:
-    return resolve_name(f"ddpsa_actors.{package}.{home}")
+    return resolve_name(".".join(filter(None, ["ddpsa_actors", package, home])))

@@ -47,7 +47,7 @@ def cast_for(scenario: Scenario, given: Cast | None) -> Cast:
     """Takes the caller's classes first, then the scenario's, and then the built-in ones."""
     named = {
         role: load_subclass(reference, f"actors.{role}", getattr(Cast, role))
-        for role, reference in scenario.actors.model_dump(exclude_none=True).items()
+        for role, reference in scenario.actors.classes.items()
     }
     return Cast(**(named | (given.replacements() if given else {})))
 

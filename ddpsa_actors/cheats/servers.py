@@ -125,7 +125,7 @@ class IsolationWatch(CheatWatch):
 
 
 def are_unequal(models: Iterable[GlobalModel]) -> bool:
-    return len({content_of(each.round, each.weights, each.bounds) for each in set(models)}) > 1
+    return len(set(map(content_of, set(models)))) > 1
 
 
 def standing_alone(updates: Mapping[str, Floats]) -> list[str]:

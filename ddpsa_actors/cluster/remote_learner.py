@@ -132,7 +132,7 @@ class RemoteLearner(Learner):
 
 
 def _work_in(batch: Batch, clipper: Clipper) -> tuple[object, ...]:
-    return clipper, content_of(batch.round, batch.weights, batch.bounds)
+    return clipper, content_of(batch)
 
 
 def _pickled(problem: Problem, settings: LearnerSettings) -> bytes:

@@ -107,6 +107,11 @@ class Update:
         return self.prepared.noisy[0] if self._own or self._plain is None else self._plain
 
     @property
+    def vector(self) -> Any:
+        """Returns the [length] noisy update as your own protocol is to sum it, in the numbers that it computes in."""
+        return self.shares[0] if self.shares else self.noisy
+
+    @property
     def noise(self) -> Floats:
         """Returns the [length] noise that the client added."""
         return self.noisy - self.exact

@@ -17,10 +17,12 @@ from ddpsa_actors.federation.private_sum import ClientSteps, Stages
 from ddpsa_actors.federation.records import OwnRecords
 from ddpsa_actors.federation.setup import Contexts, Setup
 from ddpsa_actors.learning.batches import Batch, content_of
+from ddpsa_actors.runtime.state import Remembering, State
 from ddpsa_actors.runtime.streams import Party
 
 # A user's parameter server may send different clients different models.
 _REQUESTS_KEPT = 4
+_ARRAYS_OF_A_REQUEST = "weights", "bounds", "sent_back"
 Change = Callable[[Stages], Stages]
 
 
@@ -32,6 +34,15 @@ class _Work(NamedTuple):
     ready: dict[int, Update | Exception]
 
 
+class ClientStates(Remembering):
+    """This holds what an algorithm has each client keep. That changes only when the client takes an update."""
+
+    remembers = ("by_client",)
+
+    def __init__(self) -> None:
+        self.by_client: dict[int, State] = {}
+
+
 class Executor:
     def __init__(
         self,
@@ -41,17 +52,19 @@ class Executor:
         learner: Any,
         compressors: ClientCompressors | None = None,
         changes: Sequence[Change] = (),
+        states: ClientStates | None = None,
     ) -> None:
         """`setup` is the simulation's, and the one instance of `kind` gets only a party's view of it.
 
-        Executors that serve the same clients share their `compressors`. `changes` come after the defences' own.
-        `learner` is a `Learner`, or outside training the `SurveyedRecords`.
+        Executors that serve the same clients share their `compressors` and `states`. `changes` come after the
+        defences' own. `learner` is a `Learner`, or outside training the `SurveyedRecords`.
         """
         compression = setup.plan.compression
         if compression and not compressors:
             compressors = ClientCompressors(compression, lambda index: contexts.of(Party("client", (index,))).streams)
         compressing = CompressingLearner(learner, compressors) if compressors else None
         self.compressors, self.is_built_in = compressors, kind is ClientSteps
+        self.states = states
         self._has_custom_compressor = compression is not None and not compression.is_built_in
         self._setup, self._learner, self._source, self._party = setup, learner, compressing, Party("client", ())
         self.steps = kind(contexts.of(self._party), OwnRecords(learner, self._party, compressing))
@@ -69,19 +82,26 @@ class Executor:
             self._latest, self._served = (request, work := self._work_for(request)), set()
         self._served.add(client)
         if client not in work.ready:
-            batch = work.batch_of.get(client) or _batch((client,), request)
+            batch = work.batch_of.get(client) or self._batch((client,), request)
             if self._has_custom_compressor:  # Its state must not advance for a client that never asks.
-                batch = batch._replace(clients=(client,))
+                batch = batch.of((client,))
             work.ready.update(self._compute(batch, request.key))
-        if isinstance(result := work.ready.pop(client), Exception):
-            raise result
-        return result
+        return self._taken(client, work.ready.pop(client))
 
     def update_alone(self, client: int, request: GlobalModel) -> Update:
         """Computes a client outside its batch, which goes on as if that client were in it."""
-        if isinstance(result := self._compute(_batch((client,), request), request.key)[client], Exception):
+        return self._taken(client, self._compute(self._batch((client,), request), request.key)[client])
+
+    def _taken(self, client: int, result: Update | Exception) -> Update:
+        if isinstance(result, Exception):
             raise result
+        if self.states and (kept := result.prepared.clipped.states.get(0)) is not None:
+            self.states.by_client[client] = kept
         return result
+
+    def _batch(self, clients: Sequence[int], request: GlobalModel) -> Batch:
+        batch = Batch(clients, request.round, request.weights, request.bounds, 0, request.sent_back)
+        return batch._replace(states=self.states.by_client).of(clients) if self.states else batch
 
     @contextmanager
     def acting_for(self, clients: Sequence[int]) -> Iterator[Stages]:
@@ -100,17 +120,17 @@ class Executor:
         except Exception as error:
             if len(batch.clients) == 1 or isinstance(error, WorkerError | DefectError):
                 return dict.fromkeys(batch.clients, error)
-            return {client: self._compute(batch._replace(clients=(client,)), key)[client] for client in batch.clients}
+            return {client: self._compute(batch.of((client,)), key)[client] for client in batch.clients}
         return dict(zip(batch.clients, updates_in(prepared), strict=True))
 
     def _work_for(self, request: GlobalModel) -> _Work:
-        content = *content_of(request.round, request.weights, request.bounds), request.key
+        content = *content_of(request), request.key
         for work in self._works:
             if work.content == content:
                 return work
         # The client that asks first may change its request before a later batch is computed.
-        setup, weights, bounds = self._setup, request.weights.copy(), copy.copy(request.bounds)
-        cohort = Batch(setup.cohort(request.round), request.round, weights, bounds)
+        setup, copies = self._setup, {name: copy.copy(getattr(request, name)) for name in _ARRAYS_OF_A_REQUEST}
+        cohort = self._batch(setup.cohort(request.round), request)._replace(**copies)
         batches = setup.query.batches(self._source or self._learner, cohort, setup.plan.clipper)
         work = _Work(content, {client: batch for batch in batches for client in batch.clients}, {})
         self._works = [work, *(each for each in self._works if each.content[0] == request.round)][:_REQUESTS_KEPT]
@@ -128,8 +148,4 @@ def _is_same_broadcast(request: GlobalModel, other: GlobalModel | None) -> bool:
     """A protocol may put the same arrays into a message of its own for each client."""
     if other is None or request.weights is not other.weights or request.bounds is not other.bounds:
         return False
-    return (request.round, request.key) == (other.round, other.key)
-
-
-def _batch(clients: tuple[int, ...], request: GlobalModel) -> Batch:
-    return Batch(clients, request.round, request.weights, request.bounds)
+    return (request.round, request.key) == (other.round, other.key) and request.sent_back is other.sent_back

@@ -18,19 +18,20 @@ from ddpsa_actors.sharing.schemes import Payload, Scheme
 ROUND_DEADLINES = 4
 """No round lasts longer than this many times `federation.deadline_ms`."""
 BYTES_PER_CLIENT_ID = 4
+_OURS = "ddpsa_actors."
 _TIMES = int, float, np.integer
 _FLOATS = tuple(map(np.dtype, (np.float32, np.float64, np.float16)))
 _LISTS = tuple, list, set, frozenset
 
 
 class Route(NamedTuple):
-    """A route says which role sends a kind of message to which, and what collectors need to know of it."""
+    """A route says which role sends a kind of message to which: "client", "parameter-server", or a protocol's own."""
 
     sender: str | None = None
     recipient: str | None = None
     """Both are None for an alarm, which no other party may send."""
     deadlines: int = ROUND_DEADLINES
-    """After this many deadlines of its round, the message is no longer queued or sent again."""
+    """It is awaited, queued and sent again for so many times `federation.deadline_ms` from the start of its round."""
     carries: Literal["update", "share", "sum", None] = None
     """Its payload is the sender's noisy update in the clear, a share of that, or a sum of shares."""
     begins: str | None = None
@@ -53,7 +54,9 @@ class MessageChecks:
         clients: int,
         of_defences: Sequence[Callable[[Message], bool]],
         expects_key: bool,
+        sent_back: int = 0,
     ) -> None:
+        self.sent_back = sent_back
         self.plan, self.scheme, self.parameters, self.expects_key = plan, scheme, parameters, expects_key
         self.expects_bounds = plan.first_bounds() is not None
         self._clients, self._of_defences = clients, of_defences
@@ -63,7 +66,7 @@ class MessageChecks:
         """Judges the content, whoever sent it to whom. A user's own kind has no form to break."""
         if not isinstance(message, CheckedMessage):
             return True
-        return message._is_well_formed(self) and all(check(message) for check in self._of_defences)
+        return message.is_well_formed(self) and all(check(message) for check in self._of_defences)
 
     def are_bounds(self, bounds: Any) -> bool:
         """Limits their range, since a lattice's quantisation unit and the noise's scale follow from them."""
@@ -92,6 +95,12 @@ class CheckedMessage(Message):
     def __init_subclass__(cls) -> None:
         """A user's kind that derives from a protocol's is larger by the arrays in its further fields."""
         if (
+            not cls.__module__.startswith(_OURS)
+            and cls.value_count is CheckedMessage.value_count
+            and not hasattr(cls.__base__, "ROUTE")
+        ):
+            cls.value_count = Message.value_count  # type: ignore[method-assign]
+        if (
             hasattr(cls, "ROUTE")
             and "ROUTE" not in vars(cls)
             and cls.payload_bytes is _built_in_kind(cls).payload_bytes
@@ -103,8 +112,23 @@ class CheckedMessage(Message):
         """Returns 0, since it carries no update."""
         return 0
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
-        return False
+    def is_well_formed(self, checks: MessageChecks) -> bool:
+        """Says whether its content makes sense. One that does not is dropped and counted."""
+        return True
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Vector(CheckedMessage):
+    """This message carries one vector of your protocol. Derive a kind from it, with a `ROUTE` and any more fields."""
+
+    payload: Any
+    """[length] of the numbers that the protocol computes in."""
+
+    def is_well_formed(self, checks: MessageChecks) -> bool:
+        """Says whether the payload is one vector."""
+        return (
+            checks.scheme.is_vector(self.payload) if checks.scheme else is_real_vector(self.payload, checks.plan.length)
+        )
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -164,19 +188,22 @@ class GlobalModel(CheckedMessage):
     """A secret for the clients, if a defence needs one. No server may learn it."""
     version: int = field(default=0, kw_only=True, repr=False)
     """How many steps the model has taken."""
+    sent_back: Floats | None = field(default=None, kw_only=True, repr=False)
+    """The vectors of an algorithm's `sends_back`, end to end."""
 
     @property
     def payload_bytes(self) -> int:
-        """Returns the size of the weights, the bounds and the key."""
-        return size_of(self.weights) + size_of(self.bounds) + size_of(self.key)
+        """Returns the size of the weights, the bounds, the key and what an algorithm sends back."""
+        return size_of(self.weights) + size_of(self.bounds) + size_of(self.key) + size_of(self.sent_back)
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         is_rightly_unbounded = self.bounds is None and not checks.expects_bounds
         return (
             is_time(self.due)
             and is_real_vector(self.weights, checks.parameters)
             and (is_rightly_unbounded or checks.are_bounds(self.bounds))
             and (self.key is None or checks.expects_key)
+            and (is_real_vector(self.sent_back, checks.sent_back) if checks.sent_back else self.sent_back is None)
         )
 
 

@@ -19,15 +19,16 @@ a clipping bound of its own. A batch is several clients, which are computed toge
 """
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
+from ddpsa_actors.errors import RunError
 from ddpsa_actors.federation.events import Outcome, Prepared, Update
-from ddpsa_actors.federation.messages import Deadline, GlobalModel, NextRound
+from ddpsa_actors.federation.messages import Deadline, GlobalModel, NextRound, is_real_vector
 from ddpsa_actors.federation.protocol import Aborted, ClientPart, Phases
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.learning.batches import Batch, Clipped
@@ -103,9 +104,11 @@ class ClientSteps(Remembering):
     setup: Setup
     plan: Plan
     learner: "OwnRecords"
+    options: Mapping[str, Any]
+    """The scenario's `actors.options`."""
 
     def __init__(self, setup: Setup, learner: "OwnRecords") -> None:
-        self.setup, self.plan, self.learner = setup, setup.plan, learner
+        self.setup, self.plan, self.learner, self.options = setup, setup.plan, learner, setup.options
 
     def clip(self, batch: Batch) -> Clipped:
         """Takes each unit's gradient at `batch.weights`, clips it, and sums by client.
@@ -163,17 +166,19 @@ class Client(Actor):
     """The class that does its arithmetic."""
     remembers = ("round",)
     setup: Setup
+    options: Mapping[str, Any]
+    """The scenario's `actors.options`."""
     _updates: OwnUpdates
     _part: ClientPart
 
     def __init__(self, name: str, network: Port, setup: Setup, updates: OwnUpdates) -> None:
         super().__init__(name, network)
         self.setup, self.index, self.round = setup, index_of(name), setup.schedule.first - 1
-        self._updates, self._part = updates, setup.protocol.client_part()
+        self._updates, self._part, self.options = updates, setup.protocol.client_part(), setup.options
 
     async def receive(self, sender: str, message: Message) -> None:
         """Answers a new `GlobalModel` that came in time. Any other message is the protocol's to answer or ignore."""
-        if request := self._part.request_in(self, message):
+        if request := self._part.request_in(self, sender, message):
             self.round = request.round
             update = self._updates.update_for(request)
             self.report(update)
@@ -181,7 +186,7 @@ class Client(Actor):
 
     def upload(self, update: Update) -> None:
         """Sends the update as the protocol asks: one share to each server, or whole to the parameter server."""
-        self.send_all(self._part.uploads(self, update))
+        self._part.upload(self, update)
         self.log(logging.DEBUG, "update sent", self.round)
 
     def checkpoint_state(self) -> State:
@@ -199,7 +204,12 @@ class ParameterServer(Actor):
     """
 
     # Checkpoints fall between rounds, so nothing about the round in progress needs to be kept.
-    remembers = ("round", "weights", "weights_version", "bounds", "optimizer", "_expander_state")
+    remembers = ("round", "weights", "weights_version", "bounds", "optimizer", "_expander_state", "sent_back", "kept")
+    options: Mapping[str, Any]
+    """The scenario's `actors.options`."""
+    sent_back: Floats | None
+    kept: State
+    """An algorithm's vectors for the clients, and its state here."""
     setup: Setup
     plan: Plan
     opened_at: int
@@ -224,6 +234,8 @@ class ParameterServer(Actor):
         self.optimizer: OptimizerState = {}
         self.expander = PartyCompressor(compression, setup.streams, "expand") if compression else None
         self._expander_state: CompressorState = {}
+        self.options, self.kept, length = setup.options, {}, setup.query.length_sent_back
+        self.sent_back = np.zeros(length, self.weights.dtype) if length else None
         self.round, self.opened_at, self.awaited, self._encoded_sum = setup.schedule.first - 1, 0, None, None
         self.set_alarm(0, NextRound(setup.schedule.first))
 
@@ -233,11 +245,21 @@ class ParameterServer(Actor):
         self.cohort = client_names(setup.cohort(self.round))
         if len(self.cohort) < setup.min_clients:
             raise Aborted(f"{len(self.cohort)} clients were sampled, and min_clients is {setup.min_clients}")
-        request = GlobalModel(self.round, self.weights, self.bounds, self.time_after(1), version=self.weights_version)
+        further: dict[str, Any] = {"version": self.weights_version, "sent_back": self.sent_back}
+        request = GlobalModel(self.round, self.weights, self.bounds, self.time_after(1), **further)
         total: Any = yield from setup.protocol.aggregate(self, request)
+        if setup.protocol.is_own:
+            self._require_sum(total)
         if setup.scheme:
             self._encoded_sum, total = total, setup.encoding.at(self.bounds).decode(total)
         self.release(total)
+
+    def _require_sum(self, total: Any) -> None:
+        scheme, name = self.setup.scheme, type(self.setup.protocol).__name__
+        if not (scheme.is_vector(total) if scheme else is_real_vector(total, self.plan.length)):
+            raise RunError(f"{name}.aggregate must return the sum as one vector, as `add` gives it, not {total!r:.80}.")
+        if not self.included and self.setup.min_clients:
+            raise RunError(f"{name}.aggregate must name the clients in its sum to parameter_server.include.")
 
     def release(self, total: Floats) -> None:
         """Takes the decoded [length] sum over `self.included`, adds any central noise, and uses it for a step.
@@ -267,9 +289,12 @@ class ParameterServer(Actor):
         """Takes the clients whose shares each server holds, and returns the largest set that enough servers hold."""
         return self.setup.protocol.agree(holdings)
 
-    def include(self, clients: frozenset[str]) -> None:
+    def include(self, clients: Iterable[str]) -> None:
         """Makes these the round's `included`. If they are fewer than `min_clients`, the round aborts."""
+        clients = frozenset(clients)
         self.included = tuple(filter(clients.__contains__, self.cohort))
+        if not self.left_out and len(self.included) < len(self.cohort):
+            self.left_out = {each: "the protocol left it out" for each in self.cohort if each not in clients}
         if len(self.included) < self.setup.min_clients:
             raise Aborted(f"{len(self.included)} clients got through, and min_clients is {self.setup.min_clients}")
 

@@ -25,6 +25,11 @@ class Query(ABC):
     groups: tuple[Group, ...]
     """The parts of a contribution that are each clipped to a bound, end to end. They give its length."""
 
+    @property
+    def length_sent_back(self) -> int:
+        """Returns how many values the parameter server sends beside the model."""
+        return 0
+
     @abstractmethod
     def clipped(self, steps: Any, batch: Batch) -> Clipped:
         """Returns each client's sum of its units' contributions, each of which is within `batch.bounds`."""

@@ -13,7 +13,7 @@ from ddpsa_actors.federation.messages import ROUND_DEADLINES, CheckedMessage, Ga
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.runtime.actor import Port
 from ddpsa_actors.runtime.logs import log
-from ddpsa_actors.runtime.messages import Envelope, Message, Outbox, Outboxes
+from ddpsa_actors.runtime.messages import Envelope, Message, Outbox, Outboxes, arrays_in
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, is_actor, role_of
 
 
@@ -46,9 +46,12 @@ class Screen:
         self.latest: OpenRound
         self._port, self._custom_receivers = port, custom_receivers
         self._copies_arrays = "client" in custom_roles or "server" in custom_roles
-        self._counts, self._deadline = (setup.clients, len(setup.servers)), setup.deadline
+        self._clients, self._servers, self._deadline = setup.clients, frozenset(setup.servers), setup.deadline
+        self._seals_arrays = setup.protocol.is_own
+        self.first_dropped: str | None = None
+        """A sentence on the first message that was dropped."""
         self._first_round = setup.schedule.first
-        self._has_warned, self._has_custom_actors = False, bool(custom_roles)
+        self._has_custom_actors = bool(custom_roles)
         self._trusts_senders = is_honest and not custom_roles
 
     def turn_away(self, envelope: Envelope, objection: Objection) -> None:
@@ -95,29 +98,35 @@ class Screen:
         )
 
     def _sendable(self, sender: str, outbox: Outbox) -> Outbox:
-        clients, servers = self._counts
         for recipient, message in outbox:
-            is_addressed = isinstance(recipient, str) and is_actor(recipient, clients, servers)
-            if not (is_addressed and isinstance(message, Message) and type(message.round) is int):
+            if not (self._is_party(recipient) and isinstance(message, Message) and type(message.round) is int):
                 outbox = [mended for each in outbox if (mended := self._mended(sender, *each))]
                 break
         if self._copies_arrays and sender == PARAMETER_SERVER:
             return [(recipient, _unshared(message)) for recipient, message in outbox]
+        for array in arrays_in([message for _, message in outbox]) if self._seals_arrays else ():
+            array.setflags(write=False)  # Its sender and every recipient hold the same one.
         return outbox
+
+    def _is_party(self, name: object) -> bool:
+        return isinstance(name, str) and (name in self._servers or is_actor(name, self._clients, 0))
 
     def _mended(self, sender: str, recipient: object, message: object) -> tuple[str, Message] | None:
         if not isinstance(message, Message) or not isinstance(message.round, int | np.integer):
             objection = Objection("malformed", "it is no message with a whole number for its round")
             self._drop(sender, str(recipient), Garbled(self.latest.round), objection)
-        elif not isinstance(recipient, str) or not is_actor(recipient, *self._counts):
+        elif not self._is_party(recipient):
             self._drop(sender, str(recipient), message, Objection("unexpected", "there is no such recipient"))
         else:
-            return recipient, message if type(message.round) is int else replace(message, round=int(message.round))
+            return str(recipient), message if type(message.round) is int else replace(message, round=int(message.round))
         return None
 
     def _drop(self, sender: str, recipient: str, message: Message, objection: Objection) -> None:
-        level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
-        about = {"sender": sender, "recipient": recipient, "kind": type(message).__name__, "cause": objection.cause}
+        level, kind = logging.DEBUG if self.first_dropped else logging.WARNING, type(message).__name__
+        self.first_dropped = (
+            self.first_dropped or f"{kind} from {sender} to {recipient} was dropped: {objection.cause}."
+        )
+        about = {"sender": sender, "recipient": recipient, "kind": kind, "cause": objection.cause}
         log(level, "a bad message is ignored and counted", round=self.latest.round, **about)
         self._port.ignored(recipient, message, objection.reason)
 

@@ -5,7 +5,8 @@ A party has all that is public and its own random streams. Anything else is in c
 
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ddpsa_actors.arrays import Floats, Ints
@@ -30,6 +31,7 @@ BUILT_IN_STREAMS = {
 """The role that owns each purpose for which a run draws. The split, the partition and the first model are public."""
 SIMULATOR_LABELS = frozenset({"torch", "link", "dropout"})
 """The simulator draws these without an index, so a party's indexed draws of those names are other numbers."""
+_NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 _WRITABLE = "record_counts", "first_weights", "plan", "scheme", "encoding", "query", "protocol"
 
 
@@ -60,6 +62,10 @@ class Setup(NamedTuple):
     def expected_cohort(self) -> float:
         return self.schedule.cohorts.expected_size
 
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return self.scenario.actors.options or _NO_OPTIONS
+
     def cohort(self, round: int) -> Sequence[int]:
         """Returns the clients invited to a round. Where they are sampled, only the parameter server can draw them."""
         return self.schedule.cohort(self.streams, round)
@@ -73,7 +79,15 @@ class Setup(NamedTuple):
     def message_checks(self) -> MessageChecks:
         defences = self.protocol.defences
         of_defences, expects_key = [each.is_well_formed for each in defences], any(each.sends_key for each in defences)
-        return MessageChecks(self.plan, self.scheme, len(self.first_weights), self.clients, of_defences, expects_key)
+        return MessageChecks(
+            self.plan,
+            self.scheme,
+            len(self.first_weights),
+            self.clients,
+            of_defences,
+            expects_key,
+            self.query.length_sent_back,
+        )
 
 
 class PublicScenario(Scenario):

@@ -10,6 +10,7 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.federation.events import Prepared
 from ddpsa_actors.federation.private_sum import ClientSteps, ParameterServer, Stages
 from ddpsa_actors.federation.query import Query
+from ddpsa_actors.learning.algorithm import Procedure, ServerSide, joined, named
 from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.local_training import LocalSgd
@@ -43,14 +44,40 @@ class Training(Query):
         units = server.setup.expected_units(server.included)  # The number that was drawn would give the sample away.
         if plan.guarantee.privacy.covers_all_rows and plan.guarantee.holds and server.bounds is not None:
             released = without_last_bits(released, self.weight * float(plan.scales(server.bounds).min()))
-        gradient = server.expand_sum(released[: plan.layout.values]) / units
-        server.weights = self.optimizer.step(server.weights, gradient, server.optimizer, server.round)
+        self.step(server, server.expand_sum(released[: plan.layout.values]), units)
         server.weights_version += 1
         server.bounds = plan.next_bounds(server.bounds, released, units)
+
+    def step(self, server: ParameterServer, total: Floats, units: float) -> None:
+        server.weights = self.optimizer.step(server.weights, total / units, server.optimizer, server.round)
 
     def batches(self, learner: Learner, cohort: Batch, clipper: Clipper) -> Sequence[Batch]:
         """Cuts the cohort into batches for the executor, which changes no update."""
         return learner.begin_round(cohort, clipper)
+
+
+@dataclass(frozen=True)
+class TrainingByAlgorithm(Training):
+    """A client contributes its update and the algorithm's further vectors, and the algorithm uses their sums."""
+
+    procedure: Procedure
+
+    @property
+    def length_sent_back(self) -> int:
+        return sum(self.procedure.sent_back.values())
+
+    def step(self, server: ParameterServer, total: Floats, units: float) -> None:
+        def stepped(weights: Floats, gradient: Floats) -> Floats:
+            return self.optimizer.step(weights.astype(dtype), gradient, server.optimizer, server.round)
+
+        procedure, dtype, of_model = self.procedure, server.weights.dtype, {"weights": len(server.weights)}
+        weights, sent_back = named(server.weights, of_model)["weights"], named(server.sent_back, procedure.sent_back)
+        side = ServerSide(server.round, server.setup.clients, units, weights, sent_back, server.kept, stepped)
+        with procedure.fresh() as algorithm:
+            algorithm.use_sums(side, named(total, procedure.sent))
+        server.weights, server.kept = joined({"weights": side.weights}, of_model, "The model").astype(dtype), side.state
+        sent = joined(side.sent_back, procedure.sent_back, "`sends_back`").astype(dtype)
+        server.sent_back = sent if len(sent) else None
 
 
 @dataclass(frozen=True)

@@ -132,9 +132,9 @@ class EnoughNoise(Invariant):
             )
         elif self._against == "parameter_server_with_clients":
             colluders = scenario.privacy.colluding_clients
-            self._require_noise_shares(
-                outcome.included[colluders:], scenario.min_clients(self.setup.clients) - colluders, bounds
-            )
+            fewest = self._guarantee.trust.smallest_sum or scenario.min_clients(self.setup.clients)
+            included = outcome.included[:fewest] if self.setup.protocol.is_own else outcome.included
+            self._require_noise_shares(included[colluders:], fewest - colluders, bounds)
         elif self._against == "colluding_servers":
             # Any of them could be the honest ones, so they take turns.
             servers, parts = self.setup.servers, scenario.servers - scenario.colluding_servers

@@ -89,7 +89,7 @@ class CountedOnce(Invariant):
 
     def on_outcome(self, outcome: Outcome) -> None:
         self.require(len(set(outcome.included)) == len(outcome.included), f"{outcome.included} has a client twice")
-        if not self.setup.servers:
+        if not (self.setup.servers or self.setup.protocol.is_own):
             self._require_received(PARAMETER_SERVER, outcome.included)
 
     def _require_received(self, actor: str, clients: tuple[str, ...]) -> None:

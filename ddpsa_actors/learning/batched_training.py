@@ -171,11 +171,15 @@ class BatchedTrainer(StandardTrainer):
         return padded.flatten(), is_real
 
 
+def suits_backward_passes(engine: GradientEngine) -> bool:
+    is_precise = all(each.dtype == engine.layout.dtype for each in engine.layout.parameters.values())
+    return engine.uses_torch and is_precise and not engine.strategy.is_looped
+
+
 def trainer_for(records: DrawnRecords, sgd: LocalSgd, penalty: GradientAt | None) -> PerSampleTrainer:
     """Returns the fastest local trainer that the model allows."""
     engine = records.engine
-    is_precise = all(each.dtype == engine.layout.dtype for each in engine.layout.parameters.values())
-    if sgd.steps == 1 or not (engine.uses_torch and is_precise) or engine.strategy.is_looped:
+    if sgd.steps == 1 or not suits_backward_passes(engine):
         return PerSampleTrainer(records, sgd, penalty)
     _lay_channels_last_if_possible(engine, records.x[:1], records.y[:1])
     return (BatchedTrainer if penalty is None and suits_batched_trainer(records, sgd) else StandardTrainer)(

@@ -1,9 +1,10 @@
 """How good a model is on held-out records."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ from ddpsa_actors.learning.tasks.answers import Undefined
 from ddpsa_actors.learning.tasks.task import Tally, Task
 
 Metrics = dict[str, float | None]
+Weights = Floats | Callable[[int], Floats]
+"""These are the weights of one model, or give those of each client's own."""
 
 
 class Evaluation(NamedTuple):
@@ -38,6 +41,8 @@ class _Split(NamedTuple):
     y: Tensor
     counted: Tensor | None
     new_tally: Callable[[Collection[str]], Tally]
+    holders: Ints | None
+    """The client of each record, if clients have models of their own."""
 
 
 class Evaluator:
@@ -48,36 +53,49 @@ class Evaluator:
         self._problem, self._chunk_records, self._custom_metrics = problem, chunk_records, custom_metrics
         self._model = copy_of(problem.model).to(problem.device).eval()
         self._layout, self._isolated = Layout(self._model), IsolatedModel(self._model, problem.loss)
+        self._holders = problem.dataset.holders or {}
         self._splits = {
-            name: self._split(name, *problem.tensors(getattr(problem.dataset, name))) for name in ("validation", "test")
+            name: self._split(name, *problem.tensors(getattr(problem.dataset, name)), self._holders.get(name))
+            for name in ("validation", "test")
         }
         self.names = tuple(dict.fromkeys((*problem.task.metric_names, *custom_metrics)))
         self._each_round = tuple(dict.fromkeys((*self.names[:2], watched, *custom_metrics)))
 
-    def _split(self, name: str, x: Inputs, y: Tensor) -> _Split:
-        return _Split(name, x, y, self._problem.task.counted_records(y), self._problem.task.tallies(y))
+    def _split(self, name: str, x: Inputs, y: Tensor, holders: Ints | None = None) -> _Split:
+        return _Split(name, x, y, self._problem.task.counted_records(y), self._problem.task.tallies(y), holders)
+
+    def _passes(self, weights: Weights, holders: Ints | None, count: int, step: int) -> Iterator[slice]:
+        """Yields the rows of each pass, once the weights that score them are loaded. Holders come in runs."""
+        starts = (
+            [0] if holders is None or not callable(weights) else np.flatnonzero(np.diff(holders, prepend=-2)).tolist()
+        )
+        for start, stop in pairwise([*starts, count]):
+            if callable(weights):
+                with torch.enable_grad():  # A client may train before it answers.
+                    self._layout.load(weights(0 if holders is None else int(holders[start])))
+            else:
+                self._layout.load(weights)
+            yield from (slice(first, min(first + step, stop)) for first in range(start, stop, step))
 
     def model_with(self, weights: Floats) -> nn.Module:
         """Returns the model in evaluation mode, valid until the next call."""
         self._layout.load(weights)
         return self._model
 
-    def round_metrics(self, weights: Floats, split: str) -> Metrics | None:
+    def round_metrics(self, weights: Weights, split: str) -> Metrics | None:
         """Returns the metrics that every round reports, or None for an empty split."""
         found = self.evaluate(weights, split, self._each_round)
         return found.metrics if found else None
 
-    def evaluate(self, weights: Floats, split: str, names: Sequence[str]) -> Evaluation | None:
+    def evaluate(self, weights: Weights, split: str, names: Sequence[str]) -> Evaluation | None:
         if not len(self._splits[split].y):
             return None
         with self._problem.torch_settings.scoped(), torch.no_grad():
-            self._layout.load(weights)
-            return self._evaluate(self._splits[split], names)
+            return self._evaluate(weights, self._splits[split], names)
 
     def accuracy_on(self, weights: Floats, x: Inputs, y: Tensor) -> float | None:
         with self._problem.torch_settings.scoped(), torch.no_grad():
-            self._layout.load(weights)
-            found = self._evaluate(self._split("test", x, y), ["accuracy"])
+            found = self._evaluate(weights, self._split("test", x, y), ["accuracy"])
         return found.metrics["accuracy"]
 
     def record_losses(self, weights: Floats, records: Records) -> Floats:
@@ -94,7 +112,13 @@ class Evaluator:
         return torch.cat(losses).numpy(force=True)
 
     def answers_by_record(
-        self, weights: Floats, task: Task[Any], x: Inputs, y: Tensor, seed: Callable[[int], int]
+        self,
+        weights: Weights,
+        task: Task[Any],
+        x: Inputs,
+        y: Tensor,
+        seed: Callable[[int], int],
+        holders: Ints | None = None,
     ) -> Floats:
         """Returns [records, 3] numbers that the task reads from each record's answer alone, and NaN where it cannot.
 
@@ -104,31 +128,30 @@ class Evaluator:
         found = np.full((len(y), 3), np.nan)
         step = self._chunk_records if task.custom_loss is None else 1
         with self._problem.torch_settings.scoped(), torch.no_grad():
-            self._layout.load(weights)
-            for rows in (slice(start, start + step) for start in range(0, len(y), step)):
+            for rows in self._passes(weights, holders, len(y), step):
                 draws = Draws.of(x[rows], y[rows], partial(seed, rows.start))
                 with suppress(Undefined):
                     found[rows] = task.by_record(self._isolated.answers(x[rows], y[rows], draws).outputs, y[rows])
         return np.where(np.isfinite(found), found, np.nan)
 
-    def by_site(self, weights: Floats, owners: Ints, sites: int) -> list[Evaluation]:
+    def by_site(self, weights: Weights, owners: Ints, sites: int) -> list[Evaluation]:
         """Returns all metrics of each site's test records."""
         test, found = self._splits["test"], []
         with self._problem.torch_settings.scoped(), torch.no_grad():
-            self._layout.load(weights)
-            for rows in (torch.from_numpy(np.flatnonzero(owners == site)).to(test.y.device) for site in range(sites)):
-                if len(rows):
-                    found.append(self._evaluate(self._split("test", test.x[rows], test.y[rows]), self.names))
+            for site in range(sites):
+                if len(rows := torch.from_numpy(np.flatnonzero(owners == site)).to(test.y.device)):
+                    own = self._split("test", test.x[rows], test.y[rows], np.full(len(rows), site))
+                    found.append(self._evaluate(weights, own, self.names))
                 else:
                     found.append(
                         Evaluation(dict.fromkeys(self.names), dict.fromkeys(self.names, "it has no test records"))
                     )
         return found
 
-    def _evaluate(self, split: _Split, names: Sequence[str]) -> Evaluation:
+    def _evaluate(self, weights: Weights, split: _Split, names: Sequence[str]) -> Evaluation:
         tally, kept = split.new_tally(names), list[Tensor]()
         try:
-            loss, unreadable = self._pass_over(split, tally, kept)
+            loss, unreadable = self._pass_over(weights, split, tally, kept)
         except Exception as error:
             raise RunError(f"The model failed on the {split.name} split: {describe(error)}") from error
         found = Evaluation({}, {})
@@ -152,11 +175,12 @@ class Evaluator:
                 found.metrics[name], found.reasons[name] = None, str(reason)
         return found
 
-    def _pass_over(self, split: _Split, tally: Tally, kept: list[Tensor]) -> tuple[float, Undefined | None]:
+    def _pass_over(
+        self, weights: Weights, split: _Split, tally: Tally, kept: list[Tensor]
+    ) -> tuple[float, Undefined | None]:
         """The mean loss, and why the outputs cannot be read if they cannot."""
         total, unreadable = 0.0, None
-        for start in range(0, len(split.y), self._chunk_records):
-            rows = slice(start, start + self._chunk_records)
+        for rows in self._passes(weights, split.holders, len(split.y), self._chunk_records):
             targets = split.y[rows]
             outputs, losses = self._isolated.answers(split.x[rows], targets)
             total += float((losses if split.counted is None else losses[split.counted[rows]]).sum(dtype=torch.float64))

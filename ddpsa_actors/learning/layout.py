@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections.abc import Iterable
 from functools import cache, reduce
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
@@ -38,6 +39,15 @@ def copy_of(holder: Holder, *modules: object) -> Holder:
         held = tree_leaves([list(vars(layer).values()) for layer in module.modules()])
         copies |= {id(each): each.detach().clone() for each in held if isinstance(each, Tensor) and not each.is_leaf}
     return copy.deepcopy(holder, copies)
+
+
+def thawed(model: nn.Module, names: Iterable[str]) -> nn.Module:
+    """Returns a copy of the model in which these parameters are trainable."""
+    model = copy_of(model)
+    for parameter in map(model.get_parameter, names):
+        parameter.data = parameter.data.clone()  # Copies share what is frozen.
+        parameter.requires_grad_()
+    return model
 
 
 def tensors_hash(tensors: dict[str, Any]) -> str:

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 from ddpsa_actors.arrays import Ints, blocks, client_totals
-from ddpsa_actors.learning.batched_training import trainer_for
+from ddpsa_actors.learning.algorithm import AlgorithmTrainer, Procedure
+from ddpsa_actors.learning.batched_training import suits_backward_passes, trainer_for
 from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.isolation.draws import Draws
-from ddpsa_actors.learning.layout import copy_of
-from ddpsa_actors.learning.local_training import LocalSgd
+from ddpsa_actors.learning.layout import Layout, copy_of
+from ddpsa_actors.learning.local_training import LocalSgd, PerSampleTrainer
 from ddpsa_actors.learning.platform import Platform, platform_for
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping import Clipper
@@ -44,6 +45,7 @@ class LearnerSettings:
     streams: Streams
     hides_count: bool = False
     """Whether the number of records is a secret, and so must not choose how their gradients are computed."""
+    procedure: Procedure | None = None
 
 
 class _Drawn(NamedTuple):
@@ -63,13 +65,24 @@ class Learner:
     _latest_cohort: tuple[Sequence[int], list[tuple[int, ...]]] = (), []
 
     def __init__(self, problem: Problem, settings: LearnerSettings) -> None:
-        self.problem, self.settings = problem, settings
+        self.problem, self.settings = problem.with_personal(), settings
         self._dataset, self.streams = problem.dataset, settings.streams
         self.x, self.y = problem.tensors(problem.dataset.train)
         self.engine = self.new_engine()
         self._latest_view: tuple[tuple[int, ...], _Drawn] | None = None
-        sgd = settings.local_sgd
-        self.trainer = trainer_for(self, sgd, problem.penalty_gradient(is_local=True)) if sgd else None
+        self.trainer = self._trainer(settings.local_sgd, problem.personal) if settings.local_sgd else None
+
+    def _trainer(self, sgd: LocalSgd, personal: Sequence[str]) -> PerSampleTrainer:
+        layout, penalty = self.engine.layout, self.problem.penalty_gradient(is_local=True)
+        if (procedure := self.settings.procedure) is None:
+            return trainer_for(self, sgd, penalty)
+        is_personal = torch.zeros(layout.size, dtype=torch.bool, device=self.y.device)
+        for name in layout.spans.keys() & personal:
+            is_personal[layout.spans[name]] = True
+        first_weights = Layout(self.problem.model).weights()
+        return AlgorithmTrainer(
+            self, sgd, penalty, procedure, first_weights, is_personal, suits_backward_passes(self.engine)
+        )
 
     def torch_scope(self, seed: int = 0) -> AbstractContextManager[None]:
         """Returns the scoped torch settings for work that may use torch."""
@@ -77,7 +90,7 @@ class Learner:
 
     @property
     def uses_torch(self) -> bool:
-        return self.engine.uses_torch
+        return self.engine.uses_torch or self.settings.procedure is not None
 
     def draw_from(self, streams: Streams) -> None:
         self.settings, self.streams = replace(self.settings, streams=streams), streams
@@ -121,7 +134,7 @@ class Learner:
         """Returns the batches of a cohort. A learner with other processes sets them to work on those."""
         if cohort.clients != self._latest_cohort[0]:
             self._latest_cohort = cohort.clients, self.computed_together(cohort.clients)
-        return [Batch(clients, *cohort[1:]) for clients in self._latest_cohort[1]]
+        return list(map(cohort.of, self._latest_cohort[1]))
 
     def nonce_of(self, batch: Batch) -> int:
         return nonce_of(batch.round, batch.local_step, self.settings.releases)

@@ -18,6 +18,7 @@ from ddpsa_actors.learning.isolation.model import added
 from ddpsa_actors.learning.optimizer import GradientAt
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping import LARGEST_NORM, UNCLIPPED, Clipper
+from ddpsa_actors.runtime.streams import Streams
 
 # Gradients that overflow this far from the start do so because the steps diverged, and not for a bad record.
 _ASTRAY = 1e15
@@ -64,6 +65,7 @@ class DrawnRecords(Protocol):
     engine: GradientEngine
     x: Inputs
     y: Tensor
+    streams: Streams
 
     def draw(self, clients: Sequence[int], round: int, step: int) -> tuple[slice | Tensor, Ints]: ...
 
@@ -110,12 +112,36 @@ class PerSampleTrainer:
             non_finite = non_finite + found.non_finite
         return Trained(updates, first.loss_sums, first.loss_counts, non_finite, first.units)
 
+    def gradient_sum(
+        self, batch: Batch, step: int, by_backward_pass: bool
+    ) -> tuple[Floats, tuple[float, float, float]]:
+        """Returns one client's sum at `batch.weights`, with its summed loss, its records, and those not finite."""
+        layout = self.records.engine.layout
+        if by_backward_pass:
+            layout.load(batch.weights)
+            loss, count, gradients = self._summed_gradient(batch, step, list(layout.parameters.values()))
+            total = torch.cat([each.reshape(-1) for each in gradients]).numpy(force=True)
+            if np.isfinite(loss + total.sum()):
+                return total, (loss, count, 0)
+        found = self._gradient_sums(batch, Clipper(UNCLIPPED, tuple(layout.groups("model")), 2), step)
+        return found.sums[0], (found.loss_sums[0], found.loss_counts[0], found.non_finite[0])
+
     def _gradient_sums(self, batch: Batch, clipper: Clipper, step: int = 0) -> Clipped:
         records = self.records
         rows, sizes = records.draw(batch.clients, batch.round, step)
         drawn = records.x[rows], records.y[rows]
         draws = records.draws_for(batch, step, drawn, sizes)
         return clipped_sums(records.engine, clipper, batch.weights, drawn, sizes, draws=draws)
+
+    def _summed_gradient(self, batch: Batch, step: int, parameters: list[Any]) -> tuple[float, int, list[Tensor]]:
+        records, engine = self.records, self.records.engine
+        rows, sizes = records.draw(batch.clients, batch.round, step)
+        x, y, total, gradients = records.x[rows], records.y[rows], 0.0, list[Tensor]()
+        draws = records.draws_for(batch, step, (x, y), sizes)
+        for some in (slice(start, start + engine.chunk_records) for start in range(0, len(y), engine.chunk_records)):
+            loss, found = engine.isolated.summed_gradient(x[some], y[some], draws[some], parameters)
+            total, gradients = total + loss, added(gradients, found)
+        return total, len(y), gradients or [torch.zeros_like(each) for each in parameters]
 
 
 def clipped_updates(
@@ -171,13 +197,3 @@ class StandardTrainer(PerSampleTrainer):
         if not np.isfinite(loss + updates.sum()):
             return super().trained(batch, clipper)
         return Trained(updates, np.array([loss]), np.array([float(count)]), np.zeros(1), np.array([count]))
-
-    def _summed_gradient(self, batch: Batch, step: int, parameters: list[Any]) -> tuple[float, int, list[Tensor]]:
-        records, engine = self.records, self.records.engine
-        rows, sizes = records.draw(batch.clients, batch.round, step)
-        x, y, total, gradients = records.x[rows], records.y[rows], 0.0, list[Tensor]()
-        draws = records.draws_for(batch, step, (x, y), sizes)
-        for some in (slice(start, start + engine.chunk_records) for start in range(0, len(y), engine.chunk_records)):
-            loss, found = engine.isolated.summed_gradient(x[some], y[some], draws[some], parameters)
-            total, gradients = total + loss, added(gradients, found)
-        return total, len(y), gradients or [torch.zeros_like(each) for each in parameters]

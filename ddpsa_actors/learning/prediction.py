@@ -45,6 +45,13 @@ _RECORDS_PER_PASS = 256
 _FILE_KEYS = "source", "separator", "decimal", "encoding", "sheet", "header_row", "columns", "missing_values"
 
 
+def without_personal(names: list[str]) -> str:
+    return (
+        f"This model lacks {', '.join(names):.200}, which each client trained for itself. Take one client's model from "
+        'the result of run or resume, as result.predictor_of("client-0"), or give load_predictor them as personal=.'
+    )
+
+
 @dataclass(frozen=True)
 class Predictions:
     rows: Ints
@@ -113,6 +120,7 @@ class Predictor:
 
         With two classes, it has the odds ratios too.
         """
+        self._require_whole()
         is_linear = type(self.model) is nn.Linear and not self.description.get("has_steps")
         if not (is_linear and self.record_shape) or self.extractor or self.task.custom_loss:
             raise InputError(
@@ -122,6 +130,10 @@ class Predictor:
         return coefficients_of(
             self.description, {key: each.numpy(force=True) for key, each in self.model.state_dict().items()}
         )
+
+    def _require_whole(self) -> None:
+        if names := self.description.get("personal"):
+            raise InputError(without_personal(names))
 
     def _logged(self, records: Any, overrides: Mapping[str, Any] | None) -> Predictions:
         found = self.predictions(records, overrides)
@@ -144,6 +156,7 @@ class Predictor:
     def predictions(self, records: Any, overrides: Mapping[str, Any] | None = None) -> Predictions:
         if overrides:
             return self._told(overrides).predictions(records)
+        self._require_whole()
         features = Features.described_by(self.description)
         x, numbers, unread, warnings = self._read(records, features.columns)
         is_scored = np.ones(len(x), bool) if self.settings.fills_missing else ~rows_with_missing(x)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from ddpsa_actors.learning.inputs import Inputs, as_input, as_inputs
 from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.kept_state import Snapshot, left_as_it_is
 from ddpsa_actors.learning.isolation.model import IsolatedModel
-from ddpsa_actors.learning.layout import Layout, copy_of, is_shared
+from ddpsa_actors.learning.layout import Layout, copy_of, is_shared, thawed
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.reachable import closures, items
 from ddpsa_actors.learning.tasks.task import Task
@@ -74,6 +74,12 @@ class Problem:
     penalty: PenaltyTerm | None = None
     extractor: Extractor | None = None
     """It has been applied to the dataset, and is kept for new records."""
+    personal: tuple[str, ...] = ()
+    """The parameters that each client trains for itself. They are frozen in `model`, so no shared vector has them."""
+
+    def with_personal(self) -> "Problem":
+        """Returns the problem as a client has it, which trains the personal parameters too."""
+        return replace(self, model=thawed(self.model, self.personal), personal=()) if self.personal else self
 
     @property
     def loss(self) -> Loss:

@@ -12,6 +12,7 @@ from ddpsa_actors.scenario.modes import CUSTOM, PythonData
 if TYPE_CHECKING:
     from torch import nn
 
+    from ddpsa_actors.learning.algorithm import Algorithm
     from ddpsa_actors.learning.losses import Loss
     from ddpsa_actors.learning.problem import PenaltyTerm
     from ddpsa_actors.learning.torch_optimizer import MakeOptimizer
@@ -37,6 +38,8 @@ class SuppliedArguments(TypedDict, total=False):
     clipping: ClippingRule | type[ClippingRule]
     compressor: Compressor | type[Compressor]
     optimizer: MakeOptimizer
+    algorithm: Algorithm | type[Algorithm]
+    protocol: Any
 
 
 class StudyArguments(SuppliedArguments, total=False):
@@ -58,6 +61,9 @@ class Supplied:
     clipping: ClippingRule | type[ClippingRule] | None = None
     compressor: Compressor | type[Compressor] | None = None
     optimizer: MakeOptimizer | None = None
+    algorithm: Algorithm | type[Algorithm] | None = None
+    protocol: Any = None
+    """A `Protocol` or its class."""
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], known: Collection[str] = StudyArguments.__optional_keys__) -> Supplied:
@@ -84,6 +90,7 @@ class Supplied:
         keys: dict[str, Any] = implied_data_keys(self.data, names_target)
         own: dict[str, Any] = {"privacy.mechanism": self.mechanism, "clipping.method": self.clipping}
         own |= {"compression.method": self.compressor, "training.optimizer": self.optimizer}
+        own |= {"training.algorithm": self.algorithm, "sharing.scheme": self.protocol}
         keys |= {key: CUSTOM for key, given in own.items() if given is not None}
         keys |= {} if self.persons is None else {"privacy.unit": "person"}
         return keys | ({} if self.validation_data is None else {"data.own_validation": True})

@@ -9,7 +9,7 @@ from ddpsa_actors.privacy.placements import Placement
 from ddpsa_actors.privacy.units import Unit
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import RandomSource
-from ddpsa_actors.scenario.modes import MASKS
+from ddpsa_actors.scenario.modes import MASKS, OWN_PROTOCOL
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, role_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
@@ -81,6 +81,7 @@ def sampling_could_amplify(scenario: Scenario, unit: Unit, placement: Placement)
     """Says whether the modes allow amplification by sampling clients, whatever the network and the faults."""
     is_suited = unit.is_whole_client and placement.is_central and placement.min_clients == 0
     is_suited &= not has_trait(scenario, MASKS)  # Neighbours learn who was sampled, and aborts depend on the cohort.
+    is_suited &= not has_trait(scenario, OWN_PROTOCOL)  # So may anything under a user's protocol.
     return is_suited and scenario.federation.client_rate < 1 and not scenario.privacy.is_correlated
 
 

@@ -52,19 +52,26 @@ class Insiders(NamedTuple):
 
 @dataclass(frozen=True)
 class Trust:
-    """This is what a protocol assumes. With neither a threshold nor masks, the parameter server sees every update."""
+    """This is what a protocol assumes. With no threshold, its parties and the parameter server see single updates."""
 
     threshold: int = 0
-    """Fewer intermediate servers than this collude, and so none can open an update."""
+    """With fewer of the protocol's parties than this, the parameter server sees only sums. It may exceed them all."""
+    smallest_sum: int | None = None
+    """Each of those sums has at least so many clients, whatever fails. Default: `federation.min_clients`."""
     masking: "Masking | None" = None
-    """The terms on which the clients' masks hide single updates from the parameter server."""
     servers: int = 0
 
     def is_broken_by(self, insiders: Insiders) -> bool:
-        """Says whether these parties can get at single updates."""
         if self.masking:  # More colluders could cut the graph into parts, each with less noise in its sum.
             return insiders.parameter_server and insiders.clients > self.masking.colluding_clients
-        return insiders.servers >= self.threshold if self.threshold else insiders.parameter_server
+        if self.threshold:
+            return insiders.servers >= self.threshold
+        # Under a user's protocol, a client may be sent other clients' updates.
+        return (
+            insiders.parameter_server
+            or bool(insiders.servers)
+            or bool(insiders.clients and self.smallest_sum is not None)
+        )
 
 
 class Phase(NamedTuple):
@@ -121,7 +128,16 @@ class Guarantee:
     @property
     def fewest_clients(self) -> int:
         """Returns the size of the smallest sum that can be released."""
-        return max(self.min_clients, self.trust.masking.fewest_clients if self.trust.masking else 0)
+        return max(
+            self.min_clients,
+            self.trust.smallest_sum or 0,
+            self.trust.masking.fewest_clients if self.trust.masking else 0,
+        )
+
+    @property
+    def clients_in_a_trial(self) -> int:
+        """Returns the fewest among whom a unit can hide, or a whole cohort if a user's protocol decides that."""
+        return max(1, self.fewest_clients, 0 if self.trust.smallest_sum is None else round(self.cohorts.expected_size))
 
     @property
     def observers(self) -> list[str]:
@@ -214,7 +230,7 @@ class Guarantee:
 
     def insiders_of(self, observer: str) -> Insiders:
         """Returns the parties on the side of one of `OBSERVERS`."""
-        too_few = Insiders(servers=max(0, self.trust.threshold - 1), parameter_server=True)
+        too_few = Insiders(servers=min(max(0, self.trust.threshold - 1), self.trust.servers), parameter_server=True)
         return {
             "models": Insiders(),
             "parameter_server": too_few,
@@ -233,6 +249,8 @@ class Guarantee:
                 return {1: "the server", 2: "both servers"}.get(count, f"all {_spelled(count)} servers")
             return f"{_spelled(count)} of the {_spelled(trust.servers)} servers" if count else "no server"
 
+        if insiders.has_opened_updates and trust.threshold > trust.servers:
+            return OBSERVERS[observer]
         if insiders.has_opened_updates:
             alone = "the parameter server" + f" with more than {clients}" * bool(trust.masking)
             return f"{OBSERVERS[observer]}, such as {servers(trust.threshold) if trust.threshold else alone}"
@@ -264,7 +282,7 @@ class Guarantee:
         has_only_own_noise = self.unit.releases_per_round > 1 or has_gaps or self.has_nonlinear_step
         return Exposure(
             opens_updates=insiders.has_opened_updates or could_open or has_only_own_noise,
-            sees_sum=insiders.parameter_server,
+            sees_sum=insiders.parameter_server or (self.trust.smallest_sum is not None and any(insiders)),
             clients=insiders.clients,
             servers=insiders.servers,
         )

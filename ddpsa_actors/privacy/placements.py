@@ -1,7 +1,7 @@
 """Who adds the noise, and how much of it is left against each observer."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 
@@ -22,6 +22,8 @@ class Placement(ABC):
     name: str
     min_clients: int
     colluding_clients: int
+    smallest_sum: int = field(kw_only=True)
+    """The fewest clients in a sum that a party sees. Under the built-in protocols it is `min_clients`."""
     against: ClassVar[str]
     """The strongest observer that it is built to resist."""
     is_added_by_clients: ClassVar[bool]
@@ -40,6 +42,10 @@ class Placement(ABC):
     def noisy_servers(self) -> int:
         return 0
 
+    def clients_in_sum(self, exposure: Exposure) -> int:
+        """Returns the fewest clients that are not on the observer's side, in any sum that it sees."""
+        return max(self.smallest_sum, 0 if exposure.sees_sum else self.min_clients) - exposure.clients
+
     @abstractmethod
     def draws_against(self, exposure: Exposure) -> float:
         """Returns how many times the full noise hides a unit from that observer."""
@@ -53,7 +59,7 @@ class Local(Placement):
 
     def draws_against(self, exposure: Exposure) -> float:
         # The protected client's own noise is in any sum that holds its data.
-        return (1 if exposure.opens_updates else max(1, self.min_clients - exposure.clients)) / self.parts
+        return (1 if exposure.opens_updates else max(1, self.clients_in_sum(exposure))) / self.parts
 
 
 class Distributed(Local):
@@ -63,7 +69,7 @@ class Distributed(Local):
 
     @property
     def parts(self) -> int:
-        return self.min_clients - self.colluding_clients
+        return self.smallest_sum - self.colluding_clients
 
 
 class Central(Placement):

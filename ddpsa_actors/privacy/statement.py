@@ -155,7 +155,8 @@ def against_publishing(guarantee: Guarantee, unverified: Sequence[str]) -> Itera
         yield 'The clipping bound is read from the records. Set clipping.method = "static" or "private-quantile".'
     if unverified:
         yield (
-            f"Epsilon rests on {', '.join(unverified)}. Use the built-in actors, privacy.mechanism and clipping.method."
+            f"Epsilon rests on {', '.join(unverified)}. Use the built-in actors, sharing.scheme, privacy.mechanism and "
+            "clipping.method."
         )
     if guarantee.privacy.randomness != SECRET:
         yield f'The noise follows from the seed. Set privacy.randomness = "{SECRET}".'
@@ -233,8 +234,8 @@ def _left_out(
         )
     if guarantee.holds and has_custom_model:
         yield (
-            "It assumes that your model, loss, penalty and extractor keep nothing in globals or closures, and that "
-            "none of them was made from the training records."
+            "It assumes that your model, loss, penalty, extractor and algorithm keep nothing in globals or closures, "
+            "and that none of them was made from the training records."
         )
     if guarantee.holds and unprotected_records:
         read = "The metrics, and any scaling and fill values, are read from them without noise."

@@ -62,6 +62,10 @@ class Streams:
         """Returns the streams of the draws that anyone may know."""
         return self
 
+    def drawn_by(self, party: "Party") -> "Streams":
+        """Returns the streams for a secret draw that this party is about to make."""
+        return self
+
     def child(self, label: str) -> "Streams":
         """Returns independent streams of the same kind, for a further run."""
         return Streams(self.integer(label))
@@ -271,7 +275,7 @@ def permit_over(streams: Streams, built_in_owners: Mapping[str, str], simulator_
             raise SecretError(_not_its_own(name, owner))
         if asker not in (PUBLIC, PARAMETER_SERVER):
             party.require_own([0] if actors is None else actors, f"the {name!r} stream")
-        return streams.public if asker == PUBLIC else streams
+        return streams.public if asker == PUBLIC else streams.drawn_by(party)
 
     return permit
 

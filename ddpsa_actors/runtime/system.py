@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
-from ddpsa_actors.errors import InvariantViolation, RunError, WorkerError, describe
+from ddpsa_actors.errors import InvariantViolation, RunError, WorkerError, describe, place_of
 from ddpsa_actors.runtime.messages import Envelope, Message, Outbox, Outboxes
 from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.state import Stateful
@@ -157,7 +157,8 @@ class ActorSystem:
             self._failures[name] = error
             return
         await anyio.lowlevel.checkpoint_if_cancelled()  # The whole run may be, and not just what the actor awaited.
-        self._failures[name] = RunError(f"{name} failed in round {envelope.message.round}: {describe(error)}")
+        cause = f"{describe(error)}{place_of(error)}"
+        self._failures[name] = RunError(f"{name} failed in round {envelope.message.round}: {cause}")
         self._failures[name].__cause__ = error
 
 

@@ -1,5 +1,6 @@
 """Devices, and a network on which messages queue at both ends, computing takes time, and lost ones are resent."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -81,7 +82,8 @@ class TimedNetwork(Network):
         super().__init__(model, faults, streams, hooks)
         self.devices, self._retries, self._deadline_of = devices, retries, deadline_of
         self.busy_until: dict[str, int] = {}
-        """Until when each link that has a queue is busy."""
+        """Until when each link that has a queue, and each device, is busy."""
+        self._done: dict[str, list[int]] = {}
 
     def checkpoint_state(self) -> State:
         state = super().checkpoint_state()
@@ -103,20 +105,36 @@ class TimedNetwork(Network):
             self._send(sender, outbox)
 
     def _send(self, sender: str, outbox: Outbox) -> None:
-        sent, computed_at = [], self.clock.now + self.devices.compute_time(sender)
-        for recipient, message in outbox:
+        sent, ready_at = [], self._computed(sender, outbox)
+        for (recipient, message), at in zip(outbox, ready_at, strict=True):
             if not self._is_down(sender, message.round):
                 self._count(sender, message.round)
-                sent.append(
-                    self._transmit(
-                        sender, recipient, message, computed_at if message.value_count else self.clock.now, 0
-                    )
-                )
+                sent.append(self._transmit(sender, recipient, message, at, 0))
         self._tell_of(sent)
+
+    def _computed(self, sender: str, outbox: Outbox) -> list[int]:
+        """Returns when each message can leave. A device works off its updates one at a time, in the order asked."""
+        now, done = self.clock.now, self._done.pop(sender, None)
+        if not done:
+            return [now] * len(outbox)
+        places, ready_at = Counter[tuple[str, type]](), []
+        for recipient, message in outbox:  # A further message of one kind on one link is of the next update.
+            ready_at.append(done[min(places[recipient, type(message)], len(done) - 1)] if message.value_count else now)
+            places[recipient, type(message)] += 1
+        return ready_at
+
+    def begin_work(self, client: str, round: int) -> None:
+        """Is told of each update that a client takes. Work for a round that has ended is given up."""
+        if duration := self.devices.compute_time(client):
+            key = f"work {client}"
+            self.busy_until[key] = done = max(self.clock.now, self.busy_until.get(key, 0)) + duration
+            self._done.setdefault(client, []).append(done)
 
     def close_round(self, round: int) -> None:
         super().close_round(round)
-        self.busy_until = {link: time for link, time in self.busy_until.items() if time > self.clock.now}
+        busy = {link: time for link, time in self.busy_until.items() if time > self.clock.now}
+        self.busy_until = {link: time for link, time in busy.items() if not link.startswith("work ")}
+        self._done.clear()
 
     def _arriving(self, due: list[Envelope]) -> Iterator[Envelope]:
         for envelope in due:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ddpsa_actors.scenario.defaults import NO_CALLER, Caller, table_defaults
 from ddpsa_actors.scenario.ignored_keys import given, ignored_keys, is_client_level, with_keys, without
-from ddpsa_actors.scenario.modes import MECHANISMS, NONE, OPTIONS_OF, names_a_class
+from ddpsa_actors.scenario.modes import MECHANISMS, NONE, OPTION_TABLES, names_a_class
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.user_code import load_reference
 
@@ -90,7 +90,7 @@ def merged(base: Settings, changes: Settings) -> Settings:
         both_tables = isinstance(content, dict) and isinstance(base.get(name), dict)
         is_cleared = name in ("stopping", "expect", "sweep") and content == {}
         result[name] = base[name] | content if both_tables and not is_cleared else content
-    for dotted in OPTIONS_OF.values():
+    for dotted in OPTION_TABLES:
         old, new, (table, key) = given(base, dotted), given(changes, dotted), dotted.split(".")
         if isinstance(old, dict) and isinstance(new, dict) and new:
             result[table][key] = old | new

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from ddpsa_actors.errors import did_you_mean
-from ddpsa_actors.scenario.modes import CHEATS, CLIPPING_RULES, CUSTOM, NONE, OPTIONS_OF, SWITCHES
+from ddpsa_actors.scenario.modes import CHEATS, CLIPPING_RULES, CUSTOM, NONE, OPTION_TABLES, OPTIONS_OF, SWITCHES
 from ddpsa_actors.scenario.schema import Scenario
 
 _SHAPES = {
@@ -53,7 +53,7 @@ def _sentence(finding: ErrorDetails) -> str:
     for prefix, shape in _SHAPES.items():
         if key.startswith(prefix):
             return f"{prefix} {shape}."
-    if kind == "value_error" and key in OPTIONS_OF.values():
+    if kind == "value_error" and key in OPTION_TABLES:
         return f"{key}: {finding['ctx']['error']} (got {finding['input']!r:.80})."
     if kind == "string_pattern_mismatch":
         return f'{key} must look like "file.py:name", not {finding["input"]!r}.'

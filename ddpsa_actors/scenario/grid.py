@@ -14,7 +14,7 @@ from ddpsa_actors.scenario.draft import SetBy, Settings, merged
 from ddpsa_actors.scenario.explain import explain
 from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import Layers, Source, nested, read_layers
-from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK, OPTIONS_OF
+from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK, OPTION_TABLES
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Data, Positive, Round, Table
@@ -217,7 +217,7 @@ def _dotted(table: Settings) -> Settings:
     for key, value in table.items():
         is_nested = isinstance(value, dict) and "." not in key and value
         flat |= {f"{key}.{inner}": item for inner, item in value.items()} if is_nested else {key: value}
-    for key in OPTIONS_OF.values():
+    for key in OPTION_TABLES:
         if isinstance(flat.get(key), dict) and flat[key]:
             flat |= {f"{key}.{option}": item for option, item in flat.pop(key).items()}
     return flat

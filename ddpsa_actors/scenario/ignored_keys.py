@@ -8,8 +8,9 @@ from typing import Any
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.modes import (
     CUSTOM,
-    SCHEMES,
     SWITCHES,
+    is_custom,
+    mode_named,
     names_a_class,
 )
 
@@ -55,7 +56,7 @@ def is_client_level(settings: Mapping[str, Any]) -> bool:
 
 def _idle_local_keys(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     steps, rate, proximal = LOCAL_KEYS
-    if given(settings, steps) in (None, 1):
+    if given(settings, steps) in (None, 1) and not is_custom(given(settings, "training.algorithm")):
         yield proximal, f"{proximal} has no effect unless {steps} is above 1."
         if not is_client_level(settings):
             yield rate, f'{rate} has no effect when privacy.unit is "record", unless {steps} is above 1.'
@@ -68,7 +69,7 @@ def takes_effect(key: str, settings: Mapping[str, Any]) -> bool:
 
 def _why_ignored(key: str, settings: Mapping[str, Any]) -> str | None:
     scheme = given(settings, "sharing.scheme")
-    if isinstance(scheme, str) and scheme in SCHEMES and key in SCHEMES[scheme].also_reads:
+    if isinstance(scheme, str) and (entry := mode_named("sharing.scheme", scheme)) and key in entry.also_reads:
         return None
     for switch, values in _READERS[key].items():
         mode = given(settings, switch) or _default(switch)

@@ -18,7 +18,7 @@ from ddpsa_actors.scenario.defaults import DATA_PATH_KEYS, NO_CALLER, TASK, Call
 from ddpsa_actors.scenario.draft import NORM, Draft, SetBy, Settings, keys_in, merged
 from ddpsa_actors.scenario.explain import explain
 from ddpsa_actors.scenario.ignored_keys import given, with_keys, without
-from ddpsa_actors.scenario.modes import OPTIONS_OF, SECRET, PythonData, names_a_class
+from ddpsa_actors.scenario.modes import OPTION_TABLES, OPTIONS_OF, SECRET, PythonData, names_a_class
 from ddpsa_actors.scenario.schema import Provenance, Scenario
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
@@ -223,7 +223,7 @@ def nested(overrides: Mapping[str, Any]) -> Settings:
         table, _, key = str(dotted).partition(".")
         if table == "extends":
             raise InputError("extends cannot be overridden. Name the other scenario instead.")
-        if f"{table}.{key.partition('.')[0]}" in OPTIONS_OF.values() and "." in key:
+        if f"{table}.{key.partition('.')[0]}" in OPTION_TABLES and "." in key:
             key, _, option = key.partition(".")
             others = given(tables, f"{table}.{key}")
             value = (others if isinstance(others, dict) else {}) | {option: value}

@@ -103,6 +103,9 @@ CENTRAL_NOISE = Trait(to_avoid=_LOCAL_NOISE)
 VOTES = Trait(to_avoid=either("clipping.method", "static"))
 CHECKED_SUMS = Trait(to_avoid=either("defences.verify_sums", False))
 THRESHOLD = Trait(to_avoid=SERVERS.to_get)
+WHOLE_CLIENTS = Trait(to_get=either("privacy.unit", "client"))
+ALGORITHM = Trait(to_avoid=({"training.algorithm": None, "model.personal": None},))
+OWN_PROTOCOL = Trait(to_avoid=SERVERS.to_get)
 
 
 @dataclass(frozen=True)
@@ -172,6 +175,23 @@ OPTIMIZERS = {
     "adagrad": _TAKES_OPTIONS("optimizer:Adagrad"),
     CUSTOM: _TAKES_OPTIONS(),
 }
+_ALGORITHM = partial(
+    Mode,
+    has=(ALGORITHM,),
+    without_it=ALGORITHM.to_avoid,
+    needs={
+        WHOLE_CLIENTS: "training.algorithm and model.personal work on all of a client's records at once, so a client "
+        "must be the unit."
+    },
+    excludes={COMPRESSED: "Compression is not built for training.algorithm or model.personal."},
+)
+FEDAVG = "fedavg"
+ALGORITHMS = {
+    FEDAVG: Mode(),
+    "scaffold": _ALGORITHM("algorithms:Scaffold"),
+    CUSTOM: _ALGORITHM(reads=("training.algorithm_options",)),
+}
+PERSONAL = _ALGORITHM("algorithms:Personal")
 
 
 # Clipping
@@ -306,7 +326,7 @@ _UNITS = {
         },
     ),
     "client": Mode(
-        has=(ONE_BOUND_BY_DEFAULT,),
+        has=(ONE_BOUND_BY_DEFAULT, WHOLE_CLIENTS),
         excludes={
             OWN_BOUNDS: 'With privacy.unit = "client" a client has one update, whose median is itself, so nothing is '
             "clipped."
@@ -337,7 +357,7 @@ CORRELATED_NOISE = Mode(
 
 @dataclass(frozen=True, kw_only=True)
 class SchemeMode(Mode):
-    protocol: str
+    protocol: str = ""
     """`module:Class` under protocols. `home` is that of its secret sharing, if it has any."""
     stages: int = 1
     """How many times in a round a client is asked for something."""
@@ -362,6 +382,11 @@ SCHEMES = {
         has=(SECRET_SUM, MASKS),
     ),
     NONE: SchemeMode(protocol="unshared.protocol:Unshared", has=(CHECKABLE_NORMS,)),
+    CUSTOM: SchemeMode(
+        reads=("sharing.digits", "sharing.bits", "sharing.options"),
+        also_reads=("privacy.colluding_clients",),
+        has=(SECRET_SUM, OWN_PROTOCOL),
+    ),
 }
 
 
@@ -457,7 +482,9 @@ class CheatMode(Mode):
 
 _SEMI_HONEST = {
     MASKS: "SecAgg+ is simulated in its semi-honest form, so a client may cheat in its update, and nobody in the "
-    "protocol's messages."
+    "protocol's messages.",
+    OWN_PROTOCOL: "cheats know only the built-in protocols' messages. Under your own, a client may cheat in its "
+    "update, and any other cheat belongs in the protocol.",
 }
 CHEATS = {
     "scale": CheatMode("clients:Scales", role="client", reads=("factor",), colludes=False),
@@ -475,7 +502,7 @@ CHEATS = {
     "fills-bound": CheatMode(
         "clients:FillsBound", role="client", needs={NORM_BOUND: "there is no bound on the norm to fill."}
     ),
-    "tamper": CheatMode("servers:Tampers", role="server", reads=("steps", "position")),
+    "tamper": CheatMode("servers:Tampers", role="server", reads=("steps", "position"), excludes=_SEMI_HONEST),
     "split-models": CheatMode(
         "servers:SplitsModels",
         role=PARAMETER_SERVER,
@@ -500,6 +527,7 @@ SWITCHES: dict[str, Mapping[str, Mode]] = {
     "data.scale": _SCALES,
     "model.kind": _MODELS,
     "training.optimizer": OPTIMIZERS,
+    "training.algorithm": ALGORITHMS,
     "sharing.scheme": SCHEMES,
     "clipping.method": {**CLIPPING_RULES, NONE: Mode(), CUSTOM: _CUSTOM_RULE},
     "compression.method": {**COMPRESSORS, NONE: Mode()},
@@ -515,8 +543,13 @@ OPTIONS_OF = {
     "clipping.method": "clipping.options",
     "compression.method": "compression.options",
     "training.optimizer": "training.optimizer_options",
+    "training.algorithm": "training.algorithm_options",
+    "sharing.scheme": "sharing.options",
 }
 """The switches that can name a user's code, each with the table of options that this code gets."""
+
+
+OPTION_TABLES = *OPTIONS_OF.values(), "actors.options"
 
 
 def mode_named(switch: str, name: str) -> Mode | None:
@@ -536,6 +569,7 @@ if TYPE_CHECKING:
     ClippingName = str
     CompressorName = str
     OptimizerName = str
+    AlgorithmName = str
     SchemeName = str
     FaultName = str
     CheatName = str
@@ -544,6 +578,7 @@ else:
     ClippingName = Literal[*SWITCHES["clipping.method"]]
     CompressorName = Literal[*SWITCHES["compression.method"]]
     OptimizerName = Literal[*OPTIMIZERS]
+    AlgorithmName = Literal[*ALGORITHMS]
     SchemeName = Literal[*SCHEMES]
     FaultName = Literal[*FAULT_KEYS]
     CheatName = Literal[*CHEATS]

@@ -1,7 +1,7 @@
 """What the parties are called, in scenarios, messages and records."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 PARAMETER_SERVER = "parameter-server"
@@ -23,7 +23,7 @@ def server_name(index: int) -> str:
 
 @lru_cache(maxsize=1 << 14)  # Asked twice for every message.
 def role_of(name: str) -> str:
-    """Returns 'client', 'server' or 'parameter-server'."""
+    """Returns 'client', 'server', 'parameter-server', or a role of a user's protocol."""
     return name if name == PARAMETER_SERVER else name.rpartition("-")[0]
 
 
@@ -44,8 +44,7 @@ def are_clients(names: Iterable[str], clients: int) -> bool:
     )
 
 
-def no_such_actor(name: str, clients: int, servers: int) -> str:
-    counts = {"client": clients, "server": servers}
+def no_such_actor(name: str, counts: Mapping[str, int]) -> str:
     ranges = [f"{role}-0 to {role}-{count - 1}" for role, count in counts.items() if count]
     return f"there is no {name!r}. The actors are {', '.join(ranges)} and {PARAMETER_SERVER}."
 

@@ -13,6 +13,7 @@ from ddpsa_actors.scenario.advice import Problem, message_for
 from ddpsa_actors.scenario.ignored_keys import given, ignored_keys
 from ddpsa_actors.scenario.modes import (
     AGGREGATES,
+    ALGORITHM,
     ALL_ROWS,
     BUILT_IN_METRICS,
     COMMON_BOUNDS,
@@ -20,6 +21,7 @@ from ddpsa_actors.scenario.modes import (
     COMPRESSORS,
     CORRELATED_NOISE,
     CUSTOM,
+    FEDAVG,
     FULL_NOISE_AT_CLIENTS,
     MASKS,
     MECHANISMS,
@@ -30,6 +32,7 @@ from ddpsa_actors.scenario.modes import (
     NOISE_SHARES_AT_CLIENTS,
     NORM_BOUND,
     OWN_BOUNDS,
+    OWN_PROTOCOL,
     SERVERS,
     SWITCHES,
     TABLES,
@@ -76,7 +79,20 @@ def _refuse(scenario: AllTables, clients: int | None) -> None:
 
 
 def problems_in(scenario: AllTables, clients: int | None = None) -> list[Problem]:
-    kinds = _keys, _magnitudes, _data, _stopping, _modes, _compression, _optimizer, _budget, _noise, _ring, _faults
+    kinds = (
+        _keys,
+        _magnitudes,
+        _data,
+        _stopping,
+        _modes,
+        _compression,
+        _algorithm,
+        _optimizer,
+        _budget,
+        _noise,
+        _ring,
+        _faults,
+    )
     found = _broken(
         rule for rules in (*kinds, _devices, _defences, _max_norm, _expectations) for rule in rules(scenario)
     )
@@ -89,15 +105,21 @@ def _broken(rules: Rules) -> list[Problem]:
     return [Problem(message, edits) for is_broken, message, *edits in rules if is_broken]
 
 
+def parties_named_in(scenario: AllTables) -> dict[str, tuple[str, ...]]:
+    named = {f"faults[{number}]": (each.actor, *(each.peers or ())) for number, each in enumerate(scenario.faults)}
+    named |= {f"devices[{number}]": (*(each.actors or ()),) for number, each in enumerate(scenario.devices)}
+    return named | {f"coalitions[{number}]": (*each.members,) for number, each in enumerate(scenario.coalitions)}
+
+
 def _among(scenario: AllTables, clients: int) -> Rules:
     yield from _federation(scenario, clients)
     yield from _masks(scenario, scenario.federation.clients_per_round or clients)
     yield from _adversaries(scenario, clients)
-    named = {f"faults[{number}]": (each.actor, *(each.peers or ())) for number, each in enumerate(scenario.faults)}
-    named |= {f"devices[{number}]": (*(each.actors or ()),) for number, each in enumerate(scenario.devices)}
-    named |= {f"coalitions[{number}]": (*each.members,) for number, each in enumerate(scenario.coalitions)}
-    for where, names in named.items():
-        yield from _actors(names, where, clients, scenario)
+    is_own = has_trait(scenario, OWN_PROTOCOL)  # The assembly then holds the other names against its class.
+    for where, names in parties_named_in(scenario).items():
+        yield from _actors(
+            [each for each in names if not is_own or role_of(each) == "client"], where, clients, scenario
+        )
     target = scenario.probe.target
     for key, watched in {
         "observe.clients": scenario.observe.clients,
@@ -111,7 +133,11 @@ def _among(scenario: AllTables, clients: int) -> Rules:
 def _actors(names: Iterable[str], where: str, clients: int, scenario: AllTables) -> Rules:
     for name in (each for each in names if not is_actor(each, clients, scenario.servers)):
         lacks_servers = role_of(name) == "server" and not scenario.servers
-        yield True, f"{where}: {no_such_actor(name, clients, scenario.servers)}", *(SERVERS.to_get * lacks_servers)
+        yield (
+            True,
+            f"{where}: {no_such_actor(name, {'client': clients, 'server': scenario.servers})}",
+            *(SERVERS.to_get * lacks_servers),
+        )
 
 
 def _keys(scenario: AllTables) -> Rules:
@@ -262,6 +288,21 @@ def _compression(scenario: AllTables) -> Rules:
         is_client_level and scenario.clip_per != "model",
         "A client's compressed update has no layers, so it takes one bound, and clipping.per asks for several.",
         {"clipping.per": "model"},
+    )
+
+
+def _algorithm(scenario: AllTables) -> Rules:
+    yield (
+        has_trait(scenario, ALGORITHM) and scenario.clip_per != "model",
+        "All that an algorithm has a client send is clipped as one unit, and clipping.per asks for several bounds.",
+        {"clipping.per": "model"},
+    )
+    name = scenario.training.algorithm
+    yield (
+        scenario.model.personal and name != FEDAVG and not is_custom(name),
+        f'model.personal is an algorithm of its own, and is not built to go with "{name}".',
+        {"training.algorithm": None},
+        {"model.personal": None},
     )
 
 

@@ -12,16 +12,19 @@ from ddpsa_actors.scenario.modes import (
     ALL_ROWS,
     CHEATS,
     CORRELATED_NOISE,
+    CUSTOM,
     CUSTOM_CHEAT,
     DEFENCES,
     FAULT_KEYS,
     MECHANISMS,
     NOISE_SHARES_AT_CLIENTS,
     ONE_BOUND_BY_DEFAULT,
+    PERSONAL,
     RECORD_LEVEL_STEPS,
     SCHEMES,
     SERVERS,
     SWITCHES,
+    AlgorithmName,
     CheatMode,
     CheatName,
     ClippingName,
@@ -30,6 +33,7 @@ from ddpsa_actors.scenario.modes import (
     MechanismName,
     Mode,
     OptimizerName,
+    SchemeMode,
     SchemeName,
     Trait,
     mode_named,
@@ -200,6 +204,8 @@ class Model(Table):
     """`file.py:function` that returns a frozen module, which is applied to each record once."""
     save: Literal["all", "trainable"] = "all"
     """"trainable" leaves frozen parameters out of the saved model."""
+    personal: Annotated[list[str], Field(min_length=1)] | None = None
+    """Patterns such as "head.*". Each client trains these parameters for itself, and never sends them."""
 
 
 class Federation(Table):
@@ -244,6 +250,10 @@ class Training(Table):
     """The learning rate of a client's local steps."""
     proximal: Annotated[float, Field(ge=0)] = 0.0
     """FedProx's mu: local steps are pulled toward the round's model."""
+    algorithm: AlgorithmName | Reference = "fedavg"
+    """Or `file.py:Class`. How a client trains under client-level privacy. Passing `algorithm=` sets "custom"."""
+    algorithm_options: Options | None = None
+    """Your own algorithm has these as `self.options`."""
     evaluate_every: Count = 1
     """Rounds between evaluations on the validation split."""
     checkpoint_every: Count = 100
@@ -350,8 +360,9 @@ class Privacy(Table):
 
 
 class Sharing(Table):
-    scheme: SchemeName = "additive"
-    """"secagg" is SecAgg+, which has no intermediate servers. With "none", updates are sent in the clear."""
+    scheme: SchemeName | Reference = "additive"
+    """"secagg" is SecAgg+, which has no intermediate servers. With "none", updates are sent in the clear.
+    "file.py:Class" names your own protocol."""
     threshold: Annotated[int, Field(ge=2)] | None = None
     """Servers needed to open a Shamir sharing. Under "secagg", neighbours needed; by default from `corrupt`."""
     neighbours: Annotated[int, Field(ge=2)] | None = None
@@ -366,6 +377,8 @@ class Sharing(Table):
     """Decimal places kept by the fixed-point encoding. Under 64 bits, it keeps as many of them as fit."""
     bits: Annotated[int, Field(ge=8, le=64)] = 64
     """How many bits each shared value takes."""
+    options: Options | None = None
+    """Your own protocol has these as `self.options`."""
 
     @property
     def is_narrow(self) -> bool:
@@ -511,6 +524,13 @@ class Actors(Table):
     """`file.py:Class`, a subclass of `Server` to run in its place."""
     parameter_server: Reference | None = None
     """`file.py:Class`, a subclass of `ParameterServer` to run in its place."""
+    options: Options | None = None
+    """Your own actors and their `steps` have these as `self.options`."""
+
+    @property
+    def classes(self) -> dict[str, str]:
+        """Returns the classes that it names, by role."""
+        return self.model_dump(exclude_none=True, exclude={"options"})
 
 
 class Observe(Table):
@@ -593,9 +613,13 @@ class AllTables(Table):
     """Dotted paths into the summary, or under probe. and audit., each with what must hold there."""
 
     @property
+    def _scheme(self) -> SchemeMode:
+        return SCHEMES.get(self.sharing.scheme, SCHEMES[CUSTOM])
+
+    @property
     def servers(self) -> int:
-        """Returns the number of intermediate servers, which is 0 under a protocol that has none."""
-        return self.federation.servers if SERVERS in SCHEMES[self.sharing.scheme].has else 0
+        """Returns the number of intermediate servers, which is 0 under a protocol that has none, or your own."""
+        return self.federation.servers if SERVERS in self._scheme.has else 0
 
     @property
     def servers_needed(self) -> int:
@@ -605,7 +629,7 @@ class AllTables(Table):
     @property
     def stages(self) -> int:
         """Returns how many times in a round a client is asked for something."""
-        return SCHEMES[self.sharing.scheme].stages
+        return self._scheme.stages
 
     @property
     def clip_per(self) -> str:
@@ -677,6 +701,8 @@ def modes_of(scenario: AllTables) -> list[Mode]:
         modes.append(RECORD_LEVEL_STEPS)
     if scenario.privacy.is_correlated:
         modes.append(CORRELATED_NOISE)
+    if scenario.model.personal:
+        modes.append(PERSONAL)
     return modes + [DEFENCES[name] for name in scenario.defences.in_use]
 
 

@@ -125,7 +125,7 @@ def checked_without_training(scenario: Scenario, supplied: Supplied, split: Spli
         extract = as_if_extracting(scenario)
     dataset = dataset_of(scenario, split, features, np.float32, extract)
     groups, model_bytes = groups_and_bytes_for(scenario, supplied, dataset)
-    require_memory_for(scenario, dataset, parameters := sum(group.size for group in groups), model_bytes)
+    require_memory_for(scenario, dataset, parameters := sum(group.size for group in groups), model_bytes, supplied)
     plan = plan_for(scenario, planned_guarantee(scenario, supplied, split), dataset.units, groups, supplied)
     if is_custom(scenario.training.optimizer):  # It needs torch.
         from ddpsa_actors.learning.layout import Layout

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Unpack
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, InvariantViolation, StalledError, did_you_mean
 from ddpsa_actors.federation.events import Outcome
+from ddpsa_actors.federation.protocol import Protocol
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.invariants.noise import EnoughNoise
 from ddpsa_actors.invariants.privacy import BoundedNorms, Charged, FreshRandomness
@@ -18,14 +19,16 @@ from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.loading import Source, load_scenario, with_seeded_default
+from ddpsa_actors.scenario.modes import OWN_PROTOCOL
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import Actors
+from ddpsa_actors.scenario.tables import Actors, has_trait
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import LearningParts
-from ddpsa_actors.simulation.assembly.privacy import protocol_class
+from ddpsa_actors.simulation.assembly.protocols import protocol_class
 from ddpsa_actors.simulation.collectors.failing_round import FailingRound
+from ddpsa_actors.simulation.exposure import KeepsTrust
 from ddpsa_actors.simulation.preparation import Preparation
 from ddpsa_actors.simulation.simulation import Simulation
 
@@ -47,7 +50,7 @@ _FIRST = "exact-sum", "one-set", "min-clients", "counted-once", "one-share-each"
 
 def invariants_with(of_protocol: Iterable[type[Invariant]]) -> dict[str, type[Invariant]]:
     """Returns the built-in invariants by name: the general ones, and a protocol's beside them or in their place."""
-    by_name = {kind.name: kind for kind in (*_GENERAL, *of_protocol)}
+    by_name = {kind.name or kind.__name__: kind for kind in (*_GENERAL, *of_protocol)}
     return {name: by_name[name] for name in _FIRST if name in by_name} | by_name
 
 
@@ -92,7 +95,8 @@ def judge(
     watching: Iterable[Observer] = (),
 ) -> None:
     own = dict.fromkeys([*_custom_invariants(scenario), *invariants])
-    judges, preparation = [*watching, *_built_in_for(scenario), *(kind() for kind in own)], shared.preparation
+    protocol = protocol_class(scenario, shared.learning.supplied)
+    judges, preparation = [*watching, *_built_in_for(scenario, protocol), *(kind() for kind in own)], shared.preparation
     try:
         if preparation.statistics:
             run_blocking(partial(preparation.take_statistics, actors, judges, preparation.sums_under(scenario)))
@@ -102,15 +106,16 @@ def judge(
             raise InvariantViolation(EveryRoundEnds.name, stall.round, str(stall)) from None
 
 
-def invariants_named_by(scenario: Scenario) -> list[Observer]:
-    built_in = _built_in_for(scenario) if scenario.observe.invariants else []
+def invariants_named_by(scenario: Scenario, supplied: Supplied) -> list[Observer]:
+    built_in = _built_in_for(scenario, protocol_class(scenario, supplied)) if scenario.observe.invariants else []
     judges = [*built_in, *(kind() for kind in _custom_invariants(scenario))]
     return [FailingRound(), *judges] if judges else []
 
 
-def _built_in_for(scenario: Scenario) -> list[Observer]:
+def _built_in_for(scenario: Scenario, protocol: type[Protocol]) -> list[Observer]:
     """Beside cheats, they judge what honest parties do, and what the protocol still promises."""
-    kinds, cheaters = list(invariants_with(protocol_class(scenario).invariants).values()), scenario.cheaters()
+    declared: list[type[Invariant]] = [*protocol.invariants, *[KeepsTrust] * has_trait(scenario, OWN_PROTOCOL)]
+    kinds, cheaters = list(invariants_with(declared).values()), scenario.cheaters()
     skipped, known = scenario.observe.skip_invariants, [*(each.name for each in kinds), WithinMaxNorm.name]
     for name in (each for each in skipped if each not in known):
         raise InputError(
@@ -121,7 +126,10 @@ def _built_in_for(scenario: Scenario) -> list[Observer]:
         kinds = [kind for kind in kinds if not kind._trusts_parameter_server]
     if can_push_sums(scenario) or scenario.defences.aggregate:
         kinds = [kind for kind in kinds if kind is not ExactSum]
-    judges = [_BlindTo(cheaters, kind()) if cheaters and kind not in (ExactSum, Recovers) else kind() for kind in kinds]
+    judges = [
+        _BlindTo(cheaters, kind()) if cheaters and kind not in (ExactSum, Recovers, KeepsTrust) else kind()
+        for kind in kinds
+    ]
     # One bad server decides whom the proofs admit, and a client that alters its messages is not seen in its update.
     is_judged = all(each.role == "client" and not each.mode.is_arbitrary for each in scenario.adversaries)
     is_judged &= WithinMaxNorm.name not in skipped

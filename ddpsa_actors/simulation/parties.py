@@ -6,17 +6,21 @@ from typing import Any
 
 from ddpsa_actors.actors.cast import Cast, custom_receivers
 from ddpsa_actors.cheats.cheat import CheatingExecutors, Cheats, PartyAmongCheats
-from ddpsa_actors.federation.executor import Change, Executor
+from ddpsa_actors.federation.events import Update
+from ddpsa_actors.federation.executor import Change, ClientStates, Executor
+from ddpsa_actors.federation.messages import GlobalModel
 from ddpsa_actors.federation.private_sum import ClientSteps, Compute, OwnUpdates, ParameterServer
 from ddpsa_actors.federation.screening import Screen
 from ddpsa_actors.federation.setup import Contexts, Setup, party_named
+from ddpsa_actors.federation.training import TrainingByAlgorithm
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.privacy.ledger import Account
 from ddpsa_actors.runtime.actor import Actor, Port
 from ddpsa_actors.runtime.network import Network
 from ddpsa_actors.runtime.state import State, Stateful, joint_state, transposed
 from ddpsa_actors.runtime.system import ActorSystem, Receiver
-from ddpsa_actors.scenario.names import PARAMETER_SERVER
+from ddpsa_actors.runtime.timed_network import TimedNetwork
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name
 
 Watch = Callable[[Any], object]
 """It is shown each object of a user's that holds a party's state."""
@@ -35,21 +39,26 @@ class Parties:
         changes: Sequence[Change] = (),
     ) -> None:
         arbitrary = (each.settings.role for each in cheats.all if each.settings.mode.is_arbitrary)
-        self.custom_roles, self._learner = {*cast.replacements(), *arbitrary}, learner
+        self.cast, self.custom_roles, self._learner = cast, {*cast.replacements(), *arbitrary}, learner
+        self.custom_roles |= {"client", *setup.protocol.parties()} if setup.protocol.is_own else set()
         self.screen = Screen(setup, network.port, self.custom_roles, custom_receivers(cast), is_honest=not cheats.all)
         contexts, nonce = Contexts(setup, setup.streams), setup.schedule.nonce(setup.schedule.first)
         with learner.torch_scope(setup.streams.torch_seed("torch/actors" if nonce == 1 else f"torch/actors/{nonce}")):
-            self.executor = honest = Executor(cast.client.steps, setup, contexts, learner, changes=changes)
+            states = ClientStates() if isinstance(setup.query, TrainingByAlgorithm) else None
+            self.executor = honest = Executor(cast.client.steps, setup, contexts, learner, None, changes, states)
             watch(honest.steps)
 
             def cheating(kind: type[ClientSteps], poisoned: Learner, own: Sequence[Change]) -> Executor:
                 with poisoned.torch_scope():
-                    executor = Executor(kind, setup, contexts.with_own_copies(), poisoned, honest.compressors, own)
+                    executor = Executor(
+                        kind, setup, contexts.with_own_copies(), poisoned, honest.compressors, own, states
+                    )
                 watch(executor.steps)
                 return executor
 
             self._cheating = CheatingExecutors(cheats, honest, learner, cheating)
-            services = account, (self._cheating if cheats.all else honest).update_for
+            compute: Compute = (self._cheating if cheats.all else honest).update_for
+            services = account, partial(_in_time, compute, network) if isinstance(network, TimedNetwork) else compute
             create = partial(_party, cast, cheats, contexts, network.port, lambda: services, watch)
             self.system = ActorSystem(
                 network, create, self.screen, round(setup.expected_cohort), bool(self.custom_roles)
@@ -72,8 +81,17 @@ class Parties:
                 (self._honest_parts().get(name) or self._cheating.named(name).steps).restore_state(own)
 
     def _honest_parts(self) -> dict[str, Stateful]:
-        compressors = self.executor.compressors
-        return {"honest": self.executor.steps, **({"compressors": compressors} if compressors else {})}
+        parts = {
+            "honest": self.executor.steps,
+            "compressors": self.executor.compressors,
+            "algorithm": self.executor.states,
+        }
+        return {name: each for name, each in parts.items() if each is not None}
+
+
+def _in_time(compute: Compute, network: TimedNetwork, client: int, request: GlobalModel) -> Update:
+    network.begin_work(client_name(client), request.round)
+    return compute(client, request)
 
 
 def _actor_in(party: Receiver) -> Any:
@@ -99,5 +117,9 @@ def _party(
         watch(actor)
         return actor
 
+    if setup.protocol.is_own and party.role in (roles := setup.protocol.parties()):
+        return create(roles[party.role][0])
     honest = create(cast.client if is_client else getattr(cast, party.role.replace("-", "_")))
+    if is_client and setup.protocol.is_own:
+        watch(vars(honest)["_part"])
     return PartyAmongCheats(honest, own_cheats, create) if own_cheats or (is_client and cheats.all) else honest

@@ -12,6 +12,9 @@ from ddpsa_actors.cheats.servers import IsolationWatch
 from ddpsa_actors.cheats.watch import CheatWatch
 from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.federation.private_sum import Client
+from ddpsa_actors.learning.algorithm import AlgorithmTrainer
+from ddpsa_actors.learning.batches import Batch
+from ddpsa_actors.learning.evaluation import Weights
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.survey.answers import answers_to_survey
 from ddpsa_actors.privacy.guarantee import Guarantee
@@ -64,10 +67,10 @@ class Simulation(Federation):
         problem, supplied, scenario = learning.problem, learning.supplied, scenario.with_chosen(learning.chosen)
         layout, streams = Layout(problem.model), streams_of(scenario.seed, learning.key)
         counts, guarantee = learning.record_counts, learning.guarantee_for(scenario)
-        penalty = problem.penalty_gradient(is_local=scenario.releases_per_round > 1)
+        penalty = None if problem.personal else problem.penalty_gradient(is_local=scenario.releases_per_round > 1)
         plan = plan_for(scenario, guarantee, counts, layout.groups(scenario.clip_per), supplied)
         self.optimizer = optimizer_for(scenario, supplied, layout, penalty, problem.padding_rows())
-        setup = training_setup(plan, scenario, counts, layout.weights(), streams, self.optimizer, penalty)
+        setup = training_setup(plan, scenario, counts, layout.weights(), streams, self.optimizer, penalty, supplied)
         self.learning, self.warnings = learning, warnings_for(scenario, setup.plan, problem.dataset)
         with learning.learner.torch_scope():
             cast, cheats = cast_for(scenario, actors), cheats_for(setup, problem)
@@ -78,8 +81,10 @@ class Simulation(Federation):
         )
 
         messages_per_upload = max(1, len(setup.servers))
-        sends_only_uploads = cast.client is Client and not cheats.all and scenario.stages == 1
-        self.traffic = TrafficMeter(messages_per_upload if sends_only_uploads else 0)
+        sends_only_uploads = (
+            cast.client is Client and not (cheats.all or setup.protocol.is_own) and scenario.stages == 1
+        )
+        self.traffic = TrafficMeter(setup.servers, messages_per_upload if sends_only_uploads else 0)
         sample = QueuedExchangeSample if scenario.devices else ExchangeSample
         self.exchange = sample(setup.plan.length, setup.expected_cohort * messages_per_upload)
         self._further: list[WrapCounter | CheatWatch | RoundTime] = []
@@ -119,11 +124,19 @@ class Simulation(Federation):
         variables, rows = answers_to_survey(
             self.learning.evaluator,
             self.learning.problem,
-            self.parameter_server.weights,
+            self.trained(),
             self.setup.plan.guarantee.unit.is_whole_client,
             seed=lambda start: self.streams.torch_seed(f"torch/evaluation/{start}", sums.rounds[0]),
         )
         await sums.take(variables, rows, self.streams, self.cast, observers)
+
+    def trained(self) -> Weights:
+        """Returns the model's weights as they are now, or what gives those of each client's own model."""
+        server, trainer, states = self.parameter_server, self.learning.learner.trainer, self.parties.executor.states
+        if not (isinstance(trainer, AlgorithmTrainer) and trainer.procedure.personalises and states):
+            return server.weights
+        batch = Batch((), self.round + 1, server.weights, None, 0, server.sent_back, states.by_client)
+        return lambda client: trainer.own_weights(batch.of((client,)))
 
     def fresh_guarantee(self) -> Guarantee:
         """Works the guarantee out again from its scenario, since a party could have changed the run's own."""
@@ -157,7 +170,7 @@ class Simulation(Federation):
     def _validation(self, outcome: Outcome) -> dict[str, Any] | None:
         if outcome.abort_reason is not None or self.round % self.scenario.training.evaluate_every:
             return None
-        validation = self.learning.evaluator.round_metrics(outcome.weights, "validation")
+        validation = self.learning.evaluator.round_metrics(self.trained(), "validation")
         if validation and self.scenario.stops_early:
             self.stopping.consider(validation)
         return validation

@@ -8,7 +8,7 @@ from typing import Any
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import RunError, WorkerError
-from ddpsa_actors.learning.evaluation import Evaluator, Metrics
+from ddpsa_actors.learning.evaluation import Evaluator, Metrics, Weights
 from ddpsa_actors.learning.tasks.classification import CURVES
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.scenario import tables
@@ -34,21 +34,24 @@ class FinalMetrics:
     curves: dict[str, Any] | None
 
 
-def final_metrics(learning: LearningParts, weights: Floats, has_classes: bool) -> FinalMetrics:
+def final_metrics(learning: LearningParts, weights: Weights, has_classes: bool) -> FinalMetrics:
     evaluator, dataset = learning.evaluator, learning.problem.dataset
     validation = evaluator.evaluate(weights, "validation", evaluator.names)
     test = evaluator.evaluate(weights, "test", (*evaluator.names, *[CURVES] * has_classes))
     curves = test.metrics.pop(CURVES, None) if test else None
     found, by_client, undefined = {"validation": validation, "test": test}, None, {}
-    if test and dataset.owners:
-        if len(dataset.owners) > MOST_SITES:
+    sites, owners = dataset.owners, dataset.test_owners
+    if dataset.holders:
+        sites, owners = sites or list(map(client_name, range(len(dataset.sizes)))), dataset.holders["test"]
+    if test and sites:
+        if len(sites) > MOST_SITES:
             undefined["by_client"] = f"there are over {MOST_SITES:,} clients"
-        elif dataset.test_owners is None or not (dataset.test_owners >= 0).any():
+        elif owners is None or not (owners >= 0).any():
             undefined["by_client"] = "the test set does not say which site each record is from"
         else:
-            by_client, sites = {}, evaluator.by_site(weights, dataset.test_owners, len(dataset.owners))
-            for index, (site, evaluation) in enumerate(zip(dataset.owners, sites, strict=True)):
-                records = int((dataset.test_owners == index).sum())
+            by_client, of_sites = {}, evaluator.by_site(weights, owners, len(sites))
+            for index, (site, evaluation) in enumerate(zip(sites, of_sites, strict=True)):
+                records = int((owners == index).sum())
                 by_client[client_name(index)] = {"site": site, "records": records, **evaluation.metrics}
                 found[f"by_client.{client_name(index)}"] = evaluation
     reasons = {

@@ -113,7 +113,7 @@ class OneSum(Federation):
         account: Account | None,
         supplied: Supplied,
     ) -> None:
-        self._traffic, self._supplied = TrafficMeter(), supplied
+        self._traffic, self._supplied = TrafficMeter(setup.servers), supplied
         holder = SurveyedRecords(rows, setup.streams)
         super().__init__(setup, holder, cast.outside_training(), [self._traffic, *observers], account)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.privacy.ledger import STATISTICS
 from ddpsa_actors.privacy.signal_to_noise import DROWNED
 from ddpsa_actors.simulation.simulation import Simulation
@@ -18,6 +19,7 @@ _LOSS_NOT_FINITE = "The run diverged: its loss is not finite."
 _NO_GRADIENT = "The gradient is not finite on any training record"
 FATAL = RUINED, _NOT_FINITE, _LOSS_NOT_FINITE, _NO_GRADIENT, f"No sum of the {STATISTICS} completed."
 """A warning that begins with one of these is a failure too."""
+DROPPED = "Some messages of your classes reached nobody."
 _NEGATIVE_R2 = (
     "An R² below 0 is worse than predicting the mean. To rule out the noise, try --set privacy.mechanism=none. Only a "
     "table's target is scaled, so other large targets need a higher training.learning_rate or more rounds."
@@ -42,9 +44,16 @@ def troubles_of(simulation: Simulation, metrics: FinalMetrics, round_lines: byte
     elif count := simulation.diagnostics.non_finite_records:
         yield f"{count:,} record gradients were not finite and counted as zero."
     elif ((metrics.test or metrics.validation or {}).get("r2") or 0) < 0 and not (
-        simulation.warnings or simulation.learning.warnings
+        simulation.warnings or simulation.learning.warnings or not simulation.tally.completed
     ):
         yield _NEGATIVE_R2
+
+
+def about_dropped_messages(simulation: Simulation) -> Iterator[str]:
+    """Cheats send bad messages on purpose, and a user's classes by mistake."""
+    if simulation.screen.first_dropped and simulation.parties.custom_roles and not simulation.scenario.adversaries:
+        advice = "A party of a new role, or a new route, needs a Protocol that declares it."
+        yield f"{DROPPED} {simulation.screen.first_dropped} {advice}"
 
 
 def _first_and_last_loss(
@@ -53,7 +62,8 @@ def _first_and_last_loss(
     """Returns them on held-out records, or failing those, as the clients computed them. None is not finite."""
     if last := metrics.validation or metrics.test:
         split = "validation" if metrics.validation else "test"
-        first = simulation.learning.evaluator.round_metrics(simulation.setup.first_weights, split)
+        learning = simulation.learning
+        first = learning.evaluator.round_metrics(Layout(learning.learner.problem.model).weights(), split)
         return first["loss"] if first else None, last["loss"]
     is_read = last_round["train_loss"] is not None or last_round["non_finite_records"]
     return first_round["train_loss"] if is_read else None, last_round["train_loss"]

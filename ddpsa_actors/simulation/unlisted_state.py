@@ -1,16 +1,11 @@
 """What a user's classes keep between rounds without listing it in `remembers`, which a resumed run would lose."""
 
-import hashlib
 from functools import cache
 from inspect import get_annotations
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.layout import tensors_hash
-from ddpsa_actors.learning.reachable import items, reachable
+from ddpsa_actors.learning.reachable import marks_in
 from ddpsa_actors.runtime.state import State
 
 _OURS = __name__.partition(".")[0]
@@ -63,19 +58,7 @@ def _marks_of(instance: Any) -> dict[str, Marks]:
     of_classes |= {name: each for own in vars(instance).get("_of_classes", {}).values() for name, each in own.items()}
     skipped = _built_in_names(kind).union(getattr(instance, "remembers", ()))
     held = {name: each for name, each in (of_classes | vars(instance)).items() if name not in skipped}
-    return {name: _marks_in(each) for name, each in held.items() if not name.startswith("__")}
-
-
-def _marks_in(value: object) -> Marks:
-    return [mark for holder in reachable([value]) for each in items(holder) if (mark := _mark_of(each))]
-
-
-def _mark_of(value: object) -> str | None:
-    if isinstance(value, Tensor):
-        return tensors_hash({"": value})
-    if isinstance(value, np.ndarray):
-        return hashlib.sha256(repr(value.tolist()).encode() if value.dtype == object else value.tobytes()).hexdigest()
-    return repr(value) if isinstance(value, int | float | complex | str | bytes | np.generic) else None
+    return {name: marks_in(each) for name, each in held.items() if not name.startswith("__")}
 
 
 @cache

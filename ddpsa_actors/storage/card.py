@@ -43,6 +43,7 @@ def card_of(scenario: Scenario, features: Json, is_own: bool, privacy: Json, sta
         data=scenario.data,
         features=features,
         model="the author's own model" if is_own else _MODELS[scenario.model.kind],
+        is_personal="personal" in features,
         sites=statistics.clients,
         unit=unit,
         units=units,

@@ -128,8 +128,8 @@ def refuse_to_replace(paths: Iterable[Path], own: Container[Path]) -> None:
     for path in paths:
         if path not in own and os.path.lexists(path):
             raise InputError(
-                f"{path} is in the way, and nothing shows that ddpsa wrote it. Nothing was changed. "
-                "Move it, or use another folder."
+                f"{path} is in the way: it has been edited since ddpsa wrote it, or it is someone else's. Nothing was "
+                "changed. Move it, or use another folder."
             )
 
 

@@ -14,7 +14,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from ddpsa_actors.actors.cast import Cast, custom_classes
+from ddpsa_actors.federation.protocol import Protocol
 from ddpsa_actors.federation.setup import Setup
+from ddpsa_actors.learning.algorithm import Algorithm
 from ddpsa_actors.learning.data.arrays import as_array
 from ddpsa_actors.learning.data.datasets import Columns, is_dataset
 from ddpsa_actors.learning.data.from_python import is_client_list, is_frame
@@ -83,8 +85,8 @@ def _agree(one: str | None, other: str, has_moved: bool) -> bool:
 def fingerprints(simulation: Simulation) -> dict[str, str]:
     learning, setup = simulation.learning, simulation.setup
     scenario, plan, extractor = setup.scenario, setup.plan, learning.problem.extractor
-    settings, penalty = scenario.model, learning.problem.penalty_gradient()
-    references = [settings.factory, settings.loss, settings.features, *scenario.actors.model_dump().values()]
+    settings, penalty = scenario.model, learning.learner.problem.penalty_gradient()
+    references = [settings.factory, settings.loss, settings.features, *scenario.actors.classes.values()]
     references += filter(
         names_a_class,
         (*attrgetter(*OPTIONS_OF)(scenario), *(each.does for each in scenario.adversaries)),
@@ -103,6 +105,7 @@ def fingerprints(simulation: Simulation) -> dict[str, str]:
         "behaviour of the model or loss": _behaviour(learning, is_training=False),
         **({} if learning.problem.is_built_in else {"behaviour of the model in training": _behaviour(learning, True)}),
         **({"mechanism or clipping rule": _behaviour_of_plan(plan)} if plan.guarantee.unverified else {}),
+        **({"algorithm": _hash_of(own.prototype)} if (own := learning.learner.settings.procedure) else {}),
         **({"compressor": _compressor_in(plan)} if is_custom(scenario.compression.method) else {}),
         **(
             {"optimizer": _behaviour_of_optimizer(simulation.optimizer, setup)}
@@ -110,7 +113,7 @@ def fingerprints(simulation: Simulation) -> dict[str, str]:
             else {}
         ),
         **(
-            {"penalty": f"{np.abs(penalty(Layout(learning.problem.model).weights() + 0.1)).sum():.4g}"}
+            {"penalty": f"{np.abs(penalty(Layout(learning.learner.problem.model).weights() + 0.1)).sum():.4g}"}
             if penalty
             else {}
         ),
@@ -183,7 +186,7 @@ def _parts(value: Any) -> Iterator[bytes]:
         yield from _parts(value.arrays) if isinstance(value, Columns) else map(pickle.dumps, value.iter(batch_size=128))
     elif isinstance(value, Mapping):
         yield from (part for name, item in value.items() for part in (str(name).encode(), *_parts(item)))
-    elif isinstance(value, Mechanism | ClippingRule | Compressor):
+    elif isinstance(value, Mechanism | ClippingRule | Compressor | Algorithm | Protocol):
         plain = {name: each for name, each in vars(value).items() if isinstance(each, int | float | str | tuple)}
         yield f"{type(value).__name__}{sorted(plain.items())}".encode()
     elif callable(value):

@@ -119,6 +119,11 @@ class Folder(ABC):
         return self._successor if (self._successor.path / self.marker).is_file() else self
 
     @property
+    def for_new_work(self) -> Self:
+        """Returns the folder in which work that has not begun can leave a file, without touching earlier results."""
+        return self._successor if (self.path / self.marker).is_file() else self
+
+    @property
     def _successor(self) -> Self:
         successor = type(self)(self.path / SUCCESSOR)
         successor.home = self.path
@@ -259,7 +264,11 @@ class RunFolder(Folder):
         return checkpoint
 
     def finish(self, simulation: Simulation, result: Result) -> None:
-        weights, release = saved_tensors(result.model, simulation.scenario.saves_frozen), None
+        saved, personal = (
+            saved_tensors(result.model, simulation.scenario.saves_frozen),
+            simulation.learning.problem.personal,
+        )
+        weights, release = {name: each for name, each in saved.items() if name not in personal}, None
         if simulation.statistics and simulation.evaluation and result.privacy.publishable:
             needs, sums = (
                 code_in(simulation.scenario, simulation.learning.supplied),
@@ -280,7 +289,7 @@ class RunFolder(Folder):
         manifest.write(files, [*violation, *report_files(manifest)] if violation else ())
 
     def save_violation(self, violation: dict[str, Any]) -> None:
-        manifest = Manifest(self.home)
+        manifest = Manifest(self.path)
         manifest.write({VIOLATION: json_bytes({"format": FORMAT} | violation)}, report_files(manifest))
 
     def store(self, files: Mapping[str, bytes]) -> None:

@@ -2,8 +2,8 @@
 
 import io
 import json
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,19 @@ from typing import Any
 from torch import nn
 
 from ddpsa_actors.actors.cast import custom_classes
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.adapting import answers_with_logits, as_given
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.evaluation import Metrics
-from ddpsa_actors.learning.layout import copy_of, frozen_parameters
+from ddpsa_actors.learning.layout import Layout, copy_of, frozen_parameters, thawed
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.presenting import Presentable
 from ddpsa_actors.privacy.statement import PrivacyStatement
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
+from ddpsa_actors.scenario.names import are_clients, index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.publishing import statement_for
 from ddpsa_actors.simulation.collectors.diagnostics import wrap_warnings
@@ -28,7 +31,7 @@ from ddpsa_actors.simulation.collectors.round_time import totals_by_device
 from ddpsa_actors.simulation.collectors.traffic import Traffic
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.summary import FinalMetrics, about_calibration, final_metrics
-from ddpsa_actors.simulation.troubles import FATAL, troubles_of
+from ddpsa_actors.simulation.troubles import DROPPED, FATAL, about_dropped_messages, troubles_of
 from ddpsa_actors.storage.fingerprints import marks_of
 from ddpsa_actors.storage.formats import FORMAT
 
@@ -100,7 +103,7 @@ class Result(Presentable):
     folder: Path | None
     scenario: Scenario = field(repr=False)
     model: nn.Module = field(repr=False)
-    """The trained model, in evaluation mode."""
+    """The trained model, in evaluation mode. Any personal parameters are as the run began."""
     _round_lines: bytes = field(repr=False)
     _metrics: FinalMetrics = field(repr=False)
     _missing: dict[str, int] = field(repr=False)
@@ -111,6 +114,19 @@ class Result(Presentable):
     _further: dict[str, Any] = field(default_factory=dict, repr=False)
     """The summary's keys on adversaries, defences, devices, platforms and the sums outside training."""
     _exchange: dict[str, Any] = field(default_factory=dict, repr=False)
+    _weights_of: Callable[[int], Floats] | None = field(default=None, repr=False)
+    _clients: int = field(default=0, repr=False)
+
+    def predictor_of(self, client: str) -> Predictor:
+        """Returns a client's own `model`, with `predict` and `predict_proba`, where clients have personal models."""
+        if not are_clients([client], self._clients):
+            raise InputError(f"There is no {client!r}. The clients are client-0 to client-{self._clients - 1}.")
+        predictor = self._predictor
+        if self._weights_of is None:
+            return predictor
+        with predictor.torch_settings.scoped():
+            Layout(model := copy_of(predictor.model)).load(self._weights_of(index_of(client)))
+        return replace(predictor, model=model, description=predictor.description | {"personal": []})
 
     @property
     def adversaries(self) -> list[dict[str, Any]]:
@@ -119,7 +135,7 @@ class Result(Presentable):
 
     @property
     def by_client(self) -> dict[str, dict[str, Any]] | None:
-        """Returns each site's test metrics under a partition by column or file, and otherwise None."""
+        """Returns each site's test metrics under a partition by column or file, or with personal models."""
         return self._metrics.by_client
 
     def predict(self, records: Any, overrides: Mapping[str, Any] | None = None) -> Array:
@@ -157,7 +173,7 @@ class Result(Presentable):
             "rounds": asdict(self.rounds),
             "validation": metrics.validation,
             "test": metrics.test,
-            **({"by_client": metrics.by_client} if data.has_sites else {}),
+            **({"by_client": metrics.by_client} if data.has_sites or self._weights_of else {}),
             **({"undefined": metrics.undefined} if metrics.undefined else {}),
             **({} if data.refuses_missing else {"missing": self._missing}),
             "privacy": asdict(self.privacy),
@@ -170,7 +186,10 @@ class Result(Presentable):
         }
         failures = unmet(self.scenario.expectations("run"), summary)
         if not self.rounds.completed:
-            failures.insert(0, f"No round completed. The last was aborted because {self.history[-1]['reason']}.")
+            dropped = "".join(f" {each}" for each in self.warnings if each.startswith(DROPPED))
+            failures.insert(
+                0, f"No round completed. The last was aborted because {self.history[-1]['reason']}.{dropped}"
+            )
         failures[:0] = [each for each in self.warnings if each.startswith(FATAL)]
         return summary | {"failures": failures}
 
@@ -188,10 +207,13 @@ def result_of(
     folder: Path | None,
     further: dict[str, Any],
 ) -> Result:
-    evaluator, weights = simulation.learning.evaluator, simulation.parameter_server.weights
-    problem = simulation.learning.problem
+    evaluator, weights, problem = simulation.learning.evaluator, simulation.trained(), simulation.learning.problem
     with problem.torch_settings.scoped():
-        model = copy_of(evaluator.model_with(weights))
+        if problem.personal:
+            Layout(model := copy_of(problem.model).eval()).load(simulation.parameter_server.weights)
+            model = thawed(model, problem.personal)
+        else:
+            model = copy_of(evaluator.model_with(simulation.parameter_server.weights))
         plain_model = as_given(model)
     metrics = final_metrics(simulation.learning, weights, simulation.scenario.data.has_classes)
     validation, test, dataset = metrics.validation, metrics.test, problem.dataset
@@ -228,6 +250,7 @@ def result_of(
             *simulation.warnings,
             *(simulation.evaluation.warnings if simulation.evaluation else ()),
             *(compressors.warnings if (compressors := simulation.parties.executor.compressors) else ()),
+            *about_dropped_messages(simulation),
             *wrap_warnings(wraps),
             *about_calibration(simulation.scenario, metrics),
             *troubles_of(simulation, metrics, round_lines, wraps),
@@ -259,6 +282,8 @@ def result_of(
         | ({"secagg": masking.summary} if (masking := simulation.setup.plan.guarantee.trust.masking) else {})
         | (totals_by_device(records()) if simulation.scenario.devices else {}),
         simulation.exchange.sample,
+        weights if callable(weights) else None,
+        len(dataset.sizes),
     )
 
 
@@ -267,4 +292,7 @@ def _needs_of(problem: Problem, scenario: Scenario) -> dict[str, Any]:
     needs: dict[str, Any] = {"answers_with_logits": True} if answers_with_logits(problem.model) else {}
     if problem.extractor:
         needs |= marks_of("extractor", problem.extractor.module.state_dict())
-    return needs | ({} if scenario.saves_frozen else marks_of("frozen", frozen_parameters(problem.model)))
+    needs |= {"personal": list(problem.personal)} if problem.dataset.holders else {}
+    return needs | (
+        {} if scenario.saves_frozen else marks_of("frozen", frozen_parameters(problem.with_personal().model))
+    )

@@ -140,7 +140,7 @@ class Run:
             return self._result(None, await self._cheat_report(None))
 
     async def start_in(self, folder: RunFolder, overwrite: bool = False) -> Result:
-        with self._saving_violations(folder):
+        with self._saving_violations(folder.for_new_work):
             await self._take_statistics()
         scenario, python_only = self.simulation.scenario, self._attachments.python_only()
         origin = Origin(
@@ -171,7 +171,7 @@ class Run:
             for failing in (each for each in self._observers if isinstance(each, FailingRound)):
                 with suppress(WriteError, InputError):  # The violation matters more than why it cannot be saved.
                     folder.save_violation(failing.violation(error, self._as_written))
-                    error.add_note(f"See its round with: ddpsa report {shlex.quote(str(folder.home))}")
+                    error.add_note(f"See its round with: ddpsa report {shlex.quote(str(folder.path))}")
             raise
 
     async def resume_in(self, folder: RunFolder, checkpoint: Checkpoint) -> Result:

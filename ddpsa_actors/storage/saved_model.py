@@ -18,7 +18,7 @@ from ddpsa_actors.learning.layout import frozen_parameters, state_from
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.models import weights_by_layer
 from ddpsa_actors.learning.platform import Platform, platform_for
-from ddpsa_actors.learning.prediction import Predictor
+from ddpsa_actors.learning.prediction import Predictor, without_personal
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.scenario.modes import NONE
@@ -44,12 +44,14 @@ def load_predictor(
     model: nn.Module | None = None,
     loss: Loss | None = None,
     overrides: Mapping[str, Any] | None = None,
+    personal: Mapping[str, Tensor] | None = None,
 ) -> Predictor:
     """Returns the trained model of a run folder or a release, to score new records with `predict` and `predict_proba`.
 
     It needs no training data. Pass the model and the loss if `run` got them. Of that model's weights, only those that
     the folder does not hold are used. A release names no file of code, so `overrides` can: `model.factory`,
-    `model.loss` and `model.features`.
+    `model.loss` and `model.features`. No folder's model has personal parameters, so `personal` gives one client's, as
+    in a state dict.
     """
     run, supplied = RunFolder(folder), Supplied(model, loss)
     if not run.has_checkpoint and not (run.path / FEATURES_FILE).exists():
@@ -59,14 +61,18 @@ def load_predictor(
     if run.has_checkpoint and overrides:
         raise InputError(f"{min(overrides)} cannot be set for a run folder, whose scenario names its code.")
     try:
-        return _of_run(run, supplied) if run.has_checkpoint else _of_release(run.path, supplied, overrides or {})
+        if run.has_checkpoint:
+            return _of_run(run, supplied, personal or {})
+        return _of_release(run.path, supplied, overrides or {}, personal or {})
     except (LookupError, TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:
         raise InputError(
             f"The model cannot take the weights and the data that {run.path} holds: {describe(error)}"
         ) from None
 
 
-def _of_release(path: Path, supplied: Supplied, overrides: Mapping[str, Any]) -> Predictor:
+def _of_release(
+    path: Path, supplied: Supplied, overrides: Mapping[str, Any], personal: Mapping[str, Tensor]
+) -> Predictor:
     description = read_json(path / FEATURES_FILE)
     if description["format"] > FORMAT:
         raise InputError(f"{path} was written by a later ddpsa-actors. Upgrade it.")
@@ -84,10 +90,10 @@ def _of_release(path: Path, supplied: Supplied, overrides: Mapping[str, Any]) ->
             if needs
             else f"{path} holds a built-in model, and takes no code."
         )
-    return _predictor(scenario, supplied, description, safetensors.torch.load_file(path / MODEL), {})
+    return _predictor(scenario, supplied, description, safetensors.torch.load_file(path / MODEL), {}, personal)
 
 
-def _of_run(run: RunFolder, supplied: Supplied) -> Predictor:
+def _of_run(run: RunFolder, supplied: Supplied, personal: Mapping[str, Tensor]) -> Predictor:
     checkpoint, model, loss = Checkpoint.read(run.path / CHECKPOINT), supplied.model, supplied.loss
     origin = checkpoint.content.origin
     manifest = Manifest(run.path)
@@ -104,12 +110,23 @@ def _of_run(run: RunFolder, supplied: Supplied) -> Predictor:
         if file_hash(code) not in origin.code_hashes:
             raise InputError(f"{code} has changed since the run in {run.path} began. Put back what it started with.")
     weights = safetensors.torch.load_file(run.path / MODEL)
-    return _predictor(scenario, supplied, read_json(run.path / DATA), weights, checkpoint.content.platforms[-1])
+    return _predictor(
+        scenario, supplied, read_json(run.path / DATA), weights, checkpoint.content.platforms[-1], personal
+    )
 
 
 def _predictor(
-    scenario: Scenario, supplied: Supplied, description: dict[str, Any], weights: dict[str, Tensor], platform: Platform
+    scenario: Scenario,
+    supplied: Supplied,
+    description: dict[str, Any],
+    weights: dict[str, Tensor],
+    platform: Platform,
+    personal: Mapping[str, Tensor],
 ) -> Predictor:
+    if names := description.get("personal"):
+        if not personal.keys() >= set(names):
+            raise InputError(without_personal(names))
+        weights, description = weights | {name: personal[name] for name in names}, description | {"personal": []}
     state, record_shape = TorchSettings(torch.device("cpu"), scenario.training.threads), None
     with state.scoped():
         model = custom_model(scenario, supplied)

@@ -5,6 +5,8 @@ from dataclasses import fields
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ddpsa_actors.errors import InputError, RunError
 from ddpsa_actors.federation.messages import Garbled
@@ -35,6 +37,8 @@ class Encoder:
             if id(value) not in self._encoded:
                 self._encoded[id(value)] = value, self._encode_shared(value)  # Held, so that its id stays its own.
             return self._encoded[id(value)][1]
+        if isinstance(value, Tensor) and value.dtype != torch.bfloat16 and not value.is_complex():
+            return ["tensor", self.encode(value.numpy(force=True)), value.device.type]
         if isinstance(value, bytes):
             return ["bytes", value.hex()]
         if isinstance(value, dict):
@@ -47,7 +51,8 @@ class Encoder:
             are_names = set(map(type, value)) <= {str}  # A cohort, say.
             return [type(value).__name__, list(value if are_names else map(self.encode, value))]
         raise RunError(
-            f"A checkpoint cannot hold a {type(value).__name__}; `remembers` and `state` take plain data and arrays."
+            f"A checkpoint cannot hold a {type(value).__name__}; `remembers` and `state` take plain data, arrays "
+            "and tensors."
         )
 
     def _encode_envelope(self, envelope: Envelope) -> list[Any]:
@@ -82,6 +87,8 @@ class Decoder:
         match encoded:
             case ["array", name]:
                 return self._arrays[name]
+            case ["tensor", array, device]:
+                return torch.tensor(self.decode(array), device=device)
             case ["message", number]:
                 return self._messages[number]
             case ["bytes", text]:

@@ -122,7 +122,8 @@ def _prepared_under(watch: InputWatch, pending: PendingRun, shared: Attachments,
 
 
 def prepared(pending: PendingRun, shared: Attachments, stop: threading.Event, *observers: Observer) -> Run:
-    attachments = replace(shared, observers=[*observers, *invariants_named_by(pending.scenario)], stop=stop)
+    judges = invariants_named_by(pending.scenario, shared.supplied)
+    attachments = replace(shared, observers=[*observers, *judges], stop=stop)
     folder, scenario, as_written = pending
     checkpoint = folder.load() if folder.has_checkpoint else None
     return Run(scenario, attachments, False, as_written, checkpoint)

@@ -14,10 +14,10 @@ from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, InvariantViolation, RunError
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.keywords import takes
-from ddpsa_actors.learning.supplied import StudyArguments
+from ddpsa_actors.learning.supplied import StudyArguments, Supplied
 from ddpsa_actors.presenting import Presentable
 from ddpsa_actors.scenario.loading import Source, load_scenario, with_seeded_default
-from ddpsa_actors.scenario.modes import CHEATS, MASKS, SECRET
+from ddpsa_actors.scenario.modes import CHEATS, SECRET
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.scenario.user_code import reference_to
@@ -91,10 +91,10 @@ def check(
     """
     (base, supplied), own = scenario_and_supplied(scenario, arguments), list(invariants)
     base = skipping(with_seeded_default(base), skip)  # So that the file of a violation replays it.
-    if cheats and has_trait(base, MASKS):
-        raise InputError(f"--cheats cannot go with this scenario: {CHEATS['disrupt'].excludes[MASKS]}")
+    for why in (why for trait, why in CHEATS["disrupt"].excludes.items() if cheats and has_trait(base, trait)):
+        raise InputError(f"--cheats cannot go with this scenario: {why}")
     shared = Judged.of(base, supplied := supplied.read(base.training.memory_gb))
-    tried, found = 0, list[Violation]()
+    tried, found, clients = 0, list[Violation](), len(shared.learning.record_counts)
 
     def attempt(candidate: Scenario) -> None:
         nonlocal tried
@@ -115,7 +115,7 @@ def check(
         suppress_health_check=list(HealthCheck),
         verbosity=Verbosity.quiet,
     )
-    @hypothesis.given(troubled(base, len(shared.learning.record_counts), cheats, devices))
+    @hypothesis.given(troubled(base, clients, cheats, devices, protocol=supplied.protocol))
     def search(candidate: Scenario) -> None:
         attempt(candidate)
 
@@ -130,7 +130,7 @@ def check(
         seeded = load_scenario(smallest.scenario, {"privacy.randomness": "seeded"})
         again = _violation_in(seeded, Judged.of(seeded, supplied), actors, own)
         smallest = again if again and again.invariant == smallest.invariant else smallest
-    return CheckReport(tried, [replace(smallest, scenario=_replayable(smallest.scenario, actors, own))])
+    return CheckReport(tried, [replace(smallest, scenario=_replayable(smallest.scenario, actors, own, supplied))])
 
 
 class _Found(Exception):
@@ -165,12 +165,16 @@ def _without_needless_trouble(violation: Violation, attempt: Callable[[Scenario]
     return violation
 
 
-def _replayable(scenario: Scenario, actors: Cast | None, invariants: list[type[Invariant]]) -> Scenario:
+def _replayable(
+    scenario: Scenario, actors: Cast | None, invariants: list[type[Invariant]], supplied: Supplied
+) -> Scenario:
     """The scenario, naming the caller's classes wherever a file can name them."""
     roles = actors.replacements() if actors else {}
     named = {
         f"actors.{role}": reference_to(kind) for role, kind in roles.items() if scenario.servers or role != "server"
     }
+    given = {"sharing.scheme": supplied.protocol, "training.algorithm": supplied.algorithm}
+    named |= {key: reference_to(kind) for key, kind in given.items() if isinstance(kind, type)}
     own = [*scenario.observe.own_invariants, *filter(None, map(reference_to, invariants))]
     overrides = {key: value for key, value in (named | {"observe.own_invariants": own}).items() if value}
     return load_scenario(scenario, overrides | {"observe.invariants": True})

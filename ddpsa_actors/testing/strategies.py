@@ -8,6 +8,8 @@ from typing import Any
 from hypothesis import strategies as st
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.federation.messages import ROUND_DEADLINES
+from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.draft import Settings
 from ddpsa_actors.scenario.ignored_keys import takes_effect
 from ddpsa_actors.scenario.loading import load_scenario
@@ -15,6 +17,7 @@ from ddpsa_actors.scenario.modes import CLIPPING_RULES, FAULT_KEYS, MASKS, OWN_B
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.network import is_timed
+from ddpsa_actors.simulation.assembly.protocols import protocol_for
 from ddpsa_actors.simulation.budget import budget
 
 TROUBLED_ROUNDS = 3
@@ -135,7 +138,7 @@ def networks(deadline_ms: float = 1000.0, rounds: int = TROUBLED_ROUNDS) -> st.S
 @lru_cache(maxsize=64)
 def fault_schedules(
     clients: int,
-    servers: int,
+    servers: int | tuple[str, ...],
     deadline_ms: float = 1000.0,
     latency_ms: float = 20.0,
     rounds: int = TROUBLED_ROUNDS,
@@ -143,13 +146,11 @@ def fault_schedules(
 ) -> st.SearchStrategy[list[Settings]]:
     """Returns a strategy of lists of [[faults]] in the first `rounds` rounds. Delays crowd around the deadlines.
 
-    With several `stages`, as SecAgg+ has four, crashes and delays may begin in any of them.
+    With several `stages`, as SecAgg+ has four, crashes and delays may begin in any of them. `servers` is their number,
+    or the names of your protocol's parties.
     """
-    actors = [
-        *map(client_name, range(min(clients, _TARGETED_CLIENTS))),
-        *map(server_name, range(servers)),
-        PARAMETER_SERVER,
-    ]
+    names = tuple(map(server_name, range(servers))) if isinstance(servers, int) else servers
+    actors = [*map(client_name, range(min(clients, _TARGETED_CLIENTS))), *names, PARAMETER_SERVER]
     slack = [
         step * deadline_ms - hops * latency_ms
         for step in sorted({1, 2, 4, *range(1, stages)})
@@ -167,7 +168,7 @@ def fault_schedules(
             fault["from_round"] = draw(round_numbers)
         else:
             fault["rounds"] = sorted(draw(st.sets(round_numbers, min_size=1)))
-        most_sends = stages * clients + 2 * servers if actor == PARAMETER_SERVER else max(2, servers, stages)
+        most_sends = stages * clients + 2 * len(names) if actor == PARAMETER_SERVER else max(2, len(names), stages)
         if "after_messages" in FAULT_KEYS[kind] and (stages > 1 or "peers" not in FAULT_KEYS[kind]):
             fault["after_messages"] = draw(st.integers(0, most_sends))
         if "peers" not in FAULT_KEYS[kind]:
@@ -182,7 +183,7 @@ def fault_schedules(
 
 
 @lru_cache(maxsize=64)
-def _devices(servers: int, deadline_ms: float) -> st.SearchStrategy[list[Settings]]:
+def _devices(servers: tuple[str, ...], deadline_ms: float) -> st.SearchStrategy[list[Settings]]:
     rates = st.sampled_from([100.0, 0.01, 0.001])
     keys: dict[str, st.SearchStrategy[Any]] = {
         "uplink_mbps": rates,
@@ -192,7 +193,7 @@ def _devices(servers: int, deadline_ms: float) -> st.SearchStrategy[list[Setting
     }
     computing = {"ms_per_record": st.sampled_from([deadline_ms * part for part in (0.001, 0.1)])}
     of_clients = st.fixed_dictionaries({"share": st.sampled_from([0.5, 0.2])}, optional=keys | computing)
-    others = st.sampled_from([PARAMETER_SERVER, *map(server_name, range(servers))]).map(lambda name: [name])
+    others = st.sampled_from([PARAMETER_SERVER, *servers]).map(lambda name: [name])
     of_others = st.lists(
         st.fixed_dictionaries({"actors": others}, optional=keys), max_size=2, unique_by=lambda each: each["actors"][0]
     )
@@ -219,23 +220,30 @@ def _disrupters(clients: int, servers: int) -> st.SearchStrategy[Settings]:
 
 @st.composite
 def troubled(
-    draw: st.DrawFn, scenario: Scenario, clients: int | None = None, cheats: bool = False, devices: bool = False
+    draw: st.DrawFn,
+    scenario: Scenario,
+    clients: int | None = None,
+    cheats: bool = False,
+    devices: bool = False,
+    protocol: Any = None,
 ) -> Scenario:
     """Returns a strategy of the scenario, cut to a few rounds, with a drawn network and fault schedule in place of its
     own.
 
     Pass `clients` when the scenario takes their number from its data. With `cheats`, one party disrupts the troubled
     rounds, in place of the scenario's adversaries. With `devices`, or if the scenario has any devices or retries, those
-    are drawn too.
+    are drawn too. `protocol` is your own, if it comes from Python.
     """
     clients, deadline = clients or scenario.federation.clients, scenario.federation.deadline_ms
     network = draw(st.just({"latency_ms": min(scenario.network.latency_ms, deadline / 2)}) | networks(deadline))
-    faults = draw(fault_schedules(clients, scenario.servers, deadline, network["latency_ms"], stages=scenario.stages))
+    own_protocol = protocol_for(scenario, clients, Supplied(protocol=protocol))
+    servers, stages = own_protocol.servers, ROUND_DEADLINES if own_protocol.is_own else scenario.stages
+    faults = draw(fault_schedules(clients, servers, deadline, network["latency_ms"], stages=stages))
     settings = shortened(scenario, TROUBLED_ROUNDS + CALM_ROUNDS) | {"network": network, "faults": faults}
     if devices or is_timed(scenario):
         settings["network"] = network | {"retries": draw(st.sampled_from([0, 1, 3]))}
         own = st.just(settings.get("devices", []))
-        settings["devices"] = draw(own | _devices(scenario.servers, deadline))
+        settings["devices"] = draw(own | _devices(servers, deadline))
     if cheats:
         settings["adversaries"] = [draw(_disrupters(clients, scenario.servers))]
     return load_scenario(settings, {"federation.min_clients": scenario.min_clients(clients)})

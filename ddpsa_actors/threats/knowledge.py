@@ -54,7 +54,7 @@ class Knowledge:
         self._read_messages()
         if self.has_models and PARAMETER_SERVER not in view.members:
             self._read_models(tape.truth.outcomes)
-        for round, observed in sorted(self.observations.items()):
+        for round, observed in () if setup.protocol.is_own else sorted(self.observations.items()):
             self._solve(round, observed)
 
     def partial_openings(self) -> dict[ClientRound, tuple[tuple[int, ...], Words]]:

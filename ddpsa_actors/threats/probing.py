@@ -20,6 +20,7 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of,
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
+from ddpsa_actors.simulation.exposure import Coalition
 from ddpsa_actors.simulation.preparation import repeatable_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.formats import FORMAT
@@ -32,11 +33,11 @@ from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.secrecy_game import SecrecyGame
 from ddpsa_actors.threats.sizes import Members, ServerSets, SizeVerdict
 from ddpsa_actors.threats.unread import custom_roles_in, has_public_masks, unread_kinds
-from ddpsa_actors.threats.verdict import Verdict, epsilon_against, joined, judge_view, with_proofs_read
+from ddpsa_actors.threats.verdict import Verdict, epsilon_against, joined, judge_traced, judge_view, with_proofs_read
 from ddpsa_actors.threats.view import Tape, Truth, View, Wiretap
 
 CONFIDENCE = 0.99
-_DEFAULT_ROUNDS = 20
+_DEFAULT_ROUNDS, _UPDATES_TRACED = 20, 600
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,6 +61,8 @@ class ProbeReport(Presentable):
     """
     lists_each: bool = True
     """Whether each coalition is shown by itself."""
+    has_guarantee: bool = False
+    """Whether the scenario has an epsilon against anyone."""
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -72,6 +75,7 @@ class ProbeReport(Presentable):
             "delta": self.scenario.privacy.delta,
             "confidence": CONFIDENCE,
             "unverified": self.unverified,
+            "has_guarantee": self.has_guarantee,
             "randomness": self.scenario.privacy.randomness,
             "coalitions": [asdict(each) for each in self.coalitions],
         }
@@ -120,7 +124,8 @@ def _probed(
     sets = ServerSets(wiretap.tapes, scenario.cheaters(), tries_every_size=not by_size)
     listed = [(tuple(each.members), each.from_round) for each in scenario.coalitions]
     listed = listed or [(each, 1) for each in (*sets.every(), *_with_colluding_clients(simulation))]
-    judges = [_Judge(simulation, tape, (1 - CONFIDENCE) / len(listed) / len(wiretap.tapes)) for tape in wiretap.tapes]
+    kind = _TracingJudge if simulation.setup.protocol.is_own else _Judge
+    judges = [kind(simulation, tape, (1 - CONFIDENCE) / len(listed) / len(wiretap.tapes)) for tape in wiretap.tapes]
     side = cache(partial(SideInformation, simulation))
     found: dict[tuple[Members, int], tuple[Verdict, Recovered | None]] = {}
 
@@ -154,6 +159,7 @@ def _probed(
         simulation.unverified,
         sizes,
         not by_size,
+        simulation.setup.plan.guarantee.holds,
     )
 
 
@@ -186,13 +192,26 @@ class _Judge:
         return kinds
 
 
+class _TracingJudge(_Judge):
+    """This needs no reader, since it finds out by itself what each message is made of."""
+
+    def __init__(self, simulation: Simulation, tape: Tape, miss_chance: float) -> None:
+        self._tape, self._trace, self._planned = tape, tape.trace(), simulation.ledger.planned()
+
+    def verdict_on(self, knowledge: Knowledge) -> Verdict:
+        coalition = Coalition(self._trace, knowledge.view.members, knowledge.view.from_round)
+        return judge_traced(knowledge, coalition, self._tape.truth, self._tape.setup, self._planned)
+
+
 def _watch(simulation: Simulation) -> None:
     """The run is cut short rather than shortened, so that its noise is that of the full run."""
     scenario, setup = simulation.scenario, simulation.setup
+    traceable = max(3, int(_UPDATES_TRACED / setup.expected_cohort))
+    usual = min(_DEFAULT_ROUNDS, traceable) if setup.protocol.is_own else _DEFAULT_ROUNDS
     # A round after the last fault shows what that fault hid.
     named = [max(fault.rounds or [fault.from_round]) + 1 for fault in (*scenario.faults, *scenario.adversaries)]
-    named += [coalition.from_round + _DEFAULT_ROUNDS - 1 for coalition in scenario.coalitions]
-    rounds = min(scenario.training.rounds, scenario.probe.rounds or max([_DEFAULT_ROUNDS, *named]))
+    named += [coalition.from_round + usual - 1 for coalition in scenario.coalitions]
+    rounds = min(scenario.training.rounds, scenario.probe.rounds or max([usual, *named]))
     vectors = rounds * (setup.expected_cohort + 2) * (2 * len(setup.servers) + 4)
     what = f"Keeping every message of {rounds} rounds (probe.rounds)"
     require_memory(what, vectors * (8 * setup.plan.length + 300), scenario.training.memory_gb)
@@ -224,9 +243,7 @@ def _attack(
     if target is None or target in knowledge.view.members:
         return {}, None
     attempt = Attempt(knowledge, side, target, settings, truth)
-    results = {
-        name: attempt.of(name, simulation.setup.plan.compression) for name in ATTACKS if name in settings.attacks
-    }
+    results = {name: attempt.of(name, simulation.setup) for name in ATTACKS if name in settings.attacks}
     recovered = next((result.pop("recovered") for result in results.values() if "recovered" in result), None)
     about = {"target": target, "has_evidence": bool(results and knowledge.best_estimates(target))}
     return {name: about | result for name, result in results.items()}, recovered

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations, pairwise
 
 from ddpsa_actors.federation.messages import is_upload
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
+from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.threats.verdict import Verdict
 from ddpsa_actors.threats.view import Tape
 
@@ -39,7 +39,7 @@ class ServerSets:
     def __init__(self, tapes: Sequence[Tape], cheaters: Collection[str], tries_every_size: bool) -> None:
         self._servers = tapes[-1].setup.servers
         self._is_chain = len(self._servers) > _MOST_SERVERS_FOR_EVERY_SET
-        self._bisects = self._is_chain and not tries_every_size
+        self._bisects = self._is_chain and not (tries_every_size or tapes[-1].setup.protocol.is_own)
         holders = defaultdict(set)
         for sender, recipient, message, _, _ in (each for tape in tapes for each in tape.delivered):
             if is_upload(message):
@@ -47,11 +47,15 @@ class ServerSets:
         most = max(holders.values(), key=len, default=set())
         # No set opens an update sooner than those who hold most of one. Of equals, the last has the unseeded share.
         self._by_reach = sorted(
-            self._servers, key=lambda name: (name not in most, name not in cheaters, -index_of(name))
+            self._servers, key=lambda name: (name not in most, name not in cheaters, -self._servers.index(name))
         )
 
     def of_size(self, size: int, parameter_server: bool) -> list[Members]:
-        sets = [sorted(self._by_reach[:size], key=index_of)] if self._is_chain else combinations(self._servers, size)
+        sets = (
+            [sorted(self._by_reach[:size], key=self._servers.index)]
+            if self._is_chain
+            else combinations(self._servers, size)
+        )
         return [(*each, *[PARAMETER_SERVER] * parameter_server) for each in sets]
 
     def every(self) -> Iterator[Members]:

@@ -12,11 +12,11 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.federation.messages import CarriesVector, GlobalModel
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.privacy.cheating import Cheating
-from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.runtime.messages import arrays_in
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.sharing.encoding import Lattice
+from ddpsa_actors.simulation.exposure import Coalition, beyond_trust, insiders_among
 from ddpsa_actors.threats.flaws import find_leaks, isolated_by_key, proof_leaks, selected_by_aggregate, unequal_terms
 from ddpsa_actors.threats.knowledge import Knowledge, KnownSum
 from ddpsa_actors.threats.secrecy_game import GameResult
@@ -37,7 +37,7 @@ class Verdict:
     exposed_clients: list[str]
     how: list[str]
     """How they were exposed: "received", "shares", "elimination", "split models", "unequal keys", "narrow masks" or
-    "reused masks".
+    "reused masks". Under your own protocol it is "elimination", or "differences" of updates, as a reused mask gives.
     """
     updates_reconstructed: int
     largest_error: float | None
@@ -53,6 +53,8 @@ class Verdict:
     """The kinds of message in the view that the probe could not read."""
     has_enough_servers: bool = False
     """Whether its servers can open an update in a round without faults, whatever the watched rounds showed."""
+    sums: list[list[str]] = field(default_factory=list)
+    """Under your own protocol, each group of outsiders whose sum it learns in some round, the smallest first."""
 
 
 @dataclass(frozen=True)
@@ -130,10 +132,9 @@ def judge_view(
             exposed, how = exposed | in_the_clear, how | {"received"}
     may_hide_more = unread and any(client not in (*exposed, *view.members) for client, _ in truth.noisy)
     may_hide_more = may_hide_more or bool(knowledge.robust_means and not exposed)  # A median holds single values.
-    has_released = PARAMETER_SERVER in view.members and any(
-        outcome.total is not None for round, outcome in truth.outcomes.items() if round >= view.from_round
-    )
-    has_aggregate = knowledge.sums or knowledge.has_models or has_released
+    released = [round for round, outcome in truth.outcomes.items() if outcome.total is not None]
+    has_released = PARAMETER_SERVER in view.members and any(round >= view.from_round for round in released)
+    has_aggregate = knowledge.sums or (knowledge.has_models and released) or has_released
     return Verdict(
         members=list(view.members),
         from_round=view.from_round,
@@ -147,6 +148,50 @@ def judge_view(
         game=None if unread else game,  # It is played on the shares alone.
         unread=sorted(unread or ()),
         has_enough_servers=0 < setup.plan.guarantee.trust.threshold <= list(map(role_of, view.members)).count("server"),
+    )
+
+
+def judge_traced(knowledge: Knowledge, coalition: Coalition, truth: Truth, setup: Setup, planned: Ledger) -> Verdict:
+    """Judges a view under a user's protocol, and leaves in `knowledge` what the attacks start from.
+
+    The trace has shown that the messages give these updates and sums, so their values are taken from the truth.
+    """
+    view, guarantee = knowledge.view, setup.plan.guarantee
+    has_exact_sums = not setup.plan.has_central_noise
+    found = coalition.exposed(with_sums=coalition.has_models and has_exact_sums)
+    knowledge.updates = {each[:2]: truth.noisy[each[:2]] for each in found.updates}
+    known = [group for group, is_known in found.groups if is_known and len(group) > 1]
+    knowledge.sums = [each for each in knowledge.sums if not each.is_exact] + [
+        KnownSum(
+            group[0].round, {each.owner: 1 for each in group}, np.sum([truth.noisy[each[:2]] for each in group], axis=0)
+        )
+        for group in known
+    ]
+    ways = {
+        "elimination": {each.owner for each in found.updates},
+        "differences": {each.owner for each in found.in_differences},
+        "received": _found_in(view, coalition.unread, truth),
+    }
+    exposed = set[str]().union(*ways.values())
+    is_beyond = beyond_trust(coalition.exposed(has_exact_sums), view.members, guarantee) is not None
+    may_hide_more = coalition.unread and any(client not in (*exposed, *view.members) for client, _ in truth.noisy)
+    has_aggregate = found.groups or (coalition.has_models and any(each.included for each in truth.outcomes.values()))
+    sums = dict.fromkeys(tuple(each.owner for each in group) for group in known)
+    return Verdict(
+        members=list(view.members),
+        from_round=view.from_round,
+        learns="unknown" if may_hide_more else "updates" if exposed else "aggregate" if has_aggregate else "nothing",
+        exposed_clients=sorted(exposed, key=index_of),
+        how=sorted(way for way, clients in ways.items() if clients),
+        updates_reconstructed=len(found.updates),
+        largest_error=None,
+        flaws=["more than the protocol declares"] * is_beyond,
+        epsilon=None
+        if coalition.unread
+        else epsilon_against(planned, view.members, is_beyond or bool(exposed), exposed),
+        game=None,
+        unread=sorted(coalition.unread),
+        sums=sorted(map(list, sums), key=len),
     )
 
 
@@ -232,6 +277,5 @@ def epsilon_against(
 ) -> float | None:
     """A guarantee covers rounds that were not watched too, so what the members could open counts as well."""
     cheating = planned.training.guarantee.cheating or Cheating()
-    roles = [role_of(name) for name in {*members, *cheating.colluders}]
-    insiders = Insiders(roles.count("server"), PARAMETER_SERVER in roles, roles.count("client"), has_opened_updates)
+    insiders = insiders_among({*members, *cheating.colluders}, has_opened_updates)
     return None if cheating.clients.intersection(exposed) else planned.epsilon_against(insiders)

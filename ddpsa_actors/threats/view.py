@@ -18,6 +18,7 @@ from ddpsa_actors.scenario.names import index_of, role_of
 from ddpsa_actors.sharing.encoding import Encoding
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.parties import Parties
+from ddpsa_actors.simulation.tracing import Recording, Trace, trace_of
 
 ClientRound = tuple[str, int]
 M = TypeVar("M", bound=Message)
@@ -104,6 +105,13 @@ class Tape:
     delivered: list[Envelope] = field(default_factory=list)
     sent: list[Envelope] = field(default_factory=list)
     secrets: dict[tuple[str, int], Any] = field(default_factory=dict)
+    updates: Recording = field(default_factory=Recording)
+    """It has the updates as a user's protocol got them, if there is one."""
+
+    def trace(self) -> Trace:
+        real = self.updates
+        real.sends, real.deliveries, real.outcomes = self.sent, self.delivered, self.truth.outcomes
+        return trace_of(self.setup, self.parties.cast, real)
 
     def view(self, members: Iterable[str], from_round: int) -> View:
         """A coalition that is there from round 1 also sees the sums before training."""
@@ -164,6 +172,8 @@ class Wiretap(Observer):
         if isinstance(event, Update):
             self.truth.noisy[actor, event.round] = event.noisy.copy()
             self.truth.exact[actor, event.round] = event.exact.copy()
+            if self.tapes[-1].setup.protocol.is_own:
+                self.tapes[-1].updates.measured(actor, event)
         elif isinstance(event, Outcome):
             self.truth.outcomes[event.round] = event
         elif isinstance(event, ServerNoise):

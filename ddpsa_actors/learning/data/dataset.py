@@ -58,6 +58,8 @@ class Dataset:
     """The client that holds each test record for the private sums, or -1. It is None if held-out rows are public."""
     persons: dict[str, Ints] | None = None
     """If the unit is a person, a number for that of each record, under "train", "validation" and "test"."""
+    holders: dict[str, Ints] | None = None
+    """If clients have models of their own, the client of each record, in order, under "validation" and "test"."""
 
     @cached_property
     def person_runs(self) -> PersonRuns | None:
@@ -149,6 +151,7 @@ def build_dataset(split: Split, features: Features, table_dtype: DTypeLike, extr
         exposures=[said for each in sources for said in each.exposures],
         test_clients=split.test_clients,
         persons=split.persons(),
+        holders=split.holders,
     )
 
 

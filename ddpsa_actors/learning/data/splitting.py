@@ -1,8 +1,9 @@
 """Splits a source into training, validation and test rows, and gives each training row to a client."""
 
+import math
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,10 +12,11 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.overlap import names_of_rows
 from ddpsa_actors.learning.data.partition import Partition
 from ddpsa_actors.learning.data.persons import sorted_by_person
-from ddpsa_actors.learning.data.records import SourceRecords
+from ddpsa_actors.learning.data.records import Array, SourceRecords
 from ddpsa_actors.runtime.streams import Streams, uniforms
 
 _PARTS = "training", "validation", "test"
+_SIDES: tuple[Literal["left", "right"], ...] = "left", "right"
 
 
 class Part(NamedTuple):
@@ -35,6 +37,36 @@ class Split:
     test: Part
     test_clients: Ints | None
     """The client that holds each test row for the private sums, or -1. It is None if held-out rows are public."""
+    holders: dict[str, Ints] | None = None
+
+    def held_by_clients(self, partition: Partition, streams: Streams) -> "Split":
+        """Returns it with each held-out row at a client, and sorted by those, for models that are the clients' own."""
+        parts, holders = dict[str, Any](), {}
+        for name, (of, rows) in {"validation": self.validation, "test": self.test}.items():
+            if partition.has_sites or self.test_clients is not None:
+                clients = partition.by_lot(of, rows, _lots_of(of, partition, streams)[rows, 1], streams)
+            else:
+                clients = self._clients_alike(of.y[rows], streams.generator(f"partition/{name}"))
+            if (clients < 0).any():
+                raise InputError(
+                    f"Each client's own model scores its held-out rows, and the {name} set does not say which of the "
+                    "clients each row is from. Give it the client column, or let data.split hold rows out."
+                )
+            order = np.argsort(clients, kind="stable")
+            parts[name], holders[name] = Part(of, rows[order]), clients[order]
+        return replace(
+            self, **parts, holders=holders, test_clients=None if self.test_clients is None else holders["test"]
+        )
+
+    def _clients_alike(self, targets: Array, generator: np.random.Generator) -> Ints:
+        """Each row goes to the client of the training row that is next in target, and so shares its skew."""
+        known, wanted = (
+            each.reshape(len(each), math.prod(each.shape[1:]))[:, 0] for each in (self.source.y[self.train], targets)
+        )
+        order = np.argsort(known, kind="stable")
+        first, stop = (np.searchsorted(known[order], wanted, side) for side in _SIDES)
+        places = generator.integers(first, np.maximum(stop, first + 1)).clip(max=len(order) - 1)
+        return np.arange(len(self.sizes)).repeat(self.sizes)[order[places]]
 
     @property
     def sources(self) -> list[SourceRecords]:

@@ -92,8 +92,8 @@ class DefendedPart(ClientPart):
     def __init__(self, inner: ClientPart, defence: MultiServerDefence) -> None:
         self._inner, self._defence = inner, defence
 
-    def request_in(self, client: Client, message: Message) -> GlobalModel | None:
-        if (request := self._inner.request_in(client, message)) and not self._defence.accepts(client, request):
+    def request_in(self, client: Client, sender: str, message: Message) -> GlobalModel | None:
+        if (request := self._inner.request_in(client, sender, message)) and not self._defence.accepts(client, request):
             client.ignore(request, "unexpected")
             return None
         return request
@@ -235,7 +235,8 @@ class SameModel(MultiServerDefence):
 def _digest_of(model: GlobalModel) -> bytes:
     """Gives the bounds a half of their own, since servers that add noise are told them too."""
     digest = hashlib.sha256(model.weights.dtype.str.encode() + (model.key or b""))
-    digest.update(np.ascontiguousarray(model.weights).data)
+    for values in (model.weights, *([] if model.sent_back is None else [model.sent_back])):
+        digest.update(np.ascontiguousarray(values).data)
     return digest.digest()[:_HALF_DIGEST] + _digest_of_bounds(model.bounds)
 
 

@@ -33,7 +33,7 @@ class Opening(NamesClients):
         """Returns the size of the names and the key."""
         return self._bytes_of_names() + size_of(self.key)
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return is_time(self.due) and checks.are_clients(self.clients)
 
 
@@ -46,7 +46,7 @@ class Share(CarriesVector):
     payload: Payload
     bits: int = field(default=64, repr=False)
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return checks.scheme is not None and checks.scheme.is_share(self.payload)
 
 
@@ -63,7 +63,7 @@ class Holdings(NamesClients):
         """Returns four bytes for each client that it names."""
         return self._bytes_of_names() + BYTES_PER_CLIENT_ID * operator.length_hint(self.rejected)
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return checks.are_clients(self.clients) and (self.rejected is None or checks.are_clients(self.rejected))
 
 
@@ -81,7 +81,7 @@ class SumRequest(NamesClients):
         """Returns the size of the names and the bounds."""
         return self._bytes_of_names() + size_of(self.bounds)
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         bounds: Any = self.bounds
         if checks.plan.has_server_noise and not (checks.are_bounds(bounds) and bounds.min() > 0):
             return False
@@ -96,5 +96,5 @@ class ShareSum(CarriesVector):
 
     payload: Words
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return checks.scheme is not None and checks.scheme.is_vector(self.payload)

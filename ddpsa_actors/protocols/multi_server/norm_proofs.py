@@ -93,7 +93,7 @@ class Queries(CheckedMessage):
         answers = self.answers.values() if isinstance(self.answers, dict) else ()
         return sum(BYTES_PER_CLIENT_ID + size_of(each) for each in answers)
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return type(self.answers) is dict and checks.are_clients(tuple(self.answers))
 
 

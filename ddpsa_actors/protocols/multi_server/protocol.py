@@ -20,6 +20,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import combinations, filterfalse
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.federation.events import Prepared, ServerNoise, Update
 from ddpsa_actors.federation.messages import Deadline, GlobalModel, route_of
 from ddpsa_actors.federation.private_sum import Client, ParameterServer
-from ddpsa_actors.federation.protocol import Aborted, ClientPart, Phases, Protocol, Reader, Wait
+from ddpsa_actors.federation.protocol import Aborted, ClientPart, Phases, Protocol, Reader, Roles, Wait
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.privacy.guarantee import Trust
 from ddpsa_actors.protocols.multi_server.defences import DefendedPart, MultiServerDefence
@@ -39,7 +40,6 @@ from ddpsa_actors.runtime.messages import Message, Outbox
 from ddpsa_actors.runtime.state import State, merged_state
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, as_set, index_of
-from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.encoding import nearest
 from ddpsa_actors.sharing.schemes import Payload, Scheme, Shares
 
@@ -52,9 +52,11 @@ class MultiServer(Protocol):
     scheme: Scheme
     defences: Sequence[MultiServerDefence]
 
-    @classmethod
-    def trust(cls, scenario: Scenario, cohort: int) -> Trust:
-        return Trust(threshold=scenario.servers_needed, servers=scenario.servers)
+    def parties(self) -> Roles:
+        return {"server": (Server, self.scenario.servers)}
+
+    def trust(self) -> Trust:
+        return Trust(threshold=self.scenario.servers_needed)
 
     def aggregate(self, parameter_server: ParameterServer, request: GlobalModel) -> Phases[Words]:
         cohort, opening = parameter_server.cohort, Opening(request.round, parameter_server.cohort, request.due)
@@ -141,6 +143,8 @@ class Server(Actor):
 
     remembers = ("round", "cohort", "shares", "has_reported", "has_summed")
     setup: Setup
+    options: Mapping[str, Any]
+    """The scenario's `actors.options`."""
     scheme: Scheme
     shares: dict[str, Payload]
     """The round's shares, by client."""
@@ -151,7 +155,7 @@ class Server(Actor):
     def __init__(self, name: str, network: Port, setup: Setup) -> None:
         super().__init__(name, network)
         assert isinstance(setup.protocol, MultiServer)
-        self.setup, self.scheme = setup, setup.protocol.scheme
+        self.setup, self.scheme, self.options = setup, setup.protocol.scheme, setup.options
         self._defences = list(map(copy.copy, setup.protocol.defences))
         self.begin(setup.schedule.first - 1)
 

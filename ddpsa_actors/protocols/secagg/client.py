@@ -33,7 +33,7 @@ class MasksItsUpdate(ClientPart):
     _channels: dict[str, Channel]
     _sealed_by: ByClient
 
-    def request_in(self, client: Client, message: Message) -> GlobalModel | None:
+    def request_in(self, client: Client, sender: str, message: Message) -> GlobalModel | None:
         stage = next((number for number, kind in enumerate(REQUESTS, 1) if isinstance(message, kind)), 0)
         if reason := self._reason_to_ignore(client, message, stage) if stage else "unexpected":
             client.ignore(message, reason)
@@ -41,7 +41,7 @@ class MasksItsUpdate(ClientPart):
         self.answered = message.round, stage
         if isinstance(message, InputRequest):
             self._sealed_by = message.sealed
-            return super().request_in(client, message)
+            return super().request_in(client, sender, message)
         if isinstance(message, KeysRequest):
             self.advertise_keys(client, message)
         elif isinstance(message, NeighbourKeys):

@@ -42,7 +42,7 @@ class KeysRequest(CheckedMessage):
     ROUTE = Route(PARAMETER_SERVER, "client", deadlines=1)
     due: int
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return is_time(self.due)
 
 
@@ -53,7 +53,7 @@ class PublicKeys(CheckedMessage):
     ROUTE = Route("client", PARAMETER_SERVER, deadlines=1)
     keys: bytes
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return is_bytes(self.keys, 2 * KEY_BYTES)
 
 
@@ -70,7 +70,7 @@ class NeighbourKeys(CheckedMessage):
     def payload_bytes(self) -> int:
         return _size_of_table(self.keys)
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return is_time(self.due) and type(self.threshold) is int and _is_table(self.keys, 2 * KEY_BYTES, checks)
 
 
@@ -85,7 +85,7 @@ class SealedShares(CheckedMessage):
     def payload_bytes(self) -> int:
         return _size_of_table(self.sealed)
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return _is_table(self.sealed, SEALED_BYTES, checks)
 
 
@@ -100,8 +100,8 @@ class InputRequest(GlobalModel):
     def payload_bytes(self) -> int:
         return size_of(self.weights) + size_of(self.bounds) + _size_of_table(self.sealed)
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
-        return GlobalModel._is_well_formed(self, checks) and _is_table(self.sealed, SEALED_BYTES, checks)
+    def is_well_formed(self, checks: MessageChecks) -> bool:
+        return GlobalModel.is_well_formed(self, checks) and _is_table(self.sealed, SEALED_BYTES, checks)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -111,7 +111,7 @@ class MaskedInput(CarriesVector):
     ROUTE = Route("client", PARAMETER_SERVER, deadlines=3, carries="share")
     payload: Words
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return checks.scheme is not None and checks.scheme.is_vector(self.payload)
 
 
@@ -128,7 +128,7 @@ class UnmaskRequest(CheckedMessage):
     def payload_bytes(self) -> int:
         return BYTES_PER_CLIENT_ID * (operator.length_hint(self.included) + operator.length_hint(self.dropped))
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return is_time(self.due) and checks.are_clients(self.included) and checks.are_clients(self.dropped)
 
 
@@ -144,7 +144,7 @@ class RevealedShares(CheckedMessage):
     def payload_bytes(self) -> int:
         return _size_of_table(self.of_seeds) + _size_of_table(self.of_keys)
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return _is_table(self.of_seeds, SHARE_BYTES, checks) and _is_table(self.of_keys, SHARE_BYTES, checks)
 
 

@@ -39,7 +39,6 @@ from ddpsa_actors.protocols.secagg.messages import (
 from ddpsa_actors.protocols.secagg.primitives import Mask, MaskKey, rebuilt, with_masks
 from ddpsa_actors.protocols.secagg.reader import MaskReader
 from ddpsa_actors.scenario.names import index_of, role_of
-from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.schemes import Scheme
 
 _MESSAGES_OF_A_CLIENT = 8
@@ -53,8 +52,8 @@ class SecAgg(Protocol):
     invariants = SECAGG_INVARIANTS
     scheme: Scheme
 
-    @classmethod
-    def trust(cls, scenario: Scenario, cohort: int) -> Trust:
+    def trust(self) -> Trust:
+        scenario, cohort = self.scenario, self.usual_cohort
         sharing, colluding = scenario.sharing, scenario.privacy.colluding_clients
         terms = sharing.corrupt, sharing.dropouts, colluding, sharing.neighbours, sharing.threshold
         network, clients = scenario.network, [each for each in scenario.devices if each.share]
@@ -97,7 +96,10 @@ class SecAgg(Protocol):
         answers = yield from this.ask(
             {
                 client: InputRequest(
-                    *model, version=request.version, sealed={each: sealed[each][client] for each in own}
+                    *model,
+                    version=request.version,
+                    sent_back=request.sent_back,
+                    sealed={each: sealed[each][client] for each in own},
                 )
                 for client, own in masked_with.items()
             },

@@ -14,7 +14,6 @@ from ddpsa_actors.privacy.guarantee import Trust
 from ddpsa_actors.protocols.unshared.defences import UnsharedDefence
 from ddpsa_actors.runtime.messages import Outbox
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
-from ddpsa_actors.scenario.schema import Scenario
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -25,7 +24,7 @@ class PlainUpdate(CarriesVector):
 
     payload: Floats
 
-    def _is_well_formed(self, checks: MessageChecks) -> bool:
+    def is_well_formed(self, checks: MessageChecks) -> bool:
         return is_real_vector(self.payload, checks.plan.length) and bool(np.isfinite(self.payload).all())
 
 
@@ -39,10 +38,10 @@ _SENDS_UPDATE = SendsUpdate()
 
 class Unshared(Protocol):
     messages = GlobalModel, PlainUpdate
+    computes_in = "floats"
     defences: Sequence[UnsharedDefence]
 
-    @classmethod
-    def trust(cls, scenario: Scenario, cohort: int) -> Trust:
+    def trust(self) -> Trust:
         return Trust()
 
     def client_part(self) -> ClientPart:

@@ -26,6 +26,10 @@ def _verdict_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
         advantage = f"{game['advantage']:z.2f} [{game['interval'][0]:.2f}, {game['interval'][1]:.2f}]" if game else "-"
         causes = each["how"] + [f"sees {flaw}" for flaw in each["flaws"] if flaw not in each["how"]]
         causes += [f"cannot read {', '.join(each['unread'])}"] if each.get("unread") else []
+        if each["learns"] == "aggregate" and (sums := each.get("sums")):
+            causes.append(
+                f"the sum of {_some(sums[0])}" if len(sums) == 1 else f"sums of {len(sums[0])} or more clients"
+            )
         if each.get("proofs_opened") and "proofs" not in each["how"]:
             causes.append(f"{each['proofs_opened']:,} proofs seen, all masked")
         causes += ["only because of the faults: they are enough to open updates"] * is_held_off_by_faults(each)
@@ -110,7 +114,19 @@ def probe_notes(probe: dict[str, Any]) -> list[str]:
             "There are too many sets to try all. Those tried start from the servers that hold most of one update. A "
             "size between two that learn the same takes their verdict.",
         )
-    if listed(probe):
+    if spared := [each for each in probe["coalitions"] if is_held_off_by_faults(each) and each not in listed(probe)]:
+        notes.append(
+            f"Some sets, such as {coalition_name(spared[0])}, learn nothing only because of the faults. They are "
+            "enough to open updates."
+        )
+    without_updates = (each for each in probe["coalitions"] if each["learns"] in ("nothing", "aggregate"))
+    if probe.get("has_guarantee") and any(each["epsilon"] is None for each in without_updates):
+        notes.append(
+            "A coalition that learned no update still has no epsilon if it could open one, or knows too much of the "
+            "noise. It does if it has the parameter server under central noise, or more parties than "
+            "privacy.colluding_servers or privacy.colluding_clients allows for."
+        )
+    if any(each["game"] for each in listed(probe)):
         notes.append(
             "Advantage is how well it guesses which of two clients sent an amount: 0 is chance, and 1 is always right. "
             f"The intervals hold together at {probe['confidence']:.0%}."

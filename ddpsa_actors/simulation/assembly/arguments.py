@@ -9,7 +9,7 @@ from ddpsa_actors.learning.supplied import Metric, StudyArguments, Supplied
 from ddpsa_actors.scenario.defaults import Caller
 from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import Source, read_layers
-from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER, METRICS_BY_TASK
+from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER, METRICS_BY_TASK, is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import task_in
 from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
@@ -94,4 +94,6 @@ def is_lower_better(name: str, metrics: Mapping[str, Metric]) -> bool:
 def has_custom_model(scenario: Scenario, supplied: Supplied) -> bool:
     """Says whether any of the user's code computes on training records or on local weights."""
     named = scenario.model.factory, scenario.model.loss, scenario.model.features
-    return any(each is not None for each in (*named, supplied.model, supplied.loss, supplied.penalty))
+    return any(each is not None for each in (*named, supplied.model, supplied.loss, supplied.penalty)) or is_custom(
+        scenario.training.algorithm
+    )

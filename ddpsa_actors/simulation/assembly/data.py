@@ -24,7 +24,7 @@ from ddpsa_actors.scenario.modes import TABLES
 from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Data
-from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
+from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon, has_personal_models
 
 _ARRAY_READERS: dict[str, ArrayReader] = {"npz": read_npz, "idx": read_idx}
 
@@ -143,7 +143,7 @@ def split_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Split:
     else:
         split = by_permutation(*terms)
     refuse_unfit_federation(scenario, len(split.sizes))
-    return split
+    return split.held_by_clients(*terms[-2:]) if has_personal_models(scenario, supplied) else split
 
 
 def _require_declared_sites(split: Split, allowed: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Ints
+from ddpsa_actors.learning.algorithm import Procedure
 from ddpsa_actors.learning.evaluation import Evaluator
 from ddpsa_actors.learning.layout import Layout, bytes_in
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
@@ -21,6 +22,7 @@ from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics
 from ddpsa_actors.simulation.assembly.checks import about_model, checked_loss
+from ddpsa_actors.simulation.assembly.mechanisms import procedure_for
 from ddpsa_actors.simulation.assembly.memory import require_memory_for
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for, placement_for, unit_for
 
@@ -63,18 +65,22 @@ def learning_around(
     key: Key | None = None,
 ) -> LearningParts:
     metrics = custom_metrics(scenario, supplied)
-    require_memory_for(scenario, problem.dataset, Layout(problem.model).size, bytes_in(problem.model))
+    procedure = procedure_for(scenario, supplied, parameters := Layout(problem.model).size)
+    length = sum(procedure.sent.values()) if procedure else parameters
+    require_memory_for(scenario, problem.dataset, length, bytes_in(problem.model), supplied)
     warnings = problem.dataset.warnings + checked_loss(problem)
     with problem.torch_settings.scoped():
         learner = make_learner(
-            problem, learner_settings(scenario, problem.dataset.sizes, streams_of(scenario.seed, key))
+            problem, learner_settings(scenario, problem.dataset.sizes, streams_of(scenario.seed, key), procedure)
         )
-        evaluator = Evaluator(problem, learner.engine.chunk_records, metrics, scenario.stopping.metric)
-        warnings += about_model(problem, learner.engine, supplied.model)
+        evaluator = Evaluator(learner.problem, learner.engine.chunk_records, metrics, scenario.stopping.metric)
+        warnings += about_model(learner.problem, learner.engine, supplied.model)
     return LearningParts(problem, learner, evaluator, supplied, warnings, key)
 
 
-def learner_settings(scenario: Scenario, record_counts: Ints, streams: Streams) -> LearnerSettings:
+def learner_settings(
+    scenario: Scenario, record_counts: Ints, streams: Streams, procedure: Procedure | None = None
+) -> LearnerSettings:
     training, watched = scenario.training, frozenset(map(index_of, scenario.observe.clients))
     sgd = local_sgd(scenario, record_counts) if scenario.privacy.unit == "client" else None
     return LearnerSettings(
@@ -85,6 +91,7 @@ def learner_settings(scenario: Scenario, record_counts: Ints, streams: Streams) 
         training.memory_gb,
         streams,
         scenario.privacy.covers_all_rows,
+        procedure,
     )
 
 

@@ -1,9 +1,9 @@
-"""The mechanism, the clipping rule and the compressor, whether built in or the user's."""
+"""The mechanism, the clipping rule, the compressor and the algorithm, whether built in or the user's."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -15,25 +15,31 @@ from ddpsa_actors.privacy.clipping import UNCLIPPED, ClippingRule, Group
 from ddpsa_actors.privacy.compression import Compression, Compressor
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism
 from ddpsa_actors.scenario.modes import (
+    ALGORITHM,
+    ALGORITHMS,
     CLIPPING_RULES,
     COMPRESSORS,
     CUSTOM,
     MECHANISMS,
     NONE,
     OWN_BOUNDS,
+    PERSONAL,
     is_custom,
     names_a_class,
 )
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import Clipping, modes_of
+from ddpsa_actors.scenario.tables import Clipping, has_trait, modes_of
 from ddpsa_actors.scenario.user_code import load_reference
+
+if TYPE_CHECKING:
+    from ddpsa_actors.learning.algorithm import Algorithm, Procedure
 
 
 def mechanism_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Mechanism | None:
     name = scenario.privacy.mechanism
     if not is_custom(name):
         return _built_in(name, scenario.sharing.bits) if name in MECHANISMS else None
-    own = _own(name, supplied.mechanism, "privacy.mechanism", Mechanism, options=scenario.privacy.options)
+    own = own_copy(name, supplied.mechanism, "privacy.mechanism", Mechanism, options=scenario.privacy.options)
     mechanism: Mechanism = _with_attributes(own.on_ring_of(scenario.sharing.bits), options=scenario.privacy.options)
     _require_usable(mechanism, scenario)
     return mechanism
@@ -47,7 +53,7 @@ def _built_in(name: str, bits: int) -> Mechanism:
 
 def rule_from(settings: Clipping, supplied: Supplied = NOTHING) -> ClippingRule:
     if is_custom(settings.method):
-        rule = _own(settings.method, supplied.clipping, "clipping.method", ClippingRule, options=settings.options)
+        rule = own_copy(settings.method, supplied.clipping, "clipping.method", ClippingRule, options=settings.options)
     elif entry := CLIPPING_RULES.get(settings.method):
         rule = class_in("privacy", entry.home)()
     else:
@@ -69,12 +75,56 @@ def compression_for(scenario: Scenario, supplied: Supplied, groups: Sequence[Gro
     if settings.method == NONE:
         return None
     attributes = {"keep": settings.keep, "options": settings.options}
-    compressor = _own(settings.method, supplied.compressor, "compression.method", Compressor, **attributes)
+    compressor = own_copy(
+        settings.method, supplied.compressor, "compression.method", Compressor, "mechanisms", **attributes
+    )
     kind = type(compressor)
     for method in ("compress", "expand"):
         if getattr(kind, method) is getattr(Compressor, method):
             raise InputError(f"{kind.__name__} must define {method}(values, round, state).")
     return Compression.of(kind.__name__, compressor, groups, precedes_clipping)
+
+
+def algorithm_for(scenario: Scenario, supplied: Supplied) -> "Algorithm | None":
+    if not has_trait(scenario, ALGORITHM):
+        return None
+    from ddpsa_actors.algorithms import Algorithm, Personal
+
+    name, patterns = scenario.training.algorithm, scenario.model.personal
+    if not is_custom(name):
+        return _with_attributes(class_in("", (PERSONAL if patterns else ALGORITHMS[name]).home)(), patterns=patterns)
+    attributes = {"options": scenario.training.algorithm_options, "patterns": patterns}
+    own = own_copy(name, supplied.algorithm, "training.algorithm", Algorithm, "algorithms", **attributes)
+    kind = type(own)
+    if patterns and not isinstance(own, Personal):
+        raise InputError(f"model.personal has no effect on {kind.__name__}. Derive it from algorithms.Personal.")
+    if kind.is_personal is not Algorithm.is_personal and kind.personalise is Algorithm.personalise:
+        raise InputError(f"{kind.__name__} has personal parameters, so it must define personalise(client).")
+    for key, declared in {"sends": own.sends, "sends_back": own.sends_back}.items():
+        lengths = declared.values() if isinstance(declared, Mapping) and "update" not in declared else [0]
+        if not all(each is None or (isinstance(each, int) and each > 0) for each in lengths):
+            raise InputError(
+                f'{kind.__name__}.{key} must give a length or None for each name but "update", as in '
+                f'{{"control": None, "counts": 10}}, and it is {declared!r:.80}.'
+            )
+    # A list or a table on the class would be one for all clients.
+    users = (base for base in reversed(kind.__mro__) if not base.__module__.startswith(("ddpsa_actors.", "builtins")))
+    shared = {key: each for base in users for key, each in vars(base).items() if hasattr(each, "__setitem__")}
+    return _with_attributes(
+        own, **{key: shared[key] for key in shared.keys() - {*vars(own), "sends", "sends_back"} if key[:2] != "__"}
+    )
+
+
+def procedure_for(scenario: Scenario, supplied: Supplied, parameters: int) -> "Procedure | None":
+    algorithm = algorithm_for(scenario, supplied)
+    return class_in("learning", "algorithm:Procedure")(algorithm, parameters) if algorithm else None
+
+
+def has_personal_models(scenario: Scenario, supplied: Supplied) -> bool:
+    is_personal = bool((procedure := procedure_for(scenario, supplied, 0)) and procedure.personalises)
+    if is_personal and scenario.adversaries:
+        raise InputError("[[adversaries]] measure the damage to one model, and here each client has its own.")
+    return is_personal
 
 
 def claims_epsilon(scenario: Scenario, supplied: Supplied = NOTHING) -> bool:
@@ -127,12 +177,12 @@ def named_or_given(name: str, given: Any, key: str, what: str = "Class") -> Any:
     return given
 
 
-def _own(name: str, given: Any, key: str, base: type, **attributes: Any) -> Any:
+def own_copy(name: str, given: Any, key: str, base: type, package: str = "mechanisms", **attributes: Any) -> Any:
     """Returns an object of our own, so that nothing remembered of it can go stale. `__init__` sees the attributes."""
     given = named_or_given(name, given, key)
     if not issubclass(given if isinstance(given, type) else type(given), base):
         raise InputError(
-            f"{key} must be a subclass of ddpsa_actors.mechanisms.{base.__name__} or an instance, not {given!r}."
+            f"{key} must be a subclass of ddpsa_actors.{package}.{base.__name__} or an instance, not {given!r}."
         )
     try:
         if not isinstance(given, type):

@@ -2,9 +2,10 @@
 
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.records import require_memory
+from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.names import role_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.privacy import scheme_for, trust_for
+from ddpsa_actors.simulation.assembly.protocols import protocol_for, scheme_for
 
 _WORKING_VECTORS = 12
 _VECTORS_PER_JUDGED_CLIENT = 7
@@ -18,10 +19,12 @@ _BYTES_PER_CLIENT = 1000
 _BYTES_PER_ACTIVE_CLIENT = 4000
 
 
-def require_memory_for(scenario: Scenario, dataset: Dataset, parameters: int, model_bytes: int) -> None:
+def require_memory_for(
+    scenario: Scenario, dataset: Dataset, parameters: int, model_bytes: int, supplied: Supplied
+) -> None:
     federation, clients, servers = scenario.federation, len(dataset.sizes), scenario.servers
     cohort = federation.clients_per_round or min(clients, round(1.5 * federation.client_rate * clients) + 10)
-    scheme = scheme_for(scenario, parameters)
+    scheme = scheme_for(scenario, parameters, supplied)
     per_upload = (scheme.long_shares if scheme else 1) * (scenario.compression.keep or 1)
     # All of a round's shares are in flight at once.
     vectors: float = cohort * per_upload + 2 * servers + _WORKING_VECTORS + 4 * (scenario.releases_per_round - 1)
@@ -33,7 +36,7 @@ def require_memory_for(scenario: Scenario, dataset: Dataset, parameters: int, mo
         vectors += late * per_upload
         what = f"{what.removesuffix(',')}, with {late:,.0f} late uploads still on their way,"
     actors = clients * _BYTES_PER_CLIENT + cohort * (_BYTES_PER_ACTIVE_CLIENT + servers * _BYTES_PER_MESSAGE)
-    if masking := trust_for(scenario, clients).masking:
+    if masking := protocol_for(scenario, clients, supplied).trust().masking:
         actors += cohort * (neighbours := masking.graph_for(cohort).neighbours) * _BYTES_PER_NEIGHBOUR
         what = f"{what.removesuffix(',')}, with {neighbours:,} neighbours for each client,"
     if scenario.defences.max_norm and servers:

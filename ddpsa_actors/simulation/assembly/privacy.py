@@ -9,16 +9,14 @@ import numpy as np
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.federation.protocol import Protocol
-from ddpsa_actors.lazy import class_in
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.records import BYTES_PER_PARAMETER, parts_of, require_memory
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.privacy.cheating import cheating_in, unverified_cheats
 from ddpsa_actors.privacy.clipping import Clipper, Group, groups_of
-from ddpsa_actors.privacy.cohorts import Cohorts, CyclicCohorts, cohort_secrecy
+from ddpsa_actors.privacy.cohorts import cohort_secrecy
 from ddpsa_actors.privacy.correlation import Correlation
-from ddpsa_actors.privacy.guarantee import Guarantee, Phase, Trust
+from ddpsa_actors.privacy.guarantee import Guarantee, Phase
 from ddpsa_actors.privacy.lattice_quantisation import LatticeQuantisation, RoundingBeforeNoise, WorstCaseSum
 from ddpsa_actors.privacy.noise import LatticeNoise, Noise
 from ddpsa_actors.privacy.placements import Central, Distributed, Local, Placement, Servers
@@ -27,35 +25,47 @@ from ddpsa_actors.privacy.quantisation import FixedPointQuantisation, Quantisati
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings, waste_warnings
 from ddpsa_actors.privacy.stages import Calibration, UpdateLayout
 from ddpsa_actors.privacy.units import ClientUnit, PersonUnit, RecordUnit, SteppedRecordUnit, Unit
-from ddpsa_actors.scenario.modes import SCHEMES, is_custom
+from ddpsa_actors.scenario.modes import ALGORITHM, is_custom
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.sharing.encoding import FixedPoint
-from ddpsa_actors.sharing.rings import Ring, WordRing
+from ddpsa_actors.sharing.rings import Ring
 from ddpsa_actors.sharing.schemes import Scheme
-from ddpsa_actors.simulation.assembly.mechanisms import compression_for, mechanism_for, require_fit, rule_at_each_site
+from ddpsa_actors.simulation.assembly.mechanisms import (
+    compression_for,
+    mechanism_for,
+    procedure_for,
+    require_fit,
+    rule_at_each_site,
+)
+from ddpsa_actors.simulation.assembly.protocols import (
+    cohorts_for,
+    encoding_for,
+    has_norm_proofs,
+    protocol_for,
+    scheme_for,
+    trust_of,
+)
 
 _PLACEMENTS: dict[str, type[Placement]] = {"local": Local, "distributed": Distributed, "central": Central}
 _ORDERS = {"l1": 1, "l2": 2}
 
 
-def placement_for(scenario: Scenario, clients: int) -> Placement:
+def placement_for(scenario: Scenario, clients: int, smallest_sum: int | None = None) -> Placement:
     privacy = scenario.privacy
     common = privacy.noise, scenario.min_clients(clients), privacy.colluding_clients
+    smallest_sum = smallest_sum or common[1]
     if privacy.noise == "servers":
-        return Servers(*common, scenario.servers, scenario.colluding_servers)
-    return _PLACEMENTS[privacy.noise](*common)
-
-
-def cohorts_for(scenario: Scenario, clients: int) -> Cohorts:
-    kind = CyclicCohorts if scenario.federation.cohorts == "cyclic" else Cohorts
-    return kind(clients, scenario.federation.client_rate, scenario.federation.clients_per_round)
+        return Servers(*common, scenario.servers, scenario.colluding_servers, smallest_sum=smallest_sum)
+    return _PLACEMENTS[privacy.noise](*common, smallest_sum=smallest_sum)
 
 
 def guarantee_for(
     scenario: Scenario, clients: int, supplied: Supplied = NOTHING, phases: tuple[Phase, ...] = ()
 ) -> Guarantee:
     """`phases` are those outside training that share its budget."""
-    mechanism, placement = mechanism_for(scenario, supplied), placement_for(scenario, clients)
+    trust = trust_of(protocol := protocol_for(scenario, clients, supplied))
+    mechanism, placement = mechanism_for(scenario, supplied), placement_for(scenario, clients, trust.smallest_sum)
     rule, unit = rule_at_each_site(scenario, supplied), unit_for(scenario, clients)
     require_fit(rule, mechanism, scenario)
     own = [
@@ -78,11 +88,11 @@ def guarantee_for(
         unit,
         scenario.training.rounds,
         scenario.stops_early,
-        trust_for(scenario, clients),
+        trust,
         cohort_secrecy(scenario, unit, placement, clients),
         cohorts_for(scenario, clients),
         Correlation(scenario.privacy.bands),
-        (*own, *unverified_cheats(scenario)),
+        (*own, *[type(protocol).__name__] * protocol.is_own, *unverified_cheats(scenario)),
         cheating_in(scenario),
         most_draws=1 if is_coarse and placement.parts == 1 else math.inf,
         has_nonlinear_step=bool(scenario.defences.aggregate or (max_norm and placement.against == Local.against)),
@@ -103,38 +113,43 @@ def plan_for(
 ) -> Plan:
     mechanism = guarantee.mechanism
     order = mechanism.order if mechanism and not scenario.clipping.norm else _ORDERS[scenario.clip_norm]
+    if procedure := procedure_for(scenario, supplied, groups[-1].span.stop):
+        groups = [Group(groups[0].name, slice(0, sum(procedure.sent.values())))]
     compression = compression_for(scenario, supplied, groups)
     sent = compression.groups if compression else tuple(groups)
     clipper = Clipper(guarantee.rule, sent if compression and compression.precedes_clipping else tuple(groups), order)
     calibration = Calibration.of(guarantee, UpdateLayout(sent, guarantee.rule.vote_share > 0), order)
-    encoding = encoding_for(scenario, len(record_counts))
+    encoding = encoding_for(scenario, len(record_counts), scheme := scheme_for(scenario, 1, supplied))
     if not (max_norm := scenario.defences.max_norm):
         return Plan(
-            clipper, compression, calibration, *_noise_and_quantisation(scenario, calibration, encoding, record_counts)
+            clipper,
+            compression,
+            calibration,
+            *_noise_and_quantisation(scenario, calibration, encoding, record_counts, scheme),
         )
     from ddpsa_actors.privacy.norm_bound import NormBound, digits_for_proofs
 
     if scenario.servers:
         encoding = replace(encoding, digits=digits_for_proofs(max_norm, calibration, encoding.digits))
-    noise, quantisation = _noise_and_quantisation(scenario, calibration, encoding, record_counts)
+    noise, quantisation = _noise_and_quantisation(scenario, calibration, encoding, record_counts, scheme)
     bound = NormBound.of(max_norm, calibration, quantisation, is_encoded=bool(scenario.servers))
     return Plan(clipper, compression, calibration, noise, quantisation, bound)
 
 
 def _noise_and_quantisation(
-    scenario: Scenario, calibration: Calibration, encoding: FixedPoint, record_counts: Ints
+    scenario: Scenario, calibration: Calibration, encoding: FixedPoint, record_counts: Ints, scheme: Scheme | None
 ) -> tuple[Noise, Quantisation]:
     guarantee = calibration.guarantee
     is_integer = guarantee.mechanism is not None and guarantee.mechanism.is_integer
     quantisation: Quantisation
     if is_integer or scenario.sharing.is_narrow:
-        keeps_digits = not is_integer or _has_norm_proofs(scenario)
+        keeps_digits = not is_integer or has_norm_proofs(scenario)
         worst = _worst_case_sum(scenario, record_counts, encoding.ring, encoding.step if keeps_digits else 0.0)
         if is_integer or (guarantee.mechanism and not guarantee.placement.is_added_by_clients):
             rounding = RoundingBeforeNoise(calibration, encoding, worst)
             return LatticeNoise(calibration, rounding), rounding
         quantisation = LatticeQuantisation(calibration, encoding, worst)
-    elif SCHEMES[scenario.sharing.scheme].home:
+    elif scheme:
         most_units = 1 if guarantee.unit.is_whole_client else int(record_counts.max())
         quantisation = FixedPointQuantisation(calibration, encoding, most_units)
     else:
@@ -205,43 +220,14 @@ def _about_idle_rounds(scenario: Scenario) -> Iterator[str]:
 
 def classes_named_by(scenario: Scenario) -> dict[str, str]:
     """Returns the names of the actor classes in [actors], by role."""
-    return {role: each.rpartition(":")[2] for role, each in scenario.actors.model_dump(exclude_none=True).items()}
-
-
-def protocol_class(scenario: Scenario) -> type[Protocol]:
-    return class_in("protocols", SCHEMES[scenario.sharing.scheme].protocol)
-
-
-def trust_for(scenario: Scenario, clients: int) -> Trust:
-    return protocol_class(scenario).trust(scenario, round(cohorts_for(scenario, clients).expected_size))
-
-
-def scheme_for(scenario: Scenario, length: int) -> Scheme | None:
-    if not (home := SCHEMES[scenario.sharing.scheme].home):
-        return None
-    kind: type[Scheme] = class_in("sharing", home)
-    if _has_norm_proofs(scenario):
-        kind = class_in("protocols", "multi_server.norm_proofs:ProvedShares")
-    ring = kind.ring_of(scenario.sharing.bits)
-    return kind(ring, max(1, scenario.servers), max(1, scenario.servers_needed), length)
-
-
-def _has_norm_proofs(scenario: Scenario) -> bool:
-    return bool(scenario.defences.max_norm and scenario.servers)
-
-
-def encoding_for(scenario: Scenario, clients: int) -> FixedPoint:
-    scheme = scheme_for(scenario, 1)
-    summands = scenario.federation.clients_per_round or clients
-    if scenario.privacy.noise == "servers":
-        summands += scenario.servers
-    return FixedPoint(scheme.ring if scheme else WordRing(), scenario.sharing.digits, summands)
+    return {role: each.rpartition(":")[2] for role, each in scenario.actors.classes.items()}
 
 
 def groups_and_bytes_for(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> tuple[list[Group], int]:
     """Returns the clipping groups and the size of the scenario's model, without torch if that is linear or an MLP."""
     settings = scenario.model
-    if supplied.model is not None or settings.kind not in ("linear", "additive", "mlp") or parts_of(dataset.train.x):
+    needs_torch = supplied.model is not None or parts_of(dataset.train.x) or has_trait(scenario, ALGORITHM)
+    if needs_torch or settings.kind not in ("linear", "additive", "mlp"):
         from ddpsa_actors.learning.layout import Layout, bytes_in
         from ddpsa_actors.simulation.assembly.problem import starting_model
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 from itertools import product
 from typing import Any
@@ -37,6 +38,7 @@ from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import dataset_of
+from ddpsa_actors.simulation.assembly.mechanisms import algorithm_for
 from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, extracting, extractor_for
 
 
@@ -73,7 +75,23 @@ def problem_on(
         problem = _in_a_type_that_works(problem)
         if own is not None:
             _require_fitting_records(problem)
-    return with_labels_and_weights(problem, scenario)
+    problem = with_labels_and_weights(problem, scenario)
+    return replace(problem, personal=_freeze_personal(problem.model, scenario, supplied))
+
+
+def _freeze_personal(model: nn.Module, scenario: Scenario, supplied: Supplied) -> tuple[str, ...]:
+    """Returns every name of the personal parameters. One that is tied is personal if any of its names is."""
+    if (algorithm := algorithm_for(scenario, supplied)) is None:
+        return ()
+    trainable = {name: each for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
+    for pattern in scenario.model.personal or ():
+        if not any(fnmatchcase(name, pattern) for name in trainable):
+            raise InputError(f"model.personal: {pattern!r} matches none of the parameters {', '.join(trainable):.400}.")
+    for name in filter(algorithm.is_personal, trainable):
+        trainable[name].requires_grad_(False)
+    if not any(each.requires_grad for each in trainable.values()):
+        raise InputError("Every trainable parameter is personal, so the clients have nothing to train together.")
+    return tuple(name for name, each in trainable.items() if not each.requires_grad)
 
 
 def at_base_rates(model: nn.Module, outputs: Floats) -> None:
@@ -87,7 +105,8 @@ def at_base_rates(model: nn.Module, outputs: Floats) -> None:
 def starting_model(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> nn.Module:
     with TorchSettings(torch.device("cpu")).scoped():
         own = custom_model(scenario, supplied)
-        return _new_model(scenario, dataset)[0] if own is None else own
+        _freeze_personal(model := _new_model(scenario, dataset)[0] if own is None else own, scenario, supplied)
+        return model
 
 
 def torch_settings_for(scenario: Scenario) -> TorchSettings:

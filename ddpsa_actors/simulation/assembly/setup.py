@@ -12,24 +12,24 @@ from ddpsa_actors.federation.protocol import Defence
 from ddpsa_actors.federation.query import Query, Statistic
 from ddpsa_actors.federation.schedule import Schedule
 from ddpsa_actors.federation.setup import Setup
-from ddpsa_actors.federation.training import Training, TrainingWithLocalSteps
+from ddpsa_actors.federation.training import Training, TrainingByAlgorithm, TrainingWithLocalSteps
 from ddpsa_actors.lazy import class_in
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.optimizer import GradientAt, Optimizer, Sgd
 from ddpsa_actors.learning.problem import Problem
-from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.learning.survey.rows import bound_of
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import AGGREGATES, DEFENCES, names_a_class
-from ddpsa_actors.scenario.names import server_name
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.assembly.learning import local_sgd
-from ddpsa_actors.simulation.assembly.mechanisms import mechanism_for
-from ddpsa_actors.simulation.assembly.privacy import cohorts_for, guarantee_for, plan_for, protocol_class, scheme_for
+from ddpsa_actors.simulation.assembly.mechanisms import mechanism_for, procedure_for
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for, plan_for
+from ddpsa_actors.simulation.assembly.protocols import cohorts_for, protocol_for, scheme_for
 from ddpsa_actors.simulation.assembly.statistics import MOST_ROWS
 
 PLAIN_STEP = Sgd(learning_rate=1.0, momentum=0.0)
@@ -44,13 +44,18 @@ def training_setup(
     streams: Streams,
     optimizer: Optimizer = PLAIN_STEP,
     penalty: GradientAt | None = None,
+    supplied: Supplied = NOTHING,
 ) -> Setup:
     """Returns the setup of training under that plan."""
     query = Training(plan.layout.groups, optimizer)
     if scenario.releases_per_round > 1:
         sgd = local_sgd(scenario, record_counts)
         query = TrainingWithLocalSteps(query.groups, optimizer, sgd, scenario.training.sample_rate, penalty)
-    return _setup(query, range(1, scenario.training.rounds + 1), plan, scenario, record_counts, first_weights, streams)
+    if procedure := procedure_for(scenario, supplied, len(first_weights)):
+        query = TrainingByAlgorithm(query.groups, optimizer, procedure)
+    return _setup(
+        query, range(1, scenario.training.rounds + 1), plan, scenario, record_counts, first_weights, streams, supplied
+    )
 
 
 def statistic_setup(
@@ -74,25 +79,34 @@ def statistic_setup(
     what = f'Under privacy.covers = "all-rows", a sum of {length:,} values from each of {invited:,} clients'
     require_memory(what, 8 * length * invited * (scenario.servers + 1), scenario.training.memory_gb)
     room = np.full(clients, MOST_ROWS // clients)
-    plan = plan_for(scenario, guarantee_for(scenario, clients, supplied), room, query.groups)
-    return _setup(query, range(round, round + 1), plan, scenario, np.zeros(clients, np.int64), np.zeros(0), streams)
+    plan = plan_for(scenario, guarantee_for(scenario, clients, supplied), room, query.groups, supplied)
+    return _setup(
+        query, range(round, round + 1), plan, scenario, np.zeros(clients, np.int64), np.zeros(0), streams, supplied
+    )
 
 
 def _setup(
-    query: Query, rounds: range, plan: Plan, scenario: Scenario, counts: Ints, weights: Floats, streams: Streams
+    query: Query,
+    rounds: range,
+    plan: Plan,
+    scenario: Scenario,
+    counts: Ints,
+    weights: Floats,
+    streams: Streams,
+    supplied: Supplied,
 ) -> Setup:
-    servers, scheme = tuple(map(server_name, range(scenario.servers))), scheme_for(scenario, plan.length)
+    protocol, scheme = protocol_for(scenario, len(counts), supplied), scheme_for(scenario, plan.length, supplied)
     defences = [_defence(name, scenario, plan, scheme) for name in scenario.defences.in_use]
     assert sum(each.sends_key for each in defences) <= 1, "Two defences would share one secret key."
     return Setup(
         query=query,
-        protocol=protocol_class(scenario)(servers, scheme, defences),
+        protocol=protocol.for_sums_of(plan.length, scheme, defences),
         schedule=Schedule(rounds[0], rounds[-1], cohorts_for(scenario, len(counts))),
         plan=plan,
         scenario=scenario,
         record_counts=counts,
         clients=len(counts),
-        servers=servers,
+        servers=protocol.servers,
         min_clients=scenario.min_clients(len(counts)),
         deadline=microseconds(scenario.federation.deadline_ms),
         first_weights=weights,

@@ -13,7 +13,7 @@ from ddpsa_actors.learning.survey.survey import Json, Noise, Opened, Survey, Var
 from ddpsa_actors.privacy.guarantee import Guarantee, Phase
 from ddpsa_actors.privacy.ledger import EVALUATION, STATISTICS
 from ddpsa_actors.scenario import tables
-from ddpsa_actors.scenario.modes import NOISE_SHARES_AT_CLIENTS, NONE, TABLES
+from ddpsa_actors.scenario.modes import FEDAVG, NOISE_SHARES_AT_CLIENTS, NONE, TABLES
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
 
@@ -73,7 +73,9 @@ def scenario_of_sums(scenario: Scenario, training: Guarantee, phase: Phase) -> S
             "rounds": max(1, with_every_try(phase, training.phases).charged),
             "sample_rate": 1.0,
             "local_steps": 1,
+            "algorithm": FEDAVG,
         },
+        "model": {"personal": None},
         "federation": cohort | {"min_clients": fewest},
         "sharing": {"bits": 64, "digits": _DIGITS},
         "defences": {"max_norm": None, "aggregate": None},

@@ -14,7 +14,6 @@ from ddpsa_actors.runtime.observer import Collector
 from ddpsa_actors.runtime.state import Remembering
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 
-_ROLES = {role[0]: role for role in ("client", "server", PARAMETER_SERVER)}
 _ACTORS_PER_ROLE = 5
 _SHORT, _MOST_VALUES_KEPT = 64, 1 << 20
 
@@ -34,9 +33,10 @@ class Traffic:
 class TrafficMeter(Collector, Remembering):
     remembers = ("counts", "most_values")
 
-    def __init__(self, messages_per_upload: int = 0) -> None:
+    def __init__(self, servers: Sequence[str], messages_per_upload: int = 0) -> None:
         """`messages_per_upload` is 0 unless each client sends that many messages at once, and nothing else."""
         self._messages_per_upload = messages_per_upload
+        self._roles = {name: role_of(name) for name in (*servers, PARAMETER_SERVER)}
         self.counts: dict[str, int] = {}
         self.most_values = 0
         self._dropped: Counter[str] = Counter()
@@ -52,12 +52,12 @@ class TrafficMeter(Collector, Remembering):
             self._links["client"][role_of(envelopes[0].recipient)] += uploads * size
             self.most_values = max(self.most_values, sum(each.value_count for each in first))
             return
-        measured, size, links = None, 0, self._links
+        measured, size, links, roles = None, 0, self._links, self._roles
         for sender, recipient, message, _, _ in envelopes:
             if message is not measured:  # A broadcast is one message.
                 measured, size = message, HEADER_BYTES + message.payload_bytes
-            links[_ROLES[sender[0]]][_ROLES[recipient[0]]] += size
-            if sender[0] == "c":
+            links[roles.get(sender, "client")][roles.get(recipient, "client")] += size
+            if sender not in roles:
                 self._uploads[message.round][sender] += message.value_count
 
     def _alike_uploads(self, envelopes: Sequence[Envelope]) -> int:
@@ -199,10 +199,13 @@ def line_of(envelope: Envelope, kind: type, fate: str) -> dict[str, Any]:
 
 
 def actors_to_draw(everyone: Collection[str], *preferred: Container[object]) -> list[str]:
-    """Returns a few clients, a few servers and the parameter server. Those in the first of `preferred` go first."""
+    """Returns a few parties of each role, and the parameter server. Those in the first of `preferred` go first."""
     actors = []
-    for role in ("client", "server"):
-        own = (name for name in everyone if name.startswith(role))
+    further = {
+        name.rpartition("-")[0] for name in everyone if not name.startswith("client-") and name != PARAMETER_SERVER
+    }
+    for role in ("client", *sorted(further)):
+        own = (name for name in everyone if name.rpartition("-")[0] == role)
         first = heapq.nsmallest(
             _ACTORS_PER_ROLE, own, lambda name: ([name not in each for each in preferred], len(name), name)
         )

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ddpsa_actors.privacy.compression import Compression
+from ddpsa_actors.federation.setup import Setup
+from ddpsa_actors.federation.training import TrainingByAlgorithm
 from ddpsa_actors.scenario.tables import Probe
 from ddpsa_actors.threats.attacks.inference import infer_attribute, infer_membership, isolate
 from ddpsa_actors.threats.attacks.inversion import invert
@@ -21,9 +22,12 @@ class Attempt(NamedTuple):
     settings: Probe
     truth: Truth
 
-    def of(self, attack: str, compression: Compression | None) -> dict[str, Any]:
+    def of(self, attack: str, setup: Setup) -> dict[str, Any]:
         """Returns the attack's result. One that cannot work has no score, since a low one would suggest privacy."""
-        if compression and (attack in _WHOLE_UPDATES_FOR or not compression.is_built_in):
+        if isinstance(setup.query, TrainingByAlgorithm):
+            reason = f"cannot work under {setup.query.procedure.name}: it takes an update for plain gradient steps"
+            return {"score": None, "chance": None, "reason": reason}
+        if (compression := setup.plan.compression) and (attack in _WHOLE_UPDATES_FOR or not compression.is_built_in):
             need = _WHOLE_UPDATES_FOR.get(attack, "it can undo only the built-in compressors")
             return {"score": None, "chance": None, "reason": f"cannot work under {compression.name}: {need}"}
         return ATTACKS[attack](self)

@@ -15,12 +15,14 @@ from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.accounting import epsilon
 from ddpsa_actors.privacy.cohorts import CyclicCohorts
 from ddpsa_actors.scenario.loading import Source
-from ddpsa_actors.scenario.modes import SECRET, is_custom
+from ddpsa_actors.scenario.modes import ALGORITHM, SECRET, is_custom
+from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.preparation import repeatable_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing import neighbours
 from ddpsa_actors.threats.auditing.doubts import Fit, fit_of, reasons_in, reasons_in_the_tails
+from ddpsa_actors.threats.auditing.eavesdropper import ROUNDS_TRACED
 from ddpsa_actors.threats.auditing.harness import AuditHarness
 from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
@@ -93,8 +95,7 @@ class _Subject:
         self._insiders = guarantee.insiders_of(self._observer)
         self._release = guarantee.release_against(self._insiders) if guarantee.holds else guarantee.release
         self._is_a_round_refuted = False
-        self.clients = max(1, guarantee.fewest_clients)
-        """The fewest among whom the unit can hide."""
+        self.clients = guarantee.clients_in_a_trial
 
     def in_one_round(self, trials: int) -> AuditReport:
         claim, worst, own = self._claim(1), self._inputs(neighbours.worst_case), self._inputs(neighbours.own_data)
@@ -191,6 +192,12 @@ class _Subject:
         )
         if setup.plan.compression:
             aside.append("the compressor in the worst case, where a vector that fills the bound stands for its output")
+        if has_trait(scenario, ALGORITHM):
+            aside.append(
+                "the algorithm in the worst case, where a vector that fills the bound stands for all that it sends"
+            )
+        if setup.protocol.is_own:
+            aside.append(f"any change in your protocol after round {ROUNDS_TRACED}: its messages are traced until then")
         if scenario.defences.max_norm or scenario.defences.aggregate:
             aside.append("what the defences against poisoning do to the noisy updates, and any proofs")
         aside += ["faults, timing and the sizes of messages", "the last bits of floating-point noise"]

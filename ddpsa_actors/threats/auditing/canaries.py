@@ -14,6 +14,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats, Ints, Mask
 from ddpsa_actors.federation.events import Outcome, Secrets, ServerNoise, Update
 from ddpsa_actors.federation.messages import route_of
+from ddpsa_actors.federation.training import TrainingByAlgorithm
 from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.optimizer import Adagrad, Adam, OptimizerState, Sgd
@@ -106,7 +107,7 @@ class CanaryLearner(Learner):
     def _without_records(self, batch: Batch, clipper: Clipper) -> Clipped:
         count, groups = len(batch.clients), len(clipper.groups)
         bounds = np.full((count, groups), np.inf if batch.bounds is None else batch.bounds)
-        sums, units = np.zeros((count, len(batch.weights))), np.zeros(count, np.int64)
+        sums, units = np.zeros((count, clipper.length)), np.zeros(count, np.int64)
         return Clipped(sums, bounds, np.empty((groups, 0)), units, *np.zeros((3, count)))
 
 
@@ -152,7 +153,8 @@ class CanaryScorer(Observer):
     @property
     def sees_only_noise_and_canaries(self) -> bool:
         """Says whether it can subtract all else. That follows from the scenario, and from nothing that is drawn."""
-        is_undone = self._opens_updates or self._opens_sums or isinstance(self._optimizer, Sgd)
+        has_plain_step = isinstance(self._optimizer, Sgd) and not isinstance(self._setup.query, TrainingByAlgorithm)
+        is_undone = self._opens_updates or self._opens_sums or has_plain_step
         return is_undone and self._knows_real_sums
 
     def _forget(self) -> None:
@@ -179,7 +181,12 @@ class CanaryScorer(Observer):
             self._known_noise[actor] = self._setup.encoding.at(self._bounds).decode(event.encoded)
 
     def _read(self, outcome: Outcome) -> None:
-        if self._custom_roles:
+        if self._setup.protocol.is_own:
+            self.unread |= {type(each.message).__name__ for each in self._mail if each.recipient in self._members}
+            if outcome.total is not None and PARAMETER_SERVER in self._members:
+                self._read_total(outcome, outcome.total)
+                return
+        elif self._custom_roles:
             received = (each for each in self._mail if each.recipient in self._members)
             self.unread |= unread_kinds(received, self._members, self._custom_roles, self._setup, self._checks)
         if self._opens_updates or self._opens_sums:
@@ -191,6 +198,10 @@ class CanaryScorer(Observer):
             self._score(seen)
         elif outcome.abort_reason is None:
             self._read_step(outcome)
+
+    def _read_total(self, outcome: Outcome, total: Floats) -> None:
+        seen = self._at_canaries(total - self._noise_known_in(outcome.included), outcome.round)
+        self._score(np.where(self._held_by(outcome.included), seen - self._real_part(outcome.included), np.nan))
 
     def _opened(self, round: int) -> list[tuple[tuple[str, ...], Floats]]:
         """Returns each update or sum that the round's mail gives, by the clients that are in it."""

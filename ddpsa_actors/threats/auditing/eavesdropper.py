@@ -1,13 +1,15 @@
 """What an audit's observer gets in each round, read in every way that might give the first client's update."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, islice
+from itertools import combinations, compress, islice
 from operator import not_
 
 import numpy as np
 
+from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.federation.events import Outcome, Secrets, ServerNoise, Update
 from ddpsa_actors.federation.messages import GlobalModel, route_of
@@ -19,13 +21,15 @@ from ddpsa_actors.privacy.ledger import TRAINING
 from ddpsa_actors.runtime.messages import Envelope, Message, arrays_in
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
+from ddpsa_actors.simulation.exposure import Coalition
 from ddpsa_actors.simulation.federation import Federation
+from ddpsa_actors.simulation.tracing import rehearsal
 from ddpsa_actors.threats.unread import unread_kinds
 
 Estimates = dict[str, Floats]
 """These are estimates of the first client's update, by the channel through which each came."""
 TARGET = client_name(0)
-_MOST_CHANNELS = 40
+_MOST_CHANNELS, _MOST_SETS, ROUNDS_TRACED = 40, 20, 3
 
 
 class MailReader:
@@ -95,7 +99,9 @@ def members_of(insiders: Insiders, setup: Setup) -> frozenset[str]:
     """Returns the last clients and the last servers. The very last server's share depends on the update."""
     count = len(setup.servers) if insiders.has_opened_updates else insiders.servers
     servers = setup.servers[len(setup.servers) - count :]
-    needs_all_clients = insiders.has_opened_updates and setup.plan.guarantee.trust.masking is not None
+    needs_all_clients = insiders.has_opened_updates and bool(
+        setup.plan.guarantee.trust.masking or setup.protocol.is_own
+    )
     clients = map(
         client_name, range(1 if needs_all_clients else max(1, setup.clients - insiders.clients), setup.clients)
     )
@@ -110,6 +116,7 @@ class _Round:
     mail_to_peers: list[Envelope] = field(default_factory=list)
     """What went to the other parties of the members' roles, which the claim covers as well."""
     own_updates: dict[str, Floats] = field(default_factory=dict)
+    of_group: dict[str, Floats] = field(default_factory=dict)
     own_noise: list[Words] = field(default_factory=list)
     own_secrets: dict[tuple[str, int], object] = field(default_factory=dict)
     included: tuple[str, ...] = ()
@@ -124,6 +131,7 @@ class Eavesdropper(Observer):
         others: Floats,
         on_round: Callable[[Estimates], None],
         custom_roles: Collection[str],
+        cast: Cast,
     ) -> None:
         """`others` is each client's update before noise, with zeros for the first. `on_round` gets guesses of its."""
         self._setup, self._members, self._others, self._on_round = setup, members, others, on_round
@@ -135,6 +143,26 @@ class Eavesdropper(Observer):
         self._now = setup.schedule.first
         self.completed = 0
         self.unread: set[str] = set()
+        self._group: list[str] = []
+        """Under a user's protocol, the clients of the smallest sum with the first, if the observer's mail gives any."""
+        if setup.protocol.is_own:
+            self._trace(cast)
+
+    def _trace(self, cast: Cast) -> None:
+        """The claim covers any parties of the members' number, so the most telling of those listen."""
+        setup, trace = self._setup, rehearsal(self._setup, cast, ROUNDS_TRACED)
+        others = self._members.difference(setup.servers)
+        sets = islice(combinations(setup.servers, len(self._members) - len(others)), _MOST_SETS)
+        coalitions = [Coalition(trace, others.union(each), setup.schedule.first) for each in sets]
+        groups = [each for one in coalitions for each in one.exposed(with_sums=False).groups]
+        with_target = [each for each in groups if any(update.owner == TARGET for update in each[0])]
+        known = [group for group, is_known in with_target if is_known]
+        self._group, self._custom_roles = [each.owner for each in min(known, key=len, default=[])], ()
+        self.unread.update(*(each.unread for each in coalitions))
+        if len(known) < len(with_target):
+            self.unread.add("those that mix sums, or rounds")
+        elif min(map(len, known), default=math.inf) > min((len(each) for each, _ in groups), default=math.inf):
+            self.unread.add("those with a smaller sum than the first client's")
 
     def delivered(self, envelope: Envelope) -> None:
         sender, recipient, message = envelope[:3]
@@ -156,6 +184,8 @@ class Eavesdropper(Observer):
                 following = self._rounds[self._now].model
                 self._read(self._now - 1, (following.weights, following.bounds) if following else None)
             self._now += 1
+        elif isinstance(event, Update) and actor in self._group:
+            self._rounds[self._now].of_group[actor] = event.noisy
         elif isinstance(event, Update) and actor in self._members:
             self._rounds[self._now].own_updates[actor] = event.noisy
         elif isinstance(event, ServerNoise) and actor in self._members:
@@ -177,7 +207,11 @@ class Eavesdropper(Observer):
         drift = self._drift(round.model)
         others = {client: drift * self._others[index_of(client)] for client in round.included}
         known = sum(round.own_updates.get(client, exact) for client, exact in others.items())
-        single, summed = self._reader.read(round.mail, round.model.bounds if round.model else None, round.own_secrets)
+        mail = [] if self._setup.protocol.is_own and not self.unread else round.mail  # The trace has read all of it.
+        single, summed = self._reader.read(mail, round.model.bounds if round.model else None, round.own_secrets)
+        if TARGET in round.of_group:
+            moved = [noisy - drift * self._others[index_of(client)] for client, noisy in round.of_group.items()]
+            single["messages"] = np.sum(moved, axis=0)
         known += sum(map(self._reader.encoding.decode, round.own_noise))
         if self._setup.query.name != TRAINING:  # Such a sum is published as it is.
             summed |= {} if round.released is None else {"models": round.released}

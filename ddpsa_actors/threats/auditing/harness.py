@@ -30,8 +30,8 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.mechanisms import rule_at_each_site
 from ddpsa_actors.simulation.assembly.privacy import plan_for
 from ddpsa_actors.simulation.assembly.setup import training_setup
-from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.simulation.tracing import CutShort
 from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, Estimates, members_of
 from ddpsa_actors.threats.auditing.neighbours import Neighbours, with_plain_sums
 from ddpsa_actors.threats.unread import custom_roles_in
@@ -61,14 +61,14 @@ class _TiledGroup(Group):
 class AuditHarness:
     def __init__(self, simulation: Simulation, neighbours: Neighbours, insiders: Insiders, copies: int) -> None:
         self.neighbours, self.copies = neighbours, copies
-        guarantee = simulation.setup.plan.guarantee
+        guarantee, supplied = simulation.setup.plan.guarantee, simulation.learning.supplied
         scenario = undisturbed(simulation.scenario, len(neighbours.record_counts), guarantee.min_clients)
         groups = [_TiledGroup.of(group, copies) for group in neighbours.plan.clipper.groups]
         # The noise stays that of the real scenario, which may have been calibrated to its sampling.
-        guarantee = replace(guarantee, rule=rule_at_each_site(scenario, simulation.learning.supplied))
-        plan = plan_for(scenario, guarantee, neighbours.record_counts, groups)
+        guarantee = replace(guarantee, rule=rule_at_each_site(scenario, supplied))
+        plan = plan_for(scenario, guarantee, neighbours.record_counts, groups, supplied)
         self.setup = training_setup(
-            plan, scenario, neighbours.record_counts, np.zeros(plan.parameters), simulation.streams
+            plan, scenario, neighbours.record_counts, np.zeros(plan.parameters), simulation.streams, supplied=supplied
         )
         self.places: Ints = np.hstack([np.arange(plan.parameters)[group.span].reshape(copies, -1) for group in groups])
         """[copies, the model's parameters]: where each lies in an update."""
@@ -102,7 +102,7 @@ class AuditHarness:
         """Plays as many runs as make up `rounds`, each with a new seed. The unit adds `shift` to a copy."""
         others = np.array([self.spread(update) for update in self.neighbours.exact(1)])
         others[0] = 0
-        listener = Eavesdropper(self.setup, self._members, others, on_round, self._custom_roles)
+        listener = Eavesdropper(self.setup, self._members, others, on_round, self._custom_roles, self._cast)
         run_blocking(partial(self._play, rounds, run_length, _Replay(self, presence, shift), listener))
         self.unread |= listener.unread
         if not listener.completed:
@@ -115,7 +115,7 @@ class AuditHarness:
                 streams = next(self._runs)
                 scenario = self.setup.scenario.model_copy(update={"seed": streams.seed})
                 setup = self.setup._replace(scenario=scenario, streams=streams)
-                federation = _CutShort(setup, replay, self._cast, [listener], changes=[_replaying])
+                federation = CutShort(setup, replay, self._cast, [listener], changes=[_replaying])
                 federation.last_round = min(rounds, run_length)
                 replay.was_read = False
                 await federation.run()
@@ -123,14 +123,6 @@ class AuditHarness:
                 listener.ended(federation)
                 rounds -= federation.round
                 replay.rounds_before += federation.round
-
-
-class _CutShort(Federation):
-    last_round: int
-
-    @property
-    def is_finished(self) -> bool:
-        return self.round >= self.last_round
 
 
 def undisturbed(real: Scenario, clients: int, min_clients: int) -> Scenario:

@@ -23,9 +23,11 @@ from ddpsa_actors.learning.tasks.regression import Regression
 from ddpsa_actors.privacy.guarantee import Guarantee, Insiders
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.scenario.loading import load_scenario
+from ddpsa_actors.scenario.modes import FEDAVG
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Compression
 from ddpsa_actors.simulation.assembly.learning import learner_settings
+from ddpsa_actors.simulation.assembly.mechanisms import procedure_for
 from ddpsa_actors.simulation.assembly.privacy import plan_for
 from ddpsa_actors.simulation.assembly.setup import training_setup
 from ddpsa_actors.simulation.simulation import Simulation
@@ -119,22 +121,29 @@ def own_data(simulation: Simulation, clients: int, share: float) -> Neighbours:
 def with_plain_sums(scenario: Scenario) -> Scenario:
     """Returns it without the stages that treat an update as a whole, which would mix the copies of a model."""
     defences = scenario.defences.model_copy(update=dict.fromkeys(("max_norm", "aggregate", "byzantine")))
-    return scenario.model_copy(update={"compression": Compression(), "defences": defences})
+    training, model = (
+        scenario.training.model_copy(update={"algorithm": FEDAVG}),
+        scenario.model.model_copy(update={"personal": None}),
+    )
+    return scenario.model_copy(
+        update={"compression": Compression(), "defences": defences, "training": training, "model": model}
+    )
 
 
 def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, clients: int) -> Neighbours:
     supplied, streams, counts = simulation.learning.supplied, simulation.streams, simulation.setup.record_counts
     guarantee, layout = simulation.learning.guarantee_for(scenario), Layout(problem.model)
     plan = plan_for(scenario, guarantee, counts, layout.groups(scenario.clip_per), supplied)
-    setup = training_setup(plan, scenario, counts, layout.weights(), streams)
-    kind = simulation.cast.client.steps
+    setup = training_setup(plan, scenario, counts, layout.weights(), streams, supplied=supplied)
+    kind, procedure = simulation.cast.client.steps, procedure_for(scenario, supplied, layout.size)
     unsampled = load_scenario(simulation.scenario, {"training.sample_rate": 1.0})
 
     def learner_on(data: Problem) -> Learner:
-        return Learner(data, learner_settings(unsampled, data.dataset.sizes, streams))
+        return Learner(data, learner_settings(unsampled, data.dataset.sizes, streams, procedure))
 
     def clip(learner: Learner, clients: Iterable[int]) -> Iterator[Clipped]:
-        executor = Executor(kind, setup, Contexts(setup, streams), learner)
+        own = setup._replace(record_counts=learner.problem.dataset.units)  # A user's steps may find their rows by them.
+        executor = Executor(kind, own, Contexts(own, streams), learner)
         for client in clients:
             with executor.acting_for([client]) as stages:
                 clipped = stages.clip(batch := Batch([client], 1, setup.first_weights, plan.first_bounds()))
@@ -156,8 +165,8 @@ def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, cl
         row = int(present.norms.sum(axis=0).argmax())
         (absent,) = clip(learner_on(_without(problem, row, keeps_count=reads_records)), [0])
     as_sent = plan
-    if plan.compression or plan.norm_bound:
-        as_sent = plan_for(with_plain_sums(scenario), guarantee, counts, plan.layout.groups)
+    if plan.compression or plan.norm_bound or procedure:
+        as_sent = plan_for(with_plain_sums(scenario), guarantee, counts, plan.layout.groups, supplied)
     return Neighbours(as_sent, problem.dataset.units[:clients], learner, ([present, *others], [absent, *others]))
 
 

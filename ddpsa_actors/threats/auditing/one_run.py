@@ -8,7 +8,7 @@ import numpy as np
 
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, RunError
-from ddpsa_actors.learning.layout import bytes_in
+from ddpsa_actors.learning.layout import Layout, bytes_in
 from ddpsa_actors.privacy.accounting import Release, deltas_at, epsilon
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.mechanisms.gaussian import Gaussian
@@ -48,7 +48,7 @@ class CanaryFinding(Finding):
 
 def audit_with_canaries(scenario: Scenario, learning: LearningParts, count: int, actors: Cast | None) -> AuditReport:
     scenario = scenario.with_chosen(learning.chosen)
-    parameters, real = learning.learner.engine.layout.size, learning.record_counts
+    parameters, real = Layout(learning.problem.model).size, learning.record_counts
     if not FEWEST_CANARIES <= count <= parameters:
         raise InputError(
             f"Each canary needs a parameter of its own, and an audit needs at least {FEWEST_CANARIES} canaries. "
@@ -74,7 +74,11 @@ def audit_with_canaries(scenario: Scenario, learning: LearningParts, count: int,
     counts = np.bincount(canaries.clients, minlength=len(real))
     counts[: len(real)] += real
     require_memory_for(
-        scenario, replace(learning.problem.dataset, sizes=counts), parameters, bytes_in(learning.problem.model)
+        scenario,
+        replace(learning.problem.dataset, sizes=counts),
+        parameters,
+        bytes_in(learning.problem.model),
+        learning.supplied,
     )
 
     sites = guarantee.unit.sites * share_seen(guarantee, insiders)

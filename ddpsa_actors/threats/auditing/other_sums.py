@@ -53,7 +53,7 @@ def audit_sums(simulation: Simulation, sums: Sums, observer: str, trials: int) -
         return None
     mu, delta = release.mechanism.gaussian_mu(release.level), simulation.scenario.privacy.delta
     claim = Claim(epsilon(release, len(rounds), delta), delta, mu and mu * math.sqrt(len(rounds)))
-    game = _Game(simulation, sums, insiders, max(1, guarantee.fewest_clients))
+    game = _Game(simulation, sums, insiders, guarantee.clients_in_a_trial)
     trials = max(1, min(_MORE_TRIALS * trials, _VALUES_IN_ALL // (4 * len(rounds) * game.clients)))
     finding: Finding = find_bound(game.sample(trials), game.sample(trials), claim)
     doubts = [f"The observer got messages that the audit cannot read: {', '.join(sorted(game.unread))}."]
@@ -108,7 +108,14 @@ class _Game:
         canaries = _Canaries([], np.full(self.clients, setup.plan.guarantee.unit.sites), None, has_unit * bound)
         others = np.zeros((self.clients, setup.plan.length))
         roles = custom_roles_in(simulation) if simulation.cast.outside_training() is simulation.cast else ()
-        listener = Eavesdropper(setup, members_of(self._insiders, setup), others, estimates.update, roles)
+        listener = Eavesdropper(
+            setup,
+            members_of(self._insiders, setup),
+            others,
+            estimates.update,
+            roles,
+            simulation.cast.outside_training(),
+        )
         one = OneSum(setup, canaries, simulation.cast, [listener], None, supplied)
         run_blocking(one.run)
         listener.ended(one)

@@ -94,6 +94,8 @@ def attack(
         raise InputError("An attack reads the folder of a run. Pass out= to `run`, and then attack that folder.")
     run = RunFolder(path)
     simulation = finished_simulation(run, supplied, arguments.get("actors"), "ddpsa_actors.threats.attack")
+    if callable(simulation.trained()):
+        raise InputError("Each client of this run keeps a model of its own, so there is no one model to attack.")
     findings, scenario, problem = FindingsFile(run.path, ATTACK, True), simulation.scenario, simulation.learning.problem
     pool = Pool.of(problem, scenario.stops_early)
     _require_enough(pool)
