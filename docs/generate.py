@@ -26,10 +26,10 @@ from ddpsa_actors.scenario.tables import AllTables
 
 MARK = "<!-- python -m docs.generate writes the rest of this page. -->\n"
 REPEATED = {"devices", "faults", "adversaries", "coalitions"}
-PACKAGES = "", ".studies", ".threats", ".mechanisms", ".actors", ".testing"
+PACKAGES = "", ".studies", ".threats", ".mechanisms", ".algorithms", ".protocols", ".actors", ".testing"
 LISTED_APART = {"Presentable", "AllTables", "Observer", "Mechanism"}
 CHOICES = {
-    "sharing.scheme": ("additive", "seeded", "shamir", "secagg", "none"),
+    "sharing.scheme": ("additive", "seeded", "shamir", "secagg", "none", "custom"),
     "privacy.noise": ("local", "distributed", "central", "servers"),
     "privacy.unit": ("record", "person", "client"),
 }
@@ -50,6 +50,7 @@ FEATURES = {
     "`same_model`": {"defences.same_model": True},
     "`max_norm`": {"defences.max_norm": 1.0},
     "robust aggregate": {"defences.aggregate": "median"},
+    "an algorithm": {"training.algorithm": "scaffold"},
 }
 BASE = {"clipping.method": "static", "federation.clients": 10, "sharing.threshold": 2, "privacy.delta": 1e-5}
 BASE |= {"privacy.mechanism": "gaussian", "privacy.noise_multiplier": 1.0, "privacy.epsilon_per_round": 1.0}

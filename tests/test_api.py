@@ -96,7 +96,9 @@ def test_a_model_that_raises_on_one_client_gives_one_plain_error(row):
     scenario = small({"data.split": [1, 0, 0], "data.partition": "column"})
     with pytest.raises(RunError) as caught:
         ddpsa_actors.run(scenario, model=Fussy(1, 1), data=(x, x, torch.arange(30) // 10))
-    assert str(caught.value) == f"client-{row // 10} failed in round 1: ValueError: unlucky record"
+    line = Fussy.forward.__code__.co_firstlineno + 2
+    cause = f"ValueError: unlucky record (test_api.py, line {line})"
+    assert str(caught.value) == f"client-{row // 10} failed in round 1: {cause}"
     assert isinstance(caught.value.__cause__, ValueError)
 
 

@@ -225,6 +225,7 @@ class ParameterServer(Actor):
     """The replies of the phase in progress, by sender."""
     expander: PartyCompressor | None
     _phases: Phases[None]
+    _early: dict[type[Message], dict[str, Message]]
     _encoded_sum: Words | None
 
     def __init__(self, name: str, network: Port, setup: Setup) -> None:
@@ -234,7 +235,7 @@ class ParameterServer(Actor):
         self.optimizer: OptimizerState = {}
         self.expander = PartyCompressor(compression, setup.streams, "expand") if compression else None
         self._expander_state: CompressorState = {}
-        self.options, self.kept, length = setup.options, {}, setup.query.length_sent_back
+        self.options, self.kept, self._early, length = setup.options, {}, {}, setup.query.length_sent_back
         self.sent_back = np.zeros(length, self.weights.dtype) if length else None
         self.round, self.opened_at, self.awaited, self._encoded_sum = setup.schedule.first - 1, 0, None, None
         self.set_alarm(0, NextRound(setup.schedule.first))
@@ -314,8 +315,10 @@ class ParameterServer(Actor):
             self.open_round(message.round)
         elif isinstance(message, Deadline) and self.awaited:
             self.proceed()
-        elif message.round != self.round or type(message) is not self.awaited:
+        elif message.round != self.round or not self.awaited:
             self.ignore(message, "late")
+        elif type(message) is not self.awaited:
+            self._put_aside(sender, message)
         elif sender in self.replies or sender not in self.asked:
             self.ignore(message, "repeated" if sender in self.replies else "unexpected")
         else:
@@ -323,10 +326,17 @@ class ParameterServer(Actor):
             if len(self.replies) >= self.enough:
                 self.proceed()
 
+    def _put_aside(self, sender: str, message: Message) -> None:
+        """A built-in protocol asks for each reply. Under a user's, one may come before its phase."""
+        if self.setup.protocol.is_own:
+            self._early.setdefault(type(message), {}).setdefault(sender, message)
+        else:
+            self.ignore(message, "late")
+
     def open_round(self, round: int) -> None:
         """Draws the cohort and has the protocol send it the model, or aborts if the cohort is too small."""
         self.round, self.opened_at, self.included, self.left_out = round, self.now, (), {}
-        self._phases, self.awaited = self._private_sum(), None
+        self._phases, self.awaited, self._early = self._private_sum(), None, {}
         self.proceed()
 
     def proceed(self) -> None:
@@ -344,6 +354,7 @@ class ParameterServer(Actor):
 
     def wait_for(self, kind: type[Message], senders: Iterable[str], enough: int, deadlines: int) -> None:
         """Begins a phase, which ends with `enough` replies of that kind, or `deadlines` after the round opened."""
-        self.awaited, self.asked, self.enough, self.replies = kind, frozenset(senders), enough, {}
+        self.awaited, self.asked, self.enough = kind, frozenset(senders), enough
+        self.replies = {sender: each for sender, each in self._early.pop(kind, {}).items() if sender in self.asked}
         # This replaces the last phase's alarm.
-        self.set_alarm(self.time_after(deadlines if enough else 0), Deadline(self.round))
+        self.set_alarm(self.time_after(deadlines if len(self.replies) < enough else 0), Deadline(self.round))

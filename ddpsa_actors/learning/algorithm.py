@@ -18,9 +18,8 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import RunError
 from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.inputs import Inputs
-from ddpsa_actors.learning.layout import Layout, copy_of
+from ddpsa_actors.learning.layout import Layout, copy_of, marks_in
 from ddpsa_actors.learning.local_training import PerSampleTrainer, Trained, clipped_updates
-from ddpsa_actors.learning.reachable import marks_in
 from ddpsa_actors.learning.torch_settings import seed_torch
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.runtime.state import State
@@ -211,9 +210,8 @@ class Procedure:
 
 def named(values: Floats | None, lengths: Mapping[str, int], like: Tensor | None = None) -> Vectors:
     """Cuts a copy of the values into tensors, of the type and on the device of `like`, or else of float64."""
-    whole = torch.tensor(np.zeros(0) if values is None else values).to(
-        torch.zeros(0).double() if like is None else like
-    )
+    whole = torch.tensor(np.zeros(sum(lengths.values())) if values is None else values)
+    whole = whole.double() if like is None else whole.to(like)
     return dict(zip(lengths, whole.split(list(lengths.values())), strict=True)) if lengths else {}
 
 

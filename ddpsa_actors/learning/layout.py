@@ -7,12 +7,14 @@ from functools import cache, reduce
 from itertools import accumulate, pairwise
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.reachable import items, reachable
 from ddpsa_actors.privacy.clipping import Group, groups_of
 
 # A smaller one costs nothing to copy, and is what a model that keeps state would write into.
@@ -146,3 +148,16 @@ class Layout:
 def bytes_in(model: nn.Module) -> int:
     """Returns the size of all its parameters, frozen ones too."""
     return sum(each.numel() * each.element_size() for each in model.parameters())
+
+
+def marks_in(value: object) -> list[str]:
+    """Returns a mark for each number, text and array that the value leads to, by which a change is noticed."""
+    return [mark for holder in reachable([value]) for each in items(holder) if (mark := _mark_of(each))]
+
+
+def _mark_of(value: object) -> str | None:
+    if isinstance(value, Tensor):
+        return tensors_hash({"": value})
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(repr(value.tolist()).encode() if value.dtype == object else value.tobytes()).hexdigest()
+    return repr(value) if isinstance(value, int | float | complex | str | bytes | np.generic) else None

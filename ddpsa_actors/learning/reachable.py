@@ -1,7 +1,6 @@
 """What a user's object holds, in its attributes or in its closures, and the random generators among that."""
 
 import dis
-import hashlib
 import logging
 import pickle
 import random
@@ -14,9 +13,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
-
-from ddpsa_actors.learning.layout import tensors_hash
 
 _VALUES = str, bytes, int, float, complex, np.generic, types.NoneType, types.ModuleType, type, logging.Logger
 _LIBRARIES = sys.stdlib_module_names | {"numpy", "pandas", "pyarrow", "torch"}
@@ -161,16 +157,3 @@ def _of_random_state(source: Any) -> _Generator:
 
 def _of_torch(generator: Any) -> _Generator:
     return _Generator(generator.get_state, generator.set_state, generator.manual_seed)
-
-
-def marks_in(value: object) -> list[str]:
-    """Returns a mark for each number, text and array that the value leads to, by which a change is noticed."""
-    return [mark for holder in reachable([value]) for each in items(holder) if (mark := _mark_of(each))]
-
-
-def _mark_of(value: object) -> str | None:
-    if isinstance(value, Tensor):
-        return tensors_hash({"": value})
-    if isinstance(value, np.ndarray):
-        return hashlib.sha256(repr(value.tolist()).encode() if value.dtype == object else value.tobytes()).hexdigest()
-    return repr(value) if isinstance(value, int | float | complex | str | bytes | np.generic) else None

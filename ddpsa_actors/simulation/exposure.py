@@ -206,7 +206,7 @@ class KeepsTrust(Invariant):
     def _strongest_coalitions(self) -> Iterator[tuple[str, ...]]:
         """Yields a few sets of as many parties as may collude: alone, with the first clients, and with the last."""
         setup, guarantee = self.setup, self.setup.plan.guarantee
-        count = min(guarantee.privacy.colluding_clients, setup.clients)
+        count = min(max(1, guarantee.privacy.colluding_clients), setup.clients)
         sides = dict.fromkeys([range(0), range(count), range(setup.clients - count, setup.clients)])
         sets = combinations(setup.servers, guarantee.insiders_of("parameter_server").servers)
         for servers in islice(sets, _MOST_SETS):

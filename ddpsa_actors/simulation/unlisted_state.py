@@ -5,7 +5,7 @@ from inspect import get_annotations
 from typing import Any
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.reachable import marks_in
+from ddpsa_actors.learning.layout import marks_in
 from ddpsa_actors.runtime.state import State
 
 _OURS = __name__.partition(".")[0]

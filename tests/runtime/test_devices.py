@@ -5,11 +5,11 @@ from collections import defaultdict
 import numpy as np
 import pytest
 from scipy import stats
-from support import GAUSSIAN, SCHEMES, interrupt, recorded, small
+from support import GAUSSIAN, SCHEMES, crash, interrupt, recorded, small
 
 import ddpsa_actors
 from ddpsa_actors import InputError, Observer, budget
-from ddpsa_actors.actors import messages
+from ddpsa_actors.actors import Cast, Client, messages
 from ddpsa_actors.studies import report, sweep
 
 PS = "parameter-server"
@@ -196,3 +196,16 @@ def test_a_sweep_gives_time_and_bytes_to_its_target():
 def test_what_means_nothing_is_refused(keys, message):
     with pytest.raises(InputError, match=message):
         small(keys)
+
+
+def test_a_device_computes_one_update_at_a_time():
+    class AsksOften(Client):
+        async def receive(self, sender, message):
+            for _ in range(4):
+                self.round = 0
+                await super().receive(sender, message)
+
+    keys = {"devices": [{"share": 1.0, "ms_per_record": 460 / 60}], "federation.deadline_ms": 9000}
+    run = recorded(keys | {"training.rounds": 1, "faults": [crash("client-1", [1])]}, actors=Cast(AsksOften))
+    arrivals = [each.arrives_at for each in run.mail if each[:2] == ("client-0", "server-0")]
+    assert [round(each / 1000) for each in np.diff(arrivals)] == [460] * 3

@@ -26,7 +26,7 @@ def stored_scenario(text: str, chosen: Mapping[str, Any] | None = None) -> Scena
     if "covers" not in settings.get("privacy", {}):
         settings["privacy"] = {"covers": TRAINING_ROWS, "mechanism": "laplace"} | settings.get("privacy", {})
         settings["data"] = _EARLIER_DATA | settings.get("data", {})
-        if "sharing.dropouts" in SCHEMES.get(settings.get("sharing", {}).get("scheme"), SCHEMES["additive"]).reads:
+        if (scheme := SCHEMES.get(settings.get("sharing", {}).get("scheme"))) and "sharing.dropouts" in scheme.reads:
             settings["sharing"].setdefault("dropouts", 0.05)
         if settings["data"]["source"] in TABLES or "class_weights" in settings["data"]:
             settings["data"]["as_in_format_3"] = True

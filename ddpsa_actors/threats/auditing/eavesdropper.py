@@ -144,7 +144,7 @@ class Eavesdropper(Observer):
         self.completed = 0
         self.unread: set[str] = set()
         self._group: list[str] = []
-        """Under a user's protocol, the clients of the smallest sum with the first, if the observer's mail gives any."""
+        """Under a user's protocol, the clients of the smallest sum that the observer's mail gives, if any."""
         if setup.protocol.is_own:
             self._trace(cast)
 
@@ -155,14 +155,13 @@ class Eavesdropper(Observer):
         sets = islice(combinations(setup.servers, len(self._members) - len(others)), _MOST_SETS)
         coalitions = [Coalition(trace, others.union(each), setup.schedule.first) for each in sets]
         groups = [each for one in coalitions for each in one.exposed(with_sums=False).groups]
-        with_target = [each for each in groups if any(update.owner == TARGET for update in each[0])]
-        known = [group for group, is_known in with_target if is_known]
-        self._group, self._custom_roles = [each.owner for each in min(known, key=len, default=[])], ()
+        smallest = [each.owner for each in min((group for group, is_known in groups if is_known), key=len, default=[])]
+        # All clients draw their noise alike, so the first can stand in the place of any.
+        self._group = smallest if TARGET in smallest or not smallest else [TARGET, *smallest[1:]]
+        self._custom_roles = ()
         self.unread.update(*(each.unread for each in coalitions))
-        if len(known) < len(with_target):
+        if any(not is_known and len(group) < (len(smallest) or math.inf) for group, is_known in groups):
             self.unread.add("those that mix sums, or rounds")
-        elif min(map(len, known), default=math.inf) > min((len(each) for each, _ in groups), default=math.inf):
-            self.unread.add("those with a smaller sum than the first client's")
 
     def delivered(self, envelope: Envelope) -> None:
         sender, recipient, message = envelope[:3]

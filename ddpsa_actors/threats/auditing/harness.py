@@ -141,9 +141,10 @@ def undisturbed(real: Scenario, clients: int, min_clients: int) -> Scenario:
     changes["training"] |= {"weight_decay": None, "schedule": "constant", "warmup_rounds": 0, "proximal": 0.0}
     if (steps := real.releases_per_round) > 1:  # An update is then the mean of its steps.
         changes["training"] |= {"sample_rate": 1.0, "local_learning_rate": 1 / steps}
+    real = with_plain_sums(real)
     changed = {table: getattr(real, table).model_copy(update=keys) for table, keys in changes.items()}
     network = tables.Network(latency_ms=min(real.network.latency_ms, real.federation.deadline_ms / 4))
-    return with_plain_sums(real).model_copy(update=changed | {"network": network, "faults": [], "devices": []})
+    return real.model_copy(update=changed | {"network": network, "faults": [], "devices": []})
 
 
 def _replaying(stages: Stages) -> Stages:
