@@ -26,7 +26,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 soak: test-long
-	$(BIN)/python tests/soak.py 100000 10000
+	$(BIN)/python tests/soak.py 100000 10000 20000
 	UNITS=3000 $(BIN)/pytest -q tests/privacy/test_sensitivity.py -k one_unit
 
 # The tests, with every dependency at its lower bound. That torch comes with CUDA, and takes several GB.

@@ -1,6 +1,6 @@
 """The long search: generated federations over all modes, each under many schedules.
 
-It takes two numbers of schedules: for the schemes with servers or without sharing, and for SecAgg+.
+It takes three numbers of schedules: for the schemes with servers or without sharing, for SecAgg+, and for buffers.
 """
 
 import itertools
@@ -9,7 +9,7 @@ import sys
 
 import hypothesis
 
-from ddpsa_actors.testing import check, federations
+from ddpsa_actors.testing import buffered_federations, check, federations
 
 SCHEDULES_EACH = 100
 
@@ -35,16 +35,17 @@ def drawn_federations(count, strategy):
 def searched(numbered):
     number, scenario = numbered
     cheats, devices = list(itertools.product([True, False], repeat=2))[number % 4]
-    cheats &= scenario.sharing.scheme != "secagg"
+    cheats &= scenario.sharing.scheme != "secagg" and not scenario.federation.buffer
     report = check(scenario, examples=SCHEDULES_EACH, cheats=cheats, devices=devices, overrides={"seed": number})
     return report.examples, [f"{each.invariant}: {each.detail}\n{each.to_toml()}" for each in report.violations]
 
 
 if __name__ == "__main__":
     tried, violations = 0, 0
-    of_servers, of_secagg = (int(each) // SCHEDULES_EACH for each in sys.argv[1:])
+    of_servers, of_secagg, of_buffers = (int(each) // SCHEDULES_EACH for each in sys.argv[1:])
     scenarios = drawn_federations(of_servers, federations(all_modes=True)) if of_servers else []
     scenarios += drawn_federations(of_secagg, federations(("secagg",), 12, all_modes=True)) if of_secagg else []
+    scenarios += drawn_federations(of_buffers, buffered_federations()) if of_buffers else []
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         for examples, failures in pool.imap_unordered(searched, enumerate(scenarios)):
             tried, violations = tried + examples, violations + len(failures)

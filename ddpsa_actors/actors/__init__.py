@@ -2,7 +2,18 @@
 
 from ddpsa_actors.actors import messages
 from ddpsa_actors.actors.cast import Cast
+from ddpsa_actors.federation.buffering import BufferingParameterServer
 from ddpsa_actors.federation.private_sum import Client, ClientSteps, ParameterServer
+from ddpsa_actors.protocols.multi_server.buffered import BufferingServer
 from ddpsa_actors.protocols.multi_server.protocol import Server
 
-__all__ = ["Cast", "Client", "ClientSteps", "ParameterServer", "Server", "messages"]
+__all__ = [
+    "BufferingParameterServer",
+    "BufferingServer",
+    "Cast",
+    "Client",
+    "ClientSteps",
+    "ParameterServer",
+    "Server",
+    "messages",
+]

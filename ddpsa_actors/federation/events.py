@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -168,6 +168,15 @@ class SatOut:
     round: int
 
 
+class Term(NamedTuple):
+    """A term says which of a client's updates is in a buffered sum, and how much it counts."""
+
+    round: int
+    """The round in which the client was invited, which its update and its messages bear."""
+    staleness: int
+    weight: float
+
+
 @dataclass(frozen=True)
 class Outcome:
     """An outcome says how a round ended, and holds the parameter server's state after it.
@@ -190,6 +199,8 @@ class Outcome:
     """The decoded sum of the included clients' noisy updates, with any noise from the servers."""
     released: Floats | None = None
     """That sum with central noise, if there is any."""
+    terms: dict[str, Term] | None = None
+    """In buffered rounds, the updates whose sum was asked for, by client. `cohort` is then whom the round invited."""
 
 
 def updates_in(prepared: Prepared) -> list[Update]:

@@ -1,12 +1,14 @@
 """The executor computes clients in batches, which makes a large round many times as fast.
 
 The first client of a batch to ask has the whole batch computed, and the others find their result waiting. Batches
-follow from the cohort alone, so neither timing nor faults change a bit of any update.
+follow from who was invited together, so no later timing or fault changes a bit of any update.
 """
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ddpsa_actors.errors import DefectError, WorkerError
@@ -15,6 +17,7 @@ from ddpsa_actors.federation.events import Update, updates_in
 from ddpsa_actors.federation.messages import GlobalModel
 from ddpsa_actors.federation.private_sum import ClientSteps, Stages
 from ddpsa_actors.federation.records import OwnRecords
+from ddpsa_actors.federation.schedule import Wave
 from ddpsa_actors.federation.setup import Contexts, Setup
 from ddpsa_actors.learning.batches import Batch, content_of
 from ddpsa_actors.runtime.state import Remembering, State
@@ -69,11 +72,13 @@ class Executor:
         self._setup, self._learner, self._source, self._party = setup, learner, compressing, Party("client", ())
         self.steps = kind(contexts.of(self._party), OwnRecords(learner, self._party, compressing))
         self._stages = Stages.of(self.steps)
-        for change in (*(each.stages for each in setup.protocol.defences), *changes):
+        for change in (setup.protocol.stages, *changes):
             self._stages = change(self._stages)
         self._works: list[_Work] = []
         self._latest: tuple[GlobalModel | None, _Work] = None, _Work((), {}, {})
         self._served: set[int] = set()
+        self.wave_of: Callable[[GlobalModel], Wave] | None = None
+        """It is set where a round invites no cohort of its own."""
 
     def update_for(self, client: int, request: GlobalModel) -> Update:
         latest, work = self._latest
@@ -124,17 +129,22 @@ class Executor:
         return dict(zip(batch.clients, updates_in(prepared), strict=True))
 
     def _work_for(self, request: GlobalModel) -> _Work:
-        content = *content_of(request), request.key
+        wave = (self.wave_of or self._whole_cohort)(request)
+        content = wave.name, *content_of(request), request.key
         for work in self._works:
             if work.content == content:
                 return work
         # The client that asks first may change its request before a later batch is computed.
         setup, copies = self._setup, {name: copy.copy(getattr(request, name)) for name in _ARRAYS_OF_A_REQUEST}
-        cohort = self._batch(setup.cohort(request.round), request)._replace(**copies)
+        cohort = self._batch(wave.clients(), request)._replace(**copies)
         batches = setup.query.batches(self._source or self._learner, cohort, setup.plan.clipper)
         work = _Work(content, {client: batch for batch in batches for client in batch.clients}, {})
-        self._works = [work, *(each for each in self._works if each.content[0] == request.round)][:_REQUESTS_KEPT]
+        alike = [work, *(each for each in self._works if each.content[0] == wave.name)][:_REQUESTS_KEPT]
+        self._works = alike + [each for each in self._works if each.content[0] in wave.others]
         return work
+
+    def _whole_cohort(self, request: GlobalModel) -> Wave:
+        return Wave(request.round, partial(self._setup.cohort, request.round))
 
     def _torch_scope(self, batch: Batch) -> AbstractContextManager[None]:
         if self.is_built_in and not (self._learner.uses_torch or self._has_custom_compressor):
@@ -148,4 +158,5 @@ def _is_same_broadcast(request: GlobalModel, other: GlobalModel | None) -> bool:
     """A protocol may put the same arrays into a message of its own for each client."""
     if other is None or request.weights is not other.weights or request.bounds is not other.bounds:
         return False
-    return (request.round, request.key) == (other.round, other.key) and request.sent_back is other.sent_back
+    terms = attrgetter("round", "key", "due")
+    return terms(request) == terms(other) and request.sent_back is other.sent_back

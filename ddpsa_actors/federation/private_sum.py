@@ -19,6 +19,7 @@ a clipping bound of its own. A batch is several clients, which are computed toge
 """
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -204,7 +205,8 @@ class ParameterServer(Actor):
     """
 
     # Checkpoints fall between rounds, so nothing about the round in progress needs to be kept.
-    remembers = ("round", "weights", "weights_version", "bounds", "optimizer", "_expander_state", "sent_back", "kept")
+    remembers: ClassVar[tuple[str, ...]] = ("round", "weights", "weights_version", "bounds", "optimizer")
+    remembers += ("_expander_state", "sent_back", "kept")
     options: Mapping[str, Any]
     """The scenario's `actors.options`."""
     sent_back: Floats | None
@@ -302,6 +304,9 @@ class ParameterServer(Actor):
     def time_after(self, deadlines: int) -> int:
         """Returns the virtual time at which so many of the round's deadlines have passed."""
         return self.opened_at + deadlines * self.setup.deadline
+
+    def due_of(self, message: Message, deadlines: int) -> float:
+        return self.opened_at + deadlines * self.setup.deadline if message.round == self.round else -math.inf
 
     def expand_sum(self, values: Floats) -> Floats:
         """Returns a released sum as [parameters], which undoes any compression."""

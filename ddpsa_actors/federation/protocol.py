@@ -74,6 +74,8 @@ class Protocol(ABC):
     scheme: Scheme | None
     defences: Sequence["Defence"]
     is_own = False
+    weight_scale = 1  # In the ring, a sum is so many times too large.
+    parameter_server: ClassVar[type[Actor] | None] = None  # Only where it is not the usual one.
 
     def parties(self) -> Roles:
         """Returns each further role with its class and its number of parties, as in `{"region": (Region, 3)}`.
@@ -159,6 +161,11 @@ class Protocol(ABC):
 
     def agree(self, holdings: Mapping[str, frozenset[str]]) -> frozenset[str]:
         return frozenset.intersection(*holdings.values())
+
+    def stages(self, stages: Any) -> Any:
+        for defence in self.defences:
+            stages = defence.stages(stages)
+        return stages
 
     def attachments(self, prepared: Prepared, encoded: Words, key: bytes | None, streams: RandomSource) -> Shares:
         """Returns what a batch of clients sends beside its shares, indexed [server][client]."""

@@ -5,16 +5,26 @@ version   counts the steps that the model has taken, so an aborted round leaves 
 nonce     selects the draws of one noisy release. No two releases of a run have the same.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ddpsa_actors.privacy.cohorts import Cohorts
 from ddpsa_actors.runtime.streams import RandomSource, nonce_of
 
 
+class Wave(NamedTuple):
+    """A wave is the clients that were invited together."""
+
+    name: object
+    clients: Callable[[], Sequence[int]]
+    others: Container[object] = ()
+    """The names of the other waves that are still at work."""
+
+
 @dataclass(frozen=True)
 class Schedule:
-    """These rounds are synchronous: each invites one cohort, and begins when the one before it has ended."""
+    """A round begins when the one before it has ended. It invites one cohort, or fills a buffer as in buffering.py."""
 
     first: int
     last: int

@@ -1,7 +1,6 @@
 """The one check of every message, as it arrives. A bad one is ignored and counted."""
 
 import logging
-import math
 from collections.abc import Collection, Iterable
 from dataclasses import fields, replace
 from operator import attrgetter, itemgetter
@@ -29,6 +28,8 @@ class OpenRound(Protocol):
     round: int
     opened_at: int
 
+    def due_of(self, message: Message, deadlines: int) -> float: ...
+
 
 class Screen:
     """The screen stands between the network and the actors, and holds each message to its route and its form."""
@@ -46,7 +47,7 @@ class Screen:
         self.latest: OpenRound
         self._port, self._custom_receivers = port, custom_receivers
         self._copies_arrays = "client" in custom_roles or "server" in custom_roles
-        self._clients, self._servers, self._deadline = setup.clients, frozenset(setup.servers), setup.deadline
+        self._clients, self._servers = setup.clients, frozenset(setup.servers)
         self._seals_arrays = setup.protocol.is_own
         self.first_dropped: str | None = None
         """A sentence on the first message that was dropped."""
@@ -84,10 +85,7 @@ class Screen:
 
     def deadline_of(self, message: Message) -> float:
         """Returns the time until which the message is of use, and so is kept in a queue or sent again."""
-        if message.round != self.latest.round:
-            return -math.inf
-        deadlines = ROUND_DEADLINES if is_derived(message) else route_of(message).deadlines
-        return self.latest.opened_at + deadlines * self._deadline
+        return self.latest.due_of(message, ROUND_DEADLINES if is_derived(message) else route_of(message).deadlines)
 
     def sendable(self, outboxes: Outboxes) -> Outboxes:
         """Drops what the network cannot carry. It needs a recipient and a round, which built-in actors always give."""

@@ -18,7 +18,7 @@ class AbortChangesNothing(Invariant):
         super().started(simulation)
         server = simulation.parameter_server
         self._model = fingerprint(server.weights, server.bounds)
-        self._optimizer = fingerprint(*server.optimizer.values())
+        self._optimizer, self._ended = fingerprint(*server.optimizer.values()), simulation.round
 
     def new_round(self) -> None:
         self._checked: GlobalModel | None = None
@@ -28,6 +28,7 @@ class AbortChangesNothing(Invariant):
         if (
             isinstance(message, GlobalModel)
             and message is not self._checked
+            and (message.round > self._ended or not self.setup.scenario.federation.buffer)
             and is_admissible(envelope, self.simulation)
         ):
             self._checked = message
@@ -39,7 +40,7 @@ class AbortChangesNothing(Invariant):
         after = fingerprint(outcome.weights, outcome.bounds), fingerprint(*outcome.optimizer.values())
         if outcome.abort_reason is not None:
             self.require(after == (self._model, self._optimizer), "an aborted round changed the model or the optimizer")
-        self._model, self._optimizer = after
+        (self._model, self._optimizer), self._ended = after, outcome.round
 
 
 class EveryRoundEnds(Invariant):
@@ -60,6 +61,7 @@ class Recovers(Invariant):
     """Once faults stop, rounds complete again, with their whole cohort."""
 
     name = "recovers"
+    _hops_per_deadline = 2  # The model and a share must both fit in one deadline.
 
     def new_round(self) -> None:
         self._is_troubled = False
@@ -76,7 +78,7 @@ class Recovers(Invariant):
         self._on_the_way.pop((envelope.sender, envelope.recipient, id(envelope.message)), None)
 
     def _trouble_if_slow(self, envelope: Envelope, until: int) -> None:
-        if 2 * (until - envelope.sent_at) > self.setup.deadline:  # The model and a share must both fit in one deadline.
+        if self._hops_per_deadline * (until - envelope.sent_at) > self.setup.deadline:
             self._trouble(envelope.message.round)
 
     def lost(self, envelope: Envelope, reason: str) -> None:
@@ -96,10 +98,14 @@ class Recovers(Invariant):
         # A cheat that is still in an earlier round may number its messages for this one.
         rounds = {outcome.round - 1, outcome.round, *self._rounds_heard_of}
         is_cheated = any(each.holds_in(round) for each in self.setup.scenario.adversaries for round in rounds)
+        if not (self._is_troubled or is_cheated):
+            self.require_whole(outcome)
+
+    def require_whole(self, outcome: Outcome) -> None:
         fewest = max(
             [self.setup.plan.guarantee.fewest_clients, *(each.fewest_clients for each in self.setup.protocol.defences)]
         )
-        if not (self._is_troubled or is_cheated) and len(outcome.cohort) >= fewest:
+        if len(outcome.cohort) >= fewest:
             self.require(outcome.abort_reason is None, f"nothing failed, yet the round aborted: {outcome.abort_reason}")
             missing = sorted(set(outcome.cohort) - set(outcome.included))
             self.require(not missing, f"nothing failed, yet {missing} were left out")

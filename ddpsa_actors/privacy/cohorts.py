@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import ClassVar
 
 from ddpsa_actors.privacy.placements import Placement
 from ddpsa_actors.privacy.units import Unit
@@ -24,6 +25,10 @@ class Cohorts:
     clients: int
     rate: float
     fixed_size: int | None
+    is_capped: ClassVar[bool] = False
+    """Whether each client stops by itself after `most_rounds_of`, which epsilon then follows from."""
+    has_weights = False
+    """Whether the updates in one sum can count unequally."""
 
     @property
     def expected_size(self) -> float:
@@ -42,6 +47,10 @@ class Cohorts:
         return self.fixed_size or min(
             self.clients, math.ceil(self.expected_size + 6 * math.sqrt(self.expected_size) + 6)
         )
+
+    @property
+    def most_at_work(self) -> float:
+        return self.expected_size
 
     @property
     def separation(self) -> int:
@@ -66,6 +75,30 @@ class CyclicCohorts(Cohorts):
     def invited(self, streams: RandomSource, round: int) -> Sequence[int]:
         size = self.largest_likely_size
         return tuple(sorted(place % self.clients for place in range((round - 1) * size, round * size)))
+
+
+@dataclass(frozen=True)
+class Buffers(Cohorts):
+    """A sum takes the first `fixed_size` updates to arrive. That order is no secret, and amplifies nothing."""
+
+    fixed_size: int
+    concurrency: int
+    max_staleness: int
+    max_participations: int
+    min_clients: int
+    is_capped = True
+
+    @property
+    def has_weights(self) -> bool:  # type: ignore[override]
+        """No update goes stale where each step needs all that are under way."""
+        return self.max_staleness > 0 and self.concurrency > self.min_clients
+
+    @property
+    def most_at_work(self) -> float:
+        return self.concurrency
+
+    def most_rounds_of(self, rounds: int) -> int:
+        return min(rounds, self.max_participations)
 
 
 class CohortSecrecy(IntEnum):

@@ -47,8 +47,9 @@ class Account(Remembering):
 
     def rounds_charged(self, client: str | None = None) -> int:
         """Returns the rounds that one client pays for, or that the worst one does."""
-        if self.guarantee.stops_early:
-            return max(self.worst, self.guarantee.most_rounds)  # The stopping round depends on the data.
+        # Where a run stops early, its last round depends on the data.
+        if self.guarantee.stops_early or (client is None and self.guarantee.cohorts.is_capped):
+            return max(self.worst, self.guarantee.most_rounds)
         if self.guarantee.charges_every_round:
             return self.rounds
         return self.worst if client is None else self.rounds_by_client.get(client, 0)

@@ -64,7 +64,11 @@ def waste_warnings(guarantee: Guarantee) -> list[str]:
         warnings.append(
             f"The noise is set for a client that is in all {guarantee.most_rounds:,} rounds, and a client is in about "
             f"{usual:.3g}. This sampling does not amplify, so most of the budget is wasted. Set "
-            'federation.clients_per_round with federation.cohorts = "cyclic".'
+            + (
+                "a lower federation.max_participations."
+                if cohorts.is_capped
+                else 'federation.clients_per_round with federation.cohorts = "cyclic".'
+            )
         )
     return warnings
 

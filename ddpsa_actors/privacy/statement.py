@@ -197,6 +197,10 @@ def _details(ledger: Ledger) -> Iterator[str]:
         yield from guarantee.trust.masking.notes()
     if guarantee.holds and guarantee.has_nonlinear_step:
         yield "A defence scales or compares the noisy updates, so only a client's own noise counts for anyone."
+    if guarantee.holds and guarantee.cohorts.is_capped:
+        yield f"Each client stops after {guarantee.most_rounds:,} updates. The order of arrival amplifies nothing."
+    if guarantee.holds and guarantee.cohorts.has_weights and guarantee.placement.is_added_by_clients:
+        yield "Other updates in a buffer may have small weights, so only a client's own noise counts for anyone."
     if guarantee.can_reject_honest_clients:
         yield "A thousandth of delta is set aside for the chance that an honest client's proof is rejected."
     if guarantee.mechanism and (steps := guarantee.unit.releases_per_round) > 1:

@@ -21,6 +21,7 @@ def exchange_sections(sample: dict[str, Any]) -> Iterator[Section]:
     notes = [f"Aborted: {sample['reason']}."] if sample["reason"] else []
     notes += [f"{client} was left out: {why}." for client, why in sample["left_out"].items()]
     title = f"Round {sample['round']}" + (", the first with a fault" if sample["troubled"] else "")
+    title += ", the first with a stale update" * sample.get("stale", False)
     caption = "The round's messages, as they were sent."
     if sample["actors_in_all"] > len(sample["actors"]):
         caption += f" {len(sample['actors'])} of {sample['actors_in_all']:,} actors are drawn."

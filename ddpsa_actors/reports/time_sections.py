@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from ddpsa_actors.reports.drawing import Plot, Section, bar_style, label_axes, legend, name_rows
+from ddpsa_actors.reports.drawing import Plot, Section, bar_style, label_axes, legend, literal, name_rows, style_of
 from ddpsa_actors.reports.text import TextTable, byte_unit
-from ddpsa_actors.reports.text.run_rows import left_out_by_device
+from ddpsa_actors.reports.text.run_rows import included_by_device, left_out_by_device
 from ddpsa_actors.reports.text.sweep_rows import median, target_note
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.storage.history import rounds_of
 
 Json = dict[str, Any]
-_MOST_BARS = 60
+_MOST_BARS, _MOST_LINES = 60, 8
 
 
 def target_sections(sweep: Json) -> Iterator[Section]:
@@ -43,13 +44,39 @@ def target_sections(sweep: Json) -> Iterator[Section]:
 
 def time_sections(settings: Mapping[str, list[Json]]) -> Iterator[Section]:
     """Returns the sections on virtual time, from each setting's summaries."""
+    yield from _staleness_sections(settings)
     if not (timed := {name: runs for name, runs in settings.items() if runs and "devices" in runs[0]}):
         return
     caption = "A round follows the last client in its sum. Waiting is for clients or servers that never came."
+    if any("updates_by_staleness" in runs[0] for runs in timed.values()):
+        caption = (
+            "In buffered rounds, waiting is for the buffer to fill. Other rounds follow the last client in the sum."
+        )
     draw = partial(_draw_phases, dict(list(timed.items())[:_MOST_BARS]))
-    rows = [[name, left_out_by_device(runs)] for name, runs in timed.items()]
-    table = TextTable(rows, ["Setting", "Invitations that were left out, by class of device"], "left-out")
+    rows = [[name, left_out_by_device(runs), included_by_device(runs)] for name, runs in timed.items()]
+    header = ["Setting", "Invitations that were left out, by class of device", "Part of the updates in the model"]
+    table = TextTable(rows, header, "left-out")
     yield Section("Where a round's time goes", [table], [Plot("round-time", caption, draw, is_wide=True, height=None)])
+
+
+def _staleness_sections(settings: Mapping[str, list[Json]]) -> Iterator[Section]:
+    counts = {
+        name: np.array(list(map(sum, zip_longest(*(run["updates_by_staleness"] for run in runs), fillvalue=0))))
+        for name, runs in settings.items()
+        if runs and runs[0].get("updates_by_staleness")
+    }
+    if counts:
+        caption = "An update that is s steps behind the model has the weight 1 / √(1 + s)."
+        yield Section("Staleness", plots=[Plot("staleness", caption, partial(_draw_staleness, counts))])
+
+
+def _draw_staleness(counts: Mapping[str, Any], axes: Axes) -> None:
+    label_axes(axes, "steps behind the model", "part of the summed updates")
+    for number, (name, each) in enumerate(list(counts.items())[:_MOST_LINES]):
+        axes.stairs(each / each.sum(), np.arange(len(each) + 1) - 0.5, label=literal(name), **style_of(number))
+    axes.locator_params("x", integer=True)
+    if len(counts) > 1:
+        legend(axes)
 
 
 def _draw_bars(values: Mapping[str, float], axis: str, axes: Axes) -> None:

@@ -97,9 +97,10 @@ class Network:
         self.clock.alarms = {alarm.recipient: alarm for alarm in state["alarms"]}
         self.clock.schedule(state["in_flight"])
 
-    def close_round(self, round: int) -> None:
-        """Forgets the counts of earlier rounds, and of any round that a faulty party made up."""
-        self.tallies = {recent: self.tallies[recent] for recent in (round - 1, round) if recent in self.tallies}
+    def close_round(self, round: int, at_work_since: int | None = None) -> None:
+        """Forgets the counts of earlier rounds that no client is at work on, and of any that a faulty party made up."""
+        first = min(round - 1, at_work_since or round)
+        self.tallies = {recent: each for recent, each in sorted(self.tallies.items()) if first <= recent <= round}
 
     def _send_unreliably(self, envelope: Envelope) -> Envelope | None:
         """Returns the envelope as it left, unless its sender is down."""

@@ -124,16 +124,17 @@ class TimedNetwork(Network):
         return ready_at
 
     def begin_work(self, client: str, round: int) -> None:
-        """Is told of each update that a client takes. Work for a round that has ended is given up."""
+        """Is told of each update that a client takes."""
         if duration := self.devices.compute_time(client):
             key = f"work {client}"
             self.busy_until[key] = done = max(self.clock.now, self.busy_until.get(key, 0)) + duration
             self._done.setdefault(client, []).append(done)
 
-    def close_round(self, round: int) -> None:
-        super().close_round(round)
+    def close_round(self, round: int, at_work_since: int | None = None) -> None:
+        """Work for a round that has ended is given up, unless rounds are buffered."""
+        super().close_round(round, at_work_since)
         busy = {link: time for link, time in self.busy_until.items() if time > self.clock.now}
-        self.busy_until = {link: time for link, time in busy.items() if not link.startswith("work ")}
+        self.busy_until = {link: time for link, time in busy.items() if at_work_since or not link.startswith("work ")}
         self._done.clear()
 
     def _arriving(self, due: list[Envelope]) -> Iterator[Envelope]:

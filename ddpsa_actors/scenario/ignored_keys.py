@@ -15,6 +15,7 @@ from ddpsa_actors.scenario.modes import (
 )
 
 LOCAL_KEYS = "training.local_steps", "training.local_learning_rate", "training.proximal"
+_OF_A_BUFFER = "federation.concurrency", "federation.max_staleness", "federation.max_participations"
 _TROUBLES = ("network.jitter_ms", "network.loss", "network.duplicate", "network.client_dropout")
 
 
@@ -46,6 +47,8 @@ def ignored_keys(settings: Mapping[str, Any]) -> dict[str, str]:
         reasons["federation.cohorts"] = (
             'federation.cohorts = "cyclic" has no effect without federation.clients_per_round.'
         )
+    for key in () if given(settings, "federation.buffer") else _OF_A_BUFFER:
+        reasons |= {key: f"{key} has no effect without federation.buffer."} if given(settings, key) is not None else {}
     reasons |= {key: reason for key, reason in _idle_local_keys(settings) if given(settings, key) is not None}
     return {key: reason for key, reason in reasons.items() if reason}
 

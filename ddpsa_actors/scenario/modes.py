@@ -86,7 +86,7 @@ NOISE = Trait(to_get=either("privacy.mechanism", "gaussian"))
 GAUSSIAN_NOISE = Trait(to_get=NOISE.to_get)
 FULL_NOISE_AT_CLIENTS = Trait(to_get=(*_LOCAL_NOISE, {"privacy.unit": "client"}, *_ONE_STEP))
 NOISE_AT_CLIENTS = Trait(to_get=either("privacy.noise", "local", "distributed"))
-NOISE_SHARES_AT_CLIENTS = Trait()
+NOISE_SHARES_AT_CLIENTS = Trait(to_avoid=either("privacy.noise", "servers", "local"))
 NOISE_AT_SERVERS = Trait(to_avoid=either("privacy.noise", "distributed", "local"))
 NOISY_LOCAL_STEPS = Trait(to_avoid=_ONE_STEP)
 SECRET_SUM = Trait(
@@ -106,6 +106,7 @@ THRESHOLD = Trait(to_avoid=SERVERS.to_get)
 WHOLE_CLIENTS = Trait(to_get=either("privacy.unit", "client"))
 ALGORITHM = Trait(to_avoid=({"training.algorithm": None, "model.personal": None},))
 OWN_PROTOCOL = Trait(to_avoid=SERVERS.to_get)
+BUFFERED = Trait(to_avoid=either("federation.buffer", None))
 
 
 @dataclass(frozen=True)
@@ -317,6 +318,7 @@ _UNITS = {
     "person": Mode(
         reads=("privacy.sites_per_person",),
         excludes={
+            BUFFERED: "federation.max_participations limits a client, and a person may be at several.",
             OWN_BOUNDS: "Median clipping has no guarantee, for a person or for a record.",
             NOISY_LOCAL_STEPS: "Local steps are not built for a person as the unit.",
             COMPRESSED: "Compression is not built for a person as the unit.",
@@ -359,6 +361,8 @@ CORRELATED_NOISE = Mode(
 class SchemeMode(Mode):
     protocol: str = ""
     """`module:Class` under protocols. `home` is that of its secret sharing, if it has any."""
+    buffered: str = ""
+    """The same for buffered rounds, if it has them."""
     stages: int = 1
     """How many times in a round a client is asked for something."""
 
@@ -366,6 +370,7 @@ class SchemeMode(Mode):
 _MULTI_SERVER = partial(
     SchemeMode,
     protocol="multi_server.protocol:MultiServer",
+    buffered="multi_server.buffered:BufferedMultiServer",
     reads=("federation.servers", "sharing.digits", "sharing.bits", "actors.server"),
     has=(SERVERS, SECRET_SUM),
 )
@@ -381,13 +386,28 @@ SCHEMES = {
         also_reads=("privacy.colluding_clients",),
         has=(SECRET_SUM, MASKS),
     ),
-    NONE: SchemeMode(protocol="unshared.protocol:Unshared", has=(CHECKABLE_NORMS,)),
+    NONE: SchemeMode(
+        protocol="unshared.protocol:Unshared", buffered="unshared.protocol:BufferedUnshared", has=(CHECKABLE_NORMS,)
+    ),
     CUSTOM: SchemeMode(
         reads=("sharing.digits", "sharing.bits", "sharing.options"),
         also_reads=("privacy.colluding_clients",),
         has=(SECRET_SUM, OWN_PROTOCOL),
     ),
 }
+BUFFERED_ROUNDS = Mode(
+    has=(BUFFERED,),
+    without_it=BUFFERED.to_avoid,
+    excludes={
+        MASKS: "SecAgg+ agrees its masks within a cohort that is fixed beforehand, and a buffer has none.",
+        OWN_PROTOCOL: "federation.buffer is built for the built-in protocols, and yours has its own rounds.",
+        NOISE_SHARES_AT_CLIENTS: "A stale update's weight would shrink its share of the distributed noise, so a "
+        "buffer could lack the full noise.",
+        VOTES: "A buffer needs one bound for updates of all rounds, and a private quantile moves it.",
+        COMPRESSED: "A compressor may map each round differently, so the updates in a buffer would not add up.",
+        ALGORITHM: "An algorithm's state assumes that its vectors count in full, and a buffer weighs them down.",
+    },
+)
 
 
 @dataclass(frozen=True, kw_only=True)

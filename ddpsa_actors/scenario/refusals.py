@@ -43,10 +43,11 @@ from ddpsa_actors.scenario.names import is_actor, no_such_actor, role_of
 from ddpsa_actors.scenario.tables import MAX_ROUNDS, OTHER_DEVICES, AllTables, has_trait, modes_of
 
 BUDGET_KEYS = ("privacy.epsilon_per_round", "privacy.noise_multiplier", "privacy.epsilon_total")
-COHORT_KEYS = ("federation.client_rate", "federation.clients_per_round")
+COHORT_KEYS = ("federation.client_rate", "federation.clients_per_round", "federation.buffer")
 
 _LEAST_RATE = 1e-300
 _MOST_BANDED_ROUNDS = 100_000
+_FEWEST_BUFFERED_DIGITS = 8
 
 
 _EXAMPLES = {"sharing.threshold": 2, "compression.keep": 0.1, "defences.byzantine": 1}
@@ -87,6 +88,7 @@ def problems_in(scenario: AllTables, clients: int | None = None) -> list[Problem
         _modes,
         _compression,
         _algorithm,
+        _buffer,
         _optimizer,
         _budget,
         _noise,
@@ -113,6 +115,7 @@ def parties_named_in(scenario: AllTables) -> dict[str, tuple[str, ...]]:
 
 def _among(scenario: AllTables, clients: int) -> Rules:
     yield from _federation(scenario, clients)
+    yield from _buffer_among(scenario, clients)
     yield from _masks(scenario, scenario.federation.clients_per_round or clients)
     yield from _adversaries(scenario, clients)
     is_own = has_trait(scenario, OWN_PROTOCOL)  # The assembly then holds the other names against its class.
@@ -306,6 +309,61 @@ def _algorithm(scenario: AllTables) -> Rules:
     )
 
 
+def _buffer(scenario: AllTables) -> Rules:
+    if not (buffer := scenario.federation.buffer):
+        return
+    mechanism, clipping = MECHANISMS.get(scenario.privacy.mechanism), scenario.clipping
+    room = "Servers weigh the shares in a buffer by whole numbers, which"
+    yield (
+        (scenario.federation.concurrency or buffer) < buffer,
+        f"federation.concurrency counts the updates in the buffer too, so it must be at least {buffer}.",
+        {"federation.concurrency": buffer},
+    )
+    yield scenario.sharing.is_narrow, f"{room} need the room of 64 bits.", {"sharing.bits": 64}
+    yield (
+        scenario.servers and scenario.sharing.digits < _FEWEST_BUFFERED_DIGITS,
+        f"{room} take up the last digits. So sharing.digits must be at least {_FEWEST_BUFFERED_DIGITS}.",
+        {"sharing.digits": _FEWEST_BUFFERED_DIGITS},
+    )
+    yield (
+        mechanism and mechanism.is_integer,
+        "Integer noise is accounted for whole shifts, and a stale update's weight is a fraction.",
+        *NOISE.to_get,
+    )
+    yield (
+        clipping.decay not in (None, 1) or is_custom(clipping.method),
+        "A buffer needs one bound for updates of all rounds, and clipping.decay or a rule of your own can move it.",
+        {"clipping.decay": None},
+        {"clipping.method": "static"},
+    )
+    yield (
+        scenario.privacy.is_correlated and has_trait(scenario, NOISE_AT_CLIENTS),
+        "Correlated noise cancels only if whoever adds it is in every sum, and a buffer holds whoever came first.",
+        *either("privacy.noise", "servers", "central"),
+    )
+    for name in scenario.defences.in_use:
+        yield True, f"defences.{name} is built for a cohort that has one model, and a buffer has several."
+    yield scenario.adversaries, "The cheats in [[adversaries]] are not built for buffered rounds.", {"adversaries": []}
+
+
+def _buffer_among(scenario: AllTables, clients: int) -> Rules:
+    federation, rounds = scenario.federation, scenario.training.rounds
+    for key in ("buffer", "concurrency") if federation.buffer else ():
+        count = getattr(federation, key) or 0
+        yield (
+            count > clients,
+            f"federation.{key} is {count:,}, but there are only {clients:,} clients.",
+            {f"federation.{key}": clients},
+        )
+    needed, most = rounds * (federation.buffer or 0), federation.max_participations
+    yield (
+        most and needed > most * clients,
+        f"{rounds:,} sums of {federation.buffer} take {needed:,} updates, and with federation.max_participations = "
+        f"{most}, {clients:,} clients have only {clients * (most or 0):,}.",
+        {"federation.max_participations": -(-needed // clients)},
+    )
+
+
 def _optimizer(scenario: AllTables) -> Rules:
     name, options = scenario.training.optimizer, scenario.training.optimizer_options or {}
     if is_custom(name):
@@ -394,7 +452,7 @@ def _expectations(scenario: AllTables) -> Rules:
 
 def _federation(scenario: AllTables, clients: int) -> Rules:
     federation, minimum = scenario.federation, scenario.min_clients(clients)
-    cohort = federation.clients_per_round or clients
+    cohort = federation.clients_per_round or min(clients, federation.buffer or clients)
     threshold = scenario.servers_needed
     yield (
         threshold > scenario.servers,
@@ -430,7 +488,7 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
             *([{"privacy.colluding_clients": minimum - 1}] if minimum else []),
             {"federation.min_clients": min(cohort, scenario.privacy.colluding_clients + 1)},
         )
-    if scenario.privacy.is_correlated and has_trait(scenario, NOISE_AT_CLIENTS):
+    if scenario.privacy.is_correlated and has_trait(scenario, NOISE_AT_CLIENTS) and not federation.buffer:
         yield (
             cohort < clients or federation.client_rate < 1,
             "Correlated noise cancels only if whoever adds it is in every round, and these clients are sampled.",

@@ -83,7 +83,7 @@ class Scenario(AllTables):
             ]
         is_idle = {
             "clipping.norm": is_custom(self.privacy.mechanism) and self.clipping.norm is None,  # It is the class's.
-            "federation.client_rate": self.federation.clients_per_round,
+            "federation.client_rate": self.federation.clients_per_round or self.federation.buffer,
             "stopping.min_improvement": self.stopping.patience is None,
             "stopping.metric": not self.stops_early,
         }

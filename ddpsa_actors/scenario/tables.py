@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from ddpsa_actors.scenario.modes import (
     ALL_ROWS,
+    BUFFERED_ROUNDS,
     CHEATS,
     CORRELATED_NOISE,
     CUSTOM,
@@ -214,7 +215,7 @@ class Federation(Table):
     servers: Annotated[int, Field(ge=2, le=MAX_SERVERS)] = 3
     """How many intermediate servers hold shares."""
     min_clients: Annotated[int, Field(ge=0)] | None = None
-    """A round with fewer clients aborts. The default is 2, or all clients with distributed noise."""
+    """A round with fewer clients aborts. The default is 2, all clients with distributed noise, or the `buffer`."""
     client_rate: Rate = 1.0
     """Each client's chance of being in a round's cohort."""
     clients_per_round: Count | None = None
@@ -222,7 +223,15 @@ class Federation(Table):
     cohorts: Literal["random", "cyclic"] = "random"
     """"cyclic" takes `clients_per_round` clients in turn, each once per pass."""
     deadline_ms: Annotated[float, Field(ge=0.001, le=1e12)] = 1000.0
-    """Virtual time that clients get to deliver their shares."""
+    """Virtual time that clients get to deliver their shares. With a `buffer`, a client is then replaced."""
+    buffer: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
+    """Turns on buffered rounds: the model steps whenever so many updates have arrived."""
+    concurrency: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
+    """With a `buffer`, the clients at work or waiting in it. Default: five buffers, or all clients."""
+    max_staleness: Annotated[int, Field(ge=0, le=10_000)] = 100
+    """With a `buffer`, an update is dropped if the model has taken more steps than this since it was sent."""
+    max_participations: Count | None = None
+    """With a `buffer`, the most updates of one client, which sets epsilon. Default: a quarter over an even part."""
 
 
 class Training(Table):
@@ -675,7 +684,7 @@ class AllTables(Table):
         """Returns the fewest clients in a sum that is released, in a federation of so many."""
         if self.federation.min_clients is not None:
             return self.federation.min_clients
-        return clients if has_trait(self, NOISE_SHARES_AT_CLIENTS) else min(2, clients)
+        return self.federation.buffer or (clients if has_trait(self, NOISE_SHARES_AT_CLIENTS) else min(2, clients))
 
     def expectations(self, command: str) -> dict[str, Expectation]:
         """Returns the entries of [expect] that the command "run", "probe" or "audit" answers for."""
@@ -703,6 +712,8 @@ def modes_of(scenario: AllTables) -> list[Mode]:
         modes.append(CORRELATED_NOISE)
     if scenario.model.personal:
         modes.append(PERSONAL)
+    if scenario.federation.buffer:
+        modes.append(BUFFERED_ROUNDS)
     return modes + [DEFENCES[name] for name in scenario.defences.in_use]
 
 

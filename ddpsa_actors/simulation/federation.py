@@ -9,6 +9,7 @@ from typing import Any
 from ddpsa_actors.actors.cast import Cast, custom_classes
 from ddpsa_actors.cheats.cheat import Cheats
 from ddpsa_actors.errors import StalledError
+from ddpsa_actors.federation.buffering import BufferingParameterServer
 from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.federation.executor import Change
 from ddpsa_actors.federation.records import SurveyedRecords
@@ -112,7 +113,10 @@ class Federation:
     def _close_round(self, outcome: Outcome) -> None:
         self.round += 1
         self._outcomes.latest = None
-        self.network.close_round(self.round)
+        server = self.parameter_server
+        self.network.close_round(
+            self.round, server.oldest_round if isinstance(server, BufferingParameterServer) else None
+        )
         self.account.close_round()
 
     def record_of(self, outcome: Outcome) -> dict[str, Any]:
@@ -122,6 +126,11 @@ class Federation:
             "left_out": outcome.left_out,
             "reason": outcome.abort_reason,
             "virtual_seconds": self.network.clock.now / 1e6,
+            **(
+                {}
+                if (terms := outcome.terms) is None
+                else {"staleness": [terms[each].staleness for each in outcome.included]}
+            ),
         }
 
     def checkpoint_state(self) -> State:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Unpack
 from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, InvariantViolation, StalledError, did_you_mean
 from ddpsa_actors.federation.events import Outcome
-from ddpsa_actors.federation.protocol import Protocol
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.invariants.noise import EnoughNoise
 from ddpsa_actors.invariants.privacy import BoundedNorms, Charged, FreshRandomness
@@ -95,8 +94,8 @@ def judge(
     watching: Iterable[Observer] = (),
 ) -> None:
     own = dict.fromkeys([*_custom_invariants(scenario), *invariants])
-    protocol = protocol_class(scenario, shared.learning.supplied)
-    judges, preparation = [*watching, *_built_in_for(scenario, protocol), *(kind() for kind in own)], shared.preparation
+    built_in = _built_in_for(scenario, shared.learning.supplied)
+    judges, preparation = [*watching, *built_in, *(kind() for kind in own)], shared.preparation
     try:
         if preparation.statistics:
             run_blocking(partial(preparation.take_statistics, actors, judges, preparation.sums_under(scenario)))
@@ -107,21 +106,31 @@ def judge(
 
 
 def invariants_named_by(scenario: Scenario, supplied: Supplied) -> list[Observer]:
-    built_in = _built_in_for(scenario, protocol_class(scenario, supplied)) if scenario.observe.invariants else []
+    built_in = _built_in_for(scenario, supplied) if scenario.observe.invariants else []
     judges = [*built_in, *(kind() for kind in _custom_invariants(scenario))]
     return [FailingRound(), *judges] if judges else []
 
 
-def _built_in_for(scenario: Scenario, protocol: type[Protocol]) -> list[Observer]:
-    """Beside cheats, they judge what honest parties do, and what the protocol still promises."""
-    declared: list[type[Invariant]] = [*protocol.invariants, *[KeepsTrust] * has_trait(scenario, OWN_PROTOCOL)]
-    kinds, cheaters = list(invariants_with(declared).values()), scenario.cheaters()
-    skipped, known = scenario.observe.skip_invariants, [*(each.name for each in kinds), WithinMaxNorm.name]
-    for name in (each for each in skipped if each not in known):
+def _built_in_for(scenario: Scenario, supplied: Supplied) -> list[Observer]:
+    own = [KeepsTrust] * has_trait(scenario, OWN_PROTOCOL)
+    kinds = invariants_with([*protocol_class(scenario, supplied).invariants, *own])
+    known = [*kinds, WithinMaxNorm.name]
+    for name in (each for each in scenario.observe.skip_invariants if each not in known):
         raise InputError(
             f"There is no invariant {name!r} to skip.{did_you_mean(name, known)} This scenario has: {', '.join(known)}."
         )
-    kinds = [kind for kind in kinds if kind.name not in skipped]
+    judges = _judges_among(kinds.values(), scenario)
+    if not scenario.federation.buffer:
+        return judges
+    synchronous = scenario.model_copy(update={"federation": scenario.federation.model_copy(update={"buffer": None})})
+    outside = _judges_among(invariants_with(protocol_class(synchronous, supplied).invariants).values(), scenario)
+    return [*(_During(False, each) for each in outside), *(_During(True, each) for each in judges)]
+
+
+def _judges_among(declared: Iterable[type[Invariant]], scenario: Scenario) -> list[Observer]:
+    """Beside cheats, they judge what honest parties do, and what the protocol still promises."""
+    cheaters, skipped = scenario.cheaters(), scenario.observe.skip_invariants
+    kinds = [kind for kind in declared if kind.name not in skipped]
     if PARAMETER_SERVER in cheaters:
         kinds = [kind for kind in kinds if not kind._trusts_parameter_server]
     if can_push_sums(scenario) or scenario.defences.aggregate:
@@ -141,7 +150,7 @@ class _BlindTo(Observer):
 
     _sees_every_sum = True
 
-    def __init__(self, cheaters: set[str], invariant: Invariant) -> None:
+    def __init__(self, cheaters: set[str], invariant: Observer) -> None:
         self._cheaters, self._invariant = cheaters, invariant
 
     def started(self, simulation: Any) -> None:
@@ -154,12 +163,30 @@ class _BlindTo(Observer):
     def delivered(self, envelope: Envelope) -> None:
         self._invariant.delivered(envelope)
 
+    def lost(self, envelope: Envelope, reason: str) -> None:
+        self._invariant.lost(envelope, reason)
+
+    def crashed(self, actor: str, round: int) -> None:
+        self._invariant.crashed(actor, round)
+
     def measured(self, actor: str, event: object) -> None:
         if actor not in self._cheaters or isinstance(event, Outcome):
             self._invariant.measured(actor, event)
 
     def round_ended(self, record: dict[str, Any]) -> None:
         self._invariant.round_ended(record)
+
+
+class _During(_BlindTo):
+    """This shows an invariant either training or the other sums, which are synchronous even where rounds are not."""
+
+    def __init__(self, training: bool, invariant: Observer) -> None:
+        super().__init__(set(), invariant)
+        self._is_for_training, self._own = training, invariant
+
+    def started(self, simulation: Any) -> None:
+        self._invariant = self._own if isinstance(simulation, Simulation) == self._is_for_training else Observer()
+        super().started(simulation)
 
 
 def _custom_invariants(scenario: Scenario) -> list[type[Invariant]]:

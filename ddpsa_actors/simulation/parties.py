@@ -4,12 +4,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from ddpsa_actors.actors import BufferingServer
 from ddpsa_actors.actors.cast import Cast, custom_receivers
 from ddpsa_actors.cheats.cheat import CheatingExecutors, Cheats, PartyAmongCheats
+from ddpsa_actors.errors import InputError
+from ddpsa_actors.federation.buffering import BufferedProtocol, BufferingParameterServer
 from ddpsa_actors.federation.events import Update
 from ddpsa_actors.federation.executor import Change, ClientStates, Executor
 from ddpsa_actors.federation.messages import GlobalModel
 from ddpsa_actors.federation.private_sum import ClientSteps, Compute, OwnUpdates, ParameterServer
+from ddpsa_actors.federation.protocol import Protocol
 from ddpsa_actors.federation.screening import Screen
 from ddpsa_actors.federation.setup import Contexts, Setup, party_named
 from ddpsa_actors.federation.training import TrainingByAlgorithm
@@ -42,6 +46,8 @@ class Parties:
         self.cast, self.custom_roles, self._learner = cast, {*cast.replacements(), *arbitrary}, learner
         self.custom_roles |= {"client", *setup.protocol.parties()} if setup.protocol.is_own else set()
         self.screen = Screen(setup, network.port, self.custom_roles, custom_receivers(cast), is_honest=not cheats.all)
+        for role in setup.protocol.parties() if cast.replacements() else ():
+            _class_for(role, cast, setup.protocol)
         contexts, nonce = Contexts(setup, setup.streams), setup.schedule.nonce(setup.schedule.first)
         with learner.torch_scope(setup.streams.torch_seed("torch/actors" if nonce == 1 else f"torch/actors/{nonce}")):
             states = ClientStates() if isinstance(setup.query, TrainingByAlgorithm) else None
@@ -65,6 +71,8 @@ class Parties:
             )
             self.parameter_server: ParameterServer = _actor_in(self.system.actor(PARAMETER_SERVER))
         self.screen.latest = self.parameter_server
+        if isinstance(self.parameter_server, BufferingParameterServer):
+            honest.wave_of = self.parameter_server.wave_of
         if honest.compressors:
             honest.compressors.on_copy = watch
             watch(self.parameter_server.expander and self.parameter_server.expander.own)
@@ -98,6 +106,17 @@ def _actor_in(party: Receiver) -> Any:
     return party.honest if isinstance(party, PartyAmongCheats) else party
 
 
+def _class_for(role: str, cast: Cast, protocol: Protocol) -> Any:
+    """Returns the user's class for a role, if it fits the protocol's own."""
+    own = protocol.parameter_server or ParameterServer if role == PARAMETER_SERVER else protocol.parties()[role][0]
+    given = cast.replacements().get(role.replace("-", "_"), own)
+    if not issubclass(given, own):
+        raise InputError(f"With federation.buffer, {given.__name__} must derive from actors.{own.__name__}.")
+    if not isinstance(protocol, BufferedProtocol) and issubclass(given, BufferingParameterServer | BufferingServer):
+        raise InputError(f"{given.__name__} plays buffered rounds, and these have no federation.buffer.")
+    return given
+
+
 def _party(
     cast: Cast,
     cheats: Cheats,
@@ -117,9 +136,7 @@ def _party(
         watch(actor)
         return actor
 
-    if setup.protocol.is_own and party.role in (roles := setup.protocol.parties()):
-        return create(roles[party.role][0])
-    honest = create(cast.client if is_client else getattr(cast, party.role.replace("-", "_")))
+    honest = create(cast.client if is_client else _class_for(party.role, cast, setup.protocol))
     if is_client and setup.protocol.is_own:
         watch(vars(honest)["_part"])
     return PartyAmongCheats(honest, own_cheats, create) if own_cheats or (is_client and cheats.all) else honest

@@ -33,8 +33,8 @@ from ddpsa_actors.simulation.assembly.privacy import plan_for, warnings_for
 from ddpsa_actors.simulation.assembly.publishing import obstacles_for
 from ddpsa_actors.simulation.assembly.setup import cheats_for, training_setup
 from ddpsa_actors.simulation.collectors.diagnostics import RoundDiagnostics, WrapCounter
-from ddpsa_actors.simulation.collectors.round_time import RoundTime
-from ddpsa_actors.simulation.collectors.traffic import ExchangeSample, QueuedExchangeSample, TrafficMeter
+from ddpsa_actors.simulation.collectors.round_time import BufferTime, RoundTime
+from ddpsa_actors.simulation.collectors.traffic import BufferSample, ExchangeSample, QueuedExchangeSample, TrafficMeter
 from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.stopping import StoppingRule
 from ddpsa_actors.simulation.surveying import Sums
@@ -84,8 +84,9 @@ class Simulation(Federation):
         sends_only_uploads = (
             cast.client is Client and not (cheats.all or setup.protocol.is_own) and scenario.stages == 1
         )
-        self.traffic = TrafficMeter(setup.servers, messages_per_upload if sends_only_uploads else 0)
-        sample = QueuedExchangeSample if scenario.devices else ExchangeSample
+        is_buffered = bool(scenario.federation.buffer)
+        self.traffic = TrafficMeter(setup.servers, messages_per_upload * (sends_only_uploads and not is_buffered))
+        sample = BufferSample if is_buffered else QueuedExchangeSample if scenario.devices else ExchangeSample
         self.exchange = sample(setup.plan.length, setup.expected_cohort * messages_per_upload)
         self._further: list[WrapCounter | CheatWatch | RoundTime] = []
         """The collectors that only some runs have. Each adds its keys to a round's record."""
@@ -94,7 +95,9 @@ class Simulation(Federation):
         if cheats.all or setup.protocol.defences:
             self._further.append((IsolationWatch if scenario.cheaters(PARAMETER_SERVER) else CheatWatch)(setup, cheats))
         if scenario.devices:
-            self._further.append(RoundTime(scenario, devices_for(scenario, setup.record_counts)))
+            self._further.append(
+                (BufferTime if is_buffered else RoundTime)(scenario, devices_for(scenario, setup.record_counts))
+            )
 
         collectors = self.traffic, self.diagnostics, self.exchange, *self._further
         super().__init__(setup, learning.learner, cast, [*collectors, *observers], None, cheats, self.unlisted.watch)

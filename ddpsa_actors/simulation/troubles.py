@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ddpsa_actors.federation.buffering import NOBODY_LEFT
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.privacy.ledger import STATISTICS
 from ddpsa_actors.privacy.signal_to_noise import DROWNED
@@ -31,6 +32,11 @@ def troubles_of(simulation: Simulation, metrics: FinalMetrics, round_lines: byte
     ends = round_lines.partition(b"\n")[0], round_lines.rstrip().rpartition(b"\n")[2]
     first, last = map(json.loads, ends)
     has_none = [bool(each["non_finite_records"]) and each["train_loss"] is None for each in (first, last)]
+    if last["reason"] == NOBODY_LEFT:
+        yield (
+            f"The last rounds aborted, because {NOBODY_LEFT}: too many updates were lost or dropped. Raise "
+            "federation.max_participations, or take fewer rounds."
+        )
     if all(has_none):
         yield (
             f"{_NO_GRADIENT}, so nothing trains. Look in the model, the loss and the data for a root or a logarithm of "

@@ -27,7 +27,7 @@ from ddpsa_actors.scenario.names import are_clients, index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.publishing import statement_for
 from ddpsa_actors.simulation.collectors.diagnostics import wrap_warnings
-from ddpsa_actors.simulation.collectors.round_time import totals_by_device
+from ddpsa_actors.simulation.collectors.round_time import staleness_in, totals_by_device
 from ddpsa_actors.simulation.collectors.traffic import Traffic
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.summary import FinalMetrics, about_calibration, final_metrics
@@ -280,7 +280,8 @@ def result_of(
             else {}
         )
         | ({"secagg": masking.summary} if (masking := simulation.setup.plan.guarantee.trust.masking) else {})
-        | (totals_by_device(records()) if simulation.scenario.devices else {}),
+        | (totals_by_device(records()) if simulation.scenario.devices else {})
+        | (staleness_in(records()) if simulation.scenario.federation.buffer else {}),
         simulation.exchange.sample,
         weights if callable(weights) else None,
         len(dataset.sizes),

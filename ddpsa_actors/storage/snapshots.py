@@ -38,7 +38,7 @@ class Encoder:
                 self._encoded[id(value)] = value, self._encode_shared(value)  # Held, so that its id stays its own.
             return self._encoded[id(value)][1]
         if isinstance(value, Tensor) and value.dtype != torch.bfloat16 and not value.is_complex():
-            return ["tensor", self.encode(value.numpy(force=True)), value.device.type]
+            return ["torch", self.encode(value.numpy(force=True)), value.device.type]
         if isinstance(value, bytes):
             return ["bytes", value.hex()]
         if isinstance(value, dict):
@@ -87,7 +87,7 @@ class Decoder:
         match encoded:
             case ["array", name]:
                 return self._arrays[name]
-            case ["tensor", array, device]:
+            case ["torch", array, device]:
                 return torch.tensor(self.decode(array), device=device)
             case ["message", number]:
                 return self._messages[number]

@@ -8,6 +8,7 @@ from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.lazy import lazy_names
 from ddpsa_actors.protocols.multi_server.protocol import MultiServer
 from ddpsa_actors.simulation.judging import assert_invariants, invariants_with
+from ddpsa_actors.testing.strategies import buffered_federations
 
 if TYPE_CHECKING:
     from ddpsa_actors.testing.search import CheckReport, check
@@ -25,6 +26,7 @@ __all__ = [
     "ServerNoise",
     "Update",
     "assert_invariants",
+    "buffered_federations",
     "check",
     "fault_schedules",
     "federations",

@@ -93,6 +93,8 @@ def check(
     base = skipping(with_seeded_default(base), skip)  # So that the file of a violation replays it.
     for why in (why for trait, why in CHEATS["disrupt"].excludes.items() if cheats and has_trait(base, trait)):
         raise InputError(f"--cheats cannot go with this scenario: {why}")
+    if cheats and base.federation.buffer:
+        raise InputError("--cheats cannot go with this scenario: the cheats are not built for buffered rounds.")
     shared = Judged.of(base, supplied := supplied.read(base.training.memory_gb))
     tried, found, clients = 0, list[Violation](), len(shared.learning.record_counts)
 

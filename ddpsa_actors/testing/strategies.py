@@ -25,6 +25,7 @@ CALM_ROUNDS = 2
 _TARGETED_CLIENTS = 8
 _SCHEMES = ("additive", "seeded", "shamir", "none")
 _GAUSSIAN = {"privacy.noise_multiplier": 1.0, "privacy.delta": 1e-5, "clipping.method": "static"}
+_NO_NOISE = {"privacy.mechanism": "none", "clipping.method": "static"}
 _CHOICES: list[list[Settings]] = [
     [
         _GAUSSIAN | {"privacy.mechanism": "skellam"},
@@ -82,6 +83,37 @@ def federations(
         sharing |= draw(_graphs(cohort, colluding))
     scenario = load_scenario(settings)
     return draw(with_further_modes(scenario)) if all_modes else scenario
+
+
+@st.composite
+def buffered_federations(draw: st.DrawFn, max_clients: int = 8) -> Scenario:
+    """Returns a strategy of small scenarios with buffered rounds, over every mode that goes with those."""
+    clients = draw(st.integers(1, max_clients))
+    buffer = draw(st.integers(1, clients))
+    keys: Settings = {
+        "seed": draw(st.integers(0, 2**16)),
+        "data.samples": 6 * clients,
+        "federation.clients": clients,
+        "federation.buffer": buffer,
+        "federation.concurrency": draw(st.integers(buffer, clients)),
+        "federation.min_clients": buffer - draw(st.integers(0, buffer)),
+        "federation.max_staleness": draw(st.sampled_from([100, 1, 0])),
+        "federation.max_participations": draw(st.integers(-(-5 * buffer // clients), 5)),
+        "sharing.scheme": draw(st.sampled_from(_SCHEMES)),
+        "privacy.unit": draw(st.sampled_from(["record", "client"])),
+    }
+    noises: list[Settings] = [{"privacy.noise": "local"}, {"privacy.noise": "central"}]
+    if takes_effect("federation.servers", sharing := {"sharing": {"scheme": keys["sharing.scheme"]}}):
+        servers = keys["federation.servers"] = draw(st.integers(2, 4))
+        if takes_effect("sharing.threshold", sharing):
+            keys["sharing.threshold"] = draw(st.integers(2, servers))
+        else:
+            noises.append({"privacy.noise": "servers"})
+    noises += [each | {"privacy.bands": 3} for each in noises[1:]]
+    keys |= draw(
+        st.sampled_from([*(_GAUSSIAN | {"privacy.mechanism": "gaussian"} | each for each in noises), _NO_NOISE])
+    )
+    return load_scenario({"data": {"split": [1, 0, 0]}, "training": {"rounds": TROUBLED_ROUNDS + CALM_ROUNDS}}, keys)
 
 
 @st.composite
@@ -246,7 +278,11 @@ def troubled(
         settings["devices"] = draw(own | _devices(servers, deadline))
     if cheats:
         settings["adversaries"] = [draw(_disrupters(clients, scenario.servers))]
-    return load_scenario(settings, {"federation.min_clients": scenario.min_clients(clients)})
+    keys = {"federation.min_clients": scenario.min_clients(clients)}
+    if most := scenario.federation.max_participations:  # A shorter run may have had too few for these rounds.
+        needed = (TROUBLED_ROUNDS + CALM_ROUNDS) * (scenario.federation.buffer or 0)
+        keys["federation.max_participations"] = max(most, -(-needed // clients))
+    return load_scenario(settings, keys)
 
 
 def scenarios(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
-from ddpsa_actors.federation.events import Outcome
+from ddpsa_actors.federation.events import Outcome, Term
 from ddpsa_actors.federation.messages import CarriesVector, GlobalModel, route_of
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
 from ddpsa_actors.threats.elimination import Form, consequences, evaluate
@@ -51,11 +51,31 @@ class Knowledge:
         self._releases_sums = all(each.keeps_the_sum for each in setup.protocol.defences)
         self._masked: dict[ClientRound, Words] = {}
         self.has_models = any(isinstance(each.message, GlobalModel) for each in view.received)
+        self._terms = {round: each.terms for round, each in tape.truth.outcomes.items() if each.terms}
+        self._weight_scale = setup.protocol.weight_scale
+        self._of_buffers: dict[int, dict[Form, Any]] = defaultdict(dict)
+        """In buffered rounds the sums are kept apart from the single updates, which bear other rounds."""
         self._read_messages()
         if self.has_models and PARAMETER_SERVER not in view.members:
             self._read_models(tape.truth.outcomes)
         for round, observed in () if setup.protocol.is_own else sorted(self.observations.items()):
             self._solve(round, observed)
+        for round, observed in sorted(self._of_buffers.items()):
+            self._solve(round, self._weighted_terms(round) | observed, self._terms[round])
+
+    def term(self, round: int, client: str) -> Term:
+        """Returns which update of the client is in that round's sum."""
+        return self._terms.get(round, {}).get(client) or Term(round, 0, 1.0)
+
+    def _weighted_terms(self, round: int) -> dict[Form, Any]:
+        """Returns what is known of each update in a buffer, times its weight. The sum of those is a plain one."""
+        found, scheme = {}, self.view.scheme
+        for client, term in self._terms[round].items():
+            for server in (None, *range(scheme.servers if scheme else 0)):
+                if (value := self.observations.get(term.round, {}).get(form := Form(server, (client,)))) is not None:
+                    whole = int(term.weight * self._weight_scale)
+                    found[form] = scheme.ring.scale(value, whole) if scheme else term.weight * value
+        return found
 
     def partial_openings(self) -> dict[ClientRound, tuple[tuple[int, ...], Words]]:
         """Returns, for each update that is not determined, the servers whose shares are held and what those open to."""
@@ -72,7 +92,8 @@ class Knowledge:
     def best_estimates(self, client: str) -> dict[int, Floats]:
         """Returns by round the client's updates, or else the sums that hold it, or else what its shares open to."""
         updates = {round: update for (name, round), update in (self.isolated | self.updates).items() if name == client}
-        sums = {each.round: each.value * each.clients[client] for each in self.sums if client in each.clients}
+        held = ((each, self.term(each.round, client)) for each in self.sums if client in each.clients)
+        sums = {term.round: each.value * each.clients[client] / term.weight for each, term in held}
         if updates or sums:
             return updates or sums
         openings = sorted(self.partial_openings().items())
@@ -113,10 +134,12 @@ class Knowledge:
             elif seen.is_sum and seen.server is not None and seen.round in self._noised_rounds:
                 noised[seen.round, seen.clients][seen.server] = seen.value
             else:
-                self.observations[seen.round].setdefault(Form(seen.server, seen.clients), seen.value)
+                into = self._of_buffers if seen.is_sum and seen.round in self._terms else self.observations
+                into[seen.round].setdefault(Form(seen.server, seen.clients), seen.value)
         for (round, clients), sums in noised.items():
             if (scheme := self.view.scheme) and len(sums) >= scheme.threshold:
-                self._observe_noised(round, clients, self.view.encoding_in(round).decode(scheme.reconstruct(sums)))
+                total = self.view.encoding_in(round).decode(scheme.reconstruct(sums))
+                self._observe_noised(round, clients, total / self._weight_scale)
 
     def _read_models(self, outcomes: Mapping[int, Outcome]) -> None:
         for round, outcome in outcomes.items():
@@ -126,7 +149,8 @@ class Knowledge:
                 self.robust_means[round] = outcome.total / len(outcome.included)
                 self.sums.append(KnownSum(round, self._outsiders(outcome.included), outcome.total, is_exact=False))
             elif np.array_equal(outcome.released, outcome.total) and round not in self._noised_rounds:
-                self._observe_plain(round, outcome.included, outcome.total)
+                into = self._of_buffers if outcome.terms else self.observations
+                into[round][Form(None, outcome.included)] = self._encoded(round, outcome.total * self._weight_scale)
             else:
                 self._observe_noised(round, outcome.included, outcome.released)
 
@@ -134,18 +158,21 @@ class Knowledge:
         """Noise from the servers or the parameter server is in the sum, so it gives no update away exactly."""
         view = self.view
         if outsiders := self._outsiders(clients):
-            own = sum(view.own_updates.get((client, round), 0) for client in clients)
+            terms = {client: self.term(round, client) for client in clients}
+            own = sum(each.weight * view.own_updates.get((client, each.round), 0) for client, each in terms.items())
             noise = sum(view.encoding_in(round).decode(each) for key, each in view.own_noise.items() if key[1] == round)
-            self.sums.append(KnownSum(round, outsiders, value - own - noise, is_exact=False))
+            self.sums.append(KnownSum(round, outsiders, value - own - noise / self._weight_scale, is_exact=False))
 
     def _outsiders(self, clients: tuple[str, ...]) -> dict[str, int]:
         return {client: 1 for client in clients if client not in self.view.members}
 
     def _observe_plain(self, round: int, clients: tuple[str, ...], value: Floats) -> None:
-        encoded = self.view.encoding_in(round).encode_sum(value) if self.view.scheme else value
-        self.observations[round][Form(None, clients)] = encoded
+        self.observations[round][Form(None, clients)] = self._encoded(round, value)
 
-    def _solve(self, round: int, observed: dict[Form, Any]) -> None:
+    def _encoded(self, round: int, value: Floats) -> Any:
+        return self.view.encoding_in(round).encode_sum(value) if self.view.scheme else value
+
+    def _solve(self, round: int, observed: dict[Form, Any], terms: Mapping[str, Term] | None = None) -> None:
         # Single observations go first, so that a recipe uses a sum only where it must.
         forms = tuple(sorted(observed, key=lambda form: (len(form.clients), form.clients, str(form.server))))
         values, scheme = [observed[form] for form in forms], self.view.scheme
@@ -154,10 +181,13 @@ class Knowledge:
                 continue
             value = evaluate(each, values, scheme)
             value = self.view.encoding_in(round).decode(value) if scheme else value
+            value = value / self._weight_scale if terms else value
             if len(each.secrets) > 1:
                 self.sums.append(KnownSum(round, each.secrets, value))
                 continue
             (client,) = each.secrets
             uses_sums = any(len(forms[number].clients) > 1 for number in each.recipe)
-            self.updates[client, round] = value
-            self.routes[client, round] = "elimination" if uses_sums else "shares" if scheme else "received"
+            term = terms[client] if terms else Term(round, 0, 1.0)
+            if (key := (client, term.round)) not in self.updates:
+                self.updates[key] = value / term.weight
+                self.routes[key] = "elimination" if uses_sums or terms else "shares" if scheme else "received"

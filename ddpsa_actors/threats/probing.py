@@ -212,7 +212,9 @@ def _watch(simulation: Simulation) -> None:
     named = [max(fault.rounds or [fault.from_round]) + 1 for fault in (*scenario.faults, *scenario.adversaries)]
     named += [coalition.from_round + usual - 1 for coalition in scenario.coalitions]
     rounds = min(scenario.training.rounds, scenario.probe.rounds or max([usual, *named]))
-    vectors = rounds * (setup.expected_cohort + 2) * (2 * len(setup.servers) + 4)
+    vectors = (rounds * (setup.expected_cohort + 2) + setup.schedule.cohorts.most_at_work) * (
+        2 * len(setup.servers) + 4
+    )
     what = f"Keeping every message of {rounds} rounds (probe.rounds)"
     require_memory(what, vectors * (8 * setup.plan.length + 300), scenario.training.memory_gb)
 

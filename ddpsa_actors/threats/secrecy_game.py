@@ -176,6 +176,8 @@ def _candidate(knowledge: Knowledge, outcome: Outcome) -> _Candidate:
         return (client, outcome.round) in knowledge.updates
 
     outsiders = [client for client in outcome.cohort if client not in knowledge.view.members]
+    if outcome.terms is not None:  # An amount can move unseen only between updates of one weight in one sum.
+        outsiders = [client for client in outsiders if client in outcome.included]
     outsiders.sort(key=lambda client: (not is_exposed(client), client not in outcome.included))
     pair = outsiders[:2]
     has_exposed = any(map(is_exposed, pair))

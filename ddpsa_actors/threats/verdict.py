@@ -210,9 +210,10 @@ def _misread_kinds(knowledge: Knowledge, truth: Truth, right: Container[ClientRo
     view = knowledge.view
 
     def is_right(known: KnownSum) -> bool:
-        if any((client, known.round) not in truth.noisy for client in known.clients):
+        parts = {client: knowledge.term(known.round, client) for client in known.clients}
+        if any((client, each.round) not in truth.noisy for client, each in parts.items()):
             return False
-        terms = [weight * truth.noisy[client, known.round] for client, weight in known.clients.items()]
+        terms = [known.clients[name] * each.weight * truth.noisy[name, each.round] for name, each in parts.items()]
         rounding = len(view.record_counts) * view.encoding_in(known.round).step * np.sqrt(len(known.value))
         return bool(np.linalg.norm(known.value - sum(terms)) <= rounding + 1e-5 * np.linalg.norm(terms))
 

@@ -20,13 +20,13 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import combinations, filterfalse
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
 from ddpsa_actors.federation.events import Prepared, ServerNoise, Update
-from ddpsa_actors.federation.messages import Deadline, GlobalModel, route_of
+from ddpsa_actors.federation.messages import CheckedMessage, Deadline, GlobalModel, route_of
 from ddpsa_actors.federation.private_sum import Client, ParameterServer
 from ddpsa_actors.federation.protocol import Aborted, ClientPart, Phases, Protocol, Reader, Roles, Wait
 from ddpsa_actors.federation.setup import Setup
@@ -47,8 +47,8 @@ _MOST_COMBINATIONS = 2000
 
 
 class MultiServer(Protocol):
-    messages = Opening, GlobalModel, Share, Holdings, SumRequest, ShareSum
-    invariants = MULTI_SERVER_INVARIANTS
+    messages: ClassVar[tuple[type[CheckedMessage], ...]] = Opening, GlobalModel, Share, Holdings, SumRequest, ShareSum
+    invariants: ClassVar[tuple[type[Any], ...]] = MULTI_SERVER_INVARIANTS
     scheme: Scheme
     defences: Sequence[MultiServerDefence]
 
@@ -141,7 +141,7 @@ class SendsShares(ClientPart):
 class Server(Actor):
     """An intermediate server holds one share of each update. Derive from it to change what it keeps, sums or sends."""
 
-    remembers = ("round", "cohort", "shares", "has_reported", "has_summed")
+    remembers: ClassVar[tuple[str, ...]] = ("round", "cohort", "shares", "has_reported", "has_summed")
     setup: Setup
     options: Mapping[str, Any]
     """The scenario's `actors.options`."""

@@ -2,17 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
+from ddpsa_actors.federation.buffering import BufferedProtocol, BufferingParameterServer, CappedPart, Declines
 from ddpsa_actors.federation.events import Update
-from ddpsa_actors.federation.messages import CarriesVector, GlobalModel, MessageChecks, Route, is_real_vector
+from ddpsa_actors.federation.messages import (
+    CarriesVector,
+    CheckedMessage,
+    GlobalModel,
+    MessageChecks,
+    Route,
+    is_real_vector,
+)
 from ddpsa_actors.federation.private_sum import Client, ParameterServer
 from ddpsa_actors.federation.protocol import ClientPart, Phases, Protocol, Wait
+from ddpsa_actors.invariants.buffering import BUFFERED_INVARIANTS
 from ddpsa_actors.privacy.guarantee import Trust
 from ddpsa_actors.protocols.unshared.defences import UnsharedDefence
-from ddpsa_actors.runtime.messages import Outbox
+from ddpsa_actors.runtime.messages import Message, Outbox
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
 
@@ -37,7 +47,7 @@ _SENDS_UPDATE = SendsUpdate()
 
 
 class Unshared(Protocol):
-    messages = GlobalModel, PlainUpdate
+    messages: ClassVar[tuple[type[CheckedMessage], ...]] = GlobalModel, PlainUpdate
     computes_in = "floats"
     defences: Sequence[UnsharedDefence]
 
@@ -62,3 +72,26 @@ class Unshared(Protocol):
         for defence in self.defences:
             terms = defence.terms(terms)
         return sum(terms, np.zeros(parameter_server.plan.length))
+
+
+class BufferedUnshared(BufferedProtocol, Unshared):
+    messages = *Unshared.messages, Declines
+    invariants = BUFFERED_INVARIANTS
+
+    def client_part(self) -> ClientPart:
+        return CappedPart(_SENDS_UPDATE, self.buffers.max_participations)
+
+    def hear(self, parameter_server: BufferingParameterServer, sender: str, message: Message) -> bool:
+        if not isinstance(message, PlainUpdate):
+            return False
+        held = parameter_server.held.setdefault(PARAMETER_SERVER, {})
+        if sender in held or not parameter_server.awaits(sender, message.round):
+            parameter_server.ignore(message, "repeated" if sender in held else "late")
+        else:
+            held[sender] = message.payload
+        return True
+
+    def aggregate(self, parameter_server: Any, request: GlobalModel) -> Phases[Floats]:
+        yield from ()  # It has the updates, and waits for nobody.
+        held, terms = parameter_server.held[PARAMETER_SERVER], parameter_server.terms
+        return self.add(held[client] * term.weight for client, term in terms.items())

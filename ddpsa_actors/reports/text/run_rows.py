@@ -48,6 +48,7 @@ def run_rows(summary: dict[str, Any]) -> Rows:
             f"{timing['wall_seconds']:.1f} s ({1000 * timing['seconds_per_round']:,.2f} ms a round); "
             f"{timing['virtual_seconds']:,.1f} s of virtual time",
         ),
+        *_staleness_rows(summary.get("updates_by_staleness")),
         *_device_rows(summary),
         ("Digest", summary["digest"]),
     ]
@@ -69,15 +70,35 @@ def _device_rows(summary: dict[str, Any]) -> Rows:
         return []
     total = sum(summary["seconds_by_phase"].values())
     phases = ", ".join(f"{phase} {time / total:.0%}" for phase, time in summary["seconds_by_phase"].items() if time)
-    return [("Phases", phases or "no virtual time"), ("Left out", left_out_by_device([summary]))]
+    rows = [("Phases", phases or "no virtual time"), ("Left out", left_out_by_device([summary]))]
+    return rows + [("In the model", included_by_device([summary]))] * ("updates_by_staleness" in summary)
 
 
-def left_out_by_device(runs: list[dict[str, Any]]) -> str:
+def _staleness_rows(counts: list[int] | None) -> Rows:
+    if not counts:
+        return []
+    mean = sum(steps * count for steps, count in enumerate(counts)) / sum(counts)
+    return [("Staleness", f"{mean:.3g} steps on average and {len(counts) - 1:,} at most, over {sum(counts):,} updates")]
+
+
+def _by_device(runs: list[dict[str, Any]]) -> dict[str, Counter[str]]:
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     for run in runs:
         for name, counts in run["devices"].items():
             totals[name].update(counts)
-    return ", ".join(f"{name} {each['left_out'] / each['invited']:.0%}" for name, each in totals.items()) or "-"
+    return totals
+
+
+def left_out_by_device(runs: list[dict[str, Any]]) -> str:
+    return (
+        ", ".join(f"{name} {each['left_out'] / each['invited']:.0%}" for name, each in _by_device(runs).items()) or "-"
+    )
+
+
+def included_by_device(runs: list[dict[str, Any]]) -> str:
+    """Returns each class's part of the updates that were summed. A synchronous round has all that it left in."""
+    counts = {name: each.get("included", each["invited"] - each["left_out"]) for name, each in _by_device(runs).items()}
+    return ", ".join(f"{name} {count / (sum(counts.values()) or 1):.0%}" for name, count in counts.items()) or "-"
 
 
 def undefined_notes(summary: dict[str, Any], prefix: str) -> list[str]:

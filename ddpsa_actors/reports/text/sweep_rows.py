@@ -242,7 +242,7 @@ def protocol_table(medians: list[tuple[str, Costs]]) -> TextTable:
 def _costs_of(run: Json, scenario: Json) -> Costs:
     federation, rounds = scenario["federation"], run["rounds"]["completed"] + run["rounds"]["aborted"]
     clients = federation.get("clients") or len(run.get("by_client") or ()) or math.nan
-    cohort = federation.get("clients_per_round") or federation["client_rate"] * clients
+    cohort = federation.get("clients_per_round") or federation.get("buffer") or federation["client_rate"] * clients
     of_clients = sum(count for link, count in run["traffic"]["bytes_by_link"].items() if "client" in link.split(">"))
     return Costs(
         math.nan if math.isnan(cohort) else cohort,  # One object, so that the seeds still make one group.

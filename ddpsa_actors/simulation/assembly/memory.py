@@ -5,7 +5,7 @@ from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.scenario.names import role_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.protocols import protocol_for, scheme_for
+from ddpsa_actors.simulation.assembly.protocols import cohorts_for, protocol_for, scheme_for
 
 _WORKING_VECTORS = 12
 _VECTORS_PER_JUDGED_CLIENT = 7
@@ -24,6 +24,7 @@ def require_memory_for(
 ) -> None:
     federation, clients, servers = scenario.federation, len(dataset.sizes), scenario.servers
     cohort = federation.clients_per_round or min(clients, round(1.5 * federation.client_rate * clients) + 10)
+    cohort = round(cohorts_for(scenario, clients).most_at_work) if federation.buffer else cohort
     scheme = scheme_for(scenario, parameters, supplied)
     per_upload = (scheme.long_shares if scheme else 1) * (scenario.compression.keep or 1)
     # All of a round's shares are in flight at once.
@@ -32,7 +33,7 @@ def require_memory_for(
     if scenario.observe.invariants:
         vectors += cohort * _VECTORS_PER_JUDGED_CLIENT
         what += ", with the updates that observe.invariants keeps,"
-    if late := _late_uploads(scenario, clients, cohort, parameters):
+    if late := 0 if federation.buffer else _late_uploads(scenario, clients, cohort, parameters):
         vectors += late * per_upload
         what = f"{what.removesuffix(',')}, with {late:,.0f} late uploads still on their way,"
     actors = clients * _BYTES_PER_CLIENT + cohort * (_BYTES_PER_ACTIVE_CLIENT + servers * _BYTES_PER_MESSAGE)

@@ -80,6 +80,8 @@ def guarantee_for(
         )
     max_norm = scenario.defences.max_norm
     is_coarse = scenario.sharing.is_narrow and not (mechanism and mechanism.is_integer)
+    cohorts = cohorts_for(scenario, clients)
+    has_weighted_noise = cohorts.has_weights and placement.is_added_by_clients
     guarantee = Guarantee(
         scenario.privacy,
         mechanism,
@@ -90,11 +92,11 @@ def guarantee_for(
         scenario.stops_early,
         trust,
         cohort_secrecy(scenario, unit, placement, clients),
-        cohorts_for(scenario, clients),
+        cohorts,
         Correlation(scenario.privacy.bands),
         (*own, *[type(protocol).__name__] * protocol.is_own, *unverified_cheats(scenario)),
         cheating_in(scenario),
-        most_draws=1 if is_coarse and placement.parts == 1 else math.inf,
+        most_draws=1 if (is_coarse and placement.parts == 1) or has_weighted_noise else math.inf,
         has_nonlinear_step=bool(scenario.defences.aggregate or (max_norm and placement.against == Local.against)),
         can_reject_honest_clients=bool(max_norm and mechanism and isinstance(placement, Distributed)),
         phases=phases,

@@ -1,5 +1,6 @@
 """The protocol, whether built in or the user's, with its cohorts, its trust, its sharing and its encoding."""
 
+import math
 import re
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from ddpsa_actors.federation.protocol import Protocol
 from ddpsa_actors.federation.setup import PublicScenario
 from ddpsa_actors.lazy import class_in
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
-from ddpsa_actors.privacy.cohorts import Cohorts, CyclicCohorts
+from ddpsa_actors.privacy.cohorts import Buffers, Cohorts, CyclicCohorts
 from ddpsa_actors.privacy.guarantee import Trust
 from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.scenario.modes import NOISE_SHARES_AT_CLIENTS, SCHEMES, is_custom
@@ -24,17 +25,24 @@ from ddpsa_actors.sharing.schemes import Additive, Scheme, Shamir
 from ddpsa_actors.simulation.assembly.mechanisms import named_or_given, own_copy
 
 _KEY = "sharing.scheme"
+_BUFFERS_AT_WORK, _SPARE_PARTICIPATIONS = 5, 1.25
 _RING_OF = {"ring": Additive.ring_of, "field": Shamir.ring_of}
 
 
 def cohorts_for(scenario: Scenario, clients: int) -> Cohorts:
+    federation, rounds = scenario.federation, scenario.training.rounds
+    if buffer := federation.buffer:
+        concurrency = federation.concurrency or min(clients, _BUFFERS_AT_WORK * buffer)
+        even_part = ((rounds - 1) * buffer + concurrency) / clients
+        cap = federation.max_participations or math.ceil(_SPARE_PARTICIPATIONS * even_part)
+        return Buffers(clients, 1.0, buffer, concurrency, federation.max_staleness, cap, scenario.min_clients(clients))
     kind = CyclicCohorts if scenario.federation.cohorts == "cyclic" else Cohorts
     return kind(clients, scenario.federation.client_rate, scenario.federation.clients_per_round)
 
 
 def protocol_class(scenario: Scenario, supplied: Supplied) -> type[Protocol]:
     if not is_custom(name := scenario.sharing.scheme):
-        return class_in("protocols", SCHEMES[name].protocol)
+        return class_in("protocols", SCHEMES[name].buffered if scenario.federation.buffer else SCHEMES[name].protocol)
     given = named_or_given(name, supplied.protocol, _KEY)
     if not issubclass(kind := given if isinstance(given, type) else type(given), Protocol):
         raise InputError(f"{_KEY} must be a subclass of ddpsa_actors.protocols.Protocol or an instance, not {given!r}.")
@@ -42,10 +50,10 @@ def protocol_class(scenario: Scenario, supplied: Supplied) -> type[Protocol]:
 
 
 def protocol_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING) -> Protocol:
-    name, cohort = scenario.sharing.scheme, round(cohorts_for(scenario, clients).expected_size)
+    name, cohort = scenario.sharing.scheme, round((cohorts := cohorts_for(scenario, clients)).expected_size)
     public: dict[str, Any] = {"scenario": PublicScenario.of(scenario), "clients": clients, "usual_cohort": cohort}
     if not is_custom(name):
-        vars(protocol := protocol_class(scenario, supplied)()).update(public)
+        vars(protocol := protocol_class(scenario, supplied)()).update(public, buffers=cohorts)
         return protocol
     own: Protocol = own_copy(
         name, supplied.protocol, _KEY, Protocol, "protocols", options=scenario.sharing.options, is_own=True, **public
@@ -123,7 +131,9 @@ def has_norm_proofs(scenario: Scenario) -> bool:
 
 
 def encoding_for(scenario: Scenario, clients: int, scheme: Scheme | None) -> FixedPoint:
-    summands = scenario.federation.clients_per_round or clients
+    summands = scenario.federation.clients_per_round or scenario.federation.buffer or clients
     if scenario.privacy.noise == "servers":
         summands += scenario.servers
+    if scenario.federation.buffer:
+        summands *= protocol_for(scenario, clients).weight_scale
     return FixedPoint(scheme.ring if scheme else WordRing(), scenario.sharing.digits, summands)

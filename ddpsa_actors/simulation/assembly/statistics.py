@@ -76,7 +76,7 @@ def scenario_of_sums(scenario: Scenario, training: Guarantee, phase: Phase) -> S
             "algorithm": FEDAVG,
         },
         "model": {"personal": None},
-        "federation": cohort | {"min_clients": fewest},
+        "federation": cohort | {"min_clients": fewest, "buffer": None},
         "sharing": {"bits": 64, "digits": _DIGITS},
         "defences": {"max_norm": None, "aggregate": None},
     }

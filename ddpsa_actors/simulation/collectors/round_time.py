@@ -82,6 +82,31 @@ class RoundTime(Observer):
         return {name: end - start for name, (start, end) in zip(PHASES, pairwise(marks), strict=False)}
 
 
+class BufferTime(RoundTime):
+    """Clients work across rounds, so a round's own time is the wait for a full buffer, and then its sum."""
+
+    def delivered(self, envelope: Envelope) -> None:
+        """Follows no client."""
+
+    def close_round(self, outcome: Outcome) -> dict[str, Any]:
+        began, now, asked = self._parameter_server.opened_at, self._parameter_server.now, self._asked_at
+        asked, self._asked_at = now if asked is None else asked, None
+        phases = {"aborted": now - began} if outcome.abort_reason else {"waiting": asked - began, "sums": now - asked}
+        kinds = {"invited": outcome.cohort, "left_out": outcome.left_out, "included": outcome.included}
+        counts = {kind: Counter(map(self._devices.class_of, clients)) for kind, clients in kinds.items()}
+        by_class = {
+            self._names[each]: {kind: own[each] for kind, own in counts.items()}
+            for each in sorted(set[int]().union(*counts.values()))
+        }
+        return {"time_ms": {name: time / 1000 for name, time in phases.items() if time}, "devices": by_class}
+
+
+def staleness_in(records: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the summary's key on staleness: how many updates in the sums were 0 steps behind, 1 step, and so on."""
+    counts = Counter(each for record in records for each in record["staleness"])
+    return {"updates_by_staleness": [counts[each] for each in range(max(counts, default=-1) + 1)]}
+
+
 def totals_by_device(records: Iterable[dict[str, Any]]) -> dict[str, Any]:
     """Returns the summary's keys on time by phase and on classes of device."""
     seconds, devices = defaultdict[str, float](float), defaultdict[str, Counter[str]](Counter)

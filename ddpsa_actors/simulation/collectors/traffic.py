@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
@@ -150,11 +151,12 @@ class ExchangeSample(Collector, Remembering):
     def _describe(self, record: dict[str, Any]) -> dict[str, Any]:
         down = sorted(actor for actor, round in self._down if round == record["round"])
         notable = {*down, *record["left_out"], *(name for key in self._lost for name in key[:2])}
+        notable |= self._of_note(record)
         everyone = {*map(itemgetter(0), self._sent), *map(itemgetter(1), self._sent)}
         shown = actors_to_draw(everyone, notable)
         is_shown = frozenset(shown).__contains__
         among_shown = (each for each in self._sent if is_shown(each[0]) and is_shown(each[1]))
-        messages = [self._line(each) for each in among_shown if each.message.round == record["round"]]
+        messages = [self._line(each) for each in among_shown if self._is_of(each.message.round, record["round"])]
         return {
             **{key: record[key] for key in ("round", "status", "reason")},
             "left_out": {name: why for name, why in record["left_out"].items() if name in shown},
@@ -164,6 +166,12 @@ class ExchangeSample(Collector, Remembering):
             "down": [name for name in down if name in shown],
             "messages": messages,
         }
+
+    def _of_note(self, record: dict[str, Any]) -> set[str]:
+        return set()
+
+    def _is_of(self, round: int, drawn: int) -> bool:
+        return round == drawn
 
     def _line(self, envelope: Envelope) -> dict[str, Any]:
         key = _key_of(envelope)
@@ -186,6 +194,36 @@ class QueuedExchangeSample(ExchangeSample):
 
     def _line(self, envelope: Envelope) -> dict[str, Any]:
         return super()._line(envelope._replace(arrives_at=self._arrivals.get(_key_of(envelope), envelope.arrives_at)))
+
+
+class BufferSample(QueuedExchangeSample):
+    """This keeps the first round with a stale update, or else the first. Its uploads may have left long before it."""
+
+    def started(self, simulation: Any) -> None:
+        self._parameter_server = simulation.parameter_server
+
+    def delivered(self, envelope: Envelope) -> None:
+        if not self.sample.get("stale"):
+            super().delivered(envelope)
+            if envelope.sent_at < self._parameter_server.opened_at and is_upload(envelope.message):
+                super().sent_together([envelope])
+
+    def sent_together(self, envelopes: Sequence[Envelope]) -> None:
+        if not self.sample.get("stale"):
+            super().sent_together(envelopes)
+
+    def round_ended(self, record: dict[str, Any]) -> None:
+        if self._sent and (not self.sample or any(record["staleness"])):
+            self.sample = {"troubled": False, "stale": any(record["staleness"])} | self._describe(record)
+        self._sent, self._lost, self._down, self._arrivals = [], {}, set(), {}
+
+    def _of_note(self, record: dict[str, Any]) -> set[str]:
+        by_staleness = sorted(zip(record["staleness"], record["included"], strict=True))
+        invited = (each.recipient for each in self._sent if role_of(each.recipient) == "client")
+        return {*(client for _, client in by_staleness[-3:]), *islice(invited, 2)}
+
+    def _is_of(self, round: int, drawn: int) -> bool:
+        return True
 
 
 def _key_of(envelope: Envelope) -> tuple[str, str, type, int]:

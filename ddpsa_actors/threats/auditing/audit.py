@@ -13,7 +13,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.supplied import StudyArguments
 from ddpsa_actors.privacy.accounting import epsilon
-from ddpsa_actors.privacy.cohorts import CyclicCohorts
+from ddpsa_actors.privacy.cohorts import Buffers, CyclicCohorts
 from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.scenario.modes import ALGORITHM, SECRET, is_custom
 from ddpsa_actors.scenario.tables import has_trait
@@ -183,9 +183,8 @@ class _Subject:
         scenario, unverified = self._scenario, self._simulation.unverified
         holds = self._guarantee.holds and self._release is not None and not unverified
         setup = self._simulation.setup
-        is_cohort_drawn = setup.expected_cohort < setup.clients and not isinstance(
-            setup.schedule.cohorts, CyclicCohorts
-        )
+        is_in_turn = isinstance(setup.schedule.cohorts, CyclicCohorts | Buffers)
+        is_cohort_drawn = setup.expected_cohort < setup.clients and not is_in_turn
         is_sampled = scenario.training.sample_rate < 1 or is_cohort_drawn
         aside = (
             ["sampling: the unit is always drawn, and the claim is the one before amplification"] if is_sampled else []
@@ -196,6 +195,8 @@ class _Subject:
             aside.append(
                 "the algorithm in the worst case, where a vector that fills the bound stands for all that it sends"
             )
+        if setup.schedule.cohorts.has_weights:
+            aside.append("staleness: every update has the full weight here. An audit with canaries has the real ones")
         if setup.protocol.is_own:
             aside.append(f"any change in your protocol after round {ROUNDS_TRACED}: its messages are traced until then")
         if scenario.defences.max_norm or scenario.defences.aggregate:

@@ -60,8 +60,8 @@ class CanaryLearner(Learner):
         self._sites = sites
         self._real, self._canaries, self._usual_size = learner, canaries, usual_size
         self._real_clients = len(learner.problem.dataset.sizes)
-        self.real_sums: dict[int, Floats] = {}
-        """What each client's real units add to the canaries' coordinates in the latest round."""
+        self.real_sums: dict[tuple[int, int], Floats] = {}
+        """What real units add to the canaries' coordinates, by client and round."""
         self.was_asked = False
 
     def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
@@ -76,7 +76,8 @@ class CanaryLearner(Learner):
         self.was_asked = True
         if batch.clients[0] < self._real_clients:
             real = self._real.clipped(batch, clipper)
-            self.real_sums.update(zip(batch.clients, real.sums[:, self._canaries.places], strict=True))
+            keys = ((client, batch.round) for client in batch.clients)
+            self.real_sums.update(zip(keys, real.sums[:, self._canaries.places], strict=True))
         else:
             real = self._without_records(batch, clipper)
         rows = [self._drawn(client, self.nonce_of(batch)) for client in batch.clients]
@@ -170,6 +171,8 @@ class CanaryScorer(Observer):
 
     def measured(self, actor: str, event: object) -> None:
         if isinstance(event, Outcome):
+            self._round = event.round
+            self._note_unread()
             self._read(event)
             self._weights, self._bounds = event.weights, event.bounds
             self._forget()
@@ -180,16 +183,17 @@ class CanaryScorer(Observer):
         elif isinstance(event, ServerNoise) and actor in self._members:
             self._known_noise[actor] = self._setup.encoding.at(self._bounds).decode(event.encoded)
 
-    def _read(self, outcome: Outcome) -> None:
+    def _note_unread(self) -> None:
+        received = (each for each in self._mail if each.recipient in self._members)
         if self._setup.protocol.is_own:
-            self.unread |= {type(each.message).__name__ for each in self._mail if each.recipient in self._members}
-            if outcome.total is not None and PARAMETER_SERVER in self._members:
-                self._read_total(outcome, outcome.total)
-                return
+            self.unread |= {type(each.message).__name__ for each in received}
         elif self._custom_roles:
-            received = (each for each in self._mail if each.recipient in self._members)
             self.unread |= unread_kinds(received, self._members, self._custom_roles, self._setup, self._checks)
-        if self._opens_updates or self._opens_sums:
+
+    def _read(self, outcome: Outcome) -> None:
+        if self._setup.protocol.is_own and outcome.total is not None and PARAMETER_SERVER in self._members:
+            self._read_total(outcome, outcome.total)
+        elif self._opens_updates or self._opens_sums:
             opened = {clients: self._at_canaries(each, outcome.round) for clients, each in self._opened(outcome.round)}
             seen = np.full(len(self.scores), np.nan)
             for clients, values in sorted(opened.items(), key=lambda each: -len(each[0])):  # The smallest sum counts.
@@ -256,8 +260,10 @@ class CanaryScorer(Observer):
         return np.isin(self._canaries.clients, list(map(index_of, clients)))
 
     def _real_part(self, clients: Sequence[str]) -> Floats | int:
-        sums = self._learner.real_sums
-        return sum(sums[each] for each in map(index_of, clients) if each in sums) if self._knows_real_sums else 0
+        return sum(self._real_sum_of(client, self._round) for client in clients)
+
+    def _real_sum_of(self, client: str, round: int) -> Floats | int:
+        return self._learner.real_sums.get((index_of(client), round), 0) if self._knows_real_sums else 0
 
     def _score(self, seen: Floats) -> None:
         """Takes each canary's coordinate in one round, or NaN, and adds about its log-likelihood ratio."""
@@ -275,3 +281,37 @@ class CanaryScorer(Observer):
         else:
             self.scores[is_seen] += units - (rate / 2 if self._knows_real_sums else 0)
         self.rounds_read += 1
+
+
+class BufferScorer(CanaryScorer):
+    """A buffer holds updates of several rounds, so this follows each update from its client into its sum."""
+
+    def started(self, simulation: Simulation) -> None:
+        super().started(simulation)
+        self._waiting: dict[str, tuple[Floats, Floats | int]] = {}
+        """Each client's latest update at the canaries, and the part of it that the observer knows."""
+
+    def _forget(self) -> None:
+        self._mail, self._secrets, self._known_noise = [], {}, {}
+
+    def measured(self, actor: str, event: object) -> None:
+        if isinstance(event, Update):
+            places, real = self._canaries.places, self._real_sum_of(actor, event.round)
+            self._learner.real_sums.pop((index_of(actor), event.round), None)
+            self._waiting[actor] = event.noisy[places], real + event.noise[places] * (actor in self._members)
+        elif isinstance(event, ServerNoise) and actor in self._members:
+            self._known_noise[actor] = event.noise
+        else:
+            super().measured(actor, event)
+
+    def _read(self, outcome: Outcome) -> None:
+        if outcome.total is None or outcome.released is None or outcome.terms is None:
+            return
+        seen, updates = np.full(len(self.scores), np.nan), {name: self._waiting.pop(name) for name in outcome.terms}
+        total = outcome.total - sum(self._known_noise.values()) if self._opens_sums else outcome.released
+        known = sum(term.weight * updates[client][1] for client, term in outcome.terms.items())
+        in_sum = total[self._canaries.places] - known
+        for client, (noisy, real) in updates.items():
+            held = self._canaries.held_by(index_of(client))
+            seen[held] = (noisy - real if self._opens_updates else in_sum)[held]
+        self._score(seen)

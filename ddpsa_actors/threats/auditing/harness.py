@@ -138,6 +138,9 @@ def undisturbed(real: Scenario, clients: int, min_clients: int) -> Scenario:
         "training": {"optimizer": "sgd", "learning_rate": 1.0, "momentum": 0.0, "optimizer_options": None},
         "clipping": {"rate": SLOW_RATE},
     }
+    if real.federation.buffer:
+        changes["federation"] |= {"buffer": clients, "concurrency": clients, "min_clients": clients}
+        changes["federation"] |= {"max_participations": real.training.rounds}
     changes["training"] |= {"weight_decay": None, "schedule": "constant", "warmup_rounds": 0, "proximal": 0.0}
     if (steps := real.releases_per_round) > 1:  # An update is then the mean of its steps.
         changes["training"] |= {"sample_rate": 1.0, "local_learning_rate": 1 / steps}

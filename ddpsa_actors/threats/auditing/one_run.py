@@ -22,7 +22,7 @@ from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.simulation.assembly.memory import require_memory_for
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing import guesses
-from ddpsa_actors.threats.auditing.canaries import Canaries, CanaryLearner, CanaryScorer
+from ddpsa_actors.threats.auditing.canaries import BufferScorer, Canaries, CanaryLearner, CanaryScorer
 from ddpsa_actors.threats.auditing.lower_bound import AUDIT_CONFIDENCE, Claim, Finding
 from ddpsa_actors.threats.auditing.neighbours import share_seen
 from ddpsa_actors.threats.auditing.report import AuditReport
@@ -83,7 +83,7 @@ def audit_with_canaries(scenario: Scenario, learning: LearningParts, count: int,
 
     sites = guarantee.unit.sites * share_seen(guarantee, insiders)
     learner = CanaryLearner(learning.learner, canaries, guarantee.rule.first_bound(0.0) or 1.0, sites)
-    scorer = CanaryScorer(canaries, learner, insiders, colluders)
+    scorer = (BufferScorer if scenario.federation.buffer else CanaryScorer)(canaries, learner, insiders, colluders)
     observers = [scorer, RoundProgress(bar)] if (bar := notebook_bar("Rounds with canaries")) else [scorer]
     simulation = Simulation(scenario, replace(learning, learner=learner, public_counts=counts), observers, actors)
     run_blocking(simulation.run)
