@@ -5,6 +5,7 @@ import argparse
 from benchmarks import (
     against_peers,
     audits,
+    buffering,
     defences,
     large_round,
     persons,
@@ -37,6 +38,8 @@ PARTS = {
     "untuned-speed": lambda options: untuned.speed(options.turns),
     "persons": lambda options: persons.accuracy(),
     "persons-speed": lambda options: persons.speed(-(-options.turns // 2)),
+    "buffer-speed": lambda options: buffering.speed(-(-options.turns // 2)),
+    "buffer-tuning": lambda options: buffering.tuning(),
     "dataset": lambda options: tables.images(options.turns),
     "tenfold": lambda options: scaling.tenfold(),
     "populations": lambda options: scaling.populations(),

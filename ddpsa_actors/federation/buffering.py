@@ -141,8 +141,9 @@ class BufferingParameterServer(ParameterServer):
         """Invites a client for each free place, and begins to fill the buffer."""
         self.round, self.opened_at, self.cohort, self.included = round, self.now, (), ()
         self.left_out, self.terms, self._is_filling, self._invited = {}, {}, True, 0
-        for client in self._arrived():  # The servers will report them anew.
-            self.invitations[client] = self.invitations[client]._replace(due=self.time_after(1))
+        arrived, due = self._arrived(), self.time_after(1)  # The servers have so long to report them anew.
+        renewed = {each: each._replace(due=due) for each in set(map(self.invitations.__getitem__, arrived))}
+        self.invitations |= {client: renewed[self.invitations[client]] for client in arrived}
         self._drop_overdue(())
         self.protocol.announce(self)
         self._fill()
@@ -202,17 +203,20 @@ class BufferingParameterServer(ParameterServer):
             is_spent = not has_waited and (self.participations < self._buffers.max_participations).sum() < fewest
             raise Aborted(NOBODY_LEFT if is_spent else f"{len(clients)} updates arrived, and min_clients is {fewest}")
         self.included = tuple(sorted(clients, key=index_of))
-        for client in self.included:
-            round, version, _ = self.invitations[client]
-            staleness = self.weights_version - version
-            self.terms[client] = Term(round, staleness, self.protocol.weight_of(staleness))
+        invitations = list(map(self.invitations.__getitem__, self.included))
+        terms = {each: self._term_for(each) for each in set(invitations)}
+        self.terms = dict(zip(self.included, map(terms.__getitem__, invitations), strict=True))
         total: Any = yield from self.protocol.aggregate(self, None)  # type: ignore[arg-type]
         self.release(self.setup.encoding.decode(total) / self.protocol.weight_scale if self.setup.scheme else total)
 
+    def _term_for(self, invitation: Invitation) -> Term:
+        staleness = self.weights_version - invitation.version
+        return Term(invitation.round, staleness, self.protocol.weight_of(staleness))
+
     def end_round(self, **outcome: Any) -> None:
         """Also closes the invitations of the sum. Even after an abort, some server may have answered for them."""
+        self.participations[list(map(index_of, self.terms))] += 1
         for client in self.terms:
-            self.participations[index_of(client)] += 1
             self.close(client)
         if outcome.get("abort_reason"):
             self.left_out |= dict.fromkeys(self.terms, "its sum failed")

@@ -165,7 +165,7 @@ class Learner:
                 people = rows if isinstance(rows, slice) else rows.numpy(force=True)
                 lengths, own = runs.lengths[people], runs.rows_of(people)
                 rows = own if isinstance(own, slice) else torch.from_numpy(own).to(self.y.device)
-            drawn = _Drawn((self.x[rows], self.y[rows]), sizes, lengths)
+            drawn = _Drawn((_taken(self.x, rows), _taken(self.y, rows)), sizes, lengths)
             self._latest_view = (clients, drawn) if isinstance(rows, slice) else None
         else:
             drawn = self._latest_view[1]
@@ -198,3 +198,10 @@ class Learner:
             rows.append(own[chosen])
             counts.append(chosen.sum(axis=1))
         return torch.from_numpy(np.concatenate(rows)).to(self.x.device), np.concatenate(counts)
+
+
+def _taken(values: Any, rows: slice | Tensor) -> Any:
+    """Torch would wake all its threads for a few rows, which takes milliseconds on a busy machine."""
+    if isinstance(rows, Tensor) and type(values) is Tensor and values.is_cpu and values.dtype != torch.bfloat16:
+        return torch.from_numpy(values.numpy()[rows.numpy()])
+    return values[rows]

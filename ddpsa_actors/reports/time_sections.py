@@ -66,7 +66,7 @@ def _staleness_sections(settings: Mapping[str, list[Json]]) -> Iterator[Section]
         if runs and runs[0].get("updates_by_staleness")
     }
     if counts:
-        caption = "An update that is s steps behind the model has the weight 1 / √(1 + s)."
+        caption = "An update that is s steps behind the model has the weight 1/√(1+s)."
         yield Section("Staleness", plots=[Plot("staleness", caption, partial(_draw_staleness, counts))])
 
 

@@ -85,7 +85,7 @@ class Simulation(Federation):
             cast.client is Client and not (cheats.all or setup.protocol.is_own) and scenario.stages == 1
         )
         is_buffered = bool(scenario.federation.buffer)
-        self.traffic = TrafficMeter(setup.servers, messages_per_upload * (sends_only_uploads and not is_buffered))
+        self.traffic = TrafficMeter(setup.servers, messages_per_upload if sends_only_uploads else 0)
         sample = BufferSample if is_buffered else QueuedExchangeSample if scenario.devices else ExchangeSample
         self.exchange = sample(setup.plan.length, setup.expected_cohort * messages_per_upload)
         self._further: list[WrapCounter | CheatWatch | RoundTime] = []

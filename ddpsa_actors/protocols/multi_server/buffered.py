@@ -94,7 +94,8 @@ class BufferRequest(SumRequest):
 class BufferingServer(Server):
     """This is the server of buffered rounds. It keeps each share until that is summed, or no longer awaited."""
 
-    remembers = ("rounds", "_reported")
+    remembers = ("rounds", "_reported", "_is_about_to_report")
+    _is_about_to_report = False
     rounds: dict[str, int]
     """The round of each client's latest share. It outlasts the share, which so cannot come again."""
 
@@ -127,7 +128,8 @@ class BufferingServer(Server):
 
     def _keep_only(self, awaited: dict[str, int]) -> None:
         rounds, now = self.rounds, self.round
-        self.shares = {name: each for name, each in self.shares.items() if rounds[name] in (now, awaited.get(name))}
+        for client in [each for each in self.shares if now != rounds[each] != awaited.get(each)]:
+            del self.shares[client]
         self._reported = 0
         self.report_holdings()
 
@@ -136,15 +138,21 @@ class BufferingServer(Server):
         if share.round <= self.rounds.get(client, 0):
             self.ignore(share, "repeated" if share.round == self.rounds[client] else "late")
             return
-        self._reported -= self.shares.pop(client, None) is not None and self._reported > 0
+        if client in self.shares:
+            del self.shares[client]
+            self._reported = 0
         self.shares[client], self.rounds[client] = share.payload, share.round
+        if self._is_about_to_report:
+            return
         if len(self.shares) >= self._buffer and not self.has_summed:
+            self._is_about_to_report = True
             self.set_alarm(self.now, Deadline(self.round))  # It rings once all the shares of this instant are in.
         elif len(self.shares) == 1:
             self._report_later()
 
     def report_holdings(self) -> None:
         """Tells the parameter server of the shares that are new, or else of all, since a report may have been lost."""
+        self._is_about_to_report = False
         if self.shares and not self.has_summed:
             clients = tuple(islice(self.shares, self._reported % len(self.shares), None))
             self.send(PARAMETER_SERVER, Arrivals(self.round, clients, tuple(map(self.rounds.__getitem__, clients))))
@@ -161,8 +169,10 @@ class BufferingServer(Server):
             self._protocol.buffers.max_staleness,
             zip(request.clients, request.rounds, request.staleness, strict=True),
         )
+        protocol, allowed = self._protocol, (each for each in set(request.staleness) if each >= 0)
+        whole = {each: round(protocol.weight_scale * protocol.weight_of(each)) for each in allowed}
         weights = {
-            client: round(self._protocol.weight_scale * self._protocol.weight_of(staleness))
+            client: whole[staleness]
             for client, invited, staleness in named
             if client in self.shares and self.rounds[client] == invited
             if 0 <= staleness <= min(most, self.round - invited)
@@ -227,7 +237,8 @@ class BufferedMultiServer(BufferedProtocol, MultiServer):
     def hear(self, parameter_server: BufferingParameterServer, sender: str, message: Message) -> bool:
         if not isinstance(message, Arrivals) or message.round != parameter_server.round:
             return False
-        awaited = filter(lambda each: parameter_server.awaits(*each), zip(message.clients, message.rounds, strict=True))
+        open, named = parameter_server.invitations, zip(message.clients, message.rounds, strict=True)
+        awaited = {client: round for client, round in named if client in open and open[client][0] == round}
         parameter_server.held.setdefault(sender, {}).update(awaited)
         return True
 

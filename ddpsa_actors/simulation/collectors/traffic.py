@@ -70,7 +70,7 @@ class TrafficMeter(Collector, Remembering):
             return 0
         senders = set(map(itemgetter(0), envelopes))
         are_whole = len(senders) * self._messages_per_upload == len(envelopes)
-        return len(senders) if are_whole and role_of(max(senders)) == "client" else 0
+        return len(senders) if are_whole and len(set(map(type, map(itemgetter(2), envelopes)))) == 1 else 0
 
     def lost(self, envelope: Envelope, reason: str) -> None:
         self._dropped["lost"] += 1
