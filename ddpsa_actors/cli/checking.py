@@ -59,7 +59,7 @@ def check(
         terminal.print_json(summary)
     else:
         tried = f"{report.examples:,} schedule{'s' * (report.examples > 1)}"
-        print(f"Tried {tried}. {'An' if failures else 'No'} invariant was broken.")
+        print(f"Tried {tried}. {'An' if failures else 'No'} invariant was broken.", *report.notes)
         for table in (table for each in report.violations for table in violation_tables(each.record)):
             print()
             terminal.print_table(table.rows, table.header)

@@ -64,7 +64,7 @@ class Recovers(Invariant):
     _hops_per_deadline = 2  # The model and a share must both fit in one deadline.
 
     def new_round(self) -> None:
-        self._is_troubled = False
+        self._is_troubled = self._was_late = False
         self._rounds_heard_of: set[int] = set()
         self._on_the_way: dict[object, Envelope] = {}
 
@@ -75,6 +75,8 @@ class Recovers(Invariant):
     def delivered(self, envelope: Envelope) -> None:
         self._trouble_if_slow(envelope, envelope.arrives_at)  # A downlink may have added to its time.
         self._rounds_heard_of.add(envelope.message.round)
+        if self.setup.protocol.is_own and envelope.message.round == self.round:
+            self._was_late |= envelope.arrives_at > self.simulation.screen.deadline_of(envelope.message)
         self._on_the_way.pop((envelope.sender, envelope.recipient, id(envelope.message)), None)
 
     def _trouble_if_slow(self, envelope: Envelope, until: int) -> None:
@@ -95,6 +97,9 @@ class Recovers(Invariant):
     def on_outcome(self, outcome: Outcome) -> None:
         for envelope in self._on_the_way.values():
             self._trouble_if_slow(envelope, self.simulation.network.clock.now)
+        if self.setup.protocol.is_own:  # It may take any number of hops, and may need clients that were not invited.
+            is_under_way = any(each.message.round == outcome.round for each in self._on_the_way.values())
+            self._is_troubled |= is_under_way or self._was_late or len(outcome.cohort) < self.setup.clients
         # A cheat that is still in an earlier round may number its messages for this one.
         rounds = {outcome.round - 1, outcome.round, *self._rounds_heard_of}
         is_cheated = any(each.holds_in(round) for each in self.setup.scenario.adversaries for round in rounds)

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,6 +20,7 @@ from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.layout import Layout, copy_of, marks_in
 from ddpsa_actors.learning.local_training import PerSampleTrainer, Trained, clipped_updates
+from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.torch_settings import seed_torch
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.runtime.state import State
@@ -93,12 +94,13 @@ class ClientSide:
         new_model: Callable[[], nn.Module],
         records: Callable[[], tuple[Inputs, Tensor]],
         gradient_at: Callable[[Tensor], Tensor],
+        loss_of: Callable[[nn.Module, Inputs, Tensor], Tensor],
         **public: Any,
     ) -> None:
         """The rest is in closures, so that no attribute leads to another client's records."""
         vars(self).update(public, start=start)
         self._weights, self._held = start.clone(), list[tuple[Tensor, Tensor]]()
-        self._new_model, self._records, self._gradient_at = new_model, records, gradient_at
+        self._new_model, self._records, self._gradient_at, self._loss_of = new_model, records, gradient_at, loss_of
 
     @property
     def weights(self) -> Tensor:
@@ -124,8 +126,12 @@ class ClientSide:
 
     @cached_property
     def records(self) -> tuple[Inputs, Tensor]:
-        """Returns this client's inputs and targets."""
+        """Returns this client's inputs and targets, with one row for each record. Single targets are [records]."""
         return self._records()
+
+    def loss(self) -> Tensor:
+        """Returns the scenario's loss of `model`, as the mean over all of `records`. Torch can differentiate it."""
+        return self._loss_of(self.model, *self.records)
 
     def gradient(self) -> Tensor:
         """Returns the gradient of the mean loss at `weights`, with any penalty and FedProx's pull.
@@ -224,6 +230,13 @@ def joined(vectors: Mapping[str, Any], lengths: Mapping[str, int], what: str) ->
     return np.concatenate([np.zeros(0, np.float32), *(found[name] for name in lengths)])
 
 
+def _mean_loss(problem: Problem, model: nn.Module, x: Inputs, y: Tensor) -> Tensor:
+    """A user's loss gets one record at a time, as it does everywhere."""
+    size = len(y) if problem.task.custom_loss is None else 1
+    rows = (slice(start, start + size) for start in range(0, len(y), size))
+    return torch.stack([problem.loss(model(x[each]), y[each]).mean() for each in rows]).mean()
+
+
 def _array(values: Any) -> Floats:
     return values.numpy(force=True) if isinstance(values, Tensor) else np.asarray(values)
 
@@ -292,6 +305,7 @@ class AlgorithmTrainer(PerSampleTrainer):
             lambda: copy_of(records.problem.model).to(device),
             lambda: (records.x[rows].clone(), records.y[rows].clone()),
             gradient_at,
+            partial(_mean_loss, records.problem),
             index=index,
             round=batch.round,
             state=copy.deepcopy(batch.states.get(index, {})),

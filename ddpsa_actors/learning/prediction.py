@@ -48,7 +48,8 @@ _FILE_KEYS = "source", "separator", "decimal", "encoding", "sheet", "header_row"
 def without_personal(names: list[str]) -> str:
     return (
         f"This model lacks {', '.join(names):.200}, which each client trained for itself. Take one client's model from "
-        'the result of run or resume, as result.predictor_of("client-0"), or give load_predictor them as personal=.'
+        'the result of run or resume, as result.predictor_of("client-0"), or pass '
+        "your own values to load_predictor as personal=."
     )
 
 

@@ -205,6 +205,7 @@ class CheckView(View):
     def lines(self) -> Iterator[str]:
         tried = f"{self.result.examples:,} schedule{'s' * (self.result.examples > 1)} tried"
         yield f"{tried}, and {'an' if self.result.violations else 'no'} invariant broken"
+        yield from self.result.notes
         for violation in self.result.violations:
             for name, text in violation_tables(violation.record)[0].rows:
                 yield _short(f"{name.lower()}: {text}" if name else text, _LONGEST_LINE)

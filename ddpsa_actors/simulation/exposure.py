@@ -12,9 +12,13 @@ from fractions import Fraction
 from itertools import combinations, islice
 from typing import Any
 
+import numpy as np
+
+from ddpsa_actors.arrays import Floats
+from ddpsa_actors.federation.events import Update
 from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.privacy.guarantee import Guarantee, Insiders
-from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.runtime.messages import Envelope, arrays_in
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
 from ddpsa_actors.sharing.rings import PrimeField
 from ddpsa_actors.simulation.tracing import Recording, Row, Trace, Unknown, has_model, trace_of
@@ -41,7 +45,7 @@ class Exposed:
 
 class Coalition:
     def __init__(self, trace: Trace, members: Collection[str], first_round: int) -> None:
-        self._trace, self._members, self._first_round = trace, members, first_round
+        self._trace, self.members, self._first_round = trace, members, first_round
         scheme = trace.setup.scheme
         self._has_zero_divisors = scheme is not None and scheme.ring.modulus.bit_count() == 1
         self._prime = scheme.ring.modulus if scheme and not self._has_zero_divisors else PrimeField.modulus
@@ -92,7 +96,7 @@ class Coalition:
             yield from filter(None, map(self._of_others, rows))
 
     def _of_others(self, row: Row) -> Row:
-        return {each: weight for each, weight in row.items() if each.owner not in self._members}
+        return {each: weight for each, weight in row.items() if each.owner not in self.members}
 
     def _relation(self, row: Row) -> Relation:
         fractions = ((each, Fraction(weight)) for each, weight in row.items())
@@ -176,9 +180,14 @@ class KeepsTrust(Invariant):
 
     name = "keeps-trust"
 
+    def __init__(self) -> None:
+        self.unread: set[str] = set()
+        """The kinds of message that it could not judge."""
+
     def started(self, simulation: Any) -> None:
         super().started(simulation)
         self._real, guarantee = Recording(), self.setup.plan.guarantee
+        self._before_noise: dict[tuple[str, int], Floats] = {}
         self._is_judging = guarantee.trust.threshold > 0 and simulation.round < self.setup.schedule.first
 
     def sent(self, envelope: Envelope) -> None:
@@ -188,10 +197,18 @@ class KeepsTrust(Invariant):
     def delivered(self, envelope: Envelope) -> None:
         if self._is_judging:
             self._real.delivered(envelope)
+            sender, recipient, message, _, _ = envelope
+            if (exact := self._before_noise.get((sender, message.round))) is not None and exact.any():
+                is_bare = any(
+                    each.shape == exact.shape and np.allclose(each, exact, 1e-6, 0) for each in arrays_in(message)
+                )
+                self.require(not is_bare, f"{sender} sends {recipient} its update without the noise")
 
     def measured(self, actor: str, event: object) -> None:
         if self._is_judging:
             self._real.measured(actor, event)
+        if self._is_judging and isinstance(event, Update) and event.noise.any():
+            self._before_noise[actor, event.round] = event.exact.copy()
 
     def round_ended(self, record: dict[str, Any]) -> None:
         if not self._is_judging:
@@ -199,8 +216,9 @@ class KeepsTrust(Invariant):
         setup, self._is_judging = self.setup, len(self._real.outcomes) < _ROUNDS_JUDGED
         trace = trace_of(setup, self.simulation.cast, self._real)
         for members in self._strongest_coalitions():
-            exposed = Coalition(trace, members, setup.schedule.first).exposed(with_sums=True)
-            learned = beyond_trust(exposed, members, setup.plan.guarantee)
+            coalition = Coalition(trace, members, setup.schedule.first)
+            learned = beyond_trust(coalition.exposed(with_sums=True), members, setup.plan.guarantee)
+            self.unread |= coalition.unread
             self.require(not learned, f"{', '.join(members)} can work out {learned}")
 
     def _strongest_coalitions(self) -> Iterator[tuple[str, ...]]:

@@ -92,7 +92,8 @@ def judge(
     actors: Cast | None,
     invariants: Iterable[type[Invariant]],
     watching: Iterable[Observer] = (),
-) -> None:
+) -> set[str]:
+    """Returns the kinds of message that `KeepsTrust` could not read."""
     own = dict.fromkeys([*_custom_invariants(scenario), *invariants])
     built_in = _built_in_for(scenario, shared.learning.supplied)
     judges, preparation = [*watching, *built_in, *(kind() for kind in own)], shared.preparation
@@ -103,6 +104,7 @@ def judge(
     except StalledError as stall:
         if EveryRoundEnds.name not in scenario.observe.skip_invariants:
             raise InvariantViolation(EveryRoundEnds.name, stall.round, str(stall)) from None
+    return {kind for each in built_in if isinstance(each, KeepsTrust) for kind in each.unread}
 
 
 def invariants_named_by(scenario: Scenario, supplied: Supplied) -> list[Observer]:

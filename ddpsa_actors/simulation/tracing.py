@@ -39,7 +39,7 @@ from ddpsa_actors.sharing.rings import WordRing, weighted_sum
 from ddpsa_actors.sharing.schemes import Additive, Payload
 from ddpsa_actors.simulation.federation import Federation
 
-_SHORTEST, _SEED_WORDS = 67, 4
+_SHORTEST, _SEED_WORDS, _UPDATES_TRACED = 67, 4, 600
 _LARGEST_DENOMINATOR = 10**6
 _OF_A_MODEL = {each.name for each in fields(GlobalModel)}
 
@@ -90,6 +90,11 @@ class Trace:
     """Each round's sum, if that is linear."""
 
 
+def traceable_rounds(cohort: float) -> int:
+    """Returns how many rounds can be traced in about a second. The time grows with the square of the updates."""
+    return max(3, int(_UPDATES_TRACED / cohort))
+
+
 def trace_of(setup: Setup, cast: Cast, real: Recording) -> Trace:
     """The unit vectors must be as long as there are unknowns, so a first try may only count those."""
     length = max(_SHORTEST, 4 * len(real.updates)) | 1
@@ -107,7 +112,7 @@ def trace_of(setup: Setup, cast: Cast, real: Recording) -> Trace:
 
 
 def rehearsal(setup: Setup, cast: Cast, rounds: int) -> Trace:
-    """Returns the trace of a few rounds on made-up updates."""
+    """Returns the trace of the first rounds on made-up updates."""
     generator, real = np.random.default_rng(0), Recording()
     short = _resized(setup, 5, lambda client, round: generator.integers(-99, 99, 5).astype(float))
     federation = CutShort(short, _no_records(short), cast, [real])
@@ -336,8 +341,11 @@ class _MadeUp(Query):
 
     def noisy_update(self, stages: Any, batch: Batch) -> Prepared:
         noisy = np.array([self.update_of(client, batch.round) for client in batch.clients])
-        clipped = Clipped(0 * noisy, np.ones((1, 1)), np.zeros((1, 0)), np.zeros(1, np.int64), *np.zeros((3, 1)))
-        return Prepared(batch, clipped, clipped.sums, noisy)
+        # A message that shows anything from before the noise must differ between the runs, and so stay unread.
+        exact = np.random.default_rng([*noisy.shape, batch.clients[0], batch.round % 2**32]).normal(size=noisy.shape)
+        size = np.abs(exact).sum(keepdims=True)
+        clipped = Clipped(exact, size, size, np.ones(1, np.int64), size[0], np.ones(1), np.zeros(1))
+        return Prepared(batch, clipped, exact, noisy)
 
     def clipped(self, steps: Any, batch: Batch) -> Clipped:
         return self.noisy_update(None, batch).clipped

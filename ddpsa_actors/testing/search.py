@@ -56,6 +56,13 @@ class CheckReport(Presentable):
     examples: int
     """Schedules tried, up to the first that failed."""
     violations: list[Violation]
+    unread: list[str] = field(default_factory=list)
+    """The kinds of message of your protocol that are not linear, so that `keeps-trust` could not judge them."""
+
+    @property
+    def notes(self) -> list[str]:
+        kinds = ", ".join(self.unread)
+        return [f"Whether {kinds} leak is unknown: keeps-trust reads only linear messages."] * bool(kinds)
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -66,7 +73,7 @@ class CheckReport(Presentable):
             | {name: each.record[key] for key, name in keys.items()}
             for each in self.violations
         ]
-        return {"examples": self.examples, "violations": found}
+        return {"examples": self.examples, "violations": found} | ({"unread": self.unread} if self.unread else {})
 
 
 @takes(StudyArguments)
@@ -98,12 +105,14 @@ def check(
     shared = Judged.of(base, supplied := supplied.read(base.training.memory_gb))
     tried, found, clients = 0, list[Violation](), len(shared.learning.record_counts)
 
+    unread = set[str]()
+
     def attempt(candidate: Scenario) -> None:
         nonlocal tried
         if not found:
             tried += 1
             on_example()
-        if violation := _violation_in(candidate, shared, actors, own):
+        if violation := _violation_in(candidate, shared, actors, own, unread):
             found[:] = [violation]
             raise _Found
 
@@ -126,7 +135,7 @@ def check(
         if examples > 1:
             search()
     if not found:
-        return CheckReport(tried, [])
+        return CheckReport(tried, [], sorted(unread))
     smallest = _without_needless_trouble(found[0], partial(_violation_in, shared=shared, actors=actors, invariants=own))
     if shared.learning.key:  # No file may hold the search's key, so only seeded randomness is sure to replay it.
         seeded = load_scenario(smallest.scenario, {"privacy.randomness": "seeded"})
@@ -140,10 +149,16 @@ class _Found(Exception):
 
 
 def _violation_in(
-    scenario: Scenario, shared: Judged, actors: Cast | None, invariants: list[type[Invariant]]
+    scenario: Scenario,
+    shared: Judged,
+    actors: Cast | None,
+    invariants: list[type[Invariant]],
+    unread: set[str] | None = None,
 ) -> Violation | None:
     try:
-        judge(scenario, shared, actors, invariants, [failing := FailingRound()])
+        kinds = judge(scenario, shared, actors, invariants, [failing := FailingRound()])
+        if unread is not None:
+            unread |= kinds
     except RunError as error:
         record = failing.violation(error, scenario)
         round = error.round if isinstance(error, InvariantViolation) else None

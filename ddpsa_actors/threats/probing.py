@@ -23,6 +23,7 @@ from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.exposure import Coalition
 from ddpsa_actors.simulation.preparation import repeatable_learning
 from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.simulation.tracing import traceable_rounds
 from ddpsa_actors.storage.formats import FORMAT
 from ddpsa_actors.threats.adversary import Adversary, score_adversary
 from ddpsa_actors.threats.attacks.catalog import ATTACKS, Attempt
@@ -37,7 +38,7 @@ from ddpsa_actors.threats.verdict import Verdict, epsilon_against, joined, judge
 from ddpsa_actors.threats.view import Tape, Truth, View, Wiretap
 
 CONFIDENCE = 0.99
-_DEFAULT_ROUNDS, _UPDATES_TRACED = 20, 600
+_DEFAULT_ROUNDS = 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -206,8 +207,7 @@ class _TracingJudge(_Judge):
 def _watch(simulation: Simulation) -> None:
     """The run is cut short rather than shortened, so that its noise is that of the full run."""
     scenario, setup = simulation.scenario, simulation.setup
-    traceable = max(3, int(_UPDATES_TRACED / setup.expected_cohort))
-    usual = min(_DEFAULT_ROUNDS, traceable) if setup.protocol.is_own else _DEFAULT_ROUNDS
+    usual = traceable_rounds(setup.expected_cohort) if setup.protocol.is_own else _DEFAULT_ROUNDS
     # A round after the last fault shows what that fault hid.
     named = [max(fault.rounds or [fault.from_round]) + 1 for fault in (*scenario.faults, *scenario.adversaries)]
     named += [coalition.from_round + usual - 1 for coalition in scenario.coalitions]

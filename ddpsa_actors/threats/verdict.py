@@ -191,6 +191,7 @@ def judge_traced(knowledge: Knowledge, coalition: Coalition, truth: Truth, setup
         else epsilon_against(planned, view.members, is_beyond or bool(exposed), exposed),
         game=None,
         unread=sorted(coalition.unread),
+        has_enough_servers=bool(found.updates and insiders_among(view.members).servers),
         sums=sorted(map(list, sums), key=len),
     )
 

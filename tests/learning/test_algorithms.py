@@ -217,3 +217,12 @@ def test_state_leaves_amplification_as_it_is_and_an_update_that_is_kept_for_late
     assert delta(lambda drawn: drawn[-1] * (-1) ** sum(drawn)) < 1.02e-3
     assert delta(lambda drawn: drawn[-1] * sum(drawn) / len(drawn)) < 1.02e-3
     assert delta(max) > 3e-3
+
+
+def test_a_clients_loss_is_the_one_behind_its_gradient():
+    class Differentiates(Algorithm):
+        def direction(self, client, gradient):
+            return nn.utils.parameters_to_vector(torch.autograd.grad(client.loss(), client.model.parameters()))
+
+    own, usual = recorded(PLAIN, algorithm=Differentiates), recorded(PLAIN)
+    np.testing.assert_allclose(own.outcomes[-1].weights, usual.outcomes[-1].weights, atol=1e-6)

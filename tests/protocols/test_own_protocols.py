@@ -397,3 +397,43 @@ def test_the_pages_commands_work(ddpsa):
     assert "the sum of client-0, client-3" in ddpsa("probe", "regions.toml", "--coalition=region-0", "--out=run").out
     assert ddpsa("report", "run").code == 0
     assert "region-0" in Path("run/report.html").read_text("utf-8")
+
+
+@dataclass(frozen=True, eq=False)
+class Note(CheckedMessage):
+    ROUTE = Route("client", "parameter-server")
+    content: object
+
+
+def telling(tell):
+    class Tells(Splits):
+        def uploads(self, client, update):
+            return [*super().uploads(client, update), ("parameter-server", Note(update.round, tell(update)))]
+
+    return type(
+        "Telling", (ThreeOfFour,), {"messages": (*ThreeOfFour.messages, Note), "client_part": lambda _: Tells()}
+    )
+
+
+@pytest.mark.parametrize(
+    "tell",
+    [lambda update: update.exact, lambda update: float(update.norms.max()), lambda update: bool(update.exact[0] > 0)],
+)
+def test_what_shows_an_update_before_its_noise_is_never_passed_in_silence(tell):
+    assert audit(small(GAUSSIAN), 300, protocol=telling(tell)).worst_case.verdict != "consistent"
+    report = check(small(), protocol=telling(tell), examples=3)
+    assert [each.invariant for each in report.violations] == ["keeps-trust"] or "Note leak is unknown" in str(report)
+
+
+def test_an_audit_of_the_whole_run_meets_a_late_leak_or_says_that_it_could_not():
+    late = telling(lambda update: update.vector if update.round > 24 else None)
+    keys = GAUSSIAN | {"privacy.noise": "distributed", "privacy.noise_multiplier": 8.0}
+    for rounds in (40, 300):
+        report = audit(small(keys | {"training.rounds": rounds}), 300, whole_run=True, protocol=late)
+        assert report.worst_case.verdict != "consistent"
+    sound = audit(small(keys | {"training.rounds": 40}), 300, whole_run=True, protocol=ThreeOfFour)
+    assert sound.worst_case.verdict == "consistent"
+
+
+def test_a_protocol_that_needs_every_client_is_not_blamed_for_a_sample():
+    assert check(small(regions({"federation.client_rate": 0.7})), examples=5).violations == []

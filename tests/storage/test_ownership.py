@@ -16,6 +16,7 @@ import ddpsa_actors
 from ddpsa_actors import InputError, Interrupted
 from ddpsa_actors.storage.formats import MANIFEST
 from ddpsa_actors.studies import report, resume_sweep, sweep
+from ddpsa_actors.testing import Invariant
 
 SWEPT = SMALL | {"sweep": {"seed": [0, 1, 2]}}
 SHORT = ["paper-static", "--set=training.rounds=2", "--set=probe.trials=20"]
@@ -223,3 +224,17 @@ def test_only_the_owner_can_read_a_sweep_or_a_probe(ddpsa, open_umask):
     assert ddpsa("probe", *SHORT, "--out=out/probe").code == 0
     write("out/notes.txt")
     assert readable_by_others("out") == {"notes.txt"}
+
+
+def test_an_overwrite_that_breaks_an_invariant_leaves_the_earlier_run_as_it_was(ddpsa):
+    class Objects(Invariant):
+        def on_outcome(self, outcome):
+            self.require(False, "it objects")
+
+    ddpsa_actors.run(small(), out="run")
+    assert ddpsa("report", "run").code == 0
+    before = tree("run")
+    with pytest.raises(ddpsa_actors.RunError, match="it objects"):
+        ddpsa_actors.run(small({"observe.invariants": True}), out="run", overwrite=True, observers=[Objects()])
+    assert {name: each for name, each in tree("run").items() if not name.startswith(".ddpsa-next")} == before
+    assert ddpsa("report", "run/.ddpsa-next").code == 0

@@ -133,6 +133,7 @@ def probe_notes(probe: dict[str, Any]) -> list[str]:
         )
     if probe.get("unverified"):
         notes.append(unverified_note(probe["unverified"]))
+        notes.append("Your classes could act otherwise in later rounds. To watch more of them, set probe.rounds.")
     if probe.get("randomness") != SECRET and any(each["epsilon"] is not None for each in probe["coalitions"]):
         notes.append(SEED_NOTE)
     if probe.get("cheating_clients"):

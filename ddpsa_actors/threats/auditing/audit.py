@@ -20,9 +20,9 @@ from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.preparation import repeatable_learning
 from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.simulation.tracing import traceable_rounds
 from ddpsa_actors.threats.auditing import neighbours
 from ddpsa_actors.threats.auditing.doubts import Fit, fit_of, reasons_in, reasons_in_the_tails
-from ddpsa_actors.threats.auditing.eavesdropper import ROUNDS_TRACED
 from ddpsa_actors.threats.auditing.harness import AuditHarness
 from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
@@ -123,7 +123,9 @@ class _Subject:
             copies = copies_for(inputs, trials)
             one_round = audit_one_round(self._harness(inputs, copies), min(trials, 500 * copies), self._claim(1))
             self._is_a_round_refuted = one_round.verdict == "violated"
-        report = self._report(claim, self._doubted(run.finding(rounds, claim), harness), None)
+        traced = self._traced_in_part
+        untraced = [f"Your protocol is traced for only {traced} rounds. Lower training.rounds to that."] * bool(traced)
+        report = self._report(claim, self._doubted(run.finding(rounds, claim), harness).in_doubt(untraced), None)
         if inputs.plan.has_votes:
             report.set_aside.append("the quantile votes")
         if inputs.plan.clipper.rule.reads_records:
@@ -150,6 +152,12 @@ class _Subject:
         is_alone = harness.setup.plan.length == self._simulation.setup.plan.length and harness.copies == 1
         has_less_noise = self._fit.log_noise_in_run > 0 and not (is_alone or self._fit.is_transformed)
         return finding.in_doubt(reasons, even_if_violated=has_less_noise)
+
+    @property
+    def _traced_in_part(self) -> int | None:
+        """Returns how many rounds of a user's protocol are traced, unless that is all."""
+        traced = traceable_rounds(self.clients)
+        return traced if self._simulation.setup.protocol.is_own and traced < self._guarantee.rounds else None
 
     @cached_property
     def _fit(self) -> Fit:
@@ -197,8 +205,8 @@ class _Subject:
             )
         if setup.schedule.cohorts.has_weights:
             aside.append("staleness: every update has the full weight here. An audit with canaries has the real ones")
-        if setup.protocol.is_own:
-            aside.append(f"any change in your protocol after round {ROUNDS_TRACED}: its messages are traced until then")
+        if traced := self._traced_in_part:
+            aside.append(f"any change in your protocol after round {traced}: its messages are traced until then")
         if scenario.defences.max_norm or scenario.defences.aggregate:
             aside.append("what the defences against poisoning do to the noisy updates, and any proofs")
         aside += ["faults, timing and the sizes of messages", "the last bits of floating-point noise"]

@@ -13,7 +13,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats, Ints, Mask
 from ddpsa_actors.federation.events import Outcome, Secrets, ServerNoise, Update
-from ddpsa_actors.federation.messages import route_of
+from ddpsa_actors.federation.messages import GlobalModel, route_of
 from ddpsa_actors.federation.training import TrainingByAlgorithm
 from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.learner import Learner
@@ -186,7 +186,7 @@ class CanaryScorer(Observer):
     def _note_unread(self) -> None:
         received = (each for each in self._mail if each.recipient in self._members)
         if self._setup.protocol.is_own:
-            self.unread |= {type(each.message).__name__ for each in received}
+            self.unread |= {type(each.message).__name__ for each in received if type(each.message) is not GlobalModel}
         elif self._custom_roles:
             self.unread |= unread_kinds(received, self._members, self._custom_roles, self._setup, self._checks)
 

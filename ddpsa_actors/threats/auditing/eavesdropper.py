@@ -21,15 +21,15 @@ from ddpsa_actors.privacy.ledger import TRAINING
 from ddpsa_actors.runtime.messages import Envelope, Message, arrays_in
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
-from ddpsa_actors.simulation.exposure import Coalition
+from ddpsa_actors.simulation.exposure import Coalition, beyond_trust
 from ddpsa_actors.simulation.federation import Federation
-from ddpsa_actors.simulation.tracing import rehearsal
+from ddpsa_actors.simulation.tracing import rehearsal, traceable_rounds
 from ddpsa_actors.threats.unread import unread_kinds
 
 Estimates = dict[str, Floats]
 """These are estimates of the first client's update, by the channel through which each came."""
 TARGET = client_name(0)
-_MOST_CHANNELS, _MOST_SETS, ROUNDS_TRACED = 40, 20, 3
+_MOST_CHANNELS, _MOST_SETS = 40, 20
 
 
 class MailReader:
@@ -150,7 +150,7 @@ class Eavesdropper(Observer):
 
     def _trace(self, cast: Cast) -> None:
         """The claim covers any parties of the members' number, so the most telling of those listen."""
-        setup, trace = self._setup, rehearsal(self._setup, cast, ROUNDS_TRACED)
+        setup, trace = self._setup, rehearsal(self._setup, cast, traceable_rounds(self._setup.clients))
         others = self._members.difference(setup.servers)
         sets = islice(combinations(setup.servers, len(self._members) - len(others)), _MOST_SETS)
         coalitions = [Coalition(trace, others.union(each), setup.schedule.first) for each in sets]
@@ -160,6 +160,9 @@ class Eavesdropper(Observer):
         self._group = smallest if TARGET in smallest or not smallest else [TARGET, *smallest[1:]]
         self._custom_roles = ()
         self.unread.update(*(each.unread for each in coalitions))
+        guarantee = setup.plan.guarantee
+        if any(beyond_trust(each.exposed(with_sums=False), each.members, guarantee) for each in coalitions):
+            self.unread.add("those that show more than the protocol declares")
         if any(not is_known and len(group) < (len(smallest) or math.inf) for group, is_known in groups):
             self.unread.add("those that mix sums, or rounds")
 
