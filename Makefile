@@ -8,6 +8,7 @@ setup: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dask,dev]"
+	$(BIN)/python -m compileall -q ddpsa_actors
 	touch $@
 
 demo: setup

@@ -18,6 +18,7 @@ from benchmarks import (
 
 PARTS = {
     "rounds": lambda options: against_peers.rounds(options.peers, options.turns),
+    "fedavg": lambda options: against_peers.fedavg(options.peers, -(-options.turns // 2)),
     "clipping": lambda options: against_peers.clipping(options.peers, options.turns),
     "lstm": lambda options: against_peers.lstm(options.peers, -(-options.turns // 2)),
     "lora": lambda options: against_peers.lora(options.peers, -(-options.turns // 2)),
@@ -39,7 +40,6 @@ PARTS = {
     "persons": lambda options: persons.accuracy(),
     "persons-speed": lambda options: persons.speed(-(-options.turns // 2)),
     "buffer-speed": lambda options: buffering.speed(-(-options.turns // 2)),
-    "buffer-tuning": lambda options: buffering.tuning(),
     "dataset": lambda options: tables.images(options.turns),
     "tenfold": lambda options: scaling.tenfold(),
     "populations": lambda options: scaling.populations(),

@@ -19,6 +19,18 @@ def rounds(peers: str, turns: int) -> None:
         report.compare(title, race(jobs, turns), {"pfl, torch.func": speedup, "pfl, gradient by hand": 1})
 
 
+def fedavg(peers: str, turns: int) -> None:
+    for clients, images, steps in ((50, 20, 3), (200, 5, 2), (20, 100, 5), (100, 10, 1)):
+        sizes = clients, images, steps, 2
+        jobs = {
+            "ours": Job("rounds_ours.fedavg", (*sizes, "training-rows")),
+            "ours, covering all rows": Job("rounds_ours.fedavg", (*sizes, "all-rows")),
+            "pfl": Job("fedavg_pfl.in_the_clear", sizes, peers),
+        }
+        title = f"A round of DP-FedAvg with a CNN: {clients} clients of {images} images, {steps} local steps"
+        report.compare(title, race(jobs, turns), {"pfl": 2})
+
+
 def clipping(peers: str, turns: int) -> None:
     for kind in ("mlp", "cnn"):
         jobs = {

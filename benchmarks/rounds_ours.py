@@ -7,7 +7,15 @@ import torch
 
 import ddpsa_actors
 from benchmarks.contender import Work
-from benchmarks.workloads import PAPER_RECORDS, federated, paper_task
+from benchmarks.workloads import (
+    FEDAVG_BOUND,
+    FEDAVG_RATE,
+    PAPER_RECORDS,
+    averaged,
+    federated,
+    image_clients,
+    paper_task,
+)
 from ddpsa_actors.testing import Outcome
 
 
@@ -38,3 +46,25 @@ def secret_shared(clients: int, rounds: int, gradients: str) -> Work:
         ddpsa_actors.run(scenario, model=model, data=(x, y, owners), observers=[_Gradients(on_round)])
 
     return federated(train, rounds)
+
+
+def fedavg(clients: int, images: int, steps: int, rounds: int, covers: str) -> Work:
+    def train(multiplier: float, rounds: int, on_round: Callable[[Any], None]) -> None:
+        class Watches(ddpsa_actors.Observer):
+            def measured(self, actor: str, event: object) -> None:
+                if isinstance(event, Outcome):
+                    on_round(event.weights.copy)
+
+        model, data = image_clients(clients, images)
+        training = {"optimizer": "sgd", "learning_rate": 1.0, "local_steps": steps, "local_learning_rate": FEDAVG_RATE}
+        privacy = {"mechanism": "gaussian", "noise_multiplier": multiplier, "delta": 1e-5, "noise": "central"}
+        scenario = {
+            "data": {"task": "classification", "split": [1, 0, 0]},
+            "training": training | {"rounds": rounds},
+            "clipping": {"method": "static", "bound": FEDAVG_BOUND},
+            "privacy": privacy | {"unit": "client", "covers": covers},
+            "sharing": {"scheme": "seeded"},
+        }
+        ddpsa_actors.run(scenario, model=model, data=data, seed=0, observers=[Watches()])
+
+    return averaged(train, rounds)

@@ -13,6 +13,7 @@ from benchmarks.contender import Work
 IMAGES = 600
 PAPER_RECORDS = 6000
 PAPER_EPSILON = 0.1
+FEDAVG_BOUND, FEDAVG_RATE = 0.1, 0.1
 
 
 def image_task(kind: str) -> tuple[nn.Module, Tensor, Tensor]:
@@ -81,3 +82,21 @@ def federated(train: Callable[[float, int, Callable[[Any], None]], None], rounds
         return (ends[-1] - ends[0]) / rounds  # The mean, so that pauses count; start-up does not.
 
     return Work(timed, np.array(gradients))
+
+
+def image_clients(clients: int, images: int) -> tuple[nn.Module, list[tuple[Tensor, Tensor]]]:
+    model = image_task("cnn")[0]
+    return model, [(torch.rand(images, 1, 28, 28), torch.randint(10, (images,))) for _ in range(clients)]
+
+
+def averaged(train: Callable[[float, int, Callable[[Any], None]], None], rounds: int) -> Work:
+    """`train(noise_multiplier, rounds, on_round)` calls `on_round` with a function that gives the weights."""
+    weights: list[Any] = []
+    train(1e-5, 3, lambda now: weights.append(now()))
+
+    def timed() -> float:
+        ends: list[float] = []
+        train(1.0, rounds + 1, lambda now: ends.append(time.perf_counter()))
+        return (ends[-1] - ends[0]) / rounds
+
+    return Work(timed, np.diff(weights, axis=0))

@@ -1,6 +1,8 @@
 """The commands, and the exit code for each kind of failure."""
 
+import atexit
 import errno
+import gc
 import io
 import sys
 from contextlib import suppress
@@ -51,6 +53,9 @@ def _options(
 
 
 def main() -> None:
+    # The libraries make a million objects that stay, and walking them again and again takes a third of a short run.
+    gc.set_threshold(200_000, 20, 100)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ddpsa_actors.errors import InputError
 
@@ -75,9 +75,3 @@ class Cnn(Architecture):
         width = body(torch.zeros(1, *shape)).shape[1]
         model = nn.Sequential(*body, nn.Linear(width, 32), nn.Tanh(), nn.Linear(32, outputs))
         return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def weights_by_layer(weights: dict[str, Tensor]) -> list[Tensor]:
-    """Returns the weights of a built-in model, in order."""
-    names = [name for name in weights if name.endswith("weight")]
-    return [weights[name] for name in sorted(names, key=lambda name: (len(name), name))]

@@ -2,19 +2,16 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from pydantic import ValidationError
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ddpsa_actors.arrays import Ints, Mask
-from ddpsa_actors.errors import InputError, describe
+from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.arrays import (
     arrays_in,
     as_array,
@@ -29,19 +26,13 @@ from ddpsa_actors.learning.data.from_python import entry_of, is_client_list, is_
 from ddpsa_actors.learning.data.labels import as_labels, names_for
 from ddpsa_actors.learning.data.records import Array, Column, form_of, parts_of, shapes_in
 from ddpsa_actors.learning.effects import coefficients_of
-from ddpsa_actors.learning.extractor import Extractor
-from ddpsa_actors.learning.inputs import as_input, as_inputs, tensors_of
-from ddpsa_actors.learning.isolation.model import IsolatedModel
-from ddpsa_actors.learning.models import Shape
-from ddpsa_actors.learning.tasks.answers import Undefined
-from ddpsa_actors.learning.tasks.task import Task
-from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.paths import usable_path
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.scenario.tables import Data
 
 _VALUES_PER_PASS = 1 << 18
 _RECORDS_PER_PASS = 256
+DIVERGED = "some weights are not numbers: the run diverged"
 _FILE_KEYS = "source", "separator", "decimal", "encoding", "sheet", "header_row", "columns", "missing_values"
 
 
@@ -78,6 +69,19 @@ class Predictions:
         return filled
 
 
+class Answers(NamedTuple):
+    is_finite: Mask
+    """Which rows have an answer. The values of the others mean nothing."""
+    values: Array
+    probabilities: Array | None
+
+    @classmethod
+    def of(cls, is_finite: Mask, values: Array, probabilities: Array | None) -> "Answers":
+        for each in (each for each in (values, probabilities) if each is not None and each.dtype.kind == "f"):
+            is_finite = is_finite & ~rows_with(~np.isfinite(each))
+        return cls(is_finite, values, probabilities)
+
+
 class _Rows(NamedTuple):
     x: Array
     numbers: Ints
@@ -87,17 +91,21 @@ class _Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Predictor:
-    model: nn.Module
-    task: Task[Any]
-    torch_settings: TorchSettings
-    record_shape: Shape | None
+    """A predictor scores new records. A built-in linear model or MLP needs no torch for that, and starts sooner."""
+
+    _in_torch: Callable[[], Any]
+    _dense: Mapping[str, Array] | None
     description: dict[str, Any]
     """The content of data.json."""
     settings: Data
     memory_gb: float
-    extractor: Extractor | None
     told: frozenset[str] = frozenset()
     """The keys of `settings` that were set for the file at hand."""
+
+    @property
+    def model(self) -> Any:
+        """Returns the trained torch module."""
+        return self._in_torch().model
 
     def predict(self, records: Any, overrides: Mapping[str, Any] | None = None) -> Array:
         """Returns labels or values for a file, a DataFrame, an array, a dataset or a list of clients.
@@ -122,15 +130,12 @@ class Predictor:
         With two classes, it has the odds ratios too.
         """
         self._require_whole()
-        is_linear = type(self.model) is nn.Linear and not self.description.get("has_steps")
-        if not (is_linear and self.record_shape) or self.extractor or self.task.custom_loss:
+        if self._dense is None or "weight" not in self._dense or self.description.get("has_steps"):
             raise InputError(
                 'Only model.kind = "linear" with its own loss and no extractor has coefficients. The plot "effects" '
                 "shows an additive model."
             )
-        return coefficients_of(
-            self.description, {key: each.numpy(force=True) for key, each in self.model.state_dict().items()}
-        )
+        return coefficients_of(self.description, dict(self._dense))
 
     def _require_whole(self) -> None:
         if names := self.description.get("personal"):
@@ -171,11 +176,12 @@ class Predictor:
             warnings += _about_filled(np.isnan(x), numbers)
         rows, width = np.flatnonzero(is_scored), max(x[:1].nbytes // 8, len(features.names), 1)
         step = max(1, _VALUES_PER_PASS // width)
-        if self.extractor or not self.record_shape:
-            step = min(step, _RECORDS_PER_PASS)
-        with self.torch_settings.scoped(), torch.no_grad():
-            model, starts = IsolatedModel(self.model, self.task.loss), range(0, len(rows), step)
-            passes = [self._answers(model, features.of(x, rows[start : start + step])) for start in starts]
+        step = step if self._dense else min(step, _RECORDS_PER_PASS)
+        inputs = (features.of(x, rows[start : start + step]) for start in range(0, len(rows), step))
+        if self._dense:
+            passes = [self._dense_answers(self._dense, each) for each in inputs]
+        else:
+            passes = self._in_torch().answers(inputs, self.description)
         is_finite, values = np.concatenate([each[0] for each in passes]), np.concatenate([each[1] for each in passes])
         by_pass = [each for _, _, each in passes if each is not None]
         probabilities = np.concatenate(by_pass)[is_finite] if len(by_pass) == len(passes) else None
@@ -189,31 +195,22 @@ class Predictor:
         classes = names_for(self.description["classes"], probabilities.shape[-1]) if probabilities is not None else []
         return Predictions(numbers, is_scored, values, probabilities, as_labels(classes).tolist(), unread, warnings)
 
-    def _answers(self, model: IsolatedModel, x: Array) -> tuple[Mask, Array, Array | None]:
-        """Returns which rows have an answer, and the answers. Those of the other rows mean nothing."""
-        device, target = self.torch_settings.device, self.description["y"]
-        targets = as_input(np.zeros((len(x), *target["shape"]), target["dtype"]), self.model, device)
-        x = self.extractor.of_some(x) if self.extractor else x
-        try:
-            if not all(each.isfinite().all() for each in self.model.parameters() if each.requires_grad):
-                raise Undefined("some weights are not numbers: the run diverged")
-            inputs = as_inputs(x, self.model, device, self.record_shape)
-            is_finite = ~np.any([rows_with(~each.isfinite().numpy(force=True)) for each in tensors_of(inputs)], axis=0)
-            outputs = model.answers(inputs).outputs
-            for each in (each for each in tree_leaves(outputs) if _has_rows(each, len(x))):
-                is_finite &= ~rows_with((each.isnan() | each.isposinf()).numpy(force=True))  # A score may be -inf.
-            if is_finite.any() and not is_finite.all():  # How outputs are read must not follow from the lost ones.
-                rows = np.where(is_finite, np.arange(len(x)), is_finite.argmax())
-                outputs = tree_map(lambda each: each[rows] if _has_rows(each, len(x)) else each, outputs)
-            values, probabilities = self.task.predictions(outputs, targets, self.description["classes"])
-            for each in (values, probabilities):
-                if each is not None and each.dtype.kind == "f":
-                    is_finite &= ~rows_with(~np.isfinite(each))
-            return is_finite, values, probabilities
-        except Undefined as reason:
-            raise InputError(f"There are no predictions, because {reason}.") from None
-        except Exception as error:
-            raise InputError(f"The model failed on these records: {describe(error)}") from error
+    def _dense_answers(self, weights: Mapping[str, Array], x: Array) -> Answers:
+        if not all(np.isfinite(each).all() for each in weights.values()):
+            raise InputError(f"There are no predictions, because {DIVERGED}.")
+        layers, classes, target = layers_in(weights), self.description["classes"], self.description.get("target")
+        with np.errstate(all="ignore"):
+            values = x.reshape(len(x), -1).astype(layers[0][0].dtype)
+            is_finite = np.isfinite(values).all(axis=1)
+            for depth, (weight, bias) in enumerate(layers):
+                values = (np.maximum(values, 0) if depth else values) @ weight.T + bias
+            if not self.settings.has_classes:
+                centre, spread = target or (0, 1)
+                shaped = values.astype(np.float64).reshape(len(x), *self.description["y"]["shape"])
+                return Answers.of(is_finite, shaped * spread + centre, None)
+            odds = np.exp(values.astype(np.float64) - values.max(axis=1, keepdims=True))
+            labels = as_labels(names_for(classes, values.shape[1]))[values.argmax(axis=1)]
+            return Answers.of(is_finite, labels, odds / odds.sum(axis=1, keepdims=True))
 
     def _read(self, records: Any, columns: list[Column]) -> _Rows:
         if is_dataset(records) or (is_client_list(records) and self._could_be_clients(records)):
@@ -270,8 +267,10 @@ class Predictor:
         return _Rows(x, sheet.rows, sheet.unread(), warnings)
 
 
-def _has_rows(output: object, records: int) -> bool:
-    return isinstance(output, Tensor) and output.shape[:1] == (records,)
+def layers_in(weights: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """Returns the weight and the bias of each layer of a built-in model, in order."""
+    names = sorted((name for name in weights if name.endswith("weight")), key=lambda name: (len(name), name))
+    return [(weights[name], weights[name.replace("weight", "bias")]) for name in names]
 
 
 def _about_filled(gaps: Mask, numbers: Ints) -> Iterator[str]:

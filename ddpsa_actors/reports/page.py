@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import shlex
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -22,7 +23,6 @@ from ddpsa_actors.reports.text.run_rows import SIMULATION, is_simulation
 from ddpsa_actors.reports.threat_sections import attack_sections, audit_sections, probe_sections
 from ddpsa_actors.storage.files import read_json
 from ddpsa_actors.storage.findings import write_report
-from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.formats import (
     ATTACK,
     AUDITS,
@@ -92,14 +92,12 @@ def _sections(path: Path) -> Iterator[Section]:
         raise InputError(f"{path / later[0]} comes from a later release. Upgrade ddpsa-actors.")
     if VIOLATION in found:
         yield violation_section(found[VIOLATION])
-    if VIOLATION in found and SUMMARY in found:
-        yield Section("An earlier run", notes=["The run that broke the invariant was to replace the one below."])
     if "groups" in found.get(SUMMARY, ()):
         yield from sweep_sections(found[SUMMARY], read_json(path / SWEEP_PLAN)["scenarios"], partial(curves_in, path))
     elif SUMMARY in found:
         yield from run_sections(FinishedRun.read(path, found[SUMMARY]))
     elif VIOLATION not in found and ((path / SWEEP_PLAN).exists() or (path / CHECKPOINT).exists()):
-        raise InputError(f"{path} is not finished. Finish it with: {RunFolder(path).resume_command}")
+        raise InputError(f"{path} is not finished. Finish it with: ddpsa resume {shlex.quote(str(path))}")
     if len(hashes_in(found, path)) > 1:
         note = f"{' and '.join(found)} come from different scenarios or releases. Read each part below by itself."
         yield Section("Different scenarios or releases", notes=[note])

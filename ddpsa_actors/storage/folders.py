@@ -64,8 +64,9 @@ from ddpsa_actors.storage.formats import (
 from ddpsa_actors.storage.journals import is_edited
 from ddpsa_actors.storage.manifest import Manifest
 from ddpsa_actors.storage.migrations.scenarios import migrated_plan
-from ddpsa_actors.storage.release import Release, code_in
+from ddpsa_actors.storage.release import Release
 from ddpsa_actors.storage.result import Result
+from ddpsa_actors.storage.saved_model import code_in
 
 RunName = Annotated[str, Field(pattern=r"^runs/[0-9]{4,5}$")]
 

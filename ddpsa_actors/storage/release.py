@@ -10,7 +10,6 @@ import safetensors.torch
 from torch import Tensor
 
 from ddpsa_actors.learning.data.labels import indices
-from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.statement import PrivacyStatement
 from ddpsa_actors.scenario.defaults import DATA_PATH_KEYS
 from ddpsa_actors.scenario.schema import Scenario
@@ -18,15 +17,7 @@ from ddpsa_actors.simulation.surveying import Sums
 from ddpsa_actors.storage.card import card_of
 from ddpsa_actors.storage.files import json_bytes
 from ddpsa_actors.storage.formats import CARD, FEATURES_FILE, FORMAT, MODEL, RELEASE, SUMS
-
-_OWN_MODEL = "model"
-CODE_KEYS = {_OWN_MODEL: "factory", "loss": "loss", "extractor": "features"}
-"""The user's code that a model may need, each with its key in [model]. A release holds no code, and names no file."""
-
-
-def code_in(scenario: Scenario, supplied: Supplied) -> list[str]:
-    """Returns those of `CODE_KEYS` that a run has."""
-    return [name for name, key in CODE_KEYS.items() if getattr(scenario.model, key) or name in supplied.names()]
+from ddpsa_actors.storage.saved_model import CODE_KEYS, OWN_MODEL
 
 
 @dataclass(frozen=True)
@@ -44,7 +35,7 @@ class Release:
         """Returns each file by its path in the run folder."""
         features = self._features()
         card = card_of(
-            self.scenario, features, _OWN_MODEL in self.needs, asdict(self.privacy), self.statistics, self.evaluation
+            self.scenario, features, OWN_MODEL in self.needs, asdict(self.privacy), self.statistics, self.evaluation
         )
         files = {
             MODEL: safetensors.torch.save(self.weights),
@@ -65,7 +56,7 @@ class Release:
         }
         description = {key: _without_types(value) for key, value in self.description.items() if key != "clients"}
         description["y"]["dtype"] = "int64" if classes else "float64"
-        if _OWN_MODEL in self.needs and classes == indices(len(classes)):
+        if OWN_MODEL in self.needs and classes == indices(len(classes)):
             description["classes"] = []  # The model has its own number of outputs, and one row may set this one.
         return {"format": FORMAT, **description, "needs": list(self.needs), "settings": settings}
 

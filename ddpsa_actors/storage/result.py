@@ -14,6 +14,7 @@ from ddpsa_actors.actors.cast import custom_classes
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.adapting import answers_with_logits, as_given
+from ddpsa_actors.learning.answering import TorchModel
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.evaluation import Metrics
 from ddpsa_actors.learning.layout import Layout, copy_of, frozen_parameters, thawed
@@ -121,12 +122,13 @@ class Result(Presentable):
         """Returns a client's own `model`, with `predict` and `predict_proba`, where clients have personal models."""
         if not are_clients([client], self._clients):
             raise InputError(f"There is no {client!r}. The clients are client-0 to client-{self._clients - 1}.")
-        predictor = self._predictor
         if self._weights_of is None:
-            return predictor
-        with predictor.torch_settings.scoped():
-            Layout(model := copy_of(predictor.model)).load(self._weights_of(index_of(client)))
-        return replace(predictor, model=model, description=predictor.description | {"personal": []})
+            return self._predictor
+        shared, predictor = self._predictor._in_torch(), self._predictor
+        with shared.torch_settings.scoped():
+            Layout(model := copy_of(shared.model)).load(self._weights_of(index_of(client)))
+        description: dict[str, Any] = predictor.description | {"personal": []}
+        return replace(shared, model=model).predictor(description, predictor.settings, predictor.memory_gb)
 
     @property
     def adversaries(self) -> list[dict[str, Any]]:
@@ -262,15 +264,10 @@ def result_of(
         metrics,
         dataset.missing,
         as_written,
-        Predictor(
-            model,
-            problem.task,
-            problem.torch_settings,
-            problem.record_shape,
+        TorchModel(model, problem.task, problem.torch_settings, problem.record_shape, problem.extractor).predictor(
             dataset.description() | _needs_of(problem, simulation.scenario),
             simulation.scenario.data,
             simulation.scenario.training.memory_gb,
-            problem.extractor,
         ),
         wraps,
         further

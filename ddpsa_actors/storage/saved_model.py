@@ -1,50 +1,49 @@
 """The trained model of a run folder or a release, ready to score new records."""
 
-import copy
+import math
 import os
 from collections.abc import Mapping
-from dataclasses import replace
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import safetensors.torch
-import torch
+import safetensors.numpy
 from safetensors import SafetensorError
-from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, describe
-from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
-from ddpsa_actors.learning.layout import frozen_parameters, state_from
-from ddpsa_actors.learning.losses import Loss
-from ddpsa_actors.learning.models import weights_by_layer
-from ddpsa_actors.learning.platform import Platform, platform_for
-from ddpsa_actors.learning.prediction import Predictor, without_personal
+from ddpsa_actors.lazy import class_in
+from ddpsa_actors.learning.prediction import Predictor, layers_in
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.learning.torch_settings import TorchSettings
+from ddpsa_actors.paths import usable_path
 from ddpsa_actors.scenario.modes import NONE
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Clipping, Data, Model
-from ddpsa_actors.scenario.user_code import source_file
-from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, extractor_for
-from ddpsa_actors.simulation.assembly.problem import built_in_model, task_for
-from ddpsa_actors.storage.checkpoint import Checkpoint
-from ddpsa_actors.storage.files import file_hash, read_json
-from ddpsa_actors.storage.fingerprints import has_marks, relocated
-from ddpsa_actors.storage.folders import RunFolder
-from ddpsa_actors.storage.formats import CHECKPOINT, DATA, FEATURES_FILE, FORMAT, MODEL
-from ddpsa_actors.storage.manifest import Manifest
-from ddpsa_actors.storage.migrations.models import migrated_description, shape_behind
-from ddpsa_actors.storage.migrations.scenarios import stored_scenario
-from ddpsa_actors.storage.release import CODE_KEYS, code_in
+from ddpsa_actors.storage.files import read_json
+from ddpsa_actors.storage.formats import CHECKPOINT, FEATURES_FILE, FORMAT, MODEL
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from ddpsa_actors.learning.losses import Loss
+
+OWN_MODEL = "model"
+CODE_KEYS = {OWN_MODEL: "factory", "loss": "loss", "extractor": "features"}
+"""The user's code that a model may need, each with its key in [model]. A release holds no code, and names no file."""
+
+
+def code_in(scenario: Scenario, supplied: Supplied) -> list[str]:
+    """Returns those of `CODE_KEYS` that a run has."""
+    return [name for name, key in CODE_KEYS.items() if getattr(scenario.model, key) or name in supplied.names()]
 
 
 def load_predictor(
     folder: str | os.PathLike[str],
     *,
-    model: nn.Module | None = None,
-    loss: Loss | None = None,
+    model: "nn.Module | None" = None,
+    loss: "Loss | None" = None,
     overrides: Mapping[str, Any] | None = None,
-    personal: Mapping[str, Tensor] | None = None,
+    personal: Mapping[str, Any] | None = None,
 ) -> Predictor:
     """Returns the trained model of a run folder or a release, to score new records with `predict` and `predict_proba`.
 
@@ -53,26 +52,22 @@ def load_predictor(
     `model.loss` and `model.features`. No folder's model has personal parameters, so `personal` gives one client's, as
     in a state dict.
     """
-    run, supplied = RunFolder(folder), Supplied(model, loss)
-    if not run.has_checkpoint and not (run.path / FEATURES_FILE).exists():
-        raise InputError(
-            f"{run.path} is not the folder of a run, nor a release. A sweep's runs are in its runs/ folder."
-        )
-    if run.has_checkpoint and overrides:
+    path, supplied = usable_path(folder, "The folder"), Supplied(model, loss)
+    if not (is_run := (path / CHECKPOINT).is_file()) and not (path / FEATURES_FILE).exists():
+        raise InputError(f"{path} is not the folder of a run, nor a release. A sweep's runs are in its runs/ folder.")
+    if is_run and overrides:
         raise InputError(f"{min(overrides)} cannot be set for a run folder, whose scenario names its code.")
     try:
-        if run.has_checkpoint:
-            return _of_run(run, supplied, personal or {})
-        return _of_release(run.path, supplied, overrides or {}, personal or {})
+        if is_run:
+            return class_in("storage", "rebuilt_model:predictor_of_run")(path, supplied, personal or {})
+        return _of_release(path, supplied, overrides or {}, personal or {})
     except (LookupError, TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:
         raise InputError(
-            f"The model cannot take the weights and the data that {run.path} holds: {describe(error)}"
+            f"The model cannot take the weights and the data that {path} holds: {describe(error)}"
         ) from None
 
 
-def _of_release(
-    path: Path, supplied: Supplied, overrides: Mapping[str, Any], personal: Mapping[str, Tensor]
-) -> Predictor:
+def _of_release(path: Path, supplied: Supplied, overrides: Mapping[str, Any], personal: Mapping[str, Any]) -> Predictor:
     description = read_json(path / FEATURES_FILE)
     if description["format"] > FORMAT:
         raise InputError(f"{path} was written by a later ddpsa-actors. Upgrade it.")
@@ -90,84 +85,19 @@ def _of_release(
             if needs
             else f"{path} holds a built-in model, and takes no code."
         )
-    return _predictor(scenario, supplied, description, safetensors.torch.load_file(path / MODEL), {}, personal)
+
+    @cache
+    def in_torch() -> Predictor:
+        return class_in("storage", "rebuilt_model:rebuilt")(scenario, supplied, description, path, {}, personal)
+
+    if needs or description.get("personal") or not (weights := _dense_weights(path, description)):
+        return in_torch()
+    return Predictor(lambda: in_torch()._in_torch(), weights, description, scenario.data, scenario.training.memory_gb)
 
 
-def _of_run(run: RunFolder, supplied: Supplied, personal: Mapping[str, Tensor]) -> Predictor:
-    checkpoint, model, loss = Checkpoint.read(run.path / CHECKPOINT), supplied.model, supplied.loss
-    origin = checkpoint.content.origin
-    manifest = Manifest(run.path)
-    if not (checkpoint.is_finished and all(map(manifest.is_there_unchanged, (MODEL, DATA)))):
-        advice = "Restore them from a copy." if checkpoint.is_finished else f"Finish it with: {run.resume_command}"
-        raise InputError(f"{run.path} lacks the {MODEL} and {DATA} that its run wrote. {advice}")
-    if (needed := [name for name in ("model", "loss") if name in origin.python_only]) != supplied.names():
-        arguments = "".join(f", {name}=..." for name in needed)
-        raise InputError(f"Load this run as it was started: ddpsa_actors.load_predictor({str(run.path)!r}{arguments}).")
-    scenario = relocated(stored_scenario(origin.scenario), run.path, origin.code_hashes)
-    settings = scenario.model
-    references = model is None and settings.factory, loss is None and settings.loss, settings.features
-    for code in (source_file(each) for each in references if each):
-        if file_hash(code) not in origin.code_hashes:
-            raise InputError(f"{code} has changed since the run in {run.path} began. Put back what it started with.")
-    weights = safetensors.torch.load_file(run.path / MODEL)
-    return _predictor(
-        scenario, supplied, read_json(run.path / DATA), weights, checkpoint.content.platforms[-1], personal
-    )
-
-
-def _predictor(
-    scenario: Scenario,
-    supplied: Supplied,
-    description: dict[str, Any],
-    weights: dict[str, Tensor],
-    platform: Platform,
-    personal: Mapping[str, Tensor],
-) -> Predictor:
-    if names := description.get("personal"):
-        if not personal.keys() >= set(names):
-            raise InputError(without_personal(names))
-        weights, description = weights | {name: personal[name] for name in names}, description | {"personal": []}
-    state, record_shape = TorchSettings(torch.device("cpu"), scenario.training.threads), None
-    with state.scoped():
-        model = custom_model(scenario, supplied)
-        description = migrated_description(description, scenario, weights, is_built_in=model is None)
-        if model is None:
-            shape = tuple(description.get("extracted", description["x"])["shape"] or shape_behind(scenario, weights))
-            model, record_shape = built_in_model(scenario, shape, len(weights_by_layer(weights)[-1]))
-        has_moved = platform != platform_for(model, state.device)
-        model, extractor = _with_weights(model, weights, description, has_moved), extractor_for(scenario, state)
-        if extractor and not has_marks("extractor", extractor.module.state_dict(), description, has_moved):
-            raise InputError("model.features no longer has the weights that the run's extractor had.")
-        task = task_for(scenario, custom_loss(scenario, supplied), description.get("target"))
-        state = replace(state, default_dtype=torch.get_default_dtype())
-    if "fields" in description.get("extracted", description["x"]):
-        take_fields(model)
-    if description.get("answers_with_logits"):
-        answer_with_logits(model)
-    return Predictor(
-        model.cpu().eval(),
-        task,
-        state,
-        record_shape,
-        description,
-        scenario.data,
-        scenario.training.memory_gb,
-        extractor,
-    )
-
-
-def _with_weights(
-    model: nn.Module, weights: dict[str, Tensor], description: dict[str, Any], has_moved: bool
-) -> nn.Module:
-    if "frozen" not in description:
-        model = copy.deepcopy(model)  # Its frozen parameters are the caller's.
-        model.load_state_dict(state_from(weights, model))
-        return model
-    if not has_marks("frozen", frozen := frozen_parameters(model), description, has_moved):
-        raise InputError(
-            "The run saved only its trainable parameters, and this model's frozen ones are not those that it had."
-        )
-    missing, unexpected = model.load_state_dict(state_from(weights, model), strict=False)
-    if unmatched := [*unexpected, *(name for name in missing if name not in frozen)]:
-        raise LookupError(unmatched[0])
-    return model
+def _dense_weights(path: Path, description: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns those of a built-in linear model or MLP, if they fit its records."""
+    weights, shape = safetensors.numpy.load_file(path / MODEL), description["x"]["shape"]
+    layers = [weight.shape for weight, _ in layers_in(weights)]
+    widths = [math.prod(shape), *(each[0] for each in layers)]
+    return weights if layers and layers == [each[::-1] for each in pairwise(widths)] else None

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ddpsa_actors.learning.inputs import varied_rows
 from ddpsa_actors.learning.isolation.kept_state import left_as_it_is
 from ddpsa_actors.learning.isolation.loss import PerRecord
-from ddpsa_actors.learning.models import Shape, weights_by_layer
+from ddpsa_actors.learning.models import Shape
+from ddpsa_actors.learning.prediction import layers_in
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.data import dataset_for
@@ -24,7 +25,7 @@ def migrated_description(
     """Adds to a data.json what format 1 left out: the columns, and the forms of a record and of its target."""
     if "columns" in description:
         return description
-    outputs = len(weights_by_layer(weights)[-1]) if is_built_in and not scenario.data.has_classes else 1
+    outputs = len(layers_in(weights)[-1][0]) if is_built_in and not scenario.data.has_classes else 1
     target = {"shape": [outputs] if outputs > 1 else [], "dtype": "int64" if scenario.data.has_classes else "float64"}
     return {"x": {"shape": None}, "y": target, "columns": columns_behind(description["features"])} | description
 
@@ -54,7 +55,7 @@ def columns_behind(features: list[str]) -> list[dict[str, Any]]:
 
 def shape_behind(scenario: Scenario, weights: dict[str, Tensor]) -> Shape:
     """Returns the shape of a built-in model's record, where data.json does not have it."""
-    first = weights_by_layer(weights)[0]
+    first = layers_in(weights)[0][0]
     return (first.shape[1],) if first.ndim == 2 else dataset_for(scenario).train.x.shape[1:]
 
 

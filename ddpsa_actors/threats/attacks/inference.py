@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 from scipy.special import betainc
-from scipy.stats import rankdata
 
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import InputError, did_you_mean
@@ -35,6 +34,8 @@ def infer_membership(knowledge: Knowledge, side: SideInformation, target: str) -
         _by_person(members, side.persons_of(target, _CANDIDATES)),
         _by_person(others, side.persons_of_decoys),
     )
+    from scipy.stats import rankdata  # It takes half a second, which a probe without attacks need not pay.
+
     ranks = rankdata(np.concatenate([members, others]), axis=0)[: len(members)]
     auc, *by_luck = (ranks.sum(axis=0) - len(members) * (len(members) + 1) / 2) / (len(members) * len(others))
     members, others = members[:, 0], others[:, 0]
