@@ -29,7 +29,7 @@ def in_the_clear(clients: int, images: int, steps: int, rounds: int) -> Work:
                 return False, Metrics()
 
         data = FederatedDataset.from_slices(users, get_user_sampler("minimize_reuse", range(clients)))
-        noise = CentrallyAppliedPrivacyMechanism(GaussianMechanism(FEDAVG_BOUND, multiplier))
+        noise = CentrallyAppliedPrivacyMechanism(GaussianMechanism(FEDAVG_BOUND, multiplier or 1e-9))
         FederatedAveraging().run(
             NNAlgorithmParams(rounds, 10**9, train_cohort_size=clients, val_cohort_size=None),
             SimulatedBackend(data, data, postprocessors=[noise]),

@@ -61,8 +61,8 @@ def fedavg(clients: int, images: int, steps: int, rounds: int, covers: str) -> W
         scenario = {
             "data": {"task": "classification", "split": [1, 0, 0]},
             "training": training | {"rounds": rounds},
-            "clipping": {"method": "static", "bound": FEDAVG_BOUND},
-            "privacy": privacy | {"unit": "client", "covers": covers},
+            "clipping": {"method": "static", "bound": FEDAVG_BOUND, "norm": "l2"},
+            "privacy": (privacy if multiplier else {"mechanism": "none"}) | {"unit": "client", "covers": covers},
             "sharing": {"scheme": "seeded"},
         }
         ddpsa_actors.run(scenario, model=model, data=data, seed=0, observers=[Watches()])

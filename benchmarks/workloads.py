@@ -92,7 +92,7 @@ def image_clients(clients: int, images: int) -> tuple[nn.Module, list[tuple[Tens
 def averaged(train: Callable[[float, int, Callable[[Any], None]], None], rounds: int) -> Work:
     """`train(noise_multiplier, rounds, on_round)` calls `on_round` with a function that gives the weights."""
     weights: list[Any] = []
-    train(1e-5, 3, lambda now: weights.append(now()))
+    train(0.0, 3, lambda now: weights.append(now()))
 
     def timed() -> float:
         ends: list[float] = []
