@@ -1,11 +1,13 @@
-"""Local steps of many clients at once, for a model of linear layers.
+"""Local steps of many clients at once.
 
-A client's weights are the round's, less one outer product for each record of its steps so far. So all clients share
-each large matrix product, and a client's weights are never materialised until its update is.
+In a model of linear layers, a client's weights are the round's, less one outer product for each record of its steps so
+far. So all clients share each large matrix product. In a plain convolutional network, clients lie side by side as
+groups of channels, and share each call.
 """
 
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,13 +16,14 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from ddpsa_actors.arrays import Mask
+from ddpsa_actors.arrays import Floats, Ints, Mask
 from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass
 from ddpsa_actors.learning.gradients.layers import LINEAR, LayerWithRule
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.isolation.draws import Draws
+from ddpsa_actors.learning.isolation.stock import BY_VALUE
 from ddpsa_actors.learning.isolation.vectorised import NeedsLoop
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.local_training import DrawnRecords, LocalSgd, PerSampleTrainer, StandardTrainer, Trained
@@ -29,6 +32,9 @@ from ddpsa_actors.privacy.clipping import Clipper
 
 # What a client's step costs in calls alone, in multiplications.
 _OVERHEAD = 3e6
+_ROWS_SIDE_BY_SIDE, _CLIENTS_SIDE_BY_SIDE = 128, 8  # More would leave the processor's cache.
+_LETTERS = {nn.Conv2d: "C", nn.Flatten: "F", nn.Linear: "L"}
+_LETTERS |= dict.fromkeys((nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d), "P")
 _ABOUT_A_TENSOR = torch.Size, torch.dtype, torch.device, torch.UntypedStorage
 
 
@@ -171,6 +177,77 @@ class BatchedTrainer(StandardTrainer):
         return padded.flatten(), is_real
 
 
+class GroupedTrainer(BatchedTrainer):
+    def _all_at_once(self, batch: Batch) -> tuple[Trained, Mask]:
+        self.records.engine.layout.load(batch.weights)
+        rows = max(1.0, self.sgd.expected_batches[list(batch.clients)].max())
+        most = int(np.clip(_ROWS_SIDE_BY_SIDE // rows, 2, _CLIENTS_SIDE_BY_SIDE))
+        groups = np.array_split(batch.clients, -(-len(batch.clients) // most))
+        found = [self._side_by_side(batch._replace(clients=each.tolist())) for each in groups]
+        updates, losses, drawn = map(np.concatenate, zip(*found, strict=True))
+        trained = Trained(updates, losses, drawn.astype(np.float64), np.zeros(len(drawn)), drawn)
+        return trained, np.isfinite(losses + updates.sum(axis=1))
+
+    def _side_by_side(self, batch: Batch) -> tuple[Floats, Floats, Ints]:
+        records, engine, sgd, clients = self.records, self.records.engine, self.sgd, len(batch.clients)
+        parameters = list(engine.layout.parameters.values())
+        weights = [_one_for_each(each.detach(), clients).requires_grad_() for each in parameters]
+        moved, own = [torch.zeros_like(each) for each in weights], dict(zip(parameters, weights, strict=True))
+        step_sizes = torch.from_numpy(sgd.step_sizes(batch.clients)).to(weights[0])
+        for step in range(sgd.steps):
+            rows, is_real = self._padded_draw(batch, step)
+            outputs = _grouped_outputs(
+                engine.isolated.module, own, cast(Tensor, records.x[rows]).unflatten(0, is_real.shape)
+            )
+            losses = records.problem.loss(outputs.flatten(0, 1), records.y[rows]).view(is_real.shape) * is_real
+            gradients = torch.autograd.grad((losses * step_sizes).sum(), weights)
+            if not step:
+                first = losses.detach().double().sum(1).numpy(force=True), is_real.sum(1).numpy(force=True)
+            if sgd.proximal:
+                gradients = torch._foreach_add(gradients, moved, alpha=-sgd.learning_rate * sgd.proximal)
+            torch._foreach_add_(moved, gradients)
+            if step + 1 < sgd.steps:
+                torch._foreach_sub_([each.detach() for each in weights], gradients)
+        return torch.cat([each.reshape(clients, -1) for each in moved], dim=1).numpy(force=True), *first
+
+
+def _one_for_each(parameter: Tensor, clients: int) -> Tensor:
+    stacked = parameter.repeat(clients, *[1] * (parameter.ndim - 1))
+    return stacked.contiguous(memory_format=torch.channels_last) if stacked.ndim == 4 else stacked
+
+
+def _grouped_outputs(model: Any, own: dict[Any, Tensor], x: Tensor) -> Tensor:
+    """Takes [clients, rows, ...] images, and returns [clients, rows, outputs]."""
+    clients, values = len(x), x.transpose(0, 1).flatten(1, 2).contiguous(memory_format=torch.channels_last)
+    for layer in model:
+        if type(layer) is nn.Conv2d:
+            settings: Any = layer.stride, layer.padding, layer.dilation, clients * layer.groups
+            values = functional.conv2d(values, own[layer.weight], own.get(layer.bias), *settings)
+        elif type(layer) is nn.Flatten:
+            values = values.reshape(len(values), clients, -1).transpose(0, 1)
+        elif type(layer) is nn.Linear:
+            values = values @ own[layer.weight].unflatten(0, (clients, -1)).mT
+            values = values if layer.bias is None else values + own[layer.bias].view(clients, 1, -1)
+        else:
+            values = layer(values)
+    return values
+
+
+def suits_grouped_trainer(records: DrawnRecords, sgd: LocalSgd) -> bool:
+    """It takes convolutions and pooling, then a `Flatten`, then linear layers, with every parameter trained once."""
+    model, x = records.engine.isolated.module, records.x[:1]
+    if sgd.hides_others or type(model) is not nn.Sequential or not records.engine.isolated.takes_batches(x):
+        return False
+    letters = "".join("" if type(each) in BY_VALUE else _LETTERS.get(type(each), "?") for each in model)
+    settings = {getattr(each, "padding_mode", "zeros") for each in model}
+    settings |= {(each.start_dim, each.end_dim) for each in model if type(each) is nn.Flatten}
+    parameters = [each for _, each in model.named_parameters(remove_duplicate=False)]
+    is_plain = settings == {"zeros", (1, -1)} and len(parameters) == len(records.engine.layout.parameters)
+    is_plain &= records.problem.task.custom_loss is None and not any(getattr(each, "inplace", 0) for each in model)
+    is_small = 2 * np.median(sgd.expected_batches) <= _ROWS_SIDE_BY_SIDE and len(sgd.expected_batches) > 1
+    return bool(is_plain and is_small and re.fullmatch("C[CP]*FL+", letters) and cast(Tensor, x).ndim == 4)
+
+
 def suits_backward_passes(engine: GradientEngine) -> bool:
     is_precise = all(each.dtype == engine.layout.dtype for each in engine.layout.parameters.values())
     return engine.uses_torch and is_precise and not engine.strategy.is_looped
@@ -179,9 +256,13 @@ def suits_backward_passes(engine: GradientEngine) -> bool:
 def trainer_for(records: DrawnRecords, sgd: LocalSgd, penalty: GradientAt | None) -> PerSampleTrainer:
     """Returns the fastest local trainer that the model allows."""
     engine = records.engine
-    if sgd.steps == 1 or not suits_backward_passes(engine):
+    if not suits_backward_passes(engine):
         return PerSampleTrainer(records, sgd, penalty)
     _lay_channels_last_if_possible(engine, records.x[:1], records.y[:1])
+    if penalty is None and suits_grouped_trainer(records, sgd):
+        return GroupedTrainer(records, sgd, penalty)
+    if sgd.steps == 1:
+        return PerSampleTrainer(records, sgd, penalty)
     return (BatchedTrainer if penalty is None and suits_batched_trainer(records, sgd) else StandardTrainer)(
         records, sgd, penalty
     )

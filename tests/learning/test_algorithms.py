@@ -226,3 +226,53 @@ def test_a_clients_loss_is_the_one_behind_its_gradient():
 
     own, usual = recorded(PLAIN, algorithm=Differentiates), recorded(PLAIN)
     np.testing.assert_allclose(own.outcomes[-1].weights, usual.outcomes[-1].weights, atol=1e-6)
+
+
+def convolutional():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, 4, 3, padding=1), nn.MaxPool2d(2), nn.Tanh(), nn.Conv2d(4, 4, 2, groups=2, bias=False)
+    return nn.Sequential(*layers, nn.ReLU(), nn.Flatten(), nn.Linear(16, 5), nn.Tanh(), nn.Linear(5, 3)).double()
+
+
+def images():
+    generator = torch.Generator().manual_seed(0)
+    sizes = (3, 9, 1, 5, 9, 4, 2, 7, 7, 6, 8)
+    return [
+        (torch.randn(size, 2, 6, 6, generator=generator).double(), torch.randint(3, (size,), generator=generator))
+        for size in sizes
+    ]
+
+
+@pytest.mark.parametrize(("steps", "proximal"), [(1, 0), (3, 0), (3, 0.5)])
+def test_convolutional_clients_side_by_side_each_take_their_own_steps(steps, proximal):
+    keys = PLAIN | {"data.task": "classification", "training.local_steps": steps, "training.rounds": 1}
+    run = recorded(
+        keys | ({"training.proximal": proximal} if proximal else {}), model=convolutional(), data=images(), seed=0
+    )
+    for number, (x, y) in enumerate(images()):
+        model, start = convolutional(), convolutional()
+        optimizer = torch.optim.SGD(model.parameters(), 0.05)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            pairs = zip(model.parameters(), start.parameters(), strict=True)
+            pull = sum((one - other).square().sum() for one, other in pairs)
+            (nn.functional.cross_entropy(model(x), y) + proximal / 2 * pull).backward()
+            optimizer.step()
+        first, last = (nn.utils.parameters_to_vector(each.parameters()).detach() for each in (start, model))
+        np.testing.assert_allclose(run.updates[f"client-{number}", 1].exact, first - last, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("value", [7.0, 3e38])
+def test_no_client_moves_a_bit_of_those_beside_it(value, dtype):
+    def updates(data):
+        keys = PRIVATE | {"data.task": "classification", "data.split": [1, 0, 0], "training.rounds": 1}
+        keys.pop("federation.clients")
+        run = recorded(keys, model=convolutional().to(dtype), data=data, seed=0)
+        return [run.updates[f"client-{each}", 1].exact.tobytes() for each in range(len(data))]
+
+    changed = images()
+    changed[4][0][2] = value
+    assert [one == other for one, other in zip(updates(images()), updates(changed), strict=True)] == [
+        each != 4 for each in range(11)
+    ]

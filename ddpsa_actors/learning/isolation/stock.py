@@ -5,9 +5,9 @@ from torch import nn
 from ddpsa_actors.learning.models import ChannelsFirst
 
 _HOOKS = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
-_BY_VALUE = nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Sigmoid, nn.Tanh
+BY_VALUE = nn.Identity, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Softplus, nn.Sigmoid, nn.Tanh
 _FEWEST_AXES: dict[type[nn.Module], int] = {
-    **dict.fromkeys(_BY_VALUE, 1),
+    **dict.fromkeys(BY_VALUE, 1),
     **dict.fromkeys((nn.Linear, nn.GroupNorm, ChannelsFirst), 2),
     **dict.fromkeys((nn.Conv1d, nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveAvgPool1d), 3),
     **dict.fromkeys((nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d), 4),
