@@ -3,7 +3,7 @@
 From there on, a compressed update stands in for the model, since that is the vector which gets the noise.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -141,15 +141,16 @@ def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, cl
     def learner_on(data: Problem) -> Learner:
         return Learner(data, learner_settings(unsampled, data.dataset.sizes, streams, procedure))
 
-    def clip(learner: Learner, clients: Iterable[int]) -> Iterator[Clipped]:
+    def clip(learner: Learner, clients: Sequence[int]) -> list[Clipped]:
         own = setup._replace(record_counts=learner.problem.dataset.units)  # A user's steps may find their rows by them.
-        executor = Executor(kind, own, Contexts(own, streams), learner)
-        for client in clients:
-            with executor.acting_for([client]) as stages:
-                clipped = stages.clip(batch := Batch([client], 1, setup.first_weights, plan.first_bounds()))
+        executor, found = Executor(kind, own, Contexts(own, streams), learner), {}
+        for some in [(0,), *learner.computed_together(clients[1:])]:  # The first is alone in both worlds.
+            with executor.acting_for(some) as stages:
+                clipped = stages.clip(batch := Batch(some, 1, setup.first_weights, plan.first_bounds()))
                 if plan.compresses_clipped_sums:
                     clipped = replace(clipped, sums=stages.steps.learner.compressed(clipped, batch))
-                yield clipped
+                found |= {client: clipped.only(row) for row, client in enumerate(some)}
+        return [found[client] for client in clients]
 
     learner = learner_on(problem)
     if learner.engine.strategy.draws_by_place and (extra := problem.dataset.units[0] - 1) > 0:

@@ -22,6 +22,7 @@ from ddpsa_actors.threats.auditing.lower_bound import (
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
 
 _MOST_COPIES = 500
+_FEWEST_ROUNDS, _MOST_ROUNDS, _UPDATES_PER_SERIES = 4, 20, 500
 _VALUES_PER_ROUND = 1 << 15
 _VALUES_AT_ONCE = 1 << 20
 _FEWEST_CHOOSING = 500
@@ -35,7 +36,9 @@ def copies_for(neighbours: Neighbours, trials: int) -> int:
     plan = neighbours.plan
     if plan.has_votes or plan.clipper.rule.reads_records:
         return 1
-    return max(1, min(_MOST_COPIES, trials // 20, _VALUES_PER_ROUND // plan.length))
+    # Several rounds show what changes between them, but among many clients a round costs far more than a copy.
+    rounds = int(np.clip(_UPDATES_PER_SERIES // len(neighbours.record_counts), _FEWEST_ROUNDS, _MOST_ROUNDS))
+    return max(1, min(_MOST_COPIES, trials // rounds, _VALUES_PER_ROUND // plan.length))
 
 
 def audit_one_round(harness: AuditHarness, trials: int, claim: Claim) -> Finding:
