@@ -14,8 +14,7 @@ from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied, SuppliedArguments
-from ddpsa_actors.runtime.observer import Observer
-from ddpsa_actors.runtime.progress import RoundProgress, notebook_bar
+from ddpsa_actors.runtime.observer import Observer, RoundProgress, notebook_bar
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.loading import Source
 from ddpsa_actors.scenario.schema import Scenario

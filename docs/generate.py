@@ -18,9 +18,8 @@ from pydantic.fields import FieldInfo
 from ddpsa_actors.cli.main import app
 from ddpsa_actors.keywords import KEYWORDS
 from ddpsa_actors.presenting import Presentable
-from ddpsa_actors.scenario.explain import keys_by_table
 from ddpsa_actors.scenario.ignored_keys import given, ignored_keys, without
-from ddpsa_actors.scenario.loading import nested
+from ddpsa_actors.scenario.loading import keys_by_table, nested
 from ddpsa_actors.scenario.refusals import problems_in
 from ddpsa_actors.scenario.tables import AllTables
 

@@ -1,19 +1,20 @@
-"""The cheats of a server and of the parameter server, and the collector that sees whom they isolate."""
+"""The cheats of a server and of the parameter server, and the collectors that see who cheated and who was caught."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.cheats.cheat import Cheat, Outgoing
-from ddpsa_actors.cheats.watch import CheatWatch
-from ddpsa_actors.federation.events import Outcome, Update
+from ddpsa_actors.cheats.cheat import Cheat, Cheats, Outgoing
+from ddpsa_actors.federation.events import Caught, Outcome, SatOut, Update
 from ddpsa_actors.federation.messages import GlobalModel
 from ddpsa_actors.federation.private_sum import ParameterServer
+from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.learning.batches import content_of
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.problem import Problem
@@ -21,9 +22,56 @@ from ddpsa_actors.privacy.clipping import SMALLEST_BOUND
 from ddpsa_actors.protocols.multi_server.messages import ShareSum, SumRequest
 from ddpsa_actors.protocols.multi_server.protocol import Server
 from ddpsa_actors.runtime.messages import Envelope, Message
+from ddpsa_actors.runtime.observer import Collector
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.sharing.rings import Ring
+
+
+class CheatWatch(Collector):
+    def __init__(self, setup: Setup, cheats: Cheats) -> None:
+        self._setup, self._cheats, self._cheaters = setup, cheats.all, setup.scenario.cheaters()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._acted: set[int] = set()
+        self._caught: list[Caught] = []
+        self._sat_out: list[str] = []
+
+    def started(self, simulation: Any) -> None:
+        self._screen = simulation.screen
+
+    def sent_together(self, envelopes: Sequence[Envelope]) -> None:
+        round = self._screen.latest.round
+        for sender, _, message, _, _ in (each for each in envelopes if each[0] in self._cheaters):
+            for number, cheat in enumerate(self._cheats):
+                is_its_doing = message.round == round and isinstance(message, cheat.shows_in)
+                if is_its_doing and sender in cheat.settings.actors and cheat.settings.holds_in(round):
+                    self._acted.add(number)
+
+    def measured(self, actor: str, event: object) -> None:
+        if isinstance(event, Caught):
+            self._caught.append(event)
+        elif isinstance(event, SatOut):
+            self._sat_out.append(actor)
+
+    def close_round(self, outcome: Outcome) -> dict[str, Any]:
+        caught = [each for each in self._caught if each.round == outcome.round]
+        accused = {each.defence: list(each.accused) for each in caught}
+        self._acted = {each for each in self._acted if self._cheats[each].settings.target in (None, *outcome.cohort)}
+        found: dict[str, Any] = {"caught": dict(sorted(accused.items()))}
+        if self._cheats:
+            found |= {
+                "cheated": sorted(self._acted),
+                "isolated": self._isolated(outcome),
+                "sat_out": sorted(self._sat_out, key=index_of),
+            }
+        self._forget()
+        return found
+
+    def _isolated(self, outcome: Outcome) -> list[str]:
+        return []
+
 
 _NEGLIGIBLE = 1e-3
 

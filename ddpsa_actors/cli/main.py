@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from ddpsa_actors.cli import checking, describing, predicting, running, studying, terminal, threats
+from ddpsa_actors.cli import describing, predicting, running, terminal, threats
 from ddpsa_actors.errors import DdpsaError, InputError, Interrupted
 
 app = typer.Typer(
@@ -26,12 +26,12 @@ for command in (
     running.run,
     running.resume,
     predicting.predict,
-    checking.check,
+    threats.check,
     threats.probe,
     threats.audit,
     threats.attack,
-    studying.sweep,
-    studying.report,
+    running.sweep,
+    running.report,
     describing.budget,
     describing.scenarios,
     describing.schema,

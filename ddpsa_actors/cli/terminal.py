@@ -17,7 +17,7 @@ from rich.table import Table
 
 from ddpsa_actors.cli.options import LogFormat, LogLevel
 from ddpsa_actors.errors import visible
-from ddpsa_actors.runtime.progress import Advance, bar_console
+from ddpsa_actors.runtime.observer import Advance, bar_console
 
 _STOPPING = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 

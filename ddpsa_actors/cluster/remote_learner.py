@@ -22,8 +22,8 @@ from ddpsa_actors.cluster.transport import pickled_for_workers
 from ddpsa_actors.errors import InputError, WorkerError, describe
 from ddpsa_actors.learning.batches import Batch, Clipped, content_of
 from ddpsa_actors.learning.learner import Learner, LearnerSettings
-from ddpsa_actors.learning.platform import Platform
 from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.learning.torch_settings import Platform
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.threads import outside_any_scope

@@ -30,10 +30,9 @@ from ddpsa_actors.federation.messages import (
 )
 from ddpsa_actors.federation.private_sum import ParameterServer, Stages
 from ddpsa_actors.federation.protocol import Aborted, ClientPart, Phases, Protocol
-from ddpsa_actors.federation.schedule import Wave
-from ddpsa_actors.federation.setup import Setup
+from ddpsa_actors.federation.setup import Setup, Wave
 from ddpsa_actors.privacy.cohorts import Buffers
-from ddpsa_actors.privacy.mechanisms.gaussian import Gaussian
+from ddpsa_actors.privacy.mechanisms.built_in import Gaussian
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.runtime.actor import Port
 from ddpsa_actors.runtime.messages import Message, Outbox

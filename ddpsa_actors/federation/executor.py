@@ -12,13 +12,11 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ddpsa_actors.errors import DefectError, WorkerError
-from ddpsa_actors.federation.compressing import ClientCompressors, CompressingLearner
 from ddpsa_actors.federation.events import Update, updates_in
 from ddpsa_actors.federation.messages import GlobalModel
 from ddpsa_actors.federation.private_sum import ClientSteps, Stages
-from ddpsa_actors.federation.records import OwnRecords
-from ddpsa_actors.federation.schedule import Wave
-from ddpsa_actors.federation.setup import Contexts, Setup
+from ddpsa_actors.federation.records import ClientCompressors, CompressingLearner, OwnRecords
+from ddpsa_actors.federation.setup import Contexts, Setup, Wave
 from ddpsa_actors.learning.batches import Batch, content_of
 from ddpsa_actors.runtime.state import Remembering, State
 from ddpsa_actors.runtime.streams import Party

@@ -10,8 +10,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.federation.events import Prepared
 from ddpsa_actors.learning.batches import Batch, Clipped
-from ddpsa_actors.learning.survey.questions import Question
-from ddpsa_actors.learning.survey.rows import length_of
+from ddpsa_actors.learning.survey.questions import Question, length_of
 from ddpsa_actors.privacy.clipping import Clipper, Group
 
 _VALUES_PER_BATCH = 1 << 20

@@ -1,11 +1,16 @@
-"""What is settled before a query's first round, and how much of it each party can reach.
+"""What is settled before a query's first round, with its schedule, and how much of it each party can reach.
+
+round     names a sum, in every message about it. Training has 1, 2 and so on, and the statistics -1, -2 and so on.
+version   counts the steps that the model has taken, so an aborted round leaves it as it is
+nonce     selects the draws of one noisy release. No two releases of a run have the same.
 
 A party has all that is public and its own random streams. Anything else is in closures, which no attribute leads into.
 """
 
 import copy
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -14,13 +19,55 @@ from ddpsa_actors.errors import SecretError
 from ddpsa_actors.federation.messages import MessageChecks
 from ddpsa_actors.federation.protocol import Protocol
 from ddpsa_actors.federation.query import Query
-from ddpsa_actors.federation.schedule import Schedule
+from ddpsa_actors.privacy.cohorts import Cohorts
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.runtime.streams import NO_SEED, SIMULATOR, Party, PartyStreams, Streams, permit_over
+from ddpsa_actors.runtime.streams import (
+    NO_SEED,
+    SIMULATOR,
+    Party,
+    PartyStreams,
+    RandomSource,
+    Streams,
+    nonce_of,
+    permit_over,
+)
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.encoding import Encoding
 from ddpsa_actors.sharing.schemes import Scheme
+
+
+class Wave(NamedTuple):
+    """A wave is the clients that were invited together."""
+
+    name: object
+    clients: Callable[[], Sequence[int]]
+    others: Container[object] = ()
+    """The names of the other waves that are still at work."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A round begins when the one before it has ended. It invites one cohort, or fills a buffer as in buffering.py."""
+
+    first: int
+    last: int
+    cohorts: Cohorts
+
+    def has(self, round: int) -> bool:
+        return self.first <= round <= self.last
+
+    def position_of(self, round: int) -> int:
+        """Returns the round's place among this schedule's, counted from 1."""
+        return round - self.first + 1
+
+    def cohort(self, streams: RandomSource, round: int) -> Sequence[int]:
+        return self.cohorts.invited(streams, round)
+
+    def nonce(self, round: int, local_step: int = 0, local_steps: int = 1) -> int:
+        """Returns the nonce of a draw for that round. A number that is none of these rounds is its own nonce."""
+        return nonce_of(round, local_step, local_steps) if self.first <= round <= self.last else nonce_of(round)
+
 
 BUILT_IN_STREAMS = {
     **dict.fromkeys(("sample", "noise", "mask"), "client"),

@@ -10,7 +10,7 @@ from ddpsa_actors.federation.buffering import Declines
 from ddpsa_actors.federation.events import Outcome, ServerNoise, Update
 from ddpsa_actors.federation.messages import GlobalModel
 from ddpsa_actors.invariants.invariant import Invariant
-from ddpsa_actors.invariants.progress import Recovers
+from ddpsa_actors.invariants.sums import Recovers
 from ddpsa_actors.runtime.messages import Envelope
 
 

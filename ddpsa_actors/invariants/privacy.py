@@ -1,5 +1,7 @@
-"""What keeps an update private: fresh randomness, bounded norms, and an honest ledger."""
+"""What keeps an update private: enough noise, fresh randomness, bounded norms, and an honest ledger."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +11,172 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.federation.events import Outcome, ServerNoise, Update
 from ddpsa_actors.federation.messages import GlobalModel
 from ddpsa_actors.invariants.invariant import Invariant, fingerprint, is_admissible
-from ddpsa_actors.invariants.noise import central_noise_of, noise_of
 from ddpsa_actors.privacy.clipping import Median
+from ddpsa_actors.privacy.guarantee import Guarantee
+from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.runtime.messages import Envelope
+from ddpsa_actors.scenario.modes import SECRET_SUM, is_custom
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
+from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import has_trait
+from ddpsa_actors.sharing.encoding import Encoding, Lattice
+
+_VOTE_SENSITIVITY = 0.5
+_FALSE_ALARM = 1e-12
+
+
+def noise_of(update: Update) -> Floats:
+    return update.noise if update.integer_noise is None else update.integer_noise.astype(np.float64)
+
+
+def central_noise_of(outcome: Outcome, plan: Plan, bounds: Floats | None) -> Floats:
+    assert outcome.released is not None
+    assert outcome.total is not None
+    if not (plan.lattice and plan.noise.is_on_lattice):
+        return outcome.released - outcome.total
+    lattice = plan.lattice.at(bounds)
+    added = lattice.ring.subtract(lattice.encode(outcome.released), lattice.encode(outcome.total))
+    return lattice.ring.to_signed(added).astype(np.float64)
+
+
+class PromisedNoise:
+    """It works out the scale of the full noise afresh, from the scenario's numbers and the sizes of the groups.
+
+    Of the run's own plan it takes only the size of the quantisation units, on which no guarantee depends.
+    """
+
+    def __init__(self, scenario: Scenario, guarantee: Guarantee, widths: list[int], encoding: Encoding) -> None:
+        """`guarantee` is a new one, since a party could change the run's."""
+        mechanism, placement, vote_share = guarantee.mechanism, guarantee.placement, guarantee.rule.vote_share
+        assert mechanism is not None
+        self._widths, lattice = widths, encoding if isinstance(encoding, Lattice) else None
+        multiplier = _multiplier(scenario, guarantee) * scenario.privacy.sites_per_person
+
+        def per_sensitivity(budget_share: float) -> float:
+            return multiplier * (len(self._widths) / budget_share) ** (1 / mechanism.order)
+
+        is_rounded_first = mechanism.is_integer or (
+            has_trait(scenario, SECRET_SUM) and (placement.parts > 1 or not placement.is_added_by_clients)
+        )
+        self._lattice, self._step = lattice, encoding.step if is_rounded_first and not lattice else 0.0
+        self.is_on_lattice = bool(lattice) and (mechanism.is_integer or not placement.is_added_by_clients)
+        # A whole client's update can be rounded without growing.
+        grows = is_rounded_first and not (self.is_on_lattice and guarantee.unit.is_whole_client)
+        self._rounding_units = bool(grows) * np.array(self._widths) ** (1 / mechanism.order)
+        self._per_bound = per_sensitivity(1 - vote_share)
+        self._of_votes = (
+            [max(_VOTE_SENSITIVITY, self._step) * per_sensitivity(vote_share)] * len(self._widths) if vote_share else []
+        )
+
+    def scales(self, bounds: Floats) -> Floats:
+        units = bounds / self._lattice.resolutions if self._lattice else self._step
+        by_group, of_votes = self._per_bound * (bounds + units * self._rounding_units), np.array(self._of_votes)
+        if self._lattice and self.is_on_lattice:
+            by_group, of_votes = by_group / units, of_votes * self._lattice.vote_resolution
+        return np.concatenate([np.repeat(by_group, self._widths), of_votes])
+
+
+def _multiplier(scenario: Scenario, guarantee: Guarantee) -> float:
+    privacy, release = scenario.privacy, guarantee.release
+    if privacy.noise_multiplier:
+        return privacy.noise_multiplier
+    if privacy.epsilon_per_round and not is_custom(privacy.mechanism):
+        return 1 / privacy.epsilon_per_round
+    assert release is not None
+    return release.noise_per_sensitivity  # Only an accountant can spread a total.
+
+
+class EnoughNoise(Invariant):
+    """No round is released with too little noise, as the observer that the mode must resist meets it."""
+
+    name = "enough-noise"
+
+    def started(self, simulation: Any) -> None:
+        super().started(simulation)
+        scenario, groups = self.setup.scenario, self.setup.query.groups
+        self._values = self._small = 0
+        self._against = None
+        self._guarantee = guarantee = simulation.fresh_guarantee()
+        # Beside cheats, only a client's own full noise is sure to be there.
+        if guarantee.mechanism and not (scenario.adversaries and guarantee.against != "all_servers"):
+            self._promised = PromisedNoise(scenario, guarantee, [each.size for each in groups], self.setup.encoding)
+            self._median_size, self._against = guarantee.mechanism.median_size, guarantee.against
+
+    def new_round(self) -> None:
+        self._noise: dict[str, Floats] = {}
+
+    def on_update(self, client: str, update: Update) -> None:
+        if self._against == "all_servers":
+            for release in update.releases:
+                self._require_full_noise(noise_of(release), release.bounds, f"the update of {client}", update.round)
+            if self.setup.scenario.releases_per_round > 1:
+                self._require_noise_of_every_step(client, update)
+        self._noise[client] = noise_of(update)
+
+    def on_server_noise(self, server: str, added: ServerNoise) -> None:
+        self._noise[server] = added.noise
+
+    def _require_noise_of_every_step(self, client: str, update: Update) -> None:
+        training, parameters = self.setup.scenario.training, slice(self.setup.plan.parameters)
+        draws = np.array([release.noise[parameters] for release in update.releases])
+        expected = draws.sum(axis=0) * training.local_learning_rate / training.sample_rate
+        is_whole = np.allclose(update.noise[parameters], expected, 1e-6, 1e-9 * np.abs(update.noisy).max())
+        self.require(
+            is_whole and len(draws) == training.local_steps,
+            f"the update of {client} lacks the noise of some local step",
+        )
+
+    def on_outcome(self, outcome: Outcome) -> None:
+        scenario, bounds = self.setup.scenario, self._bounds
+        if outcome.total is None or outcome.released is None or bounds is None:
+            return
+        if self._against == "models":
+            noise = central_noise_of(outcome, self.setup.plan, bounds)
+            self._require_full_noise(
+                noise, bounds, "the released sum", outcome.round, is_wrapped=self._promised.is_on_lattice
+            )
+        elif self._against == "parameter_server_with_clients":
+            colluders = scenario.privacy.colluding_clients
+            fewest = self._guarantee.trust.smallest_sum or scenario.min_clients(self.setup.clients)
+            included = outcome.included[:fewest] if self.setup.protocol.is_own else outcome.included
+            self._require_noise_shares(included[colluders:], fewest - colluders, bounds)
+        elif self._against == "colluding_servers":
+            # Any of them could be the honest ones, so they take turns.
+            servers, parts = self.setup.servers, scenario.servers - scenario.colluding_servers
+            self._require_noise_shares(
+                [servers[(outcome.round + each) % len(servers)] for each in range(parts)], parts, bounds
+            )
+
+    def _require_noise_shares(self, honest: Sequence[str], parts: int, bounds: Floats) -> None:
+        found = [self._noise[name] for name in honest if name in self._noise]
+        self.require(len(found) >= parts, f"{len(found)} noise shares are hidden from colluders, of {parts} needed")
+        self._require_full_noise(
+            np.sum(found, axis=0), bounds, "the sum, less the colluders' noise shares,", self.round
+        )
+
+    def _require_full_noise(
+        self, noise: Floats, bounds: Floats, what: str, round: int, is_wrapped: bool = False
+    ) -> None:
+        if self.setup.scenario.adversaries and not self.setup.plan.allows(bounds):
+            return  # A cheat's choice, for which nothing is promised.
+        correlation, position = self._guarantee.correlation, self.setup.schedule.position_of(round)
+        scales = self._promised.scales(bounds) * correlation.deviation_in(position)
+        # Noise that was read off the ring looks smaller than it is, if it went round.
+        is_judged = (scales > 0) & (scales < (self.setup.encoding.ring.modulus / 16 if is_wrapped else math.inf))
+        # A whole number may be 0, and stands for anything up to the next.
+        sizes = (np.abs(noise[is_judged]) + self._promised.is_on_lattice) / scales[is_judged]
+        bare = np.count_nonzero(sizes == 0)
+        self.require(bare <= len(sizes) // 10_000, f"{what} has {bare} values without any noise")
+        # Half of the full noise's values lie under its median size. Hoeffding's bound says how many more may.
+        self._values += len(sizes)
+        self._small += int((sizes < self._median_size).sum())
+        dependent = min(correlation.bands, position)
+        allowed = self._values / 2 + math.sqrt(-self._values * dependent * math.log(_FALSE_ALARM) / 2)
+        self.require(
+            self._small <= allowed,
+            f"{self._small} of {self._values} noise values lie under the promised median size, where half should",
+        )
+
 
 # Two shorter masks or draws could be equal by chance.
 ENOUGH_BITS = 64

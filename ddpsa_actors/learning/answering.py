@@ -17,7 +17,7 @@ from ddpsa_actors.learning.inputs import as_input, as_inputs, tensors_of
 from ddpsa_actors.learning.isolation.model import IsolatedModel
 from ddpsa_actors.learning.models import Shape
 from ddpsa_actors.learning.prediction import DIVERGED, Answers, Predictor
-from ddpsa_actors.learning.tasks.answers import Undefined
+from ddpsa_actors.learning.tasks.custom_losses import Undefined
 from ddpsa_actors.learning.tasks.task import Task
 from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.scenario.tables import Data

@@ -19,12 +19,10 @@ from torch.utils._pytree import tree_leaves
 from ddpsa_actors.arrays import Floats, Ints, Mask
 from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.gradients.hooked_pass import HookedLayer, hooked_pass
-from ddpsa_actors.learning.gradients.layers import LINEAR, LayerWithRule
+from ddpsa_actors.learning.gradients.layers import LINEAR, HookedLayer, LayerWithRule, hooked_pass
 from ddpsa_actors.learning.inputs import Inputs
-from ddpsa_actors.learning.isolation.draws import Draws
-from ddpsa_actors.learning.isolation.stock import BY_VALUE
-from ddpsa_actors.learning.isolation.vectorised import NeedsLoop
+from ddpsa_actors.learning.isolation.model import BY_VALUE
+from ddpsa_actors.learning.isolation.vectorised import Draws, NeedsLoop
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.local_training import DrawnRecords, LocalSgd, PerSampleTrainer, StandardTrainer, Trained
 from ddpsa_actors.learning.optimizer import GradientAt

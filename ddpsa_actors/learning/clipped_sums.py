@@ -12,10 +12,9 @@ from torch import Tensor
 from ddpsa_actors.arrays import Floats, Ints, client_totals, rows_of
 from ddpsa_actors.learning.batches import Clipped
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.gradients.persons import Runs, by_person
-from ddpsa_actors.learning.gradients.records import Materialised, RecordGradients
+from ddpsa_actors.learning.gradients.records import Materialised, RecordGradients, Runs, by_person
 from ddpsa_actors.learning.inputs import Inputs
-from ddpsa_actors.learning.isolation.draws import Draws
+from ddpsa_actors.learning.isolation.vectorised import Draws
 from ddpsa_actors.privacy.clipping import Clipper
 
 

@@ -16,12 +16,12 @@ from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import RunError, describe
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.inputs import Inputs
-from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.model import IsolatedModel, end_to_end
+from ddpsa_actors.learning.isolation.vectorised import Draws
 from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Metric
-from ddpsa_actors.learning.tasks.answers import Undefined
+from ddpsa_actors.learning.tasks.custom_losses import Undefined
 from ddpsa_actors.learning.tasks.task import Tally, Task
 
 Metrics = dict[str, float | None]

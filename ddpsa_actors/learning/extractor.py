@@ -9,16 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, describe
-from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
 from ddpsa_actors.learning.data.arrays import as_array
 from ddpsa_actors.learning.data.records import Array, require_memory
-from ddpsa_actors.learning.gradients.strategy import refuse_batch_norm
-from ddpsa_actors.learning.inputs import as_inputs
-from ddpsa_actors.learning.isolation.draws import Draws
+from ddpsa_actors.learning.gradients.engine import refuse_batch_norm
+from ddpsa_actors.learning.inputs import answer_with_logits, as_inputs, take_fields
 from ddpsa_actors.learning.isolation.model import IsolatedModel, end_to_end
+from ddpsa_actors.learning.isolation.vectorised import Draws
 from ddpsa_actors.learning.layout import tensors_hash
 from ddpsa_actors.learning.torch_settings import TorchSettings
-from ddpsa_actors.runtime.progress import with_progress
+from ddpsa_actors.runtime.observer import with_progress
 
 _VALUES_PER_PASS = 1 << 21
 _MOST_RECORDS_PER_PASS = 128

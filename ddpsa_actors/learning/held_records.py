@@ -12,8 +12,8 @@ from torch import Tensor
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.datasets import is_dataset
 from ddpsa_actors.learning.data.from_python import is_frame
-from ddpsa_actors.learning.data.overlap import row_hashes
 from ddpsa_actors.learning.data.records import Array, parts_of
+from ddpsa_actors.learning.data.repeats import row_hashes
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.reachable import closures, items, named_globals, reachable
 

@@ -17,11 +17,11 @@ from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs
-from ddpsa_actors.learning.isolation.draws import Draws
+from ddpsa_actors.learning.isolation.vectorised import Draws
 from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.local_training import LocalSgd, PerSampleTrainer
-from ddpsa_actors.learning.platform import Platform, platform_for
 from ddpsa_actors.learning.problem import Problem
+from ddpsa_actors.learning.torch_settings import Platform, platform_for
 from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.runtime.streams import Streams, nonce_of, uniforms
 

@@ -253,7 +253,7 @@ class Predictor:
     def _of_table(self, records: Any, columns: list[Column]) -> _Rows:
         from ddpsa_actors.learning.data.tables.files import read_frame, read_sheets
         from ddpsa_actors.learning.data.tables.records import rows_to_score
-        from ddpsa_actors.learning.data.tables.request import Request
+        from ddpsa_actors.learning.data.tables.sheet import Request
 
         if not columns:
             raise InputError("The model was trained on arrays, which have no column names. Give an NPZ file with x.")

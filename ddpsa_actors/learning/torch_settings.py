@@ -1,16 +1,20 @@
-"""Torch's settings and generators: the run's own while it computes, and the caller's at all other times."""
+"""Torch's settings and generators during a run, and what else decides the last bits of its arithmetic."""
 
 import hashlib
+import os
+import platform
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
+from importlib import metadata
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import has_torch_function_unary
 
 from ddpsa_actors.runtime.threads import SettingsScope
@@ -173,3 +177,46 @@ def _start(generator: torch.Generator, seed: int) -> None:
         words = np.frombuffer(hashlib.shake_256(seed.to_bytes(32)).digest(4 * _TWISTER_WORDS), np.uint32)
         state.numpy()[_TWISTER_START:].view(np.uint64)[:_TWISTER_WORDS] = words
         generator.set_state(state)
+
+
+Platform = dict[str, str]
+
+_VARIABLES = (
+    "GLIBC_TUNABLES",
+    *("MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS", "MKL_DEBUG_CPU_TYPE"),
+    *("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"),
+    *("OPENBLAS_CORETYPE", "NPY_DISABLE_CPU_FEATURES", "NPY_ENABLE_CPU_FEATURES"),
+)
+
+
+def platform_for(model: nn.Module, device: torch.device) -> Platform:
+    """Returns a description that is equal in two places only if the model computes the same bits in both."""
+    libraries = {"numpy", "torch", *(type(each).__module__.partition(".")[0] for each in model.modules())}
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in sorted(libraries)}
+    return {
+        **_machine(),
+        **({"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {}),
+        **{name: str(version) for name, version in versions.items() if version},
+        **{name: os.environ[name] for name in _VARIABLES if name in os.environ},
+    }
+
+
+@cache
+def _machine() -> Platform:
+    cpu: dict[str, str] = {}
+    with suppress(OSError):  # Only Linux has it.
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+        cpu = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    kind = [cpu.get(name) for name in ("cpu family", "model", "flags", "CPU part", "Features")]
+    code = [path.read_bytes().splitlines() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    return {
+        "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]).strip(),
+        "cpu": f"{cpu.get('model name') or platform.processor()} ({_short_hash(kind)})",
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "scipy": metadata.version("scipy"),
+        "ddpsa-actors": _short_hash(code),
+    }
+
+
+def _short_hash(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]

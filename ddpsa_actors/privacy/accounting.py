@@ -11,7 +11,7 @@ import numpy as np
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.privacy.mechanisms.gaussian import Gaussian
+from ddpsa_actors.privacy.mechanisms.built_in import Gaussian
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism, accounting_library, accounting_quietly
 
 _PLD_STEP = 1e-4

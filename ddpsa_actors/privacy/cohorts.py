@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
 
-from ddpsa_actors.privacy.placements import Placement
-from ddpsa_actors.privacy.units import Unit
+from ddpsa_actors.privacy.placements import Placement, Unit
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.scenario.modes import MASKS, OWN_PROTOCOL

@@ -11,8 +11,7 @@ from ddpsa_actors.privacy.clipping import ClippingRule
 from ddpsa_actors.privacy.cohorts import Cohorts, CohortSecrecy
 from ddpsa_actors.privacy.correlation import Correlation
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, PureMechanism
-from ddpsa_actors.privacy.placements import Exposure, Placement, Servers
-from ddpsa_actors.privacy.units import Unit
+from ddpsa_actors.privacy.placements import Exposure, Placement, Servers, Unit
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.tables import Privacy
 

@@ -15,8 +15,7 @@ from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
-from ddpsa_actors.privacy.quantisation import MIN_NOISE_UNITS, Quantisation
-from ddpsa_actors.privacy.stages import Calibration
+from ddpsa_actors.privacy.quantisation import MIN_NOISE_UNITS, Calibration, Quantisation
 from ddpsa_actors.sharing.encoding import MOST_UNITS, Encoding, Lattice, Rotation, nearest
 from ddpsa_actors.sharing.rings import Ring
 

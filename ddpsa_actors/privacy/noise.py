@@ -8,8 +8,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats, Ints, pieces_of
 from ddpsa_actors.privacy.lattice_quantisation import RoundingBeforeNoise
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
-from ddpsa_actors.privacy.quantisation import Quantisation
-from ddpsa_actors.privacy.stages import Calibration
+from ddpsa_actors.privacy.quantisation import Calibration, Quantisation
 from ddpsa_actors.sharing.encoding import nearest
 
 

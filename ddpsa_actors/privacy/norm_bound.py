@@ -14,8 +14,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.privacy.guarantee import REJECTIONS_SHARE_OF_DELTA, Guarantee
-from ddpsa_actors.privacy.quantisation import MIN_NOISE_UNITS, Quantisation
-from ddpsa_actors.privacy.stages import Calibration
+from ddpsa_actors.privacy.quantisation import MIN_NOISE_UNITS, Calibration, Quantisation
 from ddpsa_actors.sharing.encoding import Lattice
 
 _MOST_UNITS = 2**25

@@ -10,8 +10,7 @@ from ddpsa_actors.privacy.clipping import Clipper
 from ddpsa_actors.privacy.compression import Compression
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.privacy.noise import Noise, Noisy
-from ddpsa_actors.privacy.quantisation import Quantisation
-from ddpsa_actors.privacy.stages import Calibration
+from ddpsa_actors.privacy.quantisation import Calibration, Quantisation
 from ddpsa_actors.runtime.streams import RandomSource
 from ddpsa_actors.sharing.encoding import Lattice
 

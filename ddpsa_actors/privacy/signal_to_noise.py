@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from ddpsa_actors.privacy.guarantee import Guarantee
+from ddpsa_actors.privacy.placements import PersonUnit
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.privacy.units import PersonUnit
 
 # A moving bound follows the error, and a step that is in proportion to this much noise enlarges the error.
 _RUNAWAY = 0.5

@@ -24,7 +24,7 @@ from ddpsa_actors.reports.drawing import (
     style_of,
 )
 from ddpsa_actors.reports.text import TextTable, byte_unit, metric_title
-from ddpsa_actors.reports.text.cheat_rows import MATRIX_HEADER, POISON_NOTE, matrix_rows
+from ddpsa_actors.reports.text.run_rows import MATRIX_HEADER, POISON_NOTE, matrix_rows
 from ddpsa_actors.reports.text.sweep_rows import (
     Costs,
     SweepGroup,
@@ -41,7 +41,7 @@ from ddpsa_actors.reports.text.sweep_rows import (
 from ddpsa_actors.reports.time_sections import target_sections, time_sections
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS
-from ddpsa_actors.storage.history import Curves, CurvesOf, ever_moves
+from ddpsa_actors.storage.journals import Curves, CurvesOf, ever_moves
 
 Json = dict[str, Any]
 Methods = dict[str, list[SweepGroup]]

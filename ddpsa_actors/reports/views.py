@@ -14,7 +14,7 @@ from ddpsa_actors.errors import InputError, did_you_mean, visible
 from ddpsa_actors.reports.text import membership_rows, run_rows, sweep_rows, threat_rows
 from ddpsa_actors.reports.text.violation_rows import violation_tables
 from ddpsa_actors.scenario.modes import SECRET
-from ddpsa_actors.storage.history import History
+from ddpsa_actors.storage.journals import History
 
 if TYPE_CHECKING:
     from ddpsa_actors.reports.drawing import Plot, Section
@@ -211,7 +211,7 @@ class CheckView(View):
                 yield _short(f"{name.lower()}: {text}" if name else text, _LONGEST_LINE)
 
     def sections(self) -> Iterable["Section"]:
-        from ddpsa_actors.reports.sequence_diagram import violation_section
+        from ddpsa_actors.reports.time_sections import violation_section
 
         return [violation_section(each.record) for each in self.result.violations]
 

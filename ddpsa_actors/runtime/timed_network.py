@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.runtime.faults import Faults
 from ddpsa_actors.runtime.messages import Envelope, Message, Outbox, Outboxes, microseconds
-from ddpsa_actors.runtime.network import NETWORK_LOSS, Network, transfer_time
+from ddpsa_actors.runtime.network import NETWORK_LOSS, Faults, Network, transfer_time
 from ddpsa_actors.runtime.observer import Hooks
 from ddpsa_actors.runtime.state import State
 from ddpsa_actors.runtime.streams import Streams

@@ -9,11 +9,9 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.scenario.defaults import NO_CALLER, Caller
-from ddpsa_actors.scenario.draft import SetBy, Settings, merged
-from ddpsa_actors.scenario.explain import explain
+from ddpsa_actors.scenario.draft import NO_CALLER, Caller, SetBy, Settings, merged
 from ddpsa_actors.scenario.ignored_keys import given
-from ddpsa_actors.scenario.loading import Layers, Source, nested, read_layers
+from ddpsa_actors.scenario.loading import Layers, Source, explain, nested, read_layers
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK, OPTION_TABLES
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
 from ddpsa_actors.scenario.schema import Scenario

@@ -271,10 +271,10 @@ def _mechanism(home: str, norm: str, level_key: str, *has: Trait, is_integer: bo
 
 
 MECHANISMS = {
-    "laplace": _mechanism("laplace:Laplace", "l1", "epsilon_per_round"),
-    "gaussian": _mechanism("gaussian:Gaussian", "l2", "noise_multiplier", GAUSSIAN_NOISE),
-    "discrete-laplace": _mechanism("laplace:DiscreteLaplace", "l1", "epsilon_per_round", is_integer=True),
-    "skellam": _mechanism("gaussian:Skellam", "l2", "noise_multiplier", is_integer=True),
+    "laplace": _mechanism("built_in:Laplace", "l1", "epsilon_per_round"),
+    "gaussian": _mechanism("built_in:Gaussian", "l2", "noise_multiplier", GAUSSIAN_NOISE),
+    "discrete-laplace": _mechanism("built_in:DiscreteLaplace", "l1", "epsilon_per_round", is_integer=True),
+    "skellam": _mechanism("built_in:Skellam", "l2", "noise_multiplier", is_integer=True),
 }
 _CUSTOM_MECHANISM = Mode(
     reads=(*_OF_NOISE, "privacy.epsilon_per_round", "privacy.noise_multiplier", "privacy.options", "sharing.digits"),
@@ -438,7 +438,7 @@ DEFENCES = {
     ),
     "max_norm": DefenceMode(
         "multi_server.norm_proofs:NormProofs",
-        without_sharing="unshared.defences:NormCheck",
+        without_sharing="unshared.protocol:NormCheck",
         catches="client",
         has=(NORM_BOUND,),
         without_it=either("defences.max_norm", None),
@@ -475,9 +475,9 @@ class AggregateMode(Mode):
 
 
 AGGREGATES = {
-    "median": AggregateMode("unshared.defences:median"),
-    "trimmed-mean": AggregateMode("unshared.defences:trimmed_mean", requires=("defences.byzantine",)),
-    "krum": AggregateMode("unshared.defences:krum", requires=("defences.byzantine",), spare_clients=3),
+    "median": AggregateMode("unshared.protocol:median"),
+    "trimmed-mean": AggregateMode("unshared.protocol:trimmed_mean", requires=("defences.byzantine",)),
+    "krum": AggregateMode("unshared.protocol:krum", requires=("defences.byzantine",), spare_clients=3),
 }
 
 # Faults and cheats

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ddpsa_actors.paths import matching_files
-from ddpsa_actors.scenario.defaults import DATA_PATH_KEYS
+from ddpsa_actors.scenario.draft import DATA_PATH_KEYS
 from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import MODE_KEYS, PATH_KEYS, load_scenario
 from ddpsa_actors.scenario.modes import names_a_class

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import tomli_w
 from pydantic import PrivateAttr, model_validator
 
-from ddpsa_actors.scenario.defaults import NO_CALLER, TASK, Caller
+from ddpsa_actors.scenario.draft import NO_CALLER, TASK, Caller
 from ddpsa_actors.scenario.ignored_keys import ignored_keys, with_keys, without
 from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.refusals import refuse_meaningless

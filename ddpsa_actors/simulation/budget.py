@@ -22,18 +22,18 @@ from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Network
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics, scenario_and_supplied
-from ddpsa_actors.simulation.assembly.choices import budget_notes, chosen_for
 from ddpsa_actors.simulation.assembly.data import dataset_of, public_features, split_for
-from ddpsa_actors.simulation.assembly.findings import about_findings, features_from
+from ddpsa_actors.simulation.assembly.findings import about_findings, budget_notes, chosen_for, features_from
 from ddpsa_actors.simulation.assembly.memory import require_memory_for
 from ddpsa_actors.simulation.assembly.privacy import (
     classes_named_by,
     groups_and_bytes_for,
     guarantee_for,
+    obstacles_for,
     plan_for,
+    statement_for,
     warnings_for,
 )
-from ddpsa_actors.simulation.assembly.publishing import obstacles_for, statement_for
 from ddpsa_actors.simulation.assembly.statistics import (
     phase_named,
     phases_for,
@@ -129,7 +129,7 @@ def checked_without_training(scenario: Scenario, supplied: Supplied, split: Spli
     plan = plan_for(scenario, planned_guarantee(scenario, supplied, split), dataset.units, groups, supplied)
     if is_custom(scenario.training.optimizer):  # It needs torch.
         from ddpsa_actors.learning.layout import Layout
-        from ddpsa_actors.simulation.assembly.optimizers import optimizer_for
+        from ddpsa_actors.simulation.assembly.models import optimizer_for
         from ddpsa_actors.simulation.assembly.problem import starting_model
 
         optimizer_for(scenario, supplied, Layout(starting_model(scenario, supplied, dataset)), None)

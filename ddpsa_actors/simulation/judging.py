@@ -8,10 +8,16 @@ from ddpsa_actors.actors.cast import Cast
 from ddpsa_actors.errors import InputError, InvariantViolation, StalledError, did_you_mean
 from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.invariants.invariant import Invariant
-from ddpsa_actors.invariants.noise import EnoughNoise
-from ddpsa_actors.invariants.privacy import BoundedNorms, Charged, FreshRandomness
-from ddpsa_actors.invariants.progress import AbortChangesNothing, EveryRoundEnds, Recovers
-from ddpsa_actors.invariants.sums import CountedOnce, ExactSum, MinimumRespected, WithinMaxNorm
+from ddpsa_actors.invariants.privacy import BoundedNorms, Charged, EnoughNoise, FreshRandomness
+from ddpsa_actors.invariants.sums import (
+    AbortChangesNothing,
+    CountedOnce,
+    EveryRoundEnds,
+    ExactSum,
+    MinimumRespected,
+    Recovers,
+    WithinMaxNorm,
+)
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied
 from ddpsa_actors.privacy.cheating import can_push_sums
 from ddpsa_actors.runtime.messages import Envelope
@@ -26,7 +32,7 @@ from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.assembly.learning import LearningParts
 from ddpsa_actors.simulation.assembly.protocols import protocol_class
-from ddpsa_actors.simulation.collectors.failing_round import FailingRound
+from ddpsa_actors.simulation.collectors.traffic import FailingRound
 from ddpsa_actors.simulation.exposure import KeepsTrust
 from ddpsa_actors.simulation.preparation import Preparation
 from ddpsa_actors.simulation.simulation import Simulation

@@ -18,9 +18,14 @@ from ddpsa_actors.scenario.loading import with_seeded_default
 from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics
-from ddpsa_actors.simulation.assembly.choices import chosen_for
 from ddpsa_actors.simulation.assembly.data import public_features, split_for
-from ddpsa_actors.simulation.assembly.findings import about_findings, base_outputs, counts_from, features_from
+from ddpsa_actors.simulation.assembly.findings import (
+    about_findings,
+    base_outputs,
+    chosen_for,
+    counts_from,
+    features_from,
+)
 from ddpsa_actors.simulation.assembly.learning import LearningParts, MakeLearner, learning_around
 from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for

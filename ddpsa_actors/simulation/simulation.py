@@ -2,43 +2,131 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable
+from functools import cache
+from inspect import get_annotations
 from typing import Any
 
 import numpy as np
 
 from ddpsa_actors.actors.cast import Cast, cast_for
-from ddpsa_actors.cheats.servers import IsolationWatch
-from ddpsa_actors.cheats.watch import CheatWatch
+from ddpsa_actors.cheats.servers import CheatWatch, IsolationWatch
+from ddpsa_actors.errors import InputError
 from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.federation.private_sum import Client
 from ddpsa_actors.learning.algorithm import AlgorithmTrainer
 from ddpsa_actors.learning.batches import Batch
-from ddpsa_actors.learning.evaluation import Weights
-from ddpsa_actors.learning.layout import Layout
+from ddpsa_actors.learning.evaluation import Metrics, Weights
+from ddpsa_actors.learning.layout import Layout, marks_in
 from ddpsa_actors.learning.survey.answers import answers_to_survey
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.ledger import EVALUATION, ledger_of
 from ddpsa_actors.privacy.statement import against_publishing
 from ddpsa_actors.runtime.observer import Observer
-from ddpsa_actors.runtime.state import Remembering, Stateful
+from ddpsa_actors.runtime.state import Remembering, State, Stateful
 from ddpsa_actors.runtime.streams import streams_of
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import Stopping
 from ddpsa_actors.simulation.assembly.arguments import is_lower_better
 from ddpsa_actors.simulation.assembly.learning import LearningParts
+from ddpsa_actors.simulation.assembly.models import optimizer_for
 from ddpsa_actors.simulation.assembly.network import devices_for
-from ddpsa_actors.simulation.assembly.optimizers import optimizer_for
-from ddpsa_actors.simulation.assembly.privacy import plan_for, warnings_for
-from ddpsa_actors.simulation.assembly.publishing import obstacles_for
+from ddpsa_actors.simulation.assembly.privacy import obstacles_for, plan_for, warnings_for
 from ddpsa_actors.simulation.assembly.setup import cheats_for, training_setup
-from ddpsa_actors.simulation.collectors.diagnostics import RoundDiagnostics, WrapCounter
-from ddpsa_actors.simulation.collectors.round_time import BufferTime, RoundTime
+from ddpsa_actors.simulation.collectors.diagnostics import BufferTime, RoundDiagnostics, RoundTime, WrapCounter
 from ddpsa_actors.simulation.collectors.traffic import BufferSample, ExchangeSample, QueuedExchangeSample, TrafficMeter
 from ddpsa_actors.simulation.federation import Federation
-from ddpsa_actors.simulation.stopping import StoppingRule
 from ddpsa_actors.simulation.surveying import Sums
-from ddpsa_actors.simulation.unlisted_state import UnlistedState
+
+
+class StoppingRule(Remembering):
+    remembers = ("reason", "best", "waited")
+
+    def __init__(self, settings: Stopping, is_lower_better: bool) -> None:
+        self._settings = settings
+        self._sign = -1 if is_lower_better else 1
+        self.reason: str | None = None
+        self.best = -math.inf
+        self.waited = 0
+
+    def consider(self, validation: Metrics) -> None:
+        settings, value = self._settings, validation.get(self._settings.metric)
+        goodness = -math.inf if value is None else self._sign * value
+        if goodness > self.best + settings.min_improvement:
+            self.best, self.waited = goodness, 0
+        else:
+            self.waited += 1
+        if settings.target is not None and goodness >= self._sign * settings.target:
+            self.reason = "target"
+        elif settings.patience is not None and self.waited >= settings.patience:
+            self.reason = "plateau"
+
+
+_OURS = __name__.partition(".")[0]
+Marks = list[str]
+"""One for each number, text and array that an attribute leads to."""
+
+
+class UnlistedState:
+    """This compares each of a user's objects with how it began, in the attributes that no built-in class has."""
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[Any, dict[str, Marks]]] = []
+        self._changed_before: list[str] = []
+
+    def watch(self, instance: Any) -> None:
+        """Watches the instance from now on, if a user's class is among its bases."""
+        if instance is not None and _custom_bases(instance.__class__):
+            self._watched.append((instance, _marks_of(instance)))
+
+    def checkpoint_state(self) -> State:
+        return {"changed": self.changed()}
+
+    def restore_state(self, state: State) -> None:
+        self._changed_before = state["changed"]
+
+    def require_nothing_lost(self) -> None:
+        """Refuses to go on from a checkpoint that lacks something, since the result could silently be another."""
+        if self._changed_before:
+            raise InputError(
+                f"{', '.join(self._changed_before)} changed during the run, and no checkpoint holds that, so the run "
+                "cannot be resumed. Nothing was touched. List it in the class's `remembers`, or in a compressor keep "
+                "it "
+                "in `state`, and start again."
+            )
+
+    def changed(self) -> list[str]:
+        """Returns each attribute that has changed, as `Class.attribute`."""
+        found = {
+            f"{_custom_bases(instance.__class__)[0].__name__}.{name}"
+            for instance, before in self._watched
+            for name, marks in _marks_of(instance).items()
+            if marks != before.get(name, [])
+        }
+        return sorted(found)
+
+
+def _marks_of(instance: Any) -> dict[str, Marks]:
+    kind: type = type(instance)
+    of_classes = {name: each for base in reversed(_custom_bases(kind)) for name, each in vars(base).items()}
+    of_classes |= {name: each for own in vars(instance).get("_of_classes", {}).values() for name, each in own.items()}
+    skipped = _built_in_names(kind).union(getattr(instance, "remembers", ()))
+    held = {name: each for name, each in (of_classes | vars(instance)).items() if name not in skipped}
+    return {name: marks_in(each) for name, each in held.items() if not name.startswith("__")}
+
+
+@cache
+def _custom_bases(kind: type) -> list[type]:
+    return [base for base in kind.__mro__[:-1] if base.__module__.partition(".")[0] != _OURS]
+
+
+@cache
+def _built_in_names(kind: type) -> frozenset[str]:
+    """Returns the attributes that our own classes declare."""
+    ours = (base for base in kind.__mro__ if base not in _custom_bases(kind))
+    return frozenset(name for base in ours for name in (*vars(base), *get_annotations(base)))
 
 
 class Tally(Remembering):

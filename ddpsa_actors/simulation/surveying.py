@@ -11,7 +11,7 @@ from ddpsa_actors.federation.query import Statistic
 from ddpsa_actors.federation.records import SurveyedRecords
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.learning.survey.rows import Rows
+from ddpsa_actors.learning.survey.questions import Rows
 from ddpsa_actors.learning.survey.survey import Json, Opened, Survey, Variable
 from ddpsa_actors.privacy.guarantee import Guarantee, Phase
 from ddpsa_actors.privacy.ledger import STATISTICS, Account

@@ -26,9 +26,8 @@ from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.privacy.clipping import Clipper
-from ddpsa_actors.runtime.faults import Faults
 from ddpsa_actors.runtime.messages import Envelope, Message, Outboxes
-from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.runtime.network import Faults, Network
 from ddpsa_actors.runtime.observer import Hooks, Observer
 from ddpsa_actors.runtime.streams import Party
 from ddpsa_actors.runtime.threads import run_blocking

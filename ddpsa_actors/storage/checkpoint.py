@@ -18,7 +18,7 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.privacy.guarantee import Phase
 from ddpsa_actors.runtime.streams import Key
-from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, SCENARIO
+from ddpsa_actors.storage.files import CHECKPOINT_FORMAT, SCENARIO
 from ddpsa_actors.storage.migrations.checkpoints import migrated
 
 KEY = "key"

@@ -10,8 +10,7 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from ddpsa_actors.learning.data.records import Array
-from ddpsa_actors.storage.files import write_atomically, writing
-from ddpsa_actors.storage.formats import FEATURES
+from ddpsa_actors.storage.files import FEATURES, write_atomically, writing
 from ddpsa_actors.storage.manifest import Manifest
 
 

@@ -23,20 +23,6 @@ from ddpsa_actors.scenario.ignored_keys import without
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import (
-    PARTIAL_SUFFIX,
-    Changes,
-    content_hash,
-    json_bytes,
-    read_json,
-    refuse_to_replace,
-    remove,
-    remove_if_empty,
-    write_atomically,
-    write_json,
-    writing,
-)
-from ddpsa_actors.storage.findings import report_files
-from ddpsa_actors.storage.formats import (
     ATTACK,
     CHECKPOINT,
     CHECKPOINT_FORMAT,
@@ -48,6 +34,7 @@ from ddpsa_actors.storage.formats import (
     LOCK,
     MANIFEST,
     MODEL,
+    PARTIAL_SUFFIX,
     REFERENCES,
     RELEASE_FILES,
     RESULTS,
@@ -60,9 +47,19 @@ from ddpsa_actors.storage.formats import (
     TEST_CURVES,
     TRACE,
     VIOLATION,
+    Changes,
+    content_hash,
+    json_bytes,
+    read_json,
+    refuse_to_replace,
+    remove,
+    remove_if_empty,
+    write_atomically,
+    write_json,
+    writing,
 )
 from ddpsa_actors.storage.journals import is_edited
-from ddpsa_actors.storage.manifest import Manifest
+from ddpsa_actors.storage.manifest import Manifest, report_files
 from ddpsa_actors.storage.migrations.scenarios import migrated_plan
 from ddpsa_actors.storage.release import Release
 from ddpsa_actors.storage.result import Result

@@ -1,19 +1,33 @@
-"""The journals grow as a run goes, by one JSON line per round or message. A resumed run cuts them to its checkpoint."""
+"""The journals grow by one JSON line for each round or message. They are cut back on a resume, and read for reports."""
 
 import codecs
 import io
 import json
+import math
 import os
 import zlib
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+
+from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.storage.checkpoint import JournalMark
-from ddpsa_actors.storage.files import OWNER_ONLY, write_atomically, writing
+from ddpsa_actors.storage.files import (
+    OWNER_ONLY,
+    ROUNDS,
+    SCENARIO,
+    SUMMARY,
+    json_lines,
+    read_json,
+    write_atomically,
+    writing,
+)
 
 LINE_START = b'{"round": '
 
@@ -143,3 +157,157 @@ def _lines(path: Path, length: int) -> Iterator[tuple[bytes, bytes]]:
             line = content and content + b"\n"
             length -= len(line)
             yield line, as_found
+
+
+Record = dict[str, Any]
+_LONGEST_SMOOTHING = 100
+_MOST_POINTS = 1000
+
+
+def records_in(folder: Path, summary: dict[str, Any]) -> Iterator[Record]:
+    """They must be the run's rounds, whole and in order."""
+    path, rounds, count = folder / ROUNDS, rounds_of(summary), 0
+    for count, record in enumerate(json_lines(path), 1):
+        if count > rounds or _round_of(record) != count:
+            raise _not_whole(path, rounds)
+        yield record
+    if count < rounds:
+        raise _not_whole(path, rounds)
+
+
+class Diagnostics:
+    """This follows the diagnostics of the first watched client that ever takes part."""
+
+    def __init__(self) -> None:
+        self.client = ""
+        self.has_central_noise = False
+
+    def of(self, record: Record) -> dict[str, float]:
+        """Returns L2 lengths over all groups, or NaN where the round has none.
+
+        The noise is the central one, if there is any.
+        """
+        self.client = self.client or next(iter(record["watched"]), "")
+        groups = list(record["watched"].get(self.client, {}).values()) or [{}]
+        found = {
+            key: math.sqrt(sum(_number(each.get(key)) ** 2 for each in groups))
+            for key in ("bound", "clipping_bias", "noise")
+        }
+        self.has_central_noise |= "central_noise" in record
+        return found | ({"noise": _number(record.get("central_noise"))} if self.has_central_noise else {})
+
+
+class MovingAverage:
+    """This average is exponential, and corrected for its start so that a short run is not biased to round 1."""
+
+    def __init__(self, rounds: int) -> None:
+        self.span = min(_LONGEST_SMOOTHING, max(1, round(rounds / 10)))
+        """It averages over about so many rounds, which leaves the course of a run of any length visible."""
+        self._total = self._weight = 0.0
+
+    def after(self, value: float) -> float:
+        """Takes each round's value, or NaN if it has none."""
+        kept = 1 - 1 / self.span
+        self._total, self._weight = kept * self._total, kept * self._weight
+        if not math.isfinite(value):
+            return math.nan
+        self._total, self._weight = self._total + value, self._weight + 1
+        return self._total / self._weight
+
+
+class History:
+    """Each point stands for a stretch of rounds, with the latest value in it, or NaN. Memory does not grow with the
+    rounds.
+    """
+
+    def __init__(self, records: Iterable[Record], summary: dict[str, Any], stretch: int | None = None) -> None:
+        self.records: list[Record] = []
+        noise, bias = MovingAverage(rounds_of(summary)), MovingAverage(rounds_of(summary))
+        self.smoothing = f"Bold lines are averages over about {noise.span} rounds." if noise.span > 1 else ""
+        diagnostics, traffic, stretch = Diagnostics(), Counter[str](), stretch or _stretch_for(summary)
+        for record in records:
+            lengths = diagnostics.of(record)
+            lengths |= {
+                "smoothed_noise": noise.after(lengths["noise"]),
+                "smoothed_bias": bias.after(lengths["clipping_bias"]),
+            }
+            traffic.update(record["traffic"]["bytes_by_link"])
+            point = {
+                **{key: record[key] for key in ("round", "virtual_seconds", "train_loss", "validation")},
+                **{key: value for key, value in lengths.items() if math.isfinite(value)},
+                "included": len(record["included"]) or None,
+                "left_out": len(record["left_out"]) or None,
+                "aborted": record["status"] == "aborted" or None,
+                "watched": record["watched"].get(diagnostics.client),
+                "bytes_so_far": dict(traffic),
+            }
+            if record["round"] == 1 or (record["round"] - 2) % stretch == 0:
+                self.records.append({})
+            self.records[-1] |= {key: value for key, value in point.items() if value is not None}
+        self.rounds = self.series("round")
+        self.client = diagnostics.client
+        self.groups: list[str] = list(next((each["watched"] for each in self.records if "watched" in each), ()))
+
+    def series(self, key: str) -> Floats:
+        return np.array([record.get(key) for record in self.records], dtype=float)
+
+    def validation(self, metric: str) -> Floats:
+        return np.array([record.get("validation", {}).get(metric) for record in self.records], dtype=float)
+
+    def watched(self, group: str, key: str, missing: Any = None) -> Floats:
+        values = (record.get("watched", {}).get(group, {}).get(key) for record in self.records)
+        return np.array([missing if each is None else each for each in values], dtype=float)
+
+
+class Curves(NamedTuple):
+    """These are the series of runs that differ only in their seed, each as [seeds, rounds]."""
+
+    rounds: Floats
+    of_seeds: dict[str, Floats]
+
+
+CurvesOf = Callable[[Sequence[dict[str, Any]]], Curves]
+
+
+def curves_in(sweep: Path, runs: Sequence[dict[str, Any]]) -> Curves:
+    """Reads the curves of these runs of a sweep's summary, as far as the shortest goes."""
+    stretch, found = max(map(_stretch_for, runs)), defaultdict(list)
+    for run in runs:
+        if read_json(sweep / run["folder"] / SUMMARY)["digest"] != run["digest"]:
+            raise InputError(f"{sweep / run['folder']} now holds another run than the one in this result.")
+        history = History(records_in(sweep / run["folder"], run), run, stretch)
+        found["loss"].append(history.validation("loss"))
+        for key in ("round", "bound", "smoothed_noise", "smoothed_bias"):
+            found[key].append(history.series(key))
+    rounds = min(found.pop("round"), key=len)
+    return Curves(rounds, {key: np.array([each[: len(rounds)] for each in seeds]) for key, seeds in found.items()})
+
+
+def ever_moves(series: Floats) -> bool:
+    known = series[np.isfinite(series)]
+    return len(known) > 1 and not np.allclose(known, known[0], rtol=1e-6, atol=0)
+
+
+def rounds_of(summary: dict[str, Any]) -> int:
+    return summary["rounds"]["completed"] + summary["rounds"]["aborted"]
+
+
+def _stretch_for(summary: dict[str, Any]) -> int:
+    return math.ceil(rounds_of(summary) / _MOST_POINTS)
+
+
+def _number(value: float | None) -> float:
+    return math.nan if value is None or abs(value) > 1e150 else value
+
+
+def _round_of(record: object) -> object:
+    return record.get("round") if isinstance(record, dict) else None
+
+
+def _not_whole(path: Path, rounds: int) -> InputError:
+    found = list(map(_round_of, json_lines(path)))
+    missing = sorted(set(range(1, rounds + 1)).difference(each for each in found if isinstance(each, int)))
+    problem = f"has {len(found):,} lines, and not the run's {rounds:,} rounds in order"
+    if missing:
+        problem = f"is missing {len(missing):,} of the run's {rounds:,} rounds, the first being round {missing[0]:,}"
+    return InputError(f"{path} {problem}. Restore it from a copy, or run {path.with_name(SCENARIO)} again.")

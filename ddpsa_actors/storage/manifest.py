@@ -1,13 +1,25 @@
-"""The manifest of a folder: the one record of which files ddpsa wrote there, and so may replace or remove."""
+"""A folder's manifest lists the files that ddpsa wrote, and so may replace. Reports and findings go through it."""
 
 import codecs
 import os
 import re
 from collections.abc import Collection, Container, Iterable, Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.paths import usable_path
 from ddpsa_actors.storage.files import (
+    FEATURES,
+    FIGURES,
+    FORMAT,
+    MANIFEST,
+    PROBE,
+    RECOVERED,
+    REFERENCES,
+    RELEASE,
+    REPORT,
+    TABLES,
     Changes,
     chunks_of,
     content_hash,
@@ -21,7 +33,6 @@ from ddpsa_actors.storage.files import (
     write_json,
     writing,
 )
-from ddpsa_actors.storage.formats import FEATURES, FIGURES, FORMAT, MANIFEST, REFERENCES, RELEASE, TABLES
 from ddpsa_actors.storage.journals import LINE_START
 from ddpsa_actors.storage.migrations.manifests import manifest_from_marks
 
@@ -144,3 +155,40 @@ def _is_journal(path: Path) -> bool:
             return LINE_START.startswith(file.read(64).removeprefix(codecs.BOM_UTF8).lstrip()[: len(LINE_START)])
     except OSError:
         return False
+
+
+def write_report(folder: Path, page: bytes, files: Mapping[str, bytes]) -> Path:
+    """Writes a report in place of the folder's earlier one. `files` is by path in the folder.
+
+    A paper may use the earlier files of other formats. They stay, since a change of the results removes them all.
+    """
+    manifest, suffixes = Manifest(folder), {Path(name).suffix for name in (*files, REPORT)}
+    manifest.write({**files, REPORT: page}, [path for path in report_files(manifest) if path.suffix in suffixes])
+    return folder / REPORT
+
+
+def remove_report(folder: Path) -> None:
+    """Removes the report, for when the results that it shows are about to change."""
+    manifest = Manifest(folder)
+    manifest.remove(report_files(manifest))
+
+
+def report_files(manifest: Manifest) -> list[Path]:
+    return [*manifest.own_under(FIGURES), *manifest.own_under(TABLES), *manifest.own([REPORT])]
+
+
+class FindingsFile:
+    def __init__(self, folder: Path, name: str, overwrite: bool) -> None:
+        """Refuses at once what it could not save later."""
+        self._folder, self._name = usable_path(folder, "The folder"), name
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is a file, not a folder.")
+        Manifest(folder).require_room([name])
+        if (folder / name).exists() and not overwrite:
+            raise InputError(f"{folder / name} exists. Choose another --out, or replace it with --overwrite.")
+
+    def save(self, summary: dict[str, Any], recovered_png: bytes | None = None) -> None:
+        manifest = Manifest(self._folder)
+        outdated = manifest.own([PROBE, RECOVERED] if self._name == PROBE else [self._name])
+        files = {self._name: json_bytes(summary)} | ({RECOVERED: recovered_png} if recovered_png else {})
+        manifest.write(files, [*report_files(manifest), *outdated] if outdated else ())

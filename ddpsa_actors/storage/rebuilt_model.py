@@ -11,22 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
 from ddpsa_actors.learning.answering import TorchModel
+from ddpsa_actors.learning.inputs import answer_with_logits, take_fields
 from ddpsa_actors.learning.layout import frozen_parameters, state_from
-from ddpsa_actors.learning.platform import Platform, platform_for
 from ddpsa_actors.learning.prediction import Predictor, layers_in, without_personal
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.learning.torch_settings import TorchSettings
+from ddpsa_actors.learning.torch_settings import Platform, TorchSettings, platform_for
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
 from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, extractor_for
 from ddpsa_actors.simulation.assembly.problem import built_in_model, task_for
 from ddpsa_actors.storage.checkpoint import Checkpoint
-from ddpsa_actors.storage.files import file_hash, read_json
+from ddpsa_actors.storage.files import CHECKPOINT, DATA, MODEL, file_hash, read_json
 from ddpsa_actors.storage.fingerprints import has_marks, relocated
 from ddpsa_actors.storage.folders import RunFolder
-from ddpsa_actors.storage.formats import CHECKPOINT, DATA, MODEL
 from ddpsa_actors.storage.manifest import Manifest
 from ddpsa_actors.storage.migrations.models import migrated_description, shape_behind
 from ddpsa_actors.storage.migrations.scenarios import stored_scenario

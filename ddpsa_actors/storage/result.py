@@ -13,10 +13,10 @@ from torch import nn
 from ddpsa_actors.actors.cast import custom_classes
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.adapting import answers_with_logits, as_given
 from ddpsa_actors.learning.answering import TorchModel
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.evaluation import Metrics
+from ddpsa_actors.learning.inputs import answers_with_logits, as_given
 from ddpsa_actors.learning.layout import Layout, copy_of, frozen_parameters, thawed
 from ddpsa_actors.learning.prediction import Predictor
 from ddpsa_actors.learning.problem import Problem
@@ -26,15 +26,21 @@ from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
 from ddpsa_actors.scenario.names import are_clients, index_of
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.simulation.assembly.publishing import statement_for
-from ddpsa_actors.simulation.collectors.diagnostics import wrap_warnings
-from ddpsa_actors.simulation.collectors.round_time import staleness_in, totals_by_device
+from ddpsa_actors.simulation.assembly.privacy import statement_for
+from ddpsa_actors.simulation.collectors.diagnostics import staleness_in, totals_by_device, wrap_warnings
 from ddpsa_actors.simulation.collectors.traffic import Traffic
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.simulation.summary import FinalMetrics, about_calibration, final_metrics
-from ddpsa_actors.simulation.troubles import DROPPED, FATAL, about_dropped_messages, troubles_of
+from ddpsa_actors.simulation.summary import (
+    DROPPED,
+    FATAL,
+    FinalMetrics,
+    about_calibration,
+    about_dropped_messages,
+    final_metrics,
+    troubles_of,
+)
+from ddpsa_actors.storage.files import FORMAT
 from ddpsa_actors.storage.fingerprints import marks_of
-from ddpsa_actors.storage.formats import FORMAT
 
 
 @dataclass(frozen=True)

@@ -20,16 +20,15 @@ from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.streams import streams_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.learning import LearningParts, MakeLearner
-from ddpsa_actors.simulation.collectors.failing_round import FailingRound
+from ddpsa_actors.simulation.collectors.traffic import FailingRound
 from ddpsa_actors.simulation.preparation import Preparation
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.summary import Json, cheat_report, honest_weights
 from ddpsa_actors.storage.checkpoint import Checkpoint, Content, JournalMark, Origin
 from ddpsa_actors.storage.feature_cache import FeatureCache
-from ddpsa_actors.storage.files import WriteError
+from ddpsa_actors.storage.files import CHECKPOINT, CHECKPOINT_FORMAT, ROUNDS, TRACE, WriteError
 from ddpsa_actors.storage.fingerprints import changed_input, code_hashes, fingerprints, relocated
 from ddpsa_actors.storage.folders import RunFolder
-from ddpsa_actors.storage.formats import CHECKPOINT, CHECKPOINT_FORMAT, ROUNDS, TRACE
 from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace, covered_part
 from ddpsa_actors.storage.migrations.models import with_loss_as_begun
 from ddpsa_actors.storage.migrations.scenarios import as_begun, stored_scenario

@@ -19,8 +19,7 @@ from ddpsa_actors.paths import usable_path
 from ddpsa_actors.scenario.modes import NONE
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Clipping, Data, Model
-from ddpsa_actors.storage.files import read_json
-from ddpsa_actors.storage.formats import CHECKPOINT, FEATURES_FILE, FORMAT, MODEL
+from ddpsa_actors.storage.files import CHECKPOINT, FEATURES_FILE, FORMAT, MODEL, read_json
 
 if TYPE_CHECKING:
     from torch import nn

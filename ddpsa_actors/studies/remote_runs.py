@@ -30,9 +30,8 @@ from ddpsa_actors.simulation.assembly.data import public_features, split_for
 from ddpsa_actors.simulation.assembly.problem import problem_for
 from ddpsa_actors.simulation.assembly.statistics import variables_of
 from ddpsa_actors.storage.feature_cache import FeatureCache
-from ddpsa_actors.storage.files import refuse_to_replace
+from ddpsa_actors.storage.files import CHECKPOINT, FEATURES, refuse_to_replace
 from ddpsa_actors.storage.folders import RunFolder
-from ddpsa_actors.storage.formats import CHECKPOINT, FEATURES
 from ddpsa_actors.storage.runs import Attachments
 from ddpsa_actors.studies.runs import Ended, InputWatch, PendingRun, finish_run, prepared
 

@@ -17,10 +17,9 @@ from ddpsa_actors.scenario.named_files import named_paths
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.judging import invariants_named_by
 from ddpsa_actors.storage.checkpoint import Checkpoint
-from ddpsa_actors.storage.files import WriteError, content_hash, file_hash
+from ddpsa_actors.storage.files import CHECKPOINT, SCENARIO, SUMMARY, SWEEP_PLAN, WriteError, content_hash, file_hash
 from ddpsa_actors.storage.fingerprints import relocated
 from ddpsa_actors.storage.folders import RunFolder, SweepFolder, SweepPlan
-from ddpsa_actors.storage.formats import CHECKPOINT, SCENARIO, SUMMARY, SWEEP_PLAN
 from ddpsa_actors.storage.migrations.scenarios import stored_scenario
 from ddpsa_actors.storage.runs import Attachments, Run
 

@@ -16,7 +16,7 @@ from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.data.from_python import is_client_list
 from ddpsa_actors.learning.supplied import NOTHING, Metric, StudyArguments, Supplied, SuppliedArguments
 from ddpsa_actors.presenting import Presentable
-from ddpsa_actors.runtime.progress import notebook_bar
+from ddpsa_actors.runtime.observer import notebook_bar
 from ddpsa_actors.scenario.grid import Analysis, Cell, Grid, label, load_grid, swept_keys
 from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import MODE_KEYS, Source, load_scenario, parse_toml
@@ -35,19 +35,17 @@ from ddpsa_actors.simulation.assembly.data import has_custom_inputs, split_for
 from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
 from ddpsa_actors.simulation.budget import checked_without_training
 from ddpsa_actors.simulation.preparation import prepare_learning
-from ddpsa_actors.simulation.troubles import RUINED
+from ddpsa_actors.simulation.summary import RUINED
 from ddpsa_actors.storage.feature_cache import FeatureCache
-from ddpsa_actors.storage.files import WriteError, json_bytes, read_json
-from ddpsa_actors.storage.findings import remove_report
+from ddpsa_actors.storage.files import FORMAT, GROUPS_TABLE, RUNS_TABLE, SUMMARY, WriteError, json_bytes, read_json
 from ddpsa_actors.storage.fingerprints import argument_hashes
 from ddpsa_actors.storage.folders import PlannedRun, SweepFolder, SweepPlan
-from ddpsa_actors.storage.formats import FORMAT, GROUPS_TABLE, RUNS_TABLE, SUMMARY
-from ddpsa_actors.storage.history import Curves, curves_in
+from ddpsa_actors.storage.journals import Curves, curves_in
+from ddpsa_actors.storage.manifest import remove_report
 from ddpsa_actors.storage.runs import Attachments
 from ddpsa_actors.studies import analysis
-from ddpsa_actors.studies.analysis import Json, grouped, run_records
+from ddpsa_actors.studies.analysis import Json, add_epsilons_with_tuning, grouped, run_records
 from ddpsa_actors.studies.runs import Ended, InputChanged, InputWatch, PendingRun, in_process, pending_runs
-from ddpsa_actors.studies.tuning import add_epsilons_with_tuning
 
 
 class SweepResult(Presentable, dict[str, Any]):

@@ -22,7 +22,7 @@ from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.scenario.user_code import reference_to
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
-from ddpsa_actors.simulation.collectors.failing_round import FailingRound
+from ddpsa_actors.simulation.collectors.traffic import FailingRound
 from ddpsa_actors.simulation.judging import Judged, judge, skipping
 from ddpsa_actors.testing.strategies import shortened, troubled
 

@@ -24,16 +24,15 @@ from ddpsa_actors.simulation.exposure import Coalition
 from ddpsa_actors.simulation.preparation import repeatable_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.tracing import traceable_rounds
-from ddpsa_actors.storage.formats import FORMAT
+from ddpsa_actors.storage.files import FORMAT
 from ddpsa_actors.threats.adversary import Adversary, score_adversary
-from ddpsa_actors.threats.attacks.catalog import ATTACKS, Attempt
+from ddpsa_actors.threats.attacks.inference import ATTACKS, Attempt
 from ddpsa_actors.threats.attacks.inversion import Recovered
 from ddpsa_actors.threats.attacks.side_information import SideInformation
-from ddpsa_actors.threats.flaws import isolated_updates
+from ddpsa_actors.threats.flaws import custom_roles_in, has_public_masks, isolated_updates, unread_kinds
 from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.secrecy_game import SecrecyGame
 from ddpsa_actors.threats.sizes import Members, ServerSets, SizeVerdict
-from ddpsa_actors.threats.unread import custom_roles_in, has_public_masks, unread_kinds
 from ddpsa_actors.threats.verdict import Verdict, epsilon_against, joined, judge_traced, judge_view, with_proofs_read
 from ddpsa_actors.threats.view import Tape, Truth, View, Wiretap
 

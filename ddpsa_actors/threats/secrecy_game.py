@@ -16,8 +16,7 @@ from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.sharing.schemes import Scheme
-from ddpsa_actors.threats.elimination import Form, consequences, evaluate
-from ddpsa_actors.threats.knowledge import Knowledge
+from ddpsa_actors.threats.knowledge import Form, Knowledge, consequences, evaluate
 from ddpsa_actors.threats.rates import rate_at_least, rate_at_most
 from ddpsa_actors.threats.view import Tape, Truth
 

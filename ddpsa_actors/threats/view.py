@@ -17,7 +17,7 @@ from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.scenario.names import index_of, role_of
 from ddpsa_actors.sharing.encoding import Encoding
 from ddpsa_actors.sharing.schemes import Scheme
-from ddpsa_actors.simulation.parties import Parties
+from ddpsa_actors.simulation.federation import Parties
 from ddpsa_actors.simulation.tracing import Recording, Trace, trace_of
 
 ClientRound = tuple[str, int]

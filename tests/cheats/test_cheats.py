@@ -11,7 +11,7 @@ from support import GAUSSIAN, NO_NOISE, SCHEMES, UNPROTECTED, cheat, interrupt, 
 import ddpsa_actors
 from ddpsa_actors import InputError, budget, load_scenario
 from ddpsa_actors.actors import Cast, ParameterServer, Server, messages
-from ddpsa_actors.reports.text.cheat_rows import matrix_rows
+from ddpsa_actors.reports.text.run_rows import matrix_rows
 from ddpsa_actors.scenario.catalog import bundled
 from ddpsa_actors.studies import report, sweep
 from ddpsa_actors.testing import check

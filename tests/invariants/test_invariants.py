@@ -8,7 +8,7 @@ from support import GAUSSIAN, SCHEMES, small
 
 from ddpsa_actors import load_scenario
 from ddpsa_actors.actors import Cast
-from ddpsa_actors.privacy import stages
+from ddpsa_actors.privacy import quantisation
 from ddpsa_actors.privacy.ledger import Account
 from ddpsa_actors.testing import INVARIANTS, Invariant, InvariantViolation, assert_invariants, check, scenarios
 
@@ -83,8 +83,8 @@ def test_too_little_noise_is_caught(noise, client):
 def test_a_plan_that_asks_for_too_little_noise_is_not_believed(monkeypatch, keys, noise):
     scenario = small(keys | {"model.kind": "mlp", "clipping.per": "layer", "privacy.noise": noise})
     assert_invariants(scenario)
-    scale = stages.scale_per_sensitivity
-    monkeypatch.setattr(stages, "scale_per_sensitivity", lambda *arguments: scale(*arguments) / 2)
+    scale = quantisation.scale_per_sensitivity
+    monkeypatch.setattr(quantisation, "scale_per_sensitivity", lambda *arguments: scale(*arguments) / 2)
     with pytest.raises(InvariantViolation, match="enough-noise"):
         assert_invariants(scenario)
 

@@ -16,8 +16,7 @@ from torch.nn import functional
 import ddpsa_actors
 from ddpsa_actors import InputError
 from ddpsa_actors.learning.batches import Batch
-from ddpsa_actors.learning.isolation.model import IsolatedModel
-from ddpsa_actors.learning.isolation.stock import is_stock
+from ddpsa_actors.learning.isolation.model import IsolatedModel, is_stock
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.simulation.preparation import prepare_learning
 

@@ -9,7 +9,7 @@ from sklearn.metrics import r2_score, roc_auc_score
 from ddpsa_actors.learning.data.spelling import bucket_of
 from ddpsa_actors.learning.survey.columns import Categorical, Numeric
 from ddpsa_actors.learning.survey.metrics import Measured, RightAnswers, Scores, regression
-from ddpsa_actors.learning.survey.rows import Rows
+from ddpsa_actors.learning.survey.questions import Rows
 from ddpsa_actors.learning.survey.survey import Noise, Opened, Survey
 
 COLUMNS = {

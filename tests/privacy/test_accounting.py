@@ -23,7 +23,7 @@ from ddpsa_actors import budget, load_scenario
 from ddpsa_actors.actors import Cast
 from ddpsa_actors.privacy.accounting import ORDERS, after_sampling
 from ddpsa_actors.privacy.cohorts import Cohorts
-from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
+from ddpsa_actors.privacy.mechanisms.built_in import Skellam
 from ddpsa_actors.privacy.statement import rounded_up
 from ddpsa_actors.studies import report
 from ddpsa_actors.testing import troubled

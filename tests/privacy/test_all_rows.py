@@ -19,10 +19,9 @@ from torch import nn
 
 import ddpsa_actors
 from ddpsa_actors import InputError, load_scenario
-from ddpsa_actors.learning.data import overlap
+from ddpsa_actors.learning.data import repeats
 from ddpsa_actors.learning.supplied import Supplied
-from ddpsa_actors.learning.survey.questions import EvenBins, Moments
-from ddpsa_actors.learning.survey.rows import bound_of
+from ddpsa_actors.learning.survey.questions import EvenBins, Moments, bound_of
 from ddpsa_actors.learning.survey.survey import Noise, Opened, Survey
 from ddpsa_actors.simulation.assembly.data import split_for
 from ddpsa_actors.simulation.assembly.statistics import rows_of, variables_of
@@ -144,7 +143,7 @@ def test_the_control_moves_other_rows():
 
 
 def test_rows_that_only_share_a_hash_keep_their_sides(monkeypatch):
-    monkeypatch.setattr(overlap, "row_hashes", lambda tables: np.zeros(len(tables[0]), np.uint64))
+    monkeypatch.setattr(repeats, "row_hashes", lambda tables: np.zeros(len(tables[0]), np.uint64))
     table, keys = pd.concat([patients(40)] * 5), {"data.split": [0.9, 0.05, 0.05]}
     (_, small), (_, large) = split_of(table[1:], keys), split_of(table, keys)
     assert not sides_of(small) - sides_of(large)

@@ -15,7 +15,7 @@ import ddpsa_actors
 from ddpsa_actors import InputError, Observer, budget
 from ddpsa_actors.actors import messages
 from ddpsa_actors.privacy.accounting import ORDERS, after_sampling
-from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
+from ddpsa_actors.privacy.mechanisms.built_in import Skellam
 from ddpsa_actors.testing import InvariantViolation, assert_invariants
 from ddpsa_actors.threats import probe
 

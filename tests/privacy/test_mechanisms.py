@@ -7,7 +7,7 @@ from scipy.integrate import cumulative_trapezoid
 from support import small
 
 from ddpsa_actors import InputError, budget
-from ddpsa_actors.privacy.mechanisms.laplace import Laplace
+from ddpsa_actors.privacy.mechanisms.built_in import Laplace
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import MECHANISMS

@@ -10,8 +10,7 @@ from support import GAUSSIAN, NO_NOISE, crash, with_gradients
 
 from ddpsa_actors import InputError
 from ddpsa_actors.actors import Cast, messages
-from ddpsa_actors.privacy.mechanisms.gaussian import Gaussian
-from ddpsa_actors.privacy.mechanisms.laplace import Laplace
+from ddpsa_actors.privacy.mechanisms.built_in import Gaussian, Laplace
 from ddpsa_actors.privacy.mechanisms.mechanism import NoiseRequest
 from ddpsa_actors.runtime.streams import Streams
 

@@ -10,7 +10,7 @@ import pytest
 from support import SMALL, read_csv, small, write
 
 import ddpsa_actors
-from ddpsa_actors.storage.history import MovingAverage
+from ddpsa_actors.storage.journals import MovingAverage
 from ddpsa_actors.studies import report, sweep
 
 HOSTILE = "<script>alert(1)</script> $x^$"

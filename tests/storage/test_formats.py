@@ -16,7 +16,7 @@ import torch
 from support import StopAfter, small, tree, write
 
 import ddpsa_actors
-from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT
+from ddpsa_actors.storage.files import CHECKPOINT_FORMAT
 from ddpsa_actors.studies import report, resume_sweep
 
 FROZEN = Path(__file__).parent / "formats"

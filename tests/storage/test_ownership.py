@@ -14,7 +14,7 @@ from support import SMALL, UNPROTECTED, interrupt, small, tree, write
 
 import ddpsa_actors
 from ddpsa_actors import InputError, Interrupted
-from ddpsa_actors.storage.formats import MANIFEST
+from ddpsa_actors.storage.files import MANIFEST
 from ddpsa_actors.studies import report, resume_sweep, sweep
 from ddpsa_actors.testing import Invariant
 

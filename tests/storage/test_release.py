@@ -21,18 +21,16 @@ from ddpsa_actors.learning.data.records import Column, SourceRecords
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.supplied import NOTHING
 from ddpsa_actors.learning.survey.metrics import Measured, Scores
-from ddpsa_actors.learning.survey.rows import Rows
+from ddpsa_actors.learning.survey.questions import Rows
 from ddpsa_actors.privacy.ledger import Account, ledger_of
 from ddpsa_actors.privacy.noise import without_last_bits
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.threads import run_blocking
-from ddpsa_actors.simulation.assembly.choices import chosen_for
-from ddpsa_actors.simulation.assembly.findings import base_outputs, counts_from, features_from
-from ddpsa_actors.simulation.assembly.optimizers import optimizer_for
-from ddpsa_actors.simulation.assembly.privacy import guarantee_for
+from ddpsa_actors.simulation.assembly.findings import base_outputs, chosen_for, counts_from, features_from
+from ddpsa_actors.simulation.assembly.models import optimizer_for
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for, statement_for
 from ddpsa_actors.simulation.assembly.problem import at_base_rates, built_in_model
-from ddpsa_actors.simulation.assembly.publishing import statement_for
 from ddpsa_actors.simulation.assembly.statistics import phases_for, variables_of
 from ddpsa_actors.simulation.surveying import Sums
 from ddpsa_actors.storage.release import Release

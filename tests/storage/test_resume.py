@@ -29,7 +29,7 @@ from torch import nn
 
 import ddpsa_actors
 from ddpsa_actors import InputError, Interrupted, Observer, RunError
-from ddpsa_actors.storage.formats import MANIFEST
+from ddpsa_actors.storage.files import MANIFEST
 
 STORMY = {
     "training.rounds": 6,

@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.learning.data.features import Features
-from ddpsa_actors.learning.data.overlap import found_again
 from ddpsa_actors.learning.data.persons import PersonRuns
 from ddpsa_actors.learning.data.records import Array, SourceRecords, form_of
+from ddpsa_actors.learning.data.repeats import found_again
 from ddpsa_actors.learning.data.splitting import Split
 from ddpsa_actors.scenario.names import client_name
 

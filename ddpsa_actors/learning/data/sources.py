@@ -23,8 +23,7 @@ from ddpsa_actors.learning.data.from_python import (
     persons_of,
     repeats_in,
 )
-from ddpsa_actors.learning.data.labels import Positive, indices, labelled_like, positive_labels
-from ddpsa_actors.learning.data.quorum import Quorum
+from ddpsa_actors.learning.data.labels import Positive, Quorum, indices, labelled_like, positive_labels
 from ddpsa_actors.learning.data.records import Owners, SourceRecords, form_of, parts_of, shapes_in
 from ddpsa_actors.learning.data.spelling import Spellings, number_in
 from ddpsa_actors.paths import matching_files, usable_path
@@ -106,7 +105,7 @@ class Sources:
         """Says whether the target of the training table is text or has two values. Without `data`, it is in files."""
         from ddpsa_actors.learning.data.tables.files import read_frame, read_sheets
         from ddpsa_actors.learning.data.tables.records import has_labels
-        from ddpsa_actors.learning.data.tables.request import Request
+        from ddpsa_actors.learning.data.tables.sheet import Request
 
         request = Request(self.settings, self.memory_gb, quorum=self.quorum)
         if data is not None:
@@ -159,7 +158,7 @@ class Sources:
         self, read: Callable[[Any], Any], like: SourceRecords | None, persons: Words | None = None
     ) -> SourceRecords:
         from ddpsa_actors.learning.data.tables.records import table_records
-        from ddpsa_actors.learning.data.tables.request import Request
+        from ddpsa_actors.learning.data.tables.sheet import Request
 
         if like and not (like.columns and self.settings.target):
             raise InputError("A held-out set can be a table only if the training data is one. Give it as (x, y).")

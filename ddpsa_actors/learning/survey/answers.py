@@ -11,7 +11,7 @@ from ddpsa_actors.learning.evaluation import Evaluator, Weights
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.survey.metrics import Measured, RightAnswers, Scores
-from ddpsa_actors.learning.survey.rows import Rows
+from ddpsa_actors.learning.survey.questions import Rows
 from ddpsa_actors.learning.survey.survey import Variable
 from ddpsa_actors.learning.tasks.classification import Classification
 

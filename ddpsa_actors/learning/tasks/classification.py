@@ -20,13 +20,15 @@ from ddpsa_actors.learning.data.labels import IGNORED_LABEL, as_labels, indices,
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.isolation.loss import BatchLoss, PerRecord
 from ddpsa_actors.learning.losses import Loss, WeightedByLabel, class_scores, cross_entropy
-from ddpsa_actors.learning.tasks.answers import Choices, Undefined, from_logits
 from ddpsa_actors.learning.tasks.custom_losses import (
     AS_CHOICES,
     LISTED,
     SIGNED,
+    Choices,
     TorchLossCall,
+    Undefined,
     choices_by_trial,
+    from_logits,
     torch_loss_calls,
 )
 from ddpsa_actors.learning.tasks.task import LazyMetrics, Tally, Task

@@ -6,7 +6,7 @@ from typing import Any
 
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.supplied import Metric, StudyArguments, Supplied
-from ddpsa_actors.scenario.defaults import Caller
+from ddpsa_actors.scenario.draft import Caller
 from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import Source, read_layers
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER, METRICS_BY_TASK, is_custom

@@ -14,7 +14,7 @@ from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import as_input
 from ddpsa_actors.learning.isolation.loss import Comparison, comparison_in
-from ddpsa_actors.learning.isolation.stock import is_stock
+from ddpsa_actors.learning.isolation.model import is_stock
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.torch_settings import seed_torch
 

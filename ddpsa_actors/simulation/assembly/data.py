@@ -11,13 +11,11 @@ from ddpsa_actors.learning.data.arrays import draw_points, read_idx, read_npz
 from ddpsa_actors.learning.data.dataset import Dataset, Extract, build_dataset
 from ddpsa_actors.learning.data.features import Features, Scaling, by_bounds, by_moments
 from ddpsa_actors.learning.data.from_python import is_client_list
-from ddpsa_actors.learning.data.labels import Positive, about_classes, with_declared, with_positive
-from ddpsa_actors.learning.data.partition import ByOwner, Dirichlet, Iid
+from ddpsa_actors.learning.data.labels import Positive, Quorum, about_classes, with_declared, with_positive
 from ddpsa_actors.learning.data.persons import require_few_sites
-from ddpsa_actors.learning.data.quorum import Quorum
 from ddpsa_actors.learning.data.records import Column, SourceRecords
 from ddpsa_actors.learning.data.sources import ArrayReader, Sources, held_out_like
-from ddpsa_actors.learning.data.splitting import Split, by_keyed_hash, by_permutation
+from ddpsa_actors.learning.data.splitting import ByOwner, Dirichlet, Iid, Split, by_keyed_hash, by_permutation
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import TABLES

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from ddpsa_actors.arrays import Ints
-from ddpsa_actors.runtime.faults import Crash, Delay, Faults, LinkCut, ScriptedFault
 from ddpsa_actors.runtime.messages import microseconds
-from ddpsa_actors.runtime.network import Network
+from ddpsa_actors.runtime.network import Crash, Delay, Faults, LinkCut, Network, ScriptedFault
 from ddpsa_actors.runtime.observer import Hooks
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.timed_network import DeadlineOf, Devices, Retries, TimedNetwork

@@ -18,20 +18,33 @@ from ddpsa_actors.privacy.cohorts import cohort_secrecy
 from ddpsa_actors.privacy.correlation import Correlation
 from ddpsa_actors.privacy.guarantee import Guarantee, Phase
 from ddpsa_actors.privacy.lattice_quantisation import LatticeQuantisation, RoundingBeforeNoise, WorstCaseSum
+from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.privacy.noise import LatticeNoise, Noise
-from ddpsa_actors.privacy.placements import Central, Distributed, Local, Placement, Servers
+from ddpsa_actors.privacy.placements import (
+    Central,
+    ClientUnit,
+    Distributed,
+    Local,
+    PersonUnit,
+    Placement,
+    RecordUnit,
+    Servers,
+    SteppedRecordUnit,
+    Unit,
+)
 from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.privacy.quantisation import FixedPointQuantisation, Quantisation
+from ddpsa_actors.privacy.quantisation import Calibration, FixedPointQuantisation, Quantisation, UpdateLayout
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings, waste_warnings
-from ddpsa_actors.privacy.stages import Calibration, UpdateLayout
-from ddpsa_actors.privacy.units import ClientUnit, PersonUnit, RecordUnit, SteppedRecordUnit, Unit
+from ddpsa_actors.privacy.statement import PrivacyStatement, statement_of
 from ddpsa_actors.scenario.modes import ALGORITHM, is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import Ring
 from ddpsa_actors.sharing.schemes import Scheme
+from ddpsa_actors.simulation.assembly.arguments import has_custom_model
 from ddpsa_actors.simulation.assembly.mechanisms import (
+    claims_epsilon,
     compression_for,
     mechanism_for,
     procedure_for,
@@ -243,3 +256,45 @@ def groups_and_bytes_for(scenario: Scenario, supplied: Supplied, dataset: Datase
     count = sum(sizes.values())
     require_memory(f"A model of {count:,} parameters", BYTES_PER_PARAMETER * count, scenario.training.memory_gb)
     return groups_of(sizes, scenario.clip_per), 4 * count
+
+
+CHOSEN = "The sweep chooses among its runs by validation rows without noise. Remove sweep.choose."
+_SIMULATED_CLIENTS = (
+    "Epsilon protects clients that were made up by dealing out the rows, and so no real site. Name the sites with "
+    'data.partition = "file" or "column".'
+)
+
+
+def obstacles_for(
+    scenario: Scenario, supplied: Supplied, dataset: Dataset | None, is_chosen: bool = False
+) -> list[str]:
+    """One that the rows decide is like a refusal of the input: nothing is published."""
+    is_claimed = scenario.privacy.covers_all_rows and claims_epsilon(scenario, supplied)
+    cheats = ["Epsilon does not hold for what cheating parties read or send. Remove the adversaries."]
+    has_simulated_units = is_claimed and scenario.privacy.unit == "client" and not scenario.data.has_sites
+    is_repeated = is_claimed and dataset is not None and 2 * dataset.repeated_records > len(dataset.test.y) > 0
+    return (
+        [CHOSEN] * is_chosen
+        + ["Most test rows also train, and so spend the budget twice. Give a test set of other rows."] * is_repeated
+        + [_SIMULATED_CLIENTS] * has_simulated_units
+        + cheats * bool(scenario.adversaries)
+        + (dataset.exposures if dataset and is_claimed else [])
+    )
+
+
+def statement_for(
+    scenario: Scenario,
+    supplied: Supplied,
+    ledger: Ledger,
+    dataset: Dataset | None,
+    unverified: Sequence[str],
+    warnings: Sequence[str],
+    obstacles: Sequence[str],
+) -> PrivacyStatement:
+    unprotected = dataset.held_out_records + dataset.repeated_records if dataset else None
+    if dataset and scenario.privacy.covers_all_rows:
+        unprotected = len(dataset.validation.y) * (scenario.stops_early or CHOSEN in obstacles)
+    statement = statement_of(ledger, unverified, warnings, unprotected, has_custom_model(scenario, supplied), obstacles)
+    return replace(
+        statement, chosen={key: each for key, each in sorted(scenario.provenance.chosen.items()) if each is not None}
+    )

@@ -18,22 +18,20 @@ from torch import nn
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.adapting import answer_with_logits, take_fields
 from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.learning.data.features import Features
 from ddpsa_actors.learning.data.labels import class_weights_in, relabelled
 from ddpsa_actors.learning.data.records import BYTES_PER_PARAMETER, parts_of, require_memory
 from ddpsa_actors.learning.data.splitting import Split
 from ddpsa_actors.learning.extractor import Extractor, FeatureStore
-from ddpsa_actors.learning.inputs import Fields, mapped, tensors_of, working_dtype
+from ddpsa_actors.learning.inputs import Fields, answer_with_logits, mapped, take_fields, tensors_of, working_dtype
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.models import Architecture, Cnn, Linear, Mlp, Shape
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.tasks.classification import INDICES, Classification, LabelForm, label_form
-from ddpsa_actors.learning.tasks.regression import Regression
-from ddpsa_actors.learning.tasks.task import Task
+from ddpsa_actors.learning.tasks.task import Regression, Task
 from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.schema import Scenario

@@ -10,15 +10,14 @@ from ddpsa_actors.cheats.cheat import Cheat, Cheats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.federation.protocol import Defence
 from ddpsa_actors.federation.query import Query, Statistic
-from ddpsa_actors.federation.schedule import Schedule
-from ddpsa_actors.federation.setup import Setup
+from ddpsa_actors.federation.setup import Schedule, Setup
 from ddpsa_actors.federation.training import Training, TrainingByAlgorithm, TrainingWithLocalSteps
 from ddpsa_actors.lazy import class_in
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.optimizer import GradientAt, Optimizer, Sgd
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
-from ddpsa_actors.learning.survey.rows import bound_of
+from ddpsa_actors.learning.survey.questions import bound_of
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
@@ -119,7 +118,7 @@ def _setup(
 def _defence(name: str, scenario: Scenario, plan: Plan, scheme: Scheme | None) -> Defence:
     if name == "aggregate":
         rule = class_in("protocols", AGGREGATES[str(scenario.defences.aggregate)].home)
-        return class_in("protocols", "unshared.defences:RobustAggregate")(scenario.defences, rule)
+        return class_in("protocols", "unshared.protocol:RobustAggregate")(scenario.defences, rule)
     if scheme is None:
         return class_in("protocols", DEFENCES[name].without_sharing)(plan)
     return class_in("protocols", DEFENCES[name].home)(plan, scheme)

@@ -8,7 +8,7 @@ from ddpsa_actors.learning.data.features import bounds_by_column
 from ddpsa_actors.learning.data.records import Array, Column, SourceRecords
 from ddpsa_actors.learning.data.splitting import Split
 from ddpsa_actors.learning.survey.columns import Categorical, Numeric, Target
-from ddpsa_actors.learning.survey.rows import Rows, bound_of
+from ddpsa_actors.learning.survey.questions import Rows, bound_of
 from ddpsa_actors.learning.survey.survey import Json, Noise, Opened, Survey, Variable
 from ddpsa_actors.privacy.guarantee import Guarantee, Phase
 from ddpsa_actors.privacy.ledger import EVALUATION, STATISTICS

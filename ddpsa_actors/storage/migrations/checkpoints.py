@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Callable
 from typing import Any
 
-from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT
+from ddpsa_actors.storage.files import CHECKPOINT_FORMAT
 
 Json = dict[str, Any]
 

@@ -11,8 +11,7 @@ import safetensors
 from safetensors import SafetensorError
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.storage.files import content_as_written, content_hash, hash_as_written, read_json
-from ddpsa_actors.storage.formats import (
+from ddpsa_actors.storage.files import (
     AUDIT,
     CHECKPOINT,
     DATA,
@@ -29,6 +28,10 @@ from ddpsa_actors.storage.formats import (
     SWEEP_PLAN,
     SWEEP_TABLES,
     WHOLE_RUN_AUDIT,
+    content_as_written,
+    content_hash,
+    hash_as_written,
+    read_json,
 )
 from ddpsa_actors.storage.migrations.checkpoints import migrated
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.privacy.mechanisms.gaussian import Skellam
+from ddpsa_actors.privacy.mechanisms.built_in import Skellam
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.scenario.loading import load_scenario, parse_toml
 from ddpsa_actors.scenario.modes import SCHEMES, TABLES, TRAINING_ROWS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
-from ddpsa_actors.storage.formats import CHECKPOINT_FORMAT, SCENARIO, SUMMARY
+from ddpsa_actors.storage.files import CHECKPOINT_FORMAT, SCENARIO, SUMMARY
 
 _EARLIER_DATA = {"source": "synthetic", "task": "regression", "missing": "refuse", "partition": "iid", "scale": "none"}
 

@@ -26,7 +26,7 @@ from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.streams import Streams, uniforms
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.threats.unread import custom_roles_in, unread_kinds
+from ddpsa_actors.threats.flaws import custom_roles_in, unread_kinds
 
 _PAST_THE_BOUND = 10
 _VALUES_AT_ONCE = 1 << 20

@@ -24,7 +24,7 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of,
 from ddpsa_actors.simulation.exposure import Coalition, beyond_trust
 from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.tracing import rehearsal, traceable_rounds
-from ddpsa_actors.threats.unread import unread_kinds
+from ddpsa_actors.threats.flaws import unread_kinds
 
 Estimates = dict[str, Floats]
 """These are estimates of the first client's update, by the channel through which each came."""

@@ -22,7 +22,7 @@ from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.privacy.clipping import Clipper, Group
 from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism, NoiseRequest
-from ddpsa_actors.privacy.stages import UpdateLayout
+from ddpsa_actors.privacy.quantisation import UpdateLayout
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.modes import is_custom
@@ -34,7 +34,7 @@ from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.tracing import CutShort
 from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, Estimates, members_of
 from ddpsa_actors.threats.auditing.neighbours import Neighbours, with_plain_sums
-from ddpsa_actors.threats.unread import custom_roles_in
+from ddpsa_actors.threats.flaws import custom_roles_in
 
 # A private quantile still moves, and so shows its votes, but by too little to change what is clipped.
 SLOW_RATE = 1e-6

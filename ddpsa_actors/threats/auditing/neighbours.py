@@ -19,7 +19,7 @@ from ddpsa_actors.learning.data.records import parts_of
 from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.learner import Learner
 from ddpsa_actors.learning.problem import Problem
-from ddpsa_actors.learning.tasks.regression import Regression
+from ddpsa_actors.learning.tasks.task import Regression
 from ddpsa_actors.privacy.guarantee import Guarantee, Insiders
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.scenario.loading import load_scenario
@@ -143,7 +143,7 @@ def _neighbours(simulation: Simulation, scenario: Scenario, problem: Problem, cl
 
     def clip(learner: Learner, clients: Sequence[int]) -> list[Clipped]:
         own = setup._replace(record_counts=learner.problem.dataset.units)  # A user's steps may find their rows by them.
-        executor, found = Executor(kind, own, Contexts(own, streams), learner), {}
+        executor, found = Executor(kind, own, Contexts(own, streams), learner), dict[int, Clipped]()
         for some in [(0,), *learner.computed_together(clients[1:])]:  # The first is alone in both worlds.
             with executor.acting_for(some) as stages:
                 clipped = stages.clip(batch := Batch(some, 1, setup.first_weights, plan.first_bounds()))

@@ -11,8 +11,8 @@ from ddpsa_actors.errors import InputError, RunError
 from ddpsa_actors.learning.layout import Layout, bytes_in
 from ddpsa_actors.privacy.accounting import Release, deltas_at, epsilon
 from ddpsa_actors.privacy.guarantee import Guarantee
-from ddpsa_actors.privacy.mechanisms.gaussian import Gaussian
-from ddpsa_actors.runtime.progress import RoundProgress, notebook_bar
+from ddpsa_actors.privacy.mechanisms.built_in import Gaussian
+from ddpsa_actors.runtime.observer import RoundProgress, notebook_bar
 from ddpsa_actors.runtime.streams import streams_of
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.modes import SECRET
@@ -23,9 +23,8 @@ from ddpsa_actors.simulation.assembly.memory import require_memory_for
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.threats.auditing import guesses
 from ddpsa_actors.threats.auditing.canaries import BufferScorer, Canaries, CanaryLearner, CanaryScorer
-from ddpsa_actors.threats.auditing.lower_bound import AUDIT_CONFIDENCE, Claim, Finding
+from ddpsa_actors.threats.auditing.lower_bound import AUDIT_CONFIDENCE, AuditReport, Claim, Finding
 from ddpsa_actors.threats.auditing.neighbours import share_seen
-from ddpsa_actors.threats.auditing.report import AuditReport
 from ddpsa_actors.threats.rates import roc_curve
 
 FEWEST_CANARIES = 20

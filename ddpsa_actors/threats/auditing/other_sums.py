@@ -11,8 +11,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats, Ints, Mask
 from ddpsa_actors.errors import RunError
 from ddpsa_actors.federation.query import Statistic
-from ddpsa_actors.learning.survey.questions import Categories, Question
-from ddpsa_actors.learning.survey.rows import Rows
+from ddpsa_actors.learning.survey.questions import Categories, Question, Rows
 from ddpsa_actors.privacy.accounting import epsilon
 from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.runtime.streams import Streams
@@ -22,10 +21,9 @@ from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.surveying import OneSum, Sums
 from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, Estimates, members_of
 from ddpsa_actors.threats.auditing.harness import undisturbed
-from ddpsa_actors.threats.auditing.lower_bound import DECIMALS, Claim, Finding, Sample, find_bound
+from ddpsa_actors.threats.auditing.lower_bound import DECIMALS, Claim, Finding, OtherSums, Sample, find_bound
 from ddpsa_actors.threats.auditing.neighbours import share_seen
-from ddpsa_actors.threats.auditing.report import OtherSums
-from ddpsa_actors.threats.unread import custom_roles_in
+from ddpsa_actors.threats.flaws import custom_roles_in
 
 _MORE_TRIALS = 10
 """These sums have a small part of the budget, which takes more trials to tell from a larger one."""

@@ -22,9 +22,9 @@ from ddpsa_actors.privacy.accounting import most_true_positives
 from ddpsa_actors.privacy.statement import statement_of
 from ddpsa_actors.scenario.names import client_name
 from ddpsa_actors.simulation.simulation import Simulation
-from ddpsa_actors.storage.findings import FindingsFile
+from ddpsa_actors.storage.files import ATTACK, FORMAT
 from ddpsa_actors.storage.folders import RunFolder
-from ddpsa_actors.storage.formats import ATTACK, FORMAT
+from ddpsa_actors.storage.manifest import FindingsFile
 from ddpsa_actors.storage.result import Result
 from ddpsa_actors.storage.runs import finished_simulation
 from ddpsa_actors.threats.membership.references import Pool, Recipe, confidences, losses_on, reference_losses

@@ -28,14 +28,14 @@ from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.guarantee import Phase
 from ddpsa_actors.runtime.logs import LOGGER
-from ddpsa_actors.runtime.progress import with_progress
+from ddpsa_actors.runtime.observer import with_progress
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.assembly.learning import learning_around
 from ddpsa_actors.simulation.simulation import Simulation
+from ddpsa_actors.storage.files import REFERENCES
 from ddpsa_actors.storage.folders import RunFolder
-from ddpsa_actors.storage.formats import REFERENCES
 from ddpsa_actors.storage.manifest import Manifest
 
 _LEAST_LOSS = 1e-30

@@ -20,12 +20,11 @@ import pandas as pd
 
 from ddpsa_actors.arrays import Mask
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.quorum import FEWEST_ROWS
+from ddpsa_actors.learning.data.labels import FEWEST_ROWS
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.data.spelling import tidy
 from ddpsa_actors.learning.data.tables.notation import evident_mark, number_from, without_unit
-from ddpsa_actors.learning.data.tables.request import SEARCHED_ROWS, Header, Request, Rows
-from ddpsa_actors.learning.data.tables.sheet import Sheet, sheet_of
+from ddpsa_actors.learning.data.tables.sheet import SEARCHED_ROWS, Header, Request, Rows, Sheet, sheet_of
 from ddpsa_actors.learning.data.tables.values import MISSING_NUMBER, is_number_like
 
 _SEPARATORS = ",;\t|"

@@ -17,8 +17,7 @@ from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, tidy
 from ddpsa_actors.learning.data.tables.csv_file import opened, read_csv
-from ddpsa_actors.learning.data.tables.request import SEARCHED_ROWS, Request
-from ddpsa_actors.learning.data.tables.sheet import EXACT_IN_FLOATS, Sheet, sheet_of
+from ddpsa_actors.learning.data.tables.sheet import EXACT_IN_FLOATS, SEARCHED_ROWS, Request, Sheet, sheet_of
 from ddpsa_actors.scenario.modes import SOURCE_BY_SUFFIX
 
 _BYTES_PER_WORKBOOK_BYTE = 10

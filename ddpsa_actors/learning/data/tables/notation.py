@@ -9,10 +9,9 @@ import pandas as pd
 
 from ddpsa_actors.arrays import Floats, Mask
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.quorum import Quorum
+from ddpsa_actors.learning.data.labels import Quorum
 from ddpsa_actors.learning.data.records import Array
-from ddpsa_actors.learning.data.tables.request import Request
-from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
+from ddpsa_actors.learning.data.tables.sheet import Cells, Request, Sheet
 
 PERCENT, DATE = "%", "date"
 _GROUPED = {

@@ -12,8 +12,8 @@ import pandas as pd
 from ddpsa_actors.arrays import CACHED_WORDS, Floats
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.arrays import rows_with
+from ddpsa_actors.learning.data.labels import FEWEST_ROWS
 from ddpsa_actors.learning.data.persons import NOBODY
-from ddpsa_actors.learning.data.quorum import FEWEST_ROWS
 from ddpsa_actors.learning.data.records import (
     Array,
     Column,
@@ -24,11 +24,17 @@ from ddpsa_actors.learning.data.records import (
     sorted_categories,
 )
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, tidy
-from ddpsa_actors.learning.data.tables.ids import about_repeated_ids, persons_in, sites_in
 from ddpsa_actors.learning.data.tables.notation import DATE, PERCENT
-from ddpsa_actors.learning.data.tables.request import Request
-from ddpsa_actors.learning.data.tables.sheet import Cells, Sheet
-from ddpsa_actors.learning.data.tables.values import MISSING, ColumnReader, Values, require_few_categories
+from ddpsa_actors.learning.data.tables.sheet import Cells, Request, Sheet
+from ddpsa_actors.learning.data.tables.values import (
+    MISSING,
+    ColumnReader,
+    Values,
+    about_repeated_ids,
+    persons_in,
+    require_few_categories,
+    sites_in,
+)
 
 _NOT_NUMERIC = "If the column is not numeric, list it in data.categories or data.ignore."
 _UNITS = {"": "plain numbers", PERCENT: "percentages, of which 5% counts as 5", DATE: "dates, as days since 1970"}

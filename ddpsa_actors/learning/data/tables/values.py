@@ -3,14 +3,16 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from ddpsa_actors.arrays import Floats, Mask
+from ddpsa_actors.arrays import Floats, Mask, Words
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.arrays import MISSING_ADVICE
+from ddpsa_actors.learning.data.persons import NOBODY, hashes_of, require_exact
 from ddpsa_actors.learning.data.records import Array, renumbered, sorted_categories
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, spelling_aside, tidy
 from ddpsa_actors.learning.data.tables.notation import (
@@ -22,8 +24,7 @@ from ddpsa_actors.learning.data.tables.notation import (
     number_from,
     without_unit,
 )
-from ddpsa_actors.learning.data.tables.request import Request
-from ddpsa_actors.learning.data.tables.sheet import EXACT_IN_FLOATS, Cells, Sheet
+from ddpsa_actors.learning.data.tables.sheet import EXACT_IN_FLOATS, Cells, Request, Sheet
 
 MISSING = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "?", "-"})
 MISSING_NUMBER = MISSING | {"none", "<na>", ".", "--"}
@@ -276,3 +277,69 @@ def _usual_numerals(files: list[list[str]]) -> dict[str, str]:
             spellings[number].append(own)
     alike = [[own[0] for own in by_file] for by_file in spellings.values() if all(len(own) == 1 for own in by_file)]
     return {text: min(texts, key=len) for texts in alike for text in texts}
+
+
+_NAME = re.compile(
+    r"(?i:patient|person|subject|customer|member|participant|name|(?<![a-z])(p?id|user|mrn|nr)(?![a-z]))|I[Dd]\b"
+)
+_CODE, _WHOLE = r"[A-Za-z]+[-_]?\d{2,}", r"\d+(?:\.0)?"
+_FEWEST_IDS, _ROWS_SEEN = 20, 20_000
+
+
+def persons_in(sheets: list[Sheet], request: Request) -> Words | None:
+    """Returns the hash of each row's person, or `NOBODY`. Rows to score need none."""
+    settings, name = request.settings, request.settings.person_column
+    if request.persons is not None or name is None or not request.has_target:
+        return request.persons
+    marks, found = settings.missing_values or [], []
+    for sheet in sheets:
+        cells = sheet.column(name, "data.person_column")
+        for key in ("target", "client_column"):
+            if cells is sheet.find(getattr(settings, key) or ""):
+                raise InputError(f"data.person_column: column {name!r} is also named by data.{key}.")
+        (codes, texts), where = cells.as_text(), f"{sheet.name}, column {cells.name!r}"
+        require_exact(cells.content if cells.texts is None else np.array(list(cells.typed_numbers), float), where)
+        own = (
+            [mark for key in marks if sheet.find(key) is cells for mark in marks[key]]
+            if isinstance(marks, dict)
+            else []
+        )
+        spellings = Spellings(map(as_written, own))
+        found.append(hashes_of(["" if spellings.matches(text) else text for text in texts], where)[codes])
+        if settings.refuses_missing and (found[-1] == NOBODY).any():
+            raise cells.error(found[-1] == NOBODY, 'the id is missing. Mend it, or set data.missing = "drop".')
+    return np.concatenate(found)
+
+
+def sites_in(sheets: list[Sheet], request: Request) -> Array:
+    """Returns a number for each row's site, before the rows are checked."""
+    parts = [cells for sheet in sheets if (cells := sheet.find(request.settings.client_column or ""))]
+    if request.settings.client_column is None or len(parts) < len(sheets):
+        return np.repeat(np.arange(len(sheets)), [len(sheet.rows) for sheet in sheets])
+    return np.concatenate(
+        [hashes_of(texts, sheets[0].name)[codes] for codes, texts in (each.as_text() for each in parts)]
+    )
+
+
+def about_repeated_ids(sheets: list[Sheet]) -> Iterator[str]:
+    """Points out an ignored column that looks like the id of people who have several rows."""
+    by_name: dict[str, list[pd.Series]] = {}
+    for name, values in (each for sheet in sheets for each in sheet.ignored):
+        by_name.setdefault(name, []).append(values[:_ROWS_SEEN])
+    for name, parts in by_name.items():
+        cells = pd.concat(parts).dropna().astype(str)
+        cells = cells[cells != ""]
+        distinct = cells.drop_duplicates()
+        if not _FEWEST_IDS <= len(distinct) < 0.98 * len(cells):
+            continue
+        are_neighbours = (cells == cells.shift()).sum() > (len(cells) - len(distinct)) / 2
+        if (
+            _NAME.search(name)
+            or distinct.str.fullmatch(_CODE).all()
+            or (are_neighbours and distinct.str.fullmatch(_WHOLE).all())
+        ):
+            yield (
+                f"The ignored column {name!r} looks like an id, and many of its values have several rows. Epsilon "
+                "protects one row, so such a person has less protection, and their rows flatter the test metrics. To "
+                f'protect people, set data.person_column = "{name}".'
+            )
