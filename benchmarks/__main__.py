@@ -53,7 +53,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="a Python with benchmarks/peers.txt")
-    parser.add_argument("--turns", type=int, default=9, help="how often each peer takes its turn")
+    parser.add_argument("--turns", type=int, default=5, help="how often each peer takes its turn")
     options = parser.parse_args()
     for part in options.only:
         PARTS[part](options)

@@ -10,7 +10,6 @@ masks, and so no client is invited twice in one round.
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count
@@ -76,6 +75,13 @@ class BufferedProtocol(Protocol):
     def announce(self, parameter_server: "BufferingParameterServer") -> None:
         """Is called as a round begins."""
 
+    def inquire(self, parameter_server: "BufferingParameterServer") -> None:
+        """Asks those who hold the updates what has arrived by now."""
+
+    def known_until(self, parameter_server: "BufferingParameterServer") -> int:
+        """Returns the time up to which the parameter server knows of every arrival."""
+        return parameter_server.now
+
     @abstractmethod
     def hear(self, parameter_server: "BufferingParameterServer", sender: str, message: Message) -> bool:
         """Enters any news of updates in `parameter_server.held`, and says whether the message is of such a kind."""
@@ -119,11 +125,15 @@ class CappedPart(ClientPart):
 class BufferingParameterServer(ParameterServer):
     """This is the parameter server of buffered rounds. Derive from it to change whom it invites, sums or drops."""
 
-    remembers = ("invitations", "held", "participations", "_free_from", "_waves")
+    remembers = ("invitations", "held", "asked_at", "answered", "participations", "_free_from", "_waves")
     invitations: dict[str, Invitation]
     """The `round`, the model's `version` and the time `due`, for each client at work or waiting in the buffer."""
     held: dict[str, dict[str, Any]]
     """For each party that holds updates or shares, whose it is known to hold, in the order of arrival."""
+    asked_at: int
+    """When it last asked the servers what they hold."""
+    answered: dict[str, int]
+    """For each server, the time of the latest question that it has answered."""
     terms: dict[str, Term]
     """The updates of the round's sum, once it has been asked for."""
     protocol: BufferedProtocol
@@ -133,7 +143,7 @@ class BufferingParameterServer(ParameterServer):
         super().__init__(name, network, setup)
         assert isinstance(setup.protocol, BufferedProtocol)
         self.protocol, self._buffers, self._is_filling = setup.protocol, setup.protocol.buffers, False
-        self.invitations, self.held, self._waves = {}, {}, {}
+        self.invitations, self.held, self.asked_at, self.answered, self._waves = {}, {}, -1, {}, {}
         self.participations, self._free_from = np.zeros(setup.clients, np.int32), np.zeros(setup.clients, np.int32)
 
     def open_round(self, round: int) -> None:
@@ -143,14 +153,12 @@ class BufferingParameterServer(ParameterServer):
         arrived, due = self._arrived(), self.time_after(1)  # The servers have so long to report them anew.
         renewed = {each: each._replace(due=due) for each in set(map(self.invitations.__getitem__, arrived))}
         self.invitations |= {client: renewed[self.invitations[client]] for client in arrived}
-        self._drop_overdue(())
         self.protocol.announce(self)
         self._fill()
 
     async def receive(self, sender: str, message: Message) -> None:
         """Takes note of each arrival, and has the buffer summed once it is full."""
         if isinstance(message, Deadline) and self._is_filling:
-            self._drop_overdue(self._arrived())
             self._fill()
         elif isinstance(message, Declines):
             self.participations[index_of(sender)] = self._buffers.max_participations
@@ -159,7 +167,7 @@ class BufferingParameterServer(ParameterServer):
                 self._fill()
         elif isinstance(message, NextRound) or not self.protocol.hear(self, sender, message):
             await super().receive(sender, message)
-        elif self._is_filling and self._may_be_full():
+        elif self._is_filling and (self._may_be_full() or self._first_due <= self.now):
             self._fill()
 
     def awaits(self, client: str, round: int) -> bool:
@@ -186,19 +194,28 @@ class BufferingParameterServer(ParameterServer):
         self.close(client)
 
     def _fill(self) -> None:
-        arrived, size = self._without_stale(self._arrived()), self._buffers.fixed_size
-        last = self.opened_at + (ROUND_DEADLINES - 1) * self.setup.deadline
-        if (len(arrived) < size or not self.cohort) and self.now < last:
+        arrived, size, now = self._without_stale(self._arrived()), self._buffers.fixed_size, self.now
+        known, last = self.protocol.known_until(self), self.opened_at + (ROUND_DEADLINES - 1) * self.setup.deadline
+        # While the servers are silent nobody counts as late, so an outage does not use up participations.
+        for client in [name for name, each in self.invitations.items() if each.due <= known and name not in arrived]:
+            self.drop(client, "its update did not arrive in time")
+        if (len(arrived) < size or not self.cohort) and now < last:
             self._invite()
         dues = [each.due for client, each in self.invitations.items() if client not in arrived]
-        if len(arrived) < size and dues and self.now < last:
-            self.set_alarm(min(last, *dues), Deadline(self.round))
+        if len(arrived) < size and dues and now < last:
+            self._first_due = min(dues)
+            if self._first_due <= now and (known >= self.asked_at or now >= self.asked_at + self.setup.deadline):
+                self.protocol.inquire(self)
+            next_look = self._first_due if self._first_due > now else self.asked_at + self.setup.deadline
+            self.set_alarm(min(last, next_look), Deadline(self.round))
         else:
             self._is_filling, self._phases, self.awaited = False, self._sum(list(arrived)[:size], bool(dues)), None
             self.proceed()
 
     def _sum(self, clients: list[str], has_waited: bool) -> Phases[None]:
         if len(clients) < (fewest := max(1, self.setup.min_clients)):
+            if has_waited and self.protocol.known_until(self) < self.opened_at:
+                raise Aborted(f"fewer than {self.protocol.holders_needed} servers said in time what they hold")
             is_spent = not has_waited and (self.participations < self._buffers.max_participations).sum() < fewest
             raise Aborted(NOBODY_LEFT if is_spent else f"{len(clients)} updates arrived, and min_clients is {fewest}")
         self.included = tuple(sorted(clients, key=index_of))
@@ -250,11 +267,6 @@ class BufferingParameterServer(ParameterServer):
             self.drop(client, "its update was too stale")
             del arrived[client]
         return arrived
-
-    def _drop_overdue(self, arrived: Iterable[str]) -> None:
-        now = self.now
-        for client in [name for name, each in self.invitations.items() if each.due <= now and name not in arrived]:
-            self.drop(client, "its update did not arrive in time")
 
     def time_after(self, deadlines: int) -> int:
         """Returns the time one deadline from now, which is how long it waits for anything."""

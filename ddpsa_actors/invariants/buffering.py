@@ -98,7 +98,7 @@ class WithinLimits(Invariant):
 class KeepsFilling(Recovers):
     """A round in which nothing fails sums a full buffer, while enough clients have participations left."""
 
-    _hops_per_deadline = 4  # A model, a share and a report of it must fit, with a wait for that report.
+    _hops_per_deadline = 3  # After a timeout, replacing a client takes five hops, which must fit in two deadlines.
 
     def new_round(self) -> None:
         super().new_round()

@@ -15,6 +15,7 @@ GROUPS = {
     "Other ways to train privately": ("dp-sgd", "dp-*"),
     "Protocols and their costs": ("secagg", "one-server-or-many", "sixteen-bits", "compressed", "deployment"),
     "Faults and slow devices": ("lost-client", "lossy-network", "server-crash-*", "stragglers", "slow-phones"),
+    "Buffered rounds": ("fedbuff", "wait-or-buffer"),
     "What a coalition learns": ("threat-some-servers", "threat-*"),
     "Recovering an image from an update": ("inversion-unprotected", "inversion-*"),
     "Cheating parties and defences": ("cheat-scale", "cheat*", "poisoning"),

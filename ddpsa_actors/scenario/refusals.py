@@ -360,7 +360,7 @@ def _buffer_among(scenario: AllTables, clients: int) -> Rules:
         most and needed > most * clients,
         f"{rounds:,} sums of {federation.buffer} take {needed:,} updates, and with federation.max_participations = "
         f"{most}, {clients:,} clients have only {clients * (most or 0):,}.",
-        {"federation.max_participations": -(-needed // clients)},
+        {"federation.max_participations": needed // clients + 1},
     )
 
 

@@ -227,7 +227,7 @@ class Federation(Table):
     buffer: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
     """Turns on buffered rounds: the model steps whenever so many updates have arrived."""
     concurrency: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
-    """With a `buffer`, the clients at work or waiting in it. Default: five buffers, or all clients."""
+    """With a `buffer`, the clients at work or waiting in it. Default: five buffers, if that many can count."""
     max_staleness: Annotated[int, Field(ge=0, le=10_000)] = 100
     """With a `buffer`, an update is dropped if the model has taken more steps than this since it was sent."""
     max_participations: Count | None = None

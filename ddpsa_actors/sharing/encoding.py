@@ -76,7 +76,7 @@ class FixedPoint:
         advice = f"Lower sharing.digits to {fitting} or less" if fitting >= 0 else "No lower sharing.digits fits it"
         return (
             f"an update of size {largest:.3g} could wrap the ring: with {self.digits} digits and "
-            f"{self.summands} clients the limit is {limit * self.step:.3g}. {advice}; "
+            f"sums of this size the limit is {limit * self.step:.3g}. {advice}; "
             "if training is diverging, lower training.learning_rate, or spread a total budget over fewer rounds."
         )
 

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -184,10 +185,7 @@ def troubles_of(simulation: Simulation, metrics: FinalMetrics, round_lines: byte
     first, last = map(json.loads, ends)
     has_none = [bool(each["non_finite_records"]) and each["train_loss"] is None for each in (first, last)]
     if last["reason"] == NOBODY_LEFT:
-        yield (
-            f"The last rounds aborted, because {NOBODY_LEFT}: too many updates were lost or dropped. Raise "
-            "federation.max_participations, or take fewer rounds."
-        )
+        yield _why_nobody_is_left(list(map(json.loads, round_lines.splitlines())))
     if all(has_none):
         yield (
             f"{_NO_GRADIENT}, so nothing trains. Look in the model, the loss and the data for a root or a logarithm of "
@@ -249,3 +247,12 @@ def _cause(simulation: Simulation, wraps: int | None) -> str:
     is_local = guarantee.unit.is_whole_client or guarantee.unit.releases_per_round > 1
     rates = "training.learning_rate" + " or training.local_learning_rate" * is_local
     return f"Lower {rates}{', or the noise of each round' * bool(guarantee.mechanism)}."
+
+
+def _why_nobody_is_left(history: list[dict[str, Any]]) -> str:
+    lost = Counter(why for record in history for why in record["left_out"].values())
+    ending, remedy = f"The last rounds aborted, because {NOBODY_LEFT}.", "raise federation.max_participations."
+    if not lost:
+        return f"{ending} The few that remain cannot fill a buffer, so {remedy}"
+    why, count = lost.most_common(1)[0]
+    return f"{ending} A client was left out {count:,} times because {why}. Mend that, or else {remedy}"

@@ -118,7 +118,7 @@ def test_a_client_that_crashes_is_replaced_after_the_deadline():
     outcome, record = (run := recorded(keys | {"faults": [crash(first[0], [1])]})).outcomes[0], run.result.history[0]
     assert (len(outcome.cohort), set(outcome.included)) == (4, set(outcome.cohort[1:]))
     assert record["left_out"] == {first[0]: "its update did not arrive in time"}
-    assert record["virtual_seconds"] == pytest.approx(1.1)
+    assert record["virtual_seconds"] == pytest.approx(1.14)  # It first asks the servers.
 
 
 def test_a_client_works_on_one_update_at_a_time():
@@ -338,3 +338,32 @@ def test_keys_and_actors_of_the_other_schedule_are_refused():
         recorded(BUFFERED, actors=Cast(parameter_server=type("Own", (ParameterServer,), {})))
     with pytest.raises(InputError, match=r"no federation\.buffer"):
         recorded(actors=Cast(server=Unweighted))
+
+
+HUNDRED = {"federation.clients": 100, "federation.buffer": 5, "training.rounds": 20}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"federation.deadline_ms": 50},
+        {"network.latency_ms": 400},
+        {"federation.concurrency": 50, "devices": [{"actors": ["server-0"], "uplink_mbps": 0.01}]},
+        {"federation.max_staleness": 0},
+        {"federation.max_staleness": 0, "federation.concurrency": 20},
+    ],
+)
+def test_a_slow_network_or_a_low_staleness_limit_costs_no_round(keys):
+    assert ddpsa_actors.run(small(HUNDRED | keys)).rounds.completed == 20
+
+
+def test_an_outage_of_a_server_costs_its_own_rounds_and_one_invitation_for_each_place():
+    history = ddpsa_actors.run(small(HUNDRED | {"faults": [crash("server-0", [3, 4])]})).history
+    assert [each["round"] for each in history if each["reason"]] == [3, 4]
+    assert "servers" in history[2]["reason"]
+    assert sum(len(each["left_out"]) for each in history) <= 25
+
+
+def test_running_out_of_participations_names_what_used_them_up():
+    result = ddpsa_actors.run(small(HUNDRED | {"network.loss": 0.1, "federation.max_participations": 1}))
+    assert any("did not arrive in time" in each for each in result.summary["warnings"])

@@ -1,8 +1,8 @@
 """The multi-server protocol in buffered rounds. A share needs no cohort, so it can wait at its server for any sum.
 
-parameter server -> servers   Awaited         the invitations that are still open, as a round begins
+parameter server -> servers   Awaited         the open invitations, as a round begins and when one is overdue
 client -> each server         Share           as ever
-server -> parameter server    Arrivals        whose shares have come, once it holds a buffer's worth
+server -> parameter server    Arrivals        whose shares have come, in answer and once it holds a buffer's worth
 parameter server -> servers   BufferRequest   one set of updates, each with its staleness
 server -> parameter server    ShareSum        the weighted sum of those shares, which it then forgets
 """
@@ -10,6 +10,7 @@ server -> parameter server    ShareSum        the weighted sum of those shares, 
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from heapq import nlargest
 from itertools import islice
 from typing import Any
 
@@ -37,8 +38,6 @@ from ddpsa_actors.runtime.actor import Port
 from ddpsa_actors.runtime.messages import Envelope, Message
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
 
-_REPORTS_PER_DEADLINE = 10
-
 
 def _are_counts(numbers: Any, clients: tuple[str, ...]) -> bool:
     return type(numbers) is tuple and len(numbers) == len(clients) and {int}.issuperset(map(type, numbers))
@@ -59,14 +58,23 @@ class NamesUpdates(NamesClients):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Awaited(NamesUpdates):
-    """The parameter server names the updates of earlier rounds that can still count. A server forgets all others."""
+class Inquiry(NamesUpdates):
+    asked_at: int | None
+    """When the parameter server asked, or None in a report that it did not ask for."""
+
+    def is_well_formed(self, checks: MessageChecks) -> bool:
+        return super(Inquiry, self).is_well_formed(checks) and type(self.asked_at) in (int, type(None))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Awaited(Inquiry):
+    """The parameter server asks what a server holds. The server forgets shares of earlier rounds that are not named."""
 
     ROUTE = Route(PARAMETER_SERVER, "server")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Arrivals(NamesUpdates):
+class Arrivals(Inquiry):
     """A server tells the parameter server of shares that it holds."""
 
     ROUTE = Route("server", PARAMETER_SERVER)
@@ -120,18 +128,18 @@ class BufferingServer(Server):
         elif message.round < self.round:
             self.ignore(message, "late")
         elif isinstance(message, Awaited):
-            self._keep_only(dict(zip(message.clients, message.rounds, strict=True)))
+            self._answer(message)
         elif isinstance(message, BufferRequest):
             self.on_request(message)
         else:
             self.ignore(message, "unexpected")
 
-    def _keep_only(self, awaited: dict[str, int]) -> None:
-        rounds, now = self.rounds, self.round
+    def _answer(self, asked: Awaited) -> None:
+        rounds, now, awaited = self.rounds, self.round, dict(zip(asked.clients, asked.rounds, strict=True))
         for client in [each for each in self.shares if now != rounds[each] != awaited.get(each)]:
             del self.shares[client]
         self._reported = 0
-        self.report_holdings()
+        self.report_holdings(asked.asked_at)
 
     def on_share(self, client: str, share: Share) -> None:
         """Keeps a client's share in place of any earlier one."""
@@ -142,26 +150,18 @@ class BufferingServer(Server):
             del self.shares[client]
             self._reported = 0
         self.shares[client], self.rounds[client] = share.payload, share.round
-        if self._is_about_to_report:
-            return
-        if len(self.shares) >= self._buffer and not self.has_summed:
+        if len(self.shares) >= self._buffer and not self.has_summed and not self._is_about_to_report:
             self._is_about_to_report = True
             self.set_alarm(self.now, Deadline(self.round))  # It rings once all the shares of this instant are in.
-        elif len(self.shares) == 1:
-            self._report_later()
 
-    def report_holdings(self) -> None:
-        """Tells the parameter server of the shares that are new, or else of all, since a report may have been lost."""
+    def report_holdings(self, asked_at: int | None = None) -> None:
+        """Tells the parameter server of the shares that are new since the last report, or of all if it asked."""
         self._is_about_to_report = False
-        if self.shares and not self.has_summed:
-            clients = tuple(islice(self.shares, self._reported % len(self.shares), None))
-            self.send(PARAMETER_SERVER, Arrivals(self.round, clients, tuple(map(self.rounds.__getitem__, clients))))
+        clients = tuple(islice(self.shares, self._reported, None))
+        if not self.has_summed and (clients or asked_at is not None):
+            rounds = tuple(map(self.rounds.__getitem__, clients))
+            self.send(PARAMETER_SERVER, Arrivals(self.round, clients, rounds, asked_at))
             self._reported = len(self.shares)
-        self._report_later()
-
-    def _report_later(self) -> None:
-        if self.shares:
-            self.set_alarm(self.now + -(-self.setup.deadline // _REPORTS_PER_DEADLINE), Deadline(self.round))
 
     def on_request(self, request: Any) -> None:
         """Sends the weighted sum, with any noise share. It works out the weights itself, so none exceeds 1."""
@@ -230,9 +230,17 @@ class BufferedMultiServer(BufferedProtocol, MultiServer):
         return CappedPart(super().client_part(), self.buffers.max_participations)
 
     def announce(self, parameter_server: BufferingParameterServer) -> None:
-        parameter_server.held, open = {}, parameter_server.invitations  # A server that is down then holds nothing.
+        parameter_server.held = {}  # A server that is down then holds nothing.
+        self.inquire(parameter_server)
+
+    def inquire(self, parameter_server: BufferingParameterServer) -> None:
+        open, now = parameter_server.invitations, parameter_server.now
         rounds = tuple(each.round for each in open.values())
-        parameter_server.broadcast(self.servers, Awaited(parameter_server.round, tuple(open), rounds))
+        parameter_server.broadcast(self.servers, Awaited(parameter_server.round, tuple(open), rounds, now))
+        parameter_server.asked_at = now
+
+    def known_until(self, parameter_server: BufferingParameterServer) -> int:
+        return min(nlargest(self.threshold, (parameter_server.answered.get(each, -1) for each in self.servers)))
 
     def hear(self, parameter_server: BufferingParameterServer, sender: str, message: Message) -> bool:
         if not isinstance(message, Arrivals) or message.round != parameter_server.round:
@@ -240,6 +248,8 @@ class BufferedMultiServer(BufferedProtocol, MultiServer):
         open, named = parameter_server.invitations, zip(message.clients, message.rounds, strict=True)
         awaited = {client: round for client, round in named if client in open and open[client][0] == round}
         parameter_server.held.setdefault(sender, {}).update(awaited)
+        if message.asked_at is not None:
+            parameter_server.answered[sender] = max(message.asked_at, parameter_server.answered.get(sender, -1))
         return True
 
     def aggregate(self, parameter_server: Any, request: GlobalModel) -> Phases[Words]:

@@ -241,9 +241,11 @@ def _by_device(runs: list[dict[str, Any]]) -> dict[str, Counter[str]]:
 
 
 def left_out_by_device(runs: list[dict[str, Any]]) -> str:
-    return (
-        ", ".join(f"{name} {each['left_out'] / each['invited']:.0%}" for name, each in _by_device(runs).items()) or "-"
-    )
+    shares = {  # A buffered run ends with invitations that are still open.
+        name: each["left_out"] / (each["included"] + each["left_out"] or 1 if "included" in each else each["invited"])
+        for name, each in _by_device(runs).items()
+    }
+    return ", ".join(f"{name} {share:.0%}" for name, share in shares.items()) or "-"
 
 
 def included_by_device(runs: list[dict[str, Any]]) -> str:
@@ -298,11 +300,11 @@ def budget_rows(privacy: dict[str, Any], in_full: bool = False) -> Rows:
     rows = privacy_rows(privacy, in_full) + _chosen_rows(privacy)
     if privacy["noise"] is None:
         return rows
-    spent = privacy.get("spent", {})
+    spent, rate = privacy.get("spent", {}), privacy["sampling_rate"]
     doubt = " (unverified)" if privacy.get("unverified") else ""
     name, level = privacy["mechanism"], f"multiplier {privacy['noise_multiplier']:.4g}"
     if privacy["epsilon_per_round"]:
-        caveat = " before sampling" if privacy["sampling_rate"] < 1 else ""
+        caveat = " before sampling" if rate < 1 else ""
         has_steps = (
             privacy["nominal_epsilon"] * spent.get(TRAINING, 1)
             > 1.5 * privacy["epsilon_per_round"] * privacy["rounds_charged"]
@@ -312,7 +314,7 @@ def budget_rows(privacy: dict[str, Any], in_full: bool = False) -> Rows:
         )
         level += " (nominal; it does not hold)" if privacy["epsilon"] is None else doubt
     rows.append(("Noise", f"{privacy['noise']} {name[:1].upper()}{name[1:]}, {level}"))
-    rows.append(("Rounds", f"{privacy['rounds_charged']:,}, at sampling rate {privacy['sampling_rate']:.4g}"))
+    rows.append(("Charged", f"{privacy['rounds_charged']:,} of the rounds to a client, at sampling rate {rate:.4g}"))
     if len(spent) > 1 and privacy["epsilon"] is not None:
         rows.append(("Shares", ", ".join(f"{phase} {share:.0%}" for phase, share in spent.items())))
     if privacy["epsilon"] is not None:

@@ -106,6 +106,11 @@ def sweep_notes(summary: Json) -> Iterator[str]:
     settings, groups = summary["analysis"], summary["groups"]
     if warned := sum(bool(run.get("warnings")) for run in summary["runs"]):
         yield f"{warned:,} of the runs have warnings, as of too much noise or of divergence; see their summaries."
+    for group in groups:
+        rounds = [run["rounds"] for run in summary["runs"] if run["folder"] in group["folders"] and "rounds" in run]
+        if (aborted := sum(each["aborted"] for each in rounds)) > sum(each["completed"] for each in rounds) / 10:
+            share = aborted / sum(each["aborted"] + each["completed"] for each in rounds)
+            yield f"{share:.0%} of the rounds of {label(group['variant'], group['values'])} aborted."
     has_means = any(len(group["folders"]) > 1 for group in groups)
     yield "Values are medians over seeds." + " A mean comes with its 95% Student's t interval over seeds." * has_means
     if settings["converged_loss"]:

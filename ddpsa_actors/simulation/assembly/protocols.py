@@ -32,8 +32,9 @@ _RING_OF = {"ring": Additive.ring_of, "field": Shamir.ring_of}
 def cohorts_for(scenario: Scenario, clients: int) -> Cohorts:
     federation, rounds = scenario.federation, scenario.training.rounds
     if buffer := federation.buffer:
-        concurrency = federation.concurrency or min(clients, _BUFFERS_AT_WORK * buffer)
-        even_part = ((rounds - 1) * buffer + concurrency) / clients
+        fresh = (federation.max_staleness + 1) * buffer  # Of more updates at work, the rest grow too stale.
+        concurrency = federation.concurrency or min(clients, _BUFFERS_AT_WORK * buffer, fresh)
+        even_part = ((rounds - 1) * buffer * max(1, concurrency / fresh) + concurrency) / clients
         cap = federation.max_participations or math.ceil(_SPARE_PARTICIPATIONS * even_part)
         return Buffers(clients, 1.0, buffer, concurrency, federation.max_staleness, cap, scenario.min_clients(clients))
     kind = CyclicCohorts if scenario.federation.cohorts == "cyclic" else Cohorts
