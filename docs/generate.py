@@ -5,7 +5,8 @@ import inspect
 import json
 import re
 import textwrap
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterator
 from enum import EnumType
 from importlib import import_module
 from itertools import product
@@ -26,7 +27,7 @@ from ddpsa_actors.scenario.tables import AllTables
 MARK = "<!-- python -m docs.generate writes the rest of this page. -->\n"
 REPEATED = {"devices", "faults", "adversaries", "coalitions"}
 PACKAGES = "", ".studies", ".threats", ".mechanisms", ".algorithms", ".protocols", ".actors", ".testing"
-LISTED_APART = {"Presentable", "AllTables", "Observer", "Mechanism"}
+LISTED_APART = {"Presentable", "AllTables"}
 CHOICES = {
     "sharing.scheme": ("additive", "seeded", "shamir", "secagg", "none", "custom"),
     "privacy.noise": ("local", "distributed", "central", "servers"),
@@ -50,6 +51,7 @@ FEATURES = {
     "`max_norm`": {"defences.max_norm": 1.0},
     "robust aggregate": {"defences.aggregate": "median"},
     "an algorithm": {"training.algorithm": "scaffold"},
+    "a buffer": {"federation.buffer": 5},
 }
 BASE = {"clipping.method": "static", "federation.clients": 10, "sharing.threshold": 2, "privacy.delta": 1e-5}
 BASE |= {"privacy.mechanism": "gaussian", "privacy.noise_multiplier": 1.0, "privacy.epsilon_per_round": 1.0}
@@ -64,6 +66,7 @@ def table(*header: str) -> str:
 
 
 def keys() -> Iterator[str]:
+    yield "\n## Keys\n\nA file begins with any `extends` and `seed`. [Sweeps](studies.md#sweeps) has `[sweep]`.\n"
     for name, keys in keys_by_table().items():
         if name != "expect":
             yield f"\n### [[{name}]]\n" if name in REPEATED else f"\n### [{name}]\n"
@@ -80,34 +83,45 @@ def key_row(key: str, field: FieldInfo) -> str:
 
 
 def commands() -> Iterator[str]:
+    yield "\n## Commands\n\nSCENARIO is the path of a scenario file, or the name of a bundled scenario.\n"
+    yield table("Command", "What it does")
+    takers = defaultdict(list)
     for function in (each.callback for each in app.registered_commands):
-        parameters = inspect.signature(function).parameters.values()
-        usage, options = ["ddpsa", function.__name__], []
-        for each in parameters:
+        usage = ["ddpsa", function.__name__]
+        for each in inspect.signature(function).parameters.values():
             kind, info = get_args(each.annotation)
             if isinstance(info, typer.models.ArgumentInfo):
                 usage.append(info.metavar or f"[{each.name.upper()}]")
             elif not info.hidden:
                 flag = info.default if isinstance(info.default, str) else f"--{each.name.replace('_', '-')}"
                 choices = [name for enum in (kind, *get_args(kind)) if isinstance(enum, EnumType) for name in enum]
-                options.append(row(f"`{' '.join(filter(None, [flag, info.metavar or '|'.join(choices)]))}`", info.help))
-        yield f"\n### {function.__name__}\n\n`{' '.join(usage)}`\n\n{inspect.getdoc(function)}\n"
-        yield from (table("Option", "Meaning"), *options) if options else ()
+                option = " ".join(filter(None, [flag, info.metavar or "|".join(choices)]))
+                takers[option, info.help].append(function.__name__)
+        yield row(f"`{' '.join(usage)}`", inspect.getdoc(function))
+    yield table("Option", "Of", "Meaning")
+    yield from (row(f"`{option}`", ", ".join(names), meaning) for (option, meaning), names in sorted(takers.items()))
 
 
 def api() -> Iterator[str]:
     yield "\n## Shared keywords\n" + table("Keyword", "Meaning")
     yield from (row(f"`{name}`", meaning) for name, meaning in KEYWORDS.items())
     yield "\n## What every result can do\n" + "".join(members_of(Presentable))
-    seen = []
-    for package in (import_module(f"ddpsa_actors{each}") for each in PACKAGES):
-        yield f"\n## {package.__name__}\n"
-        for name in sorted(package.__all__, key=lambda name: (name[0].isupper(), name)):
-            if callable(value := getattr(package, name)) and value not in seen:
-                seen.append(value)
+    exported = {package: import_module(package) for package in (f"ddpsa_actors{each}" for each in PACKAGES)}
+    public = {value for each in exported.values() for name in each.__all__ if callable(value := getattr(each, name))}
+    seen = set()
+    for title, package in exported.items():
+        yield f"\n## {title}\n"
+        values = {name: value for name in package.__all__ if callable(value := getattr(package, name))}
+        for name in sorted(values, key=lambda name: (name[0].isupper(), len(bases_of(values[name], public)), name)):
+            if (value := values[name]) not in seen:
+                seen.add(value)
                 call = "" if inspect.isclass(value) else f"`{name}{signature_of(value)}`\n\n"
                 yield f"\n### {name}\n\n{call}{inspect.getdoc(value).partition('Keywords:')[0].strip()}\n"
-                yield from members_of(value) if inspect.isclass(value) else shared_keywords_of(value)
+                yield from members_of(value, public) if inspect.isclass(value) else keywords_of(value)
+
+
+def bases_of(value: Any, among: Container[Any]) -> list[type]:
+    return [each for each in getattr(value, "__mro__", ())[1:] if each in among]
 
 
 def signature_of(function: Any) -> str:
@@ -119,17 +133,21 @@ def signature_of(function: Any) -> str:
     return re.sub(r"<.*?>(?=[,)])", "...", plain)
 
 
-def shared_keywords_of(function: Any) -> Iterator[str]:
+def keywords_of(function: Any) -> Iterator[str]:
     if "Keywords:" in function.__doc__:
-        names = [f"`{name}`" for name in KEYWORDS if name in inspect.signature(function).parameters]
-        yield f"\nIts [keywords](#shared-keywords) are {', '.join(names)}.\n"
+        lacking = [f"`{name}`" for name in KEYWORDS if name not in inspect.signature(function).parameters]
+        yield f"\nIt takes the [shared keywords](#shared-keywords){' but ' * bool(lacking)}{', '.join(lacking)}.\n"
 
 
-def members_of(kind: type) -> Iterator[str]:
-    """Lists the public members that have a docstring, with those of the bases that are not themselves listed."""
+def members_of(kind: type, public: Container[Any] = ()) -> Iterator[str]:
+    """Lists the public members that have a docstring. Those of a public base stand under that base."""
     members: dict[str, tuple[str, str]] = {}
+    listed = bases_of(kind, public)
+    if listed:
+        yield f"\nIt also has the members of [{listed[0].__name__}](#{listed[0].__name__.lower()}).\n"
     for base in kind.__mro__:
-        if not base.__module__.startswith("ddpsa_actors") or (base is not kind and base.__name__ in LISTED_APART):
+        is_apart = base is not kind and (base.__name__ in LISTED_APART or (listed and issubclass(listed[0], base)))
+        if not base.__module__.startswith("ddpsa_actors") or is_apart:
             continue
         body = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0].body
         for node, following in zip(body, [*body[1:], None], strict=True):
@@ -138,7 +156,9 @@ def members_of(kind: type) -> Iterator[str]:
                 members.setdefault(node.name, (node.name + (signature_of(member) if is_method else ""), text))
             elif isinstance(node, ast.AnnAssign) and isinstance(following, ast.Expr):
                 members.setdefault(node.target.id, (node.target.id, following.value.value))
-    if shown := [row(f"`{call}`", text) for name, (call, text) in members.items() if not name.startswith("_")]:
+    inherited = {name for each in listed for name in (*dir(each), *each.__annotations__)}
+    own = [each for name, each in members.items() if not name.startswith("_") and name not in inherited]
+    if shown := [row(f"`{call}`", text) for call, text in own]:
         yield from (table("Member", "Meaning"), *shown)
 
 
@@ -157,6 +177,12 @@ def combine(*wanted: dict[str, Any]) -> bool:
 
 
 def combinations() -> Iterator[str]:
+    yield (
+        '\n## Which features combine\n\nA "yes" means that some scenario has both the feature and that value of '
+        "`sharing.scheme` or `privacy.unit`. The table shows pairs, and a larger set can conflict although each pair "
+        "in it is fine. A scenario that cannot run is refused before it starts, with the reason for every conflict, "
+        "and changes that settle them all.\n"
+    )
     columns = [(key, value) for key in ("sharing.scheme", "privacy.unit") for value in CHOICES[key]]
     yield table("Feature", *(f"`{value}`" for _, value in columns), "It does not combine with")
     for name, own in FEATURES.items():
@@ -164,11 +190,12 @@ def combinations() -> Iterator[str]:
         yield row(name, *("yes" if combine(own, {key: value}) else "no" for key, value in columns), "; ".join(rivals))
 
 
-PAGES = {"scenarios.md": keys, "commands.md": commands, "reference.md": api, "combinations.md": combinations}
+PAGES = {"reference.md": (commands, keys, combinations), "python.md": (api,)}
 
 
 def page(name: str) -> str:
-    return Path(__file__).with_name(name).read_text("utf-8").partition(MARK)[0] + MARK + "".join(PAGES[name]())
+    written = Path(__file__).with_name(name).read_text("utf-8").partition(MARK)[0]
+    return written + MARK + "".join(text for part in PAGES[name] for text in part())
 
 
 if __name__ == "__main__":

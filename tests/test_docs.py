@@ -52,7 +52,7 @@ def test_the_lora_example_learns():
         snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=["config.json", "*.safetensors"])
     except Exception as error:
         pytest.skip(f"the pretrained model cannot be downloaded: {error}")
-    example = re.search(r"```python pretrained\n(.*?)```", (ROOT / "docs/pretrained.md").read_text("utf-8"), re.DOTALL)
+    example = re.search(r"```python pretrained\n(.*?)```", (ROOT / "docs/training.md").read_text("utf-8"), re.DOTALL)
     result = runpy.run_path(write("example.py", example[1]))["result"]
     assert result.test.accuracy > 0.9
     assert result.privacy.guaranteed
@@ -131,7 +131,7 @@ def test_the_example_of_a_new_mechanism_takes_one_file_and_one_line():
 
 def test_the_example_of_a_cheat_is_caught(ddpsa):
     write(
-        "mine.py", re.search(r"```python cheat\n(.*?)```", (ROOT / "docs/cheats.md").read_text("utf-8"), re.DOTALL)[1]
+        "mine.py", re.search(r"```python cheat\n(.*?)```", (ROOT / "docs/faults.md").read_text("utf-8"), re.DOTALL)[1]
     )
     cheat = '--set=adversaries=[{actors = ["server-1"], does = "mine.py:Forgets", rounds = [2]}]'
     found = ddpsa("run", "sound-twentieth", cheat, "--set=defences.verify_sums=true", "--json").json

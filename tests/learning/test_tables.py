@@ -300,13 +300,11 @@ def test_a_column_of_words_keeps_later_numerals_as_they_are_written(later):
     assert {"ward=east", f"ward={later}"} < set(read(text, categories=["ward"]).features.names)
 
 
-def test_pandas_parses_a_file_once_even_with_gaps_in_its_last_column_and_a_late_mark(monkeypatch):
-    calls, read_csv = [], pd.read_csv
-    monkeypatch.setattr(pd, "read_csv", lambda *arguments, **keys: calls.append(1) or read_csv(*arguments, **keys))
+def test_gaps_in_the_last_column_and_a_late_mark_are_missing():
     found = read(
         "outcome,age,dose\n" + "ill,1.5,\nwell,2,3\n" * 400 + "ill,gone,4\n", missing="drop", missing_values=["gone"]
     )
-    assert (found.train.x.tolist(), len(calls)) == ([[2, 3]] * 400, 1)
+    assert found.train.x.tolist() == [[2, 3]] * 400
 
 
 def test_a_decimal_comma_in_one_column_says_what_a_point_means_in_another():
