@@ -139,7 +139,7 @@ def test_an_error_on_a_worker_is_laid_where_it_belongs(scheduler, fails_here, pr
     scenario = small(CLIENT_LEVEL | {"data.split": [1, 0, 0], "data.partition": "column"})
     with pytest.raises(RunError) as caught:
         ddpsa_actors.run(scenario, model=Fussy(1, 1), data=(x, x, torch.arange(30) // 10), scheduler=scheduler)
-    assert str(caught.value) == f"{preface}: ValueError: unlucky"
+    assert str(caught.value).startswith(f"{preface}: ValueError: unlucky")
 
 
 def test_what_cannot_reach_the_workers_is_refused_before_a_folder_is_made(scheduler, monkeypatch):

@@ -73,6 +73,9 @@ class Scaled(nn.Module):
         return nn.functional.cross_entropy(outputs * self.scales, targets)
 
 
+@pytest.mark.skipif(
+    BACKENDS.cuda.is_built() and not torch.cuda.is_available(), reason="a torch with CUDA asks the driver for this copy"
+)
 @pytest.mark.parametrize(
     "loss", [nn.CrossEntropyLoss(SCALES), Scaled(), lambda outputs, targets: (outputs * SCALES).sum(1) * targets]
 )

@@ -162,17 +162,19 @@ MODES += [
 @pytest.mark.parametrize("keys", MODES, ids=lambda keys: re.sub(r"\W+", "-", str(list(keys.values()))))
 @pytest.mark.long
 def test_every_mode_with_a_guarantee_is_cleared_and_its_flawed_twin_is_caught(keys):
-    scenario = small({"training.rounds": 2} | keys)
+    scenario, own = small({"training.rounds": 2} | keys), {}
+    if scenario.privacy.unit == "person":
+        x = np.random.default_rng(0).random((120, 2), np.float32)
+        own = {"data": (x, x.sum(axis=1)), "persons": np.arange(120) // 3, "seed": 0}
     for whole_run in (False, True):
         trials = 120 if scenario.clipping.method == "private-quantile" and not whole_run else 1000  # A round each.
-        honest = audit(scenario, trials, whole_run=whole_run)
+        honest = audit(scenario, trials, whole_run=whole_run, **own)
         if honest.violated:  # Among hundreds of findings at 95%, some are by chance. A real one grows with the trials.
-            honest = audit(scenario, 5 * trials, whole_run=whole_run)
+            honest = audit(scenario, 5 * trials, whole_run=whole_run, **own)
         assert (honest.guaranteed, honest.violated, honest.worst_case.verdict) == (True, False, "consistent")
         assert trials < 1000 or (honest.mu_lower_bound or honest.worst_case.lower_bound) > 0.25
-        assert (
-            audit(scenario, trials, whole_run=whole_run, actors=all_with_noise(0.25)).worst_case.verdict == "violated"
-        )
+        twin = audit(scenario, trials, whole_run=whole_run, actors=all_with_noise(0.25), **own)
+        assert twin.worst_case.verdict == "violated"
 
 
 @pytest.mark.parametrize("keys", [{}, CENTRAL, {"privacy.noise": "distributed"}])
