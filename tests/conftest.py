@@ -1,4 +1,5 @@
 import os
+import signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -52,3 +53,8 @@ def ddpsa(capsys, monkeypatch):
         return Finished(exited.value.code, *capsys.readouterr())
 
     return run
+
+
+def pytest_configure():
+    """A job in the background ignores Ctrl-C, and so would the commands that tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
