@@ -209,8 +209,8 @@ class Recovers(Invariant):
         self._trouble(round)
 
     def on_outcome(self, outcome: Outcome) -> None:
-        for envelope in self._on_the_way.values():
-            self._trouble_if_slow(envelope, self.simulation.network.clock.now)
+        for envelope in self._on_the_way.values():  # It comes a microsecond from now at the soonest.
+            self._trouble_if_slow(envelope, self.simulation.network.clock.now + 1)
         if self.setup.protocol.is_own:  # It may take any number of hops, and may need clients that were not invited.
             is_under_way = any(each.message.round == outcome.round for each in self._on_the_way.values())
             self._is_troubled |= is_under_way or self._was_late or len(outcome.cohort) < self.setup.clients

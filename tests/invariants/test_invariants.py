@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import GAUSSIAN, SCHEMES, small
 
-from ddpsa_actors import load_scenario
+from ddpsa_actors import load_scenario, run
 from ddpsa_actors.actors import Cast
 from ddpsa_actors.privacy import quantisation
 from ddpsa_actors.privacy.ledger import Account
@@ -118,3 +118,9 @@ def test_the_check_command(ddpsa):
     failed = ddpsa("check", "paper-static", "--json", "--set", f"actors.server={broken.__file__}:CountsDuplicates")
     assert failed.code == 1
     assert ddpsa("run", failed.json["violations"][0]["scenario"]).code == 1
+
+
+def test_an_update_that_is_still_on_a_downlink_at_its_deadline_counts_as_a_slow_network():
+    keys = {"sharing.scheme": "none", "network.latency_ms": 500, "federation": {"clients": 1, "min_clients": 1}}
+    keys |= {"devices": [{"actors": ["parameter-server"], "downlink_mbps": 100}], "observe.invariants": True}
+    assert run(small(keys)).rounds.completed == 0
