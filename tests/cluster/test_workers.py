@@ -139,7 +139,8 @@ def test_an_error_on_a_worker_is_laid_where_it_belongs(scheduler, fails_here, pr
     scenario = small(CLIENT_LEVEL | {"data.split": [1, 0, 0], "data.partition": "column"})
     with pytest.raises(RunError) as caught:
         ddpsa_actors.run(scenario, model=Fussy(1, 1), data=(x, x, torch.arange(30) // 10), scheduler=scheduler)
-    assert str(caught.value).startswith(f"{preface}: ValueError: unlucky")
+    place = f" (test_workers.py, line {Fussy.forward.__code__.co_firstlineno + 2})" * fails_here
+    assert str(caught.value) == f"{preface}: ValueError: unlucky{place}"
 
 
 def test_what_cannot_reach_the_workers_is_refused_before_a_folder_is_made(scheduler, monkeypatch):
