@@ -35,8 +35,6 @@ class Job:
     function: str
     arguments: tuple[Any, ...] = ()
     python: str = sys.executable
-    package_root: str = ""
-    """A folder with another version of the package, to run in place of this one."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +92,7 @@ def race(jobs: dict[str, Job], turns: int) -> dict[str, Measurement]:
 
 
 def _start(job: Job) -> subprocess.Popen[str]:
-    command = [job.python, "-m", "benchmarks.contender", job.function, json.dumps(job.arguments), job.package_root]
+    command = [job.python, "-m", "benchmarks.contender", job.function, json.dumps(job.arguments)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
@@ -107,10 +105,9 @@ def _ask(process: subprocess.Popen[str]) -> Any:
     return json.loads(reply)
 
 
-def _serve(function: str, arguments: str, package_root: str) -> None:
+def _serve(function: str, arguments: str) -> None:
     """Answers the first line on stdin with the job's answer, and each later one with a turn."""
     replies, sys.stdout = sys.stdout, sys.stderr
-    sys.path.insert(0, package_root)
     sys.stdin.readline()
     import torch
 
