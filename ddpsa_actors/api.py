@@ -53,8 +53,6 @@ def run(
 
     `scenario` is a path, a bundled name, a mapping shaped like the file, or a `Scenario`. With `out`, it writes a run
     folder, which `overwrite` lets replace an earlier run, and to which `trace` adds a line for each message.
-
-    Bad input raises `InputError`, and a run that cannot go on raises `RunError`.
     """
     return _blocking(partial(run_async, scenario, out=out, overwrite=overwrite, trace=trace), options)
 

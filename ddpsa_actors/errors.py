@@ -47,7 +47,7 @@ class SecretError(RunError, AttributeError):
 
 
 class InvariantViolation(RunError):
-    """A run broke a named invariant."""
+    """A run broke a named invariant. It has the `invariant`, the `round` and the `detail`."""
 
     def __init__(self, invariant: str, round: int, detail: str) -> None:
         super().__init__(invariant, round, detail)

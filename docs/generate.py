@@ -7,6 +7,7 @@ import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from dataclasses import fields, is_dataclass
 from enum import EnumType
 from importlib import import_module
 from itertools import product
@@ -19,6 +20,7 @@ from pydantic.fields import FieldInfo
 from ddpsa_actors.cli.main import app
 from ddpsa_actors.keywords import KEYWORDS
 from ddpsa_actors.presenting import Presentable
+from ddpsa_actors.runtime.actor import Actor
 from ddpsa_actors.scenario.ignored_keys import given, ignored_keys, without
 from ddpsa_actors.scenario.loading import keys_by_table, nested
 from ddpsa_actors.scenario.refusals import problems_in
@@ -27,7 +29,30 @@ from ddpsa_actors.scenario.tables import AllTables
 MARK = "<!-- python -m docs.generate writes the rest of this page. -->\n"
 REPEATED = {"devices", "faults", "adversaries", "coalitions"}
 PACKAGES = "", ".studies", ".threats", ".mechanisms", ".algorithms", ".protocols", ".actors", ".testing"
-LISTED_APART = {"Presentable", "AllTables"}
+SHARED = {Presentable: "What every result can do", Actor: "What every actor can do"}
+NOT_FOR_USERS = {
+    "AllTables",
+    "Trust.masking",
+    "Trust.servers",
+    "Scenario.provenance",
+    "Scenario.with_chosen",
+    "Cast.outside_training",
+    "CheckedMessage.value_count",
+    "Message.value_count",
+    "Personal.patterns",
+    "ProbeReport.has_guarantee",
+    "ProbeReport.lists_each",
+    "Protocol.attachments",
+    "Protocol.reader",
+    "Route.begins",
+    "Route.can_diverge",
+    "Route.carries",
+    "ParameterServer.expand_sum",
+    "BufferingParameterServer.answered",
+    "BufferingParameterServer.asked_at",
+    "Wiretap.truth",
+}
+"""These classes and members have docstrings for the package's own sake."""
 CHOICES = {
     "sharing.scheme": ("additive", "seeded", "shamir", "secagg", "none", "custom"),
     "privacy.noise": ("local", "distributed", "central", "servers"),
@@ -103,21 +128,35 @@ def commands() -> Iterator[str]:
 
 
 def api() -> Iterator[str]:
-    yield "\n## Shared keywords\n" + table("Keyword", "Meaning")
-    yield from (row(f"`{name}`", meaning) for name, meaning in KEYWORDS.items())
-    yield "\n## What every result can do\n" + "".join(members_of(Presentable))
     exported = {package: import_module(package) for package in (f"ddpsa_actors{each}" for each in PACKAGES)}
     public = {value for each in exported.values() for name in each.__all__ if callable(value := getattr(each, name))}
-    seen = set()
+    errors = sorted((each for each in public if inspect.isclass(each) and issubclass(each, Exception)), key=name_of)
+    yield "\n## Errors\n" + table("Error", "Meaning")
+    yield from (row(f"`{each.__name__}`", inspect.getdoc(each)) for each in errors)
+    yield "\n## Shared keywords\n" + table("Keyword", "Meaning")
+    yield from (row(f"`{name}`", meaning) for name, meaning in KEYWORDS.items())
+    for kind, title in SHARED.items():
+        yield f"\n## {title}\n" + "".join(members_of(kind))
+    seen = set(errors)
     for title, package in exported.items():
         yield f"\n## {title}\n"
-        values = {name: value for name in package.__all__ if callable(value := getattr(package, name))}
-        for name in sorted(values, key=lambda name: (name[0].isupper(), len(bases_of(values[name], public)), name)):
-            if (value := values[name]) not in seen:
-                seen.add(value)
-                call = "" if inspect.isclass(value) else f"`{name}{signature_of(value)}`\n\n"
-                yield f"\n### {name}\n\n{call}{inspect.getdoc(value).partition('Keywords:')[0].strip()}\n"
-                yield from members_of(value, public) if inspect.isclass(value) else keywords_of(value)
+        values = {value for name in package.__all__ if callable(value := getattr(package, name))} - seen
+        seen |= values
+        for value in sorted(
+            values, key=lambda each: (inspect.isclass(each), len(bases_of(each, public)), name_of(each))
+        ):
+            text = inspect.getdoc(value).partition("Keywords:")[0].strip()
+            if inspect.isclass(value):
+                bases = "".join(f" ({each.__name__})" for each in bases_of(value, public)[:1])
+                yield f"\n### {value.__name__}{bases}\n\n{text}\n"
+                yield from members_of(value, public)
+            else:
+                yield f"\n### {value.__name__}\n\n`{value.__name__}{signature_of(value)}`\n\n{text}\n"
+                yield keywords_of(value)
+
+
+def name_of(value: Any) -> str:
+    return value.__name__
 
 
 def bases_of(value: Any, among: Container[Any]) -> list[type]:
@@ -133,33 +172,41 @@ def signature_of(function: Any) -> str:
     return re.sub(r"<.*?>(?=[,)])", "...", plain)
 
 
-def keywords_of(function: Any) -> Iterator[str]:
-    if "Keywords:" in function.__doc__:
-        lacking = [f"`{name}`" for name in KEYWORDS if name not in inspect.signature(function).parameters]
-        yield f"\nIt takes the [shared keywords](#shared-keywords){' but ' * bool(lacking)}{', '.join(lacking)}.\n"
+def keywords_of(function: Any) -> str:
+    lacking = [f"`{name}`" for name in KEYWORDS if name not in inspect.signature(function).parameters]
+    return f"\nIt does not take {', '.join(lacking)}.\n" if "Keywords:" in function.__doc__ and lacking else ""
 
 
 def members_of(kind: type, public: Container[Any] = ()) -> Iterator[str]:
-    """Lists the public members that have a docstring. Those of a public base stand under that base."""
-    members: dict[str, tuple[str, str]] = {}
-    listed = bases_of(kind, public)
-    if listed:
-        yield f"\nIt also has the members of [{listed[0].__name__}](#{listed[0].__name__.lower()}).\n"
-    for base in kind.__mro__:
-        is_apart = base is not kind and (base.__name__ in LISTED_APART or (listed and issubclass(listed[0], base)))
-        if not base.__module__.startswith("ddpsa_actors") or is_apart:
-            continue
-        body = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0].body
-        for node, following in zip(body, [*body[1:], None], strict=True):
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and (text := ast.get_docstring(node)):
-                is_method = inspect.isfunction(member := inspect.getattr_static(base, node.name, None))
-                members.setdefault(node.name, (node.name + (signature_of(member) if is_method else ""), text))
-            elif isinstance(node, ast.AnnAssign) and isinstance(following, ast.Expr):
-                members.setdefault(node.target.id, (node.target.id, following.value.value))
+    """Lists the members that have a docstring, and names the other fields. Those of a listed base stand under it."""
+    listed = bases_of(kind, {*public, *SHARED})
     inherited = {name for each in listed for name in (*dir(each), *each.__annotations__)}
-    own = [each for name, each in members.items() if not name.startswith("_") and name not in inherited]
-    if shown := [row(f"`{call}`", text) for call, text in own]:
-        yield from (table("Member", "Meaning"), *shown)
+    members: dict[str, tuple[str, str]] = {}
+    for base in kind.__mro__:
+        if base.__module__.startswith("ddpsa_actors") and base.__name__ not in NOT_FOR_USERS:
+            for name, call, text in documented_in(base):
+                # An actor's `receive` says what that party does with its mail.
+                is_own = name not in inherited or (base is kind and name == "receive")
+                if is_own and not name.startswith("_") and f"{base.__name__}.{name}" not in NOT_FOR_USERS:
+                    members.setdefault(name, (call, text))
+    if members:
+        yield table("Member", "Meaning")
+        yield from (row(f"`{call}`", text) for call, text in members.values())
+    names = [each.name for each in fields(kind)] if is_dataclass(kind) else getattr(kind, "_fields", ())
+    others = [name for name in names if name not in {*members, *inherited} and not name.startswith("_")]
+    if others := [f"`{name}`" for name in others if f"{kind.__name__}.{name}" not in NOT_FOR_USERS]:
+        yield f"\nIts {'other ' * bool(members)}fields: {', '.join(others)}.\n"
+
+
+def documented_in(kind: type) -> Iterator[tuple[str, str, str]]:
+    """Yields the name, the way to call it and the docstring of each member in the class's own body."""
+    body = ast.parse(textwrap.dedent(inspect.getsource(kind))).body[0].body
+    for node, following in zip(body, [*body[1:], None], strict=True):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and (text := ast.get_docstring(node)):
+            is_method = inspect.isfunction(member := inspect.getattr_static(kind, node.name, None))
+            yield node.name, node.name + (signature_of(member) if is_method else ""), text
+        elif isinstance(node, ast.AnnAssign) and isinstance(following, ast.Expr):
+            yield node.target.id, node.target.id, following.value.value
 
 
 def combine(*wanted: dict[str, Any]) -> bool:

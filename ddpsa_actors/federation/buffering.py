@@ -10,6 +10,7 @@ masks, and so no client is invited twice in one round.
 
 import math
 from abc import abstractmethod
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count
@@ -194,23 +195,37 @@ class BufferingParameterServer(ParameterServer):
         self.close(client)
 
     def _fill(self) -> None:
-        arrived, size, now = self._without_stale(self._arrived()), self._buffers.fixed_size, self.now
-        known, last = self.protocol.known_until(self), self.opened_at + (ROUND_DEADLINES - 1) * self.setup.deadline
-        # While the servers are silent nobody counts as late, so an outage does not use up participations.
-        for client in [name for name, each in self.invitations.items() if each.due <= known and name not in arrived]:
-            self.drop(client, "its update did not arrive in time")
-        if (len(arrived) < size or not self.cohort) and now < last:
+        """Replaces the clients that are stale or late, and then either waits for more updates or has them summed."""
+        arrived, size = self._without_stale(self._arrived()), self._buffers.fixed_size
+        self._drop_the_late(arrived)
+        has_time = self.now < self._fills_until
+        if has_time and (len(arrived) < size or not self.cohort):
             self._invite()
         dues = [each.due for client, each in self.invitations.items() if client not in arrived]
-        if len(arrived) < size and dues and now < last:
-            self._first_due = min(dues)
-            if self._first_due <= now and (known >= self.asked_at or now >= self.asked_at + self.setup.deadline):
-                self.protocol.inquire(self)
-            next_look = self._first_due if self._first_due > now else self.asked_at + self.setup.deadline
-            self.set_alarm(min(last, next_look), Deadline(self.round))
+        if has_time and dues and len(arrived) < size:
+            self._wait_until(min(dues))
         else:
             self._is_filling, self._phases, self.awaited = False, self._sum(list(arrived)[:size], bool(dues)), None
             self.proceed()
+
+    @property
+    def _fills_until(self) -> int:
+        return self.opened_at + (ROUND_DEADLINES - 1) * self.setup.deadline
+
+    def _drop_the_late(self, arrived: Container[str]) -> None:
+        """While the servers are silent nobody counts as late, so an outage does not use up participations."""
+        known = self.protocol.known_until(self)
+        for client in [name for name, each in self.invitations.items() if each.due <= known and name not in arrived]:
+            self.drop(client, "its update did not arrive in time")
+
+    def _wait_until(self, first_due: int) -> None:
+        """Once an update is overdue, it asks the servers what they hold, and gives them a deadline to answer."""
+        self._first_due, is_overdue = first_due, first_due <= self.now
+        is_answered = self.protocol.known_until(self) >= self.asked_at
+        if is_overdue and (is_answered or self.now >= self.asked_at + self.setup.deadline):
+            self.protocol.inquire(self)
+        next_look = self.asked_at + self.setup.deadline if is_overdue else first_due
+        self.set_alarm(min(self._fills_until, next_look), Deadline(self.round))
 
     def _sum(self, clients: list[str], has_waited: bool) -> Phases[None]:
         if len(clients) < (fewest := max(1, self.setup.min_clients)):

@@ -25,13 +25,15 @@ _LISTS = tuple, list, set, frozenset
 
 
 class Route(NamedTuple):
-    """A route says which role sends a kind of message to which: "client", "parameter-server", or a protocol's own."""
+    """A route says which role sends a kind of message to which: "client", "parameter-server", or a protocol's own.
+
+    A message between any other roles is dropped, with a warning. An alarm has neither role, and only goes to oneself.
+    """
 
     sender: str | None = None
     recipient: str | None = None
-    """Both are None for an alarm, which no other party may send."""
     deadlines: int = ROUND_DEADLINES
-    """It is awaited, queued and sent again for so many times `federation.deadline_ms` from the start of its round."""
+    """It is awaited for so many times `federation.deadline_ms` from the start of its round, which is at most four."""
     carries: Literal["update", "share", "sum", None] = None
     """Its payload is the sender's noisy update in the clear, a share of that, or a sum of shares."""
     begins: str | None = None

@@ -209,9 +209,8 @@ class ParameterServer(Actor):
     remembers += ("_expander_state", "sent_back", "kept")
     options: Mapping[str, Any]
     """The scenario's `actors.options`."""
-    sent_back: Floats | None
-    kept: State
-    """An algorithm's vectors for the clients, and its state here."""
+    sent_back: Floats | None  # An algorithm's vectors for the clients.
+    kept: State  # An algorithm's state here.
     setup: Setup
     plan: Plan
     opened_at: int
@@ -248,8 +247,8 @@ class ParameterServer(Actor):
         self.cohort = client_names(setup.cohort(self.round))
         if len(self.cohort) < setup.min_clients:
             raise Aborted(f"{len(self.cohort)} clients were sampled, and min_clients is {setup.min_clients}")
-        further: dict[str, Any] = {"version": self.weights_version, "sent_back": self.sent_back}
-        request = GlobalModel(self.round, self.weights, self.bounds, self.time_after(1), **further)
+        due, version = self.time_after(1), self.weights_version
+        request = GlobalModel(self.round, self.weights, self.bounds, due, version=version, sent_back=self.sent_back)
         total: Any = yield from setup.protocol.aggregate(self, request)
         if setup.protocol.is_own:
             self._require_sum(total)

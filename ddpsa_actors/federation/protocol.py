@@ -46,7 +46,7 @@ Phases = Generator[Wait, dict[str, Any], T]
 
 
 class Aborted(Exception):
-    """The round cannot give a sum, for the reason in the text. The model stays as it is."""
+    """A protocol raises this if the round cannot give a sum, with the reason as its text. The model stays as it is."""
 
 
 class Protocol(ABC):
@@ -56,11 +56,11 @@ class Protocol(ABC):
     """
 
     messages: ClassVar[tuple[type[CheckedMessage], ...]]
-    """Its kinds of message, each with its `ROUTE`."""
+    """Its kinds of message, each with its `ROUTE`. One with more fields is a `@dataclass(frozen=True, eq=False)`."""
     invariants: ClassVar[tuple[type[Any], ...]] = ()
     """Its own invariants. One takes the place of a general invariant of the same name."""
     computes_in: ClassVar[Literal["ring", "field", "floats"]] = "ring"
-    """Integers modulo a power of two, integers modulo a prime as thresholds need them, or the updates as they are."""
+    """The default "ring" is modulo a power of two, "field" allows thresholds, and "floats" encodes nothing."""
     options: Mapping[str, Any] = {}
     """The scenario's `sharing.options`."""
     clients: int
@@ -80,7 +80,7 @@ class Protocol(ABC):
     def parties(self) -> Roles:
         """Returns each further role with its class and its number of parties, as in `{"region": (Region, 3)}`.
 
-        Those are then called `region-0`, `region-1` and `region-2`.
+        Those are then called `region-0`, `region-1` and `region-2`, in `[[faults]]` and in coalitions too.
         """
         return {}
 

@@ -35,8 +35,7 @@ _GROUP_OF: dict[str, Callable[[str], str]] = {
 
 
 class ClippingRule:
-    """A clipping rule chooses the bounds, and what each unit is multiplied by. Derive from it, and pass it as
-    `clipping=`.
+    """A clipping rule chooses the bounds, and what each unit is multiplied by. Pass a subclass as `clipping=`.
 
     As it stands, it clips at `clipping.bound`. A unit is a record or a whole client, and a group's bound is its
     sensitivity. A rule must keep no state, since a resumed run and each worker have a rule of their own.

@@ -32,18 +32,14 @@ class Correlation:
         return math.sqrt((sums @ sums + (rounds - len(sums)) * sums[-1] ** 2) / rounds)
 
     def noise(self, draw: Callable[[NoiseRequest], Floats], request: NoiseRequest) -> Floats:
-        """Returns noise of scale 1. Earlier draws are made again from their round's number, so an abort changes no
-        other.
-        """
+        """Returns noise of scale 1. Earlier rounds' draws are made again, so an abort changes no other round."""
         noise = draw(request)
         for lag in range(1, min(self.bands, request.round)):
             noise += self.weights[lag] * draw(request._replace(round=request.round - lag))
         return noise
 
     def releases(self, rounds_taken: int, separation: int, horizon: int) -> float:
-        """Returns how many independent releases cost as much as a unit that is in so many rounds, at least so far
-        apart.
-        """
+        """Returns how many independent releases cost as much as so many rounds, at least so far apart."""
         return rounds_taken if self.bands == 1 else _squared_sensitivity(self, rounds_taken, separation, horizon)
 
 

@@ -51,7 +51,7 @@ class Insiders(NamedTuple):
 
 @dataclass(frozen=True)
 class Trust:
-    """This is what a protocol assumes. With no threshold, its parties and the parameter server see single updates."""
+    """This is what a protocol assumes. `Trust()` promises nothing, so only a client's own noise then counts."""
 
     threshold: int = 0
     """With fewer of the protocol's parties than this, the parameter server sees only sums. It may exceed them all."""
@@ -218,9 +218,7 @@ class Guarantee:
         return in_one_sum * mechanism.joint_sensitivity(1 / share)
 
     def releases_in(self, rounds: int, horizon: int | None = None) -> float:
-        """Returns how many releases a unit pays for if it is in so many of the run's rounds, or of
-        the first `horizon`.
-        """
+        """Returns how many releases a unit pays for in so many of the run's rounds, or of its first `horizon`."""
         separation = 1 if self.cheating and self.cheating.picks_cohorts else self.cohorts.separation
         return self.correlation.releases(rounds, separation, horizon or self.rounds) * self.unit.releases_per_round
 

@@ -109,10 +109,8 @@ class LatticeQuantisation(Quantisation):
         super().__init__(calibration, encoding)
         layout, bound = calibration.layout, self.first_bound
         self._widths = [group.width for group in layout.groups]
-        headroom, is_rotated = (
-            RingHeadroom.of(worst, calibration.guarantee),
-            calibration.order == 2 and bound is not None,
-        )
+        headroom = RingHeadroom.of(worst, calibration.guarantee)
+        is_rotated = calibration.order == 2 and bound is not None
         resolutions, self._fits = self._resolutions(headroom, bound, is_rotated)
         self._sensitivities = np.array(list(map(self._sensitivity_at, resolutions, self._widths)))
         """The sensitivity of each group, in quantisation units."""

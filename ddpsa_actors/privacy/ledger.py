@@ -83,12 +83,9 @@ class Ledger:
 
     def epsilon_against(self, insiders: Insiders, rounds: Sequence[int] | None = None) -> float | None:
         """Returns the epsilon of a unit that is in so many rounds of each query. By default, of the worst client."""
-        releases, delta = (
-            self.releases_against(insiders, rounds or self.rounds_charged()),
-            self.training.guarantee.delta,
-        )
-        if releases is None:
+        if (releases := self.releases_against(insiders, rounds or self.rounds_charged())) is None:
             return None
+        delta = self.training.guarantee.delta
         found = epsilon(*releases[0], delta) if len(releases) == 1 else composed_epsilon(releases, delta)
         if self.held_out is None:
             return found

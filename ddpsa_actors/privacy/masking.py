@@ -112,8 +112,7 @@ class Masking:
         if not graph.resists_dropouts:
             found.append(
                 f"{terms} leave too little room for sharing.dropouts = {self.usual_dropouts:g} or for one lost client, "
-                "so "
-                "rounds may abort. Use more clients or neighbours, or a lower threshold."
+                "so rounds may abort. Use more clients or neighbours, or a lower threshold."
             )
         return found
 

@@ -76,9 +76,7 @@ class Scheme(ABC):
     """Whether a client may send it."""
 
     def as_linear(self, length: int) -> "Scheme":
-        """Returns the scheme on secrets of that length, with every share a plain linear form in the secret and the
-        masks.
-        """
+        """Returns the scheme for that length, with each share a plain linear form in the secret and the masks."""
         return replace(self, length=length)
 
     def open_partly(self, shares: Mapping[int, Words]) -> Words:

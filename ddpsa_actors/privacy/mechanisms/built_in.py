@@ -74,15 +74,11 @@ class Skellam(Mechanism):
         return level * math.sqrt(draws)
 
     def rdp_curve(self, level: float, orders: Ints) -> Floats:
-        """Returns the paper's bound, with the L1 sensitivity of whole numbers at most the square of their L2
-        sensitivity.
-        """
+        """Returns the paper's bound. For whole numbers, the L1 sensitivity is at most the square of the L2 one."""
         return (orders / 2 + np.minimum((2 * orders + 5) / (4 * self.least_steps**2), 1.5)) / level**2
 
     def gaussian_mu(self, level: float) -> float:
-        """Returns the mu of the Gaussian with the same divergence of order 2. No audit sees the tails in which they
-        differ.
-        """
+        """Returns the mu of the Gaussian with the same divergence of order 2. They differ only in the far tails."""
         return math.sqrt(self.rdp_curve(level, np.array([2])).item())
 
 

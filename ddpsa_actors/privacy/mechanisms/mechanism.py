@@ -52,8 +52,9 @@ class Mechanism:
     is_integer: ClassVar[bool] = False
     """Whether it defines `draw_steps` in place of `draw` and `draw_part`."""
     least_steps: float = 0.0
+    """The smallest scale, in quantisation units, for which its accounting holds."""
     most_steps: float = math.inf
-    """The smallest and the largest scale, in quantisation units, for which its accounting and its sampler hold."""
+    """The largest scale, in quantisation units, that its sampler draws exactly."""
     options: Mapping[str, Any] = MappingProxyType({})
     """The scenario's privacy.options."""
     _level: float = 1.0
@@ -69,9 +70,7 @@ class Mechanism:
     # The noise
 
     def draw(self, request: NoiseRequest) -> Floats:
-        """Returns [actors, length] float64 noise of scale 1. It is then multiplied by the noise multiplier and the
-        sensitivity.
-        """
+        """Returns [actors, length] float64 noise of scale 1, to be scaled by the multiplier and the sensitivity."""
         raise NotImplementedError
 
     def draw_part(self, request: NoiseRequest, parts: int) -> Floats:
@@ -108,9 +107,7 @@ class Mechanism:
 
     @cached_property
     def median_size(self) -> float:
-        """Returns the median of the absolute value of noise of scale 1. `enough-noise` holds the
-        real noise against it.
-        """
+        """Returns the median absolute value of noise of scale 1, against which `enough-noise` tests."""
         if (density := self._density) is None:
             return float(np.quantile(self._sizes, 0.497))  # On the safe side of its sampling error.
         mass = np.cumsum(density) - (density + density[0]) / 2
@@ -177,9 +174,7 @@ class Mechanism:
         return None
 
     def rdp_curve(self, level: float, orders: Ints) -> Floats | None:
-        """Returns a bound on the Renyi divergence of one release without sampling, at each of these whole orders, or
-        None.
-        """
+        """Returns a bound on the Renyi divergence of one unsampled release at each of these whole orders, or None."""
         return None
 
     def loss_distribution(self, level: float, sampling_rate: float, step: float) -> Any:
@@ -190,15 +185,11 @@ class Mechanism:
         return None
 
     def gaussian_mu(self, level: float) -> float | None:
-        """Returns mu if one release has the trade-off curve of a Gaussian shift by mu deviations, which the audit then
-        tests.
-        """
+        """Returns mu if one release is like a Gaussian shift by mu deviations. The audit then tests that mu."""
         return None
 
     def exact_epsilon(self, level: float, releases: float, delta: float) -> float | None:
-        """Returns the epsilon of so many releases without sampling, if a closed form spares the
-        numerical composition.
-        """
+        """Returns the epsilon of so many releases without sampling, if it has a closed form."""
         return None
 
     def loss_width(self, level: float) -> float:

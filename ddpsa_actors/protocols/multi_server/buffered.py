@@ -165,18 +165,7 @@ class BufferingServer(Server):
 
     def on_request(self, request: Any) -> None:
         """Sends the weighted sum, with any noise share. It works out the weights itself, so none exceeds 1."""
-        most, named = (
-            self._protocol.buffers.max_staleness,
-            zip(request.clients, request.rounds, request.staleness, strict=True),
-        )
-        protocol, allowed = self._protocol, (each for each in set(request.staleness) if each >= 0)
-        whole = {each: round(protocol.weight_scale * protocol.weight_of(each)) for each in allowed}
-        weights = {
-            client: whole[staleness]
-            for client, invited, staleness in named
-            if client in self.shares and self.rounds[client] == invited
-            if 0 <= staleness <= min(most, self.round - invited)
-        }
+        weights = self._weights_for(request)
         if self.has_summed:
             self.ignore(request, "repeated")
         elif len(weights) < max(1, self.setup.min_clients, len(request.clients)):
@@ -188,6 +177,18 @@ class BufferingServer(Server):
             self.send(PARAMETER_SERVER, ShareSum(self.round, total, bits=self.scheme.bits))
             self.has_summed = True
             self.shares = {client: share for client, share in self.shares.items() if client not in weights}
+
+    def _weights_for(self, request: BufferRequest) -> dict[str, int]:
+        """Returns a whole number for each named update that it holds, and whose staleness is possible and allowed."""
+        protocol, most = self._protocol, self._protocol.buffers.max_staleness
+        allowed = (each for each in set(request.staleness) if each >= 0)
+        whole = {each: round(protocol.weight_scale * protocol.weight_of(each)) for each in allowed}
+        return {
+            client: whole[staleness]
+            for client, invited, staleness in zip(request.clients, request.rounds, request.staleness, strict=True)
+            if client in self.shares and self.rounds[client] == invited
+            if 0 <= staleness <= min(most, self.round - invited)
+        }
 
     def weighted_sum_of(self, weights: dict[str, int]) -> Words:
         """Returns the sum of these clients' shares, each times its whole number."""

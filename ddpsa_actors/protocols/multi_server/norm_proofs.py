@@ -81,8 +81,9 @@ class ProvedShare(Share):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Queries(CheckedMessage):
-    """A server sends another its answer for each client, followed by the nonce that it got. It is empty if that
-    client's share was malformed.
+    """A server sends another its answer for each client, followed by the nonce that it got.
+
+    An answer is empty if that client's share was malformed.
     """
 
     ROUTE = Route("server", "server", deadlines=2)
@@ -188,10 +189,8 @@ class NormProofs(MaxNorm, MultiServerDefence):
             parameter_server.report(Caught(parameter_server.round, self.name, tuple(sorted(rejected, key=index_of))))
 
     def left_out(self, reasons: dict[str, str], replies: Mapping[str, Holdings]) -> dict[str, str]:
-        rejected, unchecked = (
-            _rejected_in(replies),
-            "its share did not reach every server in time, so its proof could not be checked",
-        )
+        rejected = _rejected_in(replies)
+        unchecked = "its share did not reach every server in time, so its proof could not be checked"
         return {client: "the proof of its norm was rejected" if client in rejected else unchecked for client in reasons}
 
     def query(self, server: int, key: bytes, payload: Payload, proof: bytes) -> pine.Queried:
