@@ -36,6 +36,11 @@ class Batch(NamedTuple):
         return Batch(clients, *self[1:-1], states)
 
 
+def slices(start: int, stop: int, most: int) -> list[slice]:
+    """Cuts the rows from `start` to `stop` into passes of at most so many."""
+    return [slice(first, min(first + most, stop)) for first in range(start, stop, most)]
+
+
 def content_of(request: Any) -> tuple[object, ...]:
     """Returns a value that is equal for two requests, or two batches, exactly if they call for the same work."""
     others = (

@@ -11,13 +11,12 @@ from ddpsa_actors.arrays import Floats, Ints, Mask
 
 CACHED_VALUES = 1 << 17
 """So many numbers stay in the processor's cache between two operations."""
-
-
+ROUNDING_UNITS = 4
+"""A norm of terms that may cancel is rounded up by so many of the type's epsilons."""
 # Between this and its inverse, float32 can square a norm and multiply two of them.
-LARGEST_PLAIN_NORM = 1e9
+_LARGEST_PLAIN_NORM = 1e9
 # A float32 total of more terms than this may pass over the small ones.
 _LONGEST_PLAIN_ROW = 1 << 14
-_ROUNDING_UNITS = 4
 _MOST_CANCELLATION = 64
 """The terms' norms may add up to so many times the norm of their sum."""
 
@@ -52,7 +51,8 @@ def row_norms(rows: Tensor, order: int) -> Floats:
 
 
 def is_plain(norms: Floats) -> Mask:
-    return (norms > 1 / LARGEST_PLAIN_NORM) & (norms < LARGEST_PLAIN_NORM)
+    """Says which norms are neither so small nor so large that they need float64."""
+    return (norms > 1 / _LARGEST_PLAIN_NORM) & (norms < _LARGEST_PLAIN_NORM)
 
 
 def _plain_norms(rows: Tensor, order: int) -> Tensor:
@@ -142,9 +142,8 @@ class Outer:
         return np.where(is_plain(exact), rounded, exact)
 
     def needs_double(self, order: int) -> Mask:
-        return (
-            np.maximum(self.inputs.norms(order), self.backprops.norms(order) / LARGEST_PLAIN_NORM) > LARGEST_PLAIN_NORM
-        )
+        size = np.maximum(self.inputs.norms(order), self.backprops.norms(order) / _LARGEST_PLAIN_NORM)
+        return size > _LARGEST_PLAIN_NORM
 
     def in_double(self, records: Tensor) -> "Outer":
         return Outer(self.backprops.in_double(records), self.inputs.in_double(records))
@@ -220,6 +219,11 @@ def summed_over_positions(left: Tensor, right: Tensor) -> CompactForm:
     return Dense(torch.bmm(left.mT, right).flatten(1))
 
 
+def squared_norms_by_gram(left: Tensor, right: Tensor) -> Tensor:
+    """Returns the squared norm of each sum of outer products, from two factors of [sums, positions, width]."""
+    return (torch.bmm(left, left.mT).double() * torch.bmm(right, right.mT)).sum((1, 2))
+
+
 @dataclass(frozen=True)
 class Ghost:
     """It keeps a linear layer's gradients on sequences as their two factors (Li et al., arXiv 2110.05679).
@@ -248,24 +252,16 @@ class Ghost:
     def _measure(self, order: int) -> tuple[Floats, Mask]:
         left, right = (row_norms(each.flatten(0, 1), order).reshape(len(each), -1) for each in (self.left, self.right))
         most = (left * right).sum(axis=1)
-        norms = (
-            self._by_gram_matrices(most)
-            if order == 2
-            else self._one_by_one(np.arange(len(most)), order, self.left.dtype)
-        )
-        is_sure = (
-            is_plain(norms)
-            & (most <= _MOST_CANCELLATION * norms)
-            & (np.maximum(left, right).max(axis=1) < LARGEST_PLAIN_NORM)
-        )
+        if order == 2:
+            rounding = ROUNDING_UNITS * torch.finfo(self.left.dtype).eps * most**2
+            norms = np.sqrt(squared_norms_by_gram(self.left, self.right).numpy(force=True) + rounding)
+        else:
+            norms = self._one_by_one(np.arange(len(most)), order, self.left.dtype)
+        has_plain_factors = np.maximum(left, right).max(axis=1) < _LARGEST_PLAIN_NORM
+        is_sure = is_plain(norms) & has_plain_factors & (most <= _MOST_CANCELLATION * norms)
         is_doubtful = ~is_sure & (most != 0)
         norms[is_doubtful] = self._one_by_one(np.flatnonzero(is_doubtful), order, torch.float64)
         return np.where(most == 0, 0.0, norms), is_doubtful
-
-    def _by_gram_matrices(self, most: Floats) -> Floats:
-        products = torch.bmm(self.left, self.left.mT).double() * torch.bmm(self.right, self.right.mT)
-        rounding = _ROUNDING_UNITS * torch.finfo(self.left.dtype).eps * most**2
-        return np.sqrt(products.sum((1, 2)).numpy(force=True) + rounding)
 
     def _one_by_one(self, records: Ints, order: int, dtype: torch.dtype) -> Floats:
         return np.array([row_norms(self._of_record(record, dtype), order)[0] for record in records.tolist()])

@@ -34,6 +34,8 @@ _PASS_BYTES = {"cpu": 1 << 25, "cuda": 1 << 31}
 _LARGE_PASS_BYTES, _PASS_PER_MODEL = 1 << 30, 3
 _MANY_MODULES, _PASS_BYTES_PER_MODULE = 32, 3 << 20
 _LARGE_MODEL_BYTES = 1 << 25
+_FEW_PARAMETERS, _FEW_VALUES = 16, 1 << 16
+_REMEMBERED_PASSES = 256
 
 
 @dataclass(frozen=True)
@@ -49,55 +51,57 @@ class Strategy:
     obstacle: str | None = None
     """What makes the loop necessary."""
 
-    def records_per_pass(self, model: nn.Module, device: torch.device) -> int:
-        """Every pass reads all the weights and calls every module, so a large or a deep model needs larger ones."""
-        room, size = _PASS_BYTES[device.type], bytes_in(model)
-        if size > _LARGE_MODEL_BYTES:
-            room = max(room, _LARGE_PASS_BYTES, _PASS_PER_MODEL * size)
-        elif (modules := len(list(model.modules()))) > _MANY_MODULES:
-            room = max(room, min(_LARGE_PASS_BYTES, modules * _PASS_BYTES_PER_MODULE))
-        return max(1, room // (self.values_per_record * Layout(model).dtype.itemsize))
+
+def _pass_bytes(model: nn.Module, device: torch.device) -> int:
+    """Every pass reads all the weights and calls every module, so a large or a deep model needs larger ones."""
+    usual, size = _PASS_BYTES[device.type], bytes_in(model)
+    if size > _LARGE_MODEL_BYTES:
+        return max(usual, _LARGE_PASS_BYTES, _PASS_PER_MODEL * size)
+    if (modules := len(list(model.modules()))) > _MANY_MODULES:
+        return max(usual, min(_LARGE_PASS_BYTES, modules * _PASS_BYTES_PER_MODULE))
+    return usual
 
 
-def covering_pass(
+def _covering_pass(
     model: IsolatedModel, layout: Layout, layers: list[LayerWithRule], x: Inputs, y: Tensor, draws: Draws
 ) -> tuple[Pass, list[LayerWithRule]]:
     """Returns a pass with every gradient, and those of the layers whose rules it could use."""
     while True:
-        found = hooked_pass(model, layers, _without(layers, layout), x, y, draws)
+        found = hooked_pass(model, layers, _without_rules(layers, layout), x, y, draws)
         if not found.uncovered:
             return found, layers
         layers = [each for each in layers if each not in found.uncovered]
 
 
-def choose_strategy(model: IsolatedModel, layout: Layout, x: Inputs, y: Tensor) -> Strategy:
+def _choose_strategy(model: IsolatedModel, layout: Layout, x: Inputs, y: Tensor) -> Strategy:
     """`x` and `y` are one record."""
     refuse_batch_norm(model.module)
     try:
         activations = _count_activations(model, x)
-        found, layers = covering_pass(model, layout, layers_with_rules(model.module), x, y, Draws.of(x, y))
+        found, layers = _covering_pass(model, layout, layers_with_rules(model.module), x, y, Draws.of(x, y))
     except NeedsLoop as obstacle:
-        return Strategy(2 * layout.size, is_looped=True, obstacle=str(obstacle) if _runs_alike(model, x, y) else None)
+        runs = _require_replayable(model, x, y)
+        return Strategy(2 * layout.size, is_looped=True, obstacle=str(obstacle) if runs else None)
     except InputError:
         raise
     except Exception:  # A client meets the same error, and is named.
         return Strategy(2 * layout.size, is_looped=True)
     if not model.takes_batches(x):
-        _runs_alike(model, x, y)
-    forms = {name: form for each in found.hooked for name, form in each.forms(layout.dtype).items()}
+        _require_replayable(model, x, y)
+    forms = found.hooked_forms(layout.dtype)
     dense = (each for name, each in layout.parameters.items() if name not in forms or isinstance(forms[name], Dense))
     values = 3 * activations + 2 * sum(each.numel() for each in dense)
     # A recurrent layer's gates are not among the outputs that were counted.
     values += sum(2 * each.backprops[0].numel() for each in found.hooked if isinstance(each.layer.module, nn.RNNBase))
-    return Strategy(values, layers, _without(layers, layout), draws_by_place=model.has_drawn_by_place)
+    return Strategy(values, layers, _without_rules(layers, layout), draws_by_place=model.has_drawn_by_place)
 
 
-def _without(layers: list[LayerWithRule], layout: Layout) -> dict[str, nn.Parameter]:
+def _without_rules(layers: list[LayerWithRule], layout: Layout) -> dict[str, nn.Parameter]:
     covered = {name for layer in layers for name in layer.names.values()}
     return {name: each for name, each in layout.parameters.items() if name not in covered}
 
 
-def _runs_alike(model: IsolatedModel, x: Inputs, y: Tensor) -> bool:
+def _require_replayable(model: IsolatedModel, x: Inputs, y: Tensor) -> bool:
     """Refuses a model that answers otherwise the second time. It returns False for one that fails."""
     try:
         first, again = (tree_leaves(model.answers(x, y)) for _ in range(2))
@@ -138,26 +142,18 @@ def refuse_batch_norm(model: nn.Module) -> None:
             )
 
 
-_FEW_PARAMETERS = 16
-_FEW_VALUES = 1 << 16
-_REMEMBERED_PASSES = 256
-
-
 class GradientEngine:
-    """The engine owns `model` from here on.
-
-    `x` and `y` are the training records, and passes may wait in `spare_bytes`.
-    """
+    """The engine owns `model` from here on. `x` and `y` are the training records. Passes may wait in `spare_bytes`."""
 
     def __init__(
         self, model: nn.Module, loss: Loss, x: Inputs, y: Tensor, spare_bytes: float = 0, hides_count: bool = False
     ) -> None:
         self.model, self.loss, self.layout = model, loss, Layout(model)
         self.isolated = IsolatedModel(model, loss)
-        self.strategy = choose_strategy(self.isolated, self.layout, x[:1], y[:1])
+        self.strategy = _choose_strategy(self.isolated, self.layout, x[:1], y[:1])
         self.has_closed_form = bool(self.strategy.with_rules) and _is_linear_regression(self.isolated, x, y)
         record_bytes = self.strategy.values_per_record * self.layout.dtype.itemsize
-        self.chunk_records = self.strategy.records_per_pass(model, x.device)
+        self.chunk_records = max(1, _pass_bytes(model, x.device) // record_bytes)
         """How many records one pass takes."""
         self.kept_chunks = max(1, int(spare_bytes // (record_bytes * self.chunk_records)))
         """How many passes may wait in memory for their bound."""
@@ -174,7 +170,7 @@ class GradientEngine:
 
     def gradients(self, weights: Floats, x: Inputs, y: Tensor, clipper: Clipper, draws: Draws) -> RecordGradients:
         if not self.uses_torch and isinstance(x, Tensor):
-            return Materialised(*regression_gradients(weights, *self._by_column(x, y)), clipper)
+            return Materialised(*_regression_gradients(weights, *self._by_column(x, y)), clipper)
         self.layout.load(weights)
         forms, losses = self._forms(x, y, draws)
         if not self.materialises:
@@ -193,7 +189,7 @@ class GradientEngine:
 
     def _forms(self, x: Inputs, y: Tensor, draws: Draws) -> tuple[dict[str, CompactForm], Tensor]:
         found, dtype = self._pass(x, y, draws), self.layout.dtype
-        forms = {name: form for each in found.hooked for name, form in each.forms(dtype).items()}
+        forms = found.hooked_forms(dtype)
         for name, parameter in self.layout.parameters.items():
             if name in found.materialised:
                 forms[name] = Dense(found.materialised[name].reshape(len(y), -1).to(dtype))
@@ -204,7 +200,7 @@ class GradientEngine:
     def _pass(self, x: Inputs, y: Tensor, draws: Draws) -> Pass:
         if not self.strategy.is_looped:
             with suppress(NeedsLoop):  # These weights may take the model another way than the first did.
-                return covering_pass(self.isolated, self.layout, self.strategy.with_rules, x, y, draws)[0]
+                return _covering_pass(self.isolated, self.layout, self.strategy.with_rules, x, y, draws)[0]
         parameters, losses = self.layout.parameters, []
         gradients = {name: each.new_zeros(len(y), *each.shape) for name, each in parameters.items()}
         for row, (_, loss) in enumerate(self.isolated.one_by_one(x, y, draws)):
@@ -248,7 +244,7 @@ def _is_linear_regression(isolated: IsolatedModel, x: Inputs, y: Tensor) -> bool
     )
 
 
-def regression_gradients(weights: Floats, inputs: Floats, targets: Floats) -> tuple[Floats, Floats]:
+def _regression_gradients(weights: Floats, inputs: Floats, targets: Floats) -> tuple[Floats, Floats]:
     """Returns the gradients as [parameters, records], and the losses."""
     outputs, records = targets.shape
     gradients = np.empty((len(weights), records))

@@ -107,10 +107,8 @@ class RecurrentRule:
         return vectoriser.on_all(tapped, input, *(() if hx is None else tree_leaves(hx)))
 
 
-def rule_for(layer: nn.Module) -> PerSampleRule | RecurrentRule | None:
-    """Returns None unless the layer is torch's own, since a subclass, a patch or a computed weight
-    could mean anything.
-    """
+def _rule_for(layer: nn.Module) -> PerSampleRule | RecurrentRule | None:
+    """Only torch's own layers have a rule, since a subclass, a patch or a computed weight could mean anything."""
     kind, own = type(layer), dict(layer.named_parameters(recurse=False))
     names = getattr(layer, "_flat_weights_names", ("weight", "bias"))
     built_in = {name for name in names if getattr(layer, name, None) is not None}
@@ -158,9 +156,8 @@ def _convolution_weight(layer: Convolution, inputs: Tensor, backprops: Tensor) -
     if any(padding := layer._reversed_padding_repeated_twice):
         inputs = functional.pad(inputs, padding, "constant" if layer.padding_mode == "zeros" else layer.padding_mode)
     # With channels last, a patch is copied in long runs.
-    patches = (
-        inputs.unflatten(1, (groups, -1)).movedim(2, -1).flatten(-2).contiguous().unflatten(-1, (inputs.shape[-1], -1))
-    )
+    channels_last = inputs.unflatten(1, (groups, -1)).movedim(2, -1)
+    patches = channels_last.flatten(-2).contiguous().unflatten(-1, (inputs.shape[-1], -1))
     for axis, (size, stride, dilation) in enumerate(zip(layer.kernel_size, layer.stride, layer.dilation, strict=True)):
         patches = patches.unfold(2 + axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
     patches = patches.movedim(2 + axes, -1)  # [records, groups, *positions, *kernel, channels]
@@ -169,9 +166,8 @@ def _convolution_weight(layer: Convolution, inputs: Tensor, backprops: Tensor) -
     patch_size = layer.weight[0].numel()
     gradients = inputs.new_empty(*backprops.shape[:3], patch_size)
     step = records if inputs.is_cuda else max(1, CACHED_VALUES // patches[0].numel())
-    for some_backprops, some_patches, out in zip(
-        *(each.split(step) for each in (backprops, patches, gradients)), strict=True
-    ):
+    parts = zip(backprops.split(step), patches.split(step), gradients.split(step), strict=True)
+    for some_backprops, some_patches, out in parts:
         torch.matmul(some_backprops, _packed(some_patches).view(len(out), groups, -1, patch_size), out=out)
     return ChannelsLast(gradients.flatten(1), layer.weight.shape)
 
@@ -285,7 +281,7 @@ def layers_with_rules(model: nn.Module) -> list[LayerWithRule]:
     for path, module in model.named_modules():
         trainable = {name: each for name, each in module.named_parameters(recurse=False) if each.requires_grad}
         is_tied = any(owners[id(each)] > 1 for each in trainable.values())
-        if trainable and not is_tied and (rule := rule_for(module)):
+        if trainable and not is_tied and (rule := _rule_for(module)):
             layers.append(LayerWithRule(module, rule, {name: f"{path}.{name}".lstrip(".") for name in trainable}))
     return layers
 
@@ -296,12 +292,6 @@ class HookedLayer(NamedTuple):
     layer: LayerWithRule
     inputs: Tensor
     backprops: Tensor
-
-    def forms(self, dtype: torch.dtype) -> dict[str, CompactForm]:
-        """Returns the per-record gradients of its trainable parameters, by their names in the model."""
-        module, rule, names = self.layer
-        inputs = self.inputs.to(dtype) if self.inputs.is_floating_point() else self.inputs
-        return rule.forms(module, names, inputs, self.backprops.to(dtype))
 
 
 class _Call(NamedTuple):
@@ -326,6 +316,14 @@ class Pass(NamedTuple):
     """The [records, ...] gradients of parameters that no rule covers."""
     uncovered: list[LayerWithRule]
     """The layers that were used in a way which their rule does not cover. The pass has not got their gradients."""
+
+    def hooked_forms(self, dtype: torch.dtype) -> dict[str, CompactForm]:
+        """Returns the per-record gradients of the hooked layers' trainable parameters, by their names in the model."""
+        forms: dict[str, CompactForm] = {}
+        for layer, inputs, backprops in self.hooked:
+            inputs = inputs.to(dtype) if inputs.is_floating_point() else inputs
+            forms |= layer.rule.forms(layer.module, layer.names, inputs, backprops.to(dtype))
+        return forms
 
 
 def hooked_pass(
@@ -361,7 +359,8 @@ def hooked_pass(
     materialised = {name: each for name in others if (each := next(gradients)) is not None}
     found = Pass(losses.detach(), [], materialised, [])
     for layer in layers:
-        is_used_elsewhere = any([next(gradients) is not None for _ in layer.names])  # noqa: C419
+        of_parameters = [next(gradients) for _ in layer.names]
+        is_used_elsewhere = any(each is not None for each in of_parameters)
         used = [(call, each) for call in calls[layer.module] if (each := next(gradients)) is not None]
         is_repeated = len(used) > 1 and not isinstance(layer.module, nn.RNNBase)
         if is_used_elsewhere or is_repeated or not all(call.fits(each) for call, each in used):
@@ -370,5 +369,6 @@ def hooked_pass(
             inputs, backprops = zip(*((call.inputs, each) for call, each in used), strict=True)
             found.hooked.append(HookedLayer(layer, torch.cat(inputs, 1), torch.cat(backprops, 1)))
         elif used:
-            found.hooked.append(HookedLayer(layer, used[0][0].inputs, used[0][1]))
+            call, each = used[0]
+            found.hooked.append(HookedLayer(layer, call.inputs, each))
     return found

@@ -101,28 +101,26 @@ class _Cell:
         own, (of_input, *of_others) = self._own, self._offsets
         from_input = functional.linear(sequences, own["weight_ih"], own.get("bias_ih")) + of_input
         by_step = list(zip(*(each.unbind(1) for each in (from_input, *of_others)), strict=True))
-        step = {"LSTM": self._lstm_step, "GRU": self._gru_step}.get(self._mode, self._plain_step)
         rows = []
         for given in reversed(by_step) if self._is_reverse else by_step:
-            before = state[0]
-            state, *projected = step(functional.linear(before, own["weight_hh"], own.get("bias_hh")), state, *given)
-            rows.append((state[0], *(each.detach() for each in (before, *projected))))
-        outputs, *multiplied = (
-            torch.stack(each[::-1] if self._is_reverse else each, 1) for each in zip(*rows, strict=True)
-        )
+            state, multiplied = self._step(state, *given)
+            rows.append((state[0], *(each.detach() for each in multiplied)))
+        if self._is_reverse:
+            rows.reverse()
+        outputs, *multiplied = (torch.stack(each, 1) for each in zip(*rows, strict=True))
         self.state, self.multiplied = state, [sequences.detach(), *multiplied]
         return outputs
 
-    def _plain_step(self, from_state: Tensor, state: State, from_input: Tensor, *unused: Tensor) -> tuple[Any, ...]:
-        activation = torch.tanh if self._mode == "RNN_TANH" else torch.relu
-        return ((activation(from_input + from_state),),)
-
-    def _gru_step(self, from_state: Tensor, state: State, from_input: Tensor, *offset: Tensor) -> tuple[Any, ...]:
-        return ((gru_step(from_input, from_state + offset[0], state[0]),),)
-
-    def _lstm_step(self, from_state: Tensor, state: State, from_input: Tensor, *offset: Tensor) -> tuple[Any, ...]:
-        """It also returns what a projection multiplied, if there is one."""
+    def _step(self, state: State, from_input: Tensor, offset: Any = None) -> tuple[State, list[Tensor]]:
+        """Returns the next state, and what the weights of the state and of any projection multiplied."""
+        own, before = self._own, state[0]
+        from_state = functional.linear(before, own["weight_hh"], own.get("bias_hh"))
+        if self._mode == "GRU":
+            return (gru_step(from_input, from_state + offset, before),), [before]
+        if self._mode != "LSTM":
+            activation = torch.tanh if self._mode == "RNN_TANH" else torch.relu
+            return (activation(from_input + from_state),), [before]
         hidden, memory = lstm_step(from_input + from_state, state[1])
-        if not offset:
-            return ((hidden, memory),)
-        return (functional.linear(hidden, self._own["weight_hr"]) + offset[0], memory), hidden
+        if offset is None:
+            return (hidden, memory), [before]
+        return (functional.linear(hidden, own["weight_hr"]) + offset, memory), [before, hidden]
