@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import RunError
-from ddpsa_actors.learning.batches import Batch, Clipped
+from ddpsa_actors.learning.batches import Batch, Clipped, slices
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.layout import Layout, copy_of, marks_in
-from ddpsa_actors.learning.local_training import PerSampleTrainer, Trained, clipped_updates
+from ddpsa_actors.learning.local_training import PerSampleTrainer, StepLosses, Trained, clipped_updates
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.torch_settings import seed_torch
 from ddpsa_actors.privacy.clipping import Clipper
@@ -223,9 +223,10 @@ def named(values: Floats | None, lengths: Mapping[str, int], like: Tensor | None
 
 def joined(vectors: Mapping[str, Any], lengths: Mapping[str, int], what: str) -> Floats:
     """Lays the vectors end to end. `what` names their declaration."""
-    found = {name: _array(each).ravel() for name, each in vectors.items()} if isinstance(vectors, Mapping) else None
-    if found is None or {name: len(each) for name, each in found.items()} != lengths:
-        given = type(vectors).__name__ if found is None else {name: len(each) for name, each in found.items()}
+    is_mapping = isinstance(vectors, Mapping)
+    found = {name: _array(each).ravel() for name, each in vectors.items()} if is_mapping else {}
+    given = {name: len(each) for name, each in found.items()} if is_mapping else type(vectors).__name__
+    if given != lengths:
         raise RunError(f"{what} declares vectors of the lengths {dict(lengths)}, and the algorithm gave {given}.")
     return np.concatenate([np.zeros(0, np.float32), *(found[name] for name in lengths)])
 
@@ -233,8 +234,7 @@ def joined(vectors: Mapping[str, Any], lengths: Mapping[str, int], what: str) ->
 def _mean_loss(problem: Problem, model: nn.Module, x: Inputs, y: Tensor) -> Tensor:
     """A user's loss gets one record at a time, as it does everywhere."""
     size = len(y) if problem.task.custom_loss is None else 1
-    rows = (slice(start, start + size) for start in range(0, len(y), size))
-    return torch.stack([problem.loss(model(x[each]), y[each]).mean() for each in rows]).mean()
+    return torch.stack([problem.loss(model(x[rows]), y[rows]).mean() for rows in slices(0, len(y), size)]).mean()
 
 
 def _array(values: Any) -> Floats:
@@ -267,25 +267,25 @@ class AlgorithmTrainer(PerSampleTrainer):
 
     def _clipped(self, batch: Batch, index: int, clipper: Clipper, is_watched: bool) -> Clipped:
         size, lengths = self.records.problem.dataset.sizes[index], self.procedure.sent
-        (client, losses), row = self._side_of(batch, index), np.zeros(clipper.length, batch.weights.dtype)
-        start = client.start.clone()
+        client, losses = self._side_of(batch, index)
+        start, row = client.start.clone(), np.zeros(clipper.length, batch.weights.dtype)
         with self.procedure.fresh() as algorithm:
             if size:
                 further = algorithm.train(client)
                 declared = {name: length for name, length in lengths.items() if name != UPDATE}
                 row[: lengths[UPDATE]] = _array((start - client.weights)[~self.personal])
                 row[lengths[UPDATE] :] = joined({} if further is None else further, declared, "`sends`")
-            loss, count, _ = losses[0] if losses else (0.0, 0.0, 0.0)
-            totals = np.array([[loss], [count], [sum(each[2] for each in losses)]], float)
-            trained = Trained(row[None], totals[0], totals[1], totals[2], np.array([size]))
-            clipped = clipped_updates(trained, np.array([size > 0]), batch.bounds, clipper, [0] * is_watched)
+            first, non_finite = losses[0] if losses else StepLosses(), sum(each.non_finite for each in losses)
+            loss_sums, counts, skipped = np.array([[first.total], [first.records], [non_finite]], float)
+            trained = Trained(row[None], loss_sums, counts, skipped, np.array([size]))
+            clipped = clipped_updates(trained, np.array([size > 0]), batch.bounds, clipper, [0] if is_watched else [])
             if size:
                 algorithm.after_clipping(client, named(clipped.sums[0], lengths, start))
         return replace(clipped, states={0: client.state})
 
-    def _side_of(self, batch: Batch, index: int) -> tuple[ClientSide, list[tuple[float, float, float]]]:
-        """Also returns the list in which each gradient leaves its summed loss, its records, and those not finite."""
-        records, sgd, device, losses = self.records, self.sgd, self.personal.device, list[tuple[float, float, float]]()
+    def _side_of(self, batch: Batch, index: int) -> tuple[ClientSide, list[StepLosses]]:
+        """Also returns the list in which each gradient leaves its losses."""
+        records, sgd, device, losses = self.records, self.sgd, self.personal.device, list[StepLosses]()
         start, rows = torch.tensor(self.first_weights, device=device), records.problem.dataset.rows_of(index)
         start[~self.personal] = torch.from_numpy(batch.weights).to(start)
         anchor, own = _array(start).copy(), batch._replace(clients=(index,), bounds=None)

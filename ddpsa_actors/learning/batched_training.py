@@ -36,7 +36,7 @@ _LETTERS |= dict.fromkeys((nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveAvgPool2d), "P
 _ABOUT_A_TENSOR = torch.Size, torch.dtype, torch.device, torch.UntypedStorage
 
 
-def suits_batched_trainer(records: DrawnRecords, sgd: LocalSgd) -> bool:
+def _suits_batched_trainer(records: DrawnRecords, sgd: LocalSgd) -> bool:
     if sgd.hides_others:  # A batch's shape moves last bits, and unstable steps can grow those until they show.
         return False
     engine, strategy = records.engine, records.engine.strategy
@@ -77,7 +77,8 @@ class _Drift:
     def __init__(self, layer: LayerWithRule, clients: int, is_constant: Callable[[Tensor], bool]) -> None:
         """`is_constant` says whether such inputs are the same in every step."""
         self.layer, self._clients, self._is_constant = layer, clients, is_constant
-        self._weight, self._bias = (getattr(layer.module, name) for name in ("weight", "bias"))
+        linear = cast(nn.Linear, layer.module)
+        self._weight, self._bias = linear.weight, linear.bias
         outputs, inputs = self._weight.shape
         self._inputs, self._backprops = (self._weight.new_zeros(clients, 0, width) for width in (inputs, outputs))
         self._is_repeat, self._at_start = False, self._backprops
@@ -94,15 +95,13 @@ class _Drift:
         return self._at_start - (overlaps @ self._backprops).flatten(0, 1)
 
     def add(self, step: HookedLayer, step_sizes: Tensor, kept: float) -> None:
-        inputs, backprops = (each.reshape(self._clients, -1, each.shape[1]) for each in step[1:])
+        inputs, backprops = (each.reshape(self._clients, -1, each.shape[1]) for each in (step.inputs, step.backprops))
         earlier, latest = self._backprops * kept, backprops * step_sizes[..., None]
         if self._is_repeat:
             self._backprops = earlier + latest
         else:
-            self._inputs, self._backprops = (
-                torch.cat([self._inputs, inputs], dim=1),
-                torch.cat([earlier, latest], dim=1),
-            )
+            self._inputs = torch.cat([self._inputs, inputs], dim=1)
+            self._backprops = torch.cat([earlier, latest], dim=1)
 
     def write(self, updates: Tensor, layout: Layout) -> None:
         spans = {name: layout.spans[full] for name, full in self.layer.names.items()}
@@ -114,6 +113,8 @@ class _Drift:
 
 
 class BatchedTrainer(StandardTrainer):
+    """It trains linear layers for all clients at once. A client for which that fails is trained again alone."""
+
     @property
     def takes_many(self) -> bool:
         return True
@@ -137,10 +138,8 @@ class BatchedTrainer(StandardTrainer):
 
         drifts = [_Drift(layer, clients, is_constant) for layer in engine.strategy.with_rules]
         layers = [each.layer._replace(rule=LINEAR._replace(forward=each.forward)) for each in drifts]
-        updates, step_sizes = (
-            like.new_empty(clients, layout.size),
-            torch.from_numpy(sgd.step_sizes(batch.clients)).to(like),
-        )
+        updates = like.new_empty(clients, layout.size)
+        step_sizes = torch.from_numpy(sgd.step_sizes(batch.clients)).to(like)
         loss_sums, drawn, is_sound = np.zeros(clients), np.zeros(clients, np.int64), np.ones(clients, bool)
         for step in range(sgd.steps):
             rows, is_real = self._padded_draw(batch, step)
@@ -161,9 +160,7 @@ class BatchedTrainer(StandardTrainer):
         for drift in drifts:
             drift.write(updates, layout)
         is_sound &= np.isfinite(loss_sums + updates.sum(1).numpy(force=True))
-        return Trained(
-            updates.numpy(force=True), loss_sums, drawn.astype(np.float64), np.zeros(clients), drawn
-        ), is_sound
+        return Trained.with_all_counted(updates.numpy(force=True), loss_sums, drawn), is_sound
 
     def _padded_draw(self, batch: Batch, step: int) -> tuple[Tensor, Tensor]:
         """Returns equally many rows for each client, and a [clients, rows] mask of those that count."""
@@ -176,6 +173,8 @@ class BatchedTrainer(StandardTrainer):
 
 
 class GroupedTrainer(BatchedTrainer):
+    """It trains a convolutional network for a few clients at a time, each as a group of channels."""
+
     def _all_at_once(self, batch: Batch) -> tuple[Trained, Mask]:
         self.records.engine.layout.load(batch.weights)
         rows = max(1.0, self.sgd.expected_batches[list(batch.clients)].max())
@@ -183,8 +182,7 @@ class GroupedTrainer(BatchedTrainer):
         groups = np.array_split(batch.clients, -(-len(batch.clients) // most))
         found = [self._side_by_side(batch._replace(clients=each.tolist())) for each in groups]
         updates, losses, drawn = map(np.concatenate, zip(*found, strict=True))
-        trained = Trained(updates, losses, drawn.astype(np.float64), np.zeros(len(drawn)), drawn)
-        return trained, np.isfinite(losses + updates.sum(axis=1))
+        return Trained.with_all_counted(updates, losses, drawn), np.isfinite(losses + updates.sum(axis=1))
 
     def _side_by_side(self, batch: Batch) -> tuple[Floats, Floats, Ints]:
         records, engine, sgd, clients = self.records, self.records.engine, self.sgd, len(batch.clients)
@@ -194,9 +192,8 @@ class GroupedTrainer(BatchedTrainer):
         step_sizes = torch.from_numpy(sgd.step_sizes(batch.clients)).to(weights[0])
         for step in range(sgd.steps):
             rows, is_real = self._padded_draw(batch, step)
-            outputs = _grouped_outputs(
-                engine.isolated.module, own, cast(Tensor, records.x[rows]).unflatten(0, is_real.shape)
-            )
+            images = cast(Tensor, records.x[rows]).unflatten(0, is_real.shape)
+            outputs = _grouped_outputs(engine.isolated.module, own, images)
             losses = records.problem.loss(outputs.flatten(0, 1), records.y[rows]).view(is_real.shape) * is_real
             gradients = torch.autograd.grad((losses * step_sizes).sum(), weights)
             if not step:
@@ -231,19 +228,27 @@ def _grouped_outputs(model: Any, own: dict[Any, Tensor], x: Tensor) -> Tensor:
     return values
 
 
-def suits_grouped_trainer(records: DrawnRecords, sgd: LocalSgd) -> bool:
+def _suits_grouped_trainer(records: DrawnRecords, sgd: LocalSgd) -> bool:
     """It takes convolutions and pooling, then a `Flatten`, then linear layers, with every parameter trained once."""
     model, x = records.engine.isolated.module, records.x[:1]
     if sgd.hides_others or type(model) is not nn.Sequential or not records.engine.isolated.takes_batches(x):
         return False
-    letters = "".join("" if type(each) in BY_VALUE else _LETTERS.get(type(each), "?") for each in model)
-    settings = {getattr(each, "padding_mode", "zeros") for each in model}
-    settings |= {(each.start_dim, each.end_dim) for each in model if type(each) is nn.Flatten}
-    parameters = [each for _, each in model.named_parameters(remove_duplicate=False)]
-    is_plain = settings == {"zeros", (1, -1)} and len(parameters) == len(records.engine.layout.parameters)
-    is_plain &= records.problem.task.custom_loss is None and not any(getattr(each, "inplace", 0) for each in model)
-    is_small = 2 * np.median(sgd.expected_batches) <= _ROWS_SIDE_BY_SIDE and len(sgd.expected_batches) > 1
-    return bool(is_plain and is_small and re.fullmatch("C[CP]*FL+", letters) and cast(Tensor, x).ndim == 4)
+    layers = "".join("" if type(each) in BY_VALUE else _LETTERS.get(type(each), "?") for each in model)
+    return bool(
+        re.fullmatch("C[CP]*FL+", layers)
+        and all(map(_has_usual_settings, model))
+        and len(list(model.named_parameters(remove_duplicate=False))) == len(records.engine.layout.parameters)
+        and records.problem.task.custom_loss is None
+        and cast(Tensor, x).ndim == 4
+        and len(sgd.expected_batches) > 1
+        and 2 * np.median(sgd.expected_batches) <= _ROWS_SIDE_BY_SIDE
+    )
+
+
+def _has_usual_settings(layer: nn.Module) -> bool:
+    if type(layer) is nn.Flatten and (layer.start_dim, layer.end_dim) != (1, -1):
+        return False
+    return getattr(layer, "padding_mode", "zeros") == "zeros" and not getattr(layer, "inplace", False)
 
 
 def suits_backward_passes(engine: GradientEngine) -> bool:
@@ -257,13 +262,13 @@ def trainer_for(records: DrawnRecords, sgd: LocalSgd, penalty: GradientAt | None
     if not suits_backward_passes(engine):
         return PerSampleTrainer(records, sgd, penalty)
     _lay_channels_last_if_possible(engine, records.x[:1], records.y[:1])
-    if penalty is None and suits_grouped_trainer(records, sgd):
+    if penalty is None and _suits_grouped_trainer(records, sgd):
         return GroupedTrainer(records, sgd, penalty)
     if sgd.steps == 1:
         return PerSampleTrainer(records, sgd, penalty)
-    return (BatchedTrainer if penalty is None and suits_batched_trainer(records, sgd) else StandardTrainer)(
-        records, sgd, penalty
-    )
+    if penalty is None and _suits_batched_trainer(records, sgd):
+        return BatchedTrainer(records, sgd, penalty)
+    return StandardTrainer(records, sgd, penalty)
 
 
 def _lay_channels_last_if_possible(engine: GradientEngine, x: Inputs, y: Tensor) -> None:

@@ -58,12 +58,9 @@ def tensors_hash(tensors: dict[str, Any]) -> str:
     for name, each in sorted(tensors.items()):
         if isinstance(each, Tensor):
             digest.update(f"{name}{each.dtype}{list(each.shape)}".encode())
-            digest.update(bytes_of(each).data)
+            dense = each.detach().to_dense().cpu().resolve_conj().contiguous()
+            digest.update(dense.flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def bytes_of(tensor: Tensor) -> Any:
-    return tensor.detach().to_dense().cpu().resolve_conj().contiguous().flatten().view(torch.uint8).numpy()
 
 
 def saved_tensors(model: nn.Module, with_frozen: bool = True) -> dict[str, Tensor]:
@@ -134,15 +131,19 @@ class Layout:
         return groups_of({name: each.numel() for name, each in self.parameters.items()}, per)
 
     def weights(self) -> Floats:
-        return torch.cat([each.detach().reshape(-1).to("cpu", self.dtype) for each in self.parameters.values()]).numpy()
+        return flat(each.detach().to("cpu", self.dtype) for each in self.parameters.values())
 
     def shaped(self, vector: Tensor) -> list[Tensor]:
         return [vector[self.spans[name]].view(each.shape) for name, each in self.parameters.items()]
 
     def load(self, weights: Floats) -> None:
         for name, parameter in self.parameters.items():
-            source: Tensor = torch.from_numpy(weights[self.spans[name]].reshape(parameter.shape))
-            parameter.detach().copy_(source)
+            parameter.detach().copy_(torch.from_numpy(weights[self.spans[name]].reshape(parameter.shape)))
+
+
+def flat(tensors: Iterable[Tensor]) -> Floats:
+    """Lays a tensor for each parameter end to end."""
+    return torch.cat([each.reshape(-1) for each in tensors]).numpy(force=True)
 
 
 def bytes_in(model: nn.Module) -> int:

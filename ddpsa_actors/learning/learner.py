@@ -80,9 +80,8 @@ class Learner:
         for name in layout.spans.keys() & personal:
             is_personal[layout.spans[name]] = True
         first_weights = Layout(self.problem.model).weights()
-        return AlgorithmTrainer(
-            self, sgd, penalty, procedure, first_weights, is_personal, suits_backward_passes(self.engine)
-        )
+        by_backward_passes = suits_backward_passes(self.engine)
+        return AlgorithmTrainer(self, sgd, penalty, procedure, first_weights, is_personal, by_backward_passes)
 
     def torch_scope(self, seed: int = 0) -> AbstractContextManager[None]:
         """Returns the scoped torch settings for work that may use torch."""
@@ -146,9 +145,8 @@ class Learner:
             clipped = self.trainer.clipped(batch, clipper, watched)
         else:
             records, sizes, lengths = self._drawn_records(batch)
-            draws = self.draws_for(
-                batch, 0, records, sizes if lengths is None else client_totals(lengths, sizes).astype(np.int64)
-            )
+            rows = sizes if lengths is None else client_totals(lengths, sizes).astype(np.int64)
+            draws = self.draws_for(batch, 0, records, rows)
             clipped = clipped_sums(
                 self.engine, clipper, batch.weights, records, sizes, batch.bounds, watched, draws, lengths
             )
@@ -160,7 +158,8 @@ class Learner:
         """A batch that takes one run of rows in every round keeps its view of them, which saves a tenth of a round."""
         clients = tuple(batch.clients)
         if self._latest_view is None or self._latest_view[0] != clients:
-            (rows, sizes), lengths = self.draw(clients, self.nonce_of(batch), 0), None
+            rows, sizes = self.draw(clients, self.nonce_of(batch), 0)
+            lengths = None
             if runs := self._dataset.person_runs:
                 people = rows if isinstance(rows, slice) else rows.numpy(force=True)
                 lengths, own = runs.lengths[people], runs.rows_of(people)

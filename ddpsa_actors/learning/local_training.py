@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ddpsa_actors.arrays import Floats, Ints, Mask
-from ddpsa_actors.learning.batches import Batch, Clipped
+from ddpsa_actors.learning.batches import Batch, Clipped, slices
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs
 from ddpsa_actors.learning.isolation.model import added
 from ddpsa_actors.learning.isolation.vectorised import Draws
+from ddpsa_actors.learning.layout import flat
 from ddpsa_actors.learning.optimizer import GradientAt
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.privacy.clipping import LARGEST_NORM, UNCLIPPED, Clipper
@@ -57,6 +58,17 @@ class Trained(NamedTuple):
     drawn: Ints
     """How many records the first step had."""
 
+    @classmethod
+    def with_all_counted(cls, updates: Floats, loss_sums: Floats, drawn: Ints) -> "Trained":
+        """Returns the result of training that has left out no record."""
+        return cls(updates, loss_sums, drawn.astype(np.float64), np.zeros(len(drawn)), drawn)
+
+
+class StepLosses(NamedTuple):
+    total: float = 0.0
+    records: float = 0.0
+    non_finite: float = 0.0
+
 
 class DrawnRecords(Protocol):
     """This is the learner, as a local trainer uses it."""
@@ -96,10 +108,8 @@ class PerSampleTrainer:
 
     def trained(self, batch: Batch, clipper: Clipper) -> Trained:
         step_sizes, first = self.sgd.step_sizes(batch.clients), self._gradient_sums(batch, clipper)
-        updates, non_finite = (
-            step_sizes * first.sums + self.sgd.pull(batch.weights, None, self.penalty),
-            first.non_finite,
-        )
+        updates = step_sizes * first.sums + self.sgd.pull(batch.weights, None, self.penalty)
+        non_finite = first.non_finite
         for step in range(1, self.sgd.steps):
             (update,) = updates
             weights = (batch.weights - update).astype(batch.weights.dtype)
@@ -112,34 +122,34 @@ class PerSampleTrainer:
             non_finite = non_finite + found.non_finite
         return Trained(updates, first.loss_sums, first.loss_counts, non_finite, first.units)
 
-    def gradient_sum(
-        self, batch: Batch, step: int, by_backward_pass: bool
-    ) -> tuple[Floats, tuple[float, float, float]]:
-        """Returns one client's sum at `batch.weights`, with its summed loss, its records, and those not finite."""
+    def gradient_sum(self, batch: Batch, step: int, by_backward_pass: bool) -> tuple[Floats, StepLosses]:
+        """Returns one client's sum of gradients at `batch.weights`."""
         layout = self.records.engine.layout
         if by_backward_pass:
             layout.load(batch.weights)
-            loss, count, gradients = self._summed_gradient(batch, step, list(layout.parameters.values()))
-            total = torch.cat([each.reshape(-1) for each in gradients]).numpy(force=True)
-            if np.isfinite(loss + total.sum()):
-                return total, (loss, count, 0)
+            loss, count, gradients = self._backward_pass(batch, step)
+            if np.isfinite(loss + (total := flat(gradients)).sum()):
+                return total, StepLosses(loss, count, 0)
         found = self._gradient_sums(batch, Clipper(UNCLIPPED, tuple(layout.groups("model")), 2), step)
-        return found.sums[0], (found.loss_sums[0], found.loss_counts[0], found.non_finite[0])
+        return found.sums[0], StepLosses(found.loss_sums[0], found.loss_counts[0], found.non_finite[0])
+
+    def _sample(self, batch: Batch, step: int) -> tuple[Inputs, Tensor, Ints, Draws]:
+        """Returns a step's records, how many of them each client has, and what the model draws from."""
+        rows, sizes = self.records.draw(batch.clients, batch.round, step)
+        x, y = self.records.x[rows], self.records.y[rows]
+        return x, y, sizes, self.records.draws_for(batch, step, (x, y), sizes)
 
     def _gradient_sums(self, batch: Batch, clipper: Clipper, step: int = 0) -> Clipped:
-        records = self.records
-        rows, sizes = records.draw(batch.clients, batch.round, step)
-        drawn = records.x[rows], records.y[rows]
-        draws = records.draws_for(batch, step, drawn, sizes)
-        return clipped_sums(records.engine, clipper, batch.weights, drawn, sizes, draws=draws)
+        x, y, sizes, draws = self._sample(batch, step)
+        return clipped_sums(self.records.engine, clipper, batch.weights, (x, y), sizes, draws=draws)
 
-    def _summed_gradient(self, batch: Batch, step: int, parameters: list[Any]) -> tuple[float, int, list[Tensor]]:
-        records, engine = self.records, self.records.engine
-        rows, sizes = records.draw(batch.clients, batch.round, step)
-        x, y, total, gradients = records.x[rows], records.y[rows], 0.0, list[Tensor]()
-        draws = records.draws_for(batch, step, (x, y), sizes)
-        for some in (slice(start, start + engine.chunk_records) for start in range(0, len(y), engine.chunk_records)):
-            loss, found = engine.isolated.summed_gradient(x[some], y[some], draws[some], parameters)
+    def _backward_pass(self, batch: Batch, step: int) -> tuple[float, int, list[Tensor]]:
+        """Returns one client's summed loss at the loaded weights, its number of records, and the gradients."""
+        x, y, _, draws = self._sample(batch, step)
+        engine, total, gradients = self.records.engine, 0.0, list[Tensor]()
+        parameters = list(engine.layout.parameters.values())
+        for rows in slices(0, len(y), engine.chunk_records):
+            loss, found = engine.isolated.summed_gradient(x[rows], y[rows], draws[rows], parameters)
             total, gradients = total + loss, added(gradients, found)
         return total, len(y), gradients or [torch.zeros_like(each) for each in parameters]
 
@@ -175,25 +185,25 @@ class StandardTrainer(PerSampleTrainer):
     """It steps by ordinary backward passes, since records that are not the unit need no gradients of their own."""
 
     def trained(self, batch: Batch, clipper: Clipper) -> Trained:
-        engine, sgd, device = self.records.engine, self.sgd, self.records.y.device
-        layout, step_size = engine.layout, sgd.step_sizes(batch.clients).item()
-        parameters, weights = list(layout.parameters.values()), [each.detach() for each in layout.parameters.values()]
+        layout, sgd = self.records.engine.layout, self.sgd
+        step_size = sgd.step_sizes(batch.clients).item()
         layout.load(batch.weights)
+        weights = [each.detach() for each in layout.parameters.values()]
         # Kept apart from the weights, beside which a small update would lose its last bits.
-        moved, first = [torch.zeros_like(each) for each in weights], (0.0, 0)
+        moved = [torch.zeros_like(each) for each in weights]
         for step in range(sgd.steps):
-            loss, count, gradients = self._summed_gradient(batch, step, parameters)
-            first = first if step else (loss, count)
+            loss, count, gradients = self._backward_pass(batch, step)
+            if not step:
+                first_loss, first_count = loss, count
             if sgd.proximal:
-                gradients = list(
-                    torch._foreach_add(gradients, moved, alpha=-sgd.learning_rate * sgd.proximal / step_size)
-                )
+                back = -sgd.learning_rate * sgd.proximal / step_size
+                gradients = list(torch._foreach_add(gradients, moved, alpha=back))
             if self.penalty:
-                pull = torch.from_numpy(self.penalty(layout.weights())).to(device) * (sgd.learning_rate / step_size)
-                gradients = list(torch._foreach_add(gradients, layout.shaped(pull)))
+                pull = torch.from_numpy(self.penalty(layout.weights())).to(self.records.y.device)
+                gradients = list(torch._foreach_add(gradients, layout.shaped(pull * (sgd.learning_rate / step_size))))
             torch._foreach_add_(moved, gradients, alpha=step_size)
             torch._foreach_add_(weights, gradients, alpha=-step_size)
-        updates, (loss, count) = torch.cat([each.reshape(-1) for each in moved]).numpy(force=True)[None], first
-        if not np.isfinite(loss + updates.sum()):
+        updates = flat(moved)[None]
+        if not np.isfinite(first_loss + updates.sum()):
             return super().trained(batch, clipper)
-        return Trained(updates, np.array([loss]), np.array([float(count)]), np.zeros(1), np.array([count]))
+        return Trained.with_all_counted(updates, np.array([first_loss]), np.array([first_count]))

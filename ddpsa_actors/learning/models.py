@@ -47,7 +47,7 @@ class ChannelsFirst(nn.Module):
 
 
 class Cnn(Architecture):
-    """This is on 28 x 28 images, the 26,010-parameter tanh network that is usual in private training."""
+    """On 28 x 28 images, this is the 26,010-parameter tanh network that is usual in private training."""
 
     def input_shape(self, shape: Shape) -> Shape:
         if len(shape) not in (2, 3):

@@ -27,14 +27,11 @@ PenaltyTerm = Callable[[nn.Module], Tensor]
 
 
 class Penalty:
-    """This is a term of the loss on the parameters alone.
+    """This is a term of the loss on the parameters alone. It reads no record, so it needs no clipping or noise."""
 
-    It reads no record, so it needs neither clipping nor noise.
-    """
-
-    def __init__(self, term: PenaltyTerm, model: nn.Module, state: TorchSettings, is_local: bool) -> None:
+    def __init__(self, term: PenaltyTerm, model: nn.Module, settings: TorchSettings, is_local: bool) -> None:
         """Local weights are private, so a penalty on them forgets each call, even in its closures."""
-        self._term, self._state = term, state
+        self._term, self._settings = term, settings
         self._model = as_given(model)
         self._layout = Layout(self._model)
         held = (term, self._model) if is_local else ()
@@ -43,12 +40,11 @@ class Penalty:
 
     def __call__(self, weights: Floats) -> Floats:
         """Returns the penalty's gradient at these weights."""
-        with self._state.scoped(), self._snapshot.restored_afterwards():
+        parameters = list(self._layout.parameters.values())
+        with self._settings.scoped(), self._snapshot.restored_afterwards():
             self._layout.load(weights)
             try:
-                found = torch.autograd.grad(
-                    self._term(self._model), list(self._layout.parameters.values()), allow_unused=True
-                )
+                found = torch.autograd.grad(self._term(self._model), parameters, allow_unused=True)
             except Exception as error:
                 raise InputError(
                     f"penalty must turn the model that it gets into one number, by torch: {describe(error)}"
@@ -99,7 +95,8 @@ class Problem:
         Held-out records that are covered may lead to a warning or a refusal, and must decide nothing else.
         """
         dataset = self.dataset
-        for records in (dataset.validation, dataset.test) if only_warns or dataset.test_clients is None else ():
+        may_use_held_out = only_warns or dataset.test_clients is None
+        for records in (dataset.validation, dataset.test) if may_use_held_out else ():
             if len(records.y) >= count:
                 yield self.tensors(Records(*(array[:count] for array in records)))
         for blank in (np.ones, np.zeros):
@@ -134,9 +131,8 @@ class Problem:
         return self.penalty and Penalty(self.penalty, self.model, self.torch_settings, is_local)
 
     def tensors(self, records: Records) -> tuple[Inputs, Tensor]:
-        return as_inputs(records.x, self.model, self.device, self.record_shape), as_input(
-            records.y, self.model, self.device
-        )
+        x = as_inputs(records.x, self.model, self.device, self.record_shape)
+        return x, as_input(records.y, self.model, self.device)
 
 
 def _has_padding(layer: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError, RunError, describe
+from ddpsa_actors.learning.layout import flat
 from ddpsa_actors.learning.optimizer import Optimizer, OptimizerState
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
@@ -65,7 +66,7 @@ class TorchOptimizer(Optimizer):
         return new
 
     def _started(self, weights: Floats, state: OptimizerState) -> _Running:
-        parameters = [nn.Parameter(each.clone()) for each in self._shaped(torch.tensor(weights))]
+        parameters = [nn.Parameter(each.clone()) for each in self._shaped(weights)]
         optimizer = self.make(list(parameters), self.learning_rate, **copy.deepcopy(dict(self.options)))
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"it must return a torch.optim.Optimizer, not {optimizer!r:.80}")
@@ -79,9 +80,7 @@ class TorchOptimizer(Optimizer):
         return _Running(state, parameters, optimizer)
 
     def _stepped(self, running: _Running, weights: Floats, gradient: Floats, part: float) -> Floats:
-        shaped = zip(
-            running.parameters, self._shaped(torch.tensor(weights)), self._shaped(torch.tensor(gradient)), strict=True
-        )
+        shaped = zip(running.parameters, self._shaped(weights), self._shaped(gradient), strict=True)
         for parameter, own_weights, own_gradient in shaped:
             parameter.detach().copy_(own_weights)
             parameter.grad = own_gradient
@@ -92,10 +91,10 @@ class TorchOptimizer(Optimizer):
                 for parameter in group["params"]:
                     parameter.detach().mul_(1 - self.learning_rate * part * self.recipe.weight_decay)
         running.optimizer.step()
-        return torch.cat([each.detach().reshape(-1) for each in running.parameters]).numpy()
+        return flat(each.detach() for each in running.parameters)
 
-    def _shaped(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split([shape.numel() for shape in self.shapes])
+    def _shaped(self, vector: Floats) -> list[Tensor]:
+        parts = torch.tensor(vector).split([shape.numel() for shape in self.shapes])
         return [each.view(shape) for each, shape in zip(parts, self.shapes, strict=True)]
 
     def _explained(self, error: Exception) -> str:
