@@ -21,8 +21,9 @@ from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.layers import LINEAR, HookedLayer, LayerWithRule, hooked_pass
 from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.model import BY_VALUE
-from ddpsa_actors.learning.isolation.vectorised import Draws, NeedsLoop
+from ddpsa_actors.learning.isolation.vectorised import NeedsLoop
 from ddpsa_actors.learning.layout import Layout
 from ddpsa_actors.learning.local_training import DrawnRecords, LocalSgd, PerSampleTrainer, StandardTrainer, Trained
 from ddpsa_actors.learning.optimizer import GradientAt

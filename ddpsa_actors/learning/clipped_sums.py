@@ -11,7 +11,7 @@ from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.gradients.persons import PersonPasses
 from ddpsa_actors.learning.gradients.records import RecordGradients
 from ddpsa_actors.learning.inputs import Inputs
-from ddpsa_actors.learning.isolation.vectorised import Draws
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.privacy.clipping import Clipper
 
 

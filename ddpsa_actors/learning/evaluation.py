@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,10 +14,11 @@ from torch.utils._pytree import tree_map_only
 
 from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import RunError, describe
+from ddpsa_actors.learning.batches import slices
 from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.model import IsolatedModel, end_to_end
-from ddpsa_actors.learning.isolation.vectorised import Draws
 from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Metric
@@ -53,9 +54,9 @@ class Evaluator:
         self._problem, self._chunk_records, self._custom_metrics = problem, chunk_records, custom_metrics
         self._model = copy_of(problem.model).to(problem.device).eval()
         self._layout, self._isolated = Layout(self._model), IsolatedModel(self._model, problem.loss)
-        self._holders = problem.dataset.holders or {}
+        holders = problem.dataset.holders or {}
         self._splits = {
-            name: self._split(name, *problem.tensors(getattr(problem.dataset, name)), self._holders.get(name))
+            name: self._split(name, *problem.tensors(getattr(problem.dataset, name)), holders.get(name))
             for name in ("validation", "test")
         }
         self.names = tuple(dict.fromkeys((*problem.task.metric_names, *custom_metrics)))
@@ -64,18 +65,22 @@ class Evaluator:
     def _split(self, name: str, x: Inputs, y: Tensor, holders: Ints | None = None) -> _Split:
         return _Split(name, x, y, self._problem.task.counted_records(y), self._problem.task.tallies(y), holders)
 
+    @contextmanager
+    def _scope(self) -> Iterator[None]:
+        with self._problem.torch_settings.scoped(), torch.no_grad():
+            yield
+
     def _passes(self, weights: Weights, holders: Ints | None, count: int, step: int) -> Iterator[slice]:
         """Yields the rows of each pass, once the weights that score them are loaded. Holders come in runs."""
-        starts = (
-            [0] if holders is None or not callable(weights) else np.flatnonzero(np.diff(holders, prepend=-2)).tolist()
-        )
+        if not callable(weights):
+            self._layout.load(weights)
+            yield from slices(0, count, step)
+            return
+        starts = [0] if holders is None else np.flatnonzero(np.diff(holders, prepend=-2)).tolist()
         for start, stop in pairwise([*starts, count]):
-            if callable(weights):
-                with torch.enable_grad():  # A client may train before it answers.
-                    self._layout.load(weights(0 if holders is None else int(holders[start])))
-            else:
-                self._layout.load(weights)
-            yield from (slice(first, min(first + step, stop)) for first in range(start, stop, step))
+            with torch.enable_grad():  # A client may train before it answers.
+                self._layout.load(weights(0 if holders is None else int(holders[start])))
+            yield from slices(start, stop, step)
 
     def model_with(self, weights: Floats) -> nn.Module:
         """Returns the model in evaluation mode, valid until the next call."""
@@ -90,11 +95,11 @@ class Evaluator:
     def evaluate(self, weights: Weights, split: str, names: Sequence[str]) -> Evaluation | None:
         if not len(self._splits[split].y):
             return None
-        with self._problem.torch_settings.scoped(), torch.no_grad():
+        with self._scope():
             return self._evaluate(weights, self._splits[split], names)
 
     def accuracy_on(self, weights: Floats, x: Inputs, y: Tensor) -> float | None:
-        with self._problem.torch_settings.scoped(), torch.no_grad():
+        with self._scope():
             found = self._evaluate(weights, self._split("test", x, y), ["accuracy"])
         return found.metrics["accuracy"]
 
@@ -102,9 +107,8 @@ class Evaluator:
         """Returns each record's loss. Those of sure answers, which would round to 0 and tie, follow their margins."""
         x, y = self._problem.tensors(records)
         is_built_in, losses = self._problem.task.custom_loss is None, []
-        with self._problem.torch_settings.scoped(), torch.no_grad():
-            self._layout.load(weights)
-            for rows in (slice(start, start + self._chunk_records) for start in range(0, len(y), self._chunk_records)):
+        with self._scope():
+            for rows in self._passes(weights, None, len(y), self._chunk_records):
                 (outputs, own), targets = self._isolated.answers(x[rows], y[rows]), y[rows]
                 if is_built_in:
                     own = self._problem.loss(outputs.double(), targets.double() if y.is_floating_point() else targets)
@@ -127,7 +131,7 @@ class Evaluator:
         """
         found = np.full((len(y), 3), np.nan)
         step = self._chunk_records if task.custom_loss is None else 1
-        with self._problem.torch_settings.scoped(), torch.no_grad():
+        with self._scope():
             for rows in self._passes(weights, holders, len(y), step):
                 draws = Draws.of(x[rows], y[rows], partial(seed, rows.start))
                 with suppress(Undefined):
@@ -136,17 +140,16 @@ class Evaluator:
 
     def by_site(self, weights: Weights, owners: Ints, sites: int) -> list[Evaluation]:
         """Returns all metrics of each site's test records."""
-        test, found = self._splits["test"], []
-        with self._problem.torch_settings.scoped(), torch.no_grad():
-            for site in range(sites):
-                if len(rows := torch.from_numpy(np.flatnonzero(owners == site)).to(test.y.device)):
-                    own = self._split("test", test.x[rows], test.y[rows], np.full(len(rows), site))
-                    found.append(self._evaluate(weights, own, self.names))
-                else:
-                    found.append(
-                        Evaluation(dict.fromkeys(self.names), dict.fromkeys(self.names, "it has no test records"))
-                    )
-        return found
+        with self._scope():
+            return [self._of_site(weights, site, np.flatnonzero(owners == site)) for site in range(sites)]
+
+    def _of_site(self, weights: Weights, site: int, own: Ints) -> Evaluation:
+        if not len(own):
+            return Evaluation(dict.fromkeys(self.names), dict.fromkeys(self.names, "it has no test records"))
+        test = self._splits["test"]
+        rows = torch.from_numpy(own).to(test.y.device)
+        split = self._split("test", test.x[rows], test.y[rows], np.full(len(own), site))
+        return self._evaluate(weights, split, self.names)
 
     def _evaluate(self, weights: Weights, split: _Split, names: Sequence[str]) -> Evaluation:
         tally, kept = split.new_tally(names), list[Tensor]()
@@ -154,18 +157,17 @@ class Evaluator:
             loss, unreadable = self._pass_over(weights, split, tally, kept)
         except Exception as error:
             raise RunError(f"The model failed on the {split.name} split: {describe(error)}") from error
-        found = Evaluation({}, {})
+        found, of_tally = Evaluation({}, {}), cache(tally.metrics)
 
         def metric(name: str) -> Any:
             if name in self._custom_metrics:
                 return _custom_metric(self._custom_metrics[name], self._problem.task, kept, split)
-            if name != "loss" and unreadable:
+            if name == "loss":
+                return loss
+            if unreadable:
                 raise unreadable
-            if name != "loss" and not of_tally:
-                of_tally.update(tally.metrics())
-            return loss if name == "loss" else of_tally[name]()
+            return of_tally()[name]()
 
-        of_tally: dict[str, Callable[[], Any]] = {}
         for name in names:
             try:
                 found.metrics[name] = value = metric(name)
@@ -178,7 +180,7 @@ class Evaluator:
     def _pass_over(
         self, weights: Weights, split: _Split, tally: Tally, kept: list[Tensor]
     ) -> tuple[float, Undefined | None]:
-        """The mean loss, and why the outputs cannot be read if they cannot."""
+        """Fills `tally` and `kept`. Returns the mean loss, and any reason why the outputs cannot be read."""
         total, unreadable = 0.0, None
         for rows in self._passes(weights, split.holders, len(split.y), self._chunk_records):
             targets = split.y[rows]

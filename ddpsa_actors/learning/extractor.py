@@ -13,8 +13,8 @@ from ddpsa_actors.learning.data.arrays import as_array
 from ddpsa_actors.learning.data.records import Array, require_memory
 from ddpsa_actors.learning.gradients.engine import refuse_batch_norm
 from ddpsa_actors.learning.inputs import answer_with_logits, as_inputs, take_fields
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.model import IsolatedModel, end_to_end
-from ddpsa_actors.learning.isolation.vectorised import Draws
 from ddpsa_actors.learning.layout import tensors_hash
 from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.runtime.observer import with_progress

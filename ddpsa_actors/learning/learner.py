@@ -17,7 +17,7 @@ from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs
-from ddpsa_actors.learning.isolation.vectorised import Draws
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.local_training import LocalSgd, PerSampleTrainer
 from ddpsa_actors.learning.problem import Problem

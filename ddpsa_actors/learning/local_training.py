@@ -13,8 +13,8 @@ from ddpsa_actors.learning.batches import Batch, Clipped, slices
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
 from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.model import added
-from ddpsa_actors.learning.isolation.vectorised import Draws
 from ddpsa_actors.learning.layout import flat
 from ddpsa_actors.learning.optimizer import GradientAt
 from ddpsa_actors.learning.problem import Problem

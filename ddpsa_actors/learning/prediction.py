@@ -33,7 +33,10 @@ from ddpsa_actors.scenario.tables import Data
 _VALUES_PER_PASS = 1 << 18
 _RECORDS_PER_PASS = 256
 DIVERGED = "some weights are not numbers: the run diverged"
-_FILE_KEYS = "source", "separator", "decimal", "encoding", "sheet", "header_row", "columns", "missing_values"
+_FILE_KEYS = [
+    f"data.{key}"
+    for key in ("source", "separator", "decimal", "encoding", "sheet", "header_row", "columns", "missing_values")
+]
 
 
 def without_personal(names: list[str]) -> str:
@@ -77,8 +80,9 @@ class Answers(NamedTuple):
 
     @classmethod
     def of(cls, is_finite: Mask, values: Array, probabilities: Array | None) -> "Answers":
-        for each in (each for each in (values, probabilities) if each is not None and each.dtype.kind == "f"):
-            is_finite = is_finite & ~rows_with(~np.isfinite(each))
+        for each in (values, probabilities):
+            if each is not None and each.dtype.kind == "f":
+                is_finite = is_finite & ~rows_with(~np.isfinite(each))
         return cls(is_finite, values, probabilities)
 
 
@@ -147,10 +151,12 @@ class Predictor:
             log(logging.WARNING, warning)
         return found
 
-    def _told(self, overrides: Mapping[str, Any]) -> "Predictor":
-        for key in overrides.keys() - {f"data.{each}" for each in _FILE_KEYS}:
-            keys = ", ".join(f"data.{each}" for each in _FILE_KEYS)
-            raise InputError(f"{key} cannot be set for a trained model. The keys on how a file is written are {keys}.")
+    def _with_file_keys(self, overrides: Mapping[str, Any]) -> "Predictor":
+        if refused := [key for key in overrides if key not in _FILE_KEYS]:
+            raise InputError(
+                f"{refused[0]} cannot be set for a trained model. The keys on how a file is written are "
+                f"{', '.join(_FILE_KEYS)}."
+            )
         changes = {key.removeprefix("data."): value for key, value in overrides.items()}
         try:
             settings = Data.model_validate(self.settings.model_dump() | changes)
@@ -161,7 +167,7 @@ class Predictor:
 
     def predictions(self, records: Any, overrides: Mapping[str, Any] | None = None) -> Predictions:
         if overrides:
-            return self._told(overrides).predictions(records)
+            return self._with_file_keys(overrides).predictions(records)
         self._require_whole()
         features = Features.described_by(self.description)
         x, numbers, unread, warnings = self._read(records, features.columns)
@@ -174,17 +180,9 @@ class Predictor:
             )
         if self.settings.fills_missing:
             warnings += _about_filled(np.isnan(x), numbers)
-        rows, width = np.flatnonzero(is_scored), max(x[:1].nbytes // 8, len(features.names), 1)
-        step = max(1, _VALUES_PER_PASS // width)
-        step = step if self._dense else min(step, _RECORDS_PER_PASS)
-        inputs = (features.of(x, rows[start : start + step]) for start in range(0, len(rows), step))
-        if self._dense:
-            passes = [self._dense_answers(self._dense, each) for each in inputs]
-        else:
-            passes = self._in_torch().answers(inputs, self.description)
-        is_finite, values = np.concatenate([each[0] for each in passes]), np.concatenate([each[1] for each in passes])
-        by_pass = [each for _, _, each in passes if each is not None]
-        probabilities = np.concatenate(by_pass)[is_finite] if len(by_pass) == len(passes) else None
+        rows = np.flatnonzero(is_scored)
+        is_finite, values, probabilities = self._answers(features, x, rows)
+        probabilities = None if probabilities is None else probabilities[is_finite]
         if not is_finite.all():
             is_scored[rows[~is_finite]], values = False, values[is_finite]
             warnings.append(
@@ -194,6 +192,19 @@ class Predictor:
             )
         classes = names_for(self.description["classes"], probabilities.shape[-1]) if probabilities is not None else []
         return Predictions(numbers, is_scored, values, probabilities, as_labels(classes).tolist(), unread, warnings)
+
+    def _answers(self, features: Features, x: Array, rows: Ints) -> Answers:
+        width = max(x[:1].nbytes // 8, len(features.names), 1)
+        step = max(1, _VALUES_PER_PASS // width)
+        step = step if self._dense else min(step, _RECORDS_PER_PASS)
+        inputs = (features.of(x, rows[start : start + step]) for start in range(0, len(rows), step))
+        if self._dense:
+            passes = [self._dense_answers(self._dense, each) for each in inputs]
+        else:
+            passes = self._in_torch().answers(inputs, self.description)
+        is_finite, values, probabilities = zip(*passes, strict=True)
+        by_class = None if any(each is None for each in probabilities) else np.concatenate(probabilities)
+        return Answers(np.concatenate(is_finite), np.concatenate(values), by_class)
 
     def _dense_answers(self, weights: Mapping[str, Array], x: Array) -> Answers:
         if not all(np.isfinite(each).all() for each in weights.values()):
@@ -216,21 +227,19 @@ class Predictor:
         if is_dataset(records) or (is_client_list(records) and self._could_be_clients(records)):
             return self._of_entries(records, columns)
         is_path = isinstance(records, str | os.PathLike)
+        goes_by_names = is_frame(records) and columns and (self.settings.target or not self.settings.fills_missing)
         try:
             if is_path and Path(records).suffix.lower() == ".npz":
                 records = arrays_in(usable_path(records), ("x",), self.memory_gb)["x"]
-            elif is_path or (
-                is_frame(records) and columns and (self.settings.target or not self.settings.fills_missing)
-            ):
+            elif is_path or goes_by_names:
                 return self._of_table(records, columns)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
         if any(column.categories is not None for column in columns):
             raise InputError("The model reads a table with categories. Give a file or a DataFrame.")
         form = self.description["x"]
-        x = with_missing(
-            as_records(records, None, "x") if "fields" in form else as_array(records, "x"), self.settings, "The records"
-        )
+        x = as_records(records, None, "x") if "fields" in form else as_array(records, "x")
+        x = with_missing(x, self.settings, "The records")
         shape, found = [len(columns)] if columns else shapes_in(form), shapes_in(form_of(x))
         if shape is not None and not _fits(found, shape):
             raise InputError(f"The model takes records of shape {shape}, and these have {found}.")
@@ -258,11 +267,10 @@ class Predictor:
         if not columns:
             raise InputError("The model was trained on arrays, which have no column names. Give an NPZ file with x.")
         request = Request(self.settings, self.memory_gb, columns, has_target=False, told=self.told)
-        sheet = (
-            read_frame(records, "The DataFrame", request)
-            if is_frame(records)
-            else read_sheets([usable_path(records)], request)[0]
-        )
+        if is_frame(records):
+            sheet = read_frame(records, "The DataFrame", request)
+        else:
+            sheet = read_sheets([usable_path(records)], request)[0]
         x, warnings = rows_to_score(sheet, request)
         return _Rows(x, sheet.rows, sheet.unread(), warnings)
 

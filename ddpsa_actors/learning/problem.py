@@ -14,9 +14,9 @@ from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.dataset import Dataset, Records
 from ddpsa_actors.learning.extractor import Extractor
 from ddpsa_actors.learning.inputs import Inputs, as_given, as_input, as_inputs
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.kept_state import Snapshot, left_as_it_is
 from ddpsa_actors.learning.isolation.model import IsolatedModel
-from ddpsa_actors.learning.isolation.vectorised import Draws
 from ddpsa_actors.learning.layout import Layout, copy_of, is_shared, thawed
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.reachable import closures, items

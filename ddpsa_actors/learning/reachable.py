@@ -1,5 +1,6 @@
 """What a user's object holds, in its attributes or in its closures, and the random generators among that."""
 
+import copy
 import dis
 import logging
 import pickle
@@ -114,27 +115,33 @@ class Generators:
     def has_own(self) -> bool:
         return bool(self._own)
 
-    def seed(self, seed: int, with_torch: bool = True) -> None:
-        for generator in self._shared + self._torch * with_torch:
+    def without_torch(self) -> "Generators":
+        """Returns all of these but torch's global generator."""
+        fewer = copy.copy(self)
+        fewer._torch = []
+        return fewer
+
+    def seed(self, seed: int) -> None:
+        for generator in self._shared + self._torch:
             generator.seed(seed)
         for number, generator in enumerate(self._own, 1):
             generator.seed(int(np.random.SeedSequence([seed, number]).generate_state(1, np.uint64)[0]))
 
-    def mark(self, with_torch: bool = True) -> bytes:
+    def mark(self) -> bytes:
         """Returns a value that changes when any of them draws."""
-        return pickle.dumps([each.numpy() if hasattr(each, "numpy") else each for each in self._states(with_torch)])
+        return pickle.dumps([state.numpy() if hasattr(state, "numpy") else state for _, state in self._states()])
 
-    def _states(self, with_torch: bool) -> list[Any]:
-        return [each.state() for each in self._own + self._shared + self._torch * with_torch]
+    def _states(self) -> list[tuple[_Generator, Any]]:
+        return [(each, each.state()) for each in self._own + self._shared + self._torch]
 
     @contextmanager
-    def borrowed(self, with_torch: bool = True) -> Iterator[None]:
+    def borrowed(self) -> Iterator[None]:
         """Afterwards each generator is where it was before."""
-        before = self._states(with_torch)
+        before = self._states()
         try:
             yield
         finally:
-            for generator, state in zip(self._own + self._shared + self._torch, before, strict=False):
+            for generator, state in before:
                 generator.set_state(state)
 
 

@@ -16,7 +16,7 @@ from ddpsa_actors import InputError
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.compact_forms import Dense, Ghost
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.isolation.vectorised import Draws
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.tasks.classification import Classification
 from ddpsa_actors.learning.tasks.task import Regression
 from ddpsa_actors.privacy.clipping import Group

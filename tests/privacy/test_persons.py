@@ -23,7 +23,7 @@ from ddpsa_actors import InputError, load_scenario
 from ddpsa_actors.actors import Cast, Client, ClientSteps
 from ddpsa_actors.learning.clipped_sums import clipped_sums
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.isolation.vectorised import Draws
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.losses import cross_entropy
 from ddpsa_actors.learning.survey.questions import bound_of
 from ddpsa_actors.learning.survey.survey import Noise, Opened, Survey

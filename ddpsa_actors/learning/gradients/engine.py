@@ -23,8 +23,9 @@ from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Dense, Ou
 from ddpsa_actors.learning.gradients.layers import LayerWithRule, Pass, hooked_pass, layers_with_rules
 from ddpsa_actors.learning.gradients.records import Compact, Materialised, RecordGradients
 from ddpsa_actors.learning.inputs import Inputs, batch_norm_advice, tensors_of
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.model import Forward, IsolatedModel
-from ddpsa_actors.learning.isolation.vectorised import Draws, NeedsLoop
+from ddpsa_actors.learning.isolation.vectorised import NeedsLoop
 from ddpsa_actors.learning.layout import Layout, bytes_in
 from ddpsa_actors.learning.losses import Loss, squared_error
 from ddpsa_actors.privacy.clipping import Clipper

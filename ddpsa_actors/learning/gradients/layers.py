@@ -26,8 +26,9 @@ from ddpsa_actors.learning.gradients.compact_forms import (
 )
 from ddpsa_actors.learning.gradients.recurrent import recurrent_forms, unrolled
 from ddpsa_actors.learning.inputs import Inputs
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.model import Forward, IsolatedModel
-from ddpsa_actors.learning.isolation.vectorised import Draws, Vectoriser, folded, unfolded
+from ddpsa_actors.learning.isolation.vectorised import Vectoriser, folded, unfolded
 
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 _SHORT_ROW = 16

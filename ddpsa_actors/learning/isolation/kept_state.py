@@ -62,7 +62,7 @@ class Snapshot:
             _restore_class(kind, attributes)
         for holder, name, value in self._slots:
             if _read(holder, name) is not value:
-                delattr(holder, name) if value is _UNSET else setattr(holder, name, value)
+                _write(holder, name, value)
         for array, values in self._arrays:
             if not np.array_equal(array, values):
                 np.copyto(array, values)
@@ -75,15 +75,14 @@ class Snapshot:
                 self.rewritten.add(id(tensor))
 
     def _restore_containers(self) -> None:
-        for container in filter(None, self._empty):
+        for container in filter(None, self._empty):  # These have been filled since.
             container.clear()
         for mapping, keys, values in self._dicts:
             if len(mapping) != len(keys) or not all(map(is_, dict.values(mapping), values)) or [*mapping] != keys:
-                self.rewritten.update(
-                    id(old) for key, old in zip(keys, values, strict=True) if mapping.get(key) is not old
-                )
+                before = list(zip(keys, values, strict=True))
+                self.rewritten.update(id(value) for key, value in before if mapping.get(key) is not value)
                 mapping.clear()
-                for key, value in zip(keys, values, strict=True):
+                for key, value in before:
                     mapping[key] = value
         for sequence, members in self._sequences:
             if len(sequence) != len(members) or not all(map(is_, sequence, members)):
@@ -142,6 +141,13 @@ def _read(holder: object, name: str) -> object:
         return getattr(holder, name)
     except (AttributeError, ValueError):  # An empty cell raises the second.
         return _UNSET
+
+
+def _write(holder: object, name: str, value: object) -> None:
+    if value is _UNSET:
+        delattr(holder, name)
+    else:
+        setattr(holder, name, value)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -22,8 +22,9 @@ from ddpsa_actors.learning.layout import copy_of, is_shared
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.torch_settings import seed_torch
 
+_TargetForm = Callable[[Tensor, Tensor], Tensor]
 # In order of preference. The last two serve `outputs.squeeze()`, which drops the axis of a batch of one.
-_TARGET_FORMS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
+_TARGET_FORMS: tuple[_TargetForm, ...] = (
     lambda outputs, targets: targets,
     lambda outputs, targets: targets.reshape(outputs.shape).to(outputs.dtype),
     lambda outputs, targets: targets.to(outputs.dtype),
@@ -75,26 +76,25 @@ class BatchLoss:
             self._form_by_shapes[shapes] = ranks.index(min(ranks))
         return self._form_by_shapes[shapes]
 
-    def _faults(
-        self, form: Callable[[Tensor, Tensor], Tensor], outputs: Tensor, targets: Tensor, records: int
-    ) -> float:
+    def _faults(self, form: _TargetForm, outputs: Tensor, targets: Tensor, records: int) -> float:
         """Counts the operations that broadcast on so many made-up records. It is infinite if the loss raises."""
         function = self.function
         with suppress(Exception):  # A loss that fits itself to its first call must not be fitted to made-up values.
             function = copy_of(function)
         for label in (1, 0):
             with suppress(Exception), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-                made_up, labels = (
-                    torch.full((records, *like.shape[1:]), value, dtype=like.dtype, device=like.device)
-                    for like, value in ((outputs, 0.5), (targets, label))
-                )
-                made_up, labels = made_up.requires_grad_().clone(), form(made_up, labels)
+                made_up = _filled(outputs, records, 0.5).requires_grad_()
+                made_up, labels = made_up.clone(), form(made_up, _filled(targets, records, label))
                 with on_device_of(labels), _Broadcasts(made_up.numel()) as seen:
                     total = function(made_up, labels).sum()
                 if total.requires_grad:  # Some of torch's losses refuse a type only on the way back.
                     torch.autograd.grad(total, made_up, allow_unused=True)
                 return seen.count
         return math.inf
+
+
+def _filled(like: Tensor, records: int, value: float) -> Tensor:
+    return torch.full((records, *like.shape[1:]), value, dtype=like.dtype, device=like.device)
 
 
 def is_torch_loss_module(loss: Loss) -> bool:

@@ -20,9 +20,10 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ddpsa_actors.errors import DdpsaError, describe
 from ddpsa_actors.learning.inputs import Inputs, mapped, tensors_of
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.kept_state import Snapshot, left_as_it_is
 from ddpsa_actors.learning.isolation.loss import PerRecord
-from ddpsa_actors.learning.isolation.vectorised import Draws, NeedsLoop, Vectoriser, constant
+from ddpsa_actors.learning.isolation.vectorised import NeedsLoop, Vectoriser, constant
 from ddpsa_actors.learning.layout import is_shared
 from ddpsa_actors.learning.losses import Loss
 from ddpsa_actors.learning.models import ChannelsFirst
@@ -56,7 +57,7 @@ def _axes_after(layer: nn.Module, axes: int) -> int:
             axes = _axes_after(each, axes) if each is not None else 0
         return axes
     if kind in _FEWEST_AXES:
-        return axes * (axes >= _FEWEST_AXES[kind])
+        return axes if axes >= _FEWEST_AXES[kind] else 0
     return _axes_by_settings(layer, axes) if kind.__module__.startswith("torch.nn.modules.") else 0
 
 
@@ -97,9 +98,12 @@ class IsolatedModel:
     def __init__(self, model: nn.Module, loss: Loss | None = None) -> None:
         self.module, self.loss = model, loss
         self._stock_axes: dict[int, bool] = {}
-        self._has_own_weights, self._has_vectorised, self._draws_outside_torch = False, False, True
+        self._has_own_weights = self._has_vectorised = False
+        self._draws_outside_torch = True
         self._given: Inputs | None = None
+        """The records of the pass in progress, as the model got them."""
         self._shapes_of_two: list[torch.Size] | None = None
+        """The shapes of its outputs for a batch of two made-up records."""
         self._writes_in_place = any(getattr(each, "inplace", False) for each in model.modules())
         self._is_exported = any(type(each).__module__.startswith("transformers.") for each in model.modules())
         self.rewritten: set[int] = set()
@@ -164,7 +168,8 @@ class IsolatedModel:
         if self.takes_batches(x) and not own_copies:
             with _replacing(replacements(None)):
                 self._given = x.clone() if self._writes_in_place else x
-                outputs, self._given = self.module(self._given), None
+                outputs = self.module(self._given)
+                self._given = None
             with self._seeded(draws, x.device) if self._has_users_loss else nullcontext():
                 found = self._with_losses(outputs, y)
             yield found
@@ -191,11 +196,12 @@ class IsolatedModel:
         seed_torch(seed, device)
         before = random_state(device)
         if self._draws_outside_torch:
-            with generators.borrowed(with_torch=False):
-                generators.seed(seed % 2**63, with_torch=False)
-                mark = generators.mark(with_torch=False)
+            others = generators.without_torch()
+            with others.borrowed():
+                others.seed(seed % 2**63)
+                mark = others.mark()
                 yield
-                self._draws_outside_torch = generators.has_own or mark != generators.mark(with_torch=False)
+                self._draws_outside_torch = others.has_own or mark != others.mark()
         else:
             yield
         self.has_drawn_by_place |= generators.has_own or not torch.equal(before, random_state(device))

@@ -60,14 +60,15 @@ class Outcomes:
 
     @classmethod
     def of(cls, choices: Choices, with_ranks: bool) -> "Outcomes":
-        counted, classes = choices.truth >= 0, choices.scores.shape[1]
-        is_wanted = with_ranks and classes <= _MOST_RANKED_CLASSES
-        ranks, risks = (
-            None if each is None else each[counted].nan_to_num().numpy(force=True)
-            for each in ((choices.ranks(), choices.probabilities()) if is_wanted else (None, None))
-        )
-        truth, predicted = (each[counted].numpy(force=True) for each in (choices.truth, choices.predicted))
-        return cls(truth, predicted, classes, ranks, risks)
+        is_counted, classes = choices.truth >= 0, choices.scores.shape[1]
+
+        def counted(values: Tensor | None) -> Any:
+            return None if values is None else values[is_counted].nan_to_num().numpy(force=True)
+
+        truth, predicted = (each[is_counted].numpy(force=True) for each in (choices.truth, choices.predicted))
+        if not with_ranks or classes > _MOST_RANKED_CLASSES:
+            return cls(truth, predicted, classes, None, None)
+        return cls(truth, predicted, classes, counted(choices.ranks()), counted(choices.probabilities()))
 
     @classmethod
     def joined(cls, parts: list["Outcomes"]) -> "Outcomes":
@@ -116,9 +117,12 @@ class Outcomes:
     def _rarer(self) -> int:
         return int(self.truth.mean() <= 0.5)
 
-    def _risks(self) -> Floats:
+    def _require_few_classes(self) -> None:
         if self.classes > _MOST_RANKED_CLASSES:
             raise Undefined(f"there are over {_MOST_RANKED_CLASSES:,} classes")
+
+    def _risks(self) -> Floats:
+        self._require_few_classes()
         if self.risks is None:
             raise Undefined("the loss does not take the scores for probabilities")
         return self.risks
@@ -145,9 +149,8 @@ class Outcomes:
         with suppress(Undefined):
             for label, pair in self._against_the_rest().items():
                 points = np.column_stack(roc_curve(*pair)[:2])
-                curves[str(label)] = points[
-                    np.unique(np.linspace(0, len(points) - 1, _CURVE_POINTS).astype(int))
-                ].tolist()
+                shown = np.unique(np.linspace(0, len(points) - 1, _CURVE_POINTS).astype(int))
+                curves[str(label)] = points[shown].tolist()
         counts = confusion_matrix(self.truth, self.predicted, labels=range(self.classes))
         return {"confusion": counts.tolist(), "roc": curves, "calibration": self._calibration()}
 
@@ -157,8 +160,7 @@ class Outcomes:
         return present
 
     def _against_the_rest(self) -> dict[int, tuple[Mask, Floats]]:
-        if self.classes > _MOST_RANKED_CLASSES:
-            raise Undefined(f"there are over {_MOST_RANKED_CLASSES:,} classes")
+        self._require_few_classes()
         if self.ranks is None:
             raise Undefined(
                 "the loss does not take the scores for probabilities, so they cannot be compared across records"
@@ -206,20 +208,17 @@ class Classification(Task[Choices]):
         """`weights` are by class."""
         super().__init__(custom_loss)
         self._ignored = form.ignored
+        by_class = torch.tensor(weights, dtype=torch.float64) if weights else None
         if custom_loss is None:
-            self.loss = (
-                partial(cross_entropy, class_weights=torch.tensor(weights, dtype=torch.float64))
-                if weights
-                else cross_entropy
-            )
-            return
-        self.loss = PerRecord(custom_loss)
-        if weights:
-            labels = form.labels or range(len(weights))
+            self.loss = cross_entropy if by_class is None else partial(cross_entropy, class_weights=by_class)
+        elif by_class is None:
+            self.loss = PerRecord(custom_loss)
+        else:
+            labels = form.labels or range(len(by_class))
             lowest = min(form.ignored, *labels)
             by_label = torch.ones(max(labels) - lowest + 1, dtype=torch.float64)
-            by_label[torch.tensor(labels) - lowest] = torch.tensor(weights, dtype=torch.float64)
-            self.loss = WeightedByLabel(self.loss, by_label, lowest)
+            by_label[torch.tensor(labels) - lowest] = by_class
+            self.loss = WeightedByLabel(PerRecord(custom_loss), by_label, lowest)
 
     def output_width(self, dataset: Dataset) -> int:
         if (labels := math.prod(dataset.train.y.shape[1:])) != 1:
@@ -270,7 +269,7 @@ class Classification(Task[Choices]):
         return torch.where((losses >= 0) & (losses < _VANISHING), exact / (1 + exact / _VANISHING), losses)
 
     def _readable_labels(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Labels that the loss can read: all 1, or else one-hot."""
+        """Returns labels that the loss can read: all 1, or else one-hot."""
         with suppress(Undefined):
             self.read(outputs, ones := torch.ones_like(targets))
             return ones

@@ -37,10 +37,7 @@ class Choices:
         return self.scores.argmax(1)
 
     def ranks(self) -> Tensor | None:
-        """Returns [labels, classes], each column in the order of that class's probability.
-
-        With two, any scores tell that.
-        """
+        """Returns [labels, classes] values that rise with each class's probability. With two classes, any scores do."""
         scores = self.scores.double()
         if scores.shape[1] == 2:
             return scores - scores.flip(1)
@@ -56,8 +53,11 @@ def from_logits(scores: Tensor, truth: Tensor) -> Choices:
 
 def from_log_probabilities(scores: Tensor, truth: Tensor) -> Choices:
     """Some models hand such a loss other scores, which still have a highest."""
-    totals = scores.float().exp().sum(1)
-    return from_logits(scores, truth) if bool(((totals - 1).abs() < 0.02).all()) else Choices(scores, truth, None)
+    return from_logits(scores, truth) if _are_near_one(scores.float().exp().sum(1)) else Choices(scores, truth, None)
+
+
+def _are_near_one(totals: Tensor) -> bool:
+    return bool(((totals - 1).abs() < 0.02).all())
 
 
 def from_margins(margins: Tensor, flags: Tensor, are_logits: bool = True) -> Choices:
@@ -115,11 +115,8 @@ def _indices_or_distributions(read: Callable[[Tensor, Tensor], Choices], call: T
 def _distributions(call: TorchLossCall) -> tuple[int, Tensor]:
     """Reads a loss that does not say on which axis the classes lie."""
     target = call.target.exp() if call.options.get("log_target") else call.target
-    axes = [
-        axis
-        for axis in range(1, target.ndim)
-        if target.shape[axis] > 1 and bool(((target.sum(axis) - 1).abs() < 0.02).all())
-    ]
+    long_axes = [axis for axis in range(1, target.ndim) if target.shape[axis] > 1]
+    axes = [axis for axis in long_axes if _are_near_one(target.sum(axis))]
     if len(axes) != 1 or target.shape != call.input.shape:
         raise Undefined(f"{call.name} got labels that are not one-hot along one axis")
     return axes[0], likeliest(classes_last(target, axes[0]))
@@ -172,21 +169,14 @@ def torch_loss_calls(loss: BatchLoss, outputs: Tensor, targets: Tensor) -> list[
     """Returns those that the loss makes, or begins to make before it fails."""
     with loss.forgetting():
         targets = loss.targets_for(outputs, targets).clone()
-    with (
-        loss.forgetting(),
-        _Watch() as watch,
-        suppress(Exception),
-        warnings.catch_warnings(action="ignore"),
-        on_device_of(targets),
-    ):
+    quietly = warnings.catch_warnings(action="ignore")
+    with loss.forgetting(), _Watch() as watch, suppress(Exception), quietly, on_device_of(targets):
         loss.function(outputs, targets)
     return watch.calls
 
 
 def call_on_the_labels(loss: BatchLoss, outputs: Tensor, targets: Tensor) -> int | None:
-    """Returns the number of the one call that gets the labels for what they are, and outputs that do not depend on
-    them.
-    """
+    """Returns the number of the one call that gets the labels as they are, and outputs that do not depend on them."""
     values = (0, 1, 0.25) if targets.is_floating_point() else (0, 1)
     trials = [torch_loss_calls(loss, outputs, torch.full_like(targets, value)) for value in values]
     found = [
@@ -204,7 +194,8 @@ def call_on_the_labels(loss: BatchLoss, outputs: Tensor, targets: Tensor) -> int
 def _is_label(value: float, call: TorchLossCall) -> bool:
     target = call.target
     counted = target[target != call.options.get("ignore_index", IGNORED_LABEL)] if value else target[target >= -1]
-    if counted.numel() and bool((counted == (2 * value - 1 if call.name in SIGNED and value != 0.25 else value)).all()):
+    expected = 2 * value - 1 if call.name in SIGNED and value in (0, 1) else value
+    if counted.numel() and bool((counted == expected).all()):
         return True
     is_by_class = target.ndim == 2 and target.shape[1] > 1 and call.name in ("cross_entropy", "kl_div", *_DISTANCES)
     return is_by_class and bool((target.argmax(1) == value).all() and (target.amax(1) > target.amin(1)).all())
@@ -249,11 +240,9 @@ def _wants_highest_score(loss: Loss, outputs: Tensor, targets: Tensor) -> bool:
         scores.view(-1)[places.gather(1, chosen.reshape(-1, 1))] = 0.9
         return float(loss(scores, labels).sum())
 
-    shifted = [labels.reshape(-1).roll(step) for step in (-1, 1)]
-    rivals = [
-        each for each in ((labels + 1) % classes, *shifted) if not torch.equal(each.reshape(-1), labels.reshape(-1))
-    ]
-    return all(peaking_at(labels) < peaking_at(each) for each in rivals)
+    labels_in_a_row = labels.reshape(-1)
+    rivals = (labels_in_a_row + 1) % classes, labels_in_a_row.roll(-1), labels_in_a_row.roll(1)
+    return all(peaking_at(labels) < peaking_at(each) for each in rivals if not torch.equal(each, labels_in_a_row))
 
 
 def require_best_at_targets(loss: Loss, outputs: Tensor, targets: Tensor) -> None:
@@ -264,9 +253,8 @@ def require_best_at_targets(loss: Loss, outputs: Tensor, targets: Tensor) -> Non
         lower, exact, higher = (float(loss(outputs + value * factor, targets + value)) for factor in (0.75, 1, 1.25))
         return exact <= min(lower, higher) and exact < max(lower, higher)
 
+    values = (0.5, 8) if targets.is_floating_point() else (1, 8)
     with suppress(Exception):  # Made-up values may be none that the loss can take.
-        if outputs.numel() == targets.numel() and all(
-            map(is_best, (0.5, 8) if targets.is_floating_point() else (1, 8))
-        ):
+        if outputs.numel() == targets.numel() and all(map(is_best, values)):
             return
     raise Undefined(f"{_UNKNOWN} predictions of the targets")

@@ -84,7 +84,7 @@ class Task(ABC, Generic[Answer]):
         return None
 
     def read(self, outputs: Tensor, targets: Tensor) -> Answer:
-        """Raises `Undefined`."""
+        """Returns what the outputs say, as the loss takes them. It raises `Undefined` if that cannot be known."""
         if self.custom_loss is None:
             return self._read_as_usual(outputs, targets)
         if self._reading is None:
@@ -99,30 +99,31 @@ class Task(ABC, Generic[Answer]):
     def _custom_reading(self, loss: BatchLoss, outputs: Any, targets: Tensor) -> Callable[[Tensor, Tensor], Answer]:
         # Made up, so that no record decides how the outputs are read.
         generator, pair = torch.Generator().manual_seed(0), torch.zeros_like(targets[[0, 0]])
-        made_up = tree_map_only(
-            Tensor, lambda each: torch.rand(2, *each.shape[1:], generator=generator).to(each), outputs
-        )
-        if (number := 0 if is_torch_loss_module(loss.function) else call_on_the_labels(loss, made_up, pair)) is None:
-            if not isinstance(outputs, Tensor):
-                raise Undefined(
-                    "the model returns several values, and the loss hands none of them to one of torch's own"
-                )
+
+        def random_like(output: Tensor) -> Tensor:
+            return torch.rand(2, *output.shape[1:], generator=generator).to(output)
+
+        made_up, is_module = tree_map_only(Tensor, random_like, outputs), is_torch_loss_module(loss.function)
+        number = 0 if is_module else call_on_the_labels(loss, made_up, pair)
+        if number is None and isinstance(outputs, Tensor):
             return self._reading_by_trial(PerRecord(loss.function), made_up, pair)
+        if number is None:
+            raise Undefined("the model returns several values, and the loss hands none of them to one of torch's own")
         if not (calls := torch_loss_calls(loss, made_up, pair)):
             raise Undefined(f"{type(loss.function).__name__} compares no outputs with labels")
         call = calls[number]
         read = self._torch_loss_reading(call.name)
-        if is_torch_loss_module(loss.function):  # It hands on what it gets, and need not be watched each time.
-            return lambda outputs, targets: read(
-                call._replace(input=outputs, target=loss.targets_for(outputs, targets))
-            )
+
+        def unwatched(outputs: Tensor, targets: Tensor) -> Answer:
+            """One of torch's loss modules hands on what it gets."""
+            return read(call._replace(input=outputs, target=loss.targets_for(outputs, targets)))
 
         def watched(outputs: Tensor, targets: Tensor) -> Answer:
             if len(calls := torch_loss_calls(loss, outputs, targets)) <= number or calls[number].name != call.name:
                 raise Undefined(f"the loss does not always call {call.name}")
             return read(calls[number])
 
-        return watched
+        return unwatched if is_module else watched
 
     @abstractmethod
     def _read_as_usual(self, outputs: Tensor, targets: Tensor) -> Answer: ...

@@ -12,7 +12,7 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.gradients.layers import hooked_pass
 from ddpsa_actors.learning.inputs import rows_of_values
-from ddpsa_actors.learning.isolation.vectorised import Draws
+from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.threats.attacks.side_information import SideInformation, root_mean_square, unit
 from ddpsa_actors.threats.knowledge import Knowledge
