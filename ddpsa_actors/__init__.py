@@ -13,7 +13,7 @@ from ddpsa_actors.lazy import lazy_names
 
 if TYPE_CHECKING:
     from ddpsa_actors.api import resume, resume_async, run, run_async
-    from ddpsa_actors.learning.inputs import replace_batch_norm
+    from ddpsa_actors.learning.batch_norm import replace_batch_norm
     from ddpsa_actors.runtime.observer import Observer
     from ddpsa_actors.scenario.loading import load_scenario
     from ddpsa_actors.scenario.schema import Scenario
@@ -42,7 +42,7 @@ _name = lazy_names(
     __name__,
     {
         "api": ["resume", "resume_async", "run", "run_async"],
-        "learning.inputs": ["replace_batch_norm"],
+        "learning.batch_norm": ["replace_batch_norm"],
         "simulation.budget": ["budget"],
         "runtime.observer": ["Observer"],
         "scenario.loading": ["load_scenario"],

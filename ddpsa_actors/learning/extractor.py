@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ddpsa_actors.errors import InputError, describe
+from ddpsa_actors.learning.batch_norm import refuse_batch_norm
 from ddpsa_actors.learning.data.arrays import as_array
 from ddpsa_actors.learning.data.records import Array, require_memory
-from ddpsa_actors.learning.gradients.engine import refuse_batch_norm
 from ddpsa_actors.learning.inputs import answer_with_logits, as_inputs, take_fields
 from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.model import IsolatedModel, end_to_end
@@ -72,6 +72,7 @@ class Extractor:
         model, inputs = self._isolated, as_inputs(x, self.module, self._state.device)
         draws = Draws.by_content(inputs)
         try:
+            # Only a pass shows whether the module draws, so the first one may have to be done again.
             outputs = None if model.has_drawn_by_place else model.answers(inputs, None, draws).outputs
             if model.has_drawn_by_place:  # These draws are public, so they must follow from the record alone.
                 with torch.no_grad():

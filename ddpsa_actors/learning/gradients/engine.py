@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.batch_norm import refuse_batch_norm
 from ddpsa_actors.learning.gradients.compact_forms import CompactForm, Dense, Outer
 from ddpsa_actors.learning.gradients.layers import LayerWithRule, Pass, hooked_pass, layers_with_rules
 from ddpsa_actors.learning.gradients.records import Compact, Materialised, RecordGradients
-from ddpsa_actors.learning.inputs import Inputs, batch_norm_advice, tensors_of
+from ddpsa_actors.learning.inputs import Inputs, tensors_of
 from ddpsa_actors.learning.isolation.draws import Draws
 from ddpsa_actors.learning.isolation.model import Forward, IsolatedModel
 from ddpsa_actors.learning.isolation.vectorised import NeedsLoop
@@ -132,15 +132,6 @@ def _count_activations(model: IsolatedModel, x: Inputs) -> int:
     replacements: dict[nn.Module, Forward] = {each: partial(counting, each.forward) for each in layers}
     with torch.no_grad(), model.all_at_once(x, None, Draws.of(x), lambda vectoriser: replacements):
         return sum(counts)
-
-
-def refuse_batch_norm(model: nn.Module) -> None:
-    for path, layer in model.named_modules():
-        if isinstance(layer, _BatchNorm) and (layer.training or layer.running_mean is None):
-            raise InputError(
-                f"Layer {path or 'model'!r} ({type(layer).__name__}) normalises over the batch, and here a batch is "
-                f"one record. {batch_norm_advice(model)}"
-            )
 
 
 class GradientEngine:
