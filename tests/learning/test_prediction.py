@@ -115,6 +115,13 @@ def test_a_model_from_python_is_passed_again_and_takes_arrays(ddpsa):
         result.predict(x.flatten(1))
 
 
+def test_of_several_keys_that_cannot_be_set_the_first_is_named():
+    result, keys = ddpsa_actors.run(small()), ["data.scale", "seed", "model.kind"]
+    for order in (keys, keys[::-1]):
+        with pytest.raises(InputError, match=f"^{order[0]} cannot be set"):
+            result.predict(np.zeros((1, 2)), dict.fromkeys(order, 1))
+
+
 def test_a_description_of_format_1_gives_the_same_features(table):
     trained()
     description = json.loads(Path("run/data.json").read_text())
