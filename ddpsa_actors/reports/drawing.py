@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from matplotlib.transforms import ScaledTranslation
 
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import visible
-from ddpsa_actors.reports.text import TextTable
+from ddpsa_actors.reports.text import TextTable, shortened
 
 COLUMN_INCHES, PAGE_INCHES = 3.25, 6.75
 MOST_LINES = 10
@@ -111,6 +111,15 @@ def line(axes: Axes, x: Any, y: Floats, label: str | None = None, **style: Any) 
         axes.plot(np.asarray(x)[shown], y[shown], label=label and literal(label, 44), **style)
 
 
+def roc_curves(axes: Axes, curves: Iterable[tuple[str, Any]]) -> None:
+    """Labels the axes, and draws each named curve of [points, 2]. A missing curve still uses up its style."""
+    label_axes(axes, "false positive rate", "true positive rate")
+    for number, (name, points) in enumerate(curves):
+        if points:
+            false, true = np.array(points).T
+            line(axes, false, true, name, marker="", **style_of(number))
+
+
 def band(axes: Axes, x: Any, low: Floats, high: Floats, number: int) -> None:
     shown = _shown(low + high)
     axes.fill_between(np.asarray(x)[shown], low[shown], high[shown], color=style_of(number)["color"], alpha=0.15, lw=0)
@@ -149,7 +158,7 @@ def legend(axes: Axes, handles: Sequence[Artist] = ()) -> None:
 
 def literal(text: str, width: int = _LONGEST_LABEL) -> str:
     """Wraps a label. Matplotlib would read $ as mathematics, and hide a label that starts with _."""
-    text = visible(text if len(text) <= _LONGEST_LABEL else f"{text[: _LONGEST_LABEL - 1]}…")
+    text = visible(shortened(text, _LONGEST_LABEL))
     wrapped = textwrap.fill(text, width, break_on_hyphens=False)
     return (" " if text.startswith("_") else "") + wrapped.replace("$", r"\$")
 

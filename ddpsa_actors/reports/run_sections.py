@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -25,9 +25,10 @@ from ddpsa_actors.reports.drawing import (
     literal,
     log_scale,
     name_rows,
+    roc_curves,
     style_of,
 )
-from ddpsa_actors.reports.text import TextTable, byte_unit, metric_title
+from ddpsa_actors.reports.text import Json, Rows, TextTable, byte_unit, failure_notes, metric_title, shortened
 from ddpsa_actors.reports.text.run_rows import budget_rows, run_rows, site_table, undefined_notes
 from ddpsa_actors.reports.time_sections import exchange_sections, time_sections
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
@@ -36,61 +37,6 @@ from ddpsa_actors.storage.files import DATA, EXCHANGE, MODEL, TEST_CURVES, read_
 from ddpsa_actors.storage.journals import History, ever_moves, records_in
 
 _MOST_COLUMNS_ALONE, _MOST_CATEGORIES = 8, 20
-
-
-def effect_sections(effects: list[Effect], data: dict[str, Any]) -> Iterator[Section]:
-    """With more than two classes, the overview has the last class, and a column's own plot has all."""
-    if not effects:
-        return
-    first, *later = data["classes"] or [""]
-    axis = f"log odds of {later[-1]}" + f" against {first}" * (len(later) > 1) if later else "effect on the target"
-    caption = "What each column adds, beside the average row. Categories are spread evenly, from the lowest effect up."
-    plots = [Plot("effects", caption, partial(_draw_all, effects, axis), is_wide=True, height=2.6)]
-    axis = f"log odds against {first}" if len(later) > 1 else axis
-    for number, effect in enumerate(effects[:_MOST_COLUMNS_ALONE], 1):
-        draw = partial(_draw_categories if effect.scaled is None else _draw_numbers, effect, axis, later)
-        plots.append(
-            Plot(
-                f"effect-{number}",
-                f"The effect of {effect.column}.",
-                draw,
-                height=1.9 if effect.scaled is not None else None,
-            )
-        )
-    notes = [f"The {_MOST_COLUMNS_ALONE} strongest columns also have a plot of their own."]
-    yield Section("What the model learned", plots=plots, notes=notes * (len(effects) > _MOST_COLUMNS_ALONE))
-
-
-def _draw_all(effects: list[Effect], axis: str, axes: Axes) -> None:
-    label_axes(axes, "standard deviations from the column's mean", axis)
-    for number, (column, values, scaled, added) in enumerate(effects):
-        style = style_of(number, scaled is None) if number < MOST_LINES else {"color": "0.8", "lw": 0.6, "zorder": 1}
-        x, y = (
-            (np.linspace(-1.5, 1.5, len(values)), np.sort(added[:, -1])) if scaled is None else (scaled, added[:, -1])
-        )
-        line(axes, x, y, column if number < MOST_LINES else None, **style)
-    legend(axes)
-
-
-def _draw_numbers(effect: Effect, axis: str, classes: list[str], axes: Axes) -> None:
-    label_axes(axes, effect.column, axis)
-    for number, added in enumerate(effect.added.T):
-        line(axes, effect.values, added, classes[number] if len(classes) > 1 else None, **style_of(number))
-    legend(axes)
-
-
-def _draw_categories(effect: Effect, axis: str, classes: list[str], axes: Axes) -> None:
-    label_axes(axes, f"{axis}, by {effect.column}", "")
-    shown = np.sort(np.argsort(-np.abs(effect.added).max(axis=1))[:_MOST_CATEGORIES])
-    axes.axvline(0, color="0.6", lw=0.6)
-    for number, added in enumerate(effect.added[shown].T):
-        style = style_of(number, has_markers=True) | {"ls": ""}
-        line(axes, added, np.arange(len(shown), dtype=float), classes[number] if len(classes) > 1 else None, **style)
-    name_rows(axes, [effect.values[each] for each in shown])
-    legend(axes)
-
-
-Json = dict[str, Any]
 _GROUPS_SHOWN = 8
 _NAMES_SHOWN = 40
 _MOST_SITES_DRAWN = 40
@@ -111,20 +57,19 @@ class FinishedRun(NamedTuple):
     def read(cls, folder: Path, summary: Json) -> "FinishedRun":
         history = History(records_in(folder, summary), summary)
         curves = read_json(folder / TEST_CURVES) if (folder / TEST_CURVES).exists() else None
-        effects = effects_of(data := read_json(folder / DATA), lambda: safetensors.numpy.load_file(folder / MODEL))
+        data = read_json(folder / DATA)
+        effects = effects_of(data, lambda: safetensors.numpy.load_file(folder / MODEL))
         return cls(summary, history, data, curves, read_json(folder / EXCHANGE), effects)
 
 
 def run_sections(run: FinishedRun) -> Iterator[Section]:
     summary, history, privacy = run.summary, run.history, run.summary["privacy"]
-    yield Section(
-        "What is guaranteed", [TextTable(budget_rows(privacy, in_full=True), name="privacy")], list(_epsilon(privacy))
-    )
+    guarantee = TextTable(budget_rows(privacy, in_full=True), name="privacy")
+    yield Section("What is guaranteed", [guarantee], list(_epsilon(privacy)))
     outcome = [row for row in run_rows(summary) if row[0] not in ("Privacy", "Chosen", "")] + _data_rows(run.data)
-    failures = [f"Failed: {each}" for each in summary["failures"]]
-    yield Section("Learning", [TextTable(outcome, name="outcome")], list(_learning(history)), failures)
-    yield from held_out_sections(summary, run.test_curves, run.data["classes"])
-    yield from effect_sections(run.effects, run.data)
+    yield Section("Learning", [TextTable(outcome, name="outcome")], list(_learning(history)), failure_notes(summary))
+    yield from _held_out_sections(summary, run.test_curves, run.data["classes"])
+    yield from _effect_sections(run.effects, run.data)
     if history.client:
         hidden = len(history.groups) - _GROUPS_SHOWN
         notes = [f"The first {_GROUPS_SHOWN} groups are drawn; {hidden} more are in rounds.jsonl."] * (hidden > 0)
@@ -136,7 +81,7 @@ def run_sections(run: FinishedRun) -> Iterator[Section]:
     yield from exchange_sections(run.exchange)
 
 
-def _data_rows(data: Json) -> list[tuple[str, str]]:
+def _data_rows(data: Json) -> Rows:
     return [
         (name.capitalize(), ", ".join(names[:_NAMES_SHOWN]) + (", ..." if len(names) > _NAMES_SHOWN else ""))
         for name in ("features", "classes")
@@ -164,14 +109,13 @@ def _epsilon(privacy: Json) -> Iterator[Plot]:
 
 
 def _learning(history: History) -> Iterator[Plot]:
-    yield Plot(
-        "loss", "Training loss before each step, and any validation loss after it.", partial(_draw_loss, history)
-    )
-    read: Json = next((record["validation"] for record in history.records if "validation" in record), {})
-    for number, metric in enumerate(each for each in read if each != "loss"):
+    caption = "Training loss before each step, and any validation loss after it."
+    yield Plot("loss", caption, partial(_draw_loss, history))
+    metrics: Json = next((record["validation"] for record in history.records if "validation" in record), {})
+    for number, metric in enumerate(each for each in metrics if each != "loss"):
         if np.isfinite(history.validation(metric)).any():
             caption = f"Validation {metric_title(metric)}."
-            yield Plot(file_name_of(metric, number), caption, partial(_draw_metric, history, metric))
+            yield Plot(_file_name_of(metric, number), caption, partial(_draw_metric, history, metric))
 
 
 def _draw_loss(history: History, axes: Axes) -> None:
@@ -253,9 +197,9 @@ def _draw_traffic(history: History, axes: Axes) -> None:
     legend(axes)
 
 
-def held_out_sections(summary: Json, curves: Json | None, classes: list[str]) -> Iterator[Section]:
+def _held_out_sections(summary: Json, curves: Json | None, classes: list[str]) -> Iterator[Section]:
     if curves:
-        names = [_short(name) for name in names_for(classes, len(curves["confusion"]))]
+        names = [shortened(name, _LONGEST_LABEL) for name in names_for(classes, len(curves["confusion"]))]
         caption = "Counts of test labels, shaded by their share of the true class."
         plots = [Plot("confusion", caption, partial(_draw_confusion, np.array(curves["confusion"]), names), height=2.8)]
         if curves["roc"]:
@@ -273,21 +217,14 @@ def held_out_sections(summary: Json, curves: Json | None, classes: list[str]) ->
         yield Section("Sites side by side", [table], plots, undefined_notes(summary, "by_client"))
 
 
-def file_name_of(metric: str, number: int) -> str:
+def _file_name_of(metric: str, number: int) -> str:
     """A user's name for a metric may be no name for a file."""
     return metric if metric in BUILT_IN_METRICS else f"metric-{number}"
 
 
-def _short(label: str) -> str:
-    return label if len(label) <= _LONGEST_LABEL else f"{label[: _LONGEST_LABEL - 1]}…"
-
-
 def _draw_roc(curves: dict[str, list[list[float]]], names: list[str], axes: Axes) -> None:
-    label_axes(axes, "false positive rate", "true positive rate")
     axes.plot([0, 1], [0, 1], color="0.8", lw=0.8)
-    for number, (label, points) in enumerate(curves.items()):
-        false, true = np.array(points).T
-        line(axes, false, true, f"class {names[int(label)]}", marker="", **style_of(number))
+    roc_curves(axes, ((f"class {names[int(label)]}", points) for label, points in curves.items()))
     legend(axes)
 
 
@@ -321,7 +258,7 @@ def _site_plots(summary: Json) -> Iterator[Plot]:
             f"Test {metric_title(metric)} by site, with its number of test records. The dotted line is that of the "
             "whole test set."
         )
-        name = f"sites-{file_name_of(metric, number)}" if number else "sites"
+        name = f"sites-{_file_name_of(metric, number)}" if number else "sites"
         yield Plot(name, caption, partial(_draw_sites, summary, metric), height=None)
 
 
@@ -333,4 +270,53 @@ def _draw_sites(summary: Json, metric: str, axes: Axes) -> None:
         axes.text(0.03, row, "undefined", va="center", size="small", color="0.4", transform=axes.get_yaxis_transform())
     if (overall := summary["test"][metric]) is not None:
         axes.axvline(overall, color="black", ls=":", lw=1)
-    name_rows(axes, [f"{_short(site['site'])} ({site['records']:,})" for site in sites])
+    name_rows(axes, [f"{shortened(site['site'], _LONGEST_LABEL)} ({site['records']:,})" for site in sites])
+
+
+def _effect_sections(effects: list[Effect], data: Json) -> Iterator[Section]:
+    """With more than two classes, the overview has the last class, and a column's own plot has all."""
+    if not effects:
+        return
+    first, *later = data["classes"] or [""]
+    axis = f"log odds of {later[-1]}" + f" against {first}" * (len(later) > 1) if later else "effect on the target"
+    caption = "What each column adds, beside the average row. Categories are spread evenly, from the lowest effect up."
+    plots = [Plot("effects", caption, partial(_draw_effects, effects, axis), is_wide=True, height=2.6)]
+    axis = f"log odds against {first}" if len(later) > 1 else axis
+    for number, effect in enumerate(effects[:_MOST_COLUMNS_ALONE], 1):
+        name, caption = f"effect-{number}", f"The effect of {effect.column}."
+        if effect.scaled is None:
+            plots.append(Plot(name, caption, partial(_draw_categories, effect, axis, later), height=None))
+        else:
+            plots.append(Plot(name, caption, partial(_draw_numbers, effect, axis, later), height=1.9))
+    notes = [f"The {_MOST_COLUMNS_ALONE} strongest columns also have a plot of their own."]
+    yield Section("What the model learned", plots=plots, notes=notes * (len(effects) > _MOST_COLUMNS_ALONE))
+
+
+def _draw_effects(effects: list[Effect], axis: str, axes: Axes) -> None:
+    label_axes(axes, "standard deviations from the column's mean", axis)
+    for number, (column, values, scaled, added) in enumerate(effects):
+        style = style_of(number, scaled is None) if number < MOST_LINES else {"color": "0.8", "lw": 0.6, "zorder": 1}
+        if scaled is None:
+            x, y = np.linspace(-1.5, 1.5, len(values)), np.sort(added[:, -1])
+        else:
+            x, y = scaled, added[:, -1]
+        line(axes, x, y, column if number < MOST_LINES else None, **style)
+    legend(axes)
+
+
+def _draw_numbers(effect: Effect, axis: str, classes: list[str], axes: Axes) -> None:
+    label_axes(axes, effect.column, axis)
+    for number, added in enumerate(effect.added.T):
+        line(axes, effect.values, added, classes[number] if len(classes) > 1 else None, **style_of(number))
+    legend(axes)
+
+
+def _draw_categories(effect: Effect, axis: str, classes: list[str], axes: Axes) -> None:
+    label_axes(axes, f"{axis}, by {effect.column}", "")
+    shown = np.sort(np.argsort(-np.abs(effect.added).max(axis=1))[:_MOST_CATEGORIES])
+    axes.axvline(0, color="0.6", lw=0.6)
+    for number, added in enumerate(effect.added[shown].T):
+        style = style_of(number, has_markers=True) | {"ls": ""}
+        line(axes, added, np.arange(len(shown), dtype=float), classes[number] if len(classes) > 1 else None, **style)
+    name_rows(axes, [effect.values[each] for each in shown])
+    legend(axes)

@@ -23,7 +23,7 @@ from ddpsa_actors.reports.drawing import (
     name_rows,
     style_of,
 )
-from ddpsa_actors.reports.text import TextTable, byte_unit, metric_title
+from ddpsa_actors.reports.text import Json, TextTable, byte_unit, failure_notes, metric_title
 from ddpsa_actors.reports.text.run_rows import MATRIX_HEADER, POISON_NOTE, matrix_rows
 from ddpsa_actors.reports.text.sweep_rows import (
     Costs,
@@ -35,15 +35,14 @@ from ddpsa_actors.reports.text.sweep_rows import (
     median,
     protocol_costs,
     protocol_table,
+    setting_name,
     sweep_notes,
     with_short_paths,
 )
 from ddpsa_actors.reports.time_sections import target_sections, time_sections
-from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS
 from ddpsa_actors.storage.journals import Curves, CurvesOf, ever_moves
 
-Json = dict[str, Any]
 Methods = dict[str, list[SweepGroup]]
 _MOST_ROWS = 200
 _DOUBTS = {
@@ -76,14 +75,14 @@ def sweep_sections(summary: Json, scenarios: Mapping[str, str], curves_of: Curve
         table = TextTable(matrix, MATRIX_HEADER, "attack-by-defence")
         yield Section("Attack by defence", [table], notes=[method + POISON_NOTE])
     plots = list(_comparisons(summary, methods, _Score(score, runs))) if score else []
-    notes = [*sweep_notes(summary), *(f"Failed: {each}" for each in summary["failures"])]
+    notes = [*sweep_notes(summary), *failure_notes(summary)]
     yield Section("Methods side by side", [group_table(summary)], plots, notes)
-    yield from protocol_sections(summary, scenarios)
+    yield from _protocol_sections(summary, scenarios)
     yield from target_sections(summary)
-    yield from time_sections({_name(each): [runs[name] for name in each["folders"]] for each in groups})
+    yield from time_sections({setting_name(each): [runs[name] for name in each["folders"]] for each in groups})
     firsts = [each[0] for each in methods.values()][:MOST_LINES]
     notes = [f"The first {MOST_LINES} of {len(methods)} methods are drawn."] * (len(methods) > MOST_LINES)
-    curves = {_name(each): curves_of([runs[name] for name in each["folders"]]) for each in firsts if curves_of}
+    curves = {setting_name(each): curves_of([runs[name] for name in each["folders"]]) for each in firsts if curves_of}
     yield Section("Over the rounds", plots=list(_over_rounds(curves)), notes=notes)
     note = (
         "Values are medians over seeds. Clipping bias and noise are mean L2 norms in one client's sum, the first in "
@@ -92,18 +91,13 @@ def sweep_sections(summary: Json, scenarios: Mapping[str, str], curves_of: Curve
     yield Section("Costs", [cost_table(summary)], notes=[note])
 
 
-def _name(group: SweepGroup) -> str:
-    return label(group["variant"], group["values"])
-
-
 def _methods(summary: Json) -> Methods:
     """A method is the groups that differ only in their budget, at the best setting if one is chosen."""
     varying, methods = {*BUDGET_KEYS, *summary["analysis"]["choose"]}, defaultdict(list)
     for group in summary["groups"]:
         if group["best"] is not False and group["folders"]:
-            values = {key: value for key, value in group["values"].items() if key not in varying}
-            is_unnamed = group["best"] and not (group["variant"] or values)
-            methods["best setting" if is_unnamed else label(group["variant"], values)].append(group)
+            is_unnamed = group["best"] and not (group["variant"] or group["values"].keys() - varying)
+            methods["best setting" if is_unnamed else setting_name(group, without=varying)].append(group)
     return methods
 
 
@@ -160,12 +154,10 @@ def _draw_seeds(groups: list[SweepGroup], score: _Score, axes: Axes) -> None:
         axes.plot(seeds, [row] * len(seeds), "o", color=colour, alpha=0.5, markersize=4, mew=0)
         if median(group, score.name) is not None:
             axes.plot(score.spread(group)[0], row, "|", color="black", markersize=9)
-    name_rows(axes, [_name(each) + " (best)" * bool(each["best"]) for each in groups])
-    keys = {"one seed": ("o", "0.6", 4), "median": ("|", "black", 9)}
-    legend(
-        axes,
-        [Line2D([], [], ls="", marker=mark, c=ink, ms=size, label=name) for name, (mark, ink, size) in keys.items()],
-    )
+    name_rows(axes, [setting_name(each) + " (best)" * bool(each["best"]) for each in groups])
+    seed = Line2D([], [], ls="", marker="o", c="0.6", ms=4, label="one seed")
+    middle = Line2D([], [], ls="", marker="|", c="black", ms=9, label="median")
+    legend(axes, [seed, middle])
     if score.is_r2:
         log_scale(axes, "x")
     else:
@@ -206,8 +198,7 @@ def _against_upload(summary: Json, score: _Score) -> Iterator[Plot]:
     along, (unit, size) = {*summary["analysis"]["choose"], *sized[-1:]}, byte_unit(max(uploads))
     lines = defaultdict(list)
     for group, upload in zip(groups, uploads, strict=True):
-        name = label(group["variant"], {key: value for key, value in group["values"].items() if key not in along})
-        lines[name].append([upload / size, *score.spread(group)])
+        lines[setting_name(group, without=along)].append([upload / size, *score.spread(group)])
     series = [_Series(name, number, np.array(sorted(points))) for number, (name, points) in enumerate(lines.items())]
     if len(series) <= 2 * MOST_LINES:
         draw = partial(_draw_series, series, f"{unit} uploaded by all clients over the run", score)
@@ -265,7 +256,7 @@ def _draw_over_rounds(curves: Mapping[str, Curves], key: str, axis: str, axes: A
     legend(axes)
 
 
-def protocol_sections(sweep: Json, scenarios: Mapping[str, str]) -> Iterator[Section]:
+def _protocol_sections(sweep: Json, scenarios: Mapping[str, str]) -> Iterator[Section]:
     if not (medians := protocol_costs(sweep, scenarios)):
         return
     note = (
@@ -277,7 +268,7 @@ def protocol_sections(sweep: Json, scenarios: Mapping[str, str]) -> Iterator[Sec
 
 def _protocol_plots(medians: list[tuple[str, Costs]]) -> Iterator[Plot]:
     medians = [each for each in medians if np.isfinite(each[1].cohort)]
-    cohorts, dropouts = ({each[axis] for _, each in medians} for axis in (0, 1))
+    cohorts, dropouts = {each.cohort for _, each in medians}, {each.dropout for _, each in medians}
     if len(cohorts) > 1:
         calm = [each for each in medians if each[1].dropout == min(dropouts)]
         for name, measure in (("client-bytes", "client_kb"), ("total-bytes", "total_kb"), ("time", "seconds")):
@@ -291,9 +282,8 @@ def _protocol_plots(medians: list[tuple[str, Costs]]) -> Iterator[Plot]:
 
 
 def _draw_costs(points: list[tuple[str, Costs]], along: str, measure: str, axes: Axes) -> None:
-    label_axes(
-        axes, "clients in a cohort" if along == "cohort" else "chance that a client drops out", _MEASURES[measure]
-    )
+    axis = "clients in a cohort" if along == "cohort" else "chance that a client drops out"
+    label_axes(axes, axis, _MEASURES[measure])
     for number, name in enumerate(dict.fromkeys(name for name, _ in points)):
         x, y = np.array(sorted((getattr(each, along), getattr(each, measure)) for own, each in points if own == name)).T
         line(axes, x, y, name, **style_of(number, has_markers=True))

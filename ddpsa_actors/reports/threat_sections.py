@@ -1,6 +1,7 @@
 """The reports of a probe, of an audit and of an attack on the trained model."""
 
 import io
+import math
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
@@ -19,6 +20,7 @@ from scipy.special import ndtr, ndtri
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.privacy.accounting import most_true_positives
 from ddpsa_actors.reports.drawing import (
+    COLUMN_INCHES,
     MOST_LINES,
     Plot,
     Section,
@@ -26,15 +28,15 @@ from ddpsa_actors.reports.drawing import (
     legend,
     line,
     log_scale,
+    roc_curves,
     style_of,
 )
-from ddpsa_actors.reports.text import TextTable, membership_rows, threat_rows
+from ddpsa_actors.reports.text import Json, TextTable, failure_notes, membership_rows, threat_rows
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 
 if TYPE_CHECKING:
     from ddpsa_actors.threats.probing import ProbeReport
 
-Json = dict[str, Any]
 _VERDICTS = {
     "nothing": ("#1b7837", "o", ""),
     "aggregate": ("#2166ac", "s", "...."),
@@ -48,7 +50,7 @@ _LIMIT = {"color": "black", "ls": ":", "lw": 1.3}
 
 def probe_sections(probe: Json, recovered: bytes | None, has_every_plot: bool = False) -> Iterator[Section]:
     """`recovered` is the picture of what inversion found, as a PNG. A page leaves out a plot that is too tall."""
-    notes = [*threat_rows.probe_notes(probe), *(f"Failed: {each}" for each in probe["failures"])]
+    notes = threat_rows.probe_notes(probe) + failure_notes(probe)
     plots = []
     if len(probe.get("by_size", ())) > 2:
         caption = "What the worst coalition of each size learns, and the epsilon that holds against it."
@@ -65,7 +67,7 @@ def probe_sections(probe: Json, recovered: bytes | None, has_every_plot: bool = 
         plots.append(Plot("membership-roc", "Membership inference on each coalition's view.", draw))
     if recovered:
         image = imread(io.BytesIO(recovered))
-        caption, height = "Records beside what inversion recovered.", 3.25 * image.shape[0] / image.shape[1]
+        caption, height = "Records beside what inversion recovered.", COLUMN_INCHES * image.shape[0] / image.shape[1]
         plots.append(Plot("recovered", caption, partial(_draw_image, image), height=height))
     yield Section("Attacks", [TextTable(rows, threat_rows.ATTACK_HEADER, "attacks")], plots)
 
@@ -80,7 +82,7 @@ def audit_sections(audit: Json) -> Iterator[Section]:
     if first := audit.get("first_rounds"):
         plots.append(_audit_plot("first-rounds-roc", first, audit))
     table = TextTable(threat_rows.audit_rows(audit), name="audit" if name == "audit" else f"{name}-audit")
-    yield Section(title, [table], plots, [f"Failed: {each}" for each in audit["failures"]])
+    yield Section(title, [table], plots, failure_notes(audit))
 
 
 def attack_sections(attack: Json) -> Iterator[Section]:
@@ -91,11 +93,8 @@ def attack_sections(attack: Json) -> Iterator[Section]:
 
 
 def _draw_attack(attack: Json, axes: Axes) -> None:
-    label_axes(axes, "false positive rate", "true positive rate")
+    roc_curves(axes, ((name, attack[key]["roc"]) for key, name in membership_rows.attacks_in(attack).items()))
     rates = np.geomspace(least := 1 / attack["non_members"], 1, 200)
-    for number, (key, name) in enumerate(membership_rows.attacks_in(attack).items()):
-        false, true = np.array(attack[key]["roc"]).T
-        line(axes, false, true, name, marker="", **style_of(number))
     if allowed := attack["allowed"]:
         limit = _allowed(rates, allowed["epsilon"], allowed["delta"])
         line(axes, rates, limit, membership_rows.allowed_label(allowed), **_LIMIT)
@@ -113,12 +112,8 @@ def _audit_plot(name: str, part: Json, audit: Json) -> Plot:
 
 
 def _draw_audit(part: Json, audit: Json, axes: Axes) -> None:
-    label_axes(axes, "false positive rate", "true positive rate")
     findings = {"canaries" if "canaries" in part else "worst case": part, "own data": part.get("own_data")}
-    for number, (name, found) in enumerate(findings.items()):
-        if found and found["roc"]:
-            false, true = np.array(found["roc"]).T
-            line(axes, false, true, name, marker="", **style_of(number))
+    roc_curves(axes, ((name, found["roc"]) for name, found in findings.items() if found))
     rates, mu = np.linspace(0, 1, 400), part.get("claimed_mu")
     if (epsilon := part["claimed_epsilon"]) is not None:
         limit = ndtr(ndtri(rates) + mu) if mu else _allowed(rates, epsilon, audit["delta"])
@@ -136,11 +131,8 @@ def _draw_sizes(probe: Json, axes: Axes) -> None:
     sizes, without = probe["by_size"], 1.36
     count, top = sizes[-1]["servers"], max(each["epsilon"] or 0 for each in sizes)
     label_axes(axes, f"colluding servers, of {count}", "")
-    ticks = (
-        {each / top: f"ε = {each:g}" for each in MaxNLocator(4).tick_values(0, top) if each <= top * 1.01}
-        if top
-        else {}
-    )
+    epsilons = MaxNLocator(4).tick_values(0, top) if top else ()
+    ticks = {each / top: f"ε = {each:g}" for each in epsilons if each <= top * 1.01}
     ticks[without] = "ε unknown" if any(each["unread"] for each in sizes) else "no ε holds"
     keys: list[Artist] = []
     for number, (name, strip) in enumerate({"servers alone": 2.0, "with the parameter server": 1.72}.items()):
@@ -181,7 +173,7 @@ def _draw_coalitions(probe: Json, axes: Axes) -> None:
         columns = sorted(map(actors.index, each["members"]))
         axes.plot(range(len(actors)), [row] * len(actors), ".", color="0.85", markersize=size)
         axes.plot(columns, [row] * len(columns), marker=marker, color=colour, markersize=1.3 * size, ls="")
-    step = -(-len(actors) // 16)
+    step = math.ceil(len(actors) / 16)
     axes.set_xticks(range(len(actors))[::-step], actors[::-step])
     axes.set_yticks(range(len(coalitions)), [_row_label(each, probe) for each in coalitions])
     axes.set_ylim(len(coalitions) - 0.5, -0.5)
@@ -200,10 +192,7 @@ def _row_label(verdict: Json, probe: Json) -> str:
 
 
 def _draw_membership(coalitions: list[Json], axes: Axes) -> None:
-    label_axes(axes, "false positive rate", "true positive rate")
-    for number, each in enumerate(coalitions):
-        false, true = np.array(each["attacks"]["membership"]["roc"]).T
-        line(axes, false, true, threat_rows.coalition_name(each), marker="", **style_of(number))
+    roc_curves(axes, ((threat_rows.coalition_name(each), each["attacks"]["membership"]["roc"]) for each in coalitions))
     line(axes, [0, 1], np.array([0.0, 1.0]), "chance", **_CHANCE)
     legend(axes)
 

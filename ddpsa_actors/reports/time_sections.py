@@ -1,5 +1,6 @@
 """Virtual time: to a target, by phase of a round and by class of device, and the messages of one round as arrows."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import zip_longest
@@ -10,20 +11,21 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from ddpsa_actors.reports.drawing import Plot, Section, bar_style, label_axes, legend, literal, name_rows, style_of
-from ddpsa_actors.reports.text import TextTable, byte_unit
+from ddpsa_actors.reports.text import Json, TextTable, byte_unit
 from ddpsa_actors.reports.text.run_rows import included_by_device, left_out_by_device
-from ddpsa_actors.reports.text.sweep_rows import median, target_note
+from ddpsa_actors.reports.text.sweep_rows import median, setting_name, target_note
 from ddpsa_actors.reports.text.violation_rows import round_name, violation_tables
-from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.storage.journals import rounds_of
 
-Json = dict[str, Any]
 _MOST_BARS, _MOST_LINES = 60, 8
+_MOST_TICKS = 14
+_NOT_LOST = "delivered", "on its way"
+_MARKED: dict[str, Any] = {"color": "#d7191c", "lw": 5, "alpha": 0.45, "solid_capstyle": "round"}
 
 
 def target_sections(sweep: Json) -> Iterator[Section]:
     costs = {
-        label(each["variant"], each["values"]): (median(each, "seconds_to_target"), median(each, "bytes_to_target"))
+        setting_name(each): (median(each, "seconds_to_target"), median(each, "bytes_to_target"))
         for each in sweep["groups"]
         if "seconds_to_target" in each["metrics"]
     }
@@ -101,33 +103,34 @@ def _draw_phases(timed: Mapping[str, list[Json]], axes: Axes) -> None:
     legend(axes)
 
 
-_MOST_TICKS = 14
-_NOT_LOST = "delivered", "on its way"
-_MARKED: dict[str, Any] = {"color": "#d7191c", "lw": 5, "alpha": 0.45, "solid_capstyle": "round"}
-
-
-def exchange_sections(sample: dict[str, Any]) -> Iterator[Section]:
+def exchange_sections(sample: Json) -> Iterator[Section]:
     if not sample:
         return
     notes = [f"Aborted: {sample['reason']}."] if sample["reason"] else []
-    notes += [f"{client} was left out: {why}." for client, why in sample["left_out"].items()]
+    notes += _left_out_notes(sample)
     title = f"Round {sample['round']}" + (", the first with a fault" if sample["troubled"] else "")
     title += ", the first with a stale update" * sample.get("stale", False)
     caption = "The round's messages, as they were sent."
     if sample["actors_in_all"] > len(sample["actors"]):
         caption += f" {len(sample['actors'])} of {sample['actors_in_all']:,} actors are drawn."
-    plot = Plot("sequence", caption, partial(_draw, sample), is_wide=True, height=3.8)
-    yield Section(title, plots=[plot], notes=notes)
+    yield Section(title, plots=[_messages_plot("sequence", caption, sample)], notes=notes)
 
 
-def violation_section(violation: dict[str, Any]) -> Section:
+def violation_section(violation: Json) -> Section:
     caption = f"The messages of {round_name(violation)}, up to the violation."
-    plots = [Plot("violation", caption, partial(_draw, violation), is_wide=True, height=3.8)]
-    notes = [f"{client} was left out: {why}." for client, why in violation["left_out"].items()]
-    return Section("A broken invariant", violation_tables(violation), plots * bool(violation["messages"]), notes)
+    plots = [_messages_plot("violation", caption, violation)] if violation["messages"] else []
+    return Section("A broken invariant", violation_tables(violation), plots, _left_out_notes(violation))
 
 
-def _draw(sample: dict[str, Any], axes: Axes) -> None:
+def _left_out_notes(sample: Json) -> list[str]:
+    return [f"{client} was left out: {why}." for client, why in sample["left_out"].items()]
+
+
+def _messages_plot(name: str, caption: str, sample: Json) -> Plot:
+    return Plot(name, caption, partial(_draw_messages, sample), is_wide=True, height=3.8)
+
+
+def _draw_messages(sample: Json, axes: Axes) -> None:
     actors, messages, end = sample["actors"], sample["messages"], round(sample["ended_ms"], 3)
     # Instants are evenly spaced, or a deadline would squeeze everything else into a line.
     times = sorted({end, *(each[key] for each in messages for key in ("sent_ms", "arrives_ms"))})
@@ -148,7 +151,7 @@ def _draw(sample: dict[str, Any], axes: Axes) -> None:
         else:
             axes.plot(*head, "x", color="black", markersize=6, zorder=5)
     axes.axhline(level[end], color="0.6", lw=2, zorder=0)
-    ticks = times[:: -(-len(times) // _MOST_TICKS)]
+    ticks = times[:: math.ceil(len(times) / _MOST_TICKS)]
     axes.set_yticks([level[time] for time in ticks], [f"{time - times[0]:,.5g}" for time in ticks])
     names = [name + " (crashes)" * (name in sample["down"]) for name in actors]
     axes.set_xticks(range(len(actors)), names, rotation=90)

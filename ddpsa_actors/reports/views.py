@@ -1,7 +1,5 @@
 """Each kind of result at a prompt and in a notebook: a few lines, its tables, a DataFrame and its plots."""
 
-import io
-import json
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,15 +9,23 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from ddpsa_actors.errors import InputError, did_you_mean, visible
-from ddpsa_actors.reports.text import membership_rows, run_rows, sweep_rows, threat_rows
+from ddpsa_actors.reports.text import (
+    Json,
+    counted,
+    figure,
+    membership_rows,
+    run_rows,
+    shortened,
+    sweep_rows,
+    threat_rows,
+)
 from ddpsa_actors.reports.text.violation_rows import violation_tables
 from ddpsa_actors.scenario.modes import SECRET
-from ddpsa_actors.storage.journals import History
+from ddpsa_actors.storage.journals import History, parsed_rounds
 
 if TYPE_CHECKING:
     from ddpsa_actors.reports.drawing import Plot, Section
 
-Json = dict[str, Any]
 _MOST_LINES, _LONGEST_LINE = 6, 110
 
 
@@ -50,7 +56,7 @@ class View(ABC):
             rest[_MOST_LINES - 1 :] = [f"... and {len(rest) - _MOST_LINES + 1:,} more; see to_frame()"]
         rest += self.caveats()
         if failures := self.summary.get("failures"):
-            rest.append(f"failed: {_short(failures[0], _LONGEST_LINE)}")
+            rest.append(f"failed: {_short(failures[0])}")
         return visible("\n  ".join([f"{type(self.result).__name__}: {first}", *rest]))
 
     def html(self) -> str:
@@ -90,20 +96,20 @@ class RunView(View):
         rounds, privacy = self.summary["rounds"], self.summary["privacy"]
         yield f"{rounds['completed']:,} rounds completed, {rounds['aborted']:,} aborted{_as_simulation(self.summary)}"
         if metrics := self.summary[split := "test" if self.summary["test"] else "validation"]:
-            shown = (f"{name} {run_rows.figure(value, 6 if name == 'r2' else 4)}" for name, value in metrics.items())
+            shown = (f"{name} {figure(value, 6 if name == 'r2' else 4)}" for name, value in metrics.items())
             yield f"{split}: {', '.join(list(shown)[:3])}"
-        yield f"privacy: {run_rows.privacy_rows(privacy)[0][1]}"
+        yield f"privacy: {run_rows.privacy_headline(privacy)}"
         if privacy["epsilon"] is not None:
             seed = "" if privacy["randomness"] == SECRET else "It holds only if the seed is secret. "
             yield f"{seed}See .privacy.notes for what epsilon leaves out."
         if count := len(self.summary["warnings"]):
-            yield f"{count:,} warning{'s' * (count > 1)}: see .warnings"
+            yield f"{counted(count, 'warning')}: see .warnings"
 
     def sections(self) -> Iterable["Section"]:
         from ddpsa_actors.learning.effects import effects_of
         from ddpsa_actors.reports.run_sections import FinishedRun, run_sections
 
-        result, history = self.result, History(self._rounds(), self.summary)
+        result, history = self.result, History(parsed_rounds(self.result._round_lines), self.summary)
         data = result._predictor.description
         effects = effects_of(
             data, lambda: {key: each.numpy(force=True) for key, each in result.model.state_dict().items()}
@@ -111,7 +117,7 @@ class RunView(View):
         return run_sections(FinishedRun(self.summary, history, data, result._metrics.curves, result._exchange, effects))
 
     def records(self) -> Iterator[Json]:
-        for each in self._rounds():
+        for each in parsed_rounds(self.result._round_lines):
             yield {
                 **{key: each[key] for key in ("round", "status", "virtual_seconds", "train_loss")},
                 **{f"validation_{name}": value for name, value in (each["validation"] or {}).items()},
@@ -120,36 +126,26 @@ class RunView(View):
                 "bytes": each["traffic"]["bytes"],
             }
 
-    def _rounds(self) -> Iterator[Json]:
-        return (json.loads(line) for line in io.BytesIO(self.result._round_lines) if line.strip())
-
 
 class SweepView(View):
     def lines(self) -> Iterator[str]:
-        runs, groups = self.summary["runs"], self.summary["groups"]
-        score, table = (
-            sweep_rows.headline_metric(self.summary),
-            sweep_rows.group_table(sweep_rows.with_short_paths(self.summary)),
-        )
-        best = [each for each in groups if each["best"]]
-        count, which = len({run["folder"] for run in runs}), "the best" if best else "each"
-        yield f"{count:,} runs of {len(groups):,} settings{_as_simulation(*runs)}" + (
-            f"; the median {score} of {which}:" if score else ""
-        )
-        for group, (name, _, epsilon, *_) in zip(groups, table.rows, strict=True):
-            if group["best"] or not best:
-                value = (
-                    run_rows.figure(sweep_rows.median(group, score), 6 if "r2" in score else 4) + ", " if score else ""
-                )
-                cost = "no epsilon holds" if epsilon.startswith("none") else f"epsilon {epsilon}"
-                tuning = f" ({sweep_rows.tuned_epsilon(group)} with tuning)" if group["best"] else ""
-                yield f"{_short(name.removesuffix(' *'), 50)}: {value}{cost}{tuning}"
+        runs, groups = self.summary["runs"], sweep_rows.with_short_paths(self.summary)["groups"]
+        score, best = sweep_rows.headline_metric(self.summary), [each for each in groups if each["best"]]
+        count = len({run["folder"] for run in runs})
+        shown = f"; the median {score} of {'the best' if best else 'each'}:" if score else ""
+        yield f"{count:,} runs of {len(groups):,} settings{_as_simulation(*runs)}{shown}"
+        for group in best or groups:
+            value = f"{figure(sweep_rows.median(group, score), 6 if 'r2' in score else 4)}, " if score else ""
+            epsilon = sweep_rows.total_epsilon(group)
+            cost = "no epsilon holds" if epsilon.startswith("none") else f"epsilon {epsilon}"
+            tuning = f" ({sweep_rows.tuned_epsilon(group)} with tuning)" if group["best"] else ""
+            yield f"{_short(sweep_rows.setting_name(group), 50)}: {value}{cost}{tuning}"
 
     def caveats(self) -> Iterator[str]:
         if self.summary.get("notes"):
             yield "Each epsilon holds only if the seed is secret."
         if warned := [run["warnings"] for run in self.summary["runs"] if run.get("warnings")]:
-            yield f"{len(warned):,} runs warn: {_short(warned[0][0], _LONGEST_LINE)}"
+            yield f"{len(warned):,} runs warn: {_short(warned[0][0])}"
 
     def sections(self) -> Iterable["Section"]:
         from ddpsa_actors.reports.sweep_sections import sweep_sections
@@ -203,12 +199,12 @@ class ProbeView(View):
 
 class CheckView(View):
     def lines(self) -> Iterator[str]:
-        tried = f"{self.result.examples:,} schedule{'s' * (self.result.examples > 1)} tried"
-        yield f"{tried}, and {'an' if self.result.violations else 'no'} invariant broken"
+        tried = counted(self.result.examples, "schedule")
+        yield f"{tried} tried, and {'an' if self.result.violations else 'no'} invariant broken"
         yield from self.result.notes
         for violation in self.result.violations:
             for name, text in violation_tables(violation.record)[0].rows:
-                yield _short(f"{name.lower()}: {text}" if name else text, _LONGEST_LINE)
+                yield _short(f"{name.lower()}: {text}" if name else text)
 
     def sections(self) -> Iterable["Section"]:
         from ddpsa_actors.reports.time_sections import violation_section
@@ -254,7 +250,7 @@ class AttackView(View):
             yield f"{membership_rows.allowed_label(allowed)}: TPR at 1% FPR {allowed['tpr_at_1_percent']:.3f}"
         yield "A weak attack is no proof of privacy."
         if count := len(self.summary["warnings"]):
-            yield f"{count:,} warning{'s' * (count > 1)}: see .summary['warnings']"
+            yield f"{counted(count, 'warning')}: see .summary['warnings']"
 
     def sections(self) -> Iterable["Section"]:
         from ddpsa_actors.reports.threat_sections import attack_sections
@@ -271,8 +267,8 @@ class AttackView(View):
             yield record
 
 
-def _short(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[: most - 3]}..."
+def _short(text: str, most: int = _LONGEST_LINE) -> str:
+    return shortened(text, most, "...")
 
 
 def _as_simulation(*runs: Json) -> str:

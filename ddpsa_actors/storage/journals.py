@@ -164,6 +164,10 @@ _LONGEST_SMOOTHING = 100
 _MOST_POINTS = 1000
 
 
+def parsed_rounds(round_lines: bytes) -> Iterator[Record]:
+    return (json.loads(line) for line in io.BytesIO(round_lines) if line.strip())
+
+
 def records_in(folder: Path, summary: dict[str, Any]) -> Iterator[Record]:
     """They must be the run's rounds, whole and in order."""
     path, rounds, count = folder / ROUNDS, rounds_of(summary), 0

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+Json = dict[str, Any]
+Rows = list[tuple[str, str]]
 _TITLES = {
     "r2": "R²",
     "auc": "AUC",
@@ -21,6 +23,32 @@ class TextTable(NamedTuple):
     header: Sequence[str] = ()
     name: str = ""
     """The name of its files, without a suffix."""
+
+
+def rows_under(name: str, texts: Iterable[str]) -> Rows:
+    """Returns a row for each text, of which only the first has the name."""
+    return [("" if number else name, text) for number, text in enumerate(texts)]
+
+
+def failure_notes(summary: Json) -> list[str]:
+    return [f"Failed: {each}" for each in summary["failures"]]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' if count > 1 else ''}"
+
+
+def first_few(names: Sequence[object], most: int, separator: str = ", ") -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return separator.join(map(str, names[:most])) + more
+
+
+def shortened(text: str, most: int, ending: str = "…") -> str:
+    return text if len(text) <= most else text[: most - len(ending)] + ending
+
+
+def figure(value: float | None, digits: int = 6) -> str:
+    return "undefined" if value is None else f"{value:.{digits}g}"
 
 
 def metric_title(metric: str) -> str:

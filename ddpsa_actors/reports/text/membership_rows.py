@@ -1,12 +1,10 @@
 """An attack on a trained model as rows of text."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from ddpsa_actors.privacy.statement import rounded_up
-from ddpsa_actors.reports.text import TextTable
+from ddpsa_actors.reports.text import Json, TextTable
 
-Json = dict[str, Any]
 _RATES = {
     "tpr_at_0_1_percent": "TPR at 0.1% FPR",
     "tpr_at_1_percent": "TPR at 1% FPR",
@@ -17,9 +15,10 @@ _SITES_SHOWN, _ROWS_SHOWN = 40, 10
 
 def attacks_in(attack: Json) -> dict[str, str]:
     """Returns the name of each attack that was made, by its key."""
-    return {"loss": "by loss"} | (
-        {"reference": f"with {attack['references']} references"} if attack["references"] else {}
-    )
+    names = {"loss": "by loss"}
+    if attack["references"]:
+        names["reference"] = f"with {attack['references']} references"
+    return names
 
 
 def units_in(attack: Json) -> str:
@@ -65,14 +64,12 @@ def tables_of(attack: Json) -> Iterator[TextTable]:
 
 
 def notes_of(attack: Json) -> list[str]:
-    notes = [
+    method = (
         f"The attack tells {attack['members']:,} training {units_in(attack)} from {attack['non_members']:,} held-out "
-        "ones. "
-        f"TPR and FPR are the rates of true and false positives. Brackets hold {attack['confidence']:.0%} intervals. "
-        "Records are numbered from 0, in the order in which they were read."
-        + " A person goes by the first of theirs."
-        * ("unit" in attack)
-    ]
+        f"ones. TPR and FPR are the rates of true and false positives. Brackets hold {attack['confidence']:.0%} "
+        "intervals. Records are numbered from 0, in the order in which they were read."
+    )
+    notes = [f"{method} A person goes by the first of theirs." if "unit" in attack else method]
     if not (allowed := attack["allowed"]):
         notes.append("No epsilon holds for this run, so nothing limits an attack.")
     elif allowed["swapped_client"]:

@@ -3,16 +3,17 @@
 import json
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from ddpsa_actors.privacy.guarantee import observer_in_words
 from ddpsa_actors.privacy.ledger import TRAINING
 from ddpsa_actors.privacy.statement import rounded_up
+from ddpsa_actors.reports.text import Json, Rows, figure, first_few, rows_under
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.modes import ALL_ROWS, SECRET
 
-Json = dict[str, Any]
+SIMULATION = "This is a simulation and not for publication, because its randomness follows from the seed."
+_IN_FULL = "The whole statement is in --json and in the report."
 MATRIX_HEADER = "Attack", "Defence", "Outcome", "Test", "Who sees single updates", "Bytes", "Time a round"
 POISON_NOTE = (
     "An update may be poisoned, and secret sharing hides it from everyone. A norm bound stops neither a poison that is "
@@ -21,16 +22,163 @@ POISON_NOTE = (
 _SHOWN = 6
 
 
-def cheat_rows(summary: Json) -> list[tuple[str, str]]:
-    rows = [
-        (
-            "Cheat",
-            f"{_some(each['actors'])}, {each['does']}: acted in {each['rounds']:,} of the rounds; {_outcome_of(each)}",
-        )
-        for each in summary.get("adversaries", ())
+def is_simulation(*summaries: Json) -> bool:
+    """Says whether any of these runs drew from the seed."""
+    return any(each["privacy"].get("randomness") != SECRET for each in summaries if "privacy" in each)
+
+
+def run_rows(summary: Json) -> Rows:
+    rounds, traffic, timing = summary["rounds"], summary["traffic"], summary["timing"]
+    stopped = f"; stopped at the validation {rounds['stopped_by']}" if rounds["stopped_by"] else ""
+    partial = f" ({rounds['with_clients_left_out']:,} without some clients)" if rounds["with_clients_left_out"] else ""
+    rows = [("Rounds", f"{rounds['completed']:,} completed{partial}, {rounds['aborted']:,} aborted{stopped}")]
+    split = "test" if summary["test"] else "validation"
+    if summary[split]:
+        metrics = (f"{name} {figure(summary[split][name])}" for name in _metrics_of(summary, split))
+        rows.append((split.capitalize(), ", ".join(metrics)))
+    if missing := summary.get("missing"):
+        rows.append(("Missing", f"{missing['filled_cells']:,} cells filled, {missing['dropped_rows']:,} rows dropped"))
+    if secagg := summary.get("secagg"):
+        rows.append(("SecAgg+", f"{secagg['neighbours']:,} neighbours, threshold {secagg['threshold']:,}"))
+    rows += _chosen_rows(summary["privacy"]) + _cheat_rows(summary)
+    rows += [("Undefined", each) for each in undefined_notes(summary, split)]
+    rows += [("Warning", warning) for warning in summary.get("warnings", ())]
+    rows += privacy_rows(summary["privacy"])
+    values = f"{traffic['values_per_client_round']:,} values per client per round"
+    rows.append(("Traffic", f"{values}, {traffic['bytes']:,} bytes in all"))
+    wall = f"{timing['wall_seconds']:.1f} s ({1000 * timing['seconds_per_round']:,.2f} ms a round)"
+    rows.append(("Time", f"{wall}; {timing['virtual_seconds']:,.1f} s of virtual time"))
+    rows += _staleness_rows(summary.get("updates_by_staleness")) + _device_rows(summary)
+    return [*rows, ("Digest", summary["digest"])]
+
+
+def _metrics_of(summary: Json, split: str) -> list[str]:
+    """One that has neither a value nor a reason does not apply to the task."""
+    reasons = summary.get("undefined", {})
+    return [name for name, value in summary[split].items() if value is not None or f"{split}.{name}" in reasons]
+
+
+def _chosen_rows(privacy: Json) -> Rows:
+    chosen = ", ".join(f"{key} = {json.dumps(value)}" for key, value in privacy.get("chosen", {}).items())
+    return [("Chosen", chosen)] if chosen else []
+
+
+def _device_rows(summary: Json) -> Rows:
+    if "devices" not in summary:
+        return []
+    total = sum(summary["seconds_by_phase"].values())
+    phases = ", ".join(f"{phase} {time / total:.0%}" for phase, time in summary["seconds_by_phase"].items() if time)
+    rows = [("Phases", phases or "no virtual time"), ("Left out", left_out_by_device([summary]))]
+    return rows + [("In the model", included_by_device([summary]))] * ("updates_by_staleness" in summary)
+
+
+def _staleness_rows(counts: list[int] | None) -> Rows:
+    if not counts:
+        return []
+    mean = sum(steps * count for steps, count in enumerate(counts)) / sum(counts)
+    return [("Staleness", f"{mean:.3g} steps on average and {len(counts) - 1:,} at most, over {sum(counts):,} updates")]
+
+
+def _by_device(runs: list[Json]) -> dict[str, Counter[str]]:
+    totals: dict[str, Counter[str]] = defaultdict(Counter)
+    for run in runs:
+        for name, counts in run["devices"].items():
+            totals[name].update(counts)
+    return totals
+
+
+def left_out_by_device(runs: list[Json]) -> str:
+    shares = []
+    for name, each in _by_device(runs).items():
+        # A buffered run ends with invitations that are still open.
+        ended = (each["included"] + each["left_out"] or 1) if "included" in each else each["invited"]
+        shares.append(f"{name} {each['left_out'] / ended:.0%}")
+    return ", ".join(shares) or "-"
+
+
+def included_by_device(runs: list[Json]) -> str:
+    """Returns each class's part of the updates that were summed. A synchronous round has all that it left in."""
+    counts = {name: each.get("included", each["invited"] - each["left_out"]) for name, each in _by_device(runs).items()}
+    return ", ".join(f"{name} {count / (sum(counts.values()) or 1):.0%}" for name, count in counts.items()) or "-"
+
+
+def undefined_notes(summary: Json, prefix: str) -> list[str]:
+    """Says why metrics under this path of the summary are null, in one sentence for each place and reason."""
+    names = defaultdict(list)
+    for path, reason in summary.get("undefined", {}).items():
+        if path.startswith(prefix):
+            place, _, name = path.rpartition(".")
+            site = (summary.get("by_client") or {}).get(place.removeprefix("by_client."), {}).get("site", place)
+            names[site, reason].append(name)
+    return [
+        f"No {', '.join(each)}{f' for {place}' * bool(place)}: {reason}." for (place, reason), each in names.items()
     ]
+
+
+def site_table(summary: Json) -> tuple[list[str], list[list[str]]]:
+    """Returns the header, and each site's test metrics."""
+    names = _metrics_of(summary, "test")
+    rows = [
+        [site["site"], client, f"{site['records']:,}", *(figure(site[name], 3) for name in names)]
+        for client, site in summary["by_client"].items()
+    ]
+    return ["Site", "Client", "Test records", *names], rows
+
+
+def privacy_headline(privacy: Json) -> str:
+    if privacy["epsilon"] is not None:
+        cost = f"epsilon {rounded_up(privacy['epsilon'])}, delta {privacy['delta']:g}"
+        claim = f"{cost} per {privacy['unit']}, against {observer_in_words(privacy['against'], privacy)}"
+        return claim if privacy["guaranteed"] else f"unverified claim: {claim}"
+    if privacy["nominal_epsilon"] is not None:
+        return f"none guaranteed; the nominal epsilon of {rounded_up(privacy['nominal_epsilon'])} does not hold"
+    return "none guaranteed"
+
+
+def privacy_rows(privacy: Json, in_full: bool = False) -> Rows:
+    notes = privacy["notes"] if in_full else privacy.get("in_short", ())
+    rows = rows_under("Privacy", [privacy_headline(privacy), *notes])
+    if privacy["epsilon"] is not None and not in_full:
+        rows.append(("", _IN_FULL))
+    if privacy.get("covers") == ALL_ROWS:  # A simulation on public data is not meant for publication anyway.
+        reasons = privacy["not_publishable"]
+        rows += rows_under("Publishable", ["no" if reasons else "yes", *reasons])
+    return rows
+
+
+def budget_rows(privacy: Json, in_full: bool = False) -> Rows:
+    rows = privacy_rows(privacy, in_full) + _chosen_rows(privacy)
+    if privacy["noise"] is None:
+        return rows
+    spent, rate = privacy.get("spent", {}), privacy["sampling_rate"]
+    doubt = " (unverified)" if privacy.get("unverified") else ""
+    name, level = privacy["mechanism"], f"multiplier {privacy['noise_multiplier']:.4g}"
+    if per_round := privacy["epsilon_per_round"]:
+        caveat = " before sampling" if rate < 1 else ""
+        has_steps = privacy["nominal_epsilon"] * spent.get(TRAINING, 1) > 1.5 * per_round * privacy["rounds_charged"]
+        span = "local step" if has_steps else "round"
+        level += f", epsilon {rounded_up(per_round)} a {span}{caveat}"
+        level += " (nominal; it does not hold)" if privacy["epsilon"] is None else doubt
+    rows.append(("Noise", f"{privacy['noise']} {name[:1].upper()}{name[1:]}, {level}"))
+    rows.append(("Charged", f"{privacy['rounds_charged']:,} of the rounds to a client, at sampling rate {rate:.4g}"))
+    if len(spent) > 1 and privacy["epsilon"] is not None:
+        rows.append(("Shares", ", ".join(f"{phase} {share:.0%}" for phase, share in spent.items())))
+    if privacy["epsilon"] is not None:
+        epsilons = ", ".join(f"{name} {rounded_up(each)}" for name, each in privacy["accountants"].items())
+        rows.append(("Accountants", epsilons + doubt))
+        for number, (observer, epsilon) in enumerate(privacy["observers"].items()):
+            holds = "no guarantee" if epsilon is None else f"epsilon {rounded_up(epsilon)}{doubt}"
+            rows.append(("" if number else "Observers", f"{holds} against {observer_in_words(observer, privacy)}"))
+    return rows
+
+
+def _cheat_rows(summary: Json) -> Rows:
+    rows = []
+    for each in summary.get("adversaries", ()):
+        who = f"{first_few(each['actors'], _SHOWN)}, {each['does']}"
+        rows.append(("Cheat", f"{who}: acted in {each['rounds']:,} of the rounds; {_outcome_of(each)}"))
     if honest := summary.get("honest_test"):
-        pairs = (f"{name} {_number(honest[name])} to {_number(summary['test'][name])}" for name in list(honest)[:2])
+        pairs = (f"{name} {figure(honest[name], 3)} to {figure(summary['test'][name], 3)}" for name in list(honest)[:2])
         rows.append(("Damage", f"test {', '.join(pairs)}, from the same run without adversaries"))
     if summary.get("sat_out"):
         rows.append(("Damage", f"{summary['sat_out']:,} honest updates did not fit the ring, and were not sent"))
@@ -43,7 +191,7 @@ def _finding(defence: Json) -> str:
     if "rule" in defence:
         return f"took the {defence['rule']} of the updates, which names nobody"
     finding = f"objected in {_rounds(defence['caught_rounds'])}" if defence["caught_rounds"] else "found nothing wrong"
-    finding += f", and named {_some(defence['accused'])}" if defence["accused"] else ""
+    finding += f", and named {first_few(defence['accused'], _SHOWN)}" if defence["accused"] else ""
     return finding + (f"; it admits norms up to {defence['proved_norm']:.4g}" if "proved_norm" in defence else "")
 
 
@@ -54,7 +202,7 @@ def _outcome_of(*seeds: Json) -> str:
     if isolating := [each for each in seeds if "isolated" in each]:
         names = list(dict.fromkeys(name for each in isolating for name in each["isolated"]))
         rounds = _rounds(*(each["isolated_rounds"] for each in isolating))
-        parts.append(f"isolated {_some(names)} in {rounds}" if names else "isolated nobody")
+        parts.append(f"isolated {first_few(names, _SHOWN)} in {rounds}" if names else "isolated nobody")
     if rates := [rate for each in seeds if (rate := each.get("success_rate")) is not None]:
         usual = [rate for each in seeds if (rate := each.get("honest_success_rate")) is not None]
         spread = f" ({_range(rates, '.0%')})" if len(set(rates)) > 1 else ""
@@ -69,27 +217,19 @@ def matrix_rows(sweep: Json, score: str | None) -> list[tuple[str, ...]]:
     if not any("adversaries" in run for run in runs):
         return []
     cells = _cells(runs)
+    rows: list[tuple[str, ...]] = []
+    for (attack, defence), cell in cells.items():
+        undefended = cells.get((attack, "none"), cell)
+        size = _cost(cell, undefended, lambda run: run["traffic"]["bytes"], 1e-3, "kB")
+        time = _cost(cell, undefended, lambda run: run["timing"]["seconds_per_round"], 1e3, "ms")
+        rows.append((attack, defence, _outcome_in(cell), _score(cell, score), _who_sees_updates(cell[0]), size, time))
+    return rows
 
-    def cost(cell: list[Json], attack: str, table: str, key: str, unit: str, scale: float) -> str:
-        own, *plain = (
-            statistics.median(run[table][key] for run in each) for each in (cell, cells.get((attack, "none"))) if each
-        )
-        return f"{own * scale:,.1f} {unit}" + (
-            f" ({own / plain[0] - 1:+.0%})" if plain and plain[0] not in (0, own) else ""
-        )
 
-    return [
-        (
-            attack,
-            defence,
-            _outcome_in(cell),
-            _score(cell, score),
-            _who_sees_updates(cell[0]),
-            cost(cell, attack, "traffic", "bytes", "kB", 1e-3),
-            cost(cell, attack, "timing", "seconds_per_round", "ms", 1e3),
-        )
-        for (attack, defence), cell in cells.items()
-    ]
+def _cost(runs: list[Json], undefended: list[Json], of_run: Callable[[Json], float], scale: float, unit: str) -> str:
+    own, plain = statistics.median(map(of_run, runs)), statistics.median(map(of_run, undefended))
+    change = "" if plain in (0, own) else f" ({own / plain - 1:+.0%})"
+    return f"{own * scale:,.1f} {unit}{change}"
 
 
 def _cells(runs: list[Json]) -> dict[tuple[str, str], list[Json]]:
@@ -139,192 +279,15 @@ def _outcome_in(runs: list[Json]) -> str:
 def _score(runs: list[Json], score: str | None) -> str:
     name = (score or "").partition("_")[2]
     known = [value for run in runs if (value := (run["test"] or {}).get(name)) is not None]
-    return f"{name} {_number(statistics.median(known))}" if len(known) == len(runs) else "-"
-
-
-def _number(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.3g}"
+    return f"{name} {figure(statistics.median(known), 3)}" if len(known) == len(runs) else "-"
 
 
 def _rounds(first: list[int], *others: list[int]) -> str:
     if len(first) > _SHOWN or any(each != first for each in others):
         counts = list(map(len, (first, *others)))
         return f"{_range(counts)} round{'s' * (max(counts) > 1)}"
-    return f"round{'s' * (len(first) > 1)} {_some(first)}"
+    return f"round{'s' * (len(first) > 1)} {first_few(first, _SHOWN)}"
 
 
 def _range(values: Sequence[float], style: str = ",") -> str:
     return " to ".join(dict.fromkeys(format(each, style) for each in (min(values), max(values))))
-
-
-def _some(names: Sequence[object]) -> str:
-    return ", ".join(map(str, names[:_SHOWN])) + f" and {len(names) - _SHOWN:,} more" * (len(names) > _SHOWN)
-
-
-SIMULATION = "This is a simulation and not for publication, because its randomness follows from the seed."
-_IN_FULL = "The whole statement is in --json and in the report."
-Rows = list[tuple[str, str]]
-
-
-def is_simulation(*summaries: dict[str, Any]) -> bool:
-    """Says whether any of these runs drew from the seed."""
-    return any(each["privacy"].get("randomness") != SECRET for each in summaries if "privacy" in each)
-
-
-def run_rows(summary: dict[str, Any]) -> Rows:
-    rounds, traffic, timing = summary["rounds"], summary["traffic"], summary["timing"]
-    stopped = f"; stopped at the validation {rounds['stopped_by']}" if rounds["stopped_by"] else ""
-    partial = f" ({rounds['with_clients_left_out']:,} without some clients)" if rounds["with_clients_left_out"] else ""
-    rows = [("Rounds", f"{rounds['completed']:,} completed{partial}, {rounds['aborted']:,} aborted{stopped}")]
-    split = "test" if summary["test"] else "validation"
-    if summary[split]:
-        metrics = (f"{name} {figure(summary[split][name])}" for name in _metrics_of(summary, split))
-        rows.append((split.capitalize(), ", ".join(metrics)))
-    if missing := summary.get("missing"):
-        rows.append(("Missing", f"{missing['filled_cells']:,} cells filled, {missing['dropped_rows']:,} rows dropped"))
-    if secagg := summary.get("secagg"):
-        rows.append(("SecAgg+", f"{secagg['neighbours']:,} neighbours, threshold {secagg['threshold']:,}"))
-    rows += _chosen_rows(summary["privacy"]) + cheat_rows(summary)
-    rows += [("Undefined", each) for each in undefined_notes(summary, split)]
-    rows += [("Warning", warning) for warning in summary.get("warnings", ())]
-    return [
-        *rows,
-        *privacy_rows(summary["privacy"]),
-        (
-            "Traffic",
-            f"{traffic['values_per_client_round']:,} values per client per round, {traffic['bytes']:,} bytes in all",
-        ),
-        (
-            "Time",
-            f"{timing['wall_seconds']:.1f} s ({1000 * timing['seconds_per_round']:,.2f} ms a round); "
-            f"{timing['virtual_seconds']:,.1f} s of virtual time",
-        ),
-        *_staleness_rows(summary.get("updates_by_staleness")),
-        *_device_rows(summary),
-        ("Digest", summary["digest"]),
-    ]
-
-
-def _metrics_of(summary: dict[str, Any], split: str) -> list[str]:
-    """One that has neither a value nor a reason does not apply to the task."""
-    reasons = summary.get("undefined", {})
-    return [name for name, value in summary[split].items() if value is not None or f"{split}.{name}" in reasons]
-
-
-def _chosen_rows(privacy: dict[str, Any]) -> Rows:
-    chosen = ", ".join(f"{key} = {json.dumps(value)}" for key, value in privacy.get("chosen", {}).items())
-    return [("Chosen", chosen)] if chosen else []
-
-
-def _device_rows(summary: dict[str, Any]) -> Rows:
-    if "devices" not in summary:
-        return []
-    total = sum(summary["seconds_by_phase"].values())
-    phases = ", ".join(f"{phase} {time / total:.0%}" for phase, time in summary["seconds_by_phase"].items() if time)
-    rows = [("Phases", phases or "no virtual time"), ("Left out", left_out_by_device([summary]))]
-    return rows + [("In the model", included_by_device([summary]))] * ("updates_by_staleness" in summary)
-
-
-def _staleness_rows(counts: list[int] | None) -> Rows:
-    if not counts:
-        return []
-    mean = sum(steps * count for steps, count in enumerate(counts)) / sum(counts)
-    return [("Staleness", f"{mean:.3g} steps on average and {len(counts) - 1:,} at most, over {sum(counts):,} updates")]
-
-
-def _by_device(runs: list[dict[str, Any]]) -> dict[str, Counter[str]]:
-    totals: dict[str, Counter[str]] = defaultdict(Counter)
-    for run in runs:
-        for name, counts in run["devices"].items():
-            totals[name].update(counts)
-    return totals
-
-
-def left_out_by_device(runs: list[dict[str, Any]]) -> str:
-    shares = {  # A buffered run ends with invitations that are still open.
-        name: each["left_out"] / (each["included"] + each["left_out"] or 1 if "included" in each else each["invited"])
-        for name, each in _by_device(runs).items()
-    }
-    return ", ".join(f"{name} {share:.0%}" for name, share in shares.items()) or "-"
-
-
-def included_by_device(runs: list[dict[str, Any]]) -> str:
-    """Returns each class's part of the updates that were summed. A synchronous round has all that it left in."""
-    counts = {name: each.get("included", each["invited"] - each["left_out"]) for name, each in _by_device(runs).items()}
-    return ", ".join(f"{name} {count / (sum(counts.values()) or 1):.0%}" for name, count in counts.items()) or "-"
-
-
-def undefined_notes(summary: dict[str, Any], prefix: str) -> list[str]:
-    """Says why metrics under this path of the summary are null, in one sentence for each place and reason."""
-    names = defaultdict(list)
-    for path, reason in summary.get("undefined", {}).items():
-        if path.startswith(prefix):
-            place, _, name = path.rpartition(".")
-            site = (summary.get("by_client") or {}).get(place.removeprefix("by_client."), {}).get("site", place)
-            names[site, reason].append(name)
-    return [
-        f"No {', '.join(each)}{f' for {place}' * bool(place)}: {reason}." for (place, reason), each in names.items()
-    ]
-
-
-def site_table(summary: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """Returns the header, and each site's test metrics."""
-    names = _metrics_of(summary, "test")
-    rows = [
-        [site["site"], client, f"{site['records']:,}", *(figure(site[name], 3) for name in names)]
-        for client, site in summary["by_client"].items()
-    ]
-    return ["Site", "Client", "Test records", *names], rows
-
-
-def privacy_rows(privacy: dict[str, Any], in_full: bool = False) -> Rows:
-    if privacy["epsilon"] is not None:
-        cost = f"epsilon {rounded_up(privacy['epsilon'])}, delta {privacy['delta']:g}"
-        headline = f"{cost} per {privacy['unit']}, against {observer_in_words(privacy['against'], privacy)}"
-        headline = headline if privacy["guaranteed"] else f"unverified claim: {headline}"
-    elif privacy["nominal_epsilon"] is not None:
-        headline = f"none guaranteed; the nominal epsilon of {rounded_up(privacy['nominal_epsilon'])} does not hold"
-    else:
-        headline = "none guaranteed"
-    notes = (
-        privacy["notes"] if in_full else [*privacy.get("in_short", ()), *[_IN_FULL] * (privacy["epsilon"] is not None)]
-    )
-    rows = [("Privacy", headline), *(("", note) for note in notes)]
-    if privacy.get("covers") == ALL_ROWS:  # A simulation on public data is not meant for publication anyway.
-        reasons = privacy["not_publishable"]
-        rows += [("Publishable", "no" if reasons else "yes"), *(("", each) for each in reasons)]
-    return rows
-
-
-def budget_rows(privacy: dict[str, Any], in_full: bool = False) -> Rows:
-    rows = privacy_rows(privacy, in_full) + _chosen_rows(privacy)
-    if privacy["noise"] is None:
-        return rows
-    spent, rate = privacy.get("spent", {}), privacy["sampling_rate"]
-    doubt = " (unverified)" if privacy.get("unverified") else ""
-    name, level = privacy["mechanism"], f"multiplier {privacy['noise_multiplier']:.4g}"
-    if privacy["epsilon_per_round"]:
-        caveat = " before sampling" if rate < 1 else ""
-        has_steps = (
-            privacy["nominal_epsilon"] * spent.get(TRAINING, 1)
-            > 1.5 * privacy["epsilon_per_round"] * privacy["rounds_charged"]
-        )
-        level += (
-            f", epsilon {rounded_up(privacy['epsilon_per_round'])} a {'local step' if has_steps else 'round'}{caveat}"
-        )
-        level += " (nominal; it does not hold)" if privacy["epsilon"] is None else doubt
-    rows.append(("Noise", f"{privacy['noise']} {name[:1].upper()}{name[1:]}, {level}"))
-    rows.append(("Charged", f"{privacy['rounds_charged']:,} of the rounds to a client, at sampling rate {rate:.4g}"))
-    if len(spent) > 1 and privacy["epsilon"] is not None:
-        rows.append(("Shares", ", ".join(f"{phase} {share:.0%}" for phase, share in spent.items())))
-    if privacy["epsilon"] is not None:
-        epsilons = ", ".join(f"{name} {rounded_up(each)}" for name, each in privacy["accountants"].items())
-        rows.append(("Accountants", epsilons + doubt))
-        for number, (observer, epsilon) in enumerate(privacy["observers"].items()):
-            holds = "no guarantee" if epsilon is None else f"epsilon {rounded_up(epsilon)}{doubt}"
-            rows.append(("" if number else "Observers", f"{holds} against {observer_in_words(observer, privacy)}"))
-    return rows
-
-
-def figure(value: float | None, digits: int = 6) -> str:
-    return "undefined" if value is None else f"{value:.{digits}g}"

@@ -4,17 +4,16 @@ import math
 import os
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ddpsa_actors.privacy.guarantee import observer_in_words
 from ddpsa_actors.privacy.statement import rounded_up
-from ddpsa_actors.reports.text import TextTable, column_format, metric_title
+from ddpsa_actors.reports.text import Json, TextTable, column_format, first_few, metric_title
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.loading import parse_toml
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER
 
-Json = dict[str, Any]
 SweepGroup = Json
 _SETTINGS_NAMED = 3
 _COSTS = {
@@ -55,6 +54,11 @@ def _texts_in(value: Any) -> Iterator[str]:
         yield from _texts_in(each)
 
 
+def setting_name(setting: Json, without: Container[str] = ()) -> str:
+    """Names a run or a group by its variant and its swept values, but for those of the keys in `without`."""
+    return label(setting["variant"], {key: value for key, value in setting["values"].items() if key not in without})
+
+
 def median(group: SweepGroup, metric: str) -> Any:
     return group["metrics"].get(metric, {}).get("median")
 
@@ -74,7 +78,7 @@ def headline_metric(summary: Json) -> str | None:
 
 def group_table(summary: Json) -> TextTable:
     groups, score = summary["groups"], headline_metric(summary)
-    texts = {"Setting": _name, "Runs": _runs, "Total epsilon": _epsilon}
+    texts = {"Setting": _starred_name, "Runs": _runs, "Total epsilon": total_epsilon}
     if any(group.get("epsilon_with_tuning") is not None for group in groups):
         texts["Epsilon with tuning"] = tuned_epsilon
     columns = {title: list(map(show, groups)) for title, show in texts.items()}
@@ -98,7 +102,7 @@ def group_table(summary: Json) -> TextTable:
 
 def cost_table(summary: Json) -> TextTable:
     titles = {f"validation_loss_at_{round}": f"Loss at {round}" for round in summary["analysis"]["loss_at"]} | _COSTS
-    columns = [list(map(_name, summary["groups"])), *(_medians(summary["groups"], key) for key in titles)]
+    columns = [list(map(_starred_name, summary["groups"])), *(_medians(summary["groups"], key) for key in titles)]
     return TextTable(list(zip(*columns, strict=True)), ["Setting", *titles.values()], "costs")
 
 
@@ -110,7 +114,7 @@ def sweep_notes(summary: Json) -> Iterator[str]:
         rounds = [run["rounds"] for run in summary["runs"] if run["folder"] in group["folders"] and "rounds" in run]
         if (aborted := sum(each["aborted"] for each in rounds)) > sum(each["completed"] for each in rounds) / 10:
             share = aborted / sum(each["aborted"] + each["completed"] for each in rounds)
-            yield f"{share:.0%} of the rounds of {label(group['variant'], group['values'])} aborted."
+            yield f"{share:.0%} of the rounds of {setting_name(group)} aborted."
     has_means = any(len(group["folders"]) > 1 for group in groups)
     yield "Values are medians over seeds." + " A mean comes with its 95% Student's t interval over seeds." * has_means
     if settings["converged_loss"]:
@@ -130,15 +134,13 @@ def sweep_notes(summary: Json) -> Iterator[str]:
 
 def _scope_notes(runs: list[Json]) -> Iterator[str]:
     """Says whom each epsilon protects and against whom, since one column may hold several kinds."""
-    names: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for run in (each for each in runs if each.get("privacy", {}).get("epsilon") is not None):
-        values = {key: value for key, value in run["values"].items() if key != "seed"}
-        names[run["privacy"]["unit"], observer_in_words(run["privacy"]["against"], run["privacy"])][
-            label(run["variant"], values)
-        ] = None
+    names: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for run in runs:
+        if (privacy := run.get("privacy", {})).get("epsilon") is not None:
+            names[privacy["unit"], observer_in_words(privacy["against"], privacy)].append(setting_name(run, ["seed"]))
     for (unit, against), settings in names.items():
-        more = f" and {len(settings) - _SETTINGS_NAMED:,} more" if len(settings) > _SETTINGS_NAMED else ""
-        which = f"For {'; '.join(list(settings)[:_SETTINGS_NAMED])}{more}, it" if len(names) > 1 else "It"
+        named = first_few(list(dict.fromkeys(settings)), _SETTINGS_NAMED, "; ")
+        which = f"For {named}, it" if len(names) > 1 else "It"
         yield f"{which} is per {unit}, against {against}."
     if names:
         yield "Each run's summary says what it leaves out, such as held-out rows, cheating clients and other observers."
@@ -173,8 +175,8 @@ def _title(metric: str) -> str:
     return f"{split} {metric_title(name)}"
 
 
-def _name(group: SweepGroup) -> str:
-    return label(group["variant"], group["values"]) + (" *" if group["best"] else "")
+def _starred_name(group: SweepGroup) -> str:
+    return setting_name(group) + (" *" if group["best"] else "")
 
 
 def _runs(group: SweepGroup) -> str:
@@ -182,10 +184,10 @@ def _runs(group: SweepGroup) -> str:
     return f"{group['runs']} ({failed} failed)" if failed else str(group["runs"])
 
 
-def _epsilon(group: SweepGroup) -> str:
+def total_epsilon(group: SweepGroup) -> str:
     for key, doubt in (("epsilon", ""), ("epsilon_unverified", " (unverified)")):
         if (epsilon := largest(group, key)) is not None:
-            return rounded_up(epsilon) + (f", delta {delta:g}" if (delta := largest(group, "delta")) else "") + doubt
+            return _with_delta(epsilon, largest(group, "delta")) + doubt
     nominal = largest(group, "nominal_epsilon_not_guaranteed")
     if not group["folders"]:
         return "-"
@@ -195,7 +197,11 @@ def _epsilon(group: SweepGroup) -> str:
 def tuned_epsilon(group: SweepGroup) -> str:
     if (epsilon := group.get("epsilon_with_tuning")) is None:
         return "unknown" if group["best"] else "-"
-    return rounded_up(epsilon) + (f", delta {delta:g}" if (delta := group["delta_with_tuning"]) else "")
+    return _with_delta(epsilon, group["delta_with_tuning"])
+
+
+def _with_delta(epsilon: float, delta: float | None) -> str:
+    return rounded_up(epsilon) + (f", delta {delta:g}" if delta else "")
 
 
 def _interval(spread: Json | None, show: Callable[[float | None], str]) -> str:
@@ -220,11 +226,9 @@ def protocol_costs(sweep: Json, scenarios: Mapping[str, str]) -> list[tuple[str,
         return []
     over_seeds: dict[tuple[str, float, float], list[Costs]] = defaultdict(list)
     for run in (each for each in sweep["runs"] if "rounds" in each):
-        others = {
-            key: value for key, value in run["values"].items() if key not in ("seed", _DROPOUT_KEY, *_COHORT_KEYS)
-        }
+        name = setting_name(run, without=("seed", _DROPOUT_KEY, *_COHORT_KEYS))
         costs = _costs_of(run, settings[run["folder"]])
-        over_seeds[label(run["variant"], others), costs.cohort, costs.dropout].append(costs)
+        over_seeds[name, costs.cohort, costs.dropout].append(costs)
     return [(key[0], Costs(*map(statistics.median, zip(*each, strict=True)))) for key, each in over_seeds.items()]
 
 

@@ -1,14 +1,13 @@
 """Probes and audits as rows of text. No epsilon appears without saying whether it holds."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
 
 from ddpsa_actors.privacy.guarantee import OBSERVERS
 from ddpsa_actors.privacy.ledger import EVALUATION, STATISTICS
 from ddpsa_actors.privacy.statement import SEED_NOTE, rounded_up, unverified_note
-from ddpsa_actors.reports.text import TextTable
+from ddpsa_actors.reports.text import Json, Rows, TextTable, rows_under
 from ddpsa_actors.scenario.modes import SECRET
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 
@@ -16,12 +15,11 @@ _VERDICT_HEADER = ("Coalition", "Learns", "Exposed", "Epsilon", "Advantage")
 ATTACK_HEADER = ("Coalition", "Attack", "Target", "Score", "Chance", "Detail")
 _SIZE_HEADER = "Servers", "Learn", "Epsilon", "With the parameter server", "Epsilon", "Sets tried"
 _NAMES_SHOWN, _MOST_SIZES_APART = 4, 12
-Json = dict[str, Any]
 
 
-def _verdict_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
+def _verdict_rows(probe: Json) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
-    for each in listed(probe):
+    for each in _listed(probe):
         game = each["game"]
         advantage = f"{game['advantage']:z.2f} [{game['interval'][0]:.2f}, {game['interval'][1]:.2f}]" if game else "-"
         causes = each["how"] + [f"sees {flaw}" for flaw in each["flaws"] if flaw not in each["how"]]
@@ -65,7 +63,7 @@ def _size_rows(probe: Json) -> list[tuple[str, ...]]:
     return rows
 
 
-def listed(probe: Json) -> list[Json]:
+def _listed(probe: Json) -> list[Json]:
     """Returns the coalitions that get a row of their own, which are those that no size stands for."""
     if probe.get("lists_each", True):
         return probe["coalitions"]
@@ -74,7 +72,7 @@ def listed(probe: Json) -> list[Json]:
 
 def attacked(probe: Json) -> list[Json]:
     """Returns the coalitions whose attacks are shown."""
-    shown = [each["worst"] for each in probe.get("by_size", ())] + [each["members"] for each in listed(probe)]
+    shown = [each["worst"] for each in probe.get("by_size", ())] + [each["members"] for each in _listed(probe)]
     return [each for each in probe["coalitions"] if each["members"] in shown]
 
 
@@ -84,7 +82,7 @@ def probe_tables(probe: Json) -> list[TextTable]:
     return [each for each in (TextTable(_verdict_rows(probe), _VERDICT_HEADER, "coalitions"), sizes) if each.rows]
 
 
-def attack_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
+def attack_rows(probe: Json) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for each in attacked(probe):
         results = list(each["attacks"].items())
@@ -101,20 +99,20 @@ def attack_rows(probe: dict[str, Any]) -> list[tuple[str, ...]]:
     return rows
 
 
-def probe_notes(probe: dict[str, Any]) -> list[str]:
-    notes = [
-        f"The verdicts come from the messages up to round {probe['rounds']}.",
-        f"Epsilon covers the whole run, at delta {probe['delta']:g}, even if the coalition also sees the models.",
-    ]
+def probe_notes(probe: Json) -> list[str]:
+    notes = []
     if sizes := probe.get("by_size", []):
-        notes.insert(0, "For each number of servers, the table has the worst case among the sets that were tried.")
+        notes.append("For each number of servers, the table has the worst case among the sets that were tried.")
     if not all(each["all_tried"] for each in sizes):
-        notes.insert(
-            1,
+        notes.append(
             "There are too many sets to try all. Those tried start from the servers that hold most of one update. A "
-            "size between two that learn the same takes their verdict.",
+            "size between two that learn the same takes their verdict."
         )
-    if spared := [each for each in probe["coalitions"] if is_held_off_by_faults(each) and each not in listed(probe)]:
+    notes.append(f"The verdicts come from the messages up to round {probe['rounds']}.")
+    notes.append(
+        f"Epsilon covers the whole run, at delta {probe['delta']:g}, even if the coalition also sees the models."
+    )
+    if spared := [each for each in probe["coalitions"] if is_held_off_by_faults(each) and each not in _listed(probe)]:
         notes.append(
             f"Some sets, such as {coalition_name(spared[0])}, learn nothing only because of the faults. They are "
             "enough to open updates."
@@ -126,7 +124,7 @@ def probe_notes(probe: dict[str, Any]) -> list[str]:
             "noise. It does if it has the parameter server under central noise, or more parties than "
             "privacy.colluding_servers or privacy.colluding_clients allows for."
         )
-    if any(each["game"] for each in listed(probe)):
+    if any(each["game"] for each in _listed(probe)):
         notes.append(
             "Advantage is how well it guesses which of two clients sent an amount: 0 is chance, and 1 is always right. "
             f"The intervals hold together at {probe['confidence']:.0%}."
@@ -146,8 +144,8 @@ def probe_notes(probe: dict[str, Any]) -> list[str]:
     return notes
 
 
-def audit_rows(audit: dict[str, Any]) -> list[tuple[str, str]]:
-    """It also reads the findings of release 75e2cd4, which have fewer keys."""
+def audit_rows(audit: Json) -> Rows:
+    """The findings of earlier releases lack some of the keys."""
     rows = [("Observer", audit.get("observer_name") or OBSERVERS[audit["observer"]]), ("Claim", _claim(audit, audit))]
     rows += _finding_rows("Canaries" if "canaries" in audit else "Worst case", audit, audit)
     if audit["own_data"]:
@@ -157,10 +155,10 @@ def audit_rows(audit: dict[str, Any]) -> list[tuple[str, str]]:
     for sums in (audit[phase] for phase in (STATISTICS, EVALUATION) if phase in audit):
         name, claim = sums["phase"].capitalize(), _claim(sums, audit)
         rows += [(f"{name} claim", claim), *_finding_rows(name, sums, audit)[:-1]]
-    return rows + [("" if number else "Set aside", each) for number, each in enumerate(audit.get("set_aside", ()))]
+    return rows + rows_under("Set aside", audit.get("set_aside", ()))
 
 
-def _claim(claim: dict[str, Any], audit: dict[str, Any]) -> str:
+def _claim(claim: Json, audit: Json) -> str:
     if claim["claimed_epsilon"] is None:
         return "none"
     rounds = "one round" if claim.get("rounds", 1) == 1 else f"{claim['rounds']:,} rounds"
@@ -169,39 +167,45 @@ def _claim(claim: dict[str, Any], audit: dict[str, Any]) -> str:
     return text + doubt_about(audit)
 
 
-def doubt_about(audit: dict[str, Any]) -> str:
+def doubt_about(audit: Json) -> str:
     if audit["guaranteed"]:
         return ""
     return " (nominal; it does not hold)" if audit.get("nominal", True) else " (unverified)"
 
 
-def _finding_rows(name: str, found: dict[str, Any], audit: dict[str, Any]) -> list[tuple[str, str]]:
+def _finding_rows(name: str, found: Json, audit: Json) -> Rows:
     bounds = {"mu": found.get("mu_lower_bound"), "epsilon": found["lower_bound"]}
     least = " and ".join(
-        f"{what} is at least {math.floor(bound * 1000) / 1000:g}" for what, bound in bounds.items() if bound is not None
+        f"{what} is at least {_rounded_down(each)}" for what, each in bounds.items() if each is not None
     )
-    reach = f"{found['smallest_detectable']:.3g}, and prove none above {found['largest_provable']:.3f}"
+    texts = [f"{found['verdict']}: {least}, with {audit['confidence']:.0%} confidence"]
+    if found.get("reason"):
+        texts.append(found["reason"])
     if "canaries" in found:
-        detail = [
-            f"{found['right_guesses']:,} of {found['guesses']:,} guesses about {found['canaries']:,} canaries were "
-            f"right. So many can prove no epsilon above {found['largest_provable']:.3g}",
-            *(["a bound under the claim is no proof of privacy"] if found["verdict"] != "violated" else []),
-        ]
-        if found["mu_lower_bound"] is not None:
-            least_of_any = math.floor(found["any_mechanism_bound"] * 1000) / 1000
-            detail.insert(
-                0, f"that takes the noise to be Gaussian. For any noise, epsilon is at least {least_of_any:g}"
-            )
+        texts += _about_canaries(found)
     else:
-        detail = [f"{found['trials']:,} trials a side can detect no epsilon below {reach}"]
-    return [
-        (name, f"{found['verdict']}: {least}, with {audit['confidence']:.0%} confidence"),
-        *([("", found["reason"])] if found.get("reason") else []),
-        *(("", each) for each in detail),
-    ]
+        reach = f"{found['smallest_detectable']:.3g}, and prove none above {found['largest_provable']:.3f}"
+        texts.append(f"{found['trials']:,} trials a side can detect no epsilon below {reach}")
+    return rows_under(name, texts)
 
 
-def coalition_name(verdict: dict[str, Any]) -> str:
+def _about_canaries(found: Json) -> Iterator[str]:
+    if found["mu_lower_bound"] is not None:
+        least = _rounded_down(found["any_mechanism_bound"])
+        yield f"that takes the noise to be Gaussian. For any noise, epsilon is at least {least}"
+    yield (
+        f"{found['right_guesses']:,} of {found['guesses']:,} guesses about {found['canaries']:,} canaries were "
+        f"right. So many can prove no epsilon above {found['largest_provable']:.3g}"
+    )
+    if found["verdict"] != "violated":
+        yield "a bound under the claim is no proof of privacy"
+
+
+def _rounded_down(bound: float) -> str:
+    return f"{math.floor(bound * 1000) / 1000:g}"
+
+
+def coalition_name(verdict: Json) -> str:
     since = f" from round {verdict['from_round']}" if verdict["from_round"] > 1 else ""
     members, names = verdict["members"], []
     if len(members) <= _MOST_SIZES_APART:
@@ -222,7 +226,7 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMES_SHOWN]) + more or "-"
 
 
-def _detail(result: dict[str, Any]) -> str:
+def _detail(result: Json) -> str:
     if result.get("has_evidence") is False:
         return "the view holds nothing of this client"
     if "tpr_at_low_fpr" in result:

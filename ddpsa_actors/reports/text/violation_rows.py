@@ -3,24 +3,22 @@
 import json
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
 
-from ddpsa_actors.reports.text import TextTable
+from ddpsa_actors.reports.text import Json, TextTable, rows_under
 
-Json = dict[str, Any]
 _HEADER = "ms", "From", "To", "Message", "Fate"
 
 
 def violation_tables(violation: Json) -> list[TextTable]:
     troubles = list(_troubles(violation["scenario"])) or ["none"]
-    rows = [("Invariant", f"{violation['invariant']}, in {round_name(violation)}"), ("", violation["detail"])]
-    rows += [("" if number else "Faults", each) for number, each in enumerate(troubles)]
-    if violation["actors_in_all"] > len(violation["actors"]):
-        rows.append(
-            ("Shown", f"the messages among {len(violation['actors'])} of {violation['actors_in_all']:,} actors")
-        )
-    messages = TextTable(list(_message_rows(violation)), _HEADER, "failing-round")
-    return [TextTable(rows, name="violation"), *[messages] * bool(messages.rows)]
+    rows = rows_under("Invariant", [f"{violation['invariant']}, in {round_name(violation)}", violation["detail"]])
+    rows += rows_under("Faults", troubles)
+    if violation["actors_in_all"] > (shown := len(violation["actors"])):
+        rows.append(("Shown", f"the messages among {shown} of {violation['actors_in_all']:,} actors"))
+    tables = [TextTable(rows, name="violation")]
+    if messages := list(_message_rows(violation)):
+        tables.append(TextTable(messages, _HEADER, "failing-round"))
+    return tables
 
 
 def round_name(violation: Json) -> str:
@@ -39,10 +37,8 @@ def _troubles(scenario: Json) -> Iterator[str]:
     for cheat in scenario.get("adversaries", ()):
         moves = f" ({', '.join(cheat['moves'])})" if "moves" in cheat else ""
         yield f"{', '.join(cheat['actors'])} cheats by {cheat['does']}{moves}{_when(cheat)}"
-    for table, keys in [
-        ("network", scenario.get("network")),
-        *(("device", each) for each in scenario.get("devices", ())),
-    ]:
+    devices = [("device", each) for each in scenario.get("devices", ())]
+    for table, keys in [("network", scenario.get("network")), *devices]:
         if keys:
             yield f"{table}: " + ", ".join(f"{key} = {json.dumps(value)}" for key, value in keys.items())
 
