@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -34,7 +34,10 @@ from ddpsa_actors.reports.time_sections import exchange_sections, time_sections
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS
 from ddpsa_actors.simulation.collectors.diagnostics import NORM_QUANTILES
 from ddpsa_actors.storage.files import DATA, EXCHANGE, MODEL, TEST_CURVES, read_json
-from ddpsa_actors.storage.journals import History, ever_moves, records_in
+from ddpsa_actors.storage.journals import History, ever_moves, parsed_rounds, records_in
+
+if TYPE_CHECKING:
+    from ddpsa_actors.storage.result import Result
 
 _MOST_COLUMNS_ALONE, _MOST_CATEGORIES = 8, 20
 _GROUPS_SHOWN = 8
@@ -60,6 +63,14 @@ class FinishedRun(NamedTuple):
         data = read_json(folder / DATA)
         effects = effects_of(data, lambda: safetensors.numpy.load_file(folder / MODEL))
         return cls(summary, history, data, curves, read_json(folder / EXCHANGE), effects)
+
+    @classmethod
+    def of(cls, result: "Result") -> "FinishedRun":
+        history, data = History(parsed_rounds(result._round_lines), result.summary), result._predictor.description
+        effects = effects_of(
+            data, lambda: {key: each.numpy(force=True) for key, each in result.model.state_dict().items()}
+        )
+        return cls(result.summary, history, data, result._metrics.curves, result._exchange, effects)
 
 
 def run_sections(run: FinishedRun) -> Iterator[Section]:
@@ -296,11 +307,11 @@ def _draw_effects(effects: list[Effect], axis: str, axes: Axes) -> None:
     label_axes(axes, "standard deviations from the column's mean", axis)
     for number, (column, values, scaled, added) in enumerate(effects):
         style = style_of(number, scaled is None) if number < MOST_LINES else {"color": "0.8", "lw": 0.6, "zorder": 1}
+        name = column if number < MOST_LINES else None
         if scaled is None:
-            x, y = np.linspace(-1.5, 1.5, len(values)), np.sort(added[:, -1])
+            line(axes, np.linspace(-1.5, 1.5, len(values)), np.sort(added[:, -1]), name, **style)
         else:
-            x, y = scaled, added[:, -1]
-        line(axes, x, y, column if number < MOST_LINES else None, **style)
+            line(axes, scaled, added[:, -1], name, **style)
     legend(axes)
 
 

@@ -21,7 +21,7 @@ from ddpsa_actors.reports.text import (
 )
 from ddpsa_actors.reports.text.violation_rows import violation_tables
 from ddpsa_actors.scenario.modes import SECRET
-from ddpsa_actors.storage.journals import History, parsed_rounds
+from ddpsa_actors.storage.journals import parsed_rounds
 
 if TYPE_CHECKING:
     from ddpsa_actors.reports.drawing import Plot, Section
@@ -106,15 +106,9 @@ class RunView(View):
             yield f"{counted(count, 'warning')}: see .warnings"
 
     def sections(self) -> Iterable["Section"]:
-        from ddpsa_actors.learning.effects import effects_of
         from ddpsa_actors.reports.run_sections import FinishedRun, run_sections
 
-        result, history = self.result, History(parsed_rounds(self.result._round_lines), self.summary)
-        data = result._predictor.description
-        effects = effects_of(
-            data, lambda: {key: each.numpy(force=True) for key, each in result.model.state_dict().items()}
-        )
-        return run_sections(FinishedRun(self.summary, history, data, result._metrics.curves, result._exchange, effects))
+        return run_sections(FinishedRun.of(self.result))
 
     def records(self) -> Iterator[Json]:
         for each in parsed_rounds(self.result._round_lines):

@@ -8,8 +8,10 @@ import io
 import json
 import os
 import re
+import shlex
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -142,9 +144,8 @@ class Changes:
 
     def __exit__(self, failure: object, *details: object) -> None:
         old = [path for path in dict.fromkeys([*self._removed, *reversed(self._written)]) if os.path.lexists(path)]
-        renames = [(path, _beside(path, _SET_ASIDE)) for path in old] + [
-            (_beside(path), path) for path in self._written
-        ]
+        renames = [(path, _beside(path, _SET_ASIDE)) for path in old]
+        renames += [(_beside(path), path) for path in self._written]
         try:
             if not failure:
                 _rename_all(renames)
@@ -183,8 +184,16 @@ def unused_path(wanted: Path) -> Path:
     return wanted if not wanted.exists() else next(path for path in numbered if not path.exists())
 
 
+def resume_command(folder: Path) -> str:
+    return f"ddpsa resume {shlex.quote(str(folder))}"
+
+
+def later_release_error(path: Path) -> InputError:
+    return InputError(f"{path} comes from a later release. Upgrade ddpsa-actors.")
+
+
 def refuse_to_replace(paths: Iterable[Path], own: Container[Path]) -> None:
-    """Before `paths` are written. A file is replaced only if it is known to be one that we wrote."""
+    """Raises if writing `paths` would replace a file that is not known to be one that we wrote."""
     for path in paths:
         if path not in own and os.path.lexists(path):
             raise InputError(
@@ -231,10 +240,7 @@ def file_hash(path: Path) -> str:
 
 
 def content_as_written(path: Path) -> bytes | None:
-    """Returns a file's content without the line ends or the mark that a copy may have given a text.
-
-    None if unreadable.
-    """
+    """Returns a file's content, or None if it cannot be read. A text loses any CRLF and byte order mark of a copy."""
     try:
         content = path.read_bytes()
     except OSError:
@@ -275,3 +281,16 @@ def _as_text(cell: Any) -> Any:
         return cell
     is_formula, cell = cell.lstrip().startswith(("=", "+", "-", "@")), visible(cell)
     return f"'{cell}" if is_formula and not re.fullmatch(r"-[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?", cell) else cell
+
+
+@cache
+def html_templates(package: str) -> Any:
+    """Returns the package's Jinja templates, in which a user's text stays text."""
+    import jinja2  # Most runs write no page.
+
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader(package, "."),
+        autoescape=True,
+        trim_blocks=True,
+        finalize=lambda value: visible(value) if type(value) is str else value,
+    )

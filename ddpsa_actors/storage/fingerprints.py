@@ -57,7 +57,7 @@ def changed_input(before: Mapping[str, str], simulation: Simulation, has_moved: 
     return None
 
 
-def marks_of(name: str, tensors: dict[str, Any]) -> dict[str, str]:
+def weight_fingerprints(name: str, tensors: dict[str, Any]) -> dict[str, str]:
     """Returns a hash of a state dict, and a few of its values by which it is known on another platform."""
     held = [each for _, each in sorted(tensors.items()) if isinstance(each, Tensor) and each.numel()]
     held, count = held[:: -(-len(held) // _SAMPLED_VALUES) or 1], max(1, _SAMPLED_VALUES // max(1, len(held)))
@@ -66,8 +66,8 @@ def marks_of(name: str, tensors: dict[str, Any]) -> dict[str, str]:
     return {name: tensors_hash(tensors), f"{name}_sample": " ".join(values)}
 
 
-def has_marks(name: str, tensors: dict[str, Any], stored: Mapping[str, str], has_moved: bool) -> bool:
-    found, sample = marks_of(name, tensors), f"{name}_sample"
+def weights_match(name: str, tensors: dict[str, Any], stored: Mapping[str, str], has_moved: bool) -> bool:
+    found, sample = weight_fingerprints(name, tensors), f"{name}_sample"
     return found[name] == stored[name] or (has_moved and _agree(stored.get(sample), found[sample], has_moved))
 
 
@@ -83,47 +83,37 @@ def _agree(one: str | None, other: str, has_moved: bool) -> bool:
 
 
 def fingerprints(simulation: Simulation) -> dict[str, str]:
+    """Returns a fingerprint of each input, by the words in which an error names it."""
     learning, setup = simulation.learning, simulation.setup
-    scenario, plan, extractor = setup.scenario, setup.plan, learning.problem.extractor
-    settings, penalty = scenario.model, learning.learner.problem.penalty_gradient()
-    references = [settings.factory, settings.loss, settings.features, *scenario.actors.classes.values()]
-    references += filter(
-        names_a_class,
-        (*attrgetter(*OPTIONS_OF)(scenario), *(each.does for each in scenario.adversaries)),
-    )
-    files = {source_file(reference) for reference in references if reference}
-    code = {f"code in {file.name}": file_hash(file) for file in sorted(files) if file.is_file()}
-    return {
-        "input data": learning.problem.dataset.fingerprint(),
-        **(
-            {"input of the extractor": learning.problem.dataset.fingerprint(extractor.records_hash)}
-            if extractor
-            else {}
-        ),
-        "starting model": tensors_hash(learning.problem.model.state_dict()),
-        **code,
-        "behaviour of the model or loss": _behaviour(learning, is_training=False),
-        **({} if learning.problem.is_built_in else {"behaviour of the model in training": _behaviour(learning, True)}),
-        **({"mechanism or clipping rule": _behaviour_of_plan(plan)} if plan.guarantee.unverified else {}),
-        **({"algorithm": _hash_of(own.prototype)} if (own := learning.learner.settings.procedure) else {}),
-        **({"compressor": _compressor_in(plan)} if is_custom(scenario.compression.method) else {}),
-        **(
-            {"optimizer": _behaviour_of_optimizer(simulation.optimizer, setup)}
-            if is_custom(scenario.training.optimizer)
-            else {}
-        ),
-        **(
-            {"penalty": f"{np.abs(penalty(Layout(learning.learner.problem.model).weights() + 0.1)).sum():.4g}"}
-            if penalty
-            else {}
-        ),
-    }
+    scenario, plan, problem, learner = setup.scenario, setup.plan, learning.problem, learning.learner
+    penalty = learner.problem.penalty_gradient()
+    found = {"input data": problem.dataset.fingerprint()}
+    if problem.extractor:
+        found["input of the extractor"] = problem.dataset.fingerprint(problem.extractor.records_hash)
+    found["starting model"] = tensors_hash(problem.model.state_dict())
+    found |= {f"code in {file.name}": file_hash(file) for file in _code_files(scenario)}
+    found["behaviour of the model or loss"] = _behaviour(learning, is_training=False)
+    if not problem.is_built_in:
+        found["behaviour of the model in training"] = _behaviour(learning, is_training=True)
+    if plan.guarantee.unverified:
+        found["mechanism or clipping rule"] = _behaviour_of_plan(plan)
+    if algorithm := learner.settings.procedure:
+        found["algorithm"] = _hash_of(algorithm.prototype)
+    if is_custom(scenario.compression.method):
+        assert plan.compression is not None
+        found["compressor"] = _hash_of(plan.compression.prototype)  # A trial call would be one that no client made.
+    if is_custom(scenario.training.optimizer):
+        found["optimizer"] = _behaviour_of_optimizer(simulation.optimizer, setup)
+    if penalty:
+        found["penalty"] = f"{np.abs(penalty(Layout(learner.problem.model).weights() + 0.1)).sum():.4g}"
+    return found
 
 
-def _compressor_in(plan: Plan) -> str:
-    """It is known by its name and plain attributes, since a trial call would be one that no client made."""
-    assert plan.compression is not None
-    return _hash_of(plan.compression.prototype)
+def _code_files(scenario: Scenario) -> list[Path]:
+    model, modes = scenario.model, (*attrgetter(*OPTIONS_OF)(scenario), *(each.does for each in scenario.adversaries))
+    references = [model.factory, model.loss, model.features, *scenario.actors.classes.values()]
+    references += filter(names_a_class, modes)
+    return sorted(file for file in {source_file(each) for each in references if each} if file.is_file())
 
 
 def _behaviour_of_optimizer(optimizer: Optimizer, setup: Setup) -> str:
@@ -142,9 +132,9 @@ def _behaviour_of_plan(plan: Plan) -> str:
         *plan.clipper.factors(norms, np.ones((1, groups)), np.array([3]))[0],
     ]
     moved = plan.next_bounds(bounds, np.full(plan.length, 0.1), 1.0)
-    return " ".join(
-        [*plan.guarantee.unverified, *(f"{each:.6g}" for each in (*found, *(() if moved is None else moved[:1])))]
-    )
+    if moved is not None:
+        found.extend(moved[:1])
+    return " ".join([*plan.guarantee.unverified, *(f"{each:.6g}" for each in found)])
 
 
 def _behaviour(learning: LearningParts, is_training: bool) -> str:

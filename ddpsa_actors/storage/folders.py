@@ -1,7 +1,6 @@
 """The folders of runs and sweeps."""
 
 import os
-import shlex
 import shutil
 import tomllib
 from abc import ABC, abstractmethod
@@ -50,10 +49,12 @@ from ddpsa_actors.storage.files import (
     Changes,
     content_hash,
     json_bytes,
+    later_release_error,
     read_json,
     refuse_to_replace,
     remove,
     remove_if_empty,
+    resume_command,
     write_atomically,
     write_json,
     writing,
@@ -61,9 +62,8 @@ from ddpsa_actors.storage.files import (
 from ddpsa_actors.storage.journals import is_edited
 from ddpsa_actors.storage.manifest import Manifest, report_files
 from ddpsa_actors.storage.migrations.scenarios import migrated_plan
-from ddpsa_actors.storage.release import Release
+from ddpsa_actors.storage.release import release_files
 from ddpsa_actors.storage.result import Result
-from ddpsa_actors.storage.saved_model import code_in
 
 RunName = Annotated[str, Field(pattern=r"^runs/[0-9]{4,5}$")]
 
@@ -82,7 +82,7 @@ class Folder(ABC):
 
     @property
     def resume_command(self) -> str:
-        return f"ddpsa resume {shlex.quote(str(self.home))}"
+        return resume_command(self.home)
 
     @abstractmethod
     def own_files(self) -> list[Path]:
@@ -92,10 +92,8 @@ class Folder(ABC):
         """Returns the files that a new result would replace."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, not a folder.")
-        if all(
-            each.name in (LOCK, MANIFEST, MANIFEST + PARTIAL_SUFFIX, self.marker + PARTIAL_SUFFIX, VIOLATION)
-            for each in self.path.glob("*")
-        ):
+        leftovers = LOCK, MANIFEST, MANIFEST + PARTIAL_SUFFIX, self.marker + PARTIAL_SUFFIX, VIOLATION
+        if all(each.name in leftovers for each in self.path.glob("*")):
             return []
         refusal = f"{self.path} is not empty and is not a {self.kind} folder. Choose another --out."
         if not (self.path / self.marker).exists():
@@ -212,18 +210,21 @@ class RunFolder(Folder):
     def has_checkpoint(self) -> bool:
         return (self.path / CHECKPOINT).is_file()
 
+    def read_checkpoint(self) -> Checkpoint:
+        return Checkpoint.read(self.path / CHECKPOINT)
+
     def own_files(self) -> list[Path]:
-        checkpoint, manifest = Checkpoint.read(self.path / CHECKPOINT), Manifest(self.path)
-        marks = checkpoint.content.journals
+        marks, manifest = self.read_checkpoint().content.journals, Manifest(self.path)
         journals = [
             name for name in (ROUNDS, TRACE) if name not in marks or not is_edited(self.path / name, marks[name])
         ]
-        own = [
+        return [
+            *report_files(manifest),
             *manifest.own([*RELEASE_FILES, *RESULTS, *journals, SCENARIO, ATTACK, VIOLATION]),
             *manifest.own_under(FEATURES),
+            *manifest.own_under(REFERENCES),
+            self.path / CHECKPOINT,
         ]
-        own += manifest.own_under(REFERENCES)
-        return [*report_files(manifest), *own, self.path / CHECKPOINT]
 
     def files_of_a_run(self) -> list[Path]:
         return [self.path / name for name in _run_files()]
@@ -250,8 +251,8 @@ class RunFolder(Folder):
             write_atomically(self.path / SCENARIO, scenario)
 
     def load(self) -> Checkpoint:
-        """The checkpoint, once the folder's other files are seen to belong with it."""
-        checkpoint = Checkpoint.read(self.path / CHECKPOINT)
+        """Returns the checkpoint, once the folder's other files are seen to belong with it."""
+        checkpoint = self.read_checkpoint()
         if self.scenario_differs_from(checkpoint.content.origin.scenario):
             raise InputError(
                 f"{self.path / SCENARIO} was edited after the run began, and a run keeps its scenario. "
@@ -262,19 +263,10 @@ class RunFolder(Folder):
         return checkpoint
 
     def finish(self, simulation: Simulation, result: Result) -> None:
-        saved, personal = (
-            saved_tensors(result.model, simulation.scenario.saves_frozen),
-            simulation.learning.problem.personal,
-        )
-        weights, release = {name: each for name, each in saved.items() if name not in personal}, None
-        if simulation.statistics and simulation.evaluation and result.privacy.publishable:
-            needs, sums = (
-                code_in(simulation.scenario, simulation.learning.supplied),
-                (simulation.statistics, simulation.evaluation),
-            )
-            release = Release(simulation.scenario, needs, result._predictor.description, weights, result.privacy, *sums)
+        saved = saved_tensors(result.model, simulation.scenario.saves_frozen)
+        weights = {name: each for name, each in saved.items() if name not in simulation.learning.problem.personal}
         files = {
-            **(release.files() if release else {}),
+            **release_files(simulation, result._predictor.description, weights, result.privacy),
             MODEL: safetensors.torch.save(weights),
             DATA: json_bytes(result._predictor.description),
             LEDGER: to_json(simulation.ledger.by_client(result.privacy.unverified), indent=2) + b"\n",
@@ -309,15 +301,17 @@ class RunFolder(Folder):
 
     def scenario_differs_from(self, text: str, leaving_out: Collection[str] = ()) -> bool:
         try:
-            texts = (self.path / SCENARIO).read_text(encoding="utf-8-sig"), text
-            own, other = (without(tomllib.loads(each), set(leaving_out)).items() for each in texts)
-            return {name: keys for name, keys in own if keys != {}} != {
-                name: keys for name, keys in other if keys != {}
-            }
+            stored = (self.path / SCENARIO).read_text(encoding="utf-8-sig")
+            return _settings_in(stored, leaving_out) != _settings_in(text, leaving_out)
         except FileNotFoundError:
             return False  # The next checkpoint writes it again.
         except (OSError, ValueError, RecursionError):
             return True
+
+
+def _settings_in(scenario: str, leaving_out: Collection[str]) -> dict[str, Any]:
+    """An empty table is the same as none."""
+    return {name: keys for name, keys in without(tomllib.loads(scenario), set(leaving_out)).items() if keys != {}}
 
 
 class PlannedRun(BaseModel):
@@ -351,7 +345,7 @@ class SweepFolder(Folder):
         path = self.path / SWEEP_PLAN
         content = read_json(path)
         if isinstance(content, dict) and isinstance(content.get("format"), int) and content["format"] > FORMAT:
-            raise InputError(f"{path} comes from a later release. Upgrade ddpsa-actors.")
+            raise later_release_error(path)
         try:
             SweepPlan.model_validate(content)
             plan = SweepPlan.model_validate(migrated_plan(content, self.path))

@@ -30,6 +30,9 @@ from ddpsa_actors.storage.files import (
 )
 
 LINE_START = b'{"round": '
+Record = dict[str, Any]
+_LONGEST_SMOOTHING = 100
+_MOST_POINTS = 1000
 
 
 class Journal(Observer):
@@ -119,7 +122,7 @@ class Covered(NamedTuple):
 
 
 def covered_part(path: Path, mark: JournalMark) -> Covered:
-    """Changes nothing."""
+    """Returns the part of a journal that the checkpoint covers, or raises if that is not whole. It changes nothing."""
     length, crc32, is_as_written = 0, 0, True
     try:
         for line, as_found in _lines(path, mark.length):
@@ -159,17 +162,12 @@ def _lines(path: Path, length: int) -> Iterator[tuple[bytes, bytes]]:
             yield line, as_found
 
 
-Record = dict[str, Any]
-_LONGEST_SMOOTHING = 100
-_MOST_POINTS = 1000
-
-
 def parsed_rounds(round_lines: bytes) -> Iterator[Record]:
     return (json.loads(line) for line in io.BytesIO(round_lines) if line.strip())
 
 
 def records_in(folder: Path, summary: dict[str, Any]) -> Iterator[Record]:
-    """They must be the run's rounds, whole and in order."""
+    """Yields the rounds in a run's folder, which must be whole and in order."""
     path, rounds, count = folder / ROUNDS, rounds_of(summary), 0
     for count, record in enumerate(json_lines(path), 1):
         if count > rounds or _round_of(record) != count:
@@ -220,9 +218,7 @@ class MovingAverage:
 
 
 class History:
-    """Each point stands for a stretch of rounds, with the latest value in it, or NaN. Memory does not grow with the
-    rounds.
-    """
+    """Each point has the latest value in a stretch of rounds, or NaN, so that memory does not grow with the rounds."""
 
     def __init__(self, records: Iterable[Record], summary: dict[str, Any], stretch: int | None = None) -> None:
         self.records: list[Record] = []

@@ -25,6 +25,7 @@ from ddpsa_actors.storage.files import (
     content_hash,
     hash_as_written,
     json_bytes,
+    later_release_error,
     read_json,
     refuse_to_replace,
     remove,
@@ -142,7 +143,7 @@ class Manifest:
             raise InputError(f"{error}. {advice}") from None
         match content:
             case {"format": int(format)} if format > FORMAT:
-                raise InputError(f"{self._path} comes from a later release. Upgrade ddpsa-actors.")
+                raise later_release_error(self._path)
             case {"files": dict(hashes)} if all(map(_NAME.fullmatch, hashes)):
                 return hashes
         raise InputError(f"{self._path} is damaged. {advice}")
@@ -178,6 +179,8 @@ def report_files(manifest: Manifest) -> list[Path]:
 
 
 class FindingsFile:
+    """This is the file in which a probe, an audit or an attack saves what it found."""
+
     def __init__(self, folder: Path, name: str, overwrite: bool) -> None:
         """Refuses at once what it could not save later."""
         self._folder, self._name = usable_path(folder, "The folder"), name

@@ -22,32 +22,29 @@ from ddpsa_actors.scenario.user_code import source_file
 from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, extractor_for
 from ddpsa_actors.simulation.assembly.problem import built_in_model, task_for
 from ddpsa_actors.storage.checkpoint import Checkpoint
-from ddpsa_actors.storage.files import CHECKPOINT, DATA, MODEL, file_hash, read_json
-from ddpsa_actors.storage.fingerprints import has_marks, relocated
-from ddpsa_actors.storage.folders import RunFolder
+from ddpsa_actors.storage.files import CHECKPOINT, DATA, MODEL, file_hash, read_json, resume_command
+from ddpsa_actors.storage.fingerprints import relocated, weights_match
 from ddpsa_actors.storage.manifest import Manifest
 from ddpsa_actors.storage.migrations.models import migrated_description, shape_behind
 from ddpsa_actors.storage.migrations.scenarios import stored_scenario
 
 
 def predictor_of_run(path: Path, supplied: Supplied, personal: Mapping[str, Tensor]) -> Predictor:
-    run = RunFolder(path)
-    checkpoint, model, loss = Checkpoint.read(run.path / CHECKPOINT), supplied.model, supplied.loss
+    checkpoint, manifest = Checkpoint.read(path / CHECKPOINT), Manifest(path)
     origin = checkpoint.content.origin
-    manifest = Manifest(run.path)
     if not (checkpoint.is_finished and all(map(manifest.is_there_unchanged, (MODEL, DATA)))):
-        advice = "Restore them from a copy." if checkpoint.is_finished else f"Finish it with: {run.resume_command}"
-        raise InputError(f"{run.path} lacks the {MODEL} and {DATA} that its run wrote. {advice}")
+        advice = "Restore them from a copy." if checkpoint.is_finished else f"Finish it with: {resume_command(path)}"
+        raise InputError(f"{path} lacks the {MODEL} and {DATA} that its run wrote. {advice}")
     if (needed := [name for name in ("model", "loss") if name in origin.python_only]) != supplied.names():
         arguments = "".join(f", {name}=..." for name in needed)
-        raise InputError(f"Load this run as it was started: ddpsa_actors.load_predictor({str(run.path)!r}{arguments}).")
-    scenario = relocated(stored_scenario(origin.scenario), run.path, origin.code_hashes)
+        raise InputError(f"Load this run as it was started: ddpsa_actors.load_predictor({str(path)!r}{arguments}).")
+    scenario = relocated(stored_scenario(origin.scenario), path, origin.code_hashes)
     settings = scenario.model
-    references = model is None and settings.factory, loss is None and settings.loss, settings.features
+    references = supplied.model is None and settings.factory, supplied.loss is None and settings.loss, settings.features
     for code in (source_file(each) for each in references if each):
         if file_hash(code) not in origin.code_hashes:
-            raise InputError(f"{code} has changed since the run in {run.path} began. Put back what it started with.")
-    return rebuilt(scenario, supplied, read_json(run.path / DATA), run.path, checkpoint.content.platforms[-1], personal)
+            raise InputError(f"{code} has changed since the run in {path} began. Put back what it started with.")
+    return rebuilt(scenario, supplied, read_json(path / DATA), path, checkpoint.content.platforms[-1], personal)
 
 
 def rebuilt(
@@ -72,7 +69,7 @@ def rebuilt(
             model, record_shape = built_in_model(scenario, shape, len(layers_in(weights)[-1][0]))
         has_moved = platform != platform_for(model, state.device)
         model, extractor = _with_weights(model, weights, description, has_moved), extractor_for(scenario, state)
-        if extractor and not has_marks("extractor", extractor.module.state_dict(), description, has_moved):
+        if extractor and not weights_match("extractor", extractor.module.state_dict(), description, has_moved):
             raise InputError("model.features no longer has the weights that the run's extractor had.")
         task = task_for(scenario, custom_loss(scenario, supplied), description.get("target"))
         state = replace(state, default_dtype=torch.get_default_dtype())
@@ -91,7 +88,7 @@ def _with_weights(
         model = copy.deepcopy(model)  # Its frozen parameters are the caller's.
         model.load_state_dict(state_from(weights, model))
         return model
-    if not has_marks("frozen", frozen := frozen_parameters(model), description, has_moved):
+    if not weights_match("frozen", frozen := frozen_parameters(model), description, has_moved):
         raise InputError(
             "The run saved only its trainable parameters, and this model's frozen ones are not those that it had."
         )

@@ -10,7 +10,6 @@ import safetensors.numpy
 import safetensors.torch
 from torch import Tensor
 
-from ddpsa_actors.errors import visible
 from ddpsa_actors.learning.data.labels import indices
 from ddpsa_actors.learning.survey.metrics import regression
 from ddpsa_actors.learning.survey.survey import MARGIN
@@ -18,9 +17,10 @@ from ddpsa_actors.privacy.accounting import most_true_positives
 from ddpsa_actors.privacy.statement import PrivacyStatement, rounded_up
 from ddpsa_actors.scenario.draft import DATA_PATH_KEYS
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.surveying import Sums
-from ddpsa_actors.storage.files import CARD, FEATURES_FILE, FORMAT, MODEL, RELEASE, SUMS, json_bytes
-from ddpsa_actors.storage.saved_model import CODE_KEYS, OWN_MODEL
+from ddpsa_actors.storage.files import CARD, FEATURES_FILE, FORMAT, MODEL, RELEASE, SUMS, html_templates, json_bytes
+from ddpsa_actors.storage.saved_model import CODE_KEYS, OWN_MODEL, code_in
 
 Json = dict[str, Any]
 _FALSE_POSITIVES = 0.01
@@ -36,41 +36,102 @@ _METRICS = {"auc": "AUC", "accuracy": "Accuracy", "mae": "Mean absolute error", 
 _RANGES = {"auc": (0, 1), "accuracy": (0, 1), "mae": (0, math.inf), "r2": (-math.inf, 1)}
 
 
-def card_of(scenario: Scenario, features: Json, is_own: bool, privacy: Json, statistics: Sums, evaluation: Sums) -> str:
-    import jinja2  # Only a run that is published needs it.
+@dataclass(frozen=True)
+class Release:
+    scenario: Scenario
+    needs: Sequence[str]
+    description: Mapping[str, Any]
+    """How records become features: the public schema, and what the statistics found."""
+    weights: dict[str, Tensor]
+    privacy: PrivacyStatement
+    statistics: Sums
+    evaluation: Sums
 
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        trim_blocks=True,
-        finalize=lambda value: visible(value) if type(value) is str else value,
-    )
+    def files(self) -> dict[str, bytes]:
+        """Returns each file by its path in the run folder."""
+        features = self._features()
+        files = {
+            MODEL: safetensors.torch.save(self.weights),
+            FEATURES_FILE: json_bytes(features),
+            SUMS: self._sums(),
+            CARD: _card_of(self, features).encode(errors="replace"),
+        }
+        return {f"{RELEASE}/{name}": content for name, content in files.items()}
+
+    def _features(self) -> dict[str, Any]:
+        scenario, classes = self.scenario, self.description["classes"]
+        settings = {
+            "seed": scenario.seed,
+            "data": scenario.data.model_dump(
+                exclude={key.removeprefix("data.") for key in DATA_PATH_KEYS}, exclude_none=True
+            ),
+            "model": scenario.model.model_dump(exclude=set(CODE_KEYS.values())),
+        }
+        description = {key: _without_types(value) for key, value in self.description.items() if key != "clients"}
+        description["y"]["dtype"] = "int64" if classes else "float64"
+        if OWN_MODEL in self.needs and classes == indices(len(classes)):
+            description["classes"] = []  # The model has its own number of outputs, and one row may set this one.
+        return {"format": FORMAT, **description, "needs": list(self.needs), "settings": settings}
+
+    def _sums(self) -> bytes:
+        phases = self.statistics, self.evaluation
+        arrays = {f"{each.phase.name}/{round}": noisy for each in phases for round, noisy in each.noisy.items()}
+        keys = "phase", "round", "status", "clients", "noise"
+        records = [{key: record[key] for key in keys} for each in phases for record in each.records]
+        return safetensors.numpy.save(arrays, {"sums": json.dumps(records)})
+
+
+def _without_types(form: Any) -> Any:
+    """One fraction among whole numbers may have set the type of a record."""
+    if not isinstance(form, dict):
+        return form
+    return {key: _without_types(each) for key, each in form.items() if key != "dtype"}
+
+
+def release_files(
+    simulation: Simulation, description: Json, weights: dict[str, Tensor], privacy: PrivacyStatement
+) -> dict[str, bytes]:
+    """Returns the files of a finished run's release, or none if it may not be published."""
+    scenario, statistics, evaluation = simulation.scenario, simulation.statistics, simulation.evaluation
+    if not (statistics and evaluation and privacy.publishable):
+        return {}
+    needs = code_in(scenario, simulation.learning.supplied)
+    return Release(scenario, needs, description, weights, privacy, statistics, evaluation).files()
+
+
+def _card_of(release: Release, features: Json) -> str:
+    scenario, statistics, evaluation = release.scenario, release.statistics, release.evaluation
+    privacy = asdict(release.privacy)
     most = most_true_positives(_FALSE_POSITIVES, privacy["epsilon"], privacy["delta"])
     unit, units = _UNITS[privacy["unit"]]
     counted = units + " (each counted once at every site that has them)" * (scenario.privacy.sites_per_person > 1)
     metrics = _metrics_in(evaluation.findings, scenario.data.has_classes)
-    return templates.get_template("card.html").render(
-        data=scenario.data,
-        features=features,
-        model="the author's own model" if is_own else _MODELS[scenario.model.kind],
-        is_personal="personal" in features,
-        sites=statistics.clients,
-        unit=unit,
-        units=units,
-        sites_per_person=scenario.privacy.sites_per_person,
-        is_by_client=unit == "site",
-        epsilon=rounded_up(privacy["epsilon"]),
-        delta=f"{privacy['delta']:g}",
-        most_found=f"{math.ceil(most * 1000) / 10:g}%",
-        trust=_trust(scenario, privacy["against"]),
-        spent=", ".join(f"{share:.0%} for {phase}" for phase, share in privacy["spent"].items()),
-        trained_on=_count_in(statistics, counted),
-        tested_on=_count_in(evaluation, counted),
-        cohort=list(_cohort(scenario, features, statistics.findings)),
-        metrics=[(_METRICS[name], _metric(name, metrics[name])) for name in _METRICS if name in metrics],
-        largest_error=metrics.get("largest_error") and f"{metrics['largest_error']:.3g}",
-        lacks_sites={each.phase.name: _lacks_sites(each) for each in (statistics, evaluation)},
-        no_metrics=evaluation.failure,
+    return (
+        html_templates(__package__)
+        .get_template("card.html")
+        .render(
+            data=scenario.data,
+            features=features,
+            model="the author's own model" if OWN_MODEL in release.needs else _MODELS[scenario.model.kind],
+            is_personal="personal" in features,
+            sites=statistics.clients,
+            unit=unit,
+            units=units,
+            sites_per_person=scenario.privacy.sites_per_person,
+            is_by_client=unit == "site",
+            epsilon=rounded_up(privacy["epsilon"]),
+            delta=f"{privacy['delta']:g}",
+            most_found=f"{math.ceil(most * 1000) / 10:g}%",
+            trust=_trust(scenario, privacy["against"]),
+            spent=", ".join(f"{share:.0%} for {phase}" for phase, share in privacy["spent"].items()),
+            trained_on=_count_in(statistics, counted),
+            tested_on=_count_in(evaluation, counted),
+            cohort=list(_cohort(scenario, features, statistics.findings)),
+            metrics=[(_METRICS[name], _metric(name, metrics[name])) for name in _METRICS if name in metrics],
+            largest_error=metrics.get("largest_error") and f"{metrics['largest_error']:.3g}",
+            lacks_sites={each.phase.name: _lacks_sites(each) for each in (statistics, evaluation)},
+            no_metrics=evaluation.failure,
+        )
     )
 
 
@@ -117,9 +178,8 @@ def _lacks_sites(sums: Sums) -> bool:
 def _cohort(scenario: Scenario, features: Json, findings: Json) -> Iterator[tuple[str, str, str]]:
     """Yields each column's name, what is known of it, and how often it is missing."""
     target = {"name": scenario.data.target, "levels": features["classes"]}
-    for column, found in zip(
-        [*features["columns"], target] if features["columns"] else [], findings["variables"], strict=False
-    ):
+    columns = [*features["columns"], target] if features["columns"] else []
+    for column, found in zip(columns, findings["variables"], strict=False):
         may_lack = scenario.data.fills_missing and column is not target
         missing = _percent(found["missing"], found["missing_margin"]) if may_lack else ""
         yield column["name"], _categories(column, found) if "shares" in found else _numbers(found), missing
@@ -141,12 +201,11 @@ def _categories(column: Json, found: Json) -> str:
     if found["is_lost"] or found["margin"] >= 0.5:
         return "unknown"
     shares = sorted(zip(found["shares"], column["levels"] or found["kept"], strict=True), key=lambda each: -each[0])
-    names = ["" if "buckets" in column else f"{level}: " for _, level in shares]
-    listed = ", ".join(
-        f"{name}{share:.0%}" for name, (share, _) in zip(names[:_MOST_CATEGORIES_SHOWN], shares, strict=False)
-    )
-    listed += f" and {len(shares) - _MOST_CATEGORIES_SHOWN:,} more" * (len(shares) > _MOST_CATEGORIES_SHOWN)
-    return f"{'unnamed categories of ' * ('buckets' in column)}{listed} (each ± {math.ceil(100 * found['margin'])})"
+    is_unnamed, shown = "buckets" in column, shares[:_MOST_CATEGORIES_SHOWN]
+    listed = ", ".join(f"{share:.0%}" if is_unnamed else f"{level}: {share:.0%}" for share, level in shown)
+    if len(shares) > len(shown):
+        listed += f" and {len(shares) - len(shown):,} more"
+    return f"{'unnamed categories of ' if is_unnamed else ''}{listed} (each ± {math.ceil(100 * found['margin'])})"
 
 
 def _metrics_in(findings: Json, has_classes: bool) -> Json:
@@ -160,58 +219,3 @@ def _metric(name: str, found: Json | None) -> str:
     if found is None or (name != "mae" and found["margin"] >= 0.5 * max(1, -found["value"])):
         return "unknown: the noise hides it"
     return _with_margin(min(max(found["value"], low), high), found["margin"])
-
-
-@dataclass(frozen=True)
-class Release:
-    scenario: Scenario
-    needs: Sequence[str]
-    description: Mapping[str, Any]
-    """How records become features: the public schema, and what the statistics found."""
-    weights: dict[str, Tensor]
-    privacy: PrivacyStatement
-    statistics: Sums
-    evaluation: Sums
-
-    def files(self) -> dict[str, bytes]:
-        """Returns each file by its path in the run folder."""
-        features = self._features()
-        card = card_of(
-            self.scenario, features, OWN_MODEL in self.needs, asdict(self.privacy), self.statistics, self.evaluation
-        )
-        files = {
-            MODEL: safetensors.torch.save(self.weights),
-            FEATURES_FILE: json_bytes(features),
-            SUMS: self._sums(),
-            CARD: card.encode(errors="replace"),
-        }
-        return {f"{RELEASE}/{name}": content for name, content in files.items()}
-
-    def _features(self) -> dict[str, Any]:
-        scenario, classes = self.scenario, self.description["classes"]
-        settings = {
-            "seed": scenario.seed,
-            "data": scenario.data.model_dump(
-                exclude={key.removeprefix("data.") for key in DATA_PATH_KEYS}, exclude_none=True
-            ),
-            "model": scenario.model.model_dump(exclude=set(CODE_KEYS.values())),
-        }
-        description = {key: _without_types(value) for key, value in self.description.items() if key != "clients"}
-        description["y"]["dtype"] = "int64" if classes else "float64"
-        if OWN_MODEL in self.needs and classes == indices(len(classes)):
-            description["classes"] = []  # The model has its own number of outputs, and one row may set this one.
-        return {"format": FORMAT, **description, "needs": list(self.needs), "settings": settings}
-
-    def _sums(self) -> bytes:
-        phases = self.statistics, self.evaluation
-        arrays = {f"{each.phase.name}/{round}": noisy for each in phases for round, noisy in each.noisy.items()}
-        keys = "phase", "round", "status", "clients", "noise"
-        records = [{key: record[key] for key in keys} for each in phases for record in each.records]
-        return safetensors.numpy.save(arrays, {"sums": json.dumps(records)})
-
-
-def _without_types(form: Any) -> Any:
-    """One fraction among whole numbers may have set the type of a record."""
-    return (
-        {key: _without_types(each) for key, each in form.items() if key != "dtype"} if isinstance(form, dict) else form
-    )

@@ -1,8 +1,6 @@
 """What a finished run returns."""
 
-import io
-import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -40,7 +38,8 @@ from ddpsa_actors.simulation.summary import (
     troubles_of,
 )
 from ddpsa_actors.storage.files import FORMAT
-from ddpsa_actors.storage.fingerprints import marks_of
+from ddpsa_actors.storage.fingerprints import weight_fingerprints
+from ddpsa_actors.storage.journals import parsed_rounds
 
 
 @dataclass(frozen=True)
@@ -167,7 +166,7 @@ class Result(Presentable):
     @cached_property
     def history(self) -> list[dict[str, Any]]:
         """Returns each round's record, as in rounds.jsonl."""
-        return [json.loads(line) for line in self._round_lines.splitlines()]
+        return list(parsed_rounds(self._round_lines))
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -192,13 +191,11 @@ class Result(Presentable):
             **self._further,
             "warnings": self.warnings,
         }
-        failures = unmet(self.scenario.expectations("run"), summary)
+        failures = [each for each in self.warnings if each.startswith(FATAL)]
         if not self.rounds.completed:
             dropped = "".join(f" {each}" for each in self.warnings if each.startswith(DROPPED))
-            failures.insert(
-                0, f"No round completed. The last was aborted because {self.history[-1]['reason']}.{dropped}"
-            )
-        failures[:0] = [each for each in self.warnings if each.startswith(FATAL)]
+            failures.append(f"No round completed. The last was aborted because {self.history[-1]['reason']}.{dropped}")
+        failures += unmet(self.scenario.expectations("run"), summary)
         return summary | {"failures": failures}
 
     @property
@@ -215,88 +212,91 @@ def result_of(
     folder: Path | None,
     further: dict[str, Any],
 ) -> Result:
-    evaluator, weights, problem = simulation.learning.evaluator, simulation.trained(), simulation.learning.problem
+    scenario, learning, tally = simulation.scenario, simulation.learning, simulation.tally
+    weights, problem, dataset = simulation.trained(), learning.problem, learning.problem.dataset
     with problem.torch_settings.scoped():
-        if problem.personal:
-            Layout(model := copy_of(problem.model).eval()).load(simulation.parameter_server.weights)
-            model = thawed(model, problem.personal)
-        else:
-            model = copy_of(evaluator.model_with(simulation.parameter_server.weights))
+        model = _trained_model(simulation)
         plain_model = as_given(model)
-    metrics = final_metrics(simulation.learning, weights, simulation.scenario.data.has_classes)
-    validation, test, dataset = metrics.validation, metrics.test, problem.dataset
+    metrics = final_metrics(learning, weights, scenario.data.has_classes)
     can_wrap = simulation.setup.plan.lattice and simulation.setup.scheme
-
-    def records() -> Iterator[dict[str, Any]]:
-        return (json.loads(line) for line in io.BytesIO(round_lines) if line.strip())
-
-    wraps = sum(record["wraps"] for record in records()) if can_wrap else None
-    return Result(
-        simulation.digest,
-        Rounds(
-            simulation.tally.completed,
-            simulation.round - simulation.tally.completed,
-            simulation.tally.with_clients_left_out,
-            simulation.stopping.reason,
-        ),
-        Scores.of(validation) if validation else None,
-        Scores.of(test) if test else None,
-        statement_for(
-            simulation.scenario,
-            simulation.learning.supplied,
-            simulation.ledger,
-            dataset,
-            custom_classes(simulation.cast),
-            simulation.warnings,
-            simulation.obstacles,
-        ),
-        simulation.traffic.totals(),
-        Timing(simulation.network.clock.now / 1e6, wall_seconds, simulation.round_seconds / simulation.round),
-        simulation.diagnostics.non_finite_records,
-        [
-            *simulation.learning.warnings,
-            *simulation.warnings,
-            *(simulation.evaluation.warnings if simulation.evaluation else ()),
-            *(compressors.warnings if (compressors := simulation.parties.executor.compressors) else ()),
-            *about_dropped_messages(simulation),
-            *wrap_warnings(wraps),
-            *about_calibration(simulation.scenario, metrics),
-            *troubles_of(simulation, metrics, round_lines, wraps),
-        ],
-        folder,
-        simulation.scenario,
-        plain_model,
-        round_lines,
-        metrics,
-        dataset.missing,
-        as_written,
-        TorchModel(model, problem.task, problem.torch_settings, problem.record_shape, problem.extractor).predictor(
-            dataset.description() | _needs_of(problem, simulation.scenario),
-            simulation.scenario.data,
-            simulation.scenario.training.memory_gb,
-        ),
-        wraps,
-        further
-        | (
-            {"sums": sums}
-            if (sums := [record for each in simulation.sums_outside_training for record in each.records])
-            else {}
-        )
-        | ({"secagg": masking.summary} if (masking := simulation.setup.plan.guarantee.trust.masking) else {})
-        | (totals_by_device(records()) if simulation.scenario.devices else {})
-        | (staleness_in(records()) if simulation.scenario.federation.buffer else {}),
-        simulation.exchange.sample,
-        weights if callable(weights) else None,
-        len(dataset.sizes),
+    wraps = sum(record["wraps"] for record in parsed_rounds(round_lines)) if can_wrap else None
+    privacy = statement_for(
+        scenario,
+        learning.supplied,
+        simulation.ledger,
+        dataset,
+        custom_classes(simulation.cast),
+        simulation.warnings,
+        simulation.obstacles,
     )
+    warnings = [
+        *learning.warnings,
+        *simulation.warnings,
+        *(simulation.evaluation.warnings if simulation.evaluation else ()),
+        *(compressors.warnings if (compressors := simulation.parties.executor.compressors) else ()),
+        *about_dropped_messages(simulation),
+        *wrap_warnings(wraps),
+        *about_calibration(scenario, metrics),
+        *troubles_of(simulation, metrics, round_lines, wraps),
+    ]
+    in_torch = TorchModel(model, problem.task, problem.torch_settings, problem.record_shape, problem.extractor)
+    description = dataset.description() | _needs_of(problem, scenario)
+    aborted = simulation.round - tally.completed
+    return Result(
+        digest=simulation.digest,
+        rounds=Rounds(tally.completed, aborted, tally.with_clients_left_out, simulation.stopping.reason),
+        validation=Scores.of(metrics.validation) if metrics.validation else None,
+        test=Scores.of(metrics.test) if metrics.test else None,
+        privacy=privacy,
+        traffic=simulation.traffic.totals(),
+        timing=Timing(simulation.network.clock.now / 1e6, wall_seconds, simulation.round_seconds / simulation.round),
+        non_finite_records=simulation.diagnostics.non_finite_records,
+        warnings=warnings,
+        folder=folder,
+        scenario=scenario,
+        model=plain_model,
+        wraps=wraps,
+        _round_lines=round_lines,
+        _metrics=metrics,
+        _missing=dataset.missing,
+        _as_written=as_written,
+        _predictor=in_torch.predictor(description, scenario.data, scenario.training.memory_gb),
+        _further=further | _optional_keys(simulation, round_lines),
+        _exchange=simulation.exchange.sample,
+        _weights_of=weights if callable(weights) else None,
+        _clients=len(dataset.sizes),
+    )
+
+
+def _trained_model(simulation: Simulation) -> nn.Module:
+    problem, weights = simulation.learning.problem, simulation.parameter_server.weights
+    if not problem.personal:
+        return copy_of(simulation.learning.evaluator.model_with(weights))
+    Layout(model := copy_of(problem.model).eval()).load(weights)
+    return thawed(model, problem.personal)
+
+
+def _optional_keys(simulation: Simulation, round_lines: bytes) -> dict[str, Any]:
+    """Returns the keys that a summary has only in some modes."""
+    keys: dict[str, Any] = {}
+    if sums := [record for each in simulation.sums_outside_training for record in each.records]:
+        keys["sums"] = sums
+    if masking := simulation.setup.plan.guarantee.trust.masking:
+        keys["secagg"] = masking.summary
+    if simulation.scenario.devices:
+        keys |= totals_by_device(parsed_rounds(round_lines))
+    if simulation.scenario.federation.buffer:
+        keys |= staleness_in(parsed_rounds(round_lines))
+    return keys
 
 
 def _needs_of(problem: Problem, scenario: Scenario) -> dict[str, Any]:
     """Returns what the saved weights must be joined with again."""
     needs: dict[str, Any] = {"answers_with_logits": True} if answers_with_logits(problem.model) else {}
     if problem.extractor:
-        needs |= marks_of("extractor", problem.extractor.module.state_dict())
-    needs |= {"personal": list(problem.personal)} if problem.dataset.holders else {}
-    return needs | (
-        {} if scenario.saves_frozen else marks_of("frozen", frozen_parameters(problem.with_personal().model))
-    )
+        needs |= weight_fingerprints("extractor", problem.extractor.module.state_dict())
+    if problem.dataset.holders:
+        needs["personal"] = list(problem.personal)
+    if not scenario.saves_frozen:
+        needs |= weight_fingerprints("frozen", frozen_parameters(problem.with_personal().model))
+    return needs

@@ -1,6 +1,5 @@
 """Takes a simulation to its end, with or without a run folder, from the start or from a checkpoint."""
 
-import json
 import logging
 import shlex
 import tempfile
@@ -26,10 +25,10 @@ from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.summary import Json, cheat_report, honest_weights
 from ddpsa_actors.storage.checkpoint import Checkpoint, Content, JournalMark, Origin
 from ddpsa_actors.storage.feature_cache import FeatureCache
-from ddpsa_actors.storage.files import CHECKPOINT, CHECKPOINT_FORMAT, ROUNDS, TRACE, WriteError
+from ddpsa_actors.storage.files import CHECKPOINT_FORMAT, ROUNDS, TRACE, WriteError
 from ddpsa_actors.storage.fingerprints import changed_input, code_hashes, fingerprints, relocated
 from ddpsa_actors.storage.folders import RunFolder
-from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace, covered_part
+from ddpsa_actors.storage.journals import Journal, RoundJournal, Trace, covered_part, parsed_rounds
 from ddpsa_actors.storage.migrations.models import with_loss_as_begun
 from ddpsa_actors.storage.migrations.scenarios import as_begun, stored_scenario
 from ddpsa_actors.storage.result import Result, result_of
@@ -66,10 +65,7 @@ class Run:
         as_written: Scenario | None = None,
         checkpoint: Checkpoint | None = None,
     ) -> None:
-        """`as_written` is the scenario to record, if this one reads its files from somewhere else.
-
-        `checkpoint` is the one that it will go on from.
-        """
+        """`as_written` is the scenario to record, if its files have moved. The run will go on from `checkpoint`."""
         self._as_written = as_written or scenario
         self._began, self._wall_seconds = time.perf_counter(), 0.0
         self._attachments = attachments
@@ -78,39 +74,41 @@ class Run:
         self._platforms = checkpoint.content.platforms if checkpoint else []
         self._caveats = checkpoint.content.origin.caveats if checkpoint else []
         preparation = Preparation(scenario, attachments.supplied, checkpoint.key if checkpoint else None)
-        self._waiting = None if checkpoint or not preparation.statistics else preparation
+        self._awaiting_statistics = None if checkpoint or not preparation.statistics else preparation
         """It is set until the statistics are taken, which decide the features and so all the rest."""
         if checkpoint and preparation.statistics:
             restore({STATISTICS: preparation.statistics}, checkpoint.content.state, checkpoint.arrays)
-        if not self._waiting:
+        if not self._awaiting_statistics:
             self._assemble(preparation, checkpoint)
 
     async def _take_statistics(self) -> None:
-        if preparation := self._waiting:
+        if preparation := self._awaiting_statistics:
             await preparation.take_statistics(self._attachments.actors, self._observers)
-            self._waiting = None
+            self._awaiting_statistics = None
             self._assemble(preparation, None)
 
     def _assemble(self, preparation: Preparation, checkpoint: Checkpoint | None) -> None:
         attachments, scenario = self._attachments, preparation.scenario
-        chosen, is_chosen = checkpoint.content.origin.chosen if checkpoint else None, attachments.is_chosen
-        first_format = checkpoint.content.origin.first_format if checkpoint else CHECKPOINT_FORMAT
+        origin = checkpoint.content.origin if checkpoint else None
+        first_format = origin.first_format if origin else CHECKPOINT_FORMAT
         learning = preparation.learning(
             lambda problem, settings: attachments.make_learner(with_loss_as_begun(problem, first_format), settings),
             attachments.cache,
-            chosen,
+            origin.chosen if origin else None,
         )
         self._as_written = self._as_written.with_chosen(learning.chosen)
         if checkpoint and not checkpoint.is_finished and self._platforms[-1] != learning.learner.platform():
-            learning = self._moved(scenario, learning, checkpoint)
-        if checkpoint:
-            origin, is_chosen = checkpoint.content.origin, checkpoint.content.origin.is_chosen
+            learning = self._on_another_platform(scenario, learning, checkpoint)
+        if origin:
             scenario = as_begun(scenario, origin.scenario, first_format, len(learning.problem.dataset.sizes))
+        is_chosen = origin.is_chosen if origin else attachments.is_chosen
         self.simulation = Simulation(scenario, learning, self._observers, attachments.actors, is_chosen)
         for warning in learning.warnings + self.simulation.warnings:  # At once, since the run may be long.
             log(logging.WARNING, warning)
 
-    def _moved(self, scenario: Scenario, learning: LearningParts, checkpoint: Checkpoint) -> LearningParts:
+    def _on_another_platform(
+        self, scenario: Scenario, learning: LearningParts, checkpoint: Checkpoint
+    ) -> LearningParts:
         """Rounds after the checkpoint may have been sent before, and here their values could differ in the last bits.
 
         Under the same noise, that difference would be released as it is.
@@ -151,11 +149,9 @@ class Run:
             is_chosen=self._attachments.is_chosen,
             chosen=self.simulation.learning.chosen,
         )
-        marks, self._platforms = (
-            dict.fromkeys(self._journals, JournalMark(0, 0)),
-            [self.simulation.learning.learner.platform()],
-        )
-        with folder.begin(first := self._checkpoint(origin, marks), overwrite) as begun:
+        self._platforms = [self.simulation.learning.learner.platform()]
+        first = self._checkpoint(origin, dict.fromkeys(self._journals, JournalMark(0, 0)))
+        with folder.begin(first, overwrite) as begun:
             if (cache := self._attachments.cache) and begun is not folder:
                 cache.folder = begun.path
             return await self._continue_in(begun, first)
@@ -263,7 +259,7 @@ class Run:
                 raise Interrupted(f"Stopped in the run without adversaries.{advice}")
 
         honest = await honest_weights(self.simulation, stop_if_asked) if self.simulation.cheats.all else None
-        return cheat_report(self.simulation, map(json.loads, self._round_lines().splitlines()), honest)
+        return cheat_report(self.simulation, parsed_rounds(self._round_lines()), honest)
 
     def _result(self, folder: RunFolder | None, cheats: Json) -> Result:
         path, platforms = folder.home if folder else None, list(filter(None, self._platforms))
@@ -296,7 +292,7 @@ def finished_simulation(folder: RunFolder, supplied: Supplied, actors: Cast | No
     """Returns the simulation of a finished run as it ended, with its data read again."""
     if not folder.has_checkpoint:
         raise InputError(f"{folder.path} is not the folder of a run. A sweep's runs are in its runs/ folder.")
-    if not (checkpoint := Checkpoint.read(folder.path / CHECKPOINT)).is_finished:
+    if not (checkpoint := folder.read_checkpoint()).is_finished:
         raise InputError(f"The run in {folder.path} is not finished. Finish it with: {folder.resume_command}")
     attachments = Attachments(supplied, actors=actors, cache=FeatureCache(folder.path))
     run = run_as_begun(folder, checkpoint, lambda scenario: attachments, call)

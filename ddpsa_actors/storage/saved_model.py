@@ -12,7 +12,6 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from ddpsa_actors.errors import InputError, describe
-from ddpsa_actors.lazy import class_in
 from ddpsa_actors.learning.prediction import Predictor, layers_in
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.paths import usable_path
@@ -58,7 +57,9 @@ def load_predictor(
         raise InputError(f"{min(overrides)} cannot be set for a run folder, whose scenario names its code.")
     try:
         if is_run:
-            return class_in("storage", "rebuilt_model:predictor_of_run")(path, supplied, personal or {})
+            from ddpsa_actors.storage.rebuilt_model import predictor_of_run  # A release may do without torch.
+
+            return predictor_of_run(path, supplied, personal or {})
         return _of_release(path, supplied, overrides or {}, personal or {})
     except (LookupError, TypeError, ValueError, RuntimeError, OSError, SafetensorError) as error:
         raise InputError(
@@ -87,7 +88,9 @@ def _of_release(path: Path, supplied: Supplied, overrides: Mapping[str, Any], pe
 
     @cache
     def in_torch() -> Predictor:
-        return class_in("storage", "rebuilt_model:rebuilt")(scenario, supplied, description, path, {}, personal)
+        from ddpsa_actors.storage.rebuilt_model import rebuilt
+
+        return rebuilt(scenario, supplied, description, path, {}, personal)
 
     if needs or description.get("personal") or not (weights := _dense_weights(path, description)):
         return in_torch()

@@ -43,7 +43,7 @@ def run_rows(summary: Json) -> Rows:
     rows += _chosen_rows(summary["privacy"]) + _cheat_rows(summary)
     rows += [("Undefined", each) for each in undefined_notes(summary, split)]
     rows += [("Warning", warning) for warning in summary.get("warnings", ())]
-    rows += privacy_rows(summary["privacy"])
+    rows += _privacy_rows(summary["privacy"])
     values = f"{traffic['values_per_client_round']:,} values per client per round"
     rows.append(("Traffic", f"{values}, {traffic['bytes']:,} bytes in all"))
     wall = f"{timing['wall_seconds']:.1f} s ({1000 * timing['seconds_per_round']:,.2f} ms a round)"
@@ -135,7 +135,7 @@ def privacy_headline(privacy: Json) -> str:
     return "none guaranteed"
 
 
-def privacy_rows(privacy: Json, in_full: bool = False) -> Rows:
+def _privacy_rows(privacy: Json, in_full: bool = False) -> Rows:
     notes = privacy["notes"] if in_full else privacy.get("in_short", ())
     rows = rows_under("Privacy", [privacy_headline(privacy), *notes])
     if privacy["epsilon"] is not None and not in_full:
@@ -147,7 +147,7 @@ def privacy_rows(privacy: Json, in_full: bool = False) -> Rows:
 
 
 def budget_rows(privacy: Json, in_full: bool = False) -> Rows:
-    rows = privacy_rows(privacy, in_full) + _chosen_rows(privacy)
+    rows = _privacy_rows(privacy, in_full) + _chosen_rows(privacy)
     if privacy["noise"] is None:
         return rows
     spent, rate = privacy.get("spent", {}), privacy["sampling_rate"]
