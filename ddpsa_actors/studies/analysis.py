@@ -1,4 +1,4 @@
-"""From finished runs to metrics over seeds, the best settings with the epsilon of their tuning, and a tidy table."""
+"""From finished runs to metrics over seeds, the best settings, and tidy tables."""
 
 import json
 import math
@@ -6,111 +6,21 @@ import statistics
 import tomllib
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
 
-from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.supplied import NOTHING, Metric
-from ddpsa_actors.privacy.accounting import Release, composed_epsilon
+from ddpsa_actors.learning.supplied import Metric
 from ddpsa_actors.scenario.grid import Analysis
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, SECRET
 from ddpsa_actors.simulation.assembly.arguments import is_lower_better
-from ddpsa_actors.simulation.assembly.privacy import guarantee_for
-from ddpsa_actors.simulation.budget import planned_ledger
-from ddpsa_actors.storage.checkpoint import Checkpoint
-from ddpsa_actors.storage.files import CHECKPOINT, DATA, csv_bytes, read_json
-from ddpsa_actors.storage.folders import SweepFolder, SweepPlan
+from ddpsa_actors.storage.files import csv_bytes
 from ddpsa_actors.storage.journals import Diagnostics, records_in
-from ddpsa_actors.storage.migrations.scenarios import as_begun, stored_scenario
 
 Json = dict[str, Any]
-_KEYS_THAT_MOVE_NO_ROW = {"scale", "bounds", "class_weights"}
-
-
-class _Spent(NamedTuple):
-    releases: list[tuple[Release, float]]
-    delta: float
-    delta_set_aside: float
-    observer: Hashable
-    records: str
-    """A hash of each client's prepared records."""
-    split: str
-    """All that decides which rows train, and where."""
-
-
-class _DoNotCompose(Exception):
-    pass
-
-
-def add_epsilons_with_tuning(summary: Json, folder: SweepFolder, plan: SweepPlan) -> None:
-    """Gives each group that is marked as best its `epsilon_with_tuning`, or None and the reason."""
-    choose = plan.analysis.choose
-    rival_runs = grouped(summary["runs"], without=["seed", *choose])
-    for groups, runs in zip(grouped(summary["groups"], without=choose), rival_runs, strict=True):
-        for best in (each for each in groups if each["best"]):
-            try:
-                epsilon, delta = _composed(list({run["folder"]: run for run in runs}.values()), folder, plan)
-                best |= {"epsilon_with_tuning": epsilon, "delta_with_tuning": delta, "why_no_epsilon_with_tuning": None}
-            except _DoNotCompose as why:
-                best |= {"epsilon_with_tuning": None, "delta_with_tuning": None, "why_no_epsilon_with_tuning": str(why)}
-
-
-def _composed(runs: list[Json], folder: SweepFolder, plan: SweepPlan) -> tuple[float, float]:
-    _require(all("privacy" in run for run in runs), "one of the runs failed, so what it spent is unknown")
-    statements = [run["privacy"] for run in runs]
-    _require(all(each["guaranteed"] for each in statements), "one of the runs has no guaranteed epsilon")
-    _require(
-        all(each.get("randomness") == SECRET for each in statements),
-        'one of the runs takes its noise from the seed, and runs compose only with privacy.randomness = "secret"',
-    )
-    _require(len({each["unit"] for each in statements}) == 1, "the runs protect different units")
-    spent = [_spent_by(run, folder) for run in runs]
-    _require(len({each.observer for each in spent}) == 1, "the runs' epsilons hold against different observers")
-    _require(
-        len({each.records for each in spent}) == 1 or len({each.split for each in spent}) == 1,
-        "the runs differ in their training rows or their partition. Another seed is another split, and the "
-        "choice reads its validation rows without noise",
-    )
-    delta = max(each.delta for each in spent)
-    left = delta - sum(each.delta_set_aside for each in spent)
-    _require(left > 0 or not delta, "the runs' norm proofs use up delta")
-    return composed_epsilon([release for each in spent for release in each.releases], left), delta
-
-
-def _spent_by(run: Json, folder: SweepFolder) -> _Spent:
-    path, privacy = folder.run_folder(run["folder"]).path, run["privacy"]
-    try:
-        origin, sites = Checkpoint.read(path / CHECKPOINT).content.origin, read_json(path / DATA)["clients"]
-        scenario = stored_scenario(origin.scenario)
-        clients = len(sites) or scenario.federation.clients
-        scenario = as_begun(scenario, origin.scenario, origin.first_format, clients)
-        guarantee = guarantee_for(scenario, clients, phases=tuple(origin.phases))
-    except InputError:
-        raise _DoNotCompose("the files of one of the runs cannot be read") from None
-    insiders, ledger = guarantee.insiders_of(guarantee.against), planned_ledger(scenario, NOTHING, guarantee, False)
-    releases = ledger.releases_against(insiders, [*ledger.rounds_charged()[:-1], privacy["rounds_charged"]])
-    assert releases is not None
-    relies_on_masks = guarantee.trust.masking is not None and insiders.parameter_server
-    split = scenario.seed, scenario.data.model_dump(exclude=_KEYS_THAT_MOVE_NO_ROW), clients, scenario.privacy.covers
-    return _Spent(
-        releases,
-        privacy["delta"],
-        privacy["delta"] - guarantee.delta,
-        (guarantee.against, insiders, relies_on_masks, frozenset(scenario.cheaters())),
-        origin.fingerprints["input data"],
-        repr(split),
-    )
-
-
-def _require(condition: bool, why_not: str) -> None:
-    if not condition:
-        raise _DoNotCompose(why_not)
-
-
 _TO_TARGET = "rounds_to_target", "seconds_to_target", "bytes_to_target"
 
 
@@ -186,7 +96,7 @@ def metrics_of(summary: Json, folder: Path, analysis: Analysis, target: Target |
 
 
 def over_seeds(runs: list[Json], own: Mapping[str, Metric]) -> list[Json]:
-    """Runs that differ only in their seed."""
+    """Returns a group, with the spread of each metric, for the runs that differ only in their seed."""
     groups = []
     for members in grouped(runs, without=["seed"]):
         distinct = list({run["folder"]: run for run in members}.values())
@@ -226,16 +136,13 @@ def _sign_of(name: str, own: Mapping[str, Metric]) -> int:
     return -1 if name == "rounds_completed" or (is_quality and not is_lower_better(metric, own)) else 1
 
 
-def run_records(runs: list[Json]) -> list[Json]:
-    return [
-        {"folder": run["folder"], "variant": run["variant"], **run["values"], **run["metrics"]}
-        | {"digest": run.get("digest"), "error": run.get("error")}
-        for run in runs
-    ]
+def run_record(run: Json) -> Json:
+    named = {"folder": run["folder"], "variant": run["variant"], **run["values"]}
+    return named | run["metrics"] | {"digest": run.get("digest"), "error": run.get("error")}
 
 
 def runs_csv(runs: list[Json]) -> bytes:
-    return _csv(run_records(runs))
+    return _csv(map(run_record, runs))
 
 
 def groups_csv(groups: list[Json]) -> bytes:

@@ -16,8 +16,7 @@ from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.named_files import named_paths
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.judging import invariants_named_by
-from ddpsa_actors.storage.checkpoint import Checkpoint
-from ddpsa_actors.storage.files import CHECKPOINT, SCENARIO, SUMMARY, SWEEP_PLAN, WriteError, content_hash, file_hash
+from ddpsa_actors.storage.files import SCENARIO, SUMMARY, SWEEP_PLAN, WriteError, content_hash, file_hash
 from ddpsa_actors.storage.fingerprints import relocated
 from ddpsa_actors.storage.folders import RunFolder, SweepFolder, SweepPlan
 from ddpsa_actors.storage.migrations.scenarios import stored_scenario
@@ -56,7 +55,7 @@ def pending_runs(folder: SweepFolder, plan: SweepPlan) -> list[PendingRun]:
 
 
 def _chosen_by(run: RunFolder) -> Collection[str]:
-    return Checkpoint.read(run.path / CHECKPOINT).content.origin.chosen if run.has_checkpoint else ()
+    return run.read_checkpoint().content.origin.chosen if run.has_checkpoint else ()
 
 
 class InputWatch:
@@ -90,11 +89,9 @@ def _inputs_of(run: PendingRun) -> Iterator[tuple[str, Path]]:
 
 def _hash_of(path: Path) -> str:
     """A pattern stands for the names of its files, each of which has its own hash too."""
-    return (
-        file_hash(path)
-        if path.exists()
-        else content_hash("", repr([each.name for each in matching_files(path)]).encode())
-    )
+    if path.exists():
+        return file_hash(path)
+    return content_hash("", repr([each.name for each in matching_files(path)]).encode())
 
 
 def in_process(runs: Sequence[PendingRun], shared: Attachments, watch: InputWatch, stop: threading.Event) -> Ended:
@@ -125,7 +122,7 @@ def prepared(pending: PendingRun, shared: Attachments, stop: threading.Event, *o
     attachments = replace(shared, observers=[*observers, *judges], stop=stop)
     folder, scenario, as_written = pending
     checkpoint = folder.load() if folder.has_checkpoint else None
-    return Run(scenario, attachments, False, as_written, checkpoint)
+    return Run(scenario, attachments, as_written=as_written, checkpoint=checkpoint)
 
 
 def finish_run(run: Run, folder: RunFolder, stop: threading.Event) -> None:

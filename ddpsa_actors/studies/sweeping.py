@@ -44,8 +44,9 @@ from ddpsa_actors.storage.journals import Curves, curves_in
 from ddpsa_actors.storage.manifest import remove_report
 from ddpsa_actors.storage.runs import Attachments
 from ddpsa_actors.studies import analysis
-from ddpsa_actors.studies.analysis import Json, add_epsilons_with_tuning, grouped, run_records
+from ddpsa_actors.studies.analysis import Json, grouped, run_record
 from ddpsa_actors.studies.runs import Ended, InputChanged, InputWatch, PendingRun, in_process, pending_runs
+from ddpsa_actors.studies.tuning import add_epsilons_with_tuning
 
 
 class SweepResult(Presentable, dict[str, Any]):
@@ -82,7 +83,7 @@ class SweepResult(Presentable, dict[str, Any]):
 
     def _records(self) -> list[Json]:
         """A sweep that chooses also says which runs won, and what that cost."""
-        records = {id(run): record for run, record in zip(self["runs"], run_records(self["runs"]), strict=True)}
+        records = {id(run): run_record(run) for run in self["runs"]}
         for group, runs in zip(self["groups"], grouped(self["runs"], without=["seed"]), strict=True):
             for run in runs if group["best"] is not None else ():
                 records[id(run)] |= {"best": group["best"], "epsilon_with_tuning": group.get("epsilon_with_tuning")}
@@ -128,10 +129,9 @@ def _sweep_into(
     folder: SweepFolder, overwrite: bool, grid: Grid, supplied: Supplied, execution: Execution
 ) -> SweepResult:
     for cell in grid.cells:
-        for key in ("choose_by", "target_metric"):
-            require_metric(
-                getattr(grid.analysis, key), f"sweep.{key}", cell.scenario, custom_metrics(cell.scenario, supplied)
-            )
+        own = custom_metrics(cell.scenario, supplied)
+        require_metric(grid.analysis.choose_by, "sweep.choose_by", cell.scenario, own)
+        require_metric(grid.analysis.target_metric, "sweep.target_metric", cell.scenario, own)
     _refuse_replaced_keys(grid, supplied)
     plan = _plan_of(grid)
     folder.require_free(overwrite)
@@ -153,14 +153,14 @@ def resume_sweep(folder: str | os.PathLike[str], **execution: Unpack[Execution])
     begun_with, supplied = plan.python_only, Supplied.among(execution, Execution.__optional_keys__)
     if supplied.names():
         supplied = supplied.read(max(parse_toml(text)["training"]["memory_gb"] for text in plan.scenarios.values()))
-    given = argument_hashes(supplied, execution.get("actors"))
-    if given.keys() != begun_with.keys():
+    passed = argument_hashes(supplied, execution.get("actors"))
+    if passed.keys() != begun_with.keys():
         arguments = "".join(f", {name}=..." for name in begun_with)
         raise InputError(
             f"Resume this sweep as it was started: ddpsa_actors.studies.resume_sweep({str(folder)!r}{arguments})."
         )
-    for name in (name for name in given if given[name] != begun_with[name]):
-        raise InputError(f"{name} is not what the sweep in {folder} began with. Pass that, or start a new sweep.")
+    if other := [name for name in passed if passed[name] != begun_with[name]]:
+        raise InputError(f"{other[0]} is not what the sweep in {folder} began with. Pass that, or start a new sweep.")
     with dask_client(execution) as client, sweep_folder.continuing() as current:
         current.require_room_for_tables()
         return _complete(current, current.read_plan(), client, execution, supplied)
@@ -172,10 +172,11 @@ def grid_with(source: Source, overrides: Mapping[str, Any], supplied: Supplied =
     swept = swept_keys(source, overrides) & implied.keys() & set(MODE_KEYS)
     changes = {**overrides, **{key: value for key, value in implied.items() if key not in swept}}
     grid = load_grid(source, changes, caller_with(supplied))
-    for key in (key for key in swept if all(given(cell.scenario.settings(), key) != CUSTOM for cell in grid.cells)):
-        raise InputError(
-            f'The sweep sets {key}, so say which runs take the one from Python: list it there as "{CUSTOM}".'
-        )
+    for key in swept:
+        if all(given(cell.scenario.settings(), key) != CUSTOM for cell in grid.cells):
+            raise InputError(
+                f'The sweep sets {key}, so say which runs take the one from Python: list it there as "{CUSTOM}".'
+            )
     return grid
 
 
@@ -186,9 +187,10 @@ def _refuse_replaced_keys(grid: Grid, supplied: Supplied) -> None:
     }
     if is_client_list(supplied.data):
         replaced["data"] += ("data.partition",)
-    for name in replaced.keys() & supplied.names():
-        for key in {key for cell in grid.cells for key in cell.values}.intersection(replaced[name]):
-            raise InputError(f"sweep: {key} has no effect, because {name}= replaces it.")
+    swept = {key for cell in grid.cells for key in cell.values}
+    for name in supplied.names():
+        if idle := swept.intersection(replaced.get(name, ())):
+            raise InputError(f"sweep: {min(idle)} has no effect, because {name}= replaces it.")
 
 
 def _check_every_run(grid: Grid, supplied: Supplied) -> None:
@@ -226,13 +228,7 @@ def _plan_of(grid: Grid) -> SweepPlan:
         name = names.setdefault(cell.scenario.to_toml(), f"runs/{len(names) + 1:04}")
         cells.append(PlannedRun(variant=cell.variant, values=cell.values, folder=name))
     scenarios = {name: text for text, name in names.items()}
-    return SweepPlan(
-        format=FORMAT,
-        analysis=grid.analysis,
-        cells=cells,
-        scenarios=scenarios,
-        inputs={},
-    )
+    return SweepPlan(format=FORMAT, analysis=grid.analysis, cells=cells, scenarios=scenarios, inputs={})
 
 
 def _complete(
@@ -261,7 +257,7 @@ def _complete(
     except (WriteError, WorkerError) as error:
         raise type(error)(f"{error} Finish the whole sweep with: {folder.resume_command}") from error
     summary = _summarise(folder.path, plan, errors, shared.supplied.metrics or {})
-    add_epsilons_with_tuning(summary, folder, plan)
+    add_epsilons_with_tuning(summary, folder, plan.analysis.choose)
     tables = {RUNS_TABLE: analysis.runs_csv(summary["runs"]), GROUPS_TABLE: analysis.groups_csv(summary["groups"])}
     folder.finish(tables | {SUMMARY: json_bytes(summary)})
     return SweepResult(summary, plan.scenarios, folder.home.absolute())
@@ -302,8 +298,7 @@ def _summarise(path: Path, plan: SweepPlan, errors: Mapping[Path, str | None], o
 def _with_metrics(folder: Path, settings: Analysis, target: analysis.Target | None) -> Json:
     run = read_json(folder / SUMMARY)
     try:
-        return run | {
-            "metrics": analysis.metrics_of(run, folder, settings, target) if run["rounds"]["completed"] else {}
-        }
+        metrics = analysis.metrics_of(run, folder, settings, target) if run["rounds"]["completed"] else {}
+        return run | {"metrics": metrics}
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{folder} holds files that ddpsa did not write this way ({describe(error)}).") from None
