@@ -7,7 +7,7 @@ import math
 import os
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -290,6 +290,12 @@ def ever_moves(series: Floats) -> bool:
 
 def rounds_of(summary: dict[str, Any]) -> int:
     return summary["rounds"]["completed"] + summary["rounds"]["aborted"]
+
+
+def share_left_out(counts: Mapping[str, int]) -> float:
+    """Takes the counts of one class of device. A buffered run ends with open invitations, which do not count."""
+    ended = counts["included"] + counts["left_out"] if "included" in counts else counts["invited"]
+    return counts["left_out"] / (ended or 1)
 
 
 def _stretch_for(summary: dict[str, Any]) -> int:

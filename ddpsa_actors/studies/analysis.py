@@ -18,7 +18,7 @@ from ddpsa_actors.scenario.grid import Analysis
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, SECRET
 from ddpsa_actors.simulation.assembly.arguments import is_lower_better
 from ddpsa_actors.storage.files import csv_bytes
-from ddpsa_actors.storage.journals import Diagnostics, records_in
+from ddpsa_actors.storage.journals import Diagnostics, records_in, share_left_out
 
 Json = dict[str, Any]
 _TO_TARGET = "rounds_to_target", "seconds_to_target", "bytes_to_target"
@@ -72,7 +72,7 @@ def _of_devices(summary: Json) -> dict[str, float | None]:
     return {
         "virtual_seconds": summary["timing"]["virtual_seconds"],
         **{f"seconds_in_{phase}": time for phase, time in summary["seconds_by_phase"].items()},
-        **{f"left_out_of_{name}": each["left_out"] / each["invited"] for name, each in summary["devices"].items()},
+        **{f"left_out_of_{name}": share_left_out(each) for name, each in summary["devices"].items()},
     }
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ddpsa_actors.errors import InputError, Interrupted, describe
 from ddpsa_actors.paths import matching_files
-from ddpsa_actors.runtime.logs import sweep_run
+from ddpsa_actors.runtime.logs import SweepRun, sweep_run
 from ddpsa_actors.runtime.observer import Observer
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.named_files import named_paths
@@ -95,11 +95,12 @@ def _hash_of(path: Path) -> str:
 
 
 def in_process(runs: Sequence[PendingRun], shared: Attachments, watch: InputWatch, stop: threading.Event) -> Ended:
+    logged: set[str] = set()
     for pending in runs:
         if stop.is_set():
             raise Interrupted
         try:
-            finish_run(_prepared_under(watch, pending, shared, stop), pending.folder, stop)
+            finish_run(_prepared_under(watch, pending, shared, stop, logged), pending.folder, stop)
         except (Interrupted, WriteError, InputChanged):
             raise
         except Exception as error:
@@ -108,8 +109,10 @@ def in_process(runs: Sequence[PendingRun], shared: Attachments, watch: InputWatc
             yield pending.folder.path, None
 
 
-def _prepared_under(watch: InputWatch, pending: PendingRun, shared: Attachments, stop: threading.Event) -> Run:
-    token = sweep_run.set(f"runs/{pending.folder.path.name}")
+def _prepared_under(
+    watch: InputWatch, pending: PendingRun, shared: Attachments, stop: threading.Event, logged: set[str]
+) -> Run:
+    token = sweep_run.set(SweepRun(f"runs/{pending.folder.path.name}", logged))
     try:
         return prepared(pending, shared, stop)
     finally:

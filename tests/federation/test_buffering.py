@@ -16,6 +16,7 @@ import ddpsa_actors
 from ddpsa_actors import InputError
 from ddpsa_actors.actors import BufferingParameterServer, BufferingServer, Cast, Client, ParameterServer
 from ddpsa_actors.actors.messages import BufferRequest, Declines, GlobalModel, PlainUpdate, ShareSum
+from ddpsa_actors.studies import sweep
 from ddpsa_actors.testing import assert_invariants, buffered_federations, check, troubled
 from ddpsa_actors.threats import audit, probe
 
@@ -295,6 +296,13 @@ def test_a_table_is_publishable_and_judged_in_all_its_sums():
     keys = {"privacy.noise": "servers", "federation.buffer": 2, "observe.invariants": True}
     result = ddpsa_actors.run(study(keys=keys, sites=4), out="run")
     assert (result.privacy.publishable, result.rounds.completed, result.test.auc > 0.7) == (True, 10, True)
+
+
+def test_a_sweep_counts_no_open_invitation_in_the_share_that_was_left_out():
+    (run,) = sweep(small(BUFFERED | {"federation.max_staleness": 2, "sweep": {"seed": [0]}}))["runs"]
+    slow = run["devices"]["slow"]
+    assert 0 < slow["left_out"] + slow["included"] < slow["invited"]
+    assert 0 < run["metrics"]["left_out_of_slow"] == slow["left_out"] / (slow["left_out"] + slow["included"])
 
 
 def test_the_report_shows_staleness_and_the_classes_in_the_model(ddpsa):

@@ -4,6 +4,7 @@ import inspect
 import json
 import pickle
 import pydoc
+import re
 import shutil
 from itertools import combinations
 from pathlib import Path
@@ -139,10 +140,12 @@ def test_every_bundled_scenario_is_in_one_group(ddpsa):
     assert listed.count("Try first: ddpsa ") == len({each["group"] for each in every}) > 5
 
 
-def test_a_sweep_over_schemes_prints_their_costs_and_names_the_run_that_warns(ddpsa):
-    grid = '--set=sweep={"sharing.scheme" = ["additive", "none"]}'
-    found = ddpsa("sweep", "paper-static", grid, "--set=training.rounds=2", "--set=privacy.epsilon_per_round=1e-6")
-    assert ("kB a round, for a client" in found.out, "run=runs/0002" in found.err) == (True, True)
+def test_a_sweep_over_schemes_prints_their_costs_and_each_warning_once(ddpsa):
+    grid = '--set=sweep={"sharing.scheme" = ["additive", "none"], "privacy.epsilon_per_round" = [1e-5, 1e-6]}'
+    found = ddpsa("sweep", "paper-static", grid, "--set=training.rounds=2")
+    assert "kB a round, for a client" in found.out
+    assert re.findall(r"run=runs/(\d+)", found.err) == ["0001", "0002"]
+    assert "4 of the runs have warnings" in found.out
 
 
 def test_a_tuned_sweep_shows_what_the_choice_costs():

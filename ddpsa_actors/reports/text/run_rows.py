@@ -11,6 +11,7 @@ from ddpsa_actors.privacy.statement import rounded_up
 from ddpsa_actors.reports.text import Json, Rows, figure, first_few, rows_under
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.modes import ALL_ROWS, SECRET
+from ddpsa_actors.storage.journals import share_left_out
 
 SIMULATION = "This is a simulation and not for publication, because its randomness follows from the seed."
 _IN_FULL = "The whole statement is in --json and in the report."
@@ -88,12 +89,7 @@ def _by_device(runs: list[Json]) -> dict[str, Counter[str]]:
 
 
 def left_out_by_device(runs: list[Json]) -> str:
-    shares = []
-    for name, each in _by_device(runs).items():
-        # A buffered run ends with invitations that are still open.
-        ended = (each["included"] + each["left_out"] or 1) if "included" in each else each["invited"]
-        shares.append(f"{name} {each['left_out'] / ended:.0%}")
-    return ", ".join(shares) or "-"
+    return ", ".join(f"{name} {share_left_out(each):.0%}" for name, each in _by_device(runs).items()) or "-"
 
 
 def included_by_device(runs: list[Json]) -> str:
