@@ -57,9 +57,8 @@ def _ways_out(settings: Settings, problems_of: ProblemsOf, known: set[str]) -> I
             yield {**edit, **idle}
         elif all(each.edits for each in left):
             for further in left[0].edits:
-                if further.keys().isdisjoint(edit) and any(
-                    given(settings, key) != each for key, each in further.items()
-                ):
+                is_a_change = any(given(settings, key) != value for key, value in further.items())
+                if is_a_change and further.keys().isdisjoint(edit):
                     heapq.heappush(queue, (steps + 1, next(order), {**edit, **further}))
 
 
@@ -74,15 +73,13 @@ def _edited(settings: Settings, edit: Edit) -> Settings:
 
 
 def _in_words(edit: Edit) -> str:
-    values = [f"{key} = {json.dumps(value)}" for key, value in edit.items() if value is not None]
+    values = ", ".join(f"{key} = {json.dumps(value)}" for key, value in edit.items() if value is not None)
     removed = [key for key, value in edit.items() if value is None]
-    parts = [f"set {', '.join(values)}"] * bool(values)
-    if removed:
-        parts.append(
-            f"remove {', '.join(removed)}"
-            + (" if you wrote it" if len(removed) == 1 else " if you wrote them") * bool(values)
-        )
-    return ", and ".join(parts)
+    if not removed:
+        return f"set {values}" if values else ""
+    if not values:
+        return f"remove {', '.join(removed)}"
+    return f"set {values}, and remove {', '.join(removed)} if you wrote {'it' if len(removed) == 1 else 'them'}"
 
 
 def _listed(messages: list[str], mark: str = "") -> str:

@@ -60,7 +60,5 @@ def headline(path: Path) -> str:
 
 
 def portable_text(path: Path) -> str:
-    """Returns the file with the paths of its bundled data and code made absolute, so that a copy
-    runs from any folder.
-    """
+    """Returns the file with absolute paths to its bundled data and code, so that a copy runs from any folder."""
     return re.sub('"(?=(data|code)/)', lambda _: f'"{BUNDLED_FOLDER.as_posix()}/', path.read_text(encoding="utf-8"))

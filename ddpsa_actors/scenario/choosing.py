@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddpsa_actors.scenario.ignored_keys import given
-from ddpsa_actors.scenario.modes import MECHANISMS, NONE
+from ddpsa_actors.scenario.modes import NONE, norm_of
 
 Choices = dict[str, Any]
 """Values by dotted key. None stands for one that the statistics will settle."""
@@ -28,26 +28,27 @@ _STABLE = 1.5
 
 def before_statistics(settings: Mapping[str, Any]) -> Choices:
     """Returns the choices for the keys that these settings leave out, as far as public facts decide them."""
-    name, total = given(settings, "privacy.mechanism"), given(settings, "privacy.epsilon_total")
-    is_noisy, is_pure = name != NONE, not given(settings, "privacy.delta")
-    is_in_l1 = any(name == each and mode.norm == "l1" for each, mode in MECHANISMS.items())
+    mechanism, total = given(settings, "privacy.mechanism"), given(settings, "privacy.epsilon_total")
+    is_noisy, is_in_l1, is_pure = mechanism != NONE, norm_of(mechanism) == "l1", not given(settings, "privacy.delta")
     needs_bound = is_noisy or settings.get("clipping") or given(settings, "sharing.bits") not in (None, 64)
     method = given(settings, "clipping.method") or ("static" if needs_bound else NONE)
+    choices: Choices = {"clipping.method": method, "training.sample_rate": 1.0}
+    if method in _BOUNDED:
+        choices[BOUND] = None
+
     rounds = _ROUNDS_IN_L1 if is_in_l1 else _ROUNDS if is_noisy else _ROUNDS_WITHOUT_NOISE
-    choices: Choices = {"clipping.method": method, "training.sample_rate": 1.0} | dict.fromkeys(
-        [BOUND] * (method in _BOUNDED)
-    )
-    optimizer = given(settings, "training.optimizer") or (
-        "adam" if given(settings, "training.optimizer_options") else "sgd"
-    )
+    usual_optimizer = "adam" if given(settings, "training.optimizer_options") else "sgd"
+    optimizer = given(settings, "training.optimizer") or usual_optimizer
     if isinstance(rate := given(settings, RATE), int | float):
         choices[ROUNDS] = max(rounds, math.ceil(_ADAPTIVE_DISTANCE / max(rate, _ADAPTIVE_DISTANCE / _MOST_ROUNDS)))
     elif optimizer == "sgd":
         # Only a pure epsilon adds up to the same whatever number of rounds the statistics lead to.
         choices |= {"training.optimizer": optimizer, "training.schedule": "linear", RATE: None, MOMENTUM: None}
         choices[ROUNDS] = None if is_in_l1 and is_pure and total else rounds
+    elif optimizer in _ADAPTIVE:
+        choices |= {ROUNDS: rounds, "training.schedule": "linear", RATE: None}
     else:
-        choices |= {ROUNDS: rounds} | ({"training.schedule": "linear", RATE: None} if optimizer in _ADAPTIVE else {})
+        choices[ROUNDS] = rounds
     if is_noisy:
         choices["privacy.statistics_share"] = 0.3 if is_in_l1 else 0.2
     return {key: value for key, value in choices.items() if given(settings, key) is None}
@@ -78,7 +79,7 @@ class Facts:
 def after_statistics(facts: Facts, optimizer: str, settled: Mapping[str, Any]) -> Choices:
     """Returns the bound, the rounds, the momentum and the rate. Those in `settled` stand."""
     per_gradient = facts.reach if facts.clips_updates else 1.0
-    bound = settled.get(BOUND) or _short(facts.length * per_gradient * facts.sites)
+    bound = settled.get(BOUND) or _to_three_digits(facts.length * per_gradient * facts.sites)
     kept = min(1.0, 2 * bound / facts.sites / per_gradient / facts.length)  # A tight bound shrinks the signal too.
 
     def with_rounds(rounds: int) -> tuple[Choices, bool]:
@@ -87,15 +88,16 @@ def after_statistics(facts: Facts, optimizer: str, settled: Mapping[str, Any]) -
         # Past this sum of rates, a further step adds more noise to the weights than it takes out of their error.
         travel = _TRAVEL * facts.scale / max(noise * math.sqrt(facts.directions), 1e-30)
         wanted, most = 2 * travel * (1 - momentum) / rounds, _STABLE * (1 + momentum) / facts.curvature
-        rate = (
-            min(wanted, most) / kept / facts.reach if optimizer == "sgd" else min(0.1, 2 * _ADAPTIVE_DISTANCE / rounds)
-        )
-        return {BOUND: bound, ROUNDS: rounds, MOMENTUM: momentum, RATE: _short(rate)}, wanted <= most
+        if optimizer == "sgd":
+            rate = min(wanted, most) / kept / facts.reach
+        else:
+            rate = min(0.1, 2 * _ADAPTIVE_DISTANCE / rounds)
+        return {BOUND: bound, ROUNDS: rounds, MOMENTUM: momentum, RATE: _to_three_digits(rate)}, wanted <= most
 
     # Under a pure epsilon each round costs noise, so it takes the fewest that go the whole way.
     tried = [with_rounds(each) for each in ([settled[ROUNDS]] if ROUNDS in settled else _PURE_ROUNDS)]
     return next((choices for choices, arrives in tried if arrives), tried[-1][0])
 
 
-def _short(value: float) -> float:
+def _to_three_digits(value: float) -> float:
     return float(f"{min(max(value, 1e-30), 1e30):.3g}")

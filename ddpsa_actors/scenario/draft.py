@@ -12,10 +12,9 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.paths import matching_files, usable_path
 from ddpsa_actors.scenario import catalog
 from ddpsa_actors.scenario.choosing import Choices, before_statistics
-from ddpsa_actors.scenario.ignored_keys import given, ignored_keys, is_client_level, with_keys, without
+from ddpsa_actors.scenario.ignored_keys import STEPS, given, ignored_keys, is_client_level, with_keys, without
 from ddpsa_actors.scenario.modes import (
     ALL_ROWS,
-    MECHANISMS,
     METRICS_BY_TASK,
     NONE,
     OPTION_TABLES,
@@ -25,16 +24,18 @@ from ddpsa_actors.scenario.modes import (
     TRAINING_ROWS,
     PythonData,
     names_a_class,
+    norm_of,
 )
-from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
+from ddpsa_actors.scenario.refusals import RIVAL_KEYS
 from ddpsa_actors.scenario.user_code import load_reference
 
+Settings = dict[str, Any]
 DATA_PATH_KEYS = "data.path", "data.test_path", "data.validation_path"
-TASK = "data.task"
-_CODE_KEYS = "model.factory", "model.loss", "model.features"
+CODE_KEYS = "model.factory", "model.loss", "model.features"
+TASK, NORM = "data.task", "clipping.norm"
 _SIGNS_OF_CLASSES = "data.labels", "data.positive", "data.class_weights"
 _READ_VALIDATION = {"choose", "choose_by", "converged_loss", "target", "target_metric", "loss_at"}
-"""These are keys of [sweep]."""
+"""These keys of [sweep] read the validation split."""
 
 
 class Caller(NamedTuple):
@@ -52,7 +53,9 @@ NO_CALLER = Caller()
 
 class Defaults(NamedTuple):
     of_tables: Choices
+    """How the table is read, and how it is protected."""
     chosen: Choices
+    """How a built-in model trains on it."""
 
     @property
     def values(self) -> Choices:
@@ -60,8 +63,10 @@ class Defaults(NamedTuple):
 
 
 def privacy_defaults(settings: Mapping[str, Any], caller: Caller, has_seed: bool) -> dict[str, str]:
-    """The user's own data gets secret noise unless there is a seed. All its rows are covered, unless there is a seed
-    and it is no table.
+    """Returns the defaults of privacy.randomness and privacy.covers, where the settings leave them out.
+
+    The user's own data gets secret noise unless there is a seed. All its rows are covered if it is a table, or if the
+    noise is secret.
     """
     privacy, is_own = settings.get("privacy", {}), _is_own(settings, caller)
     defaults = {"randomness": SECRET} if is_own and not has_seed else {}
@@ -73,13 +78,15 @@ def privacy_defaults(settings: Mapping[str, Any], caller: Caller, has_seed: bool
 def table_defaults(settings: Mapping[str, Any], caller: Caller) -> Defaults:
     """Returns what the keys that are left out become for the user's own table. A task of None is still to be read."""
     files = _files_in(given(settings, "data.path")) if _may_be_own_table(settings, caller) else []
-    found: Choices = {"data.source": _source_of(files[0])} if files and given(settings, "data.source") is None else {}
+    found: Choices = {}
+    if files and given(settings, "data.source") is None:
+        found["data.source"] = SOURCE_BY_SUFFIX.get(files[0].suffix.lower(), "csv")
     if given(settings, "data.person_column") and given(settings, "privacy.unit") is None:
         found["privacy.unit"] = "person"
     if not (_is_own(settings, caller) and _is_table(with_keys(settings, found), caller)):
         return Defaults(found, {})
     covers_all_rows = given(settings, "privacy.covers") in (None, ALL_ROWS)
-    is_built_in = not (caller.has_model or any(given(settings, key) for key in _CODE_KEYS))
+    is_built_in = not (caller.has_model or any(given(settings, key) for key in CODE_KEYS))
     found |= {TASK: _evident_task(settings), "privacy.mechanism": _mechanism_for(settings)}
     if partition := _partition_for(settings, files):
         found["data.partition"] = partition
@@ -119,10 +126,6 @@ def _files_in(patterns: Any) -> list[Path]:
     return files
 
 
-def _source_of(file: Path) -> str:
-    return SOURCE_BY_SUFFIX.get(file.suffix.lower(), "csv")
-
-
 def _evident_task(settings: Mapping[str, Any]) -> str | None:
     metric = given(settings, "stopping.metric")
     has_classes = (
@@ -146,10 +149,6 @@ def _reads_validation(settings: Mapping[str, Any]) -> bool:
     sweep = settings.get("sweep")
     is_in_sweep = isinstance(sweep, Mapping) and not _READ_VALIDATION.isdisjoint(sweep)
     return bool(is_in_sweep or settings.get("stopping"))
-
-
-Settings = dict[str, Any]
-NORM, STEPS = "clipping.norm", "training.local_steps"
 
 
 class SetBy(Enum):
@@ -208,7 +207,7 @@ class Draft:
 def _is_scaled_to_l2(mechanism: Any) -> bool:
     if names_a_class(mechanism):
         return getattr(load_reference(mechanism, "privacy.mechanism"), "order", None) == 2
-    return any(name == mechanism and mode.norm == "l2" for name, mode in MECHANISMS.items())
+    return norm_of(mechanism) == "l2"
 
 
 def keys_in(settings: Settings) -> set[str]:
@@ -217,7 +216,7 @@ def keys_in(settings: Settings) -> set[str]:
 
 def merged(base: Settings, changes: Settings) -> Settings:
     """Tables merge key by key, and so do options. Other values, `faults` too, are replaced."""
-    for rivals in (BUDGET_KEYS, COHORT_KEYS):
+    for rivals in RIVAL_KEYS:
         if any(given(changes, key) is not None for key in rivals):
             base = without(base, set(rivals))
     if (given(base, "data.scale"), given(changes, "data.scale")) == ("bounds", "standard"):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field, ValidationError
 
@@ -13,13 +13,11 @@ from ddpsa_actors.scenario.draft import NO_CALLER, Caller, SetBy, Settings, merg
 from ddpsa_actors.scenario.ignored_keys import given
 from ddpsa_actors.scenario.loading import Layers, Source, explain, nested, read_layers
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK, OPTION_TABLES
-from ddpsa_actors.scenario.refusals import BUDGET_KEYS, COHORT_KEYS
+from ddpsa_actors.scenario.refusals import RIVAL_KEYS
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Data, Positive, Round, Table
 
 MAX_RUNS = 10_000
-Variant = tuple[str | None, Settings, Settings]
-"""A variant's name, its fixed keys, and its axes."""
 _KEYS_IN_WORDS = {
     "privacy.epsilon_total": "total epsilon",
     "data.path": "data",
@@ -43,6 +41,13 @@ class Analysis(Table):
     loss_at: list[Round] = Field(default_factory=list)
 
 
+class _Variant(NamedTuple):
+    name: str | None
+    fixed: Settings
+    axes: Settings
+    """The values to try, by dotted key."""
+
+
 @dataclass(frozen=True)
 class Cell:
     variant: str | None
@@ -60,52 +65,54 @@ class Grid:
 
 def load_grid(source: Source, overrides: Mapping[str, Any] | None = None, caller: Caller = NO_CALLER) -> Grid:
     layers = read_layers(source, overrides, caller)
-    table = merged(layers.written.settings, layers.changes).get("sweep")
-    if not table or not isinstance(table, dict):
+    if not (table := _sweep_table(layers)):
         raise InputError("The scenario has no [sweep] table. Add one, or use `ddpsa run`.")
-    axes, variants = dict(table), table.get("variants")
-    analysis = _analysis({key: axes.pop(key) for key in Analysis.model_fields if key in axes})
-    plans = _plans(_axes({key: value for key, value in axes.items() if key != "variants"}), variants)
-    if (count := sum(math.prod(map(len, own.values())) for _, _, own in plans)) > MAX_RUNS:
+    analysis, variants = _analysis_in(table), _variants_in(table)
+    if (count := sum(math.prod(map(len, each.axes.values())) for each in variants)) > MAX_RUNS:
         raise InputError(f"The sweep has {count:,} runs; the limit is {MAX_RUNS:,}.")
 
-    cells, ignored, compares_units = [], dict[str, str](), _has_both_units(layers, plans)
-    for name, fixed, own in plans:
-        for values in product(*own.values()):
-            cell, idle = _cell(layers, name, fixed, dict(zip(own, values, strict=True)), compares_units)
+    cells, ignored, compares_units = [], dict[str, str](), _has_both_units(layers, variants)
+    for name, fixed, axes in variants:
+        for values in product(*axes.values()):
+            cell, idle = _cell(layers, name, fixed, dict(zip(axes, values, strict=True)), compares_units)
             cells.append(cell)
             ignored |= idle
-    _refuse_pointless(plans, cells, ignored, analysis)
+    _refuse_idle_keys(variants, cells, ignored)
+    _refuse_idle_analysis(cells, analysis)
     return Grid(cells, analysis)
 
 
 def swept_keys(source: Source, overrides: Mapping[str, Any] | None) -> set[str]:
     """Returns the keys that the grid or a variant sets."""
-    layers = read_layers(source, overrides)
+    variants = _variants_in(_sweep_table(read_layers(source, overrides)))
+    return {key for each in variants for key in (*each.fixed, *each.axes)}
+
+
+def _sweep_table(layers: Layers) -> Settings:
     table = merged(layers.written.settings, layers.changes).get("sweep")
-    table = table if isinstance(table, dict) else {}
-    axes = _axes({key: value for key, value in table.items() if key not in ("variants", *Analysis.model_fields)})
-    return {key for _, fixed, own in _plans(axes, table.get("variants")) for key in (*fixed, *own)}
+    return table if isinstance(table, dict) else {}
 
 
-def _refuse_pointless(plans: list[Variant], cells: list[Cell], ignored: dict[str, str], analysis: Analysis) -> None:
+def _refuse_idle_keys(variants: list[_Variant], cells: list[Cell], ignored: dict[str, str]) -> None:
     for key, reason in ignored.items():
         if all(given(cell.scenario.settings(), key) is None for cell in cells):
             raise InputError(f"In every run of the sweep, {reason}")
-    for key in {key for _, _, own in plans for key in own}:
-        if all(key in fixed or _is_outbid(key, fixed) for _, fixed, own in plans if key in own):
+    for key in dict.fromkeys(key for each in variants for key in each.axes):
+        if all(_is_fixed(key, each.fixed) for each in variants if key in each.axes):
             raise InputError(f"sweep: {key} has no effect, because every variant that sweeps it also fixes it.")
+
+
+def _is_fixed(key: str, fixed: Settings) -> bool:
+    """Says whether a variant fixes the key, or a rival that replaces it."""
+    return key in fixed or any(key in rivals and not fixed.keys().isdisjoint(rivals) for rivals in RIVAL_KEYS)
+
+
+def _refuse_idle_analysis(cells: list[Cell], analysis: Analysis) -> None:
     for key in analysis.choose:
         if key == "seed" or not any(key in cell.values for cell in cells):
             raise InputError(f"sweep.choose: {key!r} is not a swept key other than the seed.")
     if "choose_by" in analysis.model_fields_set and not analysis.choose:
         raise InputError("sweep.choose_by has no effect without sweep.choose.")
-    _refuse_unread_target(cells, analysis)
-    if analysis.model_fields_set and not all(cell.scenario.data.has_validation for cell in cells):
-        raise InputError(f"sweep.{min(analysis.model_fields_set)} reads the validation split, and data.split has none.")
-
-
-def _refuse_unread_target(cells: list[Cell], analysis: Analysis) -> None:
     if "target_metric" in analysis.model_fields_set and analysis.target is None:
         raise InputError("sweep.target_metric has no effect without sweep.target.")
     for scenario in (cell.scenario for cell in cells):
@@ -115,15 +122,13 @@ def _refuse_unread_target(cells: list[Cell], analysis: Analysis) -> None:
                 f'sweep.target_metric: "{analysis.target_metric}" is not read in every round. Make it the '
                 "stopping.metric, with a stopping.target."
             )
+    if analysis.model_fields_set and not all(cell.scenario.data.has_validation for cell in cells):
+        raise InputError(f"sweep.{min(analysis.model_fields_set)} reads the validation split, and data.split has none.")
 
 
-def _is_outbid(key: str, fixed: Settings) -> bool:
-    return any(key in rivals and not fixed.keys().isdisjoint(rivals) for rivals in (BUDGET_KEYS, COHORT_KEYS))
-
-
-def _has_both_units(layers: Layers, plans: list[Variant]) -> bool:
+def _has_both_units(layers: Layers, variants: list[_Variant]) -> bool:
     usual, key = given(layers.written.settings, "privacy.unit") or "record", "privacy.unit"
-    units = [unit for _, fixed, own in plans for unit in ([fixed[key]] if key in fixed else own.get(key, [usual]))]
+    units = [unit for _, fixed, axes in variants for unit in ([fixed[key]] if key in fixed else axes.get(key, [usual]))]
     return "client" in units and "record" in units
 
 
@@ -175,30 +180,24 @@ def _written(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _analysis(settings: Settings) -> Analysis:
+def _analysis_in(table: Settings) -> Analysis:
     try:
-        return Analysis.model_validate(settings)
+        return Analysis.model_validate({key: table[key] for key in Analysis.model_fields if key in table})
     except ValidationError as error:
         raise InputError(f"sweep.{explain(error)}") from None
 
 
-def _plans(axes: Settings, variants: Any) -> list[Variant]:
-    if variants is None:
-        return [(None, {}, axes)]
-    if not (variants and isinstance(variants, dict) and all(isinstance(each, dict) for each in variants.values())):
+def _variants_in(table: Settings) -> list[_Variant]:
+    common = _axes({key: value for key, value in table.items() if key not in ("variants", *Analysis.model_fields)})
+    if (tables := table.get("variants")) is None:
+        return [_Variant(None, {}, common)]
+    if not (tables and isinstance(tables, dict) and all(isinstance(each, dict) for each in tables.values())):
         raise InputError("sweep.variants must hold one table per variant, such as [sweep.variants.adaptive].")
-    return [
-        (
-            name,
-            _dotted({key: value for key, value in keys.items() if key != "grid"}),
-            _with_own(axes, _axes(keys.get("grid", {}))),
-        )
-        for name, keys in variants.items()
-    ]
-
-
-def _with_own(common: Settings, own: Settings) -> Settings:
-    return own | {key: values for key, values in common.items() if key not in own}
+    variants = []
+    for name, keys in tables.items():
+        fixed, own = _dotted({key: value for key, value in keys.items() if key != "grid"}), _axes(keys.get("grid", {}))
+        variants.append(_Variant(name, fixed, own | {key: each for key, each in common.items() if key not in own}))
+    return variants
 
 
 def _axes(table: Any) -> Settings:

@@ -6,15 +6,9 @@ from functools import partial
 from typing import Any
 
 from ddpsa_actors.scenario import tables
-from ddpsa_actors.scenario.modes import (
-    CUSTOM,
-    SWITCHES,
-    is_custom,
-    mode_named,
-    names_a_class,
-)
+from ddpsa_actors.scenario.modes import CUSTOM, SWITCHES, is_custom, mode_named, names_a_class
 
-LOCAL_KEYS = "training.local_steps", "training.local_learning_rate", "training.proximal"
+STEPS = "training.local_steps"
 _OF_A_BUFFER = "federation.concurrency", "federation.max_staleness", "federation.max_participations"
 _TROUBLES = ("network.jitter_ms", "network.loss", "network.duplicate", "network.client_dropout")
 
@@ -35,34 +29,35 @@ _READERS = _readers()
 def ignored_keys(settings: Mapping[str, Any]) -> dict[str, str]:
     """Maps each key that is set but has no effect to the reason."""
     reasons = {key: _why_ignored(key, settings) for key in _READERS if given(settings, key) is not None}
-    if given(settings, "network.calm_from_round") is not None and not any(given(settings, key) for key in _TROUBLES):
-        reasons["network.calm_from_round"] = (
-            f"network.calm_from_round has no effect without one of {', '.join(_TROUBLES)}."
-        )
-    if given(settings, "network.retry_ms") is not None and not given(settings, "network.retries"):
-        reasons["network.retry_ms"] = "network.retry_ms has no effect without network.retries."
-    if given(settings, "defences.byzantine") is not None and not given(settings, "defences.aggregate"):
-        reasons["defences.byzantine"] = "defences.byzantine has no effect without defences.aggregate."
-    if given(settings, "federation.cohorts") == "cyclic" and given(settings, "federation.clients_per_round") is None:
-        reasons["federation.cohorts"] = (
-            'federation.cohorts = "cyclic" has no effect without federation.clients_per_round.'
-        )
-    for key in () if given(settings, "federation.buffer") else _OF_A_BUFFER:
-        reasons |= {key: f"{key} has no effect without federation.buffer."} if given(settings, key) is not None else {}
-    reasons |= {key: reason for key, reason in _idle_local_keys(settings) if given(settings, key) is not None}
+    reasons |= {key: reason for key, reason in _lacking_a_companion(settings) if given(settings, key) is not None}
     return {key: reason for key, reason in reasons.items() if reason}
+
+
+def _lacking_a_companion(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields each key that needs another one which these settings lack, with the reason."""
+
+    def lacks(key: str, companion: str) -> tuple[str, str]:
+        return key, f"{key} has no effect without {companion}."
+
+    if not any(given(settings, key) for key in _TROUBLES):
+        yield lacks("network.calm_from_round", f"one of {', '.join(_TROUBLES)}")
+    if not given(settings, "network.retries"):
+        yield lacks("network.retry_ms", "network.retries")
+    if not given(settings, "defences.aggregate"):
+        yield lacks("defences.byzantine", "defences.aggregate")
+    if given(settings, "federation.cohorts") == "cyclic" and given(settings, "federation.clients_per_round") is None:
+        yield "federation.cohorts", 'federation.cohorts = "cyclic" has no effect without federation.clients_per_round.'
+    if not given(settings, "federation.buffer"):
+        yield from (lacks(key, "federation.buffer") for key in _OF_A_BUFFER)
+    if given(settings, STEPS) in (None, 1) and not is_custom(given(settings, "training.algorithm")):
+        proximal, rate = "training.proximal", "training.local_learning_rate"
+        yield proximal, f"{proximal} has no effect unless {STEPS} is above 1."
+        if not is_client_level(settings):
+            yield rate, f'{rate} has no effect when privacy.unit is "record", unless {STEPS} is above 1.'
 
 
 def is_client_level(settings: Mapping[str, Any]) -> bool:
     return given(settings, "privacy.unit") == "client"
-
-
-def _idle_local_keys(settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    steps, rate, proximal = LOCAL_KEYS
-    if given(settings, steps) in (None, 1) and not is_custom(given(settings, "training.algorithm")):
-        yield proximal, f"{proximal} has no effect unless {steps} is above 1."
-        if not is_client_level(settings):
-            yield rate, f'{rate} has no effect when privacy.unit is "record", unless {steps} is above 1.'
 
 
 def takes_effect(key: str, settings: Mapping[str, Any]) -> bool:

@@ -16,6 +16,7 @@ from pydantic_core import ErrorDetails
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.scenario import catalog
 from ddpsa_actors.scenario.draft import (
+    CODE_KEYS,
     DATA_PATH_KEYS,
     NO_CALLER,
     NORM,
@@ -44,88 +45,12 @@ from ddpsa_actors.scenario.modes import (
 )
 from ddpsa_actors.scenario.schema import Provenance, Scenario
 
-_SHAPES = {
-    **{f"data.{key}": "must be a path or a list of paths" for key in ("path", "test_path", "validation_path")},
-    "data.positive": "must be a list of one or more labels",
-    "data.missing_values": "must be a list of texts or finite numbers",
-    "data.bounds": "must be [low, high], or a table of such pairs by column",
-    "data.separator": 'must be one character, such as ";" or "\\t"',
-}
-
-
-def explain(error: ValidationError) -> str:
-    return "\n".join(dict.fromkeys(_sentence(finding) for finding in error.errors()))
-
-
-def keys_by_table() -> dict[str, type[BaseModel]]:
-    """Returns the class that lists each table's keys."""
-    found: dict[str, type[BaseModel]] = {}
-    for name, field in Scenario.model_fields.items():
-        kinds: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))
-        for kind in kinds:
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                found[name] = kind
-    return found
-
-
-def _sentence(finding: ErrorDetails) -> str:
-    location, kind = finding["loc"], finding["type"]
-    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
-    if kind == "extra_forbidden":
-        return f"Unknown key {key}.{_suggestion(location)}"
-    if key == "clipping.method" and kind == "missing":
-        methods = ", ".join(f'"{name}"' for name in CLIPPING_RULES)
-        return f'clipping.method is required: {methods} or "{NONE}".'
-    if kind == "missing":
-        return f"{key} is required."
-    if (switch := ".".join(map(str, location[:2]))) in OPTIONS_OF:
-        names = ", ".join(f"'{name}'" for name in SWITCHES[switch] if name != CUSTOM)
-        own = "function" if switch == "training.optimizer" else "Class"
-        return f"{switch}: must be {names} or 'file.py:{own}' (got {finding['input']!r:.80})."
-    if location[0] == "adversaries" and location[2:3] == ("does",):
-        names = ", ".join(f"'{name}'" for name in CHEATS)
-        return f"adversaries[{location[1]}].does: must be {names} or 'file.py:Class' (got {finding['input']!r:.80})."
-    for prefix, shape in _SHAPES.items():
-        if key.startswith(prefix):
-            return f"{prefix} {shape}."
-    if kind == "value_error" and key in OPTION_TABLES:
-        return f"{key}: {finding['ctx']['error']} (got {finding['input']!r:.80})."
-    if kind == "string_pattern_mismatch":
-        return f'{key} must look like "file.py:name", not {finding["input"]!r}.'
-    if kind == "model_type":
-        example = ", such as { min = 0.9 } or { equals = 3 }" if location[0] == "expect" else ""
-        return f"{key} must be a table{example}, not {finding['input']!r}."
-    return f"{key}: {finding['msg'].replace('Input should', 'must')} (got {finding['input']!r:.80})."
-
-
-def _suggestion(location: tuple[int | str, ...]) -> str:
-    table, word = str(location[0]), str(location[-1])
-    tables = keys_by_table()
-    if table == "expect":
-        return ' Write a path in quotes, with min, max or equals: "test.r2" = { min = 0.99 }.'
-    if homes := [name for name, keys in tables.items() if word in keys.model_fields and name != "expect"]:
-        return f" It belongs in [{homes[0]}]."
-    if len(location) > 1 and word in ("extends", "seed"):
-        return " It belongs at the top of the file, before any table."
-    return did_you_mean(word, tables[table].model_fields if len(location) > 1 else [*Scenario.model_fields, "extends"])
-
-
 Source = str | os.PathLike[str] | Mapping[str, Any] | Scenario
 
-RANDOMNESS, COVERS = "privacy.randomness", "privacy.covers"
 MAX_FILE_BYTES = 10_000_000
 MAX_EXTENDS = 100
-PATH_KEYS = (
-    *DATA_PATH_KEYS,
-    "model.factory",
-    "model.loss",
-    "model.features",
-    "actors.client",
-    "actors.server",
-    "actors.parameter_server",
-    "observe.own_invariants",
-    "probe.adversary",
-)
+_ACTOR_KEYS = "actors.client", "actors.server", "actors.parameter_server"
+PATH_KEYS = *DATA_PATH_KEYS, *CODE_KEYS, *_ACTOR_KEYS, "observe.own_invariants", "probe.adversary"
 MODE_KEYS = tuple(OPTIONS_OF)
 """They hold a path if they name a class."""
 MAX_DEPTH = 50
@@ -147,7 +72,7 @@ def with_seeded_default(scenario: Scenario) -> Scenario:
     """Returns the scenario with seeded randomness, unless someone wrote that it is to be secret. It covers the same."""
     if not _is_secret_by_default(scenario):
         return scenario
-    return load_scenario(scenario, {RANDOMNESS: "seeded", COVERS: scenario.privacy.covers})
+    return load_scenario(scenario, {"privacy.randomness": "seeded", "privacy.covers": scenario.privacy.covers})
 
 
 def _is_secret_by_default(scenario: Scenario) -> bool:
@@ -206,12 +131,10 @@ def read_layers(source: Source, overrides: Mapping[str, Any] | None, caller: Cal
         caller = caller._replace(data=caller.data or first.data, has_model=caller.has_model or first.has_model)
         if _is_secret_by_default(source) and "covers" in source.privacy.model_fields_set:
             caller = caller._replace(data=caller.data or PythonData.HELD_OUT)
-        implied = {NORM} if source.clipping.norm and "norm" not in source.clipping.model_fields_set else implied
-        source = {
-            table: keys
-            for table, keys in without(source.settings(), set(source.provenance.implied)).items()
-            if keys != {}
-        }
+        if source.clipping.norm and "norm" not in source.clipping.model_fields_set:
+            implied.add(NORM)
+        tables = without(source.settings(), set(source.provenance.implied))
+        source = {table: keys for table, keys in tables.items() if keys != {}}
     if isinstance(source, Mapping):
         files = _with_ancestors(plain(source), Path.cwd(), ())
     elif isinstance(source, str | os.PathLike):
@@ -289,18 +212,21 @@ def _anchored(settings: Settings, folder: Path) -> Settings:
             return value
         return str(folder / os.path.expanduser(value)) if isinstance(value, str | os.PathLike) else value
 
+    def is_among(dotted: str, keys: tuple[str, ...]) -> bool:
+        """A sweep and its variants name the same keys, deeper down."""
+        return dotted.endswith(tuple(f".{each}" for each in keys))
+
     def walk(table: Settings, prefix: str) -> None:
         for key, value in table.items():
-            # A sweep and its variants name the same keys, deeper down.
-            if f"{prefix}.{key}".endswith(tuple(f".{each}" for each in PATH_KEYS)):
+            if is_among(dotted := f"{prefix}.{key}", PATH_KEYS):
                 table[key] = anchor(value)
-            elif f"{prefix}.{key}".endswith(tuple(f".{each}" for each in MODE_KEYS)) or key == "does":
+            elif is_among(dotted, MODE_KEYS) or key == "does":
                 table[key] = anchor(value, names_a_class)
             elif key == "adversaries" and isinstance(value, list):  # A sweep lists several lists of them.
                 for each in chain.from_iterable(item if isinstance(item, list) else [item] for item in value):
                     walk(each if isinstance(each, dict) else {}, key)
             elif isinstance(value, dict):
-                walk(value, f"{prefix}.{key}")
+                walk(value, dotted)
 
     walk(settings, "")
     return settings
@@ -330,7 +256,7 @@ def nested(overrides: Mapping[str, Any]) -> Settings:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError."""
+    """Raises ValueError for a text that is no TOML, or is nested too deeply."""
     if _LONG_KEY.search(text):  # The parser's time and memory grow with the square of a key's parts.
         raise ValueError(_TOO_DEEP)
     try:
@@ -350,3 +276,71 @@ def plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple | range):
         return [plain(item, depth + 1) for item in value]
     return value
+
+
+# Pydantic's findings, in words
+
+_SHAPES = {
+    **dict.fromkeys(DATA_PATH_KEYS, "must be a path or a list of paths"),
+    "data.positive": "must be a list of one or more labels",
+    "data.missing_values": "must be a list of texts or finite numbers",
+    "data.bounds": "must be [low, high], or a table of such pairs by column",
+    "data.separator": 'must be one character, such as ";" or "\\t"',
+}
+
+
+def explain(error: ValidationError) -> str:
+    return "\n".join(dict.fromkeys(_sentence(finding) for finding in error.errors()))
+
+
+def keys_by_table() -> dict[str, type[BaseModel]]:
+    """Returns the class that lists each table's keys."""
+    found: dict[str, type[BaseModel]] = {}
+    for name, field in Scenario.model_fields.items():
+        kinds: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))
+        for kind in kinds:
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                found[name] = kind
+    return found
+
+
+def _sentence(finding: ErrorDetails) -> str:
+    location, kind = finding["loc"], finding["type"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    if kind == "extra_forbidden":
+        return f"Unknown key {key}.{_suggestion(location)}"
+    if key == "clipping.method" and kind == "missing":
+        methods = ", ".join(f'"{name}"' for name in CLIPPING_RULES)
+        return f'clipping.method is required: {methods} or "{NONE}".'
+    if kind == "missing":
+        return f"{key} is required."
+    if (switch := ".".join(map(str, location[:2]))) in OPTIONS_OF:
+        names = ", ".join(f"'{name}'" for name in SWITCHES[switch] if name != CUSTOM)
+        own = "function" if switch == "training.optimizer" else "Class"
+        return f"{switch}: must be {names} or 'file.py:{own}' (got {finding['input']!r:.80})."
+    if location[0] == "adversaries" and location[2:3] == ("does",):
+        names = ", ".join(f"'{name}'" for name in CHEATS)
+        return f"adversaries[{location[1]}].does: must be {names} or 'file.py:Class' (got {finding['input']!r:.80})."
+    for prefix, shape in _SHAPES.items():
+        if key.startswith(prefix):
+            return f"{prefix} {shape}."
+    if kind == "value_error" and key in OPTION_TABLES:
+        return f"{key}: {finding['ctx']['error']} (got {finding['input']!r:.80})."
+    if kind == "string_pattern_mismatch":
+        return f'{key} must look like "file.py:name", not {finding["input"]!r}.'
+    if kind == "model_type":
+        example = ", such as { min = 0.9 } or { equals = 3 }" if location[0] == "expect" else ""
+        return f"{key} must be a table{example}, not {finding['input']!r}."
+    return f"{key}: {finding['msg'].replace('Input should', 'must')} (got {finding['input']!r:.80})."
+
+
+def _suggestion(location: tuple[int | str, ...]) -> str:
+    table, word = str(location[0]), str(location[-1])
+    tables = keys_by_table()
+    if table == "expect":
+        return ' Write a path in quotes, with min, max or equals: "test.r2" = { min = 0.99 }.'
+    if homes := [name for name, keys in tables.items() if word in keys.model_fields and name != "expect"]:
+        return f" It belongs in [{homes[0]}]."
+    if len(location) > 1 and word in ("extends", "seed"):
+        return " It belongs at the top of the file, before any table."
+    return did_you_mean(word, tables[table].model_fields if len(location) > 1 else [*Scenario.model_fields, "extends"])

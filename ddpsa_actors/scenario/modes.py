@@ -567,13 +567,16 @@ OPTIONS_OF = {
     "sharing.scheme": "sharing.options",
 }
 """The switches that can name a user's code, each with the table of options that this code gets."""
-
-
 OPTION_TABLES = *OPTIONS_OF.values(), "actors.options"
 
 
 def mode_named(switch: str, name: str) -> Mode | None:
     return SWITCHES[switch].get(CUSTOM if names_a_class(name) else name)
+
+
+def norm_of(mechanism: object) -> str | None:
+    """Returns the norm that a built-in mechanism's noise is scaled to. It takes any value that a file may hold."""
+    return MECHANISMS[mechanism].norm if isinstance(mechanism, str) and mechanism in MECHANISMS else None
 
 
 def names_a_class(mode: object) -> bool:
@@ -584,7 +587,7 @@ def is_custom(mode: object) -> bool:
     return mode == CUSTOM or names_a_class(mode)
 
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A type checker cannot read a Literal that is made from a table.
     MechanismName = str
     ClippingName = str
     CompressorName = str

@@ -3,12 +3,12 @@
 import math
 import sys
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 from pydantic import ValidationError
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.scenario import tables
 from ddpsa_actors.scenario.advice import Problem, message_for
 from ddpsa_actors.scenario.ignored_keys import given, ignored_keys
 from ddpsa_actors.scenario.modes import (
@@ -43,13 +43,12 @@ from ddpsa_actors.scenario.names import is_actor, no_such_actor, role_of
 from ddpsa_actors.scenario.tables import MAX_ROUNDS, OTHER_DEVICES, AllTables, has_trait, modes_of
 
 BUDGET_KEYS = ("privacy.epsilon_per_round", "privacy.noise_multiplier", "privacy.epsilon_total")
-COHORT_KEYS = ("federation.client_rate", "federation.clients_per_round", "federation.buffer")
+RIVAL_KEYS = BUDGET_KEYS, ("federation.client_rate", "federation.clients_per_round", "federation.buffer")
+"""A scenario sets at most one key of each group."""
 
 _LEAST_RATE = 1e-300
 _MOST_BANDED_ROUNDS = 100_000
 _FEWEST_BUFFERED_DIGITS = 8
-
-
 _EXAMPLES = {"sharing.threshold": 2, "compression.keep": 0.1, "defences.byzantine": 1}
 """The values that the advice gives to required keys."""
 _LEVEL_EXAMPLES = {"epsilon_per_round": 0.1, "noise_multiplier": 1.0}
@@ -58,17 +57,13 @@ Rules = Iterator[tuple[Any, ...]]
 """Each is whether the rule is broken, its message, and then any edits that would settle it."""
 
 
-def refuse_meaningless(scenario: AllTables) -> None:
-    _refuse(scenario, None)
-
-
 def refuse_unfit_federation(scenario: AllTables, clients: int) -> None:
     """Enforces the rules that need the number of clients, which may only be known once the data is read."""
     if _broken(_among(scenario, clients)):
-        _refuse(scenario, clients)
+        refuse_meaningless(scenario, clients)
 
 
-def _refuse(scenario: AllTables, clients: int | None) -> None:
+def refuse_meaningless(scenario: AllTables, clients: int | None = None) -> None:
     def problems_of(settings: dict[str, Any]) -> list[Problem]:
         try:
             return problems_in(AllTables.model_validate(settings), clients)
@@ -80,24 +75,7 @@ def _refuse(scenario: AllTables, clients: int | None) -> None:
 
 
 def problems_in(scenario: AllTables, clients: int | None = None) -> list[Problem]:
-    kinds = (
-        _keys,
-        _magnitudes,
-        _data,
-        _stopping,
-        _modes,
-        _compression,
-        _algorithm,
-        _buffer,
-        _optimizer,
-        _budget,
-        _noise,
-        _ring,
-        _faults,
-    )
-    found = _broken(
-        rule for rules in (*kinds, _devices, _defences, _max_norm, _expectations) for rule in rules(scenario)
-    )
+    found = [problem for rules in _GENERAL_RULES for problem in _broken(rules(scenario))]
     if clients or not scenario.data.has_sites:
         found += _broken(_among(scenario, clients or scenario.federation.clients))
     return found
@@ -120,27 +98,24 @@ def _among(scenario: AllTables, clients: int) -> Rules:
     yield from _adversaries(scenario, clients)
     is_own = has_trait(scenario, OWN_PROTOCOL)  # The assembly then holds the other names against its class.
     for where, names in parties_named_in(scenario).items():
-        yield from _actors(
-            [each for each in names if not is_own or role_of(each) == "client"], where, clients, scenario
-        )
-    target = scenario.probe.target
-    for key, watched in {
-        "observe.clients": scenario.observe.clients,
-        "probe.target": [target] if target else [],
-    }.items():
-        for name in (each for each in watched if role_of(each) != "client"):
-            yield True, f"{key}: {name!r} is not a client's name, such as 'client-0'."
-        yield from _actors([each for each in watched if role_of(each) == "client"], key, clients, scenario)
+        known_here = [each for each in names if not is_own or role_of(each) == "client"]
+        yield from _actors(known_here, where, clients, scenario)
+    yield from _watched(scenario.observe.clients, "observe.clients", clients, scenario)
+    if scenario.probe.target:
+        yield from _watched([scenario.probe.target], "probe.target", clients, scenario)
+
+
+def _watched(names: list[str], key: str, clients: int, scenario: AllTables) -> Rules:
+    for name in names:
+        yield role_of(name) != "client", f"{key}: {name!r} is not a client's name, such as 'client-0'."
+    yield from _actors([each for each in names if role_of(each) == "client"], key, clients, scenario)
 
 
 def _actors(names: Iterable[str], where: str, clients: int, scenario: AllTables) -> Rules:
+    counts = {"client": clients, "server": scenario.servers}
     for name in (each for each in names if not is_actor(each, clients, scenario.servers)):
-        lacks_servers = role_of(name) == "server" and not scenario.servers
-        yield (
-            True,
-            f"{where}: {no_such_actor(name, {'client': clients, 'server': scenario.servers})}",
-            *(SERVERS.to_get * lacks_servers),
-        )
+        edits = SERVERS.to_get if role_of(name) == "server" and not scenario.servers else ()
+        yield True, f"{where}: {no_such_actor(name, counts)}", *edits
 
 
 def _keys(scenario: AllTables) -> Rules:
@@ -156,7 +131,7 @@ def _keys(scenario: AllTables) -> Rules:
         scenario.probe.attribute is not None and "attribute" not in scenario.probe.attacks,
         'probe.attribute has no effect unless probe.attacks lists "attribute".',
     )
-    for rivals in (BUDGET_KEYS, COHORT_KEYS):
+    for rivals in RIVAL_KEYS:
         chosen = [key for key in rivals if given(settings, key) is not None]
         yield len(chosen) > 1, f"{' and '.join(chosen)} contradict each other.", *({key: None} for key in chosen)
 
@@ -177,15 +152,14 @@ def _magnitudes(scenario: AllTables) -> Rules:
     memory_gb = scenario.training.memory_gb
     yield math.isinf(memory_gb * 1e9), f"training.memory_gb = {memory_gb:g} is too large to count in bytes."
     for key in ("training.sample_rate", "federation.client_rate"):
-        rate = given(scenario.settings(), key) or 1
+        rate = attrgetter(key)(scenario)
         yield rate < _LEAST_RATE, f"{key} = {rate:g} is too small to account for; the least is {_LEAST_RATE:g}."
 
 
 def _data(scenario: AllTables) -> Rules:
     data, covers_all_rows = scenario.data, scenario.privacy.covers_all_rows
-    yield (not math.isclose(sum(data.split), 1, abs_tol=1e-6), f"data.split adds up to {sum(data.split):g}, not 1.")
+    yield not math.isclose(sum(data.split), 1, abs_tol=1e-6), f"data.split adds up to {sum(data.split):g}, not 1."
     yield data.split[0] == 0, "data.split leaves no records for training."
-
     yield (
         data.source in TABLES and data.partition == "column" and data.client_column is None,
         'data.client_column is required when data.partition is "column".',
@@ -207,7 +181,10 @@ def _data(scenario: AllTables) -> Rules:
         isinstance(data.missing_values, dict) and data.source not in TABLES,
         "data.missing_values can be a table by column only for data with columns. Give one list.",
     )
-    yield from _persons(scenario)
+
+
+def _columns(scenario: AllTables) -> Rules:
+    data, covers_all_rows = scenario.data, scenario.privacy.covers_all_rows
     yield data.separator == data.decimal == ".", "data.separator and data.decimal are the same."
     yield (
         data.scale == "standard" and not (data.has_validation or covers_all_rows),
@@ -331,7 +308,7 @@ def _buffer(scenario: AllTables) -> Rules:
         *NOISE.to_get,
     )
     yield (
-        clipping.decay not in (None, 1) or is_custom(clipping.method),
+        clipping.decay < 1 or is_custom(clipping.method),
         "A buffer needs one bound for updates of all rounds, and clipping.decay or a rule of your own can move it.",
         {"clipping.decay": None},
         {"clipping.method": "static"},
@@ -368,7 +345,7 @@ def _optimizer(scenario: AllTables) -> Rules:
     name, options = scenario.training.optimizer, scenario.training.optimizer_options or {}
     if is_custom(name):
         return
-    for key in options.keys() - {"betas", "eps"}:
+    for key in sorted(options.keys() - {"betas", "eps"}):
         yield True, f'training.optimizer_options: "{name}" takes betas and eps, and no {key!r}.'
     betas, eps = options.get("betas", [0, 0]), options.get("eps", 1)
     is_pair = isinstance(betas, list) and len(betas) == 2
@@ -457,7 +434,7 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
     yield (
         threshold > scenario.servers,
         f"sharing.threshold is {threshold}, but federation.servers is {scenario.servers}.",
-        *([{"sharing.threshold": scenario.servers}] if scenario.servers > 1 else [{"federation.servers": threshold}]),
+        {"sharing.threshold": scenario.servers} if scenario.servers > 1 else {"federation.servers": threshold},
     )
     yield (
         cohort > clients,
@@ -465,43 +442,9 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
         {"federation.clients_per_round": clients},
     )
     if has_trait(scenario, NOISE_SHARES_AT_CLIENTS):
-        present = federation.client_rate * (1 - scenario.network.client_dropout)
-        present *= min((each.availability for each in scenario.devices), default=1)
-        usual = math.floor(cohort * present - 2 * math.sqrt(cohort * present * (1 - present)))
-        enough = max(2, scenario.privacy.colluding_clients + 1, usual)
-        partial = cohort < clients or federation.client_rate < 1 or scenario.network.client_dropout > 0
-        partial |= any(
-            each.availability < 1 and (each.share or "client" in map(role_of, each.actors or ()))
-            for each in scenario.devices
-        )
-        yield (
-            partial and federation.min_clients is None,
-            "With client sampling or dropout, distributed noise needs federation.min_clients: "
-            "the fewest clients whose noise shares must still add up to enough noise. A lower number means more "
-            "noise, and a higher one more aborted rounds.",
-            {"federation.min_clients": min(cohort, enough)},
-        )
-        yield (
-            scenario.privacy.colluding_clients >= minimum,
-            f"privacy.colluding_clients ({scenario.privacy.colluding_clients}) must be below "
-            f"federation.min_clients ({minimum}), or no honest client's noise is left in the sum.",
-            *([{"privacy.colluding_clients": minimum - 1}] if minimum else []),
-            {"federation.min_clients": min(cohort, scenario.privacy.colluding_clients + 1)},
-        )
+        yield from _distributed_noise(scenario, clients, cohort)
     if scenario.privacy.is_correlated and has_trait(scenario, NOISE_AT_CLIENTS) and not federation.buffer:
-        yield (
-            cohort < clients or federation.client_rate < 1,
-            "Correlated noise cancels only if whoever adds it is in every round, and these clients are sampled.",
-            *either("privacy.noise", "servers", "central"),
-            *CORRELATED_NOISE.without_it,
-        )
-        yield (
-            has_trait(scenario, NOISE_SHARES_AT_CLIENTS) and minimum < clients,
-            "Shares of correlated noise add up to the full noise only if every sum holds the same clients.",
-            {"federation.min_clients": None},
-            {"privacy.noise": "servers"},
-            *CORRELATED_NOISE.without_it,
-        )
+        yield from _correlated_noise_at_clients(scenario, clients, cohort)
     if aggregate := scenario.defences.aggregate:
         needed = AGGREGATES[aggregate].fewest_clients(scenario.defences.byzantine or 0)
         yield (
@@ -514,6 +457,49 @@ def _federation(scenario: AllTables, clients: int) -> Rules:
         minimum > cohort and not (federation.min_clients is None and has_trait(scenario, NOISE_SHARES_AT_CLIENTS)),
         f"federation.min_clients is {minimum}, but a round has at most {cohort} clients.",
         {"federation.min_clients": cohort},
+    )
+
+
+def _distributed_noise(scenario: AllTables, clients: int, cohort: int) -> Rules:
+    federation, minimum = scenario.federation, scenario.min_clients(clients)
+    present = federation.client_rate * (1 - scenario.network.client_dropout)
+    present *= min((each.availability for each in scenario.devices), default=1)
+    usual = math.floor(cohort * present - 2 * math.sqrt(cohort * present * (1 - present)))
+    enough = max(2, scenario.privacy.colluding_clients + 1, usual)
+    may_lack_clients = cohort < clients or federation.client_rate < 1 or scenario.network.client_dropout > 0
+    may_lack_clients |= any(
+        each.availability < 1 and (each.share or "client" in map(role_of, each.actors or ()))
+        for each in scenario.devices
+    )
+    yield (
+        may_lack_clients and federation.min_clients is None,
+        "With client sampling or dropout, distributed noise needs federation.min_clients: "
+        "the fewest clients whose noise shares must still add up to enough noise. A lower number means more "
+        "noise, and a higher one more aborted rounds.",
+        {"federation.min_clients": min(cohort, enough)},
+    )
+    yield (
+        scenario.privacy.colluding_clients >= minimum,
+        f"privacy.colluding_clients ({scenario.privacy.colluding_clients}) must be below "
+        f"federation.min_clients ({minimum}), or no honest client's noise is left in the sum.",
+        *([{"privacy.colluding_clients": minimum - 1}] if minimum else []),
+        {"federation.min_clients": min(cohort, scenario.privacy.colluding_clients + 1)},
+    )
+
+
+def _correlated_noise_at_clients(scenario: AllTables, clients: int, cohort: int) -> Rules:
+    yield (
+        cohort < clients or scenario.federation.client_rate < 1,
+        "Correlated noise cancels only if whoever adds it is in every round, and these clients are sampled.",
+        *either("privacy.noise", "servers", "central"),
+        *CORRELATED_NOISE.without_it,
+    )
+    yield (
+        has_trait(scenario, NOISE_SHARES_AT_CLIENTS) and scenario.min_clients(clients) < clients,
+        "Shares of correlated noise add up to the full noise only if every sum holds the same clients.",
+        {"federation.min_clients": None},
+        {"privacy.noise": "servers"},
+        *CORRELATED_NOISE.without_it,
     )
 
 
@@ -621,14 +607,34 @@ def _adversaries(scenario: AllTables, clients: int) -> Rules:
             "target" in entry.reads and role_of(adversary.target or "") != "client",
             f'{where}: "{adversary.name}" needs a client as its target, such as "client-0".',
         )
-        yield from ((broken, f"{where}: {why}") for broken, why in _numbers_of(adversary, scenario))
+        yield (
+            entry.asks_twice and not 0 < 2 * scenario.servers_needed <= scenario.servers,
+            f"{where}: two sets need Shamir sharing with a threshold of at most half the servers.",
+        )
+        if entry.scales_bounds and adversary.factor is not None:
+            yield adversary.factor < 0, f"{where}: a factor for bounds cannot be negative."
+            yield not has_trait(scenario, COMMON_BOUNDS), f"{where}: factor has no effect without a common bound."
 
 
-def _numbers_of(adversary: tables.Adversary, scenario: AllTables) -> Rules:
-    yield (
-        adversary.mode.asks_twice and not 0 < 2 * scenario.servers_needed <= scenario.servers,
-        "two sets need Shamir sharing with a threshold of at most half the servers.",
-    )
-    if adversary.mode.scales_bounds and adversary.factor is not None:
-        yield adversary.factor < 0, "a factor for bounds cannot be negative."
-        yield not has_trait(scenario, COMMON_BOUNDS), "factor has no effect without a common bound."
+_GENERAL_RULES = (
+    _keys,
+    _magnitudes,
+    _data,
+    _persons,
+    _columns,
+    _stopping,
+    _modes,
+    _compression,
+    _algorithm,
+    _buffer,
+    _optimizer,
+    _budget,
+    _noise,
+    _ring,
+    _faults,
+    _devices,
+    _defences,
+    _max_norm,
+    _expectations,
+)
+"""These hold whatever the number of clients. Their problems are listed in this order."""

@@ -44,8 +44,7 @@ class Scenario(AllTables):
         """Returns the scenario with the values that a run chose for the keys that it leaves out."""
         if not (own := {key: chosen[key] for key in self.provenance.chosen if key in chosen}):
             return self
-        changes = {table: getattr(self, table).model_copy(update=keys) for table, keys in with_keys({}, own).items()}
-        settled = self.model_copy(update=changes)
+        settled = unchecked_copy(self, own)
         settled._provenance = self.provenance._replace(implied=frozenset(), chosen=own)
         return settled
 
@@ -91,6 +90,12 @@ class Scenario(AllTables):
         is_idle |= {TASK: self.provenance.lacks_task} | dict.fromkeys(chosen, None in chosen.values())
         kept = without(settings, {*ignored_keys(settings), *filter(is_idle.get, is_idle)})
         return {table: content for table, content in kept.items() if content not in ({}, [])}
+
+
+def unchecked_copy(scenario: Scenario, values: Mapping[str, Any]) -> Scenario:
+    """Returns the scenario with new values for these dotted keys. No rule is checked, and no default follows anew."""
+    tables = {table: getattr(scenario, table).model_copy(update=keys) for table, keys in with_keys({}, values).items()}
+    return scenario.model_copy(update=tables)
 
 
 def file_schema() -> dict[str, Any]:

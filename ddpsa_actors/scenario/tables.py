@@ -17,7 +17,6 @@ from ddpsa_actors.scenario.modes import (
     CUSTOM_CHEAT,
     DEFENCES,
     FAULT_KEYS,
-    MECHANISMS,
     NOISE_SHARES_AT_CLIENTS,
     ONE_BOUND_BY_DEFAULT,
     PERSONAL,
@@ -38,6 +37,7 @@ from ddpsa_actors.scenario.modes import (
     SchemeName,
     Trait,
     mode_named,
+    norm_of,
 )
 from ddpsa_actors.scenario.names import role_of
 
@@ -648,8 +648,7 @@ class AllTables(Table):
     @property
     def clip_norm(self) -> str:
         """Returns the norm in which units are clipped, which is "l1" or "l2"."""
-        mechanism = MECHANISMS.get(self.privacy.mechanism)
-        return self.clipping.norm or (mechanism.norm if mechanism else "l1")
+        return self.clipping.norm or norm_of(self.privacy.mechanism) or "l1"
 
     @property
     def releases_per_round(self) -> int:

@@ -169,3 +169,9 @@ def test_numpy_values_and_tuples_mean_what_plain_ones_do():
     ]
     with pytest.raises(InputError, match=r"training\.rounds"):
         small({"training.rounds": np.float64(2.5)})
+
+
+def test_unknown_options_are_named_in_the_same_order_in_every_process():
+    with pytest.raises(InputError) as refusal:
+        small({"training.optimizer_options": dict.fromkeys("fbdace", 1)})
+    assert re.findall(r"and no '(\w)'", str(refusal.value)) == list("abcdef")
