@@ -12,6 +12,7 @@ from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.data.dataset import Dataset
 from ddpsa_actors.learning.data.splitting import Split
 from ddpsa_actors.learning.supplied import StudyArguments, Supplied
+from ddpsa_actors.privacy.clipping import Group, groups_of
 from ddpsa_actors.privacy.guarantee import Guarantee
 from ddpsa_actors.privacy.ledger import EVALUATION, STATISTICS, Account, Ledger, ledger_of
 from ddpsa_actors.privacy.statement import PrivacyStatement, against_publishing
@@ -24,10 +25,8 @@ from ddpsa_actors.scenario.tables import Network
 from ddpsa_actors.simulation.assembly.arguments import custom_metrics, scenario_and_supplied
 from ddpsa_actors.simulation.assembly.data import dataset_of, public_features, split_for
 from ddpsa_actors.simulation.assembly.findings import about_findings, budget_notes, chosen_for, features_from
-from ddpsa_actors.simulation.assembly.memory import require_memory_for
+from ddpsa_actors.simulation.assembly.memory import require_memory_for, require_memory_for_model, sizes_of_layers
 from ddpsa_actors.simulation.assembly.privacy import (
-    classes_named_by,
-    groups_and_bytes_for,
     guarantee_for,
     obstacles_for,
     plan_for,
@@ -58,15 +57,19 @@ def budget(scenario: Source, *, actors: "Cast | None" = None, **arguments: Unpac
     loaded, dataset, warnings, notes = (
         checked_without_training(loaded, supplied, split) if split else (loaded, None, [], [])
     )
-    guarantee = planned_guarantee(loaded, supplied, split)
-    own = classes_named_by(loaded) | {
-        role: kind.__name__ for role, kind in (actors.replacements() if actors else {}).items()
-    }
+    guarantee = _planned_guarantee(loaded, supplied, split)
+    own = _names_of_own_actors(loaded, actors)
     obstacles = obstacles_for(loaded, supplied, dataset)
-    is_publishable = not [*against_publishing(guarantee, [*own.values(), *guarantee.unverified]), *obstacles]
+    is_publishable = not [*against_publishing(guarantee, [*own, *guarantee.unverified]), *obstacles]
     ledger = planned_ledger(loaded, supplied, guarantee, is_publishable)
-    statement = statement_for(loaded, supplied, ledger, dataset, list(own.values()), warnings, obstacles)
+    statement = statement_for(loaded, supplied, ledger, dataset, own, warnings, obstacles)
     return statement.with_notes(list(notes))
+
+
+def _names_of_own_actors(scenario: Scenario, actors: "Cast | None") -> list[str]:
+    named = {role: each.rpartition(":")[2] for role, each in scenario.actors.classes.items()}
+    given = {role: kind.__name__ for role, kind in actors.replacements().items()} if actors else {}
+    return list((named | given).values())
 
 
 def _split_if_at_hand(scenario: Scenario, supplied: Supplied) -> Split | None:
@@ -80,7 +83,7 @@ def _split_if_at_hand(scenario: Scenario, supplied: Supplied) -> Split | None:
         return None
 
 
-def planned_guarantee(scenario: Scenario, supplied: Supplied, split: Split | None) -> Guarantee:
+def _planned_guarantee(scenario: Scenario, supplied: Supplied, split: Split | None) -> Guarantee:
     clients = len(split.sizes) if split else scenario.federation.clients
     return guarantee_for(scenario, clients, supplied, phases_for(scenario, split.source if split else None))
 
@@ -112,7 +115,7 @@ def checked_without_training(scenario: Scenario, supplied: Supplied, split: Spli
     warnings, extract = [], None
     notes: Iterable[str] = ()
     if scenario.privacy.covers_all_rows:
-        findings = rehearsed(scenario, split, planned_guarantee(scenario, supplied, split))
+        findings = rehearsed(scenario, split, _planned_guarantee(scenario, supplied, split))
         features = features_from(scenario, supplied, split.source, findings)
         terms = scenario, supplied, split, features, findings
         warnings, notes = [*about_findings(scenario, split.source, findings)], budget_notes(*terms)
@@ -124,20 +127,31 @@ def checked_without_training(scenario: Scenario, supplied: Supplied, split: Spli
 
         extract = as_if_extracting(scenario)
     dataset = dataset_of(scenario, split, features, np.float32, extract)
-    groups, model_bytes = groups_and_bytes_for(scenario, supplied, dataset)
+    groups, model_bytes = _groups_and_bytes(scenario, supplied, dataset)
     require_memory_for(scenario, dataset, parameters := sum(group.size for group in groups), model_bytes, supplied)
-    plan = plan_for(scenario, planned_guarantee(scenario, supplied, split), dataset.units, groups, supplied)
+    plan = plan_for(scenario, _planned_guarantee(scenario, supplied, split), dataset.units, groups, supplied)
     if is_custom(scenario.training.optimizer):  # It needs torch.
         from ddpsa_actors.learning.layout import Layout
-        from ddpsa_actors.simulation.assembly.models import optimizer_for
-        from ddpsa_actors.simulation.assembly.problem import starting_model
+        from ddpsa_actors.simulation.assembly.models import optimizer_for, starting_model
 
         optimizer_for(scenario, supplied, Layout(starting_model(scenario, supplied, dataset)), None)
     if scenario.adversaries:  # They need torch.
-        from ddpsa_actors.simulation.assembly.problem import problem_on
+        from ddpsa_actors.simulation.assembly.learning import problem_on
         from ddpsa_actors.simulation.assembly.setup import cheats_for, training_setup
 
         setup = training_setup(plan, scenario, dataset.units, np.zeros(parameters), Streams(scenario.seed))
         on_cpu = load_scenario(scenario, {"training.device": "cpu"})
         cheats_for(setup, problem_on(lambda dtype, extractor: dataset, on_cpu, supplied))
     return Rehearsal(scenario, dataset, warnings + warnings_for(scenario, plan, dataset), notes)
+
+
+def _groups_and_bytes(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> tuple[list[Group], int]:
+    """Returns the model's clipping groups and its size."""
+    if sizes := sizes_of_layers(scenario, supplied, dataset):
+        require_memory_for_model(scenario, parameters := sum(sizes.values()))
+        return groups_of(sizes, scenario.clip_per), 4 * parameters
+    from ddpsa_actors.learning.layout import Layout, bytes_in
+    from ddpsa_actors.simulation.assembly.models import starting_model
+
+    model = starting_model(scenario, supplied, dataset)
+    return Layout(model).groups(scenario.clip_per), bytes_in(model)

@@ -26,15 +26,11 @@ from ddpsa_actors.simulation.assembly.findings import (
     counts_from,
     features_from,
 )
-from ddpsa_actors.simulation.assembly.learning import LearningParts, MakeLearner, learning_around
+from ddpsa_actors.simulation.assembly.learning import LearningParts, MakeLearner, learning_around, problem_for
 from ddpsa_actors.simulation.assembly.mechanisms import claims_epsilon
+from ddpsa_actors.simulation.assembly.models import at_base_rates
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
-from ddpsa_actors.simulation.assembly.problem import at_base_rates, problem_for
-from ddpsa_actors.simulation.assembly.statistics import (
-    phases_for,
-    rows_of,
-    variables_of,
-)
+from ddpsa_actors.simulation.assembly.statistics import phases_for, rows_of, variables_of
 from ddpsa_actors.simulation.surveying import Sums
 
 

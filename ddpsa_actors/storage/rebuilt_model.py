@@ -19,8 +19,7 @@ from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.learning.torch_settings import Platform, TorchSettings, platform_for
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import source_file
-from ddpsa_actors.simulation.assembly.models import custom_loss, custom_model, extractor_for
-from ddpsa_actors.simulation.assembly.problem import built_in_model, task_for
+from ddpsa_actors.simulation.assembly.models import built_in_model, custom_loss, custom_model, extractor_for, task_for
 from ddpsa_actors.storage.checkpoint import Checkpoint
 from ddpsa_actors.storage.files import CHECKPOINT, DATA, MODEL, file_hash, read_json
 from ddpsa_actors.storage.fingerprints import has_marks, relocated

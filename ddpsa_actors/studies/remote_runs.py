@@ -27,7 +27,7 @@ from ddpsa_actors.cluster.transport import (
 from ddpsa_actors.errors import InputError, Interrupted, WorkerError, describe
 from ddpsa_actors.scenario.loading import load_scenario, parse_toml
 from ddpsa_actors.simulation.assembly.data import public_features, split_for
-from ddpsa_actors.simulation.assembly.problem import problem_for
+from ddpsa_actors.simulation.assembly.learning import problem_for
 from ddpsa_actors.simulation.assembly.statistics import variables_of
 from ddpsa_actors.storage.feature_cache import FeatureCache
 from ddpsa_actors.storage.files import CHECKPOINT, FEATURES, refuse_to_replace

@@ -28,9 +28,8 @@ from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.simulation.assembly.findings import base_outputs, chosen_for, counts_from, features_from
-from ddpsa_actors.simulation.assembly.models import optimizer_for
+from ddpsa_actors.simulation.assembly.models import at_base_rates, built_in_model, optimizer_for
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for, statement_for
-from ddpsa_actors.simulation.assembly.problem import at_base_rates, built_in_model
 from ddpsa_actors.simulation.assembly.statistics import phases_for, variables_of
 from ddpsa_actors.simulation.surveying import Sums
 from ddpsa_actors.storage.release import Release

@@ -94,6 +94,5 @@ def is_lower_better(name: str, metrics: Mapping[str, Metric]) -> bool:
 def has_custom_model(scenario: Scenario, supplied: Supplied) -> bool:
     """Says whether any of the user's code computes on training records or on local weights."""
     named = scenario.model.factory, scenario.model.loss, scenario.model.features
-    return any(each is not None for each in (*named, supplied.model, supplied.loss, supplied.penalty)) or is_custom(
-        scenario.training.algorithm
-    )
+    given = supplied.model, supplied.loss, supplied.penalty
+    return any(each is not None for each in (*named, *given)) or is_custom(scenario.training.algorithm)

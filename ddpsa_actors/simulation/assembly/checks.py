@@ -1,7 +1,9 @@
-"""Checks a user's model and loss for what would train to other weights than meant, without an error."""
+"""Checks a user's model and loss for what cannot train, or would silently train to other weights than meant."""
 
 import copy
+from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,15 +12,60 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ddpsa_actors.errors import InputError
+from ddpsa_actors.learning.data.dataset import Records
 from ddpsa_actors.learning.data.records import Array
 from ddpsa_actors.learning.gradients.engine import GradientEngine
-from ddpsa_actors.learning.inputs import as_input
+from ddpsa_actors.learning.inputs import Fields, as_input, mapped, tensors_of, working_dtype
 from ddpsa_actors.learning.isolation.loss import Comparison, comparison_in
 from ddpsa_actors.learning.isolation.model import is_stock
 from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.torch_settings import seed_torch
 
 _MOST_RECORDS, _FEWEST_RECORDS, _MOST_VALUES = 24, 3, 1 << 20
+
+
+def require_fitting_records(problem: Problem) -> None:
+    """Refuses records in a form that the model cannot take. Whole numbers keep their type, as they may be tokens."""
+    x, _ = problem.tensors(Records(*(np.zeros_like(array[:1]) for array in problem.dataset.train)))
+
+    def takes(records: Any) -> bool:
+        with suppress(Exception):
+            problem.outputs_on(records)
+            return True
+        return False
+
+    if any(takes(records.clone()) for records, _ in problem.public_records(only_warns=True)):
+        return
+    if isinstance(x, torch.Tensor) and takes(defaultdict(x.clone)):
+        raise InputError(
+            "The model's forward takes a dict, and gets a tensor, since a record has just one input. To keep the dict, "
+            'let the dataset return ({"name": x}, y).'
+        )
+    if isinstance(x, Fields):
+        _require_known_keys(problem, x)
+    whole = [each.dtype for each in tensors_of(x) if not each.is_floating_point()]
+    for dtype, advice in (
+        (working_dtype(problem.model), "fractions. Convert them, as with x.float(), or x / 255 for images"),
+        (torch.int64, "int64. Convert them with x.long()"),
+    ):
+        if whole and takes(mapped(partial(_converted, whole[0], dtype), x)):
+            raise InputError(f"The records hold whole numbers of type {whole[0]}, and the model needs {advice}.")
+
+
+def _require_known_keys(problem: Problem, x: Fields) -> None:
+    try:
+        problem.outputs_on(x)
+    except KeyError as error:
+        raise InputError(
+            f"The model's forward asks for the key {error}, and a record has the inputs {list(x.named)}. The target is "
+            "not among them, and a dict that is a record's only input arrives by itself."
+        ) from error
+    except Exception:  # A client meets any other failure, and names it.
+        return
+
+
+def _converted(old: torch.dtype, new: torch.dtype, values: torch.Tensor) -> torch.Tensor:
+    return values.to(new) if values.dtype == old else values
 
 
 def about_model(problem: Problem, engine: GradientEngine, given: nn.Module | None) -> list[str]:

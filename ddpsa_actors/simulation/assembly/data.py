@@ -28,9 +28,8 @@ _ARRAY_READERS: dict[str, ArrayReader] = {"npz": read_npz, "idx": read_idx}
 
 
 def task_in(scenario: Scenario, supplied: Supplied) -> str:
-    return (
-        "classification" if _sources(scenario, supplied).has_labels(supplied.data, supplied.persons) else "regression"
-    )
+    has_labels = _sources(scenario, supplied).has_labels(supplied.data, supplied.persons)
+    return "classification" if has_labels else "regression"
 
 
 def read_source(scenario: Scenario, supplied: Supplied = NOTHING) -> SourceRecords:
@@ -133,20 +132,21 @@ def split_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Split:
     settings, clients, privacy = scenario.data, scenario.federation.clients, scenario.privacy
     simulated = {"iid": Iid(clients), "dirichlet": Dirichlet(clients, settings.alpha, settings.has_classes)}
     source, partition = read_source(scenario, supplied), simulated.get(settings.partition, ByOwner())
-    terms = source, _own_sets(scenario, supplied, source), settings.split, partition, Streams(scenario.seed)
+    held_out, streams = _own_sets(scenario, supplied, source), Streams(scenario.seed)
     if privacy.covers_all_rows or source.persons is not None:
-        split = by_keyed_hash(*terms, privacy.unit == "client")
-        _require_declared_sites(split, privacy.sites_per_person * claims_epsilon(scenario, supplied))
+        split = by_keyed_hash(source, held_out, settings.split, partition, streams, privacy.unit == "client")
+        if claims_epsilon(scenario, supplied):
+            _require_declared_sites(split, privacy.sites_per_person)
         split = split if privacy.covers_all_rows else replace(split, test_clients=None)
     else:
-        split = by_permutation(*terms)
+        split = by_permutation(source, held_out, settings.split, partition, streams)
     refuse_unfit_federation(scenario, len(split.sizes))
-    return split.held_by_clients(*terms[-2:]) if has_personal_models(scenario, supplied) else split
+    return split.held_by_clients(partition, streams) if has_personal_models(scenario, supplied) else split
 
 
 def _require_declared_sites(split: Split, allowed: int) -> None:
     """It looks at all rows, so that no seed's split decides whether the input is accepted."""
-    for each in split.sources if allowed and split.owners else ():
+    for each in split.sources if split.owners else ():
         if each.persons is not None and each.owners:
             require_few_sites(each.persons, each.owners.of_records + 1, allowed)
 

@@ -28,7 +28,7 @@ from ddpsa_actors.scenario.refusals import refuse_unfit_federation
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.simulation.assembly.data import features_with, has_custom_inputs
-from ddpsa_actors.simulation.assembly.privacy import guarantee_for
+from ddpsa_actors.simulation.assembly.privacy import guarantee_for, units_in_release
 from ddpsa_actors.simulation.assembly.statistics import MOST_ROWS, has_columns, needs_moments, phases_for
 
 _LEAST_LIMIT, _TAIL_LIMIT = 3.0, 2.0
@@ -37,7 +37,7 @@ _QUANTILES = np.linspace(-2.5, 2.5, 41)
 _CHANCES = np.exp(-(_QUANTILES**2) / 2) / np.exp(-(_QUANTILES**2) / 2).sum()
 
 
-def is_prepared(scenario: Scenario, supplied: Supplied, source: SourceRecords) -> bool:
+def _can_be_centred(scenario: Scenario, supplied: Supplied, source: SourceRecords) -> bool:
     """Says whether this is a standardised table for a built-in model and loss, whose features can be centred."""
     is_own = has_custom_inputs(scenario, supplied) or supplied.loss is not None or scenario.model.loss
     return has_columns(scenario, source) and scenario.data.scale == "standard" and not is_own
@@ -48,8 +48,8 @@ def features_from(scenario: Scenario, supplied: Supplied, source: SourceRecords,
     for at, column in enumerate(columns):
         if column.categories and column.is_hashed:
             columns[at] = Column.hashed(column.name, found[at]["kept"], found[at].get("buckets", column.buckets))
-    is_for_built_in = is_prepared(scenario, supplied, source)
-    tails = tail_limit(findings) if is_for_built_in else math.inf
+    is_for_built_in = _can_be_centred(scenario, supplied, source)
+    tails = _tail_limit(findings) if is_for_built_in else math.inf
 
     def moments() -> Scaling:
         centre, spread, limit = np.array([_scaling_of(each, tails) for each in found[: len(columns) or None]]).T
@@ -66,13 +66,10 @@ def features_from(scenario: Scenario, supplied: Supplied, source: SourceRecords,
     return replace(features, centring=Centring(means, gains, ranges))
 
 
-def tail_limit(findings: Json) -> float:
+def _tail_limit(findings: Json) -> float:
     """A row in a far tail would be clipped, or else call for more noise. That matters less the less noise there is."""
-    return (
-        max(_TAIL_LIMIT, (findings["count"] / findings["margin"]) ** 0.2)
-        if findings["margin"] and findings["count"] > 0
-        else math.inf
-    )
+    count, margin = findings["count"], findings["margin"]
+    return max(_TAIL_LIMIT, (count / margin) ** 0.2) if margin and count > 0 else math.inf
 
 
 def _scaling_of(found: Json, tails: float) -> tuple[float, float, float]:
@@ -130,7 +127,7 @@ def _of_numbers(found: Json, centre: float, spread: float, present: float, has_s
         yield _Guess(mean, _CHANCES @ apart**2, _CHANCES @ abs(apart), _GAIN_OF_STEPS * (not is_flag))
 
 
-class Sizes(NamedTuple):
+class _Sizes(NamedTuple):
     """These are the likely sizes of a row's features, with the 1 that a bias multiplies."""
 
     squared: float
@@ -140,15 +137,15 @@ class Sizes(NamedTuple):
     """A cautious guess, along any direction."""
 
 
-def sizes_of(features: Features, findings: Json) -> Sizes:
+def _sizes_of(features: Features, findings: Json) -> _Sizes:
     means, variances, sizes, gains = _guesses(features, findings).T
     means, gains = (0 * means, gains) if features.centring else (means, np.ones(len(gains)))
     varying, steady = float(gains**2 @ variances), 1 + float(means @ means)
     absolute = 1 + float(gains @ np.maximum(sizes, abs(means)))
-    return Sizes(varying + steady, absolute, 1 + int(np.count_nonzero(gains * variances)), varying / 2 + steady)
+    return _Sizes(varying + steady, absolute, 1 + int(np.count_nonzero(gains * variances)), varying / 2 + steady)
 
 
-def class_shares(scenario: Scenario, source: SourceRecords, findings: Json) -> Floats:
+def _class_shares(scenario: Scenario, source: SourceRecords, findings: Json) -> Floats:
     """Returns each class's part of the loss. They add up to less than 1 if some classes weigh less than others."""
     found = findings["variables"][-1]
     shares = np.clip(found["shares"], max(found["margin"] / 2, 1e-6), 1)
@@ -157,7 +154,7 @@ def class_shares(scenario: Scenario, source: SourceRecords, findings: Json) -> F
 
 def base_outputs(scenario: Scenario, source: SourceRecords, findings: Json) -> Floats:
     """Returns the outputs that fit best if nothing is known of a row."""
-    logits = np.log(class_shares(scenario, source, findings)) if source.classes else np.zeros(1)
+    logits = np.log(_class_shares(scenario, source, findings)) if source.classes else np.zeros(1)
     return logits - logits.mean()
 
 
@@ -186,7 +183,10 @@ def about_findings(scenario: Scenario, source: SourceRecords, findings: Json) ->
         )
 
 
-_RESIDUAL, _LARGEST_TAIL = 0.4, 10
+# How a built-in model trains, where the scenario leaves that to the run
+
+_LARGEST_TAIL = 10
+_RESIDUAL = 0.4
 """A residual is clipped at this part of the limit on the features."""
 _SCALE_OF_NETWORKS = 0.35
 """A network starts from random features, which a long way of noisy steps would ruin."""
@@ -208,9 +208,9 @@ def chosen_for(scenario: Scenario, supplied: Supplied, split: Split, features: F
 
 def _facts(scenario: Scenario, supplied: Supplied, split: Split, features: Features, findings: Json) -> Facts:
     """Of the split it reads only the number of clients and the names of the classes."""
-    sizes, training, tails = sizes_of(features, findings), scenario.training, min(tail_limit(findings), _LARGEST_TAIL)
+    sizes, training, tails = _sizes_of(features, findings), scenario.training, min(_tail_limit(findings), _LARGEST_TAIL)
     if split.source.classes:
-        shares = class_shares(scenario, split.source, findings)
+        shares = _class_shares(scenario, split.source, findings)
         # Clipping takes most from a rare class, and so shrinks its risks. It gets room as far as the noise allows.
         room = min(1.7, 1 + 0.6 * max(0, shares.max() / shares.sum() - 0.5) * (tails - 1.6))
         if scenario.privacy.unit == "person" and findings["margin"]:  # A mean is shorter, and few people need the gain.
@@ -224,11 +224,9 @@ def _facts(scenario: Scenario, supplied: Supplied, split: Split, features: Featu
         error = error_in_l1 = 2 * scale * _RESIDUAL * tails
     hidden = scenario.model.hidden if scenario.model.kind == "mlp" else []
     of_gradient = reduce(_through_layer, hidden, sizes)
-    is_by_client = scenario.privacy.unit == "client"
+    is_by_client, is_in_l1 = scenario.privacy.unit == "client", scenario.clip_norm == "l1"
     return Facts(
-        length=error_in_l1 * of_gradient.absolute
-        if scenario.clip_norm == "l1"
-        else error * math.sqrt(of_gradient.squared),
+        length=error_in_l1 * of_gradient.absolute if is_in_l1 else error * math.sqrt(of_gradient.squared),
         scale=scale * (_SCALE_OF_NETWORKS if hidden else 1),
         directions=sizes.directions,
         curvature=float(curvature * of_gradient.largest_variance),
@@ -239,10 +237,10 @@ def _facts(scenario: Scenario, supplied: Supplied, split: Split, features: Featu
     )
 
 
-def _through_layer(sizes: Sizes, width: int) -> Sizes:
+def _through_layer(sizes: _Sizes, width: int) -> _Sizes:
     """Torch starts a layer so that each unit has a sixth of an input's mean square. Training and noise add to that."""
     active = width * sizes.squared / sizes.directions / 6
-    return Sizes(
+    return _Sizes(
         squared=1.5 * (1 + active + sizes.squared / 2),
         absolute=1 + math.sqrt(active * width / math.pi) + sizes.absolute * math.sqrt(width) / 5,
         directions=width,
@@ -256,8 +254,7 @@ def _noise_by_rounds(
     """Only under a pure total can the rounds differ from the scenario's, and a round's noise then grows with them."""
     clients, training = len(split.sizes), scenario.training
     guarantee = guarantee_for(scenario, clients, supplied, phases_for(scenario, split.source))
-    cohort = guarantee.cohorts.expected_size
-    units = guarantee.unit.expected_in_release(round(counts_from(findings, clients).sum() * cohort / clients))
+    units, cohort = units_in_release(guarantee, counts_from(findings, clients)), guarantee.cohorts.expected_size
     of_sampling, of_noise = (training.sample_rate < 1) / math.sqrt(units * directions), 0.0
     if release := guarantee.release:
         draws = guarantee.placement.draws_in_sum(cohort) / guarantee.unit.releases_per_round
@@ -279,9 +276,8 @@ def budget_notes(
     def noise_under(keys: Choices) -> float:
         other = load_scenario(scenario, keys)
         settled = other.with_chosen(chosen_for(other, supplied, split, features, findings))
-        return (
-            _facts(settled, supplied, split, features, findings).noise(settled.training.rounds) * settled.clipping.bound
-        )
+        facts = _facts(settled, supplied, split, features, findings)
+        return facts.noise(settled.training.rounds) * settled.clipping.bound
 
     units = "people" if privacy.unit == "person" else f"{privacy.unit}s"
     ways: dict[str, Choices] = {}

@@ -69,15 +69,13 @@ def rule_at_each_site(scenario: Scenario, supplied: Supplied) -> ClippingRule:
 
 def compression_for(scenario: Scenario, supplied: Supplied, groups: Sequence[Group]) -> Compression | None:
     settings, precedes_clipping = scenario.compression, scenario.privacy.unit == "client"
-    if entry := None if is_custom(settings.method) else COMPRESSORS.get(settings.method):
-        compressor = _with_attributes(class_in("privacy", entry.home)(), keep=settings.keep)
-        return Compression.of(settings.method, compressor, groups, precedes_clipping)
     if settings.method == NONE:
         return None
+    if not is_custom(settings.method):
+        compressor = _with_attributes(class_in("privacy", COMPRESSORS[settings.method].home)(), keep=settings.keep)
+        return Compression.of(settings.method, compressor, groups, precedes_clipping)
     attributes = {"keep": settings.keep, "options": settings.options}
-    compressor = own_copy(
-        settings.method, supplied.compressor, "compression.method", Compressor, "mechanisms", **attributes
-    )
+    compressor = own_copy(settings.method, supplied.compressor, "compression.method", Compressor, **attributes)
     kind = type(compressor)
     for method in ("compress", "expand"):
         if getattr(kind, method) is getattr(Compressor, method):
@@ -107,12 +105,14 @@ def algorithm_for(scenario: Scenario, supplied: Supplied) -> "Algorithm | None":
                 f'{kind.__name__}.{key} must give a length or None for each name but "update", as in '
                 f'{{"control": None, "counts": 10}}, and it is {declared!r:.80}.'
             )
-    # A list or a table on the class would be one for all clients.
-    users = (base for base in reversed(kind.__mro__) if not base.__module__.startswith(("ddpsa_actors.", "builtins")))
+    return _with_attributes(own, **_containers_on_class(own))
+
+
+def _containers_on_class(own: "Algorithm") -> dict[str, Any]:
+    """Returns the lists and tables that it has from a user's class. Without a copy, all clients would share them."""
+    users = (base for base in type(own).__mro__[::-1] if not base.__module__.startswith(("ddpsa_actors.", "builtins")))
     shared = {key: each for base in users for key, each in vars(base).items() if hasattr(each, "__setitem__")}
-    return _with_attributes(
-        own, **{key: shared[key] for key in shared.keys() - {*vars(own), "sends", "sends_back"} if key[:2] != "__"}
-    )
+    return {key: shared[key] for key in shared.keys() - {*vars(own), "sends", "sends_back"} if key[:2] != "__"}
 
 
 def procedure_for(scenario: Scenario, supplied: Supplied, parameters: int) -> "Procedure | None":
@@ -177,13 +177,19 @@ def named_or_given(name: str, given: Any, key: str, what: str = "Class") -> Any:
     return given
 
 
-def own_copy(name: str, given: Any, key: str, base: type, package: str = "mechanisms", **attributes: Any) -> Any:
-    """Returns an object of our own, so that nothing remembered of it can go stale. `__init__` sees the attributes."""
+def class_or_instance(name: str, given: Any, key: str, base: type, package: str) -> Any:
+    """Returns the user's subclass of `base` or its instance. Users import `base` from `package`."""
     given = named_or_given(name, given, key)
     if not issubclass(given if isinstance(given, type) else type(given), base):
         raise InputError(
             f"{key} must be a subclass of ddpsa_actors.{package}.{base.__name__} or an instance, not {given!r}."
         )
+    return given
+
+
+def own_copy(name: str, given: Any, key: str, base: type, package: str = "mechanisms", **attributes: Any) -> Any:
+    """Returns an object of our own, so that nothing remembered of it can go stale. `__init__` sees the attributes."""
+    given = class_or_instance(name, given, key, base, package)
     try:
         if not isinstance(given, type):
             return _with_attributes(copy.deepcopy(given), **attributes)

@@ -1,10 +1,15 @@
 """The estimate of a run's memory, by which one that would not fit is refused before it starts."""
 
+import math
+from itertools import pairwise
+
 from ddpsa_actors.learning.data.dataset import Dataset
-from ddpsa_actors.learning.data.records import require_memory
+from ddpsa_actors.learning.data.records import BYTES_PER_PARAMETER, parts_of, require_memory
 from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.scenario.modes import ALGORITHM
 from ddpsa_actors.scenario.names import role_of
 from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.simulation.assembly.protocols import cohorts_for, protocol_for, scheme_for
 
 _WORKING_VECTORS = 12
@@ -17,6 +22,25 @@ _BYTES_PER_NEIGHBOUR = 900
 _BYTES_PER_PROOF_ANSWER = 5000
 _BYTES_PER_CLIENT = 1000
 _BYTES_PER_ACTIVE_CLIENT = 4000
+
+
+def sizes_of_layers(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> dict[str, int] | None:
+    """Returns the size of each parameter of a linear model or an MLP, or None where only torch can tell."""
+    settings = scenario.model
+    needs_torch = supplied.model is not None or parts_of(dataset.train.x) or has_trait(scenario, ALGORITHM)
+    if needs_torch or settings.kind not in ("linear", "additive", "mlp"):
+        return None
+    inputs, outputs = (math.prod(each.shape[1:]) for each in dataset.train)
+    hidden = settings.hidden if settings.kind == "mlp" else []
+    sizes: dict[str, int] = {}
+    for number, (width, next_width) in enumerate(pairwise([inputs, *hidden, len(dataset.classes) or outputs])):
+        sizes |= {f"{number}.weight": width * next_width, f"{number}.bias": next_width}
+    return sizes
+
+
+def require_memory_for_model(scenario: Scenario, parameters: int) -> None:
+    what = f"A model of {parameters:,} parameters"
+    require_memory(what, BYTES_PER_PARAMETER * parameters, scenario.training.memory_gb)
 
 
 def require_memory_for(

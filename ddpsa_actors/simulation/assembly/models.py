@@ -1,8 +1,9 @@
-"""The modules and the optimizer of a run, whether built in, handed over, or built by a scenario's code."""
+"""The model, the loss and the optimizer of a run, whether built in, handed over, or built by a scenario's code."""
 
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,16 +11,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from ddpsa_actors.arrays import Ints
+from ddpsa_actors.arrays import Floats, Ints
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.lazy import class_in
-from ddpsa_actors.learning.data.dataset import Extract
-from ddpsa_actors.learning.data.records import Array
-from ddpsa_actors.learning.extractor import Extractor, FeatureStore
+from ddpsa_actors.learning.data.dataset import Dataset, Extract
+from ddpsa_actors.learning.data.records import Array, parts_of
+from ddpsa_actors.learning.extractor import Extractor
 from ddpsa_actors.learning.layout import Layout, copy_of
 from ddpsa_actors.learning.losses import Loss
+from ddpsa_actors.learning.models import Architecture, Cnn, Linear, Mlp, Shape
 from ddpsa_actors.learning.optimizer import GradientAt, Optimizer, Recipe, Schedule
 from ddpsa_actors.learning.supplied import Supplied
+from ddpsa_actors.learning.tasks.classification import Classification
+from ddpsa_actors.learning.tasks.task import Regression, Task
 from ddpsa_actors.learning.torch_optimizer import TorchOptimizer
 from ddpsa_actors.learning.torch_settings import TorchSettings
 from ddpsa_actors.runtime.streams import Streams
@@ -27,23 +31,87 @@ from ddpsa_actors.scenario.modes import OPTIMIZERS, is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Training
 from ddpsa_actors.scenario.user_code import imported_neighbours, load_reference, source_file
-from ddpsa_actors.simulation.assembly.mechanisms import named_or_given
+from ddpsa_actors.simulation.assembly.mechanisms import algorithm_for, named_or_given
+from ddpsa_actors.simulation.assembly.memory import require_memory_for_model
 
 # A factory's file runs once in a process, and may choose torch's default type as it does.
 _DEFAULT_DTYPE_OF: WeakKeyDictionary[Any, torch.dtype] = WeakKeyDictionary()
 
 
+def starting_model(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> nn.Module:
+    with TorchSettings(torch.device("cpu")).scoped():
+        own = custom_model(scenario, supplied)
+        model = model_for_records(scenario, dataset)[0] if own is None else own
+        freeze_personal(model, scenario, supplied)
+        return model
+
+
+def model_for_records(scenario: Scenario, dataset: Dataset) -> tuple[nn.Module, Shape]:
+    if parts := parts_of(dataset.train.x):
+        raise InputError(f"A built-in model takes one tensor, not {list(parts)}. Give your own, or set model.features.")
+    return built_in_model(scenario, dataset.train.x.shape[1:], task_for(scenario, None).output_width(dataset))
+
+
+def built_in_model(scenario: Scenario, record_shape: Shape, outputs: int) -> tuple[nn.Module, Shape]:
+    """Returns a model whose starting weights depend on the seed alone, and the shape in which it wants a record."""
+    architectures: dict[str, Architecture] = {
+        "linear": Linear(),
+        "additive": Linear(),
+        "mlp": Mlp(scenario.model.hidden),
+        "cnn": Cnn(),
+    }
+    architecture = architectures[scenario.model.kind]
+    shape = architecture.input_shape(record_shape)
+    torch.default_generator.manual_seed(Streams(scenario.seed).integer("model"))
+    try:
+        with torch.device("meta"):
+            count = sum(parameter.numel() for parameter in architecture.build(shape, outputs).parameters())
+        require_memory_for_model(scenario, count)
+        return architecture.build(shape, outputs), shape
+    except RuntimeError as error:
+        raise InputError(f"The model is too large for this machine; see model.hidden. Torch says: {error}") from None
+
+
+def at_base_rates(model: nn.Module, outputs: Floats) -> None:
+    """Lets a built-in model start by giving every row these outputs, which a noisy run could take long to reach."""
+    last = [each for each in model.modules() if isinstance(each, nn.Linear)][-1]
+    with torch.no_grad():
+        last.weight.zero_()
+        last.bias.copy_(torch.from_numpy(outputs))
+
+
+def freeze_personal(model: nn.Module, scenario: Scenario, supplied: Supplied) -> tuple[str, ...]:
+    """Returns every name of the personal parameters. One that is tied is personal if any of its names is."""
+    if (algorithm := algorithm_for(scenario, supplied)) is None:
+        return ()
+    trainable = {name: each for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad}
+    for pattern in scenario.model.personal or ():
+        if not any(fnmatchcase(name, pattern) for name in trainable):
+            raise InputError(f"model.personal: {pattern!r} matches none of the parameters {', '.join(trainable):.400}.")
+    for name in filter(algorithm.is_personal, trainable):
+        trainable[name].requires_grad_(False)
+    if not any(each.requires_grad for each in trainable.values()):
+        raise InputError("Every trainable parameter is personal, so the clients have nothing to train together.")
+    return tuple(name for name, each in trainable.items() if not each.requires_grad)
+
+
 def custom_model(scenario: Scenario, supplied: Supplied) -> nn.Module | None:
-    """Returns a copy of the caller's or the factory's."""
+    """Returns a copy of the caller's model or the factory's, or None if the model is built in."""
     model, factory = supplied.model, scenario.model.factory
     if model is None and factory:
-        model = from_factory(factory, "model.factory", Streams(scenario.seed).integer("model"))
+        model = _from_factory(factory, "model.factory", Streams(scenario.seed).integer("model"))
     if model is None:
         return None
     if not isinstance(model, nn.Module):
         raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     Layout(model)  # Refuses parameters that cannot be trained.
-    return copied(model, "The model")
+    return _copied(model, "The model")
+
+
+def task_for(scenario: Scenario, loss: Loss | None, target: tuple[float, float] | None = None) -> Task[Any]:
+    if loss is not None and not callable(loss):
+        raise InputError(f"loss must be a function of outputs and targets, not {type(loss).__name__}.")
+    return Classification(loss) if scenario.data.has_classes else Regression(loss, target)
 
 
 def custom_loss(scenario: Scenario, supplied: Supplied) -> Loss | None:
@@ -57,7 +125,7 @@ def custom_loss(scenario: Scenario, supplied: Supplied) -> Loss | None:
     return loss
 
 
-def from_factory(reference: str, key: str, seed: int) -> nn.Module:
+def _from_factory(reference: str, key: str, seed: int) -> nn.Module:
     factory = load_reference(reference, key)
     torch.default_generator.manual_seed(seed)
     try:
@@ -70,7 +138,7 @@ def from_factory(reference: str, key: str, seed: int) -> nn.Module:
     return model
 
 
-def copied(model: nn.Module, what: str) -> nn.Module:
+def _copied(model: nn.Module, what: str) -> nn.Module:
     try:
         return copy_of(model)
     except Exception as error:
@@ -81,18 +149,14 @@ def extractor_for(scenario: Scenario, state: TorchSettings) -> Extractor | None:
     if (reference := scenario.model.features) is None:
         return None
     with state.scoped():
-        module = from_factory(reference, "model.features", Streams(scenario.seed).integer("model/features"))
+        module = _from_factory(reference, "model.features", Streams(scenario.seed).integer("model/features"))
         files = source_file(reference), *sorted(imported_neighbours(source_file(reference)))
         code = hashlib.sha256(b"".join(each.read_bytes() for each in files) + reference.rpartition(":")[2].encode())
-        return Extractor(copied(module, "model.features"), state, code.hexdigest())
-
-
-def extracting(extractor: Extractor, store: FeatureStore | None, memory_gb: float) -> Extract:
-    return lambda x: extractor.of_all(x, store, memory_gb).__getitem__
+        return Extractor(_copied(module, "model.features"), state, code.hexdigest())
 
 
 def as_if_extracting(scenario: Scenario) -> Extract:
-    """Zeros of the right shape, for a caller that only counts."""
+    """Returns an extraction that gives zeros of the right shape, for a caller that only counts."""
     extractor = extractor_for(scenario, TorchSettings(torch.device("cpu")))
     assert extractor is not None
 

@@ -1,19 +1,17 @@
-"""The guarantee of a scenario, and the plan of stages that gives it."""
+"""The guarantee of a scenario, the plan of stages that gives it, and what its statement says."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.dataset import Dataset
-from ddpsa_actors.learning.data.records import BYTES_PER_PARAMETER, parts_of, require_memory
 from ddpsa_actors.learning.supplied import NOTHING, Supplied
 from ddpsa_actors.privacy.cheating import cheating_in, unverified_cheats
-from ddpsa_actors.privacy.clipping import Clipper, Group, groups_of
+from ddpsa_actors.privacy.clipping import Clipper, Group
 from ddpsa_actors.privacy.cohorts import cohort_secrecy
 from ddpsa_actors.privacy.correlation import Correlation
 from ddpsa_actors.privacy.guarantee import Guarantee, Phase
@@ -36,9 +34,8 @@ from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.privacy.quantisation import Calibration, FixedPointQuantisation, Quantisation, UpdateLayout
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings, waste_warnings
 from ddpsa_actors.privacy.statement import PrivacyStatement, statement_of
-from ddpsa_actors.scenario.modes import ALGORITHM, is_custom
+from ddpsa_actors.scenario.modes import is_custom
 from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import Ring
 from ddpsa_actors.sharing.schemes import Scheme
@@ -65,12 +62,11 @@ _ORDERS = {"l1": 1, "l2": 2}
 
 
 def placement_for(scenario: Scenario, clients: int, smallest_sum: int | None = None) -> Placement:
-    privacy = scenario.privacy
-    common = privacy.noise, scenario.min_clients(clients), privacy.colluding_clients
-    smallest_sum = smallest_sum or common[1]
+    privacy, fewest = scenario.privacy, scenario.min_clients(clients)
+    common = privacy.noise, fewest, privacy.colluding_clients
     if privacy.noise == "servers":
-        return Servers(*common, scenario.servers, scenario.colluding_servers, smallest_sum=smallest_sum)
-    return _PLACEMENTS[privacy.noise](*common, smallest_sum=smallest_sum)
+        return Servers(*common, scenario.servers, scenario.colluding_servers, smallest_sum=smallest_sum or fewest)
+    return _PLACEMENTS[privacy.noise](*common, smallest_sum=smallest_sum or fewest)
 
 
 def guarantee_for(
@@ -81,11 +77,10 @@ def guarantee_for(
     mechanism, placement = mechanism_for(scenario, supplied), placement_for(scenario, clients, trust.smallest_sum)
     rule, unit = rule_at_each_site(scenario, supplied), unit_for(scenario, clients)
     require_fit(rule, mechanism, scenario)
-    own = [
-        each.name
-        for each, mode in ((mechanism, scenario.privacy.mechanism), (rule, scenario.clipping.method))
-        if each and is_custom(mode)
-    ]
+    parts = (mechanism, scenario.privacy.mechanism), (rule, scenario.clipping.method)
+    unverified = [each.name for each, mode in parts if each and is_custom(mode)]
+    if protocol.is_own:
+        unverified.append(type(protocol).__name__)
     if mechanism and placement.parts > 1 and not mechanism.is_divisible:
         raise InputError(
             f'privacy.noise = "{placement.name}" splits the noise into shares, and {mechanism.name} noise has none. '
@@ -107,7 +102,7 @@ def guarantee_for(
         cohort_secrecy(scenario, unit, placement, clients),
         cohorts,
         Correlation(scenario.privacy.bands),
-        (*own, *[type(protocol).__name__] * protocol.is_own, *unverified_cheats(scenario)),
+        (*unverified, *unverified_cheats(scenario)),
         cheating_in(scenario),
         most_draws=1 if (is_coarse and placement.parts == 1) or has_weighted_noise else math.inf,
         has_nonlinear_step=bool(scenario.defences.aggregate or (max_norm and placement.against == Local.against)),
@@ -136,12 +131,8 @@ def plan_for(
     calibration = Calibration.of(guarantee, UpdateLayout(sent, guarantee.rule.vote_share > 0), order)
     encoding = encoding_for(scenario, len(record_counts), scheme := scheme_for(scenario, 1, supplied))
     if not (max_norm := scenario.defences.max_norm):
-        return Plan(
-            clipper,
-            compression,
-            calibration,
-            *_noise_and_quantisation(scenario, calibration, encoding, record_counts, scheme),
-        )
+        noise, quantisation = _noise_and_quantisation(scenario, calibration, encoding, record_counts, scheme)
+        return Plan(clipper, compression, calibration, noise, quantisation)
     from ddpsa_actors.privacy.norm_bound import NormBound, digits_for_proofs
 
     if scenario.servers:
@@ -194,10 +185,15 @@ def unit_for(scenario: Scenario, clients: int) -> Unit:
     return RecordUnit(scenario.training.sample_rate)
 
 
+def units_in_release(guarantee: Guarantee, record_counts: Ints) -> float:
+    """Returns how many units a usual cohort puts into one noisy sum."""
+    in_cohort = int(record_counts.sum()) * guarantee.cohorts.expected_size / len(record_counts)
+    return guarantee.unit.expected_in_release(round(in_cohort))
+
+
 def warnings_for(scenario: Scenario, plan: Plan, dataset: Dataset) -> list[str]:
-    guarantee, record_counts = plan.guarantee, dataset.units
-    cohort = guarantee.cohorts.expected_size
-    units = guarantee.unit.expected_in_release(round(int(record_counts.sum()) * cohort / len(record_counts)))
+    guarantee = plan.guarantee
+    units, cohort = units_in_release(guarantee, dataset.units), guarantee.cohorts.expected_size
     warnings = [
         *plan.quantisation.warnings,
         *noise_warnings(plan, units, cohort, steps_follow_noise=scenario.training.optimizer == "sgd"),
@@ -233,53 +229,25 @@ def _about_idle_rounds(scenario: Scenario) -> Iterator[str]:
                 )
 
 
-def classes_named_by(scenario: Scenario) -> dict[str, str]:
-    """Returns the names of the actor classes in [actors], by role."""
-    return {role: each.rpartition(":")[2] for role, each in scenario.actors.classes.items()}
-
-
-def groups_and_bytes_for(scenario: Scenario, supplied: Supplied, dataset: Dataset) -> tuple[list[Group], int]:
-    """Returns the clipping groups and the size of the scenario's model, without torch if that is linear or an MLP."""
-    settings = scenario.model
-    needs_torch = supplied.model is not None or parts_of(dataset.train.x) or has_trait(scenario, ALGORITHM)
-    if needs_torch or settings.kind not in ("linear", "additive", "mlp"):
-        from ddpsa_actors.learning.layout import Layout, bytes_in
-        from ddpsa_actors.simulation.assembly.problem import starting_model
-
-        model = starting_model(scenario, supplied, dataset)
-        return Layout(model).groups(scenario.clip_per), bytes_in(model)
-    inputs, outputs = (math.prod(each.shape[1:]) for each in dataset.train)
-    hidden = settings.hidden if settings.kind == "mlp" else []
-    sizes: dict[str, int] = {}
-    for number, (width, next_width) in enumerate(pairwise([inputs, *hidden, len(dataset.classes) or outputs])):
-        sizes |= {f"{number}.weight": width * next_width, f"{number}.bias": next_width}
-    count = sum(sizes.values())
-    require_memory(f"A model of {count:,} parameters", BYTES_PER_PARAMETER * count, scenario.training.memory_gb)
-    return groups_of(sizes, scenario.clip_per), 4 * count
-
-
-CHOSEN = "The sweep chooses among its runs by validation rows without noise. Remove sweep.choose."
-_SIMULATED_CLIENTS = (
-    "Epsilon protects clients that were made up by dealing out the rows, and so no real site. Name the sites with "
-    'data.partition = "file" or "column".'
-)
+_CHOSEN = "The sweep chooses among its runs by validation rows without noise. Remove sweep.choose."
 
 
 def obstacles_for(
     scenario: Scenario, supplied: Supplied, dataset: Dataset | None, is_chosen: bool = False
 ) -> list[str]:
-    """One that the rows decide is like a refusal of the input: nothing is published."""
+    """Returns reasons against publishing. One that the rows decide is like a refusal of the input."""
     is_claimed = scenario.privacy.covers_all_rows and claims_epsilon(scenario, supplied)
-    cheats = ["Epsilon does not hold for what cheating parties read or send. Remove the adversaries."]
-    has_simulated_units = is_claimed and scenario.privacy.unit == "client" and not scenario.data.has_sites
-    is_repeated = is_claimed and dataset is not None and 2 * dataset.repeated_records > len(dataset.test.y) > 0
-    return (
-        [CHOSEN] * is_chosen
-        + ["Most test rows also train, and so spend the budget twice. Give a test set of other rows."] * is_repeated
-        + [_SIMULATED_CLIENTS] * has_simulated_units
-        + cheats * bool(scenario.adversaries)
-        + (dataset.exposures if dataset and is_claimed else [])
-    )
+    obstacles = [_CHOSEN] if is_chosen else []
+    if is_claimed and dataset is not None and 2 * dataset.repeated_records > len(dataset.test.y) > 0:
+        obstacles.append("Most test rows also train, and so spend the budget twice. Give a test set of other rows.")
+    if is_claimed and scenario.privacy.unit == "client" and not scenario.data.has_sites:
+        obstacles.append(
+            "Epsilon protects clients that were made up by dealing out the rows, and so no real site. Name the sites "
+            'with data.partition = "file" or "column".'
+        )
+    if scenario.adversaries:
+        obstacles.append("Epsilon does not hold for what cheating parties read or send. Remove the adversaries.")
+    return obstacles + (dataset.exposures if dataset and is_claimed else [])
 
 
 def statement_for(
@@ -293,8 +261,7 @@ def statement_for(
 ) -> PrivacyStatement:
     unprotected = dataset.held_out_records + dataset.repeated_records if dataset else None
     if dataset and scenario.privacy.covers_all_rows:
-        unprotected = len(dataset.validation.y) * (scenario.stops_early or CHOSEN in obstacles)
+        unprotected = len(dataset.validation.y) * (scenario.stops_early or _CHOSEN in obstacles)
     statement = statement_of(ledger, unverified, warnings, unprotected, has_custom_model(scenario, supplied), obstacles)
-    return replace(
-        statement, chosen={key: each for key, each in sorted(scenario.provenance.chosen.items()) if each is not None}
-    )
+    chosen = {key: each for key, each in sorted(scenario.provenance.chosen.items()) if each is not None}
+    return replace(statement, chosen=chosen)

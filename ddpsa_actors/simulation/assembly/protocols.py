@@ -22,7 +22,7 @@ from ddpsa_actors.scenario.tables import MAX_SERVERS, has_trait
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import WordRing
 from ddpsa_actors.sharing.schemes import Additive, Scheme, Shamir
-from ddpsa_actors.simulation.assembly.mechanisms import named_or_given, own_copy
+from ddpsa_actors.simulation.assembly.mechanisms import class_or_instance, own_copy
 
 _KEY = "sharing.scheme"
 _BUFFERS_AT_WORK, _SPARE_PARTICIPATIONS = 5, 1.25
@@ -37,24 +37,24 @@ def cohorts_for(scenario: Scenario, clients: int) -> Cohorts:
         even_part = ((rounds - 1) * buffer * max(1, concurrency / fresh) + concurrency) / clients
         cap = federation.max_participations or math.ceil(_SPARE_PARTICIPATIONS * even_part)
         return Buffers(clients, 1.0, buffer, concurrency, federation.max_staleness, cap, scenario.min_clients(clients))
-    kind = CyclicCohorts if scenario.federation.cohorts == "cyclic" else Cohorts
-    return kind(clients, scenario.federation.client_rate, scenario.federation.clients_per_round)
+    kind = CyclicCohorts if federation.cohorts == "cyclic" else Cohorts
+    return kind(clients, federation.client_rate, federation.clients_per_round)
 
 
 def protocol_class(scenario: Scenario, supplied: Supplied) -> type[Protocol]:
     if not is_custom(name := scenario.sharing.scheme):
         return class_in("protocols", SCHEMES[name].buffered if scenario.federation.buffer else SCHEMES[name].protocol)
-    given = named_or_given(name, supplied.protocol, _KEY)
-    if not issubclass(kind := given if isinstance(given, type) else type(given), Protocol):
-        raise InputError(f"{_KEY} must be a subclass of ddpsa_actors.protocols.Protocol or an instance, not {given!r}.")
-    return kind
+    given = class_or_instance(name, supplied.protocol, _KEY, Protocol, "protocols")
+    return given if isinstance(given, type) else type(given)
 
 
 def protocol_for(scenario: Scenario, clients: int, supplied: Supplied = NOTHING) -> Protocol:
-    name, cohort = scenario.sharing.scheme, round((cohorts := cohorts_for(scenario, clients)).expected_size)
+    name, cohorts = scenario.sharing.scheme, cohorts_for(scenario, clients)
+    cohort = round(cohorts.expected_size)
     public: dict[str, Any] = {"scenario": PublicScenario.of(scenario), "clients": clients, "usual_cohort": cohort}
     if not is_custom(name):
-        vars(protocol := protocol_class(scenario, supplied)()).update(public, buffers=cohorts)
+        protocol = protocol_class(scenario, supplied)()
+        vars(protocol).update(public, buffers=cohorts)
         return protocol
     own: Protocol = own_copy(
         name, supplied.protocol, _KEY, Protocol, "protocols", options=scenario.sharing.options, is_own=True, **public
@@ -81,7 +81,7 @@ def _require_parties_and_routes(own: Protocol, scenario: Scenario) -> None:
     for message in own.messages:
         if not (issubclass(message, CheckedMessage) and isinstance(route := getattr(message, "ROUTE", None), Route)):
             raise InputError(f"{name}.messages: {message.__name__} must be a Vector or a CheckedMessage with a ROUTE.")
-        for end in {route.sender, route.recipient} - {*known, None}:
+        for end in (each for each in (route.sender, route.recipient) if each not in (*known, None)):
             raise InputError(f"{message.__name__}.ROUTE names {end!r}, and the roles are {', '.join(sorted(known))}.")
     counts = {"client": own.clients} | {role: count for role, (_, count) in roles.items()}
     for where, names in parties_named_in(scenario).items():

@@ -22,7 +22,7 @@ from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.runtime.messages import microseconds
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import AGGREGATES, DEFENCES, names_a_class
-from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.schema import Scenario, unchecked_copy
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.sharing.schemes import Scheme
 from ddpsa_actors.simulation.assembly.learning import local_sgd
@@ -31,6 +31,8 @@ from ddpsa_actors.simulation.assembly.privacy import guarantee_for, plan_for
 from ddpsa_actors.simulation.assembly.protocols import cohorts_for, protocol_for, scheme_for
 from ddpsa_actors.simulation.assembly.statistics import MOST_ROWS
 
+_MS_PER_VALUE = 0.064
+"""This is how long 64 bits take at one megabit a second."""
 PLAIN_STEP = Sgd(learning_rate=1.0, momentum=0.0)
 """It takes the released mean from the weights, and so hides nothing of a sum."""
 
@@ -61,20 +63,11 @@ def statistic_setup(
     query: Statistic, round: int, scenario: Scenario, clients: int, supplied: Supplied, streams: Streams
 ) -> Setup:
     """`scenario` is that of the phase. The deadline grows by the time that the slowest link needs for these values."""
-    mechanism, length, federation = mechanism_for(scenario, supplied), query.groups[0].size, scenario.federation
-    clipping = scenario.clipping.model_copy(
-        update={
-            "bound": scenario.privacy.sites_per_person * bound_of(query.questions, mechanism.order if mechanism else 1)
-        }
-    )
-    speeds = [
-        scenario.network.bandwidth_mbps,
-        *(mbps for each in scenario.devices for mbps in (each.uplink_mbps, each.downlink_mbps)),
-    ]
-    transfer_ms = 0.064 * length * (scenario.servers + 1) / min(filter(None, speeds), default=math.inf)
-    federation = federation.model_copy(update={"deadline_ms": federation.deadline_ms + transfer_ms})
-    scenario = scenario.model_copy(update={"clipping": clipping, "federation": federation})
-    invited = federation.clients_per_round or clients
+    mechanism, length = mechanism_for(scenario, supplied), query.groups[0].size
+    bound = scenario.privacy.sites_per_person * bound_of(query.questions, mechanism.order if mechanism else 1)
+    deadline_ms = scenario.federation.deadline_ms + _transfer_ms(scenario, length)
+    scenario = unchecked_copy(scenario, {"clipping.bound": bound, "federation.deadline_ms": deadline_ms})
+    invited = scenario.federation.clients_per_round or clients
     what = f'Under privacy.covers = "all-rows", a sum of {length:,} values from each of {invited:,} clients'
     require_memory(what, 8 * length * invited * (scenario.servers + 1), scenario.training.memory_gb)
     room = np.full(clients, MOST_ROWS // clients)
@@ -82,6 +75,12 @@ def statistic_setup(
     return _setup(
         query, range(round, round + 1), plan, scenario, np.zeros(clients, np.int64), np.zeros(0), streams, supplied
     )
+
+
+def _transfer_ms(scenario: Scenario, length: int) -> float:
+    of_devices = (mbps for each in scenario.devices for mbps in (each.uplink_mbps, each.downlink_mbps))
+    slowest = min(filter(None, [scenario.network.bandwidth_mbps, *of_devices]), default=math.inf)
+    return _MS_PER_VALUE * length * (scenario.servers + 1) / slowest
 
 
 def _setup(

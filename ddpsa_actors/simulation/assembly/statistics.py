@@ -126,11 +126,8 @@ def rows_of(scenario: Scenario, split: Split) -> Rows:
     source, values = split.source, []
     if has_columns(scenario, source) or needs_moments(scenario.data):
         x = _by_variable(source.x)
-        x = (
-            x[:, :, np.unique(np.arange(_MOST_REPEATS) * 0.618034 % 1 * x.shape[2] // 1).astype(int)]
-            if x.shape[2] > _MOST_REPEATS
-            else x
-        )
+        if x.shape[2] > _MOST_REPEATS:  # Steps of the golden ratio spread evenly, and follow no row or column.
+            x = x[:, :, np.unique(np.arange(_MOST_REPEATS) * 0.618034 % 1 * x.shape[2] // 1).astype(int)]
         values = list(np.ascontiguousarray(x.take(split.train, axis=0).swapaxes(0, 1), np.float64))
     if has_columns(scenario, source):
         values.append(source.y[split.train].astype(np.float64).reshape(len(split.train), -1))
@@ -146,10 +143,8 @@ def _by_variable(x: Array) -> Array:
 def rehearsed(scenario: Scenario, split: Split, guarantee: Guarantee) -> Json:
     """Returns what the sums would find if their noise came out as zero. It is for checks that publish nothing."""
     rows, clients = rows_of(scenario, split), range(len(split.sizes))
-    survey, phase = (
-        Survey(variables_of(scenario, split.source), len(clients)),
-        phase_named(STATISTICS, guarantee.phases),
-    )
+    survey = Survey(variables_of(scenario, split.source), len(clients))
+    phase = phase_named(STATISTICS, guarantee.phases)
     whole = Rows(rows.values, rows.sizes.sum(keepdims=True), None)
     scale = rows.units_of(clients).sum() / whole.sizes[0]
     for number in range(phase.sums):
