@@ -67,10 +67,8 @@ class Coalition:
     def exposed(self, with_sums: bool) -> Exposed:
         """`with_sums` adds each round's total, as someone who sees the models has it."""
         basis = self._reduced([*self._of_mail, *(self._of_sums if with_sums else ())])
-        columns, by_rest = (
-            defaultdict[Unknown, list[tuple[Unknown, int]]](list),
-            defaultdict[object, list[Unknown]](list),
-        )
+        columns = defaultdict[Unknown, list[tuple[Unknown, int]]](list)
+        by_rest = defaultdict[object, list[Unknown]](list)
         in_differences = set[Unknown]()
         for lead, relation in basis.items():
             for unknown, weight in relation.items():
@@ -151,7 +149,8 @@ def _rank_modulo_two(rows: list[Row]) -> int:
         number = sum(1 << bits.setdefault(each, len(bits)) for each in odd)
         while number and number.bit_length() in pivots:
             number ^= pivots[number.bit_length()]
-        pivots |= {number.bit_length(): number} if number else {}
+        if number:
+            pivots[number.bit_length()] = number
     return len(pivots)
 
 

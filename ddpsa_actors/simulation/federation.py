@@ -39,6 +39,8 @@ Watch = Callable[[Any], object]
 
 
 class Parties:
+    """These are a federation's actors, with the executors that compute its clients' updates."""
+
     def __init__(
         self,
         setup: Setup,
@@ -52,10 +54,12 @@ class Parties:
     ) -> None:
         arbitrary = (each.settings.role for each in cheats.all if each.settings.mode.is_arbitrary)
         self.cast, self.custom_roles, self._learner = cast, {*cast.replacements(), *arbitrary}, learner
-        self.custom_roles |= {"client", *setup.protocol.parties()} if setup.protocol.is_own else set()
+        if setup.protocol.is_own:
+            self.custom_roles |= {"client", *setup.protocol.parties()}
         self.screen = Screen(setup, network.port, self.custom_roles, custom_receivers(cast), is_honest=not cheats.all)
-        for role in setup.protocol.parties() if cast.replacements() else ():
-            _class_for(role, cast, setup.protocol)
+        if cast.replacements():  # Parties are made on first use, and a class that does not fit is refused before that.
+            for role in setup.protocol.parties():
+                _class_for(role, cast, setup.protocol)
         contexts, nonce = Contexts(setup, setup.streams), setup.schedule.nonce(setup.schedule.first)
         with learner.torch_scope(setup.streams.torch_seed("torch/actors" if nonce == 1 else f"torch/actors/{nonce}")):
             states = ClientStates() if isinstance(setup.query, TrainingByAlgorithm) else None
@@ -116,7 +120,7 @@ def _actor_in(party: Receiver) -> Any:
 
 def _class_for(role: str, cast: Cast, protocol: Protocol) -> Any:
     """Returns the user's class for a role, if it fits the protocol's own."""
-    own = protocol.parameter_server or ParameterServer if role == PARAMETER_SERVER else protocol.parties()[role][0]
+    own = (protocol.parameter_server or ParameterServer) if role == PARAMETER_SERVER else protocol.parties()[role][0]
     given = cast.replacements().get(role.replace("-", "_"), own)
     if not issubclass(given, own):
         raise InputError(f"With federation.buffer, {given.__name__} must derive from actors.{own.__name__}.")
@@ -240,24 +244,23 @@ class Federation:
         self.round += 1
         self._outcomes.latest = None
         server = self.parameter_server
-        self.network.close_round(
-            self.round, server.oldest_round if isinstance(server, BufferingParameterServer) else None
-        )
+        oldest = server.oldest_round if isinstance(server, BufferingParameterServer) else None
+        self.network.close_round(self.round, oldest)
         self.account.close_round()
 
     def record_of(self, outcome: Outcome) -> dict[str, Any]:
         """Returns how a round ended, as its record begins."""
-        status = "completed" if outcome.abort_reason is None else "aborted"
-        return {"round": outcome.round, "status": status, "included": list(outcome.included)} | {
+        record: dict[str, Any] = {
+            "round": outcome.round,
+            "status": "completed" if outcome.abort_reason is None else "aborted",
+            "included": list(outcome.included),
             "left_out": outcome.left_out,
             "reason": outcome.abort_reason,
             "virtual_seconds": self.network.clock.now / 1e6,
-            **(
-                {}
-                if (terms := outcome.terms) is None
-                else {"staleness": [terms[each].staleness for each in outcome.included]}
-            ),
         }
+        if outcome.terms is not None:
+            record["staleness"] = [outcome.terms[each].staleness for each in outcome.included]
+        return record
 
     def checkpoint_state(self) -> State:
         return {"round": self.round, "seconds_in_rounds": self.round_seconds} | self.parties.checkpoint_state()

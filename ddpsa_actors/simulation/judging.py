@@ -26,7 +26,7 @@ from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.loading import Source, load_scenario, with_seeded_default
 from ddpsa_actors.scenario.modes import OWN_PROTOCOL
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
-from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.schema import Scenario, unchecked_copy
 from ddpsa_actors.scenario.tables import Actors, has_trait
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
@@ -130,7 +130,7 @@ def _built_in_for(scenario: Scenario, supplied: Supplied) -> list[Observer]:
     judges = _judges_among(kinds.values(), scenario)
     if not scenario.federation.buffer:
         return judges
-    synchronous = scenario.model_copy(update={"federation": scenario.federation.model_copy(update={"buffer": None})})
+    synchronous = unchecked_copy(scenario, {"federation.buffer": None})
     outside = _judges_among(invariants_with(protocol_class(synchronous, supplied).invariants).values(), scenario)
     return [*(_During(False, each) for each in outside), *(_During(True, each) for each in judges)]
 
@@ -143,14 +143,15 @@ def _judges_among(declared: Iterable[type[Invariant]], scenario: Scenario) -> li
         kinds = [kind for kind in kinds if not kind._trusts_parameter_server]
     if can_push_sums(scenario) or scenario.defences.aggregate:
         kinds = [kind for kind in kinds if kind is not ExactSum]
-    judges = [
-        _BlindTo(cheaters, kind()) if cheaters and kind not in (ExactSum, Recovers, KeepsTrust) else kind()
-        for kind in kinds
+    see_all = ExactSum, Recovers, KeepsTrust
+    judges: list[Observer] = [
+        _BlindTo(cheaters, kind()) if cheaters and kind not in see_all else kind() for kind in kinds
     ]
     # One bad server decides whom the proofs admit, and a client that alters its messages is not seen in its update.
-    is_judged = all(each.role == "client" and not each.mode.is_arbitrary for each in scenario.adversaries)
-    is_judged &= WithinMaxNorm.name not in skipped
-    return [*judges, WithinMaxNorm()] if scenario.defences.max_norm and is_judged else [*judges]
+    is_visible = all(each.role == "client" and not each.mode.is_arbitrary for each in scenario.adversaries)
+    if scenario.defences.max_norm and is_visible and WithinMaxNorm.name not in skipped:
+        judges.append(WithinMaxNorm())
+    return judges
 
 
 class _BlindTo(Observer):

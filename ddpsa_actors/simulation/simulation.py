@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.actors.cast import Cast, cast_for
+from ddpsa_actors.cheats.cheat import Cheats
 from ddpsa_actors.cheats.servers import CheatWatch, IsolationWatch
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.federation.private_sum import Client
+from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.learning.algorithm import AlgorithmTrainer
 from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.learning.evaluation import Metrics, Weights
@@ -93,8 +95,7 @@ class UnlistedState:
             raise InputError(
                 f"{', '.join(self._changed_before)} changed during the run, and no checkpoint holds that, so the run "
                 "cannot be resumed. Nothing was touched. List it in the class's `remembers`, or in a compressor keep "
-                "it "
-                "in `state`, and start again."
+                "it in `state`, and start again."
             )
 
     def changed(self) -> list[str]:
@@ -142,6 +143,21 @@ class Tally(Remembering):
         self.outcomes_hash = hashlib.sha256(self.outcomes_hash + json.dumps(result).encode()).digest()
 
 
+def _further_collectors(setup: Setup, cheats: Cheats) -> list[WrapCounter | CheatWatch | RoundTime]:
+    """Returns the collectors that only some runs have. Each adds its keys to a round's record."""
+    scenario = setup.scenario
+    collectors: list[WrapCounter | CheatWatch | RoundTime] = []
+    if setup.plan.lattice and setup.scheme:
+        collectors.append(WrapCounter(setup.plan))
+    if cheats.all or setup.protocol.defences:
+        watch = IsolationWatch if scenario.cheaters(PARAMETER_SERVER) else CheatWatch
+        collectors.append(watch(setup, cheats))
+    if scenario.devices:
+        timer = BufferTime if scenario.federation.buffer else RoundTime
+        collectors.append(timer(scenario, devices_for(scenario, setup.record_counts)))
+    return collectors
+
+
 class Simulation(Federation):
     def __init__(
         self,
@@ -176,25 +192,14 @@ class Simulation(Federation):
         self.traffic = TrafficMeter(setup.servers, messages_per_upload if sends_only_uploads else 0)
         sample = BufferSample if is_buffered else QueuedExchangeSample if scenario.devices else ExchangeSample
         self.exchange = sample(setup.plan.length, setup.expected_cohort * messages_per_upload)
-        self._further: list[WrapCounter | CheatWatch | RoundTime] = []
-        """The collectors that only some runs have. Each adds its keys to a round's record."""
-        if setup.plan.lattice and setup.scheme:
-            self._further.append(WrapCounter(setup.plan))
-        if cheats.all or setup.protocol.defences:
-            self._further.append((IsolationWatch if scenario.cheaters(PARAMETER_SERVER) else CheatWatch)(setup, cheats))
-        if scenario.devices:
-            self._further.append(
-                (BufferTime if is_buffered else RoundTime)(scenario, devices_for(scenario, setup.record_counts))
-            )
-
+        self._further = _further_collectors(setup, cheats)
         collectors = self.traffic, self.diagnostics, self.exchange, *self._further
         super().__init__(setup, learning.learner, cast, [*collectors, *observers], None, cheats, self.unlisted.watch)
 
         self.statistics: Sums | None = learning.statistics
         self.obstacles = obstacles_for(scenario, supplied, problem.dataset, is_chosen)
-        self.obstacles += (
-            [f"{self.statistics.failure} Ease the faults."] if self.statistics and self.statistics.failure else []
-        )
+        if self.statistics and self.statistics.failure:
+            self.obstacles.append(f"{self.statistics.failure} Ease the faults.")
         is_publishable = not [*against_publishing(guarantee, self.unverified), *self.obstacles]
         self.evaluation = Sums(EVALUATION, scenario, guarantee, supplied) if is_publishable else None
         """The sums behind the test metrics of a release, which only a publishable run has."""

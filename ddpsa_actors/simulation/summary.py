@@ -93,9 +93,7 @@ def about_calibration(scenario: Scenario, metrics: FinalMetrics) -> Iterator[str
 
 
 async def honest_weights(simulation: Simulation, between_rounds: Callable[[], None]) -> Floats | None:
-    """Returns the weights of the run with the same seed and defences and no adversary, or None if
-    that cannot finish.
-    """
+    """Returns the weights of the same run without its adversaries, or None if that cannot finish."""
     twin = Simulation(simulation.scenario.without_adversaries(), simulation.learning, actors=simulation.cast)
     try:
         await twin.run(between_rounds)
@@ -180,13 +178,12 @@ _NEGATIVE_R2 = (
 
 
 def troubles_of(simulation: Simulation, metrics: FinalMetrics, round_lines: bytes, wraps: int | None) -> Iterator[str]:
-    """Yields each as a warning."""
+    """Yields a warning for each thing that went wrong in training."""
     ends = round_lines.partition(b"\n")[0], round_lines.rstrip().rpartition(b"\n")[2]
     first, last = map(json.loads, ends)
-    has_none = [bool(each["non_finite_records"]) and each["train_loss"] is None for each in (first, last)]
     if last["reason"] == NOBODY_LEFT:
         yield _why_nobody_is_left(list(map(json.loads, round_lines.splitlines())))
-    if all(has_none):
+    if _has_no_gradient(first) and _has_no_gradient(last):
         yield (
             f"{_NO_GRADIENT}, so nothing trains. Look in the model, the loss and the data for a root or a logarithm of "
             "zero, a division by zero, or an infinite value."
@@ -194,7 +191,7 @@ def troubles_of(simulation: Simulation, metrics: FinalMetrics, round_lines: byte
         return
     if diverged := _divergence(simulation, *_first_and_last_loss(simulation, metrics, first, last)):
         yield f"{diverged} {_cause(simulation, wraps)}"
-    elif has_none[1] and not simulation.scenario.adversaries:
+    elif _has_no_gradient(last) and not simulation.scenario.adversaries:
         yield f"{_NO_GRADIENT} in the last round, so training has stopped. {_cause(simulation, wraps)}"
     elif count := simulation.diagnostics.non_finite_records:
         yield f"{count:,} record gradients were not finite and counted as zero."
@@ -202,6 +199,10 @@ def troubles_of(simulation: Simulation, metrics: FinalMetrics, round_lines: byte
         simulation.warnings or simulation.learning.warnings or not simulation.tally.completed
     ):
         yield _NEGATIVE_R2
+
+
+def _has_no_gradient(record: Json) -> bool:
+    return bool(record["non_finite_records"]) and record["train_loss"] is None
 
 
 def about_dropped_messages(simulation: Simulation) -> Iterator[str]:
@@ -212,9 +213,9 @@ def about_dropped_messages(simulation: Simulation) -> Iterator[str]:
 
 
 def _first_and_last_loss(
-    simulation: Simulation, metrics: FinalMetrics, first_round: dict[str, Any], last_round: dict[str, Any]
+    simulation: Simulation, metrics: FinalMetrics, first_round: Json, last_round: Json
 ) -> Sequence[float | None]:
-    """Returns them on held-out records, or failing those, as the clients computed them. None is not finite."""
+    """Returns the losses on held-out records, or else those that the clients computed. One not finite is None."""
     if last := metrics.validation or metrics.test:
         split = "validation" if metrics.validation else "test"
         learning = simulation.learning
@@ -232,8 +233,9 @@ def _divergence(simulation: Simulation, first: float | None, last: float | None)
     if first is None or last is None or last <= first + (_WORSE - 1) * abs(first):
         return None
     # Noise moves even a start that is perfect, and a cheat's damage is what its scenario is there to show.
-    is_ruined = last > first + _RUINOUS * max(abs(first), 1e-3) and not simulation.scenario.adversaries
-    return f"{f'{RUINED},' if is_ruined else 'The run diverged: its loss went'} from {first:.3g} to {last:.3g}."
+    if last > first + _RUINOUS * max(abs(first), 1e-3) and not simulation.scenario.adversaries:
+        return f"{RUINED}, from {first:.3g} to {last:.3g}."
+    return f"The run diverged: its loss went from {first:.3g} to {last:.3g}."
 
 
 def _cause(simulation: Simulation, wraps: int | None) -> str:
@@ -249,7 +251,7 @@ def _cause(simulation: Simulation, wraps: int | None) -> str:
     return f"Lower {rates}{', or the noise of each round' * bool(guarantee.mechanism)}."
 
 
-def _why_nobody_is_left(history: list[dict[str, Any]]) -> str:
+def _why_nobody_is_left(history: list[Json]) -> str:
     lost = Counter(why for record in history for why in record["left_out"].values())
     ending, remedy = f"The last rounds aborted, because {NOBODY_LEFT}.", "raise federation.max_participations."
     if not lost:

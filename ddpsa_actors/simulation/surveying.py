@@ -84,12 +84,15 @@ class Sums(Remembering):
 
     @property
     def warnings(self) -> list[str]:
-        if not (aborted := [each for each in self.records if each["reason"]]) or self.failure:
-            return [self.failure] if self.failure else []
-        paid = " Asking again came out of training's budget." * (len(self.records) > self.phase.sums)
+        if self.failure:
+            return [self.failure]
+        if not (aborted := [each for each in self.records if each["reason"]]):
+            return []
+        has_paid = len(self.records) > self.phase.sums and self.account.guarantee.holds
+        paid = " Asking again came out of training's budget." if has_paid else ""
         return [
             f"{len(aborted)} of the {len(self.records)} sums of the {self.phase.name} aborted, and were charged. The "
-            f"last was aborted because {aborted[-1]['reason']}.{paid * (self.account.guarantee.holds)}"
+            f"last was aborted because {aborted[-1]['reason']}.{paid}"
         ]
 
     def checkpoint_state(self) -> State:

@@ -177,8 +177,9 @@ class _Tracer(Observer):
         return self.unit(self._seeds[seed]) if seed in self._seeds else np.zeros(self.length, np.uint64)
 
     def measured(self, actor: str, event: object) -> None:
-        real = self.trace.real.outcomes.get(event.round) if isinstance(event, Outcome) else None
-        if real and real.total is not None and isinstance(event, Outcome) and event.total is not None:
+        if not isinstance(event, Outcome) or event.total is None:
+            return
+        if (real := self.trace.real.outcomes.get(event.round)) and real.total is not None:
             with suppress(_Unread):
                 self.trace.totals[real.round] = self._row(real.total, event.total)
 
@@ -234,9 +235,8 @@ class _Tracer(Observer):
             raise _Unread
         terms = weights[:, None] * np.reshape([self.trace.real.updates[each][0] for each in unknowns], (-1, len(real)))
         step = self.trace.setup.encoding.step * np.sqrt(len(real)) if self._scheme else 0
-        if not (
-            np.abs(terms.sum(axis=0) - real) <= 1e-6 * np.abs(terms).sum(axis=0) + step * np.abs(weights).sum()
-        ).all():
+        tolerance = 1e-6 * np.abs(terms).sum(axis=0) + step * np.abs(weights).sum()
+        if not (np.abs(terms.sum(axis=0) - real) <= tolerance).all():
             raise _Unread
         fractions = (
             Fraction(each).limit_denominator(_LARGEST_DENOMINATOR) or Fraction(each) for each in weights.tolist()
@@ -272,9 +272,9 @@ def _parts_of(value: Any) -> list[Any] | None:
         return [getattr(value, each.name) for each in fields(value) if each.name not in skipped]
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
-    return (
-        list(value.items()) if isinstance(value, Mapping) else list(value) if isinstance(value, list | tuple) else None
-    )
+    if isinstance(value, Mapping):
+        return list(value.items())
+    return list(value) if isinstance(value, list | tuple) else None
 
 
 def has_model(value: Any) -> bool:

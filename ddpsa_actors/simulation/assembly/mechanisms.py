@@ -74,7 +74,7 @@ def compression_for(scenario: Scenario, supplied: Supplied, groups: Sequence[Gro
     if not is_custom(settings.method):
         compressor = _with_attributes(class_in("privacy", COMPRESSORS[settings.method].home)(), keep=settings.keep)
         return Compression.of(settings.method, compressor, groups, precedes_clipping)
-    attributes = {"keep": settings.keep, "options": settings.options}
+    attributes: dict[str, Any] = {"keep": settings.keep, "options": settings.options}
     compressor = own_copy(settings.method, supplied.compressor, "compression.method", Compressor, **attributes)
     kind = type(compressor)
     for method in ("compress", "expand"):

@@ -19,6 +19,9 @@ from ddpsa_actors.runtime.state import Remembering
 from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
 from ddpsa_actors.scenario.schema import Scenario
 
+Json = dict[str, Any]
+_Key = tuple[str, str, type, int]
+"""A message's sender, its recipient, its kind, and when it was sent."""
 _ACTORS_PER_ROLE = 5
 _SHORT, _MOST_VALUES_KEPT = 64, 1 << 20
 
@@ -82,7 +85,7 @@ class TrafficMeter(Collector, Remembering):
     def ignored(self, actor: str, message: Message, reason: str) -> None:
         self._dropped[f"ignored/{reason}"] += 1
 
-    def close_round(self) -> dict[str, Any]:
+    def close_round(self) -> Json:
         """Returns the traffic since the last call."""
         for by_client in self._uploads.values():
             self.most_values = max(self.most_values, *by_client.values())
@@ -100,7 +103,7 @@ class TrafficMeter(Collector, Remembering):
         return Traffic(self.most_values, **_grouped(self.counts))
 
 
-def _grouped(counts: dict[str, int]) -> dict[str, Any]:
+def _grouped(counts: dict[str, int]) -> Json:
     def under(prefix: str) -> dict[str, int]:
         return {key.removeprefix(prefix): counts[key] for key in sorted(counts) if key.startswith(prefix)}
 
@@ -127,9 +130,9 @@ class ExchangeSample(Collector, Remembering):
     def __init__(self, length: int, shares_per_round: float) -> None:
         # Stripping a message takes longer than sending a small one, and keeping large ones would raise the peak memory.
         self._keeps_payloads = length <= _SHORT or length * shares_per_round <= _MOST_VALUES_KEPT
-        self.sample: dict[str, Any] = {}
+        self.sample: Json = {}
         self._sent: list[Envelope] = []
-        self._lost: dict[tuple[str, str, type, int], str] = {}
+        self._lost: dict[_Key, str] = {}
         self._down: set[tuple[str, int]] = set()
 
     def sent_together(self, envelopes: Sequence[Envelope]) -> None:
@@ -146,18 +149,18 @@ class ExchangeSample(Collector, Remembering):
     def crashed(self, actor: str, round: int) -> None:
         self._down.add((actor, round))
 
-    def round_ended(self, record: dict[str, Any]) -> None:
+    def round_ended(self, record: Json) -> None:
         is_troubled = bool(self._lost or self._down or record["left_out"] or record["reason"])
         if self._sent and (not self.sample or (is_troubled and not self.sample["troubled"])):
             self.sample = {"troubled": is_troubled} | self._describe(record)
         self._sent, self._lost, self._down = [], {}, set()
 
-    def _describe(self, record: dict[str, Any]) -> dict[str, Any]:
+    def _describe(self, record: Json) -> Json:
         down = sorted(actor for actor, round in self._down if round == record["round"])
         notable = {*down, *record["left_out"], *(name for key in self._lost for name in key[:2])}
         notable |= self._of_note(record)
         everyone = {*map(itemgetter(0), self._sent), *map(itemgetter(1), self._sent)}
-        shown = actors_to_draw(everyone, notable)
+        shown = _actors_to_draw(everyone, notable)
         is_shown = frozenset(shown).__contains__
         among_shown = (each for each in self._sent if is_shown(each[0]) and is_shown(each[1]))
         messages = [self._line(each) for each in among_shown if self._is_of(each.message.round, record["round"])]
@@ -171,15 +174,15 @@ class ExchangeSample(Collector, Remembering):
             "messages": messages,
         }
 
-    def _of_note(self, record: dict[str, Any]) -> set[str]:
+    def _of_note(self, record: Json) -> set[str]:
         return set()
 
     def _is_of(self, round: int, drawn: int) -> bool:
         return round == drawn
 
-    def _line(self, envelope: Envelope) -> dict[str, Any]:
+    def _line(self, envelope: Envelope) -> Json:
         key = _key_of(envelope)
-        return line_of(envelope, key[2], self._lost.get(key, "delivered"))
+        return _line_of(envelope, key[2], self._lost.get(key, "delivered"))
 
 
 class QueuedExchangeSample(ExchangeSample):
@@ -187,16 +190,16 @@ class QueuedExchangeSample(ExchangeSample):
 
     def __init__(self, length: int, shares_per_round: float) -> None:
         super().__init__(length, shares_per_round)
-        self._arrivals: dict[tuple[str, str, type, int], int] = {}
+        self._arrivals: dict[_Key, int] = {}
 
     def delivered(self, envelope: Envelope) -> None:
         self._arrivals.setdefault(_key_of(envelope), envelope.arrives_at)
 
-    def round_ended(self, record: dict[str, Any]) -> None:
+    def round_ended(self, record: Json) -> None:
         super().round_ended(record)
         self._arrivals = {}
 
-    def _line(self, envelope: Envelope) -> dict[str, Any]:
+    def _line(self, envelope: Envelope) -> Json:
         return super()._line(envelope._replace(arrives_at=self._arrivals.get(_key_of(envelope), envelope.arrives_at)))
 
 
@@ -216,12 +219,12 @@ class BufferSample(QueuedExchangeSample):
         if not self.sample.get("stale"):
             super().sent_together(envelopes)
 
-    def round_ended(self, record: dict[str, Any]) -> None:
+    def round_ended(self, record: Json) -> None:
         if self._sent and (not self.sample or any(record["staleness"])):
             self.sample = {"troubled": False, "stale": any(record["staleness"])} | self._describe(record)
         self._sent, self._lost, self._down, self._arrivals = [], {}, set(), {}
 
-    def _of_note(self, record: dict[str, Any]) -> set[str]:
+    def _of_note(self, record: Json) -> set[str]:
         by_staleness = sorted(zip(record["staleness"], record["included"], strict=True))
         invited = (each.recipient for each in self._sent if role_of(each.recipient) == "client")
         return {*(client for _, client in by_staleness[-3:]), *islice(invited, 2)}
@@ -230,17 +233,17 @@ class BufferSample(QueuedExchangeSample):
         return True
 
 
-def _key_of(envelope: Envelope) -> tuple[str, str, type, int]:
+def _key_of(envelope: Envelope) -> _Key:
     sender, recipient, message, sent_at, _ = envelope
     return sender, recipient, message.kind if isinstance(message, _Stripped) else type(message), sent_at
 
 
-def line_of(envelope: Envelope, kind: type, fate: str) -> dict[str, Any]:
+def _line_of(envelope: Envelope, kind: type, fate: str) -> Json:
     times = {"sent_ms": envelope.sent_at / 1000, "arrives_ms": envelope.arrives_at / 1000}
     return {"sender": envelope.sender, "recipient": envelope.recipient, "kind": kind.__name__, **times, "fate": fate}
 
 
-def actors_to_draw(everyone: Collection[str], *preferred: Container[object]) -> list[str]:
+def _actors_to_draw(everyone: Collection[str], *preferred: Container[object]) -> list[str]:
     """Returns a few parties of each role, and the parameter server. Those in the first of `preferred` go first."""
     actors = []
     further = {
@@ -255,13 +258,15 @@ def actors_to_draw(everyone: Collection[str], *preferred: Container[object]) -> 
     return [*actors, PARAMETER_SERVER]
 
 
-Json = dict[str, Any]
 NO_ACTOR_FAILS = "no-actor-fails"
 _MOST_MESSAGES, _MOST_NAMES = 300, 8
 
 
 class FailingRound(Observer):
-    """It must come before the invariants, so that it has seen the event at which one of them objects."""
+    """This keeps the latest messages, to draw the round in which a run fails.
+
+    It must come before the invariants, so that it has seen the event at which one of them objects.
+    """
 
     _sees_every_sum = True
 
@@ -270,7 +275,7 @@ class FailingRound(Observer):
 
     def started(self, simulation: Any) -> None:
         self._simulation = simulation
-        self._lines: dict[int, dict[tuple[str, str, type, int], Json]] = defaultdict(dict)
+        self._lines: dict[int, dict[_Key, Json]] = defaultdict(dict)
         """They are listed under each round in which they were sent or delivered."""
         self._outcome: Outcome | None = None
         self._down: set[tuple[str, int]] = set()
@@ -295,20 +300,16 @@ class FailingRound(Observer):
         self._is_at_message = False
         self._outcome = event if isinstance(event, Outcome) else self._outcome
 
-    def round_ended(self, record: dict[str, Any]) -> None:
+    def round_ended(self, record: Json) -> None:
         self._is_at_message = False
         self._lines.pop(record["round"] - 1, None)
 
     def _line(self, envelope: Envelope) -> Json:
-        sender, recipient, message, sent_at, _ = envelope
-        clients = getattr(message, "clients", None)
-        named = (
-            {"clients": list(map(str, clients[:_MOST_NAMES])), "count": len(clients)} if type(clients) is tuple else {}
-        )
-        fresh = line_of(envelope, type(message), "on its way") | {"round": message.round} | named
-        return self._lines[self._simulation.parameter_server.round].setdefault(
-            (sender, recipient, type(message), sent_at), fresh
-        )
+        message = envelope.message
+        fresh = _line_of(envelope, type(message), "on its way") | {"round": message.round}
+        if type(clients := getattr(message, "clients", None)) is tuple:
+            fresh |= {"clients": list(map(str, clients[:_MOST_NAMES])), "count": len(clients)}
+        return self._lines[self._simulation.parameter_server.round].setdefault(_key_of(envelope), fresh)
 
     def violation(self, error: RunError, scenario: Scenario) -> Json:
         """Returns the content of violation.json. Its round is laid out as in exchange.json."""
@@ -317,16 +318,14 @@ class FailingRound(Observer):
         marked, is_objection = self._latest, name not in (EveryRoundEnds.name, NO_ACTOR_FAILS)
         marked["mark"] = "broke it" if is_objection and self._is_at_message else "the last before it showed"
         lines = [*self._lines[round].values()]
-        lines += [marked] * ("sender" in marked and not any(each is marked for each in lines))
+        if "sender" in marked and not any(each is marked for each in lines):
+            lines.append(marked)
         outcome = self._outcome if self._outcome and self._outcome.round == round else None
         down, left_out = sorted(actor for actor, at in self._down if at == round), outcome.left_out if outcome else {}
         everyone = {each[end] for each in lines for end in ("sender", "recipient")}
-        troubled = {
-            *down,
-            *left_out,
-            *(each["sender"] for each in lines if each["fate"] not in ("delivered", "on its way")),
-        }
-        actors = actors_to_draw(everyone, {marked.get("sender"), marked.get("recipient")}, troubled)
+        unheard = {each["sender"] for each in lines if each["fate"] not in ("delivered", "on its way")}
+        troubled = {*down, *left_out, *unheard}
+        actors = _actors_to_draw(everyone, {marked.get("sender"), marked.get("recipient")}, troubled)
         shown = [each for each in lines if each["sender"] in actors and each["recipient"] in actors]
         shown = [each for place, each in enumerate(shown) if place < _MOST_MESSAGES or each is marked]
         return {
