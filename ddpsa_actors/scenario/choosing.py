@@ -68,11 +68,11 @@ class Facts:
     """A cautious guess at the loss's largest curvature."""
     noise: Callable[[int], float]
     """From the rounds, the deviation of the noise on one value of the run's mean gradient, at a bound of 1."""
-    reach: float = 1.0
+    reach: float
     """What a client's local steps multiply a gradient by."""
-    clips_updates: bool = False
+    clips_updates: bool
     """Whether the bound is on the result of those steps, and not on a gradient."""
-    sites: int = 1
+    sites: int
     """Among how many sites the bound is divided."""
 
 

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationError
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.scenario.draft import NO_CALLER, Caller, SetBy, Settings, merged
 from ddpsa_actors.scenario.ignored_keys import given
-from ddpsa_actors.scenario.loading import Layers, Source, explain, nested, read_layers
+from ddpsa_actors.scenario.loading import Layers, Source, explain, nested, read_layers, validated
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, METRICS_BY_TASK, OPTION_TABLES
 from ddpsa_actors.scenario.refusals import RIVAL_KEYS
 from ddpsa_actors.scenario.schema import Scenario
@@ -147,7 +147,7 @@ def _cell(
     on_purpose = {key: reason for key, reason in idle.items() if key in swept or draft.set_by.get(key) is SetBy.CHOICE}
     draft = draft.without(set(idle))
     try:
-        scenario = layers.validated(draft, has_seed=_has_users_seed(layers.users, variant))
+        scenario = validated(draft, has_seed=_has_users_seed(layers.users, variant))
     except InputError as error:
         raise InputError(f"In the run with {label(variant, point)}: {error}") from None
     values = {key: given(draft.settings, key) for key in point}

@@ -89,32 +89,34 @@ class Layers(NamedTuple):
     def scenario(self) -> Scenario:
         draft = self.written.changed(self.changes, SetBy.CHOICE)
         inherited = {key for key in draft.idle_keys() if draft.set_by.get(key) is not SetBy.CHOICE}
-        return self.validated(draft.without(inherited), has_seed="seed" in self.users)
+        return validated(draft.without(inherited), has_seed="seed" in self.users)
 
-    def validated(self, draft: Draft, has_seed: bool) -> Scenario:
-        caller, written = draft.caller, {name: _without_nones(content) for name, content in draft.settings.items()}
-        of_table = table_defaults(written, caller)
-        settings = with_keys(written, of_table.values)
-        privacy = settings.get("privacy", {})
-        defaults = privacy_defaults(settings, caller, has_seed) if isinstance(privacy, dict) else {}
-        if defaults:
-            settings["privacy"] = privacy | defaults
-        try:
-            scenario = Scenario.model_validate({"clipping": {}} | settings)
-        except ValidationError as error:
-            raise InputError(explain(error)) from None
-        lacks_task = of_table.of_tables.get(TASK, "") is None
-        if lacks_task and caller.task_of and (task := caller.task_of(scenario)):
-            return self.validated(draft.changed(nested({TASK: task})), has_seed)
-        # Nobody gave these, so a seed, data or a mechanism that is given later still decides them. But a scenario
-        # cannot tell later what kind of data came from Python.
-        scenario.privacy.model_fields_set.difference_update(defaults.keys() - {"covers" if caller.data else ""})
-        if draft.set_by.get(NORM) is SetBy.REPLACED_MECHANISM:
-            scenario.clipping.model_fields_set.discard("norm")
-        if of_table.values or caller.has_model:
-            implied, caller = frozenset(of_table.values), caller._replace(task_of=None)
-            scenario._provenance = Provenance(implied, of_table.chosen, lacks_task, caller)
-        return scenario
+
+def validated(draft: Draft, has_seed: bool) -> Scenario:
+    """Returns the draft as a checked scenario, with the defaults that depend on its data."""
+    caller, written = draft.caller, {name: _without_nones(content) for name, content in draft.settings.items()}
+    of_table = table_defaults(written, caller)
+    settings = with_keys(written, of_table.values)
+    privacy = settings.get("privacy", {})
+    defaults = privacy_defaults(settings, caller, has_seed) if isinstance(privacy, dict) else {}
+    if defaults:
+        settings["privacy"] = privacy | defaults
+    try:
+        scenario = Scenario.model_validate({"clipping": {}} | settings)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+    lacks_task = of_table.of_tables.get(TASK, "") is None
+    if lacks_task and caller.task_of and (task := caller.task_of(scenario)):
+        return validated(draft.changed(nested({TASK: task})), has_seed)
+    # Nobody gave these, so a seed, data or a mechanism that is given later still decides them. But a scenario
+    # cannot tell later what kind of data came from Python.
+    scenario.privacy.model_fields_set.difference_update(defaults.keys() - {"covers" if caller.data else ""})
+    if draft.set_by.get(NORM) is SetBy.REPLACED_MECHANISM:
+        scenario.clipping.model_fields_set.discard("norm")
+    if of_table.values or caller.has_model:
+        implied, caller = frozenset(of_table.values), caller._replace(task_of=None)
+        scenario._provenance = Provenance(implied, of_table.chosen, lacks_task, caller)
+    return scenario
 
 
 def _without_nones(table: Any) -> Any:

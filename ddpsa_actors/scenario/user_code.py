@@ -1,5 +1,6 @@
-"""A user's code, which a scenario names as `file.py:name`, and which is loaded from there."""
+"""A user's code, which a scenario names as `file.py:name` or a caller hands over."""
 
+import copy
 import hashlib
 import importlib.util
 import inspect
@@ -8,10 +9,11 @@ import threading
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from ddpsa_actors.errors import InputError, describe, did_you_mean
 from ddpsa_actors.paths import usable_path
+from ddpsa_actors.scenario.modes import CUSTOM, names_a_class
 
 _MODULE_PREFIX = "ddpsa_user_"
 _LOADING = threading.RLock()  # It changes sys.path, and a module is in sys.modules before it is complete.
@@ -44,6 +46,44 @@ def load_subclass(reference: str, key: str, base: type[Any]) -> type[Any]:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise InputError(f"{key}: {reference} is not a subclass of {base.__name__}.")
     return found
+
+
+def named_or_given(name: str, given: Any, key: str, what: str = "Class") -> Any:
+    """Returns the user's code that a switch names in a file, or else that came from Python."""
+    if names_a_class(name):
+        return load_reference(name, key)
+    if given is None:
+        raise InputError(f'{key} is "{CUSTOM}", so it must come from Python. In a file, name it as "file.py:{what}".')
+    return given
+
+
+def class_or_instance(name: str, given: Any, key: str, base: type, package: str) -> Any:
+    """Returns the user's subclass of `base` or its instance. Users import `base` from `package`."""
+    given = named_or_given(name, given, key)
+    if not issubclass(given if isinstance(given, type) else type(given), base):
+        raise InputError(
+            f"{key} must be a subclass of ddpsa_actors.{package}.{base.__name__} or an instance, not {given!r}."
+        )
+    return given
+
+
+def own_copy(name: str, given: Any, key: str, base: type, package: str = "mechanisms", **attributes: Any) -> Any:
+    """Returns an object of our own, so that nothing remembered of it can go stale. `__init__` sees the attributes."""
+    given = class_or_instance(name, given, key, base, package)
+    try:
+        if not isinstance(given, type):
+            return with_attributes(copy.deepcopy(given), **attributes)
+        own = with_attributes(cast(Any, given).__new__(given), **attributes)
+        own.__init__()
+        return with_attributes(own, **attributes)
+    except Exception as error:
+        raise InputError(f"{key}: {given!r} cannot be made or copied: {describe(error)}") from error
+
+
+def with_attributes(own: Any, **attributes: Any) -> Any:
+    """Sets those that the scenario gives, and leaves the object any default of its own for the others."""
+    vars(own).update({name: copy.deepcopy(value) for name, value in attributes.items() if value is not None})
+    return own
 
 
 def imported_neighbours(path: Path) -> set[Path]:

@@ -8,6 +8,7 @@ from ddpsa_actors.actors.cast import Cast, cast_for
 from ddpsa_actors.learning.extractor import FeatureStore
 from ddpsa_actors.learning.held_records import refuse_held_records
 from ddpsa_actors.learning.learner import Learner
+from ddpsa_actors.learning.problem import Problem
 from ddpsa_actors.learning.supplied import Supplied
 from ddpsa_actors.privacy.ledger import STATISTICS
 from ddpsa_actors.runtime.observer import Observer
@@ -62,20 +63,16 @@ class Preparation:
     ) -> LearningParts:
         """Any statistics must have been taken, or restored. `chosen` is what a run that goes on chose when it began."""
         scenario, supplied, split, sums = self.scenario, self._supplied, self.split, self.statistics
-        if sums:
-            features = features_from(scenario, supplied, split.source, sums.findings)
-            chosen = chosen or chosen_for(scenario, supplied, split, features, sums.findings)
-            scenario = scenario.with_chosen(chosen)
-        else:
-            features = public_features(scenario, split)
-        problem = problem_for(scenario, supplied, split, features, store)
-        if sums and features.centring:
-            at_base_rates(problem.model, base_outputs(scenario, split.source, sums.findings))
-        if claims_epsilon(scenario, supplied):
-            refuse_held_records(problem, supplied.data)
-        learning = learning_around(problem, scenario, supplied, make_learner, self.key)
         if sums is None:
-            return learning
+            problem = problem_for(scenario, supplied, split, public_features(scenario, split), store)
+            return self._learning_around(problem, scenario, make_learner)
+        features = features_from(scenario, supplied, split.source, sums.findings)
+        chosen = chosen or chosen_for(scenario, supplied, split, features, sums.findings)
+        scenario = scenario.with_chosen(chosen)
+        problem = problem_for(scenario, supplied, split, features, store)
+        if features.centring:
+            at_base_rates(problem.model, base_outputs(scenario, split.source, sums.findings))
+        learning = self._learning_around(problem, scenario, make_learner)
         about_sums = sums.warnings + ([] if sums.failure else [*about_findings(scenario, split.source, sums.findings)])
         return replace(
             learning,
@@ -83,8 +80,13 @@ class Preparation:
             public_counts=counts_from(sums.findings, len(split.sizes)),
             phases=tuple(sums.as_taken if each == sums.phase else each for each in self._phases),
             statistics=sums,
-            chosen=chosen or {},
+            chosen=chosen,
         )
+
+    def _learning_around(self, problem: Problem, scenario: Scenario, make_learner: MakeLearner) -> LearningParts:
+        if claims_epsilon(scenario, self._supplied):
+            refuse_held_records(problem, self._supplied.data)
+        return learning_around(problem, scenario, self._supplied, make_learner, self.key)
 
 
 def prepare_learning(

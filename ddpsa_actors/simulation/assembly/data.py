@@ -166,11 +166,7 @@ def features_with(settings: Data, columns: list[Column], moments: Callable[[], S
 
 
 def dataset_of(
-    scenario: Scenario,
-    split: Split,
-    features: Features,
-    table_dtype: DTypeLike = np.float64,
-    extract: Extract | None = None,
+    scenario: Scenario, split: Split, features: Features, table_dtype: DTypeLike, extract: Extract | None = None
 ) -> Dataset:
     return build_dataset(split, features, table_dtype if scenario.data.source in TABLES else np.float64, extract)
 

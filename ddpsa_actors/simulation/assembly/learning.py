@@ -201,7 +201,7 @@ def learning_around(
 
 
 def learner_settings(
-    scenario: Scenario, record_counts: Ints, streams: Streams, procedure: Procedure | None = None
+    scenario: Scenario, record_counts: Ints, streams: Streams, procedure: Procedure | None
 ) -> LearnerSettings:
     training, watched = scenario.training, frozenset(map(index_of, scenario.observe.clients))
     sgd = local_sgd(scenario, record_counts) if scenario.privacy.unit == "client" else None

@@ -1,9 +1,8 @@
 """The mechanism, the clipping rule, the compressor and the algorithm, whether built in or the user's."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,17 +18,15 @@ from ddpsa_actors.scenario.modes import (
     ALGORITHMS,
     CLIPPING_RULES,
     COMPRESSORS,
-    CUSTOM,
     MECHANISMS,
     NONE,
     OWN_BOUNDS,
     PERSONAL,
     is_custom,
-    names_a_class,
 )
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Clipping, has_trait, modes_of
-from ddpsa_actors.scenario.user_code import load_reference
+from ddpsa_actors.scenario.user_code import own_copy, with_attributes
 
 if TYPE_CHECKING:
     from ddpsa_actors.learning.algorithm import Algorithm, Procedure
@@ -40,7 +37,7 @@ def mechanism_for(scenario: Scenario, supplied: Supplied = NOTHING) -> Mechanism
     if not is_custom(name):
         return _built_in(name, scenario.sharing.bits) if name in MECHANISMS else None
     own = own_copy(name, supplied.mechanism, "privacy.mechanism", Mechanism, options=scenario.privacy.options)
-    mechanism: Mechanism = _with_attributes(own.on_ring_of(scenario.sharing.bits), options=scenario.privacy.options)
+    mechanism: Mechanism = with_attributes(own.on_ring_of(scenario.sharing.bits), options=scenario.privacy.options)
     _require_usable(mechanism, scenario)
     return mechanism
 
@@ -72,7 +69,7 @@ def compression_for(scenario: Scenario, supplied: Supplied, groups: Sequence[Gro
     if settings.method == NONE:
         return None
     if not is_custom(settings.method):
-        compressor = _with_attributes(class_in("privacy", COMPRESSORS[settings.method].home)(), keep=settings.keep)
+        compressor = with_attributes(class_in("privacy", COMPRESSORS[settings.method].home)(), keep=settings.keep)
         return Compression.of(settings.method, compressor, groups, precedes_clipping)
     attributes: dict[str, Any] = {"keep": settings.keep, "options": settings.options}
     compressor = own_copy(settings.method, supplied.compressor, "compression.method", Compressor, **attributes)
@@ -90,7 +87,7 @@ def algorithm_for(scenario: Scenario, supplied: Supplied) -> "Algorithm | None":
 
     name, patterns = scenario.training.algorithm, scenario.model.personal
     if not is_custom(name):
-        return _with_attributes(class_in("", (PERSONAL if patterns else ALGORITHMS[name]).home)(), patterns=patterns)
+        return with_attributes(class_in("", (PERSONAL if patterns else ALGORITHMS[name]).home)(), patterns=patterns)
     attributes = {"options": scenario.training.algorithm_options, "patterns": patterns}
     own = own_copy(name, supplied.algorithm, "training.algorithm", Algorithm, "algorithms", **attributes)
     kind = type(own)
@@ -105,7 +102,7 @@ def algorithm_for(scenario: Scenario, supplied: Supplied) -> "Algorithm | None":
                 f'{kind.__name__}.{key} must give a length or None for each name but "update", as in '
                 f'{{"control": None, "counts": 10}}, and it is {declared!r:.80}.'
             )
-    return _with_attributes(own, **_containers_on_class(own))
+    return with_attributes(own, **_containers_on_class(own))
 
 
 def _containers_on_class(own: "Algorithm") -> dict[str, Any]:
@@ -127,7 +124,7 @@ def has_personal_models(scenario: Scenario, supplied: Supplied) -> bool:
     return is_personal
 
 
-def claims_epsilon(scenario: Scenario, supplied: Supplied = NOTHING) -> bool:
+def claims_epsilon(scenario: Scenario, supplied: Supplied) -> bool:
     """Says whether the run adds noise to bounds that no record decides, which is when its statement is `guaranteed`."""
     return scenario.privacy.mechanism != NONE and not rule_from(scenario.clipping, supplied).reads_records
 
@@ -166,44 +163,6 @@ def _require_fit_for_max_norm(rule: ClippingRule, mechanism: Mechanism | None, s
             "With integer noise the quantisation unit follows the clipping bound, and defences.max_norm needs one that "
             "stays the same. Use a static bound without clipping.decay."
         )
-
-
-def named_or_given(name: str, given: Any, key: str, what: str = "Class") -> Any:
-    """Returns the user's code that a switch names in a file, or else that came from Python."""
-    if names_a_class(name):
-        return load_reference(name, key)
-    if given is None:
-        raise InputError(f'{key} is "{CUSTOM}", so it must come from Python. In a file, name it as "file.py:{what}".')
-    return given
-
-
-def class_or_instance(name: str, given: Any, key: str, base: type, package: str) -> Any:
-    """Returns the user's subclass of `base` or its instance. Users import `base` from `package`."""
-    given = named_or_given(name, given, key)
-    if not issubclass(given if isinstance(given, type) else type(given), base):
-        raise InputError(
-            f"{key} must be a subclass of ddpsa_actors.{package}.{base.__name__} or an instance, not {given!r}."
-        )
-    return given
-
-
-def own_copy(name: str, given: Any, key: str, base: type, package: str = "mechanisms", **attributes: Any) -> Any:
-    """Returns an object of our own, so that nothing remembered of it can go stale. `__init__` sees the attributes."""
-    given = class_or_instance(name, given, key, base, package)
-    try:
-        if not isinstance(given, type):
-            return _with_attributes(copy.deepcopy(given), **attributes)
-        own = _with_attributes(cast(Any, given).__new__(given), **attributes)
-        own.__init__()
-        return _with_attributes(own, **attributes)
-    except Exception as error:
-        raise InputError(f"{key}: {given!r} cannot be made or copied: {describe(error)}") from error
-
-
-def _with_attributes(own: Any, **attributes: Any) -> Any:
-    """Sets those that the scenario gives, and leaves the object any default of its own for the others."""
-    vars(own).update({name: copy.deepcopy(value) for name, value in attributes.items() if value is not None})
-    return own
 
 
 def _require_usable(mechanism: Mechanism, scenario: Scenario) -> None:

@@ -30,8 +30,8 @@ from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.scenario.modes import OPTIMIZERS, is_custom
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import Training
-from ddpsa_actors.scenario.user_code import imported_neighbours, load_reference, source_file
-from ddpsa_actors.simulation.assembly.mechanisms import algorithm_for, named_or_given
+from ddpsa_actors.scenario.user_code import imported_neighbours, load_reference, named_or_given, source_file
+from ddpsa_actors.simulation.assembly.mechanisms import algorithm_for
 from ddpsa_actors.simulation.assembly.memory import require_memory_for_model
 
 # A factory's file runs once in a process, and may choose torch's default type as it does.

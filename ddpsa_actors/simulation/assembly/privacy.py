@@ -115,11 +115,7 @@ def guarantee_for(
 
 
 def plan_for(
-    scenario: Scenario,
-    guarantee: Guarantee,
-    record_counts: Ints,
-    groups: Sequence[Group],
-    supplied: Supplied = NOTHING,
+    scenario: Scenario, guarantee: Guarantee, record_counts: Ints, groups: Sequence[Group], supplied: Supplied
 ) -> Plan:
     mechanism = guarantee.mechanism
     order = mechanism.order if mechanism and not scenario.clipping.norm else _ORDERS[scenario.clip_norm]

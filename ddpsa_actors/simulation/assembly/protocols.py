@@ -19,10 +19,10 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER, no_such_actor, role_of
 from ddpsa_actors.scenario.refusals import parties_named_in
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import MAX_SERVERS, has_trait
+from ddpsa_actors.scenario.user_code import class_or_instance, own_copy
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import WordRing
 from ddpsa_actors.sharing.schemes import Additive, Scheme, Shamir
-from ddpsa_actors.simulation.assembly.mechanisms import class_or_instance, own_copy
 
 _KEY = "sharing.scheme"
 _BUFFERS_AT_WORK, _SPARE_PARTICIPATIONS = 5, 1.25
@@ -113,7 +113,7 @@ def trust_of(protocol: Protocol) -> Trust:
     return trust
 
 
-def scheme_for(scenario: Scenario, length: int, supplied: Supplied = NOTHING) -> Scheme | None:
+def scheme_for(scenario: Scenario, length: int, supplied: Supplied) -> Scheme | None:
     """A user's protocol does any sharing itself, so its scheme has one share, which is the encoded update."""
     if is_custom(name := scenario.sharing.scheme):
         ring_of = _RING_OF.get(protocol_class(scenario, supplied).computes_in)

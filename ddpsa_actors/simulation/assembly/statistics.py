@@ -32,7 +32,7 @@ def phases_for(scenario: Scenario, source: SourceRecords | None) -> tuple[Phase,
     privacy, settings = scenario.privacy, scenario.data
     if not privacy.covers_all_rows:
         return ()
-    has_variables = has_columns(scenario, source) or needs_moments(settings) if source else settings.source in TABLES
+    has_variables = (has_columns(scenario, source) or needs_moments(settings)) if source else settings.source in TABLES
     share = privacy.statistics_share
     if privacy.unit != "client":
         return (Phase(STATISTICS, SUMS, share / SUMS) if has_variables else Phase(STATISTICS, 1, share / 10),)
