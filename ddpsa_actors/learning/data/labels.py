@@ -34,8 +34,11 @@ class Quorum:
         """Refuses unless no row speaks for something, or enough rows do. Without `groups`, all rows are of one."""
         rows = int(is_witness.sum())
         if rows and (rows < FEWEST_ROWS or (self.group and (groups is None or np.ptp(groups[is_witness]) == 0))):
-            few = f"{rows} row{'s' * (rows > 1)}" if rows < FEWEST_ROWS else f"the rows of one {self.group}"
-            raise InputError(f"{subject} rests on {few}, which a published model would give away. {advice}")
+            raise self.refusal(subject, rows, advice)
+
+    def refusal(self, subject: str, rows: int, advice: str) -> InputError:
+        few = f"{rows} row{'s' * (rows > 1)}" if rows < FEWEST_ROWS else f"the rows of one {self.group}"
+        return InputError(f"{subject} rests on {few}, which a published model would give away. {advice}")
 
     def require_labels(self, source: SourceRecords, has_output_per_class: bool) -> None:
         """Of class indices only the highest decides anything, and for a user's model only whether there are two."""

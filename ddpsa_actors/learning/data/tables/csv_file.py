@@ -23,12 +23,12 @@ from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.labels import FEWEST_ROWS
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.data.spelling import tidy
+from ddpsa_actors.learning.data.tables.header import PREVIEWED_ROWS, SEARCHED_ROWS, Header, Rows, header_in, no_header
 from ddpsa_actors.learning.data.tables.notation import evident_mark, number_from, without_unit
-from ddpsa_actors.learning.data.tables.sheet import SEARCHED_ROWS, Header, Request, Rows, Sheet, sheet_of
+from ddpsa_actors.learning.data.tables.sheet import Request, Sheet, sheet_of
 from ddpsa_actors.learning.data.tables.values import MISSING_NUMBER, is_number_like
 
 _SEPARATORS = ",;\t|"
-_PREVIEWED_LINES = 3 * SEARCHED_ROWS
 _BYTES_PER_FILE_BYTE = 16
 # Before 3.1, pandas may get the last bit of a number wrong unless it is asked not to.
 _EXACTLY = {"float_precision": "round_trip"} if pd.__version__.startswith(("2.", "3.0.")) else {}
@@ -76,14 +76,14 @@ def opened(path: Path) -> Any:
 class _CsvFile:
     def __init__(self, path: Path, name: str, request: Request) -> None:
         self._path, self._name, self._request = path, name, request
-        with self._text() as file:
-            lines = list(islice(file, request.first_row + _PREVIEWED_LINES))
+        with self._open_text() as file:
+            lines = list(islice(file, request.first_row + PREVIEWED_ROWS))
             has_lone_cr = file.newlines not in (None, "\n", "\r\n")
-        separators = dict.fromkeys(request.settings.separator + _SEPARATORS + " " * bool(request.settings.columns))
+        separators = dict.fromkeys(request.settings.separator + _SEPARATORS + (" " if request.settings.columns else ""))
         rows = {each: [list(map(tidy, row)) for row in _reader(lines, each)] for each in separators}
-        headers = {each: header for each in separators if (header := request.header_in(rows[each]))}
+        headers = {each: header for each in separators if (header := header_in(rows[each], request))}
         if not headers:
-            raise request.no_header(name, max(rows.values(), key=lambda found: sum(map(len, found))))
+            raise no_header(name, max(rows.values(), key=lambda found: sum(map(len, found))), request)
         self._separator = max(headers, key=lambda each: headers[each].width)
         self._names, self._skipped = headers[self._separator]
         self._preview = rows[self._separator][self._skipped :]
@@ -93,14 +93,16 @@ class _CsvFile:
             self._names = ["", *self._names]
         # pandas miscounts the rows that it skips if one goes over two lines, or they end in CR alone.
         has_open_quote = any(each.count('"') % 2 for each in lines[: self._skipped])
-        self._is_plain = not (_is_packed(path) or has_lone_cr or has_open_quote)
+        self._can_read_by_path = not (_is_packed(path) or has_lone_cr or has_open_quote)
 
     def _refuse_rival_separators(self, rows: dict[str, Rows], headers: dict[str, Header]) -> None:
         """No record may choose the separator, by passing for a header or by being the first in a file without one."""
         rivals = [each for each, own in headers.items() if own.width > 1 and own.rows_before_records < self._skipped]
-        for each in takewhile(self._separator.__ne__, rows) if self._request.settings.columns else ():
-            second = list(filter(any, rows[each][self._skipped :]))[1:2]
-            rivals += [each] * any(len(row) >= len(self._names) for row in second)
+        if self._request.settings.columns:
+            for each in takewhile(lambda each: each != self._separator, rows):
+                records = list(filter(any, rows[each][self._skipped :]))
+                if len(records) > 1 and len(records[1]) >= len(self._names):
+                    rivals.append(each)
         if rivals:
             raise InputError(
                 f"{self._name}: {rivals[0]!r} or {self._separator!r} could separate its cells. Set data.separator, or "
@@ -116,24 +118,23 @@ class _CsvFile:
         return len({row[0] for row in rows}) == len(rows) and sum(bool(row[-1]) for row in rows) >= fewest
 
     def sheet(self) -> Sheet:
-        numbers, decimal = self._plain_numbers()
+        numbers, decimal = self._numeric_columns()
         sheet = self._sheet(numbers, decimal)
         if not (self._request.quorum and numbers and self._separator != ","):
             return sheet
         # A mark further down must count as it would in the first rows, or one row more could change their reading.
-        as_text = self._request.text_among(list(sheet.columns))
-        texts = (cells.texts or () for at, cells in enumerate(sheet.columns.values()) if at not in as_text)
-        marked = (text for each in texts for text in each if "," in text or "." in text)
+        texts = (text for cells in sheet.unparsed(self._request) for text in cells.texts or ())
+        marked = (text for text in texts if "," in text or "." in text)
         has_marks = any(number_from(without_unit(text)[0], mark) is not None for text in marked for mark in ".,")
         return self._sheet(set(), decimal) if has_marks else sheet
 
     def _sheet(self, numbers: set[int], decimal: str) -> Sheet:
         try:
-            frame = self._cells(max(map(len, [self._names, *self._preview])), numbers, decimal)
+            frame = self._frame(max(map(len, [self._names, *self._preview])), numbers, decimal)
             _, blank = self._require_even_rows(self._may_be_uneven(frame))
         except pd.errors.ParserError:  # A row is longer than the first ones, or a quote is open.
             width, blank = self._require_even_rows(None)
-            frame = self._cells(width, numbers, decimal)
+            frame = self._frame(width, numbers, decimal)
         frame = frame.drop(index=blank) if blank else frame
         sheet = sheet_of(self._name, self._names, frame, frame.index.to_numpy() + self._skipped + 1, self._request)
         fractions = ((each.content % 1 > 0).any() for each in sheet.columns.values() if each.texts is None)
@@ -150,7 +151,7 @@ class _CsvFile:
         encoding = self._request.settings.encoding
         return "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
 
-    def _text(self, skipped_rows: int = 0) -> io.TextIOWrapper:
+    def _open_text(self, skipped_rows: int = 0) -> io.TextIOWrapper:
         try:
             file = io.TextIOWrapper(opened(self._path), self._encoding)
         except LookupError:
@@ -159,7 +160,7 @@ class _CsvFile:
             next(_reader(file, self._separator))
         return file
 
-    def _plain_numbers(self) -> tuple[set[int], str]:
+    def _numeric_columns(self) -> tuple[set[int], str]:
         """Returns the columns that pandas can take as numbers, to judge by the first rows, and their decimal mark."""
         request, numerals = self._request, {}
         if request.settings.decimal == "," and not request.holds("decimal"):
@@ -173,16 +174,18 @@ class _CsvFile:
             decimal = evident_mark(cell for cells in numerals.values() for cell in cells) or "."
         if request.quorum and decimal != request.settings.decimal:  # All its rows must say so, and not the first.
             return set(), "."
-        is_plain = {
-            at: all(number_from(each, decimal, False) is not None for each in cells) for at, cells in numerals.items()
+        plain = {
+            position
+            for position, cells in numerals.items()
+            if all(number_from(cell, decimal, with_groups=False) is not None for cell in cells)
         }
         # One column's 1.234,5 decides what another's 1.250 means, so then all are read as text.
-        has_marks = any("," in cell for at, cells in numerals.items() if not is_plain[at] for cell in cells)
-        return set() if has_marks else {position for position in numerals if is_plain[position]}, decimal
+        has_marks = any("," in cell for position in numerals.keys() - plain for cell in numerals[position])
+        return set() if has_marks else plain, decimal
 
-    def _cells(self, width: int, numbers: set[int], decimal: str) -> pd.DataFrame:
+    def _frame(self, width: int, numbers: set[int], decimal: str) -> pd.DataFrame:
         """pandas types the plain columns itself, which is fastest. One that it types wrongly is taken as text."""
-        words = self._plain_words() - numbers
+        words = self._word_columns() - numbers
         read = partial(self._read, decimal=decimal, names=range(width))
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
             as_text = dict.fromkeys(set(range(width)) - numbers - words, str)
@@ -198,12 +201,12 @@ class _CsvFile:
     def _read(self, **options: Any) -> pd.DataFrame:
         options |= {"header": None, "keep_default_na": False, "skipinitialspace": True, "skip_blank_lines": False}
         read = partial(pd.read_csv, sep=self._separator, **options, **_EXACTLY)
-        if self._is_plain:  # By its path, pandas reads a large file on all cores.
+        if self._can_read_by_path:  # By its path, pandas reads a large file on all cores.
             return read(self._path.absolute(), compression=None, encoding=self._encoding, skiprows=self._skipped)
-        with self._text(self._skipped) as file:
+        with self._open_text(self._skipped) as file:
             return read(file)
 
-    def _plain_words(self) -> set[int]:
+    def _word_columns(self) -> set[int]:
         """Returns the columns that pandas will find to be text, which it reads faster than text that it is told of."""
         cells = {at: {row[at].lower() for row in self._preview if at < len(row)} for at in range(len(self._names))}
         return {at for at, own in cells.items() if any(map(str.isalpha, own - MISSING_NUMBER - {"true", "false"}))}
@@ -220,7 +223,7 @@ class _CsvFile:
     def _require_even_rows(self, doubtful: Mask | None) -> tuple[int, list[int]]:
         """Counts the cells of the doubtful rows. Returns the greatest count, and the positions of blank rows."""
         names, widest, blank = self._names, len(self._names), list[int]()
-        with self._text(self._skipped) as file:
+        with self._open_text(self._skipped) as file:
             lines = file if doubtful is None else compress(file, np.trim_zeros(doubtful, "b").tolist())
             rows = _reader(lines, self._separator, strict=True)
             for position in count() if doubtful is None else np.flatnonzero(doubtful).tolist():

@@ -1,10 +1,10 @@
 """Reads workbooks, Parquet files and DataFrames, whose cells have types, and picks the reader for each table file."""
 
+import codecs
 import os
 import posixpath
 import re
 import zipfile
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,8 @@ from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.records import require_memory
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, tidy
 from ddpsa_actors.learning.data.tables.csv_file import opened, read_csv
-from ddpsa_actors.learning.data.tables.sheet import EXACT_IN_FLOATS, SEARCHED_ROWS, Request, Sheet, sheet_of
+from ddpsa_actors.learning.data.tables.header import PREVIEWED_ROWS, header_in, no_header
+from ddpsa_actors.learning.data.tables.sheet import EXACT_IN_FLOATS, Request, Sheet, sheet_of
 from ddpsa_actors.scenario.modes import SOURCE_BY_SUFFIX
 
 _BYTES_PER_WORKBOOK_BYTE = 10
@@ -35,7 +36,6 @@ _FORMATS = {
     rb"ARROW1": ("an Arrow file", None),
 }
 """By how a file begins: what it is, and the data.source that reads it."""
-Reader = Callable[[Path, str, Request], Sheet]
 
 
 def read_frame(frame: pd.DataFrame, name: str, request: Request) -> Sheet:
@@ -67,9 +67,10 @@ def read_parquet(path: Path, name: str, request: Request) -> Sheet:
 
 def read_workbook(path: Path, name: str, request: Request) -> Sheet:
     grid, others, warnings = _grid(path, name, request)
-    rows = [[tidy(as_written(cell)) for cell in row] for row in grid.head(request.first_row + 3 * SEARCHED_ROWS).values]
-    if (header := request.header_in(rows)) is None:
-        raise request.no_header(name, rows, f" For another sheet, set data.sheet to one of {others}." * bool(others))
+    rows = [[tidy(as_written(cell)) for cell in row] for row in grid.head(request.first_row + PREVIEWED_ROWS).values]
+    if (header := header_in(rows, request)) is None:
+        more = f" For another sheet, set data.sheet to one of {others}." if others else ""
+        raise no_header(name, rows, request, more)
     body = grid.iloc[header.rows_before_records :]
     is_empty = body.map(lambda cell: isinstance(cell, str) and not cell.strip())
     body = body.mask(is_empty)[~is_empty.all(axis=1)]
@@ -85,10 +86,8 @@ def _grid(path: Path, name: str, request: Request) -> tuple[pd.DataFrame, list[s
 
     with path.open("rb") as file:
         try:
-            is_packed = zipfile.is_zipfile(file)
-            size = (
-                sum(each.file_size for each in zipfile.ZipFile(file).infolist()) if is_packed else path.stat().st_size
-            )
+            archive = zipfile.ZipFile(file) if zipfile.is_zipfile(file) else None
+            size = sum(each.file_size for each in archive.infolist()) if archive else path.stat().st_size
             require_memory(f"Reading {name}", _BYTES_PER_WORKBOOK_BYTE * size, request.memory_gb)
             with pd.ExcelFile(file, engine="calamine") as book:
                 sheets, wanted = book.sheet_names, request.settings.sheet
@@ -97,8 +96,8 @@ def _grid(path: Path, name: str, request: Request) -> tuple[pd.DataFrame, list[s
                 if wanted is not None and position is None and (request.holds("sheet") or len(sheets) > 1):
                     raise InputError(f"data.sheet: {name} has no sheet {wanted!r}. It has {sheets}.")
                 chosen = min(sheets, key=lambda each: each not in shown) if position is None else sheets[position]
-                if is_packed:
-                    _refuse_stray_cells(zipfile.ZipFile(file), chosen, name)
+                if archive:
+                    _refuse_stray_cells(archive, chosen, name)
                 grid = pd.read_excel(book, chosen, header=None, dtype=object, na_filter=False)
         except (CalamineError, zipfile.BadZipFile, ValueError, IndexError) as error:
             raise InputError(f"{name} cannot be read as a workbook: {error}. Check data.source.") from None
@@ -124,36 +123,35 @@ def _refuse_stray_cells(archive: zipfile.ZipFile, sheet: str, name: str) -> None
             )
 
 
-READERS: dict[str, Reader] = {"csv": read_csv, "parquet": read_parquet, "excel": read_workbook}
-_NAMES: dict[Reader, str] = {read_csv: "CSV text", read_parquet: "Parquet", read_workbook: "a workbook"}
+_READERS = {"csv": read_csv, "parquet": read_parquet, "excel": read_workbook}
+_NAMES = {"csv": "CSV text", "parquet": "Parquet", "excel": "a workbook"}
 
 
 def read_sheets(paths: list[Path], request: Request) -> list[Sheet]:
-    """The training data is what data.source says. Another file is what its suffix says, if it says anything."""
-    usual = READERS.get(request.settings.source, read_csv)
     root = os.path.commonpath([path.absolute().parent for path in paths])
-    sheets = []
-    for path in paths:
-        name, evident = (
-            Path(os.path.relpath(path, root)).as_posix(),
-            READERS.get(SOURCE_BY_SUFFIX.get(path.suffix.lower(), ""), usual),
-        )
-        reader = usual if request.holds("source") else read_parquet if path.is_dir() else evident
-        if path.is_dir() and reader is not read_parquet:
-            raise InputError(f'{path} is a folder. Name its files, as "{name}/*.csv", or set data.source = "parquet".')
-        try:
-            sheets.append(reader(path, name, request))
-        except InputError:
-            _refuse_other_format(path, name, reader)
-            raise
-    return sheets
+    return [_read_file(path, Path(os.path.relpath(path, root)).as_posix(), request) for path in paths]
 
 
-def _refuse_other_format(path: Path, name: str, reader: Reader) -> None:
+def _read_file(path: Path, name: str, request: Request) -> Sheet:
+    """The training data is what data.source says. Another file is what its suffix says, if it says anything."""
+    source = request.settings.source if request.settings.source in _READERS else "csv"
+    evident = "parquet" if path.is_dir() else SOURCE_BY_SUFFIX.get(path.suffix.lower(), "")
+    if evident in _READERS and not request.holds("source"):
+        source = evident
+    if path.is_dir() and source != "parquet":
+        raise InputError(f'{path} is a folder. Name its files, as "{name}/*.csv", or set data.source = "parquet".')
+    try:
+        return _READERS[source](path, name, request)
+    except InputError:
+        _refuse_other_format(path, name, source)
+        raise
+
+
+def _refuse_other_format(path: Path, name: str, tried: str) -> None:
     start = b""
     with suppress(Exception), opened(path) as file:  # The reader's own error names a file that cannot be opened.
-        start = file.read(1 << 16).removeprefix(b"\xef\xbb\xbf")
+        start = file.read(1 << 16).removeprefix(codecs.BOM_UTF8)
     for pattern, (what, source) in _FORMATS.items():
-        if re.match(pattern, start) and READERS.get(source or "") is not reader:
+        if re.match(pattern, start) and source != tried:
             advice = f'Set data.source = "{source}".' if source else "Convert it to CSV, or read it in Python."
-            raise InputError(f"{name} is {what}, and cannot be read as {_NAMES[reader]}. {advice}") from None
+            raise InputError(f"{name} is {what}, and cannot be read as {_NAMES[tried]}. {advice}") from None

@@ -102,11 +102,10 @@ def notation_of(sheet: Sheet, request: Request, groups: Array | None) -> Notatio
     usual = request.settings.decimal
     if "decimal" in request.told or (usual == "," and request.holds("decimal")):
         return Notation(usual, is_certain=True)
-    as_text = request.text_among(list(sheet.columns))
-    columns = [cells for at, cells in enumerate(sheet.columns.values()) if cells.texts and at not in as_text]
+    columns = sheet.unparsed(request)
     texts = [text for cells in columns for text in _written_in(cells, request)]
     mark = evident_mark(texts) or ("," if sheet.has_decimal_commas else None)
-    if mark == "," != usual and not sheet.may_have_decimal_commas:  # Between commas, "1,2" may be a list.
+    if mark == "," and usual == "." and not sheet.may_have_decimal_commas:  # Between commas, "1,2" may be a list.
         mark = None
     otherwise = Notation(usual, is_certain=usual == "," and request.has_target)
     if usual == "," and sheet.is_comma_separated and any("." in text for text in texts):
@@ -114,8 +113,10 @@ def notation_of(sheet: Sheet, request: Request, groups: Array | None) -> Notatio
     if mark is None:
         return otherwise
     notation = Notation(mark, is_certain=True)
-    in_doubt = [text for text in texts if ("." in text or "," in text) and evident_mark([text]) is None]
-    if request.quorum and (in_doubt := [text for text in in_doubt if notation.amount(text) is not None]):
+    if not request.quorum:
+        return notation
+    marked = (text for text in texts if "." in text or "," in text)
+    if in_doubt := [text for text in marked if evident_mark([text]) is None and notation.amount(text) is not None]:
         advice = "Set data.decimal, or mend the numbers."
         may_be_either = sheet.may_have_decimal_commas or usual == ","
         if may_be_either and _shows(notation.other, columns, request).any():

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,21 +11,10 @@ from ddpsa_actors.arrays import Ints, Mask, Words
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.labels import Quorum
 from ddpsa_actors.learning.data.records import Array, Column
-from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, spelling_aside, tidy
+from ddpsa_actors.learning.data.spelling import Spellings, as_written, tidy
 from ddpsa_actors.scenario.tables import Data
 
-Rows = list[list[str]]
-
-SEARCHED_ROWS = 100
-
-
-class Header(NamedTuple):
-    names: list[str]
-    rows_before_records: int
-
-    @property
-    def width(self) -> int:
-        return _filled(self.names)
+EXACT_IN_FLOATS = 2**53
 
 
 @dataclass(frozen=True)
@@ -47,113 +35,47 @@ class Request:
     points_out_ids: bool = False
     """Whether an epsilon is claimed for single rows."""
 
+    @property
+    def is_training(self) -> bool:
+        return self.features is None
+
     def holds(self, key: str) -> bool:
         """Says whether a key on how the training data is written is known to be true of this table."""
-        return self.features is None or key in self.told
+        return self.is_training or key in self.told
 
     @property
     def first_row(self) -> int:
-        """Returns the first row to look at, from 0. A new file need not have the training file's title, and must lose
-        no row.
-        """
+        """Returns the first row to look at, from 0. A new file may lack the training file's title."""
         return self.settings.header_row - 1 if self.holds("header_row") else 0
 
     def used_among(self, names: list[str]) -> set[int]:
-        if self.features is None and not self.settings.feature_columns:
-            ignored = self._among(names, self.settings.ignore) - self._among(names, [self.settings.person_column])
+        if self.is_training and not self.settings.feature_columns:
+            ignored = positions_among(names, self.settings.ignore) - positions_among(
+                names, [self.settings.person_column]
+            )
             return set(range(len(names))) - ignored
-        return self._among(names, self._read_names())
+        return positions_among(names, self._read_names())
 
     def named_among(self, names: list[str]) -> set[int]:
-        return self._among(names, [*self._read_names(), *self.settings.categories, *self.settings.ignore])
+        return positions_among(names, [*self._read_names(), *self.settings.categories, *self.settings.ignore])
 
     def _read_names(self) -> list[str | None]:
         features = [column.name for column in self.features or ()] or self.settings.feature_columns or []
-        return [
-            *features,
-            *[self.settings.target, self.settings.client_column, self.settings.person_column] * self.has_target,
-        ]
+        keys = self.settings.target, self.settings.client_column, self.settings.person_column
+        return [*features, *keys] if self.has_target else [*features]
 
     def text_among(self, names: list[str]) -> set[int]:
         """Returns the columns whose cells count as they are written, even if they are numerals."""
         categories = [column.name for column in self.features or () if column.categories is not None]
         target = self.settings.target if self.settings.labels or (self.quorum and self.settings.has_classes) else None
         keys = self.settings.client_column, self.settings.person_column
-        return self._among(names, [*self.settings.categories, *keys, target, *categories])
-
-    def _among(self, names: list[str], wanted: Iterable[str | None]) -> set[int]:
-        spellings = Spellings(names)
-        found = {names[each] for name in wanted if name is not None for each in spellings.matches(tidy(name))}
-        return {position for position, name in enumerate(names) if name in found}
-
-    def header_in(self, rows: Rows) -> Header | None:
-        """Returns the widest of the first rows that names the target. A title may name it too."""
-        numbered = [(number, row) for number, row in enumerate(rows, 1) if number > self.first_row and any(row)]
-        found, widest_above = [], 0
-        for number, row in numbered[:SEARCHED_ROWS]:
-            is_a_record = widest_above >= _filled(row) and any(number_in(cell) is not None for cell in row)
-            if not is_a_record and self._is_named_in(row):
-                found.append(Header(row, number))
-            widest_above = max(widest_above, _filled(row))
-            if self.quorum and self.settings.columns and 2 * _filled(row) > len(self.settings.columns):
-                break  # The records have begun, and none of them may turn those above it into a title.
-        widths = [each.width for each in found if each.width > 1]
-        if self.quorum and widths and widths[0] < max(widths):
-            earlier, wider = (next(each for each in found if each.width == width) for width in (widths[0], max(widths)))
-            raise InputError(
-                f"Rows {earlier.rows_before_records} and {wider.rows_before_records} could each be the header. If "
-                "it is the later one, set data.header_row to it. If not, name all the columns in the earlier one."
-            )
-        if found or not (numbered and self.settings.columns):
-            return max(found, key=lambda header: header.width, default=None)
-        number, first = numbered[0]
-        return next((Header(names, number - 1) for names in self._given_names() if _fits(first, names)), None)
-
-    def _sought(self) -> list[str]:
-        if not self.has_target:
-            return [column.name for column in self.features or ()]
-        return self.settings.columns or [self.settings.target or ""]
-
-    def _is_named_in(self, row: list[str]) -> bool:
-        cells, sought = set(map(spelling_aside, row)), self._sought()
-        named = sum(spelling_aside(name) in cells for name in sought)
-        if self.quorum and self.settings.columns and len(sought) / 2 < named < len(sought):
-            raise InputError(
-                f"The row {row!r:.200} has most names of data.columns, so it could be a header or a record. Remove "
-                "data.columns, or the row."
-            )
-        return named > (len(sought) / 2 if self.settings.columns else 0)
-
-    def _given_names(self) -> list[list[str]]:
-        names = [tidy(name) for name in self.settings.columns or ()]
-        target = self._among(names, [self.settings.target])
-        return [names] if self.has_target else [names, [name for at, name in enumerate(names) if at not in target]]
-
-    def no_header(self, file: str, rows: Rows, more: str = "") -> InputError:
-        first = next((row for row in rows[self.first_row :] if any(row)), None)
-        if first is None:
-            return InputError(f"{file} is empty{' from data.header_row on' * bool(self.first_row)}.{more}")
-        reads = f"Its first row reads {first!r:.200}."
-        if self.settings.columns:
-            count = len(self.settings.columns)
-            return InputError(f"data.columns names {count} columns, and {file} has {len(first)}. {reads}{more}")
-        name = self._sought()[0]
-        cells = (cell for row in rows[:SEARCHED_ROWS] for cell in row)
-        if not self.has_target:
-            return InputError(f"No row of {file} names the model's columns, such as {name!r}. {reads}{more}")
-        advice = f" {reads} If it has no header, name its columns in data.columns."
-        return InputError(f"data.target: {file} has no column {name!r}.{did_you_mean(name, cells) or advice}{more}")
+        return positions_among(names, [*self.settings.categories, *keys, target, *categories])
 
 
-def _filled(row: list[str]) -> int:
-    return sum(map(bool, row))
-
-
-def _fits(row: list[str], names: list[str]) -> bool:
-    return len(row) >= len(names) and not any(row[len(names) :])
-
-
-EXACT_IN_FLOATS = 2**53
+def positions_among(names: list[str], wanted: Iterable[str | None]) -> set[int]:
+    spellings = Spellings(names)
+    found = {names[each] for name in wanted if name is not None for each in spellings.matches(tidy(name))}
+    return {position for position, name in enumerate(names) if name in found}
 
 
 @dataclass(frozen=True)
@@ -189,11 +111,13 @@ class Cells:
 
     def as_text(self) -> tuple[Array, list[str]]:
         """Returns each cell's position among the distinct texts, and those texts."""
-        return (
-            _distinct(self.file, self.name, pd.Series(self.content))
-            if self.texts is None
-            else (self.content, self.texts)
-        )
+        if self.texts is None:
+            return _distinct(self.file, self.name, pd.Series(self.content))
+        return self.content, self.texts
+
+    def stored_numbers(self) -> Array:
+        """Returns the values that the file holds as numbers."""
+        return self.content if self.texts is None else np.array([float(each) for each in self.typed_numbers])
 
     def is_empty(self) -> Mask:
         if self.texts is None:
@@ -216,8 +140,14 @@ def _distinct(file: str, name: str, values: pd.Series) -> tuple[Array, list[str]
         "" if is_missing else tidy(as_written(each))
         for each, is_missing in zip(distinct.tolist(), missing, strict=True)
     ]
-    numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
-    return np.array([numbers[text] for text in texts], np.int32)[positions], list(numbers)
+    merged, texts = distinct_in(texts)
+    return np.array(merged, np.int32)[positions], texts
+
+
+def distinct_in(texts: list[str]) -> tuple[list[int], list[str]]:
+    """Returns each text's position among the distinct ones, and those in the order in which they first occur."""
+    positions = {text: at for at, text in enumerate(dict.fromkeys(texts))}
+    return [positions[text] for text in texts], list(positions)
 
 
 @dataclass(frozen=True)
@@ -248,6 +178,11 @@ class Sheet:
         if len(found) > 1:
             raise InputError(f"{self.name}: {name!r} could mean {found[0]!r} or {found[1]!r}. Spell it as one of them.")
         return self.columns[found[0]] if found else None
+
+    def unparsed(self, request: Request) -> list[Cells]:
+        """Returns the columns that are still text, and may yet be read as numbers."""
+        as_text = request.text_among(list(self.columns))
+        return [cells for at, cells in enumerate(self.columns.values()) if cells.texts and at not in as_text]
 
     def unread(self) -> list[tuple[str, list[str]]]:
         """Returns the ignored columns that have a name, as text."""

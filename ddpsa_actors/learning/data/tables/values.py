@@ -3,16 +3,14 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from ddpsa_actors.arrays import Floats, Mask, Words
+from ddpsa_actors.arrays import Floats, Mask
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.learning.data.arrays import MISSING_ADVICE
-from ddpsa_actors.learning.data.persons import NOBODY, hashes_of, require_exact
 from ddpsa_actors.learning.data.records import Array, renumbered, sorted_categories
 from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, spelling_aside, tidy
 from ddpsa_actors.learning.data.tables.notation import (
@@ -24,7 +22,8 @@ from ddpsa_actors.learning.data.tables.notation import (
     number_from,
     without_unit,
 )
-from ddpsa_actors.learning.data.tables.sheet import EXACT_IN_FLOATS, Cells, Request, Sheet
+from ddpsa_actors.learning.data.tables.sheet import EXACT_IN_FLOATS, Cells, Request, Sheet, distinct_in
+from ddpsa_actors.scenario.tables import Data
 
 MISSING = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "?", "-"})
 MISSING_NUMBER = MISSING | {"none", "<na>", ".", "--"}
@@ -37,6 +36,8 @@ _WITH_UNIT = re.compile(r"\W*\d[\d.,]*+ ?(?!(?:st|nd|rd|th)$)([^\W\d]\D*)")
 _WHOLE_NUMBER = re.compile(r"([+-]?\d{1,18})([.,]0+)?")
 _FEW_CATEGORIES = 20
 _UNLESS_CATEGORY = "list the column in data.categories"
+_Units = dict[str, list[int]]
+"""For each sign of unit, the positions of the texts that have it."""
 
 
 def is_number_like(text: str) -> bool:
@@ -51,6 +52,9 @@ class Values(NamedTuple):
     """Where there are any, the numbers are positions among them."""
     unit: str = ""
     """`PERCENT` or `DATE`, if the numbers were written so."""
+
+    def of_rows(self, rows: Mask | slice) -> "Values":
+        return self._replace(numbers=self.numbers[rows])
 
     def are_words(self) -> Mask:
         """Marks the cells that could not stand in a column of numbers."""
@@ -75,25 +79,16 @@ class ColumnReader:
 
     def __init__(self, sheets: list[Sheet], request: Request, groups: Array | None) -> None:
         """`groups` has the site or the person of each row, if the quorum counts those."""
-        ends = np.cumsum([len(sheet.rows) for sheet in sheets])
-        self._groups = groups
-        self._groups_in = dict(
-            zip([each.name for each in sheets], [] if groups is None else np.split(groups, ends), strict=False)
-        )
-        self._settings = settings = request.settings
-        self._quorum = request.quorum
+        self._settings, self._quorum, self._groups = request.settings, request.quorum, groups
+        self._groups_in: dict[str, Array] = {}
+        if groups is not None:
+            starts = np.cumsum([len(sheet.rows) for sheet in sheets[:-1]], dtype=np.int64)
+            self._groups_in = {sheet.name: own for sheet, own in zip(sheets, np.split(groups, starts), strict=True)}
         self._advice = (
             MISSING_ADVICE if request.has_target else "The model was trained without missing values. Fill it in."
         )
         self._notations = {sheet.name: notation_of(sheet, request, self._groups_in.get(sheet.name)) for sheet in sheets}
-        marks, names = settings.missing_values or [], {name for sheet in sheets for name in sheet.columns}
-        by_name = marks if isinstance(marks, dict) else dict.fromkeys(names, marks)
-        self._own_marks = {
-            cells.name: [tidy(as_written(each)) for each in own]
-            for sheet in sheets
-            for name, own in by_name.items()
-            if own and (cells := sheet.find(name) if by_name is marks else sheet.columns.get(name))
-        }
+        self._own_marks = _marks_by_column(sheets, request.settings)
         self._spelled_marks = {name: Spellings(own) for name, own in self._own_marks.items()}
 
     def holds_numbers(self, parts: list[Cells]) -> bool:
@@ -112,30 +107,30 @@ class ColumnReader:
         return 2 * quantities > len(texts) or max(units.values(), default=0) > _FEW_CATEGORIES
 
     def holds_numerals(self, parts: list[Cells]) -> bool:
-        """Says whether labels are numbers, and not such as 1st or 20-29. A single word among numbers is more likely a
-        slip.
-        """
+        """Says whether labels are numbers, and not such as 1st or 20-29. One word among numbers is taken for a slip."""
         words = numerals = 0
         for part in parts:
             if part.texts is None:
                 numerals += len(part.content)
                 continue
             for text, count in zip(part.texts, np.bincount(part.content), strict=True):
-                if self._read(part, text) is not None:
-                    numerals += count * (not self._is_missing(part, text, MISSING))
+                is_numeral = self._read(part, text) is not None
+                if self._is_missing(part, text, MISSING):
+                    continue
+                if is_numeral:
+                    numerals += count
                 else:
-                    words += count * (not self._is_missing(part, text, MISSING))
+                    words += count
         return words == 0 or (words == 1 and numerals > 1)
 
     def numbers(self, parts: list[Cells], advice: str) -> Values:
         """A percentage is its number of percent, and a date its days since 1970."""
-        found, unit = zip(*(self._numbers(part, advice) for part in parts), strict=True)
+        found, units = zip(*(self._numbers(part, advice) for part in parts), strict=True)
         numbers = found[0] if len(found) == 1 else np.concatenate(found)
         # pandas reads -0 as 0 until a column has a fraction.
-        return Values(numbers + 0.0 if self._quorum else numbers, unit=self._unit_of(parts, found, unit))
+        return Values(numbers + 0.0 if self._quorum else numbers, unit=self._unit_of(parts, found, units))
 
-    def _unit_of(self, parts: list[Cells], numbers: Sequence[Floats], units: Sequence[dict[str, list[int]]]) -> str:
-        """`units` has, for each part, the positions of the texts that have each sign of unit."""
+    def _unit_of(self, parts: list[Cells], numbers: Sequence[Floats], units: Sequence[_Units]) -> str:
         if len(kinds := sorted({kind for each in units for kind in each})) > 1:
             raise InputError(f"Column {parts[0].name!r} has both {kinds[0]} and {kinds[1]}. Write it in one unit.")
         if kinds not in ([PERCENT], [DATE]):
@@ -150,28 +145,8 @@ class ColumnReader:
             self._quorum.require(np.concatenate(has_unit), self._groups, subject, "List it in data.ignore.")
         return kinds[0]
 
-    def _numbers(self, cells: Cells, advice: str) -> tuple[Floats, dict[str, list[int]]]:
-        units = defaultdict(list)
-        if cells.texts is None:
-            numbers = cells.content.astype(np.float64, copy=False)
-        else:
-            numbers, dates = np.full(len(cells.texts), np.nan), {}
-            for at, text in enumerate(cells.texts):
-                if (number := self._read(cells, text)) is not None and math.isfinite(number):
-                    numbers[at] = number
-                elif self._is_missing(cells, text, MISSING_NUMBER):
-                    continue
-                elif date := date_in(text):
-                    dates[at] = date
-                else:
-                    numbers[at] = self._amount(cells, at, text, advice) if number is None else number
-                    units[without_unit(text)[1]].append(at)
-            if dates:
-                units[DATE] = list(dates)
-                numbers[units[DATE]] = days = days_in(cells, dates, self._quorum, self._groups_in.get(cells.file))
-                if np.isnan(days).any():
-                    raise cells.error(cells.content == units[DATE][np.isnan(days).argmax()], "there is no such date.")
-            numbers = numbers[cells.content]
+    def _numbers(self, cells: Cells, advice: str) -> tuple[Floats, _Units]:
+        numbers, units = self._parsed(cells, advice)
         if marks := [number for number in map(number_in, self._own_marks.get(cells.name, ())) if number is not None]:
             numbers = np.where(np.isin(numbers, marks) & (DATE not in units), np.nan, numbers)
         if not np.isfinite(numbers).all():
@@ -179,6 +154,27 @@ class ColumnReader:
                 raise cells.error(is_infinite, "the number is not finite. Mend it, or remove the row.")
             self._refuse_missing(cells, np.isnan(numbers))
         return numbers, units
+
+    def _parsed(self, cells: Cells, advice: str) -> tuple[Floats, _Units]:
+        if cells.texts is None:
+            return cells.content.astype(np.float64, copy=False), {}
+        numbers, units, dates = np.full(len(cells.texts), np.nan), defaultdict(list), {}
+        for at, text in enumerate(cells.texts):
+            if (number := self._read(cells, text)) is not None and math.isfinite(number):
+                numbers[at] = number
+            elif self._is_missing(cells, text, MISSING_NUMBER):
+                continue
+            elif date := date_in(text):
+                dates[at] = date
+            else:
+                numbers[at] = self._amount(cells, at, text, advice) if number is None else number
+                units[without_unit(text)[1]].append(at)
+        if dates:
+            units[DATE] = list(dates)
+            numbers[units[DATE]] = days = days_in(cells, dates, self._quorum, self._groups_in.get(cells.file))
+            if np.isnan(days).any():
+                raise cells.error(cells.content == units[DATE][np.isnan(days).argmax()], "there is no such date.")
+        return numbers[cells.content], units
 
     def _read(self, cells: Cells, text: str) -> float | None:
         number = self._notations[cells.file].number(text)
@@ -204,13 +200,9 @@ class ColumnReader:
         marks = frozenset[str]() if is_declared and self._settings.refuses_missing else MISSING
         written = [part.as_text() for part in parts]
         usual = (_usual_numerals if self._settings.as_in_format_3 else _whole_numerals)([texts for _, texts in written])
-        for part in parts if self._quorum else ():
-            typed = part.content if part.texts is None else np.array([float(each) for each in part.typed_numbers])
-            if typed.dtype.kind == "f" and (np.abs(typed) > EXACT_IN_FLOATS).any():
-                raise InputError(
-                    f"{part.file}, column {part.name!r}: its codes are too long for the numbers that hold them, and "
-                    "may have been rounded. Store them as text."
-                )
+        if self._quorum:
+            _refuse_rounded_codes(parts)
+        needs_one_spelling = not (is_declared or may_vary)
         known: dict[str, int] = {}
         spellings: dict[str, str] = {}
         found = []
@@ -219,10 +211,7 @@ class ColumnReader:
             for at, text in enumerate(usual.get(text, text) for text in texts):
                 if self._is_missing(part, text, marks):
                     continue
-                if (
-                    not (is_declared or may_vary)
-                    and (first := spellings.setdefault(spelling_aside(text), text)) != text
-                ):
+                if needs_one_spelling and (first := spellings.setdefault(spelling_aside(text), text)) != text:
                     problem = f"{text!r:.60} is also spelled {first!r:.60}. Use one spelling, or {_UNLESS_CATEGORY}."
                     raise part.error(codes == at, problem)
                 positions[at] = known.setdefault(text, len(known))
@@ -234,11 +223,8 @@ class ColumnReader:
         """Each label is read by itself, and a whole number goes by its plainest spelling."""
         positions, texts, _ = self.texts(parts, is_declared=False)
         plain = [str(int(found[1])) if (found := _WHOLE_NUMBER.fullmatch(text)) else text for text in texts or ()]
-        distinct = list(dict.fromkeys(plain))
-        return Values(
-            renumbered(positions, list(map({text: at for at, text in enumerate(distinct)}.__getitem__, plain))),
-            distinct,
-        )
+        merged, distinct = distinct_in(plain)
+        return Values(renumbered(positions, merged), distinct)
 
     def _is_missing(self, cells: Cells, text: str, marks: frozenset[str]) -> bool:
         return text.lower() in marks or bool((own := self._spelled_marks.get(cells.name)) and own.matches(text))
@@ -250,6 +236,29 @@ class ColumnReader:
             text = cells.texts[cells.content[missing.argmax()]] if cells.texts else ""
             problem = f"{text!r} marks a missing value" if text else "the cell is empty or marked as missing"
             raise cells.error(missing, f"{problem}. {self._advice}{more}")
+
+
+def _marks_by_column(sheets: list[Sheet], settings: Data) -> dict[str, list[str]]:
+    """Returns data.missing_values by the names that the files give their columns."""
+    if not (marks := settings.missing_values):
+        return {}
+    if isinstance(marks, dict):
+        found = {
+            cells.name: own for sheet in sheets for name, own in marks.items() if own and (cells := sheet.find(name))
+        }
+    else:
+        found = {name: marks for sheet in sheets for name in sheet.columns}
+    return {name: [tidy(as_written(each)) for each in own] for name, own in found.items()}
+
+
+def _refuse_rounded_codes(parts: list[Cells]) -> None:
+    for part in parts:
+        numbers = part.stored_numbers()
+        if numbers.dtype.kind == "f" and (np.abs(numbers) > EXACT_IN_FLOATS).any():
+            raise InputError(
+                f"{part.file}, column {part.name!r}: its codes are too long for the numbers that hold them, and "
+                "may have been rounded. Store them as text."
+            )
 
 
 def require_few_categories(cells: Cells, categories: list[str], rows: int) -> None:
@@ -277,69 +286,3 @@ def _usual_numerals(files: list[list[str]]) -> dict[str, str]:
             spellings[number].append(own)
     alike = [[own[0] for own in by_file] for by_file in spellings.values() if all(len(own) == 1 for own in by_file)]
     return {text: min(texts, key=len) for texts in alike for text in texts}
-
-
-_NAME = re.compile(
-    r"(?i:patient|person|subject|customer|member|participant|name|(?<![a-z])(p?id|user|mrn|nr)(?![a-z]))|I[Dd]\b"
-)
-_CODE, _WHOLE = r"[A-Za-z]+[-_]?\d{2,}", r"\d+(?:\.0)?"
-_FEWEST_IDS, _ROWS_SEEN = 20, 20_000
-
-
-def persons_in(sheets: list[Sheet], request: Request) -> Words | None:
-    """Returns the hash of each row's person, or `NOBODY`. Rows to score need none."""
-    settings, name = request.settings, request.settings.person_column
-    if request.persons is not None or name is None or not request.has_target:
-        return request.persons
-    marks, found = settings.missing_values or [], []
-    for sheet in sheets:
-        cells = sheet.column(name, "data.person_column")
-        for key in ("target", "client_column"):
-            if cells is sheet.find(getattr(settings, key) or ""):
-                raise InputError(f"data.person_column: column {name!r} is also named by data.{key}.")
-        (codes, texts), where = cells.as_text(), f"{sheet.name}, column {cells.name!r}"
-        require_exact(cells.content if cells.texts is None else np.array(list(cells.typed_numbers), float), where)
-        own = (
-            [mark for key in marks if sheet.find(key) is cells for mark in marks[key]]
-            if isinstance(marks, dict)
-            else []
-        )
-        spellings = Spellings(map(as_written, own))
-        found.append(hashes_of(["" if spellings.matches(text) else text for text in texts], where)[codes])
-        if settings.refuses_missing and (found[-1] == NOBODY).any():
-            raise cells.error(found[-1] == NOBODY, 'the id is missing. Mend it, or set data.missing = "drop".')
-    return np.concatenate(found)
-
-
-def sites_in(sheets: list[Sheet], request: Request) -> Array:
-    """Returns a number for each row's site, before the rows are checked."""
-    parts = [cells for sheet in sheets if (cells := sheet.find(request.settings.client_column or ""))]
-    if request.settings.client_column is None or len(parts) < len(sheets):
-        return np.repeat(np.arange(len(sheets)), [len(sheet.rows) for sheet in sheets])
-    return np.concatenate(
-        [hashes_of(texts, sheets[0].name)[codes] for codes, texts in (each.as_text() for each in parts)]
-    )
-
-
-def about_repeated_ids(sheets: list[Sheet]) -> Iterator[str]:
-    """Points out an ignored column that looks like the id of people who have several rows."""
-    by_name: dict[str, list[pd.Series]] = {}
-    for name, values in (each for sheet in sheets for each in sheet.ignored):
-        by_name.setdefault(name, []).append(values[:_ROWS_SEEN])
-    for name, parts in by_name.items():
-        cells = pd.concat(parts).dropna().astype(str)
-        cells = cells[cells != ""]
-        distinct = cells.drop_duplicates()
-        if not _FEWEST_IDS <= len(distinct) < 0.98 * len(cells):
-            continue
-        are_neighbours = (cells == cells.shift()).sum() > (len(cells) - len(distinct)) / 2
-        if (
-            _NAME.search(name)
-            or distinct.str.fullmatch(_CODE).all()
-            or (are_neighbours and distinct.str.fullmatch(_WHOLE).all())
-        ):
-            yield (
-                f"The ignored column {name!r} looks like an id, and many of its values have several rows. Epsilon "
-                "protects one row, so such a person has less protection, and their rows flatter the test metrics. To "
-                f'protect people, set data.person_column = "{name}".'
-            )
