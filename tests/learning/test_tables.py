@@ -150,7 +150,8 @@ MANY = "x,note,outcome\n" + "1.5,a,ill\n2.5,b,well\n" * 200
         (CLEAN.replace("site", ""), {}, "column 1 has no name"),
         (CLEAN, {"target": "outcom"}, "Did you mean 'outcome'"),
         (CLEAN, {"ignore": ["wart"]}, "Did you mean 'ward'"),
-        (CLEAN, {"ignore": ["outcome"]}, "also named by data.ignore"),
+        (CLEAN, {"ignore": ["outcome"]}, "data.target: column 'outcome' is also named by data.ignore"),
+        (CLEAN, {"header_row": 2}, "data.header_row: t.csv names the column 'outcome' above that row"),
         (CLEAN, {"task": "regression"}, 'data.task = "classification"'),
         (CLEAN, {"target": "age"}, "not a whole number"),
         (CLEAN, {"positive": ["il"]}, "Did you mean 'ill'"),
@@ -251,6 +252,12 @@ def test_a_gap_among_labels_is_no_class(gap):
     assert dataset_for(scenario(**keys, missing="drop"), data).train.x.tolist() == [[1], [3]]
     filled = dataset_for(scenario(**keys, missing="fill"), data)
     assert (filled.classes, filled.train.x.tolist()) == (["a", "b"], [[1, 0], [0, 1], [3, 0]])
+
+
+def test_a_gap_and_the_text_nan_in_one_column_are_both_missing():
+    frame = pd.DataFrame({"age": pd.Series(["1.5", np.nan, "nan"], dtype=object), "outcome": ["ill", "well", "ill"]})
+    found = dataset_for(scenario(source="dataframe", path=None, missing="drop"), Supplied(data=frame))
+    assert found.train.x.tolist() == [[1.5]]
 
 
 def test_a_positive_class_merges_labels_or_keeps_two():

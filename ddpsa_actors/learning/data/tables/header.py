@@ -55,6 +55,8 @@ def no_header(file: str, rows: Rows, request: Request, more: str = "") -> InputE
     name = _sought(request)[0]
     if not request.has_target:
         return InputError(f"No row of {file} names the model's columns, such as {name!r}. {reads}{more}")
+    if any(_has_names(row, request) for row in rows[: request.first_row]):
+        return InputError(f"data.header_row: {file} names the column {name!r} above that row, and not below it.{more}")
     cells = (cell for row in rows[:SEARCHED_ROWS] for cell in row)
     advice = f" {reads} If it has no header, name its columns in data.columns."
     return InputError(f"data.target: {file} has no column {name!r}.{did_you_mean(name, cells) or advice}{more}")

@@ -1,5 +1,6 @@
 """A table as named columns, and what a reader is to find in it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -103,7 +104,7 @@ class Cells:
         if values.dtype.kind not in "iuf":
             content, texts = _distinct(file, name, values)
             mixed = values.unique() if values.dtype == object else ()
-            numbers = frozenset(as_written(each) for each in mixed if isinstance(each, float))
+            numbers = frozenset(as_written(each) for each in mixed if isinstance(each, float) and not math.isnan(each))
             words = frozenset(tidy(each) for each in mixed if numbers and isinstance(each, str))
             return cls(file, name, rows, content, texts, typed_numbers=numbers, typed_texts=words)
         is_plain = isinstance(values.dtype, np.dtype) or not values.hasnans
