@@ -15,8 +15,8 @@ import numpy as np
 from ddpsa_actors.arrays import Ints
 from ddpsa_actors.errors import InputError, describe
 from ddpsa_actors.learning.data.arrays import as_array
+from ddpsa_actors.learning.data.origins import is_hugging_face, origins_of
 from ddpsa_actors.learning.data.records import Array, flattened, require_memory
-from ddpsa_actors.learning.data.repeats import is_hugging_face, origins_of
 from ddpsa_actors.learning.reachable import Generators, closures, items, named_globals, reachable
 
 MOST_UNCOUNTED_RECORDS = 1_000_000
@@ -96,11 +96,17 @@ def _of_hugging_face(data: Any, stack: "_Stack", draws: "_Draws", is_wanted: Cal
     exposures = [
         f"One gap in column {name!r} changes the type of its other cells. Fill it, or give a DataFrame with its types."
         for name, each in arrays.items()
-        if each.dtype.kind == "f"
-        and (kind := getattr(features.get(name), "dtype", "")).startswith(("bool", "int", "uint"))
-        if np.isnan(each).any() and (is_formatted or kind == "bool" or np.nanmax(np.abs(each)) > 2**53)
+        if _is_changed_by_gaps(each, features.get(name), is_formatted)
     ]
     return Columns(arrays, categories=categories, origins=origins_of(data, stack.count), exposures=exposures)
+
+
+def _is_changed_by_gaps(values: Array, feature: Any, is_formatted: bool) -> bool:
+    """A gap turns its column into floats. That is harmless only for unformatted whole numbers up to 2**53."""
+    kind = getattr(feature, "dtype", "")
+    if not (values.dtype.kind == "f" and kind.startswith(("bool", "int", "uint")) and np.isnan(values).any()):
+        return False
+    return is_formatted or kind == "bool" or bool(np.nanmax(np.abs(values)) > 2**53)
 
 
 def _in_type_of(feature: Any, values: Any) -> Any:
@@ -137,8 +143,10 @@ def _of_torch(data: Any, where: str, memory_gb: float, draws: "_Draws") -> Colum
                 f"The number of records behind {where} may decide which of them it takes. Remove drop_last or the "
                 "sampler, or give the dataset or a Subset of it."
             )
-    if keys is None or length is None or not all(isinstance(key, int) for key in keys[:1]):
-        return replace(found, origins=origins_of(dataset, stack.count) if keys is None else None)
+    if keys is None:
+        return replace(found, origins=origins_of(dataset, stack.count))
+    if length is None or not all(isinstance(key, int) for key in keys[:1]):
+        return found
     return replace(found, origins=origins_of(dataset, length)[np.array(keys, np.int64)])
 
 
@@ -200,9 +208,8 @@ def _of_batches(batches: Iterable[Parts], stack: "_Stack") -> Columns:
     for batch in batches:
         stack.add(batch)
     arrays = stack.arrays()
-    if all(each.ndim == 1 for each in arrays.values()) and all(
-        each.dtype.kind in "iu" for name, each in arrays.items() if name != Y
-    ):
+    has_whole_inputs = all(each.dtype.kind in "iu" for name, each in arrays.items() if name != Y)
+    if has_whole_inputs and all(each.ndim == 1 for each in arrays.values()):
         raise InputError(
             f"{stack.where} has batch_size=None, so each item would be a batch, and each whole number in it a "
             "record. If an item is one sequence, give the dataset itself. Otherwise give the numbers as (x, y)."

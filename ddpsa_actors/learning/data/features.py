@@ -201,9 +201,8 @@ class Features:
             "centring": self.centring and {key: each.tolist() for key, each in vars(self.centring).items()},
             "target": self.target and list(self.target),
         }
-        return {"features": self.names, "scaling": scaling, "columns": columns} | {
-            key: each for key, each in further.items() if each
-        }
+        further = {key: each for key, each in further.items() if each}
+        return {"features": self.names, "scaling": scaling, "columns": columns, **further}
 
     def _by_feature(self, by_column: Array, others: float) -> Any:
         if self._are_the_columns:

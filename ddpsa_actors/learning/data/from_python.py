@@ -10,9 +10,9 @@ from ddpsa_actors.arrays import Ints, Words
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.arrays import as_array, as_records
 from ddpsa_actors.learning.data.datasets import Columns, X, Y, is_dataset, read_dataset
+from ddpsa_actors.learning.data.origins import about_repeats, is_hugging_face, origins_of
 from ddpsa_actors.learning.data.persons import hashes_of_array
 from ddpsa_actors.learning.data.records import NESTED, Array, as_structured, form_of, shapes_in
-from ddpsa_actors.learning.data.repeats import about_repeats, is_hugging_face, origins_of
 from ddpsa_actors.scenario.tables import Data
 
 _USUAL_TARGETS = Y, "labels", "label"
@@ -96,20 +96,22 @@ def entry_of(data: Any, name: str, settings: Data, memory_gb: float) -> Entry:
         return Entry(name, data, origins=origins_of(data, len(data)))
     if is_dataset(data):
         columns = read_dataset(data, name, memory_gb, lambda column: _is_read(column, settings))
-        entry = _of_columns(columns, name, settings)
-        entry = entry._replace(warnings=tuple(columns.warnings), origins=columns.origins, is_split=columns.is_split)
-        return entry._replace(is_scratch=columns.is_copy and columns is not data, exposures=tuple(columns.exposures))
+        return _of_columns(columns, name, settings)._replace(
+            warnings=tuple(columns.warnings),
+            is_scratch=columns.is_copy and columns is not data,
+            origins=columns.origins,
+            is_split=columns.is_split,
+            exposures=tuple(columns.exposures),
+        )
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise InputError(
             f"{name} must be a DataFrame, a dataset, a DataLoader, (x, y) or (x, y, client) as tensors or arrays, or a "
             f"list with one entry for each client. It is a {type(data).__name__}."
         )
-    y, *client = (
-        as_array(_without_marks(each, settings), f"{name}: {part}")
-        for each, part in zip(data[1:], ("y", "client"), strict=False)
-    )
+    y = as_array(_without_marks(data[1], settings), f"{name}: y")
+    client = as_array(_without_marks(data[2], settings), f"{name}: client") if len(data) == 3 else None
     x = as_records(data[0], len(y) if y.ndim else 0, f"{name}: x")
-    return Entry(name, x, y, client[0] if client else None, origins=origins_of(data[0], len(x) if x.ndim else 0))
+    return Entry(name, x, y, client, origins=origins_of(data[0], len(x) if x.ndim else 0))
 
 
 def _without_marks(values: Any, settings: Data) -> Any:
@@ -135,25 +137,37 @@ def _of_columns(columns: Columns, name: str, settings: Data) -> Entry:
     if has_names:
         arrays = {column: each for column, each in arrays.items() if _is_read(column, settings)}
     if columns.is_table:
-        import pandas as pd
-
-        categories = {column: each for column, each in (columns.categories or {}).items() if column in arrays}
-        for column in categories.keys() - {settings.target}:
-            arrays[column] = pd.Categorical.from_codes(
-                np.nan_to_num(arrays[column], nan=-1).astype(int), categories[column]
-            )
-        return Entry(name, pd.DataFrame(arrays | dict.fromkeys(settings.ignore, "")))
-    for key, wanted in (("feature_columns", settings.feature_columns), ("client_column", [settings.client_column])):
-        for column in (each for each in wanted or () if each and each not in arrays and has_names):
-            raise InputError(f"data.{key}: {name} has no column {column!r}.{did_you_mean(column, arrays)}")
+        return Entry(name, _as_frame(arrays, columns.categories or {}, settings))
+    if has_names:
+        _require_columns(arrays, name, settings)
     targets = [settings.target] if has_names else [settings.target, *_USUAL_TARGETS]
     y = next((arrays.pop(each) for each in targets if each in arrays), None)
     client, ids = (arrays.pop(each or "", None) for each in (settings.client_column, settings.person_column))
-    for column in (column for column, each in arrays.items() if each.dtype.kind not in "biuf"):
-        advice = "List it in data.ignore." if has_names else "Turn it into tensors in the dataset, or leave it out."
-        raise InputError(f"{name}: {column.strip('()')!r} does not hold numbers. {advice}")
+    for column, each in arrays.items():
+        if each.dtype.kind not in "biuf":
+            advice = "List it in data.ignore." if has_names else "Turn it into tensors in the dataset, or leave it out."
+            raise InputError(f"{name}: {column.strip('()')!r} does not hold numbers. {advice}")
     is_single = X in arrays or (len(arrays) == 1 and Y not in columns.arrays)
     return Entry(name, arrays.popitem()[1] if is_single else as_structured(arrays, name), y, client, ids=ids)
+
+
+def _as_frame(arrays: dict[str, Array], categories: dict[str, list[str]], settings: Data) -> Any:
+    """A column of labels gets the names of its classes, unless it is the target."""
+    import pandas as pd
+
+    named = {
+        column: pd.Categorical.from_codes(np.nan_to_num(each, nan=-1).astype(int), categories[column])
+        for column, each in arrays.items()
+        if column in categories and column != settings.target
+    }
+    return pd.DataFrame(arrays | named | dict.fromkeys(settings.ignore, ""))
+
+
+def _require_columns(arrays: dict[str, Array], name: str, settings: Data) -> None:
+    for key, wanted in (("feature_columns", settings.feature_columns), ("client_column", [settings.client_column])):
+        for column in wanted or ():
+            if column and column not in arrays:
+                raise InputError(f"data.{key}: {name} has no column {column!r}.{did_you_mean(column, arrays)}")
 
 
 def joined(entries: list[Entry], part: str) -> Array | None:
@@ -174,14 +188,16 @@ def joined(entries: list[Entry], part: str) -> Array | None:
 
 def persons_of(entries: list[Entry], ids: Any, are_clients: bool) -> Words | None:
     """Returns the hash of each record's person, end to end. `ids` is the caller's `persons=`."""
-    if ids is None and any(each.ids is None for each in entries):
-        return None
-    if ids is not None and are_clients and not (isinstance(ids, list | tuple) and len(ids) == len(entries)):
+    if ids is None:
+        ids = [each.ids for each in entries]
+        if any(each is None for each in ids):
+            return None
+    elif not are_clients:
+        ids = [ids]
+    elif not (isinstance(ids, list | tuple) and len(ids) == len(entries)):
         raise InputError(f"data has {len(entries)} clients, so persons must be a list with the ids of each.")
     found = []
-    for at, (entry, own) in enumerate(
-        zip(entries, [each.ids for each in entries] if ids is None else ids if are_clients else [ids], strict=True)
-    ):
+    for at, (entry, own) in enumerate(zip(entries, ids, strict=True)):
         where = f"persons[{at}]" if are_clients else "persons"
         found.append(hashes_of_array(as_array(own, where), where))
         if len(found[-1]) != len(entry.x):
@@ -196,7 +212,7 @@ def about_entries(entries: list[Entry]) -> list[str]:
 
 
 def repeats_in(entries: list[Entry]) -> str | None:
-    for entry in (each for each in entries if each.is_split):
-        return f"{entry.name} makes several rows of one record. Keep them together on a further axis of that record."
+    if split := [each.name for each in entries if each.is_split]:
+        return f"{split[0]} makes several rows of one record. Keep them together on a further axis of that record."
     known = {each.name: each.origins for each in entries if each.origins is not None}
     return about_repeats(known) if known else None

@@ -19,10 +19,16 @@ from ddpsa_actors.learning.data.records import (
     require_memory,
     sorted_categories,
 )
-from ddpsa_actors.learning.data.spelling import Spellings, as_written, number_in, spelling_aside
+from ddpsa_actors.learning.data.spelling import Spellings, as_written, loosely, number_in
 from ddpsa_actors.scenario.tables import Data
 
 FEWEST_ROWS = 10
+IGNORED_LABEL = -100
+"""Torch's cross-entropy passes over it."""
+_MAX_CLASS_INDEX = 1_000_000
+_FEW_CLASSES, _CHECKED_SITES = 20, 1000
+_BYTES_PER_SCORE = 8
+Naming = Callable[[SourceRecords, Mask, Sequence[object]], list[str]]
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,9 @@ class Quorum:
     def require(self, is_witness: Any, groups: Array | None, subject: str, advice: str) -> None:
         """Refuses unless no row speaks for something, or enough rows do. Without `groups`, all rows are of one."""
         rows = int(is_witness.sum())
-        if rows and (rows < FEWEST_ROWS or (self.group and (groups is None or np.ptp(groups[is_witness]) == 0))):
+        if not rows:
+            return
+        if rows < FEWEST_ROWS or (self.group and (groups is None or np.ptp(groups[is_witness]) == 0)):
             raise self.refusal(subject, rows, advice)
 
     def refusal(self, subject: str, rows: int, advice: str) -> InputError:
@@ -42,16 +50,16 @@ class Quorum:
 
     def require_labels(self, source: SourceRecords, has_output_per_class: bool) -> None:
         """Of class indices only the highest decides anything, and for a user's model only whether there are two."""
-        y, sites = source.y.reshape(len(source.y), -1), _groups_of(source)
+        y, groups = source.y.reshape(len(source.y), -1), _groups_of(source)
         advice = "List all the labels in data.labels, or merge them with data.positive."
         if not source.classes:
-            self.require((y % 1 != 0).any(axis=1), sites, "That labels can be fractions", "Mend those rows.")
+            self.require((y % 1 != 0).any(axis=1), groups, "That labels can be fractions", "Mend those rows.")
         elif source.labels_are_indices:
             highest = len(source.classes) - 1 if has_output_per_class else min(2, len(source.classes) - 1)
-            self.require((y >= highest).any(axis=1), sites, "The number of classes", advice)
+            self.require((y >= highest).any(axis=1), groups, "The number of classes", advice)
         else:
             for position, label in enumerate(source.classes):
-                self.require((y == position).any(axis=1), sites, f"The label {label!r:.60}", advice)
+                self.require((y == position).any(axis=1), groups, f"The label {label!r:.60}", advice)
 
     def names_beside(self, source: SourceRecords, is_positive: Mask, positive: Sequence[object]) -> list[str]:
         """Returns the names of class 0 and class 1. They are labels if enough rows, and nearly all, have those two."""
@@ -75,15 +83,9 @@ class Quorum:
 
 
 def _groups_of(source: SourceRecords) -> Array | None:
-    return source.persons if source.persons is not None else source.owners.of_records if source.owners else None
-
-
-IGNORED_LABEL = -100
-"""Torch's cross-entropy passes over it."""
-_MAX_CLASS_INDEX = 1_000_000
-_FEW_CLASSES, _CHECKED_SITES = 20, 1000
-_BYTES_PER_SCORE = 8
-Naming = Callable[[SourceRecords, Mask, Sequence[object]], list[str]]
+    if source.persons is not None:
+        return source.persons
+    return source.owners.of_records if source.owners else None
 
 
 class Positive(NamedTuple):
@@ -179,7 +181,7 @@ def _refuse_other_wording(where: str, own: list[str], usual: list[str], positive
 
 
 def _meaning(label: str) -> object:
-    plain = spelling_aside(label) if (number := number_in(label)) is None else number
+    plain = loosely(label)
     return 1 if plain in ("yes", "y", "true", "t", "positive", "pos") else plain
 
 
@@ -223,10 +225,8 @@ def positive_labels(own: SourceRecords, classes: list[str], positive: Positive, 
     """`classes` are the training data's two, as `with_positive` named them."""
     y = relabelled(own.y, positive.among(own.classes))
     if not (y == 1).any():
-        labels, positives = (
-            [own.classes[each] for each in np.unique(own.y[own.y >= 0])],
-            [*map(as_written, positive.labels)],
-        )
+        labels = [own.classes[each] for each in np.unique(own.y[own.y >= 0])]
+        positives = list(map(as_written, positive.labels))
         _refuse_other_wording(where, labels, positives if classes == indices(2) else classes, positives)
     return y
 

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -28,6 +27,9 @@ from ddpsa_actors.learning.data.records import Owners, SourceRecords, form_of, p
 from ddpsa_actors.learning.data.spelling import Spellings, number_in
 from ddpsa_actors.paths import matching_files, usable_path
 from ddpsa_actors.scenario.tables import Data
+
+if TYPE_CHECKING:
+    from ddpsa_actors.learning.data.tables.sheet import Request
 
 ArrayReader = Callable[[Path, Data, float], SourceRecords]
 
@@ -68,33 +70,35 @@ class Sources:
         files = files_named(getattr(self.settings, key), f"data.{key}")
         if like and self.settings.path:
             training = {path.resolve() for path in files_named(self.settings.path, "data.path")}
-            for path in (each for each in files if each.resolve() in training):
-                raise InputError(f"data.{key}: {path} is also in data.path, and held-out rows are not private.")
+            if shared := [path for path in files if path.resolve() in training]:
+                raise InputError(f"data.{key}: {shared[0]} is also in data.path, and held-out rows are not private.")
         with _reading(key):
             if self.array_reader is None:
                 from ddpsa_actors.learning.data.tables.files import read_sheets
+                from ddpsa_actors.learning.data.tables.records import table_records
 
-                return self._of_table(partial(read_sheets, files), like)
+                request = self._request(like)
+                return table_records(read_sheets(files, request), request)
             if len(files) > 1:
                 raise InputError(f"data.{key} matches {len(files)} files, and only tables can be several.")
             return self._settled((read_npz if like else self.array_reader)(files[0], self.settings, self.memory_gb))
 
     def from_python(self, data: Any, name: str, like: SourceRecords | None = None, ids: Any = None) -> SourceRecords:
         """A list of clients is read end to end, and each entry's position names its client."""
-        entries = [entry_of(each, where, self.settings, self.memory_gb) for where, each in named_entries(data, name)]
+        entries, are_clients = self._entries(data, name), is_client_list(data)
         tables = [each for each in entries if is_frame(each.x) and each.y is None]
-        persons = persons_of(entries, ids, is_client_list(data))
+        persons = persons_of(entries, ids, are_clients)
         if tables and len(tables) < len(entries):
             raise InputError(f"{name} holds both tables and arrays. Give every client's records in the same form.")
         if tables:
             from ddpsa_actors.learning.data.tables.files import read_frame
+            from ddpsa_actors.learning.data.tables.records import table_records
 
-            found = self._of_table(
-                lambda request: [read_frame(each.x, each.name, request) for each in tables], like, persons
-            )
+            request = self._request(like, persons)
+            found = table_records([read_frame(each.x, each.name, request) for each in tables], request)
         else:
-            found = self._of_arrays(entries, name, is_client_list(data), persons)
-        if is_client_list(data) and found.owners and (tables or len(found.owners.names) == len(entries)):
+            found = self._of_arrays(entries, name, are_clients, persons)
+        if are_clients and found.owners and (tables or len(found.owners.names) == len(entries)):
             found = replace(found, owners=found.owners._replace(names=indices(len(entries))))
         exposures = found.exposures + [said for each in entries for said in each.exposures][:2]
         return replace(
@@ -105,15 +109,12 @@ class Sources:
         """Says whether the target of the training table is text or has two values. Without `data`, it is in files."""
         from ddpsa_actors.learning.data.tables.files import read_frame, read_sheets
         from ddpsa_actors.learning.data.tables.records import has_labels
-        from ddpsa_actors.learning.data.tables.sheet import Request
 
-        request = Request(self.settings, self.memory_gb, quorum=self.quorum)
         if data is not None:
-            entries = [
-                entry_of(each, name, self.settings, self.memory_gb) for name, each in named_entries(data, "data")
-            ]
-            request = replace(request, persons=persons_of(entries, ids, is_client_list(data)))
+            entries = self._entries(data, "data")
+            request = self._request(persons=persons_of(entries, ids, is_client_list(data)))
             return bool(has_labels([read_frame(each.x, each.name, request) for each in entries], request))
+        request = self._request()
         first, *others = files_named(self.settings.path or "", "data.path")
         with _reading("path"):
             sheets = read_sheets([first], request)
@@ -122,14 +123,16 @@ class Sources:
                     return found
             return bool(has_labels(read_sheets([first, *others], request), request))
 
+    def _entries(self, data: Any, name: str) -> list[Entry]:
+        return [entry_of(each, where, self.settings, self.memory_gb) for where, each in named_entries(data, name)]
+
     def _of_arrays(self, entries: list[Entry], name: str, are_clients: bool, persons: Words | None) -> SourceRecords:
-        for each in (each for each in entries if each.y is None):
+        if lacking := next((each for each in entries if each.y is None), None):
             if target := self.settings.target:
-                raise InputError(
-                    f"data.target: {each.name} has no column {target!r}.{did_you_mean(target, parts_of(each.x))}"
-                )
+                hint = did_you_mean(target, parts_of(lacking.x))
+                raise InputError(f"data.target: {lacking.name} has no column {target!r}.{hint}")
             raise InputError(
-                f'{each.name} has no targets. A record must be (x, y), or a dict with "labels". '
+                f'{lacking.name} has no targets. A record must be (x, y), or a dict with "labels". '
                 "For another key, set data.target."
             )
         x, y, owners = (joined(entries, part) for part in ("x", "y", "client"))
@@ -154,15 +157,12 @@ class Sources:
         kept, positions = np.unique(found.owners.of_records, return_inverse=True)
         return replace(found, owners=Owners([found.owners.names[each] for each in kept], positions))
 
-    def _of_table(
-        self, read: Callable[[Any], Any], like: SourceRecords | None, persons: Words | None = None
-    ) -> SourceRecords:
-        from ddpsa_actors.learning.data.tables.records import table_records
+    def _request(self, like: SourceRecords | None = None, persons: Words | None = None) -> "Request":
         from ddpsa_actors.learning.data.tables.sheet import Request
 
         if like and not (like.columns and self.settings.target):
             raise InputError("A held-out set can be a table only if the training data is one. Give it as (x, y).")
-        request = Request(
+        return Request(
             self.settings,
             self.memory_gb,
             like.columns if like else None,
@@ -171,7 +171,6 @@ class Sources:
             persons=persons,
             points_out_ids=self.points_out_ids,
         )
-        return table_records(read(request), request)
 
 
 def held_out_like(own: SourceRecords, source: SourceRecords, positive: Positive | None, where: str) -> SourceRecords:
@@ -184,23 +183,18 @@ def held_out_like(own: SourceRecords, source: SourceRecords, positive: Positive 
     if source.classes and not own.classes:
         raise InputError(f"{where}: y holds fractions, and the training data has classes.")
     if own.classes and not source.classes:  # Its labels only happen to be whole numbers.
-        own = replace(
-            own, y=np.where(own.y < 0, own.y, np.array(own.classes, source.y.dtype)[own.y.clip(min=0)]), classes=[]
-        )
+        numbers = np.array(own.classes, source.y.dtype)
+        own = replace(own, y=np.where(own.y < 0, own.y, numbers[own.y.clip(min=0)]), classes=[])
     y = positive_labels(own, source.classes, positive, where) if positive else labelled_like(own, source.classes, where)
-    if (
-        own.persons is not None
-        and source.persons is not None
-        and (both := len(np.intersect1d(own.persons, source.persons)))
-    ):
-        raise InputError(
-            f"{where} shares {both:,} of its people with the training data. They would spend the budget twice, and "
-            "flatter "
-            "the metrics. Give held-out sets of other people, or leave the split to data.split."
-        )
-    if own.persons is None and source.persons is not None:
-        said = f"{where} does not say whose each record is. Leave it out, so that data.split holds out whole people."
-        own = replace(own, exposures=[*own.exposures, said])
+    if source.persons is not None:
+        if own.persons is None:
+            advice = "Leave it out, so that data.split holds out whole people."
+            own = replace(own, exposures=[*own.exposures, f"{where} does not say whose each record is. {advice}"])
+        elif both := len(np.intersect1d(own.persons, source.persons)):
+            raise InputError(
+                f"{where} shares {both:,} of its people with the training data. They would spend the budget twice, and "
+                "flatter the metrics. Give held-out sets of other people, or leave the split to data.split."
+            )
     owners = None
     if own.owners and source.owners:
         found = map(Spellings(source.owners.names).find, own.owners.names)

@@ -38,10 +38,10 @@ class Spellings:
         self._loose: dict[object, list[int]] = defaultdict(list)
         for position, name in enumerate(names):
             self._exact[name] = position
-            self._loose[_loosely(name)].append(position)
+            self._loose[loosely(name)].append(position)
 
     def matches(self, name: str) -> list[int]:
-        return [self._exact[name]] if name in self._exact else self._loose.get(_loosely(name), [])
+        return [self._exact[name]] if name in self._exact else self._loose.get(loosely(name), [])
 
     def find(self, name: str) -> int | None:
         """Returns None if no name matches, or several do."""
@@ -49,11 +49,12 @@ class Spellings:
         return found[0] if len(found) == 1 else None
 
 
-def _loosely(text: str) -> object:
+def loosely(text: str) -> object:
+    """Returns what all spellings of a text or a number have in common."""
     return spelling_aside(text) if (number := number_in(text)) is None else number
 
 
 def bucket_of(text: str) -> int:
     """Returns the same public bucket for all spellings of a text. Stored models rest on it, so it must never change."""
-    digest = hashlib.sha256(as_written(_loosely(text)).encode(errors="surrogatepass")).digest()
+    digest = hashlib.sha256(as_written(loosely(text)).encode(errors="surrogatepass")).digest()
     return int.from_bytes(digest[:4]) % BUCKETS

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,7 +62,7 @@ class Dirichlet(Iid):
 
     def assign(self, source: SourceRecords, train: Ints, generator: np.random.Generator) -> Ints:
         """The ranges are the target's deciles, and every client gets a record."""
-        strata, client_of = _first_targets(source)[train], np.empty(len(train), np.int64)
+        strata, client_of = _first_targets(source.y)[train], np.empty(len(train), np.int64)
         if not self.has_classes:
             strata = np.argsort(np.argsort(strata, kind="stable")) * _TARGET_BINS // len(strata)
         for stratum in np.unique(strata):
@@ -74,7 +74,7 @@ class Dirichlet(Iid):
 
     def by_lot(self, source: SourceRecords, rows: Ints, lots: Floats, streams: Streams) -> Ints:
         """The ranges are fixed, since deciles would depend on other rows."""
-        strata, client_of = _first_targets(source)[rows].astype(np.float64), np.empty(len(rows), np.int64)
+        strata, client_of = _first_targets(source.y)[rows].astype(np.float64), np.empty(len(rows), np.int64)
         if source.persons is not None:  # A person goes by their highest target.
             _, of_rows = np.unique(source.persons[rows], return_inverse=True)
             np.maximum.at(highest := np.full(len(rows), -np.inf), of_rows, strata)
@@ -88,8 +88,8 @@ class Dirichlet(Iid):
         return client_of
 
 
-def _first_targets(source: SourceRecords) -> Array:
-    return source.y.reshape(len(source.y), -1)[:, 0]
+def _first_targets(y: Array) -> Array:
+    return y.reshape(len(y), math.prod(y.shape[1:]))[:, 0]
 
 
 class ByOwner(Partition):
@@ -111,7 +111,6 @@ class ByOwner(Partition):
 
 
 _PARTS = "training", "validation", "test"
-_SIDES: tuple[Literal["left", "right"], ...] = "left", "right"
 
 
 class Part(NamedTuple):
@@ -155,11 +154,9 @@ class Split:
 
     def _clients_alike(self, targets: Array, generator: np.random.Generator) -> Ints:
         """Each row goes to the client of the training row that is next in target, and so shares its skew."""
-        known, wanted = (
-            each.reshape(len(each), math.prod(each.shape[1:]))[:, 0] for each in (self.source.y[self.train], targets)
-        )
+        known, wanted = _first_targets(self.source.y[self.train]), _first_targets(targets)
         order = np.argsort(known, kind="stable")
-        first, stop = (np.searchsorted(known[order], wanted, side) for side in _SIDES)
+        first, stop = known[order].searchsorted(wanted, "left"), known[order].searchsorted(wanted, "right")
         places = generator.integers(first, np.maximum(stop, first + 1)).clip(max=len(order) - 1)
         return np.arange(len(self.sizes)).repeat(self.sizes)[order[places]]
 
@@ -228,11 +225,10 @@ def by_keyed_hash(
 def _lots_of(source: SourceRecords, partition: Partition, streams: Streams) -> Floats:
     """Returns two uniform numbers for each row, from its person, or its content and its number among equal rows."""
     if source.persons is not None:
-        return uniforms(streams.keyed_hash("split", np.column_stack([source.persons, 0 * source.persons]))).reshape(
-            -1, 2
-        )
-    sites = source.owners.of_records if partition.has_sites and source.owners else None
-    names = names_of_rows(source, sites, len(source.x) - source.own_test_rows)
+        names = np.column_stack([source.persons, np.zeros_like(source.persons)])
+    else:
+        sites = source.owners.of_records if partition.has_sites and source.owners else None
+        names = names_of_rows(source, sites, len(source.x) - source.own_test_rows)
     return uniforms(streams.keyed_hash("split", names)).reshape(-1, 2)
 
 
@@ -243,10 +239,12 @@ def _without(own: Collection[str], shares: list[float]) -> list[float]:
 
 
 def _by_client(train: Ints, client_of: Ints, clients: int, persons: Words | None = None) -> tuple[Ints, Ints]:
+    """Returns the rows sorted by client, and how many each client has."""
     if persons is not None:
-        return train[sorted_by_person(train, client_of, persons)], np.bincount(client_of, minlength=clients)
-    narrow = client_of.astype(np.min_scalar_type(clients))  # Small types sort by radix.
-    return train[np.argsort(narrow, kind="stable")], np.bincount(client_of, minlength=clients)
+        order = sorted_by_person(train, client_of, persons)
+    else:
+        order = np.argsort(client_of.astype(np.min_scalar_type(clients)), kind="stable")  # Small types sort by radix.
+    return train[order], np.bincount(client_of, minlength=clients)
 
 
 def _held_out(source: SourceRecords, own: dict[str, SourceRecords], cut: list[Ints]) -> tuple[Part, Part]:

@@ -22,7 +22,7 @@ from ddpsa_actors.learning.survey.questions import (
     Question,
     Weighted,
 )
-from ddpsa_actors.learning.survey.survey import MARGIN, Answer, Json, Noise, Variable, pooled
+from ddpsa_actors.learning.survey.survey import MARGIN, Answer, Json, Noise, Variable, latest, pooled
 
 _AMONG_BUCKETS = 3.8
 """A bucket is kept if its count is so many standard deviations of noise."""
@@ -50,7 +50,8 @@ class Numeric(Variable):
     bounds: tuple[float, float] | None = None
 
     def question(self, answers: Sequence[Answer], is_last: bool) -> Question:
-        if answers and is_last and isinstance(answers[-1].question, Moments):
+        has_moments = bool(answers) and isinstance(answers[-1].question, Moments)
+        if has_moments and is_last:
             return answers[-1].question
         if (spread := self._from_histograms(answers)) is None:
             return Magnitudes()
@@ -58,32 +59,34 @@ class Numeric(Variable):
             # Values on both sides of a power's edge are seldom close together, and would be lost in many bins.
             count = int(min(_MOST_BINS, answers[-1].noise.deviation ** -2 / (12 if spread.powers == 2 else 3)))
             return EvenBins(spread.low, spread.high, count)
-        is_repeated = answers and isinstance(answers[-1].question, Moments)
-        return answers[-1].question if is_repeated else Moments(spread.low, spread.high)
+        return answers[-1].question if has_moments else Moments(spread.low, spread.high)
 
     def finding(self, answers: Sequence[Answer]) -> Json:
         """Its mean and its standard deviation are those of the values limited to its range."""
         missing = _missing_in(answers)
         if (spread := self._from_histograms(answers)) is None:
-            placed = sum(found.shares[-2:].sum() for found in [pooled(answers, Magnitudes())] if found)
-            return missing | {"range": None, "is_empty": bool(placed > 0.8 and missing["missing_margin"] < 0.2)}
+            found = pooled(answers, Magnitudes())
+            zero_or_missing = found.shares[-2:].sum() if found else 0
+            is_empty = bool(zero_or_missing > 0.8 and missing["missing_margin"] < 0.2)
+            return missing | {"range": None, "is_empty": is_empty}
         margin = None
-        if answers and isinstance(answers[-1].question, Moments) and (last := pooled(answers, answers[-1].question)):
+        if (last := latest(answers)) and isinstance(last.question, Moments):
             present = 1 - missing["missing"] * (missing["missing"] > missing["missing_margin"])
             spread, margin = _with_moments(spread, last, max(present, 0.01))
         moments = {"mean": spread.mean, "mean_margin": margin, "deviation": math.sqrt(spread.variance)}
         return missing | {"range": [spread.low, spread.high], "powers": spread.powers} | moments
 
     def _from_histograms(self, answers: Sequence[Answer]) -> Spread | None:
+        spread = None
         if self.bounds:
             low, high = self.bounds
-            spread: Spread | None = Spread(
-                low, high, (low + high) / 2, (high - low) / 4 * ((high - low) / 4), _MOST_POWERS
-            )
-        else:
-            spread = _among_powers(found) if (found := pooled(answers, Magnitudes())) else None
-        for answer in (each for each in answers if isinstance(each.question, EvenBins)):
-            spread = _among_even_bins(answer) or spread
+            deviation = (high - low) / 4
+            spread = Spread(low, high, (low + high) / 2, deviation * deviation, _MOST_POWERS)
+        elif found := pooled(answers, Magnitudes()):
+            spread = _among_powers(found)
+        for answer in answers:
+            if isinstance(answer.question, EvenBins):
+                spread = _among_even_bins(answer) or spread
         return spread
 
 
@@ -227,7 +230,7 @@ class Categorical(Variable):
     def finding(self, answers: Sequence[Answer]) -> Json:
         question = answers[-1].question if answers else Categories(self.count)
         assert isinstance(question, Categories)
-        _, shares, noise = pooled(answers, question) or Answer(question, np.zeros(question.length), Noise(1.0))
+        _, shares, noise = latest(answers) or Answer(question, np.zeros(question.length), Noise(1.0))
         kept, shares = np.arange(question.count), shares[: question.count]
         is_clear = shares > noise.beyond(_AMONG_BUCKETS)
         if self.are_buckets:  # The column keeps one feature at least, so that a model always has an input.

@@ -8,7 +8,7 @@ import numpy as np
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.learning.survey.columns import Numeric
 from ddpsa_actors.learning.survey.questions import Moments, Question, ScoresByClass
-from ddpsa_actors.learning.survey.survey import Answer, Json, Noise, Variable, pooled
+from ddpsa_actors.learning.survey.survey import Answer, Json, Noise, Variable, latest, pooled
 
 _FIRST_EDGES = (-20.0, -8.0, -4.0, -2.5, -1.3, -0.5, -0.1, 0.0, 0.1, 0.5, 1.3, 2.5, 4.0, 8.0, 20.0)
 _FEWEST_BINS, _MOST_BINS = 4, 32
@@ -48,7 +48,7 @@ class Scores(Variable):
         return ScoresByClass(tuple(sorted({0.0, *edges.round(6).tolist()})))
 
     def finding(self, answers: Sequence[Answer]) -> Json:
-        if not answers or (last := pooled(answers, answers[-1].question)) is None:
+        if (last := latest(answers)) is None:
             return {"accuracy": None, "auc": None}
         assert isinstance(last.question, ScoresByClass)
         first_above = last.question.edges.index(0.0) + 1
@@ -96,7 +96,7 @@ class Measured(Numeric):
     """This is the size of a regression's errors, or its target. Its finding keeps the moments for `regression`."""
 
     def finding(self, answers: Sequence[Answer]) -> Json:
-        last = pooled(answers, answers[-1].question) if answers else None
+        last = latest(answers)
         if last is None or not isinstance(last.question, Moments):
             return {}
         return {
@@ -106,12 +106,15 @@ class Measured(Numeric):
         }
 
 
+def _answer_in(finding: Json) -> Answer | None:
+    if not finding:
+        return None
+    return Answer(Moments(*finding["range"]), np.array(finding["shares"]), Noise(*finding["noise"]))
+
+
 def regression(of_errors: Json, of_targets: Json) -> Json:
     """Returns the metrics of errors and targets that are each limited to the range that the sums found."""
-    errors, targets = (
-        Answer(Moments(*each["range"]), np.array(each["shares"]), Noise(*each["noise"])) if each else None
-        for each in (of_errors, of_targets)
-    )
+    errors, targets = _answer_in(of_errors), _answer_in(of_targets)
     if errors is None:
         return dict.fromkeys(("mae", "r2"))
     sizes, values = Moments(*of_errors["range"]), Moments(*of_targets.get("range", (0, 1)))

@@ -31,9 +31,8 @@ class Holders(NamedTuple):
     def added(self, amounts: Floats) -> Floats:
         """Takes [rows, repeats], and returns [clients]."""
         means = amounts[:, 0] if amounts.shape[1] == 1 else amounts.mean(axis=1)
-        return client_totals(
-            np.asarray(means if self.weights is None else means * self.weights, float)[None], self.sizes
-        )[0]
+        weighted = means if self.weights is None else means * self.weights
+        return client_totals(np.asarray(weighted, float)[None], self.sizes)[0]
 
     def counted(self, bins: Ints, length: int) -> Floats:
         """Takes [rows, repeats], and returns [clients, length]."""

@@ -46,6 +46,11 @@ def pooled(answers: Sequence[Answer], question: Question) -> Answer | None:
     return Answer(question, np.average([each.shares for each in own], axis=0, weights=precisions), noise)
 
 
+def latest(answers: Sequence[Answer]) -> Answer | None:
+    """Returns the best average of the answers to the last question, if any was asked."""
+    return pooled(answers, answers[-1].question) if answers else None
+
+
 class Variable(ABC):
     """A variable is one thing that each row has, such as a column. It holds no row."""
 
@@ -93,13 +98,11 @@ class Survey:
         for questions, noisy, noise, clients in self.sums:
             count = np.mean([each.noisy[0] for each in self.sums if each.clients == clients])
             count = max(float(count), noise.deviation, 1.0)
-            of_shares = noise._replace(deviation=max(noise.deviation / count, _ROUNDING))
+            deviation = max(noise.deviation / count, _ROUNDING)
             parts = np.split(noisy / count, np.cumsum([1, *(each.length for each in questions)]))[1:-1]
             for answers, question, shares in zip(by_variable, questions, parts, strict=True):
-                plain, weight = (
-                    (question.question, question.weight) if isinstance(question, Weighted) else (question, 1)
-                )
-                answers.append(
-                    Answer(plain, shares / weight, of_shares._replace(deviation=of_shares.deviation / weight))
-                )
+                plain, weight = question, 1.0
+                if isinstance(question, Weighted):
+                    plain, weight = question.question, question.weight
+                answers.append(Answer(plain, shares / weight, Noise(deviation / weight, noise.tail)))
         return list(zip(self.variables, by_variable, strict=True))

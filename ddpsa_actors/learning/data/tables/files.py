@@ -134,7 +134,7 @@ def read_sheets(paths: list[Path], request: Request) -> list[Sheet]:
 
 def _read_file(path: Path, name: str, request: Request) -> Sheet:
     """The training data is what data.source says. Another file is what its suffix says, if it says anything."""
-    source = request.settings.source if request.settings.source in _READERS else "csv"
+    source: str = request.settings.source if request.settings.source in _READERS else "csv"
     evident = "parquet" if path.is_dir() else SOURCE_BY_SUFFIX.get(path.suffix.lower(), "")
     if evident in _READERS and not request.holds("source"):
         source = evident

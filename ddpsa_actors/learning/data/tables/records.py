@@ -44,7 +44,10 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
     owners, names = table.owners(), table.feature_names()
     with table.noting_errors():
         target = table.target()
-    x, columns = table.features(names) if request.is_training else table.features_like(request.features or [])
+    if request.features is None:
+        x, columns = table.features(names)
+    else:
+        x, columns = table.features_like(request.features), request.features
 
     is_lost = np.isnan(target.numbers) | np.isnan(owners.numbers)
     if table.persons is not None:
@@ -103,7 +106,7 @@ def rows_to_score(sheet: Sheet, request: Request) -> tuple[Array, list[str]]:
     """Returns the cells that the model reads, and any warnings."""
     _refuse_totals(sheet)
     table = _Table([sheet], request)
-    x, _ = table.features_like(request.features or [])
+    x = table.features_like(request.features or [])
     return x, [*sheet.warnings, *table.warnings]
 
 
@@ -279,7 +282,7 @@ class _Table:
         cells[:] = self._placed(column, texts, cells, "data.categories has no")
         return column
 
-    def features_like(self, columns: list[Column]) -> tuple[Array, list[Column]]:
+    def features_like(self, columns: list[Column]) -> Array:
         """Reads the features as the training data's were read."""
         for sheet in self._sheets:
             if absent := [column.name for column in columns if sheet.find(column.name) is None]:
@@ -292,7 +295,7 @@ class _Table:
             with self.noting_errors():
                 x[:, position] = read(column, parts)
         self._raise_noted()
-        return x, columns
+        return x
 
     def _numbers_like(self, column: Column, parts: list[Cells]) -> Floats:
         values = self._reader.numbers(parts, "The model reads this column as numbers.")
@@ -325,7 +328,7 @@ def _require_listed_columns(sheets: list[Sheet], settings: Data) -> None:
     listed = {"data.categories": settings.categories, "data.ignore": settings.ignore}
     if isinstance(settings.missing_values, dict):
         listed["data.missing_values"] = settings.missing_values
-    names = [name for sheet in sheets for name in (*sheet.columns, *dict(sheet.ignored))]
+    names = [name for sheet in sheets for name in (*sheet.columns, *(name for name, _ in sheet.ignored))]
     for key, wanted in listed.items():
         for name in wanted:
             if not Spellings(names).matches(tidy(name)):
