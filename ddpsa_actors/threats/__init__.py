@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ddpsa_actors.lazy import lazy_names
 from ddpsa_actors.threats.adversary import Adversary
 from ddpsa_actors.threats.auditing.audit import audit
-from ddpsa_actors.threats.auditing.lower_bound import AuditReport
+from ddpsa_actors.threats.auditing.report import AuditReport
 from ddpsa_actors.threats.probing import ProbeReport, probe
 from ddpsa_actors.threats.view import View, Wiretap
 

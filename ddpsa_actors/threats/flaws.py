@@ -141,6 +141,12 @@ def custom_roles_in(simulation: Simulation) -> set[str]:
     return {role.replace("_", "-") for role in simulation.cast.replacements()} | cheats
 
 
+def follows_the_protocol(envelope: Envelope, checks: MessageChecks) -> bool:
+    """Says whether a message is well formed, and goes between the roles that its kind is for."""
+    sender, recipient, message = envelope[:3]
+    return (role_of(sender), role_of(recipient)) == route_of(message)[:2] and checks.is_well_formed(message)
+
+
 def unread_kinds(
     mail: Iterable[Envelope],
     members: Container[str],
@@ -150,13 +156,13 @@ def unread_kinds(
 ) -> set[str]:
     """Returns the kinds in which an outsider's custom class sent more than the protocol has it send, or elsewhere."""
     kinds, vectors = set[str](), dict[object, CarriesVector]()
-    for sender, recipient, message, _, _ in mail:
+    for envelope in mail:
+        sender, recipient, message = envelope[:3]
         if sender in members or role_of(sender) not in custom_roles:
             continue
         is_read = all(each is None for each in further_fields(message))
         if isinstance(message, CheckedMessage):
-            is_on_route = (role_of(sender), role_of(recipient)) == route_of(message)[:2]
-            is_read &= is_on_route and checks.is_well_formed(message)
+            is_read &= follows_the_protocol(envelope, checks)
         if isinstance(message, CarriesVector):
             first = vectors.setdefault((sender, recipient, message.round, route_of(message)), message)
             has_extras = not setup.protocol.defences and (message.tags is not None or message.digest is not None)

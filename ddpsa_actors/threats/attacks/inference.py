@@ -1,6 +1,7 @@
 """Inference from what a coalition has, and the list of all attacks that `probe.attacks` can name."""
 
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,14 +45,15 @@ def infer_membership(knowledge: Knowledge, side: SideInformation, target: str) -
     ranks = rankdata(np.concatenate([members, others]), axis=0)[: len(members)]
     auc, *by_luck = (ranks.sum(axis=0) - len(members) * (len(members) + 1) / 2) / (len(members) * len(others))
     members, others = members[:, 0], others[:, 0]
-    steps = dict(roc_curve(members, others, np.concatenate([members, others])))  # The corners are enough to draw it.
+    curve = roc_curve(members, others, np.concatenate([members, others]))
+    corners = [max(points) for _, points in groupby(curve, key=lambda point: point[0])]  # These are enough to draw it.
     return {
         "score": float(auc),
         "chance": 0.5,
         "chance_spread": root_mean_square(np.array(by_luck) - 0.5),
-        "tpr_at_low_fpr": max(true for false, true in steps.items() if false <= LOW_FALSE_POSITIVE_RATE),
+        "tpr_at_low_fpr": max(true for false, true in corners if false <= LOW_FALSE_POSITIVE_RATE),
         "low_fpr": LOW_FALSE_POSITIVE_RATE,
-        "roc": [list(point) for point in steps.items()],
+        "roc": corners,
     }
 
 

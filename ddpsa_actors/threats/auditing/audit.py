@@ -1,145 +1,38 @@
 """`audit` measures how well an observer of the real parties tells neighbouring inputs apart, against the claim."""
 
-import math
 import operator
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import NamedTuple, Unpack
-
-import numpy as np
+from functools import cached_property
+from typing import Unpack
 
 from ddpsa_actors.actors.cast import Cast
-from ddpsa_actors.arrays import Floats
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.keywords import takes
 from ddpsa_actors.learning.supplied import StudyArguments
-from ddpsa_actors.privacy.accounting import Release, epsilon
 from ddpsa_actors.privacy.cohorts import Buffers, CyclicCohorts
-from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.scenario.loading import Source
-from ddpsa_actors.scenario.modes import ALGORITHM, SECRET, is_custom
+from ddpsa_actors.scenario.modes import ALGORITHM, is_custom
+from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.tables import has_trait
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
 from ddpsa_actors.simulation.preparation import repeatable_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.tracing import traceable_rounds
 from ddpsa_actors.threats.auditing import neighbours
+from ddpsa_actors.threats.auditing.doubts import Fit, fit_of, reasons_in, reasons_in_the_tails
 from ddpsa_actors.threats.auditing.harness import AuditHarness
-from ddpsa_actors.threats.auditing.lower_bound import (
-    AuditReport,
-    Claim,
-    Finding,
-    FirstRounds,
-    Law,
-    Sample,
-    find_bound,
-    projections_of,
-)
+from ddpsa_actors.threats.auditing.lower_bound import Claim, Finding
 from ddpsa_actors.threats.auditing.neighbours import Neighbours
-from ddpsa_actors.threats.auditing.one_round import audit_one_round, copies_for, sample_of
+from ddpsa_actors.threats.auditing.one_round import audit_one_round, copies_for
 from ddpsa_actors.threats.auditing.other_sums import audit_sums
+from ddpsa_actors.threats.auditing.report import AuditReport, FirstRounds, ThreatModel
 from ddpsa_actors.threats.auditing.whole_run import COPIES_PER_TRIAL, WholeRun, affordable_trials
 
-_ROUNDS_WITH_COPIES, _ROUNDS_ALONE, _VALUES_ALONE = 8, 150, 30_000
-_DEVIATIONS, _SLACK = 5, 0.1
-_LONG_DRAW = 1 << 20
-_BINS = 256
-_COMMONEST = 1e-3
-# Noise that meets its claim exactly would else be doubted in one audit of forty.
-_BEYOND = 1.05
-
-
-class Fit(NamedTuple):
-    """This is how the observer's clearest channel compares with what the audit expects of it."""
-
-    is_transformed: bool
-    """Whether the unit arrives at another size or in another place than it was sent."""
-    log_noise_in_run: float
-    """The logarithm of the noise on the run's own model over that on the audit's copies, or 0 if they are alike."""
-
-    @property
-    def reasons(self) -> list[str]:
-        transformed = "Your classes transform the update on its way to the observer, and the audit cannot undo that."
-        resized = "Your noise depends on the update's length or on the records, so the audit's copies get other noise."
-        return [text for text, holds in ((transformed, self.is_transformed), (resized, self.log_noise_in_run)) if holds]
-
-
-def fit_of(copied: AuditHarness, alone: AuditHarness) -> Fit:
-    """`copied` plays the worst case, and `alone` one copy of the run's own model."""
-    trials = max(_ROUNDS_ALONE, _ROUNDS_WITH_COPIES * copied.copies)
-    in_audit = sample_of(copied, trials, partial(_descriptions, copied.neighbours.plan))
-    rounds = max(_ROUNDS_WITH_COPIES, min(_ROUNDS_ALONE, _VALUES_ALONE // alone.setup.plan.length))
-    in_run = sample_of(alone, rounds, partial(_descriptions, alone.neighbours.plan))
-    noises = [name for name in in_audit if name.endswith(": noise") and np.isfinite(in_audit[name]).all()]
-    if not noises:
-        return Fit(True, 0.0)
-    noise = min(noises, key=lambda name: np.mean(in_audit[name]))
-    present, absent = in_audit[noise.removesuffix("noise") + "units"]
-    ratios = (
-        [_difference(*pair) for pair in zip(in_run[noise], in_audit[noise], strict=True)] if noise in in_run else []
-    )
-    return Fit(bool(_difference(present - 1, absent)), max(ratios, key=abs, default=0.0))
-
-
-def _descriptions(plan: Plan, seen: Floats, means: Floats, laws: Sequence[Law]) -> dict[str, Floats]:
-    """These use the true means, so they describe a channel and are no test of it."""
-    scales = np.where((means == laws[0].mean).all(axis=-1, keepdims=True), laws[0].scale, laws[1].scale)
-    with np.errstate(all="ignore"):
-        sizes = np.log(np.abs(seen - means) / scales + 0.01)[..., : plan.parameters].mean(axis=-1)
-    return {": noise": sizes, ": units": projections_of(seen, laws, plan)["along"]}
-
-
-def _difference(one: Floats, other: Floats) -> float:
-    """Returns the difference of the means, or 0 if chance or rounding could explain it."""
-    difference, error = one.mean() - other.mean(), math.sqrt(one.var() / len(one) + other.var() / len(other))
-    return float(difference) if abs(difference) > _DEVIATIONS * error + _SLACK else 0.0
-
-
-def reasons_in(harness: AuditHarness) -> list[str]:
-    """Returns what came up while the harness played, and was beyond the observer."""
-    reasons = []
-    if harness.unread:
-        reasons.append(
-            f"The observer can get messages that the audit cannot fully read: {', '.join(sorted(harness.unread))}."
-        )
-    if harness.reads_records:
-        reasons.append("Your classes read records outside `clip`, where the audit does not take the unit away.")
-    return reasons
-
-
-def reasons_in_the_tails(release: Release, delta: float) -> list[str]:
-    """Tests a user's noise by itself, on far more values than rounds could give.
-
-    They come from one long draw, which need not have the run's law, so this gives doubt and no verdict.
-    """
-    mechanism = release.mechanism
-    if mechanism.is_integer:
-        return []
-    noise, shift = mechanism.sample(4 * _LONG_DRAW).reshape(4, -1), 1 / release.noise_per_sensitivity
-    if np.unique(noise[0], return_counts=True)[1].max() > _COMMONEST * _LONG_DRAW:
-        return [f"{mechanism.name} draws some values again and again, so the digits of a noisy sum can show the unit."]
-    edges = np.quantile(noise[0], np.linspace(0, 1, _BINS + 1)[1:-1])
-    edges = np.unique([edges, edges + shift])
-    counts = [
-        np.bincount(np.searchsorted(edges, each), minlength=len(edges) + 1) for each in (noise[0] + shift, noise[0])
-    ]
-    log_ratios = np.log((counts[0] + 1) / (counts[1] + 1))
-
-    def sample(present: Floats, absent: Floats) -> Sample:
-        ratios = log_ratios[np.searchsorted(edges, present)], log_ratios[np.searchsorted(edges, absent)]
-        return {"along": (present, absent), "by bins": ratios}
-
-    claim = Claim(_BEYOND * epsilon(replace(release, sampling_rate=1.0), 1, delta), delta)
-    found = find_bound(sample(noise[0] + shift, noise[1]), sample(noise[2] + shift, noise[3]), claim)
-    if found.verdict != "violated":
-        return []
-    return [f"In a long draw of {mechanism.name}, rare values show an epsilon of at least {found.lower_bound:.3g}."]
-
-
 _TRIALS = 20_000
-MAX_CLIENT_TRIALS = 5_000_000
+_MOST_CLIENT_TRIALS = 5_000_000
 _VALUES_ON_OWN_DATA = 12_500_000
 _ROUNDS_ON_OWN_DATA = 2000
 _EASY_REACH = 0.5
@@ -161,51 +54,53 @@ def audit(
     the scenario's own data may get fewer. With `canaries`, it instead trains the scenario once, for real, with so many
     further units that are each present by a coin toss.
     """
-    (loaded, supplied), trials = scenario_and_supplied(scenario, arguments), operator.index(trials)
+    loaded, supplied = scenario_and_supplied(scenario, arguments)
+    trials = operator.index(trials)
     if canaries is not None:
         from ddpsa_actors.threats.auditing.one_run import audit_with_canaries  # It needs scipy.stats, which is slow.
 
         if trials != _TRIALS:
             raise InputError("An audit with canaries is one run, in which each canary is a trial. Give no trials.")
-        return audit_with_canaries(
-            loaded, repeatable_learning(loaded, supplied, actors), operator.index(canaries), actors
-        )
-    simulation = Simulation(
-        honest := loaded.without_adversaries(), repeatable_learning(honest, supplied, actors), actors=actors
-    )
-    subject = _Subject(simulation)
-    if not 1 <= trials <= (most := MAX_CLIENT_TRIALS // (1 if whole_run else subject.clients)):
-        raise InputError(f"Trials must lie between 1 and {most:,} when each takes {subject.clients} clients.")
-    report = subject.over_the_run(trials) if whole_run else subject.in_one_round(trials)
+        learning = repeatable_learning(loaded, supplied, actors)
+        return audit_with_canaries(loaded, learning, operator.index(canaries), actors)
+    honest = loaded.without_adversaries()
+    simulation = Simulation(honest, repeatable_learning(honest, supplied, actors), actors=actors)
+    auditor = _Auditor(simulation)
+    if not 1 <= trials <= (most := _MOST_CLIENT_TRIALS // (1 if whole_run else auditor.clients)):
+        raise InputError(f"Trials must lie between 1 and {most:,} when each takes {auditor.clients} clients.")
+    report = auditor.over_the_run(trials) if whole_run else auditor.in_one_round(trials)
     found = (audit_sums(simulation, each, report.observer, trials) for each in simulation.sums_outside_training)
     report = replace(report, other_sums=list(filter(None, found)))
-    if not loaded.adversaries:
-        return report
-    # The claim is the honest parties'. With the cheats it may be larger, or gone.
-    usual, cheated = simulation.setup.plan.guarantee, simulation.learning.guarantee_for(loaded)
-    under_cheats = cheated.release_against(insiders := usual.insiders_of(report.observer))
-    is_lost = under_cheats is None or under_cheats.level != getattr(usual.release_against(insiders), "level", None)
+    return _under_cheats(report, simulation, loaded) if loaded.adversaries else report
+
+
+def _under_cheats(report: AuditReport, honest: Simulation, scenario: Scenario) -> AuditReport:
+    """The claim is the honest parties'. With the scenario's cheats it may be larger, or gone."""
+    usual, cheated = honest.setup.plan.guarantee, honest.learning.guarantee_for(scenario)
+    insiders = usual.insiders_of(report.observer)
+    promised, left = usual.release_against(insiders), cheated.release_against(insiders)
+    is_lost = promised is None or left is None or left.level != promised.level
     return replace(
         report,
-        scenario=loaded,
+        scenario=scenario,
         guaranteed=report.guaranteed and not is_lost and not cheated.unverified,
         nominal=report.nominal or is_lost,
         set_aside=["the adversaries: every party is played honestly", *report.set_aside],
     )
 
 
-class _Subject:
+class _Auditor:
+    """An auditor plays the training of one simulation on neighbouring inputs, and judges what the observer finds."""
+
     def __init__(self, simulation: Simulation) -> None:
         self._simulation, self._scenario = simulation, simulation.scenario
-        self._guarantee = guarantee = simulation.setup.plan.guarantee
-        self._observer = self._scenario.audit.observer or guarantee.against
-        self._insiders = guarantee.insiders_of(self._observer)
-        self._release = guarantee.release_against(self._insiders) if guarantee.holds else guarantee.release
+        self._guarantee = simulation.setup.plan.guarantee
+        self._threat = ThreatModel(self._scenario, self._guarantee)
         self._is_a_round_refuted = False
-        self.clients = guarantee.clients_in_a_trial
+        self.clients = self._guarantee.clients_in_a_trial
 
     def in_one_round(self, trials: int) -> AuditReport:
-        claim, worst, own = self._claim(1), self._inputs(neighbours.worst_case), self._inputs(neighbours.own_data)
+        claim, worst, own = self._claim(1), self._worst_case, self._own_data
         affordable = min(
             _VALUES_ON_OWN_DATA // (self.clients * own.plan.length), _ROUNDS_ON_OWN_DATA * copies_for(own, trials)
         )
@@ -217,22 +112,23 @@ class _Subject:
         worst_case, own_data = audit_one_round(on_worst, trials, claim), audit_one_round(on_own, own_trials, claim)
         worst_case, own_data = self._doubted(worst_case, on_worst), self._doubted(own_data, on_own)
         if self._simulation.unverified and own_data.verdict == "violated":
-            worst_case = worst_case.in_doubt(
-                ["The scenario's own data refutes the claim, so this case is not the worst."]
-            )
-        return self._report(claim, worst_case, own_data)
+            reason = "The scenario's own data refutes the claim, so this case is not the worst."
+            worst_case = worst_case.in_doubt([reason])
+        return replace(self._report(claim, worst_case), own_data=own_data)
 
     def over_the_run(self, trials: int) -> AuditReport:
-        inputs, rounds = self._inputs(neighbours.worst_case), self._guarantee.rounds
+        inputs, rounds = self._worst_case, self._guarantee.rounds
         harness = self._harness(inputs, COPIES_PER_TRIAL * affordable_trials(inputs, rounds, trials))
         run, claim = WholeRun(harness), self._claim(rounds)
         if self._simulation.unverified:
             copies = copies_for(inputs, trials)
             one_round = audit_one_round(self._harness(inputs, copies), min(trials, 500 * copies), self._claim(1))
             self._is_a_round_refuted = one_round.verdict == "violated"
-        traced = self._traced_in_part
-        untraced = [f"Your protocol is traced for only {traced} rounds. Lower training.rounds to that."] * bool(traced)
-        report = self._report(claim, self._doubted(run.finding(rounds, claim), harness).in_doubt(untraced), None)
+        finding = self._doubted(run.finding(rounds, claim), harness)
+        if traced := self._traced_in_part:
+            reason = f"Your protocol is traced for only {traced} rounds. Lower training.rounds to that."
+            finding = finding.in_doubt([reason])
+        report = self._report(claim, finding)
         if inputs.plan.has_votes:
             report.set_aside.append("the quantile votes")
         if inputs.plan.clipper.rule.reads_records:
@@ -270,65 +166,56 @@ class _Subject:
     def _fit(self) -> Fit:
         if not (self._simulation.cast.replacements() and self._guarantee.holds):
             return Fit(False, 0.0)
-        worst, own = self._inputs(neighbours.worst_case), self._inputs(neighbours.own_data)
+        worst, own = self._worst_case, self._own_data
         return fit_of(self._harness(worst, copies_for(worst, _TRIALS)), self._harness(own, 1))
 
     @cached_property
     def _doubts_of_the_noise(self) -> list[str]:
-        release = self._guarantee.release
-        is_users = release and is_custom(self._scenario.privacy.mechanism)
-        return reasons_in_the_tails(release, self._scenario.privacy.delta) if release and is_users else []
+        release, privacy = self._guarantee.release, self._scenario.privacy
+        return reasons_in_the_tails(release, privacy.delta) if release and is_custom(privacy.mechanism) else []
 
-    def _inputs(self, build: Callable[[Simulation, int, float], Neighbours]) -> Neighbours:
-        with self._simulation.learning.learner.torch_scope(self._simulation.streams.integer("torch/audit")):
-            return build(self._simulation, self.clients, neighbours.share_seen(self._guarantee, self._insiders))
+    @cached_property
+    def _worst_case(self) -> Neighbours:
+        share = neighbours.share_seen(self._guarantee, self._threat.insiders)
+        with self._torch_scope():
+            return neighbours.worst_case(self._simulation, self.clients, share)
+
+    @cached_property
+    def _own_data(self) -> Neighbours:
+        with self._torch_scope():
+            return neighbours.own_data(self._simulation, self.clients)
+
+    def _torch_scope(self) -> AbstractContextManager[None]:
+        return self._simulation.learning.learner.torch_scope(self._simulation.streams.integer("torch/audit"))
 
     def _harness(self, inputs: Neighbours, copies: int) -> AuditHarness:
-        return AuditHarness(self._simulation, inputs, self._insiders, copies)
+        return AuditHarness(self._simulation, inputs, self._threat.insiders, copies)
 
     def _claim(self, rounds: int) -> Claim:
-        release, delta = self._release, self._scenario.privacy.delta
+        release, delta = self._threat.release, self._scenario.privacy.delta
         if release is None:
             return Claim(None, delta)
-        mu, guarantee = release.mechanism.gaussian_mu(release.level), self._guarantee
-        count = guarantee.releases_in(guarantee.most_rounds_of(rounds), horizon=rounds)
-        return Claim(epsilon(replace(release, sampling_rate=1.0), count, delta), delta, mu and mu * math.sqrt(count))
+        count = self._guarantee.releases_in(self._guarantee.most_rounds_of(rounds), horizon=rounds)
+        return Claim.of(replace(release, sampling_rate=1.0), count, delta)
 
-    def _report(self, claim: Claim, worst_case: Finding, own_data: Finding | None) -> AuditReport:
-        scenario, unverified = self._scenario, self._simulation.unverified
-        holds = self._guarantee.holds and self._release is not None and not unverified
-        setup = self._simulation.setup
+    def _report(self, claim: Claim, worst_case: Finding) -> AuditReport:
+        return self._threat.report(claim, worst_case, list(self._set_aside()), self._simulation.unverified)
+
+    def _set_aside(self) -> Iterator[str]:
+        scenario, setup = self._scenario, self._simulation.setup
         is_in_turn = isinstance(setup.schedule.cohorts, CyclicCohorts | Buffers)
         is_cohort_drawn = setup.expected_cohort < setup.clients and not is_in_turn
-        is_sampled = scenario.training.sample_rate < 1 or is_cohort_drawn
-        aside = (
-            ["sampling: the unit is always drawn, and the claim is the one before amplification"] if is_sampled else []
-        )
+        if scenario.training.sample_rate < 1 or is_cohort_drawn:
+            yield "sampling: the unit is always drawn, and the claim is the one before amplification"
         if setup.plan.compression:
-            aside.append("the compressor in the worst case, where a vector that fills the bound stands for its output")
+            yield "the compressor in the worst case, where a vector that fills the bound stands for its output"
         if has_trait(scenario, ALGORITHM):
-            aside.append(
-                "the algorithm in the worst case, where a vector that fills the bound stands for all that it sends"
-            )
+            yield "the algorithm in the worst case, where a vector that fills the bound stands for all that it sends"
         if setup.schedule.cohorts.has_weights:
-            aside.append("staleness: every update has the full weight here. An audit with canaries has the real ones")
+            yield "staleness: every update has the full weight here. An audit with canaries has the real ones"
         if traced := self._traced_in_part:
-            aside.append(f"any change in your protocol after round {traced}: its messages are traced until then")
+            yield f"any change in your protocol after round {traced}: its messages are traced until then"
         if scenario.defences.max_norm or scenario.defences.aggregate:
-            aside.append("what the defences against poisoning do to the noisy updates, and any proofs")
-        aside += ["faults, timing and the sizes of messages", "the last bits of floating-point noise"]
-        if scenario.privacy.randomness != SECRET:
-            aside.append("the seed, from which the noise follows: the observer does not know it")
-        return AuditReport(
-            self._observer,
-            self._guarantee.name_of(self._observer),
-            claim.epsilon,
-            holds,
-            worst_case,
-            own_data,
-            scenario,
-            claim.mu,
-            nominal=not self._guarantee.holds,
-            set_aside=aside,
-            unverified=unverified,
-        )
+            yield "what the defences against poisoning do to the noisy updates, and any proofs"
+        yield "faults, timing and the sizes of messages"
+        yield "the last bits of floating-point noise"

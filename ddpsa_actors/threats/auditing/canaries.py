@@ -51,6 +51,10 @@ class Canaries:
         return slice(*np.searchsorted(self.clients, [client, client + 1]).tolist())
 
 
+def _groups_at(places: Ints, clipper: Clipper) -> Ints:
+    return np.searchsorted([each.span.stop for each in clipper.groups], places, side="right")
+
+
 class CanaryLearner(Learner):
     """It adds each client's canaries to that client's real units. A client past the real ones is itself a canary."""
 
@@ -65,9 +69,8 @@ class CanaryLearner(Learner):
         self.was_asked = False
 
     def computed_together(self, cohort: Sequence[int]) -> list[tuple[int, ...]]:
-        real, others = (
-            [each for each in cohort if (each < self._real_clients) == is_real] for is_real in (True, False)
-        )
+        real = [each for each in cohort if each < self._real_clients]
+        others = [each for each in cohort if each >= self._real_clients]
         most = max(1, _VALUES_AT_ONCE // self.engine.layout.size)
         batches = [tuple(others[start : start + most]) for start in range(0, len(others), most)]
         return [*(self._real.computed_together(real) if real else ()), *batches]
@@ -85,7 +88,7 @@ class CanaryLearner(Learner):
         if not len(drawn):
             return real
         owners, places = np.repeat(np.arange(len(rows)), counts), self._canaries.places[drawn]
-        groups = np.searchsorted([each.span.stop for each in clipper.groups], places, side="right")
+        groups = _groups_at(places, clipper)
         bounds = real.bounds[owners, groups]
         norms, own = np.zeros((len(clipper.groups), len(drawn))), (groups, np.arange(len(drawn)))
         norms[own] = _PAST_THE_BOUND * np.where(np.isfinite(bounds), bounds, self._usual_size)
@@ -100,9 +103,8 @@ class CanaryLearner(Learner):
         own, rate = self._canaries.held_by(client), self.settings.sample_rate
         is_drawn = self._canaries.is_present[own]
         if rate < 1 and self.trainer is None:
-            is_drawn = is_drawn & (
-                uniforms(self.streams.words("sample/canaries", [client], nonce, len(is_drawn))[0]) < rate
-            )
+            words = self.streams.words("sample/canaries", [client], nonce, len(is_drawn))[0]
+            is_drawn = is_drawn & (uniforms(words) < rate)
         return own.start + np.flatnonzero(is_drawn)
 
     def _without_records(self, batch: Batch, clipper: Clipper) -> Clipped:
@@ -137,19 +139,17 @@ class CanaryScorer(Observer):
         insiders, compression, guarantee = self._insiders, setup.plan.compression, setup.plan.guarantee
         self._expander = compression and PartyCompressor(compression, simulation.streams.public, "attack")
         can_expand = not compression or compression.is_built_in
-        self._opens_updates = can_expand and (
-            insiders.has_opened_updates or (insiders.parameter_server and not setup.scheme)
-        )
         self._opens_sums = can_expand and insiders.parameter_server
+        self._opens_updates = (can_expand and insiders.has_opened_updates) or (self._opens_sums and not setup.scheme)
         cheats_first = sorted(setup.servers, key=lambda name: name not in setup.scenario.cheaters("server"))
         self._members = {*self._colluders, *cheats_first[: insiders.servers]}
-        self._members |= {PARAMETER_SERVER} if self._opens_sums or self._opens_updates else set()
-        self._members |= set(setup.servers) if self._opens_updates else set()
+        if self._opens_sums or self._opens_updates:
+            self._members.add(PARAMETER_SERVER)
+        if self._opens_updates:
+            self._members.update(setup.servers)
         self._knows_real_sums = not compression and guarantee.unit.releases_per_round == 1
-        self._groups = np.searchsorted(
-            [each.span.stop for each in setup.plan.clipper.groups], self._canaries.places, "right"
-        )
-        self._groups = self._groups.clip(max=len(setup.plan.clipper.groups) - 1)
+        clipper = setup.plan.clipper
+        self._groups = _groups_at(self._canaries.places, clipper).clip(max=len(clipper.groups) - 1)
 
     @property
     def sees_only_noise_and_canaries(self) -> bool:
@@ -201,7 +201,10 @@ class CanaryScorer(Observer):
                 seen[held] = (values - self._real_part(clients))[held]
             self._score(seen)
         elif outcome.abort_reason is None:
-            self._read_step(outcome)
+            if isinstance(self._optimizer, Sgd):
+                self._read_sgd_step(outcome, self._optimizer)
+            else:
+                self._read_adaptive_step(outcome)
 
     def _read_total(self, outcome: Outcome, total: Floats) -> None:
         seen = self._at_canaries(total - self._noise_known_in(outcome.included), outcome.round)
@@ -231,18 +234,20 @@ class CanaryScorer(Observer):
         servers = () if self._opens_updates else self._setup.servers
         return sum(noise for name, noise in self._known_noise.items() if name in clients or name in servers)
 
-    def _read_step(self, outcome: Outcome) -> None:
-        """SGD can be undone exactly. Any other step, less its momentum, still points the way of its sum."""
-        optimizer, places, signs = self._optimizer, self._canaries.places, self._canaries.signs
-        before, state = self._weights, self._optimizer_state
-        if not isinstance(optimizer, Sgd):
-            step = np.nan_to_num((before - outcome.weights)[places].astype(np.float64), posinf=0, neginf=0)
-            momentum = optimizer.betas[0] if isinstance(optimizer, Adam | Adagrad) else 0.0
-            mean = step / (np.abs(step).mean() or 1) * (1 - momentum ** (self.rounds_read + 1))
-            self.scores += signs * (mean - momentum * state.get("mean", 0))
-            state["mean"] = mean
-            self.rounds_read += 1
-            return
+    def _read_adaptive_step(self, outcome: Outcome) -> None:
+        """Such a step cannot be undone. Less its momentum, it still points the way of its sum."""
+        optimizer, state = self._optimizer, self._optimizer_state
+        step = (self._weights - outcome.weights)[self._canaries.places]
+        step = np.nan_to_num(step.astype(np.float64), posinf=0, neginf=0)
+        momentum = optimizer.betas[0] if isinstance(optimizer, Adam | Adagrad) else 0.0
+        mean = step / (np.abs(step).mean() or 1) * (1 - momentum ** (self.rounds_read + 1))
+        self.scores += self._canaries.signs * (mean - momentum * state.get("mean", 0))
+        state["mean"] = mean
+        self.rounds_read += 1
+
+    def _read_sgd_step(self, outcome: Outcome, optimizer: Sgd) -> None:
+        """Undoes the step exactly, which gives the released sum."""
+        before, state, places = self._weights, self._optimizer_state, self._canaries.places
         coasting = optimizer.step(before, np.zeros_like(before), copy.copy(state), outcome.round)
         rate = optimizer.learning_rate * (each.part_in(outcome.round) if (each := optimizer.recipe.schedule) else 1)
         with np.errstate(all="ignore"):
@@ -272,9 +277,8 @@ class CanaryScorer(Observer):
             return
         sizes = 1.0 if self._bounds is None else self._bounds[self._groups[is_seen]]
         units = self._canaries.signs[is_seen] * seen[is_seen] / sizes
-        rate = guarantee.unit.sampling_rate(
-            guarantee.client_sampling_amplifies and PARAMETER_SERVER not in self._members
-        )
+        is_cohort_secret = guarantee.client_sampling_amplifies and PARAMETER_SERVER not in self._members
+        rate = guarantee.unit.sampling_rate(is_cohort_secret)
         if rate < 1 and self._knows_real_sums and guarantee.correlation.bands == 1:
             variance = max(np.mean(units**2) - rate / 2, 1e-4)
             self.scores[is_seen] += np.logaddexp(np.log1p(-rate), np.log(rate) + (units - 0.5) / variance)

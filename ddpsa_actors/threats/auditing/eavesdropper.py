@@ -4,8 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations, compress, islice
-from operator import not_
+from itertools import combinations, islice
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of,
 from ddpsa_actors.simulation.exposure import Coalition, beyond_trust
 from ddpsa_actors.simulation.federation import Federation
 from ddpsa_actors.simulation.tracing import rehearsal, traceable_rounds
-from ddpsa_actors.threats.flaws import unread_kinds
+from ddpsa_actors.threats.flaws import follows_the_protocol, unread_kinds
 
 Estimates = dict[str, Floats]
 """These are estimates of the first client's update, by the channel through which each came."""
@@ -43,17 +42,18 @@ class MailReader:
         self.encoding = self._setup.encoding.at(bounds)
         has_masks = self._setup.plan.guarantee.trust.masking is not None  # Other clients' mail then helps to lift them.
         telling = [each for each in mail if has_masks or _may_hold_target(each)]
-        is_declared = list(map(self._is_as_declared, telling))
-        findings = self._reader.read(compress(telling, is_declared), secrets)
+        declared, undeclared = list[Envelope](), list[Envelope]()
+        for each in telling:
+            (declared if self._is_as_declared(each) else undeclared).append(each)
+        findings = self._reader.read(declared, secrets)
         shares, sums = dict[int, Words](), defaultdict[int, list[Words]](list)
         for seen in findings.observations:
             if seen.is_sum:
                 sums[seen.server or 0].append(seen.value)
             elif seen.clients == (TARGET,):
                 shares.setdefault(seen.server or 0, seen.value)
-        unread = *findings.unread, *compress(telling, map(not_, is_declared))
         further: dict[tuple[str, str], Array] = {}
-        for sender, _, message, _, _ in filter(_may_hold_target, unread):
+        for sender, _, message, _, _ in filter(_may_hold_target, [*findings.unread, *undeclared]):
             for array in islice(_vectors_in(message), _MOST_CHANNELS - len(further)):
                 further[sender, f"{type(message).__name__} {len(further)} from {sender}"] = array
         single = {"shares": self._opened(shares)} if shares else {}
@@ -64,9 +64,7 @@ class MailReader:
         return single, {"sums": self._opened({server: scheme.add(parts) for server, parts in sums.items()})}
 
     def _is_as_declared(self, envelope: Envelope) -> bool:
-        sender, recipient, message, _, _ = envelope
-        is_on_route = (role_of(sender), role_of(recipient)) == route_of(message)[:2]
-        return type(message) in self._setup.protocol.messages and is_on_route and self.checks.is_well_formed(message)
+        return type(envelope.message) in self._setup.protocol.messages and follows_the_protocol(envelope, self.checks)
 
     def _in_unread(self, array: Array, sender: str, shares: dict[int, Words], channel: str) -> Estimates:
         """An array outside the protocol's routes may be an update, its encoding, or a share that the observer lacks."""
@@ -98,15 +96,13 @@ def _vectors_in(message: Message) -> Iterator[Array]:
 def members_of(insiders: Insiders, setup: Setup) -> frozenset[str]:
     """Returns the last clients and the last servers. The very last server's share depends on the update."""
     count = len(setup.servers) if insiders.has_opened_updates else insiders.servers
-    servers = setup.servers[len(setup.servers) - count :]
-    needs_all_clients = insiders.has_opened_updates and bool(
-        setup.plan.guarantee.trust.masking or setup.protocol.is_own
-    )
-    clients = map(
-        client_name, range(1 if needs_all_clients else max(1, setup.clients - insiders.clients), setup.clients)
-    )
-    has_parameter_server = insiders.parameter_server or insiders.has_opened_updates
-    return frozenset([*servers, *clients, *[PARAMETER_SERVER] * has_parameter_server])
+    members = set(setup.servers[len(setup.servers) - count :])
+    needs_all_clients = insiders.has_opened_updates and (setup.plan.guarantee.trust.masking or setup.protocol.is_own)
+    first_client = 1 if needs_all_clients else max(1, setup.clients - insiders.clients)
+    members.update(map(client_name, range(first_client, setup.clients)))
+    if insiders.parameter_server or insiders.has_opened_updates:
+        members.add(PARAMETER_SERVER)
+    return frozenset(members)
 
 
 @dataclass
@@ -133,7 +129,7 @@ class Eavesdropper(Observer):
         custom_roles: Collection[str],
         cast: Cast,
     ) -> None:
-        """`others` is each client's update before noise, with zeros for the first. `on_round` gets guesses of its."""
+        """`others` is each client's update before noise, with zeros for the first. `on_round` gets the estimates."""
         self._setup, self._members, self._others, self._on_round = setup, members, others, on_round
         self._custom_roles, self._roles = custom_roles, set(map(role_of, members))
         self._reader, self._rounds = MailReader(setup), defaultdict[int, _Round](_Round)
@@ -180,9 +176,8 @@ class Eavesdropper(Observer):
         if isinstance(event, Outcome):
             self._rounds[self._now].included, self._rounds[self._now].released = event.included, event.released
             self.completed += event.abort_reason is None
-            if (
-                self._now > self._setup.schedule.first
-            ):  # The round before it has all its late mail by now, and its next model.
+            if self._now > self._setup.schedule.first:
+                # The round before has all its late mail by now, and its next model.
                 following = self._rounds[self._now].model
                 self._read(self._now - 1, (following.weights, following.bounds) if following else None)
             self._now += 1

@@ -25,6 +25,9 @@ class Guesses(NamedTuple):
     made: int
     right: int
 
+    def all_right(self) -> "Guesses":
+        return self._replace(right=self.made)
+
 
 def guesses_from(scores: Floats, is_present: Mask, share: float) -> Guesses:
     """Guesses about that share of the canaries: "present" for the highest scores, and "absent" for as many lowest.

@@ -37,7 +37,7 @@ from ddpsa_actors.threats.auditing.neighbours import Neighbours, with_plain_sums
 from ddpsa_actors.threats.flaws import custom_roles_in
 
 # A private quantile still moves, and so shows its votes, but by too little to change what is clipped.
-SLOW_RATE = 1e-6
+_SLOW_RATE = 1e-6
 
 Presence = Callable[[int], Floats]
 """For a round, counted over all runs, how many times each copy holds the unit: 0, 1, or -1 for its opposite."""
@@ -79,7 +79,7 @@ class AuditHarness:
         self.reads_records = False
         """Whether a user's class read records outside `clip`, where the unit is always there."""
         if guarantee.mechanism and is_custom(scenario.privacy.mechanism):
-            plan.noise.mechanism = at_run_length(guarantee.mechanism, simulation.setup.plan.layout, plan.layout)
+            plan.noise.mechanism = _at_run_length(guarantee.mechanism, simulation.setup.plan.layout, plan.layout)
         self._tosses = count()
         self._members = members_of(insiders, self.setup)
         self._cast = simulation.cast
@@ -135,13 +135,21 @@ def undisturbed(real: Scenario, clients: int, min_clients: int) -> Scenario:
             "clients_per_round": None,
             "cohorts": "random",
         },
-        "training": {"optimizer": "sgd", "learning_rate": 1.0, "momentum": 0.0, "optimizer_options": None},
-        "clipping": {"rate": SLOW_RATE},
+        "training": {
+            "optimizer": "sgd",
+            "optimizer_options": None,
+            "learning_rate": 1.0,
+            "momentum": 0.0,
+            "weight_decay": None,
+            "schedule": "constant",
+            "warmup_rounds": 0,
+            "proximal": 0.0,
+        },
+        "clipping": {"rate": _SLOW_RATE},
     }
     if real.federation.buffer:
         changes["federation"] |= {"buffer": clients, "concurrency": clients, "min_clients": clients}
         changes["federation"] |= {"max_participations": real.training.rounds}
-    changes["training"] |= {"weight_decay": None, "schedule": "constant", "warmup_rounds": 0, "proximal": 0.0}
     if (steps := real.releases_per_round) > 1:  # An update is then the mean of its steps.
         changes["training"] |= {"sample_rate": 1.0, "local_learning_rate": 1 / steps}
     real = with_plain_sums(real)
@@ -196,7 +204,7 @@ class _Replay(Learner):
         return Clipped.stacked([clipped.only(client) for client in batch.clients])
 
 
-def at_run_length(mechanism: Mechanism, run: UpdateLayout, audit: UpdateLayout) -> Mechanism:
+def _at_run_length(mechanism: Mechanism, run: UpdateLayout, audit: UpdateLayout) -> Mechanism:
     """Returns a user's mechanism for the audit's layout. It draws at the run's length, since its law may depend on it.
 
     Each group is filled from that group of as many real draws as it takes. A group that needs only part of a draw

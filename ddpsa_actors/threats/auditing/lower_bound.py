@@ -1,7 +1,8 @@
-"""From an observer's estimates to lower bounds on epsilon and on mu, a verdict on the claim, and an audit's report."""
+"""From test statistics on neighbouring inputs to lower bounds on epsilon and on mu, and a verdict on the claim."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product, starmap
 from typing import Any, NamedTuple
@@ -10,13 +11,8 @@ import numpy as np
 from scipy.special import ndtri
 
 from ddpsa_actors.arrays import Floats
-from ddpsa_actors.presenting import Presentable
-from ddpsa_actors.privacy.mechanisms.mechanism import Mechanism
-from ddpsa_actors.privacy.plan import Plan
-from ddpsa_actors.scenario.expectations import unmet
-from ddpsa_actors.scenario.schema import Scenario
-from ddpsa_actors.storage.files import FORMAT
-from ddpsa_actors.threats.auditing.neighbours import Neighbours
+from ddpsa_actors.privacy import accounting
+from ddpsa_actors.privacy.accounting import Release
 from ddpsa_actors.threats.rates import count_above, rate_at_least, rate_at_most, roc_curve
 
 # The last bits of floating-point noise do leak, but the claim is about the ideal mechanism.
@@ -33,55 +29,17 @@ Measure = Callable[[Any, Any, int, float], Floats]
 """A lower bound from true and false positives, the trials, and the chance that each rate's bound misses."""
 
 
-class Law(NamedTuple):
-    """This is the distribution of each value in the first client's update."""
-
-    mean: Floats
-    scale: Floats
-
-
-def expected_law(neighbours: Neighbours, world: int, least_scale: float) -> Law:
-    plan, own_bounds = neighbours.plan, neighbours.worlds[world][0].bounds[0]
-    scales = plan.scales(own_bounds) if plan.guarantee.mechanism else np.zeros(plan.length)
-    return Law(neighbours.exact(world)[0], np.maximum(scales, least_scale))
-
-
-def statistics_of(seen: Floats, laws: Sequence[Law], plan: Plan) -> dict[str, Floats]:
-    """Takes [..., length], and returns log-likelihood ratios of the whole and of the gradient, and a plain sum of the
-    votes.
-    """
-    with np.errstate(all="ignore"):  # A user's message may hold anything.
-        first, second = (_log_density(seen, law, plan.guarantee.mechanism) for law in laws)
-        ratios = first - second
-        found = {"whole": ratios.sum(axis=-1)}
-        if plan.has_votes:
-            found["gradient"] = ratios[..., : plan.parameters].sum(axis=-1)
-            found["votes"] = seen[..., plan.parameters :] @ (laws[0].mean - laws[1].mean)[plan.parameters :]
-        return {name: values.round(DECIMALS) for name, values in found.items()}
-
-
-def projections_of(seen: Floats, laws: Sequence[Law], plan: Plan) -> dict[str, Floats]:
-    """Takes [..., length], and returns how many units each seems to hold, and its negative.
-
-    A likelihood ratio of the claimed law is flat in the tails, where noise of another law may give the unit away.
-    """
-    shift = (laws[0].mean - laws[1].mean)[: plan.parameters]
-    with np.errstate(all="ignore"):
-        units = ((seen - laws[1].mean)[..., : plan.parameters] @ shift / (shift @ shift or 1)).round(DECIMALS)
-    return {"along": units, "against": -units}
-
-
-def _log_density(seen: Floats, law: Law, mechanism: Mechanism | None) -> Floats:
-    distance = np.abs(seen - law.mean) / law.scale
-    declared = mechanism.log_density(distance) if mechanism else -distance
-    return (-(distance ** (mechanism.order if mechanism else 1)) if declared is None else declared) - np.log(law.scale)
-
-
 class Claim(NamedTuple):
     epsilon: float | None
     delta: float
     mu: float | None = None
     """It is set if the whole trade-off curve is claimed to be that of a Gaussian shift by so many deviations."""
+
+    @classmethod
+    def of(cls, release: Release, count: float, delta: float) -> "Claim":
+        """Returns the claim for so many releases."""
+        mu = release.mechanism.gaussian_mu(release.level)
+        return cls(accounting.epsilon(release, count, delta), delta, mu and mu * math.sqrt(count))
 
     @property
     def tested(self) -> tuple[float | None, Measure]:
@@ -134,7 +92,9 @@ class _Rule(NamedTuple):
 def find_bound(choosing: Sample, scoring: Sample, claim: Claim) -> Finding:
     trials, of_epsilon = _trials_in(scoring), partial(_epsilon_at_least, claim.delta)
     epsilon, curve = _scored(choosing, scoring, of_epsilon)
-    mu, curve = (None, curve) if claim.mu is None else _scored(choosing, scoring, _mu_at_least)
+    mu = None
+    if claim.mu is not None:
+        mu, curve = _scored(choosing, scoring, _mu_at_least)
     smallest = -float(_epsilon_at_least(0.0, trials / 2, trials / 2, trials, _MISS_CHANCE))
     largest = max(0.0, float(of_epsilon(trials, 0, trials, _MISS_CHANCE)))
     verdict = _verdict(claim, epsilon, mu, trials)
@@ -148,7 +108,7 @@ def _scored(choosing: Sample, scoring: Sample, measure: Measure) -> tuple[float,
     positive, negative = rule.sides(scoring, trials)
     bound = measure(count_above(positive, rule.threshold), count_above(negative, rule.threshold), trials, _MISS_CHANCE)
     curve = roc_curve(positive, negative, np.quantile(negative, _THRESHOLDS[::-3], method="higher"))
-    return max(0.0, float(bound)), [list(point) for point in curve]
+    return max(0.0, float(bound)), curve
 
 
 def _best_rule(sample: Sample, measure: Measure) -> _Rule:
@@ -183,9 +143,8 @@ def _epsilon_at_least(
 
 def _mu_at_least(true_positives: Any, false_positives: Any, trials: int, miss_chance: float) -> Floats:
     """On a Gaussian trade-off curve, the normal quantiles of the two rates lie mu apart at every threshold."""
-    return ndtri(rate_at_least(true_positives, trials, miss_chance)) - ndtri(
-        rate_at_most(false_positives, trials, miss_chance)
-    )
+    hits = rate_at_least(true_positives, trials, miss_chance)
+    return ndtri(hits) - ndtri(rate_at_most(false_positives, trials, miss_chance))
 
 
 def _verdict(claim: Claim, epsilon: float, mu: float | None, trials: int) -> str:
@@ -196,91 +155,3 @@ def _verdict(claim: Claim, epsilon: float, mu: float | None, trials: int) -> str
         return "violated"
     is_detectable = claimed >= -float(measure(trials / 2, trials / 2, trials, _MISS_CHANCE))
     return "consistent" if is_detectable and claim.part_of_reach(trials) < 1 else "inconclusive"
-
-
-@dataclass(frozen=True)
-class FirstRounds:
-    """This is the start of a run whose whole claim is too large for any test to refute."""
-
-    rounds: int
-    claimed_epsilon: float | None
-    claimed_mu: float | None
-    finding: Finding
-
-
-@dataclass(frozen=True)
-class OtherSums:
-    """These are all the sums of one phase outside training."""
-
-    phase: str
-    rounds: int
-    claimed_epsilon: float | None
-    claimed_mu: float | None
-    finding: Finding
-
-
-@dataclass(frozen=True, repr=False)
-class AuditReport(Presentable):
-    """This is what an audit found: lower bounds on epsilon that hold with 95% confidence, beside the claim."""
-
-    _view_name = "AuditView"
-
-    observer: str
-    observer_name: str
-    claimed_epsilon: float | None
-    """The claim for one round or for all. Only with canaries is it the one after amplification by sampling."""
-    guaranteed: bool
-    """False if the claim is only nominal, or rests on a user's classes."""
-    worst_case: Finding
-    own_data: Finding | None
-    """The finding on the scenario's own records and model. It is None for a whole run."""
-    scenario: Scenario = field(repr=False)
-    claimed_mu: float | None = None
-    nominal: bool = False
-    """Whether the claim does not hold even for the built-in classes."""
-    whole_run: bool = False
-    first_rounds: FirstRounds | None = None
-    set_aside: list[str] = field(default_factory=list)
-    unverified: list[str] = field(default_factory=list)
-    other_sums: list[OtherSums] = field(default_factory=list)
-    """The findings on the statistics and the evaluation, where all rows are covered."""
-
-    @property
-    def mu_lower_bound(self) -> float | None:
-        """Returns the worst case's lower bound on mu, or None if the claim is not Gaussian."""
-        return self.worst_case.mu_lower_bound
-
-    @property
-    def violated(self) -> bool:
-        """Says whether any finding refutes the claim. False does not prove it."""
-        parts = filter(None, [self.first_rounds, *self.other_sums])
-        findings = self.worst_case, self.own_data, *(each.finding for each in parts)
-        return any(each.verdict == "violated" for each in findings if each)
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        """Returns what `ddpsa audit --json` prints."""
-        first = self.first_rounds and asdict(self.first_rounds)
-        found = {
-            "format": FORMAT,
-            "scenario_hash": self.scenario.fingerprint(),
-            "observer": self.observer,
-            "observer_name": self.observer_name,
-            "whole_run": self.whole_run,
-            "rounds": self.scenario.training.rounds if self.whole_run else 1,
-            "claimed_epsilon": self.claimed_epsilon,
-            "claimed_mu": self.claimed_mu,
-            "guaranteed": self.guaranteed,
-            "nominal": self.nominal,
-            "unverified": self.unverified,
-            "delta": self.scenario.privacy.delta,
-            "confidence": AUDIT_CONFIDENCE,
-            "violated": self.violated,
-            **asdict(self.worst_case),
-            "own_data": self.own_data and asdict(self.own_data),
-            "first_rounds": first and first.pop("finding") | first,
-            **{each["phase"]: each.pop("finding") | each for each in map(asdict, self.other_sums)},
-            "set_aside": self.set_aside,
-        }
-        failures = ["The audit found less privacy than is claimed."] if self.violated else []
-        return found | {"failures": failures + unmet(self.scenario.expectations("audit"), {"audit": found})}

@@ -50,9 +50,8 @@ class Neighbours:
         sums = np.concatenate([each.sums for each in own], dtype=np.float64)
         if not self.plan.has_votes:
             return sums
-        return np.hstack(
-            [sums, np.concatenate([self.plan.clipper.votes(each.norms, each.bounds, each.units) for each in own])]
-        )
+        votes = np.concatenate([self.plan.clipper.votes(each.norms, each.bounds, each.units) for each in own])
+        return np.hstack([sums, votes])
 
 
 class _Canary(nn.Module):
@@ -81,13 +80,7 @@ def worst_case(simulation: Simulation, clients: int, share: float) -> Neighbours
     if (bounds := plan.first_bounds()) is not None:
         sizes = [10 * bounds[0] / min(1, scenario.training.local_learning_rate)]
     else:
-        # With this many records the quantile falls on one of them, the smallest of the large.
-        last = min(
-            range(100, 201),
-            key=lambda last: round(abs(plan.clipper.quantile * last - round(plan.clipper.quantile * last)), 9),
-        )
-        small = round(plan.clipper.quantile * last)
-        sizes = [1.0] * (last + 1 - small) + [_MEDIAN_GAP] * small
+        sizes = _around_the_quantile(plan.clipper.quantile)
     groups = len(plan.clipper.groups)
     sites = min(plan.guarantee.unit.sites, simulation.setup.clients)
     sizes *= _ROWS_OF_A_PERSON if real.dataset.persons else 1
@@ -101,6 +94,13 @@ def worst_case(simulation: Simulation, clients: int, share: float) -> Neighbours
     return found if sites == 1 else _gathered(found, sites, clients, share)
 
 
+def _around_the_quantile(quantile: float) -> list[float]:
+    """Returns so many large and small sizes that the quantile falls on one of them, the smallest of the large."""
+    last = min(range(100, 201), key=lambda last: round(abs(quantile * last - round(quantile * last)), 9))
+    small = round(quantile * last)
+    return [1.0] * (last + 1 - small) + [_MEDIAN_GAP] * small
+
+
 def _gathered(found: Neighbours, sites: int, clients: int, share: float) -> Neighbours:
     """The first clients have each clipped the person's rows there. The trials toss one coin, so the first takes all."""
     present, absent = found.worlds
@@ -112,7 +112,7 @@ def _gathered(found: Neighbours, sites: int, clients: int, share: float) -> Neig
     return replace(found, record_counts=found.record_counts[:clients], worlds=worlds)
 
 
-def own_data(simulation: Simulation, clients: int, share: float) -> Neighbours:
+def own_data(simulation: Simulation, clients: int) -> Neighbours:
     """Returns the first client's records and the starting model, with and without the unit of largest gradient."""
     problem = simulation.learning.problem
     return _neighbours(simulation, simulation.scenario, replace(problem, model=copy_of(problem.model).eval()), clients)
@@ -121,10 +121,8 @@ def own_data(simulation: Simulation, clients: int, share: float) -> Neighbours:
 def with_plain_sums(scenario: Scenario) -> Scenario:
     """Returns it without the stages that treat an update as a whole, which would mix the copies of a model."""
     defences = scenario.defences.model_copy(update=dict.fromkeys(("max_norm", "aggregate", "byzantine")))
-    training, model = (
-        scenario.training.model_copy(update={"algorithm": FEDAVG}),
-        scenario.model.model_copy(update={"personal": None}),
-    )
+    training = scenario.training.model_copy(update={"algorithm": FEDAVG})
+    model = scenario.model.model_copy(update={"personal": None})
     return scenario.model_copy(
         update={"compression": Compression(), "defences": defences, "training": training, "model": model}
     )

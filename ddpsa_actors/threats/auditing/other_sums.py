@@ -1,6 +1,5 @@
 """The audit of the sums outside training. Each place of a long sum holds a unit or not, and so is one trial."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from ddpsa_actors.arrays import Floats, Ints, Mask
 from ddpsa_actors.errors import RunError
 from ddpsa_actors.federation.query import Statistic
 from ddpsa_actors.learning.survey.questions import Categories, Question, Rows
-from ddpsa_actors.privacy.accounting import epsilon
 from ddpsa_actors.privacy.guarantee import Insiders
 from ddpsa_actors.runtime.streams import Streams
 from ddpsa_actors.runtime.threads import run_blocking
@@ -21,8 +19,9 @@ from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.surveying import OneSum, Sums
 from ddpsa_actors.threats.auditing.eavesdropper import Eavesdropper, Estimates, members_of
 from ddpsa_actors.threats.auditing.harness import undisturbed
-from ddpsa_actors.threats.auditing.lower_bound import DECIMALS, Claim, Finding, OtherSums, Sample, find_bound
+from ddpsa_actors.threats.auditing.lower_bound import DECIMALS, Claim, Sample, find_bound
 from ddpsa_actors.threats.auditing.neighbours import share_seen
+from ddpsa_actors.threats.auditing.report import OtherSums
 from ddpsa_actors.threats.flaws import custom_roles_in
 
 _MORE_TRIALS = 10
@@ -49,21 +48,21 @@ def audit_sums(simulation: Simulation, sums: Sums, observer: str, trials: int) -
     insiders = guarantee.insiders_of(observer)
     if not rounds or (release := guarantee.release_against(insiders)) is None:
         return None
-    mu, delta = release.mechanism.gaussian_mu(release.level), simulation.scenario.privacy.delta
-    claim = Claim(epsilon(release, len(rounds), delta), delta, mu and mu * math.sqrt(len(rounds)))
-    game = _Game(simulation, sums, insiders, guarantee.clients_in_a_trial)
+    claim = Claim.of(release, len(rounds), simulation.scenario.privacy.delta)
+    game = _Game(simulation, sums, insiders)
     trials = max(1, min(_MORE_TRIALS * trials, _VALUES_IN_ALL // (4 * len(rounds) * game.clients)))
-    finding: Finding = find_bound(game.sample(trials), game.sample(trials), claim)
-    doubts = [f"The observer got messages that the audit cannot read: {', '.join(sorted(game.unread))}."]
-    return OtherSums(
-        sums.phase.name, len(rounds), claim.epsilon, claim.mu, finding.in_doubt(doubts * bool(game.unread))
-    )
+    finding = find_bound(game.sample(trials), game.sample(trials), claim)
+    if game.unread:
+        kinds = ", ".join(sorted(game.unread))
+        finding = finding.in_doubt([f"The observer got messages that the audit cannot read: {kinds}."])
+    return OtherSums(sums.phase.name, len(rounds), claim.epsilon, claim.mu, finding)
 
 
 class _Game:
-    def __init__(self, simulation: Simulation, sums: Sums, insiders: Insiders, clients: int) -> None:
-        self._simulation, self._sums, self._insiders, self.clients = simulation, sums, insiders, clients
-        self._scenario = undisturbed(sums.scenario, clients, sums.account.guarantee.min_clients)
+    def __init__(self, simulation: Simulation, sums: Sums, insiders: Insiders) -> None:
+        self._simulation, self._sums, self._insiders = simulation, sums, insiders
+        self.clients = sums.account.guarantee.clients_in_a_trial
+        self._scenario = undisturbed(sums.scenario, self.clients, sums.account.guarantee.min_clients)
         self._runs = (simulation.streams.child(f"audit/{sums.phase.name}/{number}") for number in count())
         self.unread: set[str] = set()
 
@@ -90,10 +89,8 @@ class _Game:
             for channel, estimate in self._in_one_sum(has_unit, round, streams).items():
                 seen[channel].append(np.nan_to_num(estimate[1:]).round(DECIMALS))
         found: dict[str, Floats] = {}
-        for (
-            channel,
-            units,
-        ) in seen.items():  # The likelihood ratio is a sum for Gaussian noise, and a cut one for Laplace.
+        for channel, units in seen.items():
+            # The likelihood ratio is a sum for Gaussian noise, and a cut one for Laplace.
             found |= {f"{channel}: sum": np.sum(units, axis=0), f"{channel}: cut": np.clip(units, 0, 1).sum(axis=0)}
             found |= {f"{channel}: {number}": each for number, each in enumerate(units)}
         return found
@@ -105,15 +102,9 @@ class _Game:
         bound = setup.scenario.clipping.bound * share_seen(setup.plan.guarantee, self._insiders)
         canaries = _Canaries([], np.full(self.clients, setup.plan.guarantee.unit.sites), None, has_unit * bound)
         others = np.zeros((self.clients, setup.plan.length))
-        roles = custom_roles_in(simulation) if simulation.cast.outside_training() is simulation.cast else ()
-        listener = Eavesdropper(
-            setup,
-            members_of(self._insiders, setup),
-            others,
-            estimates.update,
-            roles,
-            simulation.cast.outside_training(),
-        )
+        cast = simulation.cast.outside_training()
+        roles = custom_roles_in(simulation) if cast is simulation.cast else ()
+        listener = Eavesdropper(setup, members_of(self._insiders, setup), others, estimates.update, roles, cast)
         one = OneSum(setup, canaries, simulation.cast, [listener], None, supplied)
         run_blocking(one.run)
         listener.ended(one)

@@ -88,9 +88,7 @@ class WholeRun:
 
 
 def _weightings(noise: Floats, signs: Floats) -> Iterator[tuple[tuple[int, float], Floats]]:
-    """Yields weights of the rounds for each family: its signs, and those with the noise's strong
-    directions taken out.
-    """
+    """Yields weights of the rounds for each family: its signs, and those less the noise's strong directions."""
     variances, directions = _principal_directions(noise.astype(np.float64))
     for family, own in enumerate(signs):
         yield (family, math.inf), own / len(own)
@@ -101,7 +99,7 @@ def _weightings(noise: Floats, signs: Floats) -> Iterator[tuple[tuple[int, float
 
 
 def _principal_directions(noise: Floats) -> tuple[Floats, Floats]:
-    """Of [rounds, copies], from whichever of its two Gram matrices is the smaller."""
+    """Takes [rounds, copies], and works on whichever of its two Gram matrices is the smaller."""
     is_wide = len(noise) <= noise.shape[1]
     variances, vectors = np.linalg.eigh(noise @ noise.T if is_wide else noise.T @ noise)
     is_real = variances > 1e-12 * variances.max()

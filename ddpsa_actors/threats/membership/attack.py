@@ -247,7 +247,7 @@ def rates_of(members: Floats, others: Floats, has_curve: bool = True) -> dict[st
         found[name], found[f"{name}_interval"] = _true_positives_at(rate, members, others)
     if has_curve:
         ranks = np.unique(np.geomspace(1, len(others), _CURVE_POINTS).astype(int))
-        found["roc"] = [list(each) for each in roc_curve(members, others, np.sort(others)[-ranks])]
+        found["roc"] = roc_curve(members, others, np.sort(others)[-ranks])
     return found
 
 
