@@ -8,11 +8,17 @@ from ddpsa_actors.invariants.invariant import Invariant
 from ddpsa_actors.lazy import lazy_names
 from ddpsa_actors.protocols.multi_server.protocol import MultiServer
 from ddpsa_actors.simulation.judging import assert_invariants, invariants_with
-from ddpsa_actors.testing.strategies import buffered_federations
 
 if TYPE_CHECKING:
     from ddpsa_actors.testing.search import CheckReport, check
-    from ddpsa_actors.testing.strategies import fault_schedules, federations, networks, scenarios, troubled
+    from ddpsa_actors.testing.strategies import (
+        buffered_federations,
+        fault_schedules,
+        federations,
+        networks,
+        scenarios,
+        troubled,
+    )
 
 INVARIANTS = invariants_with(MultiServer.invariants)
 """The class of each built-in invariant, by its name."""
@@ -41,6 +47,13 @@ __getattr__ = lazy_names(
     __name__,
     {
         "testing.search": ["CheckReport", "check"],
-        "testing.strategies": ["fault_schedules", "federations", "networks", "scenarios", "troubled"],
+        "testing.strategies": [
+            "buffered_federations",
+            "fault_schedules",
+            "federations",
+            "networks",
+            "scenarios",
+            "troubled",
+        ],
     },
 )

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import broken_actors as broken
@@ -111,6 +113,11 @@ def test_a_users_invariant_is_searched_and_named_in_the_replay():
     (violation,) = check(small(), invariants=[NobodyLeftOut]).violations
     with pytest.raises(InvariantViolation, match="nobody-left-out"):
         assert_invariants(violation.scenario)
+
+
+def test_writing_an_invariant_does_not_import_hypothesis():
+    program = "import sys; from ddpsa_actors.testing import Invariant; print('hypothesis' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"
 
 
 def test_the_check_command(ddpsa):
