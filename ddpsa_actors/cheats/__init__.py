@@ -1,1 +1,1 @@
-"""What a party in [[adversaries]] does, put in at the seams of honest code. scenario/modes.py registers them."""
+"""What a party in [[adversaries]] does in place of its honest steps. scenario/modes.py registers the cheats."""

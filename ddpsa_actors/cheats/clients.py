@@ -23,9 +23,9 @@ from ddpsa_actors.learning.tasks.classification import Classification
 from ddpsa_actors.scenario import tables
 
 _LARGEST = 1e150
+_TRIGGER_PART = 1 / 28
 Change = Callable[[Any, Tensor], Any]
 """A change takes some records' inputs or labels, with their rows' numbers, and returns new ones."""
-_TRIGGER_PART = 1 / 28
 
 
 class Scales(Cheat):
@@ -90,9 +90,8 @@ class Changed:
 def label_values(problem: Problem) -> Tensor:
     """Returns the labels that the loss does not ignore, in order. They are public."""
     dataset = problem.dataset
-    labels = torch.from_numpy(
-        np.unique(np.concatenate([each.y.ravel() for each in (dataset.train, dataset.validation, dataset.test)]))
-    )
+    parts = dataset.train, dataset.validation, dataset.test
+    labels = torch.from_numpy(np.unique(np.concatenate([each.y.ravel() for each in parts])))
     counted = problem.task.counted_records(labels)
     return (labels if counted is None else labels[counted]).to(problem.device)
 

@@ -18,9 +18,9 @@ from ddpsa_actors.sharing.mac import KEY_BYTES
 from ddpsa_actors.sharing.schemes import Scheme
 
 _KEPT = 8
+_CLIENTS_NAMED = 8
 T = TypeVar("T")
 Dice = np.random.Generator
-_CLIENTS_NAMED = 8
 
 
 class Disrupts(Cheat):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ddpsa_actors.actors.cast import Cast, cast_for
-from ddpsa_actors.cheats.servers import CheatWatch, IsolationWatch
+from ddpsa_actors.cheats.collectors import CheatWatch, IsolationWatch
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.federation.private_sum import Client

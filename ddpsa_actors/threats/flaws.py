@@ -13,7 +13,7 @@ from itertools import pairwise
 import numpy as np
 
 from ddpsa_actors.arrays import Floats, Words
-from ddpsa_actors.cheats.servers import are_unequal, standing_alone
+from ddpsa_actors.cheats.collectors import are_unequal, standing_alone
 from ddpsa_actors.federation.executor import Executor
 from ddpsa_actors.federation.messages import CarriesVector, CheckedMessage, MessageChecks, further_fields, route_of
 from ddpsa_actors.federation.private_sum import ClientSteps
