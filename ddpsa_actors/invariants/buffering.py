@@ -3,14 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from ddpsa_actors.arrays import Floats
 from ddpsa_actors.federation.buffering import Declines
 from ddpsa_actors.federation.events import Outcome, ServerNoise, Update
 from ddpsa_actors.federation.messages import GlobalModel
 from ddpsa_actors.invariants.invariant import Invariant
-from ddpsa_actors.invariants.sums import Recovers
+from ddpsa_actors.invariants.sums import Recovers, require_sum
 from ddpsa_actors.runtime.messages import Envelope
 
 
@@ -54,12 +52,8 @@ class ExactWeightedSum(Invariant):
             staleness = self.simulation.tally.completed - self._versions[term.round]
             self.require(staleness == term.staleness, f"{client} is {staleness} steps behind, not {term.staleness}")
             rows.append(updates[client][1] * protocol.weight_of(staleness))
-        error = np.abs(outcome.total - np.sum(rows, axis=0))
         rounding = len(rows) * self.setup.encoding.step if self.setup.scheme else 0
-        self.require(
-            (error <= rounding + 1e-13 * np.abs(rows).sum(axis=0)).all(),
-            f"the decoded sum is off by {error.max():.3g} from the weighted sum over {list(terms)}",
-        )
+        require_sum(self, outcome.total, rows, rounding, f"the weighted sum over {list(terms)}")
 
 
 class SummedOnce(Invariant):

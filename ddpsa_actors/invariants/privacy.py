@@ -23,6 +23,8 @@ from ddpsa_actors.sharing.encoding import Encoding, Lattice
 
 _VOTE_SENSITIVITY = 0.5
 _FALSE_ALARM = 1e-12
+# Two shorter masks or draws could be equal by chance.
+ENOUGH_BITS = 64
 
 
 def noise_of(update: Update) -> Floats:
@@ -64,13 +66,13 @@ class PromisedNoise:
         grows = is_rounded_first and not (self.is_on_lattice and guarantee.unit.is_whole_client)
         self._rounding_units = bool(grows) * np.array(self._widths) ** (1 / mechanism.order)
         self._per_bound = per_sensitivity(1 - vote_share)
-        self._of_votes = (
-            [max(_VOTE_SENSITIVITY, self._step) * per_sensitivity(vote_share)] * len(self._widths) if vote_share else []
-        )
+        self._of_votes = np.empty(0)
+        if vote_share:
+            self._of_votes = np.full(len(widths), max(_VOTE_SENSITIVITY, self._step) * per_sensitivity(vote_share))
 
     def scales(self, bounds: Floats) -> Floats:
         units = bounds / self._lattice.resolutions if self._lattice else self._step
-        by_group, of_votes = self._per_bound * (bounds + units * self._rounding_units), np.array(self._of_votes)
+        by_group, of_votes = self._per_bound * (bounds + units * self._rounding_units), self._of_votes
         if self._lattice and self.is_on_lattice:
             by_group, of_votes = by_group / units, of_votes * self._lattice.vote_resolution
         return np.concatenate([np.repeat(by_group, self._widths), of_votes])
@@ -143,9 +145,8 @@ class EnoughNoise(Invariant):
         elif self._against == "colluding_servers":
             # Any of them could be the honest ones, so they take turns.
             servers, parts = self.setup.servers, scenario.servers - scenario.colluding_servers
-            self._require_noise_shares(
-                [servers[(outcome.round + each) % len(servers)] for each in range(parts)], parts, bounds
-            )
+            honest = [servers[(outcome.round + each) % len(servers)] for each in range(parts)]
+            self._require_noise_shares(honest, parts, bounds)
 
     def _require_noise_shares(self, honest: Sequence[str], parts: int, bounds: Floats) -> None:
         found = [self._noise[name] for name in honest if name in self._noise]
@@ -176,10 +177,6 @@ class EnoughNoise(Invariant):
             self._small <= allowed,
             f"{self._small} of {self._values} noise values lie under the promised median size, where half should",
         )
-
-
-# Two shorter masks or draws could be equal by chance.
-ENOUGH_BITS = 64
 
 
 class FreshRandomness(Invariant):

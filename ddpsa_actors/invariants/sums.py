@@ -13,6 +13,14 @@ from ddpsa_actors.runtime.messages import Envelope
 from ddpsa_actors.scenario.names import PARAMETER_SERVER
 
 
+def require_sum(invariant: Invariant, total: Floats, terms: list[Floats], rounding: float, what: str) -> None:
+    """Requires `total` to be the sum of the terms, up to the encoding's `rounding` and that of floats."""
+    rows = np.array(terms).reshape(-1, len(total))
+    error = np.abs(total - rows.sum(axis=0))
+    is_close = (error <= rounding + 1e-13 * np.abs(rows).sum(axis=0)).all()
+    invariant.require(is_close, f"the decoded sum is off by {error.max():.3g} from {what}")
+
+
 class ExactSum(Invariant):
     """The decoded sum equals the plain sum over the included clients."""
 
@@ -37,24 +45,16 @@ class ExactSum(Invariant):
         absent = [client for client in outcome.included if client not in self._noisy]
         self.require(not absent, f"{absent} are included but computed no update in this round")
         terms = [self._noisy[client] for client in outcome.included]
+        what = f"over {list(outcome.included)}"
         if (lattice := self.setup.plan.lattice) and self.setup.scheme:
             lattice = lattice.at(self._bounds)
             words = [*map(lattice.encode, terms), *(each.encoded for each in self._of_servers.values())]
             plain = np.array(words, object).reshape(-1, len(outcome.total)).sum(axis=0) % lattice.ring.modulus
-            self.require(
-                (plain == lattice.encode(outcome.total)).all(),
-                f"the sum is not that over {list(outcome.included)}, in the ring",
-            )
+            self.require((plain == lattice.encode(outcome.total)).all(), f"the sum is not that {what}, in the ring")
             return
-        updates = np.array([*terms, *(each.noise for each in self._of_servers.values())]).reshape(
-            -1, len(outcome.total)
-        )
-        rounding = len(updates) * self.setup.encoding.step / 2 if self.setup.scheme else 0
-        error = np.abs(outcome.total - updates.sum(axis=0))
-        self.require(
-            (error <= rounding + 1e-13 * np.abs(updates).sum(axis=0)).all(),
-            f"the decoded sum is off by {error.max():.3g} from the plain sum over {list(outcome.included)}",
-        )
+        terms += [each.noise for each in self._of_servers.values()]
+        rounding = len(terms) * self.setup.encoding.step / 2 if self.setup.scheme else 0
+        require_sum(self, outcome.total, terms, rounding, f"the plain sum {what}")
 
 
 class MinimumRespected(Invariant):

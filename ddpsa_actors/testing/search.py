@@ -96,16 +96,13 @@ def check(
     `devices`, it has drawn devices and retries. `invariants` judge beside the built-in ones, of which `skip` names
     those to leave out. `on_example` is called for each schedule.
     """
-    (base, supplied), own = scenario_and_supplied(scenario, arguments), list(invariants)
+    base, supplied = scenario_and_supplied(scenario, arguments)
     base = skipping(with_seeded_default(base), skip)  # So that the file of a violation replays it.
-    for why in (why for trait, why in CHEATS["disrupt"].excludes.items() if cheats and has_trait(base, trait)):
-        raise InputError(f"--cheats cannot go with this scenario: {why}")
-    if cheats and base.federation.buffer:
-        raise InputError("--cheats cannot go with this scenario: the cheats are not built for buffered rounds.")
-    shared = Judged.of(base, supplied := supplied.read(base.training.memory_gb))
-    tried, found, clients = 0, list[Violation](), len(shared.learning.record_counts)
-
-    unread = set[str]()
+    if cheats:
+        _require_room_for_cheats(base)
+    supplied, own = supplied.read(base.training.memory_gb), list(invariants)
+    shared = Judged.of(base, supplied)
+    tried, found, unread = 0, list[Violation](), set[str]()
 
     def attempt(candidate: Scenario) -> None:
         nonlocal tried
@@ -126,7 +123,7 @@ def check(
         suppress_health_check=list(HealthCheck),
         verbosity=Verbosity.quiet,
     )
-    @hypothesis.given(troubled(base, clients, cheats, devices, protocol=supplied.protocol))
+    @hypothesis.given(troubled(base, len(shared.learning.record_counts), cheats, devices, protocol=supplied.protocol))
     def search(candidate: Scenario) -> None:
         attempt(candidate)
 
@@ -144,6 +141,14 @@ def check(
     return CheckReport(tried, [replace(smallest, scenario=_replayable(smallest.scenario, actors, own, supplied))])
 
 
+def _require_room_for_cheats(scenario: Scenario) -> None:
+    for trait, why in CHEATS["disrupt"].excludes.items():
+        if has_trait(scenario, trait):
+            raise InputError(f"--cheats cannot go with this scenario: {why}")
+    if scenario.federation.buffer:
+        raise InputError("--cheats cannot go with this scenario: the cheats are not built for buffered rounds.")
+
+
 class _Found(Exception):
     """This tells Hypothesis that an example failed. It ends on the smallest, which is thus the last one kept."""
 
@@ -155,8 +160,9 @@ def _violation_in(
     invariants: list[type[Invariant]],
     unread: set[str] | None = None,
 ) -> Violation | None:
+    failing = FailingRound()
     try:
-        kinds = judge(scenario, shared, actors, invariants, [failing := FailingRound()])
+        kinds = judge(scenario, shared, actors, invariants, [failing])
         if unread is not None:
             unread |= kinds
     except RunError as error:
