@@ -10,7 +10,7 @@ from ddpsa_actors.errors import RunError, describe
 from ddpsa_actors.learning.inputs import rows_of_values
 from ddpsa_actors.scenario.names import client_name
 from ddpsa_actors.threats.attacks.inversion import score_records
-from ddpsa_actors.threats.attacks.side_information import SideInformation, unit
+from ddpsa_actors.threats.attacks.side_information import SideInformation, normalised
 from ddpsa_actors.threats.view import ClientRound, Truth, View
 
 
@@ -63,8 +63,8 @@ def _score_updates(guesses: dict[ClientRound, Any], view: View, truth: Truth) ->
             for (client, round), update in truth.noisy.items()
             if round == key[1] and client != key[0] and client not in view.members
         ]
-        scores.append(unit(guess) @ unit(truth.noisy[key]))
-        chances.append(float(np.mean(unit(np.array(others)) @ unit(guess))) if others else 0.0)
+        scores.append(normalised(guess) @ normalised(truth.noisy[key]))
+        chances.append(float(np.mean(normalised(np.array(others)) @ normalised(guess))) if others else 0.0)
         exact += np.allclose(guess, truth.noisy[key], 1e-12, view.encoding.step * len(view.record_counts))
     if not scores:
         return None

@@ -16,11 +16,11 @@ from ddpsa_actors.presenting import Presentable
 from ddpsa_actors.runtime.threads import run_blocking
 from ddpsa_actors.scenario.expectations import unmet
 from ddpsa_actors.scenario.loading import Source, load_scenario
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of, role_of
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, client_name, index_of
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.scenario.user_code import load_subclass
 from ddpsa_actors.simulation.assembly.arguments import scenario_and_supplied
-from ddpsa_actors.simulation.exposure import Coalition
+from ddpsa_actors.simulation.exposure import Coalition, insiders_among
 from ddpsa_actors.simulation.preparation import repeatable_learning
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.tracing import traceable_rounds
@@ -141,11 +141,8 @@ def _probed(
         return found[members, from_round][0]
 
     with simulation.learning.problem.torch_settings.scoped(simulation.streams.integer("torch/probe")):
-        sizes = (
-            sets.by_size(verdict_on, partial(epsilon_against, simulation.ledger.planned()))
-            if not scenario.coalitions
-            else []
-        )
+        planned_epsilon = partial(epsilon_against, simulation.ledger.planned())
+        sizes = [] if scenario.coalitions else sets.by_size(verdict_on, planned_epsilon)
         passed_over = {(tuple(each.worst), 1) for each in sizes if not each.tried}
         tried = [each for each in listed if each not in passed_over]
         verdicts = [verdict_on(*each) for each in tried]
@@ -186,7 +183,7 @@ class _Judge:
             return None
         setup, checks = self._tape.setup, self._tape.parties.screen.checks
         kinds = unread_kinds(view.received, view.members, self._custom_roles, setup, checks)
-        servers = sum(role_of(each) == "server" for each in view.members)
+        servers = insiders_among(view.members).servers
         if self._are_masks_public and view.scheme and servers < view.scheme.threshold:
             kinds |= {type(each.message).__name__ for each in view.received if is_upload(each.message)}
         return kinds
@@ -211,9 +208,8 @@ def _watch(simulation: Simulation) -> None:
     named = [max(fault.rounds or [fault.from_round]) + 1 for fault in (*scenario.faults, *scenario.adversaries)]
     named += [coalition.from_round + usual - 1 for coalition in scenario.coalitions]
     rounds = min(scenario.training.rounds, scenario.probe.rounds or max([usual, *named]))
-    vectors = (rounds * (setup.expected_cohort + 2) + setup.schedule.cohorts.most_at_work) * (
-        2 * len(setup.servers) + 4
-    )
+    updates = rounds * (setup.expected_cohort + 2) + setup.schedule.cohorts.most_at_work
+    vectors = updates * (2 * len(setup.servers) + 4)
     what = f"Keeping every message of {rounds} rounds (probe.rounds)"
     require_memory(what, vectors * (8 * setup.plan.length + 300), scenario.training.memory_gb)
 
@@ -244,7 +240,7 @@ def _attack(
     if target is None or target in knowledge.view.members:
         return {}, None
     attempt = Attempt(knowledge, side, target, settings, truth)
-    results = {name: attempt.of(name, simulation.setup) for name in ATTACKS if name in settings.attacks}
+    results = {name: attempt.result_of(name, simulation.setup) for name in ATTACKS if name in settings.attacks}
     recovered = next((result.pop("recovered") for result in results.values() if "recovered" in result), None)
     about = {"target": target, "has_evidence": bool(results and knowledge.best_estimates(target))}
     return {name: about | result for name, result in results.items()}, recovered

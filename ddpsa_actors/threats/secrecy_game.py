@@ -16,9 +16,10 @@ from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.learning.batches import Batch
 from ddpsa_actors.scenario.names import index_of
 from ddpsa_actors.sharing.schemes import Scheme
-from ddpsa_actors.threats.knowledge import Form, Knowledge, consequences, evaluate
+from ddpsa_actors.threats.elimination import Form, consequences, evaluate
+from ddpsa_actors.threats.knowledge import Knowledge
 from ddpsa_actors.threats.rates import rate_at_least, rate_at_most
-from ddpsa_actors.threats.view import Tape, Truth
+from ddpsa_actors.threats.view import Tape
 
 # Further values would only repeat the game.
 _MOST_VALUES = 4
@@ -111,9 +112,8 @@ class Guesser:
     def right_guesses(self, forms: tuple[Form, ...]) -> int:
         """Trains on the first half of the trials, and guesses for each other trial the world of the nearest one."""
         half, worlds = len(self._worlds) // 2, self._worlds
-        feature = max(
-            self._features(forms), key=lambda each: each.runs, default=Feature(0, np.zeros(len(worlds)))
-        ).values
+        blind = Feature(0, np.zeros(len(worlds)))
+        feature = max(self._features(forms), key=lambda each: each.runs, default=blind).values
         order = np.argsort(feature[:half], kind="stable")
         known_values, known_worlds = feature[order], worlds[order]
         midpoints = (known_values[1:] + known_values[:-1]) / 2
@@ -124,7 +124,8 @@ class Guesser:
         """Yields the features of every value seen, of all that follows from them, and of each partial opening."""
         for form in forms:
             if form not in self._weighed:
-                self._weighed[form] = (vector := _observed(form, self._dealt, self._scheme)), self._most_telling(vector)
+                vector = _observed(form, self._dealt, self._scheme)
+                self._weighed[form] = vector, self._most_telling(vector)
             yield self._weighed[form][1]
         seen = {form: self._weighed[form][0] for form in forms}
         for each in consequences(forms, self._dealt.scheme):
@@ -162,12 +163,7 @@ class _Candidate(NamedTuple):
     observations: int
     round: int
     players: tuple[str, ...]
-
-
-def most_revealing_round(knowledge: Knowledge, truth: Truth) -> tuple[int, tuple[str, ...]]:
-    """The amount moves between the first two players. There are none if no round can be played."""
-    best = max(_candidate(knowledge, outcome) for outcome in truth.outcomes.values())
-    return best.round, best.players if best.is_playable else ()
+    """The amount moves between the first two."""
 
 
 def _candidate(knowledge: Knowledge, outcome: Outcome) -> _Candidate:
@@ -210,11 +206,11 @@ class SecrecyGame:
 
     def play(self, knowledge: Knowledge) -> GameResult | None:
         """Returns None if no round had two outsiders, for then the aggregate allows one world only."""
-        round, players = most_revealing_round(knowledge, self._truth)
-        if len(players) < 2:
+        best = max(_candidate(knowledge, outcome) for outcome in self._truth.outcomes.values())
+        if not best.is_playable:
             return None
-        forms = _about_players(knowledge.observations.get(round, ()), players)
-        right = self._guesser(round, players).right_guesses(forms)
+        forms = _about_players(knowledge.observations.get(best.round, ()), best.players)
+        right = self._guesser(best.round, best.players).right_guesses(forms)
         low, high = (bound(right, self._trials, self._miss_chance / 2) for bound in (rate_at_least, rate_at_most))
         return GameResult(2 * right / self._trials - 1, (2 * float(low) - 1, 2 * float(high) - 1), self._trials)
 

@@ -1,6 +1,7 @@
 """What a coalition learned, checked against the truth, and the epsilon that holds against it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import product
@@ -14,10 +15,17 @@ from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.privacy.cheating import Cheating
 from ddpsa_actors.privacy.ledger import Ledger
 from ddpsa_actors.runtime.messages import arrays_in
-from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of, role_of
+from ddpsa_actors.scenario.names import PARAMETER_SERVER, index_of
 from ddpsa_actors.sharing.encoding import Lattice
 from ddpsa_actors.simulation.exposure import Coalition, beyond_trust, insiders_among
-from ddpsa_actors.threats.flaws import find_leaks, isolated_by_key, proof_leaks, selected_by_aggregate, unequal_terms
+from ddpsa_actors.threats.flaws import (
+    Leak,
+    find_leaks,
+    isolated_by_key,
+    proof_leaks,
+    selected_by_aggregate,
+    unequal_terms,
+)
 from ddpsa_actors.threats.knowledge import Knowledge, KnownSum
 from ddpsa_actors.threats.secrecy_game import GameResult
 from ddpsa_actors.threats.view import ClientRound, Truth, View
@@ -106,32 +114,30 @@ def judge_view(
     """`unread` has the kinds of message that are known to be unreadable, or is None if all parties are built-in."""
     view = knowledge.view
     errors = _errors_of_right_updates(knowledge, truth, setup)
-    exposed, how = {client for client, _ in errors}, {knowledge.routes[key] for key in errors}
     leaks = find_leaks(knowledge)
-    for leak in (each for each in leaks if each.updates.keys() <= truth.noisy.keys()):
-        real = sum(sign * truth.noisy[key] for key, sign in leak.updates.items())
-        if _is_close(leak.guess, real, setup):
-            exposed |= {client for client, _ in leak.updates}
-            how.add(leak.flaw)
-    if unread is not None and (bare := _under_no_mask(knowledge, truth)):
-        exposed, how = exposed | bare, how | {"narrow masks"}
     flaws = {leak.flaw for leak in leaks} | unequal_terms(knowledge)
-    has_opened_updates = bool(flaws or how)  # Other weights alone leave everyone's noise in the sum.
-    if isolated := {key: value for key, value in knowledge.isolated.items() if key not in errors}:
-        errors |= {key: float(np.abs(value - truth.noisy[key]).max()) for key, value in isolated.items()}
-        exposed |= {client for client, _ in isolated}
-        how.add("split models")
-    if by_key := isolated_by_key(knowledge):
-        exposed |= by_key
-        how.add("unequal keys")
-    if selected := selected_by_aggregate(knowledge, truth):
-        exposed, how = exposed | selected, how | {"robust aggregate"}
+    ways: dict[str, set[str]] = defaultdict(set)  # The exposed clients, by how they were exposed.
+    for client, round in errors:
+        ways[knowledge.routes[client, round]].add(client)
+    for leak in leaks:
+        if _is_true_leak(leak, truth, setup):
+            ways[leak.flaw].update(client for client, _ in leak.updates)
+    if unread is not None:
+        ways["narrow masks"] |= _under_no_mask(knowledge, truth)
+    has_opened_updates = bool(flaws) or any(ways.values())  # Other weights alone leave everyone's noise in the sum.
+
+    isolated = {key: value for key, value in knowledge.isolated.items() if key not in errors}
+    errors |= {key: float(np.abs(value - truth.noisy[key]).max()) for key, value in isolated.items()}
+    ways["split models"] = {client for client, _ in isolated}
+    ways["unequal keys"] = isolated_by_key(knowledge)
+    ways["robust aggregate"] = selected_by_aggregate(knowledge, truth)
     if unread is not None:
         unread = unread | _misread_kinds(knowledge, truth, errors)
-        if in_the_clear := _found_in(view, unread, truth):
-            exposed, how = exposed | in_the_clear, how | {"received"}
-    may_hide_more = unread and any(client not in (*exposed, *view.members) for client, _ in truth.noisy)
-    may_hide_more = may_hide_more or bool(knowledge.robust_means and not exposed)  # A median holds single values.
+        ways["received"] |= _found_in(view, unread, truth)
+    exposed = set[str]().union(*ways.values())
+
+    may_hide_more = _may_hide_more(unread, exposed, view, truth)
+    may_hide_more |= bool(knowledge.robust_means and not exposed)  # A median holds single values.
     released = [round for round, outcome in truth.outcomes.items() if outcome.total is not None]
     has_released = PARAMETER_SERVER in view.members and any(round >= view.from_round for round in released)
     has_aggregate = knowledge.sums or (knowledge.has_models and released) or has_released
@@ -140,14 +146,14 @@ def judge_view(
         from_round=view.from_round,
         learns="unknown" if may_hide_more else "updates" if exposed else "aggregate" if has_aggregate else "nothing",
         exposed_clients=sorted(exposed, key=index_of),
-        how=sorted(how),
+        how=sorted(way for way, clients in ways.items() if clients),
         updates_reconstructed=len(errors),
         largest_error=max(errors.values(), default=None),
         flaws=sorted(flaws | _open_doors(view.members, setup)),
         epsilon=None if unread else epsilon_against(planned, view.members, has_opened_updates, exposed),
         game=None if unread else game,  # It is played on the shares alone.
         unread=sorted(unread or ()),
-        has_enough_servers=0 < setup.plan.guarantee.trust.threshold <= list(map(role_of, view.members)).count("server"),
+        has_enough_servers=0 < setup.plan.guarantee.trust.threshold <= insiders_among(view.members).servers,
     )
 
 
@@ -161,12 +167,10 @@ def judge_traced(knowledge: Knowledge, coalition: Coalition, truth: Truth, setup
     found = coalition.exposed(with_sums=coalition.has_models and has_exact_sums)
     knowledge.updates = {each[:2]: truth.noisy[each[:2]] for each in found.updates}
     known = [group for group, is_known in found.groups if is_known and len(group) > 1]
-    knowledge.sums = [each for each in knowledge.sums if not each.is_exact] + [
-        KnownSum(
-            group[0].round, {each.owner: 1 for each in group}, np.sum([truth.noisy[each[:2]] for each in group], axis=0)
-        )
-        for group in known
-    ]
+    knowledge.sums = [each for each in knowledge.sums if not each.is_exact]
+    for group in known:
+        total = np.sum([truth.noisy[each[:2]] for each in group], axis=0)
+        knowledge.sums.append(KnownSum(group[0].round, {each.owner: 1 for each in group}, total))
     ways = {
         "elimination": {each.owner for each in found.updates},
         "differences": {each.owner for each in found.in_differences},
@@ -174,7 +178,8 @@ def judge_traced(knowledge: Knowledge, coalition: Coalition, truth: Truth, setup
     }
     exposed = set[str]().union(*ways.values())
     is_beyond = beyond_trust(coalition.exposed(has_exact_sums), view.members, guarantee) is not None
-    may_hide_more = coalition.unread and any(client not in (*exposed, *view.members) for client, _ in truth.noisy)
+    has_opened_updates = is_beyond or bool(exposed)
+    may_hide_more = _may_hide_more(coalition.unread, exposed, view, truth)
     has_aggregate = found.groups or (coalition.has_models and any(each.included for each in truth.outcomes.values()))
     sums = dict.fromkeys(tuple(each.owner for each in group) for group in known)
     return Verdict(
@@ -186,9 +191,7 @@ def judge_traced(knowledge: Knowledge, coalition: Coalition, truth: Truth, setup
         updates_reconstructed=len(found.updates),
         largest_error=None,
         flaws=["more than the protocol declares"] * is_beyond,
-        epsilon=None
-        if coalition.unread
-        else epsilon_against(planned, view.members, is_beyond or bool(exposed), exposed),
+        epsilon=None if coalition.unread else epsilon_against(planned, view.members, has_opened_updates, exposed),
         game=None,
         unread=sorted(coalition.unread),
         has_enough_servers=bool(found.updates and insiders_among(view.members).servers),
@@ -196,10 +199,23 @@ def judge_traced(knowledge: Knowledge, coalition: Coalition, truth: Truth, setup
     )
 
 
+def _may_hide_more(unread: set[str] | None, exposed: set[str], view: View, truth: Truth) -> bool:
+    """Unread messages matter as long as some outsider is not known to be exposed."""
+    return bool(unread) and any(client not in (*exposed, *view.members) for client, _ in truth.noisy)
+
+
+def _is_true_leak(leak: Leak, truth: Truth, setup: Setup) -> bool:
+    if not leak.updates.keys() <= truth.noisy.keys():
+        return False
+    return _is_close(leak.guess, sum(sign * truth.noisy[key] for key, sign in leak.updates.items()), setup)
+
+
 def _under_no_mask(knowledge: Knowledge, truth: Truth) -> set[str]:
     """An update fills a narrow ring, so its size cannot show there that a mask is missing. Its equality can."""
-    view, found = knowledge.view, set()
-    for key, (_, words) in knowledge.partial_openings().items() if isinstance(view.encoding, Lattice) else ():
+    view, found = knowledge.view, set[str]()
+    if not isinstance(view.encoding, Lattice):
+        return found
+    for key, (_, words) in knowledge.partial_openings().items():
         is_telling = len(words) * math.log2(view.encoding.ring.modulus) >= _TELLING_BITS
         if is_telling and key in truth.noisy and (words == view.encoding_in(key[1]).encode(truth.noisy[key])).all():
             found.add(key[0])
@@ -218,9 +234,8 @@ def _misread_kinds(knowledge: Knowledge, truth: Truth, right: Container[ClientRo
         rounding = len(view.record_counts) * view.encoding_in(known.round).step * np.sqrt(len(known.value))
         return bool(np.linalg.norm(known.value - sum(terms)) <= rounding + 1e-5 * np.linalg.norm(terms))
 
-    if all(key in right for key in knowledge.updates) and all(
-        is_right(each) for each in knowledge.sums if each.is_exact
-    ):
+    exact_sums = (each for each in knowledge.sums if each.is_exact)
+    if all(key in right for key in knowledge.updates) and all(map(is_right, exact_sums)):
         return set()
     from_outside = {type(each.message) for each in view.received if each.sender not in view.members}
     return {kind.__name__ for kind in from_outside if issubclass(kind, CarriesVector | GlobalModel)}
@@ -263,15 +278,11 @@ def _is_close(guess: Any, real: Any, setup: Setup) -> bool:
 
 def _open_doors(members: tuple[str, ...], setup: Setup) -> set[str]:
     """Returns what a parameter server that cheats at all could also do, and no defence would stop."""
-    guarantee, servers = setup.plan.guarantee, sum(role_of(name) == "server" for name in members)
-    cheating = guarantee.cheating
-    is_cheating = cheating is not None and PARAMETER_SERVER in cheating.colluders and PARAMETER_SERVER in members
-    has_room = (
-        cheating
-        and servers < guarantee.trust.threshold
-        and cheating.could_open_two_sums(guarantee.trust.threshold, servers)
-    )
-    return {"room for two sums"} if is_cheating and has_room else set()
+    cheating, threshold = setup.plan.guarantee.cheating, setup.plan.guarantee.trust.threshold
+    if cheating is None or PARAMETER_SERVER not in cheating.colluders or PARAMETER_SERVER not in members:
+        return set()
+    servers = insiders_among(members).servers
+    return {"room for two sums"} if servers < threshold and cheating.could_open_two_sums(threshold, servers) else set()
 
 
 def epsilon_against(

@@ -46,7 +46,6 @@ class View:
     """The bounds of each round. They come with the models, which every coalition is taken to see."""
     own_noise: dict[tuple[str, int], Words] = field(default_factory=dict)
     """What the members who are servers added to their sums, by round."""
-
     own_secrets: dict[tuple[str, int], Any] = field(default_factory=dict)
     """The keys and seeds that the members drew, by round, under a protocol that has any."""
 

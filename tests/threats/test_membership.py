@@ -17,7 +17,7 @@ from ddpsa_actors import InputError, run
 from ddpsa_actors.studies import report
 from ddpsa_actors.threats import attack
 from ddpsa_actors.threats.membership import references
-from ddpsa_actors.threats.membership.attack import rates_of
+from ddpsa_actors.threats.membership.scores import rates_of
 
 LEARNS = {"data.task": "classification", "data.split": [0.5, 0, 0.5], "model.kind": "mlp", "model.hidden": [64]}
 LEARNS |= {"training.rounds": 200, "training.learning_rate": 0.01, "sharing.scheme": "none"}

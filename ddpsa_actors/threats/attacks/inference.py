@@ -16,7 +16,7 @@ from ddpsa_actors.learning.data.spelling import Spellings
 from ddpsa_actors.learning.inputs import joined, rows_of_values, with_values
 from ddpsa_actors.scenario.tables import Probe
 from ddpsa_actors.threats.attacks.inversion import invert
-from ddpsa_actors.threats.attacks.side_information import Pair, SideInformation, root_mean_square, unit
+from ddpsa_actors.threats.attacks.side_information import Pair, SideInformation, normalised, root_mean_square
 from ddpsa_actors.threats.knowledge import Knowledge, KnownSum
 from ddpsa_actors.threats.rates import roc_curve
 from ddpsa_actors.threats.view import Truth
@@ -36,10 +36,8 @@ _ISOLATION = {
 
 def infer_membership(knowledge: Knowledge, side: SideInformation, target: str) -> dict[str, Any]:
     members, others = _evidence(knowledge, side, target, [side.records_of(target, _CANDIDATES), side.decoys])
-    members, others = (
-        _by_person(members, side.persons_of(target, _CANDIDATES)),
-        _by_person(others, side.persons_of_decoys),
-    )
+    members = _by_person(members, side.persons_of(target, _CANDIDATES))
+    others = _by_person(others, side.persons_of_decoys)
     from scipy.stats import rankdata  # It takes half a second, which a probe without attacks need not pay.
 
     ranks = rankdata(np.concatenate([members, others]), axis=0)[: len(members)]
@@ -58,11 +56,9 @@ def infer_membership(knowledge: Knowledge, side: SideInformation, target: str) -
 
 
 def _by_person(evidence: Floats, persons: Ints | None) -> Floats:
-    return (
-        evidence
-        if persons is None
-        else np.array([evidence[persons == each].mean(axis=0) for each in np.unique(persons)])
-    )
+    if persons is None:
+        return evidence
+    return np.array([evidence[persons == each].mean(axis=0) for each in np.unique(persons)])
 
 
 def infer_attribute(
@@ -118,10 +114,7 @@ def _with_other_value(side: SideInformation, records: Pair, columns: list[int], 
 
 def isolate(knowledge: Knowledge, truth: Truth, target: str) -> dict[str, Any]:
     """Scores what sets the client apart from the average one, since any sum gives the average away."""
-    singles = [
-        KnownSum(round, {client: 1}, value)
-        for (client, round), value in (knowledge.isolated | knowledge.updates).items()
-    ]
+    singles = [KnownSum(round, {client: 1}, value) for (client, round), value in knowledge.exposed_updates.items()]
     whole_sums = [each for each in knowledge.sums if (target, each.round) not in knowledge.isolated]
     sums = [each for each in whole_sums + singles if all((name, each.round) in truth.exact for name in each.clients)]
     clients = sorted({client for each in sums for client in each.clients})
@@ -141,17 +134,15 @@ def isolate(knowledge: Knowledge, truth: Truth, target: str) -> dict[str, Any]:
     }
     centring = np.eye(len(clients))[row] - (1 / len(clients) if len(clients) > 1 else 0)
     guess, real = centring @ solver @ values, centring @ np.array(list(typical.values()))
-    score, dimensions = float(unit(guess) @ unit(real)), _effective_dimensions(unit(guess), unit(real))
+    score, dimensions = (
+        float(normalised(guess) @ normalised(real)),
+        _effective_dimensions(normalised(guess), normalised(real)),
+    )
     half = (dimensions - 1) / 2  # For a random direction, (1 + cosine) / 2 follows Beta(half, half).
-    is_beyond_luck = half > 0 and betainc(half, half, np.clip((1 - score) / 2, 0, 1)) < _BY_LUCK
-    has_updates = any(client == target for client, _ in knowledge.isolated | knowledge.updates)
-    detail = _ISOLATION[bool(is_beyond_luck), has_updates]
-    return result | {
-        "score": score,
-        "chance_spread": dimensions**-0.5,
-        "isolated": bool(is_beyond_luck),
-        "detail": detail,
-    }
+    is_beyond_luck = bool(half > 0 and betainc(half, half, np.clip((1 - score) / 2, 0, 1)) < _BY_LUCK)
+    has_updates = any(client == target for client, _ in knowledge.exposed_updates)
+    detail = _ISOLATION[is_beyond_luck, has_updates]
+    return result | {"score": score, "chance_spread": dimensions**-0.5, "isolated": is_beyond_luck, "detail": detail}
 
 
 def _effective_dimensions(one: Floats, other: Floats) -> float:
@@ -169,7 +160,7 @@ class Attempt(NamedTuple):
     settings: Probe
     truth: Truth
 
-    def of(self, attack: str, setup: Setup) -> dict[str, Any]:
+    def result_of(self, attack: str, setup: Setup) -> dict[str, Any]:
         """Returns the attack's result. One that cannot work has no score, since a low one would suggest privacy."""
         if isinstance(setup.query, TrainingByAlgorithm):
             reason = f"cannot work under {setup.query.procedure.name}: it takes an update for plain gradient steps"

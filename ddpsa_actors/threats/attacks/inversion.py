@@ -14,7 +14,7 @@ from ddpsa_actors.learning.gradients.layers import hooked_pass
 from ddpsa_actors.learning.inputs import rows_of_values
 from ddpsa_actors.learning.isolation.vectorised import Draws
 from ddpsa_actors.scenario.names import index_of
-from ddpsa_actors.threats.attacks.side_information import SideInformation, root_mean_square, unit
+from ddpsa_actors.threats.attacks.side_information import SideInformation, normalised, root_mean_square
 from ddpsa_actors.threats.knowledge import Knowledge
 
 MOST_RECORDS = 8
@@ -81,7 +81,7 @@ def _spread_of_luck(side: SideInformation, directions: tuple[Floats, Floats], gu
     """Returns how far random guesses set the target's records apart from the decoys."""
     generator, leads = side.streams.generator("luck"), []
     for _ in range(side.lucky_tries):
-        random = unit(generator.normal(size=(min(guesses, _SCORED_RECORDS), directions[0].shape[1])))
+        random = normalised(generator.normal(size=(min(guesses, _SCORED_RECORDS), directions[0].shape[1])))
         score, chance = ((each @ random.T).max(axis=1).mean() for each in directions)
         leads.append(score - chance)
     return root_mean_square(np.array(leads))
@@ -92,8 +92,8 @@ def _own_part(records: Floats, average: Floats) -> Floats:
     # Rounding in a guess of exactly the average must not pass for a direction.
     differences = np.where(np.isclose(records, average, 1e-5, 1e-7), 0, records - average)
     if len(average) > _FEW_VALUES:  # Otherwise a blank guess would resemble every dark image.
-        differences -= np.outer(differences @ unit(average), unit(average))
-    return unit(differences)
+        differences -= np.outer(differences @ normalised(average), normalised(average))
+    return normalised(differences)
 
 
 def _first_linear_layer(side: SideInformation, x: Tensor) -> tuple[slice, slice] | None:
@@ -120,7 +120,7 @@ def _match_gradient(side: SideInformation, x: Tensor, update: Floats, count: int
     """Moves made-up records until their gradient points the way of the update, tensor by tensor."""
     engine = side.engine
     low, high, spread = x.min(), x.max(), float(x.std())
-    wanted = [torch.from_numpy(unit(update[span])).to(x) for span in engine.layout.spans.values()]
+    wanted = [torch.from_numpy(normalised(update[span])).to(x) for span in engine.layout.spans.values()]
     jitter = side.streams.generator("inversion").normal(0, 0.1 * spread, (count, *x.shape[1:]))
     records = (x.mean(0) + torch.from_numpy(jitter).to(x)).requires_grad_()
     targets = _likely_labels(side, wanted[-1], count)

@@ -54,10 +54,7 @@ class SideInformation:
 
     @property
     def lucky_tries(self) -> int:
-        """Returns how often an attack is tried on noise.
-
-        No formula gives the spread of luck for a target's own records.
-        """
+        """Returns how often an attack is tried on noise, since no formula gives the spread of its luck."""
         return min(200, max(30, _VALUES_AT_ONCE // self.engine.layout.size))
 
     def records_of(self, client: str, most: int) -> Pair:
@@ -73,28 +70,26 @@ class SideInformation:
         return dataset.persons["train"][dataset.rows_of(index_of(client))][:most] if dataset.persons else None
 
     def alignments(self, records: Pair, weights: Floats, updates: Floats) -> Floats:
-        """Returns [records, updates]: how far a gradient points along an update, beyond what all records have in
-        common.
-        """
-        common = unit(sum(each.sum(axis=0) for each in self._directions(self.reference, weights)))
+        """Returns [records, updates]: how far a gradient points along an update, beyond what all records share."""
+        common = normalised(sum(each.sum(axis=0) for each in self._directions(self.reference, weights)))
         updates = updates[:, : len(common)]
-        own_parts = unit(updates - np.outer(updates @ common, common))
+        own_parts = normalised(updates - np.outer(updates @ common, common))
         residuals = (each - np.outer(each @ common, common) for each in self._directions(records, weights))
-        return np.concatenate([unit(each) @ own_parts.T for each in residuals])
+        return np.concatenate([normalised(each) @ own_parts.T for each in residuals])
 
     def _directions(self, records: Pair, weights: Floats) -> Iterator[Floats]:
         step = max(1, _VALUES_AT_ONCE // self.engine.layout.size)
         for start in range(0, len(records[1]), step):
             x, y = records[0][start : start + step], records[1][start : start + step]
             each_alone = clipped_sums(self.engine, self._unclipped, weights, (x, y), np.ones(len(x), np.int64))
-            yield unit(each_alone.sums.astype(np.float64))
+            yield normalised(each_alone.sums.astype(np.float64))
 
 
 def _first_of_both(validation: Any, test: Any) -> Any:
     return np.concatenate([validation[:_HELD_OUT], test[:_HELD_OUT]])
 
 
-def unit(vectors: Any) -> Floats:
+def normalised(vectors: Any) -> Floats:
     """Scales vectors to length 1 along the last axis. Zero stays zero."""
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-300)
 

@@ -1,4 +1,4 @@
-"""The records that an attack is asked about, a model's confidence on each, and reference models trained on halves."""
+"""The records that an attack is asked about, a model's loss on each, and reference models trained on halves."""
 
 import logging
 import pickle
@@ -38,8 +38,6 @@ from ddpsa_actors.storage.files import REFERENCES
 from ddpsa_actors.storage.folders import RunFolder
 from ddpsa_actors.storage.manifest import Manifest
 
-_LEAST_LOSS = 1e-30
-
 
 @dataclass(frozen=True)
 class Pool:
@@ -62,10 +60,15 @@ class Pool:
         holders = np.concatenate(known + ([] if dataset.test_owners is None else [dataset.test_owners]))
         units = np.arange(len(records.y))
         if dataset.persons:  # They are numbered in the order of their first rows.
-            _, first, of_rows = np.unique(np.concatenate([dataset.persons[name] for name in names]), True, True)
+            persons = np.concatenate([dataset.persons[name] for name in names])
+            _, first, of_rows = np.unique(persons, return_index=True, return_inverse=True)
             units = np.argsort(np.argsort(first))[of_rows]
         holders = np.pad(holders, (0, len(records.y) - len(holders)), constant_values=-1)
         return cls(records, units, holders, int(units[: len(dataset.train.y)].max()) + 1)
+
+    @property
+    def non_members(self) -> int:
+        return len(self.clients) - self.members
 
     @cached_property
     def first_rows(self) -> Ints:
@@ -91,14 +94,6 @@ def losses_on(pool: Pool, simulation: Simulation) -> Floats:
     return np.where(np.isfinite(losses), losses, np.nan)
 
 
-def confidences(losses: Floats, has_classes: bool) -> Floats:
-    """Takes [models, records] losses to a scale on which they are nearly normal, and higher for a better fit."""
-    if (losses < 0).any():
-        return -losses
-    losses = np.where(losses == 0, _LEAST_LOSS, losses)
-    return -losses - np.log(-np.expm1(-losses)) if has_classes else -np.log(losses)  # The logit of e^-loss.
-
-
 @dataclass(frozen=True)
 class Recipe:
     """This is all that it takes to train a reference, here or on a worker."""
@@ -117,10 +112,8 @@ class Recipe:
         rows = np.flatnonzero(pool.half_for(reference, self.scenario.seed)[pool.units])
         clients = np.where(pool.holders < 0, strangers[pool.units], pool.holders)[rows]
         rows = rows[np.lexsort((pool.units[rows], clients))]
-        train, sizes = (
-            Records(*(each[rows] for each in pool.records)),
-            np.bincount(clients, minlength=len(dataset.sizes)),
-        )
+        train = Records(*(each[rows] for each in pool.records))
+        sizes = np.bincount(clients, minlength=len(dataset.sizes))
         dataset = replace(dataset, train=train, sizes=sizes, persons=dataset.persons and {"train": pool.units[rows]})
         scenario = self._scenario_with(streams.integer(f"reference/{reference}"))
         level = LOGGER.level
