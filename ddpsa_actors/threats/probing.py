@@ -148,15 +148,15 @@ def _probed(
         verdicts = [verdict_on(*each) for each in tried]
     recovered = {number: pictures for number, each in enumerate(tried) if (pictures := found[each][1])}
     return ProbeReport(
-        simulation.round,
-        simulation.tally.completed,
-        verdicts,
-        scenario,
-        recovered,
-        simulation.unverified,
-        sizes,
-        not by_size,
-        simulation.setup.plan.guarantee.holds,
+        rounds=simulation.round,
+        completed=simulation.tally.completed,
+        coalitions=verdicts,
+        scenario=scenario,
+        recovered=recovered,
+        unverified=simulation.unverified,
+        by_size=sizes,
+        lists_each=not by_size,
+        has_guarantee=simulation.setup.plan.guarantee.holds,
     )
 
 

@@ -116,6 +116,7 @@ class Tape:
         """A coalition that is there from round 1 also sees the sums before training."""
         inside, setup, truth = dict.fromkeys(members), self.setup, self.truth
         first = setup.schedule.first if from_round == 1 else from_round
+        clients = [name for name in inside if role_of(name) == "client"]
 
         def records_of(client: str, dataset: Dataset) -> Records:
             return Records(*(array[dataset.rows_of(index_of(client))].copy() for array in dataset.train))
@@ -124,19 +125,19 @@ class Tape:
             return {key: each for key, each in table.items() if key[0] in inside and key[1] >= first}
 
         return View(
-            tuple(inside),
-            first,
-            [each for each in self.delivered if each.recipient in inside and each.message.round >= first],
-            [each for each in self.sent if each.sender in inside and each.message.round >= first],
-            own(truth.noisy),
-            {name: records_of(name, self.dataset) for name in inside if self.dataset and role_of(name) == "client"},
-            setup.scheme,
-            setup.encoding,
-            setup.record_counts,
-            setup.first_weights,
-            {round + 1: each.bounds for round, each in truth.outcomes.items()} if setup.plan.lattice else {},
-            own(truth.server_noise),
-            own(self.secrets),
+            members=tuple(inside),
+            from_round=first,
+            received=[each for each in self.delivered if each.recipient in inside and each.message.round >= first],
+            sent=[each for each in self.sent if each.sender in inside and each.message.round >= first],
+            own_updates=own(truth.noisy),
+            own_records={name: records_of(name, self.dataset) for name in clients if self.dataset},
+            scheme=setup.scheme,
+            encoding=setup.encoding,
+            record_counts=setup.record_counts,
+            first_weights=setup.first_weights,
+            common_bounds={round + 1: each.bounds for round, each in truth.outcomes.items() if setup.plan.lattice},
+            own_noise=own(truth.server_noise),
+            own_secrets=own(self.secrets),
         )
 
 

@@ -12,11 +12,7 @@ from ddpsa_actors.arrays import Floats
 from ddpsa_actors.privacy.accounting import Release, epsilon
 from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.threats.auditing.harness import AuditHarness
-from ddpsa_actors.threats.auditing.lower_bound import (
-    Claim,
-    Sample,
-    find_bound,
-)
+from ddpsa_actors.threats.auditing.lower_bound import Claim, Sample, find_bound
 from ddpsa_actors.threats.auditing.one_round import Law, projections_of, sample_of
 
 _ROUNDS_WITH_COPIES, _ROUNDS_ALONE, _VALUES_ALONE = 8, 150, 30_000
