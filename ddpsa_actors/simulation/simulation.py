@@ -12,7 +12,7 @@ import numpy as np
 
 from ddpsa_actors.actors.cast import Cast, cast_for
 from ddpsa_actors.cheats.cheat import Cheats
-from ddpsa_actors.cheats.servers import CheatWatch, IsolationWatch
+from ddpsa_actors.cheats.collectors import CheatWatch, IsolationWatch
 from ddpsa_actors.errors import InputError
 from ddpsa_actors.federation.events import Outcome
 from ddpsa_actors.federation.private_sum import Client

@@ -1,6 +1,7 @@
 """Inference from what a coalition has, and the list of all attacks that `probe.attacks` can name."""
 
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from ddpsa_actors.learning.data.spelling import Spellings
 from ddpsa_actors.learning.inputs import joined, rows_of_values, with_values
 from ddpsa_actors.scenario.tables import Probe
 from ddpsa_actors.threats.attacks.inversion import invert
-from ddpsa_actors.threats.attacks.side_information import Pair, SideInformation, root_mean_square, unit
+from ddpsa_actors.threats.attacks.side_information import Pair, SideInformation, normalised, root_mean_square
 from ddpsa_actors.threats.knowledge import Knowledge, KnownSum
 from ddpsa_actors.threats.rates import roc_curve
 from ddpsa_actors.threats.view import Truth
@@ -35,32 +36,29 @@ _ISOLATION = {
 
 def infer_membership(knowledge: Knowledge, side: SideInformation, target: str) -> dict[str, Any]:
     members, others = _evidence(knowledge, side, target, [side.records_of(target, _CANDIDATES), side.decoys])
-    members, others = (
-        _by_person(members, side.persons_of(target, _CANDIDATES)),
-        _by_person(others, side.persons_of_decoys),
-    )
+    members = _by_person(members, side.persons_of(target, _CANDIDATES))
+    others = _by_person(others, side.persons_of_decoys)
     from scipy.stats import rankdata  # It takes half a second, which a probe without attacks need not pay.
 
     ranks = rankdata(np.concatenate([members, others]), axis=0)[: len(members)]
     auc, *by_luck = (ranks.sum(axis=0) - len(members) * (len(members) + 1) / 2) / (len(members) * len(others))
     members, others = members[:, 0], others[:, 0]
-    steps = dict(roc_curve(members, others, np.concatenate([members, others])))  # The corners are enough to draw it.
+    curve = roc_curve(members, others, np.concatenate([members, others]))
+    corners = [max(points) for _, points in groupby(curve, key=lambda point: point[0])]  # These are enough to draw it.
     return {
         "score": float(auc),
         "chance": 0.5,
         "chance_spread": root_mean_square(np.array(by_luck) - 0.5),
-        "tpr_at_low_fpr": max(true for false, true in steps.items() if false <= LOW_FALSE_POSITIVE_RATE),
+        "tpr_at_low_fpr": max(true for false, true in corners if false <= LOW_FALSE_POSITIVE_RATE),
         "low_fpr": LOW_FALSE_POSITIVE_RATE,
-        "roc": [list(point) for point in steps.items()],
+        "roc": corners,
     }
 
 
 def _by_person(evidence: Floats, persons: Ints | None) -> Floats:
-    return (
-        evidence
-        if persons is None
-        else np.array([evidence[persons == each].mean(axis=0) for each in np.unique(persons)])
-    )
+    if persons is None:
+        return evidence
+    return np.array([evidence[persons == each].mean(axis=0) for each in np.unique(persons)])
 
 
 def infer_attribute(
@@ -116,10 +114,7 @@ def _with_other_value(side: SideInformation, records: Pair, columns: list[int], 
 
 def isolate(knowledge: Knowledge, truth: Truth, target: str) -> dict[str, Any]:
     """Scores what sets the client apart from the average one, since any sum gives the average away."""
-    singles = [
-        KnownSum(round, {client: 1}, value)
-        for (client, round), value in (knowledge.isolated | knowledge.updates).items()
-    ]
+    singles = [KnownSum(round, {client: 1}, value) for (client, round), value in knowledge.exposed_updates.items()]
     whole_sums = [each for each in knowledge.sums if (target, each.round) not in knowledge.isolated]
     sums = [each for each in whole_sums + singles if all((name, each.round) in truth.exact for name in each.clients)]
     clients = sorted({client for each in sums for client in each.clients})
@@ -139,17 +134,15 @@ def isolate(knowledge: Knowledge, truth: Truth, target: str) -> dict[str, Any]:
     }
     centring = np.eye(len(clients))[row] - (1 / len(clients) if len(clients) > 1 else 0)
     guess, real = centring @ solver @ values, centring @ np.array(list(typical.values()))
-    score, dimensions = float(unit(guess) @ unit(real)), _effective_dimensions(unit(guess), unit(real))
+    score, dimensions = (
+        float(normalised(guess) @ normalised(real)),
+        _effective_dimensions(normalised(guess), normalised(real)),
+    )
     half = (dimensions - 1) / 2  # For a random direction, (1 + cosine) / 2 follows Beta(half, half).
-    is_beyond_luck = half > 0 and betainc(half, half, np.clip((1 - score) / 2, 0, 1)) < _BY_LUCK
-    has_updates = any(client == target for client, _ in knowledge.isolated | knowledge.updates)
-    detail = _ISOLATION[bool(is_beyond_luck), has_updates]
-    return result | {
-        "score": score,
-        "chance_spread": dimensions**-0.5,
-        "isolated": bool(is_beyond_luck),
-        "detail": detail,
-    }
+    is_beyond_luck = bool(half > 0 and betainc(half, half, np.clip((1 - score) / 2, 0, 1)) < _BY_LUCK)
+    has_updates = any(client == target for client, _ in knowledge.exposed_updates)
+    detail = _ISOLATION[is_beyond_luck, has_updates]
+    return result | {"score": score, "chance_spread": dimensions**-0.5, "isolated": is_beyond_luck, "detail": detail}
 
 
 def _effective_dimensions(one: Floats, other: Floats) -> float:
@@ -167,7 +160,7 @@ class Attempt(NamedTuple):
     settings: Probe
     truth: Truth
 
-    def of(self, attack: str, setup: Setup) -> dict[str, Any]:
+    def result_of(self, attack: str, setup: Setup) -> dict[str, Any]:
         """Returns the attack's result. One that cannot work has no score, since a low one would suggest privacy."""
         if isinstance(setup.query, TrainingByAlgorithm):
             reason = f"cannot work under {setup.query.procedure.name}: it takes an update for plain gradient steps"
