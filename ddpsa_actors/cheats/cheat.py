@@ -55,8 +55,9 @@ class Cheat:
 
 
 class Cheats:
-    """These are a run's cheats. Of several that one party has in a round, the first that is listed has the last word
-    on its stages, and the first on its outbox.
+    """These are a run's cheats.
+
+    Of several that one party has in a round, the first listed changes its stages last and its outbox first.
     """
 
     def __init__(self, cheats: Sequence[Cheat] = ()) -> None:

@@ -205,8 +205,8 @@ class BufferingParameterServer(ParameterServer):
         if has_time and dues and len(arrived) < size:
             self._wait_until(min(dues))
         else:
-            self._is_filling, self._phases, self.awaited = False, self._sum(list(arrived)[:size], bool(dues)), None
-            self.proceed()
+            self._is_filling, self._phases = False, self._sum(list(arrived)[:size], bool(dues))
+            self._advance(None)
 
     @property
     def _fills_until(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from ddpsa_actors.federation.events import Update
 from ddpsa_actors.federation.messages import GlobalModel
 from ddpsa_actors.federation.protocol import ClientPart
-from ddpsa_actors.federation.setup import Setup
+from ddpsa_actors.federation.setup import NO_OPTIONS, Setup
 from ddpsa_actors.runtime.actor import Actor, Port
 from ddpsa_actors.runtime.messages import Message
 from ddpsa_actors.runtime.state import Remembering
@@ -55,12 +55,13 @@ class Party(Inbox, Actor):
     """Your protocol."""
     index: int
     """The number in its name."""
-    options: Mapping[str, Any]
+    options: Mapping[str, Any] = NO_OPTIONS
     """The scenario's `actors.options`."""
 
     def __init__(self, name: str, network: Port, setup: Setup) -> None:
         super().__init__(name, network)
-        self.setup, self.protocol, self.index, self.options = setup, setup.protocol, index_of(name), setup.options
+        self.setup, self.protocol, self.index = setup, setup.protocol, index_of(name)
+        setup.give_options_to(self)
 
     async def receive(self, sender: str, message: Message) -> None:
         if self._is_news(self, sender, message):

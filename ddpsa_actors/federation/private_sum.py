@@ -31,7 +31,7 @@ from ddpsa_actors.errors import RunError
 from ddpsa_actors.federation.events import Outcome, Prepared, Update
 from ddpsa_actors.federation.messages import Deadline, GlobalModel, NextRound, is_real_vector
 from ddpsa_actors.federation.protocol import Aborted, ClientPart, Phases
-from ddpsa_actors.federation.setup import Setup
+from ddpsa_actors.federation.setup import NO_OPTIONS, Setup
 from ddpsa_actors.learning.batches import Batch, Clipped
 from ddpsa_actors.learning.optimizer import OptimizerState
 from ddpsa_actors.privacy.compression import CompressorState, PartyCompressor
@@ -105,11 +105,12 @@ class ClientSteps(Remembering):
     setup: Setup
     plan: Plan
     learner: "OwnRecords"
-    options: Mapping[str, Any]
+    options: Mapping[str, Any] = NO_OPTIONS
     """The scenario's `actors.options`."""
 
     def __init__(self, setup: Setup, learner: "OwnRecords") -> None:
-        self.setup, self.plan, self.learner, self.options = setup, setup.plan, learner, setup.options
+        self.setup, self.plan, self.learner = setup, setup.plan, learner
+        setup.give_options_to(self)
 
     def clip(self, batch: Batch) -> Clipped:
         """Takes each unit's gradient at `batch.weights`, clips it, and sums by client.
@@ -167,7 +168,7 @@ class Client(Actor):
     """The class that does its arithmetic."""
     remembers = ("round",)
     setup: Setup
-    options: Mapping[str, Any]
+    options: Mapping[str, Any] = NO_OPTIONS
     """The scenario's `actors.options`."""
     _updates: OwnUpdates
     _part: ClientPart
@@ -175,7 +176,8 @@ class Client(Actor):
     def __init__(self, name: str, network: Port, setup: Setup, updates: OwnUpdates) -> None:
         super().__init__(name, network)
         self.setup, self.index, self.round = setup, index_of(name), setup.schedule.first - 1
-        self._updates, self._part, self.options = updates, setup.protocol.client_part(), setup.options
+        self._updates, self._part = updates, setup.protocol.client_part()
+        setup.give_options_to(self)
 
     async def receive(self, sender: str, message: Message) -> None:
         """Answers a new `GlobalModel` that came in time. Any other message is the protocol's to answer or ignore."""
@@ -207,7 +209,7 @@ class ParameterServer(Actor):
     # Checkpoints fall between rounds, so nothing about the round in progress needs to be kept.
     remembers: ClassVar[tuple[str, ...]] = ("round", "weights", "weights_version", "bounds", "optimizer")
     remembers += ("_expander_state", "sent_back", "kept")
-    options: Mapping[str, Any]
+    options: Mapping[str, Any] = NO_OPTIONS
     """The scenario's `actors.options`."""
     sent_back: Floats | None  # An algorithm's vectors for the clients.
     kept: State  # An algorithm's state here.
@@ -236,9 +238,10 @@ class ParameterServer(Actor):
         self.optimizer: OptimizerState = {}
         self.expander = PartyCompressor(compression, setup.streams, "expand") if compression else None
         self._expander_state: CompressorState = {}
-        self.options, self.kept, self._early, length = setup.options, {}, {}, setup.query.length_sent_back
+        self.kept, self._early, length = {}, {}, setup.query.length_sent_back
         self.sent_back = np.zeros(length, self.weights.dtype) if length else None
         self.round, self.opened_at, self.awaited, self._encoded_sum = setup.schedule.first - 1, 0, None, None
+        setup.give_options_to(self)
         self.set_alarm(0, NextRound(setup.schedule.first))
 
     def _private_sum(self) -> Phases[None]:
@@ -340,12 +343,14 @@ class ParameterServer(Actor):
     def open_round(self, round: int) -> None:
         """Draws the cohort and has the protocol send it the model, or aborts if the cohort is too small."""
         self.round, self.opened_at, self.included, self.left_out = round, self.now, (), {}
-        self._phases, self.awaited, self._early = self._private_sum(), None, {}
-        self.proceed()
+        self._phases, self._early = self._private_sum(), {}
+        self._advance(None)
 
     def proceed(self) -> None:
         """Hands the protocol the replies that came, and lets it go on until it waits again or the round ends."""
-        replies: Any = self.replies if self.awaited else None
+        self._advance(self.replies)
+
+    def _advance(self, replies: Any) -> None:
         self.awaited = None
         try:
             kind, senders, enough = self._phases.send(replies)

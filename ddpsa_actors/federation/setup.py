@@ -78,7 +78,7 @@ BUILT_IN_STREAMS = {
 """The role that owns each purpose for which a run draws. The split, the partition and the first model are public."""
 SIMULATOR_LABELS = frozenset({"torch", "link", "dropout"})
 """The simulator draws these without an index, so a party's indexed draws of those names are other numbers."""
-_NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
+NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
 _WRITABLE = "record_counts", "first_weights", "plan", "scheme", "encoding", "query", "protocol"
 
 
@@ -109,9 +109,10 @@ class Setup(NamedTuple):
     def expected_cohort(self) -> float:
         return self.schedule.cohorts.expected_size
 
-    @property
-    def options(self) -> Mapping[str, Any]:
-        return self.scenario.actors.options or _NO_OPTIONS
+    def give_options_to(self, party: Any) -> None:
+        """Without `actors.options`, any `options` of the party's own class stand."""
+        if options := self.scenario.actors.options:
+            party.options = options
 
     def cohort(self, round: int) -> Sequence[int]:
         """Returns the clients invited to a round. Where they are sampled, only the parameter server can draw them."""

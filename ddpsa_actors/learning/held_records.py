@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ddpsa_actors.errors import InputError
-from ddpsa_actors.learning.data.datasets import is_dataset
+from ddpsa_actors.learning.data.dataset_reader import is_dataset
 from ddpsa_actors.learning.data.from_python import is_frame
 from ddpsa_actors.learning.data.records import Array, parts_of
 from ddpsa_actors.learning.data.repeats import row_hashes

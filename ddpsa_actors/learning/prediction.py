@@ -20,7 +20,7 @@ from ddpsa_actors.learning.data.arrays import (
     rows_with_missing,
     with_missing,
 )
-from ddpsa_actors.learning.data.datasets import is_dataset
+from ddpsa_actors.learning.data.dataset_reader import is_dataset
 from ddpsa_actors.learning.data.features import Features
 from ddpsa_actors.learning.data.from_python import entry_of, is_client_list, is_frame, joined, named_entries
 from ddpsa_actors.learning.data.labels import as_labels, names_for

@@ -18,7 +18,7 @@ from ddpsa_actors.federation.protocol import Protocol
 from ddpsa_actors.federation.setup import Setup
 from ddpsa_actors.learning.algorithm import Algorithm
 from ddpsa_actors.learning.data.arrays import as_array
-from ddpsa_actors.learning.data.datasets import Columns, is_dataset
+from ddpsa_actors.learning.data.dataset_reader import Columns, is_dataset
 from ddpsa_actors.learning.data.from_python import is_client_list, is_frame
 from ddpsa_actors.learning.inputs import varied_rows
 from ddpsa_actors.learning.isolation.model import IsolatedModel

@@ -259,8 +259,7 @@ def troubled(
     devices: bool = False,
     protocol: Any = None,
 ) -> Scenario:
-    """Returns a strategy of the scenario, cut to a few rounds, with a drawn network and fault schedule in place of its
-    own.
+    """Returns a strategy of the scenario, cut to a few rounds, with a drawn network and faults in place of its own.
 
     Pass `clients` when the scenario takes their number from its data. With `cheats`, one party disrupts the troubled
     rounds, in place of the scenario's adversaries. With `devices`, or if the scenario has any devices or retries, those

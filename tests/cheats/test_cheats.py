@@ -262,6 +262,14 @@ def test_verdicts_hold_for_a_users_own_class(kind, exposed):
     assert budget(small(DISTRIBUTED | cheat(PS, named))).epsilon is None
 
 
+@pytest.mark.parametrize(("later", "warnings"), [({"rounds": [2]}, 1), ({"from_round": 2}, 1), ({"rounds": [3]}, 0)])
+def test_two_classes_for_one_party_in_one_round_get_a_warning(later, warnings):
+    write("mine.py", "from ddpsa_actors.actors import Server\nclass One(Server): pass\nclass Two(Server): pass\n")
+    first = {"actors": ["server-0"], "does": "mine.py:One", "rounds": [1, 2]}
+    result = ddpsa_actors.run(small({"adversaries": [first, {"actors": ["server-0"], "does": "mine.py:Two"} | later]}))
+    assert sum("only the first plays it" in each for each in result.warnings) == warnings
+
+
 def test_the_probe_says_when_shamir_leaves_room_for_two_sums():
     keys = SCHEMES["shamir"] | SPLIT | {"defences.same_model": True}
     flaws = [probe(small(keys | {"federation.servers": m}), [[PS]]).coalitions[0].flaws for m in (3, 4)]

@@ -11,7 +11,7 @@ from support import GAUSSIAN, NO_NOISE, crash, delay, interrupt, recorded, small
 
 import ddpsa_actors
 from ddpsa_actors import InputError, RunError
-from ddpsa_actors.actors import Cast, Client, ClientSteps, Server
+from ddpsa_actors.actors import Cast, Client, ClientSteps, ParameterServer, Server
 from ddpsa_actors.actors.messages import Message
 from ddpsa_actors.protocols import (
     CheckedMessage,
@@ -368,6 +368,33 @@ def test_options_reach_a_users_actors():
 
     recorded({"actors.options": {"k": 7}}, actors=Cast(type("Own", (Client,), {"steps": Steps}), Reads))
     assert seen == [7] * 12
+
+
+@pytest.mark.parametrize(("keys", "expected"), [({}, {"k": 1}), ({"actors.options": {"k": 7}}, {"k": 7})])
+def test_a_class_keeps_its_own_options_unless_the_scenario_gives_some(keys, expected):
+    seen = []
+
+    class Own(Client):
+        options = {"k": 1}  # noqa: RUF012
+
+        def upload(self, update):
+            seen.append(self.options)
+            super().upload(update)
+
+    recorded(keys, actors=Cast(Own))
+    assert seen == [expected] * 9
+
+
+def test_proceed_is_called_only_at_the_end_of_a_phase():
+    counts = []
+
+    class Counts(ParameterServer):
+        def proceed(self):
+            counts.append(len(self.replies))
+            super().proceed()
+
+    recorded(actors=Cast(parameter_server=Counts))
+    assert counts == [3] * 6  # Each of three rounds waits for the holdings, and then for the sums.
 
 
 def test_a_client_is_handed_its_own_records_under_an_audit():

@@ -9,7 +9,7 @@ import numpy as np
 from ddpsa_actors.arrays import Ints, Words
 from ddpsa_actors.errors import InputError, did_you_mean
 from ddpsa_actors.learning.data.arrays import as_array, as_records
-from ddpsa_actors.learning.data.datasets import Columns, X, Y, is_dataset, read_dataset
+from ddpsa_actors.learning.data.dataset_reader import Columns, X, Y, is_dataset, read_dataset
 from ddpsa_actors.learning.data.origins import about_repeats, is_hugging_face, origins_of
 from ddpsa_actors.learning.data.persons import hashes_of_array
 from ddpsa_actors.learning.data.records import NESTED, Array, as_structured, form_of, shapes_in

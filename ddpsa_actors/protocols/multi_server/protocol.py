@@ -29,7 +29,7 @@ from ddpsa_actors.federation.events import Prepared, ServerNoise, Update
 from ddpsa_actors.federation.messages import CheckedMessage, Deadline, GlobalModel, route_of
 from ddpsa_actors.federation.private_sum import Client, ParameterServer
 from ddpsa_actors.federation.protocol import Aborted, ClientPart, Phases, Protocol, Reader, Roles, Wait
-from ddpsa_actors.federation.setup import Setup
+from ddpsa_actors.federation.setup import NO_OPTIONS, Setup
 from ddpsa_actors.privacy.guarantee import Trust
 from ddpsa_actors.protocols.multi_server.defences import DefendedPart, MultiServerDefence
 from ddpsa_actors.protocols.multi_server.invariants import MULTI_SERVER_INVARIANTS
@@ -143,7 +143,7 @@ class Server(Actor):
 
     remembers: ClassVar[tuple[str, ...]] = ("round", "cohort", "shares", "has_reported", "has_summed")
     setup: Setup
-    options: Mapping[str, Any]
+    options: Mapping[str, Any] = NO_OPTIONS
     """The scenario's `actors.options`."""
     scheme: Scheme
     shares: dict[str, Payload]
@@ -155,7 +155,8 @@ class Server(Actor):
     def __init__(self, name: str, network: Port, setup: Setup) -> None:
         super().__init__(name, network)
         assert isinstance(setup.protocol, MultiServer)
-        self.setup, self.scheme, self.options = setup, setup.protocol.scheme, setup.options
+        self.setup, self.scheme = setup, setup.protocol.scheme
+        setup.give_options_to(self)
         self._defences = list(map(copy.copy, setup.protocol.defences))
         self.begin(setup.schedule.first - 1)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
@@ -34,7 +35,7 @@ from ddpsa_actors.privacy.plan import Plan
 from ddpsa_actors.privacy.quantisation import Calibration, FixedPointQuantisation, Quantisation, UpdateLayout
 from ddpsa_actors.privacy.signal_to_noise import noise_warnings, waste_warnings
 from ddpsa_actors.privacy.statement import PrivacyStatement, statement_of
-from ddpsa_actors.scenario.modes import is_custom
+from ddpsa_actors.scenario.modes import is_custom, names_a_class
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.sharing.encoding import FixedPoint
 from ddpsa_actors.sharing.rings import Ring
@@ -197,6 +198,7 @@ def warnings_for(scenario: Scenario, plan: Plan, dataset: Dataset) -> list[str]:
         *(plan.norm_bound.warnings(plan.quantisation.first_bound) if plan.norm_bound else ()),
         *(guarantee.trust.masking.warnings if guarantee.trust.masking else ()),
         *_about_idle_rounds(scenario),
+        *_about_rival_classes(scenario),
     ]
     if plan.compression and plan.compression.is_built_in and guarantee.correlation.bands > 1:
         warnings.append(
@@ -223,6 +225,17 @@ def _about_idle_rounds(scenario: Scenario) -> Iterator[str]:
                     f"{table}[{number}] never acts: its first round is {first:,}, and training.rounds is {last:,}. The "
                     "run shows nothing of it."
                 )
+
+
+def _about_rival_classes(scenario: Scenario) -> Iterator[str]:
+    own = [(number, each) for number, each in enumerate(scenario.adversaries) if names_a_class(each.does)]
+    for (first, one), (second, other) in combinations(own, 2):
+        rounds = one.rounds or other.rounds or [scenario.training.rounds]
+        if set(one.actors) & set(other.actors) and any(one.holds_in(each) and other.holds_in(each) for each in rounds):
+            yield (
+                f"adversaries[{first}] and adversaries[{second}] give one party two classes in the same round, and "
+                "only the first plays it. To have both, derive one from the other, and list only the derived class."
+            )
 
 
 _CHOSEN = "The sweep chooses among its runs by validation rows without noise. Remove sweep.choose."

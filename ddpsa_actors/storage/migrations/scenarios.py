@@ -13,7 +13,7 @@ from ddpsa_actors.privacy.mechanisms.built_in import Skellam
 from ddpsa_actors.runtime.logs import log
 from ddpsa_actors.scenario.loading import load_scenario, parse_toml
 from ddpsa_actors.scenario.modes import SCHEMES, TABLES, TRAINING_ROWS
-from ddpsa_actors.scenario.schema import Scenario
+from ddpsa_actors.scenario.schema import Scenario, unchecked_copy
 from ddpsa_actors.simulation.assembly.privacy import guarantee_for
 from ddpsa_actors.storage.files import CHECKPOINT_FORMAT, SCENARIO, SUMMARY
 
@@ -49,8 +49,8 @@ def as_begun(scenario: Scenario, text: str, first_format: int, clients: int) -> 
     assert isinstance(guarantee.mechanism, Skellam)
     release = replace(guarantee, mechanism=replace(guarantee.mechanism, _is_symmetric=False)).release
     assert release is not None
-    noise = {"epsilon_total": None, "noise_multiplier": release.noise_per_sensitivity}
-    return scenario.model_copy(update={"privacy": scenario.privacy.model_copy(update=noise)})
+    noise = {"privacy.epsilon_total": None, "privacy.noise_multiplier": release.noise_per_sensitivity}
+    return unchecked_copy(scenario, noise)
 
 
 def migrated_plan(plan: dict[str, Any], folder: Path) -> dict[str, Any]:
