@@ -225,4 +225,4 @@ def _apart(rows: Sequence[Any]) -> Sequence[Any]:
     """A view of a larger array would lead to its other rows, which hold other parties' secrets."""
     if len(rows) == 1 and getattr(getattr(rows[0], "base", None), "size", 0) <= len(rows[0]):
         return rows  # A large model has batches of one, and a copy would be costly.
-    return list(map(np.ndarray.copy, rows)) if isinstance(rows[0], np.ndarray) else rows
+    return [row if row.base is None else row.copy() for row in rows] if isinstance(rows[0], np.ndarray) else rows

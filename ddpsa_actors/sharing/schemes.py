@@ -158,11 +158,13 @@ class Seeded(Additive):
 
     def split(self, secrets: Words, randomness: Words) -> Shares:
         seeds = [[seed.tobytes() for seed in row.reshape(-1, _SEED_WORDS)] for row in randomness]
-        last = secrets.copy()
-        for share, own in zip(last, seeds, strict=True):
-            for piece, mask in chain.from_iterable(keystream_beside(share, seed) for seed in own):
-                piece -= mask
-        return [*zip(*seeds, strict=True), list(self.ring.reduce(last))]
+        return [*zip(*seeds, strict=True), list(map(self._without_masks, secrets, seeds))]
+
+    def _without_masks(self, secret: Words, seeds: Sequence[bytes]) -> Words:
+        share = secret.copy()
+        for piece, mask in chain.from_iterable(keystream_beside(share, seed) for seed in seeds):
+            piece -= mask
+        return self.ring.reduce(share)
 
 
 class Shamir(Scheme):
