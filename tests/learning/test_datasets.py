@@ -29,7 +29,7 @@ from torch.utils.data import (
 
 import ddpsa_actors
 from ddpsa_actors import InputError
-from ddpsa_actors.learning.data import datasets as reading
+from ddpsa_actors.learning.data import dataset_reader as reading
 from ddpsa_actors.studies import resume_sweep, sweep
 from ddpsa_actors.threats import probe
 

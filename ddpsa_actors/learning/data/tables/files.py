@@ -138,7 +138,7 @@ def _read_file(path: Path, name: str, request: Request) -> Sheet:
     evident = "parquet" if path.is_dir() else SOURCE_BY_SUFFIX.get(path.suffix.lower(), "")
     if evident in _READERS and not request.holds("source"):
         source = evident
-    if path.is_dir() and source != "parquet":
+    if path.is_dir() and _READERS[source] is not read_parquet:
         raise InputError(f'{path} is a folder. Name its files, as "{name}/*.csv", or set data.source = "parquet".')
     try:
         return _READERS[source](path, name, request)

@@ -52,7 +52,7 @@ def table_records(sheets: list[Sheet], request: Request) -> SourceRecords:
     is_lost = np.isnan(target.numbers) | np.isnan(owners.numbers)
     if table.persons is not None:
         is_lost |= table.persons == NOBODY
-    if settings.missing == "drop":
+    if not (settings.refuses_missing or settings.fills_missing):
         is_lost |= rows_with(np.isnan(x))
     if is_lost.all():
         raise InputError(f"Every row of {sheets[0].name} has a missing value, so none is left. See data.ignore.")
