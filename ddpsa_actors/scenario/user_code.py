@@ -64,6 +64,9 @@ def class_or_instance(name: str, given: Any, key: str, base: type, package: str)
         raise InputError(
             f"{key} must be a subclass of ddpsa_actors.{package}.{base.__name__} or an instance, not {given!r}."
         )
+    for member, default in inspect.getmembers(base, lambda each: not callable(each)):
+        if default is not None and inspect.isfunction(inspect.getattr_static(given, member)):
+            raise InputError(f"{key}: {member} is read and not called. Make it an attribute, or a @property.")
     return given
 
 

@@ -183,6 +183,29 @@ def test_a_class_that_cannot_serve_is_refused(keys, own, message):
         ddpsa_actors.run(small(keys), **own)
 
 
+@pytest.mark.parametrize("member", ["vote_share", "name", "reads_records"])
+def test_a_method_in_place_of_an_attribute_is_refused(member):
+    with pytest.raises(InputError, match=f"{member} is read and not called"):
+        ddpsa_actors.run(small(), clipping=type("Mine", (ClippingRule,), {member: lambda self: 0.1}))
+
+
+def test_a_rule_that_counts_its_rounds_is_refused_and_one_with_a_cache_is_not():
+    class Counting(ClippingRule):
+        rounds = 0
+
+        def next_bounds(self, bounds, mean_votes):
+            self.rounds += 1
+            return bounds / (1 + 1 / self.rounds)
+
+    class Caching(ClippingRule):
+        def next_bounds(self, bounds, mean_votes):
+            return bounds * vars(self).setdefault("factor", 0.5)
+
+    with pytest.raises(InputError, match="Counting changes its own attributes"):
+        ddpsa_actors.run(small(), clipping=Counting)
+    assert ddpsa_actors.run(small(), clipping=Caching).digest == ddpsa_actors.run(small(), clipping=Halving).digest
+
+
 def test_a_rule_that_moves_its_bounds_in_place_keeps_to_their_floor():
     class InPlace(ClippingRule):
         def next_bounds(self, bounds, mean_votes):

@@ -1,5 +1,6 @@
 """The mechanism, the clipping rule, the compressor and the algorithm, whether built in or the user's."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -147,6 +148,20 @@ def require_fit(rule: ClippingRule, mechanism: Mechanism | None, scenario: Scena
         raise InputError(
             f"{rule.name} reads its bound from private records, so privacy.epsilon_total would not hold. Accept a "
             "nominal epsilon with privacy.nominal = true."
+        )
+
+
+def require_no_state(rule: ClippingRule, groups: int) -> None:
+    """Refuses a rule that changes as it is used, since a resumed run would get another result."""
+    tried, states = copy.deepcopy(rule), set()
+    for _ in range(2):  # The first use may fill a cache.
+        tried.factors(np.ones((groups, 1)), np.ones((groups, 1)))
+        tried.next_bounds(np.ones(groups), np.full(groups if rule.vote_share else 0, 0.1))
+        states.add(repr(vars(tried)))
+    if len(states) > 1:
+        raise InputError(
+            f"{rule.name} changes its own attributes, which a resumed run or a worker would not know of. Compute "
+            "the next bounds from the current bounds and the votes alone."
         )
 
 

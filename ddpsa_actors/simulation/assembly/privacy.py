@@ -47,6 +47,7 @@ from ddpsa_actors.simulation.assembly.mechanisms import (
     mechanism_for,
     procedure_for,
     require_fit,
+    require_no_state,
     rule_at_each_site,
 )
 from ddpsa_actors.simulation.assembly.protocols import (
@@ -125,6 +126,8 @@ def plan_for(
     compression = compression_for(scenario, supplied, groups)
     sent = compression.groups if compression else tuple(groups)
     clipper = Clipper(guarantee.rule, sent if compression and compression.precedes_clipping else tuple(groups), order)
+    if is_custom(scenario.clipping.method) and not guarantee.rule.reads_records:
+        require_no_state(guarantee.rule, len(clipper.groups))
     calibration = Calibration.of(guarantee, UpdateLayout(sent, guarantee.rule.vote_share > 0), order)
     encoding = encoding_for(scenario, len(record_counts), scheme := scheme_for(scenario, 1, supplied))
     if not (max_norm := scenario.defences.max_norm):

@@ -20,7 +20,7 @@ from ddpsa_actors.scenario.tables import has_trait
 SUMS = 3
 """One sum finds the magnitudes, one narrows a range or takes the moments, and one takes the moments."""
 MOST_ROWS = 10**8
-"""The ring of these sums has room for so many rows, since their number is not known yet."""
+"""The ring of these sums has room for this many rows, since their number is not known yet."""
 _MOST_SPARE_SUMS = 6
 _MOST_INVITED = 10_000
 _MOST_REPEATS = 64
@@ -86,7 +86,7 @@ def scenario_of_sums(scenario: Scenario, training: Guarantee, phase: Phase) -> S
 
 
 def noise_in(guarantee: Guarantee, scale: float, clients: int) -> Noise:
-    """Returns the noise in a sum over so many clients, where the full noise has that scale."""
+    """Returns the noise in a sum over this many clients, where the full noise has that scale."""
     if (mechanism := guarantee.mechanism) is None:
         return Noise(0.0)
     draws = guarantee.placement.draws_in_sum(clients)
