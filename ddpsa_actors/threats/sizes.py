@@ -18,7 +18,7 @@ Members = tuple[str, ...]
 
 @dataclass(frozen=True)
 class SizeVerdict:
-    """This is the worst that a coalition of so many servers learns."""
+    """This is the worst that a coalition of this many servers learns."""
 
     servers: int
     parameter_server: bool

@@ -183,7 +183,7 @@ def _finding_rows(name: str, found: Json, audit: Json) -> Rows:
         texts.append(found["reason"])
     if "canaries" in found:
         texts += _about_canaries(found)
-    else:
+    elif bounds["mu"] is None:  # A Gaussian claim is judged by its mu.
         reach = f"{found['smallest_detectable']:.3g}, and prove none above {found['largest_provable']:.3f}"
         texts.append(f"{found['trials']:,} trials a side can detect no epsilon below {reach}")
     return rows_under(name, texts)

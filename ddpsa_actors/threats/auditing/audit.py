@@ -51,8 +51,8 @@ def audit(
     """Plays the real parties on neighbouring inputs, and returns an `AuditReport` with a lower bound on epsilon.
 
     It audits one round, or all of them with `whole_run`. `trials` counts the scored trials per side, and a whole run or
-    the scenario's own data may get fewer. With `canaries`, it instead trains the scenario once, for real, with so many
-    further units that are each present by a coin toss.
+    the scenario's own data may get fewer. With `canaries`, it instead trains the scenario once, for real, with this
+    many further units that are each present by a coin toss.
     """
     loaded, supplied = scenario_and_supplied(scenario, arguments)
     trials = operator.index(trials)

@@ -59,7 +59,7 @@ class CanaryLearner(Learner):
     """It adds each client's canaries to that client's real units. A client past the real ones is itself a canary."""
 
     def __init__(self, learner: Learner, canaries: Canaries, usual_size: float, sites: float) -> None:
-        """A canary weighs as much as a person at so many sites."""
+        """A canary weighs as much as a person at this many sites."""
         vars(self).update(vars(learner))
         self._sites = sites
         self._real, self._canaries, self._usual_size = learner, canaries, usual_size

@@ -77,7 +77,7 @@ def mu_at_least(guesses: Guesses, miss_chance: float) -> float:
 
 
 def refutes(curve: Curve, guesses: Guesses, miss_chance: float) -> bool:
-    """Says whether so many right guesses are too unlikely under that curve (Mahloujifar et al., arXiv 2410.22235).
+    """Says whether this many right guesses are too unlikely under that curve (Mahloujifar et al., arXiv 2410.22235).
 
     It supposes that they have the chance `miss_chance`. The curve then forces a chance on each smaller number of right
     guesses, and the supposition fails if those add up to more than 1.

@@ -33,11 +33,11 @@ class Claim(NamedTuple):
     epsilon: float | None
     delta: float
     mu: float | None = None
-    """It is set if the whole trade-off curve is claimed to be that of a Gaussian shift by so many deviations."""
+    """It is set if the whole trade-off curve is claimed to be that of a Gaussian shift by this many deviations."""
 
     @classmethod
     def of(cls, release: Release, count: float, delta: float) -> "Claim":
-        """Returns the claim for so many releases."""
+        """Returns the claim for this many releases."""
         mu = release.mechanism.gaussian_mu(release.level)
         return cls(accounting.epsilon(release, count, delta), delta, mu and mu * math.sqrt(count))
 
@@ -47,7 +47,7 @@ class Claim(NamedTuple):
         return (self.epsilon, partial(_epsilon_at_least, self.delta)) if self.mu is None else (self.mu, _mu_at_least)
 
     def part_of_reach(self, trials: int) -> float:
-        """Returns the claim over the most that so many trials a side can prove."""
+        """Returns the claim over the most that this many trials a side can prove."""
         claimed, measure = self.tested
         return (claimed or 0) / max(1e-9, float(measure(trials, 0, trials, _MISS_CHANCE)))
 
@@ -58,7 +58,7 @@ class Finding:
     trials: int
     """The scored trials per side. Further ones chose the decision rule."""
     smallest_detectable: float
-    """No test with so many trials tells a smaller epsilon from zero."""
+    """No test with this many trials tells a smaller epsilon from zero."""
     largest_provable: float
     verdict: str
     """"violated", "consistent", "inconclusive" or "no claim"."""
@@ -97,8 +97,7 @@ def find_bound(choosing: Sample, scoring: Sample, claim: Claim) -> Finding:
         mu, curve = _scored(choosing, scoring, _mu_at_least)
     smallest = -float(_epsilon_at_least(0.0, trials / 2, trials / 2, trials, _MISS_CHANCE))
     largest = max(0.0, float(of_epsilon(trials, 0, trials, _MISS_CHANCE)))
-    verdict = _verdict(claim, epsilon, mu, trials)
-    reason = "The claim is too small or too large for so many trials." if verdict == "inconclusive" else None
+    verdict, reason = _verdict(claim, epsilon, mu, trials)
     return Finding(epsilon, trials, smallest, largest, verdict, curve, mu, reason)
 
 
@@ -147,11 +146,19 @@ def _mu_at_least(true_positives: Any, false_positives: Any, trials: int, miss_ch
     return ndtri(hits) - ndtri(rate_at_most(false_positives, trials, miss_chance))
 
 
-def _verdict(claim: Claim, epsilon: float, mu: float | None, trials: int) -> str:
+def _verdict(claim: Claim, epsilon: float, mu: float | None, trials: int) -> tuple[str, str | None]:
     claimed, measure = claim.tested
     if claim.epsilon is None or claimed is None:
-        return "no claim"
+        return "no claim", None
     if epsilon > claim.epsilon or (mu is not None and mu > claimed):
-        return "violated"
-    is_detectable = claimed >= -float(measure(trials / 2, trials / 2, trials, _MISS_CHANCE))
-    return "consistent" if is_detectable and claim.part_of_reach(trials) < 1 else "inconclusive"
+        return "violated", None
+    named = f"The claim of {'epsilon' if claim.mu is None else 'mu'} = {claimed:.3g}"
+    if claim.part_of_reach(trials) >= 1:
+        return "inconclusive", f"{named} is larger than any that {trials:,} trials can refute."
+    if claimed < (smallest := -float(measure(trials / 2, trials / 2, trials, _MISS_CHANCE))):
+        # The smallest claim that can be tested falls with the root of the trials.
+        enough = (
+            f" That takes about {float(f'{1.1 * trials * (smallest / claimed) ** 2:.2g}'):,.0f}." if claimed else ""
+        )
+        return "inconclusive", f"{named} is too small for {trials:,} trials to tell from 0.{enough}"
+    return "consistent", None

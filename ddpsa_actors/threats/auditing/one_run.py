@@ -145,7 +145,7 @@ def _verdict(claim: Claim, bound: float, refutes_curve: bool, smallest: float, r
         return "violated", "The guesses are too good for the trade-off curve from which the accountant takes epsilon."
     if smallest <= claim.epsilon < reach:
         return "consistent", None
-    return "inconclusive", "The claim is too small or too large for so many canaries."
+    return "inconclusive", f"The claim is too {'small' if claim.epsilon < smallest else 'large'} for so few canaries."
 
 
 def _epsilon_of(mu: float, delta: float) -> float:

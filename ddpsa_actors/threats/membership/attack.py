@@ -80,7 +80,7 @@ def attack(
 ) -> AttackReport:
     """Runs membership inference on the model in a run folder, saves attack.json there, and returns an `AttackReport`.
 
-    It attacks by loss, and with two or more `references` also by a likelihood ratio against so many models, each of
+    It attacks by loss, and with two or more `references` also by a likelihood ratio against this many models, each of
     which is trained by the run's scenario. Pass again whatever `run` was given from Python, such as the model, the loss
     and the data.
     """
