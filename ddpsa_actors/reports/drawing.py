@@ -11,6 +11,7 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.transforms import ScaledTranslation
 
@@ -143,7 +144,8 @@ def legend(axes: Axes, handles: Sequence[Artist] = ()) -> None:
     style: dict[str, Any] = {"handles": entries, "fontsize": "small", "handlelength": 3, "labelspacing": 0.3}
     if not 0 < len(entries) <= 2 * MOST_LINES:
         return
-    if len(entries) <= 2 and longest <= 20 and not (handles or axes.containers):
+    has_bars = any(isinstance(each, LineCollection) for each in axes.collections)
+    if len(entries) <= 2 and longest <= 20 and not (handles or axes.containers or has_bars):
         axes.legend(**style, framealpha=0.8, edgecolor="none")
     elif _inches_of(axes) > 5:
         axes.legend(**style, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)

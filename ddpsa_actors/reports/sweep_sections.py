@@ -57,6 +57,10 @@ _OVER_ROUNDS = {
     "clipping-bias": ("smoothed_bias", "L2 norm of the clipping bias"),
 }
 _RANGE = "Points are medians over seeds, and bars reach from the lowest seed to the highest."
+_WHOSE = (
+    "They are for the first client in observe.clients. Central noise is for the sum of all clients, so it does not "
+    "compare with one client's."
+)
 _MEASURES = {
     "client_kb": "kB for a client in a round",
     "total_kb": "kB in all in a round",
@@ -84,10 +88,7 @@ def sweep_sections(summary: Json, scenarios: Mapping[str, str], curves_of: Curve
     notes = [f"The first {MOST_LINES} of {len(methods)} methods are drawn."] * (len(methods) > MOST_LINES)
     curves = {setting_name(each): curves_of([runs[name] for name in each["folders"]]) for each in firsts if curves_of}
     yield Section("Over the rounds", plots=list(_over_rounds(curves)), notes=notes)
-    note = (
-        "Values are medians over seeds. Clipping bias and noise are mean L2 norms in one client's sum, the first in "
-        "observe.clients. Where the noise is central, it is that in the sum of all clients."
-    )
+    note = f"Values are medians over seeds, and clipping bias and noise are mean L2 norms. {_WHOSE}"
     yield Section("Costs", [cost_table(summary)], notes=[note])
 
 
@@ -239,7 +240,8 @@ def _over_rounds(curves: Mapping[str, Curves]) -> Iterator[Plot]:
             caption = (
                 "Each method at its first budget: the median over seeds, in a band from the lowest to the highest."
             )
-            caption += " Each run is smoothed over a tenth of its rounds, and 100 at most." * ("smoothed" in key)
+            if "smoothed" in key:
+                caption += f" Values are smoothed over a tenth of the rounds, and 100 at most. {_WHOSE}"
             yield Plot(name, caption, partial(_draw_over_rounds, curves, key, axis), is_wide=True)
 
 

@@ -155,9 +155,10 @@ def test_a_sweep_says_whom_each_of_its_epsilons_protects(ddpsa):
     write("study.toml", small(GAUSSIAN).to_toml() + '[sweep]\n"privacy.noise" = ["local", "central"]')
     shown = " ".join(ddpsa("sweep", "study.toml", "--out=study").out.split())
     assert (
-        "For noise local, it is per record, against anyone who sees single updates, such as all three servers" in shown
+        'For "noise local", it is per record, against anyone who sees single updates, such as all three servers'
+        in shown
     )
-    assert "For noise central, it is per record, against someone who sees only the models" in shown
+    assert 'For "noise central", it is per record, against someone who sees only the models' in shown
 
 
 @pytest.mark.parametrize("numbers", [[5.375, 1.125, 2.625], [0.5, 1.25, 3.0]])

@@ -61,7 +61,7 @@ def byte_unit(largest: float) -> tuple[str, float]:
 
 
 def column_format(values: Iterable[float | None], digits: int = 3) -> Callable[[float | None], str]:
-    """Returns one way to write all the numbers of a column, in which the smallest keeps so many digits."""
+    """Returns one way to write all the numbers of a column, in which the smallest keeps this many digits."""
     known = [each for each in values if each is not None and math.isfinite(each)]
     sizes = [abs(each) for each in known if each] or [1.0]
     if all(each == round(each) for each in known) and max(sizes) < 1e15:

@@ -13,6 +13,7 @@ from ddpsa_actors.reports.text import Json, TextTable, column_format, first_few,
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.loading import parse_toml
 from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER
+from ddpsa_actors.scenario.refusals import BUDGET_KEYS
 
 SweepGroup = Json
 _SETTINGS_NAMED = 3
@@ -88,7 +89,7 @@ def group_table(summary: Json) -> TextTable:
         show = _score_format(score, [median(group, score) for group in groups])
         columns[f"Median {_title(score)}"] = [show(median(group, score)) for group in groups]
         if any(group["metrics"].get(score, {}).get("low") is not None for group in groups):
-            intervals = [_interval(group["metrics"].get(score), show) for group in groups]
+            intervals = [_interval(score, group["metrics"].get(score), show) for group in groups]
             columns[f"Mean {_title(score)} [95% interval]"] = intervals
         if auc != score and any(known := [median(group, auc) for group in groups]):
             columns[f"Median {_title(auc)}"] = list(map(_score_format(auc, known), known))
@@ -137,9 +138,11 @@ def _scope_notes(runs: list[Json]) -> Iterator[str]:
     names: dict[tuple[str, str], list[str]] = defaultdict(list)
     for run in runs:
         if (privacy := run.get("privacy", {})).get("epsilon") is not None:
-            names[privacy["unit"], observer_in_words(privacy["against"], privacy)].append(setting_name(run, ["seed"]))
+            names[privacy["unit"], observer_in_words(privacy["against"], privacy)].append(
+                setting_name(run, ["seed", *BUDGET_KEYS])
+            )
     for (unit, against), settings in names.items():
-        named = first_few(list(dict.fromkeys(settings)), _SETTINGS_NAMED, "; ")
+        named = first_few([f'"{each}"' for each in dict.fromkeys(settings)], _SETTINGS_NAMED, "; ")
         which = f"For {named}, it" if len(names) > 1 else "It"
         yield f"{which} is per {unit}, against {against}."
     if names:
@@ -160,10 +163,13 @@ def _medians(groups: list[SweepGroup], metric: str, unit: float = 1) -> list[str
     return list(map(column_format(values), values))
 
 
+def _is_best_at_one(metric: str) -> bool:
+    return metric.partition("_")[2] in BUILT_IN_METRICS - LOWER_IS_BETTER
+
+
 def _score_format(metric: str, values: list[float | None]) -> Callable[[float | None], str]:
     """A score whose best is 1 gets three decimals, or up to six, to show how near it comes."""
-    name = metric.partition("_")[2]
-    if name not in BUILT_IN_METRICS - LOWER_IS_BETTER:
+    if not _is_best_at_one(metric):
         return column_format(values)
     gaps = [1 - each for each in values if each is not None and each < 1]
     decimals = min(6, max(3, 1 - math.floor(math.log10(min(gaps, default=1)))))
@@ -204,10 +210,11 @@ def _with_delta(epsilon: float, delta: float | None) -> str:
     return rounded_up(epsilon) + (f", delta {delta:g}" if delta else "")
 
 
-def _interval(spread: Json | None, show: Callable[[float | None], str]) -> str:
+def _interval(metric: str, spread: Json | None, show: Callable[[float | None], str]) -> str:
     if not spread or spread["low"] is None:
         return "-"
-    return f"{show(spread['mean'])} [{show(spread['low'])}, {show(spread['high'])}]"
+    high = min(spread["high"], 1) if _is_best_at_one(metric) else spread["high"]
+    return f"{show(spread['mean'])} [{show(spread['low'])}, {show(high)}]"
 
 
 class Costs(NamedTuple):
