@@ -27,7 +27,7 @@ KEYWORDS = {
     "protocol": "A `Protocol` or its class, in place of sharing.scheme. Epsilon is then an unverified claim.",
     "actors": "A `Cast` with your classes for the parties. Epsilon is then an unverified claim.",
     "observers": "Instances of `Observer` that watch the run.",
-    "workers": "Starts a Dask cluster of so many processes on this machine.",
+    "workers": "Starts a Dask cluster of this many processes on this machine.",
     "scheduler": "The address of a running Dask scheduler.",
     "stop": "A `threading.Event`. Once it is set, the work is saved after this round and `Interrupted` is raised.",
     "on_progress": "A function that is called with the number of runs that have ended, and their total.",

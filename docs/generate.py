@@ -204,7 +204,10 @@ def documented_in(kind: type) -> Iterator[tuple[str, str, str]]:
     for node, following in zip(body, [*body[1:], None], strict=True):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and (text := ast.get_docstring(node)):
             is_method = inspect.isfunction(member := inspect.getattr_static(kind, node.name, None))
-            yield node.name, node.name + (signature_of(member) if is_method else ""), text
+            if is_method:
+                yield node.name, node.name + signature_of(member), text
+            else:
+                yield node.name, node.name, re.sub(r"^(?:Returns|Says) (.)", lambda found: found[1].upper(), text)
         elif isinstance(node, ast.AnnAssign) and isinstance(following, ast.Expr):
             yield node.target.id, node.target.id, following.value.value
 

@@ -176,7 +176,7 @@ class BufferingParameterServer(ParameterServer):
         return (invitation := self.invitations.get(client)) is not None and invitation.round == round
 
     def choose(self, most: int) -> list[int]:
-        """Returns up to so many clients to invite, drawn evenly from the idle ones that have a participation left."""
+        """Returns up to this many clients to invite, drawn evenly from the idle ones that have a participation left."""
         idle = np.flatnonzero(
             (self._free_from <= self.round) & (self.participations < self._buffers.max_participations)
         )

@@ -33,7 +33,7 @@ class Route(NamedTuple):
     sender: str | None = None
     recipient: str | None = None
     deadlines: int = ROUND_DEADLINES
-    """It is awaited for so many times `federation.deadline_ms` from the start of its round, which is at most four."""
+    """It is awaited for this many times `federation.deadline_ms` from the start of its round, which is at most four."""
     carries: Literal["update", "share", "sum", None] = None
     """Its payload is the sender's noisy update in the clear, a share of that, or a sum of shares."""
     begins: str | None = None

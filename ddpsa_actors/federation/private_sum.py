@@ -304,7 +304,7 @@ class ParameterServer(Actor):
             raise Aborted(f"{len(self.included)} clients got through, and min_clients is {self.setup.min_clients}")
 
     def time_after(self, deadlines: int) -> int:
-        """Returns the virtual time at which so many of the round's deadlines have passed."""
+        """Returns the virtual time at which this many of the round's deadlines have passed."""
         return self.opened_at + deadlines * self.setup.deadline
 
     def due_of(self, message: Message, deadlines: int) -> float:

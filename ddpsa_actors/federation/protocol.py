@@ -74,7 +74,7 @@ class Protocol(ABC):
     scheme: Scheme | None
     defences: Sequence["Defence"]
     is_own = False
-    weight_scale = 1  # In the ring, a sum is so many times too large.
+    weight_scale = 1  # In the ring, a sum is this many times too large.
     parameter_server: ClassVar[type[Actor] | None] = None  # Only where it is not the usual one.
 
     def parties(self) -> Roles:
@@ -133,7 +133,7 @@ class Protocol(ABC):
     def split(
         self, party: Any, round: int, secret: Words, shares: int, threshold: int | None = None, label: str = ""
     ) -> list[Words]:
-        """Returns shares that add up to the secret. With a `threshold`, any so many give it to `interpolate`."""
+        """Returns shares that add up to the secret. With a `threshold`, any this many give it to `interpolate`."""
         scheme = self._sharing(shares, threshold)
         masks = self.masks(party, round, scheme.threshold - 1, f"shares/{label}")
         return [scheme.expand(of_one[0]) for of_one in scheme.split(secret[None], masks.reshape(1, -1))]

@@ -37,7 +37,7 @@ class Batch(NamedTuple):
 
 
 def slices(start: int, stop: int, most: int) -> list[slice]:
-    """Cuts the rows from `start` to `stop` into passes of at most so many."""
+    """Cuts the rows from `start` to `stop` into passes of at most this many."""
     return [slice(first, min(first + most, stop)) for first in range(start, stop, most)]
 
 

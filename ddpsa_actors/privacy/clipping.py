@@ -38,7 +38,8 @@ class ClippingRule:
     """A clipping rule chooses the bounds, and what each unit is multiplied by. Pass a subclass as `clipping=`.
 
     As it stands, it clips at `clipping.bound`. A unit is a record or a whole client, and a group's bound is its
-    sensitivity. A rule must keep no state, since a resumed run and each worker have a rule of their own.
+    sensitivity. Arrays are NumPy floats. A rule must keep no state, since a resumed run and each worker have a rule
+    of their own.
     """
 
     settings = Clipping(method=NONE)
@@ -68,7 +69,8 @@ class ClippingRule:
     def next_bounds(self, bounds: Floats, mean_votes: Floats) -> Floats:
         """Takes the [groups] bounds and mean noisy votes of a completed round, and returns the next round's bounds.
 
-        The guarantee holds only if they depend on nothing else that is private.
+        A mean vote is the fraction of units within the bound, less 1/2, plus noise. Without a `vote_share` there are
+        none. The guarantee holds only if the bounds depend on nothing else that is private.
         """
         return bounds * self.settings.decay
 

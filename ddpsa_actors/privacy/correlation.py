@@ -27,7 +27,7 @@ class Correlation:
         return float(np.linalg.norm(self.weights[:round]))
 
     def left_over(self, rounds: int) -> float:
-        """Returns how much of the noise remains in the sum of so many rounds, beside independent draws."""
+        """Returns how much of the noise remains in the sum of this many rounds, beside independent draws."""
         sums = np.cumsum(self.weights[:rounds])
         return math.sqrt((sums @ sums + (rounds - len(sums)) * sums[-1] ** 2) / rounds)
 
@@ -39,7 +39,7 @@ class Correlation:
         return noise
 
     def releases(self, rounds_taken: int, separation: int, horizon: int) -> float:
-        """Returns how many independent releases cost as much as so many rounds, at least so far apart."""
+        """Returns how many independent releases cost as much as this many rounds, at least this far apart."""
         return rounds_taken if self.bands == 1 else _squared_sensitivity(self, rounds_taken, separation, horizon)
 
 

@@ -56,7 +56,7 @@ class Trust:
     threshold: int = 0
     """With fewer of the protocol's parties than this, the parameter server sees only sums. It may exceed them all."""
     smallest_sum: int | None = None
-    """Each of those sums has at least so many clients, whatever fails. Default: `federation.min_clients`."""
+    """Each of those sums has at least this many clients, whatever fails. Default: `federation.min_clients`."""
     masking: "Masking | None" = None
     servers: int = 0
 
@@ -218,7 +218,7 @@ class Guarantee:
         return in_one_sum * mechanism.joint_sensitivity(1 / share)
 
     def releases_in(self, rounds: int, horizon: int | None = None) -> float:
-        """Returns how many releases a unit pays for in so many of the run's rounds, or of its first `horizon`."""
+        """Returns how many releases a unit pays for in this many of the run's rounds, or of its first `horizon`."""
         separation = 1 if self.cheating and self.cheating.picks_cohorts else self.cohorts.separation
         return self.correlation.releases(rounds, separation, horizon or self.rounds) * self.unit.releases_per_round
 

@@ -38,7 +38,7 @@ class Account(Remembering):
             self.worst_by_round[self.rounds] = self.rounds if self.guarantee.charges_every_round else self.worst
 
     def spent(self, rounds: int | None = None) -> "Account":
-        """Returns it as if some client had sent whenever it was invited, in so many rounds or else in all."""
+        """Returns it as if some client had sent whenever it was invited, in this many rounds or else in all."""
         other = Account(self.guarantee)
         other.rounds = self.guarantee.rounds if rounds is None else rounds
         other.worst = self.guarantee.most_rounds_of(other.rounds)
@@ -82,7 +82,7 @@ class Ledger:
         return releases
 
     def epsilon_against(self, insiders: Insiders, rounds: Sequence[int] | None = None) -> float | None:
-        """Returns the epsilon of a unit that is in so many rounds of each query. By default, of the worst client."""
+        """Returns the epsilon of a unit that is in this many rounds of each query. By default, of the worst client."""
         if (releases := self.releases_against(insiders, rounds or self.rounds_charged())) is None:
             return None
         delta = self.training.guarantee.delta

@@ -137,7 +137,7 @@ def _judged(terms: Masking, n: int, lost: int, k: int) -> Graph:
     is_connected = k > gone or k >= n - 1
     if not is_connected:
         is_connected = n * (n - k - 1) / 2 * math.exp(_log_choose(gone, k) - _log_choose(n, k)) < _EXPOSURE
-    # A client's corrupt neighbours are all but sure to be at most so many, and its surviving ones at least so many.
+    # A client's corrupt neighbours are all but sure to be at most this many, and its surviving ones at least this many.
     most_corrupt = int(np.count_nonzero(np.cumsum(_chances(n, corrupt, k)[:0:-1]) > _EXPOSURE / n))
     fewest_left = int(np.count_nonzero(np.cumsum(_chances(n, n - lost, k)) <= _ABORT / n))
     threshold = terms.threshold or min(k, max(most_corrupt + 1, terms.fewest_clients - 1))

@@ -107,7 +107,7 @@ class Placement(ABC):
         return 1
 
     def draws_in_sum(self, clients: float) -> float:
-        """Returns how many times the full noise is in a sum over so many clients."""
+        """Returns how many times the full noise is in a sum over this many clients."""
         return (clients if self.is_added_by_clients else self.noisy_servers or 1) / self.parts
 
     @property

@@ -15,7 +15,7 @@ from ddpsa_actors.scenario.modes import ALL_ROWS, SECRET, TRAINING_ROWS
 
 SEED_NOTE = (
     "Epsilon holds only against those who do not know the seed, and cannot guess it, since the noise follows from it. "
-    'To publish a model, set privacy.randomness = "secret".'
+    f'Publishing a model needs privacy.randomness = "{SECRET}" and privacy.covers = "{ALL_ROWS}".'
 )
 _BUT_FOR_THE_REASONS = "Epsilon takes as public whatever the reasons against publishing name."
 

@@ -225,7 +225,7 @@ class Federation(Table):
     deadline_ms: Annotated[float, Field(ge=0.001, le=1e12)] = 1000.0
     """Virtual time that clients get to deliver their shares. With a `buffer`, a client is then replaced."""
     buffer: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
-    """Turns on buffered rounds: the model steps whenever so many updates have arrived."""
+    """Turns on buffered rounds: the model steps whenever this many updates have arrived."""
     concurrency: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] | None = None
     """With a `buffer`, the clients at work or waiting in it. Default: five buffers, if that many can count."""
     max_staleness: Annotated[int, Field(ge=0, le=10_000)] = 100
@@ -250,7 +250,7 @@ class Training(Table):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls, from full in the first round to 0 after the last."""
     warmup_rounds: Annotated[int, Field(ge=0, le=MAX_ROUNDS)] = 0
-    """The rate rises evenly over so many rounds before the schedule begins."""
+    """The rate rises evenly over this many rounds before the schedule begins."""
     sample_rate: Rate = 1.0
     """Each record's chance of being in a round's (or a local step's) batch."""
     local_steps: Count = 1
@@ -345,7 +345,7 @@ class Privacy(Table):
     colluding_servers: Annotated[int, Field(ge=0)] | None = None
     """Noise from the servers holds while at most this many servers collude. Default: all but one."""
     bands: Annotated[int, Field(ge=1, le=1000)] = 1
-    """Gaussian noise is correlated over so many rounds, so that much of it cancels. With 1 it is independent."""
+    """Gaussian noise is correlated over this many rounds, so that much of it cancels. With 1 it is independent."""
     randomness: Literal["seeded", "secret"] = "seeded"
     """With "secret", noise, masks and samples follow from a fresh key. That is the default for your own data, unless
     you give a seed.
@@ -680,7 +680,7 @@ class AllTables(Table):
         return self.stopping.target is not None or self.stopping.patience is not None
 
     def min_clients(self, clients: int) -> int:
-        """Returns the fewest clients in a sum that is released, in a federation of so many."""
+        """Returns the fewest clients in a sum that is released, in a federation of this many."""
         if self.federation.min_clients is not None:
             return self.federation.min_clients
         return self.federation.buffer or (clients if has_trait(self, NOISE_SHARES_AT_CLIENTS) else min(2, clients))

@@ -60,7 +60,7 @@ class Scheme(ABC):
         """Shares each row of `secrets`."""
 
     def split_with(self, secrets: Words, draw: Callable[..., Words]) -> Shares:
-        """Does the same with randomness from `draw(count, skip)`, which gives so many words for each secret."""
+        """Does the same with randomness from `draw(count, skip)`, which gives this many words for each secret."""
         return self.split(secrets, draw(self.random_words))
 
     @abstractmethod

@@ -204,7 +204,7 @@ class MovingAverage:
 
     def __init__(self, rounds: int) -> None:
         self.span = min(_LONGEST_SMOOTHING, max(1, round(rounds / 10)))
-        """It averages over about so many rounds, which leaves the course of a run of any length visible."""
+        """It averages over about this many rounds, which leaves the course of a run of any length visible."""
         self._total = self._weight = 0.0
 
     def after(self, value: float) -> float:

@@ -199,5 +199,5 @@ def privacy_notes(runs: list[Json]) -> list[str]:
         return []
     return [
         "These runs do not compose: those with one seed draw the same noise, which two of their models can cancel, and "
-        'each epsilon holds only against those who do not know the seed. Set privacy.randomness = "secret" to publish.'
+        'each epsilon holds only against those who do not know the seed. privacy.randomness = "secret" avoids both.'
     ]

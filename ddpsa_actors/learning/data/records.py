@@ -26,7 +26,7 @@ class Column(NamedTuple):
     categories: list[str] | None = None
     """The categories of a categorical column. Its cells are positions in this list, or -1 for none of them."""
     buckets: int = 0
-    """If it is above 0, each category is one of so many buckets of a hash, and stands for any text that falls into it.
+    """If it is above 0, each category is one of this many buckets of a hash, and stands for any text in it.
     """
     unit: str = ""
     """It says if a numeric column was written as percentages or as dates."""

@@ -12,13 +12,13 @@ from ddpsa_actors.arrays import Floats, Ints, Mask
 CACHED_VALUES = 1 << 17
 """So many numbers stay in the processor's cache between two operations."""
 ROUNDING_UNITS = 4
-"""A norm of terms that may cancel is rounded up by so many of the type's epsilons."""
+"""A norm of terms that may cancel is rounded up by this many of the type's epsilons."""
 # Between this and its inverse, float32 can square a norm and multiply two of them.
 _LARGEST_PLAIN_NORM = 1e9
 # A float32 total of more terms than this may pass over the small ones.
 _LONGEST_PLAIN_ROW = 1 << 14
 _MOST_CANCELLATION = 64
-"""The terms' norms may add up to so many times the norm of their sum."""
+"""The terms' norms may add up to this many times the norm of their sum."""
 
 
 class CompactForm(Protocol):

@@ -77,7 +77,7 @@ class BatchLoss:
         return self._form_by_shapes[shapes]
 
     def _faults(self, form: _TargetForm, outputs: Tensor, targets: Tensor, records: int) -> float:
-        """Counts the operations that broadcast on so many made-up records. It is infinite if the loss raises."""
+        """Counts the operations that broadcast on this many made-up records. It is infinite if the loss raises."""
         function = self.function
         with suppress(Exception):  # A loss that fits itself to its first call must not be fitted to made-up values.
             function = copy_of(function)
@@ -142,7 +142,7 @@ class _MeansByCount(TorchFunctionMode):
 
 
 class _Broadcasts(TorchFunctionMode):
-    """It counts the operations that pair each of so many values with several others."""
+    """It counts the operations that pair each of this many values with several others."""
 
     def __init__(self, values: int) -> None:
         super().__init__()

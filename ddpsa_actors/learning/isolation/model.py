@@ -42,7 +42,7 @@ _FEWEST_AXES: dict[type[nn.Module], int] = {
 
 
 def is_stock(model: nn.Module, axes: int) -> bool:
-    """Says whether the model keeps apart the rows of any tensor with so many axes, at any weights."""
+    """Says whether the model keeps apart the rows of any tensor with this many axes, at any weights."""
     has_global_hooks = any(getattr(nn.modules.module, f"_global_{kind}") for kind in _HOOKS)
     return not has_global_hooks and _axes_after(model, axes) > 0
 

@@ -25,7 +25,7 @@ from ddpsa_actors.learning.survey.questions import (
 from ddpsa_actors.learning.survey.survey import MARGIN, Answer, Json, Noise, Variable, latest, pooled
 
 _AMONG_BUCKETS = 3.8
-"""A bucket is kept if its count is so many standard deviations of noise."""
+"""A bucket is kept if its count is this many standard deviations of noise."""
 _NOISE_THAT_ALLOWS_FINER_BINS = 1 / 12
 _CLEAR_EVIDENCE = 12
 _MOST_BINS, _MOST_POWERS = 4096, 16
@@ -219,7 +219,7 @@ class Categorical(Variable):
     """Whether the categories are the buckets of a hash, of which only those that stand above the noise are kept."""
 
     def question(self, answers: Sequence[Answer], is_last: bool) -> Question:
-        """Where the noise hides most categories among so many buckets, fewer buckets let the model see them anyway."""
+        """Where the noise hides most categories among this many buckets, fewer ones let the model see them anyway."""
         if not (self.are_buckets and len(answers) == 1):
             return answers[-1].question if answers else Categories(self.count)
         _, shares, noise = answers[0]

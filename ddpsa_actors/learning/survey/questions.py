@@ -138,7 +138,7 @@ class EvenBins(Histogram):
 
 @dataclass(frozen=True)
 class Categories(Histogram):
-    """A value is a position among so many categories, or negative for none of them, which has the next bin."""
+    """A value is a position among this many categories, or negative for none of them, which has the next bin."""
 
     count: int
 

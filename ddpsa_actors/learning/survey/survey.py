@@ -13,7 +13,7 @@ from ddpsa_actors.learning.survey.questions import Question, Weighted
 
 Json = dict[str, Any]
 MARGIN = 1.96
-"""Noise stays within so many standard deviations 19 times in 20."""
+"""Noise stays within this many standard deviations 19 times in 20."""
 _ROUNDING = 1e-9
 
 
@@ -25,7 +25,7 @@ class Noise(NamedTuple):
     """It is 1 for one draw of Laplace noise, less for a sum of several, and 0 for Gaussian noise."""
 
     def beyond(self, deviations: float) -> float:
-        """Returns a size that it exceeds about as rarely as Gaussian noise exceeds so many standard deviations."""
+        """Returns a size that it exceeds about as rarely as Gaussian noise exceeds this many standard deviations."""
         return self.deviation * max(deviations, self.tail * deviations**2 / math.sqrt(8))
 
 

@@ -160,7 +160,7 @@ class Mechanism:
         return level
 
     def joint_sensitivity(self, groups: float) -> float:
-        """Returns the sensitivity, in the mechanism's norm, of so many groups that each have sensitivity 1."""
+        """Returns the sensitivity, in the mechanism's norm, of this many groups that each have sensitivity 1."""
         return groups if self.order == 1 else math.sqrt(groups)
 
     # Accounting, of one release. Each method that gives an answer adds an accountant, and the tightest one counts.
@@ -189,7 +189,7 @@ class Mechanism:
         return None
 
     def exact_epsilon(self, level: float, releases: float, delta: float) -> float | None:
-        """Returns the epsilon of so many releases without sampling, if it has a closed form."""
+        """Returns the epsilon of this many releases without sampling, if it has a closed form."""
         return None
 
     def loss_width(self, level: float) -> float:

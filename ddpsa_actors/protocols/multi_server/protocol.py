@@ -291,7 +291,7 @@ class Server(Actor):
 
 
 def agreed_clients(holdings: Mapping[str, frozenset[str]], threshold: int) -> frozenset[str]:
-    """Returns the largest set that so many servers all hold. Ties go to the lowest client numbers.
+    """Returns the largest set that this many servers all hold. Ties go to the lowest client numbers.
 
     With very many servers the search is greedy.
     """

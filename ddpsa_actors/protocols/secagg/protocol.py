@@ -215,7 +215,7 @@ class RingGraph:
         is_present, reach = np.array([client in present for client in self._order]), self._reach
         so_far = np.cumsum(np.concatenate([is_present, is_present[:reach]]))
         ahead, places = so_far[reach:] - so_far[:-reach], np.flatnonzero(is_present)
-        # A client has at most 2 x reach neighbours, so the weakest pair is among so many of the weakest clients.
+        # A client has at most 2 x reach neighbours, so the weakest pair is among this many of the weakest clients.
         weakest = places[np.argsort(ahead[places], kind="stable")[: 2 * reach + 2]]
         distances = np.abs(weakest[:, None] - weakest)
         are_apart = np.minimum(distances, len(is_present) - distances) > reach
