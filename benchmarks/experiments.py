@@ -1,9 +1,11 @@
 """The bundled sweeps and runs whose results the evidence page shows. They are seeded, so they repeat exactly."""
 
+import json
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -68,6 +70,10 @@ def narrow_rings() -> None:
         **{f"{bits} bits": {"sharing.bits": bits} for bits in (16, 12, 10, 8)},
         "a tenth of the values": {"compression.method": "count-sketch", "compression.keep": 0.1},
     }
-    runs = _runs("sixteen-bits", [1, 2, 3], {"variants": variants})
-    shown = runs.columns.intersection(["test_accuracy", "bytes_uploaded", "wraps"])
+    with tempfile.TemporaryDirectory() as folder:
+        runs = _runs("sixteen-bits", [1, 2, 3], {"variants": variants}, out=folder)
+        runs["wraps"] = [
+            json.loads(Path(folder, each, "summary.json").read_bytes()).get("wraps") for each in runs["folder"]
+        ]
+    shown = ["test_accuracy", "bytes_uploaded", "wraps"]
     print(runs.groupby("variant", sort=False)[shown].mean().round(3).to_string())
