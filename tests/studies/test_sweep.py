@@ -153,10 +153,11 @@ def test_models_in_two_folders_each_get_their_own_neighbours():
     assert [run["traffic"]["values_per_client_round"] for run in summary["runs"]] == [3 * 9, 3 * 129]
 
 
-def test_the_interval_shown_for_a_score_ends_at_its_best_value():
+@pytest.mark.parametrize(("score", "shown"), [("r2", "[-0.100, 1.000]"), ("accuracy", "[0.000, 1.000]")])
+def test_the_interval_shown_for_a_score_keeps_to_its_possible_values(score, shown):
     summary = sweep(swept({"seed": [0, 1]}), "out")
-    summary["groups"][0]["metrics"]["test_r2"] |= {"mean": 0.9, "low": 0.7, "high": 1.1}
-    assert "0.900 [0.700, 1.000]" in group_table(summary).rows[0]
+    summary["groups"][0]["metrics"][f"test_{score}"] = {"median": 0.5, "mean": 0.5, "low": -0.1, "high": 1.1}
+    assert f"0.500 {shown}" in group_table(summary).rows[0]
 
 
 def test_the_epsilon_shown_for_a_setting_holds_for_every_seed():

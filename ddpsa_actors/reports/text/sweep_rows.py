@@ -17,6 +17,7 @@ from ddpsa_actors.scenario.refusals import BUDGET_KEYS
 
 SweepGroup = Json
 _SETTINGS_NAMED = 3
+_RANGES = {"r2": (-math.inf, 1.0)} | dict.fromkeys(("accuracy", "balanced_accuracy", "auc", "f1"), (0.0, 1.0))
 _COSTS = {
     "values_per_client_round": "Values a round, from a client",
     "bytes_uploaded": "Bytes uploaded in the run",
@@ -163,13 +164,9 @@ def _medians(groups: list[SweepGroup], metric: str, unit: float = 1) -> list[str
     return list(map(column_format(values), values))
 
 
-def _is_best_at_one(metric: str) -> bool:
-    return metric.partition("_")[2] in BUILT_IN_METRICS - LOWER_IS_BETTER
-
-
 def _score_format(metric: str, values: list[float | None]) -> Callable[[float | None], str]:
     """A score whose best is 1 gets three decimals, or up to six, to show how near it comes."""
-    if not _is_best_at_one(metric):
+    if metric.partition("_")[2] not in BUILT_IN_METRICS - LOWER_IS_BETTER:
         return column_format(values)
     gaps = [1 - each for each in values if each is not None and each < 1]
     decimals = min(6, max(3, 1 - math.floor(math.log10(min(gaps, default=1)))))
@@ -213,8 +210,8 @@ def _with_delta(epsilon: float, delta: float | None) -> str:
 def _interval(metric: str, spread: Json | None, show: Callable[[float | None], str]) -> str:
     if not spread or spread["low"] is None:
         return "-"
-    high = min(spread["high"], 1) if _is_best_at_one(metric) else spread["high"]
-    return f"{show(spread['mean'])} [{show(spread['low'])}, {show(high)}]"
+    least, most = _RANGES.get(metric.partition("_")[2], (-math.inf, math.inf))
+    return f"{show(spread['mean'])} [{show(max(spread['low'], least))}, {show(min(spread['high'], most))}]"
 
 
 class Costs(NamedTuple):
