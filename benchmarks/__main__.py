@@ -30,7 +30,7 @@ TIMED = {
     "local-steps": lambda options: against_peers.local_steps(options.turns),
     "paper-round": lambda options: experiments.paper_round(options.turns),
     "large-round": lambda options: large_round.against_its_parts(options.turns),
-    "defences": lambda options: defences.large_round(-(-options.turns // 3)),
+    "defences": lambda options: defences.large_round(-(-options.turns // 2)),
     "secagg": lambda options: protocols.secagg_round(options.turns),
     "shamir": lambda options: protocols.shamir_splitting(-(-options.turns // 3)),
     "proof": lambda options: protocols.norm_proof(options.turns),
@@ -49,7 +49,7 @@ TIMED = {
 }
 """These need an idle machine."""
 SEEDED = {
-    "paper": lambda options: experiments.sweeps("paper", "layerwise"),
+    "paper": lambda options: experiments.paper(),
     "small-budgets": lambda options: experiments.small_budgets(),
     "fashion-mnist": lambda options: experiments.fashion_mnist(),
     "correlated": lambda options: experiments.sweeps("dp-ftrl-tuned-rivals"),

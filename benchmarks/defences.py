@@ -24,5 +24,8 @@ def large_round(turns: int) -> None:
         results = race(
             {name: Job("whole_runs.per_round", (_LARGE | keys | more,)) for name, more in variants.items()}, turns
         )
-        report.compare(f"A round of 100 clients and a million parameters, {scheme}", results, {})
-        report.figure("with verify_sums", results["verify_sums"].time_over(results["ours"]), "x", 1.3)
+        # On a virtual machine, the kernel's time to hand out these gigabytes varies by more than a defence costs.
+        plain = results.pop("ours")
+        print(f"\nTwo rounds of 100 clients and a million parameters, {scheme}: time outside the kernel")
+        for name, result in results.items():
+            report.figure(f"with {name}", result.user_seconds / plain.user_seconds, "x", 1.3)

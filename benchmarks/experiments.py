@@ -35,6 +35,15 @@ def _runs(name: str, seeds: Sequence[int], grid: dict[str, Any] | None = None, *
     ).to_frame()
 
 
+def paper() -> None:
+    runs = sweep("paper", workers=_WORKERS).to_frame()
+    settings = [name for name in runs if name == "variant" or "." in name]
+    shown = [*runs.filter(like="loss_at"), "converged_round", "test_loss", "test_r2", "epsilon"]
+    print("\nThe sweep `paper`, as medians over seeds")
+    print(runs.groupby(settings, dropna=False, sort=False)[shown].median().to_string(float_format="{:.4g}".format))
+    sweeps("layerwise")
+
+
 def paper_round(turns: int) -> None:
     jobs = {method: Job("whole_runs.per_round", ({"clipping.method": method},)) for method in ("median", "static")}
     adaptive, static = race(jobs, turns).values()
