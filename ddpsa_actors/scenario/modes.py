@@ -4,6 +4,7 @@ Which keys have no effect, which are missing, and which modes do not go together
 `home` says where a mode's class lives, and only the assembly imports it.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum, auto
@@ -44,6 +45,11 @@ METRICS_BY_TASK = {
 """The metrics that a run reports on held-out records, by task. The first two are computed in every round."""
 BUILT_IN_METRICS = frozenset(name for names in METRICS_BY_TASK.values() for name in names)
 LOWER_IS_BETTER = frozenset({"loss", "mae", "brier"})
+METRIC_RANGES = {
+    "r2": (-math.inf, 1.0),
+    "mae": (0.0, math.inf),
+    **dict.fromkeys(("accuracy", "balanced_accuracy", "auc", "f1"), (0.0, 1.0)),
+}
 
 
 class PythonData(Enum):

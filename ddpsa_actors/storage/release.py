@@ -16,6 +16,7 @@ from ddpsa_actors.learning.survey.survey import MARGIN
 from ddpsa_actors.privacy.accounting import most_true_positives
 from ddpsa_actors.privacy.statement import PrivacyStatement, rounded_up
 from ddpsa_actors.scenario.draft import DATA_PATH_KEYS
+from ddpsa_actors.scenario.modes import METRIC_RANGES
 from ddpsa_actors.scenario.schema import Scenario
 from ddpsa_actors.simulation.simulation import Simulation
 from ddpsa_actors.simulation.surveying import Sums
@@ -33,7 +34,6 @@ _MODELS = {
     "cnn": "a convolutional network",
 }
 _METRICS = {"auc": "AUC", "accuracy": "Accuracy", "mae": "Mean absolute error", "r2": "R²"}
-_RANGES = {"auc": (0, 1), "accuracy": (0, 1), "mae": (0, math.inf), "r2": (-math.inf, 1)}
 
 
 @dataclass(frozen=True)
@@ -215,7 +215,7 @@ def _metrics_in(findings: Json, has_classes: bool) -> Json:
 
 
 def _metric(name: str, found: Json | None) -> str:
-    low, high = _RANGES[name]
+    low, high = METRIC_RANGES[name]
     if found is None or (name != "mae" and found["margin"] >= 0.5 * max(1, -found["value"])):
         return "unknown: the noise hides it"
     return _with_margin(min(max(found["value"], low), high), found["margin"])

@@ -12,12 +12,11 @@ from ddpsa_actors.privacy.statement import rounded_up
 from ddpsa_actors.reports.text import Json, TextTable, column_format, first_few, metric_title
 from ddpsa_actors.scenario.grid import label
 from ddpsa_actors.scenario.loading import parse_toml
-from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER
+from ddpsa_actors.scenario.modes import BUILT_IN_METRICS, LOWER_IS_BETTER, METRIC_RANGES
 from ddpsa_actors.scenario.refusals import BUDGET_KEYS
 
 SweepGroup = Json
 _SETTINGS_NAMED = 3
-_RANGES = {"r2": (-math.inf, 1.0)} | dict.fromkeys(("accuracy", "balanced_accuracy", "auc", "f1"), (0.0, 1.0))
 _COSTS = {
     "values_per_client_round": "Values a round, from a client",
     "bytes_uploaded": "Bytes uploaded in the run",
@@ -210,7 +209,7 @@ def _with_delta(epsilon: float, delta: float | None) -> str:
 def _interval(metric: str, spread: Json | None, show: Callable[[float | None], str]) -> str:
     if not spread or spread["low"] is None:
         return "-"
-    least, most = _RANGES.get(metric.partition("_")[2], (-math.inf, math.inf))
+    least, most = METRIC_RANGES.get(metric.partition("_")[2], (-math.inf, math.inf))
     return f"{show(spread['mean'])} [{show(max(spread['low'], least))}, {show(min(spread['high'], most))}]"
 
 
