@@ -1,12 +1,10 @@
 """What attacks recover from Fashion-MNIST: images from updates, and membership from a trained model."""
 
-import gzip
 import tempfile
 from pathlib import Path
 
-import numpy as np
-
 from ddpsa_actors import load_scenario, run
+from ddpsa_actors.learning.data.arrays import read_idx
 from ddpsa_actors.threats import attack, probe
 
 _DEFENCES = "unprotected", "clipped", "noised", "shared", "split-models", "noised-shared"
@@ -39,7 +37,9 @@ def inversion() -> None:
 
 def membership() -> None:
     print(f"\nMembership inference on {_IMAGES // 2:,} training images, by loss and with {_REFERENCES} references")
-    data = _first("images-idx3", 16, 784) / np.float32(255), _first("labels-idx1", 8, 1).ravel().astype(int)
+    fashion = load_scenario("fashion-mnist")
+    images = read_idx(Path(str(fashion.data.path)), fashion.data, fashion.training.memory_gb)
+    data = images.x[:_IMAGES].reshape(_IMAGES, -1), images.y[:_IMAGES]
     for name, tables in _PROTECTIONS.items():
         for seed in range(3):
             with tempfile.TemporaryDirectory() as folder:
@@ -48,8 +48,3 @@ def membership() -> None:
             rates = found.reference or {}
             print(f"  {name}, seed {seed}: AUC {found.loss['auc']:.2f} and {rates['auc']:.2f}, ", end="")
             print(f"{rates['tpr_at_1_percent']:.1%} found at 1% false positives", flush=True)
-
-
-def _first(part: str, header_bytes: int, width: int) -> np.ndarray:
-    file = Path(str(load_scenario("fashion-mnist").data.path), f"train-{part}-ubyte.gz")
-    return np.frombuffer(gzip.decompress(file.read_bytes()), np.uint8, _IMAGES * width, header_bytes).reshape(-1, width)
