@@ -100,7 +100,11 @@ def test_a_claim_beyond_the_reach_of_the_trials_is_inconclusive(ddpsa):
     text = ddpsa("audit", "sound-adaptive", "--trials", 1000).out
     assert "inconclusive" in text
     assert "can detect no epsilon below 0.126" in text
-    assert "larger than any" in audit(small({"privacy.epsilon_per_round": 20}), 100).worst_case.reason
+    too_large = audit(small({"privacy.epsilon_per_round": 20}), 100).worst_case
+    assert too_large.verdict == "inconclusive"
+    assert "larger than any" in too_large.reason
+    with pytest.raises(InputError, match="Trials must lie between"):
+        audit(small(), 10**9)
 
 
 @pytest.mark.parametrize("keys", [{"privacy.epsilon_per_round": 0.1}, GAUSSIAN | {"privacy.noise_multiplier": 9.0}])
@@ -108,8 +112,6 @@ def test_an_audit_with_too_few_trials_says_how_many_are_enough(keys):
     enough = int(audit(small(keys), 200).worst_case.reason.rpartition(" ")[2].replace(",", "").rstrip("."))
     verdicts = [audit(small(keys), trials).worst_case.verdict for trials in (enough // 2, enough)]
     assert verdicts == ["inconclusive", "consistent"]
-    with pytest.raises(InputError, match="Trials must lie between"):
-        audit(small(), 10**9)
 
 
 class AlwaysDrops(nn.Linear):
