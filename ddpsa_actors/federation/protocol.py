@@ -133,7 +133,7 @@ class Protocol(ABC):
     def split(
         self, party: Any, round: int, secret: Words, shares: int, threshold: int | None = None, label: str = ""
     ) -> list[Words]:
-        """Returns shares that add up to the secret. With a `threshold`, any this many give it to `interpolate`."""
+        """Returns shares that add up to the secret. With a `threshold`, `interpolate` needs only that many."""
         scheme = self._sharing(shares, threshold)
         masks = self.masks(party, round, scheme.threshold - 1, f"shares/{label}")
         return [scheme.expand(of_one[0]) for of_one in scheme.split(secret[None], masks.reshape(1, -1))]

@@ -57,7 +57,7 @@ class Cohorts:
         return 1
 
     def most_rounds_of(self, rounds: int) -> int:
-        """Returns the most rounds that one client can be invited to, among the first this many."""
+        """Returns the most rounds that one client can be invited to, among the first `rounds`."""
         return rounds
 
 

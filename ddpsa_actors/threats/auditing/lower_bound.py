@@ -156,9 +156,9 @@ def _verdict(claim: Claim, epsilon: float, mu: float | None, trials: int) -> tup
     if claim.part_of_reach(trials) >= 1:
         return "inconclusive", f"{named} is larger than any that {trials:,} trials can refute."
     if claimed < (smallest := -float(measure(trials / 2, trials / 2, trials, _MISS_CHANCE))):
-        # The smallest claim that can be tested falls with the root of the trials.
-        enough = (
-            f" That takes about {float(f'{1.1 * trials * (smallest / claimed) ** 2:.2g}'):,.0f}." if claimed else ""
-        )
-        return "inconclusive", f"{named} is too small for {trials:,} trials to tell from 0.{enough}"
+        reason = f"{named} is too small for {trials:,} trials to tell from 0."
+        if claimed:  # The smallest claim that can be tested falls with the root of the trials.
+            enough = float(f"{1.1 * trials * (smallest / claimed) ** 2:.2g}")
+            reason += f" That takes about {enough:,.0f}."
+        return "inconclusive", reason
     return "consistent", None

@@ -95,7 +95,7 @@ def worst_case(simulation: Simulation, clients: int, share: float) -> Neighbours
 
 
 def _around_the_quantile(quantile: float) -> list[float]:
-    """Returns this many large and small sizes that the quantile falls on one of them, the smallest of the large."""
+    """Returns large and small sizes, in such numbers that the quantile falls on the smallest of the large."""
     last = min(range(100, 201), key=lambda last: round(abs(quantile * last - round(quantile * last)), 9))
     small = round(quantile * last)
     return [1.0] * (last + 1 - small) + [_MEDIAN_GAP] * small
